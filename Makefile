@@ -1,0 +1,45 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+# Tests start many short processes, and each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test lint stubs
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[demo]' --requirement requirements-dev.txt
+	touch $@
+
+demo: setup
+	$(BIN)/kuberefit demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup .tools/protoc/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$$($(BIN)/python -m tests.support.programs buf) lint protos
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs
+	diff -r -x __init__.py -x __pycache__ build/stubs/kuberefit/v1 agent/kuberefit/v1
+
+# Generated code runs on its own protobuf release and later ones, so the oldest we support makes it.
+PROTOC := .tools/protoc/bin/python -m grpc_tools.protoc -Iprotos protos/kuberefit/v1/*.proto
+
+.tools/protoc/.ready:
+	$(PYTHON) -m venv .tools/protoc
+	.tools/protoc/bin/pip install --quiet grpcio-tools==1.73.1
+	touch $@
+
+stubs: .tools/protoc/.ready
+	$(PROTOC) --python_out=agent --pyi_out=agent
+
+include $(wildcard tests/*/targets.mk)

@@ -1,0 +1,3 @@
+from kuberefit.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Memory that holds versions, and the digests and patches of its tiles."""

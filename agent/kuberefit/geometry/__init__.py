@@ -1,0 +1,1 @@
+"""Boxes of named tensors, one at a time and in NumPy tables."""

@@ -1,0 +1,85 @@
+"""What a version contains, without saying who holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from kuberefit.errors import UnsupportedReshard
+
+Ints = NDArray[np.int64]
+
+# By torch's names, so that the control plane can size tensors without importing torch.
+ITEM_SIZES = {
+    **dict.fromkeys(["bool", "int8", "uint8", "float4_e2m1fn_x2", "float8_e8m0fnu"], 1),
+    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"], 1),
+    **dict.fromkeys(["bfloat16", "float16", "int16", "uint16"], 2),
+    **dict.fromkeys(["float32", "int32", "uint32"], 4),
+    **dict.fromkeys(["complex64", "float64", "int64", "uint64"], 8),
+    "complex128": 16,
+}
+
+
+class TensorSpec(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Full tensors by name. `aliases` maps further names of a tied tensor to one in `tensors`."""
+
+    tensors: Mapping[str, TensorSpec]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.tensors)
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.tensors)}
+
+    @cached_property
+    def item_sizes(self) -> Ints:
+        return np.array([ITEM_SIZES[spec.dtype] for spec in self.tensors.values()], np.int64)
+
+    @cached_property
+    def dims(self) -> int:
+        """The width of a table that can hold boxes of any of these tensors."""
+        return max([1, *(len(spec.shape) for spec in self.tensors.values())])
+
+    @cached_property
+    def shapes(self) -> Ints:
+        """A row for each tensor, padded at the end with ones."""
+        rows = [shape + (1,) * (self.dims - len(shape)) for _, shape in self.tensors.values()]
+        return np.array(rows, np.int64).reshape(-1, self.dims)
+
+    @cached_property
+    def key(self) -> str:
+        content = (list(self.tensors.items()), sorted(self.aliases.items()))
+        return xxhash.xxh3_128_hexdigest(repr(content).encode())
+
+    @classmethod
+    def merge(cls, parts: Iterable[Catalog]) -> Catalog:
+        """The union of the ranks' catalogs, which must agree wherever they share a name."""
+        tensors: dict[str, TensorSpec] = {}
+        aliases: dict[str, str] = {}
+        for part in {id(part): part for part in parts}.values():
+            aliases.update(part.aliases)
+            for name, spec in part.tensors.items():
+                if tensors.setdefault(name, spec) != spec:
+                    raise UnsupportedReshard(
+                        f"Trainer ranks disagree on {name}: one publishes {tensors[name]} and "
+                        f"another {spec}. A Shard's shape is that of the full tensor."
+                    )
+        return cls(tensors, {name: to for name, to in aliases.items() if name not in tensors})

@@ -1,0 +1,1 @@
+"""From shard tables and needs to tiles and reads."""

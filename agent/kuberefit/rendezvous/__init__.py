@@ -1,0 +1,1 @@
+"""The directory of who holds what, with its gRPC server and client."""

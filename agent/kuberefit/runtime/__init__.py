@@ -1,0 +1,1 @@
+"""The Agent, and the ranks' side of it."""

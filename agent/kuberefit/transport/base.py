@@ -1,0 +1,37 @@
+"""What the agent expects of a transport: reads of a holder's registered memory, by address."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kuberefit.geometry.catalog import Ints
+
+
+@dataclass(frozen=True)
+class Region:
+    """Local memory that peers may read and that reads may land in."""
+
+    address: int
+    nbytes: int
+    device: str = "cpu"
+    # Whatever keeps the memory mapped.
+    owner: object = field(default=None, compare=False, repr=False)
+
+
+class Transfer(Protocol):
+    def wait(self, timeout: float) -> bool:
+        """Whether all bytes have landed. Raises TransferFailed if they never will."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether nothing more can land. Until then the destination must not be used again."""
+
+
+class Link(Protocol):
+    """The way to one holder. Several threads may use it at once."""
+
+    @property
+    def name(self) -> str:
+        """The transport's name, as reports give it."""
+
+    def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
+        """Start reading `sizes[i]` bytes from address `remote[i]` to address `local[i]`."""

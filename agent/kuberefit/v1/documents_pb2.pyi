@@ -1,0 +1,159 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Catalog(_message.Message):
+    __slots__ = ("tensors", "aliases")
+    class Tensor(_message.Message):
+        __slots__ = ("name", "dtype", "shape")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        dtype: str
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    class AliasesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Catalog.Tensor]
+    aliases: _containers.ScalarMap[str, str]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Boxes(_message.Message):
+    __slots__ = ("dims", "tensors", "low", "high")
+    DIMS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    dims: int
+    tensors: bytes
+    low: bytes
+    high: bytes
+    def __init__(self, dims: _Optional[int] = ..., tensors: _Optional[bytes] = ..., low: _Optional[bytes] = ..., high: _Optional[bytes] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("catalog", "tiles")
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    catalog: Catalog
+    tiles: Boxes
+    def __init__(self, catalog: _Optional[_Union[Catalog, _Mapping]] = ..., tiles: _Optional[_Union[Boxes, _Mapping]] = ...) -> None: ...
+
+class Digests(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: bytes
+    def __init__(self, values: _Optional[bytes] = ...) -> None: ...
+
+class Patches(_message.Message):
+    __slots__ = ("bases", "offsets", "sizes")
+    BASES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    bases: bytes
+    offsets: bytes
+    sizes: bytes
+    def __init__(self, bases: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
+
+class Manifest(_message.Message):
+    __slots__ = ("parts",)
+    class Part(_message.Message):
+        __slots__ = ("layout", "digests")
+        LAYOUT_FIELD_NUMBER: _ClassVar[int]
+        DIGESTS_FIELD_NUMBER: _ClassVar[int]
+        layout: str
+        digests: str
+        def __init__(self, layout: _Optional[str] = ..., digests: _Optional[str] = ...) -> None: ...
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[Manifest.Part]
+    def __init__(self, parts: _Optional[_Iterable[_Union[Manifest.Part, _Mapping]]] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("tiles", "offsets")
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    tiles: bytes
+    offsets: bytes
+    def __init__(self, tiles: _Optional[bytes] = ..., offsets: _Optional[bytes] = ...) -> None: ...
+
+class Edges(_message.Message):
+    __slots__ = ("cuts",)
+    class Cuts(_message.Message):
+        __slots__ = ("name", "dim", "at")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        DIM_FIELD_NUMBER: _ClassVar[int]
+        AT_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        dim: int
+        at: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., at: _Optional[_Iterable[int]] = ...) -> None: ...
+    CUTS_FIELD_NUMBER: _ClassVar[int]
+    cuts: _containers.RepeatedCompositeFieldContainer[Edges.Cuts]
+    def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ...) -> None: ...
+
+class Endpoint(_message.Message):
+    __slots__ = ("agent", "memory_domain", "rdma", "nixl", "sendrecv")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_DOMAIN_FIELD_NUMBER: _ClassVar[int]
+    RDMA_FIELD_NUMBER: _ClassVar[int]
+    NIXL_FIELD_NUMBER: _ClassVar[int]
+    SENDRECV_FIELD_NUMBER: _ClassVar[int]
+    agent: str
+    memory_domain: str
+    rdma: bool
+    nixl: NixlEndpoint
+    sendrecv: SendRecvEndpoint
+    def __init__(self, agent: _Optional[str] = ..., memory_domain: _Optional[str] = ..., rdma: bool = ..., nixl: _Optional[_Union[NixlEndpoint, _Mapping]] = ..., sendrecv: _Optional[_Union[SendRecvEndpoint, _Mapping]] = ...) -> None: ...
+
+class NixlEndpoint(_message.Message):
+    __slots__ = ("metadata",)
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    metadata: bytes
+    def __init__(self, metadata: _Optional[bytes] = ...) -> None: ...
+
+class SendRecvEndpoint(_message.Message):
+    __slots__ = ("host", "port", "secret")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    port: int
+    secret: bytes
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class Document(_message.Message):
+    __slots__ = ("layout", "digests", "patches", "manifest", "placement", "edges", "endpoint")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    layout: Layout
+    digests: Digests
+    patches: Patches
+    manifest: Manifest
+    placement: Placement
+    edges: Edges
+    endpoint: Endpoint
+    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., digests: _Optional[_Union[Digests, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., edges: _Optional[_Union[Edges, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ...) -> None: ...
+
+class Sealed(_message.Message):
+    __slots__ = ("id", "document")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DOCUMENT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    document: bytes
+    def __init__(self, id: _Optional[str] = ..., document: _Optional[bytes] = ...) -> None: ...
