@@ -43,12 +43,16 @@ class Boxes(_message.Message):
     def __init__(self, dims: _Optional[int] = ..., tensors: _Optional[bytes] = ..., low: _Optional[bytes] = ..., high: _Optional[bytes] = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ("catalog", "tiles")
+    __slots__ = ("catalog", "shards", "tiles", "parents")
     CATALOG_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
-    catalog: Catalog
+    PARENTS_FIELD_NUMBER: _ClassVar[int]
+    catalog: str
+    shards: Boxes
     tiles: Boxes
-    def __init__(self, catalog: _Optional[_Union[Catalog, _Mapping]] = ..., tiles: _Optional[_Union[Boxes, _Mapping]] = ...) -> None: ...
+    parents: bytes
+    def __init__(self, catalog: _Optional[str] = ..., shards: _Optional[_Union[Boxes, _Mapping]] = ..., tiles: _Optional[_Union[Boxes, _Mapping]] = ..., parents: _Optional[bytes] = ...) -> None: ...
 
 class Digests(_message.Message):
     __slots__ = ("values",)
@@ -133,7 +137,7 @@ class SendRecvEndpoint(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("layout", "digests", "patches", "manifest", "placement", "edges", "endpoint")
+    __slots__ = ("layout", "digests", "patches", "manifest", "placement", "edges", "endpoint", "catalog")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     PATCHES_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +145,7 @@ class Document(_message.Message):
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
     layout: Layout
     digests: Digests
     patches: Patches
@@ -148,7 +153,8 @@ class Document(_message.Message):
     placement: Placement
     edges: Edges
     endpoint: Endpoint
-    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., digests: _Optional[_Union[Digests, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., edges: _Optional[_Union[Edges, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ...) -> None: ...
+    catalog: Catalog
+    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., digests: _Optional[_Union[Digests, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., edges: _Optional[_Union[Edges, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ...) -> None: ...
 
 class Sealed(_message.Message):
     __slots__ = ("id", "document")

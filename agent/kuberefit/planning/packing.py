@@ -1,0 +1,46 @@
+"""Where tiles lie in a buffer.
+
+Tiles that continue each other along dim 0 lie back to back, and so form a block: one contiguous
+box. Copies work on blocks, which are far fewer than tiles.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kuberefit.geometry.catalog import Catalog, Ints
+from kuberefit.geometry.table import BoxTable
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    # The given tiles' row numbers in buffer order, and their offsets and sizes in that order.
+    order: Ints
+    offsets: Ints
+    sizes: Ints
+    blocks: BoxTable
+    block_offsets: Ints
+    block_families: Ints
+    nbytes: int
+
+
+def pack(catalog: Catalog, tiles: BoxTable, families: Ints) -> Packing:
+    """Only tiles of one family join in a block. A family must not span tensors."""
+    column = np.column_stack([families, tiles.low[:, 1:], tiles.high[:, 1:]])
+    order = np.lexsort([tiles.low[:, 0], *column.T[::-1]])
+    tiles, column = tiles[order], column[order]
+    opens = np.ones(len(tiles), bool)
+    opens[1:] = (column[1:] != column[:-1]).any(axis=1) | (tiles.low[1:, 0] != tiles.high[:-1, 0])
+    first = np.flatnonzero(opens)
+    last = first + np.diff(first, append=len(tiles)) - 1
+    blocks = BoxTable(tiles.tensor[first], tiles.low[first], tiles.high[last])
+
+    sizes = tiles.nbytes(catalog)
+    padded = sizes.copy()
+    padded[last] += -blocks.nbytes(catalog) % ALIGNMENT
+    offsets = np.cumsum(padded) - padded
+    return Packing(
+        order, offsets, sizes, blocks, offsets[first], column[first, 0], int(padded.sum())
+    )
