@@ -1,0 +1,1 @@
+"""What a trainer rank holds, as boxes of the checkpoint's tensors."""

@@ -1,0 +1,74 @@
+"""The boxes that a DTensor's placements give a rank.
+
+torch reports one offset for each rank, which is wrong wherever a strided placement leaves a rank
+with several runs of a dimension. So the placements are applied here, to runs of indices.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.geometry.box import Box
+
+
+class Split(NamedTuple):
+    """Cut `dim` into `groups`, cut each into `ways` chunks, and take chunk `keep` of each."""
+
+    dim: int
+    ways: int
+    keep: int
+    groups: int = 1
+
+
+def splits_of(name: str, tensor: Any) -> list[Split] | None:
+    """A DTensor's splits in the order they were made, or None on a rank outside its mesh."""
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    splits: list[Split] = []
+    for axis, placement in reversed(list(enumerate(tensor.placements))):
+        if placement.is_replicate():
+            continue
+        if placement.is_partial() or not hasattr(placement, "dim"):
+            raise UnsupportedReshard(
+                f"{name} has the placement {placement!r}, so no rank holds its values. "
+                "Call redistribute() to make it Shard or Replicate before you publish."
+            )
+        dim, groups = placement.dim % tensor.ndim, int(getattr(placement, "split_factor", 1))
+        split = Split(dim, tensor.device_mesh.size(axis), coordinate[axis], groups)
+        if groups > 1 and groups == math.prod(s.ways for s in splits if s.dim == dim):
+            # This is how FSDP says that it chunked what the later axes had left.
+            splits.append(split._replace(groups=1))
+        else:
+            splits.insert(0, split)
+    return splits
+
+
+def boxes(shape: Sequence[int], splits: Sequence[Split]) -> Iterator[tuple[Box, tuple[int, ...]]]:
+    """Each box of the full tensor that the splits keep, with its offset in the local tensor."""
+    runs = [[range(size)] if size else [] for size in shape]
+    for dim, ways, keep, groups in splits:
+        whole = range(sum(map(len, runs[dim])))
+        kept = (_chunk(_chunk(whole, groups, group), ways, keep) for group in range(groups))
+        runs[dim] = [run for span in kept for run in _pick(runs[dim], span)]
+    for choice in itertools.product(*map(_placed, runs)):
+        box = Box(tuple(run.start for _, run in choice), tuple(len(run) for _, run in choice))
+        yield box, tuple(at for at, _ in choice)
+
+
+def _chunk(span: range, count: int, index: int) -> range:
+    size = -(-len(span) // count)
+    return span[index * size : (index + 1) * size]
+
+
+def _placed(runs: Sequence[range]) -> Iterator[tuple[int, range]]:
+    return zip(itertools.accumulate(map(len, runs), initial=0), runs, strict=False)
+
+
+def _pick(runs: Sequence[range], span: range) -> Iterator[range]:
+    """The indices at positions `span` of the runs laid end to end."""
+    for at, run in _placed(runs):
+        if picked := run[max(span.start - at, 0) : max(span.stop - at, 0)]:
+            yield picked

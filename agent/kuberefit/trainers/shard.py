@@ -1,0 +1,58 @@
+"""The public way to say which part of a tensor a rank holds."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kuberefit.errors import UnsupportedReshard
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class InvalidShard(UnsupportedReshard, ValueError):
+    """A Shard does not describe a box of its full tensor."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """`tensor` is the box at `offset` of a full tensor of `shape`. It may be empty or strided."""
+
+    tensor: Tensor
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+    def __post_init__(self) -> None:
+        import torch
+
+        if not isinstance(self.tensor, torch.Tensor) or hasattr(self.tensor, "placements"):
+            raise InvalidShard(
+                f"A Shard takes a plain tensor, not a {type(self.tensor).__name__}. "
+                "A DTensor is published as it is."
+            )
+        offset, shape = _integers("offset", self.offset), _integers("shape", self.shape)
+        object.__setattr__(self, "offset", offset)
+        object.__setattr__(self, "shape", shape)
+        size = self.tensor.shape
+        if len(offset) != len(shape) or (self.tensor.numel() and len(size) != len(shape)):
+            raise InvalidShard(f"{self} needs an offset and a size for each of its dimensions.")
+        if self.tensor.numel() and any(map(operator.gt, map(operator.add, offset, size), shape)):
+            raise InvalidShard(f"{self} ends outside the full tensor, whose shape comes last.")
+
+    def __repr__(self) -> str:
+        return f"Shard(tensor{list(self.tensor.shape)}, offset={self.offset}, shape={self.shape})"
+
+
+def _integers(what: str, values: Sequence[int]) -> tuple[int, ...]:
+    try:
+        numbers = tuple(map(operator.index, values))
+    except TypeError:
+        raise InvalidShard(
+            f"A Shard's {what} is an integer for each dimension, not {values!r}."
+        ) from None
+    if min(numbers, default=0) < 0:
+        raise InvalidShard(f"A Shard's {what} cannot be negative: {numbers}.")
+    return numbers
