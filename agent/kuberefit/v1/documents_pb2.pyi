@@ -107,18 +107,22 @@ class Edges(_message.Message):
     def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ...) -> None: ...
 
 class Endpoint(_message.Message):
-    __slots__ = ("agent", "memory_domain", "rdma", "nixl", "sendrecv")
+    __slots__ = ("agent", "memory_domain", "rdma", "nixl", "sendrecv", "regions", "generation")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_DOMAIN_FIELD_NUMBER: _ClassVar[int]
     RDMA_FIELD_NUMBER: _ClassVar[int]
     NIXL_FIELD_NUMBER: _ClassVar[int]
     SENDRECV_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     agent: str
     memory_domain: str
     rdma: bool
     nixl: NixlEndpoint
     sendrecv: SendRecvEndpoint
-    def __init__(self, agent: _Optional[str] = ..., memory_domain: _Optional[str] = ..., rdma: bool = ..., nixl: _Optional[_Union[NixlEndpoint, _Mapping]] = ..., sendrecv: _Optional[_Union[SendRecvEndpoint, _Mapping]] = ...) -> None: ...
+    regions: bytes
+    generation: int
+    def __init__(self, agent: _Optional[str] = ..., memory_domain: _Optional[str] = ..., rdma: bool = ..., nixl: _Optional[_Union[NixlEndpoint, _Mapping]] = ..., sendrecv: _Optional[_Union[SendRecvEndpoint, _Mapping]] = ..., regions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class NixlEndpoint(_message.Message):
     __slots__ = ("metadata",)

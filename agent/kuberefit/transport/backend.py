@@ -1,0 +1,31 @@
+"""What the switch expects of each transport."""
+
+from typing import Protocol
+
+from kuberefit.transport.base import Transfer
+from kuberefit.transport.regions import Read, Registered
+from kuberefit.v1.documents_pb2 import Endpoint
+
+
+class Route(Protocol):
+    """One transport's way to one holder. After a failure, the next read connects again."""
+
+    def update(self, endpoint: Endpoint) -> None:
+        """Take the holder's newer endpoint, without disturbing the reads in flight."""
+
+    def start(self, read: Read) -> Transfer: ...
+
+    def close(self) -> None:
+        """Give up the reads in flight, without waiting for them to settle."""
+
+
+class Backend(Protocol):
+    def hold(self, registered: Registered) -> None:
+        """Serve these regions from now on, and no others."""
+
+    def describe(self, endpoint: Endpoint) -> None:
+        """Fill in this transport's part of the agent's endpoint."""
+
+    def connect(self, endpoint: Endpoint) -> Route: ...
+
+    def close(self) -> None: ...

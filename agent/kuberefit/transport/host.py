@@ -1,0 +1,105 @@
+"""What this machine offers a transport: addresses, RDMA and other processes' memory."""
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+from kuberefit.errors import RefitError
+
+_SIOCGIFADDR = 0x8915
+_PR_GET_DUMPABLE = 3
+
+
+def addresses() -> dict[str, str]:
+    """The address of each interface that has one: IPv4, else IPv6 of global scope."""
+    found = {}
+    with suppress(FileNotFoundError):
+        for line in Path("/proc/net/if_inet6").read_text().splitlines():
+            digits, _, _, scope, _, name = line.split()
+            if scope == "00":
+                found[name] = socket.inet_ntop(socket.AF_INET6, bytes.fromhex(digits))
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                found[name] = socket.inet_ntoa(reply[20:24])
+    return found
+
+
+def address_of(interface: str) -> str:
+    known = addresses()
+    if interface not in known:
+        raise RefitError(
+            f"No network interface named {interface!r} has an address. "
+            f"These have one: {', '.join(sorted(known)) or 'none'}."
+        )
+    return known[interface]
+
+
+def interface_of(address: str) -> str:
+    return next((name for name, own in addresses().items() if own == address), "")
+
+
+def rdma_devices(root: Path = Path("/")) -> list[str]:
+    """The devices with an active port that this process may open.
+
+    A container sees all of its node's devices in /sys, also those that it was not given.
+    """
+    return [
+        device.name
+        for device in sorted(root.glob("sys/class/infiniband/*"))
+        if any("ACTIVE" in state.read_text() for state in device.glob("ports/*/state"))
+        and any(
+            os.access(root / "dev/infiniband" / verbs.name, os.R_OK | os.W_OK)
+            for verbs in device.glob("device/infiniband_verbs/uverbs*")
+        )
+    ]
+
+
+def ucx_may_use(*names: str) -> bool:
+    """Whether UCX_TLS leaves UCX a transport that goes by one of these names."""
+    setting = os.environ.get("UCX_TLS") or "all"
+    listed = any(entry.startswith((*names, "all")) for entry in setting.lstrip("^").split(","))
+    return listed != setting.startswith("^")
+
+
+def has_rdma() -> bool:
+    return bool(rdma_devices()) and ucx_may_use("ib", "rc", "dc", "srd")
+
+
+def attach_obstacle() -> str:
+    """Why other processes of this user could not read this one's memory. Empty if they can."""
+    if not ucx_may_use("cma", "sm", "shm"):
+        return "UCX_TLS leaves out cma"
+    libc = ctypes.CDLL(None, use_errno=True)
+    byte = ctypes.c_char()
+    span = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    if libc.process_vm_readv(os.getpid(), span, one, span, one, flags) != 1:
+        return f"process_vm_readv fails: {os.strerror(ctypes.get_errno())}"
+    if libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) != 1:
+        return "the process is not dumpable"
+    # At scope 1, UCX lifts the restriction for its own process.
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if scope.exists() and int(scope.read_text()) > 1:
+        return "kernel.yama.ptrace_scope is over 1"
+    return ""
+
+
+def memory_domain() -> str:
+    """Equal for two processes that can read each other's memory. Empty if none can."""
+    if attach_obstacle():
+        return ""
+    status = Path("/proc/self/status").read_text().splitlines()
+    facts = [
+        Path("/proc/sys/kernel/random/boot_id").read_text(),
+        os.readlink("/proc/self/ns/pid"),
+        os.readlink("/proc/self/ns/user"),
+        *(line for line in status if line.startswith(("Uid:", "Gid:", "CapPrm:"))),
+    ]
+    return hashlib.sha256("\n".join(facts).encode()).hexdigest()[:32]

@@ -1,0 +1,103 @@
+"""The calls that we make of one NIXL agent, with its errors turned into ours."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from kuberefit.errors import TransferFailed
+from kuberefit.geometry.catalog import Ints
+from kuberefit.transport.base import Region
+from kuberefit.transport.nixl import library
+from kuberefit.transport.regions import HOST, Read, Spans, device_number
+
+
+class Engine:
+    """A registration's key goes where NIXL expects a device number, which UCX does not use.
+
+    NIXL finds regions by device and address, and fails to when they overlap. That includes the
+    regions that a peer once had, which it remembers.
+    """
+
+    def __init__(self, name: str, interface: str) -> None:
+        self.name = name
+        self._api, self._agent = library.start(name, interface)
+
+    def register(self, key: int, region: Region) -> None:
+        with self._calling(f"register {region.nbytes} bytes of {region.device} memory") as agent:
+            agent.registerMem(self._registration(key, region), [])
+
+    def deregister(self, key: int, region: Region) -> None:
+        with self._calling("release memory") as agent:
+            agent.deregisterMem(self._registration(key, region), [])
+
+    def metadata(self) -> bytes:
+        with self._calling("describe itself") as agent:
+            return bytes(agent.getLocalMD())
+
+    def meet(self, holder: str, metadata: bytes) -> None:
+        if holder != self.name:
+            with self._calling(f"connect to {holder}") as agent:
+                if agent.loadRemoteMD(metadata) != holder.encode():
+                    raise ValueError("its metadata is that of another agent")
+
+    def part(self, holder: str) -> None:
+        """Disconnect. NIXL has done so itself if it saw the holder die."""
+        nothing = self._api.nixlXferDList(self._api.DRAM_SEG)
+        with self._calling(f"disconnect from {holder}") as agent:
+            known = agent.checkRemoteMD(holder, nothing) == self._api.NIXL_SUCCESS
+            if known and holder != self.name:
+                agent.invalidateRemoteMD(holder)
+
+    def post(self, holder: str, read: Read) -> int | None:
+        """Start a read between one pair of devices. Gives a handle unless it has landed already."""
+        local, remote = (self._spans(side, read.sizes) for side in (read.local, read.remote))
+        with self._calling(f"read from {holder}") as agent:
+            handle: int = agent.createXferReq(self._api.NIXL_READ, local, remote, holder, "", [])
+            return None if self._ended(agent, agent.postXferReq, handle) else handle
+
+    def landed(self, holder: str, handle: int) -> bool:
+        with self._calling(f"read from {holder}") as agent:
+            return self._ended(agent, agent.getXferStatus, handle)
+
+    def close(self) -> None:
+        self._agent = None
+
+    def abandon(self, *memory: object) -> None:
+        """Keep the agent and this memory until the process is gone, past the interpreter's exit.
+
+        Nothing cancels a read, and one that lands in freed memory crashes the process.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._agent, memory)))
+
+    def _ended(self, agent: Any, ask: Any, handle: int) -> bool:
+        ended = True
+        try:
+            ended = ask(handle) == self._api.NIXL_SUCCESS
+        finally:
+            if ended:
+                agent.releaseXferReq(handle)
+        return ended
+
+    def _segment(self, device: int) -> Any:
+        return self._api.DRAM_SEG if device == HOST else self._api.VRAM_SEG
+
+    def _registration(self, key: int, region: Region) -> Any:
+        segment = self._segment(device_number(region.device))
+        return self._api.nixlRegDList(segment, [(region.address, region.nbytes, key, "")])
+
+    def _spans(self, spans: Spans, sizes: Ints) -> Any:
+        rows = np.empty((len(sizes), 3), np.int64)
+        rows[:, 0], rows[:, 1], rows[:, 2] = spans.addresses, sizes, spans.keys
+        return self._api.nixlXferDList(self._segment(spans.devices[0]), rows)
+
+    @contextmanager
+    def _calling(self, aim: str) -> Iterator[Any]:
+        if (agent := self._agent) is None:
+            raise TransferFailed(f"NIXL could not {aim}: the transport is closed.")
+        try:
+            yield agent
+        except Exception as error:  # NIXL's errors have no common base.
+            raise TransferFailed(f"NIXL could not {aim}: {error}.") from None

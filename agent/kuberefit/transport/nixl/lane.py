@@ -1,0 +1,95 @@
+"""Reads that go out one after another. NIXL cannot be waited on, so whoever asks moves them on."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from kuberefit.errors import TransferFailed
+from kuberefit.transport.nixl.engine import Engine
+from kuberefit.transport.regions import Read
+
+# A wait sleeps for a fraction of its age, so it is never much late and a long one is nearly free.
+_NAP_FRACTION = 1 / 8
+_SHORTEST_NAP = 20e-6
+_LONGEST_NAP = 0.02
+
+
+class NixlTransfer:
+    def __init__(self, lane: Lane, steps: list[Read]) -> None:
+        self._lane = lane
+        self.steps = deque(steps)
+        self.error = ""
+
+    @property
+    def settled(self) -> bool:
+        if self.steps:
+            self._lane.advance()
+        return not self.steps
+
+    def wait(self, timeout: float) -> bool:
+        start = time.monotonic()
+        while not self.settled and not self.error:
+            age = time.monotonic() - start
+            if age >= timeout:
+                return False
+            nap = min(max(age * _NAP_FRACTION, _SHORTEST_NAP), _LONGEST_NAP)
+            time.sleep(min(nap, timeout - age))
+        if self.error:
+            raise TransferFailed(self.error)
+        return True
+
+
+class Lane:
+    """Has at most one step in flight: the first of its first transfer."""
+
+    def __init__(self, engine: Engine, holder: str, on_failure: Callable[[], None]) -> None:
+        self._engine = engine
+        self._holder = holder
+        self._on_failure = on_failure
+        self._lock = threading.Lock()
+        self._handle: int | None = None
+        self.transfers: deque[NixlTransfer] = deque()
+
+    def add(self, steps: list[Read]) -> NixlTransfer:
+        transfer = NixlTransfer(self, steps)
+        if steps:
+            self.transfers.append(transfer)
+        return transfer
+
+    def advance(self) -> None:
+        with self._lock:
+            while self.transfers:
+                transfer = self.transfers[0]
+                try:
+                    if not self._finish(transfer):
+                        return
+                except TransferFailed as error:
+                    self._handle = None
+                    self._on_failure()
+                    transfer.error = transfer.error or str(error)
+                    transfer.steps.clear()
+                self.transfers.popleft()
+
+    def cancel(self, reason: str) -> None:
+        """Fail every transfer. The step in flight cannot be stopped, and settles when it ends."""
+        self.advance()
+        with self._lock:
+            for number, transfer in enumerate(list(self.transfers)):
+                transfer.error = reason
+                while len(transfer.steps) > (number == 0 and self._handle is not None):
+                    transfer.steps.pop()
+        self.advance()
+
+    def _finish(self, transfer: NixlTransfer) -> bool:
+        while transfer.steps:
+            if self._handle is None:
+                self._handle = self._engine.post(self._holder, transfer.steps[0])
+            elif self._engine.landed(self._holder, self._handle):
+                self._handle = None
+            if self._handle is not None:
+                return False
+            transfer.steps.popleft()
+        return True

@@ -1,0 +1,66 @@
+"""Loads NIXL and starts one of its agents, leaving the host program as it was."""
+
+import logging
+import logging.config
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kuberefit.errors import TransferFailed
+
+_STARTING = threading.Lock()
+# Threads that share a UCX worker take turns to copy, and spin while they wait.
+_MAX_WORKERS = 4
+
+
+def start(name: str, interface: str) -> tuple[Any, Any]:
+    """NIXL's bindings and an agent. Given an interface, UCX uses no other network device."""
+    options = {"num_workers": str(min(_MAX_WORKERS, len(os.sched_getaffinity(0))))}
+    if interface:
+        options["engine_config"] = f"NET_DEVICES={interface}"
+    with _STARTING, _logging_kept(), _ucx_logs_on_stderr():
+        try:
+            from nixl import _bindings as bindings
+
+            config = bindings.nixlAgentConfig()
+            config.syncMode = bindings.NIXL_THREAD_SYNC_RW
+            config.useProgThread = True
+            # In microseconds. Traffic wakes the thread at once; with no delay it spins for ever.
+            config.pthrDelay = 100_000
+            agent = bindings.nixlAgent(name, config)
+            agent.createBackend("UCX", options)
+        except Exception as error:  # NIXL's errors have no common base.
+            raise TransferFailed(
+                f"NIXL does not start: {error}. `kuberefit doctor` may say why."
+            ) from error
+    return bindings, agent
+
+
+@contextmanager
+def _logging_kept() -> Iterator[None]:
+    """On import NIXL calls dictConfig, which closes every handler and adds one for stdout."""
+    configure, raise_exceptions = logging.config.dictConfig, logging.raiseExceptions
+
+    def unless_nixl(config: Any) -> None:
+        if list(config.get("loggers", ())) != ["nixl"]:
+            configure(config)
+
+    logging.config.dictConfig = unless_nixl
+    try:
+        yield
+    finally:
+        logging.config.dictConfig, logging.raiseExceptions = configure, raise_exceptions
+
+
+@contextmanager
+def _ucx_logs_on_stderr() -> Iterator[None]:
+    """UCX reads this variable once, when it is loaded, and logs to stdout without it."""
+    chosen = "UCX_LOG_FILE" in os.environ
+    os.environ.setdefault("UCX_LOG_FILE", "stderr")
+    try:
+        yield
+    finally:
+        if not chosen:
+            del os.environ["UCX_LOG_FILE"]

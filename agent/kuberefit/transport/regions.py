@@ -1,0 +1,136 @@
+"""Which memory an agent has registered, and which region each span of a read lies in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from kuberefit.errors import InvalidMessage, TransferFailed
+from kuberefit.geometry.catalog import Ints
+from kuberefit.transport.base import Region
+
+HOST = -1
+
+
+def device_number(device: str) -> int:
+    kind, _, index = device.partition(":")
+    return HOST if kind == "cpu" else int(index or 0)
+
+
+class RegionTable:
+    """An unchanging list of regions, which may overlap. A key names one registration for ever."""
+
+    def __init__(self, whose: str, rows: Ints) -> None:
+        self._whose = whose
+        self._rows = rows[np.argsort(rows[:, 1], kind="stable")]
+        self.keys, self._starts, sizes, self.devices = np.ascontiguousarray(self._rows.T)
+        ends = self._starts + sizes
+        # Of the regions that start at or before an address, the one that ends last is the one to
+        # try. The first entry of each array stands for an address before all of them.
+        reach = np.maximum.accumulate(ends)
+        self._reach = np.append(0, reach)
+        self._best = np.append(0, np.searchsorted(reach, reach))
+
+    @classmethod
+    def decode(cls, whose: str, data: bytes) -> RegionTable:
+        if len(data) % 32:
+            raise InvalidMessage(f"The list of regions of {whose} is cut short.")
+        rows = np.frombuffer(data, "<i8").reshape(-1, 4)
+        if (rows < [0, 0, 0, HOST]).any() or (rows >= 1 << 62).any():
+            raise InvalidMessage(f"The list of regions of {whose} has a number out of range.")
+        return cls(whose, rows)
+
+    def encode(self) -> bytes:
+        return self._rows.astype("<i8").tobytes()
+
+    def locate(self, addresses: Ints, sizes: Ints) -> Ints:
+        """The row of a region that holds each span whole."""
+        after = self._starts.searchsorted(addresses, "right")
+        inside = (sizes <= self._reach[after] - addresses) & (sizes > 0) & (after > 0)
+        if not inside.all():
+            first = inside.argmin()
+            raise TransferFailed(
+                f"{sizes[first]} bytes at {addresses[first]:#x} lie outside the memory that "
+                f"{self._whose} has registered."
+            )
+        rows: Ints = self._best[after]
+        return rows
+
+
+class Registered(RegionTable):
+    """An agent's own regions at one moment. Whoever holds it keeps them mapped."""
+
+    def __init__(self, whose: str, regions: Mapping[int, Region]) -> None:
+        rows = [(key, r.address, r.nbytes, device_number(r.device)) for key, r in regions.items()]
+        super().__init__(whose, np.array(rows, np.int64).reshape(-1, 4))
+        self.regions = regions
+
+    def touched(self, spans: Spans) -> dict[int, Region]:
+        return {key: self.regions[key] for key in set(spans.keys.tolist())}
+
+
+@dataclass(frozen=True)
+class Spans:
+    """One side of a read. `keys` and `devices` are those of the region that each span lies in."""
+
+    addresses: Ints
+    keys: Ints
+    devices: Ints
+
+    @classmethod
+    def within(cls, table: RegionTable, addresses: Ints, sizes: Ints) -> Spans:
+        rows = table.locate(addresses, sizes)
+        return cls(addresses, table.keys[rows], table.devices[rows])
+
+    def __getitem__(self, which: Ints | slice) -> Spans:
+        return Spans(self.addresses[which], self.keys[which], self.devices[which])
+
+
+@dataclass(frozen=True)
+class Read:
+    """A read whose spans are all known to lie in registered memory, at both ends."""
+
+    remote: Spans
+    local: Spans
+    sizes: Ints
+    # The local regions that it lands in, by key. They stay mapped for as long as it is held.
+    landing: Mapping[int, Region]
+
+    @classmethod
+    def checked(
+        cls, theirs: RegionTable, ours: Registered, remote: Ints, local: Ints, sizes: Ints
+    ) -> Read:
+        if not sizes.all():
+            remote, local, sizes = (column[sizes != 0] for column in (remote, local, sizes))
+        into = Spans.within(ours, local, sizes)
+        return cls(Spans.within(theirs, remote, sizes), into, sizes, ours.touched(into))
+
+    def __getitem__(self, which: Ints | slice) -> Read:
+        return Read(self.remote[which], self.local[which], self.sizes[which], self.landing)
+
+    def by_devices(self) -> Iterator[tuple[int, int, Read]]:
+        """The parts that go from one remote device to one local device."""
+        pairs = (self.remote.devices << 16) + self.local.devices
+        distinct = set(pairs.tolist())
+        for pair in distinct:
+            part = self if len(distinct) == 1 else self[np.flatnonzero(pairs == pair)]
+            yield int(part.remote.devices[0]), int(part.local.devices[0]), part
+
+    def windows(self, limit: int) -> Iterator[Read]:
+        """The same bytes as consecutive reads of at most `limit` bytes."""
+        ends = self.sizes.cumsum()
+        if ends[-1] <= limit:
+            yield self
+            return
+        starts = ends - self.sizes
+        for low in range(0, int(ends[-1]), limit):
+            which = slice(ends.searchsorted(low, "right"), starts.searchsorted(low + limit))
+            skipped = np.maximum(low - starts[which], 0)
+            sizes = np.minimum(ends[which], low + limit) - starts[which] - skipped
+            remote, local = (
+                Spans(side.addresses + skipped, side.keys, side.devices)
+                for side in (self.remote[which], self.local[which])
+            )
+            yield Read(remote, local, sizes, self.landing)

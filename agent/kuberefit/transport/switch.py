@@ -1,0 +1,193 @@
+"""An agent's one door to the transports: it starts them when needed and picks one per holder."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from collections import Counter
+from importlib.util import find_spec
+
+from kuberefit.errors import RefitError, TransferFailed
+from kuberefit.geometry.catalog import Ints
+from kuberefit.transport.backend import Backend, Route
+from kuberefit.transport.base import Link, Region, Transfer
+from kuberefit.transport.host import address_of, interface_of
+from kuberefit.transport.memory import MemoryBackend
+from kuberefit.transport.nixl.backend import NixlBackend
+from kuberefit.transport.regions import Read, Registered, RegionTable
+from kuberefit.v1.documents_pb2 import Endpoint
+
+CHOICES = ("auto", "nixl", "sendrecv", "memory")
+
+log = logging.getLogger(__name__)
+
+
+class Switch:
+    """Safe to use from several threads. It listens on `interface` if one is named, else on `host`.
+
+    Each span of a read must lie within one region, at both ends.
+    """
+
+    def __init__(self, agent: str, *, interface: str = "", host: str = "127.0.0.1") -> None:
+        self._agent = agent
+        self._host = address_of(interface) if interface else host
+        self._lock = threading.RLock()
+        self._closed = False
+        self._keys: dict[Region, int] = {}
+        self._uses: Counter[Region] = Counter()
+        self._generations = itertools.count(1)
+        self._registered: Registered | None = None
+        self._endpoint: Endpoint | None = None
+        self._backends: dict[str, Backend] = {}
+        self._unusable: set[str] = set()
+        self._links: dict[tuple[str, str], _Link] = {}
+
+    def serve(self, choice: str) -> None:
+        """Let peers read this agent's regions by that choice of transport."""
+        with self._lock:
+            if choice != "auto":
+                self._backend(choice)
+                return
+            self._nixl_if_usable()
+
+    def register(self, region: Region) -> None:
+        """Regions may overlap. One that is registered twice must be deregistered twice."""
+        with self._lock:
+            if region.nbytes and region not in self._keys:
+                self._keys[region] = next(self._generations)
+                try:
+                    self._changed()
+                except RefitError:
+                    del self._keys[region]
+                    self._changed()
+                    raise
+            self._uses[region] += 1
+
+    def deregister(self, region: Region) -> None:
+        """The region's owner is kept for as long as a read of ours could land in it."""
+        with self._lock:
+            self._uses[region] -= 1
+            if self._uses[region] <= 0:
+                del self._uses[region]
+                if self._keys.pop(region, None):
+                    self._changed()
+
+    def endpoint(self) -> Endpoint:
+        with self._lock:
+            if self._endpoint is None:
+                self._endpoint = Endpoint(
+                    agent=self._agent,
+                    regions=self.registered().encode(),
+                    generation=next(self._generations),
+                )
+                for backend in self._backends.values():
+                    backend.describe(self._endpoint)
+            return self._endpoint
+
+    def link(self, endpoint: Endpoint, choice: str) -> Link:
+        """The way to a holder. It knows the regions of the newest endpoint that it was given."""
+        with self._lock:
+            name = self._choose(endpoint) if choice == "auto" else choice
+            backend = self._backend(name)
+            if link := self._links.get((endpoint.agent, name)):
+                link.update(endpoint)
+            else:
+                link = self._links[endpoint.agent, name] = _Link(self, name, backend, endpoint)
+            return link
+
+    def forget(self, agent: str) -> None:
+        """Fail the reads from a holder and disconnect. Over NIXL they may settle only later."""
+        with self._lock:
+            for name in self._backends:
+                if link := self._links.pop((agent, name), None):
+                    link.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for agent, _ in list(self._links):
+                self.forget(agent)
+            while self._backends:
+                self._backends.popitem()[1].close()
+            self._keys.clear()
+            self._uses.clear()
+            self._changed()
+
+    def registered(self) -> Registered:
+        if (registered := self._registered) is not None:
+            return registered
+        with self._lock:
+            regions = {key: region for region, key in self._keys.items()}
+            registered = self._registered = Registered(self._agent, regions)
+            return registered
+
+    def _changed(self) -> None:
+        self._registered = self._endpoint = None
+        for backend in self._backends.values():
+            backend.hold(self.registered())
+
+    def _choose(self, endpoint: Endpoint) -> str:
+        nixl = self._nixl_if_usable() if endpoint.nixl.metadata else None
+        if nixl and (nixl.avoids_tcp(endpoint) or not endpoint.sendrecv.port):
+            return "nixl"
+        return "sendrecv"
+
+    def _nixl_if_usable(self) -> NixlBackend | None:
+        if "nixl" not in self._backends and "nixl" not in self._unusable and not self._closed:
+            try:
+                if find_spec("nixl"):
+                    self._backend("nixl")
+            except TransferFailed as error:
+                log.warning("Reads will go through sendrecv. %s", error)
+            self._unusable.add("nixl")
+        backend = self._backends.get("nixl")
+        return backend if isinstance(backend, NixlBackend) else None
+
+    def _backend(self, name: str) -> Backend:
+        if self._closed:
+            raise TransferFailed(f"The transports of {self._agent} are closed.")
+        if name not in self._backends:
+            backend = self._start(name)
+            try:
+                backend.hold(self.registered())
+            except RefitError:
+                backend.close()
+                raise
+            self._backends[name] = backend
+            self._endpoint = None
+        return self._backends[name]
+
+    def _start(self, name: str) -> Backend:
+        if name == "nixl":
+            return NixlBackend(self._agent, interface_of(self._host))
+        if name == "memory":
+            return MemoryBackend(self._agent)
+        raise RefitError(f"There is no transport {name!r}. Choose from {', '.join(CHOICES)}.")
+
+
+class _Link:
+    def __init__(self, switch: Switch, name: str, backend: Backend, endpoint: Endpoint) -> None:
+        self.name = name
+        self._switch = switch
+        self._holder = endpoint.agent
+        self._generation = endpoint.generation
+        self._regions = RegionTable.decode(endpoint.agent, endpoint.regions)
+        self._route: Route | None = backend.connect(endpoint)
+
+    def update(self, endpoint: Endpoint) -> None:
+        if self._route and endpoint.generation > self._generation:
+            regions = RegionTable.decode(endpoint.agent, endpoint.regions)
+            self._route.update(endpoint)
+            self._generation, self._regions = endpoint.generation, regions
+
+    def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
+        if (route := self._route) is None:
+            raise TransferFailed(f"The link to {self._holder} is closed.")
+        ours = self._switch.registered()
+        return route.start(Read.checked(self._regions, ours, remote, local, sizes))
+
+    def close(self) -> None:
+        route, self._route = self._route, None
+        if route:
+            route.close()

@@ -1,0 +1,43 @@
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Frame(_message.Message):
+    __slots__ = ("challenge", "hello", "entry", "read", "refusal")
+    class Hello(_message.Message):
+        __slots__ = ("proof", "device")
+        PROOF_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        proof: bytes
+        device: int
+        def __init__(self, proof: _Optional[bytes] = ..., device: _Optional[int] = ...) -> None: ...
+    class Entry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class Read(_message.Message):
+        __slots__ = ("addresses", "sizes", "whole")
+        ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+        SIZES_FIELD_NUMBER: _ClassVar[int]
+        WHOLE_FIELD_NUMBER: _ClassVar[int]
+        addresses: bytes
+        sizes: bytes
+        whole: int
+        def __init__(self, addresses: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., whole: _Optional[int] = ...) -> None: ...
+    CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    challenge: bytes
+    hello: Frame.Hello
+    entry: Frame.Entry
+    read: Frame.Read
+    refusal: str
+    def __init__(self, challenge: _Optional[bytes] = ..., hello: _Optional[_Union[Frame.Hello, _Mapping]] = ..., entry: _Optional[_Union[Frame.Entry, _Mapping]] = ..., read: _Optional[_Union[Frame.Read, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
