@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Catalog, Ints
 
 # One sorted int64 axis holds every tensor's coordinates, each tensor in a span of this length.
 SPAN = 1 << 40
+# Bounds the memory of a join. A 1T model on 4,096 ranks makes a few million pairs.
+MAX_PAIRS = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +97,8 @@ class BoxTable:
         my_start, my_stop = self._along(dim)
         first = np.searchsorted(np.maximum.accumulate(stop[order]), my_start, "right")
         counts = np.maximum(np.searchsorted(start[order], my_stop) - first, 0)
+        if counts.sum() > MAX_PAIRS:
+            raise UnsupportedReshard(f"Boxes overlap in more than {MAX_PAIRS} places.")
         mine, nth = expand(counts)
         theirs = order[first[mine] + nth]
         meet = (self.low[mine] < other.high[theirs]) & (other.low[theirs] < self.high[mine])

@@ -131,7 +131,7 @@ class DriverState(_message.Message):
     def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "touched")
+    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -144,7 +144,6 @@ class RankState(_message.Message):
     INSTALLING_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LAST_REFIT_FIELD_NUMBER: _ClassVar[int]
-    TOUCHED_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -157,8 +156,7 @@ class RankState(_message.Message):
     installing: bool
     failure: _fleet_pb2.Failure
     last_refit: _fleet_pb2.Refit
-    touched: bool
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., touched: bool = ...) -> None: ...
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("serial", "call", "version")
@@ -191,7 +189,7 @@ class Answer(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("commits", "policy", "runs", "retention", "edges", "stages")
+    __slots__ = ("commits", "policy", "runs", "retention", "edges", "stages", "settling")
     class RunsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -205,13 +203,15 @@ class View(_message.Message):
     RETENTION_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
+    SETTLING_FIELD_NUMBER: _ClassVar[int]
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
     runs: _containers.ScalarMap[str, str]
     retention: Retention
     edges: str
     stages: _containers.RepeatedCompositeFieldContainer[StageView]
-    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., runs: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., edges: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[StageView, _Mapping]]] = ...) -> None: ...
+    settling: bool
+    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., runs: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., edges: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[StageView, _Mapping]]] = ..., settling: bool = ...) -> None: ...
 
 class Retention(_message.Message):
     __slots__ = ("leased", "target", "hold_target", "slowest_rate")
@@ -226,7 +226,7 @@ class Retention(_message.Message):
     def __init__(self, leased: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., hold_target: bool = ..., slowest_rate: _Optional[float] = ...) -> None: ...
 
 class StageView(_message.Message):
-    __slots__ = ("group", "target", "route", "answers", "decision", "pending", "installable", "ready", "waiting_for", "lag")
+    __slots__ = ("group", "target", "route", "answers", "decision", "pending", "due", "ready", "waiting_for", "lag")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -240,7 +240,7 @@ class StageView(_message.Message):
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
-    INSTALLABLE_FIELD_NUMBER: _ClassVar[int]
+    DUE_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     LAG_FIELD_NUMBER: _ClassVar[int]
@@ -250,11 +250,11 @@ class StageView(_message.Message):
     answers: _containers.MessageMap[str, Answer]
     decision: Decision
     pending: bool
-    installable: bool
+    due: bool
     ready: bool
     waiting_for: str
     lag: int
-    def __init__(self, group: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., installable: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ...) -> None: ...
+    def __init__(self, group: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
     __slots__ = ("placement", "parent", "readers")

@@ -70,14 +70,16 @@ class Offer(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., version: _Optional[int] = ..., buffer: _Optional[str] = ..., layout: _Optional[str] = ..., placement: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ...) -> None: ...
 
 class Needs(_message.Message):
-    __slots__ = ("catalog", "boxes", "serial")
+    __slots__ = ("catalog", "boxes", "serial", "failure")
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     BOXES_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     catalog: str
     boxes: _documents_pb2.Boxes
     serial: int
-    def __init__(self, catalog: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., serial: _Optional[int] = ...) -> None: ...
+    failure: _fleet_pb2.Failure
+    def __init__(self, catalog: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., serial: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
     __slots__ = ("welcome", "publisher", "edges", "capture", "staged", "rank", "refusal")
@@ -112,18 +114,20 @@ class Welcome(_message.Message):
     def __init__(self, rendezvous: _Optional[str] = ..., pod: _Optional[str] = ..., replica: _Optional[str] = ..., trigger: _Optional[int] = ..., interface: _Optional[str] = ...) -> None: ...
 
 class PublisherView(_message.Message):
-    __slots__ = ("run_id", "leased", "target", "hold_target", "offline")
+    __slots__ = ("run_id", "leased", "target", "hold_target", "offline", "registered")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     HOLD_TARGET_FIELD_NUMBER: _ClassVar[int]
     OFFLINE_FIELD_NUMBER: _ClassVar[int]
+    REGISTERED_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     leased: _containers.RepeatedScalarFieldContainer[int]
     target: int
     hold_target: bool
     offline: _fleet_pb2.Failure
-    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+    registered: bool
+    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., registered: bool = ...) -> None: ...
 
 class Capture(_message.Message):
     __slots__ = ("key", "catalog")
@@ -150,13 +154,17 @@ class Staged(_message.Message):
     def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., buffer: _Optional[str] = ..., serial: _Optional[int] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., offsets: _Optional[bytes] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ...) -> None: ...
 
 class RankView(_message.Message):
-    __slots__ = ("target", "answer", "waiting_for", "offline")
+    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     OFFLINE_FIELD_NUMBER: _ClassVar[int]
+    DUE_FIELD_NUMBER: _ClassVar[int]
+    REGISTERED_FIELD_NUMBER: _ClassVar[int]
     target: _fleet_pb2.Commit
     answer: _rendezvous_pb2.Answer
     waiting_for: str
     offline: _fleet_pb2.Failure
-    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+    due: bool
+    registered: bool
+    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ...) -> None: ...

@@ -1,0 +1,81 @@
+import logging
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kuberefit.cli import logs
+from kuberefit.errors import RefitError
+
+log = logging.getLogger(__name__)
+
+
+def command(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="0 takes the address file's, or any free one.")
+    ] = 0,
+    address_file: Annotated[
+        Path | None,
+        typer.Option(
+            dir_okay=False, help="Write the address here. It stays valid after a restart."
+        ),
+    ] = None,
+    identity: Annotated[
+        Path | None,
+        typer.Option(
+            file_okay=False,
+            help="A folder with token, tls.crt and tls.key. Default: made beside the address file.",
+        ),
+    ] = None,
+    managed: Annotated[bool, typer.Option(help="Wait for an operator's policy.")] = False,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve /metrics and /healthz on this port.")
+    ] = None,
+    log_format: logs.FormatOption = logs.Format.text,
+) -> None:
+    """Run the directory that a job's agents meet in, with TLS.
+
+    Example: kuberefit rendezvous --host 0.0.0.0 --address-file job.address
+    """
+    from prometheus_client import CollectorRegistry
+
+    from kuberefit.cli.daemon import serve_http, stop_signal
+    from kuberefit.rendezvous.address import Address
+    from kuberefit.rendezvous.identity import Identity
+    from kuberefit.rendezvous.metrics import FleetCollector
+    from kuberefit.rendezvous.server import Server
+
+    logs.configure(log_format)
+    stop = stop_signal()
+    try:
+        if identity is None:
+            if address_file is None:
+                raise typer.BadParameter("give --address-file, or nobody can learn the address")
+            identity = Path(f"{address_file}.identity")
+            if not (identity / "token").exists():
+                Identity.generate().save(identity)
+        secrets = Identity.load(identity)
+        if not port and address_file and address_file.exists():
+            port = Address.parse(address_file.read_text("utf-8-sig")).port
+        server = Server(host, port, secrets.token, secrets, managed)
+        if address_file:
+            _write_privately(address_file, server.address.reveal())
+    except OSError as error:
+        raise RefitError(f"Cannot use {error.filename}: {error.strerror}") from None
+    if metrics_port:
+        registry = CollectorRegistry()
+        registry.register(FleetCollector(server.fleet))
+        probes = {"/healthz": lambda: "" if server.healthy else "the timers have stopped"}
+        serve_http(host, metrics_port, registry, probes)
+    log.info("Listening at %s", server.address)
+    stop.wait()
+    server.close()
+
+
+def _write_privately(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, and other users see neither."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(text + "\n")
+    Path(file.name).replace(path)

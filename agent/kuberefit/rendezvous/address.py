@@ -1,0 +1,46 @@
+"""One string with all that a client needs to reach a rendezvous."""
+
+from __future__ import annotations
+
+import base64
+from dataclasses import dataclass, field
+from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
+
+from kuberefit.errors import RefitError
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    token: str = field(repr=False)
+    # The server's own certificate in PEM. Empty means no TLS.
+    certificate: bytes = field(default=b"", repr=False)
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        try:
+            url = urlsplit(text.strip())
+            if url.scheme == "kuberefit" and url.hostname and url.port and url.username:
+                certificate = base64.urlsafe_b64decode(parse_qs(url.query).get("cert", [""])[0])
+                return cls(url.hostname, url.port, unquote(url.username), certificate)
+        except ValueError:
+            pass
+        # The text is not repeated, since it may hold the secret.
+        raise RefitError(
+            "That is not a rendezvous address. It has the form kuberefit://TOKEN@HOST:PORT, and "
+            "comes from Rendezvous.address or `kuberefit rendezvous --address-file`."
+        )
+
+    @property
+    def target(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def reveal(self) -> str:
+        text = f"kuberefit://{quote(self.token, safe='')}@{self.target}"
+        if self.certificate:
+            text += "?" + urlencode({"cert": base64.urlsafe_b64encode(self.certificate)})
+        return text
+
+    def __str__(self) -> str:
+        return f"kuberefit://***@{self.target}"

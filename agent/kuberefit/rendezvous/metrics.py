@@ -1,0 +1,34 @@
+"""The rendezvous's Prometheus metrics, read from the fleet at each scrape."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kuberefit.v1.fleet_pb2 import Fleet, ReplicaState
+
+
+def state_name(state: int) -> str:
+    return ReplicaState.Name(state).removeprefix("REPLICA_STATE_").lower()
+
+
+class FleetCollector(Collector):
+    def __init__(self, read: Callable[[], Fleet]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        fleet = self._read()
+        for name, meaning, value in [
+            ("committed_revision", "The newest revision.", fleet.latest.revision),
+            ("committed_version", "The newest version.", fleet.latest.version),
+            ("commit_refused", "1 if the last version was refused.", bool(fleet.refusal.reason)),
+            ("trainer_ranks", "Registered ranks of the newest run.", len(fleet.trainers)),
+            ("ready_replicas", "Replicas fit for traffic.", sum(r.ready for r in fleet.replicas)),
+        ]:
+            yield GaugeMetricFamily(f"kuberefit_{name}", meaning, value)
+        counts = Counter[int](replica.state for replica in fleet.replicas)
+        replicas = GaugeMetricFamily("kuberefit_replicas", "Replicas by state.", labels=["state"])
+        for state in ReplicaState.values()[1:]:
+            replicas.add_metric([state_name(state)], counts[state])
+        yield replicas

@@ -1,0 +1,169 @@
+"""The directory behind gRPC. Everything here runs on one event loop."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable, VersionGone
+from kuberefit.rendezvous import observe, protocol
+from kuberefit.rendezvous.directory import Directory
+from kuberefit.rendezvous.session import Session
+from kuberefit.v1 import rendezvous_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+CODES = {
+    Unauthorized: grpc.StatusCode.UNAUTHENTICATED,
+    InvalidMessage: grpc.StatusCode.INVALID_ARGUMENT,
+    VersionGone: grpc.StatusCode.NOT_FOUND,
+    Unreachable: grpc.StatusCode.UNAVAILABLE,
+}
+# Observers cost about this much for each agent, so in a large fleet they are told less often.
+OBSERVER_SECONDS_PER_AGENT = 1e-4
+
+
+class Service:
+    def __init__(self, token: str, *, managed: bool) -> None:
+        self._authorization = protocol.bearer(token).encode()
+        self.directory = Directory(time.monotonic, managed=managed)
+        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
+        self._progress: dict[bytes, pb.WaitResponse] = {}
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        def method(kind: Any, body: Callable[[Any, Context], Awaitable[Any]], request: Any) -> Any:
+            async def guarded(argument: Any, context: Context) -> Any:
+                try:
+                    self._admit(context)
+                    return await body(argument, context)
+                except RefitError as error:
+                    await context.abort(CODES.get(type(error), grpc.StatusCode.UNKNOWN), str(error))
+
+            return kind(guarded, request.FromString, lambda reply: reply.SerializeToString())
+
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        return grpc.method_handlers_generic_handler(
+            protocol.SERVICE,
+            {
+                "Join": method(grpc.stream_stream_rpc_method_handler, self._join, pb.JoinRequest),
+                "Open": method(unary, self._open, pb.OpenRequest),
+                "Fetch": method(stream, self._fetch, pb.FetchRequest),
+                "Watch": method(stream, self._watch, pb.WatchRequest),
+                "Wait": method(unary, self._wait, pb.WaitRequest),
+                "SetPolicy": method(unary, self._set_policy, pb.SetPolicyRequest),
+            },
+        )
+
+    async def keep_time(self) -> None:
+        """Runs the directory's timers, and tells observers of changes."""
+        while True:
+            await _until(self._stirred, min(self.directory.alarm - time.monotonic(), 1.0))
+            self._stirred.clear()
+            self.directory.tick()
+            self._progress.clear()
+            changed, self._changed = self._changed, asyncio.Event()
+            changed.set()
+            pause = len(self.directory.sessions) * OBSERVER_SECONDS_PER_AGENT
+            await asyncio.sleep(pause if pause > 0.002 else 0)
+
+    def _admit(self, context: Context) -> None:
+        metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
+        if not hmac.compare_digest(metadata.get("authorization", "").encode(), self._authorization):
+            raise Unauthorized("The rendezvous refused the token. Is it another job's address?")
+        if metadata.get("kuberefit-protocol") not in map(str, protocol.ACCEPTED_PROTOCOLS):
+            raise Unauthorized(
+                f"The rendezvous speaks protocol {protocol.PROTOCOL}, and this client's is too far "
+                "from it. Use neighbouring releases of kuberefit."
+            )
+
+    async def _join(self, requests: AsyncIterator[pb.JoinRequest], context: Context) -> None:
+        first = await anext(aiter(requests), pb.JoinRequest())
+        woken = asyncio.Event()
+        # The first request's documents must be at hand when its commits are adopted.
+        brought = self.directory.library.admit(first.documents)
+        session = self.directory.join(first.hello, woken.set)
+        teller = asyncio.create_task(self._tell(session, woken, context))
+        listener = asyncio.create_task(self._listen(session, requests))
+        try:
+            self.directory.hear(session, first)
+            del brought, first
+            self._stirred.set()
+            done, _ = await asyncio.wait([teller, listener], return_when=asyncio.FIRST_COMPLETED)
+            await done.pop()
+        finally:
+            teller.cancel()
+            listener.cancel()
+            self.directory.leave(session)
+            self._stirred.set()
+
+    async def _listen(self, session: Session, requests: AsyncIterator[pb.JoinRequest]) -> None:
+        async for request in requests:
+            self.directory.hear(session, request)
+            if request.HasField("state"):
+                self._stirred.set()
+
+    async def _tell(self, session: Session, woken: asyncio.Event, context: Context) -> None:
+        told, told_at = None, 0.0
+        while not session.ended:
+            woken.clear()
+            view = self.directory.view(session)
+            if view != told or time.monotonic() - told_at >= protocol.HEARTBEAT_SECONDS:
+                await context.write(pb.JoinResponse(view=view if view != told else None))
+                told, told_at = view, time.monotonic()
+            await _until(woken, told_at + protocol.HEARTBEAT_SECONDS - time.monotonic())
+        raise Unreachable("The session has expired.")
+
+    async def _open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
+        return self.directory.open(request.commit)
+
+    async def _fetch(self, request: pb.FetchRequest, context: Context) -> None:
+        for name in request.ids:
+            if document := self.directory.library.get(name):
+                await context.write(pb.FetchResponse(document=document.sealed))
+
+    async def _watch(self, request: pb.WatchRequest, context: Context) -> None:
+        told = None
+        while True:
+            changed = self._changed
+            fleet = observe.fleet(self.directory)
+            if fleet != told:
+                await context.write(pb.WatchResponse(fleet=fleet))
+                told = fleet
+            await changed.wait()
+
+    async def _wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
+        protocol.require(request.state in ("committed", "staged", "serving"), "unknown state")
+        deadline = time.monotonic() + request.timeout_seconds
+        # All the ranks of a run ask the same, so they share one evaluation for each change.
+        member = self.directory.runs.members.get(request.publisher)
+        question = pb.WaitRequest(version=request.version, state=request.state)
+        question.min_replicas = request.min_replicas
+        question.publisher = member.run.id if member and member.run else request.publisher
+        shared = question.SerializeToString() if question.publisher or not member else b""
+        response = observe.progress(self.directory, request)
+        while not (response.reached or response.failure.reason) and time.monotonic() < deadline:
+            await _until(self._changed, deadline - time.monotonic())
+            if not shared or shared not in self._progress:
+                self._progress[shared] = observe.progress(self.directory, request)
+            response = self._progress[shared]
+        return response
+
+    async def _set_policy(
+        self, request: pb.SetPolicyRequest, context: Context
+    ) -> pb.SetPolicyResponse:
+        self.directory.set_policy(request.policy)
+        self._stirred.set()
+        return pb.SetPolicyResponse()
+
+
+async def _until(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
