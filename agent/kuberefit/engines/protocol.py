@@ -1,0 +1,9 @@
+"""Words that a driver in the sidecar and a plugin in the engine agree on."""
+
+NAME = "kuberefit"
+# Ends an error after which the engine may serve again.
+UNTOUCHED = "The engine kept the weights it had."
+# A method of vLLM's workers, and a field of SGLang's internal state.
+ASLEEP = "kuberefit_asleep"
+# Asks SGLang, which has no such mode, to pause once the running requests have finished.
+DRAIN = "kuberefit-drain"
