@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
-from kuberefit.trainers import dtensor
+from kuberefit.trainers import dtensor, regroup
 from kuberefit.trainers.layout import Layout, Part
 from kuberefit.trainers.shard import Shard
 
@@ -40,6 +41,8 @@ class Reading:
 
     def _add(self, name: str, value: Any) -> None:
         where: Hashable
+        if not isinstance(name, str):
+            raise UnsupportedReshard(f"A tensor's name is a string, and {name!r} is not.")
         if not isinstance(value, Tensor):
             value = _shards(name, value)
             slots = [self._slot(name, shard.tensor) for shard in value]
@@ -56,14 +59,21 @@ class Reading:
             form = (tensor.dtype, tensor.shape, tensor.stride())
             address = tensor.data_ptr()
         except RuntimeError:
-            address = 0
-            form = _odd_form(name, tensor)
-        if not address and tensor.numel():
-            _require_data(name, tensor)
-        memory = (address or id(tensor), tensor.device, form)
+            raise UnsupportedReshard(
+                f"{name} is not a dense tensor. Publish its to_dense(), or its parts as Shards."
+            ) from None
+        if address == tensor.storage_offset() * tensor.element_size() and tensor.numel():
+            # A subclass that wraps its data has no address of its own.
+            if tensor.is_meta or type(tensor) in (Tensor, Parameter):
+                raise UnsupportedReshard(
+                    f"{name} has no data: it is on the meta device, or its memory was freed. "
+                    "Load the weights before you publish."
+                )
+            address = id(tensor)
+        memory = (address, tensor.device, form)
         slot = self._by_memory.setdefault(memory, len(self.locals))
         if slot == len(self.locals):
-            self.locals.append(tensor)
+            self.locals.append(tensor.detach() if tensor.requires_grad else tensor)
             self.signature.append(form)
         return slot
 
@@ -73,11 +83,15 @@ class Reading:
             raise UnsupportedReshard(
                 f"The Shards of {name} differ in their dtype or in the full tensor's shape."
             )
-        parts = (
-            Part(Box(tuple(shard.offset), tuple(local.shape)), slot, 0, local.stride())
-            for shard, slot in zip(shards, slots, strict=True)
-            if (local := shard.tensor).numel()
-        )
+        parts: list[Part] = []
+        for shard, slot in zip(shards, slots, strict=True):
+            local = shard.tensor
+            if local.numel():
+                part = Part(Box(tuple(shard.offset), tuple(local.shape)), slot, 0, local.stride())
+                fresh = [part.box]
+                for earlier in parts:
+                    fresh = [rest for box in fresh for rest in box.minus(earlier.box)]
+                parts += (regroup.crop(part, box) for box in fresh)
         return Layout(first.tensor.dtype, tuple(first.shape), tuple(parts))
 
     def _of_tensor(self, name: str, tensor: Tensor, slot: int) -> Layout:
@@ -108,14 +122,3 @@ def _shards(name: str, value: Any) -> list[Shard]:
             "Publish a tensor, a DTensor, a Shard or a list of one or more Shards."
         )
     return shards
-
-
-def _odd_form(name: str, tensor: Tensor) -> Any:
-    raise UnsupportedReshard(f"{name} is not a dense tensor. Publish its to_dense().")
-
-
-def _require_data(name: str, tensor: Tensor) -> None:
-    raise UnsupportedReshard(
-        f"{name} has no data: it is on the meta device, or its memory was freed. "
-        "Load the weights before you publish."
-    )

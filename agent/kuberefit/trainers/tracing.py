@@ -1,0 +1,97 @@
+"""Runs `convert` on full-shaped placeholders, each of which knows the parts this rank holds.
+
+A loader is traced backwards, from what it writes to what it must read. Here the question is the
+opposite one, where do my parts end up, so each operation carries the parts forwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from kuberefit.errors import RefitError, UnsupportedReshard
+from kuberefit.geometry.box import Box
+from kuberefit.trainers.layout import Layout, Part
+from kuberefit.trainers.operations import NeedsGather, apply
+
+Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+
+
+@dataclass
+class Trace:
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    # The given names that reach a result.
+    used: set[str] = field(default_factory=set)
+    # False once a tensor from elsewhere takes part: it may differ at the next call.
+    repeatable: bool = True
+
+    def layout_of(self, tensor: Tensor) -> Layout:
+        if isinstance(tensor, Placeholder):
+            return tensor.held
+        if tensor.is_meta or hasattr(tensor, "placements"):
+            raise UnsupportedReshard(
+                "convert used a DTensor or a meta tensor of its own. Add it to the weights, and "
+                "take it from convert's argument."
+            )
+        self.repeatable = False
+        parts = (Part.computed(Box.whole(tensor.shape), lambda _: tensor.detach()),)
+        return Layout(tensor.dtype, tuple(tensor.shape), parts if tensor.numel() else ())
+
+
+class Placeholder(Tensor):
+    held: Layout
+    origins: frozenset[str]
+    within: Trace
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, held: Layout, origins: frozenset[str], within: Trace) -> Placeholder:
+        self = Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device="cpu")
+        self.held, self.origins, self.within = held, origins, within
+        return self
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"Placeholder({self.dtype}, {list(self.shape)})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        trace, origins = operands[0].within, frozenset().union(*(x.origins for x in operands))
+        try:
+            result = apply(func, *tree_map_only(Tensor, trace.layout_of, (args, kwargs)))
+        except NeedsGather as reason:
+            raise UnsupportedReshard(
+                f"convert applies {func.overloadpacket.__name__} to {min(origins)}, which {reason}"
+            ) from None
+        return tree_map(
+            lambda leaf: cls(leaf, origins, trace) if isinstance(leaf, Layout) else leaf, result
+        )
+
+
+def trace(convert: Convert, layouts: Mapping[str, Layout]) -> Trace:
+    result = Trace()
+    # Inference mode would hand us composite operations whole.
+    with torch.inference_mode(False), torch.no_grad():
+        given = {name: Placeholder(x, frozenset([name]), result) for name, x in layouts.items()}
+        try:
+            converted = convert(dict(given))
+        except RefitError:
+            raise
+        except Exception as error:
+            raise UnsupportedReshard(f"convert failed on placeholders: {error!r}") from error
+    if not isinstance(converted, Mapping):
+        raise UnsupportedReshard(f"convert must return a dict, not a {type(converted).__name__}.")
+    for name, tensor in converted.items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise UnsupportedReshard(
+                f"convert must map names to tensors, but gave {name!r} a {type(tensor).__name__}."
+            )
+        result.layouts[name] = result.layout_of(tensor)
+        result.used.update(getattr(tensor, "origins", ()))
+    return result
