@@ -16,6 +16,7 @@ from kuberefit.transport.host import address_of, interface_of
 from kuberefit.transport.memory import MemoryBackend
 from kuberefit.transport.nixl.backend import NixlBackend
 from kuberefit.transport.regions import Read, Registered, RegionTable
+from kuberefit.transport.sendrecv.backend import SendRecvBackend
 from kuberefit.v1.documents_pb2 import Endpoint
 
 CHOICES = ("auto", "nixl", "sendrecv", "memory")
@@ -50,6 +51,7 @@ class Switch:
                 self._backend(choice)
                 return
             self._nixl_if_usable()
+            self._backend("sendrecv")
 
     def register(self, region: Region) -> None:
         """Regions may overlap. One that is registered twice must be deregistered twice."""
@@ -161,6 +163,8 @@ class Switch:
     def _start(self, name: str) -> Backend:
         if name == "nixl":
             return NixlBackend(self._agent, interface_of(self._host))
+        if name == "sendrecv":
+            return SendRecvBackend(self._agent, self._host)
         if name == "memory":
             return MemoryBackend(self._agent)
         raise RefitError(f"There is no transport {name!r}. Choose from {', '.join(CHOICES)}.")

@@ -75,7 +75,7 @@ class Engine:
     def _ended(self, agent: Any, ask: Any, handle: int) -> bool:
         ended = True
         try:
-            ended = ask(handle) == self._api.NIXL_SUCCESS
+            ended = bool(ask(handle) == self._api.NIXL_SUCCESS)
         finally:
             if ended:
                 agent.releaseXferReq(handle)

@@ -11,7 +11,7 @@ from kuberefit.errors import TransferFailed
 from kuberefit.transport.nixl.engine import Engine
 from kuberefit.transport.regions import Read
 
-# A wait sleeps for a fraction of its age, so it is never much late and a long one is nearly free.
+# Naps are a fraction of the step's age, so a wait is never much late and a long one is nearly free.
 _NAP_FRACTION = 1 / 8
 _SHORTEST_NAP = 20e-6
 _LONGEST_NAP = 0.02
@@ -30,13 +30,13 @@ class NixlTransfer:
         return not self.steps
 
     def wait(self, timeout: float) -> bool:
-        start = time.monotonic()
+        deadline = time.monotonic() + timeout
         while not self.settled and not self.error:
-            age = time.monotonic() - start
-            if age >= timeout:
+            now = time.monotonic()
+            if now >= deadline:
                 return False
-            nap = min(max(age * _NAP_FRACTION, _SHORTEST_NAP), _LONGEST_NAP)
-            time.sleep(min(nap, timeout - age))
+            nap = max((now - self._lane.posted_at) * _NAP_FRACTION, _SHORTEST_NAP)
+            time.sleep(min(nap, _LONGEST_NAP, deadline - now))
         if self.error:
             raise TransferFailed(self.error)
         return True
@@ -51,6 +51,7 @@ class Lane:
         self._on_failure = on_failure
         self._lock = threading.Lock()
         self._handle: int | None = None
+        self.posted_at = 0.0
         self.transfers: deque[NixlTransfer] = deque()
 
     def add(self, steps: list[Read]) -> NixlTransfer:
@@ -86,6 +87,7 @@ class Lane:
     def _finish(self, transfer: NixlTransfer) -> bool:
         while transfer.steps:
             if self._handle is None:
+                self.posted_at = time.monotonic()
                 self._handle = self._engine.post(self._holder, transfer.steps[0])
             elif self._engine.landed(self._holder, self._handle):
                 self._handle = None

@@ -1,0 +1,43 @@
+"""Paired send and receive on torch.distributed, for networks with no RDMA.
+
+torch is imported only when the first reader or holder connects.
+"""
+
+import threading
+import time
+from weakref import WeakSet
+
+from kuberefit.errors import TransferFailed
+from kuberefit.transport.regions import Registered
+from kuberefit.transport.sendrecv.holder import Server
+from kuberefit.transport.sendrecv.reader import Route
+from kuberefit.v1.documents_pb2 import Endpoint, SendRecvEndpoint
+
+_CLOSE_SECONDS = 2.0
+
+
+class SendRecvBackend:
+    def __init__(self, agent: str, host: str) -> None:
+        self._host = host
+        self._threads: WeakSet[threading.Thread] = WeakSet()
+        self._server = Server(agent, host)
+
+    def hold(self, registered: Registered) -> None:
+        self._server.registered = registered
+
+    def describe(self, endpoint: Endpoint) -> None:
+        server = self._server
+        endpoint.sendrecv.CopyFrom(
+            SendRecvEndpoint(host=self._host, port=server.port, secret=server.secret)
+        )
+
+    def connect(self, endpoint: Endpoint) -> Route:
+        if not 0 < endpoint.sendrecv.port < 1 << 16:
+            raise TransferFailed(f"{endpoint.agent} does not serve the sendrecv transport.")
+        return Route(endpoint, self._threads)
+
+    def close(self) -> None:
+        # A thread that leaves torch while the interpreter exits would abort the process.
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in [*self._server.close(), *self._threads]:
+            thread.join(max(deadline - time.monotonic(), 0))
