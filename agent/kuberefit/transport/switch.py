@@ -15,7 +15,7 @@ from kuberefit.transport.base import Link, Region, Transfer
 from kuberefit.transport.host import address_of, interface_of
 from kuberefit.transport.memory import MemoryBackend
 from kuberefit.transport.nixl.backend import NixlBackend
-from kuberefit.transport.regions import Read, Registered, RegionTable
+from kuberefit.transport.regions import Read, RegionTable, Registered
 from kuberefit.transport.sendrecv.backend import SendRecvBackend
 from kuberefit.v1.documents_pb2 import Endpoint
 

@@ -3,9 +3,13 @@
 import logging
 import logging.config
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from kuberefit.errors import TransferFailed
@@ -22,8 +26,7 @@ def start(name: str, interface: str) -> tuple[Any, Any]:
         options["engine_config"] = f"NET_DEVICES={interface}"
     with _STARTING, _logging_kept(), _ucx_logs_on_stderr():
         try:
-            from nixl import _bindings as bindings
-
+            bindings = _bindings()
             config = bindings.nixlAgentConfig()
             config.syncMode = bindings.NIXL_THREAD_SYNC_RW
             config.useProgThread = True
@@ -36,6 +39,16 @@ def start(name: str, interface: str) -> tuple[Any, Any]:
                 f"NIXL does not start: {error}. `kuberefit doctor` may say why."
             ) from error
     return bindings, agent
+
+
+@cache
+def _bindings() -> Any:
+    """`nixl` picks the build that suits torch, and may import torch to find out.
+
+    A process without torch, such as a sidecar, has only host memory, for which any build will do.
+    """
+    builds = () if "torch" in sys.modules else ("nixl_cu13", "nixl_cu12")
+    return import_module(next(filter(find_spec, builds), "nixl"))._bindings
 
 
 @contextmanager

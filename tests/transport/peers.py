@@ -1,0 +1,140 @@
+"""Agents for the transport tests, in this process or in one of their own."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import numpy as np
+
+from kuberefit.transport.base import Region
+from kuberefit.transport.switch import Switch
+from kuberefit.v1.documents_pb2 import Endpoint
+
+MIB = 1 << 20
+PATIENCE = 60
+
+_numbers = itertools.count()
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["torch"])
+
+
+def new_switch(choice=None, **options):
+    switch = Switch(f"agent-{os.getpid()}-{next(_numbers)}", **options)
+    if choice:
+        switch.serve(choice)
+    return switch
+
+
+def noise(nbytes, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(nbytes), np.uint8).copy()
+
+
+def region(array):
+    return Region(array.ctypes.data, array.nbytes, owner=array)
+
+
+def registered(switch, array):
+    switch.register(region(array))
+    return array
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def start_copy(link, address, into):
+    return link.read(ints(address), ints(into.ctypes.data), ints(into.nbytes))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Peer:
+    """A process that runs `main(pipe, *args)`."""
+
+    def __init__(self, main, args):
+        self.pipe, theirs = _processes.Pipe()
+        self.process = _processes.Process(
+            target=_enter, args=(dict(os.environ), main, theirs, args)
+        )
+        self.process.start()
+        theirs.close()
+
+    def hear(self):
+        assert self.pipe.poll(PATIENCE)
+        return self.pipe.recv()
+
+    def stop(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        eventually(self._is_stopped)
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def exit_code(self):
+        self.pipe.send("leave")
+        self.process.join(PATIENCE)
+        return self.process.exitcode
+
+    def _is_stopped(self):
+        tasks = f"/proc/{self.process.pid}/task"
+        states = []
+        for task in os.listdir(tasks):
+            with open(f"{tasks}/{task}/stat") as stat:
+                states.append(stat.read().rsplit(")", 1)[1].split()[0])
+        return set(states) == {"T"}
+
+
+def _enter(environment, main, pipe, args):
+    os.environ.clear()
+    os.environ.update(environment)
+    main(pipe, *args)
+
+
+@contextmanager
+def peer(main, *args):
+    started = Peer(main, args)
+    try:
+        yield started
+    finally:
+        started.kill()
+
+
+def hold(pipe, choice, nbytes):
+    switch = new_switch(choice)
+    data = registered(switch, noise(nbytes))
+    pipe.send((switch.endpoint().SerializeToString(), data.ctypes.data))
+    pipe.recv()
+    switch.close()
+
+
+@contextmanager
+def holder_process(choice, nbytes):
+    """A process that holds `noise(nbytes)` at `.address`."""
+    with peer(hold, choice, nbytes) as holder:
+        holder.serialized, holder.address = holder.hear()
+        holder.endpoint = Endpoint.FromString(holder.serialized)
+        yield holder
+
+
+def read_for_ever(pipe, choice, serialized, address, nbytes):
+    switch = new_switch()
+    into = registered(switch, np.zeros(nbytes, np.uint8))
+    link = switch.link(Endpoint.FromString(serialized), choice)
+    ahead = start_copy(link, address, into)
+    for count in itertools.count():
+        current, ahead = ahead, start_copy(link, address, into)
+        current.wait(PATIENCE)
+        if count == 0:
+            pipe.send("reading")

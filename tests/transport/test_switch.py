@@ -1,0 +1,167 @@
+import os
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
+from kuberefit.transport import host
+from kuberefit.transport.nixl import library
+from kuberefit.v1.documents_pb2 import Endpoint
+from tests.transport.peers import PATIENCE, eventually, ints, new_switch, registered, start_copy
+
+
+@pytest.fixture(scope="module")
+def holder():
+    with closing(new_switch("auto")) as switch:
+        switch.serve("memory")
+        switch.data = registered(switch, np.ones(64, np.uint8))
+        yield switch
+
+
+def altered(endpoint, **fields):
+    copy = Endpoint.FromString(endpoint.SerializeToString())
+    for name, value in fields.items():
+        setattr(copy, name, value)
+    return copy
+
+
+def chosen(holder, endpoint):
+    with closing(new_switch()) as reader:
+        into = registered(reader, np.zeros(64, np.uint8))
+        link = reader.link(endpoint, "auto")
+        assert start_copy(link, holder.data.ctypes.data, into).wait(PATIENCE) and into.all()
+        return link.name
+
+
+@pytest.mark.parametrize(
+    ("same_domain", "our_rdma", "their_rdma", "expected"),
+    [
+        (True, False, False, "nixl"),
+        (False, False, False, "sendrecv"),
+        (False, True, False, "sendrecv"),
+        (False, False, True, "sendrecv"),
+        (False, True, True, "nixl"),
+    ],
+)
+def test_auto_takes_nixl_only_where_it_avoids_tcp(
+    holder, monkeypatch, same_domain, our_rdma, their_rdma, expected
+):
+    monkeypatch.setattr(host, "has_rdma", lambda: our_rdma)
+    endpoint = altered(holder.endpoint(), rdma=their_rdma)
+    if not same_domain:
+        endpoint.memory_domain = "another host"
+    assert chosen(holder, endpoint) == expected
+
+
+def test_two_agents_with_no_memory_domain_do_not_share_one(holder, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    assert chosen(holder, altered(holder.endpoint(), memory_domain="")) == "sendrecv"
+
+
+def test_auto_goes_on_with_a_warning_when_nixl_does_not_start(holder, monkeypatch, caplog):
+    def fail(name, interface):
+        raise TransferFailed("NIXL does not start: no UCX plugin.")
+
+    monkeypatch.setattr(library, "start", fail)
+    assert chosen(holder, holder.endpoint()) == "sendrecv"
+    assert "no UCX plugin" in caplog.text
+    with closing(new_switch()) as reader, pytest.raises(TransferFailed, match="no UCX plugin"):
+        reader.link(holder.endpoint(), "nixl")
+
+
+def test_an_unknown_transport_or_interface_is_named():
+    with closing(new_switch()) as switch, pytest.raises(RefitError, match=r"'nccl'.*sendrecv"):
+        switch.serve("nccl")
+    with pytest.raises(RefitError, match=r"'nope0'.*lo"):
+        new_switch(interface="nope0")
+
+
+def test_a_named_interface_wins_over_the_host():
+    with closing(new_switch("sendrecv", interface="lo", host="127.0.0.9")) as switch:
+        assert switch.endpoint().sendrecv.host == "127.0.0.1"
+
+
+@pytest.mark.parametrize("regions", [b"\0" * 31, ints(1, 0, -1, -1), ints(1, 2**62, 2**62, -1)])
+def test_a_malformed_list_of_regions_is_refused(holder, regions):
+    with closing(new_switch()) as reader, pytest.raises(InvalidMessage, match="regions"):
+        reader.link(altered(holder.endpoint(), regions=bytes(regions)), "sendrecv")
+
+
+def test_malformed_nixl_metadata_is_refused(holder):
+    endpoint = altered(holder.endpoint())
+    endpoint.nixl.metadata = b"junk"
+    with closing(new_switch()) as reader, pytest.raises(TransferFailed, match=endpoint.agent):
+        reader.link(endpoint, "nixl")
+
+
+def test_closing_leaves_no_thread_and_no_socket(holder):
+    def read_and_close():
+        with closing(new_switch("auto")) as switch:
+            data = registered(switch, np.zeros(64, np.uint8))
+            for choice in ("nixl", "sendrecv"):
+                link = switch.link(switch.endpoint(), choice)
+                assert start_copy(link, data.ctypes.data, data[32:]).wait(PATIENCE)
+        return switch, link
+
+    def in_use():
+        return np.array([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
+
+    read_and_close()
+    before, threads = in_use(), set(threading.enumerate())
+    kept = read_and_close()
+    eventually(lambda: (in_use() <= before).all())
+    assert kept and set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize(
+    ("setting", "allowed"),
+    [("", True), ("all", True), ("tcp", False), ("sm,tcp", True), ("^cma", False), ("^ib", True)],
+)
+def test_ucx_tls_can_rule_out_the_memory_domain(monkeypatch, setting, allowed):
+    monkeypatch.setenv("UCX_TLS", setting)
+    assert bool(host.memory_domain()) == allowed
+
+
+def test_an_rdma_device_counts_only_if_it_is_up_and_given_to_us(tmp_path):
+    (tmp_path / "dev/infiniband").mkdir(parents=True)
+    for number, (state, given) in enumerate([("4: ACTIVE", 1), ("1: DOWN", 1), ("4: ACTIVE", 0)]):
+        device = tmp_path / f"sys/class/infiniband/mlx5_{number}"
+        (device / f"device/infiniband_verbs/uverbs{number}").mkdir(parents=True)
+        (device / "ports/1").mkdir(parents=True)
+        (device / "ports/1/state").write_text(state + "\n")
+        if given:
+            (tmp_path / f"dev/infiniband/uverbs{number}").touch()
+    assert host.rdma_devices(tmp_path) == ["mlx5_0"]
+
+
+HOST_PROGRAM = """
+import logging, os, sys
+handler = logging.FileHandler(sys.argv[1], mode="w")
+logging.basicConfig(handlers=[handler], level="INFO")
+environment = dict(os.environ)
+
+from kuberefit.transport.switch import Switch
+switch = Switch("agent")
+switch.endpoint()
+assert "nixl" not in sys.modules
+switch.serve("auto")
+assert switch.endpoint().nixl.metadata and "torch" not in sys.modules
+switch.close()
+
+assert logging.raiseExceptions and not logging.getLogger("nixl").handlers
+assert dict(os.environ) == environment
+logging.info("still logging")
+"""
+
+
+def test_starting_leaves_the_host_programs_logging_and_stdout_alone(tmp_path):
+    command = [sys.executable, "-c", HOST_PROGRAM, tmp_path / "log"]
+    environment = {**os.environ, "UCX_LOG_LEVEL": "info"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert "UCX" in result.stderr
+    assert "still logging" in (tmp_path / "log").read_text()
