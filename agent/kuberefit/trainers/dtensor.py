@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
+from kuberefit.trainers.layout import Part, dense_strides
 
 
 class Split(NamedTuple):
@@ -46,16 +47,26 @@ def splits_of(name: str, tensor: Any) -> list[Split] | None:
     return splits
 
 
-def boxes(shape: Sequence[int], splits: Sequence[Split]) -> Iterator[tuple[Box, tuple[int, ...]]]:
-    """Each box of the full tensor that the splits keep, with its offset in the local tensor."""
+def parts(
+    shape: Sequence[int],
+    splits: Sequence[Split],
+    local: int,
+    strides: tuple[int, ...] | None = None,
+) -> tuple[tuple[int, ...], tuple[Part, ...]]:
+    """The shape of the local tensor that the splits leave, and where in it each box lies."""
     runs = [[range(size)] if size else [] for size in shape]
     for dim, ways, keep, groups in splits:
         whole = range(sum(map(len, runs[dim])))
         kept = (_chunk(_chunk(whole, groups, group), ways, keep) for group in range(groups))
         runs[dim] = [run for span in kept for run in _pick(runs[dim], span)]
+    size = tuple(sum(map(len, axis)) for axis in runs)
+    strides = strides or dense_strides(size)
+    found = []
     for choice in itertools.product(*map(_placed, runs)):
         box = Box(tuple(run.start for _, run in choice), tuple(len(run) for _, run in choice))
-        yield box, tuple(at for at, _ in choice)
+        start = sum(at * stride for (at, _), stride in zip(choice, strides, strict=False))
+        found.append(Part(box, local, start, strides))
+    return size, tuple(found)
 
 
 def _chunk(span: range, count: int, index: int) -> range:

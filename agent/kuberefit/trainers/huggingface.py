@@ -18,7 +18,7 @@ Load = Callable[[Iterable[tuple[str, Tensor]]], None]
 
 def converter(model: nn.Module) -> Convert | None:
     """From the model's names to those that `save_pretrained` writes."""
-    if "PreTrainedModel" not in wrappers.lineage(type(model)):
+    if "PreTrainedModel" not in wrappers.lineage(model):
         return None
     try:
         from transformers.core_model_loading import revert_weight_conversion
@@ -49,9 +49,12 @@ def loader(model: nn.Module) -> Load | None:
         own, saved, _ = targets()
     except UnsupportedReshard:
         return None
-    parts = (part for layout in saved.values() for part in layout.parts)
-    movable = all(isinstance(part.local, int) and not part.casts for part in parts)
-    return load if movable and saved != own else None
+    return load if saved != own and only_moves(saved) else None
+
+
+def only_moves(layouts: Mapping[str, Layout]) -> bool:
+    parts = (part for layout in layouts.values() for part in layout.parts)
+    return all(isinstance(part.local, int) and not part.casts for part in parts)
 
 
 @torch.no_grad()

@@ -60,7 +60,7 @@ def _sharded_tensors(node: Any) -> Iterator[Any]:
 
 
 def converter(model: Any) -> Convert | None:
-    if "GPTModel" not in wrappers.lineage(type(model)):
+    if "GPTModel" not in wrappers.lineage(model):
         return None
     return partial(_to_checkpoint, model.config, model.share_embeddings_and_output_weights)
 

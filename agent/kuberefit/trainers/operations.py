@@ -29,11 +29,11 @@ def apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`func` with a Layout in the place of each tensor, in its arguments and in its result."""
     if func._schema.is_mutable:
         raise NeedsGather("it may not change in place. Build new tensors, with cat or stack.")
-    if torch.Tag.data_dependent_output in func.tags:
-        raise NeedsGather("has no values yet. Compute with tensors, and do not branch on them.")
     rule = _RULES.get(func) or _RULES.get(func.overloadpacket)
     if rule and (result := rule(*args, **kwargs)) is not None:
         return result
+    if torch.Tag.data_dependent_output in func.tags:
+        raise NeedsGather("has no values yet. Compute with tensors, and do not branch on them.")
     if func.overloadpacket in _RESHAPES and func is not aten.view.dtype:
         return _reshape(args[0], _on_meta(func, args, kwargs).shape)
     if func.overloadpacket in _FILLS:
@@ -80,6 +80,10 @@ def _slice(
 def _drop(x: Layout, dim: int) -> Layout:
     gone = _dim(x, dim)
     return _permute(x, [other for other in range(len(x.shape)) if other != gone])
+
+
+def _squeeze(x: Layout, dim: int) -> Layout:
+    return _drop(x, dim) if x.shape and x.shape[dim] == 1 else x
 
 
 def _select(x: Layout, dim: int, index: int) -> Layout:
@@ -281,6 +285,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.repeat: _repeat,
     aten.select: _select,
     aten.slice: _slice,
+    aten.squeeze.dim: _squeeze,
     aten.stack: _stack,
     aten.unbind: _unbind,
 }

@@ -1,6 +1,5 @@
 """One look at a rank's weights: its local tensors, and all else that their geometry depends on."""
 
-import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -99,19 +98,14 @@ class Reading:
         splits = dtensor.splits_of(name, tensor) if hasattr(tensor, "placements") else []
         if splits is None:
             return Layout(tensor.dtype, shape, ())
-        strides = local.stride()
-        placed = list(dtensor.boxes(shape, splits))
-        expected = Box(placed[-1][1], placed[-1][0].shape).end if placed else None
-        if expected != (tuple(local.shape) if local.numel() else None):
+        size, parts = dtensor.parts(shape, splits, slot, local.stride())
+        if size != local.shape and (parts or local.numel()):
             raise UnsupportedReshard(
                 f"{name} has a local tensor of {list(local.shape)}, but its placements give this "
-                f"rank {list(expected or [0])} of {list(shape)}. Pass the true shape and stride to "
+                f"rank {list(size)} of {list(shape)}. Pass the true shape and stride to "
                 "DTensor.from_local, or publish it as a Shard."
             )
-        parts = (
-            Part(box, slot, sum(map(operator.mul, at, strides)), strides) for box, at in placed
-        )
-        return Layout(tensor.dtype, shape, tuple(parts))
+        return Layout(tensor.dtype, shape, parts)
 
 
 def _shards(name: str, value: Any) -> list[Shard]:

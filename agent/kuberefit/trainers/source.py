@@ -69,7 +69,7 @@ class Source:
 
     def _named(self) -> tuple[Iterable[tuple[str, Any]], Convert | None]:
         """The weights by name, and their framework's way to the checkpoint's names."""
-        weights = self._weights
+        weights: Any = self._weights
         if chunks := megatron.chunks(weights):
             return megatron.shards(chunks).items(), megatron.converter(chunks[0])
         if isinstance(weights, nn.Module):

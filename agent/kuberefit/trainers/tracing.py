@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.geometry.box import Box
@@ -20,6 +19,8 @@ from kuberefit.trainers.layout import Layout, Part
 from kuberefit.trainers.operations import NeedsGather, apply
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -29,6 +30,11 @@ class Trace:
     used: set[str] = field(default_factory=set)
     # False once a tensor from elsewhere takes part: it may differ at the next call.
     repeatable: bool = True
+
+    def unwrap(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [self.unwrap(item) for item in argument]
+        return self.layout_of(argument) if isinstance(argument, Tensor) else argument
 
     def layout_of(self, tensor: Tensor) -> Layout:
         if isinstance(tensor, Placeholder):
@@ -51,27 +57,32 @@ class Placeholder(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, held: Layout, origins: frozenset[str], within: Trace) -> Placeholder:
-        self = Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=_CPU)
         self.held, self.origins, self.within = held, origins, within
         return self
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({self.dtype}, {list(self.shape)})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        operands = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, cls)]
         trace, origins = operands[0].within, frozenset().union(*(x.origins for x in operands))
         try:
-            result = apply(func, *tree_map_only(Tensor, trace.layout_of, (args, kwargs)))
+            named = {key: trace.unwrap(value) for key, value in kwargs.items()}
+            result = apply(func, [trace.unwrap(value) for value in args], named)
         except NeedsGather as reason:
             raise UnsupportedReshard(
                 f"convert applies {func.overloadpacket.__name__} to {min(origins)}, which {reason}"
             ) from None
-        return tree_map(
-            lambda leaf: cls(leaf, origins, trace) if isinstance(leaf, Layout) else leaf, result
-        )
+        if isinstance(result, Layout):
+            return cls(result, origins, trace)
+        return type(result)(cls(layout, origins, trace) for layout in result)
+
+
+def _flat(arguments: list[Any]) -> list[Any]:
+    return [x for value in arguments for x in (value if isinstance(value, list) else [value])]
 
 
 def trace(convert: Convert, layouts: Mapping[str, Layout]) -> Trace:

@@ -30,13 +30,18 @@ _FSDP1 = (
 )
 
 
+def lineage(module: object) -> frozenset[str]:
+    kind: type = type(module)
+    return _lineage(kind)
+
+
 @functools.cache
-def lineage(kind: type) -> frozenset[str]:
+def _lineage(kind: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in kind.__mro__)
 
 
 def innermost(model: nn.Module) -> nn.Module:
-    while wrapper := lineage(type(model)) & _INSIDE.keys():
+    while wrapper := lineage(model) & _INSIDE.keys():
         model = getattr(model, _INSIDE[min(wrapper)])
     return model
 
@@ -45,7 +50,7 @@ def state(model: nn.Module) -> Mapping[str, Any]:
     """The module's tensors. `named_parameters` would miss buffers, and FSDP's resharding."""
     edits: dict[str, str | None] = {}
     for path, module in model.named_modules():
-        kinds = lineage(type(module))
+        kinds = lineage(module)
         if "FullyShardedDataParallel" in kinds:
             # Refused here, because its state_dict() would run a collective.
             raise UnsupportedReshard(_FSDP1.format(f"{path}._flat_param".lstrip(".")))
@@ -87,7 +92,7 @@ def _edited(name: str, edits: Mapping[str, str | None]) -> str | None:
 
 
 def plain_names(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
-    plain = {}
+    plain: dict[str, Layout] = {}
     for name, layout in layouts.items():
         if name.endswith("_flat_param"):
             raise UnsupportedReshard(_FSDP1.format(name))
