@@ -54,7 +54,9 @@ class Control:
             with error:
                 said = error.read(_LONGEST_ERROR).decode(errors="replace")
             cause = self._when_missing if error.code == 404 else said
-            raise InstallFailed(f"{self._who} answered {route} with {error.code}. {cause}") from None
+            raise InstallFailed(
+                f"{self._who} answered {route} with {error.code}. {cause}"
+            ) from None
         except (OSError, HTTPException, ValueError) as error:
             if isinstance(getattr(error, "reason", error), TimeoutError):
                 raise RefitTimeout(f"{self._who} did not answer {route} in time.") from None

@@ -1,0 +1,205 @@
+"""The drivers against a scripted HTTP server. tests/real_engines runs them against real ones."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from kuberefit.engines.drivers import make
+from kuberefit.engines.protocol import ASLEEP, DRAIN, UNTOUCHED
+from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
+from kuberefit.v1.fleet_pb2 import Policy
+
+HANG = object()
+VLLM_UPDATE = ["/start_weight_update", "/update_weights", "/finish_weight_update"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        route = self.path.partition("?")[0]
+        self.server.routes.append(route)
+        self.server.paths[route] = self.path
+        self.server.bodies[route] = json.loads(body or "null")
+        self.server.authorization = self.headers["Authorization"]
+        answer = self.server.answers.get(route, (200, {}))
+        if answer is HANG:
+            self.server.released.wait(10)
+            return
+        self.send_response(answer[0])
+        self.end_headers()
+        self.wfile.write(json.dumps(answer[1]).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def engine():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.routes, server.paths, server.bodies, server.answers = [], {}, {}, {}
+        server.released = threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.released.set()
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("policy", "query"),
+    [
+        (Policy(), "mode=keep&clear_cache=true"),
+        (Policy(in_flight="Wait"), "mode=wait&clear_cache=true"),
+        (Policy(in_flight="Abort", keep_cache=True), "mode=abort&clear_cache=false"),
+    ],
+)
+def test_vllm_is_paused_updated_labelled_and_resumed(engine, policy, query):
+    make("vllm", engine.url).install(7, policy, 30)
+    assert engine.routes == ["/pause", *VLLM_UPDATE, "/resume"]
+    assert engine.paths["/pause"] == f"/pause?{query}"
+    order = engine.bodies["/update_weights"]["update_info"]
+    assert order["version"] == 7
+    assert 0 < order["timeout"] < 30
+    assert engine.bodies["/finish_weight_update"] == {"weight_version": "7"}
+
+
+@pytest.mark.parametrize(
+    ("policy", "mode", "control_id"),
+    [
+        (Policy(), "retract", None),
+        (Policy(keep_cache=True), "in_place", None),
+        (Policy(in_flight="Wait"), "retract", DRAIN),
+        (Policy(in_flight="Abort"), "abort", None),
+    ],
+)
+def test_sglang_is_paused_updated_labelled_and_resumed(engine, policy, mode, control_id):
+    make("sglang", engine.url).install(7, policy, 30)
+    steps = [f"/{step}_weight_update" for step in ("begin", "plugin", "end")]
+    assert engine.routes == ["/pause_generation", *steps, "/continue_generation"]
+    assert engine.bodies["/pause_generation"] == {"mode": mode, "control_id": control_id}
+    update = engine.bodies["/plugin_weight_update"]
+    assert (update["payload"]["version"], update["weight_version"]) == (7, "7")
+    assert update["flush_cache"] != policy.keep_cache
+
+
+@pytest.mark.parametrize(
+    ("policy", "drain"),
+    [
+        (Policy(), True),
+        (Policy(keep_cache=True), False),
+        (Policy(keep_cache=True, in_flight="Wait"), True),
+    ],
+)
+def test_trtllm_keeps_requests_going_only_with_its_cache(engine, policy, drain):
+    make("trtllm", engine.url).install(7, policy, 30)
+    order = json.loads(engine.bodies["/update_weights"]["weights"]["kuberefit"])
+    assert (order["version"], order["drain"]) == (7, drain)
+    assert order["reset_cache"] != policy.keep_cache
+
+
+def test_t1_vllm_takes_no_version_if_its_cache_cannot_be_cleared(engine):
+    engine.answers["/pause"] = (500, {"error": "Failed to reset the KV connector cache."})
+    with pytest.raises(InstallFailed, match="reset the KV connector cache"):
+        make("vllm", engine.url).install(7, Policy(), 30)
+    assert engine.routes == ["/pause", "/resume"]
+
+
+def test_t1_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
+    engine.answers["/plugin_weight_update"] = (400, {"message": "the cache was not flushed"})
+    with pytest.raises(InstallFailed, match="not flushed"):
+        make("sglang", engine.url).install(7, Policy(), 30)
+    assert engine.routes[-2:] == ["/plugin_weight_update", "/end_weight_update"]
+
+
+@pytest.mark.parametrize(
+    ("name", "pause", "resume"),
+    [("vllm", "/pause", "/resume"), ("sglang", "/pause_generation", "/continue_generation")],
+)
+def test_t4_a_pause_that_hangs_ends_at_the_deadline_and_is_undone(engine, name, pause, resume):
+    engine.answers[pause] = HANG
+    with pytest.raises(RefitTimeout, match=f"did not answer {pause}"):
+        make(name, engine.url).install(7, Policy(), 0.5)
+    assert engine.routes == [pause, resume]
+
+
+def test_an_engine_that_kept_its_weights_is_resumed(engine):
+    engine.answers["/finish_weight_update"] = (500, {"error": f"VersionGone. {UNTOUCHED}"})
+    with pytest.raises(InstallFailed, match="VersionGone"):
+        make("vllm", engine.url).install(7, Policy(), 30)
+    assert engine.routes[-1] == "/resume"
+
+
+def test_t8_an_engine_with_part_of_a_version_stays_paused_until_one_is_whole(engine):
+    driver = make("vllm", engine.url)
+    failures = [
+        {"/finish_weight_update": (500, "Rank 1: out of memory")},
+        {"/pause": (500, "busy")},
+        {"/finish_weight_update": (500, UNTOUCHED)},
+    ]
+    for engine.answers in failures:
+        with pytest.raises(InstallFailed):
+            driver.install(7, Policy(), 30)
+    assert "/resume" not in engine.routes
+    engine.answers = {}
+    driver.install(7, Policy(), 30)
+    assert engine.routes[-1] == "/resume"
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_t6_a_pause_is_told_from_sleep(engine, asleep):
+    engine.answers["/is_sleeping"] = (200, {"is_sleeping": True})
+    engine.answers["/collective_rpc"] = (200, {"results": [{ASLEEP: False}, {ASLEEP: asleep}]})
+    engine.answers["/server_info"] = (200, {"internal_states": [{ASLEEP: asleep}]})
+    assert make("vllm", engine.url).awake() != asleep
+    assert make("sglang", engine.url).awake() != asleep
+
+
+def test_vllm_without_dev_mode_is_told_how_to_start(engine):
+    engine.answers["/pause"] = (404, {})
+    with pytest.raises(InstallFailed, match="VLLM_SERVER_DEV_MODE=1"):
+        make("vllm", engine.url).install(7, Policy(), 30)
+
+
+def test_an_api_key_is_sent_and_never_shown(engine):
+    engine.answers["/pause_generation"] = (401, {})
+    with pytest.raises(InstallFailed) as caught:
+        make("sglang", engine.url.replace("://", "://s%40cret@")).install(7, Policy(), 30)
+    assert engine.authorization == "Bearer s@cret"
+    assert "cret" not in str(caught.value)
+
+
+def test_a_proxy_in_the_environment_is_not_used(engine, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        make("trtllm", engine.url).install(7, Policy(), 5)
+    assert engine.routes == ["/update_weights"]
+
+
+def test_a_server_that_is_not_listening_is_unreachable():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(Unreachable, match="refused"):
+            make("vllm", f"http://127.0.0.1:{closed.getsockname()[1]}").install(7, Policy(), 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "url", "message"),
+    [("tgi", "http://127.0.0.1:1", "only for vllm"), ("vllm", "file:///nothing", "must be like")],
+)
+def test_an_unknown_engine_or_address_is_refused(name, url, message):
+    with pytest.raises(RefitError, match=message):
+        make(name, url)
+
+
+def test_drivers_and_entry_points_import_no_torch():
+    modules = ", ".join(f"kuberefit.engines.{m}" for m in ("drivers", "plugins", "sglang_hooks"))
+    check = f"import sys, {modules}; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
