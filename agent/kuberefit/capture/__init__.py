@@ -1,0 +1,55 @@
+"""What an engine's loader reads and writes, found by running it on placeholders."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from torch import nn
+
+from kuberefit.capture.default import default_loader
+from kuberefit.capture.dryrun import DryRun, Loading
+from kuberefit.capture.opaque import Opaque
+from kuberefit.capture.recipe import Recipe
+from kuberefit.capture.trace import Trace
+from kuberefit.capture.traced import Traced
+from kuberefit.capture.weights import Load
+from kuberefit.errors import RefitError
+from kuberefit.geometry.catalog import Catalog
+
+__all__ = ["Recipe", "capture"]
+
+
+def capture(
+    model: nn.Module,
+    load: Load | None,
+    catalog: Catalog,
+    *,
+    frozen: Iterable[str] = (),
+    self_check: bool = False,
+) -> Recipe:
+    """How `model` takes a version of `catalog`. Raises a RefitError if it cannot.
+
+    The model is never changed, and may serve on another thread meanwhile.
+    """
+    globs = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+    loading = Loading(model, default_loader(model) if load is None else load, catalog, globs)
+    run = DryRun(loading, Trace())
+    try:
+        return _recipe(run, self_check)
+    except RefitError:
+        # It may take a true mapping, or know a tied tensor by one name only.
+        others = [replace(loading, paired=False)] if load is not None else []
+        others += [replace(loading, aliased=False)] if catalog.aliases and run.error else []
+        for other in others:
+            with suppress(RefitError):
+                if not (run := DryRun(other, Trace())).trace.doubt:
+                    return _recipe(run, self_check)
+        raise
+
+
+def _recipe(run: DryRun, self_check: bool) -> Recipe:
+    if run.trace.doubt:
+        return Opaque(run)
+    if run.error:
+        raise run.error
+    return Traced(run, self_check)

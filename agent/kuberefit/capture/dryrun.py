@@ -1,0 +1,189 @@
+"""One run of a loader on the shadow of a model."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kuberefit.capture import operators, placeholder
+from kuberefit.capture.guard import guard
+from kuberefit.capture.memory import Region
+from kuberefit.capture.messages import loader_failed
+from kuberefit.capture.shadow import Shadow
+from kuberefit.capture.slots import Slot, fits, layout_of, slots
+from kuberefit.capture.trace import MARK, Effect, Step, Trace, is_plain
+from kuberefit.capture.watch import Watch
+from kuberefit.capture.weights import Load, Weights
+from kuberefit.errors import RefitError, UnsupportedReshard
+from kuberefit.geometry.catalog import Catalog
+
+
+@dataclass(frozen=True)
+class Loading:
+    """A loader, and how it takes the published tensors."""
+
+    model: nn.Module
+    load: Load
+    catalog: Catalog
+    frozen: tuple[str, ...]
+    paired: bool = True
+    aliased: bool = True
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [*self.catalog.tensors, *(self.catalog.aliases if self.aliased else ())]
+
+    def resolve(self, name: str) -> str:
+        return self.catalog.aliases.get(name, name)
+
+    def placeholder(self, trace: Trace, name: str) -> Tensor:
+        name = self.resolve(name)
+        dtype, shape = self.catalog.tensors[name]
+        return placeholder.source(trace, name, shape, getattr(torch, dtype))
+
+
+class Held(NamedTuple):
+    """A tensor of the model, under one of its names."""
+
+    name: str
+    region: Region
+    parameter: bool
+
+
+class DryRun:
+    """`make` gives the loader real sources. With none it gets placeholders."""
+
+    def __init__(
+        self, loading: Loading, trace: Trace, make: Callable[[str], Tensor] | None = None
+    ) -> None:
+        self.loading, self.trace = loading, trace
+        with torch.inference_mode(False), torch.no_grad():
+            live = [slot for slot in slots(loading.model) if is_plain(slot.tensor)]
+            self.layouts = [(slot, layout_of(slot.tensor)) for slot in live]
+            shadow = Shadow(loading.model, loading.load, trace)
+            before = [(slot, _region(slot.tensor)) for slot in slots(shadow.model)]
+            self.held = [Held(s.name, region, s.parameter) for s, region in before if region]
+            self.opaque = [s.name for s, region in before if s.parameter and not region]
+            self.tensors = shadow.tensors
+            self.consulted: tuple[Watch, ...] = (shadow.owned, shadow.outside)
+            try:
+                self.error = self._run(shadow, make)
+                self.changed = shadow.changed()
+                self._record_assignments(shadow, before)
+                self._record_lent()
+            finally:
+                trace.finished = True
+        # A loader's own notes are not something that it depends on.
+        shadow.outside.ignore(shadow.outside.changes())
+        self.kept = [] if self.error or trace.doubt else self._kept()
+
+    def name_of(self, region: Region) -> str:
+        """The tensor of the model that `region` is part of."""
+        start = region.view.offset * region.dtype.itemsize
+        for name, own, _ in self.held:
+            shared = own.memory is region.memory and not own.view.empty
+            if shared and own.bytes.offset <= start < own.bytes.end:
+                return name
+        return "a tensor of the engine"
+
+    def _run(self, shadow: Shadow, make: Callable[[str], Tensor] | None) -> RefitError | None:
+        loading, trace = self.loading, self.trace
+
+        def source(name: str) -> Tensor:
+            if make is None:
+                return loading.placeholder(trace, name)
+            with torch._C.DisableTorchFunction():
+                tensor = make(name)
+                trace.real[tensor.untyped_storage()] = loading.resolve(name)
+            return tensor
+
+        weights = Weights(loading.names, source, loading.paired, set(loading.names) if make else ())
+        try:
+            with guard(trace):
+                shadow.load(weights)
+        except Exception as error:
+            if trace.numbers or _blames_placeholders(error, real_sources=make is not None):
+                trace.doubt = trace.doubt or f"fails on placeholders with {error!r}"
+            return self._explain(error, weights.last)
+        return None
+
+    def _explain(self, error: Exception, last: str | None) -> RefitError:
+        if isinstance(error, RefitError):
+            return error
+        target = None
+        if self.trace.misfit and "does not fit" in str(error):
+            source, region = self.trace.misfit
+            last = next(iter(source.memory.sources), last)
+            target = self.name_of(region) if region.memory.storage is not None else None
+        explained = loader_failed(
+            error, self.loading.catalog, [h.name for h in self.held], last, target
+        )
+        explained.__cause__ = error
+        return explained
+
+    def _record_assignments(self, shadow: Shadow, before: list[tuple[Slot, Region | None]]) -> None:
+        """An assignment is installed as a copy into the tensor that was there."""
+        for given in shadow.rebound():
+            self.changed = True
+            self.trace.record(Step(Effect.COMPUTE, (given,), ()))
+        for slot, own in before:
+            new = slot.holder.get(slot.key)
+            if own is None or (new is slot.tensor and _region(new) is own):
+                continue
+            given = operators.region_of(self.trace, new) if isinstance(new, Tensor) else None
+            if given == own:
+                continue
+            if fits(new, own.live()):
+                self.trace.record(Step(Effect.COMPUTE, (given,) if given else (), (own,)))
+            elif slot.parameter and not self.error:
+                self.error = UnsupportedReshard(
+                    f"The loader replaces {slot.name}, which is {_describe(own.live())}, with "
+                    f"{_describe(new)}. A refit keeps every parameter where it is, so the loader "
+                    "must copy into it, or assign the same shape and dtype."
+                )
+
+    def _record_lent(self) -> None:
+        for _, region, _ in self.held:
+            lent = self.trace.lent.get(region.memory)
+            if lent is None or region.view.empty:
+                continue
+            span = slice(region.bytes.offset, region.bytes.end)
+            table = self.trace.tables.get(region.memory)
+            if (lent[span] != (MARK if table is None else table[span])).any():
+                self.trace.record(Step(Effect.COMPUTE, (), (region,)))
+
+    def _kept(self) -> list[Region]:
+        """What the loader still holds of the sources, which it may read at any time."""
+
+        def survivors() -> Iterator[Region]:
+            tensors = (reference() for reference in self.trace.made)
+            return (t._region for t in tensors if t is not None)  # type: ignore[attr-defined]
+
+        if any(survivors()):
+            gc.collect()
+        kept = list(survivors())
+        self.trace.made.clear()
+        return kept
+
+
+def _region(tensor: object) -> Region | None:
+    return tensor._region if isinstance(tensor, placeholder.Placeholder) else None
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def _blames_placeholders(error: Exception, real_sources: bool) -> bool:
+    if not real_sources and isinstance(error, TypeError | AttributeError | NotImplementedError):
+        return True
+    signs = ("subclass", "Placeholder", "meta tensor", "Meta", "data pointer", "not allocated yet")
+    return any(sign in str(error) for sign in signs)

@@ -1,0 +1,65 @@
+"""The recipe for a loader whose steps depend on values: all of every source, and the real loader.
+
+Any later step could hang on a value, so no slice and no skipped name can be trusted. Coverage is
+proved at each install instead, by a rehearsal on the shadow with the real sources.
+"""
+
+import logging
+import math
+
+from torch import Tensor
+
+from kuberefit import accelerators
+from kuberefit.capture import refusals
+from kuberefit.capture.drift import Drift
+from kuberefit.capture.dryrun import DryRun
+from kuberefit.capture.recipe import Fetch, Recipe
+from kuberefit.capture.trace import Trace
+from kuberefit.errors import IncompleteRefit
+from kuberefit.geometry.box import Box
+from kuberefit.geometry.catalog import ITEM_SIZES
+
+log = logging.getLogger(__name__)
+
+
+class Opaque(Recipe):
+    def __init__(self, run: DryRun) -> None:
+        super().__init__(run)
+        refusals.check_ties(run)
+        tensors = {
+            n: spec for n, spec in run.loading.catalog.tensors.items() if 0 not in spec.shape
+        }
+        self.needs = {name: [Box.whole(spec.shape)] for name, spec in tensors.items()}
+        self.needed_bytes = sum(math.prod(s.shape) * ITEM_SIZES[s.dtype] for s in tensors.values())
+        self.replayed = frozenset(tensors)
+        self.unused = ()
+        self._drift = Drift(run)
+        self._devices = {held.region.live().device for held in run.held if held.parameter}
+        log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
+
+    def stale(self) -> bool:
+        return self._drift.moved()
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return []
+
+    def _finish(self, fetch: Fetch) -> None:
+        self._rehearse(fetch)
+        self._load(lambda name: self._assemble(name, fetch), kept=set(self._loading.names))
+        accelerators.synchronize(self._devices)
+
+    def _rehearse(self, fetch: Fetch) -> None:
+        """Only values that the loader reads back from the model are unknown, and are guessed."""
+        for guess in (1, 0):
+            trace = Trace(guess)
+            run = DryRun(self._loading, trace, lambda name: self._assemble(name, fetch))
+            if not run.error:
+                try:
+                    self.unused = refusals.check(run, trace.touched)
+                    return
+                except IncompleteRefit:
+                    if not trace.guesses or not guess:
+                        raise
+            elif not trace.doubt:
+                raise run.error
+        log.warning("The loader %s, so its coverage cannot be proved.", trace.doubt)

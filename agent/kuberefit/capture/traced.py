@@ -1,0 +1,162 @@
+"""The recipe for a loader whose every step was seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kuberefit import accelerators
+from kuberefit.capture import messages, refusals
+from kuberefit.capture.drift import Drift
+from kuberefit.capture.dryrun import DryRun
+from kuberefit.capture.memory import Memory, Region, over, view_of
+from kuberefit.capture.recipe import Fetch, Recipe
+from kuberefit.capture.tiers import Move, Tiers, key_of, moves_of
+from kuberefit.capture.trace import Trace, Untraceable, bytes_of
+from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.geometry.box import Box
+from kuberefit.geometry.view import View
+
+
+class Traced(Recipe):
+    def __init__(self, run: DryRun, self_check: bool) -> None:
+        super().__init__(run)
+        self._tiers = tiers = Tiers(run)
+        self.unused = refusals.check(run, tiers.needs.keys() | tiers.replayed)
+        self.needs, self.needed_bytes = tiers.needs, tiers.needed_bytes
+        self.replayed = frozenset(tiers.replayed)
+        self._drift = Drift(run)
+        self._strayed = False
+        self._checked = _checkable(run) if self_check else {}
+        self._whole: Callable[[Memory, torch.dtype], Tensor] = cache(_whole)
+
+    def stale(self) -> bool:
+        self._strayed = self._strayed or self._drift.moved()
+        if not self._strayed and self._drift.changed():
+            self._strayed = not self._still_holds()
+        return self._strayed
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        pairs = []
+        for move in self._tiers.moves.get(name, ()):
+            holder, within, values = view_of(data), box, data
+            seen, dtype = move.source.dtype, move.target.dtype
+            if seen.itemsize > data.dtype.itemsize:
+                dtype = data.dtype
+            elif seen != data.dtype:
+                values = over(data.untyped_storage(), View(0, (0,), (1,)), seen)
+                if (parts := data.dtype.itemsize // seen.itemsize) > 1:
+                    holder = holder.subdivide(parts)
+                    within = Box((*box.offset, 0), (*box.shape, parts))
+            target = self._whole(move.target.memory, dtype)
+            for lattice in move.lattices() or ():
+                for part in lattice.clip(within):
+                    source, to = part.views(holder, within.offset)
+                    pairs.append((_strided(target, to), _strided(values, source)))
+        return pairs
+
+    def _finish(self, fetch: Fetch) -> None:
+        tiers = self._tiers
+        if tiers.rerun:
+            self._rerun(fetch)
+        elif tiers.fills:
+            with torch.inference_mode():
+                for region, value in tiers.fills:
+                    region.live().fill_(value)  # type: ignore[call-overload]
+        if tiers.rerun or tiers.fills:
+            accelerators.synchronize(self._drift.devices)
+        if self._checked:
+            self._self_check(fetch)
+
+    def _rerun(self, fetch: Fetch) -> None:
+        """The real loader, with every name. What is copied already arrives as a placeholder."""
+        loading, trace = self._loading, Trace()
+        for tensor in self._drift.tensors:
+            trace.own(tensor)
+
+        def make(name: str) -> Tensor:
+            if loading.resolve(name) in self.replayed:
+                return self._assemble(name, fetch)
+            return loading.placeholder(trace, name)
+
+        try:
+            self._load(make, kept=self._tiers.mutated)
+        except Untraceable as error:
+            trace.doubt = str(error)
+        finally:
+            trace.finished = True
+        steps = [s for s in trace.steps if not (s.writes and all(w.view.empty for w in s.writes))]
+        done = [moves_of(step) for step in steps]
+        if trace.doubt or None in done or _keys(done) != _keys(self._tiers.moves.values()):
+            self._strayed = True
+            raise InstallFailed(
+                "The loader did not do what it did when it was captured, so the model may hold "
+                "a part of the version. It will be captured again."
+            )
+
+    def _still_holds(self) -> bool:
+        """Whether the loader does the same as before, now that state which it can see has changed."""
+        run = DryRun(self._loading, Trace())
+        if run.error or run.trace.doubt:
+            return False
+        tiers, before = Tiers(run), self._tiers
+        try:
+            refusals.check(run, tiers.needs.keys() | tiers.replayed, warn=False)
+        except RefitError:
+            return False
+        if _outline(tiers) != _outline(before):
+            return False
+        before.rerun |= tiers.rerun
+        self._drift = Drift(run, after=self._drift)
+        return True
+
+    def _self_check(self, fetch: Fetch) -> None:
+        installed = {name: _digest(region) for name, region in self._checked.items()}
+        self._load(lambda name: self._assemble(name, fetch, fill=True), kept=self._tiers.mutated)
+        if wrong := [n for n, region in self._checked.items() if _digest(region) != installed[n]]:
+            self._strayed = True
+            raise InstallFailed(
+                f"The self-check failed: the loader gives other values than the install did for "
+                f"{messages.counted(wrong, 'tensor')}: {messages.listing(wrong)}. It acts "
+                "differently on placeholders and on real tensors, or from one call to the next."
+            )
+
+
+def _whole(memory: Memory, dtype: torch.dtype) -> Tensor:
+    assert memory.storage is not None
+    return over(memory.storage, View(0, (0,), (1,)), dtype)
+
+
+def _strided(tensor: Tensor, view: View) -> Tensor:
+    return tensor.as_strided(view.shape, view.strides, view.offset)
+
+
+def _keys(groups: Iterable[list[Move] | None]) -> set[object]:
+    return {move.key for moves in groups for move in moves or ()}
+
+
+def _outline(tiers: Tiers) -> object:
+    fills = [(key_of(region), repr(value)) for region, value in tiers.fills]
+    return tiers.needs, tiers.replayed, tiers.mutated, _keys(tiers.moves.values()), fills
+
+
+def _checkable(run: DryRun) -> dict[str, Region]:
+    """The model's tensors that a second load must leave as they are, which a counter is not."""
+    first: dict[Memory, bool] = {}
+    for step in run.trace.steps:
+        for region in step.writes:
+            first.setdefault(region.memory, step.replaces)
+    return {
+        name: region
+        for name, region, parameter in run.held
+        if first.get(region.memory, parameter) and not region.view.empty
+    }
+
+
+def _digest(region: Region) -> int:
+    data = region.live().cpu().clone(memory_format=torch.contiguous_format)
+    return xxhash.xxh3_128_intdigest(bytes_of(data.untyped_storage()).numpy().data)
