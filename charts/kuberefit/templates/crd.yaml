@@ -1,0 +1,3 @@
+{{- if .Values.installCRD }}
+{{ .Files.Get "files/refitjobs.yaml" }}
+{{- end }}

@@ -1,0 +1,297 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: refitjobs.kuberefit.dev
+spec:
+  group: kuberefit.dev
+  scope: Namespaced
+  names:
+    kind: RefitJob
+    plural: refitjobs
+    singular: refitjob
+    shortNames: [refit]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: State, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
+        - {name: Target, type: integer, jsonPath: .status.targetVersion}
+        - {name: Current, type: integer, jsonPath: .status.currentVersion}
+        - {name: Revision, type: integer, jsonPath: .status.currentRevision}
+        - {name: Replicas, type: integer, jsonPath: .status.replicas}
+        - {name: Updated, type: integer, jsonPath: .status.updatedReplicas}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Transport, type: string, priority: 1, jsonPath: .status.lastRefit.transport}
+        - {name: Seconds, type: number, priority: 1, jsonPath: .status.lastRefit.seconds}
+        - {name: Pause, type: number, priority: 1, jsonPath: .status.lastRefit.pauseSeconds}
+        - {name: Message, type: string, priority: 1, jsonPath: '.status.conditions[?(@.type=="Ready")].message'}
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: >-
+            A RefitJob moves each version that a trainer publishes into running inference engines.
+            Pods in its namespace join it with the label kuberefit.dev/job.
+          x-kubernetes-validations:
+            - rule: "self.metadata.name.size() <= 57 && !self.metadata.name.contains('.')"
+              message: the name may have at most 57 characters and no dot, because it names a Service
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            spec:
+              type: object
+              default: {}
+              description: What the job should do. Every field is optional.
+              properties:
+                trainer:
+                  type: object
+                  description: The pods that publish weights.
+                  properties:
+                    selector:
+                      type: object
+                      description: >-
+                        Selects the trainer pods. Their readiness never waits for weights, unless the
+                        inference selector matches them too.
+                      x-kubernetes-validations: &selector-rules
+                        - rule: >-
+                            (has(self.matchLabels) && size(self.matchLabels) > 0) ||
+                            (has(self.matchExpressions) && size(self.matchExpressions) > 0)
+                          message: an empty selector would match every pod; leave it out instead
+                      properties: &selector
+                        matchLabels:
+                          type: object
+                          description: Labels that a pod must have.
+                          maxProperties: 32
+                          x-kubernetes-validations:
+                            - rule: "self.all(key, key.matches('^([a-z0-9.-]+/)?[A-Za-z0-9][A-Za-z0-9_.-]*$'))"
+                              message: every key must be a label name
+                          additionalProperties: &label-value
+                            type: string
+                            maxLength: 63
+                            pattern: '^([A-Za-z0-9]([A-Za-z0-9_.-]*[A-Za-z0-9])?)?$'
+                        matchExpressions:
+                          type: array
+                          description: Requirements that a pod must meet.
+                          maxItems: 32
+                          items:
+                            type: object
+                            required: [key, operator]
+                            x-kubernetes-validations:
+                              - rule: "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)"
+                                message: In and NotIn need values; Exists and DoesNotExist take none
+                            properties:
+                              key:
+                                type: string
+                                description: The label's name.
+                                maxLength: 317
+                                pattern: &label-name '^([a-z0-9]([a-z0-9.-]*[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$'
+                              operator:
+                                type: string
+                                description: How the label is tested.
+                                enum: [In, NotIn, Exists, DoesNotExist]
+                              values:
+                                type: array
+                                description: The values for In and NotIn.
+                                maxItems: 64
+                                items: *label-value
+                inference:
+                  type: object
+                  default: {}
+                  description: The pods that serve, and how they take a version.
+                  properties:
+                    selector:
+                      type: object
+                      description: >-
+                        Selects the inference pods. It may overlap the trainer's. With no selectors, a
+                        pod's role is that of the ranks that register in it. A pod's role is fixed when
+                        the pod is created.
+                      x-kubernetes-validations: *selector-rules
+                      properties: *selector
+                    engine:
+                      type: string
+                      description: >-
+                        The engine that the sidecar pauses, updates and resumes. With custom, the
+                        engine's own code calls Receiver.update().
+                      enum: [custom, vllm, sglang, trtllm]
+                      default: custom
+                    replicaLabel:
+                      type: string
+                      description: >-
+                        For replicas that span pods. Pods with the same value of this label form one
+                        replica. It applies to pods created after it is set.
+                      maxLength: 317
+                      pattern: *label-name
+                    install:
+                      type: string
+                      description: >-
+                        With Manual, the sidecar only stages each version, and the RL framework asks
+                        the engine to install it.
+                      enum: [Automatic, Manual]
+                      default: Automatic
+                    inFlight:
+                      type: string
+                      description: >-
+                        What happens to running requests when the sidecar installs a version. Keep lets
+                        them go on under the new weights, Wait lets them finish first, and Abort ends them.
+                      enum: [Keep, Wait, Abort]
+                      default: Keep
+                    resetCache:
+                      type: boolean
+                      description: Whether the sidecar drops the engine's prefix cache in each install.
+                      default: true
+                    readinessGate:
+                      type: boolean
+                      description: >-
+                        Whether an inference pod is Ready only while it holds a whole version that it
+                        should serve. Turn it off where readiness must not wait for weights, as under KubeRay.
+                      default: true
+                    serveInitialWeights:
+                      type: boolean
+                      description: Whether an engine is Ready on its own weights until the first commit.
+                      default: false
+                    maxVersionLag:
+                      type: integer
+                      format: int64
+                      description: >-
+                        How many revisions a replica may be behind the target and still be Ready. With 0
+                        it leaves its Service during each refit. No limit if unset.
+                      minimum: 0
+                    maxUnavailable:
+                      x-kubernetes-int-or-string: true
+                      description: How many replicas may pause at once, as a count or a percentage.
+                      default: 100%
+                      x-kubernetes-validations:
+                        - rule: "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]?|100)%$')"
+                          message: must be a count of at least 1, or a percentage from 1% to 100%
+                suspend:
+                  type: boolean
+                  description: Keeps the target where it is. The trainer can go on publishing.
+                  default: false
+                pinRevision:
+                  type: integer
+                  format: int64
+                  description: >-
+                    Makes this revision the target, as in a rollback, and overrides suspend. It must
+                    still be retained; kuberefit status lists those that are.
+                  minimum: 1
+                transport:
+                  type: string
+                  description: How weights travel between pods. With auto, the agents choose.
+                  enum: [auto, nixl, sendrecv]
+                  default: auto
+                timeoutSeconds:
+                  type: integer
+                  description: The deadline for a replica to take a version.
+                  minimum: 1
+                  maximum: 86400
+                  default: 300
+                agent:
+                  type: object
+                  default: {}
+                  description: The sidecar. A change applies to pods created after it.
+                  properties:
+                    image:
+                      type: string
+                      description: The agent's image. The chart sets the default.
+                      pattern: '^\S+$'
+                    resources:
+                      type: object
+                      description: >-
+                        The sidecar's resources, in place of the chart's. A memory limit must leave room
+                        for the shared volume.
+                      properties:
+                        requests:
+                          type: object
+                          description: What the scheduler reserves.
+                          additionalProperties: &quantity
+                            x-kubernetes-int-or-string: true
+                            pattern: '^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|e[0-9]+)?$'
+                        limits:
+                          type: object
+                          description: The most that it may use.
+                          additionalProperties: *quantity
+                    sharedMemory:
+                      x-kubernetes-int-or-string: true
+                      description: >-
+                        The size limit of the Memory volume that holds snapshots and staged weights.
+                        Only the pages in use take memory.
+                      pattern: '^[0-9]+(\.[0-9]+)?([KMGTPE]i|[kMGTPE]|e[0-9]+)?$'
+                      default: 64Gi
+                      x-kubernetes-validations:
+                        - rule: "type(self) == int ? self >= 1048576 : quantity(self).compareTo(quantity('1Mi')) >= 0"
+                          message: must be at least 1Mi
+            status:
+              type: object
+              description: What the operator last saw. It is written at the start and the end of a refit, not during it.
+              properties:
+                observedGeneration:
+                  type: integer
+                  format: int64
+                  description: The generation of the spec that this status answers.
+                conditions:
+                  type: array
+                  description: >-
+                    Connected (the rendezvous and every agent are up), Published (the trainer has
+                    committed a version), Synced (every replica serves the target) and Ready, which sums
+                    them up and stays true during an ordinary refit.
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status, reason, message, lastTransitionTime]
+                    properties:
+                      type: {type: string, description: The condition's name.}
+                      status: {type: string, enum: ["True", "False", Unknown], description: Whether it holds.}
+                      reason: {type: string, description: "The cause, in one word."}
+                      message: {type: string, description: "The cause, and the pod that it concerns."}
+                      lastTransitionTime: {type: string, format: date-time, description: When its status last changed.}
+                      observedGeneration: {type: integer, format: int64, description: The generation that it answers.}
+                run:
+                  type: string
+                  description: The trainer run that the target belongs to.
+                targetRevision:
+                  type: integer
+                  format: int64
+                  description: >-
+                    The commit that replicas should serve. Agents watch this field. Each commit gets a
+                    greater revision, also when a restarted trainer repeats a version number.
+                targetVersion:
+                  type: integer
+                  format: int64
+                  description: The trainer's own number for the target.
+                currentRevision:
+                  type: integer
+                  format: int64
+                  description: The commit that every replica has reached.
+                currentVersion:
+                  type: integer
+                  format: int64
+                  description: The trainer's own number for currentRevision.
+                trainerRanks:
+                  type: integer
+                  description: The trainer ranks that are attached to the newest run.
+                replicas:
+                  type: integer
+                  description: The replicas that have registered.
+                readyReplicas:
+                  type: integer
+                  description: The replicas that hold a whole version that they should serve.
+                updatedReplicas:
+                  type: integer
+                  description: The replicas that serve the target.
+                lastRefit:
+                  type: object
+                  description: The refit that brought every replica to currentRevision.
+                  properties:
+                    revision: {type: integer, format: int64, description: The commit that was installed.}
+                    version: {type: integer, format: int64, description: The trainer's own number for it.}
+                    transport: {type: string, description: The transports that carried it.}
+                    seconds: {type: number, description: The time that the slowest replica took.}
+                    pauseSeconds: {type: number, description: The longest pause of any replica.}
+                    wireBytes: {type: integer, format: int64, description: The bytes that all replicas received.}
+                    bytesPerSecond: {type: integer, format: int64, description: "The slowest replica's bytes, divided by its seconds."}
+                    completionTime: {type: string, format: date-time, description: When the last replica served it.}

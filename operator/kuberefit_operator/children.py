@@ -1,0 +1,166 @@
+"""The objects that the operator makes for a job. Each is owned by it, and goes when it goes."""
+
+import base64
+import hashlib
+
+from kuberefit.rendezvous.address import Address
+from kuberefit.rendezvous.identity import Identity
+from kuberefit.runtime.kube import API_VERSION, Json
+from kuberefit_operator import names
+from kuberefit_operator.job import RefitJob
+from kuberefit_operator.settings import Settings
+
+RBAC = "rbac.authorization.k8s.io"
+IDENTITY_FOLDER = "/etc/kuberefit"
+
+
+def restricted() -> Json:
+    """A container's part of the restricted Pod Security profile."""
+    return {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+
+
+def probe(path: str, port: int, *, period: int, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def children(job: RefitJob, identity: Identity, settings: Settings) -> list[Json]:
+    """In the order of their creation."""
+    name = names.child(job.name)
+    rendezvous = {names.JOB_LABEL: job.name, names.RENDEZVOUS_LABEL: "true"}
+    read_own_job = {
+        "apiGroups": [API_VERSION.split("/")[0]],
+        "resources": ["refitjobs"],
+        "resourceNames": [job.name],
+        "verbs": ["get", "list", "watch"],
+    }
+    token = _child(job, "v1", "Secret", type="kubernetes.io/service-account-token")
+    token["metadata"] |= {
+        "name": names.token_secret(job.name),
+        "annotations": {"kubernetes.io/service-account.name": name},
+    }
+    port = {"name": "grpc", "port": names.RENDEZVOUS_PORT}
+    return [
+        _child(job, "v1", "Secret", data=_secret_data(job, identity)),
+        _child(job, "v1", "ServiceAccount", automountServiceAccountToken=False),
+        _child(job, f"{RBAC}/v1", "Role", rules=[read_own_job]),
+        _child(
+            job,
+            f"{RBAC}/v1",
+            "RoleBinding",
+            roleRef={"apiGroup": RBAC, "kind": "Role", "name": name},
+            subjects=[{"kind": "ServiceAccount", "name": name, "namespace": job.namespace}],
+        ),
+        token,
+        _child(
+            job, "networking.k8s.io/v1", "NetworkPolicy", spec=_fence(job, rendezvous, settings)
+        ),
+        _child(job, "v1", "Service", spec={"selector": rendezvous, "ports": [port]}),
+        _child(job, "apps/v1", "Deployment", spec=_deployment(job, rendezvous, identity, settings)),
+    ]
+
+
+def identity_in(secret: Json) -> Identity | None:
+    data = {key: base64.b64decode(value) for key, value in secret.get("data", {}).items()}
+    if not {"token", "tls.crt", "tls.key"} <= data.keys():
+        return None
+    return Identity(token=data["token"].decode(), certificate=data["tls.crt"], key=data["tls.key"])
+
+
+def _child(job: RefitJob, api_version: str, kind: str, **fields: object) -> Json:
+    # Without blockOwnerDeletion, nothing of ours can hold up the job's deletion.
+    owner = {"apiVersion": API_VERSION, "kind": "RefitJob", "name": job.name, "uid": job.uid}
+    metadata = {
+        "namespace": job.namespace,
+        "name": names.child(job.name),
+        "labels": {names.JOB_LABEL: job.name, **names.MANAGED_BY},
+        "ownerReferences": [owner | {"controller": True}],
+    }
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
+
+
+def _secret_data(job: RefitJob, identity: Identity) -> dict[str, str]:
+    host = f"{names.child(job.name)}.{job.namespace}.svc"
+    address = Address(host, names.RENDEZVOUS_PORT, identity.token, identity.certificate)
+    data = {
+        "address": address.reveal().encode(),
+        "token": identity.token.encode(),
+        "tls.crt": identity.certificate,
+        "tls.key": identity.key,
+    }
+    return {key: base64.b64encode(value).decode() for key, value in data.items()}
+
+
+def _fence(job: RefitJob, rendezvous: dict[str, str], settings: Settings) -> Json:
+    """It selects only the rendezvous, so it isolates none of the user's pods."""
+    members = {"podSelector": {"matchLabels": {names.JOB_LABEL: job.name}}}
+    return {
+        "podSelector": {"matchLabels": rendezvous},
+        "policyTypes": ["Ingress"],
+        "ingress": [
+            {
+                "from": [members, *settings.rendezvous_peers],
+                "ports": [{"port": names.RENDEZVOUS_PORT}],
+            },
+            {"ports": [{"port": names.HTTP_PORT}]},
+        ],
+    }
+
+
+def _deployment(
+    job: RefitJob, labels: dict[str, str], identity: Identity, settings: Settings
+) -> Json:
+    container = {
+        "name": "rendezvous",
+        "image": settings.rendezvous_image,
+        "imagePullPolicy": settings.pull_policy,
+        "args": [
+            "rendezvous",
+            "--host=0.0.0.0",
+            f"--port={names.RENDEZVOUS_PORT}",
+            f"--metrics-port={names.HTTP_PORT}",
+            f"--identity={IDENTITY_FOLDER}",
+            "--managed",
+            f"--log-format={settings.log_format}",
+        ],
+        "ports": [
+            {"name": "grpc", "containerPort": names.RENDEZVOUS_PORT},
+            {"name": names.HTTP_PORT_NAME, "containerPort": names.HTTP_PORT},
+        ],
+        "startupProbe": probe("/healthz", names.HTTP_PORT, period=1, failures=120),
+        "livenessProbe": probe("/healthz", names.HTTP_PORT, period=10, failures=6),
+        "resources": settings.rendezvous_resources,
+        "securityContext": restricted(),
+        "volumeMounts": [{"name": "identity", "mountPath": IDENTITY_FOLDER, "readOnly": True}],
+    }
+    # The rendezvous reads its identity once, so a new one must restart it.
+    annotations = {"kuberefit.dev/certificate": hashlib.sha256(identity.certificate).hexdigest()}
+    return {
+        "replicas": 1,
+        "revisionHistoryLimit": 1,
+        # Two at once would each see a part of the fleet.
+        "strategy": {"type": "Recreate"},
+        "selector": {"matchLabels": labels},
+        "template": {
+            "metadata": {"labels": labels | names.MANAGED_BY, "annotations": annotations},
+            "spec": {
+                "automountServiceAccountToken": False,
+                "enableServiceLinks": False,
+                "terminationGracePeriodSeconds": 5,
+                "imagePullSecrets": settings.pull_secrets,
+                "containers": [container],
+                "volumes": [{"name": "identity", "secret": {"secretName": names.child(job.name)}}],
+                **settings.rendezvous_placement,
+            },
+        },
+    }

@@ -1,0 +1,163 @@
+"""The operator's decisions, as pure functions: what the status is, and when to write it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from kuberefit.v1.fleet_pb2 import Commit, Fleet
+from kuberefit_operator import findings
+from kuberefit_operator.job import RefitJob
+from kuberefit_operator.pod import Pod
+from kuberefit_operator.reasons import Finding, Reason
+from kuberefit_operator.status import Condition, LastRefit, Status
+
+# Every agent of a job hears each write, so a refit gets this many, and one more for its end.
+WRITES_DURING_A_REFIT = 3
+# The least time after a write before one that changes a reason, or only counts and messages.
+REASON_SECONDS = 1.0
+DETAIL_SECONDS = 3.0
+# A refit that is stuck past its allowance still reports what changes, at this pace.
+STUCK_SECONDS = 30.0
+
+
+def next_status(
+    job: RefitJob,
+    pods: Sequence[Pod],
+    fleet: Fleet | Finding,
+    now: datetime,
+    problem: Finding | None = None,
+) -> Status:
+    """In place of the fleet, a Finding says why it is unknown.
+
+    `problem` is what keeps the operator from making the job's children. Refits go on if they can.
+    """
+    if isinstance(fleet, Fleet) and fleet.settling:
+        fleet = Reason.Starting()
+    if isinstance(fleet, Finding):
+        cause = problem or fleet
+        unknown = replace(cause, holds=None)
+        return _with_conditions(job, job.status, now, cause, unknown, unknown, cause)
+
+    status = _with_progress(_with_target(job, fleet), fleet, now)
+    pods = [pod for pod in pods if pod.alive and not pod.is_rendezvous]
+    connected = problem or findings.connected(job, pods, fleet, now)
+    published = findings.published(status, fleet)
+    synced = findings.synced(job, status, pods, fleet, _waited(status, now))
+    ready = findings.ready(fleet, connected, published, synced)
+    return _with_conditions(job, status, now, connected, published, synced, ready)
+
+
+def is_due(old: Status, new: Status, writes: int, seconds: float) -> bool:
+    """Whether to write `new`, after `writes` for this target, the last of them `seconds` ago."""
+    if new == old:
+        return False
+    if _milestones(new) != _milestones(old):
+        return True
+    refitting = new.current_revision != new.target_revision
+    if _reasons(new) != _reasons(old):
+        spent = refitting and writes >= WRITES_DURING_A_REFIT
+        return seconds >= (STUCK_SECONDS if spent else REASON_SECONDS)
+    if not refitting:
+        return seconds >= DETAIL_SECONDS
+    orderly = {Reason.Refitting.name, Reason.AwaitingInstall.name} & set(_reasons(new))
+    return not orderly and seconds >= STUCK_SECONDS
+
+
+def _milestones(status: Status) -> tuple[int | None, ...]:
+    return status.observed_generation, status.target_revision, status.current_revision
+
+
+def _reasons(status: Status) -> list[str]:
+    return [word for each in status.conditions for word in (each.status, each.reason)]
+
+
+def _with_target(job: RefitJob, fleet: Fleet) -> Status:
+    commit = _new_target(job, fleet)
+    if commit is None:
+        return job.status
+    return replace(
+        job.status, run=commit.run, target_revision=commit.revision, target_version=commit.version
+    )
+
+
+def _new_target(job: RefitJob, fleet: Fleet) -> Commit | None:
+    held = [c for r in fleet.replicas for c in (r.serving, r.target) if c.revision]
+    if pinned := next((c for c in (*fleet.retained, *held) if c.revision == job.pin), None):
+        return pinned
+    old = job.status.target_revision or 0
+    if not job.policy.hold_target and fleet.latest.revision > old:
+        return fleet.latest
+    # If the status was wiped, the replicas still show what the target was.
+    return None if old else max(held, key=lambda commit: commit.revision, default=None)
+
+
+def _with_progress(status: Status, fleet: Fleet, now: datetime) -> Status:
+    target = status.target_revision or 0
+    served = [replica.serving for replica in fleet.replicas if replica.serving.revision]
+    status = replace(
+        status,
+        trainer_ranks=sum(trainer.attached for trainer in fleet.trainers),
+        replicas=len(fleet.replicas),
+        ready_replicas=sum(replica.ready for replica in fleet.replicas),
+        updated_replicas=sum(commit.revision == target for commit in served),
+    )
+    if not served or len(served) < len(fleet.replicas):
+        return status
+    # In a rollback the replica that is farthest from the target has the newest revision.
+    current = max(served, key=lambda commit: abs(commit.revision - target))
+    if current.revision == status.current_revision:
+        return status
+    return replace(
+        status,
+        current_revision=current.revision,
+        current_version=current.version,
+        last_refit=_last_refit(current, fleet, now),
+    )
+
+
+def _last_refit(commit: Commit, fleet: Fleet, now: datetime) -> LastRefit:
+    refits = [r.last_refit for r in fleet.replicas if r.last_refit.commit == commit]
+    rates = [each.wire_bytes / each.seconds for each in refits if each.wire_bytes and each.seconds]
+    return LastRefit(
+        revision=commit.revision,
+        version=commit.version,
+        transport=",".join(sorted({each.transport for each in refits} - {""})),
+        seconds=round(max((each.seconds for each in refits), default=0), 3),
+        pause_seconds=round(max((each.pause_seconds for each in refits), default=0), 3),
+        wire_bytes=sum(each.wire_bytes for each in refits),
+        bytes_per_second=int(min(rates, default=0)),
+        completion_time=now,
+    )
+
+
+def _waited(status: Status, now: datetime) -> timedelta:
+    """How long replicas have had a target to take, and made no progress."""
+    synced = status.condition("Synced")
+    if synced is None or synced.status != "False" or synced.reason in _NOT_REFITTING:
+        return timedelta()
+    ended = status.last_refit and status.last_refit.completion_time
+    return now - max(synced.last_transition_time, ended or synced.last_transition_time)
+
+
+_NOT_REFITTING = (
+    Reason.NoTarget.name,
+    Reason.WaitingForEngine.name,
+    Reason.AwaitingInstall.name,
+    Reason.RevisionNotRetained.name,
+)
+
+
+def _with_conditions(job: RefitJob, status: Status, now: datetime, *found: Finding) -> Status:
+    conditions = []
+    for name, finding in zip(("Connected", "Published", "Synced", "Ready"), found, strict=True):
+        word = "Unknown" if finding.holds is None else str(finding.holds)
+        old = job.status.condition(name)
+        since = now
+        # The time of Synced is the clock for Stalled, so it also starts again when a wait ends.
+        if old and old.status == word:
+            ended = old.reason in _NOT_REFITTING and old.reason != finding.reason
+            since = now if ended and name == "Synced" else old.last_transition_time
+        conditions.append(
+            Condition(name, word, finding.reason, finding.message, since, job.generation)
+        )
+    return replace(status, observed_generation=job.generation, conditions=tuple(conditions))

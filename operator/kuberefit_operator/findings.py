@@ -1,0 +1,109 @@
+"""What each of a RefitJob's conditions says, given its pods and its fleet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet, Replica
+from kuberefit_operator.job import RefitJob
+from kuberefit_operator.pod import Pod
+from kuberefit_operator.reasons import Finding, Reason, failed, some
+from kuberefit_operator.status import Status
+
+# A process that has only just started is not yet missing.
+GRACE = timedelta(seconds=60)
+
+
+def no_rendezvous(pods: Sequence[Pod], cause: str, waited: timedelta) -> Finding:
+    """`cause` is why the operator has had no fleet for the time `waited`."""
+    ours = [pod for pod in pods if pod.is_rendezvous and pod.alive]
+    if troubled := next((pod for pod in ours if pod.trouble), None):
+        return Reason.RendezvousUnavailable(cause=f"pod {troubled.name} is in {troubled.trouble}.")
+    if waited < GRACE:
+        return Reason.Starting()
+    if not ours:
+        cause = "its Deployment has no pod."
+    elif not any(pod.running_since for pod in ours):
+        cause = f"pod {ours[0].name} has not started."
+    return Reason.RendezvousUnavailable(cause=cause)
+
+
+def connected(job: RefitJob, pods: Sequence[Pod], fleet: Fleet, now: datetime) -> Finding:
+    present = set(fleet.pods)
+    absent = sorted((pod for pod in pods if pod.name not in present), key=lambda pod: pod.name)
+    if bare := [pod.name for pod in absent if not pod.has_sidecar]:
+        return Reason.SidecarMissing(pods=some(bare), job=job.name)
+    lost = [
+        pod
+        for pod in absent
+        if pod.trouble or (pod.running_since and now - pod.running_since > GRACE)
+    ]
+    if lost:
+        state = f"is in {lost[0].trouble}" if lost[0].trouble else "cannot join the rendezvous"
+        where = some([pod.name for pod in lost])
+        return Reason.AgentNotConnected(pods=where, cause=f"its sidecar {state}")
+    return Reason.AgentsConnected()
+
+
+def published(status: Status, fleet: Fleet) -> Finding:
+    for trainer in fleet.trainers:
+        if trainer.HasField("failure"):
+            return failed(f"Trainer rank {trainer.rank} in pod {trainer.pod}", trainer.failure)
+    if fleet.HasField("refusal"):
+        return failed("The trainer's last version was refused", fleet.refusal)
+    if fleet.latest.revision or status.target_revision:
+        return Reason.Committed()
+    return Reason.WaitingForTrainer(waiting=fleet.waiting_for or "a trainer to publish")
+
+
+def synced(
+    job: RefitJob, status: Status, pods: Sequence[Pod], fleet: Fleet, waited: timedelta
+) -> Finding:
+    target, version = status.target_revision, status.target_version
+    replicas = sorted(fleet.replicas, key=lambda replica: replica.name)
+    if job.pin not in (None, target):
+        retained = ", ".join(str(commit.revision) for commit in fleet.retained)
+        return Reason.RevisionNotRetained(revision=job.pin, retained=retained or "none")
+    if broken := next((each for each in replicas if each.HasField("failure")), None):
+        return failed(_who(broken), broken.failure)
+    if target is None:
+        return Reason.Suspended() if job.suspend else Reason.NoTarget()
+
+    if behind := [each for each in replicas if each.serving.revision != target]:
+        if job.policy.manual_install and all(_has_staged(each, target) for each in behind):
+            return Reason.AwaitingInstall(version=version)
+        if waited.total_seconds() > job.policy.timeout_seconds:
+            return Reason.Stalled(
+                seconds=job.policy.timeout_seconds,
+                who=_who(behind[0]),
+                waiting=f"waiting for {behind[0].waiting_for or 'its next step'}",
+            )
+        return Reason.Refitting(version=version)
+
+    registered = {name for replica in replicas for name in replica.pods}
+    idle = [p.name for p in pods if job.role(p.labels) == "inference" and p.name not in registered]
+    if idle or not replicas:
+        return Reason.WaitingForEngine(pods=some(idle) if idle else "any pod")
+    if job.pin:
+        return Reason.Pinned(revision=job.pin)
+    return Reason.Suspended() if job.suspend else Reason.UpToDate(version=version)
+
+
+def ready(fleet: Fleet, connected: Finding, published: Finding, synced: Finding) -> Finding:
+    """The first fault, or else how the replicas are getting on."""
+    if fault := next((each for each in (connected, published, synced) if each.fault), None):
+        return fault
+    story = published if synced.reason == Reason.NoTarget.name else synced
+    unready = [pod for replica in fleet.replicas if not replica.ready for pod in replica.pods]
+    if unready and story.holds:
+        return Reason.ReplicaNotReady(pods=some(unready))
+    return replace(story, holds=bool(fleet.replicas) and not unready)
+
+
+def _has_staged(replica: Replica, revision: int) -> bool:
+    return replica.state == REPLICA_STATE_STAGED and replica.target.revision == revision
+
+
+def _who(replica: Replica) -> str:
+    pods = [replica.failed_pod] if replica.failed_pod else replica.pods
+    return f"Replica {replica.name}" + (f" in {some(pods)}" if pods else "")

@@ -1,0 +1,126 @@
+"""The JSON patch that gives a pod its sidecar. It only adds."""
+
+import zlib
+
+from kuberefit.runtime.kube import Json
+from kuberefit.runtime.trigger import CREDENTIALS
+from kuberefit_operator import names
+from kuberefit_operator.children import probe, restricted
+from kuberefit_operator.job import RefitJob
+from kuberefit_operator.settings import Settings
+
+# Ranks look for the agent's socket here, so they need no setting.
+SHARED = {"name": "kuberefit", "mountPath": "/run/kuberefit"}
+TOKEN = {"name": "kuberefit-token", "mountPath": str(CREDENTIALS), "readOnly": True}
+IMAGE_USER = 65532
+HOST_PORTS = range(20000, 30000)
+
+
+def inject(pod: Json, job: RefitJob, settings: Settings, request_id: str) -> list[Json]:
+    """What the pod has already, by name or by mount path, stays as the user wrote it."""
+    spec = pod["spec"]
+    everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
+    if any(container.get("name") == names.SIDECAR for container in everything):
+        return []
+    volumes = [
+        {"name": SHARED["name"], "emptyDir": {"medium": "Memory", "sizeLimit": job.shared_memory}},
+        {"name": TOKEN["name"], "secret": {"secretName": names.token_secret(job.name)}},
+    ]
+    sidecar = _sidecar(pod, job, settings, _port(spec, everything, request_id))
+    patch = [
+        *_append("/spec", spec, "volumes", volumes),
+        *_append("/spec", spec, "imagePullSecrets", settings.pull_secrets),
+        # Last, so that a mesh's proxy is up before it, and no init container waits for it.
+        *_append("/spec", spec, "initContainers", [sidecar]),
+    ]
+    for index, container in enumerate(spec["containers"]):
+        patch += _append(
+            f"/spec/containers/{index}", container, "volumeMounts", [SHARED], "mountPath"
+        )
+    return patch
+
+
+def warnings(pod: Json) -> list[str]:
+    spec = pod["spec"]
+    policy = spec.get("dnsPolicy", "ClusterFirst")
+    if policy == "Default" or (spec.get("hostNetwork") and policy == "ClusterFirst"):
+        return [
+            "kuberefit finds its rendezvous by cluster DNS: set dnsPolicy: ClusterFirstWithHostNet"
+        ]
+    return []
+
+
+def _append(at: str, parent: Json, field: str, items: list[Json], key: str = "name") -> list[Json]:
+    present = {each.get(key) for each in parent.get(field) or ()}
+    items = [each for each in items if each[key] not in present]
+    if items and not present:
+        return [{"op": "add", "path": f"{at}/{field}", "value": items}]
+    return [{"op": "add", "path": f"{at}/{field}/-", "value": each} for each in items]
+
+
+def _port(spec: Json, containers: list[Json], request_id: str) -> int:
+    port = names.HTTP_PORT
+    if spec.get("hostNetwork"):
+        # Pods on one node then share its ports. The scheduler parts any two that draw the same.
+        port = HOST_PORTS[zlib.crc32(request_id.encode()) % len(HOST_PORTS)]
+    taken = {each.get("containerPort") for c in containers for each in c.get("ports") or ()}
+    while port in taken:
+        port += 1
+    return port
+
+
+def _sidecar(pod: Json, job: RefitJob, settings: Settings, port: int) -> Json:
+    address = {"secretKeyRef": {"name": names.child(job.name), "key": "address"}}
+    env = [
+        {"name": "KUBEREFIT_RENDEZVOUS", "valueFrom": address},
+        _field("POD_NAME", "metadata.name"),
+        _field("POD_IP", "status.podIP"),
+    ]
+    args = [
+        "agent",
+        f"--job={job}",
+        f"--role={job.role(pod['metadata']['labels'])}",
+        f"--socket={SHARED['mountPath']}/agent.sock",
+        "--pod=$(POD_NAME)",
+        "--http-host=$(POD_IP)",
+        f"--http-port={port}",
+        f"--log-format={settings.log_format}",
+    ]
+    if job.replica_label:
+        # Read when the pod starts, since another webhook may add the label after this one.
+        env.append(_field("REPLICA", f"metadata.labels['{job.replica_label}']"))
+        args.append("--replica=$(REPLICA)")
+    resources = settings.agent_resources if job.agent_resources is None else job.agent_resources
+    if settings.agent_devices:
+        resources = resources | {"limits": settings.agent_devices | resources.get("limits", {})}
+    return {
+        "name": names.SIDECAR,
+        "image": job.agent_image or settings.agent_image,
+        "imagePullPolicy": settings.pull_policy,
+        "restartPolicy": "Always",
+        "args": args,
+        "env": [*env, *settings.agent_env],
+        "ports": [{"name": names.HTTP_PORT_NAME, "containerPort": port}],
+        "startupProbe": probe("/healthz", port, period=1, failures=300),
+        "livenessProbe": probe("/healthz", port, period=10, failures=12),
+        # A native sidecar's readiness is part of the pod's, so this is the gate.
+        "readinessProbe": probe("/readyz", port, period=1, failures=1),
+        "resources": resources,
+        "securityContext": _security_context(pod["spec"], settings),
+        "volumeMounts": [SHARED, TOKEN],
+    }
+
+
+def _field(name: str, path: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _security_context(spec: Json, settings: Settings) -> Json:
+    context = restricted()
+    if settings.agent_ipc_lock:
+        # Container runtimes give an added capability only to root.
+        capabilities = {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+        return context | {"runAsNonRoot": False, "runAsUser": 0, "capabilities": capabilities}
+    if (spec.get("securityContext") or {}).get("runAsUser") == 0:
+        return context | {"runAsUser": IMAGE_USER}
+    return context

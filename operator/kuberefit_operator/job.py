@@ -1,0 +1,121 @@
+"""A RefitJob's spec. The API server has filled in the CRD's defaults before we see it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kuberefit.runtime.kube import Json
+from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit_operator.status import Status
+
+
+@dataclass(frozen=True)
+class Requirement:
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        found = labels.get(self.key) in self.values if self.values else self.key in labels
+        return found == (self.operator in ("In", "Exists"))
+
+    def __str__(self) -> str:
+        if self.values:
+            return f"{self.key} {self.operator.lower()} ({','.join(self.values)})"
+        return self.key if self.operator == "Exists" else f"!{self.key}"
+
+
+@dataclass(frozen=True)
+class Selector:
+    """One that the spec leaves out has no requirements, is false, and matches nothing."""
+
+    requirements: tuple[Requirement, ...]
+
+    @classmethod
+    def parse(cls, body: Json) -> "Selector":
+        labels = [Requirement(k, "In", (v,)) for k, v in body.get("matchLabels", {}).items()]
+        expressions = [
+            Requirement(each["key"], each["operator"], tuple(each.get("values", ())))
+            for each in body.get("matchExpressions", ())
+        ]
+        return cls((*labels, *expressions))
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return bool(self) and all(each.matches(labels) for each in self.requirements)
+
+    def __bool__(self) -> bool:
+        return bool(self.requirements)
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.requirements))
+
+
+@dataclass(frozen=True)
+class RefitJob:
+    namespace: str
+    name: str
+    uid: str
+    generation: int
+    resource_version: int
+    deleting: bool
+    trainers: Selector
+    engines: Selector
+    replica_label: str | None
+    suspend: bool
+    pin: int | None
+    # Without the target, which follows from the status.
+    policy: Policy
+    agent_image: str | None
+    agent_resources: Json | None
+    shared_memory: str | int
+    status: Status
+
+    @classmethod
+    def parse(cls, body: Json) -> "RefitJob":
+        metadata, spec = body["metadata"], body["spec"]
+        inference, agent = spec["inference"], spec["agent"]
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata["uid"],
+            generation=metadata["generation"],
+            resource_version=int(metadata["resourceVersion"]),
+            deleting="deletionTimestamp" in metadata,
+            trainers=Selector.parse(spec.get("trainer", {}).get("selector", {})),
+            engines=Selector.parse(inference.get("selector", {})),
+            replica_label=inference.get("replicaLabel"),
+            suspend=spec["suspend"],
+            pin=spec.get("pinRevision"),
+            policy=Policy(
+                hold_target=spec["suspend"] or "pinRevision" in spec,
+                max_unavailable=str(inference["maxUnavailable"]),
+                max_version_lag=inference.get("maxVersionLag"),
+                engine=inference["engine"],
+                manual_install=inference["install"] == "Manual",
+                in_flight=inference["inFlight"],
+                keep_cache=not inference["resetCache"],
+                no_readiness_gate=not inference["readinessGate"],
+                serve_initial_weights=inference["serveInitialWeights"],
+                transport=spec["transport"],
+                timeout_seconds=spec["timeoutSeconds"],
+            ),
+            agent_image=agent.get("image"),
+            agent_resources=agent.get("resources"),
+            shared_memory=agent["sharedMemory"],
+            status=Status.parse(body.get("status", {})),
+        )
+
+    def policy_for(self, target_revision: int | None) -> Policy:
+        policy = Policy(target_revision=target_revision)
+        policy.MergeFrom(self.policy)
+        return policy
+
+    def role(self, labels: Mapping[str, str]) -> str:
+        """The agent's --role in a pod with these labels."""
+        trains, serves = self.trainers.matches(labels), self.engines.matches(labels)
+        if serves:
+            return "auto" if trains else "inference"
+        # A pod that the inference selector leaves out, such as an orchestrator, waits for nothing.
+        return "trainer" if trains or self.engines else "auto"
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"

@@ -1,0 +1,65 @@
+"""The operator's Prometheus metrics."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kuberefit_operator.job import RefitJob
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+STATUS_WRITES = Counter(
+    "kuberefit_operator_status_writes", "Writes of a RefitJob's status.", registry=REGISTRY
+)
+ERRORS = Counter(
+    "kuberefit_operator_errors",
+    "Steps of the operator that failed, and will be tried again.",
+    ["step"],
+    registry=REGISTRY,
+)
+ADMISSIONS = Counter(
+    "kuberefit_operator_admissions", "Pods that the webhook saw.", ["result"], registry=REGISTRY
+)
+TRIGGER_SECONDS = Histogram(
+    "kuberefit_operator_trigger_seconds",
+    "From choosing a new target to having stored it in status.targetRevision.",
+    registry=REGISTRY,
+)
+
+# Prometheus keeps the label `job` for itself.
+_LABELS = ["namespace", "refitjob"]
+_GAUGES = {
+    "target_revision": "The revision that replicas should serve.",
+    "current_revision": "The revision that every replica has reached.",
+    "trainer_ranks": "Trainer ranks that are attached.",
+    "replicas": "Replicas that have registered.",
+    "ready_replicas": "Replicas that hold a version that they should serve.",
+}
+
+
+class JobCollector(Collector):
+    """Reads each job's status when scraped, so a deleted job leaves no series behind."""
+
+    def __init__(self, jobs: Callable[[], Iterable[RefitJob]]) -> None:
+        self._jobs = jobs
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        jobs = list(self._jobs())
+        for field, text in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"kuberefit_job_{field}", text, labels=_LABELS)
+            for job in jobs:
+                gauge.add_metric([job.namespace, job.name], getattr(job.status, field) or 0)
+            yield gauge
+        conditions = GaugeMetricFamily(
+            "kuberefit_job_condition",
+            "1 while the condition is True, else 0.",
+            labels=[*_LABELS, "type", "reason"],
+        )
+        for job in jobs:
+            for each in job.status.conditions:
+                labels = [job.namespace, job.name, each.type, each.reason]
+                conditions.add_metric(labels, each.status == "True")
+        yield conditions

@@ -1,0 +1,22 @@
+"""The labels, names and ports that the operator, the chart and users' manifests agree on."""
+
+JOB_LABEL = "kuberefit.dev/job"
+# On the rendezvous pod, beside JOB_LABEL. The webhook leaves such pods alone.
+RENDEZVOUS_LABEL = "kuberefit.dev/rendezvous"
+MANAGED_BY = {"app.kubernetes.io/managed-by": "kuberefit"}
+
+SIDECAR = "kuberefit-agent"
+
+RENDEZVOUS_PORT = 7630
+HTTP_PORT = 7631
+HTTP_PORT_NAME = "kuberefit-http"
+
+
+def child(job: str) -> str:
+    """The name of everything that the operator makes for a job."""
+    return f"refit-{job}"
+
+
+def token_secret(job: str) -> str:
+    # A job's name has no dot, so this is never another job's child.
+    return f"{child(job)}.token"

@@ -1,0 +1,83 @@
+"""A RefitJob's status, and its form in JSON."""
+
+import re
+from dataclasses import dataclass, fields, is_dataclass
+from datetime import datetime
+from typing import Any
+
+from kuberefit.runtime.kube import Json
+
+
+@dataclass(frozen=True)
+class Condition:
+    type: str
+    status: str
+    reason: str
+    message: str
+    last_transition_time: datetime
+    observed_generation: int | None = None
+
+
+@dataclass(frozen=True)
+class LastRefit:
+    revision: int = 0
+    version: int = 0
+    transport: str = ""
+    seconds: float = 0
+    pause_seconds: float = 0
+    wire_bytes: int = 0
+    bytes_per_second: int = 0
+    completion_time: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    observed_generation: int | None = None
+    conditions: tuple[Condition, ...] = ()
+    run: str | None = None
+    target_revision: int | None = None
+    target_version: int | None = None
+    current_revision: int | None = None
+    current_version: int | None = None
+    trainer_ranks: int = 0
+    replicas: int = 0
+    ready_replicas: int = 0
+    updated_replicas: int = 0
+    last_refit: LastRefit | None = None
+
+    @classmethod
+    def parse(cls, body: Json) -> "Status":
+        values = _values(cls, body)
+        conditions = body.get("conditions", ())
+        values["conditions"] = tuple(Condition(**_values(Condition, c)) for c in conditions)
+        if "lastRefit" in body:
+            values["last_refit"] = LastRefit(**_values(LastRefit, body["lastRefit"]))
+        return cls(**values)
+
+    def to_json(self) -> Json:
+        body: Json = _to_json(self)
+        return body
+
+    def condition(self, type: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == type), None)
+
+
+def timestamp(time: datetime) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _camel(name: str) -> str:
+    return re.sub("_(.)", lambda match: match[1].upper(), name)
+
+
+def _values(kind: type, body: Json) -> Json:
+    found = {f.name: body[_camel(f.name)] for f in fields(kind) if _camel(f.name) in body}
+    return {k: datetime.fromisoformat(v) if k.endswith("_time") else v for k, v in found.items()}
+
+
+def _to_json(value: Any) -> Any:
+    if is_dataclass(value):
+        return {_camel(k): _to_json(v) for k, v in vars(value).items() if v is not None}
+    if isinstance(value, tuple):
+        return [_to_json(each) for each in value]
+    return timestamp(value) if isinstance(value, datetime) else value

@@ -1,0 +1,130 @@
+"""Builds the real Dockerfile with no registry.
+
+A Debian root file system stands in for the Python base image, and pip finds wheels in a folder.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+from tests.cluster import debian
+from tests.support.programs import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+VERSION = PROJECT["project"]["version"]
+TARGETS = ("operator", "agent")
+BASE = "localhost/base:test"
+PAUSE = "localhost/pause:test"
+
+FOLDER = debian.WORK / "images"
+ROOTFS = FOLDER / "rootfs.tar"
+WHEELS = FOLDER / "wheels"
+
+
+def build() -> list[Path]:
+    """Archives of the pause image and of each target."""
+    debian.unpack()
+    (FOLDER / "tmp").mkdir(parents=True, exist_ok=True)
+    _bootstrap()
+    _download_wheels()
+    # buildah writes to /run, /var/lib and /etc, so it gets mounts of its own, and no network.
+    unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    subprocess.run(
+        [*unshare, sys.executable, "-m", __name__],
+        cwd=ROOT,
+        env=debian.environment() | {"TMPDIR": str(FOLDER / "tmp")},
+        check=True,
+    )
+    return [FOLDER / f"{name}.tar" for name in ("pause", *TARGETS)]
+
+
+def _bootstrap() -> None:
+    if ROOTFS.exists():
+        return
+    partial = FOLDER / "partial.tar"
+    options = ["--quiet", "--mode=root", "--variant=essential", "--include=python3-venv"]
+    options += [f"--dpkgopt=path-exclude=/usr/share/{x}/*" for x in ("doc", "man", "locale")]
+    subprocess.run(
+        ["unshare", "--mount", "mmdebstrap", *options, "bookworm", partial],
+        env=os.environ | debian.environment() | {"TMPDIR": str(FOLDER / "tmp")},
+        check=True,
+    )
+    partial.rename(ROOTFS)
+
+
+def _download_wheels() -> None:
+    """For Debian's Python, and with the torch release that these tests run on."""
+    from importlib.metadata import version
+
+    extras = PROJECT["project"]["optional-dependencies"]
+    wanted = [
+        f"torch=={version('torch').partition('+')[0]}",
+        *PROJECT["build-system"]["requires"],
+        *PROJECT["project"]["dependencies"],
+        *(requirement for target in TARGETS for requirement in extras[target]),
+    ]
+    done = WHEELS / ".downloaded"
+    if done.exists() and done.read_text() == repr(wanted):
+        return
+    shutil.rmtree(WHEELS, ignore_errors=True)
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--quiet", "--dest", WHEELS]
+    subprocess.run([*pip, "--python-version=3.11", "--only-binary=:all:", *wanted], check=True)
+    done.write_text(repr(wanted))
+
+
+def _buildah(*arguments: str | Path) -> str:
+    store = [f"--root={FOLDER / 'store'}", "--runroot=/run/buildah", "--storage-driver=overlay"]
+    command = ["buildah", *store, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def _shield_host() -> None:
+    def mount(kind: str, target: str | Path, options: str = "rw") -> None:
+        subprocess.run(["mount", "-t", kind, "-o", options, kind, target], check=True)
+
+    mount("tmpfs", "/run")
+    mount("tmpfs", "/var/lib")
+    libraries = "/" / debian.LIBRARIES
+    mount("overlay", libraries, f"lowerdir={libraries}:{debian.UNPACKED / debian.LIBRARIES}")
+    os.mkdir("/run/etc")
+    os.mkdir("/run/work")
+    lower = f"/etc:{debian.UNPACKED / 'etc'}"
+    mount("overlay", "/etc", f"lowerdir={lower},upperdir=/run/etc,workdir=/run/work")
+
+
+def _from_rootfs(name: str, *settings: str) -> None:
+    if name in _buildah("images", "--format={{.Name}}:{{.Tag}}").split():
+        return
+    container = _buildah("from", "scratch")
+    _buildah("add", container, ROOTFS, "/")
+    _buildah("config", "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin", *settings, container)
+    _buildah("commit", "--quiet", "--rm", container, name)
+
+
+def _export(image: str, name: str) -> None:
+    archive = FOLDER / f"{name}.tar"
+    archive.unlink(missing_ok=True)
+    _buildah("push", "--quiet", image, f"docker-archive:{archive}:{image}")
+
+
+if __name__ == "__main__":
+    _shield_host()
+    _from_rootfs(PAUSE, '--entrypoint=["sleep", "infinity"]')
+    _export(PAUSE, "pause")
+    _from_rootfs(BASE, "--env=PIP_NO_INDEX=1", "--env=PIP_FIND_LINKS=/wheels")
+    for target in TARGETS:
+        image = f"localhost/kuberefit-{target}:{VERSION}"
+        options = [
+            "--layers",
+            "--pull-never",
+            "--isolation=chroot",
+            f"--volume={WHEELS}:/wheels:ro",
+        ]
+        _buildah(
+            "bud", *options, f"--build-arg=BASE={BASE}", f"--target={target}", "-t", image, ROOT
+        )
+        _export(image, target)
+    _buildah("rmi", "--prune")

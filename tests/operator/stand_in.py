@@ -1,0 +1,168 @@
+"""A stand-in for the kubelet, which needs no root.
+
+It runs the kuberefit container of each pod as a process, with the arguments, variables and volumes
+that the pod's spec gives it. Each pod gets a loopback address of its own.
+"""
+
+import base64
+import itertools
+import os
+import random
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kuberefit.rendezvous.address import Address
+from kuberefit.runtime.kube import ApiError, Json, path
+from tests.support.control_plane import ControlPlane, eventually, write_kubeconfig
+from tests.support.programs import ROOT
+
+
+@dataclass
+class RunningPod:
+    name: str
+    namespace: str
+    ip: str
+    folder: Path
+    processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
+
+    @property
+    def socket(self) -> str:
+        return f"unix://{self.folder}/kuberefit/agent.sock"
+
+    @property
+    def log(self) -> str:
+        return (self.folder / "log").read_text()
+
+    def start(self, command: Sequence[str | Path], **env: str) -> None:
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")}
+        with (self.folder / "log").open("a") as log:
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=inherited | env, stdout=log, stderr=log
+            )
+        self.processes.append(process)
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+class Kubelet:
+    def __init__(self, plane: ControlPlane, module: str, server: str | None) -> None:
+        """`module` is run in place of the images' entry point, and `server` is the API to use."""
+        self._plane, self._api = plane, plane.api
+        self._module, self._server = module, server or plane.server
+        self._pods: dict[str, RunningPod] = {}
+        self._network = f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
+        self._hosts = itertools.count(2)
+        self._addresses: dict[str, str] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def address(self, name: str) -> str:
+        """A pod has its Service's address, in place of cluster DNS and kube-proxy."""
+        return self._addresses.setdefault(name, f"{self._network}.{next(self._hosts) % 250 + 1}")
+
+    def pod(self, namespace: str, prefix: str) -> RunningPod:
+        return eventually(lambda: self.running(namespace, prefix), f"pod {prefix} to start")[0]
+
+    def running(self, namespace: str | None = None, prefix: str = "") -> list[RunningPod]:
+        pods = list(self._pods.values())
+        return [p for p in pods if namespace in (None, p.namespace) and p.name.startswith(prefix)]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        for pod in self._pods.values():
+            pod.stop()
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            listed = self._api.get("/api/v1/pods")
+            wanted = {pod["metadata"]["uid"]: pod for pod in listed["items"] if _container(pod)}
+            for uid in self._pods.keys() - wanted.keys():
+                self._pods[uid].stop()
+                del self._pods[uid]
+            for uid in wanted.keys() - self._pods.keys():
+                try:
+                    self._start(uid, wanted[uid])
+                except (ApiError, KeyError):
+                    continue  # A Secret is not there yet, or is still empty.
+            since = listed["metadata"]["resourceVersion"]
+            next(self._api.watch("/api/v1/pods", 1, resourceVersion=since), None)
+
+    def _start(self, uid: str, body: Json) -> None:
+        metadata, container = body["metadata"], _container(body)
+        name, namespace, command = metadata["name"], metadata["namespace"], container["args"][0]
+        # A Deployment's pod is named NAME-HASH-SUFFIX.
+        service = name if command == "agent" else name.rsplit("-", 2)[0]
+        folder = self._plane.folder / uid[:8]
+        pod = RunningPod(name, namespace, self.address(f"{service}.{namespace}.svc"), folder)
+        env = {each["name"]: self._value(each, body, pod) for each in container.get("env", ())}
+        args = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], arg) for arg in container["args"]]
+        args = [arg.replace("=0.0.0.0", f"={pod.ip}") for arg in args]
+        volumes = {volume["name"]: volume for volume in body["spec"]["volumes"]}
+        for mount in container["volumeMounts"]:
+            self._fill(folder / mount["name"], volumes[mount["name"]], namespace)
+            args = [a.replace(f"={mount['mountPath']}", f"={folder / mount['name']}") for a in args]
+        if command == "agent":
+            token = (folder / "kuberefit-token/token").read_text()
+            args.append(f"--kubeconfig={self._kubeconfig(folder, token)}")
+            address = Address.parse(env["KUBEREFIT_RENDEZVOUS"])
+            env["KUBEREFIT_RENDEZVOUS"] = replace(address, host=self.address(address.host)).reveal()
+        elif command == "operator":
+            account = path("v1", "serviceaccounts", namespace, body["spec"]["serviceAccountName"])
+            token = self._api.send("POST", f"{account}/token", {})["status"]["token"]
+            env["KUBECONFIG"] = str(self._kubeconfig(folder, token))
+        pod.start([sys.executable, "-m", self._module, *args], **env)
+        self._pods[uid] = pod
+        self._report_running(pod, container)
+
+    def _report_running(self, pod: RunningPod, container: Json) -> None:
+        state = {"running": {"startedAt": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")}}
+        kind = "initContainerStatuses" if "restartPolicy" in container else "containerStatuses"
+        states = [{"name": container["name"], "state": state}]
+        status = {"phase": "Running", "podIP": pod.ip, kind: states}
+        where = path("v1", "pods", pod.namespace, pod.name) + "/status"
+        self._api.send("PATCH", where, {"status": status}, "merge-patch+json")
+
+    def _kubeconfig(self, folder: Path, token: str) -> Path:
+        authority = self._plane.authority if self._server.startswith("https") else None
+        return write_kubeconfig(folder / "kubeconfig", self._server, token, authority)
+
+    def _value(self, variable: Json, body: Json, pod: RunningPod) -> str:
+        source = variable.get("valueFrom", {})
+        if secret := source.get("secretKeyRef"):
+            return self._secret(pod.namespace, secret["name"])[secret["key"]].decode()
+        if reference := source.get("fieldRef"):
+            labels = {f"metadata.labels['{k}']": v for k, v in body["metadata"]["labels"].items()}
+            fields = {"metadata.name": pod.name, "status.podIP": pod.ip, **labels}
+            return fields.get(reference["fieldPath"], "")
+        return variable["value"]
+
+    def _fill(self, folder: Path, volume: Json, namespace: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {}
+        if "secret" in volume:
+            files = self._secret(namespace, volume["secret"]["secretName"])
+        elif "configMap" in volume:
+            body = self._api.get(path("v1", "configmaps", namespace, volume["configMap"]["name"]))
+            files = {name: text.encode() for name, text in body["data"].items()}
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+
+    def _secret(self, namespace: str, name: str) -> dict[str, bytes]:
+        data = self._api.get(path("v1", "secrets", namespace, name))["data"]
+        return {key: base64.b64decode(value) for key, value in data.items()}
+
+
+def _container(pod: Json) -> Json:
+    containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
+    return next((each for each in containers if "/kuberefit-" in each["image"]), {})

@@ -1,0 +1,91 @@
+"""What a real API server makes of the CRD."""
+
+import pytest
+
+from kuberefit.runtime.kube import API_VERSION, ApiError, job_path
+from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit_operator.job import RefitJob
+
+
+def admit(platform, spec, name="grpo"):
+    body = {"apiVersion": API_VERSION, "kind": "RefitJob", "metadata": {"name": name}, "spec": spec}
+    query = {"dryRun": "All", "fieldValidation": "Strict"}
+    admitted = platform.api.send("POST", job_path("default"), body, **query)
+    admitted["metadata"]["resourceVersion"] = "1"
+    return RefitJob.parse(admitted)
+
+
+def selecting(selector):
+    return {"inference": {"selector": selector}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({"inference": {"maxUnavailable": 0}}, "at least 1"),
+        ({"inference": {"maxUnavailable": "0%"}}, "from 1% to 100%"),
+        ({"inference": {"maxUnavailable": "half"}}, "from 1% to 100%"),
+        ({"inference": {"engine": "tgi"}}, "supported values"),
+        ({"inference": {"maxVersionLag": -1}}, "maxVersionLag"),
+        ({"inference": {"replicaLabel": "a'] b"}}, "replicaLabel"),
+        (selecting({}), "empty selector"),
+        (selecting({"matchLabels": {"a,b": "c"}}), "label name"),
+        (selecting({"matchLabels": {"a": "b),c"}}), "matchLabels"),
+        (selecting({"matchExpressions": [{"key": "a", "operator": "In"}]}), "need values"),
+        ({"pinRevision": 0}, "pinRevision"),
+        ({"timeoutSeconds": 0}, "timeoutSeconds"),
+        ({"agent": {"sharedMemory": "64GB"}}, "sharedMemory"),
+        ({"agent": {"sharedMemory": 64}}, "at least 1Mi"),
+        ({"agent": {"resources": {"limits": {"memory": "lots"}}}}, "memory"),
+        ({"suspended": True}, "unknown field"),
+    ],
+)
+def test_a_bad_spec_is_refused_when_it_is_applied(platform, spec, complaint):
+    with pytest.raises(ApiError, match=complaint):
+        admit(platform, spec)
+
+
+@pytest.mark.parametrize("name", ["a.b", "a" * 58])
+def test_a_name_that_cannot_name_a_service_is_refused(platform, name):
+    with pytest.raises(ApiError, match="57 characters and no dot"):
+        admit(platform, {}, name)
+
+
+def test_the_defaults_are_the_documented_ones(platform):
+    assert admit(platform, {}).policy == Policy(
+        max_unavailable="100%",
+        engine="custom",
+        in_flight="Keep",
+        transport="auto",
+        timeout_seconds=300,
+    )
+
+
+def test_every_policy_field_comes_from_the_spec(platform):
+    inference = {
+        "engine": "sglang",
+        "install": "Manual",
+        "inFlight": "Abort",
+        "resetCache": False,
+        "readinessGate": False,
+        "serveInitialWeights": True,
+        "maxVersionLag": 0,
+        "maxUnavailable": 3,
+    }
+    spec = {"inference": inference, "pinRevision": 41, "transport": "nixl", "timeoutSeconds": 7}
+    policy = admit(platform, spec).policy_for(41)
+    assert policy == Policy(
+        target_revision=41,
+        hold_target=True,
+        max_unavailable="3",
+        max_version_lag=0,
+        engine="sglang",
+        manual_install=True,
+        in_flight="Abort",
+        keep_cache=True,
+        no_readiness_gate=True,
+        serve_initial_weights=True,
+        transport="nixl",
+        timeout_seconds=7,
+    )
+    assert len(policy.ListFields()) == len(Policy.DESCRIPTOR.fields)

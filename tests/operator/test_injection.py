@@ -1,0 +1,135 @@
+"""The patch that the webhook makes, and what a real API server does with it."""
+
+import copy
+
+import jsonpatch
+import pytest
+
+from kuberefit.runtime.kube import ApiError, path
+from kuberefit_operator.injection import inject, warnings
+from tests.operator import charts
+from tests.operator.builders import job
+from tests.operator.platform import pod_manifest
+
+LABELS = {"kuberefit.dev/job": "grpo"}
+BARE = {
+    "metadata": {"generateName": "engine-", "labels": LABELS},
+    "spec": {"containers": [{"name": "main"}]},
+}
+CROWDED = {
+    "metadata": {"name": "p", "labels": LABELS, "annotations": {"a/b~c": "d"}},
+    "fromTheFuture": {"x": [1, None]},
+    "spec": {
+        "futureField": True,
+        "securityContext": {"runAsUser": 0, "fsGroup": 7},
+        "imagePullSecrets": [{"name": "mine"}],
+        "initContainers": [{"name": "mesh", "restartPolicy": "Always", "future": 1}],
+        "containers": [
+            {
+                "name": "a",
+                "ports": [{"containerPort": 7631}],
+                "securityContext": {"privileged": True},
+            },
+            {"name": "b", "volumeMounts": [{"name": "data", "mountPath": "/data"}]},
+        ],
+        "volumes": [{"name": "data", "futureSource": {}}],
+    },
+}
+
+
+def injected(pod, refit_job=None, request="1", **values):
+    patch = inject(pod, refit_job or job(), charts.settings(**values), request)
+    return jsonpatch.apply_patch(pod, patch)
+
+
+def sidecar(pod, *arguments, **values):
+    return injected(pod, *arguments, **values)["spec"]["initContainers"][-1]
+
+
+def is_kept(before, after):
+    if isinstance(before, dict):
+        return all(key in after and is_kept(value, after[key]) for key, value in before.items())
+    if isinstance(before, list):
+        return len(after) >= len(before) and all(map(is_kept, before, after))
+    return before == after
+
+
+@pytest.mark.parametrize("pod", [BARE, CROWDED])
+def test_k7_the_patch_only_adds_and_is_empty_the_second_time(pod):
+    values = {"image": {"pullSecrets": ["mine", "ours"]}}
+    result = injected(pod, **values)
+    assert is_kept(pod, result)
+    assert inject(result, job(), charts.settings(**values), "2") == []
+    spec = result["spec"]
+    assert [each["name"] for each in spec["imagePullSecrets"]] == ["mine", "ours"]
+    assert spec.get("securityContext") == pod["spec"].get("securityContext")
+    for before, after in zip(pod["spec"]["containers"], spec["containers"], strict=True):
+        ours = {"name": "kuberefit", "mountPath": "/run/kuberefit"}
+        assert after == before | {"volumeMounts": [*before.get("volumeMounts", []), ours]}
+
+
+def test_the_sidecar_is_not_root_in_a_pod_that_is():
+    assert sidecar(CROWDED)["securityContext"]["runAsUser"] == 65532
+    assert "runAsUser" not in sidecar(BARE)["securityContext"]
+
+
+def test_the_sidecar_takes_a_port_that_is_free():
+    assert "--http-port=7632" in sidecar(CROWDED)["args"]
+    on_host = copy.deepcopy(BARE)
+    on_host["spec"]["hostNetwork"] = True
+    assert sidecar(on_host, None, "one")["ports"] != sidecar(on_host, None, "two")["ports"]
+    assert "ClusterFirstWithHostNet" in warnings(on_host)[0]
+    assert warnings(BARE) == []
+
+
+def test_the_spec_sets_the_image_the_resources_and_the_volume_and_the_chart_adds_rdma():
+    agent = {"image": "mine:1", "resources": {"limits": {"memory": "9Gi"}}, "sharedMemory": "8Gi"}
+    rdma = {
+        "devices": {"rdma/hca": 1},
+        "ipcLock": True,
+        "env": [{"name": "UCX_TLS", "value": "rc"}],
+    }
+    spec = injected(BARE, job(agent=agent), agent=rdma)["spec"]
+    (container,) = spec["initContainers"]
+    assert container["image"] == "mine:1"
+    assert container["resources"] == {"limits": {"memory": "9Gi", "rdma/hca": 1}}
+    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    assert container["env"][-1] == {"name": "UCX_TLS", "value": "rc"}
+    assert spec["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "8Gi"}
+
+
+@pytest.fixture(scope="module")
+def grpo(platform):
+    created = platform.create_job(platform.namespace("injection"), "grpo")
+    yield created
+    created.delete()
+
+
+def admit(platform, manifest):
+    return platform.api.send("POST", path("v1", "pods", "injection"), manifest, dryRun="All")
+
+
+def test_an_injected_pod_meets_the_restricted_profile_and_keeps_its_service_account(platform, grpo):
+    enforce = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
+    where = "/api/v1/namespaces/injection"
+    platform.api.send("PATCH", where, enforce, "merge-patch+json")
+    manifest = pod_manifest("p", LABELS)
+    manifest["spec"]["containers"][0]["securityContext"] = {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    spec = admit(platform, manifest)["spec"]
+    platform.api.send("PATCH", where, {"metadata": {"labels": None}}, "merge-patch+json")
+    assert [(c["name"], c["restartPolicy"]) for c in spec["initContainers"]] == [
+        ("kuberefit-agent", "Always")
+    ]
+    assert spec["serviceAccountName"] == "default"
+    assert "kuberefit-token" not in str(spec["containers"])
+
+
+@pytest.mark.parametrize("name", ["typo", "", "Not.A_Job"])
+def test_a_pod_that_names_a_missing_job_is_refused_with_that_reason(platform, grpo, name):
+    with pytest.raises(ApiError, match=f"RefitJob '{name}', which does not exist"):
+        admit(platform, pod_manifest("p", {"kuberefit.dev/job": name}))
