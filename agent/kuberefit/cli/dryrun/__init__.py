@@ -1,0 +1,1 @@
+"""A refit planned from a model's config alone, for `kuberefit plan`."""

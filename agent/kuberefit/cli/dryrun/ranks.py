@@ -1,0 +1,122 @@
+"""Stand-ins for the ranks of both sides, under the checkpoint's names."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kuberefit.cli.dryrun.degrees import Degrees
+from kuberefit.cli.dryrun.skeleton import Sharding
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.geometry.box import Box
+from kuberefit.geometry.catalog import Catalog, TensorSpec
+from kuberefit.trainers import dtensor, huggingface
+from kuberefit.trainers.layout import Layout, Part
+from kuberefit.trainers.tracing import trace
+
+# Every layer repeats the shapes of the first.
+_parts = functools.cache(dtensor.parts)
+
+
+@dataclass
+class Engine:
+    """A rank whose local tensors have no memory, and whose loader slices and copies."""
+
+    tensors: list[Tensor]
+    layouts: dict[str, Layout] = field(default_factory=dict)
+
+    def model(self) -> nn.Module:
+        slots = {part.local for layout in self.layouts.values() for part in layout.parts}
+        return nn.ParameterList(t for slot, t in enumerate(self.tensors) if slot in slots)
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        huggingface.load_into(self.layouts, self.tensors, weights)
+
+
+@dataclass
+class Ranks:
+    catalog: Catalog
+    trainers: list[list[tuple[str, Box]]]
+    engines: list[Engine]
+
+
+@dataclass
+class _Local:
+    """One share of one tensor, and the ranks of one side that have it."""
+
+    engine: bool
+    ranks: list[int]
+    tensor: Tensor
+
+
+def lay_out(model: Any, trainer: Degrees, inference: Degrees) -> Ranks:
+    sides = [Sharding(model, trainer, "--trainer"), Sharding(model, inference, "--inference")]
+    locals_: list[_Local] = []
+    layouts: dict[str, Layout] = {}
+    first_names: dict[int, str] = {}
+    ties = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if (first := first_names.setdefault(id(tensor), name)) != name:
+            ties[name] = first
+        parts = [
+            part
+            for engine, side in enumerate(sides)
+            for part in _shares(side, name, tensor, bool(engine), locals_)
+        ]
+        layouts[name] = Layout(tensor.dtype, tuple(tensor.shape), tuple(parts))
+    saved = _as_checkpoint(model, layouts)
+    aliases = {name: to for name, to in ties.items() if name in saved and to in saved}
+    specs = {
+        name: TensorSpec(str(layout.dtype).removeprefix("torch."), layout.shape)
+        for name, layout in saved.items()
+        if name not in aliases
+    }
+    tensors = [local.tensor for local in locals_]
+    engines = [Engine(tensors) for _ in range(inference.ranks)]
+    ranks = Ranks(Catalog(specs, aliases), [[] for _ in range(trainer.ranks)], engines)
+    _deal(saved, locals_, ranks)
+    return ranks
+
+
+def _shares(
+    side: Sharding, name: str, tensor: Tensor, engine: bool, locals_: list[_Local]
+) -> Iterable[Part]:
+    holders = defaultdict(list)
+    for rank, splits in side.splits(name, tensor.shape):
+        holders[splits].append(rank)
+    for splits, ranks in holders.items():
+        size, parts = _parts(tensor.shape, splits, 0)
+        local = tensor
+        if engine:
+            local = nn.Parameter(torch.empty(size, dtype=tensor.dtype, device="meta"), False)
+        yield from (Part(part.box, len(locals_), part.start, part.strides) for part in parts)
+        locals_.append(_Local(engine, ranks, local))
+
+
+def _as_checkpoint(model: Any, layouts: dict[str, Layout]) -> dict[str, Layout]:
+    """One trace carries every rank's parts. Where it computes, the model's own names will do."""
+    convert = huggingface.converter(model)
+    try:
+        saved = trace(convert, layouts).layouts if convert else layouts
+    except UnsupportedReshard:
+        return layouts
+    return saved if huggingface.only_moves(saved) else layouts
+
+
+def _deal(saved: Mapping[str, Layout], locals_: list[_Local], ranks: Ranks) -> None:
+    for name, layout in saved.items():
+        loaded: dict[int, list[Part]] = defaultdict(list)
+        for part in layout.parts:
+            assert isinstance(part.local, int)
+            local = locals_[part.local]
+            for rank in local.ranks:
+                if local.engine:
+                    loaded[rank].append(part)
+                elif name not in ranks.catalog.aliases:
+                    ranks.trainers[rank].append((name, part.box))
+        for rank, parts in loaded.items():
+            ranks.engines[rank].layouts[name] = Layout(layout.dtype, layout.shape, tuple(parts))

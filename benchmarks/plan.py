@@ -1,0 +1,109 @@
+"""What one engine rank, alone in its pod, spends on capture and planning for very large models.
+
+    python benchmarks/plan.py [llama | scaling | deepseek]...
+
+The models are transformers' own, on the meta device, under FSDP2's row shards. Each measurement
+runs in a new process, so nothing is cached and the peak memory is the whole process's, torch
+included. The trainer's tiles are cut beforehand, as they are once it knows the rank's boxes.
+"""
+
+import itertools
+import multiprocessing
+import re
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from kuberefit.cli.dryrun import estimate
+from kuberefit.cli.dryrun.degrees import Degrees
+from kuberefit.planning.assembly import assemble
+
+LLAMA_70B = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+}
+NARROW = {"vocab_size": 12800, "hidden_size": 1024, "intermediate_size": 2816}
+CASES = {
+    "llama": [("Llama-70B, 64 into TP 8", LLAMA_70B, 64)],
+    "scaling": [
+        ("  ten times the layers", LLAMA_70B | {"num_hidden_layers": 800}, 64),
+        ("  an eighth of the rows", LLAMA_70B | NARROW, 64),
+    ],
+    "deepseek": [("DeepSeek-V3, 256 into TP 8, EP 8", DEEPSEEK_V3, 256)],
+}
+REPEATS = 3
+
+
+class Cost(NamedTuple):
+    capture: float
+    proof: float
+    plan: float
+    wall: float
+    peak_gib: float
+    reads: int
+    wire_ratio: float
+
+
+def measure(engine, catalog, layouts):
+    start, marks = time.perf_counter(), [time.process_time()]
+    needs = estimate.needs_of(engine, catalog)
+    marks.append(time.process_time())
+    assembly = assemble(layouts)
+    marks.append(time.process_time())
+    plan = estimate.plan_for(assembly, needs)
+    marks.append(time.process_time())
+    wall = time.perf_counter() - start
+    peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    ratio = plan.wire_bytes / estimate.distinct_bytes(catalog, needs)
+    spent = (after - before for before, after in itertools.pairwise(marks))
+    return Cost(*spent, wall, peak_kib / 2**20, len(plan.tiles), ratio)
+
+
+def run(label, settings, trainers):
+    from kuberefit.cli.dryrun import ranks, skeleton
+
+    model = skeleton.build(settings)
+    laid_out = ranks.lay_out(model, Degrees(fsdp=trainers), Degrees(tp=8, ep=8))
+    catalog = laid_out.catalog
+    layouts = estimate.cut_all(laid_out, [estimate.needs_of(e, catalog) for e in laid_out.engines])
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        given = laid_out.engines[3], catalog, layouts
+        costs = [pool.submit(measure, *given).result() for _ in range(REPEATS)]
+    cost = Cost(*map(statistics.median, zip(*costs, strict=True)))
+    print(
+        f"{label:34}{len(catalog.tensors):8,}{cost.capture:9.2f}{cost.proof:7.2f}{cost.plan:7.2f}"
+        f"{sum(cost[:3]):7.2f}{cost.wall:7.2f}{cost.peak_gib:10.2f}{cost.reads:9,}"
+        f"{cost.wire_ratio:13.3f}",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - CASES.keys():
+        sys.exit(f"No case is called {min(unknown)}.\n{__doc__}")
+    print(f"Seconds, as the median of {REPEATS}. Capture, proof and plan add up to CPU.")
+    print(f"{'':34} Tensors  Capture  Proof   Plan    CPU   Wall  Peak GiB    Reads  Wire/needed")
+    for name in sys.argv[1:] or CASES:
+        for case in CASES[name]:
+            run(*case)
