@@ -120,8 +120,8 @@ def through_scratch(w):
 
 def like_the_source(w):
     scratch = torch.zeros_like(w)
-    scratch[1:].copy_(w[:3])
-    return scratch + w.new_ones(6) * w[3]
+    scratch[:, :3].copy_(w[:, 3:])
+    return scratch + w.new_ones(6) * w
 
 
 COMPUTED = {

@@ -33,23 +33,21 @@ def capture(
     """
     globs = (frozen,) if isinstance(frozen, str) else tuple(frozen)
     loading = Loading(model, default_loader(model) if load is None else load, catalog, globs)
-    run = DryRun(loading, Trace())
-    try:
-        return _recipe(run, self_check)
-    except RefitError:
-        # It may take a true mapping, or know a tied tensor by one name only.
-        others = [replace(loading, paired=False)] if load is not None else []
-        others += [replace(loading, aliased=False)] if catalog.aliases and run.error else []
-        for other in others:
-            with suppress(RefitError):
-                if not (run := DryRun(other, Trace())).trace.doubt:
-                    return _recipe(run, self_check)
-        raise
-
-
-def _recipe(run: DryRun, self_check: bool) -> Recipe:
-    if run.trace.doubt:
-        return Opaque(run)
-    if run.error:
-        raise run.error
-    return Traced(run, self_check)
+    errors: list[RefitError] = []
+    doubted: DryRun | None = None
+    for way in loading.variants():
+        run = DryRun(way, Trace())
+        if run.trace.guesses:
+            return Opaque(run)
+        if run.trace.doubt:
+            doubted = doubted or (None if errors else run)
+        elif run.error:
+            errors.append(run.error)
+        else:
+            try:
+                return Traced(run, self_check)
+            except RefitError as error:
+                errors.append(error)
+    if doubted:
+        return Opaque(doubted)
+    raise errors[0]

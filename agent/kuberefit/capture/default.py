@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -32,7 +33,17 @@ def _load_state(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None
             weight = weight[0]
         if weight.shape != target.shape:
             raise ValueError(f"the engine needs the shape {list(target.shape)}")
+        if hasattr(target, "device_mesh"):
+            target, weight = _local(target, weight)
         target.copy_(weight)
+
+
+def _local(target: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """This rank's part of a DTensor, and of the full tensor for it. No collective runs."""
+    from torch.distributed.tensor import distribute_tensor
+
+    part = distribute_tensor(weight, target.device_mesh, target.placements, src_data_rank=None)
+    return target.to_local(), part.to_local()
 
 
 def _persistent(model: nn.Module) -> Iterable[tuple[str, Tensor]]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from kuberefit.capture.memory import Region
 from kuberefit.capture.messages import loader_failed
 from kuberefit.capture.shadow import Shadow
 from kuberefit.capture.slots import Slot, fits, layout_of, slots
-from kuberefit.capture.trace import MARK, Effect, Step, Trace, is_plain
+from kuberefit.capture.trace import MARK, Effect, Step, Trace, plain_parts
 from kuberefit.capture.watch import Watch
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import RefitError, UnsupportedReshard
@@ -38,6 +39,11 @@ class Loading:
     @cached_property
     def names(self) -> list[str]:
         return [*self.catalog.tensors, *(self.catalog.aliases if self.aliased else ())]
+
+    def variants(self) -> list[Loading]:
+        """This, and then the ways to try if it fails: a true mapping, and a tie under one name."""
+        ways = product((True, False), (True, False) if self.catalog.aliases else (True,))
+        return [replace(self, paired=paired, aliased=aliased) for paired, aliased in ways]
 
     def resolve(self, name: str) -> str:
         return self.catalog.aliases.get(name, name)
@@ -64,12 +70,15 @@ class DryRun:
     ) -> None:
         self.loading, self.trace = loading, trace
         with torch.inference_mode(False), torch.no_grad():
-            live = [slot for slot in slots(loading.model) if is_plain(slot.tensor)]
-            self.layouts = [(slot, layout_of(slot.tensor)) for slot in live]
+            self.layouts = [(slot, layout_of(slot.tensor)) for slot in slots(loading.model)]
             shadow = Shadow(loading.model, loading.load, trace)
             before = [(slot, _region(slot.tensor)) for slot in slots(shadow.model)]
-            self.held = [Held(s.name, region, s.parameter) for s, region in before if region]
-            self.opaque = [s.name for s, region in before if s.parameter and not region]
+            self.held = [
+                Held(slot.name, region, slot.parameter)
+                for slot, own in before
+                for region in ([own] if own else map(_region, plain_parts(slot.tensor)))
+                if region
+            ]
             self.tensors = shadow.tensors
             self.consulted: tuple[Watch, ...] = (shadow.owned, shadow.outside)
             try:
@@ -140,7 +149,8 @@ class DryRun:
             if given == own:
                 continue
             if fits(new, own.live()):
-                self.trace.record(Step(Effect.COMPUTE, (given,) if given else (), (own,)))
+                reads = (given,) if given else ()
+                self.trace.record(Step(Effect.COMPUTE, reads, (own,), replaces=slot.parameter))
             elif slot.parameter and not self.error:
                 self.error = UnsupportedReshard(
                     f"The loader replaces {slot.name}, which is {_describe(own.live())}, with "

@@ -45,6 +45,8 @@ class _Guard(TorchFunctionMode):
     def _swap(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, placeholder.Placeholder):
             return tensor
+        if id(tensor) in self._trace.untouchable:
+            raise self._trace.refuse(f"uses a {type(tensor).__name__} that cannot be shadowed")
         region = self._trace.find(tensor)
         return tensor if region is None else placeholder.make(self._trace, region, tensor.device)
 
@@ -108,7 +110,7 @@ def _submit(submit: Callable[..., Any]) -> Callable[..., Any]:
 
 def _assign(assign: Callable[..., None]) -> Callable[..., None]:
     def hook(module: torch.nn.Module, name: str, value: Any) -> None:
-        if (trace := current()) and id(module) in trace.modules:
+        if (trace := current()) and id(module) in trace.untouchable:
             raise trace.refuse("sets an attribute of a module that it reaches through a global")
         assign(module, name, value)
 

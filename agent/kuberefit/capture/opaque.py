@@ -12,10 +12,10 @@ from torch import Tensor
 from kuberefit import accelerators
 from kuberefit.capture import refusals
 from kuberefit.capture.drift import Drift
-from kuberefit.capture.dryrun import DryRun
+from kuberefit.capture.dryrun import DryRun, Loading
 from kuberefit.capture.recipe import Fetch, Recipe
 from kuberefit.capture.trace import Trace
-from kuberefit.errors import IncompleteRefit
+from kuberefit.errors import RefitError
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import ITEM_SIZES
 
@@ -44,22 +44,36 @@ class Opaque(Recipe):
         return []
 
     def _finish(self, fetch: Fetch) -> None:
-        self._rehearse(fetch)
+        self._choose(fetch)
         self._load(lambda name: self._assemble(name, fetch), kept=set(self._loading.names))
         accelerators.synchronize(self._devices)
 
-    def _rehearse(self, fetch: Fetch) -> None:
+    def _choose(self, fetch: Fetch) -> None:
+        """Find the way of handing over the tensors that makes a whole refit, or raise."""
+        errors = []
+        for way in (self._loading, *(w for w in self._loading.variants() if w != self._loading)):
+            if (error := self._rehearse(way, fetch)) is None:
+                self._loading = way
+                return
+            errors.append(error)
+        raise errors[0]
+
+    def _rehearse(self, loading: Loading, fetch: Fetch) -> RefitError | None:
         """Only values that the loader reads back from the model are unknown, and are guessed."""
+        refusal = None
         for guess in (1, 0):
             trace = Trace(guess)
-            run = DryRun(self._loading, trace, lambda name: self._assemble(name, fetch))
+            run = DryRun(loading, trace, lambda name: self._assemble(name, fetch))
             if not run.error:
                 try:
                     self.unused = refusals.check(run, trace.touched)
-                    return
-                except IncompleteRefit:
-                    if not trace.guesses or not guess:
-                        raise
-            elif not trace.doubt:
-                raise run.error
-        log.warning("The loader %s, so its coverage cannot be proved.", trace.doubt)
+                    return None
+                except RefitError as error:
+                    refusal = error
+            elif not trace.doubt or trace.misfit:
+                refusal = run.error
+            if not trace.guesses:
+                break
+        if refusal is None:
+            log.warning("The loader %s, so its coverage cannot be proved.", trace.doubt)
+        return refusal

@@ -12,7 +12,7 @@ from torch import Tensor
 from kuberefit.capture import placeholder, shapes
 from kuberefit.capture.memory import Kind, Memory, Region, view_of
 from kuberefit.capture.shapes import each_tensor, map_tensors
-from kuberefit.capture.trace import Effect, Step, Trace, Untraceable, current
+from kuberefit.capture.trace import Effect, Step, Trace, Untraceable, current, is_plain
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.view import MAX_PIECES, View
 
@@ -61,7 +61,10 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     facts = _facts(func)
     if facts.composite:  # these arrive whole in inference mode
         return func._op_dk(_COMPOSITE, *args, **kwargs)
-    held = [t for t in each_tensor((args, kwargs)) if isinstance(t, placeholder.Placeholder)]
+    tensors = list(each_tensor((args, kwargs)))
+    held = [tensor for tensor in tensors if isinstance(tensor, placeholder.Placeholder)]
+    if any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors):
+        return NotImplemented  # the wrapper goes first, and comes back with what it holds
     if any(tensor._trace.finished for tensor in held):
         args, kwargs = map_tensors(_outlived, (args, kwargs))
         return func(*args, **kwargs)
@@ -92,6 +95,14 @@ def values(tensor: placeholder.Placeholder, what: str) -> Tensor:
     if trace.known(region):
         return region.live()
     return torch.tensor(trace.unknown(what)).to(region.dtype).expand(region.view.shape)
+
+
+def number(trace: Trace, region: Region) -> Tensor:
+    """What stands for the Python float that `item` returns."""
+    trace.numbers = True
+    upstream = trace.record(Step(Effect.COMPUTE, (region,), ()))
+    memory = Memory(Kind.SCRATCH, torch.float64, upstream=upstream)
+    return placeholder.make(trace, Region(memory, View.dense(()), memory.dtype), placeholder.CPU)
 
 
 def copy(trace: Trace, target: Region, source: Region) -> None:
@@ -194,7 +205,10 @@ def _copy(call: Call) -> Any:
         return NotImplemented
     region = region_of(call.trace, source)
     if region is None:
-        region = Region(Memory(Kind.SCRATCH, source.dtype), view_of(source), source.dtype)
+        memory = Memory(Kind.SCRATCH, source.dtype)
+        if is_plain(source) and (name := call.trace.real.get(source.untyped_storage())):
+            memory = Memory(Kind.SOURCE, source.dtype, sources=(name,))
+        region = Region(memory, view_of(source), source.dtype)
     copy(call.trace, _target(call.trace, target), region)
     return target
 

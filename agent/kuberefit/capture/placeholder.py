@@ -95,8 +95,7 @@ class Placeholder(Tensor):
             return self._values("reads a value").item()
         if self.dtype.is_floating_point and self._trace.guess is None and self.numel() == 1:
             # Arithmetic on the number stays in the trace. Only a branch on it needs the value.
-            self._trace.numbers = True
-            return self.reshape(()).clone()
+            return operators.number(self._trace, self._region)
         return self._values("reads a value").item()
 
     def tolist(self) -> Any:
@@ -138,6 +137,11 @@ class Placeholder(Tensor):
                     return over(own.untyped_storage(), view, dtype)
                 trace.lend(memory, bytes_of(memory.storage) if table else None)
             return over(trace.lent[memory].untyped_storage(), view, dtype)
+
+    def __hash__(self) -> int:
+        if self._trace.numbers and self._region.memory.kind is Kind.SCRATCH and not self.ndim:
+            self._trace.unknown("looks something up by a value")
+        return id(self)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()

@@ -31,7 +31,12 @@ class Shadow:
         self.tensors = [t for t in reach.owned.values() if isinstance(t, Tensor) and is_plain(t)]
         for tensor in self.tensors:
             trace.own(tensor)
-        trace.modules = {k for k, v in reach.owned.items() if isinstance(v, torch.nn.Module)}
+        trace.untouchable = {
+            key
+            for key, thing in reach.owned.items()
+            if isinstance(thing, torch.nn.Module)
+            or (isinstance(thing, Tensor) and not is_plain(thing))
+        }
         views = [k for k, v in reach.outside.items() if isinstance(v, Tensor) and trace.find(v)]
         self._copied = {*reach.owned, *views, *reach.leading_to([*reach.owned, *views])}
         # What the loader may consult. It is noted first, so that no change can slip in unseen.
@@ -101,9 +106,13 @@ class Shadow:
                 return thing if target is thing() else weakref.ref(target)
 
     def _tensor(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, placeholder.Placeholder) or not is_plain(tensor):
-            return tensor
-        if not self._trace.find(tensor):  # another model's, with an attribute that leads here
+        if hasattr(tensor, "__tensor_flatten__"):
+            names, context = tensor.__tensor_flatten__()
+            inner = {name: getattr(tensor, name) for name in names}
+            inner |= {name: self._copy(v) for name, v in inner.items() if isinstance(v, Tensor)}
+            wrap = type(tensor).__tensor_unflatten__  # type: ignore[attr-defined]
+            return wrap(inner, context, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
+        if not self._trace.find(tensor):  # not plain, or another model's
             return tensor
         made = placeholder.stand_in(self._trace, tensor)
         self._stand_ins.append((made, made._region))
@@ -137,5 +146,5 @@ class Shadow:
                     elif type(value) is OrderedDict and name in HOOKS:
                         value = OrderedDict()
                     state[name] = value
-                for slot, value in slot_values(thing).items():
+                for slot, value in slot_values(thing).items() if shape is not Shape.TENSOR else ():
                     slot.__set__(made, copy(value))

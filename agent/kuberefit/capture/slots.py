@@ -1,12 +1,13 @@
 """Keeps a model's tensors at their addresses when a loader assigns where it could have copied."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from kuberefit.capture.trace import is_plain
+from kuberefit.capture.trace import is_plain, plain_parts
 
 
 class Slot(NamedTuple):
@@ -35,6 +36,9 @@ def fits(new: object, old: Tensor) -> bool:
 
 def layout_of(tensor: Tensor) -> tuple[object, ...]:
     """Equal for tensors that are the same elements of the same memory. The storage comes first."""
+    if not is_plain(tensor):
+        parts = [part for part in plain_parts(tensor) if is_plain(part)]
+        return tuple(item for part in parts for item in layout_of(part)) or (id(tensor),)
     storage = tensor.untyped_storage()
     return storage._cdata, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
@@ -46,13 +50,15 @@ def addresses_kept(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        storages = {old.untyped_storage()._cdata for _, old in before}
+        storages = Counter(old.untyped_storage()._cdata for _, old in before)
         moved = []
         for slot, old in before:
             new = slot.holder.get(slot.key)
             if not (isinstance(new, Tensor) and fits(new, old) and is_plain(new)):
                 continue
-            if layout_of(new) != layout_of(old):
+            # What was only a view of a parameter has no address of its own to keep.
+            own = slot.parameter or storages[old.untyped_storage()._cdata] == 1
+            if own and layout_of(new) != layout_of(old):
                 # One tensor may have been given another's memory, or a view of its own.
                 shared = new.untyped_storage()._cdata in storages
                 moved.append((slot, old, new.data.clone() if shared else new.data))

@@ -44,6 +44,13 @@ def key_of(target: Region) -> tuple[int, View, torch.dtype]:
     return target.memory.storage._cdata, target.view, target.dtype
 
 
+def is_idle(step: Step) -> bool:
+    """Whether the step copies or fills no element of the model."""
+    if step.effect is Effect.COMPUTE:
+        return False
+    return step.writes[0].memory.kind is Kind.MODEL and step.writes[0].view.empty
+
+
 def moves_of(step: Step) -> list[Move] | None:
     """None if the step is more than a copy from sources into the model."""
     if step.effect is not Effect.COPY or step.writes[0].memory.kind is not Kind.MODEL:
@@ -86,7 +93,7 @@ class Tiers:
             self.needed_bytes += nbytes
 
     def _add(self, step: Step) -> None:
-        if step.effect is not Effect.COMPUTE and step.writes[0].view.empty:
+        if is_idle(step):
             return
         moves = moves_of(step)
         if moves is not None and all(move.lattices() is not None for move in moves):

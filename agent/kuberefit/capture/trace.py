@@ -64,8 +64,8 @@ class Trace:
         # Sources that were joined, and so must all be real or all be placeholders.
         self.joined: list[tuple[str, ...]] = []
         self.made: list[weakref.ref[Tensor]] = []
-        # The live modules, by id.
-        self.modules: set[int] = set()
+        # By id, what no placeholder can stand for: live modules, and tensors that are not plain.
+        self.untouchable: set[int] = set()
         self.home = threading.get_ident()
         self._scratch: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]
         self._scratch = weakref.WeakKeyDictionary()
@@ -120,7 +120,7 @@ class Trace:
         return upstream
 
     def known(self, region: Region) -> bool:
-        """Whether the values are there to be read: those of a table that the loader leaves alone."""
+        """Whether the values can be read: those of a table that the loader leaves alone."""
         memory = region.memory
         if memory.storage is None or memory.written or memory.storage.device.type == "meta":
             return False
@@ -167,6 +167,14 @@ def is_plain(tensor: Tensor) -> bool:
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout is torch.strided
     )
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensor, or those inside it if it wraps others as a DTensor does."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for own in inner if isinstance(own, Tensor) for part in plain_parts(own)]
+    return [tensor]
 
 
 def is_table(dtype: torch.dtype, nbytes: int) -> bool:

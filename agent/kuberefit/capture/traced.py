@@ -15,7 +15,7 @@ from kuberefit.capture.drift import Drift
 from kuberefit.capture.dryrun import DryRun
 from kuberefit.capture.memory import Memory, Region, over, view_of
 from kuberefit.capture.recipe import Fetch, Recipe
-from kuberefit.capture.tiers import Move, Tiers, key_of, moves_of
+from kuberefit.capture.tiers import Move, Tiers, is_idle, key_of, moves_of
 from kuberefit.capture.trace import Trace, Untraceable, bytes_of
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.geometry.box import Box
@@ -89,8 +89,7 @@ class Traced(Recipe):
             trace.doubt = str(error)
         finally:
             trace.finished = True
-        steps = [s for s in trace.steps if not (s.writes and all(w.view.empty for w in s.writes))]
-        done = [moves_of(step) for step in steps]
+        done = [moves_of(step) for step in trace.steps if not is_idle(step)]
         if trace.doubt or None in done or _keys(done) != _keys(self._tiers.moves.values()):
             self._strayed = True
             raise InstallFailed(
@@ -99,7 +98,7 @@ class Traced(Recipe):
             )
 
     def _still_holds(self) -> bool:
-        """Whether the loader does the same as before, now that state which it can see has changed."""
+        """Whether the loader does as before, now that state which it can see has changed."""
         run = DryRun(self._loading, Trace())
         if run.error or run.trace.doubt:
             return False
