@@ -1,0 +1,71 @@
+"""The transports between two network namespaces."""
+
+import re
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from kuberefit.v1.documents_pb2 import Endpoint
+from tests.support.netns import Network
+from tests.transport.peers import MIB, PATIENCE, new_switch, noise, peer, registered, start_copy
+
+SIZE = 8 * MIB
+
+
+def hold(pipe, host, choice):
+    host.enter()
+    with closing(new_switch(choice, interface="eth0")) as switch:
+        data = registered(switch, noise(SIZE))
+        pipe.send((switch.endpoint().SerializeToString(), data.ctypes.data))
+        pipe.recv()
+
+
+def read(pipe, host, choice, endpoint, address):
+    """For each timeout that it is sent, it waits that long for one read and says how that went."""
+    host.enter()
+    with closing(new_switch(host=host.address)) as switch:
+        into = registered(switch, np.zeros(SIZE, np.uint8))
+        link = switch.link(Endpoint.FromString(endpoint), choice)
+        transfer = None
+        while (timeout := pipe.recv()) != "leave":
+            if transfer is None or transfer.settled:
+                into[:] = 0
+                transfer = start_copy(link, address, into)
+            pipe.send((link.name, transfer.wait(timeout), np.array_equal(into, noise(SIZE))))
+
+
+def outcome(reader, timeout):
+    reader.pipe.send(timeout)
+    return reader.hear()
+
+
+@pytest.mark.parametrize(("choice", "name"), [("nixl", "nixl"), ("auto", "sendrecv")])
+def test_a_read_crosses_the_link_and_outlasts_a_pulled_cable(choice, name, monkeypatch):
+    # Or the two would share a memory domain, and the bytes would pass the link by.
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    with Network() as network:
+        there, here = network.host(), network.host()
+        with (
+            peer(hold, there, choice) as holder,
+            peer(read, here, choice, *holder.hear()) as reader,
+        ):
+            assert outcome(reader, PATIENCE) == (name, True, True)
+            assert SIZE < there.sent_bytes() < 1.25 * SIZE
+            network.plug(there.address, False)
+            assert outcome(reader, 0.3) == (name, False, False)
+            network.plug(there.address, True)
+            assert outcome(reader, PATIENCE) == (name, True, True)
+            assert (reader.exit_code(), holder.exit_code()) == (0, 0)
+
+
+def test_a_holder_listens_on_its_interface_alone():
+    with Network() as network, Network(number=1) as other:
+        host = network.host()
+        other.attach(host, "eth1")
+        with peer(hold, host, "auto") as holder:
+            holder.hear()
+            listening = subprocess.check_output(host.command("ss", "-Hltn"), text=True)
+    addresses = re.findall(r"^LISTEN\s+\d+\s+\d+\s+(\S+):\d+", listening, re.MULTILINE)
+    assert len(addresses) >= 2 and set(addresses) == {host.address}
