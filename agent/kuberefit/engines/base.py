@@ -1,0 +1,150 @@
+"""What the plugins share: one rank of a stock engine, as a receiver."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from kuberefit.capture import capture
+from kuberefit.engines.recipe import EngineRecipe
+from kuberefit.engines.twin import make_twin, own_parameters
+from kuberefit.errors import RefitError
+from kuberefit.geometry.catalog import Catalog
+from kuberefit.runtime.engine_rank import EngineRank
+
+Load = Callable[[Iterable[tuple[str, Tensor]]], object]
+
+
+class Order(NamedTuple):
+    """What to install. With no version, the target if the whole replica has it staged."""
+
+    version: int | None = None
+    timeout: float | None = None
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> "Order":
+        version, timeout = fields.get("version"), fields.get("timeout")
+        if (
+            fields.keys() - set(cls._fields)
+            or type(version) not in (int, type(None))
+            or type(timeout) not in (int, float, type(None))
+        ):
+            raise RefitError(
+                f'An update is like {{"version": 7}} or {{"version": 7, "timeout": 60}}, '
+                f"not {fields!r:.200}."
+            )
+        return cls(version, timeout)
+
+
+def control_url(default: str) -> str:
+    """Where the sidecar reaches this engine's HTTP server."""
+    return os.environ.get("KUBEREFIT_ENGINE_URL", default)
+
+
+def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in model.named_modules()
+        if isinstance(getattr(module, "quant_method", None), quant_method)
+        for name in own_parameters(module)
+    ]
+
+
+@dataclass
+class _Switch:
+    """The twin's loader for the capture, and the model's for what an install cannot just copy."""
+
+    to: Load
+
+    def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.to(weights)
+
+
+class Engine(ABC):
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        # Whether the engine's loader writes into the memory from which it serves.
+        self.in_place = True
+        # How many times an install has begun to write.
+        self.installs = 0
+        patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
+        self._frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
+        self._rank: EngineRank | None = None
+        self._asleep = False
+        self._awakened = threading.Condition()
+
+    @abstractmethod
+    def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
+        """The parameters that `module` had before it was loaded."""
+
+    @abstractmethod
+    def reloading(self) -> AbstractContextManager[None]:
+        """The engine's own steps before and after a load."""
+
+    def loader(self, model: Any) -> Load:
+        """The engine's loader, for the model or for its twin."""
+        return lambda weights: model.load_weights(weights)
+
+    def optional(self, twin: nn.Module) -> Sequence[str]:
+        """Patterns of the parameters that a checkpoint need not have."""
+        return ()
+
+    def placement(self) -> Hashable:
+        """Changes when the loader would put the same tensors elsewhere."""
+        return None
+
+    def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
+        self._rank = EngineRank(
+            self.capture,
+            group=group,
+            rank=rank,
+            world_size=world_size,
+            control=control if rank == 0 else "",
+        )
+
+    def capture(self, catalog: Catalog) -> EngineRecipe:
+        # A sleeping engine has unmapped the buffers that its loader may look at.
+        with self._awakened:
+            self._awakened.wait_for(lambda: not self._asleep)
+            placement = self.placement()
+            twin = make_twin(self.model, self.blueprint, in_place=self.in_place)
+            load = _Switch(self.loader(twin))
+            recipe = capture(twin, load, catalog, frozen=[*self._frozen, *self.optional(twin)])
+            load.to = self.loader(self.model)
+            return EngineRecipe(self, catalog, twin, recipe, placement)
+
+    def update(self, order: Order) -> None:
+        if self._rank is None:
+            raise RefitError("The engine is not connected to a kuberefit agent.")
+        if self._asleep:
+            raise RefitError("The engine's weights are asleep. Wake them before an install.")
+        self._rank.update(order.version, order.timeout)
+
+    @property
+    def version(self) -> int | None:
+        return None if self._rank is None else self._rank.version
+
+    def forget(self) -> None:
+        """The model no longer holds its version, and may be given the same one again."""
+        if self._rank is not None:
+            self._rank.invalidate(recapture=False)
+
+    def sleep(self) -> None:
+        with self._awakened:
+            self._asleep = True
+        self.forget()
+
+    def wake(self) -> None:
+        with self._awakened:
+            self._asleep = False
+            self._awakened.notify_all()
+
+    def close(self) -> None:
+        rank, self._rank = self._rank, None
+        if rank is not None:
+            rank.close()

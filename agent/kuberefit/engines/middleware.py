@@ -1,0 +1,41 @@
+"""For `vllm serve --middleware`: keeps the routes of vLLM's dev mode to the pod."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+
+class PrivateDevRoutes:
+    """Answers 403 on those routes to every client but 127.0.0.1 and ::1."""
+
+    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+        self._app = app
+        self._private = _dev_paths()
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and self._refuses(scope):
+            await send({"type": "http.response.start", "status": 403, "headers": []})
+            await send({"type": "http.response.body", "body": b"This route is private to the pod."})
+        else:
+            await self._app(scope, receive, send)
+
+    def _refuses(self, scope: Message) -> bool:
+        host = (scope.get("client") or [None])[0]
+        # Any root path may come before a route's own.
+        private = scope["path"].rstrip("/\n").endswith(self._private)
+        return private and host not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+
+
+def _dev_paths() -> tuple[str, ...]:
+    """Asked of vLLM itself, so that a route which a later release adds is covered too."""
+    from fastapi import FastAPI
+    from vllm.entrypoints.rl.factories import register_rl_api_routers
+    from vllm.entrypoints.serve import register_vllm_dev_api_routers
+
+    app = FastAPI()
+    register_vllm_dev_api_routers(app)
+    register_rl_api_routers(app)
+    return tuple(app.openapi()["paths"])

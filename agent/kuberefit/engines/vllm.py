@@ -1,0 +1,171 @@
+"""vLLM's weight-transfer backend "kuberefit", which runs in each worker."""
+
+import argparse
+import inspect
+import logging
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group, get_world_group
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.v1.worker.worker_base import WorkerBase
+
+from kuberefit.engines.base import Order, control_url
+from kuberefit.engines.protocol import ASLEEP, UNTOUCHED
+from kuberefit.engines.vllm_model import VllmEngine
+from kuberefit.errors import InstallFailed, RefitError
+
+logger = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    error: str = ""
+    # The model is not as it was after the last update that succeeded.
+    touched: bool = False
+
+
+class Plugin(WeightTransferEngine):  # type: ignore[misc]
+    """All the work is in `update_weights`, so that no forward pass can run in the middle of it."""
+
+    supports_draft_weight_update = False
+
+    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: Any) -> None:
+        super().__init__(config, vllm_config, device, model)
+        self.engine = VllmEngine(model, vllm_config, device)
+        self._worker = _calling_worker()
+        self._sleeping: set[str] = set()
+        self._whole_at = 0
+        self._outcome = Outcome()
+        # A capture or a pinning would break the recording of CUDA graphs, so it waits for that.
+        self._around("compile_or_warm_up_model", self._warm_up)
+        self._around("start_weight_update", self._start)
+        self._around("sleep", self._sleep)
+        self._around("wake_up", self._wake_up)
+        setattr(self._worker, ASLEEP, lambda: {ASLEEP: bool(self._sleeping)})
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> None:
+        pass
+
+    def init_transfer_engine(self, init_info: None) -> None:
+        pass
+
+    def start_weight_update(self) -> None:
+        self._outcome = Outcome()
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        error = ""
+        try:
+            self.receive_weights(Order.parse(update_info))
+        except Exception as cause:
+            logger.exception("The refit failed on this rank")
+            error = f"Rank {get_world_group().rank}: {type(cause).__name__}: {cause}"
+        self._outcome = Outcome(error, self.engine.installs != self._whole_at)
+
+    def receive_weights(self, update_info: Order) -> None:
+        balancer = getattr(self._worker.model_runner, "eplb_state", None)
+        if balancer is not None:
+            balancer.drain_async()  # Experts on their way to another slot are of the old version.
+        installs = self.engine.installs
+        self.engine.update(update_info)
+        if balancer is not None and self.engine.installs != installs:
+            _route_to_initial_slots(balancer, self.model_config)
+
+    def finish_weight_update(self) -> None:
+        groups = [get_tp_group(), get_pcp_group(), get_pp_group()]
+        outcomes = [self._outcome]
+        for group in groups:
+            outcomes = _gather(outcomes, group)
+        errors = [outcome.error for outcome in outcomes if outcome.error]
+        if not errors:
+            self._whole_at = self.engine.installs
+        # vLLM stops reading the ranks' answers at the first error, and would take the unread
+        # ones for answers to its next calls. So only the last rank raises.
+        elif all(group.is_last_rank for group in groups):
+            if any(outcome.touched for outcome in outcomes):
+                raise InstallFailed(f"{errors[0]} The engine must not serve until it is refitted.")
+            raise RefitError(f"{errors[0]} {UNTOUCHED}")
+
+    def shutdown(self) -> None:
+        self.engine.close()
+
+    def _around(self, method: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(self._worker, method)
+        setattr(self._worker, method, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    def _warm_up(self, original: Callable[[], Any]) -> Any:
+        result = original()
+        self.connect()
+        return result
+
+    def connect(self) -> None:
+        self.engine.close()
+        world = get_world_group()
+        url = control_url(_served_at(sys.argv))
+        # A name that outlives a restart lets the engine take its weights back from the sidecar.
+        instance = url.rpartition(":")[2] if url else self.vllm_config.instance_id
+        index = self.parallel_config.data_parallel_index
+        self.engine.connect(
+            group=world.broadcast_object(f"vllm-{socket.gethostname()}-{instance}-{index}"),
+            rank=world.rank_in_group,
+            world_size=world.world_size,
+            control=url if index == 0 else "",
+        )
+
+    def _start(self, original: Callable[[], None]) -> None:
+        # A caller that timed out or died leaves its session open, and vLLM would refuse another.
+        if not self._worker._weight_update_active:
+            original()
+
+    def _sleep(self, original: Callable[[int], None], level: int = 1) -> None:
+        self._sleeping = {"weights", "kv_cache"}
+        self.engine.sleep()
+        original(level)
+
+    def _wake_up(self, original: Callable[..., None], tags: list[str] | None = None) -> None:
+        original(tags)
+        self._sleeping -= self._sleeping if tags is None else set(tags)
+        if "weights" not in self._sleeping:
+            self.engine.wake()
+
+
+def _calling_worker() -> Any:
+    """vLLM tells a backend neither of its worker, nor of warm-up and sleep."""
+    for frame in inspect.stack(context=0):
+        if isinstance(caller := frame.frame.f_locals.get("self"), WorkerBase):
+            return caller
+    raise RefitError("The kuberefit backend can only be created by a vLLM worker.")
+
+
+def _served_at(arguments: Sequence[str]) -> str:
+    """Workers inherit the server's command line. Empty if that does not tell."""
+    if "serve" not in arguments[1:2] and not arguments[0].endswith("api_server.py"):
+        return ""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--host", "--port", "--config", "--uds"):
+        parser.add_argument(flag)
+    flags, _ = parser.parse_known_args(arguments[1:])
+    if flags.uds or (flags.config and not flags.port):
+        logger.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
+        return ""
+    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"
+
+
+def _gather(outcomes: list[Outcome], group: Any) -> list[Outcome]:
+    parts = [outcomes] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(parts, outcomes, group=group.cpu_group)
+    return [outcome for part in parts for outcome in part]
+
+
+def _route_to_initial_slots(balancer: Any, model_config: Any) -> None:
+    """vLLM's loader puts experts where they are at a start, wherever the balancer moved them."""
+    for state in balancer.model_states.values():
+        if state.model_name == model_config.model:
+            slots = balancer.build_initial_global_physical_to_logical_map(
+                state.model.num_routed_experts, state.model.num_redundant_experts
+            )
+            state._commit_eplb_maps(torch.tensor(slots).repeat(state.model.num_moe_layers, 1))

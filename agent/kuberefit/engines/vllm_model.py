@@ -1,0 +1,91 @@
+"""How one rank's model is captured and reloaded in vLLM."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention.attention import set_default_quant_scales
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization.kv_cache import (
+    BaseKVCacheMethod,
+    KVCacheScaleParameter,
+)
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
+from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from kuberefit.engines.base import Engine, Load, parameters_of
+from kuberefit.engines.recipe import EngineRecipe
+from kuberefit.engines.twin import blank, own_parameters
+from kuberefit.geometry.catalog import Catalog
+
+
+class VllmEngine(Engine):
+    def __init__(self, model: nn.Module, config: Any, device: torch.device) -> None:
+        super().__init__(model)
+        # Else vLLM reloads layer by layer, as for LoRA, offloading and online quantisation.
+        self.in_place = reloads_directly(model)
+        self._config = config
+        self._device = device
+        if config.load_config.load_format == "dummy":
+            _unset_cache_scales(model)
+
+    def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
+        live = own_parameters(module)
+        recorded, _ = get_layerwise_info(module).restore_metadata
+        made = {name: live[name] for name in live if name in SKIP_TENSORS or not recorded}
+        blanks = {name: blank(like) for name, like in (made | recorded).items()}
+        for parameter in blanks.values():
+            restore_layer_refs(parameter, module)
+            # This wrapper would hand the twin's tensors to the live layer.
+            for key, value in vars(parameter).items():
+                if getattr(value, "__name__", "") == "online_process_loader":
+                    vars(parameter)[key] = value.__wrapped__
+        return blanks
+
+    def loader(self, model: Any) -> Load:
+        unused = getattr(model, "is_unused_checkpoint_weight", None) or (lambda name: False)
+        return lambda weights: model.load_weights(pair for pair in weights if not unused(pair[0]))
+
+    def optional(self, twin: nn.Module) -> Sequence[str]:
+        preserved = self._config.model_config.sleep_preserve_parameter_names
+        return [*parameters_of(twin, BaseKVCacheMethod), *preserved, "*.input_scale_ub"]
+
+    def capture(self, catalog: Catalog) -> EngineRecipe:
+        with set_current_vllm_config(self._config):
+            return super().capture(catalog)
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        model_config = self._config.model_config
+        for module in self.model.modules():
+            if isinstance(module, WeightReloadValidator):
+                module.validate_weight_reload()
+            method = getattr(module, "quant_method", None)
+            if self._device.type == "cpu" and isinstance(method, UnquantizedFusedMoEMethod):
+                method.moe_kernel = None  # vLLM packs a CPU's experts only when it makes this.
+        with set_current_vllm_config(self._config), set_default_torch_dtype(model_config.dtype):
+            start_reload(self.model)
+            # vLLM checks the names that its loader returns, and most copies bypass the loader.
+            # The capture has checked every element instead.
+            vars(self.model)["_loaded_params"] = None
+            yield
+            finish_reload(self.model, model_config, self._device)
+
+
+@torch.no_grad()
+def _unset_cache_scales(model: nn.Module) -> None:
+    """A dummy start makes them random, and most trainers publish none to put in their place."""
+    for module in model.modules():
+        if isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod):
+            for parameter in own_parameters(module).values():
+                if isinstance(parameter, KVCacheScaleParameter):
+                    parameter.copy_(KVCacheScaleParameter())
+            set_default_quant_scales(module)
