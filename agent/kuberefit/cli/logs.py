@@ -15,7 +15,7 @@ class Format(StrEnum):
 
 FormatOption = Annotated[Format, typer.Option(help="How to write log lines.")]
 # What the library passes as `extra`.
-RECORD_FIELDS = ("version", "revision", "replica", "rank")
+RECORD_FIELDS = ("job", "version", "revision", "replica", "rank")
 
 
 class Formatter(logging.Formatter):

@@ -18,9 +18,7 @@ def command(
     ] = 0,
     address_file: Annotated[
         Path | None,
-        typer.Option(
-            dir_okay=False, help="Write the address here. It stays valid after a restart."
-        ),
+        typer.Option(dir_okay=False, help="Write the address here. It stays valid on a restart."),
     ] = None,
     identity: Annotated[
         Path | None,

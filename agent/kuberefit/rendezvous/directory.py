@@ -169,13 +169,14 @@ class Directory:
                     part=rank,
                     patches=snapshot.patches,
                     patch_base=snapshot.patch_base,
+                    no_delta=snapshot.no_delta,
                 )
         response.holdings.extend(self.routes.holdings(entry.key))
         return response
 
     def _retention(self) -> pb.Retention:
         entries = self.ledger.entries
-        target = self.ledger.at(self.policy.target_revision) or self.ledger.latest
+        target = self.ledger.at(self.policy.target_revision)
         return pb.Retention(
             leased=[entries[at].commit for at in sorted(self._leased) if at in entries],
             target=target and target.commit,
@@ -191,7 +192,8 @@ class Directory:
             route.readers = len(self.replicas)
         return pb.StageView(
             group=stage.group,
-            target=target and target.commit,
+            ranks=[rank.instance for rank in stage.ranks],
+            target=target.commit if target and replica.whole else None,
             route=route,
             answers={r.instance: answers[r.instance] for r in stage.ranks if r.instance in answers},
             decision=replica.decision,

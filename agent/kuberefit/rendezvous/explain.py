@@ -6,8 +6,13 @@ from itertools import islice
 from kuberefit.rendezvous.replica import Replica
 from kuberefit.rendezvous.runs import Runs
 from kuberefit.rendezvous.turns import Turns
+from kuberefit.v1.fleet_pb2 import ReplicaState
 
 SHOWN = 5
+
+
+def state_name(state: int) -> str:
+    return ReplicaState.Name(state).removeprefix("REPLICA_STATE_").lower()
 
 
 def some(items: Iterable[object]) -> str:

@@ -1,4 +1,4 @@
-"""A rendezvous's secrets. Clients pin its certificate, so no authority and no host name is needed."""
+"""A rendezvous's secrets. Clients pin its certificate, so it needs no authority or host name."""
 
 from __future__ import annotations
 

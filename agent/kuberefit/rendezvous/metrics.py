@@ -6,11 +6,8 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kuberefit.rendezvous.explain import state_name
 from kuberefit.v1.fleet_pb2 import Fleet, ReplicaState
-
-
-def state_name(state: int) -> str:
-    return ReplicaState.Name(state).removeprefix("REPLICA_STATE_").lower()
 
 
 class FleetCollector(Collector):

@@ -4,14 +4,11 @@ from kuberefit.errors import RefitError
 from kuberefit.rendezvous.directory import Directory
 from kuberefit.rendezvous.explain import next_commit, next_step, some
 from kuberefit.rendezvous.ledger import Entry
-from kuberefit.rendezvous.protocol import Key, copy, to_failure
+from kuberefit.rendezvous.protocol import LASTING, Key, copy, to_failure
 from kuberefit.rendezvous.replica import Replica
 from kuberefit.rendezvous.runs import Member
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
-
-# A replica that fails in one of these ways will fail again, so a wait for it ends at once.
-LASTING = {"IncompleteRefit", "UnsupportedReshard", "OutOfSharedMemory"}
 
 
 def fleet(directory: Directory) -> pb.Fleet:
@@ -101,6 +98,10 @@ def progress(directory: Directory, request: WaitRequest) -> WaitResponse:
         return WaitResponse(failure=to_failure(RefitError("A newer run has replaced this one.")))
     entry = next((e for e in ledger.entries.values() if _reaches(e, at)), None)
     if entry is None:
+        run = directory.runs.by_id.get(run_id)
+        for member in run.members.values() if run else ():
+            if member.state.failure.reason:
+                return WaitResponse(failure=member.state.failure)
         cause = next_commit(directory.runs) or f"the trainer to publish version {request.version}"
         return WaitResponse(waiting_for=cause)
 

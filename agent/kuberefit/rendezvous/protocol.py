@@ -39,6 +39,9 @@ GRPC_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
+# A replica that fails in one of these ways will fail again, so callers are told at once.
+LASTING = {"IncompleteRefit", "UnsupportedReshard", "OutOfSharedMemory"}
+
 # Identifies a commit, and sorts commits in time. Its revision does neither: a restarted rendezvous
 # may have to raise it.
 Key = tuple[str, int]

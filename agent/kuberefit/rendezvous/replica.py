@@ -55,6 +55,7 @@ class Replica:
         self._counter = count()
         self.seats: dict[int, Seat] = {}
         self.world_size = 0
+        self._seen_whole = False
 
         self.target: Entry | None = None
         self._aimed_at = 0.0
@@ -90,10 +91,7 @@ class Replica:
     def busy(self) -> bool:
         """An install has been decided and is not over."""
         driver = self.driver
-        driving = driver is not None and not driver.asking and not driver.failure.reason
-        return (
-            bool(self.owed) or any(r.installing for r in self.ranks) or (driving and self._undriven)
-        )
+        return self._ranks_busy or (driver is not None and driver.busy)
 
     @property
     def serving(self) -> Entry | None:
@@ -170,6 +168,7 @@ class Replica:
         self.alarm = math.inf
         self._seat()
         if self.whole:
+            self._seen_whole = True
             self._recover(now)
             self._forgive()
             if not self.busy:
@@ -272,8 +271,8 @@ class Replica:
                     self._decide(rank.ask.call, now)
             return Answer(decision=self.decision) if rank.instance in self.owed else None
 
-        if not self.whole and self._context.settling:
-            return None  # The missing ranks may have heard a decision.
+        if not self._seen_whole:
+            return None  # The missing ranks may have heard a decision of an earlier rendezvous.
         first = max([self._first_open_call, *(r.next_call for r in self.ranks if r is not rank)])
         if self.due and (rank.ask.call >= first or not self._in_step):
             self._decide(rank.ask.call, now)
@@ -310,7 +309,7 @@ class Replica:
 
     def _decide(self, call: int, now: float) -> None:
         target, driver = self.target, self.driver
-        if target is None or not self.whole or self.busy_for_ranks:
+        if target is None or not self.whole or self._ranks_busy:
             return
         if any(key(rank.ready) != target.key for rank in self.ranks):
             return
@@ -322,7 +321,7 @@ class Replica:
         self._decided_at, self._first_open_call = now, 0
 
     @property
-    def busy_for_ranks(self) -> bool:
+    def _ranks_busy(self) -> bool:
         return bool(self.owed) or any(rank.installing for rank in self.ranks)
 
     def _judge(self, now: float) -> None:

@@ -43,6 +43,7 @@ class Node:
         self.parent, self.depth = parent, parent.depth + 1 if parent else 0
         if parent:
             parent.children.add(self)
+            parent.session.wake()
 
     def family(self) -> set[Node]:
         return {self}.union(*(child.family() for child in self.children))
@@ -99,7 +100,8 @@ class Routes:
         node = self._nodes.get((session, group))
         if node is None or node.at != at or node.stage.complete:
             return None
-        return Route(placement=node.stage.placement, parent=node.parent and node.parent.holding())
+        parent = node.parent and node.parent.holding()
+        return Route(placement=node.stage.placement, parent=parent, followed=bool(node.children))
 
     def staged(self, at: Key) -> bool:
         return bool(self._complete.get(at))

@@ -69,7 +69,7 @@ class PublisherState(_message.Message):
     def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("version", "layout", "digests", "placement", "base", "patches", "patch_base")
+    __slots__ = ("version", "layout", "digests", "placement", "base", "patches", "patch_base", "no_delta")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +77,7 @@ class Snapshot(_message.Message):
     BASE_FIELD_NUMBER: _ClassVar[int]
     PATCHES_FIELD_NUMBER: _ClassVar[int]
     PATCH_BASE_FIELD_NUMBER: _ClassVar[int]
+    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
     version: int
     layout: str
     digests: str
@@ -84,7 +85,8 @@ class Snapshot(_message.Message):
     base: int
     patches: str
     patch_base: int
-    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., digests: _Optional[str] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., patches: _Optional[str] = ..., patch_base: _Optional[int] = ...) -> None: ...
+    no_delta: bool
+    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., digests: _Optional[str] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., patches: _Optional[str] = ..., patch_base: _Optional[int] = ..., no_delta: bool = ...) -> None: ...
 
 class StageState(_message.Message):
     __slots__ = ("group", "ranks", "edges", "commit", "placement", "base", "verified", "complete", "pulled_bytes", "total_bytes", "failure", "rate", "driver", "avoid")
@@ -119,16 +121,18 @@ class StageState(_message.Message):
     def __init__(self, group: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankState, _Mapping]]] = ..., edges: _Optional[str] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., verified: _Optional[int] = ..., complete: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., rate: _Optional[float] = ..., driver: _Optional[_Union[DriverState, _Mapping]] = ..., avoid: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DriverState(_message.Message):
-    __slots__ = ("asking", "finished_turn", "failure", "pause_seconds")
+    __slots__ = ("asking", "finished_turn", "failure", "pause_seconds", "busy")
     ASKING_FIELD_NUMBER: _ClassVar[int]
     FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
     asking: bool
     finished_turn: int
     failure: _fleet_pb2.Failure
     pause_seconds: float
-    def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
+    busy: bool
+    def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., busy: bool = ...) -> None: ...
 
 class RankState(_message.Message):
     __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit")
@@ -226,7 +230,7 @@ class Retention(_message.Message):
     def __init__(self, leased: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., hold_target: bool = ..., slowest_rate: _Optional[float] = ...) -> None: ...
 
 class StageView(_message.Message):
-    __slots__ = ("group", "target", "route", "answers", "decision", "pending", "due", "ready", "waiting_for", "lag")
+    __slots__ = ("group", "target", "route", "answers", "decision", "pending", "due", "ready", "waiting_for", "lag", "ranks")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -244,6 +248,7 @@ class StageView(_message.Message):
     READY_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     LAG_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     group: str
     target: _fleet_pb2.Commit
     route: Route
@@ -254,20 +259,23 @@ class StageView(_message.Message):
     ready: bool
     waiting_for: str
     lag: int
-    def __init__(self, group: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ...) -> None: ...
+    ranks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, group: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("placement", "parent", "readers")
+    __slots__ = ("placement", "parent", "readers", "followed")
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWED_FIELD_NUMBER: _ClassVar[int]
     placement: str
     parent: Holding
     readers: int
-    def __init__(self, placement: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., readers: _Optional[int] = ...) -> None: ...
+    followed: bool
+    def __init__(self, placement: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., readers: _Optional[int] = ..., followed: bool = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("agent", "label", "endpoint", "placement", "base", "part", "verified", "patches", "patch_base")
+    __slots__ = ("agent", "label", "endpoint", "placement", "base", "part", "verified", "patches", "patch_base", "no_delta")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -277,6 +285,7 @@ class Holding(_message.Message):
     VERIFIED_FIELD_NUMBER: _ClassVar[int]
     PATCHES_FIELD_NUMBER: _ClassVar[int]
     PATCH_BASE_FIELD_NUMBER: _ClassVar[int]
+    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
     agent: str
     label: str
     endpoint: str
@@ -286,7 +295,8 @@ class Holding(_message.Message):
     verified: int
     patches: str
     patch_base: int
-    def __init__(self, agent: _Optional[str] = ..., label: _Optional[str] = ..., endpoint: _Optional[str] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., part: _Optional[int] = ..., verified: _Optional[int] = ..., patches: _Optional[str] = ..., patch_base: _Optional[int] = ...) -> None: ...
+    no_delta: bool
+    def __init__(self, agent: _Optional[str] = ..., label: _Optional[str] = ..., endpoint: _Optional[str] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., part: _Optional[int] = ..., verified: _Optional[int] = ..., patches: _Optional[str] = ..., patch_base: _Optional[int] = ..., no_delta: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ("commit",)

@@ -10,18 +10,28 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    READINESS_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: Offer
     withdraw: int
     needs: Needs
     rank: _rendezvous_pb2.RankState
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ...) -> None: ...
+    readiness: Readiness
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ...) -> None: ...
+
+class Readiness(_message.Message):
+    __slots__ = ("trainer", "problem")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    trainer: bool
+    problem: str
+    def __init__(self, trainer: bool = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("protocol", "transport", "publisher", "receiver")
@@ -54,20 +64,22 @@ class ReceiverAttach(_message.Message):
     def __init__(self, group: _Optional[str] = ..., state: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., control: _Optional[str] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("slot", "version", "buffer", "layout", "placement", "documents")
+    __slots__ = ("slot", "version", "buffer", "layout", "placement", "documents", "stamp")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
     slot: int
     version: int
     buffer: str
     layout: str
     placement: str
     documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
-    def __init__(self, slot: _Optional[int] = ..., version: _Optional[int] = ..., buffer: _Optional[str] = ..., layout: _Optional[str] = ..., placement: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ...) -> None: ...
+    stamp: int
+    def __init__(self, slot: _Optional[int] = ..., version: _Optional[int] = ..., buffer: _Optional[str] = ..., layout: _Optional[str] = ..., placement: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("catalog", "boxes", "serial", "failure")
@@ -114,20 +126,22 @@ class Welcome(_message.Message):
     def __init__(self, rendezvous: _Optional[str] = ..., pod: _Optional[str] = ..., replica: _Optional[str] = ..., trigger: _Optional[int] = ..., interface: _Optional[str] = ...) -> None: ...
 
 class PublisherView(_message.Message):
-    __slots__ = ("run_id", "leased", "target", "hold_target", "offline", "registered")
+    __slots__ = ("run_id", "leased", "target", "hold_target", "offline", "registered", "timeout_seconds")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     HOLD_TARGET_FIELD_NUMBER: _ClassVar[int]
     OFFLINE_FIELD_NUMBER: _ClassVar[int]
     REGISTERED_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     leased: _containers.RepeatedScalarFieldContainer[int]
     target: int
     hold_target: bool
     offline: _fleet_pb2.Failure
     registered: bool
-    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., registered: bool = ...) -> None: ...
+    timeout_seconds: float
+    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., registered: bool = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Capture(_message.Message):
     __slots__ = ("key", "catalog")
@@ -138,33 +152,37 @@ class Capture(_message.Message):
     def __init__(self, key: _Optional[str] = ..., catalog: _Optional[_Union[_documents_pb2.Catalog, _Mapping]] = ...) -> None: ...
 
 class Staged(_message.Message):
-    __slots__ = ("commit", "buffer", "serial", "blocks", "offsets", "pull")
+    __slots__ = ("commit", "serial", "blocks", "offsets", "pull", "stamp")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
-    BUFFER_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
-    buffer: str
     serial: int
     blocks: _documents_pb2.Boxes
     offsets: bytes
     pull: _fleet_pb2.Refit
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., buffer: _Optional[str] = ..., serial: _Optional[int] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., offsets: _Optional[bytes] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ...) -> None: ...
+    stamp: int
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., offsets: _Optional[bytes] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class RankView(_message.Message):
-    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered")
+    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     OFFLINE_FIELD_NUMBER: _ClassVar[int]
     DUE_FIELD_NUMBER: _ClassVar[int]
     REGISTERED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     target: _fleet_pb2.Commit
     answer: _rendezvous_pb2.Answer
     waiting_for: str
     offline: _fleet_pb2.Failure
     due: bool
     registered: bool
-    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ...) -> None: ...
+    failure: _fleet_pb2.Failure
+    timeout_seconds: float
+    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...

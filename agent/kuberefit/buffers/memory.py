@@ -1,0 +1,161 @@
+"""Host memory for snapshots and staging.
+
+A shared buffer is a file with no name on the pod's Memory volume, handed over as a descriptor. So
+the two containers need no common user, and nothing is left behind when they die.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import secrets
+import shutil
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kuberefit.errors import InvalidMessage, OutOfSharedMemory, RefitError
+
+# The first page holds the stamp.
+HEADER = mmap.PAGESIZE
+# A holder crashes if it unmaps memory under a TCP read, and cannot tell when the last one is over.
+# So a released buffer gives its pages back at once, but keeps its addresses for this long.
+BLANK_SECONDS = 600.0
+MAP_FIXED, MAP_NORESERVE, MADV_POPULATE_WRITE = 0x10, 0x4000, 23
+PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_blanks: deque[tuple[float, int, int]] = deque()
+
+
+def view_at(address: int, nbytes: int) -> memoryview:
+    """The caller keeps the memory alive."""
+    view: memoryview = _view(address, nbytes, 0x200)  # PyBUF_WRITE
+    return view
+
+
+class Buffer:
+    """It is released with its last reference, which arrays and tensors made from it count as."""
+
+    def __init__(self, nbytes: int, descriptor: int | None = None) -> None:
+        self.id = secrets.token_hex(8)
+        self.nbytes = nbytes
+        self.descriptor = descriptor
+        size = HEADER + nbytes
+        if descriptor is None:
+            start = _map(None, size, PRIVATE, -1)
+            _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+        else:
+            start = _map(None, size, mmap.MAP_SHARED, descriptor)
+        # A fork, such as a data loader's, would otherwise make every later write copy its page.
+        _libc.madvise(start, size, mmap.MADV_DONTFORK)
+        self.address = start + HEADER
+        self._stamp = ctypes.c_int64.from_address(start)
+        self.before_release: list[Callable[[], None]] = []
+        self.release = weakref.finalize(
+            self, _release, start, size, descriptor, self.before_release
+        )
+        self.release.atexit = False
+
+    @classmethod
+    def allocate(cls, nbytes: int, folder: Path | None) -> Buffer:
+        """Shared if there is a folder. Its pages are taken now, so no later write can SIGBUS."""
+        buffer = cls(nbytes, None if folder is None else _reserve(folder, HEADER + nbytes))
+        buffer.populate()
+        return buffer
+
+    @classmethod
+    def adopt(cls, descriptor: int) -> Buffer:
+        size = os.fstat(descriptor).st_size
+        try:
+            if size < HEADER:
+                raise InvalidMessage("Refused a message: its descriptor is not a buffer.")
+            return cls(size - HEADER, descriptor)
+        except RefitError:
+            os.close(descriptor)
+            raise
+
+    def populate(self) -> None:
+        """Take the page faults now, not in a copy that somebody waits for."""
+        _libc.madvise(self.address - HEADER, HEADER + self.nbytes, MADV_POPULATE_WRITE)
+
+    @property
+    def stamp(self) -> int:
+        """The writer clears it before it writes, so a reader can tell that it was overtaken."""
+        return self._stamp.value
+
+    @stamp.setter
+    def stamp(self, value: int) -> None:
+        self._stamp.value = value
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (self.nbytes,),
+            "data": (self.address, False),
+        }
+
+    def array(self) -> NDArray[np.uint8]:
+        return np.asarray(self)
+
+
+def _reserve(folder: Path, size: int) -> int:
+    try:
+        descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
+    except OSError as error:
+        raise RefitError(f"Cannot make a buffer in {folder}: {error.strerror}.") from None
+    try:
+        if size > shutil.disk_usage(folder).free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        os.close(descriptor)
+        usage = shutil.disk_usage(folder)
+        raise OutOfSharedMemory(
+            f"A buffer of {_mib(size)} MiB does not fit in {folder} ({error.strerror}), where "
+            f"{usage.free >> 20} of {usage.total >> 20} MiB are free. Raise the RefitJob's "
+            f"agent.sharedMemory to at least {_mib(usage.used + size)}Mi."
+        ) from None
+    return descriptor
+
+
+def _mib(nbytes: int) -> int:
+    return -(-nbytes >> 20)
+
+
+def _map(address: int | None, size: int, flags: int, descriptor: int) -> int:
+    start: int = _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if start == -1:
+        cause = os.strerror(ctypes.get_errno())
+        raise OutOfSharedMemory(f"Cannot map a buffer of {_mib(size)} MiB: {cause}.")
+    return start
+
+
+def _release(
+    start: int, size: int, descriptor: int | None, first: list[Callable[[], None]]
+) -> None:
+    for undo in first:
+        undo()
+    _map(start, size, PRIVATE | MAP_FIXED | MAP_NORESERVE, -1)
+    if descriptor is not None:
+        os.close(descriptor)
+    now = time.monotonic()
+    _blanks.append((now, start, size))
+    while _blanks[0][0] < now - BLANK_SECONDS:
+        _libc.munmap(*_blanks.popleft()[1:])

@@ -1,0 +1,85 @@
+import logging
+import threading
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kuberefit.cli import logs
+
+log = logging.getLogger(__name__)
+
+
+class Role(StrEnum):
+    auto = "auto"
+    trainer = "trainer"
+    inference = "inference"
+
+
+def command(
+    rendezvous: Annotated[
+        str,
+        typer.Option(
+            envvar="KUBEREFIT_RENDEZVOUS",
+            help="Its address. The variable keeps the secret out of process listings.",
+        ),
+    ],
+    socket: Annotated[
+        Path, typer.Option(help="Where ranks connect. Buffers are made in its folder.")
+    ] = Path("/run/kuberefit/agent.sock"),
+    pod: Annotated[str, typer.Option(help="The name of this pod or host, for status.")] = "",
+    replica: Annotated[
+        str, typer.Option(help="What group names are scoped to. Default: the pod.")
+    ] = "",
+    job: Annotated[
+        str, typer.Option(metavar="NAMESPACE/NAME", help="Follow this RefitJob's targetRevision.")
+    ] = "",
+    kubeconfig: Annotated[
+        Path | None, typer.Option(exists=True, help="Default: the job's mounted credentials.")
+    ] = None,
+    role: Annotated[Role, typer.Option(help="What /readyz waits for.")] = Role.auto,
+    interface: Annotated[
+        str, typer.Option(help="The network interface for weights. Default: the rendezvous's way.")
+    ] = "",
+    http_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve /healthz, /readyz and /metrics.")
+    ] = None,
+    http_host: Annotated[str, typer.Option(help="The address for those.")] = "127.0.0.1",
+    log_format: logs.FormatOption = logs.Format.text,
+) -> None:
+    """Run the sidecar that holds, pulls and stages weights for a pod's ranks.
+
+    Example: KUBEREFIT_RENDEZVOUS=$(cat job.address) kuberefit agent --socket /dev/shm/job/agent.sock
+    """
+    from kuberefit.cli.daemon import serve_http, stop_signal
+    from kuberefit.engines import drivers
+    from kuberefit.rendezvous.address import Address
+    from kuberefit.runtime.agent import Agent, Place
+    from kuberefit.runtime.sidecar import Sidecar
+
+    namespace, _, name = job.partition("/")
+    if job and not (namespace and name):
+        raise typer.BadParameter("it has the form NAMESPACE/NAME", param_hint="--job")
+    logs.configure(log_format, job=job, pod=pod)
+    stop = stop_signal()
+    place = Place(Address.parse(rendezvous), pod, replica, interface)
+    agent = Agent(place, trigger=0 if job else None, folder=socket.parent, make_driver=drivers.make)
+    try:
+        sidecar = Sidecar(agent, socket)
+        if job:
+            from kuberefit.runtime.trigger import follow
+
+            arguments = namespace, name, kubeconfig and str(kubeconfig), agent.set_trigger, stop
+            threading.Thread(target=follow, args=arguments, name="trigger", daemon=True).start()
+        if http_port:
+            probes = {
+                "/healthz": lambda: "" if sidecar.listening else "the socket is closed",
+                "/readyz": lambda: agent.problem(role) or agent.asleep(),
+            }
+            serve_http(http_host, http_port, agent.hub.metrics.registry, probes)
+        log.info("Listening on %s", socket)
+        stop.wait()
+        sidecar.close()
+    finally:
+        agent.close()

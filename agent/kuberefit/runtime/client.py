@@ -1,0 +1,112 @@
+"""For an orchestrator that holds no weights. It needs no torch."""
+
+import operator
+import time
+from typing import Literal, Self
+
+from kuberefit.errors import RefitTimeout, Unreachable
+from kuberefit.rendezvous.address import Address
+from kuberefit.rendezvous.connection import Connection
+from kuberefit.rendezvous.protocol import to_error
+from kuberefit.runtime.report import Outcome
+from kuberefit.runtime.status import Status
+from kuberefit.runtime.tether import CONNECT_SECONDS, RETRY_SECONDS, Tether, locate, seconds
+from kuberefit.v1.rendezvous_pb2 import WaitRequest
+
+STATES = ("committed", "staged", "serving")
+# A long wait is a series of calls, so that a rendezvous that has stopped is noticed.
+CALL_SECONDS = 10.0
+
+
+class Client:
+    def __init__(self, rendezvous: str | None = None) -> None:
+        where = locate(rendezvous)
+        self._connection = Connection(
+            where if isinstance(where, Address) else _ask_sidecar(rendezvous)
+        )
+        try:
+            self.status()
+        except BaseException:
+            self.close()
+            raise
+
+    def status(self) -> Status:
+        """Every trainer rank and replica, and what each is waiting for."""
+        deadline = time.monotonic() + CONNECT_SECONDS
+        while True:
+            try:
+                return Status.of(self._connection.fleet())
+            except Unreachable:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(RETRY_SECONDS)
+
+    def wait(
+        self,
+        version: int,
+        timeout: float | None = None,
+        *,
+        state: Literal["committed", "staged", "serving"] = "serving",
+        min_replicas: int = 1,
+    ) -> Outcome:
+        """Wait until every live replica, and at least `min_replicas`, has brought this version of
+        the newest run, or a later one, to `state`. The default timeout is 300 seconds."""
+        if state not in STATES:
+            raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
+        return wait(self._connection, version, seconds(timeout), state, min_replicas)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def version_number(version: int) -> int:
+    number = operator.index(version)
+    if not 0 <= number < 1 << 63:
+        raise ValueError(f"A version is a number from 0 to 2**63 - 1, not {number}.")
+    return number
+
+
+def wait(
+    connection: Connection,
+    version: int,
+    timeout: float,
+    state: str,
+    min_replicas: int,
+    publisher: str = "",
+) -> Outcome:
+    if min_replicas < 0:
+        raise ValueError(f"min_replicas cannot be {min_replicas}.")
+    request = WaitRequest(version=version_number(version), state=state, publisher=publisher)
+    request.min_replicas = min_replicas
+    deadline = time.monotonic() + timeout
+    while True:
+        request.timeout_seconds = min(max(deadline - time.monotonic(), 0), CALL_SECONDS)
+        try:
+            response = connection.wait(request)
+        except Unreachable as error:
+            cause = str(error)
+            time.sleep(min(RETRY_SECONDS, request.timeout_seconds))
+        else:
+            if response.failure.reason:
+                raise to_error(response.failure)
+            if response.reached:
+                commit, names = response.commit, (tuple(response.serving), tuple(response.dropped))
+                return Outcome(commit.version, commit.run, commit.revision, *names)
+            cause = f"Still waiting for {response.waiting_for}."
+        if time.monotonic() >= deadline:
+            raise RefitTimeout(f"Version {version} is not {state} after {timeout:g} s. {cause}")
+
+
+def _ask_sidecar(rendezvous: str | None) -> Address:
+    tether = Tether(rendezvous)
+    try:
+        tether.start()
+        return tether.address
+    finally:
+        tether.close()
