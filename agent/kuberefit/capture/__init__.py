@@ -1,8 +1,8 @@
 """What an engine's loader reads and writes, found by running it on placeholders."""
 
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import replace
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -33,6 +33,11 @@ def capture(
     """
     globs = (frozen,) if isinstance(frozen, str) else tuple(frozen)
     loading = Loading(model, default_loader(model) if load is None else load, catalog, globs)
+    with _uncollected():
+        return _first_that_works(loading, self_check)
+
+
+def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
     errors: list[RefitError] = []
     doubted: DryRun | None = None
     for way in loading.variants():
@@ -51,3 +56,16 @@ def capture(
     if doubted:
         return Opaque(doubted)
     raise errors[0]
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A trace is many small objects that all live on. Collections would find nothing in them, take
+    over half the time, and stop the serving thread for as long as each one lasts."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -33,6 +33,7 @@ class Opaque(Recipe):
         self.needed_bytes = sum(math.prod(s.shape) * ITEM_SIZES[s.dtype] for s in tensors.values())
         self.replayed = frozenset(tensors)
         self.unused = ()
+        self._mutated = set(run.loading.names)
         self._drift = Drift(run)
         self._devices = {held.region.live().device for held in run.held if held.parameter}
         log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
@@ -44,11 +45,11 @@ class Opaque(Recipe):
         return []
 
     def _finish(self, fetch: Fetch) -> None:
-        self._choose(fetch)
-        self._load(lambda name: self._assemble(name, fetch), kept=set(self._loading.names))
+        self._prove(fetch)
+        self._load(lambda name: self._assemble(name, fetch))
         accelerators.synchronize(self._devices)
 
-    def _choose(self, fetch: Fetch) -> None:
+    def _prove(self, fetch: Fetch) -> None:
         """Find the way of handing over the tensors that makes a whole refit, or raise."""
         errors = []
         for way in (self._loading, *(w for w in self._loading.variants() if w != self._loading)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     call = Call(held[0]._trace, func, args, kwargs)
     if func.is_view or func is aten._unsafe_view.default:
-        return _view(call, held[0])
+        return view(held[0], lambda meta: func(meta, *args[1:], **kwargs))
     if torch.Tag.inplace_view in func.tags or "c10d" in func.namespace:
         raise call.trace.refuse(f"calls {facts.name}")
     if not facts.mutated and all(call.trace.known(tensor._region) for tensor in held):
@@ -107,14 +108,14 @@ def number(trace: Trace, region: Region) -> Tensor:
 
 def copy(trace: Trace, target: Region, source: Region) -> None:
     if source.view.shape != target.view.shape:
-        view = source.view.broadcast(target.view.shape)
-        if view is None:
+        spread = source.view.broadcast(target.view.shape)
+        if spread is None:
             trace.misfit = source, target
             raise RuntimeError(
                 f"a tensor of shape {list(source.view.shape)} does not fit one of shape "
                 f"{list(target.view.shape)}"
             )
-        source = source._replace(view=view)
+        source = source._replace(view=spread)
     trace.record(Step(Effect.COPY, (source,), (target,)))
 
 
@@ -128,16 +129,21 @@ def _outlived(tensor: Tensor) -> Tensor:
     return live if trace is None else placeholder.stand_in(trace, live)
 
 
-def _view(call: Call, base: placeholder.Placeholder) -> Any:
-    views = call.func(shapes.meta(base), *call.args[1:], **call.kwargs)
+def view(base: placeholder.Placeholder, take: Callable[[Tensor], Any]) -> Any:
+    """The views that `take` makes of a meta tensor, as views of `base`."""
+    trace, (memory, own, dtype) = base._trace, base._region
 
-    def wrap(view: Tensor) -> Tensor:
-        if view.is_conj() or view.is_neg():
-            raise call.trace.refuse("takes a conjugate view")
-        region = Region(base._region.memory, view_of(view), view.dtype)
-        return placeholder.make(call.trace, region, base.device)
+    def wrap(taken: Tensor) -> Tensor:
+        region = Region(memory, view_of(taken), taken.dtype)
+        if taken.is_conj() or taken.is_neg():
+            raise trace.refuse("takes a conjugate view")
+        if memory.sources and not region.view.empty:
+            size = math.prod(memory.shape) * memory.dtype.itemsize
+            if region.view.end * region.dtype.itemsize > size:
+                raise RuntimeError("a view is out of bounds for the tensor's storage")
+        return placeholder.make(trace, region, base.device)
 
-    return map_tensors(wrap, views)
+    return map_tensors(wrap, take(shapes.meta_at(own, dtype)))
 
 
 def _on_values(call: Call) -> Any:
@@ -239,9 +245,9 @@ def _rearrange(call: Call) -> Any:
     parent = region._replace(view=region.view.permute(order))
     shape = parent.view.shape
     memory = Memory(Kind.COPY, dtype, shape, region.memory.sources, ((Box.whole(shape), parent),))
-    view = shapes.dense_in(region.view.shape, order)
+    dense = shapes.dense_in(region.view.shape, order)
     device = options.get("device") or base.device
-    return placeholder.make(call.trace, Region(memory, view, dtype), device)
+    return placeholder.make(call.trace, Region(memory, dense, dtype), device)
 
 
 def _join(call: Call) -> Any:

@@ -2,7 +2,7 @@
 
 It is a subclass and not a mode, because a mode sees only its own thread. Every operator reaches
 `__torch_dispatch__`. The few that loaders call for each tensor are also written out in Python,
-which is five times as fast.
+which is several times as fast, and spares the second that torch's first dispatch takes to import.
 """
 
 from __future__ import annotations
@@ -17,11 +17,13 @@ from torch import Tensor
 
 from kuberefit.capture import operators
 from kuberefit.capture.memory import Kind, Memory, Region, over
-from kuberefit.capture.trace import Trace, bytes_of
+from kuberefit.capture.trace import Effect, Step, Trace, bytes_of
 from kuberefit.geometry.view import View
 
 CPU = torch.device("cpu")
 _wrapper = Tensor._make_wrapper_subclass
+_VIEWS = {"as_strided", "chunk", "expand", "permute", "select", "split", "squeeze", "t"}
+_VIEWS |= {"transpose", "unbind", "unflatten", "unsqueeze", "view"}
 
 
 class Placeholder(Tensor):
@@ -89,6 +91,15 @@ class Placeholder(Tensor):
             operators.copy(trace, self._region, other._region)
             return self
         return super().copy_(other, non_blocking)
+
+    def fill_(self, value: Any) -> Tensor:
+        if self._trace.finished or isinstance(value, Tensor):
+            return super().fill_(value)
+        self._trace.record(Step(Effect.FILL, (), (self._region,), value=value))
+        return self
+
+    def zero_(self) -> Tensor:
+        return self.fill_(0)
 
     def item(self) -> Any:
         if self._trace.finished or self._trace.known(self._region):
@@ -161,6 +172,20 @@ def _in_place(name: str) -> Callable[..., Tensor]:
     return method
 
 
+def _viewing(name: str) -> Callable[..., Any]:
+    plain = getattr(Tensor, name)
+
+    def method(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+            with torch._C.DisableTorchFunction():
+                return operators.view(self, lambda meta: plain(meta, *args, **kwargs))
+        return plain(self, *args, **kwargs)
+
+    return method
+
+
+for _name in _VIEWS:
+    setattr(Placeholder, _name, _viewing(_name))
 for _name in ("t", "transpose", "squeeze", "unsqueeze"):
     setattr(Placeholder, f"{_name}_", _in_place(_name))
 

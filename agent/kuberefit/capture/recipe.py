@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from kuberefit import accelerators
 from kuberefit.capture.dryrun import DryRun, Loading
 from kuberefit.capture.overlap import subtract
 from kuberefit.capture.slots import addresses_kept
-from kuberefit.capture.weights import Weights
-from kuberefit.errors import IncompleteRefit
+from kuberefit.capture.weights import Load, Weights
+from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.geometry.box import Box
 
 # The values of a box of a source. The tensor is good until the next call, and is never written.
@@ -32,6 +33,8 @@ class Recipe(ABC):
     unused: tuple[str, ...]
     # The sources that go through the real loader.
     replayed: frozenset[str]
+    # The names whose tensors the loader may change, and then ask for again.
+    _mutated: Collection[str]
 
     def __init__(self, run: DryRun) -> None:
         self._loading: Loading = run.loading
@@ -60,16 +63,23 @@ class Recipe(ABC):
             _check_covered(name, needs, [box for box, _ in own])
             pairs += [pair for box, data in own for pair in self.copies(name, box, data)]
 
-        def fetch(name: str, box: Box, into: Tensor) -> None:
-            for held, data in blocks[name]:
-                if (common := box.intersect(held)) is not None:
-                    into[common.within(box)].copy_(data[common.within(held)])
-
         def install() -> None:
             accelerators.copy_all(pairs)
-            self._finish(fetch)
+            self._finish(partial(_fetch, blocks))
 
         return install
+
+    def replay(self, blocks: Blocks, load: Load) -> None:
+        """The whole install through `load` alone, which must read what the captured loader does.
+
+        It is for an engine that swaps its parameters while it loads, and was captured on a twin.
+        """
+        fetch = partial(_fetch, blocks)
+        self._prove(fetch)
+        self._call(load, lambda name: self._assemble(name, fetch))
+
+    def _prove(self, fetch: Fetch) -> None:  # noqa: B027
+        """Raise, with nothing written, if these values make no whole refit."""
 
     def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
         """A full tensor of the loader's own. Only the parts that it reads take up memory."""
@@ -83,12 +93,24 @@ class Recipe(ABC):
             fetch(name, box, full[box.within(Box.whole(shape))])
         return full
 
-    def _load(self, make: Callable[[str], Tensor], kept: Collection[str]) -> None:
+    def _load(self, make: Callable[[str], Tensor]) -> None:
         """Run the real loader on the live model."""
-        loading = self._loading
         inference = self._inference or torch.is_inference_mode_enabled()
-        with torch.inference_mode(inference), torch.no_grad(), addresses_kept(loading.model):
-            loading.load(Weights(loading.names, make, loading.paired, kept))
+        with torch.inference_mode(inference), torch.no_grad(), addresses_kept(self._loading.model):
+            self._call(self._loading.load, make)
+
+    def _call(self, load: Load, make: Callable[[str], Tensor]) -> None:
+        try:
+            load(Weights(self._loading.names, make, self._loading.paired, self._mutated))
+        except (IncompleteRefit, UnsupportedReshard) as error:
+            # To callers, these two mean that nothing was written.
+            raise InstallFailed(f"The model may hold a part of the version. {error}") from error
+
+
+def _fetch(blocks: Blocks, name: str, box: Box, into: Tensor) -> None:
+    for held, data in blocks[name]:
+        if (common := box.intersect(held)) is not None:
+            into[common.within(box)].copy_(data[common.within(held)])
 
 
 def _check_covered(name: str, needs: Iterable[Box], held: Sequence[Box]) -> None:

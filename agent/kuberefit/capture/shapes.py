@@ -39,8 +39,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def meta(tensor: Tensor) -> Tensor:
-    return _meta(view_of(tensor), tensor.dtype)
+def _meta(tensor: Tensor) -> Tensor:
+    return meta_at(view_of(tensor), tensor.dtype)
 
 
 def order(view: View) -> list[int]:
@@ -65,22 +65,24 @@ def results(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         first = tensors[0]
         packed = kwargs.get("memory_format") == torch.contiguous_format
         dims = range(first.ndim) if packed else order(view_of(first))
-        return _meta(dense_in(tuple(first.shape), dims), kwargs.get("dtype") or first.dtype)
+        return meta_at(dense_in(tuple(first.shape), dims), kwargs.get("dtype") or first.dtype)
     if torch.Tag.pointwise in func.tags:
         shape = np.broadcast_shapes(*(tuple(tensor.shape) for tensor in tensors))
         full = [view_of(tensor) for tensor in tensors if tensor.shape == shape]
         view = dense_in(shape, order(full[0]) if full else range(len(shape)))
-        return map_tensors(lambda sample: _meta(view, sample.dtype), _sample(func, args, kwargs))
+        return map_tensors(lambda sample: meta_at(view, sample.dtype), _sample(func, args, kwargs))
     if func.overloadpacket in _REDUCTIONS:
         shape = _reduced(func, args, kwargs)
-        return map_tensors(lambda s: _meta(View.dense(shape), s.dtype), _sample(func, args, kwargs))
+        return map_tensors(
+            lambda s: meta_at(View.dense(shape), s.dtype), _sample(func, args, kwargs)
+        )
     if func is aten.index.Tensor:
         args = (args[0], [part for index in args[1] for part in _unmasked(index)])
-    args, kwargs = map_tensors(meta, (args, kwargs))
+    args, kwargs = map_tensors(_meta, (args, kwargs))
     return func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
 
 
-def _meta(view: View, dtype: torch.dtype) -> Tensor:
+def meta_at(view: View, dtype: torch.dtype) -> Tensor:
     return over(torch.UntypedStorage(1 << 50, device="meta"), view, dtype)
 
 

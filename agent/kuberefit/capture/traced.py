@@ -29,6 +29,7 @@ class Traced(Recipe):
         self.unused = refusals.check(run, tiers.needs.keys() | tiers.replayed)
         self.needs, self.needed_bytes = tiers.needs, tiers.needed_bytes
         self.replayed = frozenset(tiers.replayed)
+        self._mutated = tiers.mutated
         self._drift = Drift(run)
         self._strayed = False
         self._checked = _checkable(run) if self_check else {}
@@ -84,7 +85,7 @@ class Traced(Recipe):
             return loading.placeholder(trace, name)
 
         try:
-            self._load(make, kept=self._tiers.mutated)
+            self._load(make)
         except Untraceable as error:
             trace.doubt = str(error)
         finally:
@@ -115,7 +116,7 @@ class Traced(Recipe):
 
     def _self_check(self, fetch: Fetch) -> None:
         installed = {name: _digest(region) for name, region in self._checked.items()}
-        self._load(lambda name: self._assemble(name, fetch, fill=True), kept=self._tiers.mutated)
+        self._load(lambda name: self._assemble(name, fetch, fill=True))
         if wrong := [n for n, region in self._checked.items() if _digest(region) != installed[n]]:
             self._strayed = True
             raise InstallFailed(
