@@ -68,8 +68,8 @@ def ucx_may_use(*names: str) -> bool:
     return listed != setting.startswith("^")
 
 
-def has_rdma() -> bool:
-    return bool(rdma_devices()) and ucx_may_use("ib", "rc", "dc", "srd")
+def has_rdma(root: Path = Path("/")) -> bool:
+    return bool(rdma_devices(root)) and ucx_may_use("ib", "rc", "dc", "srd")
 
 
 def attach_obstacle() -> str:

@@ -16,7 +16,7 @@ from kuberefit.transport.host import address_of, interface_of
 from kuberefit.transport.memory import MemoryBackend
 from kuberefit.transport.nixl.backend import NixlBackend
 from kuberefit.transport.regions import Read, RegionTable, Registered
-from kuberefit.transport.sendrecv.backend import SendRecvBackend
+from kuberefit.transport.sendrecv.backend import SendRecvBackend, expect_readers
 from kuberefit.v1.documents_pb2 import Endpoint
 
 CHOICES = ("auto", "nixl", "sendrecv", "memory")
@@ -41,17 +41,20 @@ class Switch:
         self._registered: Registered | None = None
         self._endpoint: Endpoint | None = None
         self._backends: dict[str, Backend] = {}
-        self._unusable: set[str] = set()
+        self._served: set[str] = set()
+        self._tried_nixl = False
         self._links: dict[tuple[str, str], _Link] = {}
 
     def serve(self, choice: str) -> None:
         """Let peers read this agent's regions by that choice of transport."""
         with self._lock:
-            if choice != "auto":
-                self._backend(choice)
+            if choice in self._served and not self._closed:
                 return
-            self._nixl_if_usable()
-            self._backend("sendrecv")
+            nixl = self._nixl_if_usable() if choice == "auto" else None
+            self._backend("sendrecv" if choice == "auto" else choice)
+            if choice in ("auto", "sendrecv") and not (nixl and nixl.suits_all(self._host)):
+                expect_readers()
+            self._served.add(choice)
 
     def register(self, region: Region) -> None:
         """Regions may overlap. One that is registered twice must be deregistered twice."""
@@ -136,13 +139,12 @@ class Switch:
         return "sendrecv"
 
     def _nixl_if_usable(self) -> NixlBackend | None:
-        if "nixl" not in self._backends and "nixl" not in self._unusable and not self._closed:
+        if not self._tried_nixl and not self._closed and find_spec("nixl"):
+            self._tried_nixl = True
             try:
-                if find_spec("nixl"):
-                    self._backend("nixl")
+                self._backend("nixl")
             except TransferFailed as error:
                 log.warning("Reads will go through sendrecv. %s", error)
-            self._unusable.add("nixl")
         backend = self._backends.get("nixl")
         return backend if isinstance(backend, NixlBackend) else None
 

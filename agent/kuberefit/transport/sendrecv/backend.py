@@ -1,10 +1,13 @@
 """Paired send and receive on torch.distributed, for networks with no RDMA.
 
-torch is imported only when the first reader or holder connects.
+torch is imported when a reader is expected, or else when the first one connects.
 """
 
+import sys
 import threading
 import time
+from importlib import import_module
+from importlib.util import find_spec
 from weakref import WeakSet
 
 from kuberefit.errors import TransferFailed
@@ -14,6 +17,12 @@ from kuberefit.transport.sendrecv.reader import Route
 from kuberefit.v1.documents_pb2 import Endpoint, SendRecvEndpoint
 
 _CLOSE_SECONDS = 2.0
+
+
+def expect_readers() -> None:
+    """Import torch in the background, or the first read would stall for seconds."""
+    if "torch" not in sys.modules and find_spec("torch"):
+        threading.Thread(target=import_module, args=("torch",), daemon=False).start()
 
 
 class SendRecvBackend:

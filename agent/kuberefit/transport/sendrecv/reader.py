@@ -145,8 +145,6 @@ class Session:
         self._scratch.clear()
 
     def _connect(self) -> None:
-        from kuberefit.transport.sendrecv.group import READER, Group
-
         where = self._holder.sendrecv
         connection = socket.create_connection((where.host, where.port), CONNECT_SECONDS)
         self._channel = channel = wire.Channel(connection)
@@ -154,6 +152,10 @@ class Session:
             return
         proof = wire.proof(where.secret, channel.receive("challenge", wire.PATIENCE).challenge)
         channel.send(Frame(hello=Frame.Hello(proof=proof, device=self._remote_device)))
+
+        # Only now, so that the holder imports torch at the same time.
+        from kuberefit.transport.sendrecv.group import READER, Group
+
         self._group = Group(channel, READER, self._local_device, proof)
         if not self.error:
             self._group.greet()
