@@ -1,0 +1,45 @@
+"""`kuberefit doctor`: whether refits can be fast and safe where it runs."""
+
+import textwrap
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+
+def command(
+    rendezvous: Annotated[
+        str | None,
+        typer.Option(help="Default: $KUBEREFIT_RENDEZVOUS, else the pod's sidecar."),
+    ] = None,
+) -> None:
+    """Check this machine or container, and say how to mend what is wrong.
+
+    It exits with 1 if a refit would fail here. A warning means that one could be slow or untested.
+
+    Example: kubectl exec POD -c CONTAINER -- kuberefit doctor
+    """
+    from kuberefit.cli.checkup import job, machine, transports
+    from kuberefit.cli.checkup.finding import Finding, Level
+
+    checks: dict[str, Callable[[], Finding]] = {
+        "NIXL": transports.nixl,
+        "sendrecv": transports.sendrecv,
+        "Same host": transports.on_this_host,
+        "RDMA": transports.between_hosts,
+        "Locked memory": machine.locked_memory,
+        "Shared memory": lambda: machine.shared_memory(job.buffer_folder(rendezvous)),
+        "Allocator": machine.allocator,
+        "Engine": job.engines,
+        "Rendezvous": lambda: job.way_to(rendezvous),
+    }
+    colours = {Level.OK: "green", Level.WARNING: "yellow", Level.FAILED: "red"}
+    levels = set()
+    for name, check in checks.items():
+        finding = check()
+        levels.add(finding.level)
+        lines = textwrap.wrap(finding.text, 76) + textwrap.wrap(finding.remedy, 76)
+        level = typer.style(f"{finding.level:8}", colours[finding.level])
+        typer.echo(f"{level} {name:14} " + f"\n{'':24}".join(lines))
+    if Level.FAILED in levels:
+        raise typer.Exit(1)
