@@ -1,0 +1,54 @@
+"""`kuberefit bench`: refits on this machine, beside the usual ways and the floors."""
+
+import json
+from dataclasses import asdict
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+
+class Transport(StrEnum):
+    AUTO = "auto"
+    NIXL = "nixl"
+    SENDRECV = "sendrecv"
+
+
+def command(
+    megabytes: Annotated[int, typer.Option(min=1, max=10**7, help="The model's size.")] = 618,
+    rounds: Annotated[int, typer.Option(min=1, help="Refits to take the median of.")] = 5,
+    transport: Annotated[Transport, typer.Option(help="For kuberefit's reads.")] = Transport.AUTO,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Measure refits in this machine's host memory, beside the baselines.
+
+    Two trainer ranks change every element of a Llama-shaped model, and an engine of two
+    tensor-parallel ranks takes each version. The engine's weights are checked after every method.
+
+    Example: kuberefit bench --megabytes 100 --json
+    """
+    from rich.console import Console
+    from rich.table import Table
+
+    with Console(stderr=True).status("Starting four ranks") as status:
+        from kuberefit.cli.benchmark import race, suite
+        from kuberefit.cli.benchmark.workload import Workload
+
+        workload = Workload.of(megabytes)
+        suite.require_room(workload)
+        with race.local_ranks(workload) as ranks:
+            results = race.race(suite.methods(transport.value), ranks, rounds, status.update)
+    if as_json:
+        methods = {name: asdict(sample) for name, sample in results.items()}
+        report = {"model_bytes": workload.nbytes, "rounds": rounds, "methods": methods}
+        print(json.dumps(report, indent=2))
+        return
+    print(f"{workload.nbytes / 1e6:,.0f} MB, medians of {rounds}.")
+    print("Total runs until the last engine rank has the weights. Only kuberefit verifies them.")
+    for headings, *rows in suite.tables(results):
+        table = Table(*headings, box=None, pad_edge=False)
+        for column in table.columns[1:]:
+            column.justify = "right"
+        for row in rows:
+            table.add_row(*row)
+        Console().print("", table)

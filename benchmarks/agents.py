@@ -1,0 +1,175 @@
+"""A thousand simulated agents on the real rendezvous, which runs in a process of its own.
+
+Each has its own TLS connection and sends real messages, but moves no weights. Half of them are
+trainer ranks and half are replicas, which report that they serve a version as soon as they hear.
+"""
+
+import asyncio
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import grpc
+import numpy as np
+
+from benchmarks.figures import Figure, Outcome
+from kuberefit.cli.benchmark.workload import Workload, share
+from kuberefit.geometry.catalog import Catalog, TensorSpec
+from kuberefit.geometry.table import BoxTable
+from kuberefit.planning.edges import Edges
+from kuberefit.planning.tiling import cut
+from kuberefit.rendezvous import codec, connection, protocol
+from kuberefit.rendezvous.address import Address
+from kuberefit.rendezvous.documents import Document, Library
+from kuberefit.v1 import documents_pb2 as documents
+from kuberefit.v1 import rendezvous_pb2 as pb
+
+TRAINERS = REPLICAS = 500
+# 16 GB in 289 tensors, the size of Llama 3 8B.
+MODEL = Workload(32, 4096, 128_000)
+PATIENCE = 120
+
+
+class Agent:
+    def __init__(self, name: str, state: pb.AgentState) -> None:
+        self.name, self.state = name, state
+        self.view = pb.View()
+        self.heard_at: dict[int, float] = {}
+        self._outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
+        self._outbox.put_nowait(pb.JoinRequest(hello=pb.Hello(agent=name, pod=name), state=state))
+
+    def tell(self, *new: Document) -> None:
+        sealed = [document.sealed for document in new]
+        self._outbox.put_nowait(pb.JoinRequest(state=self.state, documents=sealed))
+
+    async def run(self, address: Address) -> None:
+        options = [*connection.OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
+        credentials = grpc.ssl_channel_credentials(address.certificate)
+        metadata = (
+            ("authorization", protocol.bearer(address.token)),
+            ("kuberefit-protocol", str(protocol.PROTOCOL)),
+        )
+        async with grpc.aio.secure_channel(address.target, credentials, options) as channel:
+            join = channel.stream_stream(
+                f"/{protocol.SERVICE}/Join",
+                pb.JoinRequest.SerializeToString,
+                pb.JoinResponse.FromString,
+            )
+            async for response in join(self._requests(), metadata=metadata, wait_for_ready=True):
+                if response.HasField("view"):
+                    self._hear(response.view)
+
+    async def _requests(self):
+        while True:
+            try:
+                async with asyncio.timeout(protocol.HEARTBEAT_SECONDS):
+                    request = await self._outbox.get()
+            except TimeoutError:
+                request = pb.JoinRequest()
+            yield request
+
+    def _hear(self, view: pb.View) -> None:
+        self.view = view
+        for commit in view.commits:
+            self.heard_at.setdefault(commit.version, time.monotonic())
+        for stage, seen in zip(self.state.stages, view.stages, strict=False):
+            if seen.HasField("target") and seen.target != stage.commit:
+                stage.commit.CopyFrom(seen.target)
+                stage.ranks[0].holds.CopyFrom(seen.target)
+                stage.complete = True
+                self.tell()
+
+
+class TrainerAgent(Agent):
+    def __init__(self, rank: int, catalog: Catalog, named: Document, library: Library) -> None:
+        name = f"trainer-{rank}"
+        publisher = pb.PublisherState(instance=name, rank=rank, world_size=TRAINERS, run="run")
+        super().__init__(name, pb.AgentState(publishers=[publisher]))
+        rows = [(name, share(s.shape, 0, rank, TRAINERS)) for name, s in catalog.tensors.items()]
+        layout = cut(catalog, BoxTable.of(catalog, rows), Edges({}))
+        self._library, self._tiles = library, len(layout.tiles)
+        numbers = codec.encode_ints(np.arange(self._tiles))
+        offsets = codec.encode_ints(layout.tiles.nbytes(catalog).cumsum())
+        placement = documents.Placement(tiles=numbers, offsets=offsets)
+        self._layout = library.seal(
+            documents.Document(layout=codec.encode_layout(layout, named.id))
+        )
+        self._placement = library.seal(documents.Document(placement=placement))
+        self._unsent = [named, self._layout, self._placement]
+
+    def publish(self, version: int) -> None:
+        values = np.random.default_rng([version, self.state.publishers[0].rank]).bytes(
+            8 * self._tiles
+        )
+        digests = self._library.seal(documents.Document(digests=documents.Digests(values=values)))
+        publisher = self.state.publishers[0]
+        publisher.run_id = self.view.runs[self.name]
+        del publisher.snapshots[:-1]
+        publisher.snapshots.add(
+            version=version,
+            layout=self._layout.id,
+            digests=digests.id,
+            placement=self._placement.id,
+        )
+        self.tell(digests, *self._unsent)
+        self._unsent = []
+
+
+def _replica(number: int) -> Agent:
+    name = f"replica-{number}"
+    stage = pb.StageState(group=name, ranks=[pb.RankState(instance=name, world_size=1)])
+    return Agent(name, pb.AgentState(stages=[stage]))
+
+
+async def _until(condition: Callable[[], object]) -> None:
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.1)
+
+
+async def _announce(address_file: Path, rounds: int) -> list[float]:
+    catalog = Catalog({name: TensorSpec("bfloat16", w.shape) for name, w in MODEL.weights.items()})
+    library = Library()
+    named = library.seal(documents.Document(catalog=codec.encode_catalog(catalog)))
+    trainers = [TrainerAgent(rank, catalog, named, library) for rank in range(TRAINERS)]
+    everyone = [*trainers, *map(_replica, range(REPLICAS))]
+    await _until(address_file.exists)
+    address = Address.parse(address_file.read_text())
+    seconds = []
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(agent.run(address)) for agent in everyone]
+        await _until(lambda: all(trainer.view.runs.get(trainer.name) for trainer in trainers))
+        await _until(lambda: all(agent.view.stages for agent in everyone[TRAINERS:]))
+        for version in range(rounds + 1):
+            await asyncio.sleep(1)
+            start = time.monotonic()
+            for trainer in trainers:
+                trainer.publish(version)
+            await _until(lambda: all(version in agent.heard_at for agent in everyone))  # noqa: B023
+            seconds.append(max(agent.heard_at[version] for agent in everyone) - start)
+        for task in tasks:
+            task.cancel()
+    return seconds
+
+
+def thousand(rounds: int, progress: Callable[[str], None]) -> Outcome:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with tempfile.TemporaryDirectory() as folder:
+        address_file = Path(folder) / "address"
+        command = [sys.executable, "-m", "kuberefit", "rendezvous", "--address-file", address_file]
+        with subprocess.Popen(command) as rendezvous:
+            try:
+                first, *later = asyncio.run(_announce(address_file, rounds))
+            finally:
+                rendezvous.terminate()
+    figures = [
+        Figure("1,000 agents, a version is committed and announced", median(later), "s", 1),
+        Figure("1,000 agents, the first version, with its shard tables", first, "s"),
+    ]
+    return Outcome(figures, {"first": first, "later": later})
