@@ -1,0 +1,98 @@
+"""A job with no Kubernetes: a trainer and an engine on two hosts, each beside its own agent.
+
+Each host has two interfaces. The rendezvous is reached over eth0, and weights are to take eth1.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+import kuberefit
+from kuberefit.rendezvous.address import Address
+from tests.support.netns import Network
+from tests.transport.peers import PATIENCE, eventually, peer
+
+SIDE = 1024
+NBYTES = 4 * SIDE * SIDE
+
+
+def weights_of(version):
+    return torch.rand(SIDE, SIDE, generator=torch.Generator().manual_seed(version))
+
+
+def train(pipe, host, socket):
+    host.enter()
+    weights = {}
+    with kuberefit.Publisher(lambda: weights, rendezvous=f"unix://{socket}") as publisher:
+        while (version := pipe.recv()) != "leave":
+            weights["weight"] = weights_of(version)
+            publisher.publish(version)
+
+
+def serve(pipe, host, socket):
+    host.enter()
+    model = torch.nn.Linear(SIDE, SIDE, bias=False)
+    with kuberefit.Receiver(model, rendezvous=f"unix://{socket}") as receiver:
+        while (version := pipe.recv()) != "leave":
+            report = receiver.update(version, PATIENCE)
+            exact = torch.equal(model.weight, weights_of(version))
+            pipe.send((exact, report.transport, report.revision))
+
+
+@contextmanager
+def program(host, *arguments, **environment):
+    command = host.command(sys.executable, "-m", "kuberefit", *arguments)
+    with subprocess.Popen(command, env=os.environ | environment) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_refit_crosses_two_hosts_and_goes_on_after_the_rendezvous_restarts(tmp_path):
+    address_file = tmp_path / "job.address"
+    with Network() as control, Network(number=1) as fabric, ExitStack() as stack:
+        trainer_host, engine_host = control.host(), control.host()
+        options = "--host", trainer_host.address, "--address-file", address_file
+        rendezvous = stack.enter_context(program(trainer_host, "rendezvous", *options))
+        eventually(address_file.exists)
+        address = address_file.read_text()
+        assert Address.parse(address).certificate
+
+        def start(host, main):
+            fabric.attach(host, "eth1")
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+            socket = Path(folder) / "agent.sock"
+            arguments = "agent", "--socket", socket, "--interface", "eth1", "--pod", main.__name__
+            # Real hosts cannot read each other's memory, and UCX_TLS makes it so for these.
+            stack.enter_context(
+                program(host, *arguments, KUBEREFIT_RENDEZVOUS=address, UCX_TLS="tcp")
+            )
+            eventually(socket.exists)
+            return stack.enter_context(peer(main, host, socket))
+
+        trainer, engine = start(trainer_host, train), start(engine_host, serve)
+
+        def refit(version):
+            trainer.pipe.send(version)
+            engine.pipe.send(version)
+            exact, transport, revision = engine.hear()
+            assert exact and transport == "sendrecv"
+            return revision
+
+        revisions = [refit(1), refit(2)]
+        rendezvous.kill()
+        rendezvous.wait()
+        stack.enter_context(program(trainer_host, "rendezvous", *options))
+        revisions.append(refit(3))
+
+        assert address_file.read_text() == address
+        assert revisions == sorted(set(revisions))
+        assert trainer_host.sent_bytes("eth1") > 3 * NBYTES
+        assert trainer_host.sent_bytes("eth0") < NBYTES / 10
+        assert (trainer.exit_code(), engine.exit_code()) == (0, 0)
