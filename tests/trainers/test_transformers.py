@@ -2,6 +2,7 @@ import pytest
 from peft import LoraConfig, get_peft_model
 
 from kuberefit import UnsupportedReshard
+from kuberefit.capture import capture
 from kuberefit.trainers import huggingface
 from kuberefit.trainers.source import Source
 from tests.trainers.models import checkpoint, tiny
@@ -30,6 +31,8 @@ def test_fused_experts_come_apart_however_they_are_sharded(dim, tmp_path):
 def test_an_engine_takes_the_checkpoints_names_or_its_own(kind, tmp_path):
     engine = tiny(kind)
     load = huggingface.loader(engine)
+    recipe = capture(engine, load, Source(engine).read().catalog)
+    assert not recipe.replayed and not recipe.unused
     first, second = tiny(kind, seed=1), tiny(kind, seed=2)
     load(checkpoint(first, tmp_path).items())
     assert_same(engine.state_dict(), first.state_dict())

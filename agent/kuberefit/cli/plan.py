@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import math
 from typing import Annotated
@@ -40,6 +41,8 @@ def command(
         status.update(f"Sharding it for {training.ranks} and {serving.ranks} ranks")
         laid_out = ranks.lay_out(built, training, serving)
         catalog = laid_out.catalog
+        # Else the timed steps would pay for collections over every other rank's shards.
+        gc.freeze()
         result = report.Report.of(
             estimate.estimate(laid_out, ranks_per_pod, status.update),
             link_gbps,

@@ -1,6 +1,6 @@
 """transformers 5 holds some tensors, such as experts, under other names than its checkpoints."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import torch
@@ -33,11 +33,12 @@ def loader(model: nn.Module) -> Load | None:
     None where the two are the same, or the conversion does more than move elements.
     """
     convert = converter(model)
-    if convert is None or any(tensor.is_meta for tensor in model.parameters()):
+    if convert is None:
         return None
 
-    def targets() -> tuple[dict[str, Layout], dict[str, Layout], Sequence[Tensor]]:
-        reading = Reading(wrappers.state(model).items())
+    def targets() -> tuple[dict[str, Layout], dict[str, Layout], Mapping[int, Tensor]]:
+        # Capture gives up on a loader that asks for addresses.
+        reading = Reading(wrappers.state(model).items(), lambda _, tensor: id(tensor))
         own = wrappers.plain_names(reading.layouts())
         return own, trace(convert, own).layouts, reading.locals
 
@@ -59,7 +60,9 @@ def only_moves(layouts: Mapping[str, Layout]) -> bool:
 
 @torch.no_grad()
 def load_into(
-    layouts: Mapping[str, Layout], tensors: Sequence[Tensor], weights: Iterable[tuple[str, Tensor]]
+    layouts: Mapping[str, Layout],
+    tensors: Mapping[int, Tensor],
+    weights: Iterable[tuple[str, Tensor]],
 ) -> None:
     """Fill local tensors from full ones: publishing, in reverse."""
     values = Values(tensors)

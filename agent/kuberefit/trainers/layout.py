@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ class Layout:
 class Values:
     """The parts' contents at one moment. Each computation runs once."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
         self._tensors = tensors
         self._computed: dict[Callable[[Values], Tensor], Tensor] = {}
 

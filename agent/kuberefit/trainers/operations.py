@@ -156,8 +156,8 @@ def _pad(x: Layout, widths: Sequence[int], value: float = 0) -> Layout:
 def _index_select(x: Layout, dim: int, index: Layout) -> Layout | None:
     try:
         (part,) = index.parts
-        numbers = Values(())[part]
-    except (ValueError, IndexError):
+        numbers = Values({})[part]
+    except (ValueError, KeyError):
         return None  # The indices are themselves weights.
     if numbers.ndim != 1:
         return None

@@ -1,6 +1,6 @@
 """One look at a rank's weights: its local tensors, and all else that their geometry depends on."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -16,8 +16,11 @@ from kuberefit.trainers.shard import Shard
 class Reading:
     """Two readings with equal signatures have equal layouts, which cost far more to work out."""
 
-    def __init__(self, weights: Iterable[tuple[str, Any]]) -> None:
-        self.locals: list[Tensor] = []
+    def __init__(
+        self, weights: Iterable[tuple[str, Any]], address: Callable[[str, Tensor], int]
+    ) -> None:
+        self._address = address
+        self.locals: dict[int, Tensor] = {}
         self.signature: list[Hashable] = []
         self._by_memory: dict[Hashable, int] = {}
         self._values: list[tuple[str, Any, list[int]]] = []
@@ -54,25 +57,12 @@ class Reading:
         self.signature.append((name, where, *slots))
 
     def _slot(self, name: str, tensor: Tensor) -> int:
-        try:
-            form = (tensor.dtype, tensor.shape, tensor.stride())
-            address = tensor.data_ptr()
-        except RuntimeError:
-            raise UnsupportedReshard(
-                f"{name} is not a dense tensor. Publish its to_dense(), or its parts as Shards."
-            ) from None
-        if address == tensor.storage_offset() * tensor.element_size() and tensor.numel():
-            # A subclass that wraps its data has no address of its own.
-            if tensor.is_meta or type(tensor) in (Tensor, Parameter):
-                raise UnsupportedReshard(
-                    f"{name} has no data: it is on the meta device, or its memory was freed. "
-                    "Load the weights before you publish."
-                )
-            address = id(tensor)
+        address = self._address(name, tensor)
+        form = (tensor.dtype, tensor.shape, tensor.stride())
         memory = (address, tensor.device, form)
         slot = self._by_memory.setdefault(memory, len(self.locals))
         if slot == len(self.locals):
-            self.locals.append(tensor.detach() if tensor.requires_grad else tensor)
+            self.locals[slot] = tensor.detach() if tensor.requires_grad else tensor
             self.signature.append(form)
         return slot
 
@@ -106,6 +96,25 @@ class Reading:
                 "DTensor.from_local, or publish it as a Shard."
             )
         return Layout(tensor.dtype, shape, parts)
+
+
+def data_address(name: str, tensor: Tensor) -> int:
+    """Refuses a tensor that has no values to read."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        raise UnsupportedReshard(
+            f"{name} is not a dense tensor. Publish its to_dense(), or its parts as Shards."
+        ) from None
+    if address != tensor.storage_offset() * tensor.element_size() or not tensor.numel():
+        return address
+    if tensor.is_meta or type(tensor) in (Tensor, Parameter):
+        raise UnsupportedReshard(
+            f"{name} has no data: it is on the meta device, or its memory was freed. "
+            "Load the weights before you publish."
+        )
+    # A subclass that wraps its data has no address of its own.
+    return id(tensor)
 
 
 def _shards(name: str, value: Any) -> list[Shard]:

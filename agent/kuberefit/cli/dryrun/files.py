@@ -1,6 +1,7 @@
 """config.json and the safetensors index, from a folder or from the hub."""
 
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ class BadModel(RefitError):
 
 def summary(error: Exception) -> str:
     """transformers and the hub explain themselves in paragraphs."""
-    return " ".join(str(error).split())[:200] or type(error).__name__
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 200)
 
 
 def read_config(model: str) -> dict[str, Any]:

@@ -26,12 +26,11 @@ _parts = functools.cache(dtensor.parts)
 class Engine:
     """A rank whose local tensors have no memory, and whose loader slices and copies."""
 
-    tensors: list[Tensor]
+    tensors: dict[int, Tensor] = field(default_factory=dict)
     layouts: dict[str, Layout] = field(default_factory=dict)
 
     def model(self) -> nn.Module:
-        slots = {part.local for layout in self.layouts.values() for part in layout.parts}
-        return nn.ParameterList(t for slot, t in enumerate(self.tensors) if slot in slots)
+        return nn.ParameterList(self.tensors.values())
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         huggingface.load_into(self.layouts, self.tensors, weights)
@@ -75,8 +74,7 @@ def lay_out(model: Any, trainer: Degrees, inference: Degrees) -> Ranks:
         for name, layout in saved.items()
         if name not in aliases
     }
-    tensors = [local.tensor for local in locals_]
-    engines = [Engine(tensors) for _ in range(inference.ranks)]
+    engines = [Engine() for _ in range(inference.ranks)]
     ranks = Ranks(Catalog(specs, aliases), [[] for _ in range(trainer.ranks)], engines)
     _deal(saved, locals_, ranks)
     return ranks
@@ -116,6 +114,7 @@ def _deal(saved: Mapping[str, Layout], locals_: list[_Local], ranks: Ranks) -> N
             for rank in local.ranks:
                 if local.engine:
                     loaded[rank].append(part)
+                    ranks.engines[rank].tensors[part.local] = local.tensor
                 elif name not in ranks.catalog.aliases:
                     ranks.trainers[rank].append((name, part.box))
         for rank, parts in loaded.items():

@@ -1,0 +1,1 @@
+"""A whole refit on one machine, for `kuberefit demo`."""

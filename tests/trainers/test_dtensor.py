@@ -1,0 +1,47 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kuberefit import UnsupportedReshard
+from tests.trainers import layouts
+from tests.trainers.whole import assert_same, numbered, put_together
+
+placement = st.tuples(st.sampled_from(["copy", "chunk", "thirds"]), st.integers(0, 1))
+
+
+@settings(max_examples=150)
+@given(st.tuples(st.integers(1, 13), st.integers(1, 7)), st.tuples(placement, placement))
+def test_random_placements_give_back_the_full_tensor(ranks, shape, placements):
+    helds = ranks.call(layouts.read_placed, shape, placements)
+    assert_same(put_together(helds), {"w": numbered(*shape)})
+
+
+def test_fsdp_over_a_fused_tensor_parallel_weight(ranks):
+    helds = ranks.call(layouts.read, layouts.packed_fsdp_tp)
+    assert_same(put_together(helds), {"weight": numbered(8, 3)})
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (layouts.partial, r"w has the placement Partial.*redistribute"),
+        (layouts.misdeclared, r"w has a local tensor of \[3\].*give this rank \[2\]"),
+        (layouts.fsdp1, r"_flat_param is one of FSDP1's flat parameters.*fully_shard"),
+    ],
+)
+def test_layouts_that_hide_their_values_are_refused_by_name(ranks, build, message):
+    with pytest.raises(UnsupportedReshard, match=message):
+        ranks.call(layouts.read, build)
+
+
+def test_ranks_agree_on_a_run_without_waiting_for_each_other(ranks):
+    def names(attempt, order):
+        found = [ranks.call(layouts.run_name, attempt, only=[rank])[0] for rank in order]
+        assert [(rank, size) for rank, size, _ in found] == [(rank, 4) for rank in order]
+        return {name for _, _, name in found}
+
+    first, second = names("1", [3, 0, 2, 1]), names("1", [0, 1, 2, 3])
+    # One rank made a third Publisher before the crash, and the others did not.
+    interrupted, restarted = names("1", [2]), names("2", [1, 2, 3, 0])
+    assert len(first) == len(second) == len(restarted) == 1
+    assert len(first | second | interrupted | restarted | {""}) == 5
