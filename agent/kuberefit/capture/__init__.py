@@ -32,9 +32,9 @@ def capture(
     The model is never changed, and may serve on another thread meanwhile.
     """
     globs = (frozen,) if isinstance(frozen, str) else tuple(frozen)
-    loading = Loading(model, default_loader(model) if load is None else load, catalog, globs)
     with _uncollected():
-        return _first_that_works(loading, self_check)
+        load = default_loader(model, catalog) if load is None else load
+        return _first_that_works(Loading(model, load, catalog, globs), self_check)
 
 
 def _first_that_works(loading: Loading, self_check: bool) -> Recipe:

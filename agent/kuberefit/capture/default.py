@@ -6,24 +6,32 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kuberefit.capture.pretrained import Checkpoint
 from kuberefit.capture.weights import Load
+from kuberefit.geometry.catalog import Catalog
 
 # What compiling and activation checkpointing put into names. Neither changes a tensor.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-def default_loader(model: nn.Module) -> Load:
+def default_loader(model: nn.Module, catalog: Catalog) -> Load:
     own: Load | None = getattr(model, "load_weights", None)
-    return own if callable(own) else partial(_load_state, model)
+    if callable(own):
+        return own
+    model = getattr(model, "_orig_mod", model)
+    return partial(_load_state, model, Checkpoint(model, catalog.tensors))
 
 
-def _load_state(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+def _load_state(
+    model: nn.Module, checkpoint: Checkpoint, weights: Iterable[tuple[str, Tensor]]
+) -> None:
     """`load_state_dict`, without holding every tensor at once where the model allows it."""
+    targets = dict(_persistent(model))
+    weights = checkpoint.load(targets, weights)
     if any(map(_customises_loading, model.modules())):
         names = {_bare(name): name for name in model.state_dict()}
         model.load_state_dict({names.get(_bare(n), n): w for n, w in weights}, strict=False)
         return
-    targets = dict(_persistent(model))
     bare = {_bare(name): target for name, target in targets.items()}
     for name, weight in weights:
         target = targets[name] if name in targets else bare.get(_bare(name))

@@ -145,11 +145,11 @@ class DryRun:
             new = slot.holder.get(slot.key)
             if own is None or (new is slot.tensor and _region(new) is own):
                 continue
-            given = operators.region_of(self.trace, new) if isinstance(new, Tensor) else None
-            if given == own:
+            put = operators.region_of(self.trace, new) if isinstance(new, Tensor) else None
+            if put == own:
                 continue
             if fits(new, own.live()):
-                reads = (given,) if given else ()
+                reads = (put,) if put else ()
                 self.trace.record(Step(Effect.COMPUTE, reads, (own,), replaces=slot.parameter))
             elif slot.parameter and not self.error:
                 self.error = UnsupportedReshard(

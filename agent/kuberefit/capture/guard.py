@@ -57,7 +57,7 @@ _RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 def _number(tensor: Tensor) -> Tensor:
     """torch reads a list of tensors with dispatch turned off."""
     if isinstance(tensor, placeholder.Placeholder):
-        return tensor._values("builds a tensor from values")
+        return tensor._real("builds a tensor from values")
     return tensor
 
 

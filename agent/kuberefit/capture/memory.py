@@ -68,9 +68,14 @@ def view_of(tensor: Tensor) -> View:
     return View(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
 
+def strided(tensor: Tensor, view: View) -> Tensor:
+    """Another view of the tensor's storage."""
+    return tensor.as_strided(view.shape, view.strides, view.offset)
+
+
 def over(storage: torch.UntypedStorage, view: View, dtype: torch.dtype) -> Tensor:
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
-    return tensor.set_(storage, view.offset, view.shape, view.strides)  # type: ignore[call-overload,no-any-return]
+    return tensor.set_(storage, view.offset, view.shape, view.strides)
 
 
 def flows(region: Region, target: View) -> list[Flow] | None:

@@ -225,7 +225,7 @@ def _copy_each(call: Call) -> None:
 
 
 def _fill(call: Call) -> Any:
-    target, value = (*call.args, 0)[:2]
+    target, value = call.args[0], call.named.get("value", 0)
     if isinstance(value, Tensor):
         if value.ndim or region_of(call.trace, value):
             return _copy(call)

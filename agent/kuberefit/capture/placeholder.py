@@ -27,6 +27,8 @@ _VIEWS |= {"transpose", "unbind", "unflatten", "unsqueeze", "view"}
 
 
 class Placeholder(Tensor):
+    # Slots, because loaders copy one parameter's `__dict__` to another.
+    __slots__ = ("_device", "_region", "_trace")
     _region: Region
     _trace: Trace
     _device: torch.device
@@ -60,7 +62,7 @@ class Placeholder(Tensor):
     def device(self) -> torch.device:  # type: ignore[override]
         return self._device
 
-    @property  # type: ignore[misc]
+    @property
     def data(self) -> Tensor:
         return self._at(self._region.view)
 
@@ -103,14 +105,14 @@ class Placeholder(Tensor):
 
     def item(self) -> Any:
         if self._trace.finished or self._trace.known(self._region):
-            return self._values("reads a value").item()
+            return self._real("reads a value").item()
         if self.dtype.is_floating_point and self._trace.guess is None and self.numel() == 1:
             # Arithmetic on the number stays in the trace. Only a branch on it needs the value.
             return operators.number(self._trace, self._region)
-        return self._values("reads a value").item()
+        return self._real("reads a value").item()
 
     def tolist(self) -> Any:
-        return self._values("reads values").tolist()
+        return self._real("reads values").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._lend("uses NumPy").numpy(force=force)
@@ -118,7 +120,7 @@ class Placeholder(Tensor):
     def __array__(self, dtype: Any = None) -> Any:
         return self._lend("uses NumPy").__array__(dtype)
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self._lend("hands a tensor to another library").__dlpack__(**options)
 
     def data_ptr(self) -> int:
@@ -127,7 +129,7 @@ class Placeholder(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._lend("takes a tensor's storage").untyped_storage()
 
-    def _values(self, what: str) -> Tensor:
+    def _real(self, what: str) -> Tensor:
         with torch._C.DisableTorchFunction():
             return operators.values(self, what)
 
@@ -160,7 +162,7 @@ class Placeholder(Tensor):
     def __format__(self, spec: str) -> str:
         return repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placeholder({self.dtype}, {list(self.shape)})"
 
 
@@ -198,8 +200,8 @@ def make(
             return make(trace, region, device, cls)
     memory, (offset, shape, strides), dtype = region
     with torch._C.DisableTorchFunction():
-        made: Placeholder = _wrapper(cls, shape, strides, offset, dtype=dtype, device=device)  # type: ignore[assignment]
-    made.__dict__.update(_region=region, _trace=trace, _device=device)
+        made: Placeholder = _wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
+    made._region, made._trace, made._device = region, trace, device
     if memory.sources:
         trace.made.append(weakref.ref(made))
     return made
@@ -233,7 +235,7 @@ def _derived(base: type[Tensor]) -> type[Placeholder]:
         def __hash__(cls) -> int:
             return hash(base)
 
-    return PassesForBase(base.__name__, (base, Placeholder), {"__module__": base.__module__})  # type: ignore[no-any-return]
+    return PassesForBase(base.__name__, (base, Placeholder), {"__module__": base.__module__})
 
 
 def _indexed(view: View, index: tuple[Any, ...]) -> View | None:

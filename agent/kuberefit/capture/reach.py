@@ -4,7 +4,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cache, partial
 from typing import Any
@@ -54,8 +54,7 @@ _EXACT = {
 }
 
 
-@cache
-def shape_of(cls: type) -> Shape | None:
+def _shape_of(cls: type) -> Shape | None:
     """None for what is shared as it is: values, classes, and whatever has state outside Python."""
     if cls in _EXACT:
         return _EXACT[cls]
@@ -68,7 +67,7 @@ def shape_of(cls: type) -> Shape | None:
     package = str(cls.__module__).partition(".")[0]
     if package in sys.stdlib_module_names or hasattr(cls, "__del__") or issubclass(cls, Enum):
         return None
-    if cls.__module__.startswith(("kuberefit.runtime", "kuberefit.capture.recipe")):
+    if cls.__module__.startswith(("kuberefit.runtime.", "kuberefit.capture.")):
         return None
     try:
         object.__new__(cls)
@@ -77,10 +76,13 @@ def shape_of(cls: type) -> Shape | None:
     return Shape.INSTANCE
 
 
-@cache
-def slots_of(cls: type) -> tuple[Any, ...]:
+def _slots_of(cls: type) -> tuple[Any, ...]:
     own = (base for base in cls.__mro__ if "__slots__" in vars(base))
     return tuple(s for b in own for s in vars(b).values() if type(s) is types.MemberDescriptorType)
+
+
+shape_of: Callable[[Any], Shape | None] = cache(_shape_of)
+slots_of: Callable[[Any], tuple[Any, ...]] = cache(_slots_of)
 
 
 def slot_values(thing: object) -> dict[Any, Any]:

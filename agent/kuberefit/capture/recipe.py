@@ -13,6 +13,7 @@ from kuberefit import accelerators
 from kuberefit.capture.dryrun import DryRun, Loading
 from kuberefit.capture.overlap import subtract
 from kuberefit.capture.slots import addresses_kept
+from kuberefit.capture.trace import MARK, bytes_of
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.geometry.box import Box
@@ -88,7 +89,7 @@ class Recipe(ABC):
         with torch.inference_mode(False):
             full = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
         if fill:
-            full.untyped_storage().fill_(0x3D)
+            bytes_of(full.untyped_storage()).fill_(MARK)
         for box in self.needs.get(name, ()):
             fetch(name, box, full[box.within(Box.whole(shape))])
         return full

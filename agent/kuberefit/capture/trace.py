@@ -90,7 +90,7 @@ class Trace:
         if self.real and storage in self.real:
             self.touched.add(self.real[storage])
         memory = self.model.get(storage._cdata) or self._scratch.get(storage)
-        return memory and Region(memory, view_of(tensor), tensor.dtype)
+        return None if memory is None else Region(memory, view_of(tensor), tensor.dtype)
 
     def adopt(self, tensor: Tensor) -> Region:
         """Stop trusting the values of a real tensor, since a write to it is only recorded."""

@@ -13,7 +13,7 @@ from kuberefit import accelerators
 from kuberefit.capture import messages, refusals
 from kuberefit.capture.drift import Drift
 from kuberefit.capture.dryrun import DryRun
-from kuberefit.capture.memory import Memory, Region, over, view_of
+from kuberefit.capture.memory import Memory, Region, over, strided, view_of
 from kuberefit.capture.recipe import Fetch, Recipe
 from kuberefit.capture.tiers import Move, Tiers, is_idle, key_of, moves_of
 from kuberefit.capture.trace import Trace, Untraceable, bytes_of
@@ -57,7 +57,7 @@ class Traced(Recipe):
             for lattice in move.lattices() or ():
                 for part in lattice.clip(within):
                     source, to = part.views(holder, within.offset)
-                    pairs.append((_strided(target, to), _strided(values, source)))
+                    pairs.append((strided(target, to), strided(values, source)))
         return pairs
 
     def _finish(self, fetch: Fetch) -> None:
@@ -67,7 +67,7 @@ class Traced(Recipe):
         elif tiers.fills:
             with torch.inference_mode():
                 for region, value in tiers.fills:
-                    region.live().fill_(value)  # type: ignore[call-overload]
+                    region.live().fill_(value)
         if tiers.rerun or tiers.fills:
             accelerators.synchronize(self._drift.devices)
         if self._checked:
@@ -129,10 +129,6 @@ class Traced(Recipe):
 def _whole(memory: Memory, dtype: torch.dtype) -> Tensor:
     assert memory.storage is not None
     return over(memory.storage, View(0, (0,), (1,)), dtype)
-
-
-def _strided(tensor: Tensor, view: View) -> Tensor:
-    return tensor.as_strided(view.shape, view.strides, view.offset)
 
 
 def _keys(groups: Iterable[list[Move] | None]) -> set[object]:
