@@ -15,6 +15,10 @@ from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachabl
 from kuberefit.v1.fleet_pb2 import Policy
 
 HANG = object()
+AWAKE = {
+    "/is_sleeping": (200, {"is_sleeping": False}),
+    "/server_info": (200, {"internal_states": [{}]}),
+}
 VLLM_UPDATE = ["/start_weight_update", "/update_weights", "/finish_weight_update"]
 
 
@@ -22,11 +26,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         route = self.path.partition("?")[0]
-        self.server.routes.append(route)
+        self.server.routes += [] if route in AWAKE else [route]
         self.server.paths[route] = self.path
         self.server.bodies[route] = json.loads(body or "null")
         self.server.authorization = self.headers["Authorization"]
-        answer = self.server.answers.get(route, (200, {}))
+        answer = (AWAKE | self.server.answers).get(route, (200, {}))
         if answer is HANG:
             self.server.released.wait(10)
             return
@@ -159,6 +163,15 @@ def test_t6_a_pause_is_told_from_sleep(engine, asleep):
     engine.answers["/server_info"] = (200, {"internal_states": [{ASLEEP: asleep}]})
     assert make("vllm", engine.url).awake() != asleep
     assert make("sglang", engine.url).awake() != asleep
+
+
+def test_t6_an_engine_that_fell_asleep_just_before_the_install_is_not_resumed(engine):
+    engine.answers["/finish_weight_update"] = (500, f"The weights are asleep. {UNTOUCHED}")
+    engine.answers["/is_sleeping"] = (200, {"is_sleeping": True})
+    engine.answers["/collective_rpc"] = (200, {"results": [{ASLEEP: True}]})
+    with pytest.raises(InstallFailed, match="asleep"):
+        make("vllm", engine.url).install(7, Policy(), 30)
+    assert "/resume" not in engine.routes
 
 
 def test_vllm_without_dev_mode_is_told_how_to_start(engine):

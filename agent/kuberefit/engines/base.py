@@ -4,15 +4,13 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from kuberefit.capture import capture
 from kuberefit.engines.recipe import EngineRecipe
-from kuberefit.engines.twin import make_twin, own_parameters
+from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError
 from kuberefit.geometry.catalog import Catalog
 from kuberefit.runtime.engine_rank import EngineRank
@@ -55,16 +53,6 @@ def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
     ]
 
 
-@dataclass
-class _Switch:
-    """The twin's loader for the capture, and the model's for what an install cannot just copy."""
-
-    to: Load
-
-    def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.to(weights)
-
-
 class Engine(ABC):
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -73,9 +61,9 @@ class Engine(ABC):
         # How many times an install has begun to write.
         self.installs = 0
         patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
-        self._frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
+        self.frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
         self._rank: EngineRank | None = None
-        self._asleep = False
+        self._asleep = self._closing = False
         self._awakened = threading.Condition()
 
     @abstractmethod
@@ -85,6 +73,10 @@ class Engine(ABC):
     @abstractmethod
     def reloading(self) -> AbstractContextManager[None]:
         """The engine's own steps before and after a load."""
+
+    def capturing(self) -> AbstractContextManager[object]:
+        """What the loader needs around it, if that does not disturb the engine's serving."""
+        return nullcontext()
 
     def loader(self, model: Any) -> Load:
         """The engine's loader, for the model or for its twin."""
@@ -99,24 +91,24 @@ class Engine(ABC):
         return None
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
+        devices = {p.device for p in self.model.parameters() if not p.is_meta}
         self._rank = EngineRank(
             self.capture,
             group=group,
             rank=rank,
             world_size=world_size,
             control=control if rank == 0 else "",
+            devices=lambda: devices,
         )
 
     def capture(self, catalog: Catalog) -> EngineRecipe:
         # A sleeping engine has unmapped the buffers that its loader may look at.
         with self._awakened:
-            self._awakened.wait_for(lambda: not self._asleep)
-            placement = self.placement()
-            twin = make_twin(self.model, self.blueprint, in_place=self.in_place)
-            load = _Switch(self.loader(twin))
-            recipe = capture(twin, load, catalog, frozen=[*self._frozen, *self.optional(twin)])
-            load.to = self.loader(self.model)
-            return EngineRecipe(self, catalog, twin, recipe, placement)
+            self._awakened.wait_for(lambda: self._closing or not self._asleep)
+            if self._closing:
+                raise RefitError("The engine is shutting down.")
+            with self.capturing():
+                return EngineRecipe(self, catalog)
 
     def update(self, order: Order) -> None:
         if self._rank is None:
@@ -131,13 +123,14 @@ class Engine(ABC):
 
     def forget(self) -> None:
         """The model no longer holds its version, and may be given the same one again."""
-        if self._rank is not None:
+        # Sleep has done this already, and a capture that waits for its end holds the rank's lock.
+        if self._rank is not None and not self._asleep:
             self._rank.invalidate(recapture=False)
 
     def sleep(self) -> None:
+        self.forget()
         with self._awakened:
             self._asleep = True
-        self.forget()
 
     def wake(self) -> None:
         with self._awakened:
@@ -147,4 +140,8 @@ class Engine(ABC):
     def close(self) -> None:
         rank, self._rank = self._rank, None
         if rank is not None:
+            with self._awakened:
+                self._closing = True
+                self._awakened.notify_all()
             rank.close()
+            self._closing = False

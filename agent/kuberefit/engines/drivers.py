@@ -50,10 +50,14 @@ class _Pausing(ABC):
             if self._whole:
                 # Also after a pause that timed out, since that may yet take effect.
                 with suppress(RefitError):
-                    self._resume(Deadline(min(timeout, _BRIEF_SECONDS)))
+                    if self.awake():
+                        self._resume(Deadline(_BRIEF_SECONDS))
             raise
         self._whole = True
         self._resume(Deadline(max(deadline.left, _BRIEF_SECONDS)))
+
+    @abstractmethod
+    def awake(self) -> bool: ...
 
     @abstractmethod
     def _pause(self, policy: Policy, deadline: Deadline) -> None: ...

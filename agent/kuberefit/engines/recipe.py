@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from kuberefit.engines.twin import Layout
-from kuberefit.geometry.box import Box
+from kuberefit.capture import capture
+from kuberefit.capture.recipe import Blocks
+from kuberefit.engines.twin import Layout, make_twin
+from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
+from kuberefit.geometry.catalog import Catalog
 
 if TYPE_CHECKING:
-    from kuberefit.capture import Recipe
-    from kuberefit.engines.base import Engine
-    from kuberefit.geometry.catalog import Catalog
+    from kuberefit.engines.base import Engine, Load
 
-Blocks = Mapping[str, Sequence[tuple[Box, Tensor]]]
+
+@dataclass
+class _Switch:
+    to: Load
+
+    def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.to(weights)
 
 
 class EngineRecipe:
@@ -25,52 +33,45 @@ class EngineRecipe:
     Otherwise the engine's loader does all the work, which is slower and always right.
     """
 
-    def __init__(
-        self, engine: Engine, catalog: Catalog, twin: nn.Module, recipe: Recipe, placement: Hashable
-    ) -> None:
-        self.needs = recipe.needs
-        self.needed_bytes = recipe.needed_bytes
-        self.unused = recipe.unused
+    def __init__(self, engine: Engine, catalog: Catalog) -> None:
         self._engine = engine
-        self._catalog = catalog
+        self._placement = engine.placement()
+        twin = make_twin(engine.model, engine.blueprint, in_place=engine.in_place)
+        load = _Switch(engine.loader(twin))
+        recipe = capture(twin, load, catalog, frozen=[*engine.frozen, *engine.optional(twin)])
         self._recipe = recipe
+        self.needs, self.unused = recipe.needs, recipe.unused
+        self.needed_bytes = recipe.needed_bytes
         self._places = _places(twin)
-        self._in_place = engine.in_place and not any(p.is_meta for p in twin.parameters())
-        self._placement = placement
+        on_the_model = not any(parameter.is_meta for parameter in twin.parameters())
+        self._copies = on_the_model and not recipe.replayed.issuperset(recipe.needs)
+        if self._copies:
+            # What is more than a copy goes through the model's own loader, not the twin's.
+            load.to = engine.loader(engine.model)
 
     def stale(self) -> bool:
         # A twin that the model has moved away from holds on to memory for nothing.
-        abandoned = self._in_place and not self._engine.in_place
+        abandoned = self._copies and not self._engine.in_place
         return abandoned or self._engine.placement() != self._placement
 
     def bind(self, blocks: Blocks) -> Callable[[], None]:
         engine = self._engine
-        copies = self._recipe.bind(blocks) if self._in_place else None
+        copies = self._recipe.bind(blocks) if self._copies else None
 
         def install() -> None:
             engine.installs += 1
-            with torch.no_grad(), engine.reloading():
-                if copies is not None and self._lies_as_captured():
-                    copies()
-                else:
-                    engine.in_place = False
-                    engine.loader(engine.model)(self._sources(blocks))
+            try:
+                with torch.no_grad(), engine.reloading():
+                    if copies and self._places.items() <= _places(engine.model).items():
+                        copies()
+                    else:
+                        engine.in_place = False
+                        self._recipe.replay(blocks, engine.loader(engine.model))
+            except (IncompleteRefit, UnsupportedReshard) as refusal:
+                # A refusal would mean an untouched model, but the engine has begun to unpack it.
+                raise InstallFailed(str(refusal)) from refusal
 
         return install
-
-    def _lies_as_captured(self) -> bool:
-        return self._places.items() <= _places(self._engine.model).items()
-
-    def _sources(self, blocks: Blocks) -> Iterator[tuple[str, Tensor]]:
-        """Full-shaped tensors, of which only the parts that the loader reads take up memory."""
-        tensors, aliases = self._catalog.tensors, self._catalog.aliases
-        for name in [*tensors, *aliases]:
-            source = aliases.get(name, name)
-            dtype, shape = tensors[source]
-            full = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            for box, data in blocks.get(source, ()) if source in self.needs else ():
-                full[box.within(Box.whole(shape))] = data
-            yield name, full
 
 
 def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, Layout]]:

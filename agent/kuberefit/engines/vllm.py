@@ -15,7 +15,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kuberefit.engines.base import Order, control_url
 from kuberefit.engines.protocol import ASLEEP, UNTOUCHED
-from kuberefit.engines.vllm_model import VllmEngine
+from kuberefit.engines.vllm_model import VllmEngine, route_to_initial_slots
 from kuberefit.errors import InstallFailed, RefitError
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         installs = self.engine.installs
         self.engine.update(update_info)
         if balancer is not None and self.engine.installs != installs:
-            _route_to_initial_slots(balancer, self.model_config)
+            route_to_initial_slots(balancer, self.model_config)
 
     def finish_weight_update(self) -> None:
         groups = [get_tp_group(), get_pcp_group(), get_pp_group()]
@@ -159,13 +159,3 @@ def _gather(outcomes: list[Outcome], group: Any) -> list[Outcome]:
     if group.world_size > 1:
         torch.distributed.all_gather_object(parts, outcomes, group=group.cpu_group)
     return [outcome for part in parts for outcome in part]
-
-
-def _route_to_initial_slots(balancer: Any, model_config: Any) -> None:
-    """vLLM's loader puts experts where they are at a start, wherever the balancer moved them."""
-    for state in balancer.model_states.values():
-        if state.model_name == model_config.model:
-            slots = balancer.build_initial_global_physical_to_logical_map(
-                state.model.num_routed_experts, state.model.num_redundant_experts
-            )
-            state._commit_eplb_maps(torch.tensor(slots).repeat(state.model.num_moe_layers, 1))

@@ -22,9 +22,7 @@ from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kuberefit.engines.base import Engine, Load, parameters_of
-from kuberefit.engines.recipe import EngineRecipe
 from kuberefit.engines.twin import blank, own_parameters
-from kuberefit.geometry.catalog import Catalog
 
 
 class VllmEngine(Engine):
@@ -58,9 +56,10 @@ class VllmEngine(Engine):
         preserved = self._config.model_config.sleep_preserve_parameter_names
         return [*parameters_of(twin, BaseKVCacheMethod), *preserved, "*.input_scale_ub"]
 
-    def capture(self, catalog: Catalog) -> EngineRecipe:
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
         with set_current_vllm_config(self._config):
-            return super().capture(catalog)
+            yield
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
@@ -89,3 +88,13 @@ def _unset_cache_scales(model: nn.Module) -> None:
                 if isinstance(parameter, KVCacheScaleParameter):
                     parameter.copy_(KVCacheScaleParameter())
             set_default_quant_scales(module)
+
+
+def route_to_initial_slots(balancer: Any, model_config: Any) -> None:
+    """vLLM's loader puts experts where they are at a start, wherever the balancer moved them."""
+    for state in balancer.model_states.values():
+        if state.model_name == model_config.model:
+            slots = balancer.build_initial_global_physical_to_logical_map(
+                state.model.num_routed_experts, state.model.num_redundant_experts
+            )
+            state._commit_eplb_maps(torch.tensor(slots).repeat(state.model.num_moe_layers, 1))

@@ -1,0 +1,66 @@
+"""What the two engines' ranks share in the loader tests."""
+
+import hashlib
+
+import torch
+from safetensors import safe_open
+
+from kuberefit.geometry.catalog import Catalog, TensorSpec
+
+
+def tensors(model):
+    """Parameters, buffers, and what the engine derived from them and keeps as attributes."""
+    for prefix, module in model.named_modules():
+        found = vars(module) | module._buffers | module._parameters
+        for name, value in found.items():
+            if isinstance(value, torch.Tensor) and not value.is_meta:
+                yield f"{prefix}.{name}", value
+
+
+def digests(model):
+    def digest(tensor):
+        data = tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
+        content = hashlib.sha1(data.view(torch.uint8).numpy()).hexdigest()
+        return f"{tensor.dtype}{list(tensor.shape)} {content}"
+
+    return {name: digest(tensor) for name, tensor in tensors(model)}
+
+
+class EngineRank:
+    """Subclasses have `build(folder, load_format, **options)`, `connect` and `update`."""
+
+    engine = None
+
+    def start(self, folder, **options):
+        self.stop()
+        self.options = options
+        self.model = self.build(folder, "dummy", **options)
+        self.engine = self.connect()
+
+    def cold(self, folder):
+        return digests(self.build(folder, "auto", **self.options))
+
+    def digests(self):
+        return digests(self.model)
+
+    def addresses(self):
+        # vLLM makes its host copies of attention scales anew, and no graph holds those.
+        return {
+            name: tensor.data_ptr()
+            for name, tensor in tensors(self.model)
+            if not name.endswith("_scale_cpu")
+        }
+
+    def needs(self, folder):
+        with safe_open(f"{folder}/model.safetensors", "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+        specs = {name: TensorSpec("bfloat16", tuple(shape)) for name, shape in shapes.items()}
+        return list(self.engine.capture(Catalog(specs)).needs)
+
+    def in_place(self):
+        return self.engine.in_place
+
+    def stop(self):
+        if self.engine is not None:
+            self.engine.close()
+        self.engine = None

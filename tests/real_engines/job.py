@@ -1,0 +1,91 @@
+"""All of a job but its engine."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+import kuberefit
+from kuberefit.rendezvous.address import Address
+from kuberefit.rendezvous.connection import Connection
+from kuberefit.v1.fleet_pb2 import Replica
+from tests.real_engines.ranks import Ranks
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never held."
+        time.sleep(0.1)
+    return result
+
+
+class Job:
+    """A rendezvous, a trainer of two ranks, and the sidecar of an inference pod."""
+
+    def __init__(self, stack):
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        address = stack.enter_context(kuberefit.Rendezvous()).address
+        self.connection = stack.enter_context(Connection(Address.parse(address)))
+        self.client = stack.enter_context(kuberefit.Client(address))
+        self.trainer = stack.enter_context(
+            Ranks(sys.executable, "trainer", 2, self.folder, KUBEREFIT_RENDEZVOUS=address)
+        )
+        self.socket = self.folder / "agent.sock"
+        self.sidecar_port = free_port()
+        flags = ["--socket", self.socket, "--pod", "engine", "--http-host", "127.0.0.1"]
+        sidecar = subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "kuberefit",
+                "agent",
+                *flags,
+                f"--http-port={self.sidecar_port}",
+            ],
+            env=os.environ | {"KUBEREFIT_RENDEZVOUS": address},
+        )
+        stack.callback(sidecar.wait)
+        stack.callback(sidecar.terminate)
+        eventually(self.socket.exists)
+        self.environment = {"KUBEREFIT_RENDEZVOUS": f"unix://{self.socket}"}
+        self._version = 0
+
+    def next_version(self):
+        """A new number, and a folder that holds that version as a checkpoint."""
+        self._version += 1
+        folder = str(self.folder / f"version-{self._version}")
+        self.trainer.save(self._version, folder)
+        return self._version, folder
+
+    def publish(self):
+        version, folder = self.next_version()
+        self.trainer.publish(version)
+        return version, folder
+
+    def replica(self):
+        return next(iter(self.connection.fleet().replicas), Replica())
+
+    def ready(self):
+        with closing(HTTPConnection("127.0.0.1", self.sidecar_port, 30)) as sidecar:
+            sidecar.request("GET", "/readyz")
+            return sidecar.getresponse().status == 200
+
+    def wait_until(self, state, version):
+        self.client.wait(version, 180, state=state)
+
+
+@contextmanager
+def new_job():
+    with ExitStack() as stack:
+        yield Job(stack)

@@ -1,0 +1,64 @@
+"""Plain torch in place of the compiled CPU kernels, which vLLM's wheel for CUDA lacks.
+
+Loaders, post-load steps, scheduler and server stay vLLM's own. The two packing kernels really move
+the elements, so that a post-load step which is skipped or run twice shows.
+"""
+
+import torch
+import torch.nn.functional as F
+from vllm import _cpu_ops
+from vllm.model_executor.kernels.linear import CPUFp8BlockScaledMMKernel
+from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+def _store(key, value, key_cache, value_cache, slot_mapping, *_, **__):
+    tokens = (slot_mapping >= 0).nonzero()[:, 0]
+    slots, block_size = slot_mapping[tokens], key_cache.shape[2]
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[slots // block_size, :, slots % block_size] = new[tokens]
+
+
+def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, **kwargs):
+    starts = query_start_loc.tolist()
+    for row, length in enumerate(seq_lens.tolist()):
+        new = slice(starts[row], starts[row + 1])
+        positions = torch.arange(length)
+        blocks = kwargs["block_table"][row, positions // key_cache.shape[2]]
+        keys, values = (
+            cache[blocks, :, positions % cache.shape[2]] for cache in (key_cache, value_cache)
+        )
+        heads_first = (tensor.float().transpose(0, 1) for tensor in (query[new], keys, values))
+        visible = positions <= positions[length - len(query[new]) :, None]
+        attended = F.scaled_dot_product_attention(
+            *heads_first, visible, scale=scale, enable_gqa=True
+        )
+        output[new] = attended.transpose(0, 1)
+
+
+_cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+_cpu_ops.cpu_attn_reshape_and_cache = _store
+_cpu_ops.cpu_attention_with_kv_cache = _attend
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.gelu_new = lambda out, x: out.copy_(F.gelu(x, approximate="tanh"))
+# Which of these vLLM would use depends on the processor.
+del _cpu_ops.causal_conv1d_weight_pack
+utils.check_cpu_sgl_kernel = lambda *_: False
+
+cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.mT.contiguous()
+torch.ops._C.convert_weight_packed = lambda weight: weight.mT.contiguous()
+CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
+
+
+class Worker(CPUWorker):
+    """Naming it as the worker class makes each worker import this module."""
+
+    def break_next_install(self, rank):
+        def fail():
+            del model.process_weights_after_loading
+            raise MemoryError("The test broke this install.")
+
+        if self.rank == int(rank):
+            model = self.model_runner.get_model()
+            model.process_weights_after_loading = fail

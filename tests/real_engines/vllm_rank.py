@@ -1,0 +1,75 @@
+"""One rank of vLLM's real models and loaders, with no scheduler."""
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    destroy_model_parallel,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
+from vllm.distributed.eplb.eplb_state import EplbModelState, EplbState
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import base_loader, get_model
+from vllm.model_executor.models import registry
+
+from kuberefit.engines.base import Order
+from kuberefit.engines.vllm_model import VllmEngine, route_to_initial_slots
+from tests.real_engines import vllm_kernels  # noqa: F401
+from tests.real_engines.engine_rank import EngineRank
+from tests.real_engines.ranks import serve
+
+# These only save time: an interpreter for each architecture, and two collections for each load.
+registry._run_in_subprocess = lambda function: function()
+base_loader.gc = type("gc", (), {"collect": staticmethod(lambda: None)})
+
+
+class VllmRank(EngineRank):
+    def __init__(self, rank, size, store):
+        self.rank, self.size, self.store = rank, size, store
+        self.layout = None
+
+    def build(self, folder, load_format, expert_parallel=False, pipeline=1, **options):
+        self.config = config = EngineArgs(
+            model=folder,
+            load_format=load_format,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            max_model_len=128,
+            tensor_parallel_size=self.size // pipeline,
+            pipeline_parallel_size=pipeline,
+            enable_expert_parallel=expert_parallel,
+            weight_transfer_config={"backend": "kuberefit"},
+            **options,
+        ).create_engine_config()
+        layout = (pipeline, config.model_config.is_moe)
+        with set_current_vllm_config(config):
+            if layout != self.layout:
+                destroy_model_parallel()
+                init_distributed_environment(self.size, self.rank, self.store, self.rank, "gloo")
+                initialize_model_parallel(self.size // pipeline, pipeline)
+                self.layout = layout
+            return get_model(vllm_config=config)
+
+    def connect(self):
+        engine = VllmEngine(self.model, self.config, torch.device("cpu"))
+        engine.connect(group="vllm", rank=self.rank, world_size=self.size, control="")
+        return engine
+
+    def update(self, version):
+        self.engine.update(Order(version, 60))
+
+    def route_after_a_refit(self, slots):
+        """The balancer itself needs a GPU, so only its maps are real here."""
+        state = object.__new__(EplbModelState)
+        state.model, state.model_name = self.model, self.config.model_config.model
+        state.physical_to_logical_map = torch.tensor(slots)
+        state.logical_to_physical_map = state.physical_to_logical_map.argsort()[..., None]
+        state.logical_replica_count = torch.ones_like(state.physical_to_logical_map)
+        balancer = object.__new__(EplbState)
+        balancer.model_states = {"": state}
+        route_to_initial_slots(balancer, self.config.model_config)
+        return state.logical_to_physical_map[..., 0].tolist()
+
+
+if __name__ == "__main__":
+    serve(VllmRank)
