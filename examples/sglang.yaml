@@ -1,0 +1,64 @@
+# Stock SGLang on GPUs, refitted over RDMA. docs/gpu.md has the chart's values and the image.
+# Give your trainer's pods the labels  app: trainer  and  kuberefit.dev/job: sglang
+apiVersion: kuberefit.dev/v1alpha1
+kind: RefitJob
+metadata:
+  name: sglang
+spec:
+  trainer:
+    selector:
+      matchLabels: {app: trainer}
+  inference:
+    selector:
+      matchLabels: {app: sglang}
+    engine: sglang
+  agent:
+    sharedMemory: 160Gi  # Qwen3-30B-A3B is 57 GiB, and one trainer pod would hold it twice.
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: sglang
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: sglang}
+  template:
+    metadata:
+      labels:
+        app: sglang
+        kuberefit.dev/job: sglang
+    spec:
+      enableServiceLinks: false  # The Service below would set SGLANG_PORT, which SGLang reads.
+      containers:
+        - name: sglang
+          image: registry.example.com/sglang-kuberefit:1.0.1
+          command: [sglang, serve]
+          args:
+            - --model-path=Qwen/Qwen3-30B-A3B
+            - --host=0.0.0.0
+            - --tp-size=4
+            - --ep-size=4
+            - --load-format=dummy  # The pod is not Ready until it holds a version.
+            - --custom-weight-loader=kuberefit
+          ports:
+            - {name: http, containerPort: 30000}
+          readinessProbe:
+            tcpSocket: {port: http}
+          resources:
+            requests: {cpu: 16, memory: 96Gi}
+            # The sidecar gets the RDMA device, from the chart's agent.devices.
+            limits: {nvidia.com/gpu: 4}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: sglang
+spec:
+  selector: {app: sglang}
+  ports:
+    - {name: http, port: 30000}

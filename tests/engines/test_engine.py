@@ -1,0 +1,232 @@
+"""What the plugins share, on a toy engine that repacks and quantises as the real ones do."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+
+import kuberefit
+from kuberefit.engines.base import Engine, Order
+from kuberefit.engines.rebuild import Rebuild
+from kuberefit.engines.twin import blank, own_parameters
+from kuberefit.errors import IncompleteRefit, InstallFailed, RefitError
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((4, 6), torch.nan), requires_grad=False)
+        self.weight.weight_loader = self.load_half
+
+    def load_half(self, parameter, source):
+        parameter.copy_(source[:, 6:])
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Layer()
+
+    def load_weights(self, weights):
+        for name, source in weights:
+            parameter = self.get_parameter(name)
+            parameter.weight_loader(parameter, source)
+
+
+class Toy(Engine):
+    def __init__(self):
+        super().__init__(Model())
+        self._blueprint = {
+            module: {name: blank(like) for name, like in own_parameters(module).items()}
+            for module in self.model.modules()
+        }
+        self.process()
+
+    def blueprint(self, module):
+        return self._blueprint[module]
+
+
+class Repacking(Toy):
+    """Transposes within the parameter's own memory."""
+
+    def process(self):
+        weight = self.model.layer.weight
+        weight.data = weight.view(6, 4).copy_(weight.T.clone())
+
+    @contextmanager
+    def reloading(self):
+        weight = self.model.layer.weight
+        weight.data = weight.view(4, 6)
+        yield
+        self.process()
+
+    def expected(self, source):
+        return {"layer.weight": source[:, 6:].T}
+
+
+class Quantising(Toy):
+    """Replaces the parameter with a smaller one that has no loader, and adds a scale."""
+
+    def process(self):
+        for name, value in self._quantise(self.model.layer.weight).items():
+            setattr(self.model.layer, name, nn.Parameter(value, requires_grad=False))
+
+    @contextmanager
+    def reloading(self):
+        rebuild = Rebuild(self.model, self.blueprint)
+        yield
+        self.process()
+        rebuild.finish()
+
+    def expected(self, source):
+        return {f"layer.{name}": value for name, value in self._quantise(source[:, 6:]).items()}
+
+    def _quantise(self, weight):
+        scale = weight.abs().max() / 127
+        return {"weight": (weight / scale).round().to(torch.int8), "scale": scale}
+
+
+class Job:
+    def __init__(self, engine, publisher, weights):
+        self.engine, self.publisher, self.weights = engine, publisher, weights
+
+    def publish(self, version):
+        self.weights["layer.weight"] = torch.randn(4, 12)
+        self.publisher.publish(version)
+
+    def state(self):
+        return {name: value.tolist() for name, value in self.engine.model.named_parameters()}
+
+    def holds_the_last_version(self):
+        expected = self.engine.expected(self.weights["layer.weight"])
+        return self.state() == {name: value.tolist() for name, value in expected.items()}
+
+
+@pytest.fixture
+def start(monkeypatch):
+    engines, weights = [], {}
+
+    def start(engine):
+        engines.append(engine)
+        engine.connect(group="toy", rank=0, world_size=1, control="")
+        return Job(engine, publisher, weights)
+
+    with kuberefit.Rendezvous() as rendezvous:
+        monkeypatch.setenv("KUBEREFIT_RENDEZVOUS", rendezvous.address)
+        with kuberefit.Publisher(lambda: weights) as publisher:
+            yield start
+            for engine in engines:
+                engine.close()
+
+
+@pytest.mark.parametrize(("kind", "in_place"), [(Repacking, True), (Quantising, False)])
+def test_l7_l10_three_refits_are_exact_at_the_same_addresses(start, kind, in_place):
+    job = start(kind())
+    addresses = [parameter.data_ptr() for parameter in job.engine.model.parameters()]
+    for version in (1, 2, 3):
+        job.publish(version)
+        job.engine.update(Order(version, 30))
+        assert job.holds_the_last_version()
+    assert [parameter.data_ptr() for parameter in job.engine.model.parameters()] == addresses
+    assert job.engine.in_place == in_place
+
+
+def test_t6_parameters_that_were_reallocated_still_take_each_version(start):
+    job = start(Repacking())
+    for version in (1, 2, 3):
+        job.publish(version)
+        job.engine.update(Order(version, 30))
+        assert job.holds_the_last_version()
+        weight = job.engine.model.layer.weight
+        weight.data = weight.clone()
+
+
+def test_t6_an_engine_that_slept_takes_the_same_version_again(start):
+    job = start(Repacking())
+    job.publish(1)
+    job.engine.update(Order(1, 30))
+    job.engine.sleep()
+    job.engine.model.layer.weight.zero_()
+    assert job.engine.version is None
+    with pytest.raises(RefitError, match="asleep"):
+        job.engine.update(Order(1, 30))
+    job.engine.wake()
+    job.engine.update(Order(1, 30))
+    assert job.holds_the_last_version()
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_capture_waits_for_a_sleeping_engine_and_never_blocks_it(start, wakes):
+    engine, asked, captured = Repacking(), threading.Event(), threading.Event()
+    capture, optional = engine.capture, engine.optional
+    engine.capture = lambda catalog: asked.set() or capture(catalog)
+    engine.optional = lambda twin: captured.set() or optional(twin)
+    job = start(engine)
+    engine.sleep()
+    job.publish(1)
+    assert asked.wait(30)
+    engine.sleep()
+    assert not captured.wait(0.1)
+    if wakes:
+        engine.wake()
+        engine.update(Order(1, 30))
+        assert job.holds_the_last_version()
+    engine.close()
+
+
+def test_l8_a_new_placement_means_a_new_capture(start):
+    job = start(Repacking())
+    job.publish(1)
+    job.engine.update(Order(1, 30))
+    job.publish(2)
+    layer = job.engine.model.layer
+    first_half = lambda parameter, source: parameter.copy_(source[:, :6])  # noqa: E731
+    layer.weight.weight_loader = job.engine.blueprint(layer)["weight"].weight_loader = first_half
+    job.engine.placement = lambda: "moved"
+    job.engine.update(Order(2, 30))
+    assert torch.equal(layer.weight, job.weights["layer.weight"][:, :6].T)
+
+
+@pytest.mark.parametrize("frozen", ["", "other.*, vision.*"])
+def test_a_parameter_with_no_source_is_refused_unless_it_is_frozen(start, monkeypatch, frozen):
+    monkeypatch.setenv("KUBEREFIT_FROZEN", frozen)
+    engine = Repacking()
+    engine.model.vision = nn.Linear(2, 2)
+    engine._blueprint[engine.model.vision] = own_parameters(engine.model.vision)
+    job = start(engine)
+    job.publish(1)
+    if frozen:
+        engine.update(Order(1, 30))
+    else:
+        with pytest.raises(IncompleteRefit, match=r"vision\."):
+            engine.update(Order(1, 30))
+    assert engine.installs == bool(frozen)
+
+
+def test_a_post_load_step_that_fails_leaves_no_version(start):
+    job = start(Repacking())
+    job.publish(1)
+    job.engine.update(Order(1, 30))
+    job.engine.process = lambda: 1 / 0
+    job.publish(2)
+    with pytest.raises(InstallFailed, match="ZeroDivisionError"):
+        job.engine.update(Order(2, 30))
+    assert job.engine.version is None
+
+
+def test_a_rebuild_refuses_a_post_load_step_that_gives_another_shape():
+    engine = Quantising()
+    old = engine.model.layer.weight
+    rebuild = Rebuild(engine.model, engine.blueprint)
+    with pytest.raises(InstallFailed, match="did not remake weight of Layer"):
+        rebuild.finish()
+    rebuild.abandon()
+    assert engine.model.layer.weight is old
+
+
+@pytest.mark.parametrize("fields", [{"versoin": 1}, {"version": "1"}, {"version": True}])
+def test_a_malformed_order_is_refused_with_an_example(fields):
+    with pytest.raises(RefitError, match='like {"version": 7}'):
+        Order.parse(fields)
