@@ -8,11 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
 
 import kuberefit
 from kuberefit.trainers import identity
@@ -131,8 +134,20 @@ def fsdp1():
     return FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
 
 
-def read(build):
-    return Source(build()).read()
+def fsdp1_state_dict():
+    model = FullyShardedDataParallel(
+        network(), device_id=torch.device("cpu"), device_mesh=mesh(dp=4)
+    )
+    return lambda: get_model_state_dict(model)
+
+
+def pretrained(folder, ep):
+    split = DistributedConfig(tp_size=2, fsdp_size=2, ep_size=ep)
+    return AutoModelForCausalLM.from_pretrained(folder, distributed_config=split)
+
+
+def read(build, *arguments):
+    return Source(build(*arguments)).read()
 
 
 def read_placed(shape, placements):

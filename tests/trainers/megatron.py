@@ -12,6 +12,7 @@ with warnings.catch_warnings(action="ignore"):
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.module import Float16Module
 
 
 def build(saved, tp, pp, ep, chunks):
@@ -41,6 +42,12 @@ def build(saved, tp, pp, ep, chunks):
     spec = get_gpt_layer_local_spec(experts, qk_layernorm=bool(experts), normalization="RMSNorm")
     models = [_stage(config, spec, saved, n) for n in (range(chunks) if chunks else [None])]
     return models if chunks else models[0]
+
+
+def in_bfloat16(saved):
+    model = build(saved, 2, 2, 1, None)
+    model.config.bf16 = True
+    return Float16Module(model.config, model)
 
 
 def _stage(config, spec, saved, chunk):

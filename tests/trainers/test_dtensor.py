@@ -21,6 +21,11 @@ def test_fsdp_over_a_fused_tensor_parallel_weight(ranks):
     assert_same(put_together(helds), {"weight": numbered(8, 3)})
 
 
+def test_fsdp1_can_be_published_through_its_state_dict(ranks):
+    helds = ranks.call(layouts.read, layouts.fsdp1_state_dict)
+    assert_same(put_together(helds), layouts.network().state_dict())
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

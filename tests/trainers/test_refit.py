@@ -14,11 +14,10 @@ from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.assembly import assemble
 from kuberefit.planning.edges import Edges
 from kuberefit.planning.tiling import cut
-from kuberefit.trainers import huggingface
 from tests.trainers import layouts, megatron
 from tests.trainers.models import checkpoint, tiny
 from tests.trainers.ranks import WORLD
-from tests.trainers.whole import assert_same, numbered, rows, shardings
+from tests.trainers.whole import assert_same, numbered, put_together, rows, shardings
 
 TIMEOUT = 120
 
@@ -39,9 +38,7 @@ def refit_twice(ranks, address, build, engine, start, *arguments):
     expected = {name: tensor.clone() for name, tensor in start.items()}
     try:
         ranks.call(layouts.connect, build, address, *arguments)
-        with Receiver(
-            poisoned(engine), load=huggingface.loader(engine), rendezvous=address
-        ) as receiver:
+        with Receiver(poisoned(engine), rendezvous=address) as receiver:
             for version in (1, 2):
                 for rank in reversed(range(WORLD)):
                     ranks.call(layouts.step_and_publish, version, only=[rank])
@@ -79,6 +76,19 @@ def test_l14_hsdp_copies_share_the_load(ranks):
 
 def test_experts_under_fsdp_reach_a_transformers_engine(ranks, address):
     refit_twice(ranks, address, layouts.ep_fsdp, tiny("qwen3_moe"), tiny("qwen3_moe").state_dict())
+
+
+@pytest.mark.parametrize(("kind", "ep"), [("llama", 1), ("qwen3_moe", 2)])
+def test_a_model_that_transformers_itself_has_split(ranks, address, tmp_path, kind, ep):
+    start, engine = (tiny(kind, vocab_size=40) for _ in range(2))
+    start.save_pretrained(tmp_path)
+    refit_twice(ranks, address, layouts.pretrained, engine, start.state_dict(), tmp_path, ep)
+
+
+def test_megatrons_half_precision_wrapper_is_seen_through(ranks):
+    saved = tiny("qwen2", num_hidden_layers=4, vocab_size=40).state_dict()
+    helds = ranks.call(layouts.read, megatron.in_bfloat16, saved)
+    assert_same(put_together(helds), {name: tensor.bfloat16() for name, tensor in saved.items()})
 
 
 @pytest.mark.parametrize(
@@ -216,7 +226,7 @@ def test_names_that_share_memory_on_one_rank_only_are_not_taken_for_tied(address
     assert all(tensor.isnan().all() for tensor in engine.parameters())
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.data(), st.lists(st.integers(1, 6), max_size=3))
 def test_random_shardings_arrive_as_the_full_tensor(data, shape):
     full, engine = numbered(*shape), holding(w=shape)

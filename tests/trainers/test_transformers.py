@@ -2,16 +2,13 @@ import pytest
 from peft import LoraConfig, get_peft_model
 
 from kuberefit import UnsupportedReshard
-from kuberefit.capture import capture
 from kuberefit.trainers import huggingface
 from kuberefit.trainers.source import Source
 from tests.trainers.models import checkpoint, tiny
 from tests.trainers.whole import assert_same, put_together, rows
 
-MOE = ["mixtral", "qwen3_moe", "deepseek_v3"]
 
-
-@pytest.mark.parametrize("kind", ["llama", "gpt_neox", *MOE])
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "mixtral", "qwen3_moe", "deepseek_v3"])
 def test_a_model_is_published_as_its_checkpoint(kind, tmp_path):
     model = tiny(kind)
     assert_same(put_together([Source(model).read()]), checkpoint(model, tmp_path))
@@ -25,19 +22,6 @@ def test_fused_experts_come_apart_however_they_are_sharded(dim, tmp_path):
         shards = {n: rows(t, rank, 3, dim % t.ndim) for n, t in model.state_dict().items()}
         helds.append(Source(shards, convert=huggingface.converter(model)).read())
     assert_same(put_together(helds), checkpoint(model, tmp_path))
-
-
-@pytest.mark.parametrize("kind", MOE)
-def test_an_engine_takes_the_checkpoints_names_or_its_own(kind, tmp_path):
-    engine = tiny(kind)
-    load = huggingface.loader(engine)
-    recipe = capture(engine, load, Source(engine).read().catalog)
-    assert not recipe.replayed and not recipe.unused
-    first, second = tiny(kind, seed=1), tiny(kind, seed=2)
-    load(checkpoint(first, tmp_path).items())
-    assert_same(engine.state_dict(), first.state_dict())
-    load(second.state_dict().items())
-    assert_same(engine.state_dict(), second.state_dict())
 
 
 def lora():

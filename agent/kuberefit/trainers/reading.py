@@ -1,6 +1,6 @@
 """One look at a rank's weights: its local tensors, and all else that their geometry depends on."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -16,10 +16,7 @@ from kuberefit.trainers.shard import Shard
 class Reading:
     """Two readings with equal signatures have equal layouts, which cost far more to work out."""
 
-    def __init__(
-        self, weights: Iterable[tuple[str, Any]], address: Callable[[str, Tensor], int]
-    ) -> None:
-        self._address = address
+    def __init__(self, weights: Iterable[tuple[str, Any]]) -> None:
         self.locals: dict[int, Tensor] = {}
         self.signature: list[Hashable] = []
         self._by_memory: dict[Hashable, int] = {}
@@ -57,7 +54,7 @@ class Reading:
         self.signature.append((name, where, *slots))
 
     def _slot(self, name: str, tensor: Tensor) -> int:
-        address = self._address(name, tensor)
+        address = _address(name, tensor)
         form = (tensor.dtype, tensor.shape, tensor.stride())
         memory = (address, tensor.device, form)
         slot = self._by_memory.setdefault(memory, len(self.locals))
@@ -98,7 +95,7 @@ class Reading:
         return Layout(tensor.dtype, shape, parts)
 
 
-def data_address(name: str, tensor: Tensor) -> int:
+def _address(name: str, tensor: Tensor) -> int:
     """Refuses a tensor that has no values to read."""
     try:
         address = tensor.data_ptr()

@@ -11,7 +11,7 @@ from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import ITEM_SIZES, Catalog, TensorSpec
 from kuberefit.trainers import huggingface, megatron, wrappers
 from kuberefit.trainers.layout import Layout, Part, Values
-from kuberefit.trainers.reading import Reading, data_address
+from kuberefit.trainers.reading import Reading
 from kuberefit.trainers.shard import Shard
 from kuberefit.trainers.tracing import Convert as Convert
 from kuberefit.trainers.tracing import Trace, trace
@@ -55,7 +55,7 @@ class Source:
     @torch.no_grad()
     def read(self) -> Held:
         named, default = self._named()
-        reading = Reading(named, data_address)
+        reading = Reading(named)
         if reading.signature != self._signature:
             self._signature = None
             layouts = wrappers.plain_names(reading.layouts())

@@ -26,7 +26,7 @@ _INFIX = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _ADAPTER = re.compile(r"(^|\.)(lora_(embedding_)?[AaBb]|lora_magnitude_vector)(\.|$)")
 _FSDP1 = (
     "{} is one of FSDP1's flat parameters, which do not say where each tensor lies. Use "
-    "fully_shard (FSDP2), or pass Publisher a function that returns a sharded state dict."
+    "fully_shard (FSDP2), or pass Publisher a function that returns a state dict of DTensors."
 )
 
 

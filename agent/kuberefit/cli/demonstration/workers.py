@@ -110,7 +110,7 @@ class _Text:
 
     def _encode(self, text: str) -> torch.Tensor:
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        return torch.tensor([tokens]) % self._vocabulary
+        return torch.tensor([tokens]).remainder(self._vocabulary)
 
     def decode(self, tokens: torch.Tensor) -> str:
         return str(self._tokenizer.decode(tokens % len(self._tokenizer), skip_special_tokens=True))

@@ -1,6 +1,7 @@
 """config.json and the safetensors index, from a folder or from the hub."""
 
 import json
+import os
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ def summary(error: Exception) -> str:
 
 
 def read_config(model: str) -> dict[str, Any]:
-    path = Path(model) if Path(model).is_file() else _find(model, "config.json")
+    path = Path(model) if os.path.isfile(model) else _find(model, "config.json")
     if path is None:
         raise BadModel(f"{model} has no config.json.")
     return _read(path)
@@ -28,7 +29,7 @@ def read_config(model: str) -> dict[str, Any]:
 
 def read_index(model: str) -> list[str]:
     """The names in the checkpoint. Empty where it has no index."""
-    path = _find(str(Path(model).parent) if Path(model).is_file() else model, INDEX)
+    path = _find(str(Path(model).parent) if os.path.isfile(model) else model, INDEX)
     if path is None:
         return []
     names = _read(path).get("weight_map")
@@ -38,7 +39,7 @@ def read_index(model: str) -> list[str]:
 
 
 def _find(model: str, name: str) -> Path | None:
-    if Path(model).is_dir():
+    if os.path.isdir(model):
         return path if (path := Path(model, name)).is_file() else None
     from huggingface_hub import hf_hub_download
 

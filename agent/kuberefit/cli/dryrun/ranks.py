@@ -15,7 +15,7 @@ from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Catalog, TensorSpec
 from kuberefit.trainers import dtensor, huggingface
-from kuberefit.trainers.layout import Layout, Part
+from kuberefit.trainers.layout import Layout, Part, Values
 from kuberefit.trainers.tracing import trace
 
 # Every layer repeats the shapes of the first.
@@ -33,7 +33,13 @@ class Engine:
         return nn.ParameterList(self.tensors.values())
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        huggingface.load_into(self.layouts, self.tensors, weights)
+        values = Values(self.tensors)
+        for name, weight in weights:
+            if layout := self.layouts.get(name):
+                whole = Box.whole(layout.shape)
+                for part in layout.parts:
+                    wanted = weight if part.box == whole else weight[part.box.within(whole)]
+                    values[part].copy_(wanted)
 
 
 @dataclass
@@ -102,7 +108,8 @@ def _as_checkpoint(model: Any, layouts: dict[str, Layout]) -> dict[str, Layout]:
         saved = trace(convert, layouts).layouts if convert else layouts
     except UnsupportedReshard:
         return layouts
-    return saved if huggingface.only_moves(saved) else layouts
+    parts = (part for layout in saved.values() for part in layout.parts)
+    return saved if all(isinstance(p.local, int) and not p.casts for p in parts) else layouts
 
 
 def _deal(saved: Mapping[str, Layout], locals_: list[_Local], ranks: Ranks) -> None:
