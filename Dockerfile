@@ -1,7 +1,7 @@
 # Two images:
 #   docker build --target operator -t REGISTRY/kuberefit-operator:0.1.0 .   (also the rendezvous)
 #   docker build --target agent -t REGISTRY/kuberefit-agent:0.1.0 .
-# BASE is any glibc image with Python 3.11 or later and its venv module.
+# BASE is any image with glibc, libstdc++, and Python 3.11 or later with its venv module.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS base

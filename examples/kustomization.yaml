@@ -8,6 +8,7 @@ configMapGenerator:
     files:
       - workloads/trainer.py
       - workloads/engine.py
+    options: {disableNameSuffixHash: true}
 images:
   # The workloads need only torch and kuberefit, so they borrow the agent's image.
   - name: workload

@@ -14,6 +14,9 @@ namespaces: []
 # The release that installs the CRD also removes it, and every RefitJob with it.
 installCRD: true
 
+# Turn it off where webhooks are forbidden, and write the sidecar into each pod by hand.
+webhook: true
+
 # text or json, for the operator, each rendezvous and each agent.
 logFormat: text
 

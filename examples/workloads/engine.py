@@ -4,6 +4,7 @@ GET / gives the version that it serves, and its logits for the token 7.
 """
 
 import json
+import logging
 import os
 import socket
 from collections.abc import Iterable
@@ -45,7 +46,11 @@ def main() -> None:
     receiver = kuberefit.Receiver(model, group="engine", rank=rank, world_size=world_size)
 
     def step() -> torch.Tensor:
-        receiver.update()  # Between forward passes, on every rank.
+        try:
+            receiver.update()  # Between forward passes, on every rank.
+        except kuberefit.RefitError as error:
+            # If the weights are no longer whole, the sidecar takes the pod out of its Service.
+            logging.warning("No refit: %s", error)
         logits = model()
         if world_size > 1:
             dist.all_reduce(logits)

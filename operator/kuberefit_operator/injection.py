@@ -22,7 +22,7 @@ def inject(pod: Json, job: RefitJob, settings: Settings, request_id: str) -> lis
     everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
     if any(container.get("name") == names.SIDECAR for container in everything):
         return []
-    volumes = [
+    volumes: list[Json] = [
         {"name": SHARED["name"], "emptyDir": {"medium": "Memory", "sizeLimit": job.shared_memory}},
         {"name": TOKEN["name"], "secret": {"secretName": names.token_secret(job.name)}},
     ]

@@ -20,6 +20,9 @@ ERRORS = Counter(
     ["step"],
     registry=REGISTRY,
 )
+# A series that first appears with its first error shows no increase for that one.
+for step in ("report", "provision", "post_events"):
+    ERRORS.labels(step)
 ADMISSIONS = Counter(
     "kuberefit_operator_admissions", "Pods that the webhook saw.", ["result"], registry=REGISTRY
 )

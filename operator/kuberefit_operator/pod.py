@@ -49,5 +49,5 @@ class Pod:
 
 
 def _trouble(state: Json) -> str:
-    reason: str = state.get("waiting", state.get("terminated", {})).get("reason", "")
+    reason: str = (state.get("waiting") or state.get("terminated") or {}).get("reason", "")
     return "" if reason in _STARTING else reason

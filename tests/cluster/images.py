@@ -45,7 +45,7 @@ def _bootstrap() -> None:
     if ROOTFS.exists():
         return
     partial = FOLDER / "partial.tar"
-    options = ["--quiet", "--mode=root", "--variant=essential", "--include=python3-venv"]
+    options = ["--quiet", "--mode=root", "--variant=essential", "--include=python3-venv,libstdc++6"]
     options += [f"--dpkgopt=path-exclude=/usr/share/{x}/*" for x in ("doc", "man", "locale")]
     subprocess.run(
         ["unshare", "--mount", "mmdebstrap", *options, "bookworm", partial],
@@ -95,13 +95,17 @@ def _shield_host() -> None:
     mount("overlay", "/etc", f"lowerdir={lower},upperdir=/run/etc,workdir=/run/work")
 
 
-def _from_rootfs(name: str, *settings: str) -> None:
-    if name in _buildah("images", "--format={{.Name}}:{{.Tag}}").split():
+def _build_base_and_pause() -> None:
+    if PAUSE in _buildah("images", "--format={{.Name}}:{{.Tag}}").split():
         return
     container = _buildah("from", "scratch")
     _buildah("add", container, ROOTFS, "/")
-    _buildah("config", "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin", *settings, container)
-    _buildah("commit", "--quiet", "--rm", container, name)
+    variables = ["PATH=/usr/sbin:/usr/bin:/sbin:/bin", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
+    _buildah("config", *(f"--env={each}" for each in variables), container)
+    _buildah("commit", "--quiet", "--rm", container, BASE)
+    container = _buildah("from", BASE)
+    _buildah("config", '--entrypoint=["sleep", "infinity"]', container)
+    _buildah("commit", "--quiet", "--rm", container, PAUSE)
 
 
 def _export(image: str, name: str) -> None:
@@ -112,9 +116,8 @@ def _export(image: str, name: str) -> None:
 
 if __name__ == "__main__":
     _shield_host()
-    _from_rootfs(PAUSE, '--entrypoint=["sleep", "infinity"]')
+    _build_base_and_pause()
     _export(PAUSE, "pause")
-    _from_rootfs(BASE, "--env=PIP_NO_INDEX=1", "--env=PIP_FIND_LINKS=/wheels")
     for target in TARGETS:
         image = f"localhost/kuberefit-{target}:{VERSION}"
         options = [
@@ -127,4 +130,5 @@ if __name__ == "__main__":
             "bud", *options, f"--build-arg=BASE={BASE}", f"--target={target}", "-t", image, ROOT
         )
         _export(image, target)
+    # The layers that the next build can use again are those under the images just built.
     _buildah("rmi", "--prune")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.operator.live import LiveJob
 from tests.operator.platform import installed
 from tests.operator.proxy import Proxy
 from tests.support.control_plane import ControlPlane
@@ -28,10 +29,22 @@ def platform(plane, proxy):
         yield platform
 
 
+@pytest.fixture(scope="package")
+def live_job(platform):
+    with closing(LiveJob(platform)) as job:
+        yield job
+
+
+@pytest.fixture
+def live(live_job, platform):
+    yield live_job
+    live_job.reset()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed and (platform := item.funcargs.get("platform")):
         for pod in platform.kubelet.running():
-            report.sections.append((f"pod {pod.name}", pod.log[-3000:]))
+            report.sections.append((f"pod {pod.name}", pod.log[-1500:]))
     return report

@@ -1,11 +1,14 @@
 """The chart installed on a real API server, with processes that stand in for the pods."""
 
+import base64
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kuberefit.rendezvous.address import Address
+from kuberefit.rendezvous.connection import Connection
 from kuberefit.runtime.kube import API_VERSION, Api, Json, job_path, path
 from kuberefit_operator import names
 from tests.operator.stand_in import Kubelet, RunningPod
@@ -125,6 +128,17 @@ class Job:
         """The job and the user's pods."""
         self.platform.api.send("DELETE", path("v1", "pods", self.namespace), None)
         self.platform.api.send("DELETE", job_path(self.namespace, self.name), None)
+
+    def secret(self, key: str, suffix: str = "") -> str:
+        where = path("v1", "secrets", self.namespace, names.child(self.name) + suffix)
+        return base64.b64decode(self.platform.api.get(where)["data"][key]).decode()
+
+    def address(self) -> Address:
+        parsed = Address.parse(self.secret("address"))
+        return replace(parsed, host=self.platform.kubelet.address(parsed.host))
+
+    def rendezvous(self) -> Connection:
+        return Connection(self.address())
 
     def events(self) -> list[Json]:
         where = path("v1", "events", self.namespace)

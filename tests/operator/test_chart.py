@@ -28,6 +28,10 @@ def test_listed_namespaces_get_roles_and_nothing_cluster_wide():
     assert cluster_wide == {"MutatingWebhookConfiguration"}
 
 
+def test_the_webhook_can_be_left_out():
+    assert charts.of_kind("MutatingWebhookConfiguration", webhook=False) == []
+
+
 def test_placement_reaches_the_operator_and_each_rendezvous():
     values = {"nodeSelector": {"pool": "cpu"}, "priorityClassName": "high"}
     (deployment,) = charts.of_kind("Deployment", **values)

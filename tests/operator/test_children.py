@@ -1,12 +1,10 @@
 """What the operator makes for a job, what a job's credentials open, and what deletion leaves."""
 
-import base64
 from dataclasses import replace
 
 import pytest
 
 from kuberefit.errors import Unauthorized, Unreachable
-from kuberefit.rendezvous.address import Address
 from kuberefit.rendezvous.connection import Connection
 from kuberefit.runtime.kube import Api, ApiError, job_path, path
 from tests.operator.platform import OPERATOR, SYSTEM
@@ -25,16 +23,6 @@ def jobs(platform):
         job.await_reason("Ready", "WaitingForTrainer")
     yield jobs
     platform.api.send("DELETE", job_path(namespace), None)
-
-
-def secret(job, key, suffix=""):
-    body = job.platform.api.get(path("v1", "secrets", job.namespace, f"refit-{job.name}{suffix}"))
-    return base64.b64decode(body["data"][key]).decode()
-
-
-def address(job):
-    parsed = Address.parse(secret(job, "address"))
-    return replace(parsed, host=job.platform.kubelet.address(parsed.host))
 
 
 def children(job, kinds=KINDS):
@@ -67,7 +55,7 @@ def test_the_network_policy_selects_only_the_rendezvous(jobs):
 
 
 def test_one_jobs_credential_does_not_open_anothers_rendezvous(jobs):
-    ours, theirs = map(address, jobs)
+    ours, theirs = (job.address() for job in jobs)
     with Connection(ours) as connection:
         assert not connection.fleet().settling
     with Connection(replace(theirs, token=ours.token)) as connection, pytest.raises(Unauthorized):
@@ -79,7 +67,7 @@ def test_one_jobs_credential_does_not_open_anothers_rendezvous(jobs):
 
 
 def test_an_agent_can_read_its_own_job_and_nothing_else(jobs, plane, tmp_path):
-    token = secret(jobs[0], "token", ".token")
+    token = jobs[0].secret("token", ".token")
     api = Api.from_kubeconfig(
         str(write_kubeconfig(tmp_path / "k", plane.server, token, plane.authority))
     )
@@ -114,7 +102,7 @@ def test_the_operator_lacks_rights_that_it_does_not_need(platform, verb, resourc
 
 def test_a_deleted_secret_comes_back_unchanged_and_an_edit_is_undone(jobs, platform):
     job, api = jobs[0], platform.api
-    before = secret(job, "address")
+    before = job.secret("address")
     where = path("v1", "secrets", job.namespace, "refit-ours")
     api.send("DELETE", where, None)
     service = path("v1", "services", job.namespace, "refit-ours")
@@ -122,7 +110,7 @@ def test_a_deleted_secret_comes_back_unchanged_and_an_edit_is_undone(jobs, platf
     api.send("PATCH", service, edit, "merge-patch+json")
     eventually(lambda: api.find(where))
     eventually(lambda: api.get(service)["spec"]["selector"]["kuberefit.dev/job"] == "ours")
-    assert secret(job, "address") == before
+    assert job.secret("address") == before
 
 
 def test_a_users_object_of_the_same_name_is_left_alone_and_named(jobs, platform):
@@ -130,7 +118,7 @@ def test_a_users_object_of_the_same_name_is_left_alone_and_named(jobs, platform)
     platform.api.send("POST", path("v1", "secrets", "children"), mine)
     job = platform.create_job("children", "clash")
     assert "Secret refit-clash" in job.await_reason("Ready", "ProvisioningFailed")["message"]
-    assert secret(job, "token") == "mine"
+    assert job.secret("token") == "mine"
     eventually(lambda: [e for e in job.events() if e["reason"] == "ProvisioningFailed"])
 
 

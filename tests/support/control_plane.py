@@ -21,7 +21,7 @@ T = TypeVar("T")
 SERVICES = "10.96.0.0/16"
 
 
-def eventually(check: Callable[[], T], what: str = "", seconds: float = 90) -> T:
+def eventually(check: Callable[[], T], what: str = "", seconds: float = 120) -> T:
     """The first true result of `check`."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
@@ -51,22 +51,22 @@ class Clients:
         self.kubeconfig = kubeconfig
         self._prefix = prefix
         self._env = os.environ | {
+            "PATH": f"{program('kubectl').parent}:{os.environ['PATH']}",
             "KUBECONFIG": str(kubeconfig),
             "KUBECACHEDIR": str(folder / "cache"),
             "HELM_CACHE_HOME": str(folder / "cache"),
         }
 
-    def run(self, *command: str | Path, input: bytes | None = None) -> bytes:
+    def run(self, *command: str | Path) -> bytes:
         done = subprocess.run(
-            [*self._prefix, *command], input=input, env=self._env, capture_output=True, timeout=280
+            [*self._prefix, *command], env=self._env, capture_output=True, timeout=280
         )
         if done.returncode:
             raise CommandFailed(done.stderr.decode())
         return done.stdout
 
-    def kubectl(self, *arguments: str | Path, input: object = None) -> str:
-        data = None if input is None else json.dumps(input).encode()
-        return self.run(program("kubectl"), *arguments, input=data).decode()
+    def kubectl(self, *arguments: str | Path) -> str:
+        return self.run("kubectl", *arguments).decode()
 
     def helm(self, *arguments: str | Path) -> str:
         return self.run(program("helm"), *arguments).decode()
@@ -123,7 +123,7 @@ class ControlPlane:
         eventually(lambda: self.api.find(default), "the controllers")
 
     def _start_api_server(self) -> None:
-        clients, peers, port = _free_ports(3)
+        clients, peers, port = free_ports(3)
         etcd, peer = f"http://127.0.0.1:{clients}", f"http://127.0.0.1:{peers}"
         self.start(
             program("etcd"),
@@ -181,7 +181,7 @@ class ControlPlane:
             return False
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [each.getsockname()[1] for each in sockets]
     for each in sockets:

@@ -24,7 +24,6 @@ PACKAGES = {
     "kubectl": f"kubernetes-client {KUBERNETES}",
     "kubelet": f"kubernetes-node {KUBERNETES}",
     "prometheus": "prometheus",
-    "promtool": "prometheus",
 }
 
 

@@ -1,2 +1,144 @@
-def command() -> None:
-    raise NotImplementedError
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from kuberefit.v1.fleet_pb2 import Fleet, Replica, Trainer
+
+WATCH_SECONDS = 1.0
+
+
+class Output(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def command(
+    job: Annotated[str | None, typer.Argument(help="A RefitJob's name.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="Default: the context's.")
+    ] = None,
+    context: Annotated[str | None, typer.Option(help="A context of your kubeconfig.")] = None,
+    rendezvous: Annotated[
+        str | None,
+        typer.Option(help="An address, in place of a job. Default: $KUBEREFIT_RENDEZVOUS."),
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show each change.")] = False,
+    output: Annotated[
+        Output, typer.Option("--output", "-o", help="With json, each state is one line.")
+    ] = Output.text,
+) -> None:
+    """Show each trainer rank and replica, and what a version is waiting for.
+
+    Example: kuberefit status grpo -n rl --watch
+    """
+    from kuberefit.cli.forward import RemoteJob
+    from kuberefit.rendezvous.address import Address
+    from kuberefit.rendezvous.connection import Connection
+    from kuberefit.runtime.status import Status
+
+    if not job:
+        rendezvous = rendezvous or os.environ.get("KUBEREFIT_RENDEZVOUS")
+    if bool(job) == bool(rendezvous):
+        raise typer.BadParameter("give either a RefitJob's name or --rendezvous")
+    with ExitStack() as stack:
+        remote = RemoteJob(job, namespace, context) if job else None
+        address = (
+            stack.enter_context(remote.forwarded()) if remote else Address.parse(rendezvous or "")
+        )
+        connection = stack.enter_context(Connection(address))
+
+        def read() -> str:
+            fleet = connection.fleet()
+            if output is Output.json:
+                return json.dumps(dataclasses.asdict(Status.of(fleet)))
+            return "\n".join([*([remote.headline()] if remote else []), *render(fleet)])
+
+        if watch:
+            _watch(read, redraw=output is Output.text)
+        typer.echo(read())
+
+
+def _watch(read: Callable[[], str], redraw: bool) -> None:
+    shown = None
+    while True:
+        if (state := read()) != shown:
+            if redraw:
+                typer.clear()
+            typer.echo(state)
+            shown = state
+        time.sleep(WATCH_SECONDS)
+
+
+def render(fleet: Fleet) -> Iterator[str]:
+    if fleet.latest.revision:
+        retained = ", ".join(f"{c.revision} (version {c.version})" for c in fleet.retained)
+        latest = fleet.latest
+        yield f"Run {latest.run} is at version {latest.version}, revision {latest.revision}."
+        yield f"Retained revisions: {retained or 'none'}."
+    else:
+        yield "No version is committed."
+    if fleet.settling:
+        yield "The rendezvous has just started, and agents may still be rejoining."
+    if fleet.HasField("refusal"):
+        yield f"The last version was refused. {fleet.refusal.reason}: {fleet.refusal.message}"
+    if fleet.waiting_for:
+        yield f"The next commit waits for {fleet.waiting_for}."
+    if fleet.trainers:
+        yield from _table("RANK POD VERSION STATE", map(_trainer_row, fleet.trainers))
+    if not fleet.replicas:
+        yield "\nNo replica has registered."
+        return
+    heading = "REPLICA RANKS READY VERSION STATE PROGRESS TRANSPORT RATE PAUSE WAITING-FOR"
+    yield from _table(heading, map(_replica_row, fleet.replicas))
+
+
+def _trainer_row(trainer: Trainer) -> list[object]:
+    state = "attached" if trainer.attached else "exited; its sidecar holds its snapshots"
+    if trainer.HasField("failure"):
+        state = f"{trainer.failure.reason}: {trainer.failure.message}"
+    version = trainer.version if trainer.HasField("version") else ""
+    return [f"{trainer.rank}/{trainer.world_size}", trainer.pod, version, state]
+
+
+def _replica_row(replica: Replica) -> list[object]:
+    from rich.filesize import decimal
+
+    from kuberefit.rendezvous.explain import state_name
+
+    state, progress, refit = state_name(replica.state), "", replica.last_refit
+    if replica.target.revision not in (0, replica.serving.revision):
+        state += f" {replica.target.version}"
+        if total := replica.total_bytes:
+            progress = f"{100 * replica.pulled_bytes // total}% of {decimal(total)}"
+    pull = refit.stages.get("pull") or refit.seconds
+    return [
+        replica.name,
+        f"{replica.ranks}/{replica.world_size}",
+        "yes" if replica.ready else "no",
+        replica.serving.version if replica.serving.revision else "",
+        state,
+        progress,
+        refit.transport,
+        f"{decimal(int(refit.wire_bytes / pull))}/s" if refit.wire_bytes and pull else "",
+        f"{refit.pause_seconds * 1000:.0f} ms" if refit.commit.revision else "",
+        replica.waiting_for,
+    ]
+
+
+def _table(heading: str, rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """One line a row and never wrapped, as kubectl prints them, so that grep works."""
+    cells = [heading.split(), *([" ".join(str(x).split()) or "-" for x in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield ""
+    for row in cells:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -33,6 +33,7 @@ spec:
     {{- include "kuberefit.selector" . | nindent 4 }}
   ports:
     - {name: webhook, port: 9443}
+{{- if .Values.webhook }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -61,6 +62,7 @@ webhooks:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
     {{- end }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment

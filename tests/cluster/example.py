@@ -1,0 +1,88 @@
+"""Drives the example workloads, and checks what they serve."""
+
+import json
+
+from tests.operator.toy import cold_logits
+from tests.support.control_plane import Clients, CommandFailed, eventually
+
+NAMESPACE = "kuberefit-test"
+SYSTEM = "kuberefit-test-system"
+
+# Runs in the trainer's pod, so the requests go through DNS and the Service as a user's do.
+FETCH = """
+import sys, urllib.request
+url, method, times = sys.argv[1:]
+for _ in range(int(times)):
+    request = urllib.request.Request(url, method=method)
+    sys.stdout.buffer.write(urllib.request.urlopen(request, timeout=120).read())
+"""
+
+
+class Example:
+    def __init__(self, cluster: Clients) -> None:
+        self.cluster = cluster
+        # By version, from the engine's own loader run on the trainer's full tensors.
+        self.logits: dict[int, list[float]] = {}
+
+    def kubectl(self, *arguments) -> str:
+        return self.cluster.kubectl("-n", NAMESPACE, *arguments)
+
+    def get(self, *arguments: str):
+        return self.cluster.get("-n", NAMESPACE, *arguments)
+
+    @property
+    def status(self) -> dict:
+        return self.get("refitjob/grpo").get("status", {})
+
+    def set(self, **spec: object) -> None:
+        self.kubectl("patch", "refitjob/grpo", "--type=merge", "-p", json.dumps({"spec": spec}))
+        self.wait("observedGeneration", self.get("refitjob/grpo")["metadata"]["generation"])
+
+    def wait(self, field: str, value: object) -> None:
+        condition = f"--for=jsonpath={{.status.{field}}}={value}"
+        self.kubectl("wait", "refitjob/grpo", condition, "--timeout=240s")
+
+    def engines(self) -> dict[str, dict]:
+        """Each engine pod's Ready condition."""
+        return {
+            pod["metadata"]["name"]: condition
+            for pod in self.get("pods", "--selector=app=engine")["items"]
+            for condition in pod["status"].get("conditions", ())
+            if condition["type"] == "Ready" and "deletionTimestamp" not in pod["metadata"]
+        }
+
+    def await_ready(self, count: int) -> None:
+        def ready() -> bool:
+            return [each["status"] for each in self.engines().values()] == ["True"] * count
+
+        eventually(ready, f"{count} engines to be Ready", 240)
+
+    def fetch(self, url: str, method: str = "GET", times: int = 1) -> bytes:
+        inside = ["exec", "deployment/trainer", "-c", "trainer", "--", "python", "-c", FETCH]
+        return self.cluster.run("kubectl", "-n", NAMESPACE, *inside, url, method, str(times))
+
+    def train(self) -> int:
+        version = json.loads(self.fetch("http://127.0.0.1:8000/step", "POST"))["version"]
+        logits = cold_logits(self.fetch("http://127.0.0.1:8000/checkpoint"), world_size=1)
+        assert logits not in self.logits.values()
+        self.logits[version] = logits
+        return version
+
+    def check_served(self, version: int, replicas: int) -> None:
+        """Every answer from the Service is that version's, and every replica answers."""
+        self.await_ready(replicas)
+        heard = set()
+
+        def all_heard() -> bool:
+            try:
+                answers = self.fetch("http://engine:8000/", times=20)
+            except CommandFailed:
+                return False  # kube-proxy has not caught up with the pods yet.
+            for line in answers.splitlines():
+                answer = json.loads(line)
+                assert answer["version"] == version
+                assert answer["logits"] == self.logits[version]
+                heard.add(answer["pod"])
+            return heard == self.engines().keys()
+
+        eventually(all_heard, "every replica to answer")

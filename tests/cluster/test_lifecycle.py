@@ -1,0 +1,168 @@
+"""One job's life on a real node. The tests are its steps, and run in order."""
+
+import base64
+import json
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.example import NAMESPACE, SYSTEM, Example
+from tests.operator.platform import CHART
+from tests.support.control_plane import CommandFailed, eventually
+from tests.support.programs import ROOT
+
+EXAMPLES = ROOT / "examples"
+CHILDREN = "secrets,serviceaccounts,roles,rolebindings,networkpolicies,services,deployments,pods"
+OURS = "--selector=app.kubernetes.io/managed-by=kuberefit"
+RELEASE = ["kuberefit", CHART, "-n", SYSTEM, "--wait"]
+
+
+@pytest.fixture(scope="module")
+def example(cluster):
+    for namespace in (SYSTEM, NAMESPACE):
+        cluster.kubectl("create", "namespace", namespace)
+        enforce = "pod-security.kubernetes.io/enforce=restricted"
+        cluster.kubectl("label", "namespace", namespace, enforce)
+    yield Example(cluster)
+    with suppress(CommandFailed):
+        cluster.helm("uninstall", "kuberefit", "-n", SYSTEM, "--ignore-not-found")
+    cluster.kubectl("delete", "namespace", SYSTEM, NAMESPACE, "--wait=false")
+
+
+def test_engines_take_no_traffic_before_their_first_refit(cluster, example):
+    cluster.helm("install", *RELEASE)
+    example.kubectl("apply", "-k", EXAMPLES)
+    example.wait("trainerRanks", 2)
+    example.wait("replicas", 2)
+    example.kubectl("rollout", "status", "deployment/trainer")
+    containers_ready = "--for=jsonpath={.status.containerStatuses[0].ready}=true"
+    example.kubectl("wait", "pods", "--selector=app=engine", containers_ready)
+    assert [each["status"] for each in example.engines().values()] == ["False", "False"]
+    with pytest.raises(CommandFailed, match="Connection refused"):
+        example.fetch("http://engine:8000/")
+
+
+def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
+    ready = []
+    for version, transport in enumerate(["auto", "nixl", "sendrecv"], 1):
+        example.set(transport=transport)
+        assert example.train() == version
+        example.wait("currentVersion", version)
+        example.check_served(version, replicas=2)
+        assert transport in ("auto", example.status["lastRefit"]["transport"])
+        ready.append(example.engines())
+    assert ready[0] == ready[1] == ready[2]
+    example.set(transport="auto")
+
+
+def test_t7_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidecar(example):
+    example.kubectl("scale", "deployment/engine", "--replicas=3")
+    example.kubectl("apply", "-f", EXAMPLES / "hand-written-sidecar.yaml")
+
+    def check_while_they_start():
+        for line in example.fetch("http://engine:8000/", times=10).splitlines():
+            assert json.loads(line)["logits"] == example.logits[3]
+        return sum(each["status"] == "True" for each in example.engines().values()) == 4
+
+    eventually(check_while_they_start, "four engines", 240)
+    example.check_served(3, replicas=4)
+    assert len(example.get("pod/engine-by-hand")["spec"]["initContainers"]) == 1
+    example.kubectl("delete", "pod/engine-by-hand")
+    example.wait("replicas", 3)
+
+
+def test_a_rollback_and_the_way_back_leave_the_pods_ready(example):
+    before, previous = example.engines(), example.status["currentRevision"] - 1
+    example.set(pinRevision=previous)
+    example.wait("currentVersion", 2)
+    example.check_served(2, replicas=3)
+    example.set(pinRevision=None)
+    example.wait("currentVersion", 3)
+    example.check_served(3, replicas=3)
+    assert example.engines() == before
+
+
+def test_status_reaches_the_rendezvous_through_the_api_server(cluster, example):
+    status = [Path(sys.executable).with_name("kubectl-refit"), "status", "-n", NAMESPACE]
+    text = cluster.run(*status, "grpo").decode()
+    assert text.startswith(f"RefitJob {NAMESPACE}/grpo: UpToDate.")
+    assert all(pod in text for pod in example.engines())
+    assert len(json.loads(cluster.run(*status, "grpo", "-o", "json"))["replicas"]) == 3
+    with pytest.raises(CommandFailed, match=r'^RefitError: .*"typo" not found\n$'):
+        cluster.run(*status, "typo")
+
+
+def test_t6_a_restarted_engine_gets_its_version_back_from_its_sidecar(example):
+    name = min(example.engines())
+    before = example.engines()[name]
+    with suppress(CommandFailed):  # The container may end before the command does.
+        example.kubectl("exec", name, "-c", "engine", "--", "sh", "-c", "kill -INT 1")
+    eventually(lambda: example.engines()[name] != before, "the pod to leave its Service")
+    example.check_served(3, replicas=3)
+    status = example.get(f"pod/{name}")["status"]
+    restarts = [
+        status[k][0]["restartCount"] for k in ("initContainerStatuses", "containerStatuses")
+    ]
+    assert restarts == [0, 1]
+
+
+def test_an_upgrade_keeps_the_certificate_and_the_job(cluster, example):
+    def certificate():
+        return cluster.get("secret/kuberefit-operator", "-n", SYSTEM)["data"]
+
+    def rendezvous():
+        return example.get("pods", "--selector=kuberefit.dev/rendezvous")["items"]
+
+    before, engines = certificate(), example.engines()
+    # This replaces the operator and the rendezvous, and narrows the operator to a Role.
+    narrow = ["--set=logFormat=json", f"--set=namespaces={{{NAMESPACE}}}"]
+    cluster.helm("upgrade", *RELEASE, *narrow)
+    eventually(lambda: "--log-format=json" in str(rendezvous()), "a new rendezvous")
+    assert certificate() == before
+    example.wait("currentVersion", example.train())
+    example.check_served(4, replicas=3)
+    assert example.engines() == engines
+
+
+def test_k4_an_idle_minute_makes_no_writes_and_no_secret_has_leaked(cluster, example):
+    def versions():
+        found = [example.get("refitjob/grpo"), *example.get(CHILDREN, OURS)["items"]]
+        found += example.get("events", "--field-selector=source=kuberefit")["items"]
+        return [each["metadata"]["resourceVersion"] for each in found]
+
+    example.wait("updatedReplicas", 3)
+    time.sleep(5)
+    before, end = versions(), time.monotonic() + 60
+
+    logs = ["logs", "--all-containers", "--tail=-1"]
+    visible = example.kubectl("get", "refitjobs,events,pods,deployments", "-o", "json")
+    visible += example.kubectl(*logs, "--selector=kuberefit.dev/job")
+    visible += cluster.kubectl(*logs, "-n", SYSTEM, "deployment/kuberefit-operator")
+    assert "Refitted" in visible
+    for secret in ("secret/refit-grpo", "secret/refit-grpo.token"):
+        assert base64.b64decode(example.get(secret)["data"]["token"]).decode() not in visible
+
+    time.sleep(max(0, end - time.monotonic()))
+    assert versions() == before
+
+
+def test_deleting_the_job_leaves_nothing_and_the_engines_keep_serving(example):
+    engines = example.engines()
+    example.kubectl("delete", "refitjob/grpo", "--timeout=30s")
+    eventually(lambda: not example.get(CHILDREN, OURS)["items"], "the children to go")
+    time.sleep(10)  # Longer than an agent's lease.
+    example.check_served(4, replicas=3)
+    assert example.engines() == engines
+
+
+def test_uninstalling_the_chart_leaves_nothing_even_with_a_job_left(cluster, example):
+    example.kubectl("apply", "-f", EXAMPLES / "refitjob.yaml")
+    eventually(lambda: example.get("deployments", OURS)["items"], "the rendezvous")
+    cluster.helm("uninstall", "kuberefit", "-n", SYSTEM, "--wait")
+    eventually(lambda: not example.get(CHILDREN, OURS)["items"], "the children to go")
+    kinds = "crds,clusterroles,clusterrolebindings,mutatingwebhookconfigurations,roles,rolebindings"
+    assert "kuberefit" not in cluster.kubectl("get", kinds, "--all-namespaces", "--output=name")
+    example.check_served(4, replicas=3)

@@ -1,0 +1,88 @@
+"""The chart's alert rules and dashboard, against a scrape of a live refit."""
+
+import json
+import re
+import subprocess
+
+import yaml
+
+from kuberefit_operator import names
+from kuberefit_operator.reasons import Reason
+from tests.operator import charts
+from tests.operator.live import scrape
+from tests.operator.platform import http
+from tests.support.control_plane import eventually, free_ports
+from tests.support.programs import program
+
+ON = {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "mine"}}
+# The PodMonitors add these.
+TARGET_LABELS = {"namespace", "refitjob", "pod"}
+
+
+def rules():
+    (resource,) = charts.of_kind("PrometheusRule", monitoring=ON)
+    return resource["spec"]["groups"][0]["rules"]
+
+
+def dashboard():
+    maps = charts.of_kind("ConfigMap", monitoring=ON)
+    (found,) = [each for each in maps if "grafana_dashboard" in each["metadata"]["labels"]]
+    return json.loads(found["data"]["kuberefit.json"])
+
+
+def panel_queries():
+    return [target["expr"] for panel in dashboard()["panels"] for target in panel["targets"]]
+
+
+def test_every_metric_and_label_that_the_rules_and_the_dashboard_name_is_scraped(live, platform):
+    engine = live.engine(live.a)
+    live.refit(engine)
+    engine.on_install = lambda: 1 / 0
+    live.commit()
+    live.job.await_reason("Ready", "InstallFailed")
+    pods = [platform.operator(), platform.kubelet.pod("fields", "refit-"), live.a, live.b]
+    labels = {}
+    for sample in (sample for pod in pods for sample in scrape(pod)):
+        labels.setdefault(sample.name, set(TARGET_LABELS)).update(sample.labels)
+
+    variables = [each["query"] for each in dashboard()["templating"]["list"][1:]]
+    for query in [*(rule["expr"] for rule in rules()), *panel_queries(), *variables]:
+        metrics = set(re.findall(r"kuberefit_\w+", query))
+        assert metrics and metrics <= labels.keys(), query
+        used = re.findall(r'(\w+)(?:=|!~)"', query)
+        used += [name for group in re.findall(r"by \((.*?)\)", query) for name in group.split(", ")]
+        assert all(set(used) <= labels[metric] for metric in metrics), query
+
+
+def test_prometheus_accepts_the_rules_and_the_dashboards_queries(tmp_path):
+    queries = [query.replace("$__rate_interval", "1m") for query in panel_queries()]
+    recorded = [{"record": f"panel{n}", "expr": query} for n, query in enumerate(queries)]
+    file = tmp_path / "rules.yaml"
+    file.write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": [*rules(), *recorded]}]}))
+    (tmp_path / "prometheus.yml").write_text("rule_files: [rules.yaml]")
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    command = [program("prometheus"), f"--web.listen-address={address}"]
+    with subprocess.Popen(command, cwd=tmp_path) as server:
+        try:
+            eventually(lambda: server.poll() is not None or http(f"http://{address}/-/ready"))
+            assert server.poll() is None, "Prometheus refused the rules."
+            (group,) = json.loads(http(f"http://{address}/api/v1/rules"))["data"]["groups"]
+        finally:
+            server.kill()
+    assert len(group["rules"]) == len(rules()) + len(queries)
+
+
+def test_the_failing_alert_excuses_only_reasons_that_are_no_faults():
+    excused = re.search(r'reason!~"(.*?)"', rules()[0]["expr"])[1].split("|")
+    assert not any(Reason[name].value.fault for name in excused)
+
+
+def test_the_pod_monitors_name_the_port_that_the_pods_have():
+    (operator,) = charts.of_kind("Deployment")
+    ports = operator["spec"]["template"]["spec"]["containers"][0]["ports"]
+    assert {"name": names.HTTP_PORT_NAME, "containerPort": names.HTTP_PORT} in ports
+    monitors = charts.of_kind("PodMonitor", monitoring=ON)
+    assert [m["spec"]["podMetricsEndpoints"][0]["port"] for m in monitors] == [
+        names.HTTP_PORT_NAME
+    ] * 2
+    assert all(each["metadata"]["labels"]["release"] == "mine" for each in monitors)
