@@ -15,15 +15,16 @@ from typing import Any
 from kuberefit.errors import TransferFailed
 
 _STARTING = threading.Lock()
-# Threads that share a UCX worker take turns to copy, and spin while they wait.
+# Threads that share a UCX worker take turns to copy.
 _MAX_WORKERS = 4
 
 
 def start(name: str, interface: str) -> tuple[Any, Any]:
     """NIXL's bindings and an agent. Given an interface, UCX uses no other network device."""
-    options = {"num_workers": str(min(_MAX_WORKERS, len(os.sched_getaffinity(0))))}
-    if interface:
-        options["engine_config"] = f"NET_DEVICES={interface}"
+    # With UCX's default lock, the progress thread spins for as long as another thread copies.
+    settings = "USE_MT_MUTEX=y" + (f",NET_DEVICES={interface}" if interface else "")
+    workers = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
+    options = {"num_workers": str(workers), "engine_config": settings}
     with _STARTING, _logging_kept(), _ucx_logs_on_stderr():
         try:
             bindings = _bindings()
