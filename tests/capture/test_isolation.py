@@ -1,5 +1,6 @@
 """A capture never changes the live model, however the loader reaches it."""
 
+import dataclasses
 import functools
 import queue
 import sys
@@ -14,6 +15,7 @@ from torch import nn
 
 from kuberefit import RefitError
 from kuberefit.capture import capture
+from kuberefit.geometry.box import Box
 from tests.capture.rig import (
     Staged,
     addresses_of,
@@ -249,3 +251,67 @@ def test_a_parameter_keeps_its_class_and_attributes():
         return model, load
 
     assert assert_exact(build, SHAPES, as_mapping=True).unused == ("q",)
+
+
+@pytest.mark.parametrize("way", [WAYS["closure"], by_class], ids=["closure", "class"])
+def test_a_worker_that_outlives_a_failed_loader_writes_nothing(way):
+    model, failed = engine(), threading.Event()
+    before = state_of(model)
+
+    def straggle(model):
+        assert failed.wait(60)
+        model.p.data[3:].fill_(0)
+
+    with ThreadPoolExecutor(8) as pool:
+
+        def run(model, weights):
+            pool.submit(straggle, model)
+            raise OSError("no luck")
+
+        with pytest.raises(RefitError, match="no luck"):
+            capture(model, way(model, run), catalog_of(version(0, SHAPES)))
+        failed.set()
+    assert state_of(model) == before
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    dim: int
+
+
+ROWS = Split(0)
+
+
+def test_a_loader_may_know_things_by_identity():
+    def build():
+        model = model_of(p=(1, 2), q=(2,))
+        model.q.requires_grad = True
+        model.split, model.sizes = ROWS, {ROWS: 1}
+        starts = {id(model.p): 2}
+
+        def load(weights):
+            assert model.split is sys.modules[__name__].ROWS
+            assert [p.requires_grad for p in model.parameters()] == [False, True]
+            model.p.copy_(weights["p"].narrow(0, starts.get(id(model.p), 0), model.sizes[ROWS]))
+            model.q.copy_(weights["q"])
+
+        return model, load
+
+    assert not assert_exact(build, SHAPES, as_mapping=True).replayed
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_is_untouched_too():
+    model = torch.jit.script(nn.Linear(2, 3))
+    tensors = version(1, {"weight": (3, 2), "bias": (3,)})
+    before = model.bias.clone()
+
+    def load(weights):
+        model.bias.zero_()
+        model.load_state_dict(weights)
+
+    recipe = capture(model, load, catalog_of(tensors))
+    assert torch.equal(model.bias, before)
+    recipe.bind({name: [(Box.whole(t.shape), t)] for name, t in tensors.items()})()
+    assert all(torch.equal(tensors[name], t) for name, t in model.state_dict().items())
+    assert not recipe.stale()

@@ -138,6 +138,7 @@ COMPUTED = {
     "per tensor": per_tensor,
     "per block": per_block,
     "item": lambda w: w / w.abs().max().item(),
+    "integer item": lambda w: w + w.argmax().item(),
     "changes its input": lambda w: w.mul_(2).add_(1),
     "changes a clone": lambda w: (w.clone().zero_() + w).neg_(),
 }
@@ -201,6 +202,11 @@ BY_VALUE = {
     "branch": lambda p, w: p.copy_(w[:4] if w[0, 0] > 0 else w[4:]),
     "branch on an item": lambda p, w: p.copy_(w[:4] if w[0, 0].item() > 0 else w[4:]),
     "offset": lambda p, w: p.copy_(w.narrow(0, int(w[0, 0].abs() * 9) % 5, 4)),
+    "index from an item": lambda p, w: p.copy_(w.view(2, 4, 6)[w[0, :2].argmax().item()]),
+    "name from an item": lambda p, w: p.copy_(
+        {"0": w[:4]}.get(f"{w[0, :2].argmax().item()}", w[4:])
+    ),
+    "key from an item": lambda p, w: p.copy_({0: w[:4]}.get(w[0, :2].argmax().item(), w[4:])),
     "math": lambda p, w: p.copy_(w[:4] * math.exp(w[0, 0].item())),
     "round": lambda p, w: p.copy_(w[:4] * round(w[0, 0].item(), 1)),
     "tensor of an item": lambda p, w: p.copy_(w[:4] * torch.tensor([w[7, 0].item()])),

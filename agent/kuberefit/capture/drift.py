@@ -38,7 +38,7 @@ class Drift:
     def moved(self) -> bool:
         """Whether a tensor that the loader writes has been replaced, moved or reshaped."""
         return any(
-            not isinstance(now := slot.holder.get(slot.key), Tensor) or layout_of(now) != layout
+            not isinstance(now := slot.now(), Tensor) or layout_of(now) != layout
             for slot, layout in self._slots
         )
 

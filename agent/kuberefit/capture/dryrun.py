@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -71,12 +71,13 @@ class DryRun:
         self.loading, self.trace = loading, trace
         with torch.inference_mode(False), torch.no_grad():
             self.layouts = [(slot, layout_of(slot.tensor)) for slot in slots(loading.model)]
-            shadow = Shadow(loading.model, loading.load, trace)
-            before = [(slot, _region(slot.tensor)) for slot in slots(shadow.model)]
+            shadow = Shadow(loading.model, loading.load, (s.tensor for s, _ in self.layouts), trace)
+            region_of = partial(operators.region_of, trace)
+            before = [(slot, region_of(slot.tensor)) for slot in slots(shadow.model)]
             self.held = [
                 Held(slot.name, region, slot.parameter)
                 for slot, own in before
-                for region in ([own] if own else map(_region, plain_parts(slot.tensor)))
+                for region in ([own] if own else map(region_of, plain_parts(slot.tensor)))
                 if region
             ]
             self.tensors = shadow.tensors
@@ -142,11 +143,9 @@ class DryRun:
             self.changed = True
             self.trace.record(Step(Effect.COMPUTE, (given,), ()))
         for slot, own in before:
-            new = slot.holder.get(slot.key)
-            if own is None or (new is slot.tensor and _region(new) is own):
-                continue
+            new = slot.now()
             put = operators.region_of(self.trace, new) if isinstance(new, Tensor) else None
-            if put == own:
+            if own is None or put == own:
                 continue
             if fits(new, own.live()):
                 reads = (put,) if put else ()
@@ -180,10 +179,6 @@ class DryRun:
         kept = list(survivors())
         self.trace.made.clear()
         return kept
-
-
-def _region(tensor: object) -> Region | None:
-    return tensor._region if isinstance(tensor, placeholder.Placeholder) else None
 
 
 def _describe(value: object) -> str:

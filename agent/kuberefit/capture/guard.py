@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from kuberefit.capture import placeholder
 from kuberefit.capture.shapes import map_tensors
-from kuberefit.capture.trace import Trace, current, set_current
+from kuberefit.capture.trace import Trace, current, is_straggler, set_current
 
 
 class _Guard(TorchFunctionMode):
@@ -27,7 +27,7 @@ class _Guard(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if self._trace.finished:
+        if self._trace.finished and not is_straggler():
             return func(*args, **kwargs or {})
         given, kwargs = map_tensors(self._swap, (args, kwargs or {}))
         name = getattr(func, "__name__", "")

@@ -13,7 +13,15 @@ from torch import Tensor
 from kuberefit.capture import placeholder, shapes
 from kuberefit.capture.memory import Kind, Memory, Region, view_of
 from kuberefit.capture.shapes import each_tensor, map_tensors
-from kuberefit.capture.trace import Effect, Step, Trace, Untraceable, current, is_plain
+from kuberefit.capture.trace import (
+    Effect,
+    Step,
+    Trace,
+    Untraceable,
+    current,
+    is_plain,
+    is_straggler,
+)
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.view import MAX_PIECES, View
 
@@ -67,6 +75,8 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors):
         return NotImplemented  # the wrapper goes first, and comes back with what it holds
     if any(tensor._trace.finished for tensor in held):
+        if facts.mutated and is_straggler():
+            raise Untraceable("writes to the model after its capture has ended")
         args, kwargs = map_tensors(_outlived, (args, kwargs))
         return func(*args, **kwargs)
     call = Call(held[0]._trace, func, args, kwargs)
@@ -99,11 +109,12 @@ def values(tensor: placeholder.Placeholder, what: str) -> Tensor:
 
 
 def number(trace: Trace, region: Region) -> Tensor:
-    """What stands for the Python float that `item` returns."""
+    """What stands for the Python number that `item` returns."""
     trace.numbers = True
     upstream = trace.record(Step(Effect.COMPUTE, (region,), ()))
-    memory = Memory(Kind.SCRATCH, torch.float64, upstream=upstream)
-    return placeholder.make(trace, Region(memory, View.dense(()), memory.dtype), placeholder.CPU)
+    dtype = torch.float64 if region.dtype.is_floating_point else torch.int64
+    memory = Memory(Kind.SCRATCH, dtype, upstream=upstream)
+    return placeholder.make(trace, Region(memory, View.dense(()), dtype), placeholder.CPU)
 
 
 def copy(trace: Trace, target: Region, source: Region) -> None:
@@ -117,6 +128,12 @@ def copy(trace: Trace, target: Region, source: Region) -> None:
             )
         source = source._replace(view=spread)
     trace.record(Step(Effect.COPY, (source,), (target,)))
+
+
+def fill(trace: Trace, target: Region, value: complex) -> None:
+    """Only zero is taken for a constant. Another number may be different at the next load."""
+    zero = value == 0 and math.copysign(1, value.real) > 0
+    trace.record(Step(Effect.ZERO if zero else Effect.COMPUTE, (), (target,)))
 
 
 def _outlived(tensor: Tensor) -> Tensor:
@@ -230,7 +247,7 @@ def _fill(call: Call) -> Any:
         if value.ndim or region_of(call.trace, value):
             return _copy(call)
         value = value.item()
-    call.trace.record(Step(Effect.FILL, (), (_target(call.trace, target),), value=value))
+    fill(call.trace, _target(call.trace, target), value)
     return target
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kuberefit.capture import operators
 from kuberefit.capture.memory import Kind, Memory, Region, over
-from kuberefit.capture.trace import Effect, Step, Trace, bytes_of
+from kuberefit.capture.trace import Trace, bytes_of
 from kuberefit.geometry.view import View
 
 CPU = torch.device("cpu")
@@ -97,7 +97,7 @@ class Placeholder(Tensor):
     def fill_(self, value: Any) -> Tensor:
         if self._trace.finished or isinstance(value, Tensor):
             return super().fill_(value)
-        self._trace.record(Step(Effect.FILL, (), (self._region,), value=value))
+        operators.fill(self._trace, self._region, value)
         return self
 
     def zero_(self) -> Tensor:
@@ -106,7 +106,7 @@ class Placeholder(Tensor):
     def item(self) -> Any:
         if self._trace.finished or self._trace.known(self._region):
             return self._real("reads a value").item()
-        if self.dtype.is_floating_point and self._trace.guess is None and self.numel() == 1:
+        if self._trace.guess is None and self.numel() == 1 and self.dtype != torch.bool:
             # Arithmetic on the number stays in the trace. Only a branch on it needs the value.
             return operators.number(self._trace, self._region)
         return self._real("reads a value").item()
@@ -151,8 +151,11 @@ class Placeholder(Tensor):
                 trace.lend(memory, bytes_of(memory.storage) if table else None)
             return over(trace.lent[memory].untyped_storage(), view, dtype)
 
+    def _may_be_a_number(self) -> bool:
+        return self._trace.numbers and self._region.memory.kind is Kind.SCRATCH and not self.ndim
+
     def __hash__(self) -> int:
-        if self._trace.numbers and self._region.memory.kind is Kind.SCRATCH and not self.ndim:
+        if self._may_be_a_number():
             self._trace.unknown("looks something up by a value")
         return id(self)
 
@@ -163,6 +166,8 @@ class Placeholder(Tensor):
         return repr(self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self._may_be_a_number() and not self.dtype.is_floating_point:
+            return str(self._trace.unknown("may make a name of a value"))
         return f"Placeholder({self.dtype}, {list(self.shape)})"
 
 
@@ -218,7 +223,9 @@ def source(trace: Trace, name: str, shape: tuple[int, ...], dtype: torch.dtype) 
 
 def stand_in(trace: Trace, tensor: Tensor) -> Placeholder:
     """For a tensor of the live model, with the methods of its class."""
-    return make(trace, trace.own(tensor), tensor.device, _derived(type(tensor)))
+    made = make(trace, trace.own(tensor), tensor.device, _derived(type(tensor)))
+    made.requires_grad = tensor.requires_grad
+    return made
 
 
 @cache

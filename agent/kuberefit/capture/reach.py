@@ -131,6 +131,11 @@ def cell_contents(cell: types.CellType) -> list[Any]:
         return []
 
 
+def _is_constant(cls: Any) -> bool:
+    """An object that hashes by value does not change, and a loader may know it by identity."""
+    return cls.__hash__ not in (None, object.__hash__)
+
+
 class Reach:
     """`owned` is the model's own state. `outside` is what else the model and the loader lead to."""
 
@@ -162,7 +167,8 @@ class Reach:
                 cls = type(item)
                 if cls in _NUMBERS_AND_TEXT or id(item) in owned or not (kind := shape_of(cls)):
                     continue
-                if kind is Shape.FUNCTION or (kind is Shape.INSTANCE and depth == OWNED_DEPTH):
+                foreign = depth == OWNED_DEPTH or _is_constant(cls)
+                if kind is Shape.FUNCTION or (kind is Shape.INSTANCE and foreign):
                     beyond.append(item)
                 elif kind is not Shape.ARRAY or item.nbytes <= TABLE_BYTES:
                     owned[id(item)] = item
@@ -180,6 +186,9 @@ class Reach:
             if id(thing) in self.owned or id(thing) in self.outside:
                 continue
             self.outside[id(thing)] = thing
+            if shape in (Shape.DICT, Shape.SET):
+                for key in self.owned.keys() & [k for k in list(thing) if type(k) is int]:
+                    self._holders[key].append(id(thing))  # it is keyed by id(parameter)
             depth += shape in (Shape.INSTANCE, Shape.FUNCTION)
             if depth <= SOUGHT_DEPTH:
                 inner = (v for v in contents(thing, shape) if type(v) not in _NUMBERS_AND_TEXT)

@@ -13,7 +13,7 @@ from kuberefit import accelerators
 from kuberefit.capture.dryrun import DryRun, Loading
 from kuberefit.capture.overlap import subtract
 from kuberefit.capture.slots import addresses_kept
-from kuberefit.capture.trace import MARK, bytes_of
+from kuberefit.capture.trace import MARK, bytes_of, installing
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.geometry.box import Box
@@ -102,7 +102,8 @@ class Recipe(ABC):
 
     def _call(self, load: Load, make: Callable[[str], Tensor]) -> None:
         try:
-            load(Weights(self._loading.names, make, self._loading.paired, self._mutated))
+            with installing():
+                load(Weights(self._loading.names, make, self._loading.paired, self._mutated))
         except (IncompleteRefit, UnsupportedReshard) as error:
             # To callers, these two mean that nothing was written.
             raise InstallFailed(f"The model may hold a part of the version. {error}") from error

@@ -7,7 +7,7 @@ any callable, so it is copied too, with each closure, global and object that lea
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,13 +22,19 @@ from kuberefit.capture.watch import Watch
 
 
 class Shadow:
-    def __init__(self, model: torch.nn.Module, load: Callable[..., Any], trace: Trace) -> None:
+    def __init__(
+        self, model: torch.nn.Module, load: Callable[..., Any], held: Iterable[Tensor], trace: Trace
+    ) -> None:
         reach = Reach(model, load)
         self._trace = trace
         self._copies: dict[int, Any] = {}
         self._unfilled: list[tuple[Any, Any, Shape]] = []
         self._stand_ins: list[tuple[placeholder.Placeholder, Region]] = []
-        self.tensors = [t for t in reach.owned.values() if isinstance(t, Tensor) and is_plain(t)]
+        self._keyed: list[tuple[Any, list[Any]]] = []
+        self._owned = reach.owned
+        # A scripted module holds its tensors where the walk does not go.
+        found = reach.owned | {id(tensor): tensor for tensor in held}
+        self.tensors = [t for t in found.values() if isinstance(t, Tensor) and is_plain(t)]
         for tensor in self.tensors:
             trace.own(tensor)
         trace.untouchable = {
@@ -46,6 +52,9 @@ class Shadow:
         self.load: Callable[..., Any] = self._copy(load)
         while self._unfilled:
             self._fill(*self._unfilled.pop())
+        for holder, entries in self._keyed:  # a key can be hashed only once it is filled
+            holder.clear()
+            holder.update(entries)
         self._own = Watch(self._copies.values())
         self._reach = reach  # ids stay theirs only while they live
 
@@ -68,6 +77,11 @@ class Shadow:
             if made is not thing:
                 self._unfilled.append((thing, made, shape))
         return self._copies[key]
+
+    def _key(self, key: Any) -> Any:
+        if type(key) is int and key in self._owned:
+            return id(self._copy(self._owned[key]))
+        return self._copy(key)
 
     def _make(self, thing: Any, shape: Shape) -> Any:
         """What can change starts empty and is filled later, which allows for cycles."""
@@ -122,13 +136,13 @@ class Shadow:
         copy, copied = self._copy, self._copied
         match shape:
             case Shape.DICT if made:
-                items = [(copy(key), copy(value)) for key, value in made.items()]
-                made.clear()
-                made.update(items)
-            case Shape.LIST | Shape.SET if made:
+                self._keyed.append((made, [(self._key(k), copy(v)) for k, v in made.items()]))
+            case Shape.SET if made:
+                self._keyed.append((made, [self._key(key) for key in made]))
+            case Shape.LIST if made:
                 items = [copy(item) for item in made]
                 made.clear()
-                (made.update if shape is Shape.SET else made.extend)(items)
+                made.extend(items)
             case Shape.CELL:
                 made.cell_contents = copy(thing.cell_contents)
             case Shape.FUNCTION:

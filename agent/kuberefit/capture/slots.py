@@ -19,6 +19,10 @@ class Slot(NamedTuple):
     tensor: Tensor
     parameter: bool
 
+    def now(self) -> object:
+        # A scripted module's holders have no `get`.
+        return self.holder[self.key] if self.key in self.holder else None  # noqa: SIM401
+
 
 def slots(model: nn.Module) -> Iterator[Slot]:
     for path, module in model.named_modules(remove_duplicate=False):
@@ -53,7 +57,7 @@ def addresses_kept(model: nn.Module) -> Iterator[None]:
         storages = Counter(old.untyped_storage()._cdata for _, old in before)
         moved = []
         for slot, old in before:
-            new = slot.holder.get(slot.key)
+            new = slot.now()
             if not (isinstance(new, Tensor) and fits(new, old) and is_plain(new)):
                 continue
             # What was only a view of a parameter has no address of its own to keep.

@@ -46,7 +46,7 @@ def key_of(target: Region) -> tuple[int, View, torch.dtype]:
 
 def is_idle(step: Step) -> bool:
     """Whether the step copies or fills no element of the model."""
-    if step.effect is Effect.COMPUTE:
+    if step.effect is Effect.COMPUTE and (step.reads or len(step.writes) != 1):
         return False
     return step.writes[0].memory.kind is Kind.MODEL and step.writes[0].view.empty
 
@@ -72,9 +72,9 @@ def _direct(flow: Flow, dtype: torch.dtype) -> bool:
 class Tiers:
     def __init__(self, run: DryRun) -> None:
         self.moves: dict[str, list[Move]] = defaultdict(list)
-        self.fills: list[tuple[Region, complex]] = []
+        self.zeroed: list[Region] = []
         self.replayed: set[str] = set()
-        # Whether there is more to do than the moves and the fills.
+        # Whether there is more to do than to move and to zero.
         self.rerun = run.changed or bool(run.kept)
         self._reads: dict[str, list[Region]] = defaultdict(list)
         self._touches: dict[Memory, list[tuple[Region, Move | None]]] = defaultdict(list)
@@ -104,8 +104,8 @@ class Tiers:
                     self.moves[name].append(move)
                 self._touches[move.target.memory].append((move.target, move))
             return
-        if step.effect is Effect.FILL and step.writes[0].memory.kind is Kind.MODEL:
-            self.fills.append((step.writes[0], step.value))
+        if step.effect is Effect.ZERO and step.writes[0].memory.kind is Kind.MODEL:
+            self.zeroed.append(step.writes[0])
         else:
             self.rerun = True
             self._replay(step.reads)

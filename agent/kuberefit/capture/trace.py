@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ TABLE_BYTES = 1 << 20
 MARK = 0x3D
 
 _thread = threading.local()
+_installs: list[None] = []
 
 
 class Untraceable(Exception):
@@ -26,7 +29,7 @@ class Untraceable(Exception):
 
 class Effect(enum.Enum):
     COPY = enum.auto()
-    FILL = enum.auto()
+    ZERO = enum.auto()
     COMPUTE = enum.auto()
 
 
@@ -36,7 +39,6 @@ class Step(NamedTuple):
     writes: tuple[Region, ...]
     # Whether what the writes leave is independent of what was there before.
     replaces: bool = True
-    value: complex = 0
 
 
 class Trace:
@@ -161,6 +163,21 @@ def set_current(trace: Trace | None) -> None:
     _thread.trace = trace
 
 
+def is_straggler() -> bool:
+    """Whether this thread was started by a loader whose trace has ended, as when it failed."""
+    return getattr(_thread, "trace", None) is not None and current() is None and not _installs
+
+
+@contextmanager
+def installing() -> Iterator[None]:
+    """While the real loader runs, the workers that it kept from its capture are its own again."""
+    _installs.append(None)
+    try:
+        yield
+    finally:
+        _installs.pop()
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is a strided view of a storage of its own."""
     return (
@@ -178,7 +195,7 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def is_table(dtype: torch.dtype, nbytes: int) -> bool:
-    return dtype in (torch.bool, torch.int32, torch.int64) and nbytes <= TABLE_BYTES
+    return not (dtype.is_floating_point or dtype.is_complex) and nbytes <= TABLE_BYTES
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:

@@ -64,11 +64,11 @@ class Traced(Recipe):
         tiers = self._tiers
         if tiers.rerun:
             self._rerun(fetch)
-        elif tiers.fills:
+        elif tiers.zeroed:
             with torch.inference_mode():
-                for region, value in tiers.fills:
-                    region.live().fill_(value)
-        if tiers.rerun or tiers.fills:
+                for region in tiers.zeroed:
+                    region.live().zero_()
+        if tiers.rerun or tiers.zeroed:
             accelerators.synchronize(self._drift.devices)
         if self._checked:
             self._self_check(fetch)
@@ -136,8 +136,8 @@ def _keys(groups: Iterable[list[Move] | None]) -> set[object]:
 
 
 def _outline(tiers: Tiers) -> object:
-    fills = [(key_of(region), repr(value)) for region, value in tiers.fills]
-    return tiers.needs, tiers.replayed, tiers.mutated, _keys(tiers.moves.values()), fills
+    zeroed = set(map(key_of, tiers.zeroed))
+    return tiers.needs, tiers.replayed, tiers.mutated, _keys(tiers.moves.values()), zeroed
 
 
 def _checkable(run: DryRun) -> dict[str, Region]:

@@ -118,6 +118,10 @@ class Lattice(NamedTuple):
 
     def clip(self, box: Box) -> list[Lattice]:
         """The elements that lie inside `box`."""
+        if all(run.step == 1 for run in self.runs):
+            by_dim = {run.dim: run for run in self.runs}
+            if len(by_dim) == len(self.runs):
+                return self._clip_box(box, by_dim)
         parts = [Lattice((), self.target, tuple(run for run in self.runs if not run.step))]
         for dim, (start, low, size) in enumerate(zip(self.origin, *box, strict=True)):
             runs = sorted((r for r in self.runs if r.dim == dim and r.step), reverse=True)
@@ -127,6 +131,19 @@ class Lattice(NamedTuple):
                 for part in parts
             ]
         return parts
+
+    def _clip_box(self, box: Box, by_dim: dict[int, Run]) -> list[Lattice]:
+        """The usual case, a few times faster: the elements are a box themselves."""
+        origin, target, runs = [], self.target, []
+        for dim, (start, low, size) in enumerate(zip(self.origin, *box, strict=True)):
+            _, length, to, _ = by_dim.get(dim, (1, 1, 0, dim))
+            first, past = max(start, low), min(start + length, low + size)
+            if first >= past:
+                return []
+            origin.append(first)
+            target += (first - start) * to
+            runs.append(Run(1, past - first, to, dim))
+        return [Lattice(tuple(origin), target, tuple(runs))]
 
     def views(self, holder: View, corner: Sequence[int]) -> tuple[View, View]:
         """The elements in `holder`, which holds the tensor from `corner` on, and in the target."""
