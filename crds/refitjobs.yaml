@@ -165,8 +165,8 @@ spec:
                       description: How many replicas may pause at once, as a count or a percentage.
                       default: 100%
                       x-kubernetes-validations:
-                        - rule: "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]?|100)%$')"
-                          message: must be a count of at least 1, or a percentage from 1% to 100%
+                        - rule: "type(self) == int ? self >= 1 && self <= 1000000 : self.matches('^([1-9][0-9]?|100)%$')"
+                          message: must be a count from 1 to 1000000, or a percentage from 1% to 100%
                 suspend:
                   type: boolean
                   description: Keeps the target where it is. The trainer can go on publishing.

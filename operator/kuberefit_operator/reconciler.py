@@ -51,7 +51,8 @@ class Reconciler:
         self._problem: Finding | None = None
         self._link: Link | None = None
         self._last_fleet = datetime.now(UTC)
-        self._writes, self._written = 0, 0.0
+        # As if just written, so that a restart of the operator finds the fleet before it reports.
+        self._writes, self._written = 0, time.monotonic()
         threading.Thread(target=self._follow_fleet, daemon=True).start()
         for step in (self._provision, self._post_events):
             threading.Thread(

@@ -7,14 +7,13 @@ from tests.support.control_plane import Clients, CommandFailed, eventually
 
 NAMESPACE = "kuberefit-test"
 SYSTEM = "kuberefit-test-system"
+TRAINER = f"/api/v1/namespaces/{NAMESPACE}/services/trainer:8000/proxy"
 
 # Runs in the trainer's pod, so the requests go through DNS and the Service as a user's do.
 FETCH = """
 import sys, urllib.request
-url, method, times = sys.argv[1:]
-for _ in range(int(times)):
-    request = urllib.request.Request(url, method=method)
-    sys.stdout.buffer.write(urllib.request.urlopen(request, timeout=120).read())
+for _ in range(20):
+    sys.stdout.buffer.write(urllib.request.urlopen("http://engine:8000/", timeout=60).read())
 """
 
 
@@ -57,13 +56,15 @@ class Example:
 
         eventually(ready, f"{count} engines to be Ready", 240)
 
-    def fetch(self, url: str, method: str = "GET", times: int = 1) -> bytes:
+    def answers(self) -> list[dict]:
         inside = ["exec", "deployment/trainer", "-c", "trainer", "--", "python", "-c", FETCH]
-        return self.cluster.run("kubectl", "-n", NAMESPACE, *inside, url, method, str(times))
+        return [json.loads(line) for line in self.kubectl(*inside).splitlines()]
 
     def train(self) -> int:
-        version = json.loads(self.fetch("http://127.0.0.1:8000/step", "POST"))["version"]
-        logits = cold_logits(self.fetch("http://127.0.0.1:8000/checkpoint"), world_size=1)
+        step = self.kubectl("create", "--raw", f"{TRAINER}/step", "-f", "/dev/null")
+        version = json.loads(step)["version"]
+        checkpoint = self.cluster.run("kubectl", "get", "--raw", f"{TRAINER}/checkpoint")
+        logits = cold_logits(checkpoint, world_size=1)
         assert logits not in self.logits.values()
         self.logits[version] = logits
         return version
@@ -75,11 +76,10 @@ class Example:
 
         def all_heard() -> bool:
             try:
-                answers = self.fetch("http://engine:8000/", times=20)
+                answers = self.answers()
             except CommandFailed:
                 return False  # kube-proxy has not caught up with the pods yet.
-            for line in answers.splitlines():
-                answer = json.loads(line)
+            for answer in answers:
                 assert answer["version"] == version
                 assert answer["logits"] == self.logits[version]
                 heard.add(answer["pod"])

@@ -42,7 +42,7 @@ def test_engines_take_no_traffic_before_their_first_refit(cluster, example):
     example.kubectl("wait", "pods", "--selector=app=engine", containers_ready)
     assert [each["status"] for each in example.engines().values()] == ["False", "False"]
     with pytest.raises(CommandFailed, match="Connection refused"):
-        example.fetch("http://engine:8000/")
+        example.answers()
 
 
 def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
@@ -63,8 +63,7 @@ def test_t7_new_replicas_join_at_the_current_version_also_with_a_hand_written_si
     example.kubectl("apply", "-f", EXAMPLES / "hand-written-sidecar.yaml")
 
     def check_while_they_start():
-        for line in example.fetch("http://engine:8000/", times=10).splitlines():
-            assert json.loads(line)["logits"] == example.logits[3]
+        assert all(answer["logits"] == example.logits[3] for answer in example.answers())
         return sum(each["status"] == "True" for each in example.engines().values()) == 4
 
     eventually(check_while_they_start, "four engines", 240)

@@ -32,7 +32,8 @@ def page():
         "<!-- Made from crds/refitjobs.yaml by: python -m tests.operator.reference -->",
         "",
         SCHEMA["description"],
-        "Its API version is `kuberefit.dev/v1alpha1`. Its name has at most 57 characters and no dot.",
+        "Its API version is `kuberefit.dev/v1alpha1`.",
+        "Its name has at most 57 characters and no dot.",
         "[Kubernetes](kubernetes.md) shows it in use, and [Troubleshooting](troubleshooting.md) "
         "explains each condition's reasons.",
     ]

@@ -22,7 +22,7 @@ def selecting(selector):
 @pytest.mark.parametrize(
     ("spec", "complaint"),
     [
-        ({"inference": {"maxUnavailable": 0}}, "at least 1"),
+        ({"inference": {"maxUnavailable": 0}}, "from 1 to"),
         ({"inference": {"maxUnavailable": "0%"}}, "from 1% to 100%"),
         ({"inference": {"maxUnavailable": "half"}}, "from 1% to 100%"),
         ({"inference": {"engine": "tgi"}}, "supported values"),

@@ -39,6 +39,8 @@ def command(
 ) -> None:
     """Show each trainer rank and replica, and what a version is waiting for.
 
+    For a RefitJob it uses kubectl, to forward a port to the job's rendezvous.
+
     Example: kuberefit status grpo -n rl --watch
     """
     from kuberefit.cli.forward import RemoteJob
@@ -69,11 +71,13 @@ def command(
 
 
 def _watch(read: Callable[[], str], redraw: bool) -> None:
+    from rich.console import Console
+
     shown = None
     while True:
         if (state := read()) != shown:
             if redraw:
-                typer.clear()
+                Console().clear()
             typer.echo(state)
             shown = state
         time.sleep(WATCH_SECONDS)

@@ -82,7 +82,8 @@ class Api:
         try:
             return self.get(path)
         except ApiError as error:
-            if error.code == 404:
+            # An API server that is starting can answer 404 for a whole kind, in other words.
+            if error.code == 404 and str(error).endswith('" not found'):
                 return None
             raise
 
