@@ -1,5 +1,6 @@
 """The default loader, what makes a recipe stale, and what a capture costs in imports and memory."""
 
+import functools
 import subprocess
 import sys
 
@@ -211,6 +212,26 @@ def test_a_cache_that_the_loader_drops_is_dropped_at_every_refit():
         staged.install(version(number, SHAPES))
         assert model.cache is None
         model.cache = model.p * 2
+
+
+class Noting(nn.Linear):
+    @functools.cached_property
+    def rows(self):
+        return len(self.weight)
+
+
+@pytest.mark.parametrize(("bookkeeping", "noted"), [((), {"weight": 4}), (("loaded",), {})])
+def test_an_install_runs_the_loader_only_for_state_that_matters(bookkeeping, noted):
+    model, tensors = Noting(2, 4, bias=False), version(1, {"weight": (4, 2)})
+    model.loaded = {}
+
+    def load(weights):
+        model.weight.copy_(weights["weight"])
+        model.loaded["weight"] = model.rows
+
+    Staged(model, load, tensors, bookkeeping=bookkeeping).install(tensors)
+    assert bits(model.weight) == bits(tensors["weight"])
+    assert model.loaded == noted
 
 
 def test_a_loader_that_strays_from_its_capture_fails_the_install():

@@ -26,15 +26,17 @@ def capture(
     *,
     frozen: Iterable[str] = (),
     self_check: bool = False,
+    bookkeeping: tuple[str, ...] = (),
 ) -> Recipe:
     """How `model` takes a version of `catalog`. Raises a RefitError if it cannot.
 
-    The model is never changed, and may serve on another thread meanwhile.
+    The model is never changed, and may serve on another thread meanwhile. `bookkeeping` names
+    attributes of modules that the loader updates, and that an install need not run it for.
     """
     globs = (frozen,) if isinstance(frozen, str) else tuple(frozen)
     with _uncollected():
         load = default_loader(model, catalog) if load is None else load
-        return _first_that_works(Loading(model, load, catalog, globs), self_check)
+        return _first_that_works(Loading(model, load, catalog, globs, bookkeeping), self_check)
 
 
 def _first_that_works(loading: Loading, self_check: bool) -> Recipe:

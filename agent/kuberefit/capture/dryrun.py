@@ -33,6 +33,7 @@ class Loading:
     load: Load
     catalog: Catalog
     frozen: tuple[str, ...]
+    bookkeeping: tuple[str, ...]
     paired: bool = True
     aliased: bool = True
 
@@ -84,7 +85,7 @@ class DryRun:
             self.consulted: tuple[Watch, ...] = (shadow.owned, shadow.outside)
             try:
                 self.error = self._run(shadow, make)
-                self.changed = shadow.changed()
+                self.changed = shadow.changed(loading.bookkeeping)
                 self._record_assignments(shadow, before)
                 self._record_lent()
             finally:

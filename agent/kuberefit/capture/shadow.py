@@ -7,8 +7,8 @@ any callable, so it is copied too, with each closure, global and object that lea
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -58,9 +58,17 @@ class Shadow:
         self._own = Watch(self._copies.values())
         self._reach = reach  # ids stay theirs only while they live
 
-    def changed(self) -> bool:
-        """Whether the loader changed any state of the model's that is not a tensor's values."""
-        return bool(self._own.changes())
+    def changed(self, bookkeeping: Container[str]) -> bool:
+        """Whether the loader changed state of the model's that an install must change too."""
+        changes = {(change.holder, change.attribute) for change in self._own.changes()}
+        for key, made in self._copies.items() if changes else ():
+            if not isinstance(made, torch.nn.Module) or key not in self._owned:
+                continue
+            state, live = vars(made), vars(self._owned[key])
+            for name, value in state.items():
+                if name in bookkeeping or (name not in live and _is_cached(made, name)):
+                    changes -= {(id(state), name), (id(value), None)}
+        return bool(changes)
 
     def rebound(self) -> Iterator[Region]:
         """What each `tensor.data = ...` was given."""
@@ -162,3 +170,8 @@ class Shadow:
                     state[name] = value
                 for slot, value in slot_values(thing).items() if shape is not Shape.TENSOR else ():
                     slot.__set__(made, copy(value))
+
+
+def _is_cached(module: torch.nn.Module, name: str) -> bool:
+    """Such an attribute appears when it is first read, in the live model too."""
+    return isinstance(getattr(type(module), name, None), cached_property)
