@@ -50,6 +50,12 @@ def in_bfloat16(saved):
     return Float16Module(model.config, model)
 
 
+def with_interleaved_rope(saved):
+    model = build(saved, 2, 2, 1, None)
+    model.config.rotary_interleaved = True
+    return model
+
+
 def _stage(config, spec, saved, chunk):
     model = GPTModel(
         config,

@@ -85,6 +85,12 @@ def test_a_model_that_transformers_itself_has_split(ranks, address, tmp_path, ki
     refit_twice(ranks, address, layouts.pretrained, engine, start.state_dict(), tmp_path, ep)
 
 
+def test_l4_a_megatron_setting_that_keeps_shapes_but_not_meanings_needs_convert(ranks):
+    saved = tiny("qwen2", num_hidden_layers=4, vocab_size=40).state_dict()
+    with pytest.raises(RefitError, match=r"rotary_interleaved.*convert="):
+        ranks.call(layouts.read, megatron.with_interleaved_rope, saved)
+
+
 def test_megatrons_half_precision_wrapper_is_seen_through(ranks):
     saved = tiny("qwen2", num_hidden_layers=4, vocab_size=40).state_dict()
     helds = ranks.call(layouts.read, megatron.in_bfloat16, saved)

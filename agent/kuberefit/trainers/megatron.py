@@ -8,12 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kuberefit.errors import UnsupportedReshard
 from kuberefit.trainers import wrappers
 from kuberefit.trainers.shard import Shard
 from kuberefit.trainers.tracing import Convert
 
 _LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)")
 _EXPERTS = "mlp.experts.experts."
+_UNUSUAL = (
+    "attention_output_gate",
+    "layernorm_zero_centered_gamma",
+    "multi_latent_attention",
+    "rotary_interleaved",
+)
 # Prefixes of GPTModel's names, and what Llama, Qwen and DeepSeek checkpoints have in their place.
 _OUTSIDE_LAYERS = {
     "embedding.word_embeddings.": "model.embed_tokens.",
@@ -66,6 +73,11 @@ def converter(model: Any) -> Convert | None:
 
 
 def _to_checkpoint(config: Any, tied: bool, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if unusual := [setting for setting in _UNUSUAL if getattr(config, setting, False)]:
+        raise UnsupportedReshard(
+            f"With {unusual[0]}, a GPTModel's tensors may not mean what a Llama or Qwen "
+            "checkpoint's do. Pass convert= to Publisher."
+        )
     saved = {}
     for key, tensor in tensors.items():
         if match := _LAYER.fullmatch(key):
