@@ -25,4 +25,4 @@ venv/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
 wheel=$(echo "$scratch"/dist/*.whl)
 
 install_and_run "${wheel}[demo]"
-install_and_run "kuberefit[demo] @ git+file://$scratch/source"
+install_and_run "kuberefit[demo] @ git+file://localhost$scratch/source"
