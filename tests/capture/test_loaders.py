@@ -198,7 +198,21 @@ def checks_what_it_wrote(p, w):
         p.neg_()
 
 
+def checks_the_type(p, w):
+    assert type(w) is torch.Tensor
+    p.copy_(w[4:])
+
+
+def branches_on_scratch(p, w):
+    scratch = torch.zeros(4, 6)
+    scratch += w[:4]
+    p.copy_(scratch if scratch[0, 0] > 0 else w[4:])
+
+
 BY_VALUE = {
+    "type": checks_the_type,
+    "scratch": branches_on_scratch,
+    "set_": lambda p, w: p.set_(w[4:].clone()),
     "branch": lambda p, w: p.copy_(w[:4] if w[0, 0] > 0 else w[4:]),
     "branch on an item": lambda p, w: p.copy_(w[:4] if w[0, 0].item() > 0 else w[4:]),
     "offset": lambda p, w: p.copy_(w.narrow(0, int(w[0, 0].abs() * 9) % 5, 4)),

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from kuberefit.capture.default import default_loader
@@ -49,6 +50,8 @@ def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
         if run.trace.doubt:
             doubted = doubted or (None if errors else run)
         elif run.error:
+            if not errors and _minds_placeholders(run):
+                doubted = run
             errors.append(run.error)
         else:
             try:
@@ -58,6 +61,22 @@ def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
     if doubted:
         return Opaque(doubted)
     raise errors[0]
+
+
+def _minds_placeholders(run: DryRun) -> bool:
+    """Whether a check that failed, such as `type(weight) is Tensor`, passes on plain tensors."""
+    loading, cause = run.loading, run.error and run.error.__cause__
+    if not isinstance(cause, AssertionError | ValueError):
+        return False
+
+    def plain(name: str) -> torch.Tensor:
+        dtype, shape = loading.catalog.tensors[loading.resolve(name)]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+
+    if str(DryRun(loading, Trace(), plain).error) == str(run.error):
+        return False
+    run.trace.doubt = f"fails on placeholders with {cause!r}"
+    return True
 
 
 @contextmanager
