@@ -183,6 +183,18 @@ def test_regions_may_overlap_repeat_and_leave_in_any_order(pair):
         pair.holder.deregister(each)
 
 
+def test_one_read_spans_a_thousand_regions(pair):
+    data = noise(1000 * 64, seed=3).reshape(1000, 64)
+    for row in data:
+        pair.holder.register(region(row))
+    offsets = np.arange(1000) * 64
+    read = data.ctypes.data + offsets, pair.target.ctypes.data + offsets, np.full(1000, 64)
+    assert pair.link().read(*read).wait(PATIENCE)
+    assert np.array_equal(pair.target[: data.size], data.ravel())
+    for row in data:
+        pair.holder.deregister(region(row))
+
+
 def test_an_agent_reads_its_own_memory(pair):
     into = registered(pair.holder, np.zeros(MIB, np.uint8))
     link = pair.holder.link(pair.holder.endpoint(), pair.choice)

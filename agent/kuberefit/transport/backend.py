@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from kuberefit.transport.base import Transfer
-from kuberefit.transport.regions import Read, Registered
+from kuberefit.transport.regions import Read
 from kuberefit.v1.documents_pb2 import Endpoint
 
 
@@ -20,9 +20,6 @@ class Route(Protocol):
 
 
 class Backend(Protocol):
-    def hold(self, registered: Registered) -> None:
-        """Serve these regions from now on, and no others."""
-
     def describe(self, endpoint: Endpoint) -> None:
         """Fill in this transport's part of the agent's endpoint."""
 

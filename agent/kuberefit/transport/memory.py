@@ -6,20 +6,18 @@ import ctypes
 from weakref import WeakValueDictionary
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.regions import HOST, Read, Registered, Spans
+from kuberefit.transport.regions import HOST, Read, Spans
+from kuberefit.transport.registry import Registry
 from kuberefit.v1.documents_pb2 import Endpoint
 
 _AGENTS: WeakValueDictionary[str, MemoryBackend] = WeakValueDictionary()
 
 
 class MemoryBackend:
-    def __init__(self, agent: str) -> None:
+    def __init__(self, agent: str, registry: Registry) -> None:
         self._agent = agent
-        self.registered = Registered(agent, {})
+        self.registry = registry
         _AGENTS[agent] = self
-
-    def hold(self, registered: Registered) -> None:
-        self.registered = registered
 
     def describe(self, endpoint: Endpoint) -> None:
         """The agent's name is all that a reader needs."""
@@ -46,7 +44,7 @@ class _Route:
         """Each read looks at the holder itself."""
 
     def start(self, read: Read) -> _Landed:
-        held = _find(self._holder).registered
+        held = _find(self._holder).registry.table()
         source = Spans.within(held, read.remote.addresses, read.sizes)
         if (source.devices != HOST).any() or (read.local.devices != HOST).any():
             raise TransferFailed("The memory transport copies host memory only.")

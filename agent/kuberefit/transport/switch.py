@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-from collections import Counter
 from importlib.util import find_spec
 
 from kuberefit.errors import RefitError, TransferFailed
@@ -15,7 +14,8 @@ from kuberefit.transport.base import Link, Region, Transfer
 from kuberefit.transport.host import address_of, interface_of
 from kuberefit.transport.memory import MemoryBackend
 from kuberefit.transport.nixl.backend import NixlBackend
-from kuberefit.transport.regions import Read, RegionTable, Registered
+from kuberefit.transport.regions import Read, RegionTable
+from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv.backend import SendRecvBackend, expect_readers
 from kuberefit.v1.documents_pb2 import Endpoint
 
@@ -35,10 +35,8 @@ class Switch:
         self._host = address_of(interface) if interface else host
         self._lock = threading.RLock()
         self._closed = False
-        self._keys: dict[Region, int] = {}
-        self._uses: Counter[Region] = Counter()
+        self._registry = Registry(agent)
         self._generations = itertools.count(1)
-        self._registered: Registered | None = None
         self._endpoint: Endpoint | None = None
         self._backends: dict[str, Backend] = {}
         self._served: set[str] = set()
@@ -59,31 +57,29 @@ class Switch:
     def register(self, region: Region) -> None:
         """Regions may overlap. One that is registered twice must be deregistered twice."""
         with self._lock:
-            if region.nbytes and region not in self._keys:
-                self._keys[region] = next(self._generations)
+            if region.nbytes and not self._closed and (key := self._registry.add(region)):
+                self._endpoint = None
                 try:
-                    self._changed()
+                    if nixl := self._nixl:
+                        nixl.register(key, region)
                 except RefitError:
-                    del self._keys[region]
-                    self._changed()
+                    self._registry.remove(region)
                     raise
-            self._uses[region] += 1
 
     def deregister(self, region: Region) -> None:
         """The region's owner is kept for as long as a read of ours could land in it."""
         with self._lock:
-            self._uses[region] -= 1
-            if self._uses[region] <= 0:
-                del self._uses[region]
-                if self._keys.pop(region, None):
-                    self._changed()
+            if key := self._registry.remove(region):
+                self._endpoint = None
+                if nixl := self._nixl:
+                    nixl.deregister(key)
 
     def endpoint(self) -> Endpoint:
         with self._lock:
             if self._endpoint is None:
                 self._endpoint = Endpoint(
                     agent=self._agent,
-                    regions=self.registered().encode(),
+                    regions=self._registry.table().encode(),
                     generation=next(self._generations),
                 )
                 for backend in self._backends.values():
@@ -98,7 +94,9 @@ class Switch:
             if link := self._links.get((endpoint.agent, name)):
                 link.update(endpoint)
             else:
-                link = self._links[endpoint.agent, name] = _Link(self, name, backend, endpoint)
+                link = self._links[endpoint.agent, name] = _Link(
+                    self._registry, name, backend, endpoint
+                )
             return link
 
     def forget(self, agent: str) -> None:
@@ -115,22 +113,14 @@ class Switch:
                 self.forget(agent)
             while self._backends:
                 self._backends.popitem()[1].close()
-            self._keys.clear()
-            self._uses.clear()
-            self._changed()
+            self._registry.clear()
+            self._endpoint = None
 
-    def registered(self) -> Registered:
-        if (registered := self._registered) is not None:
-            return registered
-        with self._lock:
-            regions = {key: region for region, key in self._keys.items()}
-            registered = self._registered = Registered(self._agent, regions)
-            return registered
-
-    def _changed(self) -> None:
-        self._registered = self._endpoint = None
-        for backend in self._backends.values():
-            backend.hold(self.registered())
+    @property
+    def _nixl(self) -> NixlBackend | None:
+        """The one transport that has to be told of each region."""
+        backend = self._backends.get("nixl")
+        return backend if isinstance(backend, NixlBackend) else None
 
     def _choose(self, endpoint: Endpoint) -> str:
         nixl = self._nixl_if_usable() if endpoint.nixl.metadata else None
@@ -145,37 +135,30 @@ class Switch:
                 self._backend("nixl")
             except TransferFailed as error:
                 log.warning("Reads will go through sendrecv. %s", error)
-        backend = self._backends.get("nixl")
-        return backend if isinstance(backend, NixlBackend) else None
+        return self._nixl
 
     def _backend(self, name: str) -> Backend:
         if self._closed:
             raise TransferFailed(f"The transports of {self._agent} are closed.")
         if name not in self._backends:
-            backend = self._start(name)
-            try:
-                backend.hold(self.registered())
-            except RefitError:
-                backend.close()
-                raise
-            self._backends[name] = backend
+            self._backends[name] = self._start(name)
             self._endpoint = None
         return self._backends[name]
 
     def _start(self, name: str) -> Backend:
         if name == "nixl":
-            return NixlBackend(self._agent, interface_of(self._host))
+            return NixlBackend(self._agent, interface_of(self._host), self._registry.table())
         if name == "sendrecv":
-            return SendRecvBackend(self._agent, self._host)
+            return SendRecvBackend(self._host, self._registry)
         if name == "memory":
-            return MemoryBackend(self._agent)
+            return MemoryBackend(self._agent, self._registry)
         raise RefitError(f"There is no transport {name!r}. Choose from {', '.join(CHOICES)}.")
 
 
 class _Link:
-    def __init__(self, switch: Switch, name: str, backend: Backend, endpoint: Endpoint) -> None:
+    def __init__(self, registry: Registry, name: str, backend: Backend, endpoint: Endpoint) -> None:
         self.name = name
-        self._switch = switch
+        self._registry = registry
         self._holder = endpoint.agent
         self._generation = endpoint.generation
         self._regions = RegionTable.decode(endpoint.agent, endpoint.regions)
@@ -190,7 +173,7 @@ class _Link:
     def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
         if (route := self._route) is None:
             raise TransferFailed(f"The link to {self._holder} is closed.")
-        ours = self._switch.registered()
+        ours = self._registry.table()
         return route.start(Read.checked(self._regions, ours, remote, local, sizes))
 
     def close(self) -> None:

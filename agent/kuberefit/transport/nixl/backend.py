@@ -20,21 +20,26 @@ _MAX_GENERATIONS = 4096
 
 
 class NixlBackend:
-    def __init__(self, agent: str, interface: str) -> None:
+    def __init__(self, agent: str, interface: str, registered: Registered) -> None:
         self._rdma = host.has_rdma()
         self._domain = host.memory_domain()
         self._engine = Engine(agent, "" if self._rdma else interface)
         self._lock = threading.Lock()
-        self._wanted: set[int] = set()
         self._regions: dict[int, Region] = {}
+        self._leaving: set[int] = set()
         self._routes: dict[str, _Route] = {}
+        for key, region in registered.regions.items():
+            self.register(key, region)
 
-    def hold(self, registered: Registered) -> None:
+    def register(self, key: int, region: Region) -> None:
         with self._lock:
-            for key in registered.regions.keys() - self._regions.keys():
-                self._engine.register(key, registered.regions[key])
-                self._regions[key] = registered.regions[key]
-            self._wanted = set(registered.regions)
+            self._engine.register(key, region)
+            self._regions[key] = region
+            self._sweep()
+
+    def deregister(self, key: int) -> None:
+        with self._lock:
+            self._leaving.add(key)
             self._sweep()
 
     def describe(self, endpoint: Endpoint) -> None:
@@ -66,7 +71,7 @@ class NixlBackend:
         with self._lock:
             for route in self._routes.values():
                 route.close()
-            self._wanted = set(self._regions)
+            self._leaving.clear()
             self._sweep()
             if self._routes:
                 self._engine.abandon(self._regions)
@@ -77,8 +82,9 @@ class NixlBackend:
     def _sweep(self) -> None:
         """Let go of the routes and regions that were kept only for a read in flight."""
         self._routes = {name: route for name, route in self._routes.items() if not route.over()}
-        if unwanted := self._regions.keys() - self._wanted:
-            for key in unwanted.difference(*(route.landing() for route in self._routes.values())):
+        if self._leaving:
+            for key in self._leaving.difference(*(r.landing() for r in self._routes.values())):
+                self._leaving.remove(key)
                 self._engine.deregister(key, self._regions.pop(key))
 
 

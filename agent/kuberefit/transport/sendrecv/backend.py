@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from weakref import WeakSet
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.regions import Registered
+from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv.holder import Server
 from kuberefit.transport.sendrecv.reader import Route
 from kuberefit.v1.documents_pb2 import Endpoint, SendRecvEndpoint
@@ -26,13 +26,10 @@ def expect_readers() -> None:
 
 
 class SendRecvBackend:
-    def __init__(self, agent: str, host: str) -> None:
+    def __init__(self, host: str, registry: Registry) -> None:
         self._host = host
         self._threads: WeakSet[threading.Thread] = WeakSet()
-        self._server = Server(agent, host)
-
-    def hold(self, registered: Registered) -> None:
-        self._server.registered = registered
+        self._server = Server(host, registry)
 
     def describe(self, endpoint: Endpoint) -> None:
         server = self._server

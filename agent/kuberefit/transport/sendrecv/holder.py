@@ -15,7 +15,8 @@ import numpy as np
 
 from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
 from kuberefit.geometry.catalog import Ints
-from kuberefit.transport.regions import HOST, Registered, Spans
+from kuberefit.transport.regions import HOST, Spans
+from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv import channel as wire
 from kuberefit.v1.sendrecv_pb2 import Frame
 
@@ -33,9 +34,9 @@ log = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, agent: str, host: str) -> None:
+    def __init__(self, host: str, registry: Registry) -> None:
         self.secret = secrets.token_bytes(32)
-        self.registered = Registered(agent, {})
+        self.registry = registry
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._listener = socket.create_server((host, 0), family=family, backlog=MAX_READERS)
@@ -119,7 +120,7 @@ class _Session:
         if not hmac.compare_digest(hello.proof, wire.proof(self._server.secret, challenge)):
             raise InvalidMessage("the secret is wrong")
         self.trusted = True
-        if hello.device != HOST and hello.device not in self._server.registered.devices:
+        if hello.device != HOST and hello.device not in self._server.registry.table().devices:
             raise InvalidMessage(f"no memory is registered on device {hello.device}")
 
         from kuberefit.transport.sendrecv.group import HOLDER, Group
@@ -132,7 +133,7 @@ class _Session:
         from kuberefit.transport.sendrecv.views import pack, views
 
         addresses, sizes = _columns(request)
-        registered = self._server.registered
+        registered = self._server.registry.table()
         spans, whole = Spans.within(registered, addresses, sizes), request.whole
         self._sending = registered.touched(spans)
         del registered
