@@ -53,8 +53,9 @@ def running(command, model):
     assert marked(mark) == []
 
 
-def test_every_version_reaches_both_engines_over_nixl(model):
-    with running(DEMO, model) as (demo, _):
+def test_every_version_of_a_mixture_of_experts_reaches_both_engines_over_nixl(tmp_path):
+    tiny("deepseek_v3").save_pretrained(tmp_path)
+    with running(DEMO, tmp_path) as (demo, _):
         out, err = demo.communicate()
     assert demo.returncode == 0, err
     table = [line.split()[:3] for line in out.splitlines() if line[:1].isdigit()]

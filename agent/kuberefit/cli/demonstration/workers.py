@@ -18,6 +18,8 @@ from kuberefit.cli.demonstration.lesson import ANSWER, QUESTION
 DTYPE = torch.bfloat16
 LEARNING_RATE = 2e-4
 NEW_TOKENS = 16
+# On a CPU the grouped kernels for experts take only some sizes.
+OPTIONS = {"experts_implementation": "eager", "trust_remote_code": False}
 
 
 class Trainer:
@@ -26,7 +28,7 @@ class Trainer:
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False
+            name, dtype=torch.float32, **OPTIONS
         )
         self._text = _Text(name, self._model)
         mesh = init_device_mesh("cpu", (world_size,))
@@ -71,7 +73,8 @@ class Trainer:
 class Engine:
     def load(self, name: str) -> None:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
+        self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE, **OPTIONS)
+        self._model.eval()
         self._text = _Text(name, self._model)
 
     def connect(self, sidecar: str) -> None:
