@@ -1,5 +1,6 @@
 # Stock SGLang on GPUs, refitted over RDMA. docs/gpu.md has the chart's values and the image.
 # Give your trainer's pods the labels  app: trainer  and  kuberefit.dev/job: sglang
+# First:  kubectl create secret generic sglang --from-literal=admin-api-key="$(openssl rand -hex 16)"
 apiVersion: kuberefit.dev/v1alpha1
 kind: RefitJob
 metadata:
@@ -41,6 +42,10 @@ spec:
             - --ep-size=4
             - --load-format=dummy  # The pod is not Ready until it holds a version.
             - --custom-weight-loader=kuberefit
+          env:
+            - name: SGLANG_ADMIN_API_KEY  # Without one, SGLang refuses every weight update.
+              valueFrom:
+                secretKeyRef: {name: sglang, key: admin-api-key}
           ports:
             - {name: http, containerPort: 30000}
           readinessProbe:

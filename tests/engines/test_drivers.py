@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from kuberefit.engines import drivers
 from kuberefit.engines.drivers import make
 from kuberefit.engines.protocol import ASLEEP, DRAIN, UNTOUCHED
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
@@ -180,12 +181,21 @@ def test_vllm_without_dev_mode_is_told_how_to_start(engine):
         make("vllm", engine.url).install(7, Policy(), 30)
 
 
-def test_an_api_key_is_sent_and_never_shown(engine):
-    engine.answers["/pause_generation"] = (401, {})
+def test_api_keys_are_sent_and_never_shown(engine):
+    driver = make("sglang", engine.url.replace("://", "://admin%40secret:usersecret@"))
+    engine.answers["/plugin_weight_update"] = (401, {})
     with pytest.raises(InstallFailed) as caught:
-        make("sglang", engine.url.replace("://", "://s%40cret@")).install(7, Policy(), 30)
-    assert engine.authorization == "Bearer s@cret"
-    assert "cret" not in str(caught.value)
+        driver.install(7, Policy(), 30)
+    assert engine.authorization == "Bearer admin@secret"
+    assert "secret" not in str(caught.value)
+    driver.awake()
+    assert engine.authorization == "Bearer usersecret"
+
+
+def test_an_engine_in_a_long_step_counts_as_awake(engine, monkeypatch):
+    monkeypatch.setattr(drivers, "_PROBE_SECONDS", 0.1)
+    engine.answers["/is_sleeping"] = HANG
+    assert make("vllm", engine.url).awake()
 
 
 def test_a_proxy_in_the_environment_is_not_used(engine, monkeypatch):
@@ -199,8 +209,10 @@ def test_a_proxy_in_the_environment_is_not_used(engine, monkeypatch):
 def test_a_server_that_is_not_listening_is_unreachable():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
+        driver = make("vllm", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        assert not driver.awake()
         with pytest.raises(Unreachable, match="refused"):
-            make("vllm", f"http://127.0.0.1:{closed.getsockname()[1]}").install(7, Policy(), 5)
+            driver.install(7, Policy(), 5)
 
 
 @pytest.mark.parametrize(

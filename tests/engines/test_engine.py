@@ -228,5 +228,5 @@ def test_a_rebuild_refuses_a_post_load_step_that_gives_another_shape():
 
 @pytest.mark.parametrize("fields", [{"versoin": 1}, {"version": "1"}, {"version": True}])
 def test_a_malformed_order_is_refused_with_an_example(fields):
-    with pytest.raises(RefitError, match='like {"version": 7}'):
+    with pytest.raises(RefitError, match='"version": 7'):
         Order.parse(fields)

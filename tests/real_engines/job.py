@@ -59,14 +59,14 @@ class Job:
         stack.callback(sidecar.terminate)
         eventually(self.socket.exists)
         self.environment = {"KUBEREFIT_RENDEZVOUS": f"unix://{self.socket}"}
-        self._version = 0
+        self.version = 0
 
     def next_version(self):
         """A new number, and a folder that holds that version as a checkpoint."""
-        self._version += 1
-        folder = str(self.folder / f"version-{self._version}")
-        self.trainer.save(self._version, folder)
-        return self._version, folder
+        self.version += 1
+        folder = str(self.folder / f"version-{self.version}")
+        self.trainer.save(self.version, folder)
+        return self.version, folder
 
     def publish(self):
         version, folder = self.next_version()

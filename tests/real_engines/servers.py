@@ -49,21 +49,24 @@ class Server:
         def up():
             assert self.process.poll() is None, "The server ended."
             with suppress(URLError):
-                return self.call(self.status_route, method="GET")
+                return self.call(self.status_route, "GET")
 
         eventually(up, 600)
 
-    def call(self, route, method="POST", **body):
+    def call(self, route, verb="POST", **body):
         request = Request(
             f"http://127.0.0.1:{self.port}{route}",
-            json.dumps(body).encode() if method == "POST" else None,
-            {"Content-Type": "application/json", "Authorization": "Bearer k/ey"},
+            json.dumps(body).encode() if verb == "POST" else None,
+            {"Content-Type": "application/json", "Authorization": f"Bearer {self.key(route)}"},
         )
         with build_opener(ProxyHandler({})).open(request, timeout=240) as response:
             return json.loads(response.read() or "null")
 
+    def key(self, route):
+        return "user/key" if route in ("/generate", "/model_info") else "admin:key"
+
     def label(self):
-        return self.call(self.status_route, method="GET")["weight_version"]
+        return self.call(self.status_route, "GET")["weight_version"]
 
     @contextmanager
     def traffic(self, length=12):
@@ -138,8 +141,8 @@ class Vllm(Server):
 class Sglang(Server):
     name = "sglang"
     command = (python("sglang"), "-m", "tests.real_engines.sglang_cpu")
-    environment = {}  # noqa: RUF012
-    refit_flags = ("--custom-weight-loader=kuberefit", "--api-key=k/ey")
+    environment = {"SGLANG_ADMIN_API_KEY": "admin:key"}  # noqa: RUF012
+    refit_flags = ("--custom-weight-loader=kuberefit", "--api-key=user/key")
     status_route = "/model_info"
 
     def flags(self, folder):

@@ -2,11 +2,14 @@
 
 import runpy
 
+import torch
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.quantization import fp8
 
 # FP8 weights are then processed as for a GPU, which takes no compiled kernel.
 fp8._is_cpu = False
+
+torch.cuda.synchronize = lambda device=None: None
 
 _make_group = parallel_state.init_model_parallel_group
 parallel_state.init_model_parallel_group = lambda *args, **kwargs: _make_group(

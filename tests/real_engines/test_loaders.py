@@ -88,6 +88,17 @@ class Engine:
         assert all(ranks.in_place()) or mxfp4
         ranks.stop()
 
+    def test_t6_a_restarted_engine_takes_its_weights_from_the_sidecar(self, job, ranks):
+        job.trainer.start("qwen3")
+        folder = refit(job, ranks)
+        version = job.version
+        ranks.start(folder)
+        assert ranks.digests() != ranks.cold(folder)
+        ranks.update(version)
+        assert ranks.digests() == ranks.cold(folder)
+        job.wait_until("serving", version)
+        assert job.replica().last_refit.wire_bytes == 0
+
     def test_a_bf16_trainer_refits_an_fp8_engine(self, job, ranks):
         job.trainer.start("qwen3", **FP8_SIZES)
         refit(job, ranks, quantization=self.online_fp8)

@@ -5,10 +5,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
+from kuberefit.capture import Recipe
 from kuberefit.engines.recipe import EngineRecipe
 from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError
@@ -54,6 +55,9 @@ def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
 
 
 class Engine(ABC):
+    # Attributes in which the loader only notes its own progress.
+    bookkeeping: tuple[str, ...] = ()
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         # Whether the engine's loader writes into the memory from which it serves.
@@ -93,7 +97,8 @@ class Engine(ABC):
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
         devices = {p.device for p in self.model.parameters() if not p.is_meta}
         self._rank = EngineRank(
-            self.capture,
+            # It has all of a Recipe that staging uses.
+            cast("Callable[[Catalog], Recipe]", self.capture),
             group=group,
             rank=rank,
             world_size=world_size,

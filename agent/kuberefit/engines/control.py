@@ -24,7 +24,7 @@ class Deadline:
 
 
 class Control:
-    """`url` may carry the engine's API key as its user name, which no message repeats."""
+    """`url` may carry a key for posts as its user name, and one for gets as its password."""
 
     def __init__(self, engine: str, url: str, when_missing: str) -> None:
         parts = urlsplit(url)
@@ -33,9 +33,7 @@ class Control:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise Unreachable(f"{engine}'s address must be like http://HOST:PORT, not {self._url}.")
         self._when_missing = when_missing
-        self._headers = {"Content-Type": "application/json"}
-        if parts.username:
-            self._headers["Authorization"] = f"Bearer {unquote(parts.username)}"
+        self._post_key, self._get_key = parts.username, parts.password
         # The engine is in this pod, whatever HTTP_PROXY says.
         self._opener = build_opener(ProxyHandler({}))
 
@@ -46,7 +44,9 @@ class Control:
         return self._call(route, json.dumps(body).encode(), deadline)
 
     def _call(self, route: str, body: bytes | None, deadline: Deadline) -> Any:
-        request = Request(self._url + route, body, self._headers)
+        request = Request(self._url + route, body, {"Content-Type": "application/json"})
+        if key := self._post_key if body else self._get_key:
+            request.add_unredirected_header("Authorization", f"Bearer {unquote(key)}")
         try:
             with self._opener.open(request, timeout=deadline.left) as response:
                 return json.loads(response.read(_LONGEST_ANSWER) or "null")

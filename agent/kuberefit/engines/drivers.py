@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kuberefit.engines.control import Control, Deadline
 from kuberefit.engines.protocol import ASLEEP, DRAIN, NAME, UNTOUCHED
-from kuberefit.errors import RefitError
+from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.v1.fleet_pb2 import Policy
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # For calls that do no work, and for clearing up once the install's own deadline has passed.
 _BRIEF_SECONDS = 5.0
+# Less than the sidecar's readiness probe waits.
+_PROBE_SECONDS = 3.0
 # The ranks give up before the call does, so that the error names what they waited for.
 _RANKS_SHARE = 0.9
 
@@ -32,7 +34,20 @@ def make(engine: str, control: str) -> Driver:
     return drivers[engine](control)
 
 
-class _Pausing(ABC):
+class _Http(ABC):
+    def awake(self) -> bool:
+        try:
+            return not self._asleep(Deadline(_PROBE_SECONDS))
+        except Unreachable:
+            return False
+        except RefitTimeout:
+            return True  # It is in a long step, which must not cost it its readiness.
+
+    @abstractmethod
+    def _asleep(self, deadline: Deadline) -> bool: ...
+
+
+class _Pausing(_Http):
     """An engine that may hold a part of a version stays paused until an install succeeds."""
 
     def __init__(self) -> None:
@@ -50,14 +65,11 @@ class _Pausing(ABC):
             if self._whole:
                 # Also after a pause that timed out, since that may yet take effect.
                 with suppress(RefitError):
-                    if self.awake():
+                    if not self._asleep(Deadline(_BRIEF_SECONDS)):
                         self._resume(Deadline(_BRIEF_SECONDS))
             raise
         self._whole = True
         self._resume(Deadline(max(deadline.left, _BRIEF_SECONDS)))
-
-    @abstractmethod
-    def awake(self) -> bool: ...
 
     @abstractmethod
     def _pause(self, policy: Policy, deadline: Deadline) -> None: ...
@@ -76,13 +88,12 @@ class Vllm(_Pausing):
             "vLLM", url, "Start it with VLLM_SERVER_DEV_MODE=1, or set install: Manual."
         )
 
-    def awake(self) -> bool:
-        deadline = Deadline(_BRIEF_SECONDS)
+    def _asleep(self, deadline: Deadline) -> bool:
         if not self._engine.get("/is_sleeping", deadline)["is_sleeping"]:
-            return True
+            return False
         # vLLM also calls itself asleep when it is only paused, as after an install that failed.
         ranks = self._engine.post("/collective_rpc", deadline, method=ASLEEP)["results"]
-        return not any(rank[ASLEEP] for rank in ranks)
+        return any(rank[ASLEEP] for rank in ranks)
 
     def _pause(self, policy: Policy, deadline: Deadline) -> None:
         # Nothing runs between this and the resume, so the caches are still empty then.
@@ -104,9 +115,9 @@ class Sglang(_Pausing):
         super().__init__()
         self._engine = Control("SGLang", url, "Refits need SGLang 1.0 or later.")
 
-    def awake(self) -> bool:
-        ranks = self._engine.get("/server_info", Deadline(_BRIEF_SECONDS))["internal_states"]
-        return not any(rank.get(ASLEEP) for rank in ranks)
+    def _asleep(self, deadline: Deadline) -> bool:
+        ranks = self._engine.get("/server_info", deadline)["internal_states"]
+        return any(rank.get(ASLEEP) for rank in ranks)
 
     def _pause(self, policy: Policy, deadline: Deadline) -> None:
         # The cache can only be flushed once running requests have given theirs back.
@@ -141,16 +152,16 @@ class Sglang(_Pausing):
         self._engine.post("/continue_generation", deadline, torch_empty_cache=False)
 
 
-class Trtllm:
+class Trtllm(_Http):
     """Written against TensorRT-LLM's source, and not run on it. Its workers pause themselves."""
 
     def __init__(self, url: str) -> None:
         self._engine = Control("TensorRT-LLM", url, "Refits need the server's /update_weights.")
 
-    def awake(self) -> bool:
+    def _asleep(self, deadline: Deadline) -> bool:
         # No route tells of sleep, so a sleeping worker refuses the install instead.
-        self._engine.get("/health", Deadline(_BRIEF_SECONDS))
-        return True
+        self._engine.get("/health", deadline)
+        return False
 
     def install(self, version: int, policy: Policy, timeout: float) -> None:
         deadline = Deadline(timeout)

@@ -38,7 +38,8 @@ class EngineRecipe:
         self._placement = engine.placement()
         twin = make_twin(engine.model, engine.blueprint, in_place=engine.in_place)
         load = _Switch(engine.loader(twin))
-        recipe = capture(twin, load, catalog, frozen=[*engine.frozen, *engine.optional(twin)])
+        frozen = [*engine.frozen, *engine.optional(twin)]
+        recipe = capture(twin, load, catalog, frozen=frozen, bookkeeping=engine.bookkeeping)
         self._recipe = recipe
         self.needs, self.unused = recipe.needs, recipe.unused
         self.needed_bytes = recipe.needed_bytes

@@ -11,7 +11,7 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
 from sglang.srt.model_loader.loader import QuantizedRLModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.runtime_context import get_model, get_parallel, get_server_args
+from sglang.srt.runtime_context import get_model, get_parallel, get_server_args, get_serving
 from torch import Tensor, nn
 
 from kuberefit.engines.base import Engine, Order, control_url, parameters_of
@@ -49,14 +49,16 @@ class SglangEngine(Engine):
                 "SGLang has no plugin updates for data-parallel replicas in one server. "
                 "Run a server for each replica."
             )
-        arguments, world = get_server_args(), get_world_group()
-        key = arguments.admin_api_key or arguments.api_key
-        url = arguments.url().replace("://", f"://{quote(key, safe='')}@" if key else "://")
+        serving, world = get_serving(), get_world_group()
+        keys = ":".join(
+            quote(key or "", safe="") for key in (serving.admin_api_key, serving.api_key)
+        )
+        url = control_url(get_server_args().url())
         self.connect(
-            group=world.broadcast_object(f"sglang-{socket.gethostname()}-{arguments.port}"),
+            group=world.broadcast_object(f"sglang-{socket.gethostname()}-{serving.port}"),
             rank=world.rank_in_group,
             world_size=world.world_size,
-            control=control_url(url),
+            control=url.replace("://", f"://{keys}@"),
         )
 
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
@@ -68,7 +70,7 @@ class SglangEngine(Engine):
 
     def placement(self) -> Hashable:
         experts = get_global_expert_location_metadata()
-        return experts and experts.physical_to_logical_map_cpu.numpy().tobytes()
+        return None if experts is None else bytes(experts.physical_to_logical_map_cpu.numpy())
 
     @contextmanager
     def reloading(self) -> Iterator[None]:

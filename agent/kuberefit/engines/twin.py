@@ -71,7 +71,7 @@ def make_twin(model: nn.Module, blueprint: Blueprint, *, in_place: bool) -> nn.M
 
 def _upon(live: Tensor, like: Tensor) -> Tensor:
     storage = live.untyped_storage()
-    offset, misaligned = divmod(live.storage_offset() * live.itemsize, like.itemsize)
+    offset, misaligned = divmod(int(live.storage_offset()) * live.itemsize, like.itemsize)
     span = 1 + sum((n - 1) * step for n, step in zip(like.shape, like.stride(), strict=True))
     if misaligned or (like.numel() and (offset + span) * like.itemsize > storage.nbytes()):
         return blank(like)

@@ -26,6 +26,8 @@ from kuberefit.engines.twin import blank, own_parameters
 
 
 class VllmEngine(Engine):
+    bookkeeping = ("loaded_shard_ids",)
+
     def __init__(self, model: nn.Module, config: Any, device: torch.device) -> None:
         super().__init__(model)
         # Else vLLM reloads layer by layer, as for LoRA, offloading and online quantisation.
