@@ -57,6 +57,20 @@ class EngineRank:
         specs = {name: TensorSpec("bfloat16", tuple(shape)) for name, shape in shapes.items()}
         return list(self.engine.capture(Catalog(specs)).needs)
 
+    def break_next_load(self, before):
+        def until_broken(weights):
+            for name, tensor in weights:
+                if name.endswith(before):
+                    self.engine.loader = loader
+                    raise MemoryError("The test broke this load.")
+                yield name, tensor
+
+        loader = self.engine.loader
+        self.engine.loader = lambda model: lambda weights: loader(model)(until_broken(weights))
+
+    def version(self):
+        return self.engine.version
+
     def in_place(self):
         return self.engine.in_place
 

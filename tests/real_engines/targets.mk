@@ -8,8 +8,9 @@ ENGINES := .tools/vllm/.ready .tools/sglang/.ready
 test-engines: $(ENGINES)
 	$(BIN)/pytest tests/real_engines
 
-test-engines-ci: .tools/vllm/.ready
-	$(BIN)/pytest tests/real_engines -k "vllm and not tp1"
+# Both engines' loaders on two ranks, and one vLLM server under load.
+test-engines-ci: $(ENGINES)
+	$(BIN)/pytest tests/real_engines -k "(test_loaders and not tp1) or (TestVllm and (test_t1_ or test_t8_))"
 
 .tools/vllm/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)

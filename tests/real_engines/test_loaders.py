@@ -106,6 +106,20 @@ class Engine:
             "float8" in rank["model.layers.0.mlp.down_proj.weight"] for rank in ranks.digests()
         )
 
+    def test_t8_a_load_that_fails_within_a_fused_layer_is_made_whole(self, job, ranks):
+        job.trainer.start("qwen3", **FP8_SIZES)
+        refit(job, ranks, quantization=self.online_fp8)
+        addresses = ranks.addresses()
+        version, _ = job.publish()
+        ranks.break_next_load(before="1.self_attn.v_proj.weight")
+        with pytest.raises(RuntimeError, match="broke this load"):
+            ranks.update(version)
+        assert ranks.version() == [None, None]
+        version, folder = job.publish()
+        ranks.update(version)
+        assert ranks.digests() == ranks.cold(folder)
+        assert ranks.addresses() == addresses
+
     def test_l9_fp8_blocks_cut_by_shards_arrive_with_their_scales(self, job, ranks):
         job.trainer.start("qwen3", form="fp8", **FP8_SIZES)
         refit(job, ranks)

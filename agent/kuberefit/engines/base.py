@@ -40,11 +40,6 @@ class Order(NamedTuple):
         return cls(version, timeout)
 
 
-def control_url(default: str) -> str:
-    """Where the sidecar reaches this engine's HTTP server."""
-    return os.environ.get("KUBEREFIT_ENGINE_URL", default)
-
-
 def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
     return [
         f"{prefix}.{name}"
@@ -121,6 +116,10 @@ class Engine(ABC):
         if self._asleep:
             raise RefitError("The engine's weights are asleep. Wake them before an install.")
         self._rank.update(order.version, order.timeout)
+
+    @property
+    def connected(self) -> bool:
+        return self._rank is not None
 
     @property
     def version(self) -> int | None:

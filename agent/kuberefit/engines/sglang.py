@@ -1,6 +1,5 @@
 """One of SGLang's schedulers as a receiver, behind the weight-update handler "kuberefit"."""
 
-import socket
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,8 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_model, get_parallel, get_server_args, get_serving
 from torch import Tensor, nn
 
-from kuberefit.engines.base import Engine, Order, control_url, parameters_of
+from kuberefit.engines.address import configured_url, server_name
+from kuberefit.engines.base import Engine, Order, parameters_of
 from kuberefit.engines.rebuild import Rebuild
 from kuberefit.engines.twin import blank, own_parameters
 from kuberefit.errors import RefitError
@@ -37,7 +37,8 @@ class SglangEngine(Engine):
         super().__init__(updater.get_model())
         self._updater = updater
         self._rebuild: Rebuild | None = None
-        self._failed = False
+        # Whether this session's refit succeeded. None if it has had none.
+        self._succeeded: bool | None = None
         if get_model().load_format == "dummy":
             # Most trainers publish no cache scales, so these must not stay random.
             for name in parameters_of(self.model, BaseKVCacheMethod):
@@ -53,9 +54,9 @@ class SglangEngine(Engine):
         keys = ":".join(
             quote(key or "", safe="") for key in (serving.admin_api_key, serving.api_key)
         )
-        url = control_url(get_server_args().url())
+        url = configured_url() or get_server_args().url()
         self.connect(
-            group=world.broadcast_object(f"sglang-{socket.gethostname()}-{serving.port}"),
+            group=world.broadcast_object(f"sglang-{server_name(url)}"),
             rank=world.rank_in_group,
             world_size=world.world_size,
             control=url.replace("://", f"://{keys}@"),
@@ -82,7 +83,7 @@ class SglangEngine(Engine):
             yield
 
     def handle(self, context: Any, payload: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
-        self._failed = True
+        self._succeeded = False
         installs = self.installs
         order = Order.parse(payload)
         self.update(order)
@@ -93,16 +94,16 @@ class SglangEngine(Engine):
                 raise RefitError("No version is staged yet. Name the version to wait for.")
             self.forget()
             self.update(again)
-        self._failed = False
+        self._succeeded = True
         return []  # So SGLang derives its own tensors from the parameters when the session ends.
 
     def end_session(self, process: Callable[[], str | None]) -> str | None:
         """Runs SGLang's post-load step. Returns why the weights are not whole, if they are not."""
         rebuild, self._rebuild = self._rebuild, None
-        failed, self._failed = self._failed, False
+        succeeded, self._succeeded = self._succeeded, None
         error: str | None = "The refit failed, so the engine must not serve until one succeeds."
         try:
-            if not failed:
+            if succeeded is not False:
                 with set_default_torch_dtype(self._updater.model_config.dtype):
                     error = process()
             if rebuild is not None and error is None:
@@ -110,8 +111,9 @@ class SglangEngine(Engine):
         except Exception as cause:
             # An exception would end the scheduler, and a later refit can still repair the model.
             error = f"{type(cause).__name__}: {cause}"
-        if error is not None:
+        # A session with no refit may have loaded other weights, or processed these a second time.
+        if error is not None or not succeeded:
             self.forget()
-            if rebuild is not None:
-                rebuild.abandon()
+        if error is not None and rebuild is not None:
+            rebuild.abandon()
         return error

@@ -5,7 +5,6 @@ Give `ray_worker_extension_cls="kuberefit.engines.trtllm.WorkerExtension"`.
 
 import copy
 import json
-import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,8 @@ import torch
 from tensorrt_llm.llmapi import rlhf_utils
 from torch import Tensor, nn
 
-from kuberefit.engines.base import Engine, Load, Order, control_url
+from kuberefit.engines.address import configured_url, server_name
+from kuberefit.engines.base import Engine, Load, Order
 from kuberefit.engines.protocol import NAME
 from kuberefit.engines.twin import own_parameters, stand_in
 from kuberefit.errors import UnsupportedReshard
@@ -92,8 +92,8 @@ class WorkerExtension(rlhf_utils.WorkerExtension):  # type: ignore[misc]
 
 
 def _connect(worker: Any) -> None:
-    url = control_url("http://127.0.0.1:8000")
-    group = [f"trtllm-{socket.gethostname()}-{url.rpartition(':')[2]}"]
+    url = configured_url() or "http://127.0.0.1:8000"
+    group = [f"trtllm-{server_name(url)}"]
     torch.distributed.broadcast_object_list(group, device=torch.device("cpu"))
     worker._kuberefit = TrtllmEngine(worker.engine.model_engine)
     worker._kuberefit.connect(

@@ -1,11 +1,9 @@
 """vLLM's weight-transfer backend "kuberefit", which runs in each worker."""
 
-import argparse
 import inspect
 import logging
-import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,8 @@ from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group, get_worl
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kuberefit.engines.base import Order, control_url
+from kuberefit.engines.address import configured_url, server_name, vllm_url
+from kuberefit.engines.base import Order
 from kuberefit.engines.protocol import ASLEEP, UNTOUCHED
 from kuberefit.engines.vllm_model import VllmEngine, route_to_initial_slots
 from kuberefit.errors import InstallFailed, RefitError
@@ -50,7 +49,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         pass
 
     def init_transfer_engine(self, init_info: None) -> None:
-        pass
+        self._connect()  # Only needed after a shutdown.
 
     def start_weight_update(self) -> None:
         self._outcome = Outcome()
@@ -97,18 +96,18 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
 
     def _warm_up(self, original: Callable[[], Any]) -> Any:
         result = original()
-        self.connect()
+        self._connect()
         return result
 
-    def connect(self) -> None:
-        self.engine.close()
+    def _connect(self) -> None:
+        if self.engine.connected:
+            return
         world = get_world_group()
-        url = control_url(_served_at(sys.argv))
-        # A name that outlives a restart lets the engine take its weights back from the sidecar.
-        instance = url.rpartition(":")[2] if url else self.vllm_config.instance_id
+        url = configured_url() or vllm_url(sys.argv)
+        name = server_name(url) if url else self.vllm_config.instance_id
         index = self.parallel_config.data_parallel_index
         self.engine.connect(
-            group=world.broadcast_object(f"vllm-{socket.gethostname()}-{instance}-{index}"),
+            group=world.broadcast_object(f"vllm-{name}-{index}"),
             rank=world.rank_in_group,
             world_size=world.world_size,
             control=url if index == 0 else "",
@@ -137,21 +136,6 @@ def _calling_worker() -> Any:
         if isinstance(caller := frame.frame.f_locals.get("self"), WorkerBase):
             return caller
     raise RefitError("The kuberefit backend can only be created by a vLLM worker.")
-
-
-def _served_at(arguments: Sequence[str]) -> str:
-    """Workers inherit the server's command line. Empty if that does not tell."""
-    if "serve" not in arguments[1:2] and not arguments[0].endswith("api_server.py"):
-        return ""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--host", "--port", "--config", "--uds"):
-        parser.add_argument(flag)
-    flags, _ = parser.parse_known_args(arguments[1:])
-    if flags.uds or (flags.config and not flags.port):
-        logger.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
-        return ""
-    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"
 
 
 def _gather(outcomes: list[Outcome], group: Any) -> list[Outcome]:

@@ -15,7 +15,10 @@ from vllm.model_executor.layers.quantization.kv_cache import (
 )
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.layerwise import (
+    _place_kernel_tensors,
+    get_layerwise_info,
+)
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
@@ -77,8 +80,21 @@ class VllmEngine(Engine):
             # vLLM checks the names that its loader returns, and most copies bypass the loader.
             # The capture has checked every element instead.
             vars(self.model)["_loaded_params"] = None
-            yield
-            finish_reload(self.model, model_config, self._device)
+            try:
+                yield
+                finish_reload(self.model, model_config, self._device)
+            except BaseException:
+                _drop_unfinished_layers(self.model)
+                raise
+
+
+def _drop_unfinished_layers(model: nn.Module) -> None:
+    """The next reload would count what they have buffered, and finish them before they are full."""
+    for module in model.modules():
+        info = get_layerwise_info(module)
+        if info.kernel_tensors is not None:
+            _place_kernel_tensors(module, info)
+        info.reset()
 
 
 @torch.no_grad()
