@@ -39,7 +39,7 @@ def next_status(
         return _with_conditions(job, job.status, now, cause, unknown, unknown, cause)
 
     status = _with_progress(_with_target(job, fleet), fleet, now)
-    pods = [pod for pod in pods if pod.alive and not pod.is_rendezvous]
+    pods = [pod for pod in pods if pod.alive]
     connected = problem or findings.connected(job, pods, fleet, now)
     published = findings.published(status, fleet)
     synced = findings.synced(job, status, pods, fleet, _waited(status, now))

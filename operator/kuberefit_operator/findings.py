@@ -29,14 +29,16 @@ def no_rendezvous(pods: Sequence[Pod], cause: str, waited: timedelta) -> Finding
 
 
 def connected(job: RefitJob, pods: Sequence[Pod], fleet: Fleet, now: datetime) -> Finding:
-    present = set(fleet.pods)
+    present = {*fleet.pods, *(pod.name for pod in pods if pod.is_rendezvous)}
+    # Agents also get their grace after the rendezvous has restarted.
+    starts = [pod.running_since for pod in pods if pod.is_rendezvous and pod.running_since]
     absent = sorted((pod for pod in pods if pod.name not in present), key=lambda pod: pod.name)
     if bare := [pod.name for pod in absent if not pod.has_sidecar]:
         return Reason.SidecarMissing(pods=some(bare), job=job.name)
     lost = [
         pod
         for pod in absent
-        if pod.trouble or (pod.running_since and now - pod.running_since > GRACE)
+        if pod.trouble or (pod.running_since and now - max([pod.running_since, *starts]) > GRACE)
     ]
     if lost:
         state = f"is in {lost[0].trouble}" if lost[0].trouble else "cannot join the rendezvous"
@@ -81,6 +83,7 @@ def synced(
         return Reason.Refitting(version=version)
 
     registered = {name for replica in replicas for name in replica.pods}
+    registered |= {pod.name for pod in pods if pod.is_rendezvous}
     idle = [p.name for p in pods if job.role(p.labels) == "inference" and p.name not in registered]
     if idle or not replicas:
         return Reason.WaitingForEngine(pods=some(idle) if idle else "any pod")

@@ -25,7 +25,8 @@ def pytest_runtest_makereport(item):
     if report.failed and (cluster := item.funcargs.get("cluster")):
         logs = ["logs", "--all-containers", "--prefix", "--tail=30", "--ignore-errors"]
         for command in (
-            ["get", "pods,events", "--all-namespaces"],
+            ["get", "pods", "--all-namespaces"],
+            ["events", "--all-namespaces", "--types=Warning"],
             ["get", "refitjobs", "--all-namespaces", "--output=wide"],
             [*logs, "-n", "kuberefit-test", "--selector=kuberefit.dev/job"],
             [*logs, "-n", "kuberefit-test-system", "--selector=app.kubernetes.io/name"],

@@ -13,7 +13,7 @@ TRAINER = f"/api/v1/namespaces/{NAMESPACE}/services/trainer:8000/proxy"
 FETCH = """
 import sys, urllib.request
 for _ in range(20):
-    sys.stdout.buffer.write(urllib.request.urlopen("http://engine:8000/", timeout=60).read())
+    sys.stdout.buffer.write(urllib.request.urlopen("http://engine:8000/", timeout=20).read())
 """
 
 

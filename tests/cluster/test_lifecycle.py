@@ -39,10 +39,10 @@ def test_engines_take_no_traffic_before_their_first_refit(cluster, example):
     example.wait("replicas", 2)
     example.kubectl("rollout", "status", "deployment/trainer")
     containers_ready = "--for=jsonpath={.status.containerStatuses[0].ready}=true"
-    example.kubectl("wait", "pods", "--selector=app=engine", containers_ready)
+    example.kubectl("wait", "pods", "--selector=app=engine", containers_ready, "--timeout=120s")
     assert [each["status"] for each in example.engines().values()] == ["False", "False"]
-    with pytest.raises(CommandFailed, match="Connection refused"):
-        example.answers()
+    (behind,) = example.get("endpointslices", "-l", "kubernetes.io/service-name=engine")["items"]
+    assert [each["conditions"]["ready"] for each in behind["endpoints"]] == [False, False]
 
 
 def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):

@@ -153,6 +153,13 @@ def test_pods_that_take_no_part_are_named():
     assert silent.condition("Synced").message == "No engine has registered in pod e."
 
 
+def test_agents_are_not_missing_just_after_the_rendezvous_has_restarted():
+    restart = NOW + timedelta(seconds=500)
+    pods = [pod("old"), pod("r", {"kuberefit.dev/rendezvous": "true"}, running_since=restart)]
+    reasons = [story(after(None, fleet([]), pods, at), "Connected")[1] for at in (510, 561)]
+    assert reasons == ["AgentsConnected", "AgentNotConnected"]
+
+
 def test_a_rendezvous_that_cannot_start_gives_its_pods_reason():
     stuck = [pod("r", {"kuberefit.dev/rendezvous": "true"}, trouble="ErrImagePull")]
     assert "pod r is in ErrImagePull" in findings.no_rendezvous(stuck, "", timedelta()).message
