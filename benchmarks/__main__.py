@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import platform
+import signal
 import sys
 import time
 import traceback
@@ -44,6 +45,7 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     names, outcomes, start = arguments.rows or list(ROWS), {}, time.monotonic()
     for name in names:
 

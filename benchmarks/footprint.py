@@ -46,8 +46,8 @@ def memory(_: int, progress: Callable[[str], None]) -> Outcome:
                 if method.mode == "direct":
                     figures.append(Figure(gains, _gain(ranks, bare, both), "MiB", 256))
                 else:
-                    staging = _gain(ranks, bare, shared) * MIB / (workload.nbytes / 2)
-                    figures.append(Figure(gains, staging, "x its weights, in shared memory"))
+                    staging = _gain(ranks, bare, shared) * MIB / workload.nbytes
+                    figures.append(Figure(gains, staging, "x its pod's weights, shared"))
                     figures.append(Figure(gains, _gain(ranks, bare, private), "MiB of its own"))
                 growth = f"{method.name}, growth over {REFITS} refits"
                 figures.append(Figure(growth, _gain(ranks, warm, both), "MiB", NOISE_MIB))

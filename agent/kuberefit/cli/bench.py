@@ -1,6 +1,7 @@
 """`kuberefit bench`: refits on this machine, beside the usual ways and the floors."""
 
 import json
+import signal
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
@@ -30,6 +31,8 @@ def command(
     from rich.console import Console
     from rich.table import Table
 
+    # So that its sidecars and files go with it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Console(stderr=True).status("Starting four ranks") as status:
         from kuberefit.cli.benchmark import race, suite
         from kuberefit.cli.benchmark.workload import Workload

@@ -52,6 +52,11 @@ class Crew:
             pipe.send((key if keep else None, function, args))
         return Objects(self, key)
 
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+
     def __enter__(self) -> Self:
         return self
 
@@ -60,8 +65,7 @@ class Crew:
             pipe.close()
         for process in self._processes:
             process.join(0 if failed else 5)
-            process.kill()
-            process.join()
+        self.kill()
 
 
 @dataclass(frozen=True)

@@ -86,10 +86,16 @@ def running(method: Method, ranks: Ranks) -> Iterator[Runner]:
         sides = Ranks(
             ranks.trainers.start_making(*made.trainer), ranks.engines.start_making(*made.engine)
         )
-        gather(ranks.trainers.crew, ranks.engines.crew)
-        sides.exchange("card", "meet")
-        yield Runner(method, ranks, sides)
-        sides.everywhere(methodcaller("close"))
+        try:
+            gather(ranks.trainers.crew, ranks.engines.crew)
+            sides.exchange("card", "meet")
+            yield Runner(method, ranks, sides)
+            sides.everywhere(methodcaller("close"))
+        except BaseException:
+            # First, or their complaints about a lost rendezvous would bury the cause.
+            ranks.trainers.crew.kill()
+            ranks.engines.crew.kill()
+            raise
 
 
 def race(
