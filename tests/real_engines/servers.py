@@ -60,7 +60,8 @@ class Server:
             {"Content-Type": "application/json", "Authorization": f"Bearer {self.key(route)}"},
         )
         with build_opener(ProxyHandler({})).open(request, timeout=240) as response:
-            return json.loads(response.read() or "null")
+            is_json = response.headers.get_content_type() == "application/json"
+            return json.load(response) if is_json else None
 
     def key(self, route):
         return "user/key" if route in ("/generate", "/model_info") else "admin:key"
@@ -101,7 +102,7 @@ class Vllm(Server):
         '--weight-transfer-config={"backend": "kuberefit"}',
         "--middleware=kuberefit.engines.middleware.PrivateDevRoutes",
     )
-    status_route = "/weight_info"
+    status_route, flush_route = "/weight_info", "/reset_prefix_cache"
 
     def flags(self, folder):
         return [
@@ -143,7 +144,7 @@ class Sglang(Server):
     command = (python("sglang"), "-m", "tests.real_engines.sglang_cpu")
     environment = {"SGLANG_ADMIN_API_KEY": "admin:key"}  # noqa: RUF012
     refit_flags = ("--custom-weight-loader=kuberefit", "--api-key=user/key")
-    status_route = "/model_info"
+    status_route, flush_route = "/model_info", "/flush_cache"
 
     def flags(self, folder):
         return [

@@ -64,6 +64,17 @@ class Engine:
         eventually(pod.job.ready)
         assert (pod.server.generate(), pod.server.label()) == (answer, version)
 
+    def test_the_prefix_cache_outlives_its_version_if_the_job_asks(self, pod):
+        refit(pod)
+        pod.server.generate(2)
+        set_policy(pod, keep_cache=True)
+        refit(pod)
+        from_the_old_cache = pod.server.generate(2)
+        assert pod.server.generate(2) == from_the_old_cache
+        pod.server.call(pod.server.flush_route)
+        pod.server.generate(2)
+        assert pod.server.generate(2) != from_the_old_cache
+
     @pytest.mark.parametrize("in_flight", ["Keep", "Wait", "Abort"])
     def test_in_flight_decides_what_becomes_of_a_running_request(self, pod, in_flight):
         refit(pod)
@@ -134,4 +145,4 @@ class TestVllm(Engine):
 
 
 class TestSglang(Engine):
-    server, long = Sglang, 300
+    server, long = Sglang, 150

@@ -50,7 +50,7 @@ def command(
 ) -> None:
     """Run the sidecar that holds, pulls and stages weights for a pod's ranks.
 
-    Example: KUBEREFIT_RENDEZVOUS=$(cat job.address) kuberefit agent --socket /dev/shm/job/agent.sock
+    Example: KUBEREFIT_RENDEZVOUS=$(cat job.address) kuberefit agent --socket /dev/shm/j/agent.sock
     """
     from kuberefit.cli.daemon import serve_http, stop_signal
     from kuberefit.engines import drivers

@@ -179,7 +179,7 @@ class Directory:
         target = self.ledger.at(self.policy.target_revision)
         return pb.Retention(
             leased=[entries[at].commit for at in sorted(self._leased) if at in entries],
-            target=target and target.commit,
+            target=target.commit if target else None,
             hold_target=self.policy.hold_target,
             slowest_rate=min(self._rates.values(), default=0),
         )
@@ -187,7 +187,7 @@ class Directory:
     def _stage_view(self, session: Session, stage: pb.StageState) -> pb.StageView:
         replica = self.replicas[stage.group]
         target, answers = replica.target, replica.answers
-        route = target and self.routes.route(session, stage.group, target.key)
+        route = self.routes.route(session, stage.group, target.key) if target else None
         if route:
             route.readers = len(self.replicas)
         return pb.StageView(

@@ -15,9 +15,9 @@ def fleet(directory: Directory) -> pb.Fleet:
     ledger, run = directory.ledger, directory.runs.newest
     last = (run.id, max(run.versions(), default=0)) if run else ("", 0)
     return pb.Fleet(
-        latest=ledger.latest and ledger.latest.commit,
+        latest=ledger.latest.commit if ledger.latest else None,
         retained=[entry.commit for entry in ledger.entries.values() if directory.available(entry)],
-        run=run and (run.name or run.id),
+        run=(run.name or run.id) if run else "",
         trainers=[_trainer(run.members[rank]) for rank in sorted(run.members)] if run else [],
         replicas=[_replica(r, directory) for _, r in sorted(directory.replicas.items())],
         pods=sorted({session.pod for session in directory.sessions.values() if session.pod}),
@@ -47,14 +47,14 @@ def _replica(replica: Replica, directory: Directory) -> pb.Replica:
         ranks=len(replica.seats),
         world_size=replica.world_size,
         state=pb.REPLICA_STATE_FAILED if failure else _state(replica),
-        serving=serving and serving.commit,
-        target=replica.target and replica.target.commit,
+        serving=serving.commit if serving else None,
+        target=replica.target.commit if replica.target else None,
         ready=replica.ready,
         pulled_bytes=sum(stage.pulled_bytes for stage in replica.stages.values()),
         total_bytes=sum(stage.total_bytes for stage in replica.stages.values()),
         last_refit=last_refit(replica),
-        failure=failure and failure[1],
-        failed_pod=failure and failure[0].pod,
+        failure=failure[1] if failure else None,
+        failed_pod=failure[0].pod if failure else "",
         waiting_for=next_step(replica, directory.turns),
     )
 

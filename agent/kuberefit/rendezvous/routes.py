@@ -100,7 +100,7 @@ class Routes:
         node = self._nodes.get((session, group))
         if node is None or node.at != at or node.stage.complete:
             return None
-        parent = node.parent and node.parent.holding()
+        parent = node.parent.holding() if node.parent else None
         return Route(placement=node.stage.placement, parent=parent, followed=bool(node.children))
 
     def staged(self, at: Key) -> bool:

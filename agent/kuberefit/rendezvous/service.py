@@ -77,7 +77,7 @@ class Service:
         metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
         if not hmac.compare_digest(metadata.get("authorization", "").encode(), self._authorization):
             raise Unauthorized("The rendezvous refused the token. Is it another job's address?")
-        if metadata.get("kuberefit-protocol") not in map(str, protocol.ACCEPTED_PROTOCOLS):
+        if metadata.get("kuberefit-protocol", "") not in map(str, protocol.ACCEPTED_PROTOCOLS):
             raise Unauthorized(
                 f"The rendezvous speaks protocol {protocol.PROTOCOL}, and this client's is too far "
                 "from it. Use neighbouring releases of kuberefit."

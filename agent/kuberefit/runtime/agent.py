@@ -212,7 +212,7 @@ class Agent:
     def _state(self) -> AgentState:
         return AgentState(
             trigger=self._trigger,
-            endpoint=self.hub.endpoint and self.hub.endpoint.id,
+            endpoint=self.hub.endpoint.id if self.hub.endpoint else "",
             publishers=[holder.state() for holder in self._holders.values()],
             stages=[stage.state() for stage in self._stages.values() if stage.seats],
         )

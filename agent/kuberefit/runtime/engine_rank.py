@@ -184,8 +184,8 @@ class EngineRank:
                 cause
                 if isinstance(cause, RefitError)
                 else InstallFailed(
-                    f"The install of version {staged.commit.version} failed, and the model may hold a "
-                    f"part of it until one succeeds. {type(cause).__name__}: {cause}"
+                    f"The install of version {staged.commit.version} failed, and the model may "
+                    f"hold a part of it until one succeeds. {type(cause).__name__}: {cause}"
                 )
             )
             with self._tether.lock:

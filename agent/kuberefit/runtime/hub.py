@@ -88,7 +88,7 @@ def region_of(buffer: Buffer) -> Region:
 
 
 def _facing(address: Address) -> str:
-    """This host's address on the way to the rendezvous. A datagram socket sends nothing to find it."""
+    """This host's address on the way to the rendezvous. Nothing is sent to find it."""
     try:
         family, kind, _, _, peer = socket.getaddrinfo(
             address.host, address.port, 0, socket.SOCK_DGRAM

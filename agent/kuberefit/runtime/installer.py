@@ -137,7 +137,7 @@ def _disjoint(
     for mine, theirs in zip(*(rows.tolist() for rows in boxes.overlaps(boxes)), strict=True):
         if theirs < mine:
             earlier[mine].append(blocks[theirs][1])
-    by_name = defaultdict(list)
+    by_name: dict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
     for number, (name, box, tensor) in enumerate(blocks):
         parts = [box]
         for other in earlier.get(number, ()):

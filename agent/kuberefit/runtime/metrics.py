@@ -1,4 +1,4 @@
-"""An agent's Prometheus metrics. Each agent has its own registry, since a process can hold several."""
+"""An agent's Prometheus metrics. Each agent has its own registry: a process can hold several."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 

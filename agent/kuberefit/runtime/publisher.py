@@ -176,7 +176,9 @@ class Publisher:
         self._tether.send(pb.ToAgent(offer=offer), attachment)
 
     def _greet(self, attach: pb.Attach) -> None:
-        attach.publisher.CopyFrom(pb.PublisherAttach(identity=self._identity, delta=self._delta))
+        attach.publisher.identity.CopyFrom(self._identity)
+        if self._delta is not None:
+            attach.publisher.delta = self._delta
         self._tether.send(pb.ToAgent(attach=attach))
         self._known = {}
         for slot in self._slots:

@@ -97,7 +97,7 @@ class Slot:
 
 
 def _live_addresses(held: Held, layout: Layout) -> Ints:
-    """Each tile's address in the trainer's own tensor, or 0 if it is not there as it must be sent."""
+    """Each tile's address in the trainer's tensor, or 0 if it is not there as it is sent."""
     addresses = np.zeros(len(layout.tiles), np.int64)
     tiles = zip(layout.tiles.boxes(held.catalog), layout.parents.tolist(), strict=True)
     for number, ((name, box), parent) in enumerate(tiles):

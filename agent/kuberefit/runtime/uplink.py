@@ -1,4 +1,4 @@
-"""An agent's session with the rendezvous, kept up through restarts of either the link or the peer."""
+"""An agent's session with the rendezvous, opened again whenever it breaks."""
 
 import logging
 import threading
