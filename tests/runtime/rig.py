@@ -38,9 +38,7 @@ class Engine(torch.nn.Module):
 
     def part(self, name, full):
         return (
-            full
-            if name == "norm"
-            else full.chunk(self.size, (name == "by_columns" and 1) or 0)[self.rank]
+            full if name == "norm" else full.chunk(self.size, int(name == "by_columns"))[self.rank]
         )
 
     def load_weights(self, pairs):
@@ -85,7 +83,8 @@ class Trainer:
             rank.publish(version)
 
     def wait(self, version, timeout=WAIT, **options):
-        return [rank.wait(version, timeout, **options) for rank in self.ranks][0]
+        outcomes = [rank.wait(version, timeout, **options) for rank in self.ranks]
+        return outcomes[0]
 
     def close(self):
         for rank in self.ranks:

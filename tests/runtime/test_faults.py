@@ -10,7 +10,7 @@ import pytest
 from kuberefit import RefitError, RefitTimeout
 from kuberefit.capture import capture
 from kuberefit.errors import CorruptTransfer, InstallFailed, TransferFailed
-from kuberefit.runtime import holder, lanes, publisher, staging
+from kuberefit.runtime import holder, installer, lanes, publisher, staging
 from kuberefit.runtime.engine_rank import EngineRank
 from tests.runtime.rig import WAIT, Engine, eventually, weights
 
@@ -68,17 +68,42 @@ def test_a_bit_that_keeps_flipping_is_blamed_on_its_tensor_and_holder(job, wire)
     assert model.untouched
 
 
-def test_a_bit_that_flips_in_staging_is_caught_before_the_install(job):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_bit_that_flips_in_staging_is_caught_before_the_install(job, monkeypatch, size):
+    monkeypatch.setattr(installer, "FRESH_SECONDS", -WAIT)
+    pod, trainer = job.pod("e"), job.trainer()
+    ranks = [job.engine(rank, size, group="g", rendezvous=pod.address) for rank in range(size)]
+    for version in (1, 2):
+        trainer.publish(version)
+        job.client.wait(version, WAIT, state="staged")
+        for address in staging_of(pod).addresses:
+            flip(address)
+        for model, receiver in ranks:
+            assert receiver.update(version, WAIT).version == version
+            assert model.holds(weights(version))
+
+
+def test_a_bit_that_flips_in_a_tile_which_is_not_sent_again_is_caught(job):
     pod = job.pod("e")
     trainer, (model, receiver) = job.trainer(), job.engine(rendezvous=pod.address)
     for version in (1, 2):
         trainer.publish(version, weights(1))
-        job.client.wait(version, WAIT, state="staged")
-        flip(staging_of(pod).addresses[0])
-        assert not staging_of(pod).intact()
         receiver.update(version, WAIT)
         assert model.holds(weights(1))
-        flip(staging_of(pod).addresses[1])  # In a tile that the next version does not change.
+        flip(staging_of(pod).addresses[1])
+
+
+def test_a_flipped_bit_that_nobody_can_replace_leaves_the_model_untouched(job, monkeypatch):
+    monkeypatch.setattr(installer, "FRESH_SECONDS", -WAIT)
+    pod = job.pod("e")
+    trainer, (model, receiver) = job.trainer(), job.engine(rendezvous=pod.address)
+    trainer.publish(1)
+    job.client.wait(1, WAIT, state="staged")
+    trainer.close()
+    flip(staging_of(pod).addresses[0])
+    with pytest.raises(CorruptTransfer, match="changed in staging"):
+        receiver.update()
+    assert model.untouched
 
 
 def test_a_snapshot_that_is_overwritten_before_its_digests_is_never_committed(job, monkeypatch):
@@ -289,7 +314,6 @@ def test_a_read_that_was_given_up_cannot_land_in_what_is_installed(job, wire, mo
     trainer.publish(1)
     job.client.wait(1, WAIT, state="staged")
     flip(abandoned[0].local.addresses[0])
-    assert staging_of(pod).intact()
     receiver.update(1, WAIT)
     assert model.holds(weights(1))
 

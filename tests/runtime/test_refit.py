@@ -209,7 +209,7 @@ def test_a_warm_refit_allocates_registers_captures_and_plans_nothing(job, monkey
     for owner, name in [
         ("kuberefit.buffers.memory.Buffer", "__init__"),
         ("kuberefit.runtime.receiver", "capture"),
-        ("kuberefit.runtime.stager", "plan"),
+        ("kuberefit.runtime.planned", "plan"),
         ("kuberefit.runtime.snapshots", "cut"),
         ("kuberefit.runtime.version", "assemble"),
         ("kuberefit.rendezvous.ledger", "assemble"),

@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kuberefit.errors import InvalidMessage, OutOfSharedMemory, RefitError
+from kuberefit.geometry.catalog import Ints
 
 # The first page holds the stamp.
 HEADER = mmap.PAGESIZE
@@ -89,6 +90,14 @@ class Buffer:
             os.close(descriptor)
             raise
 
+    def abandon(self) -> None:
+        """Give its pages back, but never its addresses: a read may land there at any time."""
+        if held := self.release.detach():
+            _blank(*held[2])
+
+    def contains(self, offsets: Ints, sizes: Ints) -> bool:
+        return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= self.nbytes - sizes)).all())
+
     def populate(self) -> None:
         """Take the page faults now, not in a copy that somebody waits for."""
         _libc.madvise(self.address - HEADER, HEADER + self.nbytes, MADV_POPULATE_WRITE)
@@ -147,14 +156,18 @@ def _map(address: int | None, size: int, flags: int, descriptor: int) -> int:
     return start
 
 
-def _release(
-    start: int, size: int, descriptor: int | None, first: list[Callable[[], None]]
-) -> None:
+def _blank(start: int, size: int, descriptor: int | None, first: list[Callable[[], None]]) -> None:
     for undo in first:
         undo()
     _map(start, size, PRIVATE | MAP_FIXED | MAP_NORESERVE, -1)
     if descriptor is not None:
         os.close(descriptor)
+
+
+def _release(
+    start: int, size: int, descriptor: int | None, first: list[Callable[[], None]]
+) -> None:
+    _blank(start, size, descriptor, first)
     now = time.monotonic()
     _blanks.append((now, start, size))
     while _blanks[0][0] < now - BLANK_SECONDS:

@@ -10,6 +10,7 @@ import torch
 
 from kuberefit.capture import Recipe
 from kuberefit.errors import (
+    CorruptTransfer,
     IncompleteRefit,
     InstallFailed,
     RefitError,
@@ -170,6 +171,7 @@ class EngineRank:
                 raise RefitTimeout(f"Version {staged.commit.version} did not arrive in time.")
 
         try:
+            self._verify(staged, deadline)
             with self._model:
                 self._installer.check(staged)
                 refit = self._installer.install(staged, in_time)
@@ -205,6 +207,32 @@ class EngineRank:
                 self._staged.pull.CopyFrom(type(refit)(transport=refit.transport))
             self._send_state()
         return Report._of(refit)
+
+    def _verify(self, staged: pb.Staged, deadline: float) -> None:
+        """Has the agent pull again whatever has changed while it waited."""
+        tether = self._tether
+
+        def repaired() -> bool:
+            tether.check_open()
+            return self._staged is not None and key(self._staged.commit) == key(staged.commit)
+
+        with self._model:
+            self._installer.check(staged)
+            if self._installer.intact(staged):
+                return
+        with tether.lock:
+            self._staged = None
+            tether.send(pb.ToAgent(corrupt=True))
+            tether.lock.wait_for(
+                lambda: repaired() or self._view.failure.reason, deadline - time.monotonic()
+            )
+            if self._staged is None or not repaired():
+                raise CorruptTransfer(
+                    f"Version {staged.commit.version} has changed in staging, and could not be "
+                    f"pulled again. {self._view.failure.message}".strip()
+                )
+            staged.stamp = self._staged.stamp
+            staged.pull.wire_bytes += self._staged.pull.wire_bytes
 
     def _raise_refusal(self) -> None:
         """Once for each version. A rank of a larger group cannot: its answer is the group's."""
@@ -302,6 +330,7 @@ class EngineRank:
         with self._tether.lock:
             self._staged = staged if usable else None
             self._send_state()
+            self._tether.lock.notify_all()
 
     def _refuse(self, error: Exception, catalog: str) -> None:
         unexpected = not isinstance(error, RefitError)

@@ -49,8 +49,7 @@ class Slot:
         layout, placement = self.layout.layout, self.placement.body.placement
         offsets = codec.decode_ints(placement.offsets, len(layout.tiles))
         sizes = layout.tiles.nbytes(layout.catalog)
-        inside = (offsets >= 0) & (offsets <= self.buffer.nbytes - sizes)
-        require(self.live or inside.all(), "a tile lies outside its buffer")
+        require(self.live or self.buffer.contains(offsets, sizes), "a tile lies outside its buffer")
         item_sizes = layout.catalog.item_sizes[layout.tiles.tensor]
         return deltas.Tiles(self.buffer.address + offsets, sizes, item_sizes)
 

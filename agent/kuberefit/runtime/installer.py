@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from kuberefit import accelerators
+from kuberefit.buffers.digests import digests
 from kuberefit.buffers.memory import Buffer
 from kuberefit.buffers.tensors import as_tensor, blocks_in
 from kuberefit.capture import Recipe
 from kuberefit.errors import InstallFailed
 from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog
+from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.geometry.table import BoxTable
 from kuberefit.rendezvous import codec
 from kuberefit.rendezvous.explain import some
@@ -28,6 +29,9 @@ from kuberefit.v1.fleet_pb2 import Refit
 log = logging.getLogger(__name__)
 
 MODES = ("staged", "direct", "device")
+# Checking staged bytes again would lengthen every pause by half. So it is done only when they have
+# waited for their install this much longer than their first tile waited for their last.
+FRESH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Bound:
     install: Callable[[], None]
     # In device mode, the copies that bring the blocks to the device ahead of the pause.
     upload: list[tuple[torch.Tensor, torch.Tensor]]
+    tile_addresses: Ints
+    tile_sizes: Ints
 
 
 class Installer:
@@ -51,6 +57,7 @@ class Installer:
         self._catalog = Catalog({})
         self.recipe: Recipe | None = None
         self._bound: Bound | None = None
+        self._fresh_until = 0.0
         self._direct = Direct(devices) if mode == "direct" else None
 
     def capture(self, request: pb.Capture) -> pb.Needs:
@@ -76,6 +83,15 @@ class Installer:
         require(self._bound, "a staged version has no buffer")
         if self._bound and self._bound.upload:
             accelerators.copy_all(self._bound.upload)
+        self._fresh_until = time.monotonic() + FRESH_SECONDS + staged.pull.stages.get("pull", 0)
+
+    def intact(self, staged: pb.Staged) -> bool:
+        """Whether the staged tiles still match their digests."""
+        bound = self._bound
+        if bound is None or bound.upload or time.monotonic() < self._fresh_until:
+            return True
+        found = digests(bound.tile_addresses, bound.tile_sizes)
+        return codec.encode_ints(found) == staged.digests
 
     def release(self) -> None:
         self._bound = None
@@ -111,8 +127,10 @@ class Installer:
         catalog, devices = self._catalog, self._devices()
         boxes = codec.decode_boxes(staged.blocks, catalog)
         offsets, sizes = codec.decode_ints(staged.offsets, len(boxes)), boxes.nbytes(catalog)
+        tile_offsets = codec.decode_ints(staged.tile_offsets)
+        tile_sizes = codec.decode_ints(staged.tile_sizes, len(tile_offsets))
         require(
-            ((offsets >= 0) & (offsets <= buffer.nbytes - sizes)).all(),
+            buffer.contains(offsets, sizes) and buffer.contains(tile_offsets, tile_sizes),
             "a block lies outside its buffer",
         )
         buffer.populate()
@@ -126,7 +144,8 @@ class Installer:
             mirror = accelerators.allocate(int(padded.sum()), device)
             host, blocks = blocks, blocks_in(mirror, catalog, boxes, np.cumsum(padded) - padded)
             upload = [(there[2], here[2]) for there, here in zip(blocks, host, strict=True)]
-        return Bound(buffer, recipe.bind(_disjoint(blocks, boxes)), upload)
+        install = recipe.bind(_disjoint(blocks, boxes))
+        return Bound(buffer, install, upload, buffer.address + tile_offsets, tile_sizes)
 
 
 def _disjoint(

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from kuberefit.geometry.catalog import Ints
 from kuberefit.rendezvous.protocol import copy, key
 from kuberefit.runtime.pipes import AgentEnd
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -19,6 +22,10 @@ class Seat:
     capturing: str = ""
     # The buffer and the capture for which it has been sent blocks.
     bound: tuple[object, int] | None = None
+    # Its tiles among the plan's.
+    rows: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    # It has found a changed tile, and waits to be handed the version again.
+    repairing: bool = False
     answer: Answer = field(default_factory=Answer)
     told: pb.RankView | None = None
 
@@ -29,7 +36,7 @@ class Seat:
 
     @property
     def reading(self) -> bool:
-        return self.answered or self.state.installing
+        return (self.answered or self.state.installing) and not self.repairing
 
     def report(self, staged: Commit) -> RankState:
         """Its state, with what the agent knows and the rank has yet to say."""

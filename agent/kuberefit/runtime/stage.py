@@ -35,6 +35,12 @@ class Stage:
         if message.HasField("needs"):
             seat.needs, seat.capturing = message.needs, ""
             return
+        if message.HasField("corrupt"):
+            log.warning("Staged bytes have changed, and are pulled again")
+            self._hub.metrics.failures.labels("CorruptTransfer").inc()
+            seat.repairing = True
+            self._stager.repair()
+            return
         state, was = message.rank, seat.state
         same = (state.instance, state.rank, state.world_size) == (
             was.instance,
@@ -44,6 +50,7 @@ class Stage:
         require(same, "an engine rank has changed its number")
         seat.state = state
         if was.installing and not state.installing:
+            seat.repairing = False
             self._count(state)
 
     def state(self) -> StageState:

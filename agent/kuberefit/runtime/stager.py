@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import numpy as np
+from typing import NamedTuple
 
 from kuberefit.errors import (
     OutOfSharedMemory,
@@ -19,19 +18,16 @@ from kuberefit.errors import (
     VersionGone,
 )
 from kuberefit.geometry.catalog import Catalog
-from kuberefit.geometry.table import BoxTable
-from kuberefit.planning.assembly import Assembly
-from kuberefit.planning.edges import Edges
-from kuberefit.planning.plan import Plan, plan
+from kuberefit.planning.plan import Plan
 from kuberefit.rendezvous import codec
 from kuberefit.rendezvous.documents import Document
-from kuberefit.rendezvous.protocol import key, timeout_of, to_error, to_failure
+from kuberefit.rendezvous.protocol import Key, key, timeout_of, to_error, to_failure
 from kuberefit.runtime.hub import Hub
+from kuberefit.runtime.planned import Planned
 from kuberefit.runtime.pull import Abandoned, Pull
 from kuberefit.runtime.seat import Seat
 from kuberefit.runtime.staging import Fill, Staging
 from kuberefit.runtime.version import Version, open_version
-from kuberefit.v1 import documents_pb2
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.rendezvous_pb2 import Route, StageState, StageView
@@ -43,8 +39,6 @@ PASSING = (TransferFailed, VersionGone, Unreachable, RefitTimeout, OutOfSharedMe
 PATIENCE = 3
 MAX_RETRY_SECONDS = 2.0
 ROUTE_SECONDS = 1.0
-# A version that waits to be installed is verified again, at a cost of this share of a core.
-SCRUB_SHARE = 0.005
 # A shorter pull measures the latency, not the link.
 MIN_RATE_BYTES = 16 << 20
 
@@ -53,13 +47,10 @@ class Superseded(Exception):
     """The target or the ranks have changed under a job."""
 
 
-@dataclass(frozen=True, eq=False)
-class Planned:
-    assembly: Assembly
-    needs: frozenset[bytes]
-    plan: Plan
-    placement: Document
-    edges: Document
+class Job(NamedTuple):
+    target: Key | None
+    # Each with the number of its capture.
+    seats: list[tuple[Seat, int]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +75,7 @@ class Stager:
         self._planned: Planned | None = None
         self._staging: Staging | None = None
         self._documents: list[Document] = []
-        self._finished: object = None
+        self._finished: Job | None = None
         self._again_at = math.inf
         self._failures = self._stamp = 0
         self._suspects: dict[str, TransferFailed] = {}
@@ -94,6 +85,10 @@ class Stager:
 
     def join(self) -> None:
         self._thread.join(10)
+
+    def repair(self) -> None:
+        """Check what is staged again, and pull what has changed. Call with the hub's lock held."""
+        self._again_at = 0
 
     def _run(self) -> None:
         try:
@@ -109,8 +104,8 @@ class Stager:
                 self._fail(commit, error)
         self._discard()
 
-    def _job(self) -> object:
-        return key(self.view.target), [(seat, seat.needs.serial) for seat in self._seats]
+    def _job(self, commit: Commit) -> Job:
+        return Job(key(commit), [(seat, seat.needs.serial) for seat in self._seats])
 
     def _next_job(self) -> Commit | None:
         lock = self._hub.lock
@@ -118,7 +113,7 @@ class Stager:
             while not self.closed:
                 delay = self._again_at - time.monotonic()
                 idle = not key(self.view.target) or any(seat.reading for seat in self._seats)
-                if not idle and (delay <= 0 or self._job() != self._finished):
+                if not idle and (delay <= 0 or self._job(self.view.target) != self._finished):
                     self._again_at = math.inf
                     return self.view.target
                 lock.wait(None if idle or delay == math.inf else delay)
@@ -126,9 +121,6 @@ class Stager:
 
     def _stage(self, commit: Commit) -> None:
         hub, state = self._hub, self.state
-        if self._job() == self._finished and state.complete:
-            self._scrub()
-            return
         seats, deadline = list(self._seats), time.monotonic() + timeout_of(hub.policy)
 
         def check() -> None:
@@ -153,9 +145,10 @@ class Stager:
             if not (version and again and state.complete):
                 version = self._version = open_version(hub, commit, version)
         with self._timed("capture"):
-            needs = self._capture(version.assembly.catalog, check)
+            needs = self._capture(commit, version.assembly.catalog, check)
         with self._timed("plan"):
-            planned = self._plan(version.assembly, needs)
+            planned = Planned.of(version.assembly, needs, self._planned, hub.library)
+            self._planned = planned
         if seats[0].state.direct:
             self._begin(commit, planned, None)
             attachment: object = Order(hub, version, planned.plan, hub.transport(self._transport))
@@ -164,7 +157,9 @@ class Stager:
                 attachment = self._fill(version, planned, again, check).buffer
         self._hand_over(commit, planned, dict(zip(seats, needs, strict=True)), attachment)
 
-    def _capture(self, catalog: Catalog, check: Callable[[], None]) -> list[pb.Needs]:
+    def _capture(
+        self, commit: Commit, catalog: Catalog, check: Callable[[], None]
+    ) -> list[pb.Needs]:
         with self._hub.lock:
             while waiting := [seat for seat in self._seats if seat.needs.catalog != catalog.key]:
                 for seat in waiting:
@@ -175,33 +170,11 @@ class Stager:
                 self._hub.lock.wait(1)
                 check()
             check()
-            self._finished = self._job()
+            self._finished = self._job(commit)
             for seat in self._seats:
                 if seat.needs.failure.reason:
                     raise to_error(seat.needs.failure)
             return [seat.needs for seat in self._seats]
-
-    def _plan(self, assembly: Assembly, needs: list[pb.Needs]) -> Planned:
-        wanted, old = frozenset(n.boxes.SerializeToString() for n in needs), self._planned
-        if old and old.assembly is assembly and old.needs == wanted:
-            return old
-        catalog, seal = assembly.catalog, self._hub.library.seal
-        boxes = BoxTable.concat([codec.decode_boxes(n.boxes, catalog) for n in needs])
-        chosen = plan(assembly, boxes)
-        placement = documents_pb2.Placement(
-            tiles=codec.encode_ints(chosen.tiles), offsets=codec.encode_ints(chosen.packing.offsets)
-        )
-        if old and old.assembly is assembly and np.array_equal(old.plan.tiles, chosen.tiles):
-            chosen = old.plan
-        edges = codec.encode_edges(Edges.of(catalog, boxes))
-        self._planned = Planned(
-            assembly,
-            wanted,
-            chosen,
-            seal(documents_pb2.Document(placement=placement)),
-            seal(documents_pb2.Document(edges=edges)),
-        )
-        return self._planned
 
     def _begin(self, commit: Commit, planned: Planned, staging: Staging | None) -> None:
         """From here on no rank reads the buffer, and nobody is told that it holds anything."""
@@ -271,7 +244,7 @@ class Stager:
         except Abandoned:
             self._begin(commit, planned, None)
             self._discard()
-            staging.buffer.release()
+            staging.buffer.abandon()
             raise
         finally:
             self._suspects = pull.failed
@@ -285,7 +258,7 @@ class Stager:
     def _hand_over(
         self, commit: Commit, planned: Planned, needs: dict[Seat, pb.Needs], attachment: object
     ) -> None:
-        hub, staging, packing = self._hub, self._staging, planned.plan.packing
+        hub, staging = self._hub, self._staging
         if staging and not staging.buffer.stamp:
             staging.buffer.stamp = self._stamp = self._stamp + 1
         messages = []
@@ -295,21 +268,20 @@ class Stager:
             )
             bound = staging and staging.buffer.id, wants.serial
             if staging and seat.bound != bound:
-                boxes = codec.decode_boxes(wants.boxes, planned.assembly.catalog)
-                own = np.unique(boxes.overlaps(packing.blocks)[1])
-                staged.blocks.CopyFrom(codec.encode_boxes(packing.blocks[own]))
-                staged.offsets = codec.encode_ints(packing.block_offsets[own])
+                share, seat.rows = planned.share(wants)
+                staged.MergeFrom(share)
+            if staging:
+                staged.digests = codec.encode_ints(staging.held[seat.rows])
             messages.append((seat, staged, bound))
         with hub.lock:
             self.state.complete = True
             self.state.ClearField("failure")
             for seat, staged, bound in messages:
                 known = staging is not None and seat.bound == bound
-                seat.bound = bound
+                seat.bound, seat.repairing = bound, False
                 seat.pipe.send(pb.ToRank(staged=staged), None if known else attachment)
             hub.changed()
         self._failures = 0
-        self._again_at = time.monotonic() + 1
         for stage, seconds in self._figures.stages.items():
             hub.metrics.stage_seconds.labels(stage).observe(seconds)
         log.info(
@@ -319,23 +291,6 @@ class Stager:
             self._figures.stages.get("pull", 0),
             extra={"replica": self.state.group, "version": commit.version},
         )
-
-    def _scrub(self) -> None:
-        """Find a bit that has flipped in a version that still waits for its install."""
-        staging, began = self._staging, time.monotonic()
-        if staging is None or all(
-            key(s.state.holds) == key(self.state.commit) for s in self._seats
-        ):
-            return
-        if staging.intact():
-            now = time.monotonic()
-            self._again_at = now + max((now - began) / SCRUB_SHARE, 1)
-            return
-        log.warning("Staged bytes have changed, and are pulled again")
-        self._hub.metrics.failures.labels("CorruptTransfer").inc()
-        with self._hub.lock:
-            staging.buffer.stamp, self._finished, self.state.complete = 0, None, False
-            self._take_back()
 
     def _take_back(self) -> None:
         for seat in self._seats:
@@ -360,8 +315,8 @@ class Stager:
                 0.05 * 2 ** min(self._failures, 8), MAX_RETRY_SECONDS
             )
         with hub.lock:
-            if self._finished is None or self._finished[0] != key(commit):  # type: ignore[index]
-                self._finished = key(commit), [(seat, seat.needs.serial) for seat in self._seats]
+            if self._finished is None or self._finished.target != key(commit):
+                self._finished = self._job(commit)
             if key(state.commit) != key(commit):
                 self._take_back()
                 state.commit.CopyFrom(commit)

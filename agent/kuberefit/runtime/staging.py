@@ -43,9 +43,6 @@ class Staging:
             self._hub.switch.register(region_of(self._inbox))
         return self._inbox
 
-    def intact(self) -> bool:
-        return bool((digests(self.addresses, self.plan.packing.sizes) == self.held).all())
-
     def close(self) -> None:
         for buffer in filter(None, [self.buffer, self._inbox]):
             self._hub.switch.deregister(region_of(buffer))

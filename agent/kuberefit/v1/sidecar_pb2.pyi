@@ -10,20 +10,22 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness", "corrupt")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     READINESS_FIELD_NUMBER: _ClassVar[int]
+    CORRUPT_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: Offer
     withdraw: int
     needs: Needs
     rank: _rendezvous_pb2.RankState
     readiness: Readiness
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ...) -> None: ...
+    corrupt: bool
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ..., corrupt: bool = ...) -> None: ...
 
 class Readiness(_message.Message):
     __slots__ = ("trainer", "problem")
@@ -152,20 +154,26 @@ class Capture(_message.Message):
     def __init__(self, key: _Optional[str] = ..., catalog: _Optional[_Union[_documents_pb2.Catalog, _Mapping]] = ...) -> None: ...
 
 class Staged(_message.Message):
-    __slots__ = ("commit", "serial", "blocks", "offsets", "pull", "stamp")
+    __slots__ = ("commit", "serial", "blocks", "offsets", "pull", "stamp", "tile_offsets", "tile_sizes", "digests")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
+    TILE_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    TILE_SIZES_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
     serial: int
     blocks: _documents_pb2.Boxes
     offsets: bytes
     pull: _fleet_pb2.Refit
     stamp: int
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., offsets: _Optional[bytes] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., stamp: _Optional[int] = ...) -> None: ...
+    tile_offsets: bytes
+    tile_sizes: bytes
+    digests: bytes
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., offsets: _Optional[bytes] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., stamp: _Optional[int] = ..., tile_offsets: _Optional[bytes] = ..., tile_sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ...) -> None: ...
 
 class RankView(_message.Message):
     __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds")

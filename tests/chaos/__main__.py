@@ -1,0 +1,47 @@
+"""Runs a fleet under random faults, on both transports, with and without deltas."""
+
+import argparse
+import itertools
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+import tests.conftest  # noqa: F401  It keeps the transports on loopback.
+from tests.chaos.storm import VIOLATIONS, Storm
+
+RECOVERY_SECONDS = 10
+SETTINGS = list(itertools.product(["nixl", "sendrecv"], [False, True]))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    Path("build/chaos").mkdir(parents=True, exist_ok=True)
+    logs = Path(tempfile.mkdtemp(prefix=f"seed-{arguments.seed}-", dir="build/chaos"))
+    counts, recoveries = Counter(), []
+    for transport, delta in SETTINGS:
+        name = f"{transport}-delta" if delta else transport
+        print(f"Seed {arguments.seed}, {name}", flush=True)
+        with Storm(logs / name, arguments.seed, transport, delta) as storm:
+            storm.begin()
+            storm.blow(-(-arguments.faults // len(SETTINGS)), long_share=0.05)
+        counts += storm.counts
+        recoveries += storm.recoveries
+    print(", ".join(f"{counts[kind]} {kind}" for kind in ("faults", "samples", *VIOLATIONS)))
+    slowest = max(recoveries, default=0)
+    print(f"Recovery: median {median(recoveries or [0]):.2f} s, slowest {slowest:.2f} s")
+    if any(counts[kind] for kind in VIOLATIONS) or slowest > RECOVERY_SECONDS:
+        sys.exit(f"Failed. The history and the logs are in {logs}")
+    shutil.rmtree(logs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""A job of real processes, each of which can be killed, stopped or cut off."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from kuberefit.rendezvous.address import Address
+from tests.chaos import members
+from tests.chaos.cable import Cable
+from tests.runtime.rig import eventually
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.chaos.members", "torch._dynamo", "kuberefit.runtime.receiver"])
+
+# Each replica's mode, and the sidecar of each of its ranks. "" embeds the agent.
+REPLICAS = {
+    "wide": ("staged", ["sidecar-a", "sidecar-b"]),
+    "shared": ("staged", ["sidecar-c", "sidecar-c"]),
+    "single": ("staged", ["sidecar-d"]),
+    "direct": ("direct", [""]),
+}
+TRAINER_SIDECARS = ["sidecar-s", "sidecar-t"]
+SIDECARS = [*TRAINER_SIDECARS, "sidecar-a", "sidecar-b", "sidecar-c", "sidecar-d"]
+
+
+class Fleet(ExitStack):
+    """Processes are named "rendezvous", "sidecar-x", or by their unit and rank: "trainer/0"."""
+
+    def __init__(self, logs, checker, transport, delta):
+        super().__init__()
+        self._logs, self._checker, self._transport, self._delta = logs, checker, transport, delta
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        self.callback(lambda: [self.kill(name) for name in list(self.processes)])
+        self.processes, self.cables, self._listeners = {}, {}, {}
+        self._runs = map(str, itertools.count(1))
+        self.run, self.step = "", FORKS.RawValue("q", 0)
+
+    def start_all(self):
+        self.start("rendezvous")
+        eventually((self.folder / "address").exists)
+        self.address = Address.parse((self.folder / "address").read_text())
+        for name in [*SIDECARS, "direct"]:
+            self.cables[name] = Cable(self.address.port)
+            self.callback(self.cables[name].close)
+        for name in [*SIDECARS, *REPLICAS]:
+            self.start(name)
+        self.start_trainer(2, 1)
+
+    def start(self, unit):
+        if unit == "rendezvous":
+            self._fork(unit, members.command, unit, "--address-file", self.folder / "address")
+        elif unit in SIDECARS:
+            flags = f"--rendezvous={self._through(unit)}", f"--socket={self.folder / unit}/s"
+            self._fork(unit, members.command, "agent", *flags, f"--pod={unit}", "--replica=fleet")
+        else:
+            self._start_engine(unit)
+
+    def start_trainer(self, size, version):
+        self.run, self.step = next(self._runs), FORKS.RawValue("q", version)
+        for rank in range(size):
+            options = self._options(TRAINER_SIDECARS[rank % 2]) | {"delta": self._delta}
+            self._fork(f"trainer/{rank}", members.trainer, self.step, rank, size, self.run, options)
+
+    def signal(self, name, number):
+        os.kill(self.processes[name].pid, number)
+
+    def kill(self, name):
+        process = self.processes.pop(name)
+        process.kill()
+        process.join()
+
+    def ranks(self, unit):
+        return [name for name in self.processes if name.partition("/")[0] == unit]
+
+    def crashed(self):
+        return [name for name, process in self.processes.items() if not process.is_alive()]
+
+    def terminate(self, name, seconds):
+        """Its exit code after SIGTERM, or None if it has not ended."""
+        self.signal(name, signal.SIGTERM)
+        self.processes[name].join(seconds)
+        return self.processes[name].exitcode
+
+    def _start_engine(self, replica):
+        mode, sidecars = REPLICAS[replica]
+        if replica in self._listeners:
+            self._listeners[replica].join()
+        self._checker.serving[replica] = None
+        samples, sink = FORKS.Pipe(duplex=False)
+        peers = FORKS.Pipe() if len(sidecars) == 2 else [None]
+        for rank, (sidecar, peer) in enumerate(zip(sidecars, peers, strict=True)):
+            options = self._options(sidecar) | {"mode": mode, "group": replica}
+            self._fork(f"{replica}/{rank}", members.engine, sink, peer, rank, len(peers), options)
+        for end in filter(None, [sink, *peers]):
+            end.close()
+        self._listeners[replica] = self._checker.follow(replica, samples)
+
+    def _options(self, sidecar):
+        where = f"unix://{self.folder / sidecar}/s" if sidecar else self._through("direct")
+        return {"rendezvous": where, "transport": self._transport}
+
+    def _through(self, cable):
+        return replace(self.address, port=self.cables[cable].port).reveal()
+
+    def _fork(self, name, *work):
+        log = self._logs / f"{name.replace('/', '-')}.log"
+        self.processes[name] = FORKS.Process(target=members.start, args=(log, *work), daemon=True)
+        self.processes[name].start()

@@ -1,0 +1,114 @@
+"""Seeded faults in bursts of up to three, while the trainer keeps publishing."""
+
+import random
+import signal
+import threading
+import time
+from contextlib import ExitStack
+
+from tests.chaos.checker import Checker
+from tests.chaos.fleet import REPLICAS, Fleet
+
+VERSION_SECONDS = 0.3
+# Longer than a lease, and than a reader waits for a silent holder.
+LONG_SECONDS = 9.0
+HANG_SECONDS = 60.0
+VIOLATIONS = ("mixtures", "wrong bytes", "hangs", "trainer crashes", "other crashes")
+
+
+class Storm(ExitStack):
+    def __init__(self, logs, seed, transport, delta):
+        super().__init__()
+        logs.mkdir(parents=True)
+        self._history = self.enter_context((logs / "history.txt").open("w", buffering=1))
+        self.note(f"seed {seed}, transport {transport}, delta {delta}")
+        self._random = random.Random(f"{seed} {transport} {delta}")
+        self.checker = Checker(self.note)
+        self.counts, self.recoveries = self.checker.counts, []
+        self.fleet = self.enter_context(Fleet(logs, self.checker, transport, delta))
+        self.training, self._over = True, threading.Event()
+        self.callback(self._over.set)
+
+    @property
+    def violations(self):
+        return {kind: self.counts[kind] for kind in VIOLATIONS if self.counts[kind]}
+
+    def note(self, text):
+        if not self._history.closed:
+            self._history.write(f"{time.time():.3f} {text}\n")
+
+    def begin(self):
+        self.fleet.start_all()
+        threading.Thread(target=self._train, daemon=True).start()
+        self.settle()
+
+    def blow(self, faults, long_share):
+        while self.counts["faults"] < faults and not self.violations:
+            self._burst(
+                min(self._random.choice([1, 2, 3]), faults - self.counts["faults"]), long_share
+            )
+            self.recoveries.append(self.settle())
+
+    def settle(self, replicas=REPLICAS):
+        """The seconds until the replicas serve what is newest now, or something newer."""
+        began, run, version = time.monotonic(), self.fleet.run, self.fleet.step.value
+
+        def there():
+            serving = [self.checker.serving.get(replica) or ("", 0) for replica in replicas]
+            return all(each[0] == run and each[1] >= version for each in serving)
+
+        with self.checker.changed:
+            if not self.checker.changed.wait_for(there, HANG_SECONDS):
+                self.counts["hangs"] += 1
+                self.note(f"HANG: {self.checker.serving} is not {run, version}")
+        for name in self.fleet.crashed():
+            self.counts["trainer crashes" if name.startswith("trainer") else "other crashes"] += 1
+            self.note(f"CRASH: {name}, exit code {self.fleet.processes[name].exitcode}")
+        self.note(f"settled in {time.monotonic() - began:.2f} s")
+        return time.monotonic() - began
+
+    def _train(self):
+        while not self._over.wait(VERSION_SECONDS):
+            self.fleet.step.value += self.training
+
+    def _burst(self, size, long_share):
+        draw = self._random
+        # With no new version, the fleet has to recover from what it holds.
+        self.training = draw.random() < 0.7
+        self.note("training" if self.training else "idle")
+        units = sorted({name.partition("/")[0] for name in self.fleet.processes})
+        remedies = []
+        for unit in draw.sample(units, size):
+            time.sleep(draw.uniform(0, VERSION_SECONDS))
+            remedies.append(self._strike(unit))
+            self.counts["faults"] += 1
+        time.sleep(LONG_SECONDS if draw.random() < long_share else draw.uniform(0, 0.6))
+        draw.shuffle(remedies)
+        for remedy in remedies:
+            remedy()
+        self.note("the faults have ended")
+
+    def _strike(self, unit):
+        """Returns what ends the fault."""
+        draw, fleet = self._random, self.fleet
+        victim = draw.choice(fleet.ranks(unit))
+        kind = draw.choice(["kill", "kill", "stop", *["cut"] * (unit in fleet.cables)])
+        self.note(f"{kind} {victim}")
+        if kind == "cut":
+            fleet.cables[unit].whole.clear()
+            return fleet.cables[unit].whole.set
+        if kind == "stop":
+            fleet.signal(victim, signal.SIGSTOP)
+            return lambda: fleet.signal(victim, signal.SIGCONT)
+        fleet.kill(victim)
+        size, setback = draw.choice([1, 2, 3]), draw.randrange(6)
+
+        def restart():
+            for survivor in fleet.ranks(unit):
+                fleet.kill(survivor)
+            if unit == "trainer":
+                fleet.start_trainer(size, max(fleet.step.value - setback, 0))
+            else:
+                fleet.start(unit)
+
+        return restart

@@ -1,0 +1,53 @@
+import signal
+
+import pytest
+
+from kuberefit import Client
+from tests.chaos.checker import Checker, expected
+from tests.chaos.fleet import SIDECARS
+from tests.chaos.members import Sample
+from tests.chaos.storm import Storm
+from tests.runtime.rig import WAIT
+
+
+@pytest.fixture
+def storm(request, tmp_path):
+    with Storm(tmp_path / "logs", 1, *request.param) as storm:
+        storm.begin()
+        yield storm
+        assert not storm.violations, f"The history is in {tmp_path}"
+
+
+def test_the_checker_notices_a_mixture_and_wrong_bytes():
+    checker = Checker(print)
+    right = [[Sample("1", v, expected("1", v, rank, 2)) for rank in range(2)] for v in (4, 5)]
+    checker.check("r", right[0])
+    checker.check("r", [right[0][0], Sample("1", None, 0)])
+    checker.check("r", [right[0][0], right[1][1]])
+    checker.check("r", [right[0][0], right[1][1]._replace(version=4)])
+    assert checker.counts == {"samples": 4, "mixtures": 1, "wrong bytes": 1}
+
+
+@pytest.mark.parametrize("storm", [("nixl", True), ("sendrecv", False)], indirect=True, ids=str)
+def test_random_faults_leave_each_engine_whole_or_out_of_service(storm):
+    storm.blow(8, long_share=0)
+    assert storm.counts["faults"] == 8
+
+
+@pytest.mark.parametrize("storm", [("sendrecv", False)], indirect=True, ids=str)
+def test_t4_t9_a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing(storm):
+    fleet = storm.fleet
+    fleet.kill("direct/0")
+    fleet.signal("sidecar-d", signal.SIGSTOP)
+    version = fleet.step.value + 2
+    with Client(fleet.address.reveal()) as client:
+        outcome = client.wait(version, WAIT, min_replicas=2)
+    assert outcome.serving == ("fleet/shared", "fleet/wide")
+    assert "fleet/single" in outcome.dropped
+    fleet.signal("sidecar-d", signal.SIGCONT)
+    fleet.start("direct")
+    storm.settle()
+
+    for name in [*SIDECARS, "rendezvous"]:
+        assert fleet.terminate(name, WAIT) == 0
+    assert not list(fleet.folder.glob("sidecar-*/*"))

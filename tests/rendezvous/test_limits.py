@@ -1,0 +1,90 @@
+"""What arrives over a socket is checked before anything is computed from it."""
+
+import numpy as np
+import pytest
+
+from kuberefit.buffers import patches
+from kuberefit.errors import InvalidMessage
+from kuberefit.rendezvous import codec, protocol
+from kuberefit.rendezvous.directory import Directory
+from kuberefit.rendezvous.documents import Library
+from kuberefit.v1 import documents_pb2 as pb
+from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest
+
+
+def catalog(*tensors, **aliases):
+    listed = [{"name": name, "dtype": dtype, "shape": shape} for name, dtype, shape in tensors]
+    return codec.decode_catalog(pb.Catalog(tensors=listed, aliases=aliases))
+
+
+def boxes(*rows):
+    columns = (codec.encode_ints(np.array(column)) for column in zip(*rows, strict=True))
+    return pb.Boxes(dims=1, **dict(zip(("tensors", "low", "high"), columns, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "aliases", "cause"),
+    [
+        ([("w", "object", [1])], {}, "dtype 'object' is unknown"),
+        ([("w", "int8", [-1])], {}, "negative"),
+        ([("w", "int8", [1] * 9)], {}, "over 8 dims"),
+        ([("w", "int8", [1 << 62, 1 << 62, 0])], {}, "1 TiB"),
+        ([("w" * 1025, "int8", [1])], {}, "over 1024 characters"),
+        ([("w", "int8", [1])] * 2, {}, "named twice"),
+        ([("w", "int8", [1])], {"a": "b"}, "alias names no tensor"),
+    ],
+)
+def test_a_bad_catalog_is_refused(tensors, aliases, cause):
+    with pytest.raises(InvalidMessage, match=cause):
+        catalog(*tensors, **aliases)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "parents", "cause"),
+    [
+        ([(1, 0, 8)], [0], "names no tensor"),
+        ([(0, -1, 8)], [0], "outside its tensor"),
+        ([(0, 0, 1 << 40)], [0], "outside its tensor"),
+        ([(0, 0, 8)], [1], "names no shard"),
+        ([(0, 0, 8)], [0, 0], "wrong length"),
+        ([(0, 0, 4)], [0], "do not make up"),
+        ([(0, 4, 12)], [0], "do not make up"),
+        ([(0, 0, 1 << 30)], [0], "too large"),
+    ],
+)
+def test_a_bad_layout_is_refused(tiles, parents, cause):
+    layout = pb.Layout(
+        shards=boxes((0, 0, 8)), tiles=boxes(*tiles), parents=codec.encode_ints(np.array(parents))
+    )
+    with pytest.raises(InvalidMessage, match=cause):
+        codec.decode_layout(layout, catalog(("w", "int8", [1 << 30])))
+
+
+@pytest.mark.parametrize(
+    ("publishers", "cause"),
+    [
+        ([{"rank": 2, "world_size": 2}], "rank 2 of 2"),
+        ([{"world_size": protocol.MAX_WORLD_SIZE + 1}], "limit is 65536"),
+        ([{"world_size": 1}] * (protocol.MAX_RANKS_PER_AGENT + 1), "over 1024 ranks"),
+        ([{"world_size": 1, "snapshots": [{}] * (protocol.MAX_RETAIN + 1)}], "too many snapshots"),
+        ([{"world_size": 1, "snapshots": [{"layout": "unsent"}]}], "was not sent"),
+    ],
+)
+def test_a_bad_state_is_refused_and_changes_nothing(publishers, cause):
+    directory = Directory(lambda: 0)
+    session = directory.join(Hello(agent="a"), lambda: None)
+    with pytest.raises(InvalidMessage, match=cause):
+        directory.hear(session, JoinRequest(state=AgentState(publishers=publishers)))
+    assert not directory.runs.members
+
+
+def test_a_document_must_match_its_name():
+    with pytest.raises(InvalidMessage, match="does not match its name"):
+        Library().admit([pb.Sealed(id="0" * 32, document=b"")])
+
+
+@pytest.mark.parametrize("patch", [b"\x07\x04\0\0\0", b"\x07\xff\xff\xff\xff", b"\x07\0\0\0\0\0"])
+def test_a_patch_that_is_cut_short_or_points_outside_its_tile_changes_nothing(patch):
+    memory = np.zeros(8, np.uint8)
+    patches.apply(memoryview(patch), memory[:4])
+    assert not memory.any()
