@@ -21,7 +21,6 @@ from kuberefit.cli.benchmark.refit import Refit
 from kuberefit.cli.benchmark.workload import Workload
 from tests.support.netns import Host, Network
 
-SMALL = Workload(3, 1024, 16_000)
 # A refit here takes seconds, and varies little.
 MAX_ROUNDS = 3
 
@@ -70,17 +69,21 @@ def _site(trainer_ranks: int, replicas: int) -> Iterator[Site]:
 
 
 def fan_out(rounds: int, progress: Callable[[str], None]) -> Outcome:
-    seconds, sent = {}, {}
+    workload, seconds, sent = Workload(), {}, {}
     for replicas in (1, 8):
         progress(f"Replicas: {replicas}")
         with _site(2, replicas) as site:
-            ranks = Ranks(site.trainers.make(Trainer, SMALL), site.engines.make(Engine, SMALL, 1))
+            ranks = Ranks(
+                site.trainers.make(Trainer, workload), site.engines.make(Engine, workload, 1)
+            )
             seconds[replicas], sent[replicas] = site.measure(ranks, rounds)
     figures = [
         Figure("8 replicas at 1 Gbit/s", seconds[8] / seconds[1], "x the time for 1", 1.5),
-        Figure("8 replicas, the trainer sends", sent[8] / SMALL.nbytes, "copies", 1.25),
+        Figure("8 replicas, the trainer sends", sent[8] / workload.nbytes, "copies", 1.25),
     ]
-    return Outcome(figures, {"model_bytes": SMALL.nbytes, "seconds": seconds, "sent_bytes": sent})
+    return Outcome(
+        figures, {"model_bytes": workload.nbytes, "seconds": seconds, "sent_bytes": sent}
+    )
 
 
 def delta_random(rounds: int, progress: Callable[[str], None]) -> Outcome:

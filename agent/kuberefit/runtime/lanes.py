@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 
@@ -15,8 +14,10 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.transport.base import Link, Transfer
 from kuberefit.v1.rendezvous_pb2 import Holding
 
-# A batch is digested while it is still in cache, and while the next one travels.
-BATCH_BYTES = 4 << 20
+# A batch is digested while the next one travels. It takes about this long: large batches save
+# calls, and on a slow link small ones show sooner that the holder is alive.
+BATCH_SECONDS = 0.1
+MIN_BATCH_BYTES, MAX_BATCH_BYTES = 4 << 20, 16 << 20
 IN_FLIGHT = 2
 MAX_THREADS = min(8, len(os.sched_getaffinity(0)))
 # With no batch from anyone for this long, whoever still owes one is given up.
@@ -35,14 +36,27 @@ class Lane:
     sizes: Ints
     error: TransferFailed | None = None
     nbytes: int = 0
-    queued: deque[slice] = field(init=False)
+    # The first span that has not been posted.
+    cursor: int = 0
     # After a failure, these may still be writing.
     posted: deque[tuple[slice, Transfer]] = field(default_factory=deque)
 
     def __post_init__(self) -> None:
-        starts = np.cumsum(self.sizes) - self.sizes
-        cuts = np.flatnonzero(np.diff(starts // BATCH_BYTES)) + 1
-        self.queued = deque(slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(starts)]))
+        self._starts, self._began = np.cumsum(self.sizes) - self.sizes, time.monotonic()
+
+    @property
+    def queued(self) -> bool:
+        return self.cursor < len(self.sizes)
+
+    def skip_rest(self) -> None:
+        self.cursor = len(self.sizes)
+
+    def next_batch(self) -> slice:
+        rate = self.nbytes / (time.monotonic() - self._began)
+        nbytes = int(min(max(rate * BATCH_SECONDS, MIN_BATCH_BYTES), MAX_BATCH_BYTES))
+        first = self.cursor
+        self.cursor = int(self._starts.searchsorted(self._starts[first] + nbytes))
+        return slice(first, self.cursor)
 
 
 class Traffic:
@@ -55,13 +69,13 @@ class Traffic:
 
     def run(self, lanes: Sequence[Lane]) -> None:
         count = min(len(lanes), MAX_THREADS)
+        # Measured: when the calling thread drives lanes too, NIXL copies for one at a time.
         threads = [
             threading.Thread(target=self._drive, args=(lanes[n::count],), daemon=True)
-            for n in range(1, count)
+            for n in range(count)
         ]
         for thread in threads:
             thread.start()
-        self._drive(lanes[:: count or 1])
         for thread in threads:
             thread.join()
         if self._errors:
@@ -84,7 +98,7 @@ class Traffic:
     def _post(self, lane: Lane) -> None:
         while lane.queued and len(lane.posted) < IN_FLIGHT and not self._errors:
             self._check()
-            batch = lane.queued.popleft()
+            batch = lane.next_batch()
             transfer = lane.link.read(lane.remote[batch], lane.local[batch], lane.sizes[batch])
             lane.posted.append((batch, transfer))
             self._progress = time.monotonic()

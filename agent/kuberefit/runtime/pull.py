@@ -85,7 +85,7 @@ class Pull:
                     f"{self.version.commit.version} from {lane.holding.label} does not match its "
                     "digest. Either the holder has overwritten it, or its memory or link is faulty."
                 )
-                lane.queued.clear()
+                lane.skip_rest()
             done[rows[good]] = True
             verified(rows[good])
 

@@ -253,6 +253,7 @@ class Stager:
             self._figures.transport = pull.figures.transport or self._figures.transport
         if pull.figures.wire_bytes >= max(MIN_RATE_BYTES, planned.plan.wire_bytes // 2):
             self.state.rate = pull.figures.wire_bytes / (time.monotonic() - began)
+            staging.best_rate = max(staging.best_rate, self.state.rate)
         return staging
 
     def _hand_over(

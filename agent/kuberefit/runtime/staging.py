@@ -13,12 +13,12 @@ from kuberefit.errors import TransferFailed
 from kuberefit.geometry.catalog import Ints
 from kuberefit.planning.plan import Plan
 from kuberefit.runtime.hub import Hub, region_of
-from kuberefit.runtime.lanes import BATCH_BYTES, Lane
+from kuberefit.runtime.lanes import MIN_BATCH_BYTES, Lane
 from kuberefit.runtime.pull import Abandoned, Pull, Spans
 from kuberefit.v1.rendezvous_pb2 import Holding, Route
 
-# A reader behind another replica first tries the other holders after this long, then after twice
-# as long, and so on. It leaves a parent that is this many times slower than they are.
+# A reader behind another replica that is slower than usual tries the other holders after this long,
+# then after twice as long, and so on. It leaves a parent that is this many times slower than they.
 PROBE_SECONDS = 2.0
 PROBE_ADVANTAGE = 4
 STRIDE_BYTES = 64 << 20
@@ -31,6 +31,8 @@ class Staging:
         self.addresses = self.buffer.address + plan.packing.offsets
         # The digest with which each tile was last verified, or 0.
         self.held = np.zeros(len(plan.tiles), np.int64)
+        # Bytes a second of its fastest full pull, or 0.
+        self.best_rate = 0.0
         self._inbox: Buffer | None = None
         hub.switch.register(region_of(self.buffer))
 
@@ -127,7 +129,8 @@ class Fill:
                 self._from_parent(route.parent, rows)
             elapsed = time.monotonic() - began
             if elapsed >= patience and self._front < len(self._tiles):
-                if self._probe() > PROBE_ADVANTAGE * (self._nbytes - first) / elapsed:
+                enough = PROBE_ADVANTAGE * (self._nbytes - first) / elapsed
+                if not 0 < self._staging.best_rate < enough and self._probe() > enough:
                     return
                 began, first, patience = time.monotonic(), self._nbytes, 2 * patience
 
@@ -146,7 +149,7 @@ class Fill:
 
     def _probe(self) -> float:
         """The rate at which the other holders give us the next few tiles."""
-        rows, began = self._next(BATCH_BYTES), time.monotonic()
+        rows, began = self._next(MIN_BATCH_BYTES), time.monotonic()
         try:
             self._from_holders(rows)
         except Abandoned:
