@@ -1,0 +1,80 @@
+"""The README's and the manual's code runs as written, as far as it can with no cluster or GPU."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+import kuberefit
+from kuberefit.cli import COMMANDS
+from tests.support.programs import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(
+            re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
+    ]
+
+
+def shell(script, folder):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    command = ["bash", "-ec", f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}\nwait"]
+    return subprocess.check_output(command, cwd=folder, env=os.environ | {"PATH": path}, text=True)
+
+
+# tests/real_engines has the calls of the offline LLM.
+@pytest.mark.parametrize("code", [b for b in blocks("python") if "vllm" not in b.values[0]])
+def test_python_runs(code, monkeypatch):
+    names = {"kuberefit": kuberefit, "model": torch.nn.Linear(2, 2), "train_step": lambda: None}
+    with ExitStack() as stack:
+        rendezvous = stack.enter_context(kuberefit.Rendezvous())
+        monkeypatch.setenv("KUBEREFIT_RENDEZVOUS", rendezvous.address)
+        exec(code, names)
+        for name in names.keys() & {"publisher", "receiver"}:
+            names[name].close()
+
+
+@pytest.mark.parametrize(
+    ("beginning", "says"), [("kuberefit rendezvous", "trainer"), ("kuberefit plan", "link")]
+)
+def test_commands_run(beginning, says, tmp_path):
+    (script,) = (b.values[0] for b in blocks("sh") if b.values[0].startswith(beginning))
+    assert says in shell(script, tmp_path).lower()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example_and_every_flag_that_a_page_uses_and_imports_no_torch(name):
+    command = [sys.executable, "-X", "importtime", "-m", "kuberefit", name, "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert re.search(r"Examples?:", result.stdout)
+    assert not re.search(r"\| +(torch|grpc|kubernetes)$", result.stderr, re.M)
+    for page in PAGES:
+        for line in re.findall(rf"(?:^|`)kuberefit {name}\b([^`\n]*)", page.read_text(), re.M):
+            for flag in (word for word in shlex.split(line) if word.startswith("--")):
+                assert flag in result.stdout, f"{page.name} uses {flag}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_and_make_targets_exist(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
+        ]
+    for target in set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)):
+        subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
