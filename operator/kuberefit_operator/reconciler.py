@@ -25,7 +25,7 @@ from kuberefit_operator.reasons import Finding, Reason
 from kuberefit_operator.settings import Settings
 from kuberefit_operator.status import Status
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Deadlines and held-back writes fall due with no event to tell of it.
 TICK_SECONDS = 0.5
@@ -39,7 +39,7 @@ class Reconciler:
         self.job = job
         self.stopped = threading.Event()
         self._api = api
-        self._log = logging.LoggerAdapter(logger, {"job": str(job)})
+        self._log = logging.LoggerAdapter(log, {"job": str(job)})
         self._provisioner = Provisioner(api, settings)
         self._lock = threading.Lock()
         self._pods: dict[str, Pod] = {}

@@ -23,7 +23,7 @@ from kuberefit_operator.pod import Pod
 from kuberefit_operator.reconciler import Reconciler
 from kuberefit_operator.settings import Settings
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # A watch can die without a sound, so this bounds how late a change can be seen.
 WATCH_SECONDS = 20

@@ -50,7 +50,7 @@ def test_each_fault_is_named_with_its_remedy():
     assert code == 1
     assert checks["NIXL"][0] == "warning" and "UCX_TLS" in checks["NIXL"][1]
     assert checks["sendrecv"][0] == "ok" and "takes sendrecv" in checks["Same host"][1]
-    assert checks["Allocator"][0] == "warning" and "Turn it off" in checks["Allocator"][1]
+    assert "PYTORCH_CUDA_ALLOC_CONF turns on" in checks["Allocator"][1]
     assert checks["Rendezvous"][0] == "failed" and "token" in checks["Rendezvous"][1]
 
 

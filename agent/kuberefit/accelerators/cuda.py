@@ -11,7 +11,7 @@ import torch
 from kuberefit.accelerators.base import Streamed
 from kuberefit.errors import RefitError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every device of the process
 _ALREADY_REGISTERED = 712
@@ -49,7 +49,7 @@ class Cuda(Streamed):
             self._call("cuMemHostRegister_v2", pointer, ctypes.c_size_t(nbytes), _PORTABLE)
         except DriverError as error:
             if error.code != _ALREADY_REGISTERED:
-                logger.warning("%d bytes stay unpinned, so copies are slower: %s", nbytes, error)
+                log.warning("%d bytes stay unpinned, so copies are slower: %s", nbytes, error)
             return lambda: None
         return lambda: self._call("cuMemHostUnregister", pointer)
 

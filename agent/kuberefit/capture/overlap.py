@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.view import View, place
 
 
@@ -67,12 +67,6 @@ def unfilled(whole: View, parts: Sequence[View]) -> int:
             mask[part][...] = True
         return int(np.count_nonzero(~mask[whole]))
     return sum(box.volume for box in subtract(boxes[0], [box for own in boxes[1:] for box in own]))
-
-
-def subtract(boxes: list[Box], others: Sequence[Box]) -> list[Box]:
-    for other in others:
-        boxes = [rest for box in boxes for rest in box.minus(other)]
-    return boxes
 
 
 def _neighbours(views: Sequence[View]) -> list[list[int]]:

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from kuberefit import accelerators
 from kuberefit.capture.dryrun import DryRun, Loading
-from kuberefit.capture.overlap import subtract
 from kuberefit.capture.slots import addresses_kept
 from kuberefit.capture.trace import MARK, bytes_of, installing
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, subtract
 
 # The values of a box of a source. The tensor is good until the next call, and is never written.
 Read = Callable[[str, Box], Tensor]

@@ -13,9 +13,9 @@ import torch
 from kuberefit.capture.casts import collapses
 from kuberefit.capture.dryrun import DryRun
 from kuberefit.capture.memory import Flow, Kind, Memory, Region, boxes_of, flows, sources_under
-from kuberefit.capture.overlap import meetings, subtract
+from kuberefit.capture.overlap import meetings
 from kuberefit.capture.trace import Effect, Step
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.view import Lattice, View, place
 
 

@@ -48,10 +48,6 @@ class Watch:
                 case Shape.CELL:
                     self._others.append((thing, cell_contents))
         self._ignored: set[Change] = set()
-        self.reset()
-
-    def reset(self) -> None:
-        """Take things as they are now."""
         self._flat = self._flatten()
         self._then = [
             [holder.copy() for holder in holders]

@@ -44,8 +44,8 @@ def command(
     Example: kuberefit status grpo -n rl --watch
     """
     from kuberefit.cli.forward import RemoteJob
-    from kuberefit.rendezvous.address import Address
     from kuberefit.rendezvous.connection import Connection
+    from kuberefit.runtime.client import address_of
     from kuberefit.runtime.status import Status
 
     if not job:
@@ -54,9 +54,7 @@ def command(
         raise typer.BadParameter("give either a RefitJob's name or --rendezvous")
     with ExitStack() as stack:
         remote = RemoteJob(job, namespace, context) if job else None
-        address = (
-            stack.enter_context(remote.forwarded()) if remote else Address.parse(rendezvous or "")
-        )
+        address = stack.enter_context(remote.forwarded()) if remote else address_of(rendezvous)
         connection = stack.enter_context(Connection(address))
 
         def read() -> str:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def configured_url() -> str:
@@ -28,7 +28,7 @@ def vllm_url(arguments: Sequence[str]) -> str:
         parser.add_argument(flag)
     flags, _ = parser.parse_known_args(arguments[1:])
     if flags.uds or flags.ssl_certfile or (flags.config and not flags.port):
-        logger.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
+        log.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
         return ""
     host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
     return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"

@@ -17,7 +17,7 @@ from kuberefit.engines.protocol import ASLEEP, UNTOUCHED
 from kuberefit.engines.vllm_model import VllmEngine, route_to_initial_slots
 from kuberefit.errors import InstallFailed, RefitError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -59,7 +59,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         try:
             self.receive_weights(Order.parse(update_info))
         except Exception as cause:
-            logger.exception("The refit failed on this rank")
+            log.exception("The refit failed on this rank")
             error = f"Rank {get_world_group().rank}: {type(cause).__name__}: {cause}"
         self._outcome = Outcome(error, self.engine.installs != self._whole_at)
 

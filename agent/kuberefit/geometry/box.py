@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -61,3 +61,9 @@ class Box(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{a}:{b}' for a, b in zip(self.offset, self.end, strict=True))}]"
+
+
+def subtract(boxes: list[Box], others: Iterable[Box]) -> list[Box]:
+    for other in others:
+        boxes = [rest for box in boxes for rest in box.minus(other)]
+    return boxes

@@ -20,10 +20,7 @@ CALL_SECONDS = 10.0
 
 class Client:
     def __init__(self, rendezvous: str | None = None) -> None:
-        where = locate(rendezvous)
-        self._connection = Connection(
-            where if isinstance(where, Address) else _ask_sidecar(rendezvous)
-        )
+        self._connection = Connection(address_of(rendezvous))
         try:
             self.status()
         except BaseException:
@@ -103,7 +100,10 @@ def wait(
             raise RefitTimeout(f"Version {version} is not {state} after {timeout:g} s. {cause}")
 
 
-def _ask_sidecar(rendezvous: str | None) -> Address:
+def address_of(rendezvous: str | None) -> Address:
+    """A sidecar is asked for the address of its rendezvous."""
+    if isinstance(where := locate(rendezvous), Address):
+        return where
     tether = Tether(rendezvous)
     try:
         tether.start()

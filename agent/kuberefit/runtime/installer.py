@@ -15,7 +15,7 @@ from kuberefit.buffers.memory import Buffer
 from kuberefit.buffers.tensors import as_tensor, blocks_in
 from kuberefit.capture import Recipe
 from kuberefit.errors import InstallFailed
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.geometry.table import BoxTable
 from kuberefit.rendezvous import codec
@@ -158,8 +158,6 @@ def _disjoint(
             earlier[mine].append(blocks[theirs][1])
     by_name: dict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
     for number, (name, box, tensor) in enumerate(blocks):
-        parts = [box]
-        for other in earlier.get(number, ()):
-            parts = [rest for part in parts for rest in part.minus(other)]
+        parts = subtract([box], earlier.get(number, ()))
         by_name[name] += [(p, tensor if p == box else tensor[p.within(box)]) for p in parts]
     return dict(by_name)

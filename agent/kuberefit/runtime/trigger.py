@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kuberefit.runtime.kube import Api, ApiError, Json, job_path
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Where the job's token Secret is mounted. The pod's own service account is the user's.
 CREDENTIALS = Path("/var/run/secrets/kuberefit")
@@ -48,7 +48,7 @@ def follow(
                     on_target(target)
             delay = FIRST_RETRY_SECONDS
         except Exception as error:  # If this thread ended, the pod would go stale in silence.
-            logger.warning("Cannot follow RefitJob %s/%s: %s", namespace, name, error)
+            log.warning("Cannot follow RefitJob %s/%s: %s", namespace, name, error)
             api = None  # The credentials may have been replaced.
             delay = min(delay * 2, LAST_RETRY_SECONDS)
         stop.wait(delay * random.uniform(0.5, 1) if api is None else 0.01)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
-from kuberefit.trainers.layout import Part, dense_strides
+from kuberefit.geometry.view import dense_strides
+from kuberefit.trainers.layout import Part
 
 
 class Split(NamedTuple):

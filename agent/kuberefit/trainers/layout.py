@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kuberefit.geometry.box import Box
+from kuberefit.geometry.view import dense_strides
 
 
 class Part(NamedTuple):
@@ -55,10 +56,3 @@ class Values:
         for dtype in casts:
             tensor = tensor.to(dtype)
         return tensor
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * shape[dim]
-    return tuple(strides)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, subtract
 from kuberefit.trainers import dtensor, regroup
 from kuberefit.trainers.layout import Layout, Part
 from kuberefit.trainers.shard import Shard
@@ -74,9 +74,7 @@ class Reading:
             local = shard.tensor
             if local.numel():
                 part = Part(Box(tuple(shard.offset), tuple(local.shape)), slot, 0, local.stride())
-                fresh = [part.box]
-                for earlier in parts:
-                    fresh = [rest for box in fresh for rest in box.minus(earlier.box)]
+                fresh = subtract([part.box], [earlier.box for earlier in parts])
                 parts += (regroup.crop(part, box) for box in fresh)
         return Layout(first.tensor.dtype, tuple(first.shape), tuple(parts))
 

@@ -54,11 +54,9 @@ def allocator() -> Finding:
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if "expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
             return Finding(
-                Level.WARNING,
-                f"{name} turns on expandable_segments. NIXL may fail to register such GPU memory, "
-                "or read it hundreds of times slower.",
-                "Turn it off in a process whose live GPU tensors are read or written by NIXL. "
-                "Snapshots and staging are not affected.",
+                Level.OK,
+                f"{name} turns on expandable_segments, whose memory NIXL reads slowly or not at "
+                "all. Refits are not affected: no transport touches torch's GPU memory.",
             )
     return Finding(Level.OK, "expandable_segments is off.")
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kuberefit.capture import capture
 from kuberefit.cli.dryrun.ranks import Engine, Ranks
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.catalog import Catalog
 from kuberefit.geometry.table import BoxTable
 from kuberefit.planning import tiling
@@ -106,10 +106,8 @@ def plan_for(assembly: Assembly, needs: Needs) -> Plan:
 def distinct_bytes(catalog: Catalog, needs: Needs) -> int:
     counted: dict[str, list[Box]] = {}
     for name, box in needs:
-        fresh = [box]
-        for earlier in counted.setdefault(name, []):
-            fresh = [rest for piece in fresh for rest in piece.minus(earlier)]
-        counted[name] += fresh
+        earlier = counted.setdefault(name, [])
+        earlier += subtract([box], earlier)
     disjoint = ((name, box) for name, boxes in counted.items() for box in boxes)
     return int(BoxTable.of(catalog, disjoint).nbytes(catalog).sum())
 
