@@ -228,3 +228,15 @@ class Job(RuleBasedStateMachine):
 
 TestJob = Job.TestCase
 TestJob.settings = settings(max_examples=100, stateful_step_count=40)
+
+
+def test_a_withdrawn_snapshot_is_no_news_to_a_replica_that_has_moved_on():
+    job = Job()
+    job.begin()
+    for train in [True] * 4 + [False] * 10:
+        job.all_speak(train)
+    reader = job.readers[0]
+    assert len(reader.view.commits) == 2
+    del job.trainer[0].own.snapshots[0]
+    job.trainer[0].tell(job.directory)
+    assert job.directory.view(reader.session) == reader.view

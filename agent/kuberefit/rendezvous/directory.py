@@ -58,6 +58,7 @@ class Directory:
         self._edge_sources: set[str] = set()
         self._edges: Document | None = None
         self._retained: list[Entry] = []
+        self._announced: set[Entry] = set()
         self._alarms: set[Replica] = set()
 
     # What replicas ask
@@ -136,7 +137,7 @@ class Directory:
     # Answers
 
     def view(self, session: Session) -> pb.View:
-        known = {*self._retained, self.ledger.latest, self.ledger.at(self.policy.target_revision)}
+        known = {*self._announced, self.ledger.latest, self.ledger.at(self.policy.target_revision)}
         view = pb.View(
             commits=[entry.commit for entry in self.ledger.entries.values() if entry in known],
             policy=self.policy if self._has_policy else None,
@@ -276,6 +277,9 @@ class Directory:
         if not news:
             return
         self._retained = self._held_by_trainers()
+        # That a version has gone is not worth a message to every agent. It goes with the next one.
+        if not self._announced.issuperset(self._retained):
+            self._announced = set(self._retained)
         wanted = {replica.target for replica in self.replicas.values()}
         wanted |= {replica.serving for replica in self.replicas.values()}
         wanted.add(self.ledger.at(self.policy.target_revision))

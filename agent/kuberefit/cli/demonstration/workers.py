@@ -73,6 +73,7 @@ class Trainer:
 class Engine:
     def load(self, name: str) -> None:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        torch.manual_seed(0)
         self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE, **OPTIONS)
         self._model.eval()
         self._text = _Text(name, self._model)
