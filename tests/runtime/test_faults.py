@@ -153,6 +153,26 @@ def test_t2_a_reader_whose_lease_ends_half_way_discards_what_it_has(job, wire, m
     assert model.holds(weights(2, LARGE))
 
 
+def test_t2_a_reader_that_is_not_told_of_the_overwrite_discards_what_it_has(job, wire, monkeypatch):
+    monkeypatch.setattr(publisher, "LEASE_SECONDS", 0.1)
+    trainer, (model, receiver) = job.trainer(rows=LARGE, retain=1), job.engine(rows=LARGE)
+    # After the first refit, the tiles stay where they are.
+    for version in (1, 2):
+        trainer.publish(version)
+        receiver.update(version, WAIT)
+    gate = wire.before = Gate(job, nth=2)
+    trainer.publish(3)
+    with ThreadPoolExecutor() as pool:
+        update = pool.submit(receiver.update, 3, WAIT)
+        assert gate.reached.wait(WAIT)
+        monkeypatch.setattr(trainer.ranks[0]._tether, "send", lambda *_: None)
+        trainer.publish(4)
+        gate.opened.set()
+        with pytest.raises(CorruptTransfer, match="version 3"):
+            update.result()
+    assert model.holds(weights(2, LARGE))
+
+
 @pytest.mark.parametrize("restart", [False, True], ids=["", "across a restart"])
 def test_t3_staging_is_not_reused_until_the_slowest_rank_has_installed(job, restart):
     pod, trainer = job.pod("e"), job.trainer()
