@@ -230,13 +230,48 @@ TestJob = Job.TestCase
 TestJob.settings = settings(max_examples=100, stateful_step_count=40)
 
 
-def test_a_withdrawn_snapshot_is_no_news_to_a_replica_that_has_moved_on():
+def serving_job():
     job = Job()
+    job.now = 1e6
     job.begin()
     for train in [True] * 4 + [False] * 10:
         job.all_speak(train)
-    reader = job.readers[0]
+    return job, job.readers[0]
+
+
+def test_a_withdrawn_snapshot_is_no_news_to_a_replica_that_has_moved_on():
+    job, reader = serving_job()
     assert len(reader.view.commits) == 2
     del job.trainer[0].own.snapshots[0]
     job.trainer[0].tell(job.directory)
     assert job.directory.view(reader.session) == reader.view
+
+
+def test_a_replica_that_cannot_install_its_version_moves_on_under_a_new_rendezvous():
+    job, reader = serving_job()
+    reader.rank.ready.CopyFrom(reader.rank.holds)
+    reader.rank.ClearField("holds")
+    job.restart_rendezvous()
+    for _ in range(3):
+        for rank in job.trainer:
+            rank.work()
+        for agent in job.agents:
+            agent.tell(job.directory)
+        job.time_passes(SETTLE_SECONDS)
+    assert job.directory.view(reader.session).stages[0].target.version > reader.rank.ready.version
+
+
+def test_a_direct_replica_does_not_begin_a_version_that_nobody_holds():
+    job, reader = serving_job()
+    job.readers, reader.rank.direct, held = [reader], True, copy(reader.rank.holds)
+    job.all_speak(train=True)
+    reader.work()
+    reader.stage.placement = ""
+    job.all_speak(train=False)
+    assert reader.rank.ready.version == held.version + 1
+    job.directory.leave(job.trainer[0].session)
+    reader.work()
+    reader.tell(job.directory)
+    reader.listen(job.directory)
+    assert not reader.rank.ask.serial, "it has had no answer"
+    assert reader.rank.holds == held

@@ -147,6 +147,6 @@ def test_t5_a_volume_that_is_too_small_is_refused_with_the_size_needed(job, monk
             receiver.update(1, WAIT)
         assert model.untouched
     job.client.wait(1, WAIT, state="committed")
-    eventually(lambda: not job.client.status().replicas[0].error)
+    eventually(lambda: not receiver._rank._view.failure.reason)
     assert eventually(receiver.update).version == 1
     assert model.holds(trainer.full)

@@ -120,8 +120,7 @@ class Replica:
         """The version that holders must keep for it."""
         if self.target is None or not self.whole or self.stage_failure():
             return None
-        direct = any(rank.direct for rank in self.ranks)
-        reading = direct and (self.busy or self.serving is not self.target)
+        reading = self._direct and (self.busy or self.serving is not self.target)
         at = self.target.key
         pulled = all(s.complete and key(s.commit) == at for s in self.stages.values())
         return at if reading or not pulled else None
@@ -143,6 +142,15 @@ class Replica:
         failures = [(seat.session, seat.state.failure) for seat in self.seats.values()]
         failures += [(session, stage.driver.failure) for session, stage in self.stages.items()]
         return next((pair for pair in failures if pair[1].reason), None)
+
+    @property
+    def _direct(self) -> bool:
+        return any(rank.direct for rank in self.ranks)
+
+    @property
+    def _out_of_reach(self) -> bool:
+        """In direct mode, an install that nobody can feed would only cost it the version it has."""
+        return self._direct and self.target is not None and not self._context.available(self.target)
 
     @property
     def _undriven(self) -> bool:
@@ -209,7 +217,8 @@ class Replica:
         if last.turn > self.decision.turn:
             self.decision, self._decided_at = copy(last), now
             self.owed = {r.instance for r in self.ranks if r.taken.turn == last.turn - 1}
-            self.target = self._context.ledger.find(last.commit) or self.target
+            if entry := self._context.ledger.find(last.commit):
+                self._take_aim(entry, now)
 
     def _forgive(self) -> None:
         """A rank owes nothing once it has installed, left, or lost what it would install."""
@@ -237,11 +246,14 @@ class Replica:
             return
         if asked is None and self._worth_finishing(wanted, now):
             return
-        self.target, self._aimed_at, self._hold_until = wanted, now, None
+        self._take_aim(wanted, now)
+
+    def _take_aim(self, target: Entry, now: float) -> None:
+        self.target, self._aimed_at, self._hold_until = target, now, None
 
     def _worth_finishing(self, wanted: Entry, now: float) -> bool:
         target = self.target
-        if target is None or target is self.serving or self.stage_failure():
+        if target is None or target is self.serving or self.stage_failure() or self._out_of_reach:
             return False
         if target.commit.run_id != wanted.commit.run_id or target.key > wanted.key:
             return False
@@ -295,7 +307,7 @@ class Replica:
         targeted = entry is not None and entry is self.target
         if targeted and (failure := self.stage_failure()):
             return failure[1]
-        in_hand = targeted and self.staged and not any(rank.direct for rank in self.ranks)
+        in_hand = targeted and self.staged and not self._direct
         passed = latest is not None and latest.key[0] == at[0] and latest.key > at
         if context.settling or in_hand or (context.available(entry) if entry else not passed):
             self._missing_since = None
@@ -309,7 +321,7 @@ class Replica:
 
     def _decide(self, call: int, now: float) -> None:
         target, driver = self.target, self.driver
-        if target is None or not self.whole or self._ranks_busy:
+        if target is None or not self.whole or self._ranks_busy or self._out_of_reach:
             return
         if any(key(rank.ready) != target.key for rank in self.ranks):
             return
