@@ -11,8 +11,8 @@ setup: .venv/.ready
 
 .venv/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[demo]' --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile --editable '.[demo]' --requirement requirements-dev.txt
 	touch $@
 
 demo: setup
