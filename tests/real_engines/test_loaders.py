@@ -145,6 +145,11 @@ class TestVllm(Engine):
         assert not any("layers.1." in name for name in first)
         assert not any("layers.0." in name for name in second)
 
+    @pytest.mark.parametrize("last", ["worker", "capture"])
+    def test_a_capture_and_the_worker_both_keep_the_config(self, job, ranks, last):
+        job.trainer.start("qwen3")
+        assert ranks.has_its_config_in_an_overlap(refit(job, ranks), last) == [True, True]
+
     def test_l8_routing_follows_the_experts_back_to_their_first_slots(self, job, ranks):
         job.trainer.start("mixtral")
         ranks.start(job.next_version()[1])

@@ -28,10 +28,11 @@ def refit(pod):
 
 class Engine:
     @pytest.fixture(scope="class")
-    def started(self):
+    @classmethod
+    def started(cls):
         with new_job() as job:
             job.trainer.start("qwen3")
-            with self.server(job.next_version()[1], job) as server:
+            with cls.server(job.next_version()[1], job) as server:
                 server.wait_until_up()
                 yield SimpleNamespace(job=job, server=server)
 

@@ -1,7 +1,10 @@
 """One rank of vLLM's real models and loaders, with no scheduler."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import get_current_vllm_config_or_none, set_current_vllm_config
 from vllm.distributed import (
     destroy_model_parallel,
     init_distributed_environment,
@@ -57,6 +60,37 @@ class VllmRank(EngineRank):
 
     def update(self, version):
         self.engine.update(Order(version, 60))
+
+    def has_its_config_in_an_overlap(self, folder, last):
+        """A capture overlaps a step of the worker's. `last` begins second, and ends second."""
+        capturing, go_on, seen = threading.Event(), threading.Event(), {}
+        loader, config = self.engine.loader, self.engine._config
+
+        def held(model):
+            capturing.set()
+            go_on.wait(60)
+            seen["capture"] = get_current_vllm_config_or_none()
+            return loader(model)
+
+        def begin_capture():
+            capture = pool.submit(self.needs, folder)
+            assert capturing.wait(60)
+            return capture
+
+        self.engine.loader = held
+        with ThreadPoolExecutor(1) as pool:
+            if last == "capture":
+                with set_current_vllm_config(config):
+                    capture = begin_capture()
+                go_on.set()
+                capture.result()
+            else:
+                capture = begin_capture()
+                with set_current_vllm_config(config):
+                    go_on.set()
+                    capture.result()
+                    seen["worker"] = get_current_vllm_config_or_none()
+        return seen[last] is config
 
     def route_after_a_refit(self, slots):
         """The balancer itself needs a GPU, so only its maps are real here."""

@@ -4,7 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
@@ -73,10 +73,6 @@ class Engine(ABC):
     def reloading(self) -> AbstractContextManager[None]:
         """The engine's own steps before and after a load."""
 
-    def capturing(self) -> AbstractContextManager[object]:
-        """What the loader needs around it, if that does not disturb the engine's serving."""
-        return nullcontext()
-
     def loader(self, model: Any) -> Load:
         """The engine's loader, for the model or for its twin."""
         return lambda weights: model.load_weights(weights)
@@ -107,8 +103,7 @@ class Engine(ABC):
             self._awakened.wait_for(lambda: self._closing or not self._asleep)
             if self._closing:
                 raise RefitError("The engine is shutting down.")
-            with self.capturing():
-                return EngineRecipe(self, catalog)
+            return EngineRecipe(self, catalog)
 
     def update(self, order: Order) -> None:
         if self._rank is None:

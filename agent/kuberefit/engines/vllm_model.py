@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
+from vllm.config import vllm as vllm_config
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.kv_cache import (
@@ -61,10 +62,11 @@ class VllmEngine(Engine):
         preserved = self._config.model_config.sleep_preserve_parameter_names
         return [*parameters_of(twin, BaseKVCacheMethod), *preserved, "*.input_scale_ub"]
 
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        with set_current_vllm_config(self._config):
-            yield
+    def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
+        # Loaders may read this global, and the worker saves and restores it around its own steps.
+        # A capture that did the same from its thread would unset it in the middle of one.
+        vllm_config._current_vllm_config = self._config
+        super().connect(group=group, rank=rank, world_size=world_size, control=control)
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
