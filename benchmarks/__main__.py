@@ -17,9 +17,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import agents, footprint, network, plot, refit
-from benchmarks.figures import Outcome
-from kuberefit.cli.benchmark import suite
-from kuberefit.cli.benchmark.method import Sample
+from benchmarks.figures import Findings
+from kuberefit.tools.bench import suite
+from kuberefit.tools.bench.method import Sample
 
 ROWS = {
     "refit": refit.against_peers,
@@ -62,7 +62,7 @@ def main() -> None:
         sys.exit(f"These rows did not finish: {', '.join(failed)}")
 
 
-def write(outcomes: dict[str, Outcome], folder: Path) -> None:
+def write(outcomes: dict[str, Findings], folder: Path) -> None:
     machine = {
         "cores": len(os.sched_getaffinity(0)),
         "architecture": platform.machine(),

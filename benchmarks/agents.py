@@ -17,17 +17,18 @@ from statistics import median
 import grpc
 import numpy as np
 
-from benchmarks.figures import Figure, Outcome
-from kuberefit.cli.benchmark.workload import Workload, share
+from benchmarks.figures import Figure, Findings
 from kuberefit.geometry.catalog import Catalog, TensorSpec
 from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.edges import Edges
 from kuberefit.planning.tiling import cut
-from kuberefit.rendezvous import codec, connection, protocol
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.documents import Document, Library
+from kuberefit.rendezvous import client
+from kuberefit.tools.bench.workload import Workload, share
 from kuberefit.v1 import documents_pb2 as documents
 from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.wire import codec, protocol
+from kuberefit.wire.address import Address
+from kuberefit.wire.documents import Document, Library
 
 TRAINERS = REPLICAS = 500
 # 16 GB in 289 tensors, the size of Llama 3 8B.
@@ -48,7 +49,7 @@ class Agent:
         self._outbox.put_nowait(pb.JoinRequest(state=self.state, documents=sealed))
 
     async def run(self, address: Address) -> None:
-        options = [*connection.OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
+        options = [*client.OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
         credentials = grpc.ssl_channel_credentials(address.certificate)
         metadata = (
             ("authorization", protocol.bearer(address.token)),
@@ -157,7 +158,7 @@ async def _announce(address_file: Path, rounds: int) -> list[float]:
     return seconds
 
 
-def thousand(rounds: int, progress: Callable[[str], None]) -> Outcome:
+def thousand(rounds: int, progress: Callable[[str], None]) -> Findings:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with tempfile.TemporaryDirectory() as folder:
@@ -172,4 +173,4 @@ def thousand(rounds: int, progress: Callable[[str], None]) -> Outcome:
         Figure("1,000 agents, a version is committed and announced", median(later), "s", 1),
         Figure("1,000 agents, the first version, with its shard tables", first, "s"),
     ]
-    return Outcome(figures, {"first": first, "later": later})
+    return Findings(figures, {"first": first, "later": later})

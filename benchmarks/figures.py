@@ -27,6 +27,6 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Findings:
     figures: list[Figure]
     measured: dict[str, Any] = field(default_factory=dict)

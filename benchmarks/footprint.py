@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.figures import Figure, Outcome
-from kuberefit.cli.benchmark.race import Ranks, local_ranks, running
-from kuberefit.cli.benchmark.refit import Refit
-from kuberefit.cli.benchmark.workload import Workload
+from benchmarks.figures import Figure, Findings
+from kuberefit.tools.bench.refit import Refit
+from kuberefit.tools.bench.rounds import Ranks, local_ranks, running
+from kuberefit.tools.bench.workload import Workload
 
 MIB = 1 << 20
 REFITS = 200
@@ -29,7 +29,7 @@ def _gain(ranks: Ranks, before: list[tuple[float, float]], kinds: slice) -> floa
     return max(sum(b[kinds]) - sum(a[kinds]) for a, b in zip(before, now, strict=True))
 
 
-def memory(_: int, progress: Callable[[str], None]) -> Outcome:
+def memory(_: int, progress: Callable[[str], None]) -> Findings:
     """Staged mode runs with sidecars, as in a pod. Each mode has new processes."""
     private, shared, both = slice(0, 1), slice(1, 2), slice(0, 2)
     workload, figures = Workload(), []
@@ -52,7 +52,7 @@ def memory(_: int, progress: Callable[[str], None]) -> Outcome:
                 growth = f"{method.name}, growth over {REFITS} refits"
                 figures.append(Figure(growth, _gain(ranks, warm, both), "MiB", NOISE_MIB))
                 runner.check()
-    return Outcome(figures)
+    return Findings(figures)
 
 
 def _idle_percent(_: object) -> float:
@@ -62,7 +62,7 @@ def _idle_percent(_: object) -> float:
     return 100 * (time.process_time() - spent) / IDLE_SECONDS
 
 
-def idle(_: int, progress: Callable[[str], None]) -> Outcome:
+def idle(_: int, progress: Callable[[str], None]) -> Findings:
     """The busiest of four processes that each have an agent, with their links still open."""
     figures = []
     with local_ranks(Workload.of(20)) as ranks:
@@ -72,4 +72,4 @@ def idle(_: int, progress: Callable[[str], None]) -> Outcome:
                 runner.warm_up()
                 busiest = max(map(max, ranks.everywhere(_idle_percent)))
             figures.append(Figure(f"an idle agent, {transport}", busiest, "% of a core", 1))
-    return Outcome(figures)
+    return Findings(figures)

@@ -13,12 +13,12 @@ import torch
 
 import kuberefit
 from benchmarks import training
-from benchmarks.figures import Figure, Outcome
-from kuberefit.cli.benchmark.crew import Crew
-from kuberefit.cli.benchmark.race import Ranks, running
-from kuberefit.cli.benchmark.ranks import Engine, Trainer
-from kuberefit.cli.benchmark.refit import Refit
-from kuberefit.cli.benchmark.workload import Workload
+from benchmarks.figures import Figure, Findings
+from kuberefit.tools.bench.pool import Pool
+from kuberefit.tools.bench.ranks import Engine, Trainer
+from kuberefit.tools.bench.refit import Refit
+from kuberefit.tools.bench.rounds import Ranks, running
+from kuberefit.tools.bench.workload import Workload
 from tests.support.netns import Host, Network
 
 # A refit here takes seconds, and varies little.
@@ -30,10 +30,10 @@ class Site:
     """The trainer's ranks on one host, a host for each engine, and one for the rendezvous."""
 
     trainer_host: Host
-    trainers: Crew
-    engines: Crew
+    trainers: Pool
+    engines: Pool
     meeting_host: Host
-    meeting: Crew
+    meeting: Pool
 
     def measure(self, ranks: Ranks, rounds: int, delta: bool | None = None) -> tuple[float, float]:
         """The median seconds of a refit, and the median bytes that the trainer sends."""
@@ -61,14 +61,14 @@ def _site(trainer_ranks: int, replicas: int) -> Iterator[Site]:
     with Network("1gbit") as network:
         trainer, meeting = network.host(), network.host()
         with (
-            Crew([meeting.enter]) as rendezvous,
-            Crew([trainer.enter] * trainer_ranks) as trainers,
-            Crew([network.host().enter for _ in range(replicas)]) as engines,
+            Pool([meeting.enter]) as rendezvous,
+            Pool([trainer.enter] * trainer_ranks) as trainers,
+            Pool([network.host().enter for _ in range(replicas)]) as engines,
         ):
             yield Site(trainer, trainers, engines, meeting, rendezvous)
 
 
-def fan_out(rounds: int, progress: Callable[[str], None]) -> Outcome:
+def fan_out(rounds: int, progress: Callable[[str], None]) -> Findings:
     workload, seconds, sent = Workload(), {}, {}
     for replicas in (1, 8):
         progress(f"Replicas: {replicas}")
@@ -81,12 +81,12 @@ def fan_out(rounds: int, progress: Callable[[str], None]) -> Outcome:
         Figure("8 replicas at 1 Gbit/s", seconds[8] / seconds[1], "x the time for 1", 1.5),
         Figure("8 replicas, the trainer sends", sent[8] / workload.nbytes, "copies", 1.25),
     ]
-    return Outcome(
+    return Findings(
         figures, {"model_bytes": workload.nbytes, "seconds": seconds, "sent_bytes": sent}
     )
 
 
-def delta_random(rounds: int, progress: Callable[[str], None]) -> Outcome:
+def delta_random(rounds: int, progress: Callable[[str], None]) -> Findings:
     workload = Workload()
     with _site(2, 1) as site:
         trainers = site.trainers.make(Trainer, workload, 0.005)
@@ -94,7 +94,7 @@ def delta_random(rounds: int, progress: Callable[[str], None]) -> Outcome:
         return _delta("0.5% changed at random", site, ranks, workload.nbytes, rounds, progress)
 
 
-def delta_adamw(rounds: int, progress: Callable[[str], None]) -> Outcome:
+def delta_adamw(rounds: int, progress: Callable[[str], None]) -> Findings:
     folder = training.download()
     with _site(1, 1) as site:
         trainer = site.trainers.make(training.AdamW, folder)
@@ -104,12 +104,12 @@ def delta_adamw(rounds: int, progress: Callable[[str], None]) -> Outcome:
         outcome = _delta("AdamW at 1e-6", site, Ranks(trainer, engine), nbytes, rounds, progress)
         [changed] = trainer.call(attrgetter("changed"))
     share = Figure("AdamW at 1e-6, a step changes", 100 * median(changed), "% of the elements")
-    return Outcome([*outcome.figures, share], outcome.measured)
+    return Findings([*outcome.figures, share], outcome.measured)
 
 
 def _delta(
     name: str, site: Site, ranks: Ranks, nbytes: int, rounds: int, progress: Callable[[str], None]
-) -> Outcome:
+) -> Findings:
     progress(f"Whole versions, {name}")
     whole, _ = site.measure(ranks, 1, delta=False)
     progress(f"Deltas, {name}")
@@ -119,4 +119,4 @@ def _delta(
         Figure(f"delta, {name}", whole / seconds, "x as fast as a full refit", at_least=10),
     ]
     measured = {"model_bytes": nbytes, "sent_bytes": sent, "seconds": seconds, "full": whole}
-    return Outcome(figures, measured)
+    return Findings(figures, measured)

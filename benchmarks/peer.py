@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from kuberefit.cli.benchmark.baselines import Exposed, OverTransport, Reading
-from kuberefit.cli.benchmark.ranks import Engine, Model
+from kuberefit.tools.bench.baselines import BareReader, Exposed, OverTransport
+from kuberefit.tools.bench.ranks import Engine, Model
 
 RELEASE = "0.7.0"
 FOLDER = Path(__file__).resolve().parents[1] / ".tools" / f"modelexpress-{RELEASE}"
@@ -26,7 +26,7 @@ def install() -> None:
         subprocess.run([*pip, "--target", FOLDER, f"modelexpress=={RELEASE}"], check=True)
 
 
-class _Default(Reading):
+class _Default(BareReader):
     own: Engine
     # Past this many segments in a copy, it pulls the whole tensor. None is its default.
     max_segments: int | None = None

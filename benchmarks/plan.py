@@ -17,9 +17,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from kuberefit.cli.dryrun import estimate
-from kuberefit.cli.dryrun.degrees import Degrees
 from kuberefit.planning.assembly import assemble
+from kuberefit.tools.plan import estimate
+from kuberefit.tools.plan.degrees import Degrees
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -80,7 +80,7 @@ def measure(engine, catalog, layouts):
 
 
 def run(label, settings, trainers):
-    from kuberefit.cli.dryrun import ranks, skeleton
+    from kuberefit.tools.plan import ranks, skeleton
 
     model = skeleton.build(settings)
     laid_out = ranks.lay_out(model, Degrees(fsdp=trainers), Degrees(tp=8, ep=8))

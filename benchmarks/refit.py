@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from benchmarks import peer
-from benchmarks.figures import Figure, Outcome
-from kuberefit.cli.benchmark import baselines, suite
-from kuberefit.cli.benchmark.race import local_ranks, race
-from kuberefit.cli.benchmark.refit import Refit
-from kuberefit.cli.benchmark.workload import Workload
+from benchmarks.figures import Figure, Findings
+from kuberefit.tools.bench import baselines, suite
+from kuberefit.tools.bench.refit import Refit
+from kuberefit.tools.bench.rounds import local_ranks, take_turns
+from kuberefit.tools.bench.workload import Workload
 
 
-def against_peers(rounds: int, progress: Callable[[str], None]) -> Outcome:
+def against_peers(rounds: int, progress: Callable[[str], None]) -> Findings:
     peer.install()
     over_sendrecv = Refit("kuberefit, staged, sendrecv", transport="sendrecv")
     bare_sendrecv = baselines.bare("sendrecv", "bare sendrecv")
     methods = [*suite.methods("auto"), over_sendrecv, bare_sendrecv, *peer.SETTINGS]
     with local_ranks(Workload()) as ranks:
-        results = race(methods, ranks, rounds, progress)
+        results = take_turns(methods, ranks, rounds, progress)
 
     theirs = min(results[setting.name].seconds for setting in peer.SETTINGS)
     direct, floor = results["kuberefit, direct"].seconds, results["bare transport"].seconds
@@ -42,19 +42,19 @@ def against_peers(rounds: int, progress: Callable[[str], None]) -> Outcome:
         Figure("sendrecv, the verified pull", gloo / pull, rate, at_least=0.8),
         Figure("sendrecv, the transport alone", gloo / alone, rate),
     ]
-    return Outcome(figures, {name: asdict(sample) for name, sample in results.items()})
+    return Findings(figures, {name: asdict(sample) for name, sample in results.items()})
 
 
-def ten_times(rounds: int, progress: Callable[[str], None]) -> Outcome:
+def ten_times(rounds: int, progress: Callable[[str], None]) -> Findings:
     """Ten times the layers and the vocabulary, so ten times the tensors as well as the bytes."""
     methods = [Refit("direct", mode="direct"), Refit("staged")]
     seconds = {}
     for times in (1, 10):
         with local_ranks(Workload(3 * times, 1024, 16_000 * times)) as ranks:
-            results = race(methods, ranks, rounds, progress)
+            results = take_turns(methods, ranks, rounds, progress)
         seconds[f"{times}x"] = {name: sample.seconds for name, sample in results.items()}
     figures = [
         Figure(f"{name}, 1,240 MB", seconds["10x"][name] / small, "x the time for 124 MB", 12)
         for name, small in seconds["1x"].items()
     ]
-    return Outcome(figures, seconds)
+    return Findings(figures, seconds)

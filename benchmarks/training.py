@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from kuberefit.cli.benchmark.ranks import Held, Rank
 from kuberefit.geometry.box import Box
+from kuberefit.tools.bench.ranks import OwnPart, Rank
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64
@@ -28,7 +28,7 @@ class Whole(Rank):
         transformers.logging.disable_progress_bar()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.held = {
-            name: Held(Box.whole(parameter.shape), parameter.data)
+            name: OwnPart(Box.whole(parameter.shape), parameter.data)
             for name, parameter in self.model.named_parameters()
         }
 

@@ -3,9 +3,9 @@
 import base64
 import hashlib
 
-from kuberefit.rendezvous.address import Address
+from kuberefit.kube import API_VERSION, Json
 from kuberefit.rendezvous.identity import Identity
-from kuberefit.runtime.kube import API_VERSION, Json
+from kuberefit.wire.address import Address
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.settings import Settings

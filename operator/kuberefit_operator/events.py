@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from kuberefit.runtime.kube import API_VERSION, Json
+from kuberefit.kube import API_VERSION, Json
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.reasons import Reason
 from kuberefit_operator.status import Status, timestamp

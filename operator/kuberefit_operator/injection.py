@@ -2,8 +2,8 @@
 
 import zlib
 
-from kuberefit.runtime.kube import Json
-from kuberefit.runtime.trigger import CREDENTIALS
+from kuberefit.agent.trigger import CREDENTIALS
+from kuberefit.kube import Json
 from kuberefit_operator import names
 from kuberefit_operator.children import probe, restricted
 from kuberefit_operator.job import RefitJob

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kuberefit.runtime.kube import Json
+from kuberefit.kube import Json
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator.status import Status
 

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 
 from kuberefit.errors import RefitError
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.connection import Connection
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Fleet, Policy
+from kuberefit.wire.address import Address
 
 RETRY_SECONDS = 0.5
 
@@ -20,8 +20,8 @@ class Link:
         self.fleet: Fleet | str = "it has not answered yet."
         self._changed = changed
         self._closed = threading.Event()
-        self._connection = Connection(address)
-        self._given: tuple[Connection, Policy] | None = None
+        self._connection = RendezvousClient(address)
+        self._given: tuple[RendezvousClient, Policy] | None = None
         threading.Thread(target=self._follow, name=f"fleet of {address}", daemon=True).start()
 
     def give(self, policy: Policy) -> None:
@@ -50,4 +50,4 @@ class Link:
             if self._closed.wait(RETRY_SECONDS):
                 return
             # A new channel dials at once, where the old one would back off.
-            self._connection = Connection(self.address)
+            self._connection = RendezvousClient(self.address)

@@ -1,8 +1,8 @@
 """Makes a job's children exist as they should, and never touches an object that is the user's."""
 
 from kuberefit.errors import RefitError
+from kuberefit.kube import Api, Json, path
 from kuberefit.rendezvous.identity import Identity
-from kuberefit.runtime.kube import Api, Json, path
 from kuberefit_operator import names
 from kuberefit_operator.children import children, identity_in
 from kuberefit_operator.job import RefitJob

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from kuberefit.errors import RefitError
-from kuberefit.rendezvous.address import Address
-from kuberefit.runtime.kube import API_VERSION, Api, ApiError, Json, job_path, path
+from kuberefit.kube import API_VERSION, Api, ApiError, Json, job_path, path
 from kuberefit.v1.fleet_pb2 import Fleet
+from kuberefit.wire.address import Address
 from kuberefit_operator import core, findings, metrics, names
 from kuberefit_operator.events import events
 from kuberefit_operator.job import RefitJob

@@ -16,7 +16,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kuberefit.errors import RefitError
-from kuberefit.runtime.kube import API_VERSION, Api, ApiError, job_path
+from kuberefit.kube import API_VERSION, Api, ApiError, job_path
 from kuberefit_operator import metrics, names, webhook
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod

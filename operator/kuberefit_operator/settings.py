@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kuberefit.errors import RefitError
-from kuberefit.runtime.kube import Json
+from kuberefit.kube import Json
 
 
 @dataclass(frozen=True)

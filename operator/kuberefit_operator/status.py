@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from datetime import datetime
 from typing import Any
 
-from kuberefit.runtime.kube import Json
+from kuberefit.kube import Json
 
 
 @dataclass(frozen=True)

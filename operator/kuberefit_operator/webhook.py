@@ -3,7 +3,7 @@
 import base64
 import json
 
-from kuberefit.runtime.kube import Api, ApiError, Json, job_path
+from kuberefit.kube import Api, ApiError, Json, job_path
 from kuberefit_operator import injection, metrics, names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.settings import Settings

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kuberefit.capture.overlap import in_bytes, meetings, unfilled
+from kuberefit.capture.tracing.overlap import in_bytes, meetings, unfilled
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.view import View, footprint
 from tests.capture.rig import Staged, bits, model_of

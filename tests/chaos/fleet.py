@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from kuberefit.rendezvous.address import Address
+from kuberefit.wire.address import Address
 from tests.chaos import members
 from tests.chaos.cable import Cable
 from tests.runtime.rig import eventually

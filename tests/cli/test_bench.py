@@ -6,11 +6,11 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import plot
-from kuberefit.cli.benchmark import suite
-from kuberefit.cli.benchmark.method import Method, Sample
-from kuberefit.cli.benchmark.race import local_ranks, race
-from kuberefit.cli.benchmark.workload import Workload
 from kuberefit.errors import RefitError
+from kuberefit.tools.bench import suite
+from kuberefit.tools.bench.method import Method, Sample
+from kuberefit.tools.bench.rounds import local_ranks, take_turns
+from kuberefit.tools.bench.workload import Workload
 
 
 def bench(*arguments):
@@ -47,7 +47,7 @@ def test_the_tables_and_the_plot_show_the_results(report):
 
 def test_a_method_that_leaves_the_engine_stale_gets_no_figure():
     with local_ranks(Workload.of(1)) as ranks, pytest.raises(RefitError, match="are wrong"):
-        race([Method("doing nothing")], ranks, 1, print)
+        take_turns([Method("doing nothing")], ranks, 1, print)
 
 
 def test_the_default_workload_has_618_megabytes():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kuberefit.cli.demonstration.workers import Engine
+from kuberefit.tools.demo.workers import Engine
 from tests.trainers.models import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -66,8 +66,8 @@ def test_every_version_of_a_mixture_of_experts_reaches_both_engines_over_nixl(tm
 
 def test_one_wrong_element_fails_the_demo(model):
     code = (
-        "from kuberefit.cli import main; from kuberefit.cli.demonstration import story;"
-        "story.ENGINE = 'tests.cli.test_demo:FaultyEngine'; main()"
+        "from kuberefit.cli import main; from kuberefit.tools.demo import steps;"
+        "steps.ENGINE = 'tests.cli.test_demo:FaultyEngine'; main()"
     )
     with running([sys.executable, "-c", code, "demo"], model) as (demo, _):
         _, err = demo.communicate()

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from kuberefit import Rendezvous
-from kuberefit.cli.checkup import job, machine, transports
-from kuberefit.cli.checkup.finding import Level
 from kuberefit.runtime import client
+from kuberefit.tools.doctor import job, machine, transports
+from kuberefit.tools.doctor.finding import Level
 from kuberefit.transport import host
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -9,7 +9,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.distributed import DistributedConfig
 
 from kuberefit.cli import main
-from kuberefit.cli.dryrun import degrees, skeleton
+from kuberefit.tools.plan import degrees, skeleton
 from kuberefit.trainers import dtensor
 from tests.trainers.models import config, tiny
 

@@ -9,11 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kuberefit.engines import drivers
-from kuberefit.engines.drivers import make
-from kuberefit.engines.protocol import ASLEEP, DRAIN, UNTOUCHED
+from kuberefit.agent.drivers import engines as drivers
+from kuberefit.agent.drivers.engines import make
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
 from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.wire.engine_words import ASLEEP, DRAIN, UNTOUCHED
 
 HANG = object()
 AWAKE = {
@@ -225,6 +225,9 @@ def test_an_unknown_engine_or_address_is_refused(name, url, message):
 
 
 def test_drivers_and_entry_points_import_no_torch():
-    modules = ", ".join(f"kuberefit.engines.{m}" for m in ("drivers", "plugins", "sglang_hooks"))
+    modules = ", ".join(
+        f"kuberefit.{m}"
+        for m in ("agent.drivers.engines", "engines.plugins", "engines.sglang_hooks")
+    )
     check = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -2,8 +2,8 @@
 
 import sys
 
+from kuberefit.agent import trigger
 from kuberefit.cli import main
-from kuberefit.runtime import trigger
 
 trigger.WATCH_SECONDS = 2
 trigger.LAST_RETRY_SECONDS = 0.5

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.connection import Connection
-from kuberefit.runtime.kube import API_VERSION, Api, Json, job_path, path
+from kuberefit.kube import API_VERSION, Api, Json, job_path, path
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.wire.address import Address
 from kuberefit_operator import names
 from tests.operator.stand_in import Kubelet, RunningPod
 from tests.support.control_plane import Clients, ControlPlane, eventually
@@ -137,8 +137,8 @@ class Job:
         parsed = Address.parse(self.secret("address"))
         return replace(parsed, host=self.platform.kubelet.address(parsed.host))
 
-    def rendezvous(self) -> Connection:
-        return Connection(self.address())
+    def rendezvous(self) -> RendezvousClient:
+        return RendezvousClient(self.address())
 
     def events(self) -> list[Json]:
         where = path("v1", "events", self.namespace)

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kuberefit.rendezvous.address import Address
-from kuberefit.runtime.kube import ApiError, Json, path
+from kuberefit.kube import ApiError, Json, path
+from kuberefit.wire.address import Address
 from tests.support.control_plane import ControlPlane, eventually, write_kubeconfig
 from tests.support.programs import ROOT
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from kuberefit.errors import Unauthorized, Unreachable
-from kuberefit.rendezvous.connection import Connection
-from kuberefit.runtime.kube import Api, ApiError, job_path, path
+from kuberefit.kube import Api, ApiError, job_path, path
+from kuberefit.rendezvous.client import RendezvousClient
 from tests.operator.platform import OPERATOR, SYSTEM
 from tests.support.control_plane import eventually, write_kubeconfig
 
@@ -56,13 +56,16 @@ def test_the_network_policy_selects_only_the_rendezvous(jobs):
 
 def test_one_jobs_credential_does_not_open_anothers_rendezvous(jobs):
     ours, theirs = (job.address() for job in jobs)
-    with Connection(ours) as connection:
+    with RendezvousClient(ours) as connection:
         assert not connection.fleet().settling
-    with Connection(replace(theirs, token=ours.token)) as connection, pytest.raises(Unauthorized):
+    with (
+        RendezvousClient(replace(theirs, token=ours.token)) as connection,
+        pytest.raises(Unauthorized),
+    ):
         connection.fleet()
     for certificate in (ours.certificate, b""):
         wrong = replace(theirs, certificate=certificate)
-        with Connection(wrong) as connection, pytest.raises(Unreachable):
+        with RendezvousClient(wrong) as connection, pytest.raises(Unreachable):
             connection.fleet()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kuberefit.runtime.kube import API_VERSION, ApiError, job_path
+from kuberefit.kube import API_VERSION, ApiError, job_path
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator.job import RefitJob
 

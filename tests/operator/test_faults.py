@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from kuberefit.runtime import trigger
-from kuberefit.runtime.kube import ApiError, job_path, path
+from kuberefit.agent import trigger
+from kuberefit.kube import ApiError, job_path, path
 from tests.operator.platform import pod_manifest, probe
 from tests.support.control_plane import eventually, write_kubeconfig
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from kuberefit.runtime.kube import job_path
+from kuberefit.kube import job_path
 from tests.operator.builders import SCHEMA
 from tests.operator.platform import probe
 from tests.support.control_plane import eventually

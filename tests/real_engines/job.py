@@ -11,9 +11,9 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import kuberefit
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.connection import Connection
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Replica
+from kuberefit.wire.address import Address
 from tests.real_engines.ranks import Ranks
 
 
@@ -36,7 +36,7 @@ class Job:
     def __init__(self, stack):
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         address = stack.enter_context(kuberefit.Rendezvous()).address
-        self.connection = stack.enter_context(Connection(Address.parse(address)))
+        self.connection = stack.enter_context(RendezvousClient(Address.parse(address)))
         self.client = stack.enter_context(kuberefit.Client(address))
         self.trainer = stack.enter_context(
             Ranks(sys.executable, "trainer", 2, self.folder, KUBEREFIT_RENDEZVOUS=address)

@@ -12,12 +12,12 @@ from kuberefit.geometry.catalog import Catalog, TensorSpec
 from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.edges import Edges
 from kuberefit.planning.tiling import cut
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.directory import SETTLE_SECONDS, Directory
-from kuberefit.rendezvous.documents import Library
-from kuberefit.rendezvous.protocol import LEASE_SECONDS, copy, key
+from kuberefit.rendezvous.directory.directory import SETTLE_SECONDS, Directory
 from kuberefit.v1 import documents_pb2 as documents
 from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.wire import codec
+from kuberefit.wire.documents import Library
+from kuberefit.wire.protocol import LEASE_SECONDS, copy, key
 
 CATALOG = Catalog({"w": TensorSpec("float32", (6,))})
 NAMES = (f"agent-{number}" for number in itertools.count())

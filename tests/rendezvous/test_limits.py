@@ -5,11 +5,11 @@ import pytest
 
 from kuberefit.buffers import patches
 from kuberefit.errors import InvalidMessage
-from kuberefit.rendezvous import codec, protocol
-from kuberefit.rendezvous.directory import Directory
-from kuberefit.rendezvous.documents import Library
+from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest
+from kuberefit.wire import codec, protocol
+from kuberefit.wire.documents import Library
 
 
 def catalog(*tensors, **aliases):

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 
 from kuberefit import Client, Publisher, Receiver, Rendezvous, Shard
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.connection import Connection
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.runtime.agent import Agent, Place
 from kuberefit.runtime.sidecar import Sidecar
 from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.wire.address import Address
 
 POISON = -1.0
 WAIT = 60
@@ -131,7 +131,7 @@ class Job(ExitStack):
         self.rendezvous = Rendezvous(port=address.port, token=address.token)
 
     def set_policy(self, **fields):
-        with Connection(Address.parse(self.address)) as connection:
+        with RendezvousClient(Address.parse(self.address)) as connection:
             connection.set_policy(Policy(**fields))
 
     def pod(self, name, **options):

@@ -8,13 +8,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kuberefit import Client, IncompleteRefit, Publisher, Receiver, RefitError, Rendezvous, Shard
 from kuberefit.errors import OutOfSharedMemory, Unauthorized, Unreachable
-from kuberefit.rendezvous import protocol
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.connection import Connection
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.runtime.pipes import SocketPipe
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.sidecar_pb2 import ToRank
+from kuberefit.wire import protocol
+from kuberefit.wire.address import Address
 from tests.runtime.rig import WAIT, Engine, eventually, weights
 
 CONNECT = {
@@ -89,7 +89,7 @@ def test_an_unreachable_rendezvous_or_sidecar_is_named(connect, monkeypatch, job
 
 def test_every_call_needs_the_token_but_health_does_not(job):
     address = Address.parse(job.address)
-    with Connection(Address(address.host, address.port, "wrong")) as connection:
+    with RendezvousClient(Address(address.host, address.port, "wrong")) as connection:
         for call in [
             lambda: next(connection.join(iter([pb.JoinRequest()]))[0]),
             lambda: connection.open(Commit()),

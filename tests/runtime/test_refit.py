@@ -212,8 +212,8 @@ def test_a_warm_refit_allocates_registers_captures_and_plans_nothing(job, monkey
         ("kuberefit.runtime.planned", "plan"),
         ("kuberefit.runtime.snapshots", "cut"),
         ("kuberefit.runtime.version", "assemble"),
-        ("kuberefit.rendezvous.ledger", "assemble"),
-        ("kuberefit.rendezvous.connection.Connection", "fetch"),
+        ("kuberefit.rendezvous.directory.ledger", "assemble"),
+        ("kuberefit.rendezvous.client.RendezvousClient", "fetch"),
     ]:
         monkeypatch.setattr(f"{owner}.{name}", lambda *_, name=name, **__: calls.update([name]))
     monkeypatch.setattr(Switch, "register", lambda *_: calls.update(["register"]))

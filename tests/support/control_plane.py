@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kuberefit.runtime.kube import Api, ApiError
+from kuberefit.kube import Api, ApiError
 from tests.support.programs import program
 
 T = TypeVar("T")

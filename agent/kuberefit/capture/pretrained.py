@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kuberefit.capture import placeholder
-from kuberefit.capture.memory import flows, strided, view_of
-from kuberefit.capture.trace import Trace, Untraceable
+from kuberefit.capture.tracing import placeholder
+from kuberefit.capture.tracing.memory import flows, strided, view_of
+from kuberefit.capture.tracing.trace import Trace, Untraceable
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.view import Lattice, View, place
 
@@ -84,7 +84,7 @@ def _follow(tensor: Tensor) -> _Saved | None:
     if not isinstance(tensor, placeholder.Placeholder):
         return None
     dense = View.dense(tuple(tensor.shape))
-    found = flows(tensor._region, dense)
+    found = flows(tensor._area, dense)
     if not found or any(f.casts or f.source.dtype != f.source.memory.dtype for f in found):
         return None
     parts = []

@@ -52,11 +52,11 @@ def command(
 
     Example: KUBEREFIT_RENDEZVOUS=$(cat job.address) kuberefit agent --socket /dev/shm/j/agent.sock
     """
+    from kuberefit.agent.drivers import engines as drivers
     from kuberefit.cli.daemon import serve_http, stop_signal
-    from kuberefit.engines import drivers
-    from kuberefit.rendezvous.address import Address
     from kuberefit.runtime.agent import Agent, Place
     from kuberefit.runtime.sidecar import Sidecar
+    from kuberefit.wire.address import Address
 
     namespace, _, name = job.partition("/")
     if job and not (namespace and name):
@@ -68,7 +68,7 @@ def command(
     try:
         sidecar = Sidecar(agent, socket)
         if job:
-            from kuberefit.runtime.trigger import follow
+            from kuberefit.agent.trigger import follow
 
             arguments = namespace, name, kubeconfig and str(kubeconfig), agent.set_trigger, stop
             threading.Thread(target=follow, args=arguments, name="trigger", daemon=True).start()

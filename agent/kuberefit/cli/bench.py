@@ -34,13 +34,16 @@ def command(
     # So that its sidecars and files go with it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Console(stderr=True).status("Starting four ranks") as status:
-        from kuberefit.cli.benchmark import race, suite
-        from kuberefit.cli.benchmark.workload import Workload
+        from kuberefit.tools.bench import rounds as timing
+        from kuberefit.tools.bench import suite
+        from kuberefit.tools.bench.workload import Workload
 
         workload = Workload.of(megabytes)
         suite.require_room(workload)
-        with race.local_ranks(workload) as ranks:
-            results = race.race(suite.methods(transport.value), ranks, rounds, status.update)
+        with timing.local_ranks(workload) as ranks:
+            results = timing.take_turns(
+                suite.methods(transport.value), ranks, rounds, status.update
+            )
     if as_json:
         methods = {name: asdict(sample) for name, sample in results.items()}
         report = {"model_bytes": workload.nbytes, "rounds": rounds, "methods": methods}

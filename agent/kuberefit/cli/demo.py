@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from kuberefit.cli.dryrun.files import read_config
+from kuberefit.tools.plan.files import read_config
 
 
 def command(
@@ -22,6 +22,6 @@ def command(
             raise ModuleNotFoundError(name=needed)
     read_config(model)
 
-    from kuberefit.cli.demonstration import story
+    from kuberefit.tools.demo import steps
 
-    story.run(model)
+    steps.run(model)

@@ -19,8 +19,8 @@ def command(
 
     Example: kubectl exec POD -c CONTAINER -- kuberefit doctor
     """
-    from kuberefit.cli.checkup import job, machine, transports
-    from kuberefit.cli.checkup.finding import Finding, Level
+    from kuberefit.tools.doctor import job, machine, transports
+    from kuberefit.tools.doctor.finding import Finding, Level
 
     checks: dict[str, Callable[[], Finding]] = {
         "NIXL": transports.nixl,

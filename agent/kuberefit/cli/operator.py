@@ -22,7 +22,7 @@ def command(
     import logging
 
     from kuberefit.cli import logs
-    from kuberefit.runtime.kube import Api
+    from kuberefit.kube import Api
     from kuberefit_operator.server import Operator
     from kuberefit_operator.settings import Settings
 

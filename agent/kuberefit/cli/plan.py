@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kuberefit.cli.dryrun import degrees, files
+from kuberefit.tools.plan import degrees, files
 
 
 def command(
@@ -35,7 +35,7 @@ def command(
     from rich.console import Console
 
     with Console(stderr=True).status("Building the model on the meta device") as status:
-        from kuberefit.cli.dryrun import estimate, notes, ranks, report, skeleton
+        from kuberefit.tools.plan import estimate, notes, ranks, report, skeleton
 
         built = skeleton.build(settings)
         status.update(f"Sharding it for {training.ranks} and {serving.ranks} ranks")
@@ -43,7 +43,7 @@ def command(
         catalog = laid_out.catalog
         # Else the timed steps would pay for collections over every other rank's shards.
         gc.freeze()
-        result = report.Report.of(
+        result = report.PlanReport.of(
             estimate.estimate(laid_out, ranks_per_pod, status.update),
             link_gbps,
             model=model,

@@ -40,10 +40,10 @@ def command(
     from prometheus_client import CollectorRegistry
 
     from kuberefit.cli.daemon import serve_http, stop_signal
-    from kuberefit.rendezvous.address import Address
     from kuberefit.rendezvous.identity import Identity
     from kuberefit.rendezvous.metrics import FleetCollector
     from kuberefit.rendezvous.server import Server
+    from kuberefit.wire.address import Address
 
     logs.configure(log_format)
     stop = stop_signal()

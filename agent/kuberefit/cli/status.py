@@ -44,7 +44,7 @@ def command(
     Example: kuberefit status grpo -n rl --watch
     """
     from kuberefit.cli.forward import RemoteJob
-    from kuberefit.rendezvous.connection import Connection
+    from kuberefit.rendezvous.client import RendezvousClient
     from kuberefit.runtime.client import address_of
     from kuberefit.runtime.status import Status
 
@@ -55,7 +55,7 @@ def command(
     with ExitStack() as stack:
         remote = RemoteJob(job, namespace, context) if job else None
         address = stack.enter_context(remote.forwarded()) if remote else address_of(rendezvous)
-        connection = stack.enter_context(Connection(address))
+        connection = stack.enter_context(RendezvousClient(address))
 
         def read() -> str:
             fleet = connection.fleet()
@@ -115,7 +115,7 @@ def _trainer_row(trainer: Trainer) -> list[object]:
 def _replica_row(replica: Replica) -> list[object]:
     from rich.filesize import decimal
 
-    from kuberefit.rendezvous.explain import state_name
+    from kuberefit.rendezvous.directory.explain import state_name
 
     state, progress, refit = state_name(replica.state), "", replica.last_refit
     if replica.target.revision not in (0, replica.serving.revision):

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from kuberefit.accelerators import copy_all
-from kuberefit.engines.twin import Blueprint, Layout, blank, own_parameters
+from kuberefit.engines.twin import Blueprint, TensorForm, blank, own_parameters
 from kuberefit.errors import InstallFailed
 
 
@@ -50,7 +50,7 @@ class Rebuild:
 def _loads_like(live: Tensor | None, wanted: Tensor) -> bool:
     return (
         live is not None
-        and Layout.of(live) == Layout.of(wanted)
+        and TensorForm.of(live) == TensorForm.of(wanted)
         and isinstance(live, type(wanted))
         and hasattr(live, "weight_loader") >= hasattr(wanted, "weight_loader")
     )

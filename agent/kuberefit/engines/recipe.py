@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from kuberefit.capture import capture
-from kuberefit.capture.recipe import Blocks
-from kuberefit.engines.twin import Layout, make_twin
+from kuberefit.capture.recipes.recipe import Blocks
+from kuberefit.engines.twin import TensorForm, make_twin
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.geometry.catalog import Catalog
 
@@ -75,9 +75,9 @@ class EngineRecipe:
         return install
 
 
-def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, Layout]]:
+def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, TensorForm]]:
     return {
-        (prefix, name): (tensor.data_ptr(), Layout.of(tensor))
+        (prefix, name): (tensor.data_ptr(), TensorForm.of(tensor))
         for prefix, module in model.named_modules()
         for name, tensor in (module._parameters | module._buffers).items()
         if tensor is not None and name not in module._non_persistent_buffers_set

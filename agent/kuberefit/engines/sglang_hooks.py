@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kuberefit.engines.protocol import ASLEEP, DRAIN, NAME
+from kuberefit.wire.engine_words import ASLEEP, DRAIN, NAME
 
 if TYPE_CHECKING:
     from kuberefit.engines.sglang import SglangEngine

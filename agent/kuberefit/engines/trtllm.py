@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from kuberefit.engines.address import configured_url, server_name
 from kuberefit.engines.base import Engine, Load, Order
-from kuberefit.engines.protocol import NAME
 from kuberefit.engines.twin import own_parameters, stand_in
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.wire.engine_words import NAME
 
 
 class TrtllmEngine(Engine):

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 Blueprint = Callable[[nn.Module], Mapping[str, Tensor]]
 
 
-class Layout(NamedTuple):
+class TensorForm(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: Tensor) -> "TensorForm":
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
 

@@ -13,14 +13,14 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kuberefit.engines.address import configured_url, server_name, vllm_url
 from kuberefit.engines.base import Order
-from kuberefit.engines.protocol import ASLEEP, UNTOUCHED
 from kuberefit.engines.vllm_model import VllmEngine, route_to_initial_slots
 from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.wire.engine_words import ASLEEP, UNTOUCHED
 
 log = logging.getLogger(__name__)
 
 
-class Outcome(NamedTuple):
+class RankResult(NamedTuple):
     error: str = ""
     # The model is not as it was after the last update that succeeded.
     touched: bool = False
@@ -37,7 +37,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._worker = _calling_worker()
         self._sleeping: set[str] = set()
         self._whole_at = 0
-        self._outcome = Outcome()
+        self._outcome = RankResult()
         # A capture or a pinning would break the recording of CUDA graphs, so it waits for that.
         self._around("compile_or_warm_up_model", self._warm_up)
         self._around("start_weight_update", self._start)
@@ -52,7 +52,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._connect()  # Only needed after a shutdown.
 
     def start_weight_update(self) -> None:
-        self._outcome = Outcome()
+        self._outcome = RankResult()
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         error = ""
@@ -61,7 +61,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         except Exception as cause:
             log.exception("The refit failed on this rank")
             error = f"Rank {get_world_group().rank}: {type(cause).__name__}: {cause}"
-        self._outcome = Outcome(error, self.engine.installs != self._whole_at)
+        self._outcome = RankResult(error, self.engine.installs != self._whole_at)
 
     def receive_weights(self, update_info: Order) -> None:
         balancer = getattr(self._worker.model_runner, "eplb_state", None)
@@ -138,7 +138,7 @@ def _calling_worker() -> Any:
     raise RefitError("The kuberefit backend can only be created by a vLLM worker.")
 
 
-def _gather(outcomes: list[Outcome], group: Any) -> list[Outcome]:
+def _gather(outcomes: list[RankResult], group: Any) -> list[RankResult]:
     parts = [outcomes] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(parts, outcomes, group=group.cpu_group)

@@ -68,7 +68,7 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 
-class Run(NamedTuple):
+class Stride(NamedTuple):
     """`size` elements that lie `step` apart in a tensor's `dim`, and `to` apart in the target."""
 
     step: int
@@ -82,7 +82,7 @@ class Lattice(NamedTuple):
 
     origin: tuple[int, ...]
     target: int
-    runs: tuple[Run, ...]
+    runs: tuple[Stride, ...]
 
     @property
     def bounds(self) -> Box:
@@ -132,7 +132,7 @@ class Lattice(NamedTuple):
             ]
         return parts
 
-    def _clip_box(self, box: Box, by_dim: dict[int, Run]) -> list[Lattice]:
+    def _clip_box(self, box: Box, by_dim: dict[int, Stride]) -> list[Lattice]:
         """The usual case, a few times faster: the elements are a box themselves."""
         origin, target, runs = [], self.target, []
         for dim, (start, low, size) in enumerate(zip(self.origin, *box, strict=True)):
@@ -142,7 +142,7 @@ class Lattice(NamedTuple):
                 return []
             origin.append(first)
             target += (first - start) * to
-            runs.append(Run(1, past - first, to, dim))
+            runs.append(Stride(1, past - first, to, dim))
         return [Lattice(tuple(origin), target, tuple(runs))]
 
     def views(self, holder: View, corner: Sequence[int]) -> tuple[View, View]:
@@ -185,12 +185,14 @@ def footprint(view: View, shape: tuple[int, ...]) -> tuple[tuple[Box, ...], int]
 def _placed(view: View, shape: tuple[int, ...], to: tuple[int, ...]) -> list[Lattice] | None:
     if view.empty:
         return []
-    runs = [Run(*run) for run in zip(view.strides, view.shape, to, strict=True) if run[1] > 1]
+    runs = [Stride(*run) for run in zip(view.strides, view.shape, to, strict=True) if run[1] > 1]
     found = list(islice(_place(view.offset, 0, runs, shape), MAX_PIECES + 1))
     return found if len(found) <= MAX_PIECES else None
 
 
-def _place(offset: int, target: int, runs: list[Run], shape: tuple[int, ...]) -> Iterator[Lattice]:
+def _place(
+    offset: int, target: int, runs: list[Stride], shape: tuple[int, ...]
+) -> Iterator[Lattice]:
     if len(shape) <= 1:
         yield Lattice((offset,) if shape else (), target, tuple(runs))
         return
@@ -202,10 +204,10 @@ def _place(offset: int, target: int, runs: list[Run], shape: tuple[int, ...]) ->
             yield Lattice((*origin, start % row), at, (*placed, *inner))
 
 
-_Part = tuple[int, int, list[Run]]
+_Part = tuple[int, int, list[Stride]]
 
 
-def _within_rows(offset: int, target: int, runs: list[Run], row: int) -> Iterator[_Part]:
+def _within_rows(offset: int, target: int, runs: list[Stride], row: int) -> Iterator[_Part]:
     """Split until every run either steps by whole rows or stays inside one."""
     runs = [run for run in runs if run.size > 1]
     inner = [run for run in runs if run.step % row]
@@ -221,17 +223,17 @@ def _within_rows(offset: int, target: int, runs: list[Run], row: int) -> Iterato
     while done < size:
         if size - done > period:
             periods = (size - done) // period
-            count, part = periods * period, [Run(step * period, periods, to * period)]
-            part.append(Run(step, period, to))
+            count, part = periods * period, [Stride(step * period, periods, to * period)]
+            part.append(Stride(step, period, to))
         else:
             room = row - 1 - (offset + done * step) % row - reach
             count = min(size - done, max(room, 0) // step + 1)
-            part = [Run(step, count, to)]
+            part = [Stride(step, count, to)]
         yield from _within_rows(offset + done * step, target + done * to, runs + part, row)
         done += count
 
 
-def _clip(start: int, target: int, runs: list[Run], low: int, high: int) -> Iterator[_Part]:
+def _clip(start: int, target: int, runs: list[Stride], low: int, high: int) -> Iterator[_Part]:
     """The parts of `runs`, which are widest first, that lie from `low` up to `high`."""
     reach = sum((run.size - 1) * run.step for run in runs)
     if low <= start and start + reach < high:
@@ -245,7 +247,7 @@ def _clip(start: int, target: int, runs: list[Run], low: int, high: int) -> Iter
 
         inside, past = first_at(low), first_at(high - reach)
         if inside < past:
-            run = Run(step, past - inside, to, dim)
+            run = Stride(step, past - inside, to, dim)
             yield start + inside * step, target + inside * to, [run, *rest]
         else:
             inside = past = first_at(high)

@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kuberefit.rendezvous.protocol import SERVER_NAME
+from kuberefit.wire.protocol import SERVER_NAME
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kuberefit.rendezvous.explain import state_name
+from kuberefit.rendezvous.directory.explain import state_name
 from kuberefit.v1.fleet_pb2 import Fleet, ReplicaState
 
 

@@ -12,10 +12,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from kuberefit.errors import RefitError
-from kuberefit.rendezvous import observe, protocol
-from kuberefit.rendezvous.address import Address
+from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.service import Service
 from kuberefit.v1.fleet_pb2 import Fleet
+from kuberefit.wire import protocol
+from kuberefit.wire.address import Address
 
 if TYPE_CHECKING:
     from kuberefit.rendezvous.identity import Identity

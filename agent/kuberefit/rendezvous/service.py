@@ -11,10 +11,11 @@ from typing import Any
 import grpc
 
 from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable, VersionGone
-from kuberefit.rendezvous import observe, protocol
-from kuberefit.rendezvous.directory import Directory
-from kuberefit.rendezvous.session import Session
+from kuberefit.rendezvous.directory import observe
+from kuberefit.rendezvous.directory.directory import Directory
+from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.wire import protocol
 
 log = logging.getLogger(__name__)
 

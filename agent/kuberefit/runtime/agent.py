@@ -8,9 +8,6 @@ from itertools import count
 from pathlib import Path
 
 from kuberefit.errors import RefitError, Unauthorized
-from kuberefit.rendezvous import protocol
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.protocol import require, require_names, require_rank, to_failure
 from kuberefit.runtime.holder import Holder
 from kuberefit.runtime.hub import Hub
 from kuberefit.runtime.pipes import AgentEnd
@@ -19,6 +16,9 @@ from kuberefit.runtime.stage import MakeDriver, Stage
 from kuberefit.transport.switch import CHOICES
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState
+from kuberefit.wire import protocol
+from kuberefit.wire.address import Address
+from kuberefit.wire.protocol import require, require_names, require_rank, to_failure
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import time
 from typing import Literal, Self
 
 from kuberefit.errors import RefitTimeout, Unreachable
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.connection import Connection
-from kuberefit.rendezvous.protocol import to_error
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.runtime.report import Outcome
 from kuberefit.runtime.status import Status
 from kuberefit.runtime.tether import CONNECT_SECONDS, RETRY_SECONDS, Tether, locate, seconds
 from kuberefit.v1.rendezvous_pb2 import WaitRequest
+from kuberefit.wire.address import Address
+from kuberefit.wire.protocol import to_error
 
 STATES = ("committed", "staged", "serving")
 # A long wait is a series of calls, so that a rendezvous that has stopped is noticed.
@@ -20,7 +20,7 @@ CALL_SECONDS = 10.0
 
 class Client:
     def __init__(self, rendezvous: str | None = None) -> None:
-        self._connection = Connection(address_of(rendezvous))
+        self._connection = RendezvousClient(address_of(rendezvous))
         try:
             self.status()
         except BaseException:
@@ -70,7 +70,7 @@ def version_number(version: int) -> int:
 
 
 def wait(
-    connection: Connection,
+    connection: RendezvousClient,
     version: int,
     timeout: float,
     state: str,

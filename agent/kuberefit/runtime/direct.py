@@ -18,13 +18,13 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.packing import ALIGNMENT
 from kuberefit.planning.plan import plan
-from kuberefit.rendezvous.codec import MAX_TILE_BYTES
 from kuberefit.runtime.hub import region_of
 from kuberefit.runtime.pull import Abandoned, Pull
 from kuberefit.runtime.stager import Order
 from kuberefit.runtime.version import open_version
 from kuberefit.transport.base import Region, Transfer
 from kuberefit.v1.fleet_pb2 import Refit
+from kuberefit.wire.codec import MAX_TILE_BYTES
 
 SCRATCH_BYTES = 4 * MAX_TILE_BYTES
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kuberefit.errors import RefitError
-from kuberefit.rendezvous.protocol import timeout_of, to_failure
 from kuberefit.runtime.hub import Hub
 from kuberefit.runtime.seat import Seat
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.v1.rendezvous_pb2 import DriverState, StageView
+from kuberefit.wire.protocol import timeout_of, to_failure
 
 log = logging.getLogger(__name__)
 

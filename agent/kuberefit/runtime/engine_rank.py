@@ -18,7 +18,6 @@ from kuberefit.errors import (
     UnsupportedReshard,
 )
 from kuberefit.geometry.catalog import Catalog
-from kuberefit.rendezvous.protocol import LASTING, Key, copy, key, to_error, to_failure
 from kuberefit.runtime.client import version_number
 from kuberefit.runtime.installer import MODES, Installer
 from kuberefit.runtime.report import Report
@@ -26,6 +25,7 @@ from kuberefit.runtime.tether import Tether, seconds
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure
 from kuberefit.v1.rendezvous_pb2 import Answer, Ask, Decision, RankState
+from kuberefit.wire.protocol import LASTING, Key, copy, key, to_error, to_failure
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,6 @@ from kuberefit.buffers.digests import digests
 from kuberefit.buffers.memory import Buffer
 from kuberefit.errors import RefitError
 from kuberefit.geometry.catalog import Ints
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.documents import Document
-from kuberefit.rendezvous.protocol import MAX_RETAIN, copy, require, to_failure
 from kuberefit.runtime import deltas
 from kuberefit.runtime.hub import Hub, region_of
 from kuberefit.runtime.pipes import AgentEnd
@@ -20,6 +17,9 @@ from kuberefit.transport.base import Region
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import PublisherState, Snapshot
+from kuberefit.wire import codec
+from kuberefit.wire.documents import Document
+from kuberefit.wire.protocol import MAX_RETAIN, copy, require, to_failure
 
 log = logging.getLogger(__name__)
 

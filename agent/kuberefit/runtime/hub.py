@@ -8,9 +8,7 @@ from pathlib import Path
 
 from kuberefit.buffers.memory import Buffer
 from kuberefit.errors import TransferFailed
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.connection import Connection
-from kuberefit.rendezvous.documents import Document, Library
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.runtime.metrics import Metrics
 from kuberefit.runtime.uplink import Uplink
 from kuberefit.transport.base import Region
@@ -18,6 +16,8 @@ from kuberefit.transport.switch import Switch
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, View
+from kuberefit.wire.address import Address
+from kuberefit.wire.documents import Document, Library
 
 
 class Hub:
@@ -39,7 +39,7 @@ class Hub:
         self.library = Library()
         self.metrics = Metrics()
         self.switch = Switch(self.id, interface=interface, host=_facing(address))
-        self.connection = Connection(address)
+        self.connection = RendezvousClient(address)
         hello = Hello(agent=self.id, pod=pod)
         self.uplink = Uplink(self.connection, self.library, hello, self.lock, describe, react)
         self.endpoint: Document | None = None

@@ -18,13 +18,13 @@ from kuberefit.errors import InstallFailed
 from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.geometry.table import BoxTable
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.explain import some
-from kuberefit.rendezvous.protocol import copy, require
+from kuberefit.rendezvous.directory.explain import some
 from kuberefit.runtime.direct import Direct
 from kuberefit.runtime.stager import Order
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Refit
+from kuberefit.wire import codec
+from kuberefit.wire.protocol import copy, require
 
 log = logging.getLogger(__name__)
 

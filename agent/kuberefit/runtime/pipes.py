@@ -19,8 +19,8 @@ from google.protobuf.message import DecodeError, Message
 
 from kuberefit.buffers.memory import Buffer
 from kuberefit.errors import InvalidMessage
-from kuberefit.rendezvous.protocol import MAX_MESSAGE_BYTES, require
 from kuberefit.v1.sidecar_pb2 import ToAgent, ToRank
+from kuberefit.wire.protocol import MAX_MESSAGE_BYTES, require
 
 Out = TypeVar("Out", bound=Message, contravariant=True)
 In = TypeVar("In", bound=Message, covariant=True)

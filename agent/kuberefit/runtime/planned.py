@@ -11,10 +11,10 @@ from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.assembly import Assembly
 from kuberefit.planning.edges import Edges
 from kuberefit.planning.plan import Plan, plan
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.documents import Document, Library
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.wire import codec
+from kuberefit.wire.documents import Document, Library
 
 
 @dataclass(frozen=True, eq=False)

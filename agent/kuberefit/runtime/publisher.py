@@ -8,9 +8,7 @@ from kuberefit.buffers.memory import Buffer
 from kuberefit.errors import RefitError
 from kuberefit.planning.edges import Edges
 from kuberefit.planning.packing import ALIGNMENT
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.connection import Connection
-from kuberefit.rendezvous.protocol import LEASE_SECONDS, MAX_RETAIN
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.runtime import client
 from kuberefit.runtime.holder import Live
 from kuberefit.runtime.report import Outcome
@@ -20,6 +18,8 @@ from kuberefit.trainers.identity import resolve
 from kuberefit.trainers.source import Convert, Held, Source, Weights, WireDtype
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import PublisherState
+from kuberefit.wire import codec
+from kuberefit.wire.protocol import LEASE_SECONDS, MAX_RETAIN
 
 
 class Publisher:
@@ -61,7 +61,7 @@ class Publisher:
         self._view = pb.PublisherView()
         # For each slot, the buffer and the arrangement that the agent has been sent.
         self._known: dict[int, tuple[str, Arrangement]] = {}
-        self._connection: Connection | None = None
+        self._connection: RendezvousClient | None = None
         self._tether = Tether(rendezvous, transport, embed=self._lend, role="trainer")
         try:
             self._tether.start(self._greet, self._hear)
@@ -101,7 +101,7 @@ class Publisher:
         later one. The default timeout is the RefitJob's, else 300 seconds."""
         self._tether.check_open()
         try:
-            self._connection = self._connection or Connection(self._tether.address)
+            self._connection = self._connection or RendezvousClient(self._tether.address)
             limit, instance = seconds(timeout, self._view.timeout_seconds), self._identity.instance
             return client.wait(self._connection, version, limit, "serving", min_replicas, instance)
         finally:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kuberefit.geometry.catalog import Ints
-from kuberefit.rendezvous.protocol import copy, key
 from kuberefit.runtime.pipes import AgentEnd
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import Answer, RankState
+from kuberefit.wire.protocol import copy, key
 
 
 @dataclass(eq=False)

@@ -13,11 +13,11 @@ from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.edges import Edges
 from kuberefit.planning.packing import pack
 from kuberefit.planning.tiling import Layout, cut
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.documents import Document, Library
 from kuberefit.trainers.source import Held
 from kuberefit.transport.base import Region
 from kuberefit.v1 import documents_pb2 as pb
+from kuberefit.wire import codec
+from kuberefit.wire.documents import Document, Library
 
 
 class Arrangement:

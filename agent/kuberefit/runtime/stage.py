@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable
 
-from kuberefit.rendezvous.protocol import copy, key, require
 from kuberefit.runtime.driver import Driver, DriverLoop
 from kuberefit.runtime.hub import Hub
 from kuberefit.runtime.seat import Seat
 from kuberefit.runtime.stager import Stager
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import RankState, StageState, StageView
+from kuberefit.wire.protocol import copy, key, require
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,6 @@ from kuberefit.errors import (
 )
 from kuberefit.geometry.catalog import Catalog
 from kuberefit.planning.plan import Plan
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.documents import Document
-from kuberefit.rendezvous.protocol import Key, key, timeout_of, to_error, to_failure
 from kuberefit.runtime.hub import Hub
 from kuberefit.runtime.planned import Planned
 from kuberefit.runtime.pull import Abandoned, Pull
@@ -31,6 +28,9 @@ from kuberefit.runtime.version import Version, open_version
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.rendezvous_pb2 import Route, StageState, StageView
+from kuberefit.wire import codec
+from kuberefit.wire.documents import Document
+from kuberefit.wire.protocol import Key, key, timeout_of, to_error, to_failure
 
 log = logging.getLogger(__name__)
 

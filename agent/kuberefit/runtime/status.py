@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kuberefit.rendezvous.explain import state_name
+from kuberefit.rendezvous.directory.explain import state_name
 from kuberefit.runtime.report import Report
 from kuberefit.v1 import fleet_pb2 as pb
 

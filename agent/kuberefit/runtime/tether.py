@@ -12,13 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kuberefit.errors import RefitError, Unreachable
-from kuberefit.rendezvous.address import Address
-from kuberefit.rendezvous.protocol import DEFAULT_TIMEOUT, PROTOCOL, to_error, to_failure
 from kuberefit.runtime.agent import Agent, Place
 from kuberefit.runtime.pipes import RankEnd, SocketPipe, local_pair
 from kuberefit.transport.switch import CHOICES
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure
+from kuberefit.wire.address import Address
+from kuberefit.wire.protocol import DEFAULT_TIMEOUT, PROTOCOL, to_error, to_failure
 
 log = logging.getLogger(__name__)
 

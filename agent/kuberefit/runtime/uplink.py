@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from kuberefit.errors import RefitError, Unreachable
-from kuberefit.rendezvous.connection import Connection
-from kuberefit.rendezvous.documents import Document, Library
-from kuberefit.rendezvous.protocol import HEARTBEAT_SECONDS, LEASE_SECONDS, to_failure
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Failure
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest, View
+from kuberefit.wire.documents import Document, Library
+from kuberefit.wire.protocol import HEARTBEAT_SECONDS, LEASE_SECONDS, to_failure
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class Uplink:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: RendezvousClient,
         library: Library,
         identity: Hello,
         lock: threading.Condition,

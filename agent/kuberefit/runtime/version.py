@@ -9,12 +9,12 @@ import numpy as np
 
 from kuberefit.geometry.catalog import Ints
 from kuberefit.planning.assembly import Assembly, assemble
-from kuberefit.rendezvous import codec
-from kuberefit.rendezvous.documents import Document
-from kuberefit.rendezvous.protocol import require
 from kuberefit.runtime.hub import Hub
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import Holding
+from kuberefit.wire import codec
+from kuberefit.wire.documents import Document
+from kuberefit.wire.protocol import require
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class LocalParts:
     dtype: torch.dtype
     shape: tuple[int, ...]
     parts: tuple[Part, ...]

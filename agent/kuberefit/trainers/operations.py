@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from kuberefit.geometry.box import Box
 from kuberefit.trainers import regroup
-from kuberefit.trainers.layout import Layout, Part, Values
+from kuberefit.trainers.layout import LocalParts, Part, Values
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ class NeedsGather(Exception):
 
 
 def apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`func` with a Layout in the place of each tensor, in its arguments and in its result."""
+    """`func` with a LocalParts in the place of each tensor, in its arguments and in its result."""
     if func._schema.is_mutable:
         raise NeedsGather("it may not change in place. Build new tensors, with cat or stack.")
     rule = _RULES.get(func) or _RULES.get(func.overloadpacket)
@@ -41,28 +41,28 @@ def apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _compute(func, args, kwargs)
 
 
-def _with(x: Layout, shape: Iterable[int], parts: Iterable[Part]) -> Layout:
+def _with(x: LocalParts, shape: Iterable[int], parts: Iterable[Part]) -> LocalParts:
     shape = tuple(shape)
-    return Layout(x.dtype, shape, () if 0 in shape else tuple(parts))
+    return LocalParts(x.dtype, shape, () if 0 in shape else tuple(parts))
 
 
-def _resized(x: Layout, dim: int, size: int, parts: Iterable[Part]) -> Layout:
+def _resized(x: LocalParts, dim: int, size: int, parts: Iterable[Part]) -> LocalParts:
     return _with(x, (*x.shape[:dim], size, *x.shape[dim + 1 :]), parts)
 
 
-def _dim(x: Layout, dim: int) -> int:
+def _dim(x: LocalParts, dim: int) -> int:
     return range(len(x.shape))[dim]
 
 
-def _reshape(x: Layout, shape: Sequence[int]) -> Layout:
+def _reshape(x: LocalParts, shape: Sequence[int]) -> LocalParts:
     return _with(x, shape, regroup.reshape(x.parts, x.shape, tuple(shape)))
 
 
-def _permute(x: Layout, order: Sequence[int]) -> Layout:
+def _permute(x: LocalParts, order: Sequence[int]) -> LocalParts:
     return _with(x, (x.shape[dim] for dim in order), regroup.permute(x.parts, order))
 
 
-def _transpose(x: Layout, first: int = 0, second: int = -1) -> Layout:
+def _transpose(x: LocalParts, first: int = 0, second: int = -1) -> LocalParts:
     order = list(range(len(x.shape)))
     if order:
         order[first], order[second] = order[second], order[first]
@@ -70,28 +70,28 @@ def _transpose(x: Layout, first: int = 0, second: int = -1) -> Layout:
 
 
 def _slice(
-    x: Layout, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Layout:
+    x: LocalParts, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> LocalParts:
     dim = _dim(x, dim)
     indices = range(x.shape[dim])[start:end:step]
     return _resized(x, dim, len(indices), regroup.take(x.parts, dim, indices))
 
 
-def _drop(x: Layout, dim: int) -> Layout:
+def _drop(x: LocalParts, dim: int) -> LocalParts:
     gone = _dim(x, dim)
     return _permute(x, [other for other in range(len(x.shape)) if other != gone])
 
 
-def _squeeze(x: Layout, dim: int) -> Layout:
+def _squeeze(x: LocalParts, dim: int) -> LocalParts:
     return _drop(x, dim) if x.shape and x.shape[dim] == 1 else x
 
 
-def _select(x: Layout, dim: int, index: int) -> Layout:
+def _select(x: LocalParts, dim: int, index: int) -> LocalParts:
     index = range(x.shape[dim])[index]
     return _drop(_slice(x, dim, index, index + 1), dim)
 
 
-def _split(x: Layout, sizes: int | Sequence[int], dim: int = 0) -> list[Layout]:
+def _split(x: LocalParts, sizes: int | Sequence[int], dim: int = 0) -> list[LocalParts]:
     dim = _dim(x, dim)
     size = x.shape[dim]
     if isinstance(sizes, int):
@@ -102,22 +102,22 @@ def _split(x: Layout, sizes: int | Sequence[int], dim: int = 0) -> list[Layout]:
     return [_resized(x, dim, n, chunk) for n, chunk in zip(sizes, chunks, strict=True)]
 
 
-def _unbind(x: Layout, dim: int = 0) -> list[Layout]:
+def _unbind(x: LocalParts, dim: int = 0) -> list[LocalParts]:
     return [_drop(row, dim) for row in _split(x, [1] * x.shape[dim], dim)]
 
 
-def _expand(x: Layout, shape: Sequence[int], implicit: bool = False) -> Layout:
+def _expand(x: LocalParts, shape: Sequence[int], implicit: bool = False) -> LocalParts:
     shape = tuple(_meta(x).expand(shape).shape)
     return _with(x, shape, regroup.broadcast(x.parts, x.shape, shape))
 
 
-def _cast(x: Layout, dtype: torch.dtype | None = None, **_: Any) -> Layout:
+def _cast(x: LocalParts, dtype: torch.dtype | None = None, **_: Any) -> LocalParts:
     if dtype is None or dtype == x.dtype:
         return x
-    return Layout(dtype, x.shape, tuple(p._replace(casts=(*p.casts, dtype)) for p in x.parts))
+    return LocalParts(dtype, x.shape, tuple(p._replace(casts=(*p.casts, dtype)) for p in x.parts))
 
 
-def _cat(xs: Sequence[Layout], dim: int = 0) -> Layout:
+def _cat(xs: Sequence[LocalParts], dim: int = 0) -> LocalParts:
     whole = _on_meta(aten.cat.default, (xs, dim), {})
     dim %= whole.ndim
     parts: list[Part] = []
@@ -126,22 +126,22 @@ def _cat(xs: Sequence[Layout], dim: int = 0) -> Layout:
         if 0 not in x.shape:
             parts += regroup.shift(_cast(x, whole.dtype).parts, dim, at)
             at += x.shape[dim]
-    return Layout(whole.dtype, tuple(whole.shape), tuple(parts))
+    return LocalParts(whole.dtype, tuple(whole.shape), tuple(parts))
 
 
-def _stack(xs: Sequence[Layout], dim: int = 0) -> Layout:
+def _stack(xs: Sequence[LocalParts], dim: int = 0) -> LocalParts:
     dim = range(len(xs[0].shape) + 1)[dim]
     return _cat([_reshape(x, (*x.shape[:dim], 1, *x.shape[dim:])) for x in xs], dim)
 
 
-def _repeat(x: Layout, counts: Sequence[int]) -> Layout:
+def _repeat(x: LocalParts, counts: Sequence[int]) -> LocalParts:
     x = _reshape(x, (1,) * (len(counts) - len(x.shape)) + x.shape)
     for dim, count in enumerate(counts):
         x = _cat([x] * count, dim) if count else _slice(x, dim, 0, 0)
     return x
 
 
-def _pad(x: Layout, widths: Sequence[int], value: float = 0) -> Layout:
+def _pad(x: LocalParts, widths: Sequence[int], value: float = 0) -> LocalParts:
     for nth, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
         dim = _dim(x, -1 - nth)
         left, right = (
@@ -153,7 +153,7 @@ def _pad(x: Layout, widths: Sequence[int], value: float = 0) -> Layout:
     return x
 
 
-def _index_select(x: Layout, dim: int, index: Layout) -> Layout | None:
+def _index_select(x: LocalParts, dim: int, index: LocalParts) -> LocalParts | None:
     try:
         (part,) = index.parts
         numbers = Values({})[part]
@@ -172,32 +172,32 @@ def _index_select(x: Layout, dim: int, index: Layout) -> Layout | None:
     return picked
 
 
-def _index(x: Layout, indices: Sequence[Layout | None]) -> Layout | None:
+def _index(x: LocalParts, indices: Sequence[LocalParts | None]) -> LocalParts | None:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     return _index_select(x, *given[0]) if len(given) == 1 else None
 
 
-def _fill(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Layout:
+def _fill(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LocalParts:
     """A constant tensor, such as padding, which every rank can hold."""
     like = _on_meta(func, args, kwargs)
     rest = args[1:] if func.overloadpacket.__name__.endswith("_like") else ((), *args[2:])
     value = func(torch.empty((), dtype=args[0].dtype), *rest, **{**kwargs, "device": "cpu"})
     part = Part(Box.whole(like.shape), lambda _: value, 0, (0,) * like.ndim)
-    return Layout(like.dtype, tuple(like.shape), (part,) if like.numel() else ())
+    return LocalParts(like.dtype, tuple(like.shape), (part,) if like.numel() else ())
 
 
 def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.nondeterministic_seeded in func.tags:
         raise NeedsGather("would differ from rank to rank.")
     leaves, structure = tree_flatten((args, kwargs))
-    operands = [leaf for leaf in leaves if isinstance(leaf, Layout)]
+    operands = [leaf for leaf in leaves if isinstance(leaf, LocalParts)]
     likes, result = tree_flatten(_on_meta(func, args, kwargs))
 
     def compute(parts: Sequence[Part], nth: int, values: Values) -> Tensor:
         tensors = [values[part] for part in parts]
         device = max((tensor.device for tensor in tensors), key=lambda at: at.type != "cpu")
         real = (tensor.to(device) for tensor in tensors)
-        filled = [next(real) if isinstance(leaf, Layout) else leaf for leaf in leaves]
+        filled = [next(real) if isinstance(leaf, LocalParts) else leaf for leaf in leaves]
         real_args, real_kwargs = tree_unflatten(filled, structure)
         output: Tensor = tree_leaves(func(*real_args, **real_kwargs))[nth]
         return output
@@ -210,12 +210,12 @@ def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         )
         inputs = _elementwise(operands, shape) if local else _whole(operands, shape)
         parts = (Part.computed(box, partial(compute, given, nth)) for box, given in inputs)
-        layouts.append(Layout(like.dtype, shape, () if 0 in shape else tuple(parts)))
+        layouts.append(LocalParts(like.dtype, shape, () if 0 in shape else tuple(parts)))
     return tree_unflatten(layouts, result)
 
 
 def _elementwise(
-    operands: Sequence[Layout], shape: tuple[int, ...]
+    operands: Sequence[LocalParts], shape: tuple[int, ...]
 ) -> list[tuple[Box, list[Part]]]:
     """The boxes of the result for which the rank holds every operand, with those operands."""
     spread = [list(regroup.broadcast(x.parts, x.shape, shape)) for x in operands]
@@ -242,7 +242,7 @@ def _elementwise(
     ]
 
 
-def _whole(operands: Sequence[Layout], shape: tuple[int, ...]) -> list[tuple[Box, list[Part]]]:
+def _whole(operands: Sequence[LocalParts], shape: tuple[int, ...]) -> list[tuple[Box, list[Part]]]:
     if not any(x.parts for x in operands):
         return []
     given = []
@@ -257,12 +257,12 @@ def _whole(operands: Sequence[Layout], shape: tuple[int, ...]) -> list[tuple[Box
     return [(Box.whole(shape), given)]
 
 
-def _meta(x: Layout) -> Tensor:
+def _meta(x: LocalParts) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def _on_meta(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Layout, _meta, (args, kwargs))
+    args, kwargs = tree_map_only(LocalParts, _meta, (args, kwargs))
     return func(*args, **kwargs)
 
 

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box, subtract
 from kuberefit.trainers import dtensor, regroup
-from kuberefit.trainers.layout import Layout, Part
+from kuberefit.trainers.layout import LocalParts, Part
 from kuberefit.trainers.shard import Shard
 
 
@@ -24,9 +24,9 @@ class Reading:
         for name, value in weights:
             self._add(name, value)
 
-    def layouts(self) -> dict[str, Layout]:
+    def layouts(self) -> dict[str, LocalParts]:
         """Names that share memory come out with the same `Part.local`."""
-        layouts: dict[str, Layout] = {}
+        layouts: dict[str, LocalParts] = {}
         for name, value, slots in self._values:
             if isinstance(value, list):
                 layout = self._of_shards(name, value, slots)
@@ -63,7 +63,7 @@ class Reading:
             self.signature.append(form)
         return slot
 
-    def _of_shards(self, name: str, shards: list[Shard], slots: list[int]) -> Layout:
+    def _of_shards(self, name: str, shards: list[Shard], slots: list[int]) -> LocalParts:
         first = shards[0]
         if len({(shard.shape, shard.tensor.dtype) for shard in shards}) > 1:
             raise UnsupportedReshard(
@@ -76,13 +76,13 @@ class Reading:
                 part = Part(Box(tuple(shard.offset), tuple(local.shape)), slot, 0, local.stride())
                 fresh = subtract([part.box], [earlier.box for earlier in parts])
                 parts += (regroup.crop(part, box) for box in fresh)
-        return Layout(first.tensor.dtype, tuple(first.shape), tuple(parts))
+        return LocalParts(first.tensor.dtype, tuple(first.shape), tuple(parts))
 
-    def _of_tensor(self, name: str, tensor: Tensor, slot: int) -> Layout:
+    def _of_tensor(self, name: str, tensor: Tensor, slot: int) -> LocalParts:
         local, shape = self.locals[slot], tuple(tensor.shape)
         splits = dtensor.splits_of(name, tensor) if hasattr(tensor, "placements") else []
         if splits is None:
-            return Layout(tensor.dtype, shape, ())
+            return LocalParts(tensor.dtype, shape, ())
         size, parts = dtensor.parts(shape, splits, slot, local.stride())
         if size != local.shape and (parts or local.numel()):
             raise UnsupportedReshard(
@@ -90,7 +90,7 @@ class Reading:
                 f"rank {list(size)} of {list(shape)}. Pass the true shape and stride to "
                 "DTensor.from_local, or publish it as a Shard."
             )
-        return Layout(tensor.dtype, shape, parts)
+        return LocalParts(tensor.dtype, shape, parts)
 
 
 def _address(name: str, tensor: Tensor) -> int:

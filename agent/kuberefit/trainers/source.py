@@ -10,11 +10,11 @@ from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import ITEM_SIZES, Catalog, TensorSpec
 from kuberefit.trainers import huggingface, megatron, wrappers
-from kuberefit.trainers.layout import Layout, Part, Values
+from kuberefit.trainers.layout import LocalParts, Part, Values
 from kuberefit.trainers.reading import Reading
 from kuberefit.trainers.shard import Shard
+from kuberefit.trainers.tracing import Conversion, trace
 from kuberefit.trainers.tracing import Convert as Convert
-from kuberefit.trainers.tracing import Trace, trace
 
 Weights = (
     nn.Module
@@ -60,7 +60,7 @@ class Source:
             self._signature = None
             layouts = wrappers.plain_names(reading.layouts())
             convert = self._convert or default
-            traced = trace(convert, layouts) if convert else Trace(layouts)
+            traced = trace(convert, layouts) if convert else Conversion(layouts)
             wrappers.refuse_adapters([*traced.layouts, *(layouts.keys() - traced.used)])
             self._arrange(traced.layouts)
             self._signature = reading.signature if traced.repeatable else None
@@ -78,7 +78,7 @@ class Source:
         named = weights() if callable(weights) else weights
         return named.items() if isinstance(named, Mapping) else _drain(named), None
 
-    def _arrange(self, layouts: Mapping[str, Layout]) -> None:
+    def _arrange(self, layouts: Mapping[str, LocalParts]) -> None:
         tensors: dict[str, TensorSpec] = {}
         aliases: dict[str, str] = {}
         firsts: dict[Hashable, str] = {}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.geometry.box import Box
-from kuberefit.trainers.layout import Layout, Part
+from kuberefit.trainers.layout import LocalParts, Part
 from kuberefit.trainers.operations import NeedsGather, apply
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -24,8 +24,8 @@ _CPU = torch.device("cpu")
 
 
 @dataclass
-class Trace:
-    layouts: dict[str, Layout] = field(default_factory=dict)
+class Conversion:
+    layouts: dict[str, LocalParts] = field(default_factory=dict)
     # The given names that reach a result.
     used: set[str] = field(default_factory=set)
     # False once a tensor from elsewhere takes part: it may differ at the next call.
@@ -36,8 +36,8 @@ class Trace:
             return [self.unwrap(item) for item in argument]
         return self.layout_of(argument) if isinstance(argument, Tensor) else argument
 
-    def layout_of(self, tensor: Tensor) -> Layout:
-        if isinstance(tensor, Placeholder):
+    def layout_of(self, tensor: Tensor) -> LocalParts:
+        if isinstance(tensor, SourcePlaceholder):
             return tensor.held
         if tensor.is_meta or hasattr(tensor, "placements"):
             raise UnsupportedReshard(
@@ -46,17 +46,19 @@ class Trace:
             )
         self.repeatable = False
         parts = (Part.computed(Box.whole(tensor.shape), lambda _: tensor.detach()),)
-        return Layout(tensor.dtype, tuple(tensor.shape), parts if tensor.numel() else ())
+        return LocalParts(tensor.dtype, tuple(tensor.shape), parts if tensor.numel() else ())
 
 
-class Placeholder(Tensor):
-    held: Layout
+class SourcePlaceholder(Tensor):
+    held: LocalParts
     origins: frozenset[str]
-    within: Trace
+    within: Conversion
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, held: Layout, origins: frozenset[str], within: Trace) -> Placeholder:
+    def __new__(
+        cls, held: LocalParts, origins: frozenset[str], within: Conversion
+    ) -> SourcePlaceholder:
         self = Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=_CPU)
         self.held, self.origins, self.within = held, origins, within
         return self
@@ -76,7 +78,7 @@ class Placeholder(Tensor):
             raise UnsupportedReshard(
                 f"convert applies {func.overloadpacket.__name__} to {min(origins)}, which {reason}"
             ) from None
-        if isinstance(result, Layout):
+        if isinstance(result, LocalParts):
             return cls(result, origins, trace)
         return type(result)(cls(layout, origins, trace) for layout in result)
 
@@ -85,11 +87,13 @@ def _flat(arguments: list[Any]) -> list[Any]:
     return [x for value in arguments for x in (value if isinstance(value, list) else [value])]
 
 
-def trace(convert: Convert, layouts: Mapping[str, Layout]) -> Trace:
-    result = Trace()
+def trace(convert: Convert, layouts: Mapping[str, LocalParts]) -> Conversion:
+    result = Conversion()
     # Inference mode would hand us composite operations whole.
     with torch.inference_mode(False), torch.no_grad():
-        given = {name: Placeholder(x, frozenset([name]), result) for name, x in layouts.items()}
+        given = {
+            name: SourcePlaceholder(x, frozenset([name]), result) for name, x in layouts.items()
+        }
         try:
             converted = convert(dict(given))
         except RefitError:

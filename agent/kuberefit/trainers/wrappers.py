@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.trainers.layout import Layout
+from kuberefit.trainers.layout import LocalParts
 
 # The attribute that holds what each class wraps.
 _INSIDE = {
@@ -91,8 +91,8 @@ def _edited(name: str, edits: Mapping[str, str | None]) -> str | None:
     return name
 
 
-def plain_names(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
-    plain: dict[str, Layout] = {}
+def plain_names(layouts: Mapping[str, LocalParts]) -> dict[str, LocalParts]:
+    plain: dict[str, LocalParts] = {}
     for name, layout in layouts.items():
         if name.endswith("_flat_param"):
             raise UnsupportedReshard(_FSDP1.format(name))

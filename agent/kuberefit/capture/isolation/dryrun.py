@@ -1,0 +1,197 @@
+"""One run of a loader on the shadow of a model."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kuberefit.capture.isolation.guard import guard
+from kuberefit.capture.isolation.shadow import Shadow
+from kuberefit.capture.isolation.slots import TensorSlot, fits, layout_of, slots
+from kuberefit.capture.isolation.watch import Watch
+from kuberefit.capture.messages import loader_failed
+from kuberefit.capture.tracing import operators, placeholder
+from kuberefit.capture.tracing.memory import Area
+from kuberefit.capture.tracing.trace import MARK, Effect, Step, Trace, plain_parts
+from kuberefit.capture.weights import Load, Weights
+from kuberefit.errors import RefitError, UnsupportedReshard
+from kuberefit.geometry.catalog import Catalog
+
+
+@dataclass(frozen=True)
+class Loading:
+    """A loader, and how it takes the published tensors."""
+
+    model: nn.Module
+    load: Load
+    catalog: Catalog
+    frozen: tuple[str, ...]
+    bookkeeping: tuple[str, ...]
+    paired: bool = True
+    aliased: bool = True
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [*self.catalog.tensors, *(self.catalog.aliases if self.aliased else ())]
+
+    def variants(self) -> list[Loading]:
+        """This, and then the ways to try if it fails: a true mapping, and a tie under one name."""
+        ways = product((True, False), (True, False) if self.catalog.aliases else (True,))
+        return [replace(self, paired=paired, aliased=aliased) for paired, aliased in ways]
+
+    def resolve(self, name: str) -> str:
+        return self.catalog.aliases.get(name, name)
+
+    def placeholder(self, trace: Trace, name: str) -> Tensor:
+        name = self.resolve(name)
+        dtype, shape = self.catalog.tensors[name]
+        return placeholder.source(trace, name, shape, getattr(torch, dtype))
+
+
+class ModelTensor(NamedTuple):
+    """A tensor of the model, under one of its names."""
+
+    name: str
+    area: Area
+    parameter: bool
+
+
+class DryRun:
+    """`make` gives the loader real sources. With none it gets placeholders."""
+
+    def __init__(
+        self, loading: Loading, trace: Trace, make: Callable[[str], Tensor] | None = None
+    ) -> None:
+        self.loading, self.trace = loading, trace
+        with torch.inference_mode(False), torch.no_grad():
+            self.layouts = [(slot, layout_of(slot.tensor)) for slot in slots(loading.model)]
+            shadow = Shadow(loading.model, loading.load, (s.tensor for s, _ in self.layouts), trace)
+            area_of = partial(operators.area_of, trace)
+            before = [(slot, area_of(slot.tensor)) for slot in slots(shadow.model)]
+            self.held = [
+                ModelTensor(slot.name, area, slot.parameter)
+                for slot, own in before
+                for area in ([own] if own else map(area_of, plain_parts(slot.tensor)))
+                if area
+            ]
+            self.tensors = shadow.tensors
+            self.consulted: tuple[Watch, ...] = (shadow.owned, shadow.outside)
+            try:
+                self.error = self._run(shadow, make)
+                self.changed = shadow.changed(loading.bookkeeping)
+                self._record_assignments(shadow, before)
+                self._record_lent()
+            finally:
+                trace.finished = True
+        # A loader's own notes are not something that it depends on.
+        shadow.outside.ignore(shadow.outside.changes())
+        self.kept = [] if self.error or trace.doubt else self._kept()
+
+    def name_of(self, area: Area) -> str:
+        """The tensor of the model that `area` is part of."""
+        start = area.view.offset * area.dtype.itemsize
+        for name, own, _ in self.held:
+            shared = own.memory is area.memory and not own.view.empty
+            if shared and own.bytes.offset <= start < own.bytes.end:
+                return name
+        return "a tensor of the engine"
+
+    def _run(self, shadow: Shadow, make: Callable[[str], Tensor] | None) -> RefitError | None:
+        loading, trace = self.loading, self.trace
+
+        def source(name: str) -> Tensor:
+            if make is None:
+                return loading.placeholder(trace, name)
+            with torch._C.DisableTorchFunction():
+                tensor = make(name)
+                trace.real[tensor.untyped_storage()] = loading.resolve(name)
+            return tensor
+
+        weights = Weights(loading.names, source, loading.paired, set(loading.names) if make else ())
+        try:
+            with guard(trace):
+                shadow.load(weights)
+        except Exception as error:
+            if trace.numbers or _blames_placeholders(error, real_sources=make is not None):
+                trace.doubt = trace.doubt or f"fails on placeholders with {error!r}"
+            return self._explain(error, weights.last)
+        return None
+
+    def _explain(self, error: Exception, last: str | None) -> RefitError:
+        if isinstance(error, RefitError):
+            return error
+        target = None
+        if self.trace.misfit and "does not fit" in str(error):
+            source, area = self.trace.misfit
+            last = next(iter(source.memory.sources), last)
+            target = self.name_of(area) if area.memory.storage is not None else None
+        explained = loader_failed(
+            error, self.loading.catalog, [h.name for h in self.held], last, target
+        )
+        explained.__cause__ = error
+        return explained
+
+    def _record_assignments(
+        self, shadow: Shadow, before: list[tuple[TensorSlot, Area | None]]
+    ) -> None:
+        """An assignment is installed as a copy into the tensor that was there."""
+        for given in shadow.rebound():
+            self.changed = True
+            self.trace.record(Step(Effect.COMPUTE, (given,), ()))
+        for slot, own in before:
+            new = slot.now()
+            put = operators.area_of(self.trace, new) if isinstance(new, Tensor) else None
+            if own is None or put == own:
+                continue
+            if fits(new, own.live()):
+                reads = (put,) if put else ()
+                self.trace.record(Step(Effect.COMPUTE, reads, (own,), replaces=slot.parameter))
+            elif slot.parameter and not self.error:
+                self.error = UnsupportedReshard(
+                    f"The loader replaces {slot.name}, which is {_describe(own.live())}, with "
+                    f"{_describe(new)}. A refit keeps every parameter where it is, so the loader "
+                    "must copy into it, or assign the same shape and dtype."
+                )
+
+    def _record_lent(self) -> None:
+        for _, area, _ in self.held:
+            lent = self.trace.lent.get(area.memory)
+            if lent is None or area.view.empty:
+                continue
+            span = slice(area.bytes.offset, area.bytes.end)
+            table = self.trace.tables.get(area.memory)
+            if (lent[span] != (MARK if table is None else table[span])).any():
+                self.trace.record(Step(Effect.COMPUTE, (), (area,)))
+
+    def _kept(self) -> list[Area]:
+        """What the loader still holds of the sources, which it may read at any time."""
+
+        def survivors() -> Iterator[Area]:
+            tensors = (reference() for reference in self.trace.made)
+            return (t._area for t in tensors if t is not None)  # type: ignore[attr-defined]
+
+        if any(survivors()):
+            gc.collect()
+        kept = list(survivors())
+        self.trace.made.clear()
+        return kept
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def _blames_placeholders(error: Exception, real_sources: bool) -> bool:
+    if not real_sources and isinstance(error, TypeError | AttributeError | NotImplementedError):
+        return True
+    signs = ("subclass", "Placeholder", "meta tensor", "Meta", "data pointer", "not allocated yet")
+    return any(sign in str(error) for sign in signs)

@@ -1,0 +1,195 @@
+"""Finds the Python objects that make up a model, and those through which a loader reaches it."""
+
+import sys
+import types
+import weakref
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kuberefit.capture.tracing.trace import TABLE_BYTES
+
+# How many plain objects deep a module's own state goes, and how far a way to the model is sought.
+OWNED_DEPTH = 2
+SOUGHT_DEPTH = 8
+_NUMBERS_AND_TEXT = frozenset({type(None), bool, int, float, complex, str, bytes})
+HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
+
+
+class Shape(Enum):
+    """How an object holds others."""
+
+    DICT = auto()
+    LIST = auto()
+    SET = auto()
+    TUPLE = auto()
+    ARRAY = auto()
+    TENSOR = auto()
+    MODULE = auto()
+    INSTANCE = auto()
+    FUNCTION = auto()
+    CELL = auto()
+    METHOD = auto()
+    PARTIAL = auto()
+    WEAK = auto()
+
+
+_EXACT = {
+    **dict.fromkeys([dict, OrderedDict, defaultdict], Shape.DICT),
+    **dict.fromkeys([list, deque], Shape.LIST),
+    **dict.fromkeys([types.SimpleNamespace, UserDict, UserList], Shape.INSTANCE),
+    **dict.fromkeys([types.MethodType, types.BuiltinMethodType], Shape.METHOD),
+    set: Shape.SET,
+    np.ndarray: Shape.ARRAY,
+    types.FunctionType: Shape.FUNCTION,
+    types.CellType: Shape.CELL,
+    partial: Shape.PARTIAL,
+    weakref.ref: Shape.WEAK,
+}
+
+
+def _shape_of(cls: type) -> Shape | None:
+    """None for what is shared as it is: values, classes, and whatever has state outside Python."""
+    if cls in _EXACT:
+        return _EXACT[cls]
+    if issubclass(cls, Tensor):
+        return Shape.TENSOR
+    if issubclass(cls, torch.nn.Module):
+        return Shape.MODULE
+    if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+        return Shape.TUPLE
+    package = str(cls.__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or hasattr(cls, "__del__") or issubclass(cls, Enum):
+        return None
+    if cls.__module__.startswith(("kuberefit.runtime.", "kuberefit.capture.")):
+        return None
+    try:
+        object.__new__(cls)
+    except TypeError:
+        return None
+    return Shape.INSTANCE
+
+
+def _slots_of(cls: type) -> tuple[Any, ...]:
+    own = (base for base in cls.__mro__ if "__slots__" in vars(base))
+    return tuple(s for b in own for s in vars(b).values() if type(s) is types.MemberDescriptorType)
+
+
+shape_of: Callable[[Any], Shape | None] = cache(_shape_of)
+slots_of: Callable[[Any], tuple[Any, ...]] = cache(_slots_of)
+
+
+def slot_values(thing: object) -> dict[Any, Any]:
+    return {s: s.__get__(thing) for s in slots_of(type(thing)) if hasattr(thing, s.__name__)}
+
+
+@cache
+def global_names(code: types.CodeType) -> frozenset[str]:
+    inner = (global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def contents(thing: Any, shape: Shape) -> Iterable[Any]:
+    """Taken in one step wherever the serving thread could change them."""
+    match shape:
+        case Shape.DICT:
+            return [*thing.values(), *thing]
+        case Shape.LIST | Shape.SET | Shape.TUPLE:
+            return list(thing)
+        case Shape.MODULE:
+            return [v for k, v in list(vars(thing).items()) if k not in HOOKS or v]
+        case Shape.TENSOR | Shape.INSTANCE:
+            state = list(getattr(thing, "__dict__", {}).values())
+            return [*state, *slot_values(thing).values()] if slots_of(type(thing)) else state
+        case Shape.FUNCTION:
+            scope = thing.__globals__
+            named = [scope[name] for name in global_names(thing.__code__) if name in scope]
+            # A library's functions lead everywhere, and never to a model.
+            near = [v for v in named if getattr(v, "__globals__", scope) is scope]
+            return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, *near]
+        case Shape.CELL:
+            return cell_contents(thing)
+        case Shape.METHOD:
+            return [thing.__self__, getattr(thing, "__func__", None)]
+        case Shape.PARTIAL:
+            return [thing.func, thing.args, thing.keywords]
+        case Shape.WEAK:
+            return [thing()]
+    return []
+
+
+def cell_contents(cell: types.CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # the variable is not bound yet
+        return []
+
+
+def _is_constant(cls: Any) -> bool:
+    """An object that hashes by value does not change, and a loader may know it by identity."""
+    return cls.__hash__ not in (None, object.__hash__)
+
+
+class Reach:
+    """`owned` is the model's own state. `outside` is what else the model and the loader lead to."""
+
+    def __init__(self, model: torch.nn.Module, load: object) -> None:
+        self.owned: dict[int, Any] = {}
+        self.outside: dict[int, Any] = {}
+        self._holders: defaultdict[int, list[int]] = defaultdict(list)
+        self._walk_outside([load, *self._walk_owned(model)])
+
+    def leading_to(self, targets: Iterable[int]) -> set[int]:
+        """The outside objects from which any of `targets` can be reached."""
+        found: set[int] = set()
+        pending = [target for target in targets if target in self._holders]
+        while pending:
+            fresh = set(self._holders.get(pending.pop(), ())) - found
+            found |= fresh
+            pending += fresh
+        return found
+
+    def _walk_owned(self, model: torch.nn.Module) -> list[Any]:
+        """Returns where the model's own state ends."""
+        beyond, owned = [], self.owned
+        pending = deque([(model, Shape.MODULE, 0)])
+        owned[id(model)] = model
+        while pending:
+            thing, shape, depth = pending.popleft()
+            depth = 0 if shape is Shape.MODULE else depth + (shape is Shape.INSTANCE)
+            for item in contents(thing, shape):
+                cls = type(item)
+                if cls in _NUMBERS_AND_TEXT or id(item) in owned or not (kind := shape_of(cls)):
+                    continue
+                foreign = depth == OWNED_DEPTH or _is_constant(cls)
+                if kind is Shape.FUNCTION or (kind is Shape.INSTANCE and foreign):
+                    beyond.append(item)
+                elif kind is not Shape.ARRAY or item.nbytes <= TABLE_BYTES:
+                    owned[id(item)] = item
+                    pending.append((item, kind, depth))
+        return beyond
+
+    def _walk_outside(self, starts: list[Any]) -> None:
+        pending = deque((start, 0, 0) for start in starts)
+        while pending:
+            thing, holder, depth = pending.popleft()
+            if not (shape := shape_of(type(thing))):
+                continue
+            if holder:
+                self._holders[id(thing)].append(holder)
+            if id(thing) in self.owned or id(thing) in self.outside:
+                continue
+            self.outside[id(thing)] = thing
+            if shape in (Shape.DICT, Shape.SET):
+                for key in self.owned.keys() & [k for k in list(thing) if type(k) is int]:
+                    self._holders[key].append(id(thing))  # it is keyed by id(parameter)
+            depth += shape in (Shape.INSTANCE, Shape.FUNCTION)
+            if depth <= SOUGHT_DEPTH:
+                inner = (v for v in contents(thing, shape) if type(v) not in _NUMBERS_AND_TEXT)
+                pending += ((item, id(thing), depth) for item in inner)

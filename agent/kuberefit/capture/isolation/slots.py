@@ -1,0 +1,73 @@
+"""Keeps a model's tensors at their addresses when a loader assigns where it could have copied."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from kuberefit.capture.tracing.trace import is_plain, plain_parts
+
+
+class TensorSlot(NamedTuple):
+    """A place where a module holds a tensor."""
+
+    name: str
+    holder: dict[str, Any]
+    key: str
+    tensor: Tensor
+    parameter: bool
+
+    def now(self) -> object:
+        # A scripted module's holders have no `get`.
+        return self.holder[self.key] if self.key in self.holder else None  # noqa: SIM401
+
+
+def slots(model: nn.Module) -> Iterator[TensorSlot]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        for holder in holders:
+            for key, value in list(holder.items()):
+                if type(value) is not dict and isinstance(value, Tensor):
+                    name = f"{path}.{key}" if path else key
+                    yield TensorSlot(name, holder, key, value, holder is holders[0])
+
+
+def fits(new: object, old: Tensor) -> bool:
+    return isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+
+
+def layout_of(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for tensors that are the same elements of the same memory. The storage comes first."""
+    if not is_plain(tensor):
+        parts = [part for part in plain_parts(tensor) if is_plain(part)]
+        return tuple(item for part in parts for item in layout_of(part)) or (id(tensor),)
+    storage = tensor.untyped_storage()
+    return storage._cdata, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+@contextmanager
+def addresses_kept(model: nn.Module) -> Iterator[None]:
+    """Afterwards, each tensor that was replaced is back, with the values of its replacement."""
+    before = [(slot, slot.tensor.data) for slot in slots(model) if is_plain(slot.tensor)]
+    try:
+        yield
+    finally:
+        storages = Counter(old.untyped_storage()._cdata for _, old in before)
+        moved = []
+        for slot, old in before:
+            new = slot.now()
+            if not (isinstance(new, Tensor) and fits(new, old) and is_plain(new)):
+                continue
+            # What was only a view of a parameter has no address of its own to keep.
+            own = slot.parameter or storages[old.untyped_storage()._cdata] == 1
+            if own and layout_of(new) != layout_of(old):
+                # One tensor may have been given another's memory, or a view of its own.
+                shared = new.untyped_storage()._cdata in storages
+                moved.append((slot, old, new.data.clone() if shared else new.data))
+        for slot, old, values in moved:
+            slot.tensor.data = old
+            slot.holder[slot.key] = slot.tensor
+            once = tuple(slice(None if stride else 1) for stride in old.stride())  # if expanded
+            old[once].copy_(values[once])

@@ -1,0 +1,80 @@
+"""The recipe for a loader whose steps depend on values: all of every source, and the real loader.
+
+Any later step could hang on a value, so no slice and no skipped name can be trusted. Coverage is
+proved at each install instead, by a rehearsal on the shadow with the real sources.
+"""
+
+import logging
+import math
+
+from torch import Tensor
+
+from kuberefit import accelerators
+from kuberefit.capture.isolation.dryrun import DryRun, Loading
+from kuberefit.capture.recipes import refusals
+from kuberefit.capture.recipes.drift import Drift
+from kuberefit.capture.recipes.recipe import Fetch, Recipe
+from kuberefit.capture.tracing.trace import Trace
+from kuberefit.errors import RefitError
+from kuberefit.geometry.box import Box
+from kuberefit.geometry.catalog import ITEM_SIZES
+
+log = logging.getLogger(__name__)
+
+
+class Opaque(Recipe):
+    def __init__(self, run: DryRun) -> None:
+        super().__init__(run)
+        refusals.check_ties(run)
+        tensors = {
+            n: spec for n, spec in run.loading.catalog.tensors.items() if 0 not in spec.shape
+        }
+        self.needs = {name: [Box.whole(spec.shape)] for name, spec in tensors.items()}
+        self.needed_bytes = sum(math.prod(s.shape) * ITEM_SIZES[s.dtype] for s in tensors.values())
+        self.replayed = frozenset(tensors)
+        self.unused = ()
+        self._mutated = set(run.loading.names)
+        self._drift = Drift(run)
+        self._devices = {held.area.live().device for held in run.held if held.parameter}
+        log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
+
+    def stale(self) -> bool:
+        return self._drift.moved()
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return []
+
+    def _finish(self, fetch: Fetch) -> None:
+        self._prove(fetch)
+        self._load(lambda name: self._assemble(name, fetch))
+        accelerators.synchronize(self._devices)
+
+    def _prove(self, fetch: Fetch) -> None:
+        """Find the way of handing over the tensors that makes a whole refit, or raise."""
+        errors = []
+        for way in (self._loading, *(w for w in self._loading.variants() if w != self._loading)):
+            if (error := self._rehearse(way, fetch)) is None:
+                self._loading = way
+                return
+            errors.append(error)
+        raise errors[0]
+
+    def _rehearse(self, loading: Loading, fetch: Fetch) -> RefitError | None:
+        """Only values that the loader reads back from the model are unknown, and are guessed."""
+        refusal = None
+        for guess in (1, 0):
+            trace = Trace(guess)
+            run = DryRun(loading, trace, lambda name: self._assemble(name, fetch))
+            if not run.error:
+                try:
+                    self.unused = refusals.check(run, trace.touched)
+                    return None
+                except RefitError as error:
+                    refusal = error
+            elif not trace.doubt or trace.misfit:
+                refusal = run.error
+            if not trace.guesses:
+                break
+        if refusal is None:
+            log.warning("The loader %s, so its coverage cannot be proved.", trace.doubt)
+        return refusal

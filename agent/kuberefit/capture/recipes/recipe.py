@@ -1,0 +1,120 @@
+"""What an engine rank needs of a version, and how it installs that."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kuberefit import accelerators
+from kuberefit.capture.isolation.dryrun import DryRun, Loading
+from kuberefit.capture.isolation.slots import addresses_kept
+from kuberefit.capture.tracing.trace import MARK, bytes_of, installing
+from kuberefit.capture.weights import Load, Weights
+from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
+from kuberefit.geometry.box import Box, subtract
+
+# The values of a box of a source. The tensor is good until the next call, and is never written.
+Read = Callable[[str, Box], Tensor]
+Blocks = Mapping[str, Sequence[tuple[Box, Tensor]]]
+# Writes the values of a box of a source into a tensor of that box's shape.
+Fetch = Callable[[str, Box, Tensor], None]
+
+
+class Recipe(ABC):
+    # Disjoint boxes for each source, under the names in `Catalog.tensors`.
+    needs: dict[str, list[Box]]
+    # The distinct source bytes that the loader reads.
+    needed_bytes: int
+    # The published names that the loader ignored.
+    unused: tuple[str, ...]
+    # The sources that go through the real loader.
+    replayed: frozenset[str]
+    # The names whose tensors the loader may change, and then ask for again.
+    _mutated: Collection[str]
+
+    def __init__(self, run: DryRun) -> None:
+        self._loading: Loading = run.loading
+        self._inference = any(tensor.is_inference() for tensor in run.tensors)
+
+    @abstractmethod
+    def stale(self) -> bool:
+        """Whether the model has changed so that it must be captured again."""
+
+    @abstractmethod
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The cached copies from `data`, which is `box` of a source, as (destination, source)."""
+
+    @abstractmethod
+    def _finish(self, fetch: Fetch) -> None: ...
+
+    def finish(self, read: Read) -> None:
+        """Do all that comes after the copies."""
+        self._finish(lambda name, box, into: accelerators.copy_all([(into, read(name, box))]))
+
+    def bind(self, blocks: Blocks) -> Callable[[], None]:
+        """The whole install from `blocks`, which are disjoint. It reads them at each call."""
+        pairs = []
+        for name, needs in self.needs.items():
+            own = blocks.get(name, ())
+            _check_covered(name, needs, [box for box, _ in own])
+            pairs += [pair for box, data in own for pair in self.copies(name, box, data)]
+
+        def install() -> None:
+            accelerators.copy_all(pairs)
+            self._finish(partial(_fetch, blocks))
+
+        return install
+
+    def replay(self, blocks: Blocks, load: Load) -> None:
+        """The whole install through `load` alone, which must read what the captured loader does.
+
+        It is for an engine that swaps its parameters while it loads, and was captured on a twin.
+        """
+        fetch = partial(_fetch, blocks)
+        self._prove(fetch)
+        self._call(load, lambda name: self._assemble(name, fetch))
+
+    def _prove(self, fetch: Fetch) -> None:  # noqa: B027
+        """Raise, with nothing written, if these values make no whole refit."""
+
+    def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
+        """A full tensor of the loader's own. Only the parts that it reads take up memory."""
+        name = self._loading.resolve(name)
+        dtype, shape = self._loading.catalog.tensors[name]
+        with torch.inference_mode(False):
+            full = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        if fill:
+            bytes_of(full.untyped_storage()).fill_(MARK)
+        for box in self.needs.get(name, ()):
+            fetch(name, box, full[box.within(Box.whole(shape))])
+        return full
+
+    def _load(self, make: Callable[[str], Tensor]) -> None:
+        """Run the real loader on the live model."""
+        inference = self._inference or torch.is_inference_mode_enabled()
+        with torch.inference_mode(inference), torch.no_grad(), addresses_kept(self._loading.model):
+            self._call(self._loading.load, make)
+
+    def _call(self, load: Load, make: Callable[[str], Tensor]) -> None:
+        try:
+            with installing():
+                load(Weights(self._loading.names, make, self._loading.paired, self._mutated))
+        except (IncompleteRefit, UnsupportedReshard) as error:
+            # To callers, these two mean that nothing was written.
+            raise InstallFailed(f"The model may hold a part of the version. {error}") from error
+
+
+def _fetch(blocks: Blocks, name: str, box: Box, into: Tensor) -> None:
+    for held, data in blocks[name]:
+        if (common := box.intersect(held)) is not None:
+            into[common.within(box)].copy_(data[common.within(held)])
+
+
+def _check_covered(name: str, needs: Iterable[Box], held: Sequence[Box]) -> None:
+    for need in needs:
+        if sum(common.volume for box in held if (common := need.intersect(box))) < need.volume:
+            raise IncompleteRefit(f"{name}{subtract([need], held)[0]} was not staged.")

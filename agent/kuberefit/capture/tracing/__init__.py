@@ -1,0 +1,1 @@
+"""Placeholders, and the record of what a function does with them."""

@@ -1,0 +1,123 @@
+"""A blocking client of the rendezvous. Its failures are kuberefit's errors, not gRPC's."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import grpc
+
+from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable, VersionGone
+from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.v1.documents_pb2 import Sealed
+from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
+from kuberefit.wire import protocol
+from kuberefit.wire.address import Address
+
+CALL_SECONDS = 10.0
+FETCH_SECONDS = 60.0
+OPTIONS: list[tuple[str, Any]] = [
+    *protocol.GRPC_OPTIONS,
+    # The token must not go to whatever proxy the environment names.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 700),
+    # Despite its name, this is how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 4_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+]
+ERRORS: dict[grpc.StatusCode, type[RefitError]] = {
+    grpc.StatusCode.UNAUTHENTICATED: Unauthorized,
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidMessage,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidMessage,
+    grpc.StatusCode.NOT_FOUND: VersionGone,
+}
+
+
+class RendezvousClient:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._metadata = (
+            ("authorization", protocol.bearer(address.token)),
+            ("kuberefit-protocol", str(protocol.PROTOCOL)),
+        )
+        if address.certificate:
+            options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
+            credentials = grpc.ssl_channel_credentials(address.certificate)
+            self._channel = grpc.secure_channel(address.target, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address.target, OPTIONS)
+
+    def join(
+        self, requests: Iterator[pb.JoinRequest]
+    ) -> tuple[Iterator[pb.JoinResponse], Callable[[], object]]:
+        """The responses, and a function that ends the stream."""
+        with self._translated():
+            call = self._call(self._channel.stream_stream, "Join", requests, None)
+        return self._stream(call), call.cancel
+
+    def open(self, commit: Commit) -> pb.OpenResponse:
+        response: pb.OpenResponse = self._unary("Open", pb.OpenRequest(commit=commit))
+        return response
+
+    def fetch(self, names: Iterable[str]) -> list[Sealed]:
+        with self._translated():
+            request = pb.FetchRequest(ids=names)
+            call = self._call(self._channel.unary_stream, "Fetch", request, FETCH_SECONDS)
+            return [response.document for response in call]
+
+    def watch(self, timeout: float | None = None) -> Iterator[Fleet]:
+        with self._translated():
+            call = self._call(self._channel.unary_stream, "Watch", pb.WatchRequest(), timeout)
+        try:
+            yield from (response.fleet for response in self._stream(call))
+        finally:
+            call.cancel()
+
+    def fleet(self) -> Fleet:
+        return next(self.watch(CALL_SECONDS))
+
+    def wait(self, request: pb.WaitRequest) -> pb.WaitResponse:
+        response: pb.WaitResponse = self._unary("Wait", request, request.timeout_seconds + 1)
+        return response
+
+    def set_policy(self, policy: Policy) -> None:
+        self._unary("SetPolicy", pb.SetPolicyRequest(policy=policy))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _unary(self, name: str, request: object, timeout: float = CALL_SECONDS) -> Any:
+        with self._translated():
+            return self._call(self._channel.unary_unary, name, request, timeout)
+
+    def _call(self, kind: Any, name: str, request: object, timeout: float | None) -> Any:
+        method = kind(
+            f"/{protocol.SERVICE}/{name}",
+            lambda message: message.SerializeToString(),
+            getattr(pb, f"{name}Response").FromString,
+        )
+        return method(request, timeout=timeout, metadata=self._metadata)
+
+    def _stream(self, call: Iterator[Any]) -> Iterator[Any]:
+        with self._translated():
+            yield from call
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            if error.code() in ERRORS:
+                raise ERRORS[error.code()](error.details()) from None
+            raise Unreachable(
+                f"The rendezvous at {self.address.target} is unreachable: {error.details()}"
+            ) from None
+        except ValueError as error:  # How gRPC says that the channel has been closed.
+            raise Unreachable(f"The connection to the rendezvous is closed: {error}") from None

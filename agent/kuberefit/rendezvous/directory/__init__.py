@@ -1,0 +1,1 @@
+"""Who holds what, and whose turn it is. It does no I/O and has no clock of its own."""

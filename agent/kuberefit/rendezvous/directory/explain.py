@@ -1,0 +1,56 @@
+"""What a stalled version is waiting for, in words."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from kuberefit.rendezvous.directory.replica import Replica
+from kuberefit.rendezvous.directory.runs import Runs
+from kuberefit.rendezvous.directory.turns import Turns
+from kuberefit.v1.fleet_pb2 import ReplicaState
+
+SHOWN = 5
+
+
+def state_name(state: int) -> str:
+    return ReplicaState.Name(state).removeprefix("REPLICA_STATE_").lower()
+
+
+def some(items: Iterable[object]) -> str:
+    first = [str(item) for item in islice(items, SHOWN + 1)]
+    return ", ".join(first[:SHOWN]) + (" and more" if len(first) > SHOWN else "")
+
+
+def next_commit(runs: Runs) -> str:
+    """Empty if nothing is under way."""
+    run = runs.newest
+    if run is None:
+        return "a trainer to register"
+    if len(run.members) < run.world_size:
+        absent = (rank for rank in range(run.world_size) if rank not in run.members)
+        return f"trainer rank {some(absent)} of {run.world_size} to register"
+    if not run.held:
+        return "the trainer to publish"
+    version = max(run.held)
+    if run.holds(version):
+        return ""
+    late = (m.session.label(str(r)) for r, m in run.members.items() if not m.snapshot(version))
+    return f"trainer rank {some(late)} to publish version {version}"
+
+
+def next_step(replica: Replica, turns: Turns) -> str:
+    if not replica.whole:
+        absent = (rank for rank in range(replica.world_size) if rank not in replica.seats)
+        return f"rank {some(absent)} of {replica.world_size} to register"
+    if failure := replica.stage_failure() or replica.install_failure():
+        return f"a remedy for {failure[0].label(failure[1].reason)}: {failure[1].message}"
+    if replica.owed:
+        late = (rank.rank for rank in replica.ranks if rank.instance in replica.owed)
+        return f"rank {some(late)} to call update()"
+    if replica.busy:
+        return "the install to finish"
+    target = replica.target
+    if target is None or target is replica.serving:
+        return ""
+    if not replica.staged:
+        return f"the pull of version {target.commit.version}"
+    return "its turn to pause" if replica in turns.waiting else "the engine to install"

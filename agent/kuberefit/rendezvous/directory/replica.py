@@ -1,0 +1,353 @@
+"""What one replica stages, and when its ranks install it.
+
+All ranks must install in the same call of update(). A rank that has a version ready says so along
+with the number of its next call, and from then on asks in every call. The first ask that finds the
+whole replica ready fixes the call; each other rank owes that install until it gets there. While
+anything is owed the target stays, so no staging buffer is overwritten under a slow rank.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import count
+from typing import Protocol
+
+from kuberefit.errors import RefitError, VersionGone
+from kuberefit.rendezvous.directory.ledger import Entry, Ledger
+from kuberefit.rendezvous.directory.session import Session
+from kuberefit.v1.fleet_pb2 import Failure, Policy
+from kuberefit.v1.rendezvous_pb2 import Answer, Decision, DriverState, RankState, StageState
+from kuberefit.wire.protocol import Key, copy, key, timeout_of, to_failure
+
+# How long a version may have no holder before a caller who waits for it is told so. It covers a
+# sidecar's restart.
+MISSING_SECONDS = 5.0
+
+
+class Context(Protocol):
+    """The rest of the directory, as a replica sees it."""
+
+    ledger: Ledger
+    policy: Policy
+
+    @property
+    def newest_run(self) -> str: ...
+
+    @property
+    def settling(self) -> bool: ...
+
+    def available(self, entry: Entry) -> bool: ...
+
+    def take_turn(self, replica: "Replica") -> bool: ...
+
+
+@dataclass(frozen=True)
+class Seat:
+    session: Session
+    state: RankState
+
+
+class Replica:
+    def __init__(self, name: str, context: Context) -> None:
+        self.name = name
+        self._context = context
+        self.stages: dict[Session, StageState] = {}
+        self._arrivals: dict[str, int] = {}
+        self._counter = count()
+        self.seats: dict[int, Seat] = {}
+        self.world_size = 0
+        self._seen_whole = False
+
+        self.target: Entry | None = None
+        self._aimed_at = 0.0
+        self._hold_until: float | None = None
+        self._missing_since: float | None = None
+        self.decision = Decision()
+        self._decided_at = -math.inf
+        self.owed: set[str] = set()
+        # Calls below this number have been told that there is nothing to install.
+        self._first_open_call = 0
+        self.answers: dict[str, Answer] = {}
+
+        self.ready = True
+        self.lag = 0
+        # When advance() has to run again even if nothing happens.
+        self.alarm = math.inf
+
+    # Facts
+
+    @property
+    def ranks(self) -> list[RankState]:
+        return [seat.state for seat in self.seats.values()]
+
+    @property
+    def whole(self) -> bool:
+        return len(self.seats) == self.world_size > 0
+
+    @property
+    def driver(self) -> DriverState | None:
+        return next((s.driver for s in self.stages.values() if s.HasField("driver")), None)
+
+    @property
+    def busy(self) -> bool:
+        """An install has been decided and is not over."""
+        driver = self.driver
+        return self._ranks_busy or (driver is not None and driver.busy)
+
+    @property
+    def serving(self) -> Entry | None:
+        held = {key(rank.holds) for rank in self.ranks}
+        if not self.whole or len(held) > 1 or self._undriven:
+            return None
+        return self._context.ledger.find(self.ranks[0].holds)
+
+    @property
+    def staged(self) -> bool:
+        at = self.target and self.target.key
+        return bool(
+            at and self.whole and all(at in (key(r.ready), key(r.holds)) for r in self.ranks)
+        )
+
+    @property
+    def due(self) -> bool:
+        if self.target is None or not self.whole or self.busy:
+            return False
+        return (
+            self.serving is not self.target or self._asked_version() == self.target.commit.version
+        )
+
+    @property
+    def lease(self) -> Key | None:
+        """The version that holders must keep for it."""
+        if self.target is None or not self.whole or self.stage_failure():
+            return None
+        reading = self._direct and (self.busy or self.serving is not self.target)
+        at = self.target.key
+        pulled = all(s.complete and key(s.commit) == at for s in self.stages.values())
+        return at if reading or not pulled else None
+
+    @property
+    def released(self) -> Entry | None:
+        """The newest commit that its agents' triggers allow."""
+        triggers = [s.state.trigger for s in self.stages if s.state.HasField("trigger")]
+        ledger = self._context.ledger
+        return ledger.at(min(triggers)) if triggers else ledger.latest
+
+    def stage_failure(self) -> tuple[Session, Failure] | None:
+        for session, stage in self.stages.items():
+            if stage.failure.reason and self.target and key(stage.commit) == self.target.key:
+                return session, stage.failure
+        return None
+
+    def install_failure(self) -> tuple[Session, Failure] | None:
+        failures = [(seat.session, seat.state.failure) for seat in self.seats.values()]
+        failures += [(session, stage.driver.failure) for session, stage in self.stages.items()]
+        return next((pair for pair in failures if pair[1].reason), None)
+
+    @property
+    def _direct(self) -> bool:
+        return any(rank.direct for rank in self.ranks)
+
+    @property
+    def _out_of_reach(self) -> bool:
+        """In direct mode, an install that nobody can feed would only cost it the version it has."""
+        return self._direct and self.target is not None and not self._context.available(self.target)
+
+    @property
+    def _undriven(self) -> bool:
+        """The ranks have installed, but the engine's caches may still be the old version's."""
+        driver = self.driver
+        return driver is not None and any(r.taken.turn > driver.finished_turn for r in self.ranks)
+
+    def _asking(self) -> list[RankState]:
+        return [
+            rank
+            for rank in self.ranks
+            if rank.ask.serial > self.answers.get(rank.instance, Answer()).serial
+        ]
+
+    def _asked_version(self) -> int | None:
+        return min(
+            (r.ask.version for r in self._asking() if r.ask.HasField("version")), default=None
+        )
+
+    # Steps
+
+    def advance(self, now: float) -> None:
+        self.alarm = math.inf
+        self._seat()
+        if self.whole:
+            self._seen_whole = True
+            self._recover(now)
+            self._forgive()
+            if not self.busy:
+                self._aim(now)
+        for rank in self._asking():
+            if (answer := self._answer(rank, now)) is not None:
+                answer.serial = rank.ask.serial
+                self.answers[rank.instance] = answer
+        driver = self.driver
+        if driver is not None and driver.asking and self.due:
+            self._decide(0, now)
+        self._judge(now)
+
+    def _seat(self) -> None:
+        """Where two receivers claim a rank, the later has replaced the earlier."""
+        present = [Seat(session, r) for session, stage in self.stages.items() for r in stage.ranks]
+        self._arrivals = {
+            name: self._arrivals.get(name) or next(self._counter) + 1
+            for name in (seat.state.instance for seat in present)
+        }
+        present.sort(key=lambda seat: self._arrivals[seat.state.instance])
+        self.world_size = present[-1].state.world_size if present else 0
+        self.seats = {s.state.rank: s for s in present if s.state.world_size == self.world_size}
+        seated = {rank.instance for rank in self.ranks}
+        self.answers = {name: a for name, a in self.answers.items() if name in seated}
+        replaced = RefitError(
+            f"Another receiver has registered for this rank of the group {self.name}. "
+            "Give each replica a group of its own."
+        )
+        for seat in present:
+            if seat.state.instance not in seated and seat.state.ask.serial:
+                answer = Answer(serial=seat.state.ask.serial, failure=to_failure(replaced))
+                self.answers[seat.state.instance] = answer
+
+    def _recover(self, now: float) -> None:
+        """Take up a decision of an earlier rendezvous that only some ranks have heard."""
+        last = max((rank.taken for rank in self.ranks), key=lambda taken: taken.turn)
+        if last.turn > self.decision.turn:
+            self.decision, self._decided_at = copy(last), now
+            self.owed = {r.instance for r in self.ranks if r.taken.turn == last.turn - 1}
+            if entry := self._context.ledger.find(last.commit):
+                self._take_aim(entry, now)
+
+    def _forgive(self) -> None:
+        """A rank owes nothing once it has installed, left, or lost what it would install."""
+        at = key(self.decision.commit)
+        self.owed &= {
+            rank.instance
+            for rank in self.ranks
+            if rank.taken.turn < self.decision.turn
+            and key(rank.ready) == at
+            and not (
+                rank.ask.HasField("version") and rank.ask.version != self.decision.commit.version
+            )
+        }
+
+    def _aim(self, now: float) -> None:
+        asked = self._resolve(self._asked_version())
+        wanted = asked or self.released
+        if self.staged and self._hold_until is None:
+            # Kept for as long as it took, so that an engine which looks now and then finds a
+            # version at least half the time, however fast new ones come.
+            self._hold_until = 2 * now - self._aimed_at
+        if wanted is None or wanted is self.target:
+            return
+        if not self._context.available(wanted) and self.target is not None:
+            return
+        if asked is None and self._worth_finishing(wanted, now):
+            return
+        self._take_aim(wanted, now)
+
+    def _take_aim(self, target: Entry, now: float) -> None:
+        self.target, self._aimed_at, self._hold_until = target, now, None
+
+    def _worth_finishing(self, wanted: Entry, now: float) -> bool:
+        target = self.target
+        if target is None or target is self.serving or self.stage_failure() or self._out_of_reach:
+            return False
+        if target.commit.run_id != wanted.commit.run_id or target.key > wanted.key:
+            return False
+        if self._hold_until is None:
+            until = self._aimed_at + timeout_of(self._context.policy)
+            return self._context.available(target) and self._before(until, now)
+        return self._before(self._hold_until, now)
+
+    def _resolve(self, version: int | None) -> Entry | None:
+        """The commit that a caller means, if the trigger has let it through."""
+        released = self.released
+        if version is None or released is None:
+            return None
+        entry = self._context.ledger.entries.get((self._context.newest_run, version))
+        if entry is None or entry.key > released.key:
+            return None
+        held_elsewhere = self._context.policy.hold_target and entry is not released
+        return None if held_elsewhere else entry
+
+    def _answer(self, rank: RankState, now: float) -> Answer | None:
+        """None leaves the caller waiting."""
+        if rank.ask.HasField("version"):
+            if rank.instance not in self.owed and self.whole:
+                if failure := self._hopeless(rank.ask.version, now):
+                    return Answer(failure=failure)
+                if self.target and self.target is self._resolve(rank.ask.version):
+                    self._decide(rank.ask.call, now)
+            return Answer(decision=self.decision) if rank.instance in self.owed else None
+
+        if not self._seen_whole:
+            return None  # The missing ranks may have heard a decision of an earlier rendezvous.
+        first = max([self._first_open_call, *(r.next_call for r in self.ranks if r is not rank)])
+        if self.due and (rank.ask.call >= first or not self._in_step):
+            self._decide(rank.ask.call, now)
+        if rank.instance in self.owed:
+            return Answer(decision=self.decision if rank.ask.call >= self.decision.call else None)
+        self._first_open_call = max(self._first_open_call, rank.ask.call + 1)
+        return Answer()
+
+    @property
+    def _in_step(self) -> bool:
+        """Whether the ranks count their calls from the same decision."""
+        return len({rank.taken.turn for rank in self.ranks}) == 1
+
+    def _hopeless(self, version: int, now: float) -> Failure | None:
+        context = self._context
+        at = context.newest_run, version
+        entry, latest = context.ledger.entries.get(at), context.ledger.latest
+        if at in context.ledger.refusals:
+            return context.ledger.refusals[at]
+        targeted = entry is not None and entry is self.target
+        if targeted and (failure := self.stage_failure()):
+            return failure[1]
+        in_hand = targeted and self.staged and not self._direct
+        passed = latest is not None and latest.key[0] == at[0] and latest.key > at
+        if context.settling or in_hand or (context.available(entry) if entry else not passed):
+            self._missing_since = None
+            return None
+        self._missing_since = self._missing_since or now
+        if not passed and self._before(self._missing_since + MISSING_SECONDS, now):
+            return None
+        self._missing_since = None
+        cause = "the trainer has moved on" if passed else "its trainer has withdrawn it or is gone"
+        return to_failure(VersionGone(f"Nobody holds version {version} any more: {cause}."))
+
+    def _decide(self, call: int, now: float) -> None:
+        target, driver = self.target, self.driver
+        if target is None or not self.whole or self._ranks_busy or self._out_of_reach:
+            return
+        if any(key(rank.ready) != target.key for rank in self.ranks):
+            return
+        if not self._context.take_turn(self):
+            return
+        turn = max(self.decision.turn, driver.finished_turn if driver else 0) + 1
+        self.decision = Decision(turn=turn, call=call * self._in_step, commit=target.commit)
+        self.owed = {rank.instance for rank in self.ranks}
+        self._decided_at, self._first_open_call = now, 0
+
+    @property
+    def _ranks_busy(self) -> bool:
+        return bool(self.owed) or any(rank.installing for rank in self.ranks)
+
+    def _judge(self, now: float) -> None:
+        """Whether it should take traffic. An install that is going well changes nothing."""
+        policy, serving, released = self._context.policy, self.serving, self.released
+        if serving and released:
+            self.lag = max(released.commit.revision - serving.commit.revision, 0)
+        in_time = self.busy and self._before(self._decided_at + timeout_of(policy), now)
+        holds = self.whole and all(key(rank.holds) for rank in self.ranks)
+        fresh = not policy.HasField("max_version_lag") or self.lag <= policy.max_version_lag
+        steady = serving is not None or (self.ready and in_time)
+        self.ready = holds and fresh and steady and self.install_failure() is None
+
+    def _before(self, moment: float, now: float) -> bool:
+        if now < moment:
+            self.alarm = min(self.alarm, moment)
+        return now < moment

@@ -1,0 +1,1 @@
+"""What the commands bench, demo, doctor and plan do."""

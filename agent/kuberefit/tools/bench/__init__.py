@@ -1,0 +1,1 @@
+"""Times refits beside the usual ways and the floors."""

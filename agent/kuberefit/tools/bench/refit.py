@@ -1,0 +1,127 @@
+"""kuberefit itself, through its public classes."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import kuberefit
+from kuberefit.errors import RefitError
+from kuberefit.tools.bench.method import Method, Sample, Side, Sides, since, sleep_until
+from kuberefit.tools.bench.pool import PATIENCE
+from kuberefit.tools.bench.ranks import Engine, Trainer
+
+
+@dataclass(frozen=True)
+class Refit(Method):
+    """In direct mode the trainer takes no snapshot either."""
+
+    mode: str = "staged"
+    transport: str = "auto"
+    delta: bool | None = None
+    # A sidecar for the trainer and one for the engine, in place of an agent in each rank.
+    sidecars: bool = False
+    # Empty to start one in this process.
+    rendezvous: str = ""
+    # Tiles follow the readers' edges from the second version on, and each slot is written once.
+    warm_up: int = 4
+
+    @contextmanager
+    def open(self) -> Iterator[Sides]:
+        with ExitStack() as stack:
+            address = self.rendezvous or stack.enter_context(kuberefit.Rendezvous()).address
+            sender, receiver = (
+                stack.enter_context(_sidecar(address, pod)) if self.sidecars else address
+                for pod in ("trainer", "engine")
+            )
+            yield Sides((_Publishing, self, sender), (_Receiving, self, receiver))
+
+
+@contextmanager
+def _sidecar(rendezvous: str, pod: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="kuberefit-bench-", dir="/dev/shm") as folder:
+        socket = Path(folder) / "agent.sock"
+        command = [
+            sys.executable,
+            "-m",
+            "kuberefit",
+            "agent",
+            "--socket",
+            str(socket),
+            "--pod",
+            pod,
+        ]
+        environment = {**os.environ, "KUBEREFIT_RENDEZVOUS": rendezvous}
+        with (
+            tempfile.TemporaryFile("w+") as log,
+            subprocess.Popen(command, env=environment, stdout=log, stderr=log) as agent,
+        ):
+            try:
+                deadline = time.monotonic() + PATIENCE
+                while not socket.exists():
+                    if agent.poll() is not None or time.monotonic() > deadline:
+                        log.seek(0)
+                        raise RefitError(f"The {pod}'s sidecar did not start: {log.read()}")
+                    time.sleep(0.05)
+                yield f"unix://{socket}"
+            finally:
+                agent.terminate()
+
+
+class _Publishing(Side):
+    def __init__(self, trainer: Trainer, method: Refit, rendezvous: str) -> None:
+        self._snapshot = method.mode == "staged"
+        self._publisher = kuberefit.Publisher(
+            trainer.weights(),
+            rendezvous=rendezvous,
+            rank=trainer.rank,
+            world_size=trainer.size,
+            dtype=torch.bfloat16,
+            snapshot=self._snapshot,
+            delta=method.delta,
+            transport=method.transport,
+        )
+
+    def refit(self, version: int, start: float) -> Sample:
+        sleep_until(start)
+        self._publisher.publish(version)
+        if not self._snapshot:
+            self._publisher.wait(version, PATIENCE)
+        return Sample(trainer_wait=since(start))
+
+    def close(self) -> None:
+        self._publisher.close()
+
+
+class _Receiving(Side):
+    def __init__(self, engine: Engine, method: Refit, rendezvous: str) -> None:
+        # Each rank of a sidecar reports all that the sidecar has pulled.
+        self._sharing = engine.size if method.sidecars else 1
+        self._receiver = kuberefit.Receiver(
+            engine.model,
+            rendezvous=rendezvous,
+            mode=method.mode,
+            group=f"replica-{engine.replica}",
+            rank=engine.rank,
+            world_size=engine.size,
+            transport=method.transport,
+        )
+
+    def refit(self, version: int, start: float) -> Sample:
+        report = self._receiver.update(version, PATIENCE)
+        seconds = since(start)
+        assert report
+        nbytes, stages = report.wire_bytes // self._sharing, dict(report.stages)
+        return Sample(seconds, 0, report.pause_seconds, nbytes, report.transport, stages)
+
+    def close(self) -> None:
+        self._receiver.close()

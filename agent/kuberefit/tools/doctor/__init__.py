@@ -1,0 +1,1 @@
+"""Checks whether refits can be fast and safe here."""

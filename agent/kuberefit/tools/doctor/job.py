@@ -1,0 +1,65 @@
+"""The engine that is installed here, and the way to the job's rendezvous."""
+
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from kuberefit.errors import RefitError, Unauthorized, Unreachable
+from kuberefit.runtime.client import Client
+from kuberefit.runtime.tether import locate
+from kuberefit.tools.doctor.finding import Finding, Level
+
+# The series that tests/real_engines runs. TensorRT-LLM needs a GPU, so none of its has been run.
+TESTED = {"vllm": "0.35", "sglang": "1.0", "tensorrt_llm": None}
+
+
+def engines() -> Finding:
+    installed = {}
+    for name in TESTED:
+        with suppress(metadata.PackageNotFoundError):
+            installed[name] = metadata.version(name)
+    if not installed:
+        return Finding(Level.OK, "No vLLM, SGLang or TensorRT-LLM here.")
+    text = ", ".join(f"{name} {release}" for name, release in installed.items()) + "."
+    doubts = [
+        f"kuberefit is tested with {name} {TESTED[name]}."
+        if TESTED[name]
+        else f"kuberefit has not been run with the real {name}."
+        for name, release in installed.items()
+        if not release.startswith(f"{TESTED[name]}.")
+    ]
+    if doubts:
+        remedy = "Use a tested release, or compare a refit's outputs with a cold start's."
+        return Finding(Level.WARNING, " ".join([text, *doubts]), remedy)
+    return Finding(Level.OK, text)
+
+
+def buffer_folder(rendezvous: str | None) -> Path:
+    """The sidecar's folder, or else the usual place for one."""
+    with suppress(RefitError):
+        if isinstance(where := locate(rendezvous), Path):
+            return where.parent
+    return Path("/dev/shm")
+
+
+def way_to(rendezvous: str | None) -> Finding:
+    try:
+        where = locate(rendezvous)
+    except Unreachable:
+        remedy = "Pass --rendezvous or set KUBEREFIT_RENDEZVOUS. Label a pod kuberefit.dev/job."
+        return Finding(Level.WARNING, "None is named, and there is no sidecar.", remedy)
+    except RefitError as error:
+        return Finding(Level.FAILED, str(error))
+    try:
+        with Client(rendezvous) as client:
+            status = client.status()
+    except Unauthorized as error:
+        return Finding(
+            Level.FAILED, str(error), "Take the address from the job's rendezvous again."
+        )
+    except RefitError as error:
+        remedy = "Check that it is running, and that no firewall or NetworkPolicy is in the way."
+        return Finding(Level.FAILED, str(error), remedy)
+    way = f"through the sidecar at {where}" if isinstance(where, Path) else f"at {where.target}"
+    counts = f"Trainer ranks: {len(status.trainers)}. Replicas: {len(status.replicas)}."
+    return Finding(Level.OK, f"It answers {way}. {counts}")

@@ -1,0 +1,72 @@
+"""The limits and settings of this process that a refit runs into."""
+
+import os
+import resource
+import shutil
+from pathlib import Path
+
+from kuberefit.buffers.memory import Buffer
+from kuberefit.errors import RefitError
+from kuberefit.tools.doctor.finding import Finding, Level
+from kuberefit.transport import host
+
+_CAP_IPC_LOCK = 14
+# Less holds hardly any model. It also catches the 64 MiB that a container has by default.
+_LITTLE_ROOM = 1 << 30
+
+
+def locked_memory(status: Path = Path("/proc/self/status")) -> Finding:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    fields = dict(line.split(":", 1) for line in status.read_text(errors="replace").splitlines())
+    if limit == resource.RLIM_INFINITY or int(fields["CapEff"], 16) >> _CAP_IPC_LOCK & 1:
+        return Finding(Level.OK, "No limit applies.")
+    if not host.has_rdma():
+        return Finding(Level.OK, f"The limit of {_size(limit)} matters only with RDMA.")
+    return Finding(
+        Level.WARNING,
+        f"The limit is {_size(limit)}, and RDMA locks every snapshot and staging buffer.",
+        "Give the agent's container the IPC_LOCK capability, or run ulimit -l unlimited.",
+    )
+
+
+def shared_memory(folder: Path) -> Finding:
+    """A sidecar's buffers are in its socket's folder. An embedded agent needs no such room."""
+    try:
+        Buffer.allocate(1, folder)
+    except RefitError as error:
+        remedy = "Mount a Memory emptyDir there, and let this user write to it."
+        return Finding(Level.FAILED, str(error), remedy)
+    usage = shutil.disk_usage(folder)
+    room = f"{folder} has {_size(usage.free)} free of {_size(usage.total)}."
+    if not _in_memory(folder):
+        remedy = "Put the socket on a Memory emptyDir, or under /dev/shm."
+        return Finding(Level.WARNING, f"{room} It is not a memory file system.", remedy)
+    if usage.total < _LITTLE_ROOM:
+        return Finding(
+            Level.WARNING,
+            f"{room} A sidecar needs room for its pod's share of the model, twice in a trainer.",
+            "Raise the RefitJob's agent.sharedMemory, or the size of that file system.",
+        )
+    return Finding(Level.OK, room)
+
+
+def allocator() -> Finding:
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if "expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
+            return Finding(
+                Level.OK,
+                f"{name} turns on expandable_segments, whose memory NIXL reads slowly or not at "
+                "all. Refits are not affected: no transport touches torch's GPU memory.",
+            )
+    return Finding(Level.OK, "expandable_segments is off.")
+
+
+def _in_memory(folder: Path) -> bool:
+    device = folder.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+    return any(mount.split()[2] == number and " - tmpfs " in mount for mount in mounts)
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.4g} MiB"

@@ -1,0 +1,93 @@
+"""Which transports work here, found by reading through them, and which `auto` would take."""
+
+import os
+import time
+from contextlib import closing
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from kuberefit.errors import RefitError, TransferFailed
+from kuberefit.tools.doctor.finding import Finding, Level
+from kuberefit.transport import host
+from kuberefit.transport.base import Region
+from kuberefit.transport.switch import Switch
+
+_BYTES = 32 << 20
+_PATIENCE = 60.0
+_INSTALL = "Install kuberefit's agent extra wherever an agent runs."
+
+
+@cache
+def nixl() -> Finding:
+    if not find_spec("nixl"):
+        return Finding(Level.WARNING, "Not installed, so every read takes sendrecv.", _INSTALL)
+    settings = ", ".join(name for name in os.environ if name.startswith(("UCX_", "NIXL_")))
+    remedy = f"Check these variables: {settings}." if settings else "Install nixl again."
+    return _trial("nixl", Level.WARNING, f"Until then, reads take sendrecv. {remedy}")
+
+
+def sendrecv() -> Finding:
+    level = Level.WARNING if nixl().level == Level.OK else Level.FAILED
+    if not find_spec("torch"):
+        return Finding(level, "torch is not installed.", _INSTALL)
+    return _trial("sendrecv", level, "It needs a build of torch that has gloo.")
+
+
+def on_this_host() -> Finding:
+    if nixl().level != Level.OK:
+        return Finding(Level.WARNING, "auto takes sendrecv, because NIXL does not work.")
+    if obstacle := host.attach_obstacle():
+        return Finding(
+            Level.WARNING,
+            f"auto cannot read another agent's memory directly, because {obstacle}.",
+            "Change that if agents on one host share a PID namespace and a user.",
+        )
+    return Finding(Level.OK, "auto takes nixl between agents of one PID namespace and user.")
+
+
+def between_hosts(root: Path = Path("/")) -> Finding:
+    present = ", ".join(sorted(device.name for device in root.glob("sys/class/infiniband/*")))
+    usable = ", ".join(host.rdma_devices(root))
+    if not present:
+        return Finding(Level.OK, "No device, so between hosts auto takes sendrecv, over TCP.")
+    if not usable:
+        problem = f"None of {present} both has an active port and is open to this process"
+        remedy = "Check the links with ibstat. In a pod, request the RDMA device plugin's resource."
+    elif not host.has_rdma(root):
+        problem = f"UCX_TLS rules out {usable}"
+        remedy = "Unset it, or add rc to it."
+    elif nixl().level != Level.OK:
+        problem, remedy = f"{usable} would need NIXL", "Mend NIXL first."
+    else:
+        return Finding(Level.OK, f"{usable}. auto takes nixl with peers that have RDMA too.")
+    return Finding(Level.WARNING, f"{problem}, so between hosts auto takes sendrecv.", remedy)
+
+
+def _trial(transport: str, level: Level, remedy: str) -> Finding:
+    try:
+        rate = _read_through(transport)
+    except RefitError as error:
+        return Finding(level, str(error), remedy)
+    return Finding(Level.OK, f"A read within this process ran at {rate / 1e9:.1f} GB/s.")
+
+
+def _read_through(transport: str) -> float:
+    """Bytes a second between two agents on loopback, once they have connected."""
+    source, target = np.arange(_BYTES // 8), np.zeros(_BYTES // 8, np.int64)
+    spans = np.array([[source.ctypes.data], [target.ctypes.data], [_BYTES]])
+    with closing(Switch("doctor-holder")) as holder, closing(Switch("doctor-reader")) as reader:
+        holder.register(Region(source.ctypes.data, _BYTES, owner=source))
+        reader.register(Region(target.ctypes.data, _BYTES, owner=target))
+        holder.serve(transport)
+        link = reader.link(holder.endpoint(), transport)
+        for _ in range(2):
+            start = time.monotonic()
+            if not link.read(*spans).wait(_PATIENCE):
+                raise TransferFailed(f"A read on loopback has not landed in {_PATIENCE:.0f} s.")
+        seconds = time.monotonic() - start
+    if not np.array_equal(source, target):
+        raise TransferFailed("A read on loopback brought the wrong bytes.")
+    return _BYTES / seconds
