@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: .venv/.ready
 
-.venv/.ready: pyproject.toml requirements-dev.txt
+.venv/.ready: pyproject.toml requirements-dev.txt $(wildcard agent/kuberefit/kernels/c/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
 	$(BIN)/pip install --quiet --no-compile --editable '.[demo]' --requirement requirements-dev.txt

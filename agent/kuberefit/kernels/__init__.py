@@ -1,0 +1,123 @@
+"""The passes over tiles in host memory: digest, apply a patch, publish and install.
+
+Each call takes all tiles at once, as one-dimensional arrays of one length. The caller vouches for
+the addresses, and tiles that are written must not overlap. The bytes of a patch are not trusted.
+The C extension releases the GIL and uses up to `threads` threads. Where it was not built, the
+NumPy reference gives the same results. docs/kernels.md has the definitions.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kuberefit.geometry.catalog import Ints
+from kuberefit.kernels import reference
+from kuberefit.kernels.floats import FORMATS, float_format
+from kuberefit.kernels.tiles import MAX_TILE_BYTES, WHOLE, Installed, Patches, Published, Tiles
+
+__all__ = [
+    "MAX_TILE_BYTES",
+    "NATIVE",
+    "WHOLE",
+    "Installed",
+    "Patches",
+    "Published",
+    "Tiles",
+    "apply",
+    "describe",
+    "digest",
+    "float_format",
+    "install",
+    "publish",
+]
+
+try:
+    from kuberefit.kernels.native import variants
+except ImportError:
+    _native = None
+else:
+    _native = variants()[-1]
+
+NATIVE = _native is not None
+
+
+def describe() -> str:
+    """What runs the passes: "C with AVX2", "C" or "NumPy"."""
+    return _native.name if _native else "NumPy"
+
+
+def digest(tiles: Tiles, threads: int = 1) -> Ints:
+    """A number for each tile that depends on its bytes as sent, and not on how they lie."""
+    _check(tiles)
+    return (_native or reference).digest(tiles, threads)
+
+
+def apply(tiles: Tiles, patches: Patches, threads: int = 1) -> Ints:
+    """Writes each patch into its tile, and returns what that adds to the tile's digest.
+
+    A malformed patch is written up to its first fault, and the result is still the true change.
+    """
+    _check(tiles, *patches)
+    return (_native or reference).apply(tiles, patches, threads)
+
+
+def publish(
+    sources: Tiles,
+    narrow: NDArray[np.bool_],
+    formats: Ints,
+    snapshots: Ints,
+    bases: Ints,
+    catch_up: Patches,
+    limits: Ints,
+    out_address: int,
+    threads: int = 1,
+) -> Published:
+    """Casts, digests and checks each source, copies it to its snapshot and makes its patch.
+
+    narrow: The source holds float32 and is sent as bfloat16. Only its pitch counts real bytes.
+    formats: From `float_format`, for the dtype that is sent.
+    snapshots: Dense tiles that hold the sources afterwards. With 0, nothing is written or compared.
+    bases: Dense tiles with the last version. With 0 the tile goes whole. Where the base is the
+        snapshot, only the cache lines that differ are written.
+    catch_up: Where the base is the snapshot, a patch that first brings it to the last version.
+    limits: The largest patch worth making. A tile that needs a larger one goes whole.
+    out_address: Room for `limits.sum()` bytes. The patches go there back to back, in any order.
+    """
+    _check(sources, narrow, formats, snapshots, bases, *catch_up, limits)
+    if ((formats < 0) | (formats >= len(FORMATS))).any():
+        raise ValueError("A format is not one that float_format returns.")
+    if ((narrow != 0) & (sources.item_sizes != 2)).any():
+        raise ValueError("A tile that is narrowed to bfloat16 must have an item size of 2.")
+    return (_native or reference).publish(
+        sources, narrow, formats, snapshots, bases, catch_up, limits, out_address, threads
+    )
+
+
+def install(live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads: int = 1) -> Ints:
+    """Patches and digests each live tile in one walk, and returns an `Installed` for each.
+
+    A tile that has no patch, or that differs from `digests` after it, is copied from the dense tile
+    at `staged` and checked again. A `staged` of 0 means that there is no such copy.
+    """
+    _check(live, *patches, staged, digests)
+    return (_native or reference).install(live, patches, staged, digests, threads)
+
+
+def _check(tiles: Tiles, *others: NDArray[Any]) -> None:
+    """Refuses tables that would lead a pass outside the memory that they describe."""
+    _, sizes, items, rows, _ = tiles
+    if any(column.shape != (len(sizes),) for column in (*tiles, *others)):
+        raise ValueError("Each argument must be one-dimensional, with one entry for each tile.")
+    valid = (items > 0) & (items <= 16) & (items & (items - 1) == 0) & (rows & (items - 1) == 0)
+    valid &= (rows > 0) & (rows <= sizes) & (sizes <= MAX_TILE_BYTES)
+    valid &= sizes % np.maximum(rows, 1) == 0
+    if not valid.all():
+        bad = valid.argmin()
+        raise ValueError(
+            f"Tile {bad} has {sizes[bad]} bytes, in runs of {rows[bad]} and items of {items[bad]}. "
+            f"A tile has 1 to {MAX_TILE_BYTES} bytes in whole runs, and a run has whole items of "
+            "1, 2, 4, 8 or 16 bytes."
+        )

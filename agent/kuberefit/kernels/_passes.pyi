@@ -1,0 +1,16 @@
+DIGEST: int
+APPLY: int
+INSTALL: int
+PUBLISH: int
+
+def loops() -> tuple[str, ...]: ...
+def run(
+    kind: int,
+    loops: int,
+    count: int,
+    arguments: memoryview,
+    results: memoryview,
+    out_address: int,
+    threads: int,
+    /,
+) -> None: ...

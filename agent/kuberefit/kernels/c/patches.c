@@ -1,0 +1,157 @@
+#include "patches.h"
+
+enum { ENTRIES_AHEAD = 48 }; /* How far ahead scattered writes ask for their memory. */
+
+/* Another process may overwrite a patch at any time. This read is volatile, so that the number
+   that is checked is the number that is used. */
+INLINE uint32_t read_once(const uint8_t *from) {
+    typedef uint16_t __attribute__((aligned(1), may_alias)) Unaligned;
+    return *(const volatile Unaligned *)from;
+}
+
+static Patcher open_patch(Tile tile, const uint8_t *start, const uint8_t *end) {
+    return (Patcher){.tile = tile, .next = start, .end = end};
+}
+
+/* Returns false at the end of the patch, and at a chunk that is cut short. */
+INLINE bool begin_chunk(Patcher *patcher) {
+    size_t room = patcher->end - patcher->next;
+    if (room < HEADER) return false;
+    size_t count = read_once(patcher->next + 2) + 1;
+    if (HEADER + count * (2 + patcher->tile.unit) > room) return false;
+    patcher->window_start = (uint64_t)read_once(patcher->next) * WINDOW;
+    patcher->left = count;
+    patcher->positions = patcher->next + HEADER;
+    patcher->values = patcher->positions + 2 * count;
+    patcher->next = patcher->values + patcher->tile.unit * count;
+    return true;
+}
+
+/* What replacing the unit at `offset` adds to the digest. */
+INLINE uint64_t digest_change(uint32_t offset, uint64_t old, uint64_t new, uint32_t unit) {
+    const uint64_t *key = keys.columns + offset % ROW / 4;
+    uint64_t sum = unit < 8 ? key[0] * ((new - old) << offset % 4 * 8)
+                            : key[0] * ((new & UINT32_MAX) - (old & UINT32_MAX)) +
+                                  key[1] * ((new >> 32) - (old >> 32));
+    return keys.rows[offset / ROW] * sum;
+}
+
+INLINE void prefetch_entry(const Patcher *patcher, size_t entry, uint32_t unit) {
+    uint64_t position = patcher->window_start + read_once(patcher->positions + 2 * entry);
+    prefetch(locate(&patcher->tile, position * unit, 1));
+}
+
+/* Writes entries of the current chunk, until one is below the floor or not below byte `end`.
+   With `change`, no walk is bringing the tile into the cache, and the digest is followed. */
+INLINE void write_entries_as(Patcher *to_update, uint32_t end, uint64_t *change, uint32_t unit) {
+    const Patcher patcher = *to_update;
+    uint64_t floor = patcher.floor, sum = 0;
+    size_t i = 0;
+    if (change)
+        for (size_t first = 0; first < ENTRIES_AHEAD && first < patcher.left; first++)
+            prefetch_entry(&patcher, first, unit);
+    for (; i < patcher.left; i++) {
+        if (change && i + ENTRIES_AHEAD < patcher.left)
+            prefetch_entry(&patcher, i + ENTRIES_AHEAD, unit);
+        uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
+        if (position >= end / unit) break;
+        if (position < floor) {
+            to_update->next = patcher.end;
+            to_update->left = 0;
+            to_update->floor = UINT64_MAX;
+            if (change) *change += sum;
+            return;
+        }
+        floor = position + 1;
+        uint8_t *target = (uint8_t *)locate(&patcher.tile, position * unit, 1);
+        uint64_t value = load(patcher.values + unit * i, unit);
+        if (change) sum += digest_change(position * unit, load(target, unit), value, unit);
+        store(target, value, unit);
+    }
+    if (change) *change += sum;
+    to_update->floor = floor;
+    to_update->positions += 2 * i;
+    to_update->values += unit * i;
+    to_update->left -= i;
+}
+
+INLINE void write_entries(Patcher *patcher, uint32_t end, uint64_t *change) {
+    switch (patcher->tile.unit) {
+    case 1: write_entries_as(patcher, end, change, 1); break;
+    case 2: write_entries_as(patcher, end, change, 2); break;
+    case 4: write_entries_as(patcher, end, change, 4); break;
+    default: write_entries_as(patcher, end, change, 8);
+    }
+}
+
+/* Returns whether all of the chunks were free of faults. */
+static bool write_chunks(Patcher patcher, uint64_t *change) {
+    while (begin_chunk(&patcher)) {
+        patcher.floor = 0;
+        write_entries(&patcher, patcher.tile.size, change);
+        if (patcher.left || patcher.floor == UINT64_MAX) return false;
+    }
+    return true;
+}
+
+uint64_t apply_patch(Tile tile, Patch patch) {
+    uint64_t change = 0;
+    if (patch.size > 0)
+        write_chunks(open_patch(tile, patch.address, patch.address + patch.size), &change);
+    return change;
+}
+
+Patcher start_patching(Tile tile, Patch patch) {
+    if (patch.size <= 0) return open_patch(tile, NULL, NULL);
+    const uint8_t *end = patch.address + patch.size, *last_start = patch.address;
+    Patcher headers = open_patch(tile, patch.address, end);
+    for (uint64_t reached = 0; begin_chunk(&headers); reached = headers.window_start + WINDOW)
+        if (headers.window_start < reached) last_start = headers.positions - HEADER;
+    uint64_t unused = 0;
+    bool sound = write_chunks(open_patch(tile, patch.address, last_start), &unused);
+    return open_patch(tile, sound ? last_start : end, end);
+}
+
+void patch_up_to(Patcher *patcher, uint32_t end) {
+    while (patcher->left || begin_chunk(patcher)) {
+        write_entries(patcher, end, NULL);
+        if (patcher->left) break;
+    }
+    patcher->floor = end / patcher->tile.unit;
+}
+
+INLINE void encode_as(uint8_t *to, const Changes *to_read, const uint8_t *tile, uint32_t unit,
+                      uint16_t *positions) {
+    const Changes changes = *to_read;
+    for (size_t line = 0; line < changes.lines;) {
+        uint32_t window = changes.offsets[line] / unit / WINDOW;
+        size_t count = 0;
+        for (; line < changes.lines && changes.offsets[line] / unit / WINDOW == window; line++) {
+            uint32_t offset = changes.offsets[line];
+            uint64_t mask = changes.masks[line];
+            prefetch((uintptr_t)tile + offset);
+            /* Few lines have more than three changes, so the branch is easy to predict. */
+            do {
+                for (int step = 0; step < 3; step++, mask &= mask - 1) {
+                    positions[count] = (offset + __builtin_ctzll(mask | 1ull << 63)) / unit;
+                    count += mask != 0;
+                }
+            } while (mask);
+        }
+        store(to, window | (count - 1) << 16, HEADER);
+        memcpy(to + HEADER, positions, 2 * count);
+        to += HEADER + 2 * count;
+        const uint8_t *values = tile + (size_t)window * WINDOW * unit;
+        for (size_t i = 0; i < count; i++, to += unit) memcpy(to, values + positions[i] * unit, unit);
+    }
+}
+
+void encode_patch(uint8_t *to, const Changes *changes, const uint8_t *tile, uint32_t unit,
+                  uint16_t *positions) {
+    switch (unit) {
+    case 1: encode_as(to, changes, tile, 1, positions); break;
+    case 2: encode_as(to, changes, tile, 2, positions); break;
+    case 4: encode_as(to, changes, tile, 4, positions); break;
+    default: encode_as(to, changes, tile, 8, positions);
+    }
+}

@@ -1,0 +1,66 @@
+"""Calls the passes of the C extension. Importing this fails where it was not built."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kuberefit.geometry.catalog import Ints
+from kuberefit.kernels import _passes
+from kuberefit.kernels.tiles import Patches, Published, Tiles
+
+
+class Native:
+    """The passes, with one choice of inner loops. It holds no state, so any thread may call it.
+
+    The extension takes the arguments as one array, and c/module.c reads them in the order in
+    which they are listed here.
+    """
+
+    def __init__(self, loops: int) -> None:
+        self._loops = loops
+        self.name = _passes.loops()[loops]
+
+    def digest(self, tiles: Tiles, threads: int) -> Ints:
+        return self._run(_passes.DIGEST, [*tiles], threads)
+
+    def apply(self, tiles: Tiles, patches: Patches, threads: int) -> Ints:
+        return self._run(_passes.APPLY, [*tiles, *patches], threads)
+
+    def install(
+        self, live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads: int
+    ) -> Ints:
+        return self._run(_passes.INSTALL, [*live, *patches, staged, digests], threads)
+
+    def publish(
+        self,
+        sources: Tiles,
+        narrow: NDArray[np.bool_],
+        formats: Ints,
+        snapshots: Ints,
+        bases: Ints,
+        catch_up: Patches,
+        limits: Ints,
+        out_address: int,
+        threads: int,
+    ) -> Published:
+        arguments = [*sources, *catch_up, narrow, formats, snapshots, bases, limits]
+        results = self._run(_passes.PUBLISH, arguments, threads, 4, out_address)
+        digests, offsets, sizes, not_finite = results.reshape(4, len(limits))
+        return Published(digests, offsets, sizes, not_finite != 0, int(sizes[sizes > 0].sum()))
+
+    def _run(
+        self, kind: int, arguments: list[NDArray[Any]], threads: int, rows: int = 1, out: int = 0
+    ) -> Ints:
+        count = len(arguments[0])
+        table = np.concatenate(arguments, dtype=np.int64)
+        results = np.empty(rows * count, np.int64)
+        _passes.run(kind, self._loops, count, table.data, results.data, int(out), threads)
+        return results
+
+
+def variants() -> list[Native]:
+    """Each variant that this processor can run, with the fastest last."""
+    return [Native(loops) for loops in range(len(_passes.loops()))]
