@@ -15,10 +15,11 @@
 #define INLINE static inline __attribute__((always_inline))
 
 enum {
-    LINE = 64,          /* The inner loops take whole lines of this many bytes. */
-    COLUMNS = 1024,     /* 32-bit words in a row of the digest. */
-    ROW = 4 * COLUMNS,  /* Bytes in a row of the digest. */
-    AHEAD = 4096,       /* How far ahead a walk asks for memory. */
+    LINE = 64,         /* The inner loops take whole lines of this many bytes. */
+    COLUMNS = 1024,    /* 32-bit words in a row of the digest. */
+    ROW = 4 * COLUMNS, /* Bytes in a row of the digest. */
+    NEAR = 1024,       /* How far ahead `prefetch_alone` fills the first-level cache. */
+    BLOCK = 64 << 10,  /* How much at a time it fetches into the second. */
 };
 
 typedef struct {
@@ -40,9 +41,10 @@ typedef struct {
 /* Contiguous lines within one row of the digest, and what to do with them. */
 typedef struct {
     const uint8_t *data;
-    uintptr_t ahead; /* As many bytes to prefetch. They need not exist. */
     uint32_t offset; /* In the tile. */
     uint32_t size;
+    uintptr_t next; /* Where the tile goes on. Only prefetched, so it need not exist. */
+    bool long_run;  /* The tile is contiguous up to the end of the next block. */
     const uint8_t *base; /* If set, lines that differ from it are added to `changes`. */
     uint8_t *copy;       /* If set, the data is copied there. */
     bool stream;         /* The copy may bypass the cache. Then `Loops.fence` has to follow. */
@@ -72,6 +74,25 @@ INLINE uint64_t load(const uint8_t *from, size_t size) {
 INLINE void store(uint8_t *to, uint64_t value, size_t size) { memcpy(to, &value, size); }
 
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+/* For each line `at` of a walk that reads the tile and its base. Asking a whole span ahead also
+   brings in the lines that the catch-up patch is about to write. */
+INLINE void prefetch_with_base(const Span *span, size_t at) {
+    prefetch(span->next + at);
+    prefetch((uintptr_t)span->base + at + ROW);
+}
+
+/* For each line `at` of a walk that reads only the tile. One stream leaves much of the memory's
+   bandwidth unused, so while a block is walked the next is fetched into the second-level cache as
+   four streams, one from each quarter. That is about a quarter faster. */
+INLINE void prefetch_alone(const Span *span, size_t at) {
+    uintptr_t data = (uintptr_t)span->data;
+    prefetch((span->next == data + span->size ? data + NEAR : span->next) + at);
+    if (!span->long_run) return;
+    size_t in_block = span->offset % BLOCK;
+    const uint8_t *in_first_quarter = span->data - in_block + BLOCK + in_block / 4;
+    __builtin_prefetch(in_first_quarter + at / 4 + at / LINE % 4 * (BLOCK / 4), 0, 2);
+}
 
 INLINE uint64_t lowest_bits(uint64_t fields) { return fields & ~(fields << 1); }
 

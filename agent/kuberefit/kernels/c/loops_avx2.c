@@ -34,7 +34,8 @@ AVX2 INLINE uint64_t scan_as(Span *to_update, bool check, bool compare, bool cop
     __m256i low = _mm256_setzero_si256(), high = low, carries = low;
     size_t column = span.offset % ROW / 4;
     for (size_t at = 0; at < span.size; at += LINE, column += LINE / 4) {
-        prefetch(span.ahead + at);
+        if (compare) prefetch_with_base(&span, at);
+        else prefetch_alone(&span, at);
         __m256i left = get(span.data + at), right = get(span.data + at + 32);
         add_terms(left, column, &low, &high);
         add_terms(right, column + 8, &low, &high);
@@ -44,7 +45,6 @@ AVX2 INLINE uint64_t scan_as(Span *to_update, bool check, bool compare, bool cop
         }
         if (compare) {
             const uint8_t *base = span.base + at;
-            prefetch((uintptr_t)base + AHEAD);
             uint64_t equal = equal_bytes(left, base) | equal_bytes(right, base + 32) << 32;
             note_line(&changes, span.offset + at, ~equal);
         }
@@ -83,7 +83,8 @@ AVX2 static void narrow(uint8_t *to, const uint8_t *from, size_t size, uintptr_t
     size_t at = 0;
     for (; at + 32 <= size; at += 32) {
         prefetch(ahead + 2 * at);
-        __m256i left = round_eight(get(from + 2 * at)), right = round_eight(get(from + 2 * at + 32));
+        __m256i left = round_eight(get(from + 2 * at));
+        __m256i right = round_eight(get(from + 2 * at + 32));
         __m256i packed = _mm256_permute4x64_epi64(_mm256_packus_epi32(left, right), 0xD8);
         _mm256_storeu_si256((__m256i *)(to + at), packed);
     }

@@ -11,7 +11,7 @@ static void compare(const Span *span) {
     Changes changes = *span->changes;
     for (size_t at = 0; at < span->size; at += LINE) {
         const uint8_t *data = span->data + at, *base = span->base + at;
-        prefetch((uintptr_t)base + AHEAD);
+        prefetch_with_base(span, at);
         if (!memcmp(data, base, LINE)) continue;
         uint64_t differing = 0;
         for (size_t i = 0; i < LINE; i += 8)
@@ -27,7 +27,7 @@ static uint64_t scan(Span *span) {
     const uint64_t exponents = span->exponents, ones = lowest_bits(exponents);
     uint64_t sum = 0, carries = 0;
     for (size_t at = 0; at < span->size; at += LINE) {
-        prefetch(span->ahead + at);
+        prefetch_alone(span, at);
         for (size_t i = 0; i < LINE / 4; i++) sum += load(data + at + 4 * i, 4) * key[at / 4 + i];
     }
     if (exponents)

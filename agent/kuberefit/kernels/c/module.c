@@ -35,9 +35,11 @@ typedef struct {
     _Atomic Py_ssize_t next; /* The first tile that no thread has taken. */
 } Call;
 
-static void run_tile(Call *call, Py_ssize_t index, void *scratch) {
+/* An argument of tile `index` in `call`. */
 #define NUMBER(column) call->arguments[(column) * call->count + index]
 #define POINTER(column) (uint8_t *)(uintptr_t)NUMBER(column)
+
+static void run_tile(Call *call, Py_ssize_t index, void *scratch) {
     int64_t *result = call->results + index;
     uint32_t unit = NUMBER(ITEM_SIZE) < 8 ? NUMBER(ITEM_SIZE) : 8;
     Tile tile = {POINTER(ADDRESS), NUMBER(SIZE), unit, NUMBER(RUN_SIZE), NUMBER(PITCH)};

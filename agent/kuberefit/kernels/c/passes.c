@@ -79,17 +79,19 @@ INLINE void read_span(const Loops *loops, Span *span, const Tile *tile, bool nar
     span->size = size < LINE ? LINE : size;
     if (!narrow && size >= LINE && has_whole_lines(tile)) {
         span->data = (const uint8_t *)locate(tile, offset, 1);
-        span->ahead = locate(tile, offset + AHEAD, 1);
+        span->next = locate(tile, offset + size, 1);
+        span->long_run = tile->run_size >= offset - offset % BLOCK + 2 * BLOCK;
         return;
     }
     span->data = buffer;
-    span->ahead = (uintptr_t)buffer;
+    span->next = (uintptr_t)buffer;
+    span->long_run = false;
     if (size < LINE) memset(buffer, 0, LINE);
     for (uint32_t done = 0, part; done < size; done += part) {
         uint32_t at = offset + done;
         const uint8_t *from = (const uint8_t *)locate(tile, at, 1 + narrow);
         part = min(size - done, rest_of_run(tile, at));
-        if (narrow) loops->narrow(buffer + done, from, part, locate(tile, at + AHEAD / 2, 2));
+        if (narrow) loops->narrow(buffer + done, from, part, locate(tile, at + ROW, 2));
         else memcpy(buffer + done, from, part);
     }
 }

@@ -56,11 +56,8 @@ INLINE void write_entries_as(Patcher *to_update, uint32_t end, uint64_t *change,
         uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
         if (position >= end / unit) break;
         if (position < floor) {
-            to_update->next = patcher.end;
-            to_update->left = 0;
-            to_update->floor = UINT64_MAX;
-            if (change) *change += sum;
-            return;
+            to_update->faulted = true;
+            break;
         }
         floor = position + 1;
         uint8_t *target = (uint8_t *)locate(&patcher.tile, position * unit, 1);
@@ -84,12 +81,12 @@ INLINE void write_entries(Patcher *patcher, uint32_t end, uint64_t *change) {
     }
 }
 
-/* Returns whether all of the chunks were free of faults. */
+/* Returns false if an entry is out of order or outside the tile. */
 static bool write_chunks(Patcher patcher, uint64_t *change) {
     while (begin_chunk(&patcher)) {
         patcher.floor = 0;
         write_entries(&patcher, patcher.tile.size, change);
-        if (patcher.left || patcher.floor == UINT64_MAX) return false;
+        if (patcher.left) return false;
     }
     return true;
 }
@@ -113,7 +110,7 @@ Patcher start_patching(Tile tile, Patch patch) {
 }
 
 void patch_up_to(Patcher *patcher, uint32_t end) {
-    while (patcher->left || begin_chunk(patcher)) {
+    while (!patcher->faulted && (patcher->left || begin_chunk(patcher))) {
         write_entries(patcher, end, NULL);
         if (patcher->left) break;
     }
@@ -130,7 +127,8 @@ INLINE void encode_as(uint8_t *to, const Changes *to_read, const uint8_t *tile, 
             uint32_t offset = changes.offsets[line];
             uint64_t mask = changes.masks[line];
             prefetch((uintptr_t)tile + offset);
-            /* Few lines have more than three changes, so the branch is easy to predict. */
+            /* Few lines have more than three changes, so this branch is easy to predict. A step
+               that finds no change writes a position too, but does not count it. */
             do {
                 for (int step = 0; step < 3; step++, mask &= mask - 1) {
                     positions[count] = (offset + __builtin_ctzll(mask | 1ull << 63)) / unit;
@@ -142,7 +140,8 @@ INLINE void encode_as(uint8_t *to, const Changes *to_read, const uint8_t *tile, 
         memcpy(to + HEADER, positions, 2 * count);
         to += HEADER + 2 * count;
         const uint8_t *values = tile + (size_t)window * WINDOW * unit;
-        for (size_t i = 0; i < count; i++, to += unit) memcpy(to, values + positions[i] * unit, unit);
+        for (size_t i = 0; i < count; i++, to += unit)
+            memcpy(to, values + positions[i] * unit, unit);
     }
 }
 

@@ -18,6 +18,7 @@ typedef struct {
     size_t left;
     uint64_t window_start; /* In units. */
     uint64_t floor;        /* An entry below this unit is a fault. */
+    bool faulted;          /* There was such an entry, and nothing more is written. */
 } Patcher;
 
 /* For a walk that patches each part of a tile just before it reads it. Such a walk cannot go back,

@@ -1,0 +1,85 @@
+/* Feeds any bytes as a patch to apply, install and publish's catch-up, and holds each to a plain
+   decoder. The first bytes of an input choose the tile. `make fuzz` runs this with libFuzzer. */
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "passes.h"
+
+enum { SHAPE_BYTES = 6 };
+
+static size_t number(const uint8_t *bytes) { return bytes[0] | bytes[1] << 8; }
+
+static uint8_t *unit_at(Tile tile, size_t position) {
+    size_t offset = position * tile.unit;
+    return tile.address + offset / tile.run_size * tile.pitch + offset % tile.run_size;
+}
+
+static void decode(Tile tile, const uint8_t *patch, size_t size) {
+    while (size >= 4) {
+        size_t count = number(patch + 2) + 1, length = 4 + count * (2 + tile.unit);
+        if (length > size) return;
+        for (size_t i = 0; i < count; i++) {
+            const uint8_t *entry = patch + 4 + 2 * i;
+            size_t position = number(patch) << 16 | number(entry);
+            if (position >= tile.size / tile.unit) return;
+            if (i && number(entry) <= number(entry - 2)) return;
+            memcpy(unit_at(tile, position), patch + 4 + 2 * count + i * tile.unit, tile.unit);
+        }
+        patch += length;
+        size -= length;
+    }
+}
+
+static size_t extent(Tile tile) {
+    return (tile.size / tile.run_size - 1) * tile.pitch + tile.run_size;
+}
+
+/* With no slack, so that the sanitizer sees any access beyond it. */
+static Tile allocate(Tile tile) {
+    tile.address = memset(malloc(extent(tile)), 0x5A, extent(tile));
+    return tile;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size < SHAPE_BYTES) return 0;
+    static bool ready;
+    if (!ready) make_keys();
+    ready = true;
+    const Loops *loops = find_loops(data[0] >> 2 & 1) ?: find_loops(0);
+    Tile shape = {.unit = 1 << (data[0] & 3)};
+    shape.run_size = (number(data + 1) + 1) * shape.unit;
+    shape.size = shape.run_size * (data[3] + 1);
+    shape.pitch = shape.run_size + data[4] * shape.unit;
+    if (extent(shape) > 600000) return -1;
+    Tile dense = {NULL, shape.size, shape.unit, shape.size, 0};
+    Patch patch = {data + SHAPE_BYTES, size - SHAPE_BYTES};
+
+    Tile expected = allocate(shape), applied = allocate(shape), live = allocate(shape);
+    uint64_t before = digest_tile(loops, expected);
+    decode(expected, patch.address, patch.size);
+    uint64_t after = digest_tile(loops, expected);
+
+    assert(before + apply_patch(applied, patch) == after);
+    assert(!memcmp(applied.address, expected.address, extent(shape)));
+
+    assert(install_tile(loops, live, patch, NULL, after) == PATCHED);
+    assert(!memcmp(live.address, expected.address, extent(shape)));
+
+    /* The source is the tile as it was, so the new patch has to undo the catch-up. */
+    Tile source = allocate(shape), snapshot = allocate(dense);
+    Publication job = {source, false, 1, snapshot.address, snapshot.address, patch, 4 * data[5]};
+    Output output = {.address = malloc(job.limit)};
+    void *scratch = malloc(scratch_size(shape.size));
+    Published published = publish_tile(loops, &job, scratch, &output);
+    assert(published.digest == before && digest_tile(loops, snapshot) == before);
+    if (published.patch_size != WHOLE) {
+        decode(expected, output.address, published.patch_size);
+        assert(!memcmp(expected.address, source.address, extent(shape)));
+    }
+
+    void *blocks[] = {expected.address, applied.address, live.address, source.address,
+                      snapshot.address, output.address,  scratch};
+    for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) free(blocks[i]);
+    return 0;
+}

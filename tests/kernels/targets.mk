@@ -1,0 +1,20 @@
+.PHONY: test-kernels fuzz
+
+SECONDS ?= 600
+PASSES := $(filter-out %/module.c,$(wildcard agent/kuberefit/kernels/c/*.c))
+
+# Installs those of the Debian packages that are missing, which needs root.
+APT_INSTALL = [ "$$(dpkg-query -W -f='$${Status}\n' $(1) 2>/dev/null | grep -c 'ok installed')" = $(words $(1)) ] \
+	|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1); }
+
+test-kernels: setup
+	$(call APT_INSTALL,gcc libc6-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
+	$(BIN)/pytest tests/kernels/other_builds.py
+
+# The inputs that it finds stay in build/fuzz/corpus, and the next run starts from them.
+fuzz:
+	$(call APT_INSTALL,clang libclang-rt-dev)
+	mkdir -p build/fuzz/corpus
+	clang -g -O2 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+		-Iagent/kuberefit/kernels/c $(PASSES) tests/kernels/fuzz.c -o build/fuzz/patches
+	cd build/fuzz && ./patches -max_total_time=$(SECONDS) -max_len=1024 -print_final_stats=1 corpus
