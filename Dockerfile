@@ -3,6 +3,8 @@
 #   docker build --target agent -t REGISTRY/kuberefit-agent:0.1.0 .
 # BASE is any image with glibc, libstdc++, and Python 3.11 or later with its venv module.
 ARG BASE=python:3.12-slim
+# BUILDER compiles the kernels. It also needs Python's headers, and either a C compiler or apt.
+ARG BUILDER=${BASE}
 
 FROM ${BASE} AS base
 # Pods may run as a user that has no passwd entry, and libraries then look at USER.
@@ -10,11 +12,15 @@ ENV PATH=/opt/kuberefit/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 USER=kub
 RUN python3 -m venv /opt/kuberefit
 ENTRYPOINT ["kuberefit"]
 
-FROM base AS wheel
+FROM ${BUILDER} AS wheel
+RUN command -v cc || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
+RUN python3 -m venv /opt/build
 COPY pyproject.toml README.md /source/
 COPY agent /source/agent
 COPY operator /source/operator
-RUN pip wheel --no-deps --wheel-dir /wheel /source
+RUN /opt/build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
+# A failed compilation still gives a wheel, which would run the slow NumPy kernels.
+RUN python3 -m zipfile --list /wheel/*.whl | grep _passes.abi3.so
 
 FROM base AS operator
 COPY --from=wheel /wheel /wheel

@@ -1,6 +1,7 @@
 """Builds the real Dockerfile with no registry.
 
 A Debian root file system stands in for the Python base image, and pip finds wheels in a folder.
+A second one, with a compiler, builds the wheel.
 """
 
 import os
@@ -17,10 +18,15 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 VERSION = PROJECT["project"]["version"]
 TARGETS = ("operator", "agent")
 BASE = "localhost/base:test"
+BUILDER = "localhost/builder:test"
 PAUSE = "localhost/pause:test"
 
 FOLDER = debian.WORK / "images"
-ROOTFS = FOLDER / "rootfs.tar"
+# For each image that the Dockerfile starts from, its root file system and the packages in it.
+ROOTS = {
+    BASE: (FOLDER / "rootfs.tar", "python3-venv,libstdc++6"),
+    BUILDER: (FOLDER / "builder-rootfs.tar", "python3-venv,python3-dev,gcc,libc6-dev"),
+}
 WHEELS = FOLDER / "wheels"
 
 
@@ -28,7 +34,8 @@ def build() -> list[Path]:
     """Archives of the pause image and of each target."""
     debian.unpack()
     (FOLDER / "tmp").mkdir(parents=True, exist_ok=True)
-    _bootstrap()
+    for rootfs, packages in ROOTS.values():
+        _bootstrap(rootfs, packages)
     _download_wheels()
     # buildah writes to /run, /var/lib and /etc, so it gets mounts of its own, and no network.
     unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -41,18 +48,18 @@ def build() -> list[Path]:
     return [FOLDER / f"{name}.tar" for name in ("pause", *TARGETS)]
 
 
-def _bootstrap() -> None:
-    if ROOTFS.exists():
+def _bootstrap(rootfs: Path, packages: str) -> None:
+    if rootfs.exists():
         return
     partial = FOLDER / "partial.tar"
-    options = ["--quiet", "--mode=root", "--variant=essential", "--include=python3-venv,libstdc++6"]
+    options = ["--quiet", "--mode=root", "--variant=essential", f"--include={packages}"]
     options += [f"--dpkgopt=path-exclude=/usr/share/{x}/*" for x in ("doc", "man", "locale")]
     subprocess.run(
         ["unshare", "--mount", "mmdebstrap", *options, "bookworm", partial],
         env=os.environ | debian.environment() | {"TMPDIR": str(FOLDER / "tmp")},
         check=True,
     )
-    partial.rename(ROOTFS)
+    partial.rename(rootfs)
 
 
 def _download_wheels() -> None:
@@ -95,14 +102,17 @@ def _shield_host() -> None:
     mount("overlay", "/etc", f"lowerdir={lower},upperdir=/run/etc,workdir=/run/work")
 
 
-def _build_base_and_pause() -> None:
-    if PAUSE in _buildah("images", "--format={{.Name}}:{{.Tag}}").split():
-        return
-    container = _buildah("from", "scratch")
-    _buildah("add", container, ROOTFS, "/")
+def _build_bases_and_pause() -> None:
+    built = _buildah("images", "--format={{.Name}}:{{.Tag}}").split()
     variables = ["PATH=/usr/sbin:/usr/bin:/sbin:/bin", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
-    _buildah("config", *(f"--env={each}" for each in variables), container)
-    _buildah("commit", "--quiet", "--rm", container, BASE)
+    for image, (rootfs, _) in ROOTS.items():
+        if image not in built:
+            container = _buildah("from", "scratch")
+            _buildah("add", container, rootfs, "/")
+            _buildah("config", *(f"--env={each}" for each in variables), container)
+            _buildah("commit", "--quiet", "--rm", container, image)
+    if PAUSE in built:
+        return
     container = _buildah("from", BASE)
     _buildah("config", '--entrypoint=["sleep", "infinity"]', container)
     _buildah("commit", "--quiet", "--rm", container, PAUSE)
@@ -116,7 +126,7 @@ def _export(image: str, name: str) -> None:
 
 if __name__ == "__main__":
     _shield_host()
-    _build_base_and_pause()
+    _build_bases_and_pause()
     _export(PAUSE, "pause")
     for target in TARGETS:
         image = f"localhost/kuberefit-{target}:{VERSION}"
@@ -125,10 +135,10 @@ if __name__ == "__main__":
             "--pull-never",
             "--isolation=chroot",
             f"--volume={WHEELS}:/wheels:ro",
+            f"--build-arg=BASE={BASE}",
+            f"--build-arg=BUILDER={BUILDER}",
         ]
-        _buildah(
-            "bud", *options, f"--build-arg=BASE={BASE}", f"--target={target}", "-t", image, ROOT
-        )
+        _buildah("bud", *options, f"--target={target}", "-t", image, ROOT)
         _export(image, target)
     # The layers that the next build can use again are those under the images just built.
     _buildah("rmi", "--prune")
