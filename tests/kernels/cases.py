@@ -22,7 +22,7 @@ def ints(*values: int) -> np.ndarray:
 
 
 def tile_of(array: np.ndarray) -> Tiles:
-    """An array of one dimension, or of two with contiguous rows."""
+    """An array of one dimension, or of two with contiguous rows. The caller keeps it alive."""
     rows = np.atleast_2d(array)
     row = (array.ctypes.data, array.nbytes, array.itemsize, rows[0].nbytes, rows.strides[0])
     return Tiles(*map(ints, row))

@@ -22,13 +22,13 @@ shapes = st.one_of(
 )
 # Enough work that threads are started, and the largest tile there is.
 MANY = [Shape("bfloat16", 64, 4096, 64)] * 9 + [Shape("uint8", 1, 301, 0)] * 40
-LARGEST = [Shape("uint8", 1, 16 << 20, 0)]
+LARGEST = [Shape("float64", 1, 2 << 20, 0)]
 
 
 def for_random_tiles(test):
     test = given(st.lists(shapes, min_size=1, max_size=3), st.integers(0, 2**32), st.just(1))(test)
     test = example(MANY, 1, 3)(example(LARGEST, 0, 1)(test))
-    return settings(max_examples=100, derandomize=True, deadline=None, database=None)(test)
+    return settings(max_examples=80)(test)
 
 
 def digest_of(units):

@@ -109,7 +109,8 @@ def test_zeroed_tiles_and_parts_are_noticed(weights):
     order = np.arange(weights.size).reshape(weights.shape)
     ends = range(0, weights.size, 32)
     assert_told_apart(weights, [weights * (order < end) for end in ends])
-    assert kernels.digest(tile_of(weights * 0))[0] != 0
+    weights[:] = 0
+    assert kernels.digest(tile_of(weights))[0] != 0
 
 
 def test_zeros_of_different_lengths_are_told_apart():

@@ -94,6 +94,15 @@ def test_a_patch_keeps_its_layout(body):
     assert patch.tobytes() == bytes.fromhex("0000 0100 0100 0201 bbaa 0080  0100 0000 0300 ddcc")
 
 
+def test_a_patch_reaches_the_last_window_of_the_largest_tile(body):
+    old, new = np.zeros((2, kernels.MAX_TILE_BYTES), np.uint8)
+    new[-1] = 1
+    _, patch = publish(body, tile_of(new), old.copy(), old, limit=7)
+    assert patch.tobytes() == chunk(255, [0xFFFF], new[-1:])
+    body.apply(tile_of(old), patch_of(patch), 1)
+    assert old[-1] == 1
+
+
 def test_a_chunk_can_hold_its_whole_window(body):
     old, new = np.zeros(1 << 16, np.uint8), np.ones(1 << 16, np.uint8)
     _, patch = publish(body, tile_of(new), old.copy(), old, limit=1 << 18)

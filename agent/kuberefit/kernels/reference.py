@@ -30,8 +30,8 @@ def _keys(count: int) -> NDArray[np.uint64]:
     keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    keys ^= keys >> np.uint64(31)
-    return keys | np.uint64(1)
+    keys = (keys ^ (keys >> np.uint64(31))) | np.uint64(1)
+    return np.asarray(keys, np.uint64)
 
 
 _KEYS = _keys(1 + COLUMNS + MAX_TILE_BYTES // (4 * COLUMNS))
