@@ -11,8 +11,8 @@ import pytest
 
 from kuberefit.errors import TransferFailed
 from kuberefit.transport.base import Region
+from kuberefit.transport.nixl.agent import NixlAgent
 from kuberefit.transport.nixl.backend import TCP_WINDOW
-from kuberefit.transport.nixl.engine import Engine
 from tests.transport.peers import (
     MIB,
     PATIENCE,
@@ -127,16 +127,16 @@ def test_memory_stays_mapped_while_a_nixl_read_could_land_in_it(reader, monkeypa
 
 def test_nixl_over_tcp_keeps_little_in_flight(reader, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
-    posted, post = [], Engine.post
+    posted, post = [], NixlAgent.post
 
-    def record(engine, holder, read):
+    def record(agent, holder, read):
         posted.append(read.sizes.sum())
-        return post(engine, holder, read)
+        return post(agent, holder, read)
 
     with holder_process("nixl", SIZE) as holder:
         link, into = assert_serves(holder, reader, "nixl")
         holder.stop()
-        monkeypatch.setattr(Engine, "post", record)
+        monkeypatch.setattr(NixlAgent, "post", record)
         transfers = [start_copy(link, holder.address, into) for _ in range(3)]
         assert not transfers[-1].wait(0.1)
         assert sum(posted) == TCP_WINDOW

@@ -7,7 +7,7 @@ from kuberefit.transport.regions import Read
 from kuberefit.v1.documents_pb2 import Endpoint
 
 
-class Route(Protocol):
+class Channel(Protocol):
     """One transport's way to one holder. After a failure, the next read connects again."""
 
     def update(self, endpoint: Endpoint) -> None:
@@ -20,9 +20,11 @@ class Route(Protocol):
 
 
 class Backend(Protocol):
+    """One transport of one agent: it serves the agent's regions and connects to holders."""
+
     def describe(self, endpoint: Endpoint) -> None:
         """Fill in this transport's part of the agent's endpoint."""
 
-    def connect(self, endpoint: Endpoint) -> Route: ...
+    def connect(self, endpoint: Endpoint) -> Channel: ...
 
     def close(self) -> None: ...

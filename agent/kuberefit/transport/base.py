@@ -18,6 +18,8 @@ class Region:
 
 
 class Transfer(Protocol):
+    """A read that has been started."""
+
     def wait(self, timeout: float) -> bool:
         """Whether all bytes have landed. Raises TransferFailed if they never will."""
 

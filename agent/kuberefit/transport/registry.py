@@ -9,7 +9,10 @@ from kuberefit.transport.regions import Registered
 
 
 class Registry:
-    """Its table is built when it is next wanted, so thousands of registrations stay cheap."""
+    """Counts the uses of each of an agent's regions, and gives it a key.
+
+    Its table is built when it is next wanted, so thousands of registrations stay cheap.
+    """
 
     def __init__(self, agent: str) -> None:
         self._agent = agent

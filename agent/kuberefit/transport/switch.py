@@ -9,10 +9,10 @@ from importlib.util import find_spec
 
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.geometry.catalog import Ints
-from kuberefit.transport.backend import Backend, Route
+from kuberefit.transport.backend import Backend, Channel
 from kuberefit.transport.base import Link, Region, Transfer
 from kuberefit.transport.host import address_of, interface_of
-from kuberefit.transport.memory import MemoryBackend
+from kuberefit.transport.inprocess import InProcessBackend
 from kuberefit.transport.nixl.backend import NixlBackend
 from kuberefit.transport.regions import Read, RegionTable
 from kuberefit.transport.registry import Registry
@@ -25,9 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class Switch:
-    """Safe to use from several threads. It listens on `interface` if one is named, else on `host`.
+    """An agent's registered memory and its links to holders. Several threads may use it.
 
-    Each span of a read must lie within one region, at both ends.
+    It listens on `interface` if one is named, else on `host`. Each span of a read must lie within
+    one region, at both ends.
     """
 
     def __init__(self, agent: str, *, interface: str = "", host: str = "127.0.0.1") -> None:
@@ -41,7 +42,7 @@ class Switch:
         self._backends: dict[str, Backend] = {}
         self._served: set[str] = set()
         self._tried_nixl = False
-        self._links: dict[tuple[str, str], _Link] = {}
+        self._links: dict[tuple[str, str], _CheckedLink] = {}
 
     def serve(self, choice: str) -> None:
         """Let peers read this agent's regions by that choice of transport."""
@@ -94,7 +95,7 @@ class Switch:
             if link := self._links.get((endpoint.agent, name)):
                 link.update(endpoint)
             else:
-                link = self._links[endpoint.agent, name] = _Link(
+                link = self._links[endpoint.agent, name] = _CheckedLink(
                     self._registry, name, backend, endpoint
                 )
             return link
@@ -151,32 +152,34 @@ class Switch:
         if name == "sendrecv":
             return SendRecvBackend(self._host, self._registry)
         if name == "memory":
-            return MemoryBackend(self._agent, self._registry)
+            return InProcessBackend(self._agent, self._registry)
         raise RefitError(f"There is no transport {name!r}. Choose from {', '.join(CHOICES)}.")
 
 
-class _Link:
+class _CheckedLink:
+    """A channel behind a check that every span lies in registered memory, at both ends."""
+
     def __init__(self, registry: Registry, name: str, backend: Backend, endpoint: Endpoint) -> None:
         self.name = name
         self._registry = registry
         self._holder = endpoint.agent
         self._generation = endpoint.generation
         self._regions = RegionTable.decode(endpoint.agent, endpoint.regions)
-        self._route: Route | None = backend.connect(endpoint)
+        self._channel: Channel | None = backend.connect(endpoint)
 
     def update(self, endpoint: Endpoint) -> None:
-        if self._route and endpoint.generation > self._generation:
+        if self._channel and endpoint.generation > self._generation:
             regions = RegionTable.decode(endpoint.agent, endpoint.regions)
-            self._route.update(endpoint)
+            self._channel.update(endpoint)
             self._generation, self._regions = endpoint.generation, regions
 
     def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
-        if (route := self._route) is None:
+        if (channel := self._channel) is None:
             raise TransferFailed(f"The link to {self._holder} is closed.")
         ours = self._registry.table()
-        return route.start(Read.checked(self._regions, ours, remote, local, sizes))
+        return channel.start(Read.checked(self._regions, ours, remote, local, sizes))
 
     def close(self) -> None:
-        route, self._route = self._route, None
-        if route:
-            route.close()
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()

@@ -10,10 +10,12 @@ from kuberefit.transport.regions import HOST, Read, Spans
 from kuberefit.transport.registry import Registry
 from kuberefit.v1.documents_pb2 import Endpoint
 
-_AGENTS: WeakValueDictionary[str, MemoryBackend] = WeakValueDictionary()
+_AGENTS: WeakValueDictionary[str, InProcessBackend] = WeakValueDictionary()
 
 
-class MemoryBackend:
+class InProcessBackend:
+    """The transport named "memory". Agents find each other by name, in a table of this process."""
+
     def __init__(self, agent: str, registry: Registry) -> None:
         self._agent = agent
         self.registry = registry
@@ -22,29 +24,31 @@ class MemoryBackend:
     def describe(self, endpoint: Endpoint) -> None:
         """The agent's name is all that a reader needs."""
 
-    def connect(self, endpoint: Endpoint) -> _Route:
+    def connect(self, endpoint: Endpoint) -> InProcessChannel:
         _find(endpoint.agent)
-        return _Route(endpoint.agent)
+        return InProcessChannel(endpoint.agent)
 
     def close(self) -> None:
         _AGENTS.pop(self._agent, None)
 
 
-def _find(agent: str) -> MemoryBackend:
+def _find(agent: str) -> InProcessBackend:
     if (holder := _AGENTS.get(agent)) is None:
         raise TransferFailed(f"{agent} does not serve the memory transport in this process.")
     return holder
 
 
-class _Route:
+class InProcessChannel:
+    """Copies from the agent named `holder`, on the thread that starts the read."""
+
     def __init__(self, holder: str) -> None:
-        self._holder = holder
+        self.holder = holder
 
     def update(self, endpoint: Endpoint) -> None:
         """Each read looks at the holder itself."""
 
     def start(self, read: Read) -> _Landed:
-        held = _find(self._holder).registry.table()
+        held = _find(self.holder).registry.table()
         source = Spans.within(held, read.remote.addresses, read.sizes)
         if (source.devices != HOST).any() or (read.local.devices != HOST).any():
             raise TransferFailed("The memory transport copies host memory only.")
@@ -58,6 +62,8 @@ class _Route:
 
 
 class _Landed:
+    """A read that was over before anyone could wait for it."""
+
     settled = True
 
     def wait(self, timeout: float) -> bool:

@@ -14,8 +14,10 @@ from kuberefit.transport.nixl import library
 from kuberefit.transport.regions import HOST, Read, Spans, device_number
 
 
-class Engine:
-    """A registration's key goes where NIXL expects a device number, which UCX does not use.
+class NixlAgent:
+    """This process's agent in NIXL, which registers memory and posts reads.
+
+    A registration's key goes where NIXL expects a device number, which UCX does not use.
 
     NIXL finds regions by device and address, and fails to when they overlap. That includes the
     regions that a peer once had, which it remembers.

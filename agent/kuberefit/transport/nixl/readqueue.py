@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.nixl.engine import Engine
+from kuberefit.transport.nixl.agent import NixlAgent
 from kuberefit.transport.regions import Read
 
 # Naps are a fraction of the step's age, so a wait is never much late and a long one is nearly free.
@@ -18,15 +18,17 @@ _LONGEST_NAP = 0.02
 
 
 class NixlTransfer:
-    def __init__(self, lane: Lane, steps: list[Read]) -> None:
-        self._lane = lane
+    """A read over NIXL, as the steps that have yet to land."""
+
+    def __init__(self, queue: ReadQueue, steps: list[Read]) -> None:
+        self._queue = queue
         self.steps = deque(steps)
         self.error = ""
 
     @property
     def settled(self) -> bool:
         if self.steps:
-            self._lane.advance()
+            self._queue.advance()
         return not self.steps
 
     def wait(self, timeout: float) -> bool:
@@ -35,18 +37,18 @@ class NixlTransfer:
             now = time.monotonic()
             if now >= deadline:
                 return False
-            nap = max((now - self._lane.posted_at) * _NAP_FRACTION, _SHORTEST_NAP)
+            nap = max((now - self._queue.posted_at) * _NAP_FRACTION, _SHORTEST_NAP)
             time.sleep(min(nap, _LONGEST_NAP, deadline - now))
         if self.error:
             raise TransferFailed(self.error)
         return True
 
 
-class Lane:
-    """Has at most one step in flight: the first of its first transfer."""
+class ReadQueue:
+    """Reads from one holder, with at most one step in flight: the first of its first transfer."""
 
-    def __init__(self, engine: Engine, holder: str, on_failure: Callable[[], None]) -> None:
-        self._engine = engine
+    def __init__(self, agent: NixlAgent, holder: str, on_failure: Callable[[], None]) -> None:
+        self._agent = agent
         self._holder = holder
         self._on_failure = on_failure
         self._lock = threading.Lock()
@@ -88,8 +90,8 @@ class Lane:
         while transfer.steps:
             if self._handle is None:
                 self.posted_at = time.monotonic()
-                self._handle = self._engine.post(self._holder, transfer.steps[0])
-            elif self._engine.landed(self._holder, self._handle):
+                self._handle = self._agent.post(self._holder, transfer.steps[0])
+            elif self._agent.landed(self._holder, self._handle):
                 self._handle = None
             if self._handle is not None:
                 return False
