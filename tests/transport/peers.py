@@ -18,7 +18,7 @@ PATIENCE = 60
 
 _numbers = itertools.count()
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch"])
+_processes.set_forkserver_preload(["numpy"])
 
 
 def new_switch(choice=None, **options):

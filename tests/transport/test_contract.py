@@ -57,6 +57,7 @@ def assert_reads(pair, sources, targets, sizes):
     remote, local = sources + pair.source.ctypes.data, targets + pair.target.ctypes.data
     transfer = pair.link().read(remote, local, sizes)
     assert transfer.wait(PATIENCE) and transfer.settled and transfer.wait(0)
+    assert transfer.landed_bytes == sizes.sum()
     assert np.array_equal(pair.target[: len(expected)], expected)
 
 

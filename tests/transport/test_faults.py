@@ -58,7 +58,7 @@ def test_a_stopped_holder_makes_the_wait_false_and_the_read_goes_on_later(choice
         transfer = start_copy(link, holder.address, into)
         spent = time.thread_time()
         assert not transfer.wait(0.5) and not transfer.settled
-        assert time.thread_time() - spent < 0.25
+        assert time.thread_time() - spent < 0.25 and not transfer.landed_bytes
         holder.resume()
         assert transfer.wait(PATIENCE) and np.array_equal(into, DATA)
         assert holder.exit_code() == 0
@@ -99,7 +99,7 @@ def test_nothing_lands_once_an_abandoned_read_has_settled(choice, reader):
         reader.forget(holder.endpoint.agent)
         with pytest.raises(TransferFailed, match="closed"):
             transfer.wait(PATIENCE)
-        # Gloo closes its connection. NIXL cannot cancel.
+        # sendrecv closes its streams. NIXL cannot cancel.
         assert transfer.settled == (choice == "sendrecv")
         holder.resume()
         eventually(lambda: transfer.settled)

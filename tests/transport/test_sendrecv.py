@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
+from kuberefit.transport.base import Region
 from kuberefit.transport.regions import HOST
-from kuberefit.transport.sendrecv import channel as wire
 from kuberefit.transport.sendrecv import holder as holder_module
-from kuberefit.transport.sendrecv.group import READER, Group
+from kuberefit.transport.sendrecv import wire
 from kuberefit.v1.documents_pb2 import Endpoint
 from kuberefit.v1.sendrecv_pb2 import Frame
 from tests.transport.peers import PATIENCE, ints, new_switch, noise, region, registered, start_copy
@@ -39,16 +39,16 @@ def call(holder):
     return socket.create_connection((where.host, where.port), PATIENCE)
 
 
-def say_hello(holder, channel, device=HOST):
-    challenge = channel.receive("challenge", PATIENCE).challenge
+def say_hello(holder, stream, **hello):
+    challenge = stream.receive("challenge", PATIENCE).challenge
     proof = wire.proof(holder.endpoint().sendrecv.secret, challenge)
-    channel.send(Frame(hello=Frame.Hello(proof=proof, device=device)))
+    stream.send(Frame(hello=Frame.Hello(proof=proof, **hello)))
     return proof
 
 
-def refusal(channel):
+def refusal(stream):
     with pytest.raises(TransferFailed) as refused:
-        channel.receive("refusal", PATIENCE)
+        stream.receive("refusal", PATIENCE)
     return str(refused.value)
 
 
@@ -82,59 +82,72 @@ def test_the_holder_refuses_a_region_that_it_no_longer_has(holder):
 )
 def test_a_caller_that_sends_no_hello_is_refused(holder, sent, reason):
     with call(holder) as connection:
-        channel = wire.Channel(connection)
-        channel.receive("challenge", PATIENCE)
+        stream = wire.FramedSocket(connection)
+        stream.receive("challenge", PATIENCE)
         connection.sendall(sent)
-        assert reason in refusal(channel)
+        assert reason in refusal(stream)
 
 
 def test_silent_callers_cannot_crowd_out_a_reader(holder, monkeypatch):
     monkeypatch.setattr(holder_module, "MAX_STRANGERS", 2)
     monkeypatch.setattr(holder_module, "HELLO_SECONDS", 10 * PATIENCE)
     with call(holder) as first, call(holder), call(holder):
-        channel = wire.Channel(first)
+        stream = wire.FramedSocket(first)
         with pytest.raises(ConnectionError):
-            channel.receive("challenge", PATIENCE)
-            channel.receive("refusal", PATIENCE)
+            stream.receive("challenge", PATIENCE)
+            stream.receive("refusal", PATIENCE)
         pull(holder.endpoint(), holder.data.ctypes.data)
 
 
 def test_a_device_with_no_memory_is_refused(holder):
     with call(holder) as connection:
-        channel = wire.Channel(connection)
-        say_hello(holder, channel, device=3)
-        assert "device 3" in refusal(channel)
+        stream = wire.FramedSocket(connection)
+        say_hello(holder, stream, device=3, paired=True)
+        assert "device 3" in refusal(stream)
 
 
 def test_a_member_of_the_group_that_lacks_the_proof_is_refused(holder):
+    from kuberefit.transport.sendrecv.device import READER, DeviceCarrier
+
     with call(holder) as connection:
-        channel = wire.Channel(connection)
-        say_hello(holder, channel)
-        group = Group(channel, READER, HOST, bytes(32))
-        group.greet()
-        assert "another process" in refusal(channel)
+        stream = wire.FramedSocket(connection)
+        say_hello(holder, stream, device=HOST, paired=True)
+        stream.await_acceptance()
+        carrier = DeviceCarrier(stream, READER, HOST)
+        carrier.greet(bytes(32))
+        assert "another process" in refusal(stream)
+
+
+def test_device_memory_is_refused_to_a_stream_that_is_not_paired(holder):
+    other = noise(8)
+    holder.register(Region(other.ctypes.data, 8, "cuda:0", other))
+    with call(holder) as connection:
+        stream = wire.FramedSocket(connection)
+        say_hello(holder, stream)
+        stream.await_acceptance()
+        read = Frame.Read(addresses=ints(other.ctypes.data).tobytes(), sizes=ints(8).tobytes())
+        stream.send(Frame(read=read))
+        assert "paired stream" in refusal(stream)
 
 
 @pytest.mark.parametrize(
-    ("offsets", "sizes", "whole", "reason"),
+    ("offsets", "sizes", "reason"),
     [
-        ([], [], 0, "1 to 65536 spans"),
-        ([0, 8], [8], 0, "each with a size"),
-        ([0], [8], 2, "cannot take 2 messages"),
-        ([0] * 200, [1] * 200, 200, "cannot take 200 messages"),
-        ([0], [-8], 1, "no empty span"),
-        ([0] * 4, [2**62] * 4, 0, "bytes"),
-        ([0] * 5000, [SIZE] * 5000, 0, "bytes"),
-        ([1], [SIZE], 1, "outside the memory"),
-        ([0, -1], [8, 8], 0, "outside the memory"),
+        ([], [], "1 to 65536 spans"),
+        ([0, 8], [8], "each with a size"),
+        ([0], [-8], "no empty span"),
+        ([0] * 4, [2**62] * 4, "bytes"),
+        ([0] * 5000, [SIZE] * 5000, "bytes"),
+        ([1], [SIZE], "outside the memory"),
+        ([0, -1], [8, 8], "outside the memory"),
     ],
 )
-def test_a_bad_request_is_refused(holder, offsets, sizes, whole, reason):
+def test_a_bad_request_is_refused(holder, offsets, sizes, reason):
     with call(holder) as connection:
-        channel = wire.Channel(connection)
-        group = Group(channel, READER, HOST, say_hello(holder, channel))
-        group.greet()
+        stream = wire.FramedSocket(connection)
+        say_hello(holder, stream)
+        stream.await_acceptance()
         addresses = (ints(*offsets) + holder.data.ctypes.data).tobytes()
-        read = Frame.Read(addresses=addresses, sizes=ints(*sizes).tobytes(), whole=whole)
-        channel.send(Frame(read=read))
-        assert reason in refusal(channel)
+        read = Frame.Read(addresses=addresses, sizes=ints(*sizes).tobytes())
+        stream.send(Frame(read=read))
+        assert reason in refusal(stream)

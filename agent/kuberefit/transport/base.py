@@ -27,6 +27,13 @@ class Transfer(Protocol):
     def settled(self) -> bool:
         """Whether nothing more can land. Until then the destination must not be used again."""
 
+    @property
+    def landed_bytes(self) -> int:
+        """How much has landed so far, which tells a slow link from a dead one.
+
+        It never falls. It may lag: by half a second over TCP streams, and otherwise by one step.
+        """
+
 
 class Link(Protocol):
     """The way to one holder. Several threads may use it at once."""

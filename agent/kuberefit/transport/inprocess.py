@@ -55,7 +55,7 @@ class InProcessChannel:
         columns = read.local.addresses, source.addresses, read.sizes
         for span in zip(*(column.tolist() for column in columns), strict=True):
             ctypes.memmove(*span)
-        return _Landed()
+        return _Landed(int(read.sizes.sum()))
 
     def close(self) -> None:
         """Nothing is ever in flight."""
@@ -65,6 +65,9 @@ class _Landed:
     """A read that was over before anyone could wait for it."""
 
     settled = True
+
+    def __init__(self, nbytes: int) -> None:
+        self.landed_bytes = nbytes
 
     def wait(self, timeout: float) -> bool:
         return True

@@ -16,7 +16,7 @@ from kuberefit.transport.inprocess import InProcessBackend
 from kuberefit.transport.nixl.backend import NixlBackend
 from kuberefit.transport.regions import Read, RegionTable
 from kuberefit.transport.registry import Registry
-from kuberefit.transport.sendrecv.backend import SendRecvBackend, expect_readers
+from kuberefit.transport.sendrecv.backend import SendRecvBackend
 from kuberefit.v1.documents_pb2 import Endpoint
 
 CHOICES = ("auto", "nixl", "sendrecv", "memory")
@@ -49,10 +49,9 @@ class Switch:
         with self._lock:
             if choice in self._served and not self._closed:
                 return
-            nixl = self._nixl_if_usable() if choice == "auto" else None
+            if choice == "auto":
+                self._nixl_if_usable()
             self._backend("sendrecv" if choice == "auto" else choice)
-            if choice in ("auto", "sendrecv") and not (nixl and nixl.suits_all(self._host)):
-                expect_readers()
             self._served.add(choice)
 
     def register(self, region: Region) -> None:

@@ -8,12 +8,14 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Frame(_message.Message):
     __slots__ = ("challenge", "hello", "entry", "read", "refusal")
     class Hello(_message.Message):
-        __slots__ = ("proof", "device")
+        __slots__ = ("proof", "device", "paired")
         PROOF_FIELD_NUMBER: _ClassVar[int]
         DEVICE_FIELD_NUMBER: _ClassVar[int]
+        PAIRED_FIELD_NUMBER: _ClassVar[int]
         proof: bytes
         device: int
-        def __init__(self, proof: _Optional[bytes] = ..., device: _Optional[int] = ...) -> None: ...
+        paired: bool
+        def __init__(self, proof: _Optional[bytes] = ..., device: _Optional[int] = ..., paired: bool = ...) -> None: ...
     class Entry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -22,14 +24,12 @@ class Frame(_message.Message):
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     class Read(_message.Message):
-        __slots__ = ("addresses", "sizes", "whole")
+        __slots__ = ("addresses", "sizes")
         ADDRESSES_FIELD_NUMBER: _ClassVar[int]
         SIZES_FIELD_NUMBER: _ClassVar[int]
-        WHOLE_FIELD_NUMBER: _ClassVar[int]
         addresses: bytes
         sizes: bytes
-        whole: int
-        def __init__(self, addresses: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., whole: _Optional[int] = ...) -> None: ...
+        def __init__(self, addresses: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
     CHALLENGE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]

@@ -53,10 +53,6 @@ class NixlBackend:
         shared = bool(self._domain) and endpoint.memory_domain == self._domain
         return shared or (self._rdma and endpoint.rdma)
 
-    def suits_all(self, address: str) -> bool:
-        """Whether an agent that listens there can expect to avoid TCP with all its peers."""
-        return self._rdma or (bool(self._domain) and host.interface_of(address) == "lo")
-
     def connect(self, endpoint: Endpoint) -> NixlChannel:
         if not endpoint.nixl.metadata:
             raise TransferFailed(f"{endpoint.agent} does not serve the nixl transport.")

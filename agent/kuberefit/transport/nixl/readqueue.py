@@ -24,6 +24,7 @@ class NixlTransfer:
         self._queue = queue
         self.steps = deque(steps)
         self.error = ""
+        self.landed_bytes = 0
 
     @property
     def settled(self) -> bool:
@@ -95,5 +96,5 @@ class ReadQueue:
                 self._handle = None
             if self._handle is not None:
                 return False
-            transfer.steps.popleft()
+            transfer.landed_bytes += int(transfer.steps.popleft().sizes.sum())
         return True

@@ -1,49 +1,49 @@
-"""Paired send and receive on torch.distributed, for networks with no RDMA.
+"""The transport for networks with no RDMA: a reader asks, and a thread of the holder sends.
 
-torch is imported when a reader is expected, or else when the first one connects.
+Host memory crosses plain TCP streams. Only a read to or from device memory imports torch.
 """
 
-import sys
 import threading
 import time
-from importlib import import_module
-from importlib.util import find_spec
-from weakref import WeakSet
+from collections.abc import Callable
 
 from kuberefit.errors import TransferFailed
 from kuberefit.transport.registry import Registry
-from kuberefit.transport.sendrecv.holder import Server
-from kuberefit.transport.sendrecv.reader import Route
+from kuberefit.transport.sendrecv.channel import SendRecvChannel
+from kuberefit.transport.sendrecv.holder import Listener
 from kuberefit.v1.documents_pb2 import Endpoint, SendRecvEndpoint
 
 _CLOSE_SECONDS = 2.0
 
 
-def expect_readers() -> None:
-    """Import torch in the background, or the first read would stall for seconds."""
-    if "torch" not in sys.modules and find_spec("torch"):
-        threading.Thread(target=import_module, args=("torch",), daemon=False).start()
-
-
 class SendRecvBackend:
+    """The sendrecv transport of one agent: its listener, and the threads of its own reads."""
+
     def __init__(self, host: str, registry: Registry) -> None:
         self._host = host
-        self._threads: WeakSet[threading.Thread] = WeakSet()
-        self._server = Server(host, registry)
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._listener = Listener(host, registry)
 
     def describe(self, endpoint: Endpoint) -> None:
-        server = self._server
+        listener = self._listener
         endpoint.sendrecv.CopyFrom(
-            SendRecvEndpoint(host=self._host, port=server.port, secret=server.secret)
+            SendRecvEndpoint(host=self._host, port=listener.port, secret=listener.secret)
         )
 
-    def connect(self, endpoint: Endpoint) -> Route:
+    def connect(self, endpoint: Endpoint) -> SendRecvChannel:
         if not 0 < endpoint.sendrecv.port < 1 << 16:
             raise TransferFailed(f"{endpoint.agent} does not serve the sendrecv transport.")
-        return Route(endpoint, self._threads)
+        return SendRecvChannel(endpoint, self._spawn)
 
     def close(self) -> None:
         # A thread that leaves torch while the interpreter exits would abort the process.
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for thread in [*self._server.close(), *self._threads]:
+        for thread in [*self._listener.close(), *self._threads]:
             thread.join(max(deadline - time.monotonic(), 0))
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=work, name="kuberefit-receive", daemon=True)
+        thread.start()
+        with self._lock:
+            self._threads = [thread, *filter(threading.Thread.is_alive, self._threads)]

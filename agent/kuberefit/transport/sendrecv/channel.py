@@ -1,74 +1,58 @@
-"""The control socket between a reader and a holder: bounded frames, each within a deadline."""
+"""The reader's side of a link: it cuts each read into requests that streams can share."""
 
-import hmac
-import socket
-import time
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
 
-from google.protobuf.message import DecodeError
-
-from kuberefit.errors import InvalidMessage, TransferFailed
-from kuberefit.v1.sendrecv_pb2 import Frame
-
-# What one request may ask for. A reader cuts a larger read into several.
-MAX_SPANS = 1 << 16
-MAX_BYTES = 16 << 20
-MAX_WHOLE = 128
-READ_FRAME = 16 * MAX_SPANS + 64
-SMALL_FRAME = 4096
-
-# A peer that makes no progress for this long is dropped. It may be importing torch meanwhile.
-PATIENCE = 120.0
+from kuberefit.errors import TransferFailed
+from kuberefit.transport.regions import Read
+from kuberefit.transport.sendrecv import wire
+from kuberefit.transport.sendrecv.pool import Spawn, StreamPool
+from kuberefit.transport.sendrecv.transfer import Request, SendRecvTransfer
+from kuberefit.v1.documents_pb2 import Endpoint
 
 
-def proof(secret: bytes, challenge: bytes) -> bytes:
-    return hmac.digest(secret, challenge, "sha256")
+class SendRecvChannel:
+    """The streams to one holder, in a pool for each pair of devices that has been read between."""
 
+    def __init__(self, holder: Endpoint, spawn: Spawn) -> None:
+        self._holder = holder
+        self._spawn = spawn
+        self._lock = threading.Lock()
+        self._closed = False
+        self._pools: dict[tuple[int, int], StreamPool] = {}
 
-class Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self.local_host: str = connection.getsockname()[0]
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # An idle connection to a machine that is gone ends within two minutes.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+    def update(self, endpoint: Endpoint) -> None:
+        """An agent keeps its address and its secret for life."""
 
-    def send(self, frame: Frame, timeout: float = PATIENCE) -> None:
-        data = frame.SerializeToString()
-        self._socket.settimeout(timeout)
-        self._socket.sendall(len(data).to_bytes(4) + data)
-
-    def receive(self, kind: str, timeout: float | None, limit: int = SMALL_FRAME) -> Frame:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        size = int.from_bytes(self._exactly(4, deadline))
-        if size > limit:
-            raise InvalidMessage(f"a frame of {size} bytes is past the limit of {limit}")
-        try:
-            frame = Frame.FromString(self._exactly(size, deadline))
-        except DecodeError:
-            raise InvalidMessage("a frame is malformed") from None
-        if frame.HasField("refusal"):
-            raise TransferFailed(frame.refusal)
-        if frame.WhichOneof("body") != kind:
-            raise InvalidMessage(f"a frame came that is not the expected {kind}")
-        return frame
-
-    def interrupt(self) -> None:
-        """Wake any thread that waits on the socket."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+    def start(self, read: Read) -> SendRecvTransfer:
+        pieces = [
+            (self._pool((remote, local)), piece)
+            for remote, local, part in read.by_devices()
+            for piece in _cut(part)
+        ]
+        transfer = SendRecvTransfer(len(pieces))
+        for pool, piece in pieces:
+            pool.submit(Request(transfer, piece))
+        return transfer
 
     def close(self) -> None:
-        self._socket.close()
+        with self._lock:
+            self._closed = True
+            for pool in self._pools.values():
+                pool.close()
 
-    def _exactly(self, size: int, deadline: float | None) -> bytes:
-        data = b""
-        while len(data) < size:
-            left = None if deadline is None else max(deadline - time.monotonic(), 1e-3)
-            self._socket.settimeout(left)
-            if not (more := self._socket.recv(size - len(data))):
-                raise ConnectionResetError("the connection was closed")
-            data += more
-        return data
+    def _pool(self, devices: tuple[int, int]) -> StreamPool:
+        with self._lock:
+            if self._closed:
+                raise TransferFailed(f"The link to {self._holder.agent} is closed.")
+            if devices not in self._pools:
+                self._pools[devices] = StreamPool(self._holder, devices, self._spawn)
+            return self._pools[devices]
+
+
+def _cut(read: Read) -> Iterator[Read]:
+    if len(read.sizes) <= wire.MAX_SPANS:
+        yield from read.windows(wire.MAX_BYTES)
+        return
+    for first in range(0, len(read.sizes), wire.MAX_SPANS):
+        yield from read[first : first + wire.MAX_SPANS].windows(wire.MAX_BYTES)

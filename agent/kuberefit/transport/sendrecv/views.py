@@ -1,4 +1,4 @@
-"""Registered memory as byte tensors, and small spans packed into one message."""
+"""Registered memory as byte tensors, and spans packed into one message."""
 
 import ctypes
 from collections.abc import Iterator
@@ -25,11 +25,6 @@ def view(address: int, nbytes: int, device: int) -> torch.Tensor:
         return torch.frombuffer(memory, dtype=torch.uint8)
     layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout))
-
-
-def views(spans: Spans, sizes: Ints) -> list[torch.Tensor]:
-    columns = spans.addresses.tolist(), sizes.tolist(), spans.devices.tolist()
-    return [view(*span) for span in zip(*columns, strict=True)]
 
 
 def pack(spans: Spans, sizes: Ints, packed: torch.Tensor) -> None:
