@@ -6,7 +6,7 @@ import ctypes
 from weakref import WeakValueDictionary
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.regions import HOST, Read, Spans
+from kuberefit.transport.regions import Read, Spans
 from kuberefit.transport.registry import Registry
 from kuberefit.v1.documents_pb2 import Endpoint
 
@@ -50,7 +50,7 @@ class InProcessChannel:
     def start(self, read: Read) -> _Landed:
         held = _find(self.holder).registry.table()
         source = Spans.within(held, read.remote.addresses, read.sizes)
-        if (source.devices != HOST).any() or (read.local.devices != HOST).any():
+        if not (source.on_host and read.local.on_host):
             raise TransferFailed("The memory transport copies host memory only.")
         columns = read.local.addresses, source.addresses, read.sizes
         for span in zip(*(column.tolist() for column in columns), strict=True):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import add
 
 import numpy as np
 
@@ -12,11 +14,18 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.transport.base import Region
 
 HOST = -1
+# Between two large copies the caches are cold, and a NumPy operation then costs as much as
+# Python's builtins do on this many spans.
+FEW_SPANS = 256
 
 
 def device_number(device: str) -> int:
     kind, _, index = device.partition(":")
     return HOST if kind == "cpu" else int(index or 0)
+
+
+def total(sizes: Ints) -> int:
+    return int(sum(sizes.tolist()) if len(sizes) <= FEW_SPANS else sizes.sum())
 
 
 class RegionTable:
@@ -32,6 +41,7 @@ class RegionTable:
         reach = np.maximum.accumulate(ends)
         self._reach = np.append(0, reach)
         self._best = np.append(0, np.searchsorted(reach, reach))
+        self._listed = self._starts.tolist(), self._reach.tolist()
 
     @classmethod
     def decode(cls, whose: str, data: bytes) -> RegionTable:
@@ -47,6 +57,8 @@ class RegionTable:
 
     def locate(self, addresses: Ints, sizes: Ints) -> Ints:
         """The row of a region that holds each span whole."""
+        if 0 < len(sizes) <= FEW_SPANS and (same := self._in_one(addresses, sizes)) is not None:
+            return same
         after = self._starts.searchsorted(addresses, "right")
         inside = (sizes <= self._reach[after] - addresses) & (sizes > 0) & (after > 0)
         if not inside.all():
@@ -57,6 +69,14 @@ class RegionTable:
             )
         rows: Ints = self._best[after]
         return rows
+
+    def _in_one(self, addresses: Ints, sizes: Ints) -> Ints | None:
+        """The rows for the usual read, all of whose spans lie in the same region."""
+        (starts, reach), lows, lengths = self._listed, addresses.tolist(), sizes.tolist()
+        after = bisect_right(starts, min(lows))
+        if after and min(lengths) > 0 and max(map(add, lows, lengths)) <= reach[after]:
+            return self._best[after : after + 1].repeat(len(lows))
+        return None
 
 
 class Registered(RegionTable):
@@ -84,6 +104,11 @@ class Spans:
         rows = table.locate(addresses, sizes)
         return cls(addresses, table.keys[rows], table.devices[rows])
 
+    @property
+    def on_host(self) -> bool:
+        # HOST is the one number with all of its bits set.
+        return self.devices.tobytes() == b"\xff" * self.devices.nbytes
+
     def __getitem__(self, which: Ints | slice) -> Spans:
         return Spans(self.addresses[which], self.keys[which], self.devices[which])
 
@@ -102,7 +127,7 @@ class Read:
     def checked(
         cls, theirs: RegionTable, ours: Registered, remote: Ints, local: Ints, sizes: Ints
     ) -> Read:
-        if not sizes.all():
+        if np.count_nonzero(sizes) < len(sizes):
             remote, local, sizes = (column[sizes != 0] for column in (remote, local, sizes))
         into = Spans.within(ours, local, sizes)
         return cls(Spans.within(theirs, remote, sizes), into, sizes, ours.touched(into))
@@ -112,18 +137,21 @@ class Read:
 
     def by_devices(self) -> Iterator[tuple[int, int, Read]]:
         """The parts that go from one remote device to one local device."""
+        if self.remote.on_host and self.local.on_host:
+            if len(self.sizes):
+                yield HOST, HOST, self
+            return
         pairs = (self.remote.devices << 16) + self.local.devices
-        distinct = set(pairs.tolist())
-        for pair in distinct:
-            part = self if len(distinct) == 1 else self[np.flatnonzero(pairs == pair)]
+        for pair in set(pairs.tolist()):
+            part = self[np.flatnonzero(pairs == pair)]
             yield int(part.remote.devices[0]), int(part.local.devices[0]), part
 
     def windows(self, limit: int) -> Iterator[Read]:
         """The same bytes as consecutive reads of at most `limit` bytes."""
-        ends = self.sizes.cumsum()
-        if ends[-1] <= limit:
+        if total(self.sizes) <= limit:
             yield self
             return
+        ends = self.sizes.cumsum()
         starts = ends - self.sizes
         for low in range(0, int(ends[-1]), limit):
             which = slice(ends.searchsorted(low, "right"), starts.searchsorted(low + limit))

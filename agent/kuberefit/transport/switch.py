@@ -7,6 +7,8 @@ import logging
 import threading
 from importlib.util import find_spec
 
+import numpy as np
+
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.geometry.catalog import Ints
 from kuberefit.transport.backend import Backend, Channel
@@ -176,7 +178,8 @@ class _CheckedLink:
         if (channel := self._channel) is None:
             raise TransferFailed(f"The link to {self._holder} is closed.")
         ours = self._registry.table()
-        return channel.start(Read.checked(self._regions, ours, remote, local, sizes))
+        columns = (np.asarray(column, np.int64) for column in (remote, local, sizes))
+        return channel.start(Read.checked(self._regions, ours, *columns))
 
     def close(self) -> None:
         channel, self._channel = self._channel, None

@@ -154,6 +154,7 @@ def _columns(request: Frame.Read) -> tuple[Ints, Ints]:
     if rest or len(addresses) != len(sizes) or not 0 < count <= wire.MAX_SPANS:
         raise InvalidMessage(f"a read needs 1 to {wire.MAX_SPANS} spans, each with a size")
     lengths = np.frombuffer(sizes, "<i8")
-    if lengths.min() < 1 or lengths.max() > wire.MAX_BYTES or lengths.sum() > wire.MAX_BYTES:
+    listed = lengths.tolist()
+    if min(listed) < 1 or sum(listed) > wire.MAX_BYTES:
         raise InvalidMessage(f"a read must be of 1 to {wire.MAX_BYTES} bytes, with no empty span")
     return np.frombuffer(addresses, "<i8"), lengths

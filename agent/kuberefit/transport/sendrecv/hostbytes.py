@@ -1,6 +1,6 @@
 """Host memory goes straight between the registered spans and the TCP stream.
 
-Python's `sendmsg` wants an object for each span. libc's takes them all as one NumPy array, and
+Python's `sendmsg` wants an object for each span. libc's takes them all as one array, and
 ctypes lets go of the GIL while it runs.
 """
 
@@ -9,17 +9,18 @@ import errno
 import os
 import socket
 import time
+from array import array
 from collections.abc import Callable, Iterator
-
-import numpy as np
 
 from kuberefit.errors import InvalidMessage
 from kuberefit.geometry.catalog import Ints
-from kuberefit.transport.regions import HOST, Spans
+from kuberefit.transport.regions import Spans, total
 from kuberefit.transport.sendrecv import wire
 
 # Linux's limit on the spans of one call.
 _IOV_MAX = 1024
+# C's `struct iovec` is an address and a size.
+_IOVEC_BYTES = 16
 
 
 class _MessageHeader(ctypes.Structure):
@@ -49,7 +50,7 @@ class HostCarrier:
         self._stream = stream
 
     def send(self, spans: Spans, sizes: Ints) -> None:
-        if spans.devices.max() != HOST:
+        if not spans.on_host:
             raise InvalidMessage("device memory can be read only over a paired stream")
         self._stream.accept(bytes_follow=True)
         for _ in self._move(_libc.sendmsg, socket.MSG_NOSIGNAL, spans.addresses, sizes):
@@ -66,20 +67,21 @@ class HostCarrier:
         self, call: Callable[..., int], flags: int, addresses: Ints, sizes: Ints
     ) -> Iterator[int]:
         """Repeat the call until all spans have moved, and give the bytes that each one moves."""
-        iovecs = np.empty((len(sizes), 2), np.uintp)
-        iovecs[:, 0], iovecs[:, 1] = addresses, sizes
-        ends = sizes.cumsum()
-        header, base = _MessageHeader(), iovecs.ctypes.data
-        first, done, total = 0, 0, int(ends[-1])
+        iovecs = array("q", bytes(_IOVEC_BYTES * len(sizes)))
+        iovecs[0::2], iovecs[1::2] = array("q", addresses.tobytes()), array("q", sizes.tobytes())
+        header, ends = _MessageHeader(), None
+        first, done, nbytes = 0, 0, total(sizes)
         while True:
-            header.spans = base + first * iovecs.strides[0]
+            header.spans = iovecs.buffer_info()[0] + first * _IOVEC_BYTES
             header.span_count = min(len(sizes) - first, _IOV_MAX)
             yield (moved := self._some(call, header, flags))
-            if (done := done + moved) == total:
+            if (done := done + moved) == nbytes:
                 return
+            ends = sizes.cumsum() if ends is None else ends
             first = int(ends.searchsorted(done, "right"))
             left = ends[first] - done
-            iovecs[first] = addresses[first] + sizes[first] - left, left
+            iovecs[2 * first] = addresses[first] + sizes[first] - left
+            iovecs[2 * first + 1] = left
 
     def _some(self, call: Callable[..., int], header: _MessageHeader, flags: int) -> int:
         """A timeout or a signal cuts a call short, so it may move less than it was given."""
