@@ -1,6 +1,7 @@
 """What every transport must do, with both agents in this process."""
 
 import gc
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -102,7 +103,10 @@ def test_any_mixture_of_spans_arrives(pair, spans):
     assert_reads(pair, sources, np.cumsum(gaps + sizes) - sizes, sizes)
 
 
-def test_eight_threads_share_a_link(pair):
+def test_eight_threads_share_a_link(pair, monkeypatch):
+    # sendrecv opens several streams within one host only if it has the cores for them.
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    pair.reader.forget(pair.holder.endpoint().agent)
     pair.target[:] = 0
     link, piece = pair.link(), SIZE // 32
 

@@ -88,21 +88,24 @@ def test_reads_in_turn_share_one_stream(holder, reader, new_threads):
     assert len(new_threads("receive")) == len(new_threads("send")) == 1
 
 
-def test_a_large_read_uses_several_streams_up_to_the_limit(
-    holder, reader, new_threads, monkeypatch
+@pytest.mark.parametrize(("cores", "streams"), [(1, 1), (4, 2), (64, pool.MAX_STREAMS)])
+def test_a_large_read_uses_as_many_streams_as_the_cores_and_the_limit_allow(
+    holder, reader, new_threads, monkeypatch, cores, streams
 ):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
     monkeypatch.setattr(wire, "MAX_BYTES", MIB)
     with scripted_holder(holder) as (listener, endpoint):
         link = reader.link(endpoint, "sendrecv")
         transfer = start_copy(link, holder.data.ctypes.data, reader.into)
-        connections = [next_request(listener) for _ in range(pool.MAX_STREAMS)]
-        assert len(new_threads("receive")) == pool.MAX_STREAMS and not transfer.settled
+        connections = [next_request(listener) for _ in range(streams)]
+        assert len(new_threads("receive")) == streams and not transfer.settled
         for connection in connections:
             connection.close()
 
 
 def test_reads_go_on_when_the_holder_has_room_for_only_one_stream(holder, reader, monkeypatch):
     monkeypatch.setattr(holder_module, "MAX_CALLERS", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     monkeypatch.setattr(wire, "MAX_BYTES", MIB)
     link = reader.link(holder.endpoint(), "sendrecv")
     assert start_copy(link, holder.data.ctypes.data, reader.into).wait(PATIENCE)

@@ -1,5 +1,6 @@
 """Spreads requests over the streams to one holder, so that no caller ever waits on the network."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,11 @@ _CLOSED = "the link was closed"
 
 # Runs a function on a new thread.
 Spawn = Callable[[Callable[[], None]], None]
+
+
+def _streams_within_host() -> int:
+    """Such a stream keeps two cores busy, and more of them only evict each other from the cache."""
+    return max(len(os.sched_getaffinity(0)) // 2, 1)
 
 
 class StreamPool:
@@ -71,6 +77,8 @@ class StreamPool:
         request = None
         try:
             stream.open(*self._devices)
+            if stream.within_host:
+                self._limit = min(self._limit, _streams_within_host())
             request = self._take(stream)
             while True:
                 while request is None:

@@ -58,6 +58,10 @@ class ReaderStream:
         self._check_not_interrupted()
         carrier.greet(proof)
 
+    @property
+    def within_host(self) -> bool:
+        return self._socket.within_host
+
     def fetch(self, request: Request) -> None:
         assert self._carrier
         read = request.read

@@ -56,6 +56,11 @@ class FramedSocket:
     def local_host(self) -> str:
         return str(self._socket.getsockname()[0])
 
+    @property
+    def within_host(self) -> bool:
+        peer = self._socket.getpeername()[0]
+        return peer == self.local_host or ipaddress.ip_address(peer).is_loopback
+
     def fileno(self) -> int:
         return self._socket.fileno()
 
@@ -65,8 +70,7 @@ class FramedSocket:
         Nothing is congested there either, so BBR's pacing would only cost timers. A real link
         keeps the kernel's settings, whose buffers grow to fit its rate and delay.
         """
-        peer = self._socket.getpeername()[0]
-        if peer == self.local_host or ipaddress.ip_address(peer).is_loopback:
+        if self.within_host:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SAME_HOST_BUFFER)
             with suppress(OSError):
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
