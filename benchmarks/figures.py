@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Figure:
+    """One measured number, and its target if it has one."""
+
     measure: str
     value: float
     # What the value is a number of: "x modelexpress", "%", "MiB".
@@ -28,5 +30,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class Findings:
+    """What one row gives: its figures, and the measurements that they come from."""
+
     figures: list[Figure]
     measured: dict[str, Any] = field(default_factory=dict)

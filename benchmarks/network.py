@@ -15,7 +15,7 @@ import kuberefit
 from benchmarks import training
 from benchmarks.figures import Figure, Findings
 from kuberefit.tools.bench.pool import Pool
-from kuberefit.tools.bench.ranks import Engine, Trainer
+from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.tools.bench.refit import Refit
 from kuberefit.tools.bench.rounds import Ranks, running
 from kuberefit.tools.bench.workload import Workload
@@ -74,7 +74,8 @@ def fan_out(rounds: int, progress: Callable[[str], None]) -> Findings:
         progress(f"Replicas: {replicas}")
         with _site(2, replicas) as site:
             ranks = Ranks(
-                site.trainers.make(Trainer, workload), site.engines.make(Engine, workload, 1)
+                site.trainers.make(ShardedTrainer, workload),
+                site.engines.make(ShardedEngine, workload, 1),
             )
             seconds[replicas], sent[replicas] = site.measure(ranks, rounds)
     figures = [
@@ -89,8 +90,8 @@ def fan_out(rounds: int, progress: Callable[[str], None]) -> Findings:
 def delta_random(rounds: int, progress: Callable[[str], None]) -> Findings:
     workload = Workload()
     with _site(2, 1) as site:
-        trainers = site.trainers.make(Trainer, workload, 0.005)
-        ranks = Ranks(trainers, site.engines.make(Engine, workload, 1))
+        trainers = site.trainers.make(ShardedTrainer, workload, 0.005)
+        ranks = Ranks(trainers, site.engines.make(ShardedEngine, workload, 1))
         return _delta("0.5% changed at random", site, ranks, workload.nbytes, rounds, progress)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kuberefit.tools.bench.baselines import BareReader, Exposed, OverTransport
-from kuberefit.tools.bench.ranks import Engine, Model
+from kuberefit.tools.bench.ranks import Model, ShardedEngine
 
 RELEASE = "0.7.0"
 FOLDER = Path(__file__).resolve().parents[1] / ".tools" / f"modelexpress-{RELEASE}"
@@ -27,7 +27,9 @@ def install() -> None:
 
 
 class _Default(BareReader):
-    own: Engine
+    """An engine rank that reads and installs by modelexpress's plan, with its defaults."""
+
+    own: ShardedEngine
     # Past this many segments in a copy, it pulls the whole tensor. None is its default.
     max_segments: int | None = None
 
@@ -85,6 +87,8 @@ class _Default(BareReader):
 
 
 class _Exact(_Default):
+    """The same with no limit on segments, so that it reads no spare byte."""
+
     max_segments = 1 << 30
 
 

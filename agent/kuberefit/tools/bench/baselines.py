@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 
 from kuberefit.tools.bench.method import Method, Sample, Side, Sides, since, sleep_until
 from kuberefit.tools.bench.pool import PATIENCE
-from kuberefit.tools.bench.ranks import Boxes, Engine, Rank, Trainer
+from kuberefit.tools.bench.ranks import Boxes, Rank, ShardedEngine, ShardedTrainer
 from kuberefit.transport.base import Region
 from kuberefit.transport.switch import Switch
 from kuberefit.v1.documents_pb2 import Endpoint
@@ -32,7 +32,7 @@ dist: Any = torch.distributed
 
 @dataclass(frozen=True)
 class WithFolder(Method):
-    """Its sides share a folder on a memory file system."""
+    """A method whose sides share a folder on a memory file system."""
 
     @contextmanager
     def open(self) -> Iterator[Sides]:
@@ -43,7 +43,7 @@ class WithFolder(Method):
 class _InGroup(Side):
     """A member of a gloo group of the trainer's ranks followed by the engine's."""
 
-    def __init__(self, rank: Trainer | Engine, folder: Path) -> None:
+    def __init__(self, rank: ShardedTrainer | ShardedEngine, folder: Path) -> None:
         self.own, self.folder = rank, folder
 
     def card(self) -> Boxes:
@@ -51,7 +51,7 @@ class _InGroup(Side):
 
     def meet(self, cards: list[Boxes]) -> None:
         self.others = cards
-        self.place = self.own.rank + (len(cards) if isinstance(self.own, Engine) else 0)
+        self.place = self.own.rank + (len(cards) if isinstance(self.own, ShardedEngine) else 0)
         self.everyone = self.join("everyone", self.place, self.own.size + len(cards))
 
     def join(self, name: str, rank: int, size: int) -> Any:
@@ -77,6 +77,8 @@ def _busy(start: float, wire_bytes: int = 0, transport: str = "") -> Sample:
 
 
 class _Gatherer(_InGroup):
+    """A trainer rank that helps to gather each full tensor, which rank 0 then broadcasts."""
+
     def meet(self, cards: list[Boxes]) -> None:
         self._trainers = self.join("trainers", self.own.rank, self.own.size)
         self._engines = self.join("engines", 0, 1 + len(cards)) if self.own.rank == 0 else None
@@ -96,7 +98,9 @@ class _Gatherer(_InGroup):
 
 
 class _Listener(_InGroup):
-    own: Engine
+    """An engine rank that loads each full tensor as the broadcast brings it."""
+
+    own: ShardedEngine
 
     def meet(self, cards: list[Boxes]) -> None:
         self._engines = self.join("engines", 1 + self.own.rank, 1 + self.own.size)
@@ -118,6 +122,8 @@ class _Listener(_InGroup):
 
 
 class _Saver(_InGroup):
+    """A trainer rank that saves its shards to a safetensors file."""
+
     def refit(self, version: int, start: float) -> Sample:
         path = self.folder / f"{self.own.rank}.safetensors"
         path.unlink(missing_ok=True)
@@ -129,6 +135,8 @@ class _Saver(_InGroup):
 
 
 class _Loader(_InGroup):
+    """An engine rank that copies its slices out of the trainer's safetensors files."""
+
     def refit(self, version: int, start: float) -> Sample:
         self.everyone.barrier().wait()
         saved, nbytes = since(start), 0
@@ -157,12 +165,14 @@ def _flat_parts(rank: Rank, others: list[Boxes]) -> list[list[torch.Tensor]]:
 
 
 class _BareGloo(_InGroup):
+    """A rank that sends or receives a refit's worth of bytes by gloo, and nothing else."""
+
     def meet(self, cards: list[Boxes]) -> None:
         super().meet(cards)
         self._parts = _flat_parts(self.own, cards)
 
     def refit(self, version: int, start: float) -> Sample:
-        sending = isinstance(self.own, Trainer)
+        sending = isinstance(self.own, ShardedTrainer)
         post, first = (self.everyone.send, self.own.size) if sending else (self.everyone.recv, 0)
         sleep_until(start)
         works = [
@@ -237,6 +247,8 @@ class BareReader(Exposed):
 
 @dataclass(frozen=True)
 class OverTransport(Method):
+    """A method whose sides use one of kuberefit's transports with no agent."""
+
     transport: str = "auto"
 
     @contextmanager
@@ -245,7 +257,7 @@ class OverTransport(Method):
 
 
 class _Copier(Side):
-    """The rank copies its own bytes between two buffers that have been written before."""
+    """A rank that copies its own bytes between two buffers that have been written before."""
 
     def __init__(self, rank: Rank) -> None:
         self._own = rank
@@ -255,7 +267,7 @@ class _Copier(Side):
         sleep_until(start)
         for spare, (_, tensor) in zip(self._spares, self._own.held.values(), strict=True):
             spare.copy_(tensor)
-        if isinstance(self._own, Trainer):
+        if isinstance(self._own, ShardedTrainer):
             return Sample(seconds=since(start), trainer_wait=since(start))
         return _busy(start)
 

@@ -26,7 +26,7 @@ class Side:
     """A method's part in one rank."""
 
     def __init__(self, rank: Any) -> None:
-        """The rank is a Trainer or an Engine."""
+        """The rank is the trainer's or the engine's."""
 
     def card(self) -> Any:
         """What the ranks of the other side need to know of this one."""
@@ -52,6 +52,8 @@ class Sides:
 
 @dataclass(frozen=True)
 class Method:
+    """A way to move weights: its name, and the code for each side."""
+
     name: str
     sides: tuple[type[Side], type[Side]] = (Side, Side)
     # A floor moves as many bytes as a refit, but does not put them in their places.

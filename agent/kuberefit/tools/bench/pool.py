@@ -70,6 +70,8 @@ class Pool:
 
 @dataclass(frozen=True)
 class _Key:
+    """Stands, in a call's arguments, for an object that the worker keeps."""
+
     key: int
 
 

@@ -15,12 +15,14 @@ Boxes = Mapping[str, Box]
 
 
 class OwnPart(NamedTuple):
+    """The part of a weight that a rank holds, and where it lies in the full tensor."""
+
     box: Box
     tensor: torch.Tensor
 
 
 class Rank:
-    """`held` has its part of each weight, in the full tensor's coordinates."""
+    """One process of either side. `held` has its part of each weight, by name."""
 
     rank: int
     size: int
@@ -44,7 +46,7 @@ def _digest(tensor: torch.Tensor) -> int:
     return xxhash.xxh3_64_intdigest(data.data)
 
 
-class Trainer(Rank):
+class ShardedTrainer(Rank):
     """Holds rows of every weight, as FSDP does. Each step changes that fraction of the elements."""
 
     def __init__(self, rank: int, size: int, workload: Workload, changing: float = 1.0) -> None:
@@ -73,7 +75,7 @@ class Trainer(Rank):
                 bits[torch.randint(len(bits), (round(len(bits) * self._changing),))] += 1
 
 
-class Engine(Rank):
+class ShardedEngine(Rank):
     """One tensor-parallel rank. Every `size` workers make a replica."""
 
     def __init__(self, worker: int, _: int, workload: Workload, size: int) -> None:
@@ -88,13 +90,15 @@ class Engine(Rank):
 
 
 class _Slot(NamedTuple):
+    """Which box of a weight an engine rank needs, and the parameter's rows that take it."""
+
     box: Box
     parameter: str
     rows: slice
 
 
 class Model(torch.nn.Module):
-    """Loads as vLLM's models do, through a `weight_loader` on each parameter. Some are fused."""
+    """An engine rank's module. Like vLLM's, it fuses weights and loads by `weight_loader`."""
 
     def __init__(self, workload: Workload, rank: int, size: int) -> None:
         super().__init__()

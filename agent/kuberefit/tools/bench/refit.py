@@ -18,12 +18,12 @@ import kuberefit
 from kuberefit.errors import RefitError
 from kuberefit.tools.bench.method import Method, Sample, Side, Sides, since, sleep_until
 from kuberefit.tools.bench.pool import PATIENCE
-from kuberefit.tools.bench.ranks import Engine, Trainer
+from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
 
 
 @dataclass(frozen=True)
 class Refit(Method):
-    """In direct mode the trainer takes no snapshot either."""
+    """kuberefit as a method. In direct mode the trainer takes no snapshot either."""
 
     mode: str = "staged"
     transport: str = "auto"
@@ -78,7 +78,9 @@ def _sidecar(rendezvous: str, pod: str) -> Iterator[str]:
 
 
 class _Publishing(Side):
-    def __init__(self, trainer: Trainer, method: Refit, rendezvous: str) -> None:
+    """A trainer rank with a Publisher."""
+
+    def __init__(self, trainer: ShardedTrainer, method: Refit, rendezvous: str) -> None:
         self._snapshot = method.mode == "staged"
         self._publisher = kuberefit.Publisher(
             trainer.weights(),
@@ -103,7 +105,9 @@ class _Publishing(Side):
 
 
 class _Receiving(Side):
-    def __init__(self, engine: Engine, method: Refit, rendezvous: str) -> None:
+    """An engine rank with a Receiver."""
+
+    def __init__(self, engine: ShardedEngine, method: Refit, rendezvous: str) -> None:
         # Each rank of a sidecar reports all that the sidecar has pulled.
         self._sharing = engine.size if method.sidecars else 1
         self._receiver = kuberefit.Receiver(

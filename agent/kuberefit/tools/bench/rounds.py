@@ -14,7 +14,7 @@ from typing import Any
 from kuberefit.errors import RefitError
 from kuberefit.tools.bench.method import Method, Sample
 from kuberefit.tools.bench.pool import Objects, Pool, gather
-from kuberefit.tools.bench.ranks import Engine, Trainer
+from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.tools.bench.workload import Workload
 
 # Lets the last method's background work end and every rank get its order.
@@ -23,6 +23,8 @@ _LEAD_SECONDS = 0.03
 
 @dataclass(frozen=True)
 class Ranks:
+    """An object in each of the trainer's processes, and one in each of the engines'."""
+
     trainers: Objects
     engines: Objects
 
@@ -42,7 +44,9 @@ class Ranks:
 def local_ranks(workload: Workload) -> Iterator[Ranks]:
     """Two trainer ranks that shard by rows, and one engine of two tensor-parallel ranks."""
     with Pool([None] * 2) as trainers, Pool([None] * 2) as engines:
-        yield Ranks(trainers.make(Trainer, workload), engines.make(Engine, workload, 2))
+        yield Ranks(
+            trainers.make(ShardedTrainer, workload), engines.make(ShardedEngine, workload, 2)
+        )
 
 
 class Runner:

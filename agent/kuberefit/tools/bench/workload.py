@@ -11,6 +11,8 @@ from kuberefit.geometry.box import Box
 
 
 class Weight(NamedTuple):
+    """One tensor of the checkpoint, and where the engine puts it."""
+
     shape: tuple[int, ...]
     # The engine's parameter, which may stack several weights.
     parameter: str
