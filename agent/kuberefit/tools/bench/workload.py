@@ -22,18 +22,20 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """In bfloat16. The defaults make 618 MB."""
+    """A model in bfloat16, and how much of it a step changes. The defaults make 618 MB."""
 
     layers: int = 4
     hidden: int = 2048
     vocabulary: int = 32_000
+    changed_percent: float = 100
 
     @classmethod
-    def of(cls, megabytes: int) -> Workload:
+    def of(cls, megabytes: int, changed_percent: float = 100) -> Workload:
         """The default, made wider or narrower to come near that size."""
         scale = math.sqrt(megabytes * 1e6 / cls().nbytes)
         hidden = 32 * max(round(cls.hidden * scale / 32), 1)
-        return cls(hidden=hidden, vocabulary=cls.vocabulary * hidden // cls.hidden)
+        vocabulary = cls.vocabulary * hidden // cls.hidden
+        return cls(cls.layers, hidden, vocabulary, changed_percent)
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
@@ -53,6 +55,10 @@ class Workload:
             ]:
                 weights[f"layers.{layer}.{name}"] = Weight(shape, f"{parameter}_{layer}", split)
         return weights
+
+    @property
+    def sparse(self) -> bool:
+        return self.changed_percent < 100
 
     @property
     def nbytes(self) -> int:
