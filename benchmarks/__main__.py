@@ -1,6 +1,8 @@
-"""Measures each of the project's targets, and writes results.json, results.md and refit.svg.
+"""Measures each of the project's targets, and writes results.json, results.md and the plots.
 
-The rows fan-out, delta and adamw make network namespaces, which needs root.
+On one host, sparse changes 0.5% of the elements, medium 3%, and dense all of them; peers has the
+baselines and sendrecv; and refit stands for those four. The rows fan-out, fan-out-sparse and adamw
+make network namespaces, which needs root.
 """
 
 import argparse
@@ -11,42 +13,62 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import agents, footprint, network, plot, refit
+from benchmarks import agents, footprint, network, plot, refit, sweep
 from benchmarks.figures import Findings
 from kuberefit.tools.bench import suite
 from kuberefit.tools.bench.method import Sample
+from kuberefit.tools.bench.workload import Workload
 
-ROWS = {
-    "refit": refit.against_peers,
-    "fan-out": network.fan_out,
-    "delta": network.delta_random,
-    "adamw": network.delta_adamw,
-    "memory": footprint.memory,
-    "scale": refit.ten_times,
-    "agents": agents.thousand,
-    "idle": footprint.idle,
-}
+REFIT_ROWS = ("sparse", "medium", "dense", "peers")
 VERDICTS = {True: "yes", False: "**no**", None: ""}
+
+# Takes the number of rounds, and a function that shows progress.
+Row = Callable[[int, Callable[[str], None]], Findings]
+
+
+def rows_for(workload: Workload) -> dict[str, Row]:
+    return {
+        "sparse": partial(refit.sparse, workload),
+        "medium": partial(refit.medium, workload),
+        "dense": partial(refit.dense, workload),
+        "peers": partial(refit.peers, workload),
+        "sweep": partial(sweep.shares, workload),
+        "fan-out": partial(network.fan_out, workload),
+        "fan-out-sparse": partial(network.fan_out_sparse, workload),
+        "adamw": network.adamw,
+        "memory": partial(footprint.memory, workload),
+        "scale": refit.ten_times,
+        "agents": agents.thousand,
+        "idle": footprint.idle,
+    }
 
 
 def main() -> None:
+    known = ["refit", *rows_for(Workload())]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default, all")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(known)}; by default, all")
     parser.add_argument("--rounds", type=int, default=7, help="refits to take each median of")
+    parser.add_argument(
+        "--megabytes", type=int, default=618, help="the model, except in adamw, scale, agents, idle"
+    )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder")
     arguments = parser.parse_args()
-    if unknown := set(arguments.rows) - ROWS.keys():
-        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if unknown := set(arguments.rows) - set(known):
+        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(known)}")
+    if min(arguments.rounds, arguments.megabytes) < 1:
+        parser.error("--rounds and --megabytes must be at least 1")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    names, outcomes, start = arguments.rows or list(ROWS), {}, time.monotonic()
+    rows = rows_for(Workload.of(arguments.megabytes))
+    groups = (REFIT_ROWS if name == "refit" else (name,) for name in arguments.rows or rows)
+    names = list(dict.fromkeys(name for group in groups for name in group))
+    outcomes, start = {}, time.monotonic()
     for name in names:
 
         def progress(step: str, name: str = name) -> None:
@@ -54,7 +76,7 @@ def main() -> None:
 
         progress("Starting")
         try:
-            outcomes[name] = ROWS[name](arguments.rounds, progress)
+            outcomes[name] = rows[name](arguments.rounds, progress)
         except Exception:  # The other rows are still worth their minutes.
             traceback.print_exc()
     write(outcomes, arguments.out)
@@ -77,14 +99,15 @@ def write(outcomes: dict[str, Findings], folder: Path) -> None:
     text = ", ".join(f"{name} {value}" for name, value in machine.items()) + "\n\n"
     text += table(("Measure", "Figure", "Target", "Met"), figures)
     folder.mkdir(parents=True, exist_ok=True)
-    if "refit" in outcomes:
-        methods = outcomes["refit"].measured
-        samples = {name: Sample(**fields) for name, fields in methods.items()}
+    for row in (row for row in REFIT_ROWS if row in outcomes):
+        measured = outcomes[row].measured
+        samples = {name: Sample(**fields) for name, fields in measured["methods"].items()}
+        text += f"\n## {row}: {measured['changed_percent']:g}% changed\n"
         text += "".join("\n" + table(first, rest) for first, *rest in suite.tables(samples))
-        (folder / "refit.svg").write_text(plot.draw(methods))
     rows = {name: asdict(outcome) for name, outcome in outcomes.items()}
     (folder / "results.json").write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
     (folder / "results.md").write_text(text)
+    plot.write(rows, folder)
     print(text)
 
 

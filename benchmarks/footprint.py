@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, Findings
 from kuberefit.tools.bench.refit import Refit
-from kuberefit.tools.bench.rounds import Ranks, local_ranks, running
+from kuberefit.tools.bench.rounds import Ranks, local_ranks, warmed
 from kuberefit.tools.bench.workload import Workload
 
 MIB = 1 << 20
@@ -29,19 +29,19 @@ def _gain(ranks: Ranks, before: list[tuple[float, float]], kinds: slice) -> floa
     return max(sum(b[kinds]) - sum(a[kinds]) for a, b in zip(before, now, strict=True))
 
 
-def memory(_: int, progress: Callable[[str], None]) -> Findings:
+def memory(workload: Workload, _: int, progress: Callable[[str], None]) -> Findings:
     """Staged mode runs with sidecars, as in a pod. Each mode has new processes."""
     private, shared, both = slice(0, 1), slice(1, 2), slice(0, 2)
-    workload, figures = Workload(), []
+    figures = []
     for method in (Refit("staged", sidecars=True), Refit("direct", mode="direct")):
         progress(f"{REFITS} refits, {method.name}")
         with local_ranks(workload) as ranks:
             bare = ranks.engines.call(_resident)
-            with running(method, ranks) as runner:
-                runner.warm_up()
+            with warmed([method], ranks, progress) as runners:
                 warm = ranks.engines.call(_resident)
                 for _ in range(REFITS):
-                    runner.refit()
+                    ranks.step()
+                    runners[method.name].refit()
                 gains = f"{method.name}, an engine rank gains"
                 if method.mode == "direct":
                     figures.append(Figure(gains, _gain(ranks, bare, both), "MiB", 256))
@@ -51,7 +51,7 @@ def memory(_: int, progress: Callable[[str], None]) -> Findings:
                     figures.append(Figure(gains, _gain(ranks, bare, private), "MiB of its own"))
                 growth = f"{method.name}, growth over {REFITS} refits"
                 figures.append(Figure(growth, _gain(ranks, warm, both), "MiB", NOISE_MIB))
-                runner.check()
+                runners[method.name].check()
     return Findings(figures)
 
 
@@ -68,8 +68,7 @@ def idle(_: int, progress: Callable[[str], None]) -> Findings:
     with local_ranks(Workload.of(20)) as ranks:
         for transport in ("nixl", "sendrecv"):
             progress(f"Idle, {transport}")
-            with running(Refit(transport, transport=transport), ranks) as runner:
-                runner.warm_up()
+            with warmed([Refit(transport, transport=transport)], ranks, progress):
                 busiest = max(map(max, ranks.everywhere(_idle_percent)))
             figures.append(Figure(f"an idle agent, {transport}", busiest, "% of a core", 1))
     return Findings(figures)

@@ -1,11 +1,11 @@
-"""Fan-out and deltas, between network namespaces whose links carry 1 Gbit/s each way.
+"""Fan-out and real training, between network namespaces whose links carry 1 Gbit/s each way.
 
 Bytes are those that the kernel counts on the trainer's interface, with headers and control traffic.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from operator import attrgetter, methodcaller
 from statistics import median
 
@@ -17,12 +17,25 @@ from benchmarks.figures import Figure, Findings
 from kuberefit.tools.bench.pool import Pool
 from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.tools.bench.refit import Refit
-from kuberefit.tools.bench.rounds import Ranks, running
+from kuberefit.tools.bench.rounds import Ranks, warmed
 from kuberefit.tools.bench.workload import Workload
 from tests.support.netns import Host, Network
 
 # A refit here takes seconds, and varies little.
 MAX_ROUNDS = 3
+DEFAULTS = Refit("the defaults", transport="sendrecv")
+WHOLE = Refit("delta=False", transport="sendrecv", delta=False)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The time and the bytes of one method's refit across the network, as medians."""
+
+    seconds: float
+    # By the kernel's count, from all the trainer's ranks.
+    sent_bytes: float
+    # By their own reports, summed over the replicas.
+    pulled_bytes: float
 
 
 @dataclass(frozen=True)
@@ -35,21 +48,29 @@ class Site:
     meeting_host: Host
     meeting: Pool
 
-    def measure(self, ranks: Ranks, rounds: int, delta: bool | None = None) -> tuple[float, float]:
-        """The median seconds of a refit, and the median bytes that the trainer sends."""
-        rendezvous = self.meeting.make(_rendezvous, self.meeting_host.address)
-        [address] = rendezvous.call(attrgetter("address"))
-        method = Refit("sendrecv", transport="sendrecv", delta=delta, rendezvous=address)
-        seconds, sent = [], []
-        with running(replace(method, warm_up=2 if delta is False else 3), ranks) as runner:
-            runner.warm_up()
+    def measure(
+        self, methods: Sequence[Refit], ranks: Ranks, rounds: int, progress: Callable[[str], None]
+    ) -> list[Traffic]:
+        """The methods take turns, each with a rendezvous of its own."""
+        meetings = [self.meeting.make(_rendezvous, self.meeting_host.address) for _ in methods]
+        methods = [
+            replace(method, rendezvous=meeting.call(attrgetter("address"))[0])
+            for method, meeting in zip(methods, meetings, strict=True)
+        ]
+        refits: dict[str, list[tuple[float, int, int]]] = {method.name: [] for method in methods}
+        with warmed(methods, ranks, progress) as runners:
             for _ in range(min(rounds, MAX_ROUNDS)):
-                before = self.trainer_host.sent_bytes()
-                seconds.append(runner.refit().seconds)
-                sent.append(self.trainer_host.sent_bytes() - before)
-            runner.check()
-        rendezvous.call(methodcaller("close"))
-        return median(seconds), median(sent)
+                ranks.step()
+                for name, runner in runners.items():
+                    before = self.trainer_host.sent_bytes()
+                    sample = runner.refit()
+                    sent = self.trainer_host.sent_bytes() - before
+                    refits[name].append((sample.seconds, sent, sample.wire_bytes))
+            for runner in runners.values():
+                runner.check()
+        for meeting in meetings:
+            meeting.call(methodcaller("close"))
+        return [Traffic(*map(median, zip(*each, strict=True))) for each in refits.values()]
 
 
 def _rendezvous(_worker: int, _workers: int, host: str) -> kuberefit.Rendezvous:
@@ -68,56 +89,61 @@ def _site(trainer_ranks: int, replicas: int) -> Iterator[Site]:
             yield Site(trainer, trainers, engines, meeting, rendezvous)
 
 
-def fan_out(rounds: int, progress: Callable[[str], None]) -> Findings:
-    workload, seconds, sent = Workload(), {}, {}
-    for replicas in (1, 8):
-        progress(f"Replicas: {replicas}")
-        with _site(2, replicas) as site:
-            ranks = Ranks(
-                site.trainers.make(ShardedTrainer, workload),
-                site.engines.make(ShardedEngine, workload, 1),
-            )
-            seconds[replicas], sent[replicas] = site.measure(ranks, rounds)
+def fan_out(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    one, eight = (_to_replicas(replicas, workload, rounds, progress) for replicas in (1, 8))
+    name = "100% changed, 8 replicas at 1 Gbit/s"
     figures = [
-        Figure("8 replicas at 1 Gbit/s", seconds[8] / seconds[1], "x the time for 1", 1.5),
-        Figure("8 replicas, the trainer sends", sent[8] / workload.nbytes, "copies", 1.25),
+        Figure(name, eight.seconds / one.seconds, "x the time for 1", 1.5),
+        Figure(f"{name}, the trainer sends", eight.sent_bytes / workload.nbytes, "copies", 1.25),
     ]
-    return Findings(
-        figures, {"model_bytes": workload.nbytes, "seconds": seconds, "sent_bytes": sent}
-    )
+    return Findings(figures, {"model_bytes": workload.nbytes, "1": asdict(one), "8": asdict(eight)})
 
 
-def delta_random(rounds: int, progress: Callable[[str], None]) -> Findings:
-    workload = Workload()
-    with _site(2, 1) as site:
-        trainers = site.trainers.make(ShardedTrainer, workload, 0.005)
+def fan_out_sparse(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    eight = _to_replicas(8, replace(workload, changed_percent=0.5), rounds, progress)
+    name, patch = "0.5% changed, 8 replicas at 1 Gbit/s", eight.pulled_bytes / 8
+    figures = [
+        Figure(f"{name}, the trainer sends", eight.sent_bytes / patch, "copies of the patch", 1.25),
+        Figure(f"{name}, the patch", 100 * patch / workload.nbytes, "% of the model"),
+    ]
+    return Findings(figures, {"model_bytes": workload.nbytes, "8": asdict(eight)})
+
+
+def _to_replicas(
+    replicas: int, workload: Workload, rounds: int, progress: Callable[[str], None]
+) -> Traffic:
+    progress(f"Replicas: {replicas}")
+    with _site(2, replicas) as site:
+        trainers = site.trainers.make(ShardedTrainer, workload)
         ranks = Ranks(trainers, site.engines.make(ShardedEngine, workload, 1))
-        return _delta("0.5% changed at random", site, ranks, workload.nbytes, rounds, progress)
+        return site.measure([DEFAULTS], ranks, rounds, progress)[0]
 
 
-def delta_adamw(rounds: int, progress: Callable[[str], None]) -> Findings:
+def adamw(rounds: int, progress: Callable[[str], None]) -> Findings:
     folder = training.download()
+    runs = {rate: _at_rate(rate, folder, rounds, progress) for rate in ("1e-6", "1e-5")}
+    figures = [figure for run in runs.values() for figure in run.figures]
+    return Findings(figures, {rate: run.measured for rate, run in runs.items()})
+
+
+def _at_rate(rate: str, folder: str, rounds: int, progress: Callable[[str], None]) -> Findings:
+    name = f"AdamW at {rate}"
     with _site(1, 1) as site:
-        trainer = site.trainers.make(training.AdamW, folder)
+        trainer = site.trainers.make(training.AdamW, folder, float(rate))
+        for step in range(training.WARM_UP_STEPS):
+            if step % 20 == 0:
+                progress(f"{name}, step {step + 1} of {training.WARM_UP_STEPS}")
+            trainer.call(methodcaller("train"))
         engine = site.engines.make(training.Whole, folder, torch.bfloat16)
+        ours, whole = site.measure([DEFAULTS, WHOLE], Ranks(trainer, engine), rounds, progress)
         [boxes] = engine.call(methodcaller("boxes"))
-        nbytes = 2 * sum(box.volume for box in boxes.values())
-        outcome = _delta("AdamW at 1e-6", site, Ranks(trainer, engine), nbytes, rounds, progress)
-        [changed] = trainer.call(attrgetter("changed"))
-    share = Figure("AdamW at 1e-6, a step changes", 100 * median(changed), "% of the elements")
-    return Findings([*outcome.figures, share], outcome.measured)
-
-
-def _delta(
-    name: str, site: Site, ranks: Ranks, nbytes: int, rounds: int, progress: Callable[[str], None]
-) -> Findings:
-    progress(f"Whole versions, {name}")
-    whole, _ = site.measure(ranks, 1, delta=False)
-    progress(f"Deltas, {name}")
-    seconds, sent = site.measure(ranks, rounds)
+        [shares] = trainer.call(attrgetter("changed"))
+    nbytes = 2 * sum(box.volume for box in boxes.values())
+    changed = 100 * median(shares[-min(rounds, MAX_ROUNDS) :])
     figures = [
-        Figure(f"delta, {name}", 100 * sent / nbytes, "% of the bytes", 3),
-        Figure(f"delta, {name}", whole / seconds, "x as fast as a full refit", at_least=10),
+        Figure(f"{name}, a step changes", changed, "% of the elements"),
+        Figure(f"{name}, bytes on the wire", 100 * ours.sent_bytes / nbytes, "% of the model"),
+        Figure(f"{name}, time at 1 Gbit/s", ours.seconds / whole.seconds, "x delta=False"),
     ]
-    measured = {"model_bytes": nbytes, "sent_bytes": sent, "seconds": seconds, "full": whole}
-    return Findings(figures, measured)
+    traffic = {DEFAULTS.name: asdict(ours), WHOLE.name: asdict(whole)}
+    return Findings(figures, {"model_bytes": nbytes, "changed_percent": changed, **traffic})

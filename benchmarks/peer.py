@@ -7,12 +7,14 @@ whole, and a copy into the model. That leaves out its control plane, and it has 
 
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kuberefit.tools.bench.baselines import BareReader, Exposed, OverTransport
+from kuberefit.tools.bench.method import Sample
 from kuberefit.tools.bench.ranks import Model, ShardedEngine
 
 RELEASE = "0.7.0"
@@ -96,3 +98,8 @@ SETTINGS = [
     OverTransport("modelexpress", (Exposed, _Default), transport="nixl"),
     OverTransport("modelexpress, exact reads", (Exposed, _Exact), transport="nixl"),
 ]
+
+
+def faster(results: Mapping[str, Sample]) -> Sample:
+    """Ratios are against whichever of its settings did better."""
+    return min((results[setting.name] for setting in SETTINGS), key=lambda sample: sample.seconds)

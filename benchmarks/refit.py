@@ -1,48 +1,111 @@
-"""Refits on one host: beside the peer and the baselines, and at ten times the size."""
+"""Refits on one host: beside the peer and the baselines, and at ten times the size.
 
-from collections.abc import Callable
-from dataclasses import asdict
+Each function is a run of its own with its own modelexpress, so no ratio spans two runs.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 
 from benchmarks import peer
 from benchmarks.figures import Figure, Findings
-from kuberefit.tools.bench import baselines, suite
+from kuberefit.tools.bench import baselines
+from kuberefit.tools.bench.method import Method, Sample
 from kuberefit.tools.bench.refit import Refit
 from kuberefit.tools.bench.rounds import local_ranks, take_turns
 from kuberefit.tools.bench.workload import Workload
 
+DIRECT = Refit("kuberefit, direct", mode="direct")
+STAGED = [Refit("kuberefit, staged"), Refit("kuberefit, sidecars", sidecars=True)]
+COPIES = [baselines.TRAINER_COPY, baselines.ENGINE_COPY]
 
-def against_peers(rounds: int, progress: Callable[[str], None]) -> Findings:
-    peer.install()
-    over_sendrecv = Refit("kuberefit, staged, sendrecv", transport="sendrecv")
-    bare_sendrecv = baselines.bare("sendrecv", "bare sendrecv")
-    methods = [*suite.methods("auto"), over_sendrecv, bare_sendrecv, *peer.SETTINGS]
-    with local_ranks(Workload()) as ranks:
-        results = take_turns(methods, ranks, rounds, progress)
 
-    theirs = min(results[setting.name].seconds for setting in peer.SETTINGS)
-    direct, floor = results["kuberefit, direct"].seconds, results["bare transport"].seconds
+def sparse(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    workload = replace(workload, changed_percent=0.5)
+    results = _beside_peer([*STAGED, *COPIES], workload, rounds, progress)
+    figures = _staged(
+        workload, results, total=0.5, pause=0.18, pause_to_copy=0.7, wait=1.0, wire_percent=1.1
+    )
+    return _findings(figures, workload, results)
+
+
+def medium(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    workload = replace(workload, changed_percent=3)
+    results = _beside_peer([*STAGED, *COPIES], workload, rounds, progress)
+    return _findings(_staged(workload, results, total=0.75), workload, results)
+
+
+def dense(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    results = _beside_peer([DIRECT, *STAGED, *COPIES], workload, rounds, progress)
+    direct = results[DIRECT.name].seconds / peer.faster(results).seconds
     figures = [
-        Figure("direct, publish to installed", direct / theirs, "x modelexpress", 0.9),
-        Figure("direct, publish to installed", direct / floor, "x the bare transport", 3),
+        *_staged(workload, results, total=1.2, pause=0.3),
+        Figure("100% changed, direct, publish to installed", direct, "x modelexpress", 0.8),
     ]
-    engine_copy = results[baselines.ENGINE_COPY.name].seconds
-    trainer_copy = results[baselines.TRAINER_COPY.name].seconds
-    for name in ("staged", "sidecars"):
-        ours = results[f"kuberefit, {name}"]
-        pause, wait = f"{name}, the engine's pause", f"{name}, the trainer's wait"
-        figures += [
-            Figure(pause, ours.pause / theirs, "x modelexpress", 0.35),
-            Figure(pause, ours.pause / engine_copy, "x a plain copy", 1.3),
-            Figure(f"{name}, publish to installed", ours.seconds / theirs, "x modelexpress", 1.5),
-            Figure(wait, ours.trainer_wait / trainer_copy, "x a plain copy", 1.5),
-        ]
+    return _findings(figures, workload, results)
+
+
+def peers(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    """The usual ways and the bare transports, and kuberefit over sendrecv."""
+    ours = Refit("kuberefit, staged, sendrecv", transport="sendrecv")
+    bare = baselines.bare("sendrecv", "bare sendrecv")
+    floors = [baselines.bare("auto"), baselines.BARE_GLOO, bare]
+    methods = [ours, *floors, baselines.BROADCAST, baselines.SAFETENSORS]
+    results = _beside_peer(methods, workload, rounds, progress)
     gloo, rate = results[baselines.BARE_GLOO.name].seconds, "x bare gloo's rate"
-    pull, alone = results[over_sendrecv.name].stages["pull"], results[bare_sendrecv.name].seconds
-    figures += [
-        Figure("sendrecv, the verified pull", gloo / pull, rate, at_least=0.8),
+    pull, alone = results[ours.name].stages["pull"], results[bare.name].seconds
+    figures = [
+        Figure("sendrecv, the verified pull", gloo / pull, rate, at_least=0.9),
         Figure("sendrecv, the transport alone", gloo / alone, rate),
     ]
-    return Findings(figures, {name: asdict(sample) for name, sample in results.items()})
+    return _findings(figures, workload, results)
+
+
+def _beside_peer(
+    methods: Sequence[Method], workload: Workload, rounds: int, progress: Callable[[str], None]
+) -> dict[str, Sample]:
+    peer.install()
+    with local_ranks(workload) as ranks:
+        return take_turns([*methods, *peer.SETTINGS], ranks, rounds, progress)
+
+
+def _staged(
+    workload: Workload,
+    results: Mapping[str, Sample],
+    *,
+    total: float,
+    pause: float | None = None,
+    pause_to_copy: float | None = None,
+    wait: float | None = None,
+    wire_percent: float | None = None,
+) -> list[Figure]:
+    """Staged mode's figures, embedded and with sidecars. The keywords are their upper limits."""
+    theirs = peer.faster(results).seconds
+    trainer_copy, engine_copy = (results[copy.name].seconds for copy in COPIES)
+    figures = []
+    for method in STAGED:
+        ours = results[method.name]
+        name = f"{workload.changed_percent:g}% changed, {method.name.removeprefix('kuberefit, ')}"
+        moved = 100 * ours.wire_bytes / workload.nbytes
+        figures += [
+            Figure(f"{name}, {measure}", value, unit, limit)
+            for measure, value, unit, limit in [
+                ("publish to installed", ours.seconds / theirs, "x modelexpress", total),
+                ("the engine's pause", ours.pause / theirs, "x modelexpress", pause),
+                ("the engine's pause", ours.pause / engine_copy, "x a plain copy", pause_to_copy),
+                ("the trainer's wait", ours.trainer_wait / trainer_copy, "x a plain copy", wait),
+                ("bytes on the wire", moved, "% of the model", wire_percent),
+            ]
+        ]
+    return figures
+
+
+def _findings(figures: list[Figure], workload: Workload, results: Mapping[str, Sample]) -> Findings:
+    measured = {
+        "model_bytes": workload.nbytes,
+        "changed_percent": workload.changed_percent,
+        "methods": {name: asdict(sample) for name, sample in results.items()},
+    }
+    return Findings(figures, measured)
 
 
 def ten_times(rounds: int, progress: Callable[[str], None]) -> Findings:

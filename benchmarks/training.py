@@ -1,7 +1,5 @@
 """Ranks with a real model, whose weights change by real optimizer steps."""
 
-from pathlib import Path
-
 import torch
 
 from kuberefit.geometry.box import Box
@@ -9,6 +7,8 @@ from kuberefit.tools.bench.ranks import OwnPart, Rank
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64
+# AdamW's first steps move every element by the full rate, which later ones do not.
+WARM_UP_STEPS = 100
 
 
 def download() -> str:
@@ -25,6 +25,7 @@ class Whole(Rank):
     def __init__(self, _worker: int, _workers: int, folder: str, dtype: torch.dtype) -> None:
         import transformers
 
+        self._folder = folder
         transformers.logging.disable_progress_bar()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.held = {
@@ -32,32 +33,44 @@ class Whole(Rank):
             for name, parameter in self.model.named_parameters()
         }
 
+    def with_new_model(self) -> "Whole":
+        return Whole(0, 1, self._folder, self.model.dtype)
+
 
 class AdamW(Whole):
-    """Trains fp32 master weights at a rate of 1e-6, on Python's own documentation of itself."""
+    """A trainer that takes AdamW steps on fp32 master weights, over Python's documentation."""
 
-    def __init__(self, worker: int, workers: int, folder: str) -> None:
+    sparse = True
+
+    def __init__(self, worker: int, workers: int, folder: str, rate: float) -> None:
         import pydoc_data.topics
 
         import transformers
 
         super().__init__(worker, workers, folder, torch.float32)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
-        text = Path(pydoc_data.topics.__file__).read_text()[:20_000]
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate, fused=True)
+        # Some topics repeat the paragraphs of others. What is left makes over 1,000 batches.
+        paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
+        text = "\n\n".join(dict.fromkeys(paragraphs))
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self._batches = iter(tokenizer(text, return_tensors="pt").input_ids.split(TOKENS, 1))
+        tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        self._batches = iter(tokens.split(TOKENS, 1))
         self.changed: list[float] = []
 
     def weights(self) -> torch.nn.Module:
         return self.model
 
-    def step(self) -> None:
-        tensors = [tensor for _, tensor in self.held.values()]
-        before = [tensor.bfloat16() for tensor in tensors]
+    def train(self) -> None:
         batch = next(self._batches)
         self.model(batch, labels=batch).loss.backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
+
+    def step(self) -> None:
+        """Train, and note what share of the elements has changed in bfloat16."""
+        tensors = [tensor for _, tensor in self.held.values()]
+        before = [tensor.bfloat16() for tensor in tensors]
+        self.train()
         pairs = zip(before, tensors, strict=True)
         differing = sum(int((old != new.bfloat16()).count_nonzero()) for old, new in pairs)
         self.changed.append(differing / sum(tensor.numel() for tensor in tensors))

@@ -10,23 +10,38 @@ import typer
 
 
 class Transport(StrEnum):
+    """The choices of --transport."""
+
     AUTO = "auto"
     NIXL = "nixl"
     SENDRECV = "sendrecv"
 
 
+def _percent(value: float) -> float:
+    # typer's own min and max let NaN through.
+    if not 0 <= value <= 100:
+        raise typer.BadParameter(f"{value} is not a percentage from 0 to 100.")
+    return value
+
+
 def command(
     megabytes: Annotated[int, typer.Option(min=1, max=10**7, help="The model's size.")] = 618,
+    changed: Annotated[
+        float,
+        typer.Option(
+            metavar="PERCENT", callback=_percent, help="The share of elements that a step changes."
+        ),
+    ] = 100,
     rounds: Annotated[int, typer.Option(min=1, help="Refits to take the median of.")] = 5,
     transport: Annotated[Transport, typer.Option(help="For kuberefit's reads.")] = Transport.AUTO,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Measure refits in this machine's host memory, beside the baselines.
 
-    Two trainer ranks change every element of a Llama-shaped model, and an engine of two
-    tensor-parallel ranks takes each version. The engine's weights are checked after every method.
+    Two trainer ranks change a Llama-shaped model, and an engine of two tensor-parallel ranks takes
+    each version. The engine's weights are checked after every method.
 
-    Example: kuberefit bench --megabytes 100 --json
+    Example: kuberefit bench --megabytes 100 --changed 0.5 --json
     """
     from rich.console import Console
     from rich.table import Table
@@ -38,7 +53,7 @@ def command(
         from kuberefit.tools.bench import suite
         from kuberefit.tools.bench.workload import Workload
 
-        workload = Workload.of(megabytes)
+        workload = Workload.of(megabytes, changed)
         suite.require_room(workload)
         with timing.local_ranks(workload) as ranks:
             results = timing.take_turns(
@@ -46,10 +61,15 @@ def command(
             )
     if as_json:
         methods = {name: asdict(sample) for name, sample in results.items()}
-        report = {"model_bytes": workload.nbytes, "rounds": rounds, "methods": methods}
+        report = {
+            "model_bytes": workload.nbytes,
+            "changed_percent": changed,
+            "rounds": rounds,
+            "methods": methods,
+        }
         print(json.dumps(report, indent=2))
         return
-    print(f"{workload.nbytes / 1e6:,.0f} MB, medians of {rounds}.")
+    print(f"{workload.nbytes / 1e6:,.0f} MB, {changed:g}% changed, medians of {rounds}.")
     print("Total runs until the last engine rank has the weights. Only kuberefit verifies them.")
     for headings, *rows in suite.tables(results):
         table = Table(*headings, box=None, pad_edge=False)

@@ -58,7 +58,12 @@ class Method:
     sides: tuple[type[Side], type[Side]] = (Side, Side)
     # A floor moves as many bytes as a refit, but does not put them in their places.
     floor: bool = False
-    warm_up: int = 1
+    # It counts on finding the engine's model as it left it, so it cannot share one.
+    own_model: bool = False
+
+    def warm_ups(self, sparse: bool) -> int:
+        """The refits that it takes to reach its steady speed."""
+        return 1
 
     @contextmanager
     def open(self) -> Iterator[Sides]:

@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from kuberefit.geometry.box import Box
+from kuberefit.tools.bench.steps import Steps, random_weights
 from kuberefit.tools.bench.workload import Workload, share
 from kuberefit.trainers.shard import Shard
 
@@ -37,6 +38,10 @@ class Rank:
             if both := box.intersect(theirs[name]):
                 yield name, both, tensor[both.within(box)]
 
+    def wipe(self) -> None:
+        for _, tensor in self.held.values():
+            tensor.zero_()
+
     def digests(self, others: Sequence[Boxes]) -> list[dict[str, int]]:
         return [{name: _digest(part) for name, _, part in self.common(each)} for each in others]
 
@@ -47,18 +52,15 @@ def _digest(tensor: torch.Tensor) -> int:
 
 
 class ShardedTrainer(Rank):
-    """Holds rows of every weight, as FSDP does. Each step changes that fraction of the elements."""
+    """A trainer rank that holds rows of every weight, as FSDP does."""
 
-    def __init__(self, rank: int, size: int, workload: Workload, changing: float = 1.0) -> None:
+    def __init__(self, rank: int, size: int, workload: Workload) -> None:
         self.rank, self.size, self.workload = rank, size, workload
-        self._changing = changing
+        self.sparse = workload.sparse
         torch.manual_seed(rank)
-        self.held = {}
-        for name, weight in workload.weights.items():
-            box = share(weight.shape, 0, rank, size)
-            words = torch.empty(-(-box.volume // 4), dtype=torch.int64).random_()
-            bits = words.view(torch.int16)[: box.volume].bitwise_and_(0x3FFF)
-            self.held[name] = OwnPart(box, bits.view(torch.bfloat16).view(box.shape))
+        boxes = {name: share(w.shape, 0, rank, size) for name, w in workload.weights.items()}
+        self.held = {name: OwnPart(box, random_weights(box.shape)) for name, box in boxes.items()}
+        self._steps = Steps((t for _, t in self.held.values()), workload.changed_percent, rank)
 
     def weights(self) -> Mapping[str, Shard | torch.Tensor]:
         full = self.workload.weights
@@ -67,12 +69,7 @@ class ShardedTrainer(Rank):
         }
 
     def step(self) -> None:
-        for _, tensor in self.held.values():
-            bits = tensor.view(-1).view(torch.int16)
-            if self._changing == 1:
-                bits.add_(1)
-            else:
-                bits[torch.randint(len(bits), (round(len(bits) * self._changing),))] += 1
+        self._steps.take()
 
 
 class ShardedEngine(Rank):
@@ -87,6 +84,9 @@ class ShardedEngine(Rank):
             name: OwnPart(slot.box, model.get_parameter(slot.parameter).data[slot.rows])
             for name, slot in model.slots.items()
         }
+
+    def with_new_model(self) -> "ShardedEngine":
+        return ShardedEngine(self.replica * self.size + self.rank, 0, self.workload, self.size)
 
 
 class _Slot(NamedTuple):

@@ -32,8 +32,12 @@ class Refit(Method):
     sidecars: bool = False
     # Empty to start one in this process.
     rendezvous: str = ""
-    # Tiles follow the readers' edges from the second version on, and each slot is written once.
-    warm_up: int = 4
+    own_model: bool = True
+
+    def warm_ups(self, sparse: bool) -> int:
+        # Tiles follow the readers' edges from the second version on, and each slot is written
+        # once. So is each of the buffers for the patches of the last nine versions.
+        return 12 if sparse and self.delta is not False else 4
 
     @contextmanager
     def open(self) -> Iterator[Sides]:

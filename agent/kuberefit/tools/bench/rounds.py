@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from statistics import median, median_low
 from typing import Any
 
@@ -17,8 +17,10 @@ from kuberefit.tools.bench.pool import Objects, Pool, gather
 from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.tools.bench.workload import Workload
 
-# Lets the last method's background work end and every rank get its order.
+# Lets every rank get its order before the clock starts.
 _LEAD_SECONDS = 0.03
+# Lets the last method's background work end before the next one is timed.
+_REST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,15 @@ class Ranks:
 
     def everywhere(self, function: Callable[[Any], object]) -> list[list[Any]]:
         return gather(self.trainers.start(function), self.engines.start(function))
+
+    def step(self) -> None:
+        self.trainers.call(methodcaller("step"))
+
+    def with_new_models(self) -> Ranks:
+        """The same trainer, and in the same processes engines that have loaded nothing."""
+        engines = self.engines.start_making(methodcaller("with_new_model"))
+        gather(engines.pool)
+        return Ranks(self.trainers, engines)
 
     def exchange(self, ask: str, tell: str) -> list[list[Any]]:
         """Call `tell` on each side with what `ask` gives on the other."""
@@ -50,13 +61,14 @@ def local_ranks(workload: Workload) -> Iterator[Ranks]:
 
 
 class Runner:
+    """Runs the refits of one method that has been set up on the ranks."""
+
     def __init__(self, method: Method, ranks: Ranks, sides: Ranks) -> None:
         self._method, self._ranks, self._sides = method, ranks, sides
         self._versions = itertools.count(1)
 
     def refit(self) -> Sample:
-        """A training step, which is not timed, and then a refit."""
-        self._ranks.trainers.call(methodcaller("step"))
+        """Move the trainer's weights as they are now."""
         start = time.monotonic() + _LEAD_SECONDS
         trainers, engines = self._sides.everywhere(
             methodcaller("refit", next(self._versions), start)
@@ -72,9 +84,10 @@ class Runner:
             slowest.stages,
         )
 
-    def warm_up(self) -> None:
-        for _ in range(self._method.warm_up):
-            self.refit()
+    def wipe(self) -> None:
+        """Empty a shared model, so that the next refit cannot pass by what another method left."""
+        if not (self._method.floor or self._method.own_model):
+            self._ranks.engines.call(methodcaller("wipe"))
 
     def check(self) -> None:
         if self._method.floor:
@@ -85,7 +98,7 @@ class Runner:
 
 
 @contextmanager
-def running(method: Method, ranks: Ranks) -> Iterator[Runner]:
+def _running(method: Method, ranks: Ranks) -> Iterator[Runner]:
     with method.open() as made:
         sides = Ranks(
             ranks.trainers.start_making(*made.trainer), ranks.engines.start_making(*made.engine)
@@ -102,20 +115,44 @@ def running(method: Method, ranks: Ranks) -> Iterator[Runner]:
             raise
 
 
+@contextmanager
+def warmed(
+    methods: Sequence[Method], ranks: Ranks, progress: Callable[[str], None]
+) -> Iterator[dict[str, Runner]]:
+    """The methods by name, at their steady speed.
+
+    From here on, take one step and then refit once with each, so that every method sees the changes
+    of exactly one step between its versions. That is also why a short warm-up starts late.
+    """
+    sparse = ranks.trainers.call(attrgetter("sparse"))[0]
+    with ExitStack() as stack:
+        runners = {}
+        for method in methods:
+            progress(f"Starting: {method.name}")
+            its_ranks = ranks.with_new_models() if method.own_model and len(methods) > 1 else ranks
+            runners[method.name] = stack.enter_context(_running(method, its_ranks))
+        progress("Warming up")
+        for left in range(max(method.warm_ups(sparse) for method in methods), 0, -1):
+            ranks.step()
+            for method in methods:
+                if left <= method.warm_ups(sparse):
+                    runners[method.name].refit()
+        yield runners
+
+
 def take_turns(
     methods: Sequence[Method], ranks: Ranks, rounds: int, progress: Callable[[str], None]
 ) -> dict[str, Sample]:
     """Each method's medians. The engine's weights are checked after its last refit."""
     samples: dict[str, list[Sample]] = {method.name: [] for method in methods}
-    with ExitStack() as stack:
-        runners = {}
-        for method in methods:
-            progress(f"Warming up: {method.name}")
-            runners[method.name] = stack.enter_context(running(method, ranks))
-            runners[method.name].warm_up()
+    with warmed(methods, ranks, progress) as runners:
         for number in range(1, rounds + 1):
             progress(f"Round {number} of {rounds}")
+            ranks.step()
             for name, runner in runners.items():
+                if number == rounds:
+                    runner.wipe()
+                time.sleep(_REST_SECONDS)
                 samples[name].append(runner.refit())
                 if number == rounds:
                     runner.check()

@@ -11,7 +11,9 @@ from kuberefit.tools.bench.refit import Refit
 from kuberefit.tools.bench.workload import Workload
 
 # In models: every method keeps its buffers while the others take their turns.
-_MEMORY, _SHARED_MEMORY = 14, 5
+_MEMORY, _SHARED_MEMORY = 17, 5
+# What is allowed, in both, for the patches that kuberefit keeps when changes are sparse.
+_PATCHES = 4
 
 
 def methods(transport: str) -> list[Method]:
@@ -30,9 +32,10 @@ def methods(transport: str) -> list[Method]:
 
 def require_room(workload: Workload) -> None:
     fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    patches = _PATCHES if workload.sparse else 0
     for error, what, models, free in [
-        (RefitError, "memory", _MEMORY, 1024 * int(fields["MemAvailable:"])),
-        (OutOfSharedMemory, "/dev/shm", _SHARED_MEMORY, disk_usage("/dev/shm").free),
+        (RefitError, "memory", _MEMORY + patches, 1024 * int(fields["MemAvailable:"])),
+        (OutOfSharedMemory, "/dev/shm", _SHARED_MEMORY + patches, disk_usage("/dev/shm").free),
     ]:
         if models * workload.nbytes > free:
             raise error(
