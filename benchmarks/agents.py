@@ -15,24 +15,14 @@ from pathlib import Path
 from statistics import median
 
 import grpc
-import numpy as np
 
 from benchmarks.figures import Figure, Findings
-from kuberefit.geometry.catalog import Catalog, TensorSpec
-from kuberefit.geometry.table import BoxTable
-from kuberefit.planning.edges import Edges
-from kuberefit.planning.tiling import cut
 from kuberefit.rendezvous import client
-from kuberefit.tools.bench.workload import Workload, share
-from kuberefit.v1 import documents_pb2 as documents
 from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.wire import codec, protocol
+from kuberefit.wire import protocol
 from kuberefit.wire.address import Address
-from kuberefit.wire.documents import Document, Library
 
 TRAINERS = REPLICAS = 500
-# 16 GB in 289 tensors, the size of Llama 3 8B.
-MODEL = Workload(32, 4096, 128_000)
 PATIENCE = 120
 
 
@@ -44,9 +34,8 @@ class Agent:
         self._outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
         self._outbox.put_nowait(pb.JoinRequest(hello=pb.Hello(agent=name, pod=name), state=state))
 
-    def tell(self, *new: Document) -> None:
-        sealed = [document.sealed for document in new]
-        self._outbox.put_nowait(pb.JoinRequest(state=self.state, documents=sealed))
+    def tell(self) -> None:
+        self._outbox.put_nowait(pb.JoinRequest(state=self.state))
 
     async def run(self, address: Address) -> None:
         options = [*client.OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
@@ -78,53 +67,41 @@ class Agent:
         self.view = view
         for commit in view.commits:
             self.heard_at.setdefault(commit.version, time.monotonic())
-        for stage, seen in zip(self.state.stages, view.stages, strict=False):
-            if seen.HasField("target") and seen.target != stage.commit:
-                stage.commit.CopyFrom(seen.target)
-                stage.ranks[0].holds.CopyFrom(seen.target)
-                stage.complete = True
+        for local, seen in zip(self.state.replicas, view.replicas, strict=False):
+            if seen.HasField("target") and seen.target != local.commit:
+                local.commit.CopyFrom(seen.target)
+                local.ranks[0].holds.CopyFrom(seen.target)
+                local.complete = True
+                self.tell()
+        for publisher in self.state.publishers:
+            unproved = view.publishers[self.name].unproved.manifest
+            if unproved and publisher.proof.manifest != unproved:
+                publisher.proof.manifest = unproved
                 self.tell()
 
 
 class TrainerAgent(Agent):
-    def __init__(self, rank: int, catalog: Catalog, named: Document, library: Library) -> None:
+    def __init__(self, rank: int) -> None:
         name = f"trainer-{rank}"
         publisher = pb.PublisherState(instance=name, rank=rank, world_size=TRAINERS, run="run")
         super().__init__(name, pb.AgentState(publishers=[publisher]))
-        rows = [(name, share(s.shape, 0, rank, TRAINERS)) for name, s in catalog.tensors.items()]
-        layout = cut(catalog, BoxTable.of(catalog, rows), Edges({}))
-        self._library, self._tiles = library, len(layout.tiles)
-        numbers = codec.encode_ints(np.arange(self._tiles))
-        offsets = codec.encode_ints(layout.tiles.nbytes(catalog).cumsum())
-        placement = documents.Placement(tiles=numbers, offsets=offsets)
-        self._layout = library.seal(
-            documents.Document(layout=codec.encode_layout(layout, named.id))
-        )
-        self._placement = library.seal(documents.Document(placement=placement))
-        self._unsent = [named, self._layout, self._placement]
+
+    @property
+    def run_id(self) -> str:
+        return self.view.publishers[self.name].run_id
 
     def publish(self, version: int) -> None:
-        values = np.random.default_rng([version, self.state.publishers[0].rank]).bytes(
-            8 * self._tiles
-        )
-        digests = self._library.seal(documents.Document(digests=documents.Digests(values=values)))
         publisher = self.state.publishers[0]
-        publisher.run_id = self.view.runs[self.name]
+        publisher.run_id = self.run_id
         del publisher.snapshots[:-1]
-        publisher.snapshots.add(
-            version=version,
-            layout=self._layout.id,
-            digests=digests.id,
-            placement=self._placement.id,
-        )
-        self.tell(digests, *self._unsent)
-        self._unsent = []
+        publisher.snapshots.add(version=version, layout=f"{publisher.rank:032x}")
+        self.tell()
 
 
 def _replica(number: int) -> Agent:
     name = f"replica-{number}"
-    stage = pb.StageState(group=name, ranks=[pb.RankState(instance=name, world_size=1)])
-    return Agent(name, pb.AgentState(stages=[stage]))
+    local = pb.LocalReplicaState(group=name, ranks=[pb.RankState(instance=name, world_size=1)])
+    return Agent(name, pb.AgentState(replicas=[local]))
 
 
 async def _until(condition: Callable[[], object]) -> None:
@@ -134,18 +111,15 @@ async def _until(condition: Callable[[], object]) -> None:
 
 
 async def _announce(address_file: Path, rounds: int) -> list[float]:
-    catalog = Catalog({name: TensorSpec("bfloat16", w.shape) for name, w in MODEL.weights.items()})
-    library = Library()
-    named = library.seal(documents.Document(catalog=codec.encode_catalog(catalog)))
-    trainers = [TrainerAgent(rank, catalog, named, library) for rank in range(TRAINERS)]
+    trainers = [TrainerAgent(rank) for rank in range(TRAINERS)]
     everyone = [*trainers, *map(_replica, range(REPLICAS))]
     await _until(address_file.exists)
     address = Address.parse(address_file.read_text())
     seconds = []
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(agent.run(address)) for agent in everyone]
-        await _until(lambda: all(trainer.view.runs.get(trainer.name) for trainer in trainers))
-        await _until(lambda: all(agent.view.stages for agent in everyone[TRAINERS:]))
+        await _until(lambda: all(trainer.run_id for trainer in trainers))
+        await _until(lambda: all(agent.view.replicas for agent in everyone[TRAINERS:]))
         for version in range(rounds + 1):
             await asyncio.sleep(1)
             start = time.monotonic()
@@ -171,6 +145,6 @@ def thousand(rounds: int, progress: Callable[[str], None]) -> Findings:
                 rendezvous.terminate()
     figures = [
         Figure("1,000 agents, a version is committed and announced", median(later), "s", 1),
-        Figure("1,000 agents, the first version, with its shard tables", first, "s"),
+        Figure("1,000 agents, the first version, with the round trip for its proof", first, "s"),
     ]
     return Findings(figures, {"first": first, "later": later})

@@ -28,6 +28,7 @@ spec:
         - {name: Transport, type: string, priority: 1, jsonPath: .status.lastRefit.transport}
         - {name: Seconds, type: number, priority: 1, jsonPath: .status.lastRefit.seconds}
         - {name: Pause, type: number, priority: 1, jsonPath: .status.lastRefit.pauseSeconds}
+        - {name: Install, type: string, priority: 1, jsonPath: .status.lastRefit.installPath}
         - {name: Message, type: string, priority: 1, jsonPath: '.status.conditions[?(@.type=="Ready")].message'}
       schema:
         openAPIV3Schema:
@@ -294,4 +295,6 @@ spec:
                     pauseSeconds: {type: number, description: The longest pause of any replica.}
                     wireBytes: {type: integer, format: int64, description: The bytes that all replicas received.}
                     bytesPerSecond: {type: integer, format: int64, description: "The slowest replica's bytes, divided by its seconds."}
+                    installPath: {type: string, description: "How the parameters were written: patch, whole or mixed."}
+                    installReason: {type: string, description: Why most of what was written whole took no patch.}
                     completionTime: {type: string, format: date-time, description: When the last replica served it.}

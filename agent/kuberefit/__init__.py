@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from kuberefit.errors import IncompleteRefit, RefitError, RefitTimeout, UnsupportedReshard
 
 if TYPE_CHECKING:
+    from kuberefit.client import Client
+    from kuberefit.publisher import Publisher
+    from kuberefit.receiver import Receiver
     from kuberefit.rendezvous.server import Rendezvous
-    from kuberefit.runtime.client import Client
-    from kuberefit.runtime.publisher import Publisher
-    from kuberefit.runtime.receiver import Receiver
-    from kuberefit.runtime.report import Report
+    from kuberefit.report import Report
     from kuberefit.trainers.shard import Shard
 
 __all__ = [
@@ -31,11 +31,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Client": "runtime.client",
-    "Publisher": "runtime.publisher",
-    "Receiver": "runtime.receiver",
+    "Client": "client",
+    "Publisher": "publisher",
+    "Receiver": "receiver",
     "Rendezvous": "rendezvous.server",
-    "Report": "runtime.report",
+    "Report": "report",
     "Shard": "trainers.shard",
 }
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from kuberefit.v1.fleet_pb2 import Commit, Fleet
+from kuberefit.wire.words import install_path
 from kuberefit_operator import findings
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
@@ -118,6 +119,7 @@ def _with_progress(status: Status, fleet: Fleet, now: datetime) -> Status:
 def _last_refit(commit: Commit, fleet: Fleet, now: datetime) -> LastRefit:
     refits = [r.last_refit for r in fleet.replicas if r.last_refit.commit == commit]
     rates = [each.wire_bytes / each.seconds for each in refits if each.wire_bytes and each.seconds]
+    path, reason = install_path(refits)
     return LastRefit(
         revision=commit.revision,
         version=commit.version,
@@ -126,6 +128,8 @@ def _last_refit(commit: Commit, fleet: Fleet, now: datetime) -> LastRefit:
         pause_seconds=round(max((each.pause_seconds for each in refits), default=0), 3),
         wire_bytes=sum(each.wire_bytes for each in refits),
         bytes_per_second=int(min(rates, default=0)),
+        install_path=path,
+        install_reason=reason,
         completion_time=now,
     )
 

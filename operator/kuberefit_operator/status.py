@@ -27,6 +27,8 @@ class LastRefit:
     pause_seconds: float = 0
     wire_bytes: int = 0
     bytes_per_second: int = 0
+    install_path: str = ""
+    install_reason: str = ""
     completion_time: datetime | None = None
 
 

@@ -6,7 +6,9 @@ import random
 import torch
 from torch import nn
 
+from kuberefit import accelerators
 from kuberefit.capture import capture
+from kuberefit.capture.recipes.blocks import Blocks
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Catalog, TensorSpec
 
@@ -80,6 +82,13 @@ def cut(box, rng):
     ]
 
 
+def bind(recipe, by_name):
+    """The whole install from these blocks. It reads them at each call."""
+    blocks = Blocks(by_name)
+    copies = blocks.copies(recipe)
+    return lambda: recipe.install(lambda: accelerators.copy_all(copies), blocks.fetch)
+
+
 class Staged:
     """A recipe bound to blocks that hold only what it needs."""
 
@@ -98,7 +107,7 @@ class Staged:
             ]
             for name, needs in self.recipe.needs.items()
         }
-        self._install = self.recipe.bind(self.blocks)
+        self._install = bind(self.recipe, self.blocks)
 
     def install(self, tensors):
         pairs = [

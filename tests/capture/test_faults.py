@@ -57,7 +57,7 @@ TABLES = {"embed_tokens.weight": (10, 4), "lm_head.weight": (10, 4)}
     ("tied", "names"),
     [(True, ["embed_tokens.weight"]), (True, ["lm_head.weight"]), (True, TABLES), (False, TABLES)],
 )
-def test_l1_a_tied_table_travels_once_and_the_head_is_fresh(job, tied, names):
+def test_a_tied_table_travels_once_and_the_head_is_fresh(job, tied, names):
     model = language_model(tied)
     receiver = job.receiver(model)
     for number in (1, 2):
@@ -69,7 +69,7 @@ def test_l1_a_tied_table_travels_once_and_the_head_is_fresh(job, tied, names):
 
 
 @pytest.mark.parametrize("head", ["loaded", "skipped", "absent", "renamed"])
-def test_l1_an_untied_trainer_into_a_tied_engine_is_refused(job, head):
+def test_an_untied_trainer_into_a_tied_engine_is_refused(job, head):
     model, tensors = language_model(tied=True), version(1, TABLES)
     if head == "absent":
         del model.lm_head
@@ -85,7 +85,7 @@ def test_l1_an_untied_trainer_into_a_tied_engine_is_refused(job, head):
     refused(job, model, load, tensors, UnsupportedReshard, r"ties .*lm_head\.weight")
 
 
-def test_l1_an_untied_head_with_no_source_is_refused(job):
+def test_an_untied_head_with_no_source_is_refused(job):
     tensors = version(1, {"embed_tokens.weight": (10, 4)})
     refused(job, language_model(tied=False), None, tensors, IncompleteRefit, r"lm_head\.weight")
 
@@ -105,17 +105,17 @@ def vocabulary(fills=True):
 
 
 @pytest.mark.parametrize("fills", [True, False])
-def test_l2_only_real_rows_arrive_and_the_padding_is_zero(job, fills):
+def test_only_real_rows_arrive_and_the_padding_is_zero(job, fills):
     [report] = exact(job, [lambda: vocabulary(fills)], lambda n: version(n, {"table": (128, 4)}))
     assert report.wire_bytes == report.needed_bytes == 101 * 4 * 4
 
 
-def test_l2_too_few_rows_are_refused_by_name(job):
+def test_too_few_rows_are_refused_by_name(job):
     tensors = version(1, {"words": (99, 4)})
     refused(job, *vocabulary(), tensors, UnsupportedReshard, r"words.*\[99, 4\].*table.*\[101, 4\]")
 
 
-def test_l2_too_few_rows_are_refused_where_the_loader_would_take_them(job):
+def test_too_few_rows_are_refused_where_the_loader_would_take_them(job):
     model, _ = vocabulary(fills=False)
 
     def load(weights):
@@ -139,7 +139,7 @@ def attention(rank):
 QKV = {"q": (12, 5), "k": (6, 5), "v": (6, 5)}
 
 
-def test_l3_two_ranks_read_the_same_kv_head(job):
+def test_two_ranks_read_the_same_kv_head(job):
     ranks = [lambda rank=rank: attention(rank) for rank in range(4)]
     reports = exact(job, ranks, lambda number: version(number, QKV))
     assert [report.needed_bytes for report in reports] == [9 * 5 * 4] * 4
@@ -169,7 +169,7 @@ def only(expert):
     return [0 if other == expert else -1 for other in range(4)]
 
 
-def test_l5_fused_experts_go_from_ep_2_by_tp_2_to_ep_4():
+def test_fused_experts_go_from_ep_2_by_tp_2_to_ep_4():
     full = torch.empty(4, 8, 3)
     engines = [experts(only(rank)) for rank in range(4)]
     with Job(ranks=0) as job:
@@ -191,7 +191,7 @@ def test_l5_fused_experts_go_from_ep_2_by_tp_2_to_ep_4():
                 assert same(engines[rank][0].w13[0], full[rank])
 
 
-def test_l5_a_half_published_as_the_whole_is_refused(job):
+def test_a_half_published_as_the_whole_is_refused(job):
     tensors = version(1, {"gate_up": (4, 4, 3)})
     refused(job, *experts(only(1)), tensors, IncompleteRefit, "w13 .only a part")
 
@@ -206,13 +206,13 @@ def repacking():
     return model, load
 
 
-def test_l7_an_engine_that_repacks_is_exact_after_three_refits(job):
+def test_an_engine_that_repacks_is_exact_after_three_refits(job):
     exact(job, [repacking], lambda n: version(n, {"w": (6, 4)}), True, self_check=True)
 
 
 @pytest.mark.parametrize("table", [list, torch.tensor], ids=["list", "tensor"])
 @pytest.mark.parametrize("in_place", [True, False])
-def test_l8_experts_that_move_are_captured_again(job, table, in_place):
+def test_experts_that_move_are_captured_again(job, table, in_place):
     model, load = experts(table(only(0)))
     receiver = job.receiver(model, load)
     for number, expert in enumerate([0, 3, 3, 1]):
@@ -240,24 +240,24 @@ def quantised():
     return model, load
 
 
-def test_l9_fp8_blocks_that_shards_cut_arrive_with_their_scales(job):
+def test_fp8_blocks_that_shards_cut_arrive_with_their_scales(job):
     shapes = {"weight": ((8, 8), FP8), "weight_scale_inv": (2, 2)}
     exact(job, [quantised], lambda number: version(number, shapes))
 
 
-def test_l9_fp8_weights_with_no_scales_are_refused(job):
+def test_fp8_weights_with_no_scales_are_refused(job):
     tensors = version(1, {"weight": ((8, 8), FP8)})
     refused(job, *quantised(), tensors, IncompleteRefit, "weight_scale_inv")
 
 
-def test_l9_fp8_weights_whose_scales_the_engine_drops_are_refused(job):
+def test_fp8_weights_whose_scales_the_engine_drops_are_refused(job):
     tensors = version(1, {"weight": ((8, 8), FP8), "weight_scale_inv": (2, 2)})
     model = model_of(torch.bfloat16, weight=(8, 8))
     refused(job, model, None, tensors, UnsupportedReshard, "without weight_scale_inv")
 
 
 @pytest.mark.parametrize("mode", ["staged", "direct"])
-def test_l10_parameters_and_derived_tensors_keep_their_addresses(job, mode):
+def test_parameters_and_derived_tensors_keep_their_addresses(job, mode):
     model = kinds.Fusing()
     receiver = job.receiver(model, mode=mode)
     shapes = {"q": (3, 4), "norm": (4,), "kv": (6, 4)}
@@ -286,7 +286,7 @@ WRAPPED = {
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("prefix", WRAPPED)
-def test_l11_wrapped_names_are_matched_or_the_prefix_is_named(job, prefix, strict):
+def test_wrapped_names_are_matched_or_the_prefix_is_named(job, prefix, strict):
     model, plain = two_layers(), version(1, LAYERS)
     tensors = {WRAPPED[prefix].format(*name.split(".")): t for name, t in plain.items()}
     before = state_of(model)
@@ -301,13 +301,13 @@ def test_l11_wrapped_names_are_matched_or_the_prefix_is_named(job, prefix, stric
         assert all(same(tensor, plain[name]) for name, tensor in model.state_dict().items())
 
 
-def test_l11_an_unmerged_adapter_is_never_dropped(job):
+def test_an_unmerged_adapter_is_never_dropped(job):
     tensors = version(1, LAYERS | {"0.lora_A.weight": (1, 2), "0.lora_B.weight": (2, 1)})
     with pytest.raises(UnsupportedReshard, match="lora_A"):
         job.refit(job.receiver(two_layers()), tensors)
 
 
-def test_l12_a_buffer_arrives_and_the_engines_own_survives(job):
+def test_a_buffer_arrives_and_the_engines_own_survives(job):
     model = model_of(weight=(2, 2))
     model.register_buffer("router_bias", torch.zeros(4))
     model.register_buffer("inv_freq", torch.arange(3.0))
@@ -334,11 +334,11 @@ def mixed_version(number):
 
 
 @pytest.mark.filterwarnings("error:.*lossy")
-def test_l13_each_dtype_arrives_bit_for_bit(job):
+def test_each_dtype_arrives_bit_for_bit(job):
     exact(job, [lambda: mixed(torch.float32)], mixed_version, as_mapping=True)
 
 
-def test_l13_a_lossy_cast_is_named(job):
+def test_a_lossy_cast_is_named(job):
     with pytest.warns(UserWarning, match="from float32 to bfloat16 of 1 tensor: router"):
         exact(job, [lambda: mixed(torch.bfloat16)], mixed_version, as_mapping=True)
 
@@ -347,19 +347,19 @@ def with_a_draft():
     return poison(nn.ModuleDict({"main": nn.Linear(2, 2, False), "draft": nn.Linear(2, 2, False)}))
 
 
-def test_l15_a_draft_is_updated_if_it_is_published(job):
+def test_a_draft_is_updated_if_it_is_published(job):
     model = with_a_draft()
     tensors = version(1, {"main.weight": (2, 2), "draft.weight": (2, 2)})
     job.refit(job.receiver(model), tensors)
     assert same(model.draft.weight, tensors["draft.weight"])
 
 
-def test_l15_a_draft_with_no_source_is_refused(job):
+def test_a_draft_with_no_source_is_refused(job):
     tensors = version(1, {"main.weight": (2, 2)})
     refused(job, with_a_draft(), None, tensors, IncompleteRefit, r"draft\.weight(?s:.*)frozen=")
 
 
-def test_l15_a_frozen_draft_is_untouched_and_unused_sources_are_reported(job, caplog):
+def test_a_frozen_draft_is_untouched_and_unused_sources_are_reported(job, caplog):
     model = with_a_draft()
     receiver, before = job.receiver(model, frozen=["draft.*"]), model.draft.weight.clone()
     for number in (1, 2):

@@ -20,6 +20,7 @@ from tests.capture.rig import (
     Staged,
     addresses_of,
     assert_exact,
+    bind,
     catalog_of,
     model_of,
     state_of,
@@ -312,6 +313,6 @@ def test_a_scripted_model_is_untouched_too():
 
     recipe = capture(model, load, catalog_of(tensors))
     assert torch.equal(model.bias, before)
-    recipe.bind({name: [(Box.whole(t.shape), t)] for name, t in tensors.items()})()
+    bind(recipe, {name: [(Box.whole(t.shape), t)] for name, t in tensors.items()})()
     assert all(torch.equal(tensors[name], t) for name, t in model.state_dict().items())
     assert not recipe.stale()

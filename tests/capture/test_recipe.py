@@ -11,12 +11,14 @@ from torch import nn
 
 from kuberefit import IncompleteRefit, UnsupportedReshard
 from kuberefit.capture import capture
+from kuberefit.capture.recipes.blocks import Blocks
 from kuberefit.errors import InstallFailed
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Catalog, TensorSpec
 from tests.capture.rig import (
     Staged,
     assert_exact,
+    bind,
     bits,
     catalog_of,
     model_of,
@@ -141,7 +143,7 @@ def test_a_pipeline_stage_needs_nothing_of_other_layers():
 def test_blocks_that_leave_a_gap_are_refused():
     recipe = capture(model_of(p=(4, 2)), None, catalog_of(version(0, SHAPES)))
     with pytest.raises(IncompleteRefit, match=r"p\[3:4, 0:2\]"):
-        recipe.bind({"p": [(Box((0, 0), (3, 2)), torch.zeros(3, 2))]})
+        bind(recipe, {"p": [(Box((0, 0), (3, 2)), torch.zeros(3, 2))]})
 
 
 def test_a_recipe_from_a_twin_replays_into_the_model():
@@ -150,7 +152,7 @@ def test_a_recipe_from_a_twin_replays_into_the_model():
 
     twin, model, tensors = model_of(p=(2, 2)).to("meta"), model_of(p=(2, 2)), version(1, SHAPES)
     recipe = capture(twin, loader(twin), catalog_of(tensors))
-    recipe.replay({"p": [(Box((2, 0), (2, 2)), tensors["p"][2:])]}, loader(model))
+    recipe.replay(Blocks({"p": [(Box((2, 0), (2, 2)), tensors["p"][2:])]}).fetch, loader(model))
     assert bits(model.p) == bits(tensors["p"][2:] * 2)
 
 
@@ -263,6 +265,8 @@ def test_a_model_on_the_meta_device_is_captured_at_any_size():
 def test_a_plain_loader_imports_no_compiler():
     program = """
 import sys, torch
+from kuberefit.capture.recipes.blocks import Blocks
+from tests.capture.rig import bind
 from tests.capture.rig import *
 model = model_of(p=(3, 4))
 def load(weights):
@@ -293,7 +297,7 @@ def test_a_dtensor_parameter_takes_only_its_own_shard(mesh):
     recipe = capture(model, None, catalog_of(tensors))
     assert not model.p.to_local().any()
     assert recipe.needs == {"p": [Box((3, 0), (2, 2))]}
-    recipe.bind({"p": [(Box.whole((5, 2)), tensors["p"])]})()
+    bind(recipe, {"p": [(Box.whole((5, 2)), tensors["p"])]})()
     assert bits(model.p.to_local()) == bits(tensors["p"][3:])
     assert not recipe.stale()
     with pytest.raises(IncompleteRefit, match="stale: p"):

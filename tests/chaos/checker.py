@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from tests.chaos.members import ROWS, digest, published
-from tests.runtime.rig import Engine
+from tests.refit.rig import Engine
 
 
 @lru_cache(256)

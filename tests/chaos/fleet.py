@@ -12,10 +12,10 @@ from pathlib import Path
 from kuberefit.wire.address import Address
 from tests.chaos import members
 from tests.chaos.cable import Cable
-from tests.runtime.rig import eventually
+from tests.refit.rig import eventually
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tests.chaos.members", "torch._dynamo", "kuberefit.runtime.receiver"])
+FORKS.set_forkserver_preload(["tests.chaos.members", "torch._dynamo", "kuberefit.receiver"])
 
 # Each replica's mode, and the sidecar of each of its ranks. "" embeds the agent.
 REPLICAS = {

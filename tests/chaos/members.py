@@ -12,7 +12,7 @@ import xxhash
 
 import kuberefit
 from kuberefit import cli
-from tests.runtime.rig import Engine, row_shards, weights
+from tests.refit.rig import Engine, row_shards, weights
 
 # Several tiles for each tensor and rank.
 ROWS = 60_000

@@ -7,7 +7,7 @@ from tests.chaos.checker import Checker, expected
 from tests.chaos.fleet import SIDECARS
 from tests.chaos.members import Sample
 from tests.chaos.storm import Storm
-from tests.runtime.rig import WAIT
+from tests.refit.rig import WAIT
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_random_faults_leave_each_engine_whole_or_out_of_service(storm):
 
 
 @pytest.mark.parametrize("storm", [("sendrecv", False)], indirect=True, ids=str)
-def test_t4_t9_a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing(storm):
+def test_a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing(storm):
     fleet = storm.fleet
     fleet.kill("direct/0")
     fleet.signal("sidecar-d", signal.SIGSTOP)

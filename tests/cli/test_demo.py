@@ -58,9 +58,11 @@ def test_every_version_of_a_mixture_of_experts_reaches_both_engines_over_nixl(tm
     with running(DEMO, tmp_path) as (demo, _):
         out, err = demo.communicate()
     assert demo.returncode == 0, err
-    table = [line.split()[:3] for line in out.splitlines() if line[:1].isdigit()]
-    assert [row[:2] for row in table] == [[v, f"engine-{n}"] for v in "123" for n in "01"]
+    table = [line.split()[:4] for line in out.splitlines() if line[:1].isdigit()]
+    assert [row[:2] for row in table] == [[v, f"engine-{n}"] for v in "12345" for n in "01"]
     assert all(row[2].startswith("nixl") for row in table)
+    assert table[0][3] == "whole" and table[-1][3] in ("patch", "mixed")
+    assert "weights ran in C" in out
     assert "engine-1, random weights" in out and "engine-1, version 3" in out
 
 

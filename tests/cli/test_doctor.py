@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kuberefit import Rendezvous
-from kuberefit.runtime import client
+from kuberefit import Rendezvous, client
 from kuberefit.tools.doctor import job, machine, transports
 from kuberefit.tools.doctor.finding import Level
 from kuberefit.transport import host
@@ -32,7 +31,8 @@ def doctor(*arguments, **environment):
 def test_a_healthy_place_passes_and_the_token_stays_secret():
     with Rendezvous(token="s3cret-token") as rendezvous:
         code, checks = doctor(KUBEREFIT_RENDEZVOUS=rendezvous.address)
-    assert code == 0 and len(checks) == 9
+    assert code == 0 and len(checks) == 10
+    assert checks["Kernels"][0] == "ok" and checks["Kernels"][1].startswith("C")
     for name in ("NIXL", "sendrecv"):
         assert checks[name][0] == "ok" and "GB/s" in checks[name][1]
     assert "takes nixl" in checks["Same host"][1]

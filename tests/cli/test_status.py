@@ -26,6 +26,7 @@ def test_a_stalled_version_shows_what_each_rank_and_replica_waits_for():
     refit = pb.Refit(
         commit=old, transport="nixl", wire_bytes=6 * 10**9, pause_seconds=0.25, stages={"pull": 2}
     )
+    refit.MergeFrom(pb.Refit(patched_bytes=9, rewritten_bytes=1, rewrite_reason="it slept"))
     fleet = pb.Fleet(
         latest=new,
         retained=[old, new],
@@ -60,11 +61,13 @@ def test_a_stalled_version_shows_what_each_rank_and_replica_waits_for():
     ]
     assert ["0/2", "t-0", "0", "attached"] in rows(fleet)
     assert ["1/2", "-", "-", "OutOfSharedMemory: 9 GiB"] in rows(fleet)
-    pulling, forming = ("|".join(row) for row in rows(fleet)[-2:])
+    pulling, forming = ("|".join(row) for row in rows(fleet)[-4:-2])
     assert pulling == (
-        "[red]e-0|2/2|yes|40|pulling 50|25% of 6.0 GB|nixl|3.0 GB/s|250 ms|the pull of version 50"
+        "[red]e-0|2/2|yes|40|pulling 50|25% of 6.0 GB|nixl|3.0 GB/s|250 ms|mixed|"
+        "the pull of version 50"
     )
-    assert forming == "e-1|1/2|no|-|forming|-|-|-|-|-"
+    assert forming == "e-1|1/2|no|-|forming|-|-|-|-|-|-"
+    assert rows(fleet)[-1] == ["Tiles were written whole in [red]e-0, because it slept."]
 
 
 def test_it_follows_a_rendezvous_with_no_cluster():

@@ -58,7 +58,7 @@ def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
     example.set(transport="auto")
 
 
-def test_t7_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidecar(example):
+def test_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidecar(example):
     example.kubectl("scale", "deployment/engine", "--replicas=3")
     example.kubectl("apply", "-f", EXAMPLES / "hand-written-sidecar.yaml")
 
@@ -94,7 +94,7 @@ def test_status_reaches_the_rendezvous_through_the_api_server(cluster, example):
         cluster.run(*status, "typo")
 
 
-def test_t6_a_restarted_engine_gets_its_version_back_from_its_sidecar(example):
+def test_a_restarted_engine_gets_its_version_back_from_its_sidecar(example):
     name = min(example.engines())
     before = example.engines()[name]
     with suppress(CommandFailed):  # The container may end before the command does.
@@ -126,7 +126,7 @@ def test_an_upgrade_keeps_the_certificate_and_the_job(cluster, example):
     assert example.engines() == engines
 
 
-def test_k4_an_idle_minute_makes_no_writes_and_no_secret_has_leaked(cluster, example):
+def test_an_idle_minute_makes_no_writes_and_no_secret_has_leaked(cluster, example):
     def versions():
         found = [example.get("refitjob/grpo"), *example.get(CHILDREN, OURS)["items"]]
         found += example.get("events", "--field-selector=source=kuberefit")["items"]

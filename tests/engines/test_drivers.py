@@ -109,14 +109,14 @@ def test_trtllm_keeps_requests_going_only_with_its_cache(engine, policy, drain):
     assert order["reset_cache"] != policy.keep_cache
 
 
-def test_t1_vllm_takes_no_version_if_its_cache_cannot_be_cleared(engine):
+def test_vllm_takes_no_version_if_its_cache_cannot_be_cleared(engine):
     engine.answers["/pause"] = (500, {"error": "Failed to reset the KV connector cache."})
     with pytest.raises(InstallFailed, match="reset the KV connector cache"):
         make("vllm", engine.url).install(7, Policy(), 30)
     assert engine.routes == ["/pause", "/resume"]
 
 
-def test_t1_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
+def test_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
     engine.answers["/plugin_weight_update"] = (400, {"message": "the cache was not flushed"})
     with pytest.raises(InstallFailed, match="not flushed"):
         make("sglang", engine.url).install(7, Policy(), 30)
@@ -127,7 +127,7 @@ def test_t1_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
     ("name", "pause", "resume"),
     [("vllm", "/pause", "/resume"), ("sglang", "/pause_generation", "/continue_generation")],
 )
-def test_t4_a_pause_that_hangs_ends_at_the_deadline_and_is_undone(engine, name, pause, resume):
+def test_a_pause_that_hangs_ends_at_the_deadline_and_is_undone(engine, name, pause, resume):
     engine.answers[pause] = HANG
     with pytest.raises(RefitTimeout, match=f"did not answer {pause}"):
         make(name, engine.url).install(7, Policy(), 0.5)
@@ -141,7 +141,7 @@ def test_an_engine_that_kept_its_weights_is_resumed(engine):
     assert engine.routes[-1] == "/resume"
 
 
-def test_t8_an_engine_with_part_of_a_version_stays_paused_until_one_is_whole(engine):
+def test_an_engine_with_part_of_a_version_stays_paused_until_one_is_whole(engine):
     driver = make("vllm", engine.url)
     failures = [
         {"/finish_weight_update": (500, "Rank 1: out of memory")},
@@ -158,7 +158,7 @@ def test_t8_an_engine_with_part_of_a_version_stays_paused_until_one_is_whole(eng
 
 
 @pytest.mark.parametrize("asleep", [False, True])
-def test_t6_a_pause_is_told_from_sleep(engine, asleep):
+def test_a_pause_is_told_from_sleep(engine, asleep):
     engine.answers["/is_sleeping"] = (200, {"is_sleeping": True})
     engine.answers["/collective_rpc"] = (200, {"results": [{ASLEEP: False}, {ASLEEP: asleep}]})
     engine.answers["/server_info"] = (200, {"internal_states": [{ASLEEP: asleep}]})
@@ -166,7 +166,7 @@ def test_t6_a_pause_is_told_from_sleep(engine, asleep):
     assert make("sglang", engine.url).awake() != asleep
 
 
-def test_t6_an_engine_that_fell_asleep_just_before_the_install_is_not_resumed(engine):
+def test_an_engine_that_fell_asleep_just_before_the_install_is_not_resumed(engine):
     engine.answers["/finish_weight_update"] = (500, f"The weights are asleep. {UNTOUCHED}")
     engine.answers["/is_sleeping"] = (200, {"is_sleeping": True})
     engine.answers["/collective_rpc"] = (200, {"results": [{ASLEEP: True}]})

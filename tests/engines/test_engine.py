@@ -122,7 +122,7 @@ def start(monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "in_place"), [(Repacking, True), (Quantising, False)])
-def test_l7_l10_three_refits_are_exact_at_the_same_addresses(start, kind, in_place):
+def test_three_refits_are_exact_at_the_same_addresses(start, kind, in_place):
     job = start(kind())
     addresses = [parameter.data_ptr() for parameter in job.engine.model.parameters()]
     for version in (1, 2, 3):
@@ -133,7 +133,7 @@ def test_l7_l10_three_refits_are_exact_at_the_same_addresses(start, kind, in_pla
     assert job.engine.in_place == in_place
 
 
-def test_t6_parameters_that_were_reallocated_still_take_each_version(start):
+def test_parameters_that_were_reallocated_still_take_each_version(start):
     job = start(Repacking())
     for version in (1, 2, 3):
         job.publish(version)
@@ -143,7 +143,7 @@ def test_t6_parameters_that_were_reallocated_still_take_each_version(start):
         weight.data = weight.clone()
 
 
-def test_t6_an_engine_that_slept_takes_the_same_version_again(start):
+def test_an_engine_that_slept_takes_the_same_version_again(start):
     job = start(Repacking())
     job.publish(1)
     job.engine.update(Order(1, 30))
@@ -176,7 +176,7 @@ def test_a_capture_waits_for_a_sleeping_engine_and_never_blocks_it(start, wakes)
     engine.close()
 
 
-def test_l8_a_new_placement_means_a_new_capture(start):
+def test_a_new_placement_means_a_new_capture(start):
     job = start(Repacking())
     job.publish(1)
     job.engine.update(Order(1, 30))

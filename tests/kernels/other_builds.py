@@ -148,3 +148,8 @@ def test_a_wheel_from_the_sdist_runs_with_or_without_a_compiler(source, tmp_path
     assert "-cp311-abi3-" in wheel.name
     assert location.startswith(str(tmp_path / "site"))
     assert (native, body.split()[0]) == (("True", "C") if compiler == "gcc" else ("False", "NumPy"))
+    doctor = run(
+        sys.executable, "-m", "kuberefit", "doctor", cwd=tmp_path, PYTHONPATH=tmp_path / "site"
+    )
+    assert doctor.split()[:2] == ["ok" if compiler == "gcc" else "warning", "Kernels"]
+    assert "times as long as a plain copy" in " ".join(doctor.split())

@@ -9,7 +9,7 @@ import torch
 
 import kuberefit
 from kuberefit.capture import capture
-from kuberefit.runtime.engine_rank import EngineRank
+from kuberefit.rank.engine import EngineRank
 
 
 def weights(version):

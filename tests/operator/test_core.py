@@ -52,6 +52,19 @@ def test_the_current_version_moves_when_the_last_replica_serves_it():
     assert [event["reason"] for event in events(job(serving(1)), status, NOW)] == ["Refitted"]
 
 
+def test_the_last_refit_says_how_the_replicas_installed_and_why():
+    patched, rewritten = replica("a", 2), replica("b", 2)
+    patched.last_refit.patched_bytes = rewritten.last_refit.rewritten_bytes = 9
+    rewritten.last_refit.rewrite_reason = "it slept"
+    for replicas, expected in [
+        ([patched], ("patch", "")),
+        ([rewritten], ("whole", "it slept")),
+        ([patched, rewritten], ("mixed", "it slept")),
+    ]:
+        refit = after(serving(1), fleet([1, 2], *replicas)).last_refit
+        assert (refit.install_path, refit.install_reason) == expected
+
+
 def test_a_rollback_is_not_current_until_every_replica_has_gone_back():
     half = after(serving(2), fleet([1, 2], replica("a", 1), replica("b", 2, 1)), pinRevision=1)
     assert (half.target_revision, half.current_revision) == (1, 2)
@@ -79,7 +92,7 @@ def test_the_target_outlives_the_trainer_and_never_goes_back_by_itself():
     assert after(serving(7), fleet([3])).target_revision == 7
 
 
-def test_k8_a_wiped_status_does_not_release_a_suspended_job():
+def test_a_wiped_status_does_not_release_a_suspended_job():
     status = after(None, fleet([4, 6], replica("a", 4)), suspend=True)
     assert (status.target_revision, status.current_revision) == (4, 4)
 

@@ -51,9 +51,7 @@ def follow(proxy, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=[f"k{1 + (n > 1)}-{x}" for n, x in enumerate(FAULTS)])
-def test_k1_k2_a_change_during_a_fault_reaches_the_operator_and_the_agent(
-    job, proxy, follow, fault
-):
+def test_a_change_during_a_fault_reaches_the_operator_and_the_agent(job, proxy, follow, fault):
     revision = 10 * (1 + FAULTS.index(fault))
     with follow(job) as targets:
         set_target(job, revision)
@@ -96,7 +94,7 @@ def test_an_agent_without_the_jobs_token_says_where_it_belongs(monkeypatch, tmp_
     assert f"token Secret is not mounted at {tmp_path}" in caplog.text
 
 
-def test_k3_k6_a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others(job, platform):
+def test_a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others(job, platform):
     api = platform.api
     api.send("POST", PODS, pod_manifest("doomed", {"kuberefit.dev/job": "grpo"}))
     doomed = platform.create_job("faults", "doomed")
@@ -115,7 +113,7 @@ def test_k3_k6_a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others(job,
     assert probe(platform.operator(), "/healthz")
 
 
-def test_k5_a_selected_pod_with_no_sidecar_is_named(job, platform):
+def test_a_selected_pod_with_no_sidecar_is_named(job, platform):
     platform.api.send("POST", PODS, pod_manifest("forgotten", {"app": "engine"}))
     assert "pod forgotten." in job.await_reason("Connected", "SidecarMissing")["message"]
     assert job.condition("Ready")["status"] == "False"

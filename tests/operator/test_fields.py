@@ -53,7 +53,7 @@ def test_serve_initial_weights_and_the_gate_decide_readiness_before_the_first_co
         eventually(lambda: not is_ready(live.a))
 
 
-def test_t7_a_new_replica_is_not_ready_until_it_holds_the_current_version(live):
+def test_a_new_replica_is_not_ready_until_it_holds_the_current_version(live):
     first = live.engine(live.a)
     version = live.refit(first)
     late = live.engine(live.b, polling=False)
@@ -78,7 +78,7 @@ def test_a_version_takes_at_most_four_status_writes_and_readiness_does_not_flap(
             assert 2 <= sum(where.endswith("/status") for _, where in proxy.writes) <= 4
 
 
-def test_k4_every_status_field_survives_the_schema_and_an_idle_job_makes_no_writes(live, proxy):
+def test_every_status_field_survives_the_schema_and_an_idle_job_makes_no_writes(live, proxy):
     live.refit(live.engine(live.a))
     live.job.await_reason("Ready", "UpToDate")
     status = live.job.status
@@ -171,7 +171,7 @@ def test_a_replica_that_spans_pods_is_one_replica_and_is_ready_only_when_whole(l
     eventually(lambda: not is_ready(live.a))
 
 
-def test_t6_a_restarted_engine_is_not_ready_until_it_has_the_same_version_again(live):
+def test_a_restarted_engine_is_not_ready_until_it_has_the_same_version_again(live):
     engine = live.engine(live.a, group="restarts")
     version = live.refit(engine)
     engine.close()
@@ -186,7 +186,7 @@ def test_t6_a_restarted_engine_is_not_ready_until_it_has_the_same_version_again(
     assert live.pulled_bytes() == pulled
 
 
-def test_t6_an_engine_that_reallocates_its_parameters_gets_the_same_version_again(live):
+def test_an_engine_that_reallocates_its_parameters_gets_the_same_version_again(live):
     engine = live.engine(live.a)
     version = live.refit(engine)
     engine.polling.clear()
@@ -221,7 +221,7 @@ def test_the_transport_is_the_one_asked_for(live, transport):
     assert live.job.status["lastRefit"]["transport"] == transport
 
 
-def test_k8_a_wiped_status_is_rebuilt_with_no_transfer(live, platform):
+def test_a_wiped_status_is_rebuilt_with_no_transfer(live, platform):
     engine = live.engine(live.a)
     version = live.refit(engine)
     live.job.set(suspend=True)

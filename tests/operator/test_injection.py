@@ -55,7 +55,7 @@ def is_kept(before, after):
 
 
 @pytest.mark.parametrize("pod", [BARE, CROWDED])
-def test_k7_the_patch_only_adds_and_is_empty_the_second_time(pod):
+def test_the_patch_only_adds_and_is_empty_the_second_time(pod):
     values = {"image": {"pullSecrets": ["mine", "ours"]}}
     result = injected(pod, **values)
     assert is_kept(pod, result)

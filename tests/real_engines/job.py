@@ -61,15 +61,15 @@ class Job:
         self.environment = {"KUBEREFIT_RENDEZVOUS": f"unix://{self.socket}"}
         self.version = 0
 
-    def next_version(self):
+    def next_version(self, sparse=False):
         """A new number, and a folder that holds that version as a checkpoint."""
         self.version += 1
         folder = str(self.folder / f"version-{self.version}")
-        self.trainer.save(self.version, folder)
+        self.trainer.save(self.version, folder, sparse)
         return self.version, folder
 
-    def publish(self):
-        version, folder = self.next_version()
+    def publish(self, sparse=False):
+        version, folder = self.next_version(sparse)
         self.trainer.publish(version)
         return version, folder
 

@@ -10,7 +10,7 @@ test-engines: $(ENGINES)
 
 # Both engines' loaders on two ranks, and one vLLM server under load.
 test-engines-ci: $(ENGINES)
-	$(BIN)/pytest tests/real_engines -k "(test_loaders and not tp1) or (TestVllm and (test_t1_ or test_t8_))"
+	$(BIN)/pytest tests/real_engines -k "(test_loaders and not tp1) or (TestVllm and (cold_start or made_whole))"
 
 .tools/vllm/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)

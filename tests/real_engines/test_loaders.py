@@ -40,15 +40,15 @@ def engines(job):
 
 
 def refit(job, ranks, **options):
-    """Starts the engine on dummy weights, and compares the second and third of three refits."""
+    """Starts the engine on dummy weights, then compares a dense refit and a sparse one."""
     version, folder = job.publish()
     ranks.start(folder, **options)
     addresses = ranks.addresses()
     job.wait_until("staged", version)
     ranks.update(version)
-    for _ in range(2):
+    for sparse in (False, True):
         before = ranks.digests()
-        version, folder = job.publish()
+        version, folder = job.publish(sparse)
         job.wait_until("staged", version)
         assert ranks.digests() == before
         ranks.update(version)
@@ -78,17 +78,29 @@ class Engine:
         ranks.stop()
         job.trainer.stop()
 
-    def test_l7_l10_a_refit_equals_a_cold_load(self, job, engines, architecture, size, experts):
+    def test_a_refit_equals_a_cold_load(self, job, engines, architecture, size, experts):
         # SGLang's own loader can share out gpt-oss's experts only from that form.
         mxfp4 = (self.name, architecture, experts) == ("sglang", "gpt_oss", True)
         ranks = engines(self.name, size)
         ranks.stop()
         job.trainer.start(architecture, form="mxfp4" if mxfp4 else "")
         refit(job, ranks, expert_parallel=experts)
+        job.wait_until("serving", job.version)
+        sparse = job.replica().last_refit
+        print(
+            "PATH",
+            self.name,
+            architecture,
+            size,
+            experts,
+            sparse.patched_bytes,
+            sparse.rewritten_bytes,
+            sparse.rewrite_reason,
+        )
         assert all(ranks.in_place()) or mxfp4
         ranks.stop()
 
-    def test_t6_a_restarted_engine_takes_its_weights_from_the_sidecar(self, job, ranks):
+    def test_a_restarted_engine_takes_its_weights_from_the_sidecar(self, job, ranks):
         job.trainer.start("qwen3")
         folder = refit(job, ranks)
         version = job.version
@@ -106,7 +118,7 @@ class Engine:
             "float8" in rank["model.layers.0.mlp.down_proj.weight"] for rank in ranks.digests()
         )
 
-    def test_t8_a_load_that_fails_within_a_fused_layer_is_made_whole(self, job, ranks):
+    def test_a_load_that_fails_within_a_fused_layer_is_made_whole(self, job, ranks):
         job.trainer.start("qwen3", **FP8_SIZES)
         refit(job, ranks, quantization=self.online_fp8)
         addresses = ranks.addresses()
@@ -120,11 +132,11 @@ class Engine:
         assert ranks.digests() == ranks.cold(folder)
         assert ranks.addresses() == addresses
 
-    def test_l9_fp8_blocks_cut_by_shards_arrive_with_their_scales(self, job, ranks):
+    def test_fp8_blocks_cut_by_shards_arrive_with_their_scales(self, job, ranks):
         job.trainer.start("qwen3", form="fp8", **FP8_SIZES)
         refit(job, ranks)
 
-    def test_l9_fp8_weights_without_their_scales_are_refused(self, job, ranks):
+    def test_fp8_weights_without_their_scales_are_refused(self, job, ranks):
         job.trainer.start("qwen3", form="fp8", omit="_scale_inv", **FP8_SIZES)
         ranks.start(job.next_version()[1])
         before = ranks.digests()
@@ -150,7 +162,7 @@ class TestVllm(Engine):
         job.trainer.start("qwen3")
         assert ranks.has_its_config_in_an_overlap(refit(job, ranks), last) == [True, True]
 
-    def test_l8_routing_follows_the_experts_back_to_their_first_slots(self, job, ranks):
+    def test_routing_follows_the_experts_back_to_their_first_slots(self, job, ranks):
         job.trainer.start("mixtral")
         ranks.start(job.next_version()[1])
         assert ranks.route_after_a_refit([[3, 1, 0, 2], [2, 3, 1, 0]]) == [[[0, 1, 2, 3]] * 2] * 2
@@ -159,7 +171,7 @@ class TestVllm(Engine):
 class TestSglang(Engine):
     name, architectures, online_fp8 = "sglang", SGLANG, "fp8"
 
-    def test_l8_experts_that_moved_after_the_capture_land_in_their_new_slots(self, job, ranks):
+    def test_experts_that_moved_after_the_capture_land_in_their_new_slots(self, job, ranks):
         job.trainer.start("qwen3_moe")
         ranks.place_experts([[0, 1, 2, 3]] * 2)
         refit(job, ranks, expert_parallel=True)

@@ -19,8 +19,8 @@ def set_policy(pod, **fields):
     pod.job.connection.set_policy(Policy(engine=pod.server.name, **fields))
 
 
-def refit(pod):
-    version, folder = pod.job.publish()
+def refit(pod, sparse=False):
+    version, folder = pod.job.publish(sparse)
     pod.job.wait_until("serving", version)
     assert pod.server.label() == str(version)
     return folder
@@ -41,22 +41,25 @@ class Engine:
         set_policy(started)
         return started
 
-    def test_t1_two_refits_drop_no_request_and_it_answers_as_a_cold_start(self, pod):
+    def test_a_whole_refit_and_a_patch_drop_no_request_and_it_answers_as_a_cold_start(self, pod):
         assert not pod.job.ready()
         with pod.server.traffic() as answers:
-            for _ in range(2):
-                folder = refit(pod)
+            for sparse in (False, True):
+                folder = refit(pod, sparse)
                 count = len(answers)
                 eventually(lambda count=count: len(answers) > count + 2)
         assert [a for a in answers if not isinstance(a, Answer) or len(a.tokens) != 12] == []
-        assert len({tuple(answer.tokens) for answer in answers}) >= 3
+        assert len({tuple(answer.logprobs) for answer in answers}) >= 3
+        patch = pod.job.client.status().replicas[0].last_refit
+        assert (patch.install_path, patch.install_reason) == ("patch", "")
+        assert patch.wire_bytes < 0.02 * patch.needed_bytes
         assert pod.job.ready()
         with self.server(folder) as cold:
             cold.wait_until_up()
             cold.generate()  # Both then answer from their prefix caches.
             assert pod.server.generate() == cold.generate()
 
-    def test_t6_after_sleep_it_is_not_ready_until_the_same_version_is_back(self, pod):
+    def test_after_sleep_it_is_not_ready_until_the_same_version_is_back(self, pod):
         refit(pod)
         answer, version = pod.server.generate(), pod.server.label()
         pod.server.sleep()
@@ -97,7 +100,7 @@ class Engine:
 class TestVllm(Engine):
     server, long = Vllm, 60
 
-    def test_t8_an_install_that_fails_on_one_rank_is_made_whole(self, pod):
+    def test_an_install_that_fails_on_one_rank_is_made_whole(self, pod):
         refit(pod)
         set_policy(pod, manual_install=True)
         version, _ = pod.job.publish()

@@ -32,10 +32,14 @@ class Trainer:
         self.quantise, self.quantisation = FORMS.get(form, (None, None))
         self.omit = omit
         self.shards = {}
+        self.sparse = set()
         self.model = fully_shard(self._whole(0))
         self.publisher = kuberefit.Publisher((lambda: self.shards) if form else self.model)
 
-    def save(self, version, folder):
+    def save(self, version, folder, sparse=False):
+        """A sparse version differs from the one before it in one element of 200."""
+        if sparse:
+            self.sparse.add(version)
         if self.rank == 0:
             whole = self._whole(version)
             whole.save_pretrained(folder)
@@ -72,10 +76,16 @@ class Trainer:
 
     @torch.no_grad()
     def _whole(self, version):
-        model = AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
+        if version in self.sparse:
+            model = self._whole(version - 1)
+        else:
+            model = AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
         torch.manual_seed(version)
         for tensor in model.state_dict().values():
-            tensor.normal_(std=0.3)
+            if version in self.sparse:
+                tensor[torch.rand(tensor.shape) < 0.005] *= -1
+            else:
+                tensor.normal_(std=0.3)
         return model
 
     def _rows(self, tensor):

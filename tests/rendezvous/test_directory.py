@@ -1,197 +1,189 @@
-"""The directory on a virtual clock, among agents whose messages come late or never."""
+"""The directory and the agents on a virtual clock, with messages that come late or never.
+
+What must hold at every message is asserted where it happens, in agents.py.
+"""
 
 import itertools
+import random
+import sys
+from functools import partial
 
-import numpy as np
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog, TensorSpec
-from kuberefit.geometry.table import BoxTable
-from kuberefit.planning.edges import Edges
-from kuberefit.planning.tiling import cut
-from kuberefit.rendezvous.directory.directory import SETTLE_SECONDS, Directory
-from kuberefit.v1 import documents_pb2 as documents
-from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.wire import codec
-from kuberefit.wire.documents import Library
-from kuberefit.wire.protocol import LEASE_SECONDS, copy, key
+from kuberefit.rendezvous.directory.directory import SETTLE_SECONDS
+from kuberefit.wire.protocol import LEASE_SECONDS, key
+from tests.rendezvous.agents import RECUT_VERSIONS, Engine, Server, TrainerRank
 
-CATALOG = Catalog({"w": TensorSpec("float32", (6,))})
-NAMES = (f"agent-{number}" for number in itertools.count())
-ANYONE = st.integers(0, 5)
+ANYONE = st.integers(0, 11)
+# The number of ranks on each agent of a replica.
+SHAPES = st.sampled_from([(1, 1), (2,), (1,), (2, 1), (1, 1, 1), (3,)])
 
 
-class Agent:
-    def __init__(self):
-        self.name, self.library, self.held = next(NAMES), Library(), []
-        self.state, self.view, self.session = pb.AgentState(), pb.View(), None
-
-    @property
-    def connected(self):
-        return self.session is not None and not self.session.ended
-
-    def seal(self, **body):
-        self.held.append(self.library.seal(documents.Document(**body)))
-        return self.held[-1].id
-
-    def tell(self, directory):
-        if not self.connected:
-            hello = pb.Hello(agent=self.name, commits=self.view.commits)
-            self.session = directory.join(hello, lambda: None)
-        named = self.library.named_by(self.state).values()
-        request = pb.JoinRequest(state=self.state, documents=[each.sealed for each in named])
-        directory.hear(self.session, request)
-
-    def listen(self, directory):
-        if self.connected:
-            self.view = copy(directory.view(self.session))
-            self.react()
-
-
-class TrainerRank(Agent):
-    """Its one tile's digest says which life of the trainer made it, and for which version."""
-
-    def __init__(self, life, name, rank, size, first):
-        super().__init__()
-        self.life, self.next = life, first
-        self.own = self.state.publishers.add(
-            instance=self.name, rank=rank, world_size=size, run=name
-        )
-        box = Box((6 * rank // size,), (6 // size,))
-        layout = cut(CATALOG, BoxTable.of(CATALOG, [("w", box)]), Edges())
-        catalog = self.seal(catalog=codec.encode_catalog(CATALOG))
-        self.layout = self.seal(layout=codec.encode_layout(layout, catalog))
-
-    def work(self):
-        values = codec.encode_ints(np.array([self.life * 1000 + self.next]))
-        digests = self.seal(digests=documents.Digests(values=values))
-        self.own.snapshots.add(version=self.next, layout=self.layout, digests=digests)
-        del self.own.snapshots[:-2]
-        self.next += 1
-
-    def react(self):
-        self.own.run_id = self.own.run_id or self.view.runs[self.name]
-
-
-class Reader(Agent):
-    """A replica of one rank. Each call of work() takes it one step towards its target."""
-
-    def __init__(self):
-        super().__init__()
-        self.stage = self.state.stages.add(group=self.name)
-        self.rank = self.stage.ranks.add(instance=self.name, world_size=1)
-        self.serials = itertools.count(1)
-
-    def work(self):
-        target = self.view.stages[0].target if self.view.stages else None
-        if not (target and key(target)):
-            return
-        if key(self.stage.commit) != key(target):
-            self.stage.commit.CopyFrom(target)
-            self.stage.placement = self.seal(placement=documents.Placement())
-            self.stage.complete = False
-            self.rank.ClearField("ready")
-        elif not self.stage.complete:
-            self.stage.complete = True
-            self.rank.ready.CopyFrom(target)
-        elif key(self.rank.ready) and not self.rank.ask.serial:
-            self.rank.ask.CopyFrom(pb.Ask(serial=next(self.serials), call=self.rank.next_call))
-            self.rank.next_call += 1
-
-    def react(self):
-        answer = self.view.stages[0].answers.get(self.name)
-        if answer is None or answer.serial != self.rank.ask.serial:
-            return
-        self.rank.ClearField("ask")
-        if answer.HasField("decision"):
-            assert key(answer.decision.commit) == key(self.rank.ready), "it has not staged that"
-            self.rank.taken.CopyFrom(answer.decision)
-            self.rank.holds.CopyFrom(answer.decision.commit)
-            self.rank.ClearField("ready")
-            self.rank.next_call = 0
+def pick(items, number):
+    return items[number % len(items)]
 
 
 class Job(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.now, self.lives = 0.0, itertools.count(1)
-        self.directory = Directory(lambda: self.now)
-        self.trainer, self.readers = [], [Reader(), Reader()]
+        self.now, self.lives = 1e6, itertools.count(1)
+        self.trainer, self.engines, self.sizes = [], [], {}
+
+    @property
+    def directory(self):
+        return self.server.directory
+
+    @property
+    def readers(self):
+        return [agent for engine in self.engines for agent in engine.agents]
+
+    @property
+    def ranks(self):
+        return [rank for engine in self.engines for rank in engine.ranks]
 
     @property
     def agents(self):
         return [*self.trainer, *self.readers]
 
-    def pick(self, number):
-        return self.agents[number % len(self.agents)]
-
-    @initialize()
-    def begin(self):
+    @initialize(
+        shapes=st.tuples(SHAPES, SHAPES), max_unavailable=st.sampled_from([1, None]), warm=ANYONE
+    )
+    def begin(self, shapes, max_unavailable, warm):
+        self.server = Server(lambda: self.now, max_unavailable)
+        self.engines = [Engine(self, shape) for shape in shapes]
         self.restart_trainer(2, 3, named=False, hang_up=True)
+        for number in range(2 * warm):
+            self.all_speak(train=number == 0)
 
     @rule(
         size=st.integers(1, 3), first=st.integers(0, 3), named=st.booleans(), hang_up=st.booleans()
     )
     def restart_trainer(self, size, first, named, hang_up):
         life = next(self.lives)
+        self.sizes[life] = size
         for rank in self.trainer:
-            if hang_up and rank.connected:
-                self.directory.leave(rank.session)
+            rank.disconnect(self.server, hang_up)
         # Only a name tells a new rank from one of a run that had not formed yet.
-        named |= not hang_up and not all(rank.own.run_id for rank in self.trainer)
+        named |= not hang_up and not all(rank.run_id for rank in self.trainer)
         name = f"life-{life}" if named else ""
-        self.trainer = [TrainerRank(life, name, rank, size, first) for rank in range(size)]
+        self.trainer = [TrainerRank(self, life, name, rank, size, first) for rank in range(size)]
 
     @rule()
     def restart_rendezvous(self):
-        self.directory = Directory(lambda: self.now)
         for agent in self.agents:
-            agent.session = None
+            agent.disconnect(self.server, hang_up=False)
+        self.server = Server(lambda: self.now, self.server.max_unavailable)
 
-    @rule(number=st.integers(0, 1))
-    def replace_reader(self, number):
-        self.readers[number] = Reader()
+    @rule(number=ANYONE, hang_up=st.booleans())
+    def break_a_stream(self, number, hang_up):
+        pick(self.agents, number).disconnect(self.server, hang_up)
 
-    @rule(number=ANYONE, work=st.booleans(), listen=st.booleans())
-    def one_agent_speaks(self, number, work, listen):
-        agent = self.pick(number)
-        if work:
-            agent.work()
-        agent.tell(self.directory)
+    @rule(number=st.integers(0, 1), shape=SHAPES)
+    def replace_replica(self, number, shape):
+        self.engines[number] = Engine(self, shape)
+
+    @rule(number=ANYONE, with_agent=st.booleans(), hang_up=st.booleans())
+    def replace_rank(self, number, with_agent, hang_up):
+        rank = pick(self.ranks, number)
+        if with_agent:
+            rank.agent.disconnect(self.server, hang_up)
+            rank.engine.replace_agent(rank.engine.agents.index(rank.agent))
+        else:
+            rank.engine.replace_rank(rank.engine.ranks.index(rank))
+
+    @rule(number=ANYONE)
+    def fail_an_install(self, number):
+        pick(self.ranks, number).fails_next_install = True
+
+    @rule(number=ANYONE)
+    def time_out_a_call(self, number):
+        pick(self.ranks, number).time_out()
+
+    @rule(number=ANYONE, listen=st.booleans())
+    def one_trainer_rank_publishes(self, number, listen):
+        rank = pick(self.trainer, number)
+        rank.publish()
+        rank.tell(self.server)
         if listen:
-            agent.listen(self.directory)
+            rank.listen()
 
     @rule(train=st.booleans())
     def all_speak(self, train):
-        for agent in self.agents if train else self.readers:
+        """One round in which nothing is late."""
+        for rank in self.trainer if train else ():
+            rank.publish()
+        for agent in self.readers:
             agent.work()
+        for rank in self.ranks:
+            rank.work()
+            while rank.outbox:
+                rank.be_heard()
         for agent in self.agents:
-            agent.tell(self.directory)
+            agent.tell(self.server)
         for agent in self.agents:
-            agent.listen(self.directory)
+            agent.listen()
+        for rank in self.ranks:
+            for _ in range(len(rank.inbox)):
+                rank.receive()
 
     @rule(seconds=st.sampled_from([0.1, SETTLE_SECONDS, LEASE_SECONDS]))
     def time_passes(self, seconds):
         self.now += seconds
-        self.directory.tick()
+        self.server.tick()
         assert all(self.now - s.heard < LEASE_SECONDS for s in self.directory.sessions.values())
+
+    @rule(seed=st.integers(0, 1 << 30), naming=st.sampled_from([0, 0.2, 1]))
+    def all_run_at_their_own_pace(self, seed, naming):
+        """An install takes dozens of steps, which rules of one step each would seldom complete.
+
+        `naming` is the share of calls that name a version.
+        """
+        chance = random.Random(seed)
+
+        def call(rank):
+            newest = min(each.next for each in self.trainer) - 1
+            version = max(newest - chance.choice([0, 0, 1]), 0)
+            rank.work(version if chance.random() < naming else None)
+
+        def train():
+            for rank in self.trainer:
+                rank.publish()
+                rank.tell(self.server)
+                rank.listen()
+
+        steps = [lambda: self.time_passes(0.01), self.trainer[0].receive]
+        steps.append(lambda: self.trainer[0].tell(self.server))
+        for agent in self.readers:
+            steps += [agent.work, agent.receive]
+            steps += [lambda a=agent: a.send(self.server), lambda a=agent: a.be_heard(self.server)]
+        for rank in self.ranks:
+            steps += [partial(call, rank), rank.receive, rank.be_heard]
+        paces = [chance.choice([1, 5, 5, 5]) for _ in steps]
+        rare = {train: 1, self.restart_rendezvous: 0.2}
+        count = chance.randrange(40 * len(steps))
+        for step in chance.choices([*steps, *rare], [*paces, *rare.values()], k=count):
+            step()
+
+    # A rule of its own, or else the many faults would crowd out plain progress.
+    @rule(seed=st.integers(0, 1 << 30))
+    def all_poll_at_their_own_pace(self, seed):
+        self.all_run_at_their_own_pace(seed, naming=0)
 
     @invariant()
     def a_commit_is_one_version_of_one_life_from_all_its_ranks(self):
-        for entry in self.directory.ledger.entries.values():
+        for entry in self.server.weights.ledger.entries.values():
             if entry.manifest:
-                layouts, digests = entry.manifest.references[::2], entry.manifest.references[1::2]
-                (value,) = {int(codec.decode_ints(d.body.digests.values)[0]) for d in digests}
-                assert value % 1000 == entry.commit.version
-                assert sum(int(each.layout.shards.volumes().sum()) for each in layouts) == 6
-        assert not self.directory.ledger.refusals
+                layouts = [map(int, name.split()) for name in entry.manifest.body.manifest.layouts]
+                lives, cuts, ranks = zip(*layouts, strict=True)
+                assert set(cuts) == {entry.commit.version // RECUT_VERSIONS}
+                assert len(set(lives)) == 1 and ranks == tuple(range(self.sizes[lives[0]]))
+        assert not self.server.weights.ledger.refusals
 
     @invariant()
     def revisions_grow_and_never_fall_below_what_an_agent_was_told(self):
-        ledger = self.directory.ledger
+        ledger = self.server.weights.ledger
         revisions = [entry.commit.revision for _, entry in sorted(ledger.entries.items())]
         assert revisions == sorted(set(revisions))
         for agent in self.agents:
@@ -200,78 +192,107 @@ class Job(RuleBasedStateMachine):
 
     @invariant()
     def exactly_the_versions_that_live_readers_still_pull_are_leased(self):
-        pulling = set()
+        pulling, failed = set(), set()
         for session in self.directory.sessions.values():
-            views = self.directory.view(session).stages
-            for stage, view in zip(session.state.stages, views, strict=True):
-                if not (stage.complete and key(stage.commit) == key(view.target)):
-                    pulling.add(key(view.target))
+            views = self.directory.view(session).replicas
+            for replica, view in zip(session.state.replicas, views, strict=True):
+                begun = key(replica.commit) == key(view.target)
+                if begun and replica.failure.reason:
+                    failed.add(replica.group)
+                if key(view.target) and not (begun and replica.complete):
+                    pulling.add((replica.group, *key(view.target)))
         for rank in self.trainer:
             if rank.connected:
-                leased = self.directory.view(rank.session).retention.leased
-                assert set(map(key, leased)) == pulling - {None}
+                (view,) = self.directory.view(rank.stream.session).publishers.values()
+                own = {v for group, run, v in pulling if run == view.run_id and group not in failed}
+                assert set(view.leased) == own
 
     def teardown(self):
-        """Whatever has happened, the readers reach the trainer's next version."""
-        if not self.trainer:
+        """Whatever has happened, every rank that polls reaches the trainer's next version."""
+        if not self.trainer or sys.exc_info()[0]:
             return
         version = max(rank.next for rank in self.trainer)
         for rank in self.trainer:
             rank.next = version
-            rank.work()
-        for _ in range(40):
+            rank.publish()
+        # A slow rank has to make all the calls that the fast ones have made.
+        behind = max(rank.state.next_call + rank.state.taken.call for rank in self.ranks)
+        for number in range(1, 400 + 4 * behind):
             self.all_speak(train=False)
             self.time_passes(LEASE_SECONDS / 2)
-        for reader in self.readers:
-            assert key(reader.rank.holds) == (self.trainer[0].own.run_id, version)
+            newest = self.trainer[0].run_id, version
+            if all(rank.holds == newest for rank in self.ranks):
+                return
+            # A call may have named a version that will never come.
+            for rank in self.ranks if number % 10 == 0 else ():
+                if rank.state.ask.HasField("version"):
+                    rank.time_out()
+        raise AssertionError(f"The ranks hold {[rank.holds for rank in self.ranks]}, not {newest}.")
 
 
 TestJob = Job.TestCase
-TestJob.settings = settings(max_examples=100, stateful_step_count=40)
+# Shrinking takes minutes, since every step that it removes changes the interleaving after it.
+TestJob.settings = settings(max_examples=100, stateful_step_count=30, phases=[Phase.generate])
 
 
-def serving_job():
+def serving_job(direct=False):
     job = Job()
-    job.now = 1e6
-    job.begin()
-    for train in [True] * 4 + [False] * 10:
+    job.begin([(1,), (1,)], max_unavailable=None, warm=0)
+    job.engines = [Engine(job, (1,), direct)]
+    for train in [True] * 2 + [False] * 30:
         job.all_speak(train)
-    return job, job.readers[0]
+    return job, job.readers[0], job.ranks[0]
 
 
 def test_a_withdrawn_snapshot_is_no_news_to_a_replica_that_has_moved_on():
-    job, reader = serving_job()
-    assert len(reader.view.commits) == 2
-    del job.trainer[0].own.snapshots[0]
-    job.trainer[0].tell(job.directory)
-    assert job.directory.view(reader.session) == reader.view
+    job, agent, _ = serving_job()
+    assert len(agent.view.commits) == 2
+    job.trainer[0].withdraw_oldest()
+    job.trainer[0].tell(job.server)
+    assert job.directory.view(agent.stream.session) == agent.view
 
 
 def test_a_replica_that_cannot_install_its_version_moves_on_under_a_new_rendezvous():
-    job, reader = serving_job()
-    reader.rank.ready.CopyFrom(reader.rank.holds)
-    reader.rank.ClearField("holds")
+    job, agent, rank = serving_job()
+    _, version = rank.holds
+    rank.agreement.lose_weights()
+    rank.work()
     job.restart_rendezvous()
     for _ in range(3):
-        for rank in job.trainer:
-            rank.work()
-        for agent in job.agents:
-            agent.tell(job.directory)
+        for each in job.trainer:
+            each.publish()
+        for _ in range(3):
+            for each in job.agents:
+                each.tell(job.server)
+                each.listen()
         job.time_passes(SETTLE_SECONDS)
-    assert job.directory.view(reader.session).stages[0].target.version > reader.rank.ready.version
+    assert job.directory.view(agent.stream.session).replicas[0].target.version > version
 
 
 def test_a_direct_replica_does_not_begin_a_version_that_nobody_holds():
-    job, reader = serving_job()
-    job.readers, reader.rank.direct, held = [reader], True, copy(reader.rank.holds)
+    job, _, rank = serving_job(direct=True)
+    held = rank.holds
     job.all_speak(train=True)
-    reader.work()
-    reader.stage.placement = ""
+    while not rank.agreement.report().HasField("ready"):
+        job.all_speak(train=False)
+    assert rank.agreement.handed.version == held[1] + 1
+    job.trainer.pop().disconnect(job.server, hang_up=True)
     job.all_speak(train=False)
-    assert reader.rank.ready.version == held.version + 1
-    job.directory.leave(job.trainer[0].session)
-    reader.work()
-    reader.tell(job.directory)
-    reader.listen(job.directory)
-    assert not reader.rank.ask.serial, "it has had no answer"
-    assert reader.rank.holds == held
+    assert not rank.state.ask.serial, "it has had no answer"
+    assert not rank.state.installing
+
+
+def test_a_replica_that_rejoins_during_an_install_outlives_that_installs_timeout():
+    job = Job()
+    job.begin([(1, 1), (1,)], max_unavailable=None, warm=1)
+    engine = job.engines[0]
+    for _ in range(40):
+        if not engine.agents[0].replica_view.pending:
+            job.all_speak(train=False)
+    assert engine.agents[0].replica_view.pending
+    for agent in engine.agents:
+        agent.disconnect(job.server, hang_up=True)
+    for _ in range(100):
+        job.all_speak(train=False)
+        job.time_passes(LEASE_SECONDS / 2)
+    assert job.server.weights.replicas[engine.group].ready

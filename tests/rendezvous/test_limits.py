@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from kuberefit.buffers import patches
 from kuberefit.errors import InvalidMessage
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import documents_pb2 as pb
@@ -67,7 +66,6 @@ def test_a_bad_layout_is_refused(tiles, parents, cause):
         ([{"world_size": protocol.MAX_WORLD_SIZE + 1}], "limit is 65536"),
         ([{"world_size": 1}] * (protocol.MAX_RANKS_PER_AGENT + 1), "over 1024 ranks"),
         ([{"world_size": 1, "snapshots": [{}] * (protocol.MAX_RETAIN + 1)}], "too many snapshots"),
-        ([{"world_size": 1, "snapshots": [{"layout": "unsent"}]}], "was not sent"),
     ],
 )
 def test_a_bad_state_is_refused_and_changes_nothing(publishers, cause):
@@ -75,16 +73,9 @@ def test_a_bad_state_is_refused_and_changes_nothing(publishers, cause):
     session = directory.join(Hello(agent="a"), lambda: None)
     with pytest.raises(InvalidMessage, match=cause):
         directory.hear(session, JoinRequest(state=AgentState(publishers=publishers)))
-    assert not directory.runs.members
+    assert not directory.sets[protocol.DEFAULT_SET].runs.members
 
 
 def test_a_document_must_match_its_name():
     with pytest.raises(InvalidMessage, match="does not match its name"):
         Library().admit([pb.Sealed(id="0" * 32, document=b"")])
-
-
-@pytest.mark.parametrize("patch", [b"\x07\x04\0\0\0", b"\x07\xff\xff\xff\xff", b"\x07\0\0\0\0\0"])
-def test_a_patch_that_is_cut_short_or_points_outside_its_tile_changes_nothing(patch):
-    memory = np.zeros(8, np.uint8)
-    patches.apply(memoryview(patch), memory[:4])
-    assert not memory.any()

@@ -51,7 +51,7 @@ def refit_twice(ranks, address, build, engine, start, *arguments):
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp_on_columns", "hsdp", "tp", "fsdp_tp"])
-def test_l14_every_layout_arrives_exactly_and_a_tied_weight_once(ranks, address, name):
+def test_every_layout_arrives_exactly_and_a_tied_weight_once(ranks, address, name):
     whole = layouts.network()
     report = refit_twice(
         ranks, address, getattr(layouts, name), layouts.network(), whole.state_dict()
@@ -65,7 +65,7 @@ def test_pipeline_stages_hold_different_names(ranks, address):
     refit_twice(ranks, address, layouts.pipeline, engine, layouts.network().state_dict())
 
 
-def test_l14_hsdp_copies_share_the_load(ranks):
+def test_hsdp_copies_share_the_load(ranks):
     helds = ranks.call(layouts.read, layouts.hsdp)
     tables = [BoxTable.of(h.catalog, [(p.name, p.box) for p in h.pieces]) for h in helds]
     assembly = assemble([cut(h.catalog, t, Edges()) for h, t in zip(helds, tables, strict=True)])
@@ -85,7 +85,7 @@ def test_a_model_that_transformers_itself_has_split(ranks, address, tmp_path, ki
     refit_twice(ranks, address, layouts.pretrained, engine, start.state_dict(), tmp_path, ep)
 
 
-def test_l4_a_megatron_setting_that_keeps_shapes_but_not_meanings_needs_convert(ranks):
+def test_a_megatron_setting_that_keeps_shapes_but_not_meanings_needs_convert(ranks):
     saved = tiny("qwen2", num_hidden_layers=4, vocab_size=40).state_dict()
     with pytest.raises(RefitError, match=r"rotary_interleaved.*convert="):
         ranks.call(layouts.read, megatron.with_interleaved_rope, saved)
@@ -101,7 +101,7 @@ def test_megatrons_half_precision_wrapper_is_seen_through(ranks):
     ("kind", "tp", "pp", "ep", "chunks"),
     [("qwen2", 2, 2, 1, None), ("qwen2", 2, 2, 1, 2), ("qwen3_moe", 2, 1, 2, None)],
 )
-def test_l4_megatron_interleaved_qkv_and_fused_gate_up_match_in_value(
+def test_megatron_interleaved_qkv_and_fused_gate_up_match_in_value(
     ranks, address, tmp_path, kind, tp, pp, ep, chunks
 ):
     start, engine = (tiny(kind, num_hidden_layers=4, vocab_size=40) for _ in range(2))
@@ -134,7 +134,7 @@ class OneExpert(nn.Module):
                 targets[name.removeprefix(self.prefix)].copy_(weight)
 
 
-def test_l5_fused_experts_at_ep2_tp2_into_ep4(ranks, address):
+def test_fused_experts_at_ep2_tp2_into_ep4(ranks, address):
     experts = tiny("qwen3_moe").model.layers[1].mlp.experts
     gate_up, down = experts.gate_up_proj.data, experts.down_proj.data
     engines = [poisoned(OneExpert(number)) for number in range(4)]
@@ -152,7 +152,7 @@ def test_l5_fused_experts_at_ep2_tp2_into_ep4(ranks, address):
                 assert report.wire_bytes == 3 * 12 * 16 * 4
 
 
-def test_l5_a_half_published_as_the_whole_is_refused_before_any_write(address):
+def test_a_half_published_as_the_whole_is_refused_before_any_write(address):
     prefix, engine = "model.layers.1.mlp.experts.0.", poisoned(OneExpert(0))
 
     def convert(w):
@@ -180,7 +180,7 @@ class Fused(nn.Module):
         return {"gate": self.gate_up[:, 0].contiguous(), "up": self.gate_up[:, 1].contiguous()}
 
 
-def test_l6_a_state_dict_of_copies_is_read_afresh(address):
+def test_a_state_dict_of_copies_is_read_afresh(address):
     trainer, engine = Fused(), holding(gate=(4, 3), up=(4, 3))
     with (
         Publisher(trainer, rendezvous=address) as publisher,
@@ -210,14 +210,14 @@ def refit_from(address, held, engine):
 
 
 @pytest.mark.parametrize(("height", "count"), [(7, 3), (2, 4)])
-def test_l14_uneven_and_empty_shards(address, height, count):
+def test_uneven_and_empty_shards(address, height, count):
     full, engine = numbered(height, 3), holding(w=(height, 3))
     refit_from(address, [{"w": rows(full, rank, count)} for rank in range(count)], engine)
     assert_same(engine.state_dict(), {"w": full})
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_checkpoint_wrapped_module."])
-def test_l11_a_wrappers_prefix_in_a_mapping_is_matched(address, prefix):
+def test_a_wrappers_prefix_in_a_mapping_is_matched(address, prefix):
     engine = holding(w=(3,))
     refit_from(address, [{f"{prefix}w": numbered(3)}], engine)
     assert_same(engine.state_dict(), {"w": numbered(3)})

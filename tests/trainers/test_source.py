@@ -131,7 +131,7 @@ def test_dtype_applies_to_floating_tensors_only():
         published(weights, dtype="bfloat16")
 
 
-def test_l11_compile_and_checkpoint_wrappers_leave_no_trace_in_names():
+def test_compile_and_checkpoint_wrappers_leave_no_trace_in_names():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model.module = nn.Linear(2, 2)
     expected = model.state_dict()

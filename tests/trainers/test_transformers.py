@@ -33,7 +33,7 @@ def lora():
     return model
 
 
-def test_l11_a_lora_adapter_is_published_only_while_it_is_merged():
+def test_a_lora_adapter_is_published_only_while_it_is_merged():
     model = lora()
     source = Source(model)
     for _ in range(2):
@@ -45,7 +45,7 @@ def test_l11_a_lora_adapter_is_published_only_while_it_is_merged():
     assert_same(merged, model.merge_and_unload().state_dict())
 
 
-def test_l11_convert_cannot_drop_an_adapter_silently():
+def test_convert_cannot_drop_an_adapter_silently():
     def convert(tensors):
         return {n.replace("base_layer.", ""): t for n, t in tensors.items() if "lora" not in n}
 

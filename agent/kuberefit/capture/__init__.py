@@ -10,14 +10,14 @@ from torch import nn
 from kuberefit.capture.default import default_loader
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
 from kuberefit.capture.recipes.opaque import Opaque
-from kuberefit.capture.recipes.recipe import Recipe
+from kuberefit.capture.recipes.recipe import Installable, Recipe
 from kuberefit.capture.recipes.traced import Traced
 from kuberefit.capture.tracing.trace import Trace
 from kuberefit.capture.weights import Load
 from kuberefit.errors import RefitError
 from kuberefit.geometry.catalog import Catalog
 
-__all__ = ["Recipe", "capture"]
+__all__ = ["Installable", "Recipe", "capture"]
 
 
 def capture(

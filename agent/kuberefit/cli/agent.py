@@ -52,32 +52,43 @@ def command(
 
     Example: KUBEREFIT_RENDEZVOUS=$(cat job.address) kuberefit agent --socket /dev/shm/j/agent.sock
     """
-    from kuberefit.agent.drivers import engines as drivers
+    from kuberefit.agent.drivers.engines import make
+    from kuberefit.agent.loop import Agent
+    from kuberefit.agent.machines.pod import AgentSettings
+    from kuberefit.agent.sidecar import Sidecar
     from kuberefit.cli.daemon import serve_http, stop_signal
-    from kuberefit.runtime.agent import Agent, Place
-    from kuberefit.runtime.sidecar import Sidecar
     from kuberefit.wire.address import Address
+    from kuberefit.wire.protocol import DEFAULT_SET
 
     namespace, _, name = job.partition("/")
     if job and not (namespace and name):
         raise typer.BadParameter("it has the form NAMESPACE/NAME", param_hint="--job")
     logs.configure(log_format, job=job, pod=pod)
     stop = stop_signal()
-    place = Place(Address.parse(rendezvous), pod, replica, interface)
-    agent = Agent(place, trigger=0 if job else None, folder=socket.parent, make_driver=drivers.make)
+    agent = Agent(
+        AgentSettings(Address.parse(rendezvous), pod, replica, interface),
+        triggers={DEFAULT_SET: 0} if job else None,
+        folder=socket.parent,
+        make_driver=make,
+    )
     try:
         sidecar = Sidecar(agent, socket)
         if job:
             from kuberefit.agent.trigger import follow
 
-            arguments = namespace, name, kubeconfig and str(kubeconfig), agent.set_trigger, stop
+            def on_target(revision: int) -> None:
+                agent.set_triggers({DEFAULT_SET: revision})
+
+            arguments = namespace, name, kubeconfig and str(kubeconfig), on_target, stop
             threading.Thread(target=follow, args=arguments, name="trigger", daemon=True).start()
         if http_port:
             probes = {
-                "/healthz": lambda: "" if sidecar.listening else "the socket is closed",
-                "/readyz": lambda: agent.problem(role) or agent.asleep(),
+                "/healthz": lambda: (
+                    agent.why_unhealthy() if sidecar.listening else "the socket is closed"
+                ),
+                "/readyz": lambda: agent.why_not_ready(role),
             }
-            serve_http(http_host, http_port, agent.hub.metrics.registry, probes)
+            serve_http(http_host, http_port, agent.metrics.registry, probes)
         log.info("Listening on %s", socket)
         stop.wait()
         sidecar.close()

@@ -23,6 +23,7 @@ def command(
     from kuberefit.tools.doctor.finding import Finding, Level
 
     checks: dict[str, Callable[[], Finding]] = {
+        "Kernels": machine.passes,
         "NIXL": transports.nixl,
         "sendrecv": transports.sendrecv,
         "Same host": transports.on_this_host,

@@ -42,7 +42,7 @@ def command(
     from kuberefit.cli.daemon import serve_http, stop_signal
     from kuberefit.rendezvous.identity import Identity
     from kuberefit.rendezvous.metrics import FleetCollector
-    from kuberefit.rendezvous.server import Server
+    from kuberefit.rendezvous.server import RendezvousServer
     from kuberefit.wire.address import Address
 
     logs.configure(log_format)
@@ -57,7 +57,7 @@ def command(
         secrets = Identity.load(identity)
         if not port and address_file and address_file.exists():
             port = Address.parse(address_file.read_text("utf-8-sig")).port
-        server = Server(host, port, secrets.token, secrets, managed)
+        server = RendezvousServer(host, port, secrets.token, secrets, managed)
         if address_file:
             _write_privately(address_file, server.address.reveal())
     except OSError as error:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from enum import StrEnum
@@ -44,9 +45,9 @@ def command(
     Example: kuberefit status grpo -n rl --watch
     """
     from kuberefit.cli.forward import RemoteJob
+    from kuberefit.client import address_of
     from kuberefit.rendezvous.client import RendezvousClient
-    from kuberefit.runtime.client import address_of
-    from kuberefit.runtime.status import Status
+    from kuberefit.status import Status
 
     if not job:
         rendezvous = rendezvous or os.environ.get("KUBEREFIT_RENDEZVOUS")
@@ -82,6 +83,8 @@ def _watch(read: Callable[[], str], redraw: bool) -> None:
 
 
 def render(fleet: Fleet) -> Iterator[str]:
+    from kuberefit.wire.words import some
+
     if fleet.latest.revision:
         retained = ", ".join(f"{c.revision} (version {c.version})" for c in fleet.retained)
         latest = fleet.latest
@@ -100,8 +103,15 @@ def render(fleet: Fleet) -> Iterator[str]:
     if not fleet.replicas:
         yield "\nNo replica has registered."
         return
-    heading = "REPLICA RANKS READY VERSION STATE PROGRESS TRANSPORT RATE PAUSE WAITING-FOR"
+    heading = "REPLICA RANKS READY VERSION STATE PROGRESS TRANSPORT RATE PAUSE INSTALL WAITING-FOR"
     yield from _table(heading, map(_replica_row, fleet.replicas))
+    reasons = defaultdict(list)
+    for replica in fleet.replicas:
+        if reason := replica.last_refit.rewrite_reason:
+            reasons[reason].append(replica.name)
+    for reason, names in reasons.items():
+        yield ""
+        yield f"Tiles were written whole in {some(names)}, because {reason}."
 
 
 def _trainer_row(trainer: Trainer) -> list[object]:
@@ -115,7 +125,7 @@ def _trainer_row(trainer: Trainer) -> list[object]:
 def _replica_row(replica: Replica) -> list[object]:
     from rich.filesize import decimal
 
-    from kuberefit.rendezvous.directory.explain import state_name
+    from kuberefit.wire.words import install_path, state_name
 
     state, progress, refit = state_name(replica.state), "", replica.last_refit
     if replica.target.revision not in (0, replica.serving.revision):
@@ -123,6 +133,7 @@ def _replica_row(replica: Replica) -> list[object]:
         if total := replica.total_bytes:
             progress = f"{100 * replica.pulled_bytes // total}% of {decimal(total)}"
     pull = refit.stages.get("pull") or refit.seconds
+    path, _ = install_path([refit])
     return [
         replica.name,
         f"{replica.ranks}/{replica.world_size}",
@@ -133,6 +144,7 @@ def _replica_row(replica: Replica) -> list[object]:
         refit.transport,
         f"{decimal(int(refit.wire_bytes / pull))}/s" if refit.wire_bytes and pull else "",
         f"{refit.pause_seconds * 1000:.0f} ms" if refit.commit.revision else "",
+        path,
         replica.waiting_for,
     ]
 

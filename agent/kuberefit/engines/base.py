@@ -1,22 +1,17 @@
 """What the plugins share: one rank of a stock engine, as a receiver."""
 
-import os
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from kuberefit.capture import Recipe
+from kuberefit.engines.model import EngineModel
 from kuberefit.engines.recipe import EngineRecipe
 from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError
 from kuberefit.geometry.catalog import Catalog
-from kuberefit.runtime.engine_rank import EngineRank
-
-Load = Callable[[Iterable[tuple[str, Tensor]]], object]
+from kuberefit.rank.engine import EngineRank
 
 
 class Order(NamedTuple):
@@ -49,47 +44,19 @@ def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
     ]
 
 
-class Engine(ABC):
-    # Attributes in which the loader only notes its own progress.
-    bookkeeping: tuple[str, ...] = ()
+class Engine(EngineModel):
+    """A model that takes versions from its pod's agent, unless it is asleep."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        # Whether the engine's loader writes into the memory from which it serves.
-        self.in_place = True
-        # How many times an install has begun to write.
-        self.installs = 0
-        patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
-        self.frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
+        super().__init__(model)
         self._rank: EngineRank | None = None
         self._asleep = self._closing = False
         self._awakened = threading.Condition()
 
-    @abstractmethod
-    def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
-        """The parameters that `module` had before it was loaded."""
-
-    @abstractmethod
-    def reloading(self) -> AbstractContextManager[None]:
-        """The engine's own steps before and after a load."""
-
-    def loader(self, model: Any) -> Load:
-        """The engine's loader, for the model or for its twin."""
-        return lambda weights: model.load_weights(weights)
-
-    def optional(self, twin: nn.Module) -> Sequence[str]:
-        """Patterns of the parameters that a checkpoint need not have."""
-        return ()
-
-    def placement(self) -> Hashable:
-        """Changes when the loader would put the same tensors elsewhere."""
-        return None
-
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
         devices = {p.device for p in self.model.parameters() if not p.is_meta}
         self._rank = EngineRank(
-            # It has all of a Recipe that staging uses.
-            cast("Callable[[Catalog], Recipe]", self.capture),
+            self.capture,
             group=group,
             rank=rank,
             world_size=world_size,

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from kuberefit.capture import capture
-from kuberefit.capture.recipes.recipe import Blocks
+from kuberefit.capture.recipes.recipe import Fetch
+from kuberefit.engines.model import EngineModel, Load
 from kuberefit.engines.twin import TensorForm, make_twin
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
+from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Catalog
-
-if TYPE_CHECKING:
-    from kuberefit.engines.base import Engine, Load
 
 
 @dataclass
@@ -33,7 +31,7 @@ class EngineRecipe:
     Otherwise the engine's loader does all the work, which is slower and always right.
     """
 
-    def __init__(self, engine: Engine, catalog: Catalog) -> None:
+    def __init__(self, engine: EngineModel, catalog: Catalog) -> None:
         self._engine = engine
         self._placement = engine.placement()
         twin = make_twin(engine.model, engine.blueprint, in_place=engine.in_place)
@@ -55,24 +53,22 @@ class EngineRecipe:
         abandoned = self._copies and not self._engine.in_place
         return abandoned or self._engine.placement() != self._placement
 
-    def bind(self, blocks: Blocks) -> Callable[[], None]:
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return self._recipe.copies(name, box, data) if self._copies else []
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
         engine = self._engine
-        copies = self._recipe.bind(blocks) if self._copies else None
-
-        def install() -> None:
-            engine.installs += 1
-            try:
-                with torch.no_grad(), engine.reloading():
-                    if copies and self._places.items() <= _places(engine.model).items():
-                        copies()
-                    else:
-                        engine.in_place = False
-                        self._recipe.replay(blocks, engine.loader(engine.model))
-            except (IncompleteRefit, UnsupportedReshard) as refusal:
-                # A refusal would mean an untouched model, but the engine has begun to unpack it.
-                raise InstallFailed(str(refusal)) from refusal
-
-        return install
+        engine.installs += 1
+        try:
+            with torch.no_grad(), engine.reloading():
+                if self._copies and self._places.items() <= _places(engine.model).items():
+                    self._recipe.install(copy, fetch)
+                else:
+                    engine.in_place = False
+                    self._recipe.replay(fetch, engine.loader(engine.model))
+        except (IncompleteRefit, UnsupportedReshard) as refusal:
+            # A refusal would mean an untouched model, but the engine has begun to unpack it.
+            raise InstallFailed(str(refusal)) from refusal
 
 
 def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, TensorForm]]:

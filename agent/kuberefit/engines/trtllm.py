@@ -14,7 +14,8 @@ from tensorrt_llm.llmapi import rlhf_utils
 from torch import Tensor, nn
 
 from kuberefit.engines.address import configured_url, server_name
-from kuberefit.engines.base import Engine, Load, Order
+from kuberefit.engines.base import Engine, Order
+from kuberefit.engines.model import Load
 from kuberefit.engines.twin import own_parameters, stand_in
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.wire.engine_words import NAME

@@ -25,7 +25,8 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from kuberefit.engines.base import Engine, Load, parameters_of
+from kuberefit.engines.base import Engine, parameters_of
+from kuberefit.engines.model import Load
 from kuberefit.engines.twin import blank, own_parameters
 
 

@@ -43,6 +43,11 @@ class Edges:
                 cuts[key] += at
         return cls(cuts)
 
+    def includes(self, other: Edges) -> bool:
+        return other is self or all(
+            set(at).issubset(self.cuts.get(key, ())) for key, at in other.cuts.items()
+        )
+
     def axes(self, catalog: Catalog) -> list[Ints]:
         """For each dim, the cuts that are worth making, as sorted `tensor * SPAN + at`."""
         if catalog.key not in self._axes:

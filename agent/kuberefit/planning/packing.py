@@ -1,4 +1,4 @@
-"""Where tiles lie in a buffer.
+"""Where tiles lie in an arena.
 
 Tiles that continue each other along dim 0 lie back to back, and so form a block: one contiguous
 box. Copies work on blocks, which are far fewer than tiles.
@@ -16,6 +16,8 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class Packing:
+    """The places of some tiles, and of the blocks that they form, in one arena."""
+
     # The given tiles' row numbers in buffer order, and their offsets and sizes in that order.
     order: Ints
     offsets: Ints
@@ -39,7 +41,9 @@ def pack(catalog: Catalog, tiles: BoxTable, families: Ints) -> Packing:
 
     sizes = tiles.nbytes(catalog)
     padded = sizes.copy()
-    padded[last] += -blocks.nbytes(catalog) % ALIGNMENT
+    # Only families are aligned, so that each keeps its place however it is cut.
+    ends = np.flatnonzero(np.diff(column[:, 0], append=-1))
+    padded[ends] += -np.diff(np.cumsum(sizes)[ends], prepend=0) % ALIGNMENT
     offsets = np.cumsum(padded) - padded
     return Packing(
         order, offsets, sizes, blocks, offsets[first], column[first, 0], int(padded.sum())

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import grpc
 
-from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable, VersionGone
+from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
@@ -15,6 +15,7 @@ from kuberefit.wire.address import Address
 
 CALL_SECONDS = 10.0
 FETCH_SECONDS = 60.0
+OBSERVER_CALLS = ("Watch", "Wait", "SetPolicy")
 OPTIONS: list[tuple[str, Any]] = [
     *protocol.GRPC_OPTIONS,
     # The token must not go to whatever proxy the environment names.
@@ -30,16 +31,17 @@ ERRORS: dict[grpc.StatusCode, type[RefitError]] = {
     grpc.StatusCode.UNAUTHENTICATED: Unauthorized,
     grpc.StatusCode.INVALID_ARGUMENT: InvalidMessage,
     grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidMessage,
-    grpc.StatusCode.NOT_FOUND: VersionGone,
 }
 
 
 class RendezvousClient:
+    """One channel to a rendezvous. Any thread may call it."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self._metadata = (
             ("authorization", protocol.bearer(address.token)),
-            ("kuberefit-protocol", str(protocol.PROTOCOL)),
+            ("kuberefit-release", protocol.release()),
         )
         if address.certificate:
             options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
@@ -56,9 +58,8 @@ class RendezvousClient:
             call = self._call(self._channel.stream_stream, "Join", requests, None)
         return self._stream(call), call.cancel
 
-    def open(self, commit: Commit) -> pb.OpenResponse:
-        response: pb.OpenResponse = self._unary("Open", pb.OpenRequest(commit=commit))
-        return response
+    def find_holders(self, commit: Commit) -> list[pb.Holding]:
+        return list(self._unary("FindHolders", pb.FindHoldersRequest(commit=commit)).holdings)
 
     def fetch(self, names: Iterable[str]) -> list[Sealed]:
         with self._translated():
@@ -103,7 +104,9 @@ class RendezvousClient:
             lambda message: message.SerializeToString(),
             getattr(pb, f"{name}Response").FromString,
         )
-        return method(request, timeout=timeout, metadata=self._metadata)
+        number = protocol.OBSERVER_PROTOCOL if name in OBSERVER_CALLS else protocol.PROTOCOL
+        metadata = (*self._metadata, ("kuberefit-protocol", str(number)))
+        return method(request, timeout=timeout, metadata=metadata)
 
     def _stream(self, call: Iterator[Any]) -> Iterator[Any]:
         with self._translated():

@@ -16,6 +16,8 @@ from kuberefit.wire.protocol import SERVER_NAME
 
 @dataclass(frozen=True, repr=False)
 class Identity:
+    """The token that clients must show, and the certificate that they expect."""
+
     token: str
     certificate: bytes
     key: bytes

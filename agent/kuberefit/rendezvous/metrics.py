@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kuberefit.rendezvous.directory.explain import state_name
 from kuberefit.v1.fleet_pb2 import Fleet, ReplicaState
+from kuberefit.wire.words import state_name
 
 
 class FleetCollector(Collector):
+    """Gives Prometheus the state of the default weight set."""
+
     def __init__(self, read: Callable[[], Fleet]) -> None:
         self._read = read
 

@@ -35,7 +35,9 @@ OPTIONS = [
 ]
 
 
-class Server:
+class RendezvousServer:
+    """A running rendezvous, for `Rendezvous` and for the command of that name."""
+
     def __init__(
         self, host: str, port: int, token: str, tls: "Identity | None" = None, managed: bool = False
     ) -> None:
@@ -111,7 +113,7 @@ class Rendezvous:
     def __init__(self, *, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
         if token == "":
             raise ValueError("The token is empty. Leave it out to have one made.")
-        self._server = Server(host, port, token or secrets.token_urlsafe(24))
+        self._server = RendezvousServer(host, port, token or secrets.token_urlsafe(24))
 
     @property
     def address(self) -> str:

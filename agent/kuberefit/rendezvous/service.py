@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable, VersionGone
+from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.session import Session
@@ -23,7 +23,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 CODES = {
     Unauthorized: grpc.StatusCode.UNAUTHENTICATED,
     InvalidMessage: grpc.StatusCode.INVALID_ARGUMENT,
-    VersionGone: grpc.StatusCode.NOT_FOUND,
     Unreachable: grpc.StatusCode.UNAVAILABLE,
 }
 # Observers cost about this much for each agent, so in a large fleet they are told less often.
@@ -31,6 +30,8 @@ OBSERVER_SECONDS_PER_AGENT = 1e-4
 
 
 class Service:
+    """Turns calls into the directory's events, and its changes into responses."""
+
     def __init__(self, token: str, *, managed: bool) -> None:
         self._authorization = protocol.bearer(token).encode()
         self.directory = Directory(time.monotonic, managed=managed)
@@ -39,10 +40,12 @@ class Service:
         self._progress: dict[bytes, pb.WaitResponse] = {}
 
     def handler(self) -> grpc.GenericRpcHandler:
+        observers = (self._watch, self._wait, self._set_policy)
+
         def method(kind: Any, body: Callable[[Any, Context], Awaitable[Any]], request: Any) -> Any:
             async def guarded(argument: Any, context: Context) -> Any:
                 try:
-                    self._admit(context)
+                    self._admit(context, body in observers)
                     return await body(argument, context)
                 except RefitError as error:
                     await context.abort(CODES.get(type(error), grpc.StatusCode.UNKNOWN), str(error))
@@ -54,7 +57,7 @@ class Service:
             protocol.SERVICE,
             {
                 "Join": method(grpc.stream_stream_rpc_method_handler, self._join, pb.JoinRequest),
-                "Open": method(unary, self._open, pb.OpenRequest),
+                "FindHolders": method(unary, self._find_holders, pb.FindHoldersRequest),
                 "Fetch": method(stream, self._fetch, pb.FetchRequest),
                 "Watch": method(stream, self._watch, pb.WatchRequest),
                 "Wait": method(unary, self._wait, pb.WaitRequest),
@@ -74,20 +77,19 @@ class Service:
             pause = len(self.directory.sessions) * OBSERVER_SECONDS_PER_AGENT
             await asyncio.sleep(pause if pause > 0.002 else 0)
 
-    def _admit(self, context: Context) -> None:
+    def _admit(self, context: Context, observer: bool) -> None:
         metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
         if not hmac.compare_digest(metadata.get("authorization", "").encode(), self._authorization):
             raise Unauthorized("The rendezvous refused the token. Is it another job's address?")
-        if metadata.get("kuberefit-protocol", "") not in map(str, protocol.ACCEPTED_PROTOCOLS):
-            raise Unauthorized(
-                f"The rendezvous speaks protocol {protocol.PROTOCOL}, and this client's is too far "
-                "from it. Use neighbouring releases of kuberefit."
-            )
+        theirs = metadata.get("kuberefit-protocol", "")
+        if theirs != str(protocol.OBSERVER_PROTOCOL if observer else protocol.PROTOCOL):
+            release = metadata.get("kuberefit-release", "0.1.0")
+            raise Unauthorized(protocol.mismatch("the rendezvous", "the agent", release, theirs))
 
     async def _join(self, requests: AsyncIterator[pb.JoinRequest], context: Context) -> None:
         first = await anext(aiter(requests), pb.JoinRequest())
         woken = asyncio.Event()
-        # The first request's documents must be at hand when its commits are adopted.
+        # The library holds documents weakly, and these must live until the state has named them.
         brought = self.directory.library.admit(first.documents)
         session = self.directory.join(first.hello, woken.set)
         teller = asyncio.create_task(self._tell(session, woken, context))
@@ -121,8 +123,11 @@ class Service:
             await _until(woken, told_at + protocol.HEARTBEAT_SECONDS - time.monotonic())
         raise Unreachable("The session has expired.")
 
-    async def _open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
-        return self.directory.open(request.commit)
+    async def _find_holders(
+        self, request: pb.FindHoldersRequest, context: Context
+    ) -> pb.FindHoldersResponse:
+        weights = self.directory.weight_set(request.commit.weight_set)
+        return pb.FindHoldersResponse(holdings=weights.holders(request.commit))
 
     async def _fetch(self, request: pb.FetchRequest, context: Context) -> None:
         for name in request.ids:
@@ -143,16 +148,17 @@ class Service:
         protocol.require(request.state in ("committed", "staged", "serving"), "unknown state")
         deadline = time.monotonic() + request.timeout_seconds
         # All the ranks of a run ask the same, so they share one evaluation for each change.
-        member = self.directory.runs.members.get(request.publisher)
+        weights = self.directory.weight_set(request.weight_set)
+        member = weights.runs.members.get(request.publisher)
         question = pb.WaitRequest(version=request.version, state=request.state)
-        question.min_replicas = request.min_replicas
+        question.min_replicas, question.weight_set = request.min_replicas, request.weight_set
         question.publisher = member.run.id if member and member.run else request.publisher
         shared = question.SerializeToString() if question.publisher or not member else b""
-        response = observe.progress(self.directory, request)
+        response = observe.progress(weights, request)
         while not (response.reached or response.failure.reason) and time.monotonic() < deadline:
             await _until(self._changed, deadline - time.monotonic())
             if not shared or shared not in self._progress:
-                self._progress[shared] = observe.progress(self.directory, request)
+                self._progress[shared] = observe.progress(weights, request)
             response = self._progress[shared]
         return response
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckuberefit/v1/documents.proto\x12\x0ckuberefit.v1\"\xd3\x01\n\x07\x43\x61talog\x12-\n\x07tensors\x18\x01 \x03(\x0b\x32\x1c.kuberefit.v1.Catalog.Tensor\x12\x33\n\x07\x61liases\x18\x02 \x03(\x0b\x32\".kuberefit.v1.Catalog.AliasesEntry\x1a\x34\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x05\x42oxes\x12\x0c\n\x04\x64ims\x18\x01 \x01(\r\x12\x0f\n\x07tensors\x18\x02 \x01(\x0c\x12\x0b\n\x03low\x18\x03 \x01(\x0c\x12\x0c\n\x04high\x18\x04 \x01(\x0c\"s\n\x06Layout\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12#\n\x06shards\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\"\n\x05tiles\x18\x03 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\x0f\n\x07parents\x18\x04 \x01(\x0c\"\x19\n\x07\x44igests\x12\x0e\n\x06values\x18\x01 \x01(\x0c\"8\n\x07Patches\x12\r\n\x05\x62\x61ses\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\x12\r\n\x05sizes\x18\x03 \x01(\x0c\"_\n\x08Manifest\x12*\n\x05parts\x18\x01 \x03(\x0b\x32\x1b.kuberefit.v1.Manifest.Part\x1a\'\n\x04Part\x12\x0e\n\x06layout\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x01(\t\"+\n\tPlacement\x12\r\n\x05tiles\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\"^\n\x05\x45\x64ges\x12&\n\x04\x63uts\x18\x01 \x03(\x0b\x32\x18.kuberefit.v1.Edges.Cuts\x1a-\n\x04\x43uts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\n\n\x02\x61t\x18\x03 \x03(\x03\"\xbf\x01\n\x08\x45ndpoint\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x15\n\rmemory_domain\x18\x02 \x01(\t\x12\x0c\n\x04rdma\x18\x03 \x01(\x08\x12(\n\x04nixl\x18\x04 \x01(\x0b\x32\x1a.kuberefit.v1.NixlEndpoint\x12\x30\n\x08sendrecv\x18\x05 \x01(\x0b\x32\x1e.kuberefit.v1.SendRecvEndpoint\x12\x0f\n\x07regions\x18\x06 \x01(\x0c\x12\x12\n\ngeneration\x18\x07 \x01(\x04\" \n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\">\n\x10SendRecvEndpoint\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"\xe4\x02\n\x08\x44ocument\x12&\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.LayoutH\x00\x12(\n\x07\x64igests\x18\x02 \x01(\x0b\x32\x15.kuberefit.v1.DigestsH\x00\x12(\n\x07patches\x18\x03 \x01(\x0b\x32\x15.kuberefit.v1.PatchesH\x00\x12*\n\x08manifest\x18\x04 \x01(\x0b\x32\x16.kuberefit.v1.ManifestH\x00\x12,\n\tplacement\x18\x05 \x01(\x0b\x32\x17.kuberefit.v1.PlacementH\x00\x12$\n\x05\x65\x64ges\x18\x06 \x01(\x0b\x32\x13.kuberefit.v1.EdgesH\x00\x12*\n\x08\x65ndpoint\x18\x07 \x01(\x0b\x32\x16.kuberefit.v1.EndpointH\x00\x12(\n\x07\x63\x61talog\x18\x08 \x01(\x0b\x32\x15.kuberefit.v1.CatalogH\x00\x42\x06\n\x04\x62ody\"&\n\x06Sealed\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x64ocument\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckuberefit/v1/documents.proto\x12\x0ckuberefit.v1\"\xd3\x01\n\x07\x43\x61talog\x12-\n\x07tensors\x18\x01 \x03(\x0b\x32\x1c.kuberefit.v1.Catalog.Tensor\x12\x33\n\x07\x61liases\x18\x02 \x03(\x0b\x32\".kuberefit.v1.Catalog.AliasesEntry\x1a\x34\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x05\x42oxes\x12\x0c\n\x04\x64ims\x18\x01 \x01(\r\x12\x0f\n\x07tensors\x18\x02 \x01(\x0c\x12\x0b\n\x03low\x18\x03 \x01(\x0c\x12\x0c\n\x04high\x18\x04 \x01(\x0c\"s\n\x06Layout\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12#\n\x06shards\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\"\n\x05tiles\x18\x03 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\x0f\n\x07parents\x18\x04 \x01(\x0c\"\x1b\n\x08Manifest\x12\x0f\n\x07layouts\x18\x01 \x03(\t\"^\n\x05\x45\x64ges\x12&\n\x04\x63uts\x18\x01 \x03(\x0b\x32\x18.kuberefit.v1.Edges.Cuts\x1a-\n\x04\x43uts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\n\n\x02\x61t\x18\x03 \x03(\x03\"\xbf\x01\n\x08\x45ndpoint\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x15\n\rmemory_domain\x18\x02 \x01(\t\x12\x0c\n\x04rdma\x18\x03 \x01(\x08\x12(\n\x04nixl\x18\x04 \x01(\x0b\x32\x1a.kuberefit.v1.NixlEndpoint\x12\x30\n\x08sendrecv\x18\x05 \x01(\x0b\x32\x1e.kuberefit.v1.SendRecvEndpoint\x12\x0f\n\x07regions\x18\x06 \x01(\x0c\x12\x12\n\ngeneration\x18\x07 \x01(\x04\" \n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\">\n\x10SendRecvEndpoint\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"\xb6\x01\n\x08\x44ocument\x12&\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.LayoutH\x00\x12*\n\x08manifest\x18\x02 \x01(\x0b\x32\x16.kuberefit.v1.ManifestH\x00\x12$\n\x05\x65\x64ges\x18\x03 \x01(\x0b\x32\x13.kuberefit.v1.EdgesH\x00\x12(\n\x07\x63\x61talog\x18\x04 \x01(\x0b\x32\x15.kuberefit.v1.CatalogH\x00\x42\x06\n\x04\x62ody\"&\n\x06Sealed\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x64ocument\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,28 +43,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BOXES']._serialized_end=325
   _globals['_LAYOUT']._serialized_start=327
   _globals['_LAYOUT']._serialized_end=442
-  _globals['_DIGESTS']._serialized_start=444
-  _globals['_DIGESTS']._serialized_end=469
-  _globals['_PATCHES']._serialized_start=471
-  _globals['_PATCHES']._serialized_end=527
-  _globals['_MANIFEST']._serialized_start=529
-  _globals['_MANIFEST']._serialized_end=624
-  _globals['_MANIFEST_PART']._serialized_start=585
-  _globals['_MANIFEST_PART']._serialized_end=624
-  _globals['_PLACEMENT']._serialized_start=626
-  _globals['_PLACEMENT']._serialized_end=669
-  _globals['_EDGES']._serialized_start=671
-  _globals['_EDGES']._serialized_end=765
-  _globals['_EDGES_CUTS']._serialized_start=720
-  _globals['_EDGES_CUTS']._serialized_end=765
-  _globals['_ENDPOINT']._serialized_start=768
-  _globals['_ENDPOINT']._serialized_end=959
-  _globals['_NIXLENDPOINT']._serialized_start=961
-  _globals['_NIXLENDPOINT']._serialized_end=993
-  _globals['_SENDRECVENDPOINT']._serialized_start=995
-  _globals['_SENDRECVENDPOINT']._serialized_end=1057
-  _globals['_DOCUMENT']._serialized_start=1060
-  _globals['_DOCUMENT']._serialized_end=1416
-  _globals['_SEALED']._serialized_start=1418
-  _globals['_SEALED']._serialized_end=1456
+  _globals['_MANIFEST']._serialized_start=444
+  _globals['_MANIFEST']._serialized_end=471
+  _globals['_EDGES']._serialized_start=473
+  _globals['_EDGES']._serialized_end=567
+  _globals['_EDGES_CUTS']._serialized_start=522
+  _globals['_EDGES_CUTS']._serialized_end=567
+  _globals['_ENDPOINT']._serialized_start=570
+  _globals['_ENDPOINT']._serialized_end=761
+  _globals['_NIXLENDPOINT']._serialized_start=763
+  _globals['_NIXLENDPOINT']._serialized_end=795
+  _globals['_SENDRECVENDPOINT']._serialized_start=797
+  _globals['_SENDRECVENDPOINT']._serialized_end=859
+  _globals['_DOCUMENT']._serialized_start=862
+  _globals['_DOCUMENT']._serialized_end=1044
+  _globals['_SEALED']._serialized_start=1046
+  _globals['_SEALED']._serialized_end=1084
 # @@protoc_insertion_point(module_scope)

@@ -54,42 +54,11 @@ class Layout(_message.Message):
     parents: bytes
     def __init__(self, catalog: _Optional[str] = ..., shards: _Optional[_Union[Boxes, _Mapping]] = ..., tiles: _Optional[_Union[Boxes, _Mapping]] = ..., parents: _Optional[bytes] = ...) -> None: ...
 
-class Digests(_message.Message):
-    __slots__ = ("values",)
-    VALUES_FIELD_NUMBER: _ClassVar[int]
-    values: bytes
-    def __init__(self, values: _Optional[bytes] = ...) -> None: ...
-
-class Patches(_message.Message):
-    __slots__ = ("bases", "offsets", "sizes")
-    BASES_FIELD_NUMBER: _ClassVar[int]
-    OFFSETS_FIELD_NUMBER: _ClassVar[int]
-    SIZES_FIELD_NUMBER: _ClassVar[int]
-    bases: bytes
-    offsets: bytes
-    sizes: bytes
-    def __init__(self, bases: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
-
 class Manifest(_message.Message):
-    __slots__ = ("parts",)
-    class Part(_message.Message):
-        __slots__ = ("layout", "digests")
-        LAYOUT_FIELD_NUMBER: _ClassVar[int]
-        DIGESTS_FIELD_NUMBER: _ClassVar[int]
-        layout: str
-        digests: str
-        def __init__(self, layout: _Optional[str] = ..., digests: _Optional[str] = ...) -> None: ...
-    PARTS_FIELD_NUMBER: _ClassVar[int]
-    parts: _containers.RepeatedCompositeFieldContainer[Manifest.Part]
-    def __init__(self, parts: _Optional[_Iterable[_Union[Manifest.Part, _Mapping]]] = ...) -> None: ...
-
-class Placement(_message.Message):
-    __slots__ = ("tiles", "offsets")
-    TILES_FIELD_NUMBER: _ClassVar[int]
-    OFFSETS_FIELD_NUMBER: _ClassVar[int]
-    tiles: bytes
-    offsets: bytes
-    def __init__(self, tiles: _Optional[bytes] = ..., offsets: _Optional[bytes] = ...) -> None: ...
+    __slots__ = ("layouts",)
+    LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    layouts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, layouts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Edges(_message.Message):
     __slots__ = ("cuts",)
@@ -141,24 +110,16 @@ class SendRecvEndpoint(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("layout", "digests", "patches", "manifest", "placement", "edges", "endpoint", "catalog")
+    __slots__ = ("layout", "manifest", "edges", "catalog")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
-    DIGESTS_FIELD_NUMBER: _ClassVar[int]
-    PATCHES_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
-    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
-    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     layout: Layout
-    digests: Digests
-    patches: Patches
     manifest: Manifest
-    placement: Placement
     edges: Edges
-    endpoint: Endpoint
     catalog: Catalog
-    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., digests: _Optional[_Union[Digests, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., edges: _Optional[_Union[Edges, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ...) -> None: ...
+    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., edges: _Optional[_Union[Edges, _Mapping]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ...) -> None: ...
 
 class Sealed(_message.Message):
     __slots__ = ("id", "document")

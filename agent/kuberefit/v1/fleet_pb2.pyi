@@ -7,6 +7,13 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Scope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SCOPE_UNSPECIFIED: _ClassVar[Scope]
+    SCOPE_ATTEMPT: _ClassVar[Scope]
+    SCOPE_VERSION: _ClassVar[Scope]
+    SCOPE_LAYOUTS: _ClassVar[Scope]
+
 class ReplicaState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     REPLICA_STATE_UNSPECIFIED: _ClassVar[ReplicaState]
@@ -17,6 +24,10 @@ class ReplicaState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REPLICA_STATE_INSTALLING: _ClassVar[ReplicaState]
     REPLICA_STATE_SERVING: _ClassVar[ReplicaState]
     REPLICA_STATE_FAILED: _ClassVar[ReplicaState]
+SCOPE_UNSPECIFIED: Scope
+SCOPE_ATTEMPT: Scope
+SCOPE_VERSION: Scope
+SCOPE_LAYOUTS: Scope
 REPLICA_STATE_UNSPECIFIED: ReplicaState
 REPLICA_STATE_FORMING: ReplicaState
 REPLICA_STATE_WAITING: ReplicaState
@@ -27,29 +38,55 @@ REPLICA_STATE_SERVING: ReplicaState
 REPLICA_STATE_FAILED: ReplicaState
 
 class Commit(_message.Message):
-    __slots__ = ("revision", "run_id", "run", "version", "manifest")
+    __slots__ = ("revision", "run_id", "run", "version", "manifest", "weight_set")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     revision: int
     run_id: str
     run: str
     version: int
     manifest: str
-    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ...) -> None: ...
+    weight_set: str
+    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ..., weight_set: _Optional[str] = ...) -> None: ...
+
+class Domain(_message.Message):
+    __slots__ = ("key", "value")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    value: str
+    def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("reason", "message")
+    __slots__ = ("reason", "message", "scope")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
     reason: str
     message: str
-    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    scope: Scope
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., scope: _Optional[_Union[Scope, str]] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds")
+    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations")
+    class TargetRevisionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LocationsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Location
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Location, _Mapping]] = ...) -> None: ...
     TARGET_REVISION_FIELD_NUMBER: _ClassVar[int]
     HOLD_TARGET_FIELD_NUMBER: _ClassVar[int]
     MAX_UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +99,9 @@ class Policy(_message.Message):
     SERVE_INITIAL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_REVISIONS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    LOCATIONS_FIELD_NUMBER: _ClassVar[int]
     target_revision: int
     hold_target: bool
     max_unavailable: str
@@ -74,10 +114,19 @@ class Policy(_message.Message):
     serve_initial_weights: bool
     transport: str
     timeout_seconds: float
-    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    target_revisions: _containers.ScalarMap[str, int]
+    mode: str
+    locations: _containers.MessageMap[str, Location]
+    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ...) -> None: ...
+
+class Location(_message.Message):
+    __slots__ = ("domains",)
+    DOMAINS_FIELD_NUMBER: _ClassVar[int]
+    domains: _containers.RepeatedCompositeFieldContainer[Domain]
+    def __init__(self, domains: _Optional[_Iterable[_Union[Domain, _Mapping]]] = ...) -> None: ...
 
 class Refit(_message.Message):
-    __slots__ = ("commit", "transport", "needed_bytes", "wire_bytes", "seconds", "pause_seconds", "stages", "trainer_bytes")
+    __slots__ = ("commit", "transport", "needed_bytes", "wire_bytes", "seconds", "pause_seconds", "stages", "trainer_bytes", "patched_bytes", "rewritten_bytes", "rewrite_reason")
     class StagesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +142,9 @@ class Refit(_message.Message):
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     TRAINER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PATCHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REWRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REWRITE_REASON_FIELD_NUMBER: _ClassVar[int]
     commit: Commit
     transport: str
     needed_bytes: int
@@ -101,7 +153,10 @@ class Refit(_message.Message):
     pause_seconds: float
     stages: _containers.ScalarMap[str, float]
     trainer_bytes: int
-    def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., transport: _Optional[str] = ..., needed_bytes: _Optional[int] = ..., wire_bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., pause_seconds: _Optional[float] = ..., stages: _Optional[_Mapping[str, float]] = ..., trainer_bytes: _Optional[int] = ...) -> None: ...
+    patched_bytes: int
+    rewritten_bytes: int
+    rewrite_reason: str
+    def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., transport: _Optional[str] = ..., needed_bytes: _Optional[int] = ..., wire_bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., pause_seconds: _Optional[float] = ..., stages: _Optional[_Mapping[str, float]] = ..., trainer_bytes: _Optional[int] = ..., patched_bytes: _Optional[int] = ..., rewritten_bytes: _Optional[int] = ..., rewrite_reason: _Optional[str] = ...) -> None: ...
 
 class Trainer(_message.Message):
     __slots__ = ("pod", "rank", "world_size", "version", "attached", "failure")
@@ -120,7 +175,7 @@ class Trainer(_message.Message):
     def __init__(self, pod: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., version: _Optional[int] = ..., attached: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for")
+    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for", "weight_set", "location", "parent")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PODS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +190,9 @@ class Replica(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     FAILED_POD_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     pods: _containers.RepeatedScalarFieldContainer[str]
     ranks: int
@@ -149,10 +207,20 @@ class Replica(_message.Message):
     failure: Failure
     failed_pod: str
     waiting_for: str
-    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ...) -> None: ...
+    weight_set: str
+    location: Location
+    parent: str
+    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling")
+    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets")
+    class WeightSetsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Fleet
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Fleet, _Mapping]] = ...) -> None: ...
     LATEST_FIELD_NUMBER: _ClassVar[int]
     RETAINED_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +230,7 @@ class Fleet(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     SETTLING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SETS_FIELD_NUMBER: _ClassVar[int]
     latest: Commit
     retained: _containers.RepeatedCompositeFieldContainer[Commit]
     run: str
@@ -171,4 +240,5 @@ class Fleet(_message.Message):
     refusal: Failure
     waiting_for: str
     settling: bool
-    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ...) -> None: ...
+    weight_sets: _containers.MessageMap[str, Fleet]
+    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ...) -> None: ...

@@ -1,5 +1,6 @@
 from kuberefit.v1 import documents_pb2 as _documents_pb2
 from kuberefit.v1 import fleet_pb2 as _fleet_pb2
+from kuberefit.v1 import peer_pb2 as _peer_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -25,31 +26,40 @@ class JoinResponse(_message.Message):
     def __init__(self, view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("agent", "pod", "commits", "policy")
+    __slots__ = ("agent", "pod", "commits", "policy", "contact", "location")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     POD_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
+    CONTACT_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
     agent: str
     pod: str
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
-    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ...) -> None: ...
+    contact: _peer_pb2.Contact
+    location: _fleet_pb2.Location
+    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ...) -> None: ...
 
 class AgentState(_message.Message):
-    __slots__ = ("trigger", "endpoint", "publishers", "stages")
-    TRIGGER_FIELD_NUMBER: _ClassVar[int]
-    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("triggers", "publishers", "replicas")
+    class TriggersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TRIGGERS_FIELD_NUMBER: _ClassVar[int]
     PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
-    STAGES_FIELD_NUMBER: _ClassVar[int]
-    trigger: int
-    endpoint: str
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    triggers: _containers.ScalarMap[str, int]
     publishers: _containers.RepeatedCompositeFieldContainer[PublisherState]
-    stages: _containers.RepeatedCompositeFieldContainer[StageState]
-    def __init__(self, trigger: _Optional[int] = ..., endpoint: _Optional[str] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[StageState, _Mapping]]] = ...) -> None: ...
+    replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaState]
+    def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ...) -> None: ...
 
 class PublisherState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure")
+    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "stored")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +68,10 @@ class PublisherState(_message.Message):
     DETACHED_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -66,59 +80,65 @@ class PublisherState(_message.Message):
     detached: bool
     snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
     failure: _fleet_pb2.Failure
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+    weight_set: str
+    proof: Proof
+    adapter: str
+    stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: _Optional[str] = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("version", "layout", "digests", "placement", "base", "patches", "patch_base", "no_delta")
+    __slots__ = ("version", "layout", "not_finite")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
-    DIGESTS_FIELD_NUMBER: _ClassVar[int]
-    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
-    BASE_FIELD_NUMBER: _ClassVar[int]
-    PATCHES_FIELD_NUMBER: _ClassVar[int]
-    PATCH_BASE_FIELD_NUMBER: _ClassVar[int]
-    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
+    NOT_FINITE_FIELD_NUMBER: _ClassVar[int]
     version: int
     layout: str
-    digests: str
-    placement: str
-    base: int
-    patches: str
-    patch_base: int
-    no_delta: bool
-    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., digests: _Optional[str] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., patches: _Optional[str] = ..., patch_base: _Optional[int] = ..., no_delta: bool = ...) -> None: ...
+    not_finite: str
+    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., not_finite: _Optional[str] = ...) -> None: ...
 
-class StageState(_message.Message):
-    __slots__ = ("group", "ranks", "edges", "commit", "placement", "base", "verified", "complete", "pulled_bytes", "total_bytes", "failure", "rate", "driver", "avoid")
+class Proof(_message.Message):
+    __slots__ = ("manifest", "failure")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    manifest: str
+    failure: _fleet_pb2.Failure
+    def __init__(self, manifest: _Optional[str] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class LocalReplicaState(_message.Message):
+    __slots__ = ("group", "weight_set", "ranks", "edges", "commit", "complete", "base", "plan", "manifest", "pulled_bytes", "total_bytes", "failure", "rate", "driver", "avoid", "aim")
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
-    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
-    BASE_FIELD_NUMBER: _ClassVar[int]
-    VERIFIED_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
     PULLED_BYTES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     RATE_FIELD_NUMBER: _ClassVar[int]
     DRIVER_FIELD_NUMBER: _ClassVar[int]
     AVOID_FIELD_NUMBER: _ClassVar[int]
+    AIM_FIELD_NUMBER: _ClassVar[int]
     group: str
+    weight_set: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankState]
     edges: str
     commit: _fleet_pb2.Commit
-    placement: str
-    base: int
-    verified: int
     complete: bool
+    base: _fleet_pb2.Commit
+    plan: str
+    manifest: str
     pulled_bytes: int
     total_bytes: int
     failure: _fleet_pb2.Failure
     rate: float
     driver: DriverState
     avoid: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, group: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankState, _Mapping]]] = ..., edges: _Optional[str] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., verified: _Optional[int] = ..., complete: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., rate: _Optional[float] = ..., driver: _Optional[_Union[DriverState, _Mapping]] = ..., avoid: _Optional[_Iterable[str]] = ...) -> None: ...
+    aim: int
+    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankState, _Mapping]]] = ..., edges: _Optional[str] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., complete: bool = ..., base: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., plan: _Optional[str] = ..., manifest: _Optional[str] = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., rate: _Optional[float] = ..., driver: _Optional[_Union[DriverState, _Mapping]] = ..., avoid: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ...) -> None: ...
 
 class DriverState(_message.Message):
     __slots__ = ("asking", "finished_turn", "failure", "pause_seconds", "busy")
@@ -135,7 +155,7 @@ class DriverState(_message.Message):
     def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., busy: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit")
+    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +168,7 @@ class RankState(_message.Message):
     INSTALLING_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LAST_REFIT_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -160,7 +181,8 @@ class RankState(_message.Message):
     installing: bool
     failure: _fleet_pb2.Failure
     last_refit: _fleet_pb2.Refit
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ...) -> None: ...
+    finished_turn: int
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("serial", "call", "version")
@@ -193,44 +215,46 @@ class Answer(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("commits", "policy", "runs", "retention", "edges", "stages", "settling")
-    class RunsEntry(_message.Message):
+    __slots__ = ("commits", "policy", "publishers", "replicas", "settling")
+    class PublishersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        value: PublisherView
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PublisherView, _Mapping]] = ...) -> None: ...
     COMMITS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
-    RUNS_FIELD_NUMBER: _ClassVar[int]
-    RETENTION_FIELD_NUMBER: _ClassVar[int]
-    EDGES_FIELD_NUMBER: _ClassVar[int]
-    STAGES_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SETTLING_FIELD_NUMBER: _ClassVar[int]
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
-    runs: _containers.ScalarMap[str, str]
-    retention: Retention
-    edges: str
-    stages: _containers.RepeatedCompositeFieldContainer[StageView]
+    publishers: _containers.MessageMap[str, PublisherView]
+    replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaView]
     settling: bool
-    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., runs: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., edges: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[StageView, _Mapping]]] = ..., settling: bool = ...) -> None: ...
+    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ...) -> None: ...
 
-class Retention(_message.Message):
-    __slots__ = ("leased", "target", "hold_target", "slowest_rate")
+class PublisherView(_message.Message):
+    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     HOLD_TARGET_FIELD_NUMBER: _ClassVar[int]
-    SLOWEST_RATE_FIELD_NUMBER: _ClassVar[int]
-    leased: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
-    target: _fleet_pb2.Commit
+    SLOW_LINK_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    UNPROVED_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    leased: _containers.RepeatedScalarFieldContainer[int]
+    target: int
     hold_target: bool
-    slowest_rate: float
-    def __init__(self, leased: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., hold_target: bool = ..., slowest_rate: _Optional[float] = ...) -> None: ...
+    slow_link: bool
+    edges: _containers.RepeatedScalarFieldContainer[str]
+    unproved: _fleet_pb2.Commit
+    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
 
-class StageView(_message.Message):
-    __slots__ = ("group", "target", "route", "answers", "decision", "pending", "due", "ready", "waiting_for", "lag", "ranks")
+class LocalReplicaView(_message.Message):
+    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -239,78 +263,68 @@ class StageView(_message.Message):
         value: Answer
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
+    OWING_FIELD_NUMBER: _ClassVar[int]
     DUE_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     LAG_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    AIM_FIELD_NUMBER: _ClassVar[int]
     group: str
+    weight_set: str
     target: _fleet_pb2.Commit
     route: Route
     answers: _containers.MessageMap[str, Answer]
     decision: Decision
     pending: bool
+    owing: _containers.RepeatedScalarFieldContainer[str]
     due: bool
     ready: bool
     waiting_for: str
     lag: int
     ranks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, group: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ...) -> None: ...
+    aim: int
+    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("placement", "parent", "readers", "followed")
-    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("plan", "parent", "same_base")
+    PLAN_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
-    READERS_FIELD_NUMBER: _ClassVar[int]
-    FOLLOWED_FIELD_NUMBER: _ClassVar[int]
-    placement: str
+    SAME_BASE_FIELD_NUMBER: _ClassVar[int]
+    plan: str
     parent: Holding
-    readers: int
-    followed: bool
-    def __init__(self, placement: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., readers: _Optional[int] = ..., followed: bool = ...) -> None: ...
+    same_base: bool
+    def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("agent", "label", "endpoint", "placement", "base", "part", "verified", "patches", "patch_base", "no_delta")
-    AGENT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("contact", "label", "store", "trainer_rank")
+    CONTACT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
-    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
-    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
-    BASE_FIELD_NUMBER: _ClassVar[int]
-    PART_FIELD_NUMBER: _ClassVar[int]
-    VERIFIED_FIELD_NUMBER: _ClassVar[int]
-    PATCHES_FIELD_NUMBER: _ClassVar[int]
-    PATCH_BASE_FIELD_NUMBER: _ClassVar[int]
-    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
-    agent: str
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_RANK_FIELD_NUMBER: _ClassVar[int]
+    contact: _peer_pb2.Contact
     label: str
-    endpoint: str
-    placement: str
-    base: int
-    part: int
-    verified: int
-    patches: str
-    patch_base: int
-    no_delta: bool
-    def __init__(self, agent: _Optional[str] = ..., label: _Optional[str] = ..., endpoint: _Optional[str] = ..., placement: _Optional[str] = ..., base: _Optional[int] = ..., part: _Optional[int] = ..., verified: _Optional[int] = ..., patches: _Optional[str] = ..., patch_base: _Optional[int] = ..., no_delta: bool = ...) -> None: ...
+    store: str
+    trainer_rank: int
+    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ...) -> None: ...
 
-class OpenRequest(_message.Message):
+class FindHoldersRequest(_message.Message):
     __slots__ = ("commit",)
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
     def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
 
-class OpenResponse(_message.Message):
-    __slots__ = ("documents", "holdings")
-    DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+class FindHoldersResponse(_message.Message):
+    __slots__ = ("holdings",)
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
-    documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
     holdings: _containers.RepeatedCompositeFieldContainer[Holding]
-    def __init__(self, documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
+    def __init__(self, holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("ids",)
@@ -335,18 +349,22 @@ class WatchResponse(_message.Message):
     def __init__(self, fleet: _Optional[_Union[_fleet_pb2.Fleet, _Mapping]] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
-    __slots__ = ("version", "state", "min_replicas", "timeout_seconds", "publisher")
+    __slots__ = ("version", "state", "min_replicas", "timeout_seconds", "publisher", "weight_set", "run")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     MIN_REPLICAS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     version: int
     state: str
     min_replicas: int
     timeout_seconds: float
     publisher: str
-    def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ...) -> None: ...
+    weight_set: str
+    run: str
+    def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ..., weight_set: _Optional[str] = ..., run: _Optional[str] = ...) -> None: ...
 
 class WaitResponse(_message.Message):
     __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for")

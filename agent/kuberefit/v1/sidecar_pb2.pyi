@@ -9,23 +9,70 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ArenaHandle(_message.Message):
+    __slots__ = ("id", "nbytes", "shared", "device", "file")
+    class Shared(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Device(_message.Message):
+        __slots__ = ("device", "ipc_handle")
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
+        device: str
+        ipc_handle: bytes
+        def __init__(self, device: _Optional[str] = ..., ipc_handle: _Optional[bytes] = ...) -> None: ...
+    class File(_message.Message):
+        __slots__ = ("offset", "writable")
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        WRITABLE_FIELD_NUMBER: _ClassVar[int]
+        offset: int
+        writable: bool
+        def __init__(self, offset: _Optional[int] = ..., writable: bool = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    nbytes: int
+    shared: ArenaHandle.Shared
+    device: ArenaHandle.Device
+    file: ArenaHandle.File
+    def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ..., shared: _Optional[_Union[ArenaHandle.Shared, _Mapping]] = ..., device: _Optional[_Union[ArenaHandle.Device, _Mapping]] = ..., file: _Optional[_Union[ArenaHandle.File, _Mapping]] = ...) -> None: ...
+
+class Changes(_message.Message):
+    __slots__ = ("since", "version", "arena", "offsets", "sizes")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    since: int
+    version: int
+    arena: str
+    offsets: bytes
+    sizes: bytes
+    def __init__(self, since: _Optional[int] = ..., version: _Optional[int] = ..., arena: _Optional[str] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
+
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness", "corrupt")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness", "damage", "arenas")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     READINESS_FIELD_NUMBER: _ClassVar[int]
-    CORRUPT_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    ARENAS_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
-    offer: Offer
+    offer: SnapshotOffer
     withdraw: int
     needs: Needs
     rank: _rendezvous_pb2.RankState
     readiness: Readiness
-    corrupt: bool
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ..., corrupt: bool = ...) -> None: ...
+    damage: Damage
+    arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Readiness(_message.Message):
     __slots__ = ("trainer", "problem")
@@ -36,147 +83,202 @@ class Readiness(_message.Message):
     def __init__(self, trainer: bool = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("protocol", "transport", "publisher", "receiver")
+    __slots__ = ("protocol", "transport", "publisher", "receiver", "release")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     transport: str
-    publisher: PublisherAttach
+    publisher: _rendezvous_pb2.PublisherState
     receiver: ReceiverAttach
-    def __init__(self, protocol: _Optional[int] = ..., transport: _Optional[str] = ..., publisher: _Optional[_Union[PublisherAttach, _Mapping]] = ..., receiver: _Optional[_Union[ReceiverAttach, _Mapping]] = ...) -> None: ...
-
-class PublisherAttach(_message.Message):
-    __slots__ = ("identity", "delta")
-    IDENTITY_FIELD_NUMBER: _ClassVar[int]
-    DELTA_FIELD_NUMBER: _ClassVar[int]
-    identity: _rendezvous_pb2.PublisherState
-    delta: bool
-    def __init__(self, identity: _Optional[_Union[_rendezvous_pb2.PublisherState, _Mapping]] = ..., delta: bool = ...) -> None: ...
+    release: str
+    def __init__(self, protocol: _Optional[int] = ..., transport: _Optional[str] = ..., publisher: _Optional[_Union[_rendezvous_pb2.PublisherState, _Mapping]] = ..., receiver: _Optional[_Union[ReceiverAttach, _Mapping]] = ..., release: _Optional[str] = ...) -> None: ...
 
 class ReceiverAttach(_message.Message):
-    __slots__ = ("group", "state", "control")
+    __slots__ = ("group", "state", "control", "weight_set")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     group: str
     state: _rendezvous_pb2.RankState
     control: str
-    def __init__(self, group: _Optional[str] = ..., state: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., control: _Optional[str] = ...) -> None: ...
+    weight_set: str
+    def __init__(self, group: _Optional[str] = ..., state: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., control: _Optional[str] = ..., weight_set: _Optional[str] = ...) -> None: ...
 
-class Offer(_message.Message):
-    __slots__ = ("slot", "version", "buffer", "layout", "placement", "documents", "stamp")
+class SnapshotOffer(_message.Message):
+    __slots__ = ("slot", "snapshot", "arena", "documents", "offsets", "sizes", "digests", "changes", "oldest", "no_delta", "seconds")
     SLOT_FIELD_NUMBER: _ClassVar[int]
-    VERSION_FIELD_NUMBER: _ClassVar[int]
-    BUFFER_FIELD_NUMBER: _ClassVar[int]
-    LAYOUT_FIELD_NUMBER: _ClassVar[int]
-    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
-    STAMP_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_FIELD_NUMBER: _ClassVar[int]
+    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     slot: int
-    version: int
-    buffer: str
-    layout: str
-    placement: str
+    snapshot: _rendezvous_pb2.Snapshot
+    arena: str
     documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
-    stamp: int
-    def __init__(self, slot: _Optional[int] = ..., version: _Optional[int] = ..., buffer: _Optional[str] = ..., layout: _Optional[str] = ..., placement: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., stamp: _Optional[int] = ...) -> None: ...
+    offsets: bytes
+    sizes: bytes
+    digests: bytes
+    changes: _containers.RepeatedCompositeFieldContainer[Changes]
+    oldest: int
+    no_delta: bool
+    seconds: float
+    def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., no_delta: bool = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Needs(_message.Message):
-    __slots__ = ("catalog", "boxes", "serial", "failure")
+    __slots__ = ("catalog", "boxes", "serial", "failure", "commit")
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     BOXES_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
     catalog: str
     boxes: _documents_pb2.Boxes
     serial: int
     failure: _fleet_pb2.Failure
-    def __init__(self, catalog: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., serial: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+    commit: _fleet_pb2.Commit
+    def __init__(self, catalog: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., serial: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
+
+class Damage(_message.Message):
+    __slots__ = ("commit", "rows")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    commit: _fleet_pb2.Commit
+    rows: bytes
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("welcome", "publisher", "edges", "capture", "staged", "rank", "refusal")
+    __slots__ = ("welcome", "trainer", "edges", "capture", "handover", "engine", "refusal", "repair", "arenas")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
-    PUBLISHER_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
-    STAGED_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
+    HANDOVER_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    REPAIR_FIELD_NUMBER: _ClassVar[int]
+    ARENAS_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
-    publisher: PublisherView
-    edges: _documents_pb2.Edges
+    trainer: TrainerRankView
+    edges: ReaderEdges
     capture: Capture
-    staged: Staged
-    rank: RankView
+    handover: Handover
+    engine: EngineRankView
     refusal: _fleet_pb2.Failure
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., publisher: _Optional[_Union[PublisherView, _Mapping]] = ..., edges: _Optional[_Union[_documents_pb2.Edges, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., staged: _Optional[_Union[Staged, _Mapping]] = ..., rank: _Optional[_Union[RankView, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+    repair: Repair
+    arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., trainer: _Optional[_Union[TrainerRankView, _Mapping]] = ..., edges: _Optional[_Union[ReaderEdges, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., handover: _Optional[_Union[Handover, _Mapping]] = ..., engine: _Optional[_Union[EngineRankView, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., repair: _Optional[_Union[Repair, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("rendezvous", "pod", "replica", "trigger", "interface")
+    __slots__ = ("rendezvous", "pod", "replica", "interface", "triggers", "location")
+    class TriggersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     POD_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
-    TRIGGER_FIELD_NUMBER: _ClassVar[int]
     INTERFACE_FIELD_NUMBER: _ClassVar[int]
+    TRIGGERS_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
     rendezvous: str
     pod: str
     replica: str
-    trigger: int
     interface: str
-    def __init__(self, rendezvous: _Optional[str] = ..., pod: _Optional[str] = ..., replica: _Optional[str] = ..., trigger: _Optional[int] = ..., interface: _Optional[str] = ...) -> None: ...
+    triggers: _containers.ScalarMap[str, int]
+    location: _fleet_pb2.Location
+    def __init__(self, rendezvous: _Optional[str] = ..., pod: _Optional[str] = ..., replica: _Optional[str] = ..., interface: _Optional[str] = ..., triggers: _Optional[_Mapping[str, int]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ...) -> None: ...
 
-class PublisherView(_message.Message):
-    __slots__ = ("run_id", "leased", "target", "hold_target", "offline", "registered", "timeout_seconds")
-    RUN_ID_FIELD_NUMBER: _ClassVar[int]
-    LEASED_FIELD_NUMBER: _ClassVar[int]
-    TARGET_FIELD_NUMBER: _ClassVar[int]
-    HOLD_TARGET_FIELD_NUMBER: _ClassVar[int]
+class TrainerRankView(_message.Message):
+    __slots__ = ("publisher", "offline", "timeout_seconds")
+    PUBLISHER_FIELD_NUMBER: _ClassVar[int]
     OFFLINE_FIELD_NUMBER: _ClassVar[int]
-    REGISTERED_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    run_id: str
-    leased: _containers.RepeatedScalarFieldContainer[int]
-    target: int
-    hold_target: bool
+    publisher: _rendezvous_pb2.PublisherView
     offline: _fleet_pb2.Failure
-    registered: bool
     timeout_seconds: float
-    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., registered: bool = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, publisher: _Optional[_Union[_rendezvous_pb2.PublisherView, _Mapping]] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class ReaderEdges(_message.Message):
+    __slots__ = ("edges",)
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    edges: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Edges]
+    def __init__(self, edges: _Optional[_Iterable[_Union[_documents_pb2.Edges, _Mapping]]] = ...) -> None: ...
 
 class Capture(_message.Message):
-    __slots__ = ("key", "catalog")
+    __slots__ = ("key", "catalog", "commit")
     KEY_FIELD_NUMBER: _ClassVar[int]
     CATALOG_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
     key: str
     catalog: _documents_pb2.Catalog
-    def __init__(self, key: _Optional[str] = ..., catalog: _Optional[_Union[_documents_pb2.Catalog, _Mapping]] = ...) -> None: ...
+    commit: _fleet_pb2.Commit
+    def __init__(self, key: _Optional[str] = ..., catalog: _Optional[_Union[_documents_pb2.Catalog, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
 
-class Staged(_message.Message):
-    __slots__ = ("commit", "serial", "blocks", "offsets", "pull", "stamp", "tile_offsets", "tile_sizes", "digests")
+class RankTiles(_message.Message):
+    __slots__ = ("id", "store", "tiles", "rows", "offsets", "blocks", "block_offsets", "numbers")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    store: str
+    tiles: _documents_pb2.Boxes
+    rows: bytes
+    offsets: bytes
+    blocks: _documents_pb2.Boxes
+    block_offsets: bytes
+    numbers: bytes
+    def __init__(self, id: _Optional[str] = ..., store: _Optional[str] = ..., tiles: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., rows: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., block_offsets: _Optional[bytes] = ..., numbers: _Optional[bytes] = ...) -> None: ...
+
+class Handover(_message.Message):
+    __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
-    BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    OFFSETS_FIELD_NUMBER: _ClassVar[int]
-    PULL_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
-    TILE_OFFSETS_FIELD_NUMBER: _ClassVar[int]
-    TILE_SIZES_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
     serial: int
-    blocks: _documents_pb2.Boxes
-    offsets: bytes
-    pull: _fleet_pb2.Refit
+    arena: str
     stamp: int
-    tile_offsets: bytes
-    tile_sizes: bytes
+    tiles: RankTiles
     digests: bytes
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., offsets: _Optional[bytes] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., stamp: _Optional[int] = ..., tile_offsets: _Optional[bytes] = ..., tile_sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ...) -> None: ...
+    changes: _containers.RepeatedCompositeFieldContainer[Changes]
+    pull: _fleet_pb2.Refit
+    no_delta: bool
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., arena: _Optional[str] = ..., stamp: _Optional[int] = ..., tiles: _Optional[_Union[RankTiles, _Mapping]] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., no_delta: bool = ...) -> None: ...
 
-class RankView(_message.Message):
-    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds")
+class Repair(_message.Message):
+    __slots__ = ("failure", "wire_bytes")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WIRE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    failure: _fleet_pb2.Failure
+    wire_bytes: int
+    def __init__(self, failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., wire_bytes: _Optional[int] = ...) -> None: ...
+
+class EngineRankView(_message.Message):
+    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds", "finished_turn")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +287,7 @@ class RankView(_message.Message):
     REGISTERED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
     target: _fleet_pb2.Commit
     answer: _rendezvous_pb2.Answer
     waiting_for: str
@@ -193,4 +296,5 @@ class RankView(_message.Message):
     registered: bool
     failure: _fleet_pb2.Failure
     timeout_seconds: float
-    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    finished_turn: int
+    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., finished_turn: _Optional[int] = ...) -> None: ...

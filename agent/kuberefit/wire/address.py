@@ -11,6 +11,8 @@ from kuberefit.errors import RefitError
 
 @dataclass(frozen=True)
 class Address:
+    """Where a rendezvous listens, and the token that it asks for."""
+
     host: str
     port: int
     token: str = field(repr=False)

@@ -11,7 +11,6 @@ from google.protobuf.message import DecodeError
 
 from kuberefit.errors import InvalidMessage
 from kuberefit.geometry.catalog import Catalog
-from kuberefit.planning.edges import Edges
 from kuberefit.planning.tiling import Layout
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState
@@ -20,6 +19,8 @@ from kuberefit.wire.protocol import require
 
 
 class Document:
+    """One such message. Its id is the hash of its bytes."""
+
     def __init__(self, data: bytes, library: Library) -> None:
         self.id = xxhash.xxh3_128_hexdigest(data)
         self.data = data
@@ -37,12 +38,10 @@ class Document:
             raise InvalidMessage(f"Refused a message: {error}.") from None
 
     @cached_property
-    def references(self) -> list[Document]:
-        """The documents that this one names. From the first use on, it keeps them alive."""
-        if self.body.HasField("layout"):
-            return [self._library[self.body.layout.catalog]]
-        parts = self.body.manifest.parts
-        return [self._library[name] for part in parts for name in (part.layout, part.digests)]
+    def catalog_document(self) -> Document:
+        """The one that this layout names. From the first use on, the layout keeps it alive."""
+        require(self.body.HasField("layout"), "a document is not a layout")
+        return self._library[self.body.layout.catalog]
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -50,19 +49,7 @@ class Document:
 
     @cached_property
     def layout(self) -> Layout:
-        require(self.body.HasField("layout"), "a document is not a layout")
-        return codec.decode_layout(self.body.layout, self.references[0].catalog)
-
-    @cached_property
-    def edges(self) -> Edges:
-        return codec.decode_edges(self.body.edges)
-
-    def closure(self) -> dict[str, Document]:
-        found = {self.id: self}
-        for document in self.references:
-            found[document.id] = document
-            found.update((inner.id, inner) for inner in document.references)
-        return found
+        return codec.decode_layout(self.body.layout, self.catalog_document.catalog)
 
 
 class Library:
@@ -94,13 +81,7 @@ class Library:
 
     def named_by(self, state: AgentState) -> dict[str, Document]:
         """What the rendezvous keeps for an agent in this state. The agent sends what is new."""
-        names = [state.endpoint]
-        for publisher in state.publishers:
-            for snapshot in publisher.snapshots:
-                names += snapshot.layout, snapshot.digests, snapshot.placement, snapshot.patches
-        for stage in state.stages:
-            names += stage.edges, stage.placement
-        found: dict[str, Document] = {}
-        for name in filter(None, names):
-            found.update(self[name].closure())
-        return found
+        found = {replica.edges: self[replica.edges] for replica in state.replicas if replica.edges}
+        # With these, a new rendezvous can lead readers here even if the trainer is gone.
+        manifests = (self.get(replica.commit.manifest) for replica in state.replicas)
+        return found | {manifest.id: manifest for manifest in manifests if manifest}

@@ -1,16 +1,19 @@
 """What both ends of a connection agree on: the handshake, the clocks and the limits."""
 
+from importlib import metadata
 from typing import TypeVar
 from urllib.parse import quote
 
 from google.protobuf.message import Message
 
 from kuberefit import errors
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.fleet_pb2 import Commit, Policy
 
-PROTOCOL = 1
-# A release also speaks with the one before it and the one after it.
-ACCEPTED_PROTOCOLS = range(PROTOCOL - 1 or 1, PROTOCOL + 2)
+# Ranks, agents and the rendezvous must all speak the same. There is no 2, because the releases that
+# speak 1 let it pass.
+PROTOCOL = 3
+# Watch, Wait and SetPolicy are the same in every release, so an operator or a client can use any.
+OBSERVER_PROTOCOL = 1
 SERVICE = "kuberefit.v1.RendezvousService"
 SERVER_NAME = "kuberefit-rendezvous"
 
@@ -18,6 +21,8 @@ HEARTBEAT_SECONDS = 1.5
 # An agent that is silent for this long has lost its session and its leases.
 LEASE_SECONDS = 8.0
 DEFAULT_TIMEOUT = 300.0
+# The name of the default weight set in messages.
+DEFAULT_SET = ""
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_WORLD_SIZE = 1 << 16
@@ -28,6 +33,7 @@ MAX_DIMS = 8
 MAX_TENSOR_BYTES = 1 << 40
 MAX_NAME_LENGTH = 1024
 MAX_FAILURE_LENGTH = 4096
+MAX_WEIGHT_SETS = 1024
 
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -39,14 +45,23 @@ GRPC_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-# A replica that fails in one of these ways will fail again, so callers are told at once.
-LASTING = {"IncompleteRefit", "UnsupportedReshard", "OutOfSharedMemory"}
-
 # Identifies a commit, and sorts commits in time. Its revision does neither: a restarted rendezvous
 # may have to raise it.
 Key = tuple[str, int]
 
 M = TypeVar("M", bound=Message)
+
+
+def release() -> str:
+    return metadata.version("kuberefit")
+
+
+def mismatch(us: str, them: str, their_release: str, their_protocol: object) -> str:
+    return (
+        f"kuberefit {release()} (protocol {PROTOCOL}) in {us} cannot work with kuberefit "
+        f"{their_release:.40} (protocol {their_protocol!s:.10}) in {them}. Install the same "
+        "release in both."
+    )
 
 
 def bearer(token: str) -> str:
@@ -57,6 +72,11 @@ def key(commit: Commit) -> Key | None:
     return (commit.run_id, commit.version) if commit.run_id else None
 
 
+def replica_store(weight_set: str, group: str) -> str:
+    """The name by which peers ask for a local replica's tiles. A trainer's is its instance."""
+    return f"{quote(weight_set, safe='')}/{group}"
+
+
 def copy(message: M) -> M:
     clone = type(message)()
     clone.CopyFrom(message)
@@ -65,19 +85,6 @@ def copy(message: M) -> M:
 
 def timeout_of(policy: Policy) -> float:
     return policy.timeout_seconds or DEFAULT_TIMEOUT
-
-
-def to_failure(error: BaseException) -> Failure:
-    if isinstance(error, errors.RefitError):
-        return Failure(reason=type(error).__name__, message=str(error)[:MAX_FAILURE_LENGTH])
-    return to_failure(errors.RefitError(f"{type(error).__name__}: {error}"))
-
-
-def to_error(failure: Failure) -> errors.RefitError:
-    kind = getattr(errors, failure.reason, None)
-    if isinstance(kind, type) and issubclass(kind, errors.RefitError):
-        return kind(failure.message)
-    return errors.RefitError(failure.message)
 
 
 def require(condition: object, problem: str) -> None:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from kuberefit.agent.drivers.http import Control, Deadline
+from kuberefit.agent.jobs import Driver
 from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.wire.engine_words import ASLEEP, DRAIN, NAME, UNTOUCHED
-
-if TYPE_CHECKING:
-    from kuberefit.runtime.driver import Driver
 
 # For calls that do no work, and for clearing up once the install's own deadline has passed.
 _BRIEF_SECONDS = 5.0
@@ -35,6 +32,8 @@ def make(engine: str, control: str) -> Driver:
 
 
 class _Http(ABC):
+    """A driver for an engine that is steered through its HTTP server."""
+
     def awake(self) -> bool:
         try:
             return not self._asleep(Deadline(_PROBE_SECONDS))
@@ -82,6 +81,8 @@ class _Pausing(_Http):
 
 
 class Vllm(_Pausing):
+    """Uses the routes of vLLM's dev mode."""
+
     def __init__(self, url: str) -> None:
         super().__init__()
         self._engine = Control(
@@ -111,6 +112,8 @@ class Vllm(_Pausing):
 
 
 class Sglang(_Pausing):
+    """Uses SGLang's sessions for weight updates."""
+
     def __init__(self, url: str) -> None:
         super().__init__()
         self._engine = Control("SGLang", url, "Refits need SGLang 1.0 or later.")

@@ -15,6 +15,8 @@ _LONGEST_ERROR = 2000
 
 
 class Deadline:
+    """The moment by which a series of calls must be over."""
+
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
 

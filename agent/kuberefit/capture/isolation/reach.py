@@ -53,6 +53,11 @@ _EXACT = {
     weakref.ref: Shape.WEAK,
 }
 
+# A model may hold its Receiver or its Publisher, which own threads and sockets.
+_OURS = tuple(
+    f"kuberefit.{name}" for name in ("capture.", "rank.", "receiver", "publisher", "client")
+)
+
 
 def _shape_of(cls: type) -> Shape | None:
     """None for what is shared as it is: values, classes, and whatever has state outside Python."""
@@ -67,7 +72,7 @@ def _shape_of(cls: type) -> Shape | None:
     package = str(cls.__module__).partition(".")[0]
     if package in sys.stdlib_module_names or hasattr(cls, "__del__") or issubclass(cls, Enum):
         return None
-    if cls.__module__.startswith(("kuberefit.runtime.", "kuberefit.capture.")):
+    if cls.__module__.startswith(_OURS):
         return None
     try:
         object.__new__(cls)

@@ -32,7 +32,7 @@ class Opaque(Recipe):
         self.needs = {name: [Box.whole(spec.shape)] for name, spec in tensors.items()}
         self.needed_bytes = sum(math.prod(s.shape) * ITEM_SIZES[s.dtype] for s in tensors.values())
         self.replayed = frozenset(tensors)
-        self.unused = ()
+        self.unused: tuple[str, ...] = ()
         self._mutated = set(run.loading.names)
         self._drift = Drift(run)
         self._devices = {held.area.live().device for held in run.held if held.parameter}

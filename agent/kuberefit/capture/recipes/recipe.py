@@ -3,34 +3,46 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from kuberefit import accelerators
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
 from kuberefit.capture.isolation.slots import addresses_kept
 from kuberefit.capture.tracing.trace import MARK, bytes_of, installing
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
-from kuberefit.geometry.box import Box, subtract
+from kuberefit.geometry.box import Box
 
-# The values of a box of a source. The tensor is good until the next call, and is never written.
-Read = Callable[[str, Box], Tensor]
-Blocks = Mapping[str, Sequence[tuple[Box, Tensor]]]
 # Writes the values of a box of a source into a tensor of that box's shape.
 Fetch = Callable[[str, Box, Tensor], None]
 
 
-class Recipe(ABC):
+class Installable(Protocol):
+    """What an engine rank uses of a recipe. An engine's plugin wraps its own steps around one."""
+
     # Disjoint boxes for each source, under the names in `Catalog.tensors`.
     needs: dict[str, list[Box]]
     # The distinct source bytes that the loader reads.
     needed_bytes: int
     # The published names that the loader ignored.
     unused: tuple[str, ...]
+
+    def stale(self) -> bool:
+        """Whether the model has changed so that it must be captured again."""
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The cached copies from `data`, which is `box` of a source, as (destination, source)."""
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        """Call `copy`, which does all the cached copies, and do whatever else the loader does."""
+
+
+class Recipe(Installable, ABC):
+    """What a loader was seen to do."""
+
     # The sources that go through the real loader.
     replayed: frozenset[str]
     # The names whose tensors the loader may change, and then ask for again.
@@ -41,44 +53,21 @@ class Recipe(ABC):
         self._inference = any(tensor.is_inference() for tensor in run.tensors)
 
     @abstractmethod
-    def stale(self) -> bool:
-        """Whether the model has changed so that it must be captured again."""
-
-    @abstractmethod
-    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The cached copies from `data`, which is `box` of a source, as (destination, source)."""
-
-    @abstractmethod
     def _finish(self, fetch: Fetch) -> None: ...
 
-    def finish(self, read: Read) -> None:
-        """Do all that comes after the copies."""
-        self._finish(lambda name, box, into: accelerators.copy_all([(into, read(name, box))]))
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        copy()
+        self._finish(fetch)
 
-    def bind(self, blocks: Blocks) -> Callable[[], None]:
-        """The whole install from `blocks`, which are disjoint. It reads them at each call."""
-        pairs = []
-        for name, needs in self.needs.items():
-            own = blocks.get(name, ())
-            _check_covered(name, needs, [box for box, _ in own])
-            pairs += [pair for box, data in own for pair in self.copies(name, box, data)]
-
-        def install() -> None:
-            accelerators.copy_all(pairs)
-            self._finish(partial(_fetch, blocks))
-
-        return install
-
-    def replay(self, blocks: Blocks, load: Load) -> None:
+    def replay(self, fetch: Fetch, load: Load) -> None:
         """The whole install through `load` alone, which must read what the captured loader does.
 
         It is for an engine that swaps its parameters while it loads, and was captured on a twin.
         """
-        fetch = partial(_fetch, blocks)
         self._prove(fetch)
         self._call(load, lambda name: self._assemble(name, fetch))
 
-    def _prove(self, fetch: Fetch) -> None:  # noqa: B027
+    def _prove(self, fetch: Fetch) -> None:
         """Raise, with nothing written, if these values make no whole refit."""
 
     def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
@@ -106,15 +95,3 @@ class Recipe(ABC):
         except (IncompleteRefit, UnsupportedReshard) as error:
             # To callers, these two mean that nothing was written.
             raise InstallFailed(f"The model may hold a part of the version. {error}") from error
-
-
-def _fetch(blocks: Blocks, name: str, box: Box, into: Tensor) -> None:
-    for held, data in blocks[name]:
-        if (common := box.intersect(held)) is not None:
-            into[common.within(box)].copy_(data[common.within(held)])
-
-
-def _check_covered(name: str, needs: Iterable[Box], held: Sequence[Box]) -> None:
-    for need in needs:
-        if sum(common.volume for box in held if (common := need.intersect(box))) < need.volume:
-            raise IncompleteRefit(f"{name}{subtract([need], held)[0]} was not staged.")

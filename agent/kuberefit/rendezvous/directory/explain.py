@@ -1,26 +1,13 @@
 """What a stalled version is waiting for, in words."""
 
-from collections.abc import Iterable
-from itertools import islice
-
+from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.runs import Runs
 from kuberefit.rendezvous.directory.turns import Turns
-from kuberefit.v1.fleet_pb2 import ReplicaState
-
-SHOWN = 5
+from kuberefit.wire.words import some
 
 
-def state_name(state: int) -> str:
-    return ReplicaState.Name(state).removeprefix("REPLICA_STATE_").lower()
-
-
-def some(items: Iterable[object]) -> str:
-    first = [str(item) for item in islice(items, SHOWN + 1)]
-    return ", ".join(first[:SHOWN]) + (" and more" if len(first) > SHOWN else "")
-
-
-def next_commit(runs: Runs) -> str:
+def next_commit(runs: Runs, ledger: Ledger) -> str:
     """Empty if nothing is under way."""
     run = runs.newest
     if run is None:
@@ -30,6 +17,10 @@ def next_commit(runs: Runs) -> str:
         return f"trainer rank {some(absent)} of {run.world_size} to register"
     if not run.held:
         return "the trainer to publish"
+    if run in ledger.unproved:
+        obstacle = run.members[0].state.proof.failure.message if 0 in run.members else ""
+        check = "trainer rank 0's agent to check the shards of all ranks"
+        return f"{check}: {obstacle}" if obstacle else check
     version = max(run.held)
     if run.holds(version):
         return ""
@@ -39,9 +30,9 @@ def next_commit(runs: Runs) -> str:
 
 def next_step(replica: Replica, turns: Turns) -> str:
     if not replica.whole:
-        absent = (rank for rank in range(replica.world_size) if rank not in replica.seats)
+        absent = (rank for rank in range(replica.world_size) if rank not in replica.records)
         return f"rank {some(absent)} of {replica.world_size} to register"
-    if failure := replica.stage_failure() or replica.install_failure():
+    if failure := replica.fetch_failure() or replica.install_failure():
         return f"a remedy for {failure[0].label(failure[1].reason)}: {failure[1].message}"
     if replica.owed:
         late = (rank.rank for rank in replica.ranks if rank.instance in replica.owed)

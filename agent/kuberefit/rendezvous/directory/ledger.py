@@ -2,15 +2,14 @@
 
 import logging
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-from kuberefit.errors import RefitError
-from kuberefit.planning.assembly import assemble
 from kuberefit.rendezvous.directory.runs import Run
 from kuberefit.v1 import documents_pb2
-from kuberefit.v1.fleet_pb2 import Commit, Failure
-from kuberefit.wire import codec
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
+from kuberefit.v1.rendezvous_pb2 import Proof
 from kuberefit.wire.documents import Document, Library
-from kuberefit.wire.protocol import Key, copy, key, to_failure
+from kuberefit.wire.protocol import Key, copy, key
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +19,8 @@ HISTORY = 32
 
 @dataclass(eq=False)
 class Entry:
+    """A commit. There is one object for each, so they are compared by identity."""
+
     commit: Commit
     # None for a commit of an earlier rendezvous, until a holder brings it.
     manifest: Document | None = None
@@ -30,9 +31,17 @@ class Entry:
 
 
 class Ledger:
-    def __init__(self, library: Library) -> None:
-        self._library = library
-        self._proved: list[str] = []
+    """One weight set's commits. A version is committed once its manifest is known to leave no gap.
+
+    The layouts never come here, so the agent of the run's rank 0 is asked for that proof.
+    """
+
+    def __init__(self, weight_set: str, library: Library) -> None:
+        self._weight_set, self._library = weight_set, library
+        # The last manifest that was proved.
+        self._proved = ""
+        # For each run, the version that waits for a proof.
+        self.unproved: WeakKeyDictionary[Run, Entry] = WeakKeyDictionary()
         # Oldest first.
         self.entries: dict[Key, Entry] = {}
         self.refusals: dict[Key, Failure] = {}
@@ -64,33 +73,38 @@ class Ledger:
             entry.commit.revision = commit.revision
             self._renumber()
         if entry.manifest is None and (manifest := self._library.get(commit.manifest)):
-            manifest.closure()
             entry.manifest, news = manifest, True
         return news
 
     def commit(self, run: Run) -> bool:
         """Commit what all of a run's ranks hold. Returns whether anything changed."""
-        changed = False
+        changed, was_unproved = False, self.unproved.pop(run, None)
         for version in run.versions():
             at = run.id, version
             entry, latest = self.entries.get(at), self.latest
             known = entry.manifest is not None if entry else latest and at < latest.key
             if known or at in self.refusals:
                 continue
+            manifest = self._manifest(run, version)
+            commit = Commit(run_id=run.id, run=run.name or run.id, weight_set=self._weight_set)
+            commit.version, commit.manifest = version, manifest.id
+            proof = run.members[0].state.proof
+            if entry is not None:
+                entry.manifest = manifest
+            elif manifest.id == self._proved or proof == Proof(manifest=manifest.id):
+                self._proved = manifest.id
+                commit.revision = max(self.floor, latest.commit.revision if latest else 0) + 1
+                self.entries[at] = Entry(commit, manifest)
+                log.info("Committed version %d as revision %d", version, commit.revision)
+            elif proof.manifest == manifest.id and proof.failure.scope != SCOPE_ATTEMPT:
+                log.warning("Version %d cannot be committed: %s", version, proof.failure.message)
+                self.refusals = dict([*self.refusals.items(), (at, copy(proof.failure))][-HISTORY:])
+            else:
+                self.unproved[run] = Entry(commit, manifest)
+                break
             changed = True
-            try:
-                manifest = self._manifest(run, version)
-            except RefitError as error:
-                log.warning("Version %d cannot be committed: %s", version, error)
-                self.refusals = dict([*self.refusals.items(), (at, to_failure(error))][-HISTORY:])
-                continue
-            if entry is None:
-                revision = max(self.floor, latest.commit.revision if latest else 0) + 1
-                commit = Commit(revision=revision, run_id=run.id, run=run.name or run.id)
-                commit.version, commit.manifest = version, manifest.id
-                entry = self.entries[at] = Entry(commit)
-                log.info("Committed version %d as revision %d", version, revision)
-            entry.manifest = manifest
+        if 0 in run.members and (was_unproved or run in self.unproved):
+            run.members[0].session.wake()
         return changed
 
     def prune(self, keep: set[Key]) -> None:
@@ -99,22 +113,9 @@ class Ledger:
                 del self.entries[old]
 
     def _manifest(self, run: Run, version: int) -> Document:
-        manifest = documents_pb2.Manifest()
-        layouts = []
-        for rank in range(run.world_size):
-            snapshot = run.members[rank].snapshot(version)
-            assert snapshot is not None
-            layouts.append(self._library[snapshot.layout].layout)
-            digests = self._library[snapshot.digests].body.digests.values
-            codec.decode_ints(digests, len(layouts[-1].tiles))
-            manifest.parts.add(layout=snapshot.layout, digests=snapshot.digests)
-        names = [part.layout for part in manifest.parts]
-        if names != self._proved:
-            assemble(layouts)
-            self._proved = names
-        document = self._library.seal(documents_pb2.Document(manifest=manifest))
-        document.closure()
-        return document
+        snapshots = [run.members[rank].snapshot(version) for rank in range(run.world_size)]
+        manifest = documents_pb2.Manifest(layouts=[each.layout for each in snapshots if each])
+        return self._library.seal(documents_pb2.Document(manifest=manifest))
 
     def _renumber(self) -> None:
         """Commits made before we heard of an earlier rendezvous's move up past them."""

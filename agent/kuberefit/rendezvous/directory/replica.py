@@ -15,19 +15,23 @@ from kuberefit.errors import RefitError, VersionGone
 from kuberefit.rendezvous.directory.ledger import Entry, Ledger
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1.fleet_pb2 import Failure, Policy
-from kuberefit.v1.rendezvous_pb2 import Answer, Decision, DriverState, RankState, StageState
-from kuberefit.wire.protocol import Key, copy, key, timeout_of, to_failure
+from kuberefit.v1.rendezvous_pb2 import Answer, Decision, DriverState, LocalReplicaState, RankState
+from kuberefit.wire.failures import to_failure
+from kuberefit.wire.protocol import Key, copy, key, timeout_of
 
 # How long a version may have no holder before a caller who waits for it is told so. It covers a
 # sidecar's restart.
 MISSING_SECONDS = 5.0
 
 
-class Context(Protocol):
-    """The rest of the directory, as a replica sees it."""
+class ReplicaContext(Protocol):
+    """Its weight set, as a replica sees it."""
 
+    name: str
     ledger: Ledger
-    policy: Policy
+
+    @property
+    def policy(self) -> Policy: ...
 
     @property
     def newest_run(self) -> str: ...
@@ -41,23 +45,30 @@ class Context(Protocol):
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankRecord:
+    """An engine rank's state, and the session of the agent that reports it."""
+
     session: Session
     state: RankState
 
 
 class Replica:
-    def __init__(self, name: str, context: Context) -> None:
+    """The engine ranks that serve together, on one agent or several. advance() is its one step."""
+
+    def __init__(self, name: str, context: ReplicaContext) -> None:
         self.name = name
         self._context = context
-        self.stages: dict[Session, StageState] = {}
+        # Each agent's share of it.
+        self.locals: dict[Session, LocalReplicaState] = {}
         self._arrivals: dict[str, int] = {}
         self._counter = count()
-        self.seats: dict[int, Seat] = {}
+        self.records: dict[int, RankRecord] = {}
         self.world_size = 0
         self._seen_whole = False
 
         self.target: Entry | None = None
+        # Counts the changes of target.
+        self.aim = 0
         self._aimed_at = 0.0
         self._hold_until: float | None = None
         self._missing_since: float | None = None
@@ -77,15 +88,15 @@ class Replica:
 
     @property
     def ranks(self) -> list[RankState]:
-        return [seat.state for seat in self.seats.values()]
+        return [record.state for record in self.records.values()]
 
     @property
     def whole(self) -> bool:
-        return len(self.seats) == self.world_size > 0
+        return len(self.records) == self.world_size > 0
 
     @property
     def driver(self) -> DriverState | None:
-        return next((s.driver for s in self.stages.values() if s.HasField("driver")), None)
+        return next((s.driver for s in self.locals.values() if s.HasField("driver")), None)
 
     @property
     def busy(self) -> bool:
@@ -118,29 +129,29 @@ class Replica:
     @property
     def lease(self) -> Key | None:
         """The version that holders must keep for it."""
-        if self.target is None or not self.whole or self.stage_failure():
+        if self.target is None or not self.whole or self.fetch_failure():
             return None
         reading = self._direct and (self.busy or self.serving is not self.target)
         at = self.target.key
-        pulled = all(s.complete and key(s.commit) == at for s in self.stages.values())
+        pulled = all(s.complete and key(s.commit) == at for s in self.locals.values())
         return at if reading or not pulled else None
 
     @property
     def released(self) -> Entry | None:
         """The newest commit that its agents' triggers allow."""
-        triggers = [s.state.trigger for s in self.stages if s.state.HasField("trigger")]
-        ledger = self._context.ledger
+        name, ledger = self._context.name, self._context.ledger
+        triggers = [s.state.triggers[name] for s in self.locals if name in s.state.triggers]
         return ledger.at(min(triggers)) if triggers else ledger.latest
 
-    def stage_failure(self) -> tuple[Session, Failure] | None:
-        for session, stage in self.stages.items():
-            if stage.failure.reason and self.target and key(stage.commit) == self.target.key:
-                return session, stage.failure
+    def fetch_failure(self) -> tuple[Session, Failure] | None:
+        for session, local in self.locals.items():
+            if local.failure.reason and self.target and key(local.commit) == self.target.key:
+                return session, local.failure
         return None
 
     def install_failure(self) -> tuple[Session, Failure] | None:
-        failures = [(seat.session, seat.state.failure) for seat in self.seats.values()]
-        failures += [(session, stage.driver.failure) for session, stage in self.stages.items()]
+        failures = [(record.session, record.state.failure) for record in self.records.values()]
+        failures += [(session, local.driver.failure) for session, local in self.locals.items()]
         return next((pair for pair in failures if pair[1].reason), None)
 
     @property
@@ -174,7 +185,7 @@ class Replica:
 
     def advance(self, now: float) -> None:
         self.alarm = math.inf
-        self._seat()
+        self._list_ranks()
         if self.whole:
             self._seen_whole = True
             self._recover(now)
@@ -190,26 +201,28 @@ class Replica:
             self._decide(0, now)
         self._judge(now)
 
-    def _seat(self) -> None:
+    def _list_ranks(self) -> None:
         """Where two receivers claim a rank, the later has replaced the earlier."""
-        present = [Seat(session, r) for session, stage in self.stages.items() for r in stage.ranks]
+        present = [
+            RankRecord(session, r) for session, local in self.locals.items() for r in local.ranks
+        ]
         self._arrivals = {
             name: self._arrivals.get(name) or next(self._counter) + 1
-            for name in (seat.state.instance for seat in present)
+            for name in (record.state.instance for record in present)
         }
-        present.sort(key=lambda seat: self._arrivals[seat.state.instance])
+        present.sort(key=lambda record: self._arrivals[record.state.instance])
         self.world_size = present[-1].state.world_size if present else 0
-        self.seats = {s.state.rank: s for s in present if s.state.world_size == self.world_size}
-        seated = {rank.instance for rank in self.ranks}
-        self.answers = {name: a for name, a in self.answers.items() if name in seated}
+        self.records = {s.state.rank: s for s in present if s.state.world_size == self.world_size}
+        listed = {rank.instance for rank in self.ranks}
+        self.answers = {name: a for name, a in self.answers.items() if name in listed}
         replaced = RefitError(
             f"Another receiver has registered for this rank of the group {self.name}. "
             "Give each replica a group of its own."
         )
-        for seat in present:
-            if seat.state.instance not in seated and seat.state.ask.serial:
-                answer = Answer(serial=seat.state.ask.serial, failure=to_failure(replaced))
-                self.answers[seat.state.instance] = answer
+        for record in present:
+            if record.state.instance not in listed and record.state.ask.serial:
+                answer = Answer(serial=record.state.ask.serial, failure=to_failure(replaced))
+                self.answers[record.state.instance] = answer
 
     def _recover(self, now: float) -> None:
         """Take up a decision of an earlier rendezvous that only some ranks have heard."""
@@ -239,7 +252,7 @@ class Replica:
         if self.staged and self._hold_until is None:
             # Kept for as long as it took, so that an engine which looks now and then finds a
             # version at least half the time, however fast new ones come.
-            self._hold_until = 2 * now - self._aimed_at
+            self._hold_until = now + (now - self._aimed_at)
         if wanted is None or wanted is self.target:
             return
         if not self._context.available(wanted) and self.target is not None:
@@ -250,10 +263,11 @@ class Replica:
 
     def _take_aim(self, target: Entry, now: float) -> None:
         self.target, self._aimed_at, self._hold_until = target, now, None
+        self.aim += 1
 
     def _worth_finishing(self, wanted: Entry, now: float) -> bool:
         target = self.target
-        if target is None or target is self.serving or self.stage_failure() or self._out_of_reach:
+        if target is None or target is self.serving or self.fetch_failure() or self._out_of_reach:
             return False
         if target.commit.run_id != wanted.commit.run_id or target.key > wanted.key:
             return False
@@ -285,7 +299,10 @@ class Replica:
 
         if not self._seen_whole:
             return None  # The missing ranks may have heard a decision of an earlier rendezvous.
-        first = max([self._first_open_call, *(r.next_call for r in self.ranks if r is not rank)])
+        # The first call that no other rank has returned from. One that is asking is still in its.
+        asking = self._asking()
+        calls = (r.ask.call if r in asking else r.next_call for r in self.ranks if r is not rank)
+        first = max([self._first_open_call, *calls])
         if self.due and (rank.ask.call >= first or not self._in_step):
             self._decide(rank.ask.call, now)
         if rank.instance in self.owed:
@@ -305,7 +322,7 @@ class Replica:
         if at in context.ledger.refusals:
             return context.ledger.refusals[at]
         targeted = entry is not None and entry is self.target
-        if targeted and (failure := self.stage_failure()):
+        if targeted and (failure := self.fetch_failure()):
             return failure[1]
         in_hand = targeted and self.staged and not self._direct
         passed = latest is not None and latest.key[0] == at[0] and latest.key > at
@@ -325,12 +342,18 @@ class Replica:
             return
         if any(key(rank.ready) != target.key for rank in self.ranks):
             return
+        # A target can go and come back, and an agent's word from before that no longer holds.
+        if any(local.aim != self.aim for local in self.locals.values()):
+            return
         if not self._context.take_turn(self):
             return
         turn = max(self.decision.turn, driver.finished_turn if driver else 0) + 1
-        self.decision = Decision(turn=turn, call=call * self._in_step, commit=target.commit)
+        # Ranks that count from different decisions have no call in common, so each takes its next.
+        call = call if self._in_step else 0
+        self.decision = Decision(turn=turn, call=call, commit=target.commit)
         self.owed = {rank.instance for rank in self.ranks}
         self._decided_at, self._first_open_call = now, 0
+        self._forgive()
 
     @property
     def _ranks_busy(self) -> bool:

@@ -20,6 +20,8 @@ from kuberefit.wire.protocol import require
 
 @dataclass(eq=False)
 class Member:
+    """One trainer rank, and the session of the agent that reports it."""
+
     session: Session
     state: PublisherState
     run: Run | None = None
@@ -30,6 +32,8 @@ class Member:
 
 @dataclass(eq=False)
 class Run:
+    """One life of a trainer: the ranks that registered together."""
+
     name: str
     world_size: int
     # Empty while it is forming.
@@ -58,6 +62,8 @@ class Run:
 
 
 class Runs:
+    """One weight set's runs, those that are still forming too."""
+
     def __init__(self) -> None:
         self.by_id: dict[str, Run] = {}
         self.members: dict[str, Member] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.v1.rendezvous_pb2 import AgentState
 from kuberefit.wire import protocol
 from kuberefit.wire.documents import Document
@@ -11,8 +12,11 @@ from kuberefit.wire.protocol import require, require_names, require_rank
 
 @dataclass(eq=False)
 class Session:
+    """It ends with the agent's stream, or when the agent has been silent for a whole lease."""
+
     agent: str
     pod: str
+    contact: Contact
     heard: float
     # Called when its view may have changed, or it has ended.
     wake: Callable[[], None]
@@ -24,18 +28,23 @@ class Session:
         return f"{what} (pod {self.pod})" if self.pod else what
 
 
+def sets_in(state: AgentState) -> set[str]:
+    return {p.weight_set for p in state.publishers} | {r.weight_set for r in state.replicas}
+
+
 def check(state: AgentState) -> None:
-    ranks = len(state.publishers) + sum(len(stage.ranks) or 1 for stage in state.stages)
+    ranks = len(state.publishers) + sum(len(local.ranks) or 1 for local in state.replicas)
     limit = protocol.MAX_RANKS_PER_AGENT
     require(ranks <= limit, f"an agent has over {limit} ranks")
-    require(len({s.group for s in state.stages}) == len(state.stages), "a group is named twice")
+    groups = {(local.weight_set, local.group) for local in state.replicas}
+    require(len(groups) == len(state.replicas), "a group is named twice")
     for publisher in state.publishers:
         require_rank(publisher.rank, publisher.world_size)
         require_names(publisher.instance, publisher.run, publisher.run_id)
         require(len(publisher.snapshots) <= protocol.MAX_RETAIN, "a rank has too many snapshots")
-    for stage in state.stages:
-        require_names(stage.group, stage.commit.run, stage.commit.run_id)
-        require(stage.ranks, "a stage has no rank")
-        for rank in stage.ranks:
+    for local in state.replicas:
+        require_names(local.group, local.commit.run, local.commit.run_id)
+        require(local.ranks, "a replica has no rank")
+        for rank in local.ranks:
             require_rank(rank.rank, rank.world_size)
             require_names(rank.instance, rank.holds.run, rank.holds.run_id)

@@ -8,6 +8,8 @@ from kuberefit.v1.fleet_pb2 import Policy
 
 
 class Turns:
+    """Which replicas are pausing, and which wait for one of those to finish."""
+
     def __init__(self) -> None:
         self._pausing: set[Replica] = set()
         self.waiting: dict[Replica, None] = {}

@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 import kuberefit
+from kuberefit import kernels
 from kuberefit.tools.demo.processes import Processes
 from kuberefit.tools.demo.text import QUESTION
 
@@ -23,8 +24,9 @@ TRAINERS = ["trainer-0", "trainer-1"]
 ENGINES = ["engine-0", "engine-1"]
 # Both trainer ranks share a pod, and so a sidecar.
 PODS = {**dict.fromkeys(TRAINERS, "trainer"), **{name: name for name in ENGINES}}
-VERSIONS = 3
-STEPS = 2
+# For each version, its steps and their learning rate. The first three teach the answer and change
+# most weights. The last ones are as small as RL's, which change few.
+TRAINING = [(2, 2e-4)] * 3 + [(1, 1e-6)] * 2
 # The trainer's snapshots and the engines' staging, in copies of the model.
 SHARED_COPIES = 8
 
@@ -37,14 +39,15 @@ def run(model: str) -> None:
         processes = _start(model, stack)
         _say(f"Asking the engines: {QUESTION}")
         _ask(processes, "random weights")
-        table = Table("Version", "Replica", "Transport", box=None, pad_edge=False)
-        for heading in ("Bytes", "Publish", "Refit", "Pause"):
+        table = Table("Version", "Replica", "Transport", "Install", box=None, pad_edge=False)
+        for heading in ("Moved", "Publish", "Refit", "Pause"):
             table.add_column(heading, justify="right")
-        for version in range(1, VERSIONS + 1):
+        for version in range(1, len(TRAINING) + 1):
             _refit(processes, version, table)
     _console.print("", table, "", sep="\n")
+    _say(f"The passes over the weights ran in {kernels.describe()}.")
     _say("Publish is how long the trainer stood still, and Pause how long the engine did.")
-    _say(f"Both engines matched the trainer, bit for bit, at all {VERSIONS} versions.")
+    _say(f"Both engines matched the trainer, bit for bit, at all {len(TRAINING)} versions.")
 
 
 def _start(model: str, stack: contextlib.ExitStack) -> Processes:
@@ -86,8 +89,9 @@ def _start(model: str, stack: contextlib.ExitStack) -> Processes:
 
 
 def _refit(processes: Processes, version: int, table: Table) -> None:
-    with _console.status(f"Training for {STEPS} steps"):
-        loss = processes.call(TRAINERS, "train", STEPS)[0]
+    steps, rate = TRAINING[version - 1]
+    with _console.status("Training"):
+        loss = processes.call(TRAINERS, "train", steps, rate)[0]
     with _console.status(f"Refitting to version {version}"):
         stall = max(processes.call(TRAINERS, "publish", version))
         reports = processes.call(ENGINES, "update", version)
@@ -100,11 +104,13 @@ def _refit(processes: Processes, version: int, table: Table) -> None:
                     f"{len(expected)} tensors, such as {min(wrong)}."
                 )
     _say(
-        f"Trained {STEPS} steps to a loss of {loss:.2f}; all {len(expected)} tensors arrived intact"
+        f"Trained at a learning rate of {rate:.0e} to a loss of {loss:.2f}; "
+        f"all {len(expected)} tensors arrived intact"
     )
     for name, report in zip(ENGINES, reports, strict=True):
         times = (f"{n * 1000:,.0f} ms" for n in (stall, report.seconds, report.pause_seconds))
-        table.add_row(str(version), name, report.transport, decimal(report.wire_bytes), *times)
+        moved = decimal(report.wire_bytes)
+        table.add_row(str(version), name, report.transport, report.install_path, moved, *times)
     _ask(processes, f"version {version}")
 
 

@@ -16,7 +16,6 @@ import kuberefit
 from kuberefit.tools.demo.text import ANSWER, QUESTION
 
 DTYPE = torch.bfloat16
-LEARNING_RATE = 2e-4
 NEW_TOKENS = 16
 # On a CPU the grouped kernels for experts take only some sizes.
 OPTIONS = {"experts_implementation": "eager", "trust_remote_code": False}
@@ -36,7 +35,7 @@ class Trainer:
             if type(module).__name__ in (self._model._no_split_modules or ()):
                 fully_shard(module, mesh=mesh, reshard_after_forward=False)
         fully_shard(self._model, mesh=mesh)
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), LEARNING_RATE, fused=True)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), fused=True)
         return sum(tensor.numel() for tensor in self._model.parameters()) * DTYPE.itemsize
 
     def connect(self, sidecar: str) -> None:
@@ -44,7 +43,8 @@ class Trainer:
             self._model, rendezvous=sidecar, dtype=DTYPE, transport="nixl"
         )
 
-    def train(self, steps: int) -> float:
+    def train(self, steps: int, learning_rate: float) -> float:
+        self._optimizer.param_groups[0]["lr"] = learning_rate
         prompt = self._text.prompt
         tokens = torch.cat([prompt, self._text.answer], dim=1)
         labels = torch.cat([torch.full_like(prompt, -100), self._text.answer], dim=1)

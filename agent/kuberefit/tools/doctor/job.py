@@ -4,9 +4,9 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from kuberefit.client import Client
 from kuberefit.errors import RefitError, Unauthorized, Unreachable
-from kuberefit.runtime.client import Client
-from kuberefit.runtime.tether import locate
+from kuberefit.rank.connection import locate
 from kuberefit.tools.doctor.finding import Finding, Level
 
 # The series that tests/real_engines runs. TensorRT-LLM needs a GPU, so none of its has been run.

@@ -3,16 +3,23 @@
 import os
 import resource
 import shutil
+import timeit
 from pathlib import Path
 
-from kuberefit.buffers.memory import Buffer
+import numpy as np
+
+from kuberefit import kernels
 from kuberefit.errors import RefitError
+from kuberefit.memory.host import HostArena
+from kuberefit.planning.tiling import TILE_BYTES
 from kuberefit.tools.doctor.finding import Finding, Level
 from kuberefit.transport import host
 
 _CAP_IPC_LOCK = 14
 # Less holds hardly any model. It also catches the 64 MiB that a container has by default.
 _LITTLE_ROOM = 1 << 30
+# Enough that they do not stay in a cache.
+_TILES = 32
 
 
 def locked_memory(status: Path = Path("/proc/self/status")) -> Finding:
@@ -32,7 +39,7 @@ def locked_memory(status: Path = Path("/proc/self/status")) -> Finding:
 def shared_memory(folder: Path) -> Finding:
     """A sidecar's buffers are in its socket's folder. An embedded agent needs no such room."""
     try:
-        Buffer.allocate(1, folder)
+        HostArena.allocate(1, folder)
     except RefitError as error:
         remedy = "Mount a Memory emptyDir there, and let this user write to it."
         return Finding(Level.FAILED, str(error), remedy)
@@ -48,6 +55,28 @@ def shared_memory(folder: Path) -> Finding:
             "Raise the RefitJob's agent.sharedMemory, or the size of that file system.",
         )
     return Finding(Level.OK, room)
+
+
+def passes() -> Finding:
+    """Which body of the kernels runs, and how it compares with a plain copy of the same bytes."""
+    source, target = np.ones((2, _TILES, TILE_BYTES), np.uint8)
+    sizes = np.full(_TILES, TILE_BYTES)
+    addresses = source.ctypes.data + np.cumsum(sizes) - sizes
+    tiles = kernels.Tiles.dense(addresses, sizes, np.full(_TILES, 2))
+    digest = min(timeit.repeat(lambda: kernels.digest(tiles), number=1, repeat=3))
+    copy = min(timeit.repeat(lambda: np.copyto(target, source), number=1, repeat=3))
+    speed = (
+        f"One core digests {source.nbytes / digest / 1e9:.1f} GB/s, which takes "
+        f"{digest / copy:.1f} times as long as a plain copy."
+    )
+    if kernels.NATIVE:
+        return Finding(Level.OK, f"{kernels.describe()}. {speed}")
+    return Finding(
+        Level.WARNING,
+        f"The C extension was not built, so NumPy does its work, on one core. {speed} Every "
+        "publish and every pause of the engine digests all its weights.",
+        "Install a C compiler and Python's headers, then install kuberefit again.",
+    )
 
 
 def allocator() -> Finding:

@@ -31,9 +31,9 @@ def nixl() -> Finding:
 
 def sendrecv() -> Finding:
     level = Level.WARNING if nixl().level == Level.OK else Level.FAILED
-    if not find_spec("torch"):
-        return Finding(level, "torch is not installed.", _INSTALL)
-    return _trial("sendrecv", level, "It needs a build of torch that has gloo.")
+    return _trial(
+        "sendrecv", level, "Check that this process may listen on and connect to a TCP port."
+    )
 
 
 def on_this_host() -> Finding:

@@ -1,0 +1,235 @@
+"""Carries out the machines' jobs, with the mover and the engines' drivers."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from kuberefit.agent.machines import effects as do
+from kuberefit.agent.metrics import Metrics
+from kuberefit.agent.queues import WorkQueues
+from kuberefit.errors import RefitError
+from kuberefit.transfer.fetch import Sink
+from kuberefit.transfer.holders import Holders, Lookup
+from kuberefit.transfer.mover import Mover
+from kuberefit.transfer.snapshots import ServedSnapshots
+from kuberefit.transfer.sources import Attempt
+from kuberefit.transfer.staging import Staging
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Commit, Policy, Refit
+from kuberefit.v1.rendezvous_pb2 import Route
+from kuberefit.wire import codec
+from kuberefit.wire.failures import to_failure
+from kuberefit.wire.protocol import timeout_of
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 0.25
+CLOSE_SECONDS = 10.0
+
+
+class Driver(Protocol):
+    """The way to pause one engine."""
+
+    def install(self, version: int, policy: Policy, timeout: float) -> None:
+        """Pause, have every rank call update(version), drop the caches, and resume."""
+
+    def awake(self) -> bool:
+        """Whether the engine answers and has its weights' memory."""
+
+
+# From an engine's kind and its URL.
+MakeDriver = Callable[[str, str], Driver]
+
+
+class Cancelled(RefitError):
+    """The job is no longer wanted."""
+
+
+class Queue(Enum):
+    """Each owner has these, so that a job that waits for others does not hold up its store."""
+
+    STORE = auto()
+    PEERS = auto()
+    ENGINE = auto()
+
+
+@dataclass
+class _Steering:
+    """What the loop can change about a job that has begun."""
+
+    route: Route = field(default_factory=Route)
+    cancelled: bool = False
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Cancelled("The job is no longer wanted.")
+
+
+class JobRunner:
+    """The loop starts and steers jobs. The two functions are called from the jobs' threads."""
+
+    def __init__(
+        self,
+        mover: Mover,
+        lookup: Lookup,
+        metrics: Metrics,
+        make_driver: MakeDriver | None,
+        on_end: Callable[[do.Job, do.JobResult], None],
+        on_progress: Callable[[do.Job, int], None],
+    ) -> None:
+        self._mover, self._lookup, self._metrics = mover, lookup, metrics
+        self._make_driver, self._on_end, self._on_progress = make_driver, on_end, on_progress
+        self._queues = WorkQueues()
+        self._running: dict[do.Job, _Steering] = {}
+        # By owner. Each entry is used by its owner's jobs alone.
+        self._snapshots: dict[str, ServedSnapshots] = {}
+        self._stagings: dict[str, Staging] = {}
+        self._drivers: dict[str, tuple[tuple[str, str], Driver]] = {}
+        self._transports: dict[str, str] = {}
+
+    def start(self, job: do.Job) -> None:
+        self._running[job] = _Steering(job.route if isinstance(job, do.FetchTiles) else Route())
+        queue = Queue.PEERS if isinstance(job, do.Prove | do.FetchEdges) else Queue.STORE
+        queue = Queue.ENGINE if isinstance(job, do.EngineJob) else queue
+        self._queues.add((job.owner, queue), lambda: self._run(job))
+
+    def cancel(self, job: do.Job) -> None:
+        self._running.get(job, _Steering()).cancelled = True
+
+    def reroute(self, job: do.Job, route: Route) -> None:
+        self._running.get(job, _Steering()).route = route
+
+    def awake(self, owner: str) -> bool:
+        """It asks the engine, so it is slow."""
+        _, driver = self._drivers.get(owner, (None, None))
+        return driver is None or driver.awake()
+
+    def fetch_into(
+        self, owner: str, sink: Sink, commit: Commit, check: Callable[[], None]
+    ) -> Refit:
+        """For a rank in direct mode, on its own thread."""
+        attempt = Attempt(commit, self._transports[owner], check)
+        try:
+            self._stagings[owner].fetch_into(sink, attempt)
+        finally:
+            figures = self._count(attempt)
+        return figures
+
+    def close(self) -> None:
+        for job in list(self._running):
+            self.cancel(job)
+        self._queues.wait(lambda key: isinstance(key, tuple) and Queue.STORE in key, CLOSE_SECONDS)
+        self._snapshots, self._stagings = {}, {}
+
+    def _run(self, job: do.Job) -> None:
+        try:
+            self._running[job].check()
+            result = self._result_of(job)
+        except Exception as error:
+            if not isinstance(error, RefitError):
+                log.exception("%s failed", type(job).__name__)
+            result = to_failure(error)
+        del self._running[job]
+        self._on_end(job, result)
+
+    def _result_of(self, job: do.Job) -> do.JobResult:
+        match job:
+            case do.ServeTransport():
+                self._mover.serve(job.transport)
+            case do.Release():
+                self._release(job.owner)
+            case do.ServeSnapshot():
+                if job.owner not in self._snapshots:
+                    self._snapshots[job.owner] = ServedSnapshots(self._mover, job.owner, job.rank)
+                self._snapshots[job.owner].serve(job.offer, job.arenas, job.transport)
+            case do.WithdrawSnapshot() if job.owner in self._snapshots:
+                self._snapshots[job.owner].withdraw(job.slot)
+            case do.FetchEdges():
+                documents = self._mover.library.admit(self._lookup.fetch(job.names))
+                return pb.ReaderEdges(edges=[document.body.edges for document in documents])
+            case do.Prove():
+                Holders(self._mover, self._lookup).index(job.commit)
+            case do.OpenVersion():
+                catalog = self._staging(job).open(job.commit).assembly.catalog
+                return pb.Capture(key=catalog.key, catalog=codec.encode_catalog(catalog))
+            case do.MakePlan():
+                return self._plan(job)
+            case do.FetchTiles():
+                return self._fetch(job)
+            case do.RepairTiles():
+                attempt = Attempt(job.damage.commit, job.transport, self._running[job].check)
+                rows = codec.decode_ints(job.damage.rows)
+                return self._pull(attempt, lambda: self._staging(job).repair(attempt, rows))
+            case do.ProbeEngine():
+                return self._driver(job).awake()
+            case do.DriveInstall():
+                self._driver(job).install(job.version, job.policy, timeout_of(job.policy))
+        return None
+
+    def _release(self, owner: str) -> None:
+        for part in filter(
+            None, [self._snapshots.pop(owner, None), self._stagings.pop(owner, None)]
+        ):
+            part.close()
+        for table in (self._drivers, self._transports):
+            table.pop(owner, None)
+
+    def _staging(self, job: do.Job) -> Staging:
+        if job.owner not in self._stagings:
+            self._stagings[job.owner] = Staging(self._mover, self._lookup, job.owner)
+        return self._stagings[job.owner]
+
+    def _driver(self, job: do.EngineJob) -> Driver:
+        assert self._make_driver is not None
+        if self._drivers.get(job.owner, (None,))[0] != job.engine:
+            self._drivers[job.owner] = job.engine, self._make_driver(*job.engine)
+        return self._drivers[job.owner][1]
+
+    def _plan(self, job: do.MakePlan) -> do.PlanSummary:
+        planned = self._staging(job).plan(job.commit, job.needs, job.direct)
+        return do.PlanSummary(planned.id, planned.edges, planned.plan.wire_bytes, planned.ranks)
+
+    def _fetch(self, job: do.FetchTiles) -> do.Pulled:
+        staging, steering = self._staging(job), self._running[job]
+        self._transports[job.owner] = job.transport
+        next_report = time.monotonic() + PROGRESS_SECONDS
+
+        def report(nbytes: int) -> None:
+            nonlocal next_report
+            if time.monotonic() >= next_report:
+                next_report = time.monotonic() + PROGRESS_SECONDS
+                self._on_progress(job, nbytes)
+
+        attempt = Attempt(
+            job.commit,
+            job.transport,
+            steering.check,
+            lambda: steering.route,
+            job.suspects,
+            job.best_rate,
+        )
+        pulled = self._pull(attempt, lambda: staging.fetch(attempt, report))
+        if pulled.failure:
+            return pulled
+        handovers = [staging.handover(job.commit, tiles, holds) for tiles, holds in job.ranks]
+        return do.Pulled(pulled.figures, None, pulled.suspects, handovers)
+
+    def _pull(self, attempt: Attempt, run: Callable[[], None]) -> do.Pulled:
+        failure = None
+        try:
+            run()
+        except RefitError as error:
+            failure = to_failure(error)
+        return do.Pulled(self._count(attempt), failure, frozenset(attempt.tally.failed))
+
+    def _count(self, attempt: Attempt) -> Refit:
+        for labels, nbytes in attempt.tally.pulled.items():
+            self._metrics.pulled_bytes.labels(*labels).inc(nbytes)
+        if attempt.tally.corrupt:
+            self._metrics.failures.labels("CorruptTransfer").inc(attempt.tally.corrupt)
+        return attempt.tally.figures()

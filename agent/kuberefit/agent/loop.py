@@ -1,0 +1,245 @@
+"""The Agent: the same class whether it is a sidecar or lives in a rank's process."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from kuberefit.agent.jobs import JobRunner, MakeDriver
+from kuberefit.agent.machines import effects as do
+from kuberefit.agent.machines.driver import DriverPhase
+from kuberefit.agent.machines.pod import AgentSettings, PodMachine
+from kuberefit.agent.machines.readiness import why_not_ready
+from kuberefit.agent.metrics import Metrics
+from kuberefit.agent.session import RendezvousSession
+from kuberefit.errors import RefitError
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.transfer.mover import Mover
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.rendezvous_pb2 import AgentState, Hello
+from kuberefit.wire.address import Address
+from kuberefit.wire.failures import to_failure
+from kuberefit.wire.pipe import AgentEnd, Arenas
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The loop does nothing slow, so one that takes this long to answer is stuck.
+ANSWER_SECONDS = 10.0
+
+
+class Agent:
+    """One thread feeds events to the pod's machines and carries out their effects.
+
+    All other threads only put events in its inbox. `folder` is where a sidecar makes the arenas
+    that ranks map, and None for an embedded agent. `on_step` is called on the loop's thread.
+    """
+
+    def __init__(
+        self,
+        settings: AgentSettings,
+        *,
+        triggers: dict[str, int] | None = None,
+        folder: Path | None = None,
+        make_driver: MakeDriver | None = None,
+        on_step: Callable[[PodMachine], None] = lambda pod: None,
+    ) -> None:
+        self.id = secrets.token_hex(6)
+        unnamed = (
+            settings.pod if folder and settings.pod else f"{settings.pod}/{self.id}".lstrip("/")
+        )
+        self._pod = pod = PodMachine(settings, unnamed, drives=make_driver is not None)
+        pod.set_triggers(triggers or {})
+        self._on_step = on_step
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._pipes: dict[int, AgentEnd] = {}
+        self._connections = itertools.count(1)
+        self._reported: AgentState | None = None
+        # Why the loop has ended, once it has.
+        self._ended = ""
+
+        self.metrics = Metrics()
+        self.metrics.connected.set_function(lambda: pod.news.offline is None)
+        host = _facing(settings.address)
+        self.mover = Mover(self.id, interface=settings.interface, host=host, folder=folder)
+        client = RendezvousClient(settings.address)
+        self.jobs = JobRunner(
+            self.mover,
+            client,
+            self.metrics,
+            make_driver,
+            lambda job, result: self._post(lambda: pod.finished(job, result, time.monotonic())),
+            lambda job, nbytes: self._post(partial(pod.progressed, job, nbytes)),
+        )
+        self._session = RendezvousSession(
+            client,
+            Hello(agent=self.id, pod=settings.pod, contact=self.mover.contact),
+            lambda view: self._post(partial(pod.see, view)),
+            lambda cause: self._post(partial(pod.lose_rendezvous, cause)),
+        )
+        self._thread = threading.Thread(target=self._run, name="kuberefit-agent", daemon=True)
+        self._thread.start()
+        self._session.thread.start()
+
+    def set_triggers(self, triggers: dict[str, int]) -> None:
+        self._post(partial(self._pod.set_triggers, triggers))
+
+    def attend(self, pipe: AgentEnd) -> None:
+        """Serve the rank at the other end."""
+        arguments = next(self._connections), pipe
+        threading.Thread(
+            target=self._listen, args=arguments, name="kuberefit-rank", daemon=True
+        ).start()
+
+    def why_unhealthy(self) -> str:
+        """Empty unless one of its threads has died, which only a restart mends."""
+        if self._ended:
+            return self._ended
+        if not self._session.thread.is_alive():
+            return "The agent's session with the rendezvous has crashed."
+        return "" if self.mover.listening else "The agent no longer listens for its peers."
+
+    def why_not_ready(self, role: str) -> str:
+        """Empty if the pod should take traffic. It asks the engines, so it is slow."""
+
+        def driven() -> list[tuple[str, str]]:
+            return [
+                (replica.name, replica.group)
+                for replica in self._pod.replicas.values()
+                if replica.driver and replica.driver.phase is not DriverPhase.INSTALLING
+            ]
+
+        try:
+            asleep = [group for name, group in self._ask(driven) if not self.jobs.awake(name)]
+            return self._ask(lambda: why_not_ready(self._pod, role, asleep))
+        except RefitError as error:
+            return str(error)
+
+    def close(self) -> None:
+        self._end("The agent has been closed.")
+        self._thread.join(ANSWER_SECONDS)
+        self._session.close()
+        for pipe in list(self._pipes.values()):
+            pipe.close()
+        self.jobs.close()
+        self.mover.close()
+        # The machines and the events that nobody will take keep arenas alive.
+        self._pod.trainers.clear()
+        self._inbox = SimpleQueue()
+
+    # On any thread
+
+    def _post(self, event: Callable[[], object]) -> None:
+        if not self._ended:
+            self._inbox.put(event)
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        if problem := self.why_unhealthy():
+            raise RefitError(problem)
+        answer: Future[T] = Future()
+        self._post(lambda: answer.set_result(question()))
+        try:
+            return answer.result(ANSWER_SECONDS)
+        except TimeoutError:
+            raise RefitError("The agent's loop does not answer.") from None
+
+    def _end(self, cause: str) -> None:
+        self._ended = self._ended or cause
+        self._inbox.put(lambda: None)
+
+    def _listen(self, connection: int, pipe: AgentEnd) -> None:
+        self._pipes[connection] = pipe
+        try:
+            while self._pass_on(connection, pipe):
+                pass
+        except RefitError as error:
+            log.warning("Refused a rank: %s", error)
+            pipe.send(pb.ToRank(refusal=to_failure(error)))
+        finally:
+            del self._pipes[connection]
+            self._post(partial(self._pod.leave, connection))
+            pipe.close()
+
+    def _pass_on(self, connection: int, pipe: AgentEnd) -> bool:
+        """It waits for the loop to take the message, so a refused rank is heard no further."""
+        if (item := pipe.receive()) is None:
+            return False
+        if refusal := self._ask(partial(self._hear, connection, *item)):
+            raise refusal
+        return True
+
+    # On the loop's thread
+
+    def _hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> RefitError | None:
+        try:
+            self._pod.hear(connection, message, arenas)
+        except RefitError as error:
+            return error
+        return None
+
+    def _run(self) -> None:
+        try:
+            while not self._ended:
+                self._take_events()
+                self._step()
+        except BaseException as error:
+            log.exception("The agent has crashed")
+            self._end(f"The agent has crashed. {type(error).__name__}: {error}")
+            for pipe in list(self._pipes.values()):
+                pipe.send(pb.ToRank(refusal=to_failure(RefitError(self._ended))))
+
+    def _take_events(self) -> None:
+        """Waits for one, or for a machine's alarm, and takes all that have come."""
+        delay = min(max(self._pod.alarm - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        with suppress(Empty):
+            self._inbox.get(timeout=delay)()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _step(self) -> None:
+        for effect in self._pod.advance(time.monotonic()):
+            self._carry_out(effect)
+        if (state := self._pod.state()) != self._reported:
+            self._reported = state
+            self._session.tell(state, self.mover.library.named_by(state))
+        self._on_step(self._pod)
+
+    def _carry_out(self, effect: do.Effect) -> None:
+        match effect:
+            case do.Tell():
+                if pipe := self._pipes.get(effect.connection):
+                    pipe.send(effect.message, effect.arenas)
+            case do.Measure():
+                self.metrics.record(effect)
+            case do.Job():
+                self.jobs.start(effect)
+            case do.Cancel():
+                self.jobs.cancel(effect.job)
+            case do.Reroute():
+                self.jobs.reroute(effect.job, effect.route)
+
+
+def _facing(address: Address) -> str:
+    """This host's address on the way to the rendezvous. Nothing is sent to find it."""
+    try:
+        family, kind, _, _, peer = socket.getaddrinfo(
+            address.host, address.port, 0, socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(peer)
+            return str(probe.getsockname()[0])
+    except OSError:
+        # In a pod that starts before its job's Service has a name.
+        return socket.gethostbyname(socket.gethostname())

@@ -1,0 +1,185 @@
+"""All of one agent's machines, and which connection belongs to which."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import count
+
+from kuberefit.agent.machines import effects as do
+from kuberefit.agent.machines.engine_rank import EngineRankRecord
+from kuberefit.agent.machines.news import News
+from kuberefit.agent.machines.replica import LocalReplica
+from kuberefit.agent.machines.trainer import TrainerMachine
+from kuberefit.errors import Unauthorized, Unreachable
+from kuberefit.transport.switch import CHOICES
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Failure
+from kuberefit.v1.rendezvous_pb2 import AgentState, View
+from kuberefit.wire import protocol
+from kuberefit.wire.address import Address
+from kuberefit.wire.failures import to_failure
+from kuberefit.wire.pipe import Arenas
+from kuberefit.wire.protocol import replica_store, require, require_names, require_rank
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    """Where an agent runs."""
+
+    address: Address
+    pod: str = ""
+    # What group names are scoped to. Pods that make up one replica share it.
+    replica: str = ""
+    interface: str = ""
+
+
+class PodMachine:
+    """After any number of events, advance() gives what to do, and state() what to report.
+
+    `unnamed` is the group of a replica that names none. With `drives`, it may pause engines.
+    """
+
+    def __init__(self, settings: AgentSettings, unnamed: str, drives: bool) -> None:
+        self._settings, self._unnamed, self._drives = settings, unnamed, drives
+        silent = Unreachable(f"The rendezvous at {settings.address.target} has not answered yet.")
+        self.news = News(to_failure(silent))
+        # Both by the name of their store.
+        self.trainers: dict[str, TrainerMachine] = {}
+        self.replicas: dict[str, LocalReplica] = {}
+        # What the agents that are embedded in this sidecar's pod have said, by connection.
+        self.embedded: dict[int, pb.Readiness] = {}
+        # A connection with no machine is that of an embedded agent or of a Client.
+        self._connections: dict[int, TrainerMachine | LocalReplica | None] = {}
+        self._effects: list[do.Effect] = []
+
+    @property
+    def alarm(self) -> float:
+        """When advance() has to run again even if nothing happens."""
+        return min((machine.alarm for machine in self._machines()), default=math.inf)
+
+    def state(self) -> AgentState:
+        return AgentState(
+            triggers=self.news.triggers,
+            publishers=[trainer.state() for trainer in self.trainers.values()],
+            replicas=[replica.state() for replica in self.replicas.values() if replica.ranks],
+        )
+
+    def advance(self, now: float) -> list[do.Effect]:
+        for machine in self._machines():
+            machine.advance(self.news, now)
+        effects = self._effects.copy()
+        self._effects.clear()
+        return effects
+
+    # Events
+
+    def see(self, view: View) -> None:
+        if not view.HasField("policy"):
+            view.policy.CopyFrom(self.news.policy)
+        self.news = replace(self.news, view=view, has_view=True, offline=None)
+
+    def lose_rendezvous(self, cause: Failure) -> None:
+        self.news = replace(self.news, offline=cause)
+
+    def set_triggers(self, triggers: dict[str, int]) -> None:
+        self.news = replace(self.news, triggers=triggers)
+        self._effects += (do.Tell(each, self._welcome()) for each in self._connections)
+
+    def hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> None:
+        """Raises a RefitError if the caller is to be refused."""
+        if connection not in self._connections:
+            self._admit(connection, message.attach)
+        elif isinstance(machine := self._connections[connection], TrainerMachine):
+            machine.hear(message, arenas, self.news)
+        elif machine:
+            rank = next(rank for rank in machine.ranks if rank.connection == connection)
+            machine.hear(rank, message, self.news)
+        else:
+            self.embedded[connection] = message.readiness
+
+    def leave(self, connection: int) -> None:
+        self.embedded.pop(connection, None)
+        if isinstance(machine := self._connections.pop(connection, None), TrainerMachine):
+            machine.detach()
+        elif machine:
+            machine.ranks[:] = [rank for rank in machine.ranks if rank.connection != connection]
+
+    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
+        if machine := self.trainers.get(job.owner) or self.replicas.get(job.owner):
+            machine.finished(job, result, now)
+
+    def progressed(self, job: do.Job, nbytes: int) -> None:
+        if replica := self.replicas.get(job.owner):
+            replica.stager.progressed(job, nbytes)
+
+    def _machines(self) -> list[TrainerMachine | LocalReplica]:
+        return [*self.trainers.values(), *self.replicas.values()]
+
+    def _admit(self, connection: int, attach: pb.Attach) -> None:
+        if attach.protocol != protocol.PROTOCOL:
+            release = attach.release or "0.1.0"
+            raise Unauthorized(
+                protocol.mismatch("the sidecar", "the workload", release, attach.protocol)
+            )
+        limit = protocol.MAX_RANKS_PER_AGENT
+        require(len(self._connections) < limit, f"an agent has over {limit} ranks")
+        require(attach.transport in CHOICES, "its transport is unknown")
+        machine: TrainerMachine | LocalReplica | None = None
+        if attach.HasField("publisher"):
+            machine = self._admit_publisher(connection, attach)
+        elif attach.HasField("receiver"):
+            machine = self._admit_receiver(connection, attach)
+        self._connections[connection] = machine
+        self._effects.append(do.Tell(connection, self._welcome()))
+
+    def _admit_publisher(self, connection: int, attach: pb.Attach) -> TrainerMachine:
+        new = attach.publisher
+        require_rank(new.rank, new.world_size)
+        require_names(new.instance, new.run, new.run_id, new.weight_set)
+        require(new.instance.isalnum(), "its instance is not a plain word")
+        # A new run's snapshots need the room that those of the last one take.
+        for name, trainer in list(self.trainers.items()):
+            old = trainer.identity
+            replaced = old.rank == new.rank or (old.run_id and old.run_id != new.run_id)
+            gone = old.detached and old.weight_set == new.weight_set and replaced
+            if gone or name == new.instance:
+                self.trainers.pop(name).close()
+        self.trainers[new.instance] = TrainerMachine(connection, attach, self._effects)
+        return self.trainers[new.instance]
+
+    def _admit_receiver(self, connection: int, attach: pb.Attach) -> LocalReplica:
+        receiver, weight_set = attach.receiver, attach.receiver.weight_set
+        require_rank(receiver.state.rank, receiver.state.world_size)
+        group = self._group(weight_set, receiver.group)
+        require_names(receiver.state.instance, group, receiver.control, weight_set)
+        name = replica_store(weight_set, group)
+        if name not in self.replicas:
+            # A new replica needs the room of one whose engine has gone.
+            for old in list(self.replicas.values()):
+                if not old.ranks and old.weight_set == weight_set:
+                    self.replicas.pop(old.name).close()
+            self.replicas[name] = LocalReplica(
+                weight_set, group, attach.transport, self._drives, self._effects
+            )
+        replica = self.replicas[name]
+        replica.ranks.append(EngineRankRecord(connection, receiver.state, receiver.control))
+        return replica
+
+    def _group(self, weight_set: str, name: str) -> str:
+        if name:
+            scope = self._settings.replica or self._settings.pod
+            return f"{scope}/{name}" if scope else name
+        # The first free number, so that an engine that restarts finds its own store again.
+        taken = {r.group for r in self.replicas.values() if r.ranks and r.weight_set == weight_set}
+        names = (f"{self._unnamed}#{number}" if number else self._unnamed for number in count())
+        return next(name for name in names if name not in taken)
+
+    def _welcome(self) -> pb.ToRank:
+        settings = self._settings
+        welcome = pb.Welcome(
+            rendezvous=settings.address.reveal(),
+            pod=settings.pod,
+            replica=settings.replica,
+            interface=settings.interface,
+            triggers=self.news.triggers,
+        )
+        return pb.ToRank(welcome=welcome)

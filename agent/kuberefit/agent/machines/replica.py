@@ -1,0 +1,148 @@
+"""One agent's share of one replica: its ranks, and what it tells them and the rendezvous."""
+
+import logging
+
+from kuberefit.agent.machines import effects as do
+from kuberefit.agent.machines.driver import DriverMachine
+from kuberefit.agent.machines.engine_rank import EngineRankRecord
+from kuberefit.agent.machines.news import News
+from kuberefit.agent.machines.stager import Stager
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState
+from kuberefit.wire.protocol import key, replica_store, require
+
+log = logging.getLogger(__name__)
+
+
+class LocalReplica:
+    """It outlives its ranks, so that a restarted engine finds its weights here.
+
+    With `drives`, it pauses and resumes the engine itself wherever the policy says so.
+    """
+
+    def __init__(
+        self, weight_set: str, group: str, transport: str, drives: bool, effects: list[do.Effect]
+    ) -> None:
+        self.weight_set, self.group, self.name = weight_set, group, replica_store(weight_set, group)
+        self._transport, self._drives, self._effects = transport, drives, effects
+        self.ranks: list[EngineRankRecord] = []
+        self.stager = Stager(weight_set, group, transport, self.ranks, effects)
+        self.driver: DriverMachine | None = None
+        # The rendezvous's view of it, if that counts on the ranks that it has now.
+        self.view = LocalReplicaView()
+        # The rendezvous's last verdict on whether the whole replica should take traffic.
+        self.judged_ready = False
+        self._aim = 0
+        self._lag: int | None = None
+        self._serving = ""
+
+    @property
+    def alarm(self) -> float:
+        return min(machine.alarm for machine in (self.stager, self.driver) if machine)
+
+    def state(self) -> LocalReplicaState:
+        state = self.stager.state()
+        state.aim = self._aim
+        state.ranks.extend(rank.report(state.commit) for rank in self.ranks)
+        if self.driver:
+            state.driver.CopyFrom(self.driver.state())
+            state.driver.SetInParent()
+        return state
+
+    def hear(self, rank: EngineRankRecord, message: pb.ToAgent, news: News) -> None:
+        if message.HasField("needs"):
+            rank.needs, rank.capturing, rank.failure_reported = message.needs, "", False
+        elif message.HasField("damage"):
+            self.stager.repair(rank, message.damage, news)
+        else:
+            state, was = message.rank, rank.state
+            require(_identity(state) == _identity(was), "an engine rank has changed its number")
+            rank.state = state
+            if was.installing and not state.installing:
+                self._count_install(state)
+
+    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
+        if not isinstance(job, do.EngineJob):
+            self.stager.finished(job, result, now)
+        elif self.driver:
+            taken = max((rank.state.taken.turn for rank in self.ranks), default=0)
+            self.driver.finished(job, result, taken, now)
+
+    def advance(self, news: News, now: float) -> None:
+        ours = (
+            v
+            for v in news.view.replicas
+            if (v.weight_set, v.group) == (self.weight_set, self.group)
+        )
+        view = next(ours, LocalReplicaView())
+        # A view that counts on other ranks than ours says nothing about what to stage.
+        current = set(view.ranks) == {rank.state.instance for rank in self.ranks}
+        self.view = view if current else LocalReplicaView()
+        self._aim = 0 if news.offline else self.view.aim
+        if not news.view.settling or view.ready:
+            self.judged_ready = view.ready and current
+        if self._lag != view.lag:
+            self._lag = view.lag
+            self._effects.append(do.Measure("version_lag", self.group, view.lag))
+        if news.has_view and self._serving != news.transport(self._transport):
+            self._serving = news.transport(self._transport)
+            self._effects.append(do.ServeTransport(self.name, self._serving))
+        for rank in self.ranks:
+            rank.take_answer(view)
+        self.stager.advance(self.view, news, now)
+        self._appoint_driver(news.policy)
+        if self.driver:
+            self.driver.advance(self.view, news.policy, now)
+        for rank in self.ranks:
+            self._tell(rank, view, news)
+
+    def close(self) -> None:
+        self.stager.close()
+        self._effects.append(do.Release(self.name))
+
+    def _tell(self, rank: EngineRankRecord, view: LocalReplicaView, news: News) -> None:
+        stager, state = self.stager, rank.state
+        owes = view.pending and state.taken.turn < view.decision.turn
+        failed = stager.failure.reason and key(stager.commit) == key(view.target)
+        told = pb.EngineRankView(
+            target=view.target,
+            answer=rank.answer,
+            waiting_for=view.waiting_for,
+            offline=news.offline,
+            due=view.due or owes,
+            registered=state.instance in view.ranks,
+            failure=stager.failure if failed else None,
+            timeout_seconds=news.policy.timeout_seconds,
+            finished_turn=self.driver.finished_turn if self.driver else 0,
+        )
+        if told != rank.told:
+            rank.told = told
+            self._effects.append(do.Tell(rank.connection, pb.ToRank(engine=told)))
+
+    def _appoint_driver(self, policy: Policy) -> None:
+        control = next((rank.control for rank in self.ranks if rank.control), "")
+        automatic = policy.engine not in ("", "custom") and not policy.manual_install
+        wanted = (policy.engine, control) if control and automatic and self._drives else None
+        if self.driver and self.driver.engine != wanted:
+            self.driver = None
+        if wanted and not self.driver:
+            finished = max(rank.state.finished_turn for rank in self.ranks)
+            self.driver = DriverMachine(self.name, wanted, finished, self._effects)
+
+    def _count_install(self, state: RankState) -> None:
+        seconds = state.last_refit.pause_seconds
+        extra = {"replica": self.group, "rank": state.rank, "version": state.taken.commit.version}
+        if state.failure.reason:
+            self._effects.append(do.Measure("failures", state.failure.reason))
+            log.error("%s", state.failure.message, extra=extra)
+            return
+        writing = state.last_refit.stages.get("install", 0)
+        self._effects.append(do.Measure("stage_seconds", "install", writing))
+        if not self.driver:
+            self._effects.append(do.Measure("pause_seconds", "", seconds))
+        log.info("Installed in %.3f s", seconds, extra=extra)
+
+
+def _identity(state: RankState) -> tuple[str, int, int]:
+    return state.instance, state.rank, state.world_size

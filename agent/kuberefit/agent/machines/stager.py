@@ -1,0 +1,311 @@
+"""Brings a local replica's store to its target, and hands the version to the ranks."""
+
+import logging
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from kuberefit.agent.machines import effects as do
+from kuberefit.agent.machines.engine_rank import EngineRankRecord, Handed
+from kuberefit.agent.machines.news import News
+from kuberefit.errors import RefitTimeout, TransferFailed
+from kuberefit.memory.arena import Arena
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure, Refit
+from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, Route
+from kuberefit.wire.failures import to_failure
+from kuberefit.wire.protocol import copy, key, replica_store, timeout_of
+
+log = logging.getLogger(__name__)
+
+# Holders come and go, so an attempt's failure is reported only when it is this many in a row.
+PATIENCE = 3
+FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.1, 2.0
+# A shorter pull measures the latency, not the link.
+MIN_RATE_BYTES = 16 << 20
+
+
+class Phase(Enum):
+    """A version goes through these in order. A warm one passes the first four in no time."""
+
+    IDLE = auto()
+    # The trainers' layouts are being read.
+    OPENING = auto()
+    # It waits for each rank to say what its loader reads.
+    CAPTURING = auto()
+    PLANNING = auto()
+    # It waits to be given a place in the relay tree.
+    ROUTING = auto()
+    FETCHING = auto()
+    STAGED = auto()
+    FAILED = auto()
+
+
+# The phases in which it is at work, and the stage of a Report that each one's time counts towards.
+TIMED_AS = {
+    Phase.OPENING: "plan",
+    Phase.CAPTURING: "capture",
+    Phase.PLANNING: "plan",
+    Phase.ROUTING: "pull",
+    Phase.FETCHING: "pull",
+}
+# Each rank's connection, and the serial of its capture. A plan is good for one of these.
+Captures = list[tuple[int, int]]
+
+
+class Stager:
+    """`ranks` is the local replica's own list, which changes as ranks come and go."""
+
+    def __init__(
+        self,
+        weight_set: str,
+        group: str,
+        transport: str,
+        ranks: list[EngineRankRecord],
+        effects: list[do.Effect],
+    ) -> None:
+        self._name, self._transport = replica_store(weight_set, group), transport
+        self._ranks, self._effects = ranks, effects
+        self.phase, self._entered = Phase.IDLE, 0.0
+        # The deadline while it is at work, and the time of the next attempt once it has failed.
+        self.alarm = math.inf
+        self._job: do.Job | None = None
+        self._route = Route()
+        # What the rendezvous is told of it.
+        self._state = LocalReplicaState(weight_set=weight_set, group=group)
+        self._captures: Captures = []
+        # Kept from one version to the next, each with the manifest that it is for.
+        self._request: tuple[str, pb.Capture] | None = None
+        self._plan: tuple[str, Captures, do.PlanSummary] | None = None
+        # It also keeps the edges, which the state names, in the library.
+        self._last_plan: do.PlanSummary | None = None
+        self._best_rate = 0.0
+        # Of the attempts at this commit.
+        self._failures = 0
+        self._figures = Refit()
+
+    @property
+    def commit(self) -> Commit:
+        return self._state.commit
+
+    @property
+    def failure(self) -> Failure:
+        return self._state.failure
+
+    def state(self) -> LocalReplicaState:
+        state = copy(self._state)
+        if self._plan and self._plan[1] == self._current_captures():
+            state.manifest, state.plan = self._plan[0], self._plan[2].id
+        return state
+
+    def advance(self, view: LocalReplicaView, news: News, now: float) -> None:
+        if self.phase in (Phase.OPENING, Phase.CAPTURING):
+            self._captures = self._current_captures()
+        moved = key(view.target) not in (None, key(self.commit))
+        outdated = moved or self._captures != self._current_captures()
+        if self.phase in TIMED_AS and outdated:
+            self._stop(Phase.IDLE, now)
+        elif self.phase in TIMED_AS and now >= self.alarm:
+            late = f"Version {self.commit.version} was not staged within the job's timeout."
+            self._fail(to_failure(RefitTimeout(late)), now, report=True)
+        due = outdated or self.phase is Phase.IDLE
+        if self.phase is Phase.FAILED and now >= self.alarm:
+            self._stop(Phase.IDLE, now)
+            due = True
+        if due and key(view.target) and self._ranks and not self._in_use(view):
+            self._begin(view.target, news, now)
+        if self.phase is Phase.CAPTURING:
+            self._capture(now)
+        if self.phase is Phase.ROUTING or self.phase is Phase.FETCHING:
+            self._follow_route(view, news, now)
+
+    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
+        if isinstance(job, do.RepairTiles):
+            self._repaired(job, result, now)
+        elif job is not self._job:
+            return
+        elif isinstance(result, Failure):
+            self._fail(result, now)
+        elif isinstance(result, pb.Capture):
+            self._request = self.commit.manifest, result
+            self._enter(Phase.CAPTURING, now)
+        elif isinstance(result, do.PlanSummary):
+            self._plan = self.commit.manifest, self._captures, result
+            self._state.complete &= bool(self._last_plan and self._last_plan.id == result.id)
+            self._last_plan, self._state.edges = result, result.edges.id
+            self._state.total_bytes = result.total_bytes
+            self._enter(Phase.ROUTING, now)
+        elif isinstance(result, do.Pulled):
+            self._pulled(result, now)
+
+    def progressed(self, job: do.Job, nbytes: int) -> None:
+        if job is self._job:
+            self._state.pulled_bytes = nbytes
+
+    def repair(self, rank: EngineRankRecord, damage: pb.Damage, news: News) -> None:
+        log.warning("Staged bytes have changed, and are pulled again")
+        self._effects.append(do.Measure("failures", "CorruptTransfer"))
+        if rank.handed is Handed.VALID and key(damage.commit) == key(self.commit):
+            transport = news.transport(self._transport)
+            self._effects.append(do.RepairTiles(self._name, rank.connection, damage, transport))
+        else:
+            failure = to_failure(TransferFailed("The agent no longer has that version."))
+            self._effects.append(
+                do.Tell(rank.connection, pb.ToRank(repair=pb.Repair(failure=failure)))
+            )
+
+    def close(self) -> None:
+        if self._job:
+            self._effects.append(do.Cancel(self._job))
+
+    def _current_captures(self) -> Captures:
+        return [(rank.connection, rank.needs.serial) for rank in self._ranks]
+
+    def _in_use(self, view: LocalReplicaView) -> bool:
+        """Nothing is written to the store while a rank installs from it, or is bound to."""
+        return any(
+            rank.reading or (rank.handed is Handed.VALID and rank.state.instance in view.owing)
+            for rank in self._ranks
+        )
+
+    def _begin(self, target: Commit, news: News, now: float) -> None:
+        state = self._state
+        if key(target) != key(state.commit):
+            self._failures, state.complete, state.pulled_bytes = 0, False, 0
+            state.ClearField("failure")
+            state.ClearField("avoid")
+        if not self._failures or state.complete:
+            stages = dict.fromkeys(TIMED_AS.values(), 0.0)
+            self._figures = Refit(transport=self._figures.transport, stages=stages)
+        state.commit.CopyFrom(target)
+        self._void_handovers()
+        self._captures, self.alarm = self._current_captures(), now + timeout_of(news.policy)
+        if self._request and self._request[0] == target.manifest:
+            self._enter(Phase.CAPTURING, now)
+        else:
+            self._enter(Phase.OPENING, now, do.OpenVersion(self._name, copy(target)))
+
+    def _capture(self, now: float) -> None:
+        assert self._request is not None
+        request, commit = self._request[1], copy(self.commit)
+        waiting = [rank for rank in self._ranks if rank.must_capture(request.key, commit)]
+        for rank in waiting:
+            if rank.capturing != request.key:
+                rank.capturing, message = request.key, pb.ToRank(capture=request)
+                message.capture.commit.CopyFrom(commit)
+                self._effects.append(do.Tell(rank.connection, message))
+        if waiting or not self._ranks:
+            return
+        if refusing := [rank for rank in self._ranks if rank.needs.failure.reason]:
+            for rank in refusing:
+                rank.failure_reported = True
+            self._fail(refusing[0].needs.failure, now, report=True)
+        elif self._plan and self._plan[:2] == (commit.manifest, self._captures):
+            self._enter(Phase.ROUTING, now)
+        else:
+            self._plan, needs = None, [rank.needs for rank in self._ranks]
+            job = do.MakePlan(self._name, commit, needs, self._ranks[0].state.direct)
+            self._enter(Phase.PLANNING, now, job)
+
+    def _follow_route(self, view: LocalReplicaView, news: News, now: float) -> None:
+        assert self._plan is not None
+        plan = self._plan[2]
+        routed = view.route.plan == plan.id
+        route = copy(view.route) if routed else Route()
+        if isinstance(self._job, do.FetchTiles):
+            if routed and route != self._route:
+                self._route = route
+                self._effects.append(do.Reroute(self._job, route))
+        elif routed or news.offline:
+            holds = [copy(rank.state.holds) for rank in self._ranks]
+            job = do.FetchTiles(
+                self._name,
+                copy(self.commit),
+                news.transport(self._transport),
+                route,
+                frozenset(self._state.avoid),
+                self._best_rate,
+                list(zip(plan.ranks, holds, strict=True)),
+            )
+            self._route = route
+            self._enter(Phase.FETCHING, now, job)
+
+    def _pulled(self, pulled: do.Pulled, now: float) -> None:
+        state, figures = self._state, self._figures
+        figures.wire_bytes += pulled.figures.wire_bytes
+        figures.trainer_bytes += pulled.figures.trainer_bytes
+        figures.transport = pulled.figures.transport or figures.transport
+        state.avoid[:] = sorted(pulled.suspects)
+        if pulled.failure:
+            self._fail(pulled.failure, now)
+            return
+        if pulled.figures.wire_bytes >= max(MIN_RATE_BYTES, state.total_bytes // 2):
+            state.rate = pulled.figures.wire_bytes / max(now - self._entered, 1e-6)
+            self._best_rate = max(self._best_rate, state.rate)
+        self._enter(Phase.STAGED, now)
+        state.complete, state.pulled_bytes, self.alarm = True, state.total_bytes, math.inf
+        state.base.CopyFrom(state.commit)
+        state.ClearField("failure")
+        # If the ranks have changed meanwhile, the next advance() begins again for them.
+        if self._captures == self._current_captures():
+            self._hand_over(pulled.handovers)
+        self._effects += (do.Measure("stage_seconds", *each) for each in figures.stages.items())
+        log.info(
+            "Staged: pulled %d bytes over %s in %.3f s",
+            figures.wire_bytes,
+            figures.transport or "no transport",
+            figures.stages["pull"],
+            extra={"replica": self._state.group, "version": state.commit.version},
+        )
+
+    def _hand_over(self, handovers: Sequence[tuple[pb.Handover, Sequence[Arena]]]) -> None:
+        assert self._plan is not None
+        for rank, tiles, (handover, arenas) in zip(
+            self._ranks, self._plan[2].ranks, handovers, strict=True
+        ):
+            handover.serial = rank.needs.serial
+            handover.pull.CopyFrom(self._figures)
+            if rank.tiles != (tiles.id, rank.needs.serial):
+                handover.tiles.CopyFrom(tiles)
+            rank.handed, rank.tiles = Handed.VALID, (tiles.id, rank.needs.serial)
+            self._effects.append(do.Tell(rank.connection, pb.ToRank(handover=handover), arenas))
+
+    def _repaired(self, job: do.RepairTiles, result: do.JobResult, now: float) -> None:
+        pulled = result if isinstance(result, do.Pulled) else do.Pulled(Refit())
+        failure = result if isinstance(result, Failure) else pulled.failure
+        repair = pb.Repair(failure=failure, wire_bytes=pulled.figures.wire_bytes)
+        self._effects.append(do.Tell(job.connection, pb.ToRank(repair=repair)))
+        if failure and self.phase is Phase.STAGED:
+            self._fail(failure, now)
+
+    def _fail(self, failure: Failure, now: float, report: bool = False) -> None:
+        self._stop(Phase.FAILED, now)
+        self._void_handovers()
+        self._failures += 1
+        self._state.complete = False
+        if failure.scope == SCOPE_ATTEMPT:
+            delay = FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 8)
+            self.alarm = now + min(delay, MAX_RETRY_SECONDS)
+        report |= failure.scope != SCOPE_ATTEMPT or self._failures >= PATIENCE
+        if report and failure.reason != "Unreachable" and failure != self._state.failure:
+            self._state.failure.CopyFrom(failure)
+            self._effects.append(do.Measure("failures", failure.reason))
+            extra = {"replica": self._state.group, "version": self.commit.version}
+            log.error("%s", failure.message, extra=extra)
+
+    def _void_handovers(self) -> None:
+        for rank in self._ranks:
+            if rank.handed is Handed.VALID:
+                rank.handed = Handed.VOID
+
+    def _stop(self, phase: Phase, now: float) -> None:
+        self.close()
+        self._enter(phase, now)
+        self.alarm = math.inf
+
+    def _enter(self, phase: Phase, now: float, job: do.Job | None = None) -> None:
+        if self.phase in TIMED_AS:
+            self._figures.stages[TIMED_AS[self.phase]] += now - self._entered
+        self.phase, self._entered, self._job = phase, now, job
+        if job:
+            self._effects.append(job)

@@ -1,0 +1,138 @@
+"""The agent's side of a Publisher."""
+
+import logging
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from kuberefit.agent.machines import effects as do
+from kuberefit.agent.machines.news import News
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Failure
+from kuberefit.v1.rendezvous_pb2 import Proof, PublisherState, PublisherView
+from kuberefit.wire.pipe import Arenas
+from kuberefit.wire.protocol import MAX_RETAIN, copy, require
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.25
+
+
+class SlotState(Enum):
+    """A slot that is empty or being overwritten has no record at all."""
+
+    # The mover is making it readable.
+    OFFERED = auto()
+    READABLE = auto()
+
+
+@dataclass
+class SlotRecord:
+    """A snapshot that the rank has offered."""
+
+    job: do.ServeSnapshot
+    state: SlotState = SlotState.OFFERED
+
+
+class TrainerMachine:
+    """It outlives its rank, so that a finished or crashed trainer's last version can be pulled."""
+
+    def __init__(self, connection: int, attach: pb.Attach, effects: list[do.Effect]) -> None:
+        self.identity = copy(attach.publisher)
+        self._connection, self._transport, self._effects = connection, attach.transport, effects
+        self._name = self.identity.instance
+        self._slots: dict[int, SlotRecord] = {}
+        self._serving = ""
+        self._edges: list[str] = []
+        self._proving: do.Prove | None = None
+        self._told: pb.TrainerRankView | None = None
+        # When advance() has to run again even if nothing happens.
+        self.alarm = math.inf
+
+    def state(self) -> PublisherState:
+        state = copy(self.identity)
+        readable = (slot for slot in self._slots.values() if slot.state is SlotState.READABLE)
+        state.snapshots.extend(slot.job.offer.snapshot for slot in readable)
+        return state
+
+    def hear(self, message: pb.ToAgent, arenas: Arenas, news: News) -> None:
+        if message.HasField("offer"):
+            offer, transport = message.offer, news.transport(self._transport)
+            require(offer.slot < MAX_RETAIN, "a slot's number is too high")
+            job = do.ServeSnapshot(self._name, self.identity.rank, offer, arenas, transport)
+            self._slots[offer.slot] = SlotRecord(job)
+            self._effects.append(job)
+            if offer.seconds:
+                self._effects.append(do.Measure("stage_seconds", "digest", offer.seconds))
+        else:
+            require(message.HasField("withdraw"), "a trainer rank cannot send that")
+            if self._slots.pop(message.withdraw, None):
+                self._effects.append(do.WithdrawSnapshot(self._name, message.withdraw))
+
+    def detach(self) -> None:
+        self.identity.detached = True
+
+    def close(self) -> None:
+        self._effects.append(do.Release(self._name))
+
+    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
+        failure = result if isinstance(result, Failure) else None
+        if isinstance(job, do.ServeSnapshot):
+            self._served(job, failure)
+        elif job is self._proving:
+            self.identity.proof.CopyFrom(Proof(manifest=job.commit.manifest, failure=failure))
+            self._proving = None
+            if failure and failure.scope == SCOPE_ATTEMPT:
+                self.alarm = now + RETRY_SECONDS
+        elif isinstance(result, pb.ReaderEdges):
+            self._tell(pb.ToRank(edges=result))
+        elif isinstance(job, do.ServeTransport) and failure:
+            self._fail(failure)
+
+    def advance(self, news: News, now: float) -> None:
+        view = news.view.publishers.get(self._name)
+        self.identity.run_id = self.identity.run_id or (view.run_id if view else "")
+        if news.has_view and self._serving != news.transport(self._transport):
+            self._serving = news.transport(self._transport)
+            self._effects.append(do.ServeTransport(self._name, self._serving))
+        if view and view.edges != self._edges:
+            # If they are not to be had, tiles ignore them, which costs bytes and nothing else.
+            self._edges = list(view.edges)
+            self._effects.append(do.FetchEdges(self._name, self._edges))
+        self._prove(view or PublisherView(), now)
+        told = pb.TrainerRankView(publisher=view, offline=news.offline)
+        told.timeout_seconds = news.policy.timeout_seconds
+        if view and news.offline:
+            del told.publisher.leased[:]  # Nobody could tell us when they end.
+        if told != self._told:
+            self._told = told
+            self._tell(pb.ToRank(trainer=told))
+
+    def _served(self, job: do.ServeSnapshot, failure: Failure | None) -> None:
+        slot = self._slots.get(job.offer.slot)
+        if slot is None or slot.job is not job:
+            return
+        if failure:
+            del self._slots[job.offer.slot]
+            self._fail(failure)
+        else:
+            slot.state = SlotState.READABLE
+            self.identity.ClearField("failure")
+
+    def _prove(self, view: PublisherView, now: float) -> None:
+        proof, manifest = self.identity.proof, view.unproved.manifest
+        if now >= self.alarm:
+            self.alarm = math.inf
+        answered = proof.manifest == manifest and proof.failure.scope != SCOPE_ATTEMPT
+        if manifest and not (answered or self._proving) and self.alarm == math.inf:
+            self._proving = do.Prove(self._name, copy(view.unproved))
+            self._effects.append(self._proving)
+
+    def _fail(self, failure: Failure) -> None:
+        log.error("%s", failure.message)
+        self.identity.failure.CopyFrom(failure)
+        self._effects.append(do.Measure("failures", failure.reason))
+
+    def _tell(self, message: pb.ToRank) -> None:
+        if not self.identity.detached:
+            self._effects.append(do.Tell(self._connection, message))

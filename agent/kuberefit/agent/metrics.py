@@ -1,0 +1,56 @@
+"""An agent's Prometheus metrics. Each agent has its own registry: a process can hold several."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from kuberefit.agent.machines.effects import Measure
+
+BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    """Any thread may count."""
+
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        self.stage_seconds = Histogram(
+            "kuberefit_stage_seconds",
+            "Time of each stage: digest (the publish pass), capture, plan, pull, install.",
+            ["stage"],
+            buckets=BUCKETS,
+            registry=registry,
+        )
+        self.pause_seconds = Histogram(
+            "kuberefit_pause_seconds",
+            "How long the engine stood still for an install.",
+            buckets=BUCKETS,
+            registry=registry,
+        )
+        self.pulled_bytes = Counter(
+            "kuberefit_pulled_bytes",
+            "Bytes read, by the kind of holder (trainer or replica) and the transport.",
+            ["holder", "transport"],
+            registry=registry,
+        )
+        self.failures = Counter(
+            "kuberefit_failures", "Failures by reason.", ["reason"], registry=registry
+        )
+        self.version_lag = Gauge(
+            "kuberefit_version_lag",
+            "Revisions between what a replica serves and its target.",
+            ["replica"],
+            registry=registry,
+        )
+        self.connected = Gauge(
+            "kuberefit_agent_connected", "1 while it reaches the rendezvous.", registry=registry
+        )
+
+    def record(self, measure: Measure) -> None:
+        match measure.metric:
+            case "stage_seconds":
+                self.stage_seconds.labels(measure.label).observe(measure.value)
+            case "pause_seconds":
+                self.pause_seconds.observe(measure.value)
+            case "failures":
+                self.failures.labels(measure.label).inc()
+            case "version_lag":
+                self.version_lag.labels(measure.label).set(measure.value)

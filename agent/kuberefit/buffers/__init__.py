@@ -1,1 +1,0 @@
-"""Memory that holds versions, and the digests and patches of its tiles."""

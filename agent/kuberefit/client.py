@@ -1,0 +1,113 @@
+"""For an orchestrator that holds no weights. It needs no torch."""
+
+import time
+from typing import Literal, Self
+
+from kuberefit.errors import RefitTimeout, Unreachable
+from kuberefit.rank.arguments import seconds, version_number
+from kuberefit.rank.connection import (
+    CONNECT_SECONDS,
+    RETRY_SECONDS,
+    AgentConnection,
+    dial_sidecar,
+    locate,
+)
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.report import Outcome
+from kuberefit.status import Status
+from kuberefit.v1.rendezvous_pb2 import WaitRequest
+from kuberefit.wire.address import Address
+from kuberefit.wire.failures import to_error
+
+STATES = ("committed", "staged", "serving")
+# A long wait is a series of calls, so that a rendezvous that has stopped is noticed.
+CALL_SECONDS = 10.0
+
+
+class Client:
+    """Watches a job, and waits for its versions."""
+
+    def __init__(self, rendezvous: str | None = None) -> None:
+        self._connection = RendezvousClient(address_of(rendezvous))
+        try:
+            self.status()
+        except BaseException:
+            self.close()
+            raise
+
+    def status(self) -> Status:
+        """Every trainer rank and replica, and what each is waiting for."""
+        deadline = time.monotonic() + CONNECT_SECONDS
+        while True:
+            try:
+                return Status.of(self._connection.fleet())
+            except Unreachable:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(RETRY_SECONDS)
+
+    def wait(
+        self,
+        version: int,
+        timeout: float | None = None,
+        *,
+        state: Literal["committed", "staged", "serving"] = "serving",
+        min_replicas: int = 1,
+    ) -> Outcome:
+        """Wait until every live replica, and at least `min_replicas`, has brought this version of
+        the newest run, or a later one, to `state`. The default timeout is 300 seconds."""
+        if state not in STATES:
+            raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
+        return wait_for(self._connection, version, seconds(timeout), state, min_replicas)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def wait_for(
+    connection: RendezvousClient,
+    version: int,
+    timeout: float,
+    state: str,
+    min_replicas: int,
+    publisher: str = "",
+) -> Outcome:
+    if min_replicas < 0:
+        raise ValueError(f"min_replicas cannot be {min_replicas}.")
+    request = WaitRequest(version=version_number(version), state=state, publisher=publisher)
+    request.min_replicas = min_replicas
+    deadline = time.monotonic() + timeout
+    while True:
+        request.timeout_seconds = min(max(deadline - time.monotonic(), 0), CALL_SECONDS)
+        try:
+            response = connection.wait(request)
+        except Unreachable as error:
+            cause = str(error)
+            time.sleep(min(RETRY_SECONDS, request.timeout_seconds))
+        else:
+            if response.failure.reason:
+                raise to_error(response.failure)
+            if response.reached:
+                commit, names = response.commit, (tuple(response.serving), tuple(response.dropped))
+                return Outcome(commit.version, commit.run, commit.revision, *names)
+            cause = f"Still waiting for {response.waiting_for}."
+        if time.monotonic() >= deadline:
+            raise RefitTimeout(f"Version {version} is not {state} after {timeout:g} s. {cause}")
+
+
+def address_of(rendezvous: str | None) -> Address:
+    """A sidecar is asked for the address of its rendezvous."""
+    if isinstance(where := locate(rendezvous), Address):
+        return where
+    connection = AgentConnection()
+    try:
+        connection.open(lambda: dial_sidecar(where))
+        return connection.address
+    finally:
+        connection.close()

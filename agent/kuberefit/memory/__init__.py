@@ -1,0 +1,1 @@
+"""Memory that holds tiles. Above this package a tile is an offset, never an address."""

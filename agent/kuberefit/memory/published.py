@@ -1,0 +1,172 @@
+"""A trainer's tensors as tiles, and the publish pass over them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kuberefit import accelerators, kernels
+from kuberefit.geometry.catalog import Ints
+from kuberefit.memory.arena import ABSENT, Arena, Mask, PatchPlaces
+from kuberefit.memory.host import BorrowedArena, HostArena
+from kuberefit.memory.strides import Runs, is_host_memory, padded
+from kuberefit.memory.tensors import as_tensor, blocks_in
+from kuberefit.planning.packing import ALIGNMENT
+from kuberefit.planning.tiling import Layout
+from kuberefit.transport.base import Region
+
+SCRATCH_BYTES = 32 << 20
+
+
+class Previous(NamedTuple):
+    """Where the pass finds the last version of each tile."""
+
+    # The snapshot of that version.
+    arena: Arena
+    # Where this is set, the snapshot being written has that version instead, after `catch_up`.
+    in_place: Mask
+    catch_up: PatchPlaces
+
+
+class _Wave(NamedTuple):
+    """Tiles that torch copies into the scratch arena together, for the pass to read there."""
+
+    rows: Ints
+    offsets: Ints
+    # For each: its tensor in the scratch arena, the number of its shard, and its index in that.
+    copies: list[tuple[Tensor, int, tuple[slice, ...]]]
+
+
+class PublishedTiles:
+    """Worked out once for tensors of one form. Their addresses may change between publishes.
+
+    The pass reads most host tensors where they are. The others, such as those on a GPU, first go
+    through a small scratch arena.
+    """
+
+    def __init__(self, layout: Layout, tensors: Sequence[Tensor]) -> None:
+        catalog, tiles, shards = layout.catalog, layout.tiles, layout.parents
+        self._layout, self._forms = layout, _forms(tensors)
+        dtypes = [spec.dtype for spec in catalog.tensors.values()]
+        self._formats = np.array(list(map(kernels.float_format, dtypes)), np.int64)[tiles.tensor]
+        sent = [getattr(torch, dtypes[number]) for number in layout.shards.tensor.tolist()]
+        casts = [(tensor.dtype, dtype) for tensor, dtype in zip(tensors, sent, strict=True)]
+        narrow = np.array([cast == (torch.float32, torch.bfloat16) for cast in casts], bool)
+        readable = np.array([own == dtype for own, dtype in casts], bool) | narrow
+        readable &= np.array(list(map(_is_readable, tensors)), bool)
+
+        strides = padded([tensor.stride() for tensor in tensors], catalog.dims, 0)[shards]
+        items = catalog.item_sizes[tiles.tensor]
+        own_items = np.where(narrow[shards], 4, items)
+        runs = Runs.of(tiles.high - tiles.low, strides, items)
+        starts = ((tiles.low - layout.shards.low[shards]) * strides).sum(axis=1) * own_items
+        # Its addresses count from the start of each tile's own tensor.
+        self._tiles = kernels.Tiles(
+            starts, tiles.nbytes(catalog), items, runs.lengths * items, runs.pitches * own_items
+        )
+        self._narrow = narrow[shards]
+        walkable = readable[shards] & runs.walkable
+        self._walkable = np.flatnonzero(walkable)
+        # The tiles that lie in their tensors exactly as they are sent.
+        self.lendable = walkable & ~self._narrow & (self._tiles.row_sizes == self._tiles.sizes)
+        self._waves: list[_Wave] = []
+        if not walkable.all():
+            self._cut_waves(np.flatnonzero(~walkable), {tensor.device for tensor in tensors})
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        return _forms(tensors) == self._forms
+
+    def lend(
+        self, tensors: Sequence[Tensor], rest: HostArena, offsets: Ints
+    ) -> tuple[BorrowedArena, Ints]:
+        """One arena of the lendable tiles where they are, and the rest at `offsets` in `rest`."""
+        lent = np.unique(self._layout.parents[self.lendable]).tolist()
+        storages = (tensors[shard].untyped_storage() for shard in lent)
+        regions = {Region(each.data_ptr(), each.nbytes(), owner=each) for each in storages}
+        addresses = np.where(self.lendable, self._addresses(tensors), rest.addresses(offsets))
+        return BorrowedArena(frozenset({*regions, *rest.regions})), addresses
+
+    def publish(
+        self,
+        tensors: Sequence[Tensor],
+        snapshot: Arena,
+        offsets: Ints,
+        previous: Previous | None,
+        limits: Ints,
+        patches: HostArena,
+        threads: int,
+    ) -> kernels.Published:
+        """Digest every tile, and copy it to its offset in `snapshot` unless that is ABSENT.
+
+        A tile that differs from its previous version by no more than its limit gets a patch.
+        """
+        count = len(offsets)
+        snapshots = snapshot.addresses(offsets)
+        bases, catch_up = snapshot.addresses(np.full(count, ABSENT)), PatchPlaces.none(count)
+        if previous:
+            bases = np.where(previous.in_place, snapshots, previous.arena.addresses(offsets))
+            catch_up = previous.catch_up
+        digests, patch_offsets, patch_sizes = np.zeros((3, count), np.int64)
+        not_finite, used = np.zeros(count, bool), 0
+        for rows, sources, narrow in self._sources(tensors):
+            done = kernels.publish(
+                sources,
+                narrow,
+                self._formats[rows],
+                snapshots[rows],
+                bases[rows],
+                catch_up.take(rows).for_kernels(),
+                limits[rows],
+                patches.address + used,
+                threads,
+            )
+            digests[rows], not_finite[rows] = done.digests, done.not_finite
+            patch_offsets[rows], patch_sizes[rows] = done.patch_offsets + used, done.patch_sizes
+            used += done.patch_bytes
+        return kernels.Published(digests, patch_offsets, patch_sizes, not_finite, used)
+
+    def _addresses(self, tensors: Sequence[Tensor]) -> Ints:
+        used = np.unique(self._layout.parents[self._walkable])
+        starts = np.zeros(len(tensors), np.int64)
+        starts[used] = [tensors[shard].data_ptr() for shard in used.tolist()]
+        return starts[self._layout.parents] + self._tiles.addresses
+
+    def _sources(self, tensors: Sequence[Tensor]) -> Iterator[tuple[Ints, kernels.Tiles, Mask]]:
+        rows = self._walkable
+        located = self._tiles._replace(addresses=self._addresses(tensors))
+        yield rows, located.take(rows), self._narrow[rows]
+        for rows, offsets, copies in self._waves:
+            accelerators.copy_all([(to, tensors[n].detach()[index]) for to, n, index in copies])
+            sizes, items = self._tiles.sizes[rows], self._tiles.item_sizes[rows]
+            copied = kernels.Tiles.dense(self._scratch.addresses(offsets), sizes, items)
+            yield rows, copied, np.zeros(len(rows), bool)
+
+    def _cut_waves(self, rows: Ints, devices: set[torch.device]) -> None:
+        layout, sizes = self._layout, self._tiles.sizes[rows]
+        sizes = sizes + -sizes % ALIGNMENT
+        starts = np.cumsum(sizes) - sizes
+        # A wave has the tiles that start within one stretch, so its last one may reach past that.
+        self._scratch = HostArena(min(int(sizes.sum()), SCRATCH_BYTES + int(sizes.max())))
+        memory = as_tensor(self._scratch, devices)
+        shards = [box for _, box in layout.shards.boxes(layout.catalog)]
+        breaks = np.flatnonzero(np.diff(starts // SCRATCH_BYTES)) + 1
+        for wave, at in zip(np.split(rows, breaks), np.split(starts, breaks), strict=True):
+            views = blocks_in(memory, layout.catalog, layout.tiles[wave], at - at[0])
+            copies = [
+                (view, shard, box.within(shards[shard]))
+                for (_, box, view), shard in zip(views, layout.parents[wave].tolist(), strict=True)
+            ]
+            self._waves.append(_Wave(wave, at - at[0], copies))
+
+
+def _forms(tensors: Sequence[Tensor]) -> list[object]:
+    return [(t.dtype, t.stride(), t.device, _is_readable(t)) for t in tensors]
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Sharded trainers free the storages of some tensors, and leave the tensors in place."""
+    return is_host_memory(tensor) and tensor.untyped_storage().nbytes() > 0

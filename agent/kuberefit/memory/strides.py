@@ -1,0 +1,52 @@
+"""Which strided views the host's kernels can walk: equally spaced runs of neighbouring elements."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kuberefit.geometry.catalog import Ints
+from kuberefit.memory.arena import Mask
+
+# With shorter runs, as in a transpose, torch's copy is faster than the kernels.
+MIN_RUN_BYTES = 16
+
+
+class Runs(NamedTuple):
+    """For each of some views: whether it has that form, and its runs' length and spacing."""
+
+    walkable: Mask
+    # In elements.
+    lengths: Ints
+    pitches: Ints
+
+    @classmethod
+    def of(cls, shapes: Ints, strides: Ints, item_sizes: Ints) -> "Runs":
+        """`shapes` and `strides` have a row for each view."""
+        walkable = np.ones(len(shapes), bool)
+        lengths, counts = np.ones((2, len(shapes)), np.int64)
+        pitches = np.zeros(len(shapes), np.int64)
+        for size, stride in zip(shapes.T[::-1], strides.T[::-1], strict=True):
+            lengthens = (counts == 1) & ((stride == lengths) | (size == 1))
+            pitches = np.where(~lengthens & (counts == 1), stride, pitches)
+            walkable &= lengthens | (size == 1) | (stride == pitches * counts)
+            lengths, counts = np.where(
+                lengthens, [lengths * size, counts], [lengths, counts * size]
+            )
+        walkable &= (counts == 1) | ((pitches >= lengths) & (lengths * item_sizes >= MIN_RUN_BYTES))
+        return cls(walkable, lengths, pitches)
+
+
+def is_host_memory(tensor: torch.Tensor) -> bool:
+    """Whether its values are just the bytes at its address."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def padded(rows: list[tuple[int, ...]], width: int, fill: int) -> Ints:
+    """Shapes or strides of different lengths, as one table."""
+    table = [(*row, *(fill,) * (width - len(row))) for row in rows]
+    return np.array(table, np.int64).reshape(-1, width)

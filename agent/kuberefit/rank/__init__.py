@@ -1,0 +1,1 @@
+"""What runs in the user's process: a trainer's rank, or an engine's."""

@@ -1,0 +1,113 @@
+"""Patches in live parameters, and the account of what was written whole instead."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from kuberefit.geometry.catalog import Ints
+from kuberefit.kernels import WHOLE, Installed
+from kuberefit.memory.arena import Arena, PatchPlaces, Places
+from kuberefit.memory.live import Copy, LiveTiles
+from kuberefit.transfer.mover import THREADS
+from kuberefit.transfer.patch_log import PatchLog, Step
+from kuberefit.v1.fleet_pb2 import Commit, Refit
+from kuberefit.v1.sidecar_pb2 import Handover
+
+# A tile that had to be mended this many times in a row is probably one that the engine rewrites
+# after each load. It is then copied whole at once, but for one install in every RETRY_INSTALLS.
+MAX_MENDS = 2
+RETRY_INSTALLS = 16
+
+
+class Reason(StrEnum):
+    """Why bytes were written whole. Users read these in the status."""
+
+    NOTHING_HELD = "the engine held no version of this run"
+    OUT_OF_REACH = "no patches lead from the version that the engine held"
+    NO_DELTA = "the trainer has delta=False"
+    NO_PATCH = "too much changed for patches to pay, or the trainer keeps no snapshot"
+    MENDED = "the parameters had changed since the last install"
+    CONVERTED = "the loader casts or transposes the weights"
+    ON_DEVICE = "the parameters are not in host memory"
+    LOADED = "the loader computes on the weights, or the engine repacks them"
+
+
+@dataclass
+class Written:
+    """How many bytes one install wrote in each way."""
+
+    patched: int = 0
+    whole: Counter[Reason] = field(default_factory=Counter)
+
+    def add_copies(self, copies: Iterable[Copy]) -> None:
+        for destination, source in copies:
+            self.whole[Reason.CONVERTED if destination.is_cpu else Reason.ON_DEVICE] += (
+                source.nbytes
+            )
+
+    def record(self, refit: Refit) -> None:
+        refit.patched_bytes, refit.rewritten_bytes = self.patched, self.whole.total()
+        if refit.rewritten_bytes:
+            refit.rewrite_reason = self.whole.most_common(1)[0][0]
+
+
+class Delivery(NamedTuple):
+    """A Handover, decoded. Its columns have a number for each of the rank's tiles."""
+
+    handover: Handover
+    digests: Ints
+    log: PatchLog
+
+    def steps_from(self, holds: Commit) -> list[Step] | Reason:
+        commit = self.handover.commit
+        if self.handover.no_delta:
+            return Reason.NO_DELTA
+        if holds.run_id != commit.run_id:
+            return Reason.NOTHING_HELD
+        steps = self.log.between(holds.version, commit.version)
+        return Reason.OUT_OF_REACH if steps is None else steps
+
+
+class InPlace:
+    """The cached copies that the install pass can do. `places` are those of the rank's tiles."""
+
+    def __init__(self, copies: Sequence[Copy], starts: Ints, places: Places) -> None:
+        self.live = LiveTiles(copies, starts, places)
+        self._places = places.take(self.live.rows)
+        # For each entry of `live`, how many installs in a row have had to mend it.
+        self._mends = np.zeros(len(self.live.rows), np.int64)
+        self._installs = 0
+
+    def install(
+        self, delivery: Delivery, holds: Commit, staging: Arena | None, written: Written
+    ) -> Ints:
+        """Returns the entries that are still wrong. With no staging, those are to be pulled."""
+        live, rows = self.live, self.live.rows
+        live.check_unmoved()
+        steps = delivery.steps_from(holds)
+        missing, steps = (steps, []) if isinstance(steps, Reason) else (Reason.NO_PATCH, steps)
+        has_patch = np.full(len(rows), missing is Reason.NO_PATCH)
+        for step in steps:
+            has_patch &= step.sizes[rows] != WHOLE
+        self._installs += 1
+        tried = has_patch & ((self._mends < MAX_MENDS) | (self._installs % RETRY_INSTALLS == 0))
+
+        for step in steps[:-1]:
+            live.patch(np.flatnonzero(tried), step.patches.take(rows[tried]), THREADS)
+        last = steps[-1].patches.take(rows) if steps else PatchPlaces.none(len(rows))
+        last = last._replace(sizes=np.where(tried, last.sizes, WHOLE))
+        entries, offsets = np.arange(len(rows)), self._places.offsets
+        outcomes = live.install(entries, last, staging, offsets, delivery.digests[rows], THREADS)
+
+        patched, sizes = outcomes == Installed.PATCHED, self._places.sizes
+        self._mends = np.where(patched, 0, self._mends + tried)
+        written.patched += int(sizes[patched].sum())
+        written.whole[missing] += int(sizes[~has_patch].sum())
+        written.whole[Reason.MENDED] += int(sizes[has_patch & ~patched].sum())
+        return np.flatnonzero(outcomes == Installed.WRONG)

@@ -1,0 +1,186 @@
+"""A trainer rank's conversation with its agent. `Publisher` wraps it."""
+
+import logging
+import secrets
+import threading
+import time
+
+from kuberefit.errors import RefitError
+from kuberefit.memory.arena import Arena
+from kuberefit.planning.edges import Edges
+from kuberefit.rank.attachment import Attachment
+from kuberefit.rank.snapshots import Arrangement, Contents, Slot, SnapshotWriter
+from kuberefit.trainers.source import Source
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.rendezvous_pb2 import PublisherState, Snapshot
+from kuberefit.wire import codec
+from kuberefit.wire.address import Address
+from kuberefit.wire.pipe import Arenas
+from kuberefit.wire.protocol import LEASE_SECONDS
+from kuberefit.wire.words import some
+
+log = logging.getLogger(__name__)
+
+# The largest patch that is made, as a share of its tile. A patch is written three times, at the
+# trainer, in staging and in the engine, so on a fast link a larger one costs more than it saves.
+FAST_LINK_SHARE = 0.125
+SLOW_LINK_SHARE = 0.4
+
+
+class TrainerRank:
+    """With `lend` it has one slot, which holds only what readers cannot take from the tensors."""
+
+    def __init__(
+        self,
+        source: Source,
+        identity: PublisherState,
+        *,
+        rendezvous: str | None,
+        transport: str,
+        slots: int,
+        lend: bool,
+        delta: bool | None,
+    ) -> None:
+        self._source, self._identity, self._lend, self._delta = source, identity, lend, delta
+        identity.instance = self.instance = secrets.token_hex(8)
+        self._attachment = Attachment(rendezvous, transport, "trainer", embed=lend)
+        self._connection = self._attachment.connection
+        # Held for a whole publish. It is taken before the connection's lock.
+        self._publishing = threading.Lock()
+        self._writer = SnapshotWriter(lend, self._attachment.folder)
+        self._slots = [Slot(number) for number in range(slots)]
+        self._last = -1
+        self._warned_of: set[str] = set()
+        # The rest is under the connection's lock.
+        self._edges = Edges()
+        self._view = pb.TrainerRankView()
+        # What readers may pull, by slot.
+        self._offered: dict[int, Contents] = {}
+        # What the agent on this line was last offered in each slot, even if withdrawn since.
+        self._told: dict[int, tuple[Arrangement, int]] = {}
+        try:
+            self._attachment.open(self._greet, self._hear)
+            self._attachment.await_registration(
+                lambda: self._view.HasField("publisher"), lambda: self._view.offline
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def address(self) -> Address:
+        """The rendezvous's."""
+        self._connection.check_open()
+        return self._connection.address
+
+    @property
+    def timeout_seconds(self) -> float:
+        return self._view.timeout_seconds
+
+    def publish(self, version: int) -> None:
+        with self._publishing:
+            self._connection.check_open()
+            if version <= self._last:
+                raise RefitError(
+                    f"Version {version} cannot follow version {self._last}. To go back to an "
+                    "earlier number, make a new Publisher on every rank, which starts a new run."
+                )
+            held = self._source.read()
+            arrangement = self._writer.arrange(held, self._edges)
+            slot, began = self._claim(), time.perf_counter()
+            contents = self._writer.write(slot, version, held, arrangement, self._patch_share())
+            self._last = version
+            with self._connection.lock:
+                self._offer(slot.number, contents, time.perf_counter() - began)
+            if new := [name for name in contents.not_finite if name not in self._warned_of]:
+                self._warned_of.update(new)
+                log.warning("Version %d has NaN or Inf in %s.", version, some(new))
+
+    def take_back_lent(self) -> None:
+        if self._lend:
+            with self._connection.lock:
+                self._withdraw(0)
+
+    def close(self) -> None:
+        self._attachment.close()
+        with self._publishing, self._connection.lock:
+            self._slots, self._offered, self._told = [], {}, {}
+            self._writer = SnapshotWriter(self._lend, None)
+
+    def _patch_share(self) -> float:
+        if self._delta is None:
+            return SLOW_LINK_SHARE if self._view.publisher.slow_link else FAST_LINK_SHARE
+        return SLOW_LINK_SHARE if self._delta else 0
+
+    def _claim(self) -> Slot:
+        """An empty slot, else the oldest that no reader needs."""
+
+        def version(slot: Slot) -> int:
+            return self._offered[slot.number].version if slot.number in self._offered else -1
+
+        def age(slot: Slot) -> tuple[bool, int]:
+            view = self._view.publisher
+            return view.HasField("target") and version(slot) == view.target, version(slot)
+
+        def spare() -> list[Slot]:
+            pinned = self._view.publisher.hold_target
+            return [slot for slot in self._slots if not (pinned and age(slot)[0])] or self._slots
+
+        def free() -> list[Slot]:
+            leased = () if self._connection.offline or self._lend else self._view.publisher.leased
+            return [slot for slot in spare() if version(slot) not in leased]
+
+        with self._connection.lock:
+            self._connection.lock.wait_for(free, LEASE_SECONDS)
+            # If all are still being read, the newest goes: its readers have lost the least, and
+            # the slowest replica gets to finish.
+            slot = min(free(), key=age) if free() else max(spare(), key=age)
+            self._withdraw(slot.number)
+            return slot
+
+    # With the connection's lock held
+
+    def _withdraw(self, slot: int) -> None:
+        if self._offered.pop(slot, None):
+            self._connection.send(pb.ToAgent(withdraw=slot))
+
+    def _offer(self, slot: int, contents: Contents, seconds: float = 0) -> None:
+        arrangement, version = contents.arrangement, contents.version
+        known = [told for cut, told in self._told.values() if cut is arrangement]
+        kept = list(arrangement.log.steps)
+        steps = [step for step in kept if max(known, default=-1) < step.version <= version]
+        not_finite = next(iter(contents.not_finite), "")
+        offer = pb.SnapshotOffer(
+            slot=slot,
+            snapshot=Snapshot(version=version, layout=arrangement.id, not_finite=not_finite),
+            arena=contents.arena.id,
+            documents=[] if known else [document.sealed for document in arrangement.documents],
+            offsets=codec.encode_ints(contents.offsets),
+            sizes=codec.encode_ints(arrangement.places.sizes),
+            digests=codec.encode_ints(contents.digests),
+            changes=[step.encode() for step in steps],
+            oldest=kept[0].since if kept else version,
+            no_delta=self._delta is False,
+            seconds=seconds,
+        )
+        arenas: list[Arena] = [contents.arena, *(step.arena for step in steps if step.arena)]
+        self._offered[slot], self._told[slot] = contents, (arrangement, version)
+        self._connection.send(pb.ToAgent(offer=offer), arenas)
+
+    def _greet(self, attach: pb.Attach) -> None:
+        attach.publisher.CopyFrom(self._identity)
+        self._connection.send(pb.ToAgent(attach=attach))
+        self._told = {}
+        for slot, contents in sorted(self._offered.items(), key=lambda each: each[1].version):
+            self._offer(slot, contents)
+
+    # On the connection's thread
+
+    def _hear(self, message: pb.ToRank, arenas: Arenas) -> None:
+        if message.HasField("edges"):
+            self._edges = Edges.union(map(codec.decode_edges, message.edges.edges))
+        elif message.HasField("trainer"):
+            with self._connection.lock:
+                self._view = message.trainer
+                self._identity.run_id = self._identity.run_id or self._view.publisher.run_id
+                self._connection.lock.notify_all()

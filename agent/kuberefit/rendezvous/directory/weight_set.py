@@ -1,0 +1,298 @@
+"""One named stream of versions: its runs, its commits, and the replicas that take them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from kuberefit.rendezvous.directory.explain import next_commit, next_step
+from kuberefit.rendezvous.directory.ledger import Entry, Ledger
+from kuberefit.rendezvous.directory.relay import Relay
+from kuberefit.rendezvous.directory.replica import Replica
+from kuberefit.rendezvous.directory.runs import Runs
+from kuberefit.rendezvous.directory.session import Session
+from kuberefit.rendezvous.directory.turns import Turns
+from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.wire.documents import Library
+from kuberefit.wire.protocol import DEFAULT_SET, Key, require_names
+
+MAX_DEPARTURES = 4096
+# Under this many bytes a second, sending a tile costs far more than making and applying a patch.
+SLOW_LINK = 1e9
+
+
+class Job(Protocol):
+    """The rest of the directory, as a weight set sees it."""
+
+    clock: Callable[[], float]
+    library: Library
+    policy: Policy
+    has_policy: bool
+    sessions: dict[str, Session]
+
+    @property
+    def settling(self) -> bool: ...
+
+
+class WeightSet:
+    """The directory hands it each agent's new state, and it picks out what concerns it."""
+
+    def __init__(self, name: str, job: Job) -> None:
+        self.name, self._job = name, job
+        self.runs = Runs()
+        self.ledger = Ledger(name, job.library)
+        self.relay = Relay()
+        self.turns = Turns()
+        self.replicas: dict[str, Replica] = {}
+        # Replicas that were whole and no longer are, with the newest revision at the time.
+        self.departed: dict[str, int] = {}
+        self._trainers: set[Session] = set()
+        self._leases: dict[Replica, Key] = {}
+        self._leased: Counter[Key] = Counter()
+        self._slow_readers: set[tuple[Session, str]] = set()
+        # The readers' Edges by id, held so that trainers can fetch them.
+        self._edges: dict[str, object] = {}
+        self._retained: list[Entry] = []
+        self._announced: set[Entry] = set()
+        self._alarms: set[Replica] = set()
+
+    # What replicas ask
+
+    @property
+    def policy(self) -> Policy:
+        return self._job.policy
+
+    @property
+    def newest_run(self) -> str:
+        return self.runs.newest_id
+
+    @property
+    def settling(self) -> bool:
+        return self._job.settling
+
+    def available(self, entry: Entry) -> bool:
+        return entry.manifest is not None and (
+            self._trainers_hold(entry) or self.relay.holds(entry.key)
+        )
+
+    def take_turn(self, replica: Replica) -> bool:
+        return self._job.has_policy and self.turns.take(replica, self.policy, len(self.replicas))
+
+    # Events
+
+    def remember(self, commits: Iterable[Commit]) -> None:
+        """Take in what an earlier rendezvous told an agent."""
+        if self._adopt(commits):
+            self.refresh()
+
+    def apply(self, session: Session, before: pb.AgentState) -> None:
+        """The session's state has changed from `before`."""
+        locals_ = [local for local in session.state.replicas if local.weight_set == self.name]
+        commits = [local.commit for local in locals_]
+        commits += [rank.holds for local in locals_ for rank in local.ranks]
+        news = self._adopt(commits)
+        if before.publishers or session.state.publishers:
+            news |= self._apply_publishers(session, before)
+        touched = []
+        groups = {local.group for local in before.replicas if local.weight_set == self.name}
+        for group in groups - {local.group for local in locals_}:
+            self.relay.drop(session, group)
+            self._slow_readers.discard((session, group))
+            if (replica := self.replicas.get(group)) and replica.locals.pop(session, None):
+                touched.append(replica)
+        for local in locals_:
+            if local.group not in self.replicas:
+                self.replicas[local.group] = Replica(local.group, self)
+            self.replicas[local.group].locals[session] = local
+            touched.append(self.replicas[local.group])
+            entry = self.ledger.find(local.commit)
+            missing = entry is not None and not self.available(entry)
+            self.relay.note_holder(session, local)
+            news |= missing and entry is not None and self.available(entry)
+            self._note_for_trainers(session, local)
+        self._advance(touched)
+        if news:
+            self.refresh()
+
+    def follow_policy(self) -> None:
+        self.ledger.floor = max(self.ledger.floor, self._target_revision)
+        for run_id in sorted(self.runs.by_id):
+            self.ledger.commit(self.runs.by_id[run_id])
+        self.refresh()
+
+    def tick(self, now: float) -> None:
+        self._advance([replica for replica in self._alarms if replica.alarm <= now])
+
+    @property
+    def alarm(self) -> float:
+        return min((replica.alarm for replica in self._alarms), default=math.inf)
+
+    def refresh(self) -> None:
+        """After a change that concerns everybody."""
+        self._retained = self._held_by_trainers()
+        # That a version has gone is not worth a message to every agent. It goes with the next one.
+        if not self._announced.issuperset(self._retained):
+            self._announced = set(self._retained)
+        wanted = {replica.target for replica in self.replicas.values()}
+        wanted |= {replica.serving for replica in self.replicas.values()}
+        wanted.add(self.ledger.at(self._target_revision))
+        entries = self.ledger.entries.values()
+        self.ledger.prune({e.key for e in entries if e in wanted or self.available(e)})
+        self._advance(list(self.replicas.values()))
+        _wake(self._job.sessions.values())
+
+    # Answers
+
+    def describe(self, session: Session, view: pb.View) -> None:
+        """Add this set's part to an agent's view."""
+        known = {*self._announced, self.ledger.latest, self.ledger.at(self._target_revision)}
+        view.commits.extend(e.commit for e in self.ledger.entries.values() if e in known)
+        for publisher in session.state.publishers:
+            if publisher.weight_set == self.name:
+                view.publishers[publisher.instance].CopyFrom(self._publisher_view(publisher))
+        for local in session.state.replicas:
+            if local.weight_set == self.name:
+                view.replicas.append(self._replica_view(session, local))
+
+    def holders(self, commit: Commit) -> list[pb.Holding]:
+        run = self.runs.by_id.get(commit.run_id)
+        trainers = [
+            pb.Holding(
+                contact=member.session.contact,
+                label=member.session.label(f"trainer rank {rank}"),
+                store=member.state.instance,
+                trainer_rank=rank,
+            )
+            for rank, member in (run.members.items() if run else ())
+        ]
+        return trainers + self.relay.holdings((commit.run_id, commit.version))
+
+    @property
+    def _target_revision(self) -> int:
+        if self.name == DEFAULT_SET:
+            return self.policy.target_revision
+        return self.policy.target_revisions.get(self.name, 0)
+
+    def _publisher_view(self, publisher: pb.PublisherState) -> pb.PublisherView:
+        member = self.runs.members.get(publisher.instance)
+        run = member.run if member else None
+        run_id, target = run.id if run else "", self.ledger.at(self._target_revision)
+        unproved = self.ledger.unproved.get(run) if run and publisher.rank == 0 else None
+        return pb.PublisherView(
+            run_id=run_id,
+            leased=sorted(version for of_run, version in self._leased if of_run == run_id),
+            target=target.commit.version if target and target.commit.run_id == run_id else None,
+            hold_target=self.policy.hold_target,
+            slow_link=bool(self._slow_readers),
+            edges=sorted(self._edges),
+            unproved=unproved.commit if unproved else None,
+        )
+
+    def _replica_view(self, session: Session, local: pb.LocalReplicaState) -> pb.LocalReplicaView:
+        replica = self.replicas[local.group]
+        target, answers = replica.target, replica.answers
+        ranks = [rank.instance for rank in local.ranks]
+        return pb.LocalReplicaView(
+            group=local.group,
+            weight_set=self.name,
+            ranks=ranks,
+            target=target.commit if target and replica.whole else None,
+            route=self.relay.route(session, local.group),
+            answers={name: answers[name] for name in ranks if name in answers},
+            decision=replica.decision,
+            pending=bool(replica.owed),
+            owing=[name for name in ranks if name in replica.owed],
+            due=replica.due,
+            ready=replica.ready,
+            waiting_for=next_step(replica, self.turns) or self._idle_reason(replica, local),
+            lag=replica.lag,
+            aim=replica.aim,
+        )
+
+    def _idle_reason(self, replica: Replica, local: pb.LocalReplicaState) -> str:
+        if not any(rank.ask.HasField("version") for rank in local.ranks):
+            return ""
+        if replica.released is not self.ledger.latest:
+            return "the RefitJob's targetRevision to move"
+        return next_commit(self.runs, self.ledger) or "the trainer to publish that version"
+
+    # Bookkeeping
+
+    def _adopt(self, commits: Iterable[Commit]) -> bool:
+        news = False
+        for commit in commits:
+            require_names(commit.run, commit.run_id, commit.manifest)
+            self.runs.note(commit.run_id)
+            news |= self.ledger.adopt(commit)
+        return news
+
+    def _apply_publishers(self, session: Session, before: pb.AgentState) -> bool:
+        newest, known = self.newest_run, len(self.runs.by_id)
+        current = [each for each in session.state.publishers if each.weight_set == self.name]
+        for instance in {p.instance for p in before.publishers} - {p.instance for p in current}:
+            self.runs.drop(session, instance)
+        runs = [self.runs.update(session, publisher) for publisher in current]
+        (self._trainers.add if current else self._trainers.discard)(session)
+        news = (newest, known) != (self.newest_run, len(self.runs.by_id))
+        for run in dict.fromkeys(runs):
+            if run and run.id and self._job.has_policy:
+                news |= self.ledger.commit(run)
+        return news or self._retained != self._held_by_trainers()
+
+    def _note_for_trainers(self, session: Session, local: pb.LocalReplicaState) -> None:
+        was_slow, reader = bool(self._slow_readers), (session, local.group)
+        (self._slow_readers.add if 0 < local.rate < SLOW_LINK else self._slow_readers.discard)(
+            reader
+        )
+        new_edges = local.edges and local.edges not in self._edges
+        if new_edges:
+            every = [each for r in self.replicas.values() for each in r.locals.values()]
+            self._edges = {e.edges: self._job.library[e.edges] for e in every if e.edges}
+        if new_edges or was_slow != bool(self._slow_readers):
+            _wake(self._trainers)
+
+    def _advance(self, replicas: list[Replica]) -> None:
+        leased = set(self._leased)
+        for replica in replicas:
+            was_whole = replica.whole
+            replica.advance(self._job.clock())
+            target = replica.target.commit if replica.target and replica.whole else None
+            for session, local in replica.locals.items():
+                self.relay.note_reader(session, local, target)
+            _wake(replica.locals)
+            self._account(replica, was_whole)
+            # Replicas that waited for this one's turn to end are advanced later in this loop.
+            replicas += self.turns.release(replica)
+        if leased != set(self._leased):
+            _wake(self._trainers)
+
+    def _account(self, replica: Replica, was_whole: bool) -> None:
+        if old := self._leases.pop(replica, None):
+            self._leased -= Counter([old])
+        if lease := replica.lease:
+            self._leases[replica] = lease
+            self._leased[lease] += 1
+        (self._alarms.add if replica.alarm < math.inf else self._alarms.discard)(replica)
+        if replica.whole:
+            self.departed.pop(replica.name, None)
+        elif was_whole:
+            latest = self.ledger.latest
+            self.departed[replica.name] = latest.commit.revision if latest else 0
+            if len(self.departed) > MAX_DEPARTURES:
+                del self.departed[next(iter(self.departed))]
+        if not replica.locals:
+            self._alarms.discard(replica)
+            self.replicas.pop(replica.name, None)
+
+    def _trainers_hold(self, entry: Entry) -> bool:
+        run = self.runs.by_id.get(entry.commit.run_id)
+        return run is not None and run.holds(entry.commit.version)
+
+    def _held_by_trainers(self) -> list[Entry]:
+        return [entry for entry in self.ledger.entries.values() if self._trainers_hold(entry)]
+
+
+def _wake(sessions: Iterable[Session]) -> None:
+    for session in sessions:
+        session.wake()

@@ -1,1 +1,0 @@
-"""The Agent, and the ranks' side of it."""

@@ -1,0 +1,99 @@
+"""What Client.status() returns: the fleet, in plain dataclasses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kuberefit.report import Report
+from kuberefit.v1 import fleet_pb2 as pb
+from kuberefit.wire.words import state_name
+
+
+@dataclass(frozen=True)
+class TrainerStatus:
+    rank: int
+    world_size: int
+    pod: str
+    version: int | None
+    # False once the rank has gone and only its sidecar holds its snapshots.
+    attached: bool
+    error: str | None
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    name: str
+    pods: tuple[str, ...]
+    # forming, waiting, pulling, staged, installing, serving or failed.
+    state: str
+    ready: bool
+    version: int | None
+    revision: int | None
+    target_version: int | None
+    pulled_bytes: int
+    total_bytes: int
+    last_refit: Report | None
+    waiting_for: str
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Status:
+    run: str | None
+    # Of the newest commit.
+    version: int | None
+    revision: int | None
+    retained_revisions: tuple[int, ...]
+    trainers: tuple[TrainerStatus, ...]
+    replicas: tuple[ReplicaStatus, ...]
+    waiting_for: str
+    error: str | None
+
+    @classmethod
+    def of(cls, fleet: pb.Fleet) -> Status:
+        return cls(
+            run=fleet.run or fleet.latest.run or None,
+            version=_version(fleet.latest),
+            revision=fleet.latest.revision or None,
+            retained_revisions=tuple(commit.revision for commit in fleet.retained),
+            trainers=tuple(map(_trainer, fleet.trainers)),
+            replicas=tuple(map(_replica, fleet.replicas)),
+            waiting_for=fleet.waiting_for,
+            error=_error(fleet.refusal),
+        )
+
+
+def _trainer(trainer: pb.Trainer) -> TrainerStatus:
+    return TrainerStatus(
+        rank=trainer.rank,
+        world_size=trainer.world_size,
+        pod=trainer.pod,
+        version=trainer.version if trainer.HasField("version") else None,
+        attached=trainer.attached,
+        error=_error(trainer.failure),
+    )
+
+
+def _replica(replica: pb.Replica) -> ReplicaStatus:
+    return ReplicaStatus(
+        name=replica.name,
+        pods=tuple(replica.pods),
+        state=state_name(replica.state),
+        ready=replica.ready,
+        version=_version(replica.serving),
+        revision=replica.serving.revision or None,
+        target_version=_version(replica.target),
+        pulled_bytes=replica.pulled_bytes,
+        total_bytes=replica.total_bytes,
+        last_refit=Report._of(replica.last_refit) if replica.HasField("last_refit") else None,
+        waiting_for=replica.waiting_for,
+        error=_error(replica.failure),
+    )
+
+
+def _version(commit: pb.Commit) -> int | None:
+    return commit.version if commit.revision else None
+
+
+def _error(failure: pb.Failure) -> str | None:
+    return f"{failure.reason}: {failure.message}" if failure.reason else None

@@ -1,0 +1,115 @@
+"""The one loop that brings tiles from sources into a sink."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+
+from kuberefit.errors import TransferFailed
+from kuberefit.geometry.catalog import Ints
+from kuberefit.memory.arena import Mask
+from kuberefit.transfer.offers import Lacking, Offer
+from kuberefit.transfer.sources import Sources
+from kuberefit.transfer.traffic import Reads, Traffic
+from kuberefit.transport.base import Transfer
+
+
+class Abandoned(TransferFailed):
+    """A read was given up but may still land, so its destination cannot be trusted."""
+
+    def __init__(self, message: str, transfers: list[Transfer]) -> None:
+        super().__init__(message)
+        self.transfers = transfers
+
+
+class Sink(Protocol):
+    """Where tiles go. The methods that take what has landed are called from several threads."""
+
+    def lacking(self) -> Lacking:
+        """The tiles to bring next. It is empty once the sink has them all."""
+
+    def settle(self, offer: Offer) -> Mask:
+        """Note the tiles' digests. Returns those for which it needs no bytes."""
+
+    def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
+        """Where the patches are to land, back to back. With no room, it wants the tiles whole."""
+
+    def take_patches(self, rows: Ints) -> None:
+        """Where a patch turns out wrong, it asks for the tile whole."""
+
+    def room_for_tiles(self, rows: Ints) -> Ints: ...
+
+    def take_tiles(self, rows: Ints) -> Mask:
+        """Returns those that match their digests."""
+
+
+def fetch(sources: Sources, sink: Sink) -> None:
+    while len((lacking := sink.lacking()).rows):
+        sources.attempt.check()
+        offers = [offer.only(~sink.settle(offer)) for offer in sources.offers(lacking)]
+        wrong: list[Offer] = []
+        reads = _patch_reads(sources, sink, [o.only(o.patch_counts > 0) for o in offers])
+        reads += _tile_reads(sources, sink, [o.only(o.patch_counts <= 0) for o in offers], wrong)
+        if reads:
+            _run(sources, reads)
+        for offer in {offer.holding.contact.agent: offer for offer in wrong}.values():
+            sources.blame(offer.holding, offer.lacking)
+
+
+def _patch_reads(sources: Sources, sink: Sink, offers: list[Offer]) -> list[Reads]:
+    """A tile's patches land back to back, which makes them one patch."""
+    if not (offers := [offer for offer in offers if len(offer.rows)]):
+        return []
+    rows = np.concatenate([offer.rows for offer in offers])
+    room = sink.room_for_patches(rows, np.concatenate([offer.patch_bytes for offer in offers]))
+    if room is None:
+        return []
+    reads = []
+    firsts = np.cumsum([0, *(len(offer.rows) for offer in offers[:-1])])
+    for offer, start in zip(offers, room[firsts].tolist(), strict=True):
+
+        def landed(tiles: slice, offer: Offer = offer) -> bool:
+            sink.take_patches(offer.rows[tiles])
+            return True
+
+        if link := sources.link(offer.holding):
+            counts, remote, sizes = offer.patch_counts, offer.patch_addresses, offer.patch_sizes
+            local = start + np.cumsum(sizes) - sizes
+            reads.append(Reads(offer.holding, link, counts, remote, local, sizes, landed))
+    return reads
+
+
+def _tile_reads(
+    sources: Sources, sink: Sink, offers: list[Offer], wrong: list[Offer]
+) -> list[Reads]:
+    """Tiles that fail their digests are added to `wrong`."""
+    reads = []
+    for offer in (offer for offer in offers if len(offer.rows)):
+
+        def landed(tiles: slice, offer: Offer = offer) -> bool:
+            good = sink.take_tiles(offer.rows[tiles])
+            if not good.all():
+                wrong.append(offer.only(np.isin(offer.rows, offer.rows[tiles][~good])))
+            return bool(good.all())
+
+        if link := sources.link(offer.holding):
+            local, sizes = sink.room_for_tiles(offer.rows), offer.lacking.sizes
+            counts = np.ones(len(sizes), np.int64)
+            reads.append(Reads(offer.holding, link, counts, offer.addresses, local, sizes, landed))
+    return reads
+
+
+def _run(sources: Sources, reads: list[Reads]) -> None:
+    try:
+        Traffic(reads, sources.attempt.check).run()
+    finally:
+        for each in reads:
+            kind = "trainer" if each.holding.HasField("trainer_rank") else "replica"
+            sources.attempt.tally.pulled[kind, each.link.name] += each.nbytes
+            if each.error:
+                sources.give_up(each.holding, each.error)
+        unsettled = [each for each in reads if not all(t.settled for t in each.given_up)]
+        if unsettled:
+            error = sources.attempt.tally.failed[unsettled[0].holding.contact.agent]
+            raise Abandoned(str(error), [t for each in unsettled for t in each.given_up])

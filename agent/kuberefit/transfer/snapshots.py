@@ -1,0 +1,65 @@
+"""A trainer rank's snapshots, as the mover that serves them knows them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from kuberefit.memory.arena import Arena, Places
+from kuberefit.transfer.mover import Mover
+from kuberefit.transfer.patch_log import PatchLog, Step
+from kuberefit.transfer.store import TileStore, tile_numbers
+from kuberefit.v1.sidecar_pb2 import SnapshotOffer
+from kuberefit.wire import codec
+from kuberefit.wire.documents import Document
+from kuberefit.wire.protocol import require
+
+
+class _Served(NamedTuple):
+    """A slot's store, with the layout that readers ask for."""
+
+    store: TileStore
+    layout: Document
+
+
+class ServedSnapshots:
+    """The rank writes the tiles and the patches, and this only reads them. One thread calls it."""
+
+    def __init__(self, mover: Mover, name: str, rank: int) -> None:
+        self._mover, self._name, self._rank = mover, name, rank
+        self._slots: dict[int, _Served] = {}
+
+    def serve(self, offer: SnapshotOffer, arenas: Mapping[str, Arena], transport: str) -> None:
+        brought = self._mover.library.admit(offer.documents)
+        layout = self._mover.library[offer.snapshot.layout]
+        layout.catalog_document  # noqa: B018
+        del brought  # The library holds documents weakly. The layout now holds its catalog.
+        digests = codec.decode_ints(offer.digests)
+        offsets, sizes = (codec.decode_ints(c, len(digests)) for c in (offer.offsets, offer.sizes))
+        arena = arenas.get(offer.arena)
+        require(arena and arena.contains(offsets, sizes), "a tile lies outside its arena")
+
+        known = [each.store.log for each in self._slots.values() if each.layout is layout]
+        log = known[0] if known else PatchLog()
+        new = [Step.decode(changes, len(digests), arenas) for changes in offer.changes]
+        first = min((step.version for step in new), default=np.inf)
+        log.steps = [s for s in log.steps if s.since >= offer.oldest and s.version < first] + new
+
+        tiles = tile_numbers(self._rank, np.arange(len(digests)))
+        store = TileStore(tiles, Places(offsets, sizes, np.ones_like(sizes)), arena, log)
+        store.digests[:], store.versions[:] = digests, offer.snapshot.version
+        store.no_delta = offer.no_delta
+        self._slots[offer.slot] = _Served(store, layout)
+        self._mover.expose(self._name, [each.store for each in self._slots.values()])
+        self._mover.serve(transport)
+
+    def withdraw(self, slot: int) -> None:
+        """Its arena stays registered, since the next version is about to be written there."""
+        if slot in self._slots:
+            self._slots[slot].store.forget(slice(None))
+
+    def close(self) -> None:
+        self._slots.clear()
+        self._mover.expose(self._name, [])

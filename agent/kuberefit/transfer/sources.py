@@ -1,0 +1,195 @@
+"""Where each tile comes from: the replica ahead of us, its trainer, or any replica that has it."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kuberefit.errors import CorruptTransfer, InvalidMessage, TransferFailed, Unreachable
+from kuberefit.geometry.catalog import Ints
+from kuberefit.transfer.holders import Holders, VersionIndex
+from kuberefit.transfer.mover import Mover, at_once
+from kuberefit.transfer.offers import Lacking, Offer
+from kuberefit.transfer.pace import Following, Pace
+from kuberefit.transfer.store import UNKNOWN, trainer_ranks
+from kuberefit.transport.base import Link
+from kuberefit.v1.fleet_pb2 import Commit, Refit
+from kuberefit.v1.peer_pb2 import TileOffer
+from kuberefit.v1.rendezvous_pb2 import Holding, Route
+
+log = logging.getLogger(__name__)
+
+# A holder whose bytes fail their digest this often is not asked again in the same attempt.
+STRIKES = 2
+# A parent is asked for this many tiles at a time, and may wait this long for the first of them.
+PARENT_TILES = 4096
+PARENT_SECONDS = 0.25
+PROBE_BYTES = 4 << 20
+
+
+@dataclass
+class Tally:
+    """What an attempt has moved, and what went wrong in it."""
+
+    # By the kind of holder, "trainer" or "replica", and the transport.
+    pulled: Counter[tuple[str, str]] = field(default_factory=Counter)
+    corrupt: int = 0
+    # The holders that were given up, by agent.
+    failed: dict[str, TransferFailed] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pulled.total()
+
+    def figures(self) -> Refit:
+        return Refit(
+            wire_bytes=self.nbytes,
+            trainer_bytes=sum(n for (kind, _), n in self.pulled.items() if kind == "trainer"),
+            transport="+".join(sorted({transport for _, transport in self.pulled})),
+        )
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at bringing some tiles of a commit."""
+
+    commit: Commit
+    transport: str
+    # Raises when the attempt is to stop.
+    check: Callable[[], None]
+    # Its place in the relay tree, which can change meanwhile.
+    route: Callable[[], Route] = Route
+    # Agents that failed in the last attempt. They are asked last, so they cannot stall each one.
+    suspects: frozenset[str] = frozenset()
+    best_rate: float = 0.0
+    tally: Tally = field(default_factory=Tally)
+
+
+class Sources:
+    """The holders of one attempt. Only the thread that runs the fetch loop calls it."""
+
+    def __init__(
+        self, mover: Mover, holders: Holders, index: VersionIndex, attempt: Attempt
+    ) -> None:
+        self._mover, self._holders, self._index, self.attempt = mover, holders, index, attempt
+        self._failed = attempt.tally.failed
+        self._strikes: Counter[str] = Counter()
+        self._pace = Pace(attempt.best_rate)
+        self._asked_for_patches = False
+
+    def offers(self, lacking: Lacking) -> list[Offer]:
+        """What to read next, which is nothing while the parent has nothing new."""
+        route = self.attempt.route()
+        shunned = self.attempt.suspects | self._failed.keys()
+        following = Following.NOBODY
+        if route.HasField("parent") and route.parent.contact.agent not in shunned:
+            nbytes = int(lacking.sizes.sum())
+            following = self._pace.step(time.monotonic(), nbytes, self.attempt.tally.nbytes)
+        if following is Following.NOBODY:
+            offers, rest = self._ask_around(lacking)
+            if len(rest.rows):
+                raise self._nobody_holds(int(rest.tiles[0]))
+            return offers
+        if following is Following.PROBE:
+            count = np.cumsum(lacking.sizes).searchsorted(PROBE_BYTES) + 1
+            return self._ask_around(lacking.take(slice(count)))[0]
+        if not (route.same_base or self._asked_for_patches or (lacking.versions == UNKNOWN).all()):
+            # This parent may be pulling whole what we could take as a patch.
+            self._asked_for_patches = True
+            return [offer.only(offer.patch_counts >= 0) for offer in self._ask_around(lacking)[0]]
+        return [self._ask(route.parent, lacking.take(slice(PARENT_TILES)), PARENT_SECONDS)]
+
+    def link(self, holding: Holding) -> Link | None:
+        try:
+            return self._mover.link(holding, self.attempt.transport)
+        except TransferFailed as error:
+            self.give_up(holding, error)
+            return None
+
+    def give_up(self, holding: Holding, error: Exception) -> None:
+        agent = holding.contact.agent
+        self._failed[agent] = TransferFailed(f"Cannot read from {holding.label}: {error}")
+        log.warning("%s", self._failed[agent])
+        self._mover.disconnect(agent)
+
+    def blame(self, holding: Holding, wrong: Lacking) -> None:
+        """These tiles came from that holder, and do not match their digests."""
+        if not len(self._ask(holding, wrong).rows):
+            return  # It has begun the next version since its offer, as it may.
+        error = CorruptTransfer(
+            f"{self._index.name_of(int(wrong.tiles[0]))} of version {self.attempt.commit.version} "
+            f"from {holding.label} does not match its digest. Either the holder has overwritten "
+            "it, or its memory or link is faulty."
+        )
+        log.warning("%s", error)
+        self.attempt.tally.corrupt += 1
+        self._strikes[holding.contact.agent] += 1
+        if self._strikes[holding.contact.agent] >= STRIKES:
+            self._failed[holding.contact.agent] = error
+
+    def _ask_around(self, lacking: Lacking) -> tuple[list[Offer], Lacking]:
+        """The offers of the trainers and then of replicas, and the tiles that none of them has."""
+        offers: list[Offer] = []
+        suspects, holdings = self.attempt.suspects, []
+        try:
+            for holdings in self._holders.each_list(self.attempt.commit):
+                trusted = [each for each in holdings if each.contact.agent not in suspects]
+                lacking = self._ask_each(trusted, lacking, offers)
+                if not len(lacking.rows):
+                    return offers, lacking
+        except Unreachable:
+            if not holdings:
+                raise
+        doubted = [each for each in holdings if each.contact.agent in suspects]
+        return offers, self._ask_each(doubted, lacking, offers)
+
+    def _ask_each(self, holdings: list[Holding], lacking: Lacking, offers: list[Offer]) -> Lacking:
+        """Adds to `offers`, and returns what is still lacking."""
+        ranks = trainer_ranks(lacking.tiles)
+        by_rank = np.argsort(ranks, kind="stable")
+        ranks = ranks[by_rank]
+
+        def made_by(rank: int) -> Ints:
+            return by_rank[ranks.searchsorted(rank) : ranks.searchsorted(rank, "right")]
+
+        questions = [
+            (holding, lacking.take(own))
+            for holding in holdings
+            if holding.HasField("trainer_rank") and len(own := made_by(holding.trainer_rank))
+        ]
+        new = at_once(lambda question: self._ask(*question), questions)
+        for holding in (each for each in holdings if not each.HasField("trainer_rank")):
+            if len((rest := _without(lacking, new)).rows):
+                new.append(self._ask(holding, rest))
+        offers += new
+        return _without(lacking, new)
+
+    def _ask(self, holding: Holding, lacking: Lacking, wait: float = 0) -> Offer:
+        if holding.contact.agent not in self._failed:
+            try:
+                message = self._mover.query(
+                    holding, self.attempt.commit, lacking.tiles, lacking.versions, wait
+                )
+                return Offer.decode(holding, lacking, message)
+            except (TransferFailed, InvalidMessage) as error:
+                self.give_up(holding, error)
+        return Offer.decode(holding, lacking, TileOffer())
+
+    def _nobody_holds(self, tile: int) -> TransferFailed:
+        corrupt = [error for error in self._failed.values() if isinstance(error, CorruptTransfer)]
+        for error in (*corrupt, *self._failed.values()):
+            return error
+        return TransferFailed(
+            f"Nobody holds {self._index.name_of(tile)} of version {self.attempt.commit.version}: "
+            f"trainer rank {trainer_ranks(np.array(tile))} has overwritten it or is gone."
+        )
+
+
+def _without(lacking: Lacking, offers: list[Offer]) -> Lacking:
+    offered = np.concatenate([lacking.rows[:0], *(offer.rows for offer in offers)])
+    return lacking.take(~np.isin(lacking.rows, offered))

@@ -1,0 +1,183 @@
+"""Reads from many holders at once, in batches that are handed on as they land."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from kuberefit.errors import TransferFailed
+from kuberefit.geometry.catalog import Ints
+from kuberefit.transfer.mover import THREADS
+from kuberefit.transport.base import Link, Transfer
+from kuberefit.v1.rendezvous_pb2 import Holding
+
+# A batch is checked while the next one travels, and takes about this long. Large batches save
+# calls. Small ones are still in cache when they are checked, and reach the next replica sooner.
+BATCH_SECONDS = 0.025
+MIN_BATCH_BYTES, MAX_BATCH_BYTES = 1 << 20, 8 << 20
+# For each thread, and at the least for each holder.
+IN_FLIGHT = 2
+# With no byte from anyone for this long, whoever still owes one is given up.
+STALL_SECONDS = 5.0
+# How long a thread waits for one of its batches before it looks at the next.
+POLL_SECONDS = 0.02
+
+
+@dataclass(eq=False)
+class Reads:
+    """What is read from one holder: for each of some tiles, its bytes or its patches."""
+
+    holding: Holding
+    link: Link
+    # How many of the spans belong to each tile.
+    counts: Ints
+    remote: Ints
+    local: Ints
+    sizes: Ints
+    # Called, on any thread, with each run of tiles that has landed. False ends these reads.
+    landed: Callable[[slice], bool]
+    error: TransferFailed | None = None
+    nbytes: int = 0
+    in_flight: int = 0
+    # Transfers that were given up, and may still be writing.
+    given_up: list[Transfer] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._first_spans = np.append(0, np.cumsum(self.counts))
+        self._starts = np.append(0, np.cumsum(self.sizes))[self._first_spans]
+        self._next_tile, self._began = 0, time.monotonic()
+
+    @property
+    def queued(self) -> bool:
+        return self._next_tile < len(self.counts) and not self.error
+
+    def skip_rest(self) -> None:
+        self._next_tile = len(self.counts)
+
+    def next_batch(self) -> slice:
+        rate = self.nbytes / (time.monotonic() - self._began)
+        nbytes = int(min(max(rate * BATCH_SECONDS, MIN_BATCH_BYTES), MAX_BATCH_BYTES))
+        first = self._next_tile
+        past = int(self._starts.searchsorted(self._starts[first] + nbytes, "right")) - 1
+        self._next_tile = max(past, first + 1)
+        return slice(first, self._next_tile)
+
+    def start(self, tiles: slice) -> Transfer:
+        spans = slice(self._first_spans[tiles.start], self._first_spans[tiles.stop])
+        return self.link.read(self.remote[spans], self.local[spans], self.sizes[spans])
+
+    def bytes_of(self, tiles: slice) -> int:
+        return int(self._starts[tiles.stop] - self._starts[tiles.start])
+
+
+class _Batch(NamedTuple):
+    """Tiles that are on their way, with how many bytes of them had come at the last look."""
+
+    reads: Reads
+    tiles: slice
+    transfer: Transfer
+    seen: int = 0
+
+
+class Traffic:
+    """Runs reads to their end. `check` may raise, which stops them once their batches have landed.
+
+    Any thread takes the next batch of any holder, so one holder can keep all of them busy, and one
+    that hangs holds up only its own batches.
+    """
+
+    def __init__(self, reads: Sequence[Reads], check: Callable[[], None]) -> None:
+        self._waiting, self._check = deque(reads), check
+        nbytes = sum(int(each.sizes.sum()) for each in reads)
+        self._threads = min(THREADS, nbytes // MIN_BATCH_BYTES + 1)
+        self._per_thread = -(-IN_FLIGHT * max(len(reads), self._threads) // self._threads)
+        self._per_holder = -(-IN_FLIGHT * max(len(reads), self._threads) // max(len(reads), 1))
+        self._lock = threading.Lock()
+        self._progress = time.monotonic()
+        self._errors: list[BaseException] = []
+
+    def run(self) -> None:
+        # Measured: when the calling thread reads too, NIXL copies for one at a time.
+        threads = [
+            threading.Thread(target=self._work, name="kuberefit-read", daemon=True)
+            for _ in range(self._threads)
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            for thread in threads:
+                thread.join()
+        except BaseException as interrupt:
+            self._errors.append(interrupt)
+            for thread in threads:
+                thread.join()
+        if self._errors:
+            raise self._errors[0]
+
+    def _work(self) -> None:
+        mine: deque[_Batch] = deque()
+        while True:
+            try:
+                self._post(mine)
+                if not mine:
+                    return
+                if (batch := self._collect(mine.popleft())) is not None:
+                    mine.append(batch)
+            except BaseException as error:
+                self._errors.append(error)
+
+    def _post(self, mine: deque[_Batch]) -> None:
+        while len(mine) < self._per_thread and not self._errors:
+            self._check()
+            if (taken := self._take()) is None:
+                return
+            reads, tiles = taken
+            try:
+                mine.append(_Batch(reads, tiles, reads.start(tiles)))
+            except TransferFailed as error:
+                reads.error = error
+                continue
+            if mine[-1].transfer.settled:  # It was done in the call, so check it while in cache.
+                mine.rotate()
+                return
+
+    def _take(self) -> tuple[Reads, slice] | None:
+        """Holders take turns."""
+        with self._lock:
+            for _ in range(len(self._waiting)):
+                reads = self._waiting.popleft()
+                if reads.queued:
+                    self._waiting.append(reads)
+                    if reads.in_flight < self._per_holder:
+                        reads.in_flight += 1
+                        return reads, reads.next_batch()
+        return None
+
+    def _collect(self, batch: _Batch) -> _Batch | None:
+        """Returns the batch if it is still on its way."""
+        reads, tiles, transfer, seen = batch
+        try:
+            if not transfer.wait(POLL_SECONDS):
+                if transfer.landed_bytes > seen:
+                    self._progress = time.monotonic()
+                elif time.monotonic() > self._progress + STALL_SECONDS:
+                    raise TransferFailed(f"Nothing has arrived for {STALL_SECONDS:g} s.")
+                return batch._replace(seen=transfer.landed_bytes)
+        except TransferFailed as error:
+            reads.error = reads.error or error
+            reads.given_up.append(transfer)
+            return None
+        self._progress = time.monotonic()
+        go_on = reads.landed(tiles)
+        with self._lock:
+            reads.in_flight -= 1
+            reads.nbytes += reads.bytes_of(tiles)
+            if not go_on:
+                reads.skip_rest()
+        return None

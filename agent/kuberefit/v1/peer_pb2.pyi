@@ -1,0 +1,75 @@
+from kuberefit.v1 import documents_pb2 as _documents_pb2
+from kuberefit.v1 import fleet_pb2 as _fleet_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Contact(_message.Message):
+    __slots__ = ("agent", "host", "port", "secret")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    agent: str
+    host: str
+    port: int
+    secret: bytes
+    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class PeerRequest(_message.Message):
+    __slots__ = ("documents", "query")
+    DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    documents: _containers.RepeatedScalarFieldContainer[str]
+    query: TileQuery
+    def __init__(self, documents: _Optional[_Iterable[str]] = ..., query: _Optional[_Union[TileQuery, _Mapping]] = ...) -> None: ...
+
+class PeerResponse(_message.Message):
+    __slots__ = ("documents", "offer", "refusal")
+    DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
+    offer: TileOffer
+    refusal: _fleet_pb2.Failure
+    def __init__(self, documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offer: _Optional[_Union[TileOffer, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class TileQuery(_message.Message):
+    __slots__ = ("store", "commit", "tiles", "versions", "wait_seconds", "generation")
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    store: str
+    commit: _fleet_pb2.Commit
+    tiles: bytes
+    versions: bytes
+    wait_seconds: float
+    generation: int
+    def __init__(self, store: _Optional[str] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., tiles: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., wait_seconds: _Optional[float] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class TileOffer(_message.Message):
+    __slots__ = ("rows", "digests", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "no_delta", "endpoint")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    PATCH_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    PATCH_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    PATCH_SIZES_FIELD_NUMBER: _ClassVar[int]
+    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    rows: bytes
+    digests: bytes
+    addresses: bytes
+    patch_counts: bytes
+    patch_addresses: bytes
+    patch_sizes: bytes
+    no_delta: bool
+    endpoint: _documents_pb2.Endpoint
+    def __init__(self, rows: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., no_delta: bool = ..., endpoint: _Optional[_Union[_documents_pb2.Endpoint, _Mapping]] = ...) -> None: ...

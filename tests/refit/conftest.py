@@ -1,0 +1,31 @@
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from kuberefit.transport.inprocess import InProcessChannel
+from tests.refit.rig import Job
+
+
+@pytest.fixture
+def job():
+    # pytest's own folders have names too long for a Unix socket.
+    with tempfile.TemporaryDirectory() as folder, Job(Path(folder)) as job:
+        yield job
+
+
+@pytest.fixture
+def wire(monkeypatch):
+    """Hooks on each read of the in-memory transport: `before(holder, read)` and `after(...)`."""
+    hooks = SimpleNamespace(before=lambda holder, read: None, after=lambda holder, read: None)
+    start = InProcessChannel.start
+
+    def hooked(channel, read):
+        if (transfer := hooks.before(channel.holder, read)) is None:
+            transfer = start(channel, read)
+            hooks.after(channel.holder, read)
+        return transfer
+
+    monkeypatch.setattr(InProcessChannel, "start", hooked)
+    return hooks
