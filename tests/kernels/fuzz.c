@@ -46,7 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static bool ready;
     if (!ready) make_keys();
     ready = true;
-    const Loops *loops = find_loops(data[0] >> 2 & 1) ?: find_loops(0);
+    const Loops *loops = find_loops(data[0] >> 2 & 3) ?: find_loops(0);
     Tile shape = {.unit = 1 << (data[0] & 3)};
     shape.run_size = (number(data + 1) + 1) * shape.unit;
     shape.size = shape.run_size * (data[3] + 1);

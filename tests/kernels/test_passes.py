@@ -1,6 +1,5 @@
 """What callers rely on, case by case."""
 
-import platform
 import threading
 from pathlib import Path
 
@@ -31,9 +30,10 @@ def publish(body, source, snapshot=None, base=None, *, narrow=False, dtype="int8
 
 
 def test_the_fastest_c_body_is_in_use():
-    avx2 = platform.machine() == "x86_64" and " avx2 " in Path("/proc/cpuinfo").read_text()
+    flags = Path("/proc/cpuinfo").read_text().split()
+    vectors = "AVX-512" if "avx512_vbmi2" in flags else "AVX2" if "avx2" in flags else ""
     assert kernels.NATIVE
-    assert kernels.describe() == ("C with AVX2" if avx2 else "C")
+    assert kernels.describe() == (f"C with {vectors}" if vectors else "C")
 
 
 def test_narrowing_rounds_as_torch_does(body):

@@ -45,7 +45,7 @@ NATIVE = _native is not None
 
 
 def describe() -> str:
-    """What runs the passes: "C with AVX2", "C" or "NumPy"."""
+    """What runs the passes: "C with AVX-512", "C with AVX2", "C" or "NumPy"."""
     return _native.name if _native else "NumPy"
 
 

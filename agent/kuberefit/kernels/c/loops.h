@@ -18,8 +18,8 @@ enum {
     LINE = 64,         /* The inner loops take whole lines of this many bytes. */
     COLUMNS = 1024,    /* 32-bit words in a row of the digest. */
     ROW = 4 * COLUMNS, /* Bytes in a row of the digest. */
-    NEAR = 1024,       /* How far ahead `prefetch_alone` fills the first-level cache. */
-    BLOCK = 64 << 10,  /* How much at a time it fetches into the second. */
+    BLOCK = 64 << 10,  /* A walk fetches the next block while it reads this one... */
+    STREAMS = 4,       /* ...from this many places at once. One stream leaves memory idle. */
 };
 
 typedef struct {
@@ -30,25 +30,29 @@ typedef struct {
 
 extern Keys keys;
 
-/* The lines of a tile that differ from its base, in ascending order. */
+/* The changes in one window of a tile, so far. Both arrays have a line of room to spare. */
 typedef struct {
-    uint32_t *offsets;
-    uint64_t *masks;     /* A bit for each byte. That of a changed unit's last byte is set. */
-    size_t lines, units; /* How many of each have changed. */
-    uint64_t last_bytes; /* The mask of a line in which every unit has changed. */
-} Changes;
+    uint32_t unit;
+    size_t count;
+    uint16_t *positions;
+    uint8_t *values;
+} Chunk;
+
+/* What to fetch while a span is read. These addresses need not exist. */
+typedef struct {
+    uintptr_t streams[STREAMS];
+} Ahead;
 
 /* Contiguous lines within one row of the digest, and what to do with them. */
 typedef struct {
     const uint8_t *data;
     uint32_t offset; /* In the tile. */
     uint32_t size;
-    uintptr_t next; /* Where the tile goes on. Only prefetched, so it need not exist. */
-    bool long_run;  /* The tile is contiguous up to the end of the next block. */
-    const uint8_t *base; /* If set, lines that differ from it are added to `changes`. */
+    Ahead ahead, base_ahead;
+    const uint8_t *base; /* If set, the scan sets `changed`. */
     uint8_t *copy;       /* If set, the data is copied there. */
     bool stream;         /* The copy may bypass the cache. Then `Loops.fence` has to follow. */
-    Changes *changes;
+    uint64_t changed;    /* A bit for each line that may differ from the base. */
     /* The exponent bits of the numbers in 8 bytes, or 0 for no check. Adding the lowest exponent
        bit to an exponent of all ones carries into the sign bit. `carries` gathers those sums. */
     uint64_t exponents, carries;
@@ -58,12 +62,14 @@ struct Loops {
     const char *name;
     /* Returns the sum of each word times its column key. */
     uint64_t (*scan)(Span *span);
-    /* Rounds float32 to `size` bytes of bfloat16, and prefetches as much as it reads. */
-    void (*narrow)(uint8_t *to, const uint8_t *from, size_t size, uintptr_t ahead);
+    /* Adds the changed lines' changes to the chunk, and writes those lines to `snapshot` if set. */
+    void (*list)(const Span *span, uint8_t *snapshot, Chunk *chunk);
+    /* Rounds float32 to `size` bytes of bfloat16. */
+    void (*narrow)(uint8_t *to, const uint8_t *from, size_t size, const Ahead *ahead);
     void (*fence)(void);
 };
 
-extern const Loops portable_loops, avx2_loops;
+extern const Loops portable_loops, avx2_loops, avx512_loops;
 
 INLINE uint64_t load(const uint8_t *from, size_t size) {
     uint64_t value = 0;
@@ -73,25 +79,12 @@ INLINE uint64_t load(const uint8_t *from, size_t size) {
 
 INLINE void store(uint8_t *to, uint64_t value, size_t size) { memcpy(to, &value, size); }
 
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+/* Into the second-level cache, which can wait for many more lines at once than the first. */
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
-/* For each line `at` of a walk that reads the tile and its base. Asking a whole span ahead also
-   brings in the lines that the catch-up patch is about to write. */
-INLINE void prefetch_with_base(const Span *span, size_t at) {
-    prefetch(span->next + at);
-    prefetch((uintptr_t)span->base + at + ROW);
-}
-
-/* For each line `at` of a walk that reads only the tile. One stream leaves much of the memory's
-   bandwidth unused, so while a block is walked the next is fetched into the second-level cache as
-   four streams, one from each quarter. That is about a quarter faster. */
-INLINE void prefetch_alone(const Span *span, size_t at) {
-    uintptr_t data = (uintptr_t)span->data;
-    prefetch((span->next == data + span->size ? data + NEAR : span->next) + at);
-    if (!span->long_run) return;
-    size_t in_block = span->offset % BLOCK;
-    const uint8_t *in_first_quarter = span->data - in_block + BLOCK + in_block / 4;
-    __builtin_prefetch(in_first_quarter + at / 4 + at / LINE % 4 * (BLOCK / 4), 0, 2);
+/* Call it for each line of a span, with that line's offset in the span. */
+INLINE void fetch_ahead(const Ahead *ahead, size_t at) {
+    prefetch(ahead->streams[at / LINE % STREAMS] + at / STREAMS);
 }
 
 INLINE uint64_t lowest_bits(uint64_t fields) { return fields & ~(fields << 1); }
@@ -104,15 +97,46 @@ INLINE uintptr_t locate(const Tile *tile, uint32_t offset, uint32_t widen) {
            offset % tile->run_size * widen;
 }
 
-/* `differing` has a bit for each byte of the line. There is no branch, since at the usual rates of
-   change none could be predicted: an unchanged line is written too, and then not counted. */
-INLINE void note_line(Changes *changes, uint32_t offset, uint64_t differing) {
-    uint64_t others = ~changes->last_bytes;
-    uint64_t mask = (((differing & others) + others) | differing) & changes->last_bytes;
-    changes->offsets[changes->lines] = offset;
-    changes->masks[changes->lines] = mask;
-    changes->lines += differing != 0;
-    changes->units += __builtin_popcountll(mask);
+/* Adds a line's bit at the top. After a whole row, the first line's is the lowest. */
+INLINE uint64_t push_line(uint64_t changed, bool differs) {
+    return changed >> 1 | (uint64_t)differs << 63;
+}
+
+/* Returns a bit for each byte in which two lines differ. */
+typedef uint64_t Differing(const uint8_t *line, const uint8_t *base);
+
+INLINE void list_as(const Span *to_read, uint8_t *snapshot, Chunk *to_update, Differing differing,
+                    uint32_t unit) {
+    const Span span = *to_read;
+    Chunk chunk = *to_update;
+    const uint64_t last_bytes = UINT64_MAX / ((1 << unit) - 1) << (unit - 1);
+    for (uint64_t lines = span.changed; lines; lines &= lines - 1) {
+        size_t at = __builtin_ctzll(lines) * LINE;
+        uint64_t bytes = differing(span.data + at, span.base + at);
+        uint64_t units = (((bytes & ~last_bytes) + ~last_bytes) | bytes) & last_bytes;
+        /* Few lines have more than two changes, so this branch is easy to predict. A step that
+           finds no change writes an entry too, but does not count it. */
+        do {
+            for (int step = 0; step < 2; step++, units &= units - 1) {
+                size_t byte = at + __builtin_ctzll(units | 1ull << 63) / unit * unit;
+                chunk.positions[chunk.count] = (span.offset + byte) / unit;
+                memcpy(chunk.values + chunk.count * unit, span.data + byte, unit);
+                chunk.count += units != 0;
+            }
+        } while (units);
+        if (snapshot) memcpy(snapshot + at, span.data + at, LINE);
+    }
+    to_update->count = chunk.count;
+}
+
+/* `Loops.list`, for loops that have nothing better than a way to compare two lines. */
+INLINE void list_by(const Span *span, uint8_t *snapshot, Chunk *chunk, Differing differing) {
+    switch (chunk->unit) {
+    case 1: list_as(span, snapshot, chunk, differing, 1); break;
+    case 2: list_as(span, snapshot, chunk, differing, 2); break;
+    case 4: list_as(span, snapshot, chunk, differing, 4); break;
+    default: list_as(span, snapshot, chunk, differing, 8);
+    }
 }
 
 INLINE uint16_t to_bfloat16(uint32_t bits) {

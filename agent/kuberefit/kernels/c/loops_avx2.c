@@ -16,8 +16,16 @@ AVX2 INLINE void add_terms(__m256i words, size_t column, __m256i *low, __m256i *
     *high = _mm256_add_epi32(*high, _mm256_mullo_epi32(words, get(keys.high + column)));
 }
 
-AVX2 INLINE uint64_t equal_bytes(__m256i data, const uint8_t *base) {
-    return (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(data, get(base)));
+AVX2 INLINE uint64_t equal_bytes(const uint8_t *data, const uint8_t *base) {
+    return (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(get(data), get(base)));
+}
+
+AVX2 static inline uint64_t differing(const uint8_t *line, const uint8_t *base) {
+    return ~(equal_bytes(line, base) | equal_bytes(line + 32, base + 32) << 32);
+}
+
+AVX2 static void list(const Span *span, uint8_t *snapshot, Chunk *chunk) {
+    list_by(span, snapshot, chunk, differing);
 }
 
 /* In halves, since malloc aligns only to 16 bytes. */
@@ -28,14 +36,14 @@ AVX2 INLINE void stream(uint8_t *to, __m256i data) {
 
 AVX2 INLINE uint64_t scan_as(Span *to_update, bool check, bool compare, bool copy) {
     const Span span = *to_update;
-    Changes changes = compare ? *span.changes : (Changes){0};
+    uint64_t changed = 0;
     const __m256i exponents = _mm256_set1_epi64x(span.exponents);
     const __m256i ones = _mm256_set1_epi64x(lowest_bits(span.exponents));
     __m256i low = _mm256_setzero_si256(), high = low, carries = low;
     size_t column = span.offset % ROW / 4;
     for (size_t at = 0; at < span.size; at += LINE, column += LINE / 4) {
-        if (compare) prefetch_with_base(&span, at);
-        else prefetch_alone(&span, at);
+        fetch_ahead(&span.ahead, at);
+        if (compare) fetch_ahead(&span.base_ahead, at);
         __m256i left = get(span.data + at), right = get(span.data + at + 32);
         add_terms(left, column, &low, &high);
         add_terms(right, column + 8, &low, &high);
@@ -44,16 +52,15 @@ AVX2 INLINE uint64_t scan_as(Span *to_update, bool check, bool compare, bool cop
             carries |= _mm256_add_epi64(right & exponents, ones);
         }
         if (compare) {
-            const uint8_t *base = span.base + at;
-            uint64_t equal = equal_bytes(left, base) | equal_bytes(right, base + 32) << 32;
-            note_line(&changes, span.offset + at, ~equal);
+            __m256i bits = (left ^ get(span.base + at)) | (right ^ get(span.base + at + 32));
+            changed = push_line(changed, !_mm256_testz_si256(bits, bits));
         }
         if (copy) {
             stream(span.copy + at, left);
             stream(span.copy + at + 32, right);
         }
     }
-    if (compare) *span.changes = changes;
+    to_update->changed = changed >> (ROW - span.size) / LINE;
     if (check) to_update->carries |= carries[0] | carries[1] | carries[2] | carries[3];
     high = _mm256_slli_epi64(_mm256_add_epi32(high, _mm256_srli_epi64(high, 32)), 32);
     low = _mm256_add_epi64(low, high);
@@ -79,10 +86,10 @@ AVX2 INLINE __m256i round_eight(__m256i bits) {
     return _mm256_blendv_epi8(_mm256_srli_epi32(sum, 16), _mm256_set1_epi32(0x7FC0), nan);
 }
 
-AVX2 static void narrow(uint8_t *to, const uint8_t *from, size_t size, uintptr_t ahead) {
+AVX2 static void narrow(uint8_t *to, const uint8_t *from, size_t size, const Ahead *ahead) {
     size_t at = 0;
     for (; at + 32 <= size; at += 32) {
-        prefetch(ahead + 2 * at);
+        fetch_ahead(ahead, 2 * at);
         __m256i left = round_eight(get(from + 2 * at));
         __m256i right = round_eight(get(from + 2 * at + 32));
         __m256i packed = _mm256_permute4x64_epi64(_mm256_packus_epi32(left, right), 0xD8);
@@ -93,5 +100,5 @@ AVX2 static void narrow(uint8_t *to, const uint8_t *from, size_t size, uintptr_t
 
 static void fence(void) { _mm_sfence(); }
 
-const Loops avx2_loops = {"C with AVX2", scan, narrow, fence};
+const Loops avx2_loops = {"C with AVX2", scan, list, narrow, fence};
 #endif

@@ -7,18 +7,27 @@ INLINE uint64_t nonzero_bytes(uint64_t bytes) {
     return ((((bytes & low) + low) | bytes) & ~low) * 0x0002040810204081 >> 56;
 }
 
-static void compare(const Span *span) {
-    Changes changes = *span->changes;
+static inline uint64_t differing(const uint8_t *line, const uint8_t *base) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < LINE; i += 8)
+        bytes |= nonzero_bytes(load(line + i, 8) ^ load(base + i, 8)) << i;
+    return bytes;
+}
+
+static void list(const Span *span, uint8_t *snapshot, Chunk *chunk) {
+    list_by(span, snapshot, chunk, differing);
+}
+
+static uint64_t changed_lines(const Span *span) {
+    uint64_t changed = 0;
     for (size_t at = 0; at < span->size; at += LINE) {
-        const uint8_t *data = span->data + at, *base = span->base + at;
-        prefetch_with_base(span, at);
-        if (!memcmp(data, base, LINE)) continue;
-        uint64_t differing = 0;
-        for (size_t i = 0; i < LINE; i += 8)
-            differing |= nonzero_bytes(load(data + i, 8) ^ load(base + i, 8)) << i;
-        note_line(&changes, span->offset + at, differing);
+        fetch_ahead(&span->base_ahead, at);
+        uint64_t bits = 0;
+        for (size_t i = at; i < at + LINE; i += 8)
+            bits |= load(span->data + i, 8) ^ load(span->base + i, 8);
+        changed |= (uint64_t)(bits != 0) << at / LINE;
     }
-    *span->changes = changes;
+    return changed;
 }
 
 static uint64_t scan(Span *span) {
@@ -27,23 +36,23 @@ static uint64_t scan(Span *span) {
     const uint64_t exponents = span->exponents, ones = lowest_bits(exponents);
     uint64_t sum = 0, carries = 0;
     for (size_t at = 0; at < span->size; at += LINE) {
-        prefetch_alone(span, at);
+        fetch_ahead(&span->ahead, at);
         for (size_t i = 0; i < LINE / 4; i++) sum += load(data + at + 4 * i, 4) * key[at / 4 + i];
     }
     if (exponents)
         for (size_t at = 0; at < span->size; at += 8)
             carries |= (load(data + at, 8) & exponents) + ones;
     span->carries |= carries;
-    if (span->base) compare(span);
+    if (span->base) span->changed = changed_lines(span);
     if (span->copy) memcpy(span->copy, data, span->size);
     return sum;
 }
 
-static void narrow(uint8_t *to, const uint8_t *from, size_t size, uintptr_t ahead) {
+static void narrow(uint8_t *to, const uint8_t *from, size_t size, const Ahead *ahead) {
     (void)ahead;
     for (size_t at = 0; at < size; at += 2) store(to + at, to_bfloat16(load(from + 2 * at, 4)), 2);
 }
 
 static void fence(void) {}
 
-const Loops portable_loops = {"C", scan, narrow, fence};
+const Loops portable_loops = {"C", scan, list, narrow, fence};

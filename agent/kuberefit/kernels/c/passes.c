@@ -44,9 +44,11 @@ void make_keys(void) {
 
 const Loops *find_loops(int number) {
 #ifdef __x86_64__
-    if (number == 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-        __builtin_cpu_supports("popcnt"))
-        return &avx2_loops;
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+                __builtin_cpu_supports("popcnt");
+    bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2");
+    if (number == 1 && avx2) return &avx2_loops;
+    if (number == 2 && avx2 && avx512) return &avx512_loops;
 #endif
     return number == 0 ? &portable_loops : NULL;
 }
@@ -71,28 +73,38 @@ INLINE uint32_t span_size(const Tile *tile, uint32_t offset) {
     return size < LINE ? size : size - size % LINE;
 }
 
+/* The part of the next block that goes with the bytes at `offset` of this one. */
+INLINE Ahead look_ahead(const Tile *tile, uint32_t offset, uint32_t widen) {
+    Ahead ahead;
+    uint32_t first = offset - offset % BLOCK + BLOCK + offset % BLOCK / STREAMS;
+    for (uint32_t stream = 0; stream < STREAMS; stream++)
+        ahead.streams[stream] = locate(tile, first + stream * (BLOCK / STREAMS), widen);
+    return ahead;
+}
+
 /* Points the span at `size` bytes of the tile. If they are not whole contiguous lines as they are
    sent, they are gathered in `buffer` and padded with zeros. */
 INLINE void read_span(const Loops *loops, Span *span, const Tile *tile, bool narrow,
                       uint32_t offset, uint32_t size, uint8_t *buffer) {
     span->offset = offset;
     span->size = size < LINE ? LINE : size;
+    span->ahead = look_ahead(tile, offset, 1 + narrow);
     if (!narrow && size >= LINE && has_whole_lines(tile)) {
         span->data = (const uint8_t *)locate(tile, offset, 1);
-        span->next = locate(tile, offset + size, 1);
-        span->long_run = tile->run_size >= offset - offset % BLOCK + 2 * BLOCK;
         return;
     }
     span->data = buffer;
-    span->next = (uintptr_t)buffer;
-    span->long_run = false;
     if (size < LINE) memset(buffer, 0, LINE);
     for (uint32_t done = 0, part; done < size; done += part) {
         uint32_t at = offset + done;
         const uint8_t *from = (const uint8_t *)locate(tile, at, 1 + narrow);
         part = min(size - done, rest_of_run(tile, at));
-        if (narrow) loops->narrow(buffer + done, from, part, locate(tile, at + ROW, 2));
-        else memcpy(buffer + done, from, part);
+        if (narrow) {
+            Ahead ahead = look_ahead(tile, at, 2);
+            loops->narrow(buffer + done, from, part, &ahead);
+        } else {
+            memcpy(buffer + done, from, part);
+        }
     }
 }
 
@@ -115,9 +127,9 @@ static uint64_t patch_and_digest(const Loops *loops, Tile tile, Patch patch) {
     uint64_t digest = tile.size * keys.length;
     for (uint32_t offset = 0, size; offset < tile.size; offset += size) {
         size = span_size(&tile, offset);
-        if (patch.size > 0) patch_up_to(&patcher, offset + size);
         read_span(loops, &span, &tile, false, offset, size, buffer);
         digest += keys.rows[offset / ROW] * loops->scan(&span);
+        if (patch.size > 0) digest += patch_up_to(&patcher, offset + size);
     }
     return digest;
 }
@@ -151,76 +163,65 @@ Installed install_tile(const Loops *loops, Tile live, Patch patch, const uint8_t
     return patch.size == WHOLE ? COPIED : MENDED;
 }
 
-INLINE size_t max_lines(uint32_t tile_size) { return tile_size / LINE + 1; }
+/* For each of a chunk's two arrays. It is a whole number of lines. */
+INLINE size_t chunk_room(uint32_t tile_size) { return (min(tile_size, WINDOW) / 8 + 2) * LINE; }
 
-/* The masks and offsets of `Changes`, and then the positions of one chunk. */
+/* A chunk, and then the largest patch: 3 bytes for each, and a header for each window. */
 size_t scratch_size(uint32_t tile_size) {
-    return max_lines(tile_size) * (8 + 4) + (min(tile_size, WINDOW) + LINE) * 2;
+    return 2 * chunk_room(tile_size) + 3 * (size_t)tile_size + (tile_size / WINDOW + 1) * HEADER;
 }
 
-static Changes no_changes(const Tile *tile, void *scratch) {
-    uint64_t *masks = scratch, first_bytes = UINT64_MAX / ((1 << tile->unit) - 1);
-    return (Changes){
-        .masks = masks,
-        .offsets = (uint32_t *)(masks + max_lines(tile->size)),
-        .last_bytes = first_bytes << (tile->unit - 1),
-    };
-}
-
-/* The walk only lists the lines that differ. The patch is encoded afterwards, when it is known to
-   be within its limit and its size says where the next patch goes. */
+/* The patch grows in scratch memory. It goes to the output when it is known to be within its limit,
+   and its size says where the next patch goes. */
 Published publish_tile(const Loops *loops, const Publication *job, void *scratch, Output *output) {
     _Alignas(LINE) uint8_t buffer[ROW], last_base[LINE];
-    const Tile source = job->source;
+    const Tile source = job->source, base = dense(job->base, &source);
     uint8_t *snapshot = job->snapshot, nan = formats[job->format].nan;
     /* Both of these end when the patch outgrows its limit. */
     bool compare = snapshot && job->base, in_place = compare && job->base == snapshot;
     Patch catch_up = in_place ? job->catch_up : (Patch){0};
     Patcher patcher = start_patching(dense(snapshot, &source), catch_up);
-    Changes changes = no_changes(&source, scratch);
-    Span span = {.changes = &changes, .exponents = formats[job->format].exponents};
+    Chunk chunk = {source.unit, 0, scratch, (uint8_t *)scratch + chunk_room(source.size)};
+    uint8_t *patch = chunk.values + chunk_room(source.size), *patch_end = patch;
+    Span span = {.exponents = formats[job->format].exponents};
     span.stream = source.size >= MIN_STREAM_BYTES;
     Published result = {.digest = source.size * keys.length};
-    uint32_t chunks = 0, chunk_end = 0, window_size = WINDOW * source.unit;
+    uint32_t window_size = WINDOW * source.unit;
 
     for (uint32_t offset = 0, size; offset < source.size; offset += size) {
         size = span_size(&source, offset);
-        if (in_place && catch_up.size > 0) patch_up_to(&patcher, offset + size);
+        bool tail = size < LINE;
         read_span(loops, &span, &source, job->narrow, offset, size, buffer);
-        span.base = compare ? job->base + offset : NULL;
-        span.copy = snapshot && !in_place && size >= LINE ? snapshot + offset : NULL;
-        if (compare && size < LINE) span.base = memcpy(memset(last_base, 0, LINE), span.base, size);
-
-        size_t first = changes.lines;
+        span.base = compare && !tail ? job->base + offset : NULL;
+        span.base_ahead = look_ahead(&base, offset, 1);
+        span.copy = snapshot && !in_place && !tail ? snapshot + offset : NULL;
         result.digest += keys.rows[offset / ROW] * loops->scan(&span);
         if (nan && memchr(span.data, nan, size)) result.not_finite = true;
 
-        if (size < LINE) {
-            if (snapshot && (!in_place || changes.lines > first))
-                memcpy(snapshot + offset, span.data, size);
-        } else if (in_place) {
-            for (size_t line = first; line < changes.lines; line++) {
-                uint32_t at = changes.offsets[line];
-                memcpy(snapshot + at, span.data + (at - offset), LINE);
+        if (compare) {
+            /* The scan saw the snapshot before this, so these lines have to be compared again. */
+            if (catch_up.size > 0)
+                span.changed |= catch_up_to(&patcher, offset + size) >> offset % ROW / LINE;
+            if (tail) {
+                span.base = memcpy(memset(last_base, 0, LINE), job->base + offset, size);
+                span.changed = 1;
             }
+            loops->list(&span, in_place && !tail ? snapshot + offset : NULL, &chunk);
+            if (((offset + size) & (window_size - 1)) == 0 || offset + size == source.size)
+                patch_end = append_chunk(patch_end, offset / window_size, &chunk);
+            int64_t open = chunk.count ? HEADER + chunk.count * (2 + source.unit) : 0;
+            if (patch_end - patch + open > job->limit) compare = in_place = false;
         }
-        if (changes.lines == first) continue;
-        if (offset >= chunk_end) {
-            chunks++;
-            chunk_end = offset - offset % window_size + window_size;
-        }
-        result.patch_size = chunks * HEADER + changes.units * (2 + source.unit);
-        if (result.patch_size > job->limit) compare = in_place = false;
+        if (tail && snapshot && memcmp(snapshot + offset, span.data, size))
+            memcpy(snapshot + offset, span.data, size);
     }
     if (span.stream) loops->fence();
 
     result.not_finite |= (span.carries & ~span.exponents) != 0;
-    if (!compare) result.patch_size = WHOLE;
+    result.patch_size = compare ? patch_end - patch : WHOLE;
     if (result.patch_size > 0) {
         result.patch_offset = atomic_fetch_add(&output->used, result.patch_size);
-        uint16_t *positions = (uint16_t *)(changes.offsets + max_lines(source.size));
-        encode_patch(output->address + result.patch_offset, &changes, snapshot, source.unit,
-                     positions);
+        memcpy(output->address + result.patch_offset, patch, result.patch_size);
     }
     return result;
 }

@@ -1,6 +1,6 @@
 #include "patches.h"
 
-enum { ENTRIES_AHEAD = 48 }; /* How far ahead scattered writes ask for their memory. */
+enum { ENTRIES_AHEAD = 64 }; /* How far ahead scattered writes ask for their memory. */
 
 /* Another process may overwrite a patch at any time. This read is volatile, so that the number
    that is checked is the number that is used. */
@@ -41,17 +41,20 @@ INLINE void prefetch_entry(const Patcher *patcher, size_t entry, uint32_t unit) 
     prefetch(locate(&patcher->tile, position * unit, 1));
 }
 
-/* Writes entries of the current chunk, until one is below the floor or not below byte `end`.
-   With `change`, no walk is bringing the tile into the cache, and the digest is followed. */
-INLINE void write_entries_as(Patcher *to_update, uint32_t end, uint64_t *change, uint32_t unit) {
+/* What writing entries returns, and whether a walk has just brought their lines into the cache. */
+typedef enum { SCATTER_AND_FOLLOW, FOLLOW_DIGEST, NOTE_LINES } Writing;
+
+/* Writes entries of the current chunk, until one is below the floor or not below byte `end`. */
+INLINE void write_entries_as(Patcher *to_update, uint32_t end, Writing how, uint64_t *result,
+                             uint32_t unit) {
     const Patcher patcher = *to_update;
-    uint64_t floor = patcher.floor, sum = 0;
+    uint64_t floor = patcher.floor, so_far = *result;
     size_t i = 0;
-    if (change)
+    if (how == SCATTER_AND_FOLLOW)
         for (size_t first = 0; first < ENTRIES_AHEAD && first < patcher.left; first++)
             prefetch_entry(&patcher, first, unit);
     for (; i < patcher.left; i++) {
-        if (change && i + ENTRIES_AHEAD < patcher.left)
+        if (how == SCATTER_AND_FOLLOW && i + ENTRIES_AHEAD < patcher.left)
             prefetch_entry(&patcher, i + ENTRIES_AHEAD, unit);
         uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
         if (position >= end / unit) break;
@@ -62,22 +65,23 @@ INLINE void write_entries_as(Patcher *to_update, uint32_t end, uint64_t *change,
         floor = position + 1;
         uint8_t *target = (uint8_t *)locate(&patcher.tile, position * unit, 1);
         uint64_t value = load(patcher.values + unit * i, unit);
-        if (change) sum += digest_change(position * unit, load(target, unit), value, unit);
+        if (how == NOTE_LINES) so_far |= 1ull << position * unit % ROW / LINE;
+        else so_far += digest_change(position * unit, load(target, unit), value, unit);
         store(target, value, unit);
     }
-    if (change) *change += sum;
+    *result = so_far;
     to_update->floor = floor;
     to_update->positions += 2 * i;
     to_update->values += unit * i;
     to_update->left -= i;
 }
 
-INLINE void write_entries(Patcher *patcher, uint32_t end, uint64_t *change) {
+INLINE void write_entries(Patcher *patcher, uint32_t end, Writing how, uint64_t *result) {
     switch (patcher->tile.unit) {
-    case 1: write_entries_as(patcher, end, change, 1); break;
-    case 2: write_entries_as(patcher, end, change, 2); break;
-    case 4: write_entries_as(patcher, end, change, 4); break;
-    default: write_entries_as(patcher, end, change, 8);
+    case 1: write_entries_as(patcher, end, how, result, 1); break;
+    case 2: write_entries_as(patcher, end, how, result, 2); break;
+    case 4: write_entries_as(patcher, end, how, result, 4); break;
+    default: write_entries_as(patcher, end, how, result, 8);
     }
 }
 
@@ -85,7 +89,7 @@ INLINE void write_entries(Patcher *patcher, uint32_t end, uint64_t *change) {
 static bool write_chunks(Patcher patcher, uint64_t *change) {
     while (begin_chunk(&patcher)) {
         patcher.floor = 0;
-        write_entries(&patcher, patcher.tile.size, change);
+        write_entries(&patcher, patcher.tile.size, SCATTER_AND_FOLLOW, change);
         if (patcher.left) return false;
     }
     return true;
@@ -109,48 +113,30 @@ Patcher start_patching(Tile tile, Patch patch) {
     return open_patch(tile, sound ? last_start : end, end);
 }
 
-void patch_up_to(Patcher *patcher, uint32_t end) {
+INLINE uint64_t write_up_to(Patcher *patcher, uint32_t end, Writing how) {
+    uint64_t result = 0;
     while (!patcher->faulted && (patcher->left || begin_chunk(patcher))) {
-        write_entries(patcher, end, NULL);
+        write_entries(patcher, end, how, &result);
         if (patcher->left) break;
     }
     patcher->floor = end / patcher->tile.unit;
+    return result;
 }
 
-INLINE void encode_as(uint8_t *to, const Changes *to_read, const uint8_t *tile, uint32_t unit,
-                      uint16_t *positions) {
-    const Changes changes = *to_read;
-    for (size_t line = 0; line < changes.lines;) {
-        uint32_t window = changes.offsets[line] / unit / WINDOW;
-        size_t count = 0;
-        for (; line < changes.lines && changes.offsets[line] / unit / WINDOW == window; line++) {
-            uint32_t offset = changes.offsets[line];
-            uint64_t mask = changes.masks[line];
-            prefetch((uintptr_t)tile + offset);
-            /* Few lines have more than three changes, so this branch is easy to predict. A step
-               that finds no change writes a position too, but does not count it. */
-            do {
-                for (int step = 0; step < 3; step++, mask &= mask - 1) {
-                    positions[count] = (offset + __builtin_ctzll(mask | 1ull << 63)) / unit;
-                    count += mask != 0;
-                }
-            } while (mask);
-        }
-        store(to, window | (count - 1) << 16, HEADER);
-        memcpy(to + HEADER, positions, 2 * count);
-        to += HEADER + 2 * count;
-        const uint8_t *values = tile + (size_t)window * WINDOW * unit;
-        for (size_t i = 0; i < count; i++, to += unit)
-            memcpy(to, values + positions[i] * unit, unit);
-    }
+uint64_t patch_up_to(Patcher *patcher, uint32_t end) {
+    return write_up_to(patcher, end, FOLLOW_DIGEST);
 }
 
-void encode_patch(uint8_t *to, const Changes *changes, const uint8_t *tile, uint32_t unit,
-                  uint16_t *positions) {
-    switch (unit) {
-    case 1: encode_as(to, changes, tile, 1, positions); break;
-    case 2: encode_as(to, changes, tile, 2, positions); break;
-    case 4: encode_as(to, changes, tile, 4, positions); break;
-    default: encode_as(to, changes, tile, 8, positions);
-    }
+uint64_t catch_up_to(Patcher *patcher, uint32_t end) {
+    return write_up_to(patcher, end, NOTE_LINES);
+}
+
+uint8_t *append_chunk(uint8_t *to, uint32_t window, Chunk *chunk) {
+    size_t count = chunk->count;
+    if (!count) return to;
+    store(to, window | (count - 1) << 16, HEADER);
+    memcpy(to + HEADER, chunk->positions, 2 * count);
+    memcpy(to + HEADER + 2 * count, chunk->values, chunk->unit * count);
+    chunk->count = 0;
+    return to + HEADER + (2 + chunk->unit) * count;
 }

@@ -21,16 +21,18 @@ typedef struct {
     bool faulted;          /* There was such an entry, and nothing more is written. */
 } Patcher;
 
-/* For a walk that patches each part of a tile just before it reads it. Such a walk cannot go back,
-   so of several joined patches this writes all but the last at once. */
+/* For a walk that patches each part of a tile just after it has read it, while that is in the cache.
+   Such a walk cannot go back, so of several joined patches this writes all but the last at once. */
 Patcher start_patching(Tile tile, Patch patch);
 
-/* Writes the entries below byte `end`, and none below the `end` of an earlier call. */
-void patch_up_to(Patcher *patcher, uint32_t end);
+/* These two write the entries below byte `end`, and none below the `end` of an earlier call.
+   This one returns what that adds to the digest. */
+uint64_t patch_up_to(Patcher *patcher, uint32_t end);
 
-/* Writes the patch of the changes, with values from the dense `tile`. `positions` is scratch memory
-   for WINDOW + LINE numbers. */
-void encode_patch(uint8_t *to, const Changes *changes, const uint8_t *tile, uint32_t unit,
-                  uint16_t *positions);
+/* This one returns a bit for each line of the row that it wrote to. */
+uint64_t catch_up_to(Patcher *patcher, uint32_t end);
+
+/* Appends the chunk to a patch, and empties it. Returns the patch's new end. */
+uint8_t *append_chunk(uint8_t *to, uint32_t window, Chunk *chunk);
 
 #pragma GCC visibility pop
