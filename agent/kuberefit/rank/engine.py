@@ -77,7 +77,6 @@ class EngineRank:
         self._agreement, self._reported = Agreement(identity), RankState()
         self._needs = pb.Needs()
         self._delivery: Delivery | None = None
-        self._delivered_at = 0.0
         self._repair: pb.Repair | None = None
         self._raised: Key | None = None
         try:
@@ -110,10 +109,12 @@ class EngineRank:
         with self._calling:
             self._connection.check_open()
             self._notice_change()
+            at_hand = self._delivery
             if (delivery := self._ask(version, limit)) is None:
                 return None
-            # A caller that comes early waits by its own choice, which is no part of the pause.
-            return self._install(delivery, max(called_at, self._delivered_at), called_at + limit)
+            # A caller that comes before the version does waits by choice, which is no pause.
+            paused_at = called_at if delivery is at_hand else time.monotonic()
+            return self._install(delivery, paused_at, called_at + limit)
 
     def invalidate(self, recapture: bool) -> None:
         """The model has lost its weights or, with `recapture`, its layout has changed too."""
@@ -286,7 +287,7 @@ class EngineRank:
             self._connection.send(pb.ToAgent(rank=report))
 
     def _set_delivery(self, delivery: Delivery | None) -> None:
-        self._delivery, self._delivered_at = delivery, time.monotonic()
+        self._delivery = delivery
         self._agreement.handed = delivery.handover.commit if delivery else Commit()
 
     def _send_needs(self, needs: pb.Needs) -> None:
