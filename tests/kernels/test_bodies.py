@@ -122,6 +122,8 @@ def test_publish_leaves_the_source_in_the_snapshot_and_makes_its_patch(shapes, s
         patch = encode(old, new)
         limit = random.choice([len(patch), max(len(patch) - 1, 0), shape.size // 8, 4 * shape.size])
         known[number] = patch if len(patch) <= limit else None
+        # A sample may mislead about a large tile whose patch is near its limit.
+        by_chance = shape.size >= reference.MIN_SAMPLED_BYTES and limit / 4 < len(patch) <= limit
         snapshot = base = memory.place(older.tobytes(), shape.item_size)
         match random.choice(["in place"] * 3 + ["malformed", "apart", "no base", "no snapshot"]):
             case "malformed":
@@ -133,6 +135,8 @@ def test_publish_leaves_the_source_in_the_snapshot_and_makes_its_patch(shapes, s
                 catch_up, base, known[number] = b"", 0, None
             case "no snapshot":
                 catch_up, snapshot, known[number] = b"", 0, None
+        if by_chance:
+            known.pop(number, None)
         tile = memory.place_tile(shape, source)
         rows.append((*tile, memory.place(catch_up), len(catch_up), narrow, snapshot, base, limit))
         contents.append(new)

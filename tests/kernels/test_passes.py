@@ -110,6 +110,24 @@ def test_a_chunk_can_hold_its_whole_window(body):
     assert old.all()
 
 
+@pytest.mark.parametrize(("share", "patched"), [(0.005, True), (0.025, True), (0.06, False)])
+def test_a_large_tile_gets_a_patch_only_if_that_is_small(body, share, patched):
+    old = np.zeros(1 << 20, np.uint16)
+    new = (np.random.default_rng(0).random(len(old)) < share).astype(np.uint16)
+    result, _ = publish(body, tile_of(new), old, old, limit=old.nbytes * 7 // 100)
+    assert (result.patch_sizes[0] != WHOLE) == patched
+    assert np.array_equal(old, new)
+
+
+def test_a_few_rewritten_rows_of_an_embedding_get_a_patch(body):
+    random = np.random.default_rng(0)
+    for _ in range(20):
+        old, new = np.zeros((2, 1024, 1024), np.uint16)
+        new[random.choice(1024, 30, replace=False)] = 1
+        _, patch = publish(body, tile_of(new), old, old, limit=old.nbytes * 7 // 100)
+        assert 4 < len(patch) / new.sum() < 4.01
+
+
 def test_an_unchanged_tile_is_not_written(body, tmp_path):
     source = np.arange(5001, dtype=np.uint16)
     source.tofile(tmp_path / "tile")

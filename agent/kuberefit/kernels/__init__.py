@@ -83,7 +83,8 @@ def publish(
     bases: Dense tiles with the last version. With 0 the tile goes whole. Where the base is the
         snapshot, only the cache lines that differ are written.
     catch_up: Where the base is the snapshot, a patch that first brings it to the last version.
-    limits: The largest patch worth making. A tile that needs a larger one goes whole.
+    limits: The largest patch worth making. A tile that needs a larger one goes whole. So does
+        a large tile with no catch-up, if a sample of it foretells a much larger one.
     out_address: Room for `limits.sum()` bytes. The patches go there back to back, in any order.
     """
     _check(sources, narrow, formats, snapshots, bases, *catch_up, limits)

@@ -24,6 +24,11 @@ COLUMNS = 1024  # 32-bit words in a row of the digest.
 WINDOW = 1 << 16  # Units that the positions of one chunk can reach.
 _HEADER = struct.Struct("<HH")  # A chunk's window, and its number of entries less one.
 
+# Before a large tile is compared with its base, this many lines of 64 bytes are.
+SAMPLES, MIN_SAMPLED_BYTES = 64, 256 << 10
+# A line counts for no more, so that a few rewritten rows do not make a sparse tile look dense.
+MAX_CHANGES_IN_SAMPLE = 4
+
 
 def _keys(count: int) -> NDArray[np.uint64]:
     """The first outputs of SplitMix64 from seed 0, made odd."""
@@ -75,12 +80,14 @@ def publish(
         if not snapshots[i]:
             continue
         snapshot = _memory(int(snapshots[i]), size).view(new.dtype)
-        if bases[i] == snapshots[i] and catch_up.sizes[i] > 0:
+        if behind := bases[i] == snapshots[i] and catch_up.sizes[i] > 0:
             _apply(snapshot[None], int(catch_up.addresses[i]), int(catch_up.sizes[i]))
         patch = None
         if bases[i]:
-            changed = np.flatnonzero(new != _memory(int(bases[i]), size).view(new.dtype))
-            patch = _encode(new, changed, int(limits[i]))
+            base = _memory(int(bases[i]), size).view(new.dtype)
+            if behind or not _looks_dense(new, base, int(limits[i])):
+                changed = np.flatnonzero(new != base)
+                patch = _encode(new, changed, int(limits[i]))
         if patch is not None and bases[i] == snapshots[i]:
             snapshot[changed] = new[changed]
         else:
@@ -182,6 +189,18 @@ def _decode(patch: bytes, tile: Units) -> Iterator[tuple[Ints, Units]]:
             yield positions[: faults.argmax()], values[: faults.argmax()]
             return
         yield positions, values
+
+
+def _looks_dense(new: Units, base: Units, limit: int) -> bool:
+    """Whether a sample foretells a patch of over 1.25 times the limit. The margin is for chance."""
+    if new.nbytes < MIN_SAMPLED_BYTES:
+        return False
+    stride, width = new.nbytes // 64 // SAMPLES, 64 // new.itemsize
+    jitter = (_ROW_KEYS[:SAMPLES] >> np.uint64(32)).astype(int) % stride
+    lines = np.arange(SAMPLES) * stride + jitter
+    units = lines[:, None] * width + np.arange(width)
+    changes = np.minimum((new[units] != base[units]).sum(axis=1), MAX_CHANGES_IN_SAMPLE).sum()
+    return int(changes) * stride * (2 + new.itemsize) * 4 // 5 > limit
 
 
 def _encode(new: Units, changed: Ints, limit: int) -> bytes | None:

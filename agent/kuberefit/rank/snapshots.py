@@ -31,6 +31,9 @@ from kuberefit.wire.documents import Library
 
 # A patch this small costs nothing, so it is made even for a tile that is not much larger.
 SMALL_PATCH_BYTES = 256
+# Bringing an older snapshot up to date takes scattered writes. Past this share of a tile in
+# patches, they cost more than it does to write the tile from end to end.
+MAX_CATCH_UP_SHARE = 0.015
 
 
 class Arrangement:
@@ -169,7 +172,7 @@ def _previous(
 ) -> Previous | None:
     """Where the pass finds the last version. `was` is what `arena`, which it writes to, has now.
 
-    A tile that patches can bring to that version is compared in place, which saves writing it.
+    A tile that small patches bring to that version is compared in place, which saves writing it.
     """
     places, catalog = arrangement.places, arrangement.layout.catalog
     everywhere, nothing = np.ones(len(places.sizes), bool), PatchPlaces.none(len(places.sizes))
@@ -184,7 +187,8 @@ def _previous(
         steps = arrangement.log.between(was.version, last.version)
     if steps is None:
         return Previous(last.arena, ~everywhere, nothing)
-    in_place = np.all([everywhere, *(step.sizes != WHOLE for step in steps)], axis=0)
+    catch_up = sum(np.where(step.sizes == WHOLE, places.sizes, step.sizes) for step in steps)
+    in_place = catch_up <= places.sizes * MAX_CATCH_UP_SHARE
     for step in steps[:-1]:
         arena.patch(places.take(in_place), step.patches.take(in_place), THREADS)
     return Previous(last.arena, in_place, steps[-1].patches if steps else nothing)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # The largest patch that is made, as a share of its tile. A patch is written three times, at the
 # trainer, in staging and in the engine, so on a fast link a larger one costs more than it saves.
-FAST_LINK_SHARE = 0.125
+FAST_LINK_SHARE = 0.07
 SLOW_LINK_SHARE = 0.4
 
 

@@ -49,8 +49,9 @@ AVX512 static uint64_t scan(Span *span) {
 
 AVX512 static void list(const Span *span, uint8_t *snapshot, Chunk *chunk) {
     if (chunk->unit != 2) return avx2_loops.list(span, snapshot, chunk);
-    const __m512i first = _mm512_set_epi16(31, 30, 29, 28, 27, 26, 25, 24, 23, 22, 21, 20, 19, 18,
-                                           17, 16, 15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    const __m512i first =
+        _mm512_set_epi16(31, 30, 29, 28, 27, 26, 25, 24, 23, 22, 21, 20, 19, 18, 17, 16, 15, 14, 13,
+                         12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
     const Span own = *span;
     uint16_t *positions = chunk->positions;
     uint8_t *values = chunk->values;

@@ -4,6 +4,9 @@
 /* A smaller copy is not worth the fence that has to follow stores that bypass the cache. */
 enum { MIN_STREAM_BYTES = 64 << 10 };
 
+/* As in reference.py, which gives the reasons. */
+enum { SAMPLES = 64, MIN_SAMPLED_BYTES = 256 << 10, MAX_CHANGES_IN_SAMPLE = 4 };
+
 /* In the order of floats.py. Formats with a single NaN and no infinity name that byte instead. */
 static const struct {
     uint64_t exponents;
@@ -171,6 +174,23 @@ size_t scratch_size(uint32_t tile_size) {
     return 2 * chunk_room(tile_size) + 3 * (size_t)tile_size + (tile_size / WINDOW + 1) * HEADER;
 }
 
+/* Whether a sample of the tile's lines foretells a patch well beyond its limit. */
+static bool looks_dense(const Loops *loops, const Publication *job) {
+    _Alignas(LINE) uint8_t buffer[LINE];
+    const uint32_t unit = job->source.unit, stride = job->source.size / LINE / SAMPLES;
+    if (job->source.size < MIN_SAMPLED_BYTES) return false;
+    Span span;
+    int64_t changes = 0;
+    for (uint32_t sample = 0; sample < SAMPLES; sample++) {
+        uint32_t offset = (sample * stride + (keys.rows[sample] >> 32) % stride) * LINE, count = 0;
+        read_span(loops, &span, &job->source, job->narrow, offset, LINE, buffer);
+        for (uint32_t at = 0; at < LINE; at += unit)
+            count += load(span.data + at, unit) != load(job->base + offset + at, unit);
+        changes += min(count, MAX_CHANGES_IN_SAMPLE);
+    }
+    return changes * stride * (2 + unit) * 4 / 5 > job->limit;
+}
+
 /* The patch grows in scratch memory. It goes to the output when it is known to be within its limit,
    and its size says where the next patch goes. */
 Published publish_tile(const Loops *loops, const Publication *job, void *scratch, Output *output) {
@@ -180,6 +200,7 @@ Published publish_tile(const Loops *loops, const Publication *job, void *scratch
     /* Both of these end when the patch outgrows its limit. */
     bool compare = snapshot && job->base, in_place = compare && job->base == snapshot;
     Patch catch_up = in_place ? job->catch_up : (Patch){0};
+    if (compare && catch_up.size <= 0 && looks_dense(loops, job)) compare = in_place = false;
     Patcher patcher = start_patching(dense(snapshot, &source), catch_up);
     Chunk chunk = {source.unit, 0, scratch, (uint8_t *)scratch + chunk_room(source.size)};
     uint8_t *patch = chunk.values + chunk_room(source.size), *patch_end = patch;
