@@ -87,16 +87,10 @@ class Engine:
         refit(job, ranks, expert_parallel=experts)
         job.wait_until("serving", job.version)
         sparse = job.replica().last_refit
-        print(
-            "PATH",
-            self.name,
-            architecture,
-            size,
-            experts,
-            sparse.patched_bytes,
-            sparse.rewritten_bytes,
-            sparse.rewrite_reason,
-        )
+        assert sparse.patched_bytes or mxfp4
+        assert bool(sparse.rewrite_reason) == bool(sparse.rewritten_bytes)
+        if architecture in ("llama", "qwen2", "qwen3"):
+            assert not sparse.rewritten_bytes
         assert all(ranks.in_place()) or mxfp4
         ranks.stop()
 
