@@ -1,6 +1,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# In a folder of its own, or transformers would find it and import it in every program.
+DEEPSPEED := --no-build-isolation --no-deps --upgrade --target .venv/deepspeed deepspeed==0.20.3
 
 # Tests start many short processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,6 +15,7 @@ setup: .venv/.ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
 	$(BIN)/pip install --quiet --no-compile --editable '.[demo]' --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile $(DEEPSPEED)
 	touch $@
 
 demo: setup

@@ -13,6 +13,10 @@ class IncompleteRefit(RefitError):
     """Something in the engine would stay stale."""
 
 
+class NotFinite(RefitError):
+    """A tensor has a NaN or an Inf, and the Publisher has require_finite=True."""
+
+
 class RefitTimeout(RefitError, TimeoutError):
     """A wait reached its deadline."""
 

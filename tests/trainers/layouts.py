@@ -2,6 +2,7 @@
 
 import functools
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -130,8 +131,30 @@ def misdeclared():
     return {"w": DTensor.from_local(numbered(3), mesh(dp=4), [Shard(0)], shape=(8,), stride=(1,))}
 
 
+def _fsdp1(model, **options):
+    inner = {"auto_wrap_policy": lambda module, recurse, **_: recurse or module is model[1]}
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **inner | options)
+
+
 def fsdp1():
-    return FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+    return _fsdp1(network())
+
+
+def fsdp1_on_a_mesh():
+    return _fsdp1(network(), device_mesh=mesh(dp=4))
+
+
+def fsdp1_hybrid():
+    hybrid = ShardingStrategy.HYBRID_SHARD
+    return _fsdp1(network(), device_mesh=mesh(copy=2, dp=2), sharding_strategy=hybrid)
+
+
+def fsdp1_with_original_parameters():
+    return _fsdp1(network(), use_orig_params=True)
+
+
+def fsdp1_unsharded():
+    return _fsdp1(network(), sharding_strategy=ShardingStrategy.NO_SHARD)
 
 
 def fsdp1_state_dict():
@@ -146,8 +169,8 @@ def pretrained(folder, ep):
     return AutoModelForCausalLM.from_pretrained(folder, distributed_config=split)
 
 
-def read(build, *arguments):
-    return Source(build(*arguments)).read()
+def read(build, *arguments, **options):
+    return sendable(Source(build(*arguments), **options).read())
 
 
 def read_placed(shape, placements):
@@ -158,7 +181,11 @@ def read_placed(shape, placements):
     }
     placements = [kinds[kind](dim) for kind, dim in placements]
     tensor = distribute_tensor(numbered(*shape), mesh(dp=2, tp=2), placements, src_data_rank=None)
-    return Source({"w": tensor}).read()
+    return sendable(Source({"w": tensor}).read())
+
+
+def sendable(held):
+    return SimpleNamespace(catalog=held.catalog, pieces=held.pieces)
 
 
 def connect(build, address, *arguments):

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from unittest import mock
 
 import torch
 
@@ -10,12 +11,15 @@ from tests.trainers.models import SIZES
 with warnings.catch_warnings(action="ignore"):
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import (
+        get_gpt_layer_local_spec,
+        get_gpt_mtp_block_spec,
+    )
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.module import Float16Module
 
 
-def build(saved, tp, pp, ep, chunks):
+def build(saved, tp, pp, ep, chunks, predicted=None):
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(tp, pp, chunks, expert_model_parallel_size=ep)
     experts = 4 if "model.layers.0.mlp.gate.weight" in saved else None
@@ -38,6 +42,7 @@ def build(saved, tp, pp, ep, chunks):
         virtual_pipeline_model_parallel_size=chunks,
         expert_model_parallel_size=ep,
         pipeline_dtype=torch.float32,
+        mtp_num_layers=predicted,
     )
     spec = get_gpt_layer_local_spec(experts, qk_layernorm=bool(experts), normalization="RMSNorm")
     models = [_stage(config, spec, saved, n) for n in (range(chunks) if chunks else [None])]
@@ -57,18 +62,22 @@ def with_interleaved_rope(saved):
 
 
 def _stage(config, spec, saved, chunk):
-    model = GPTModel(
-        config,
-        spec,
-        vocab_size=len(saved["lm_head.weight"]),
-        max_sequence_length=8,
-        position_embedding_type="none",
-        pre_process=parallel_state.is_pipeline_first_stage(chunk is None, chunk),
-        post_process=parallel_state.is_pipeline_last_stage(chunk is None, chunk),
-        vp_stage=chunk,
-    )
+    drafting = config.mtp_num_layers and get_gpt_mtp_block_spec(config, spec, False, chunk)
+    # Megatron moves a table that two stages share to CUDA, to make their copies equal.
+    with mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor):
+        model = GPTModel(
+            config,
+            spec,
+            vocab_size=len(saved["lm_head.weight"]),
+            max_sequence_length=8,
+            position_embedding_type="none",
+            pre_process=parallel_state.is_pipeline_first_stage(chunk is None, chunk),
+            post_process=parallel_state.is_pipeline_last_stage(chunk is None, chunk),
+            vp_stage=chunk,
+            mtp_block_spec=drafting,
+        )
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(_local(model, name, saved))
+        parameter.data.copy_(0 if name.startswith("mtp.") else _local(model, name, saved))
     return model
 
 

@@ -31,7 +31,6 @@ def test_fsdp1_can_be_published_through_its_state_dict(ranks):
     [
         (layouts.partial, r"w has the placement Partial.*redistribute"),
         (layouts.misdeclared, r"w has a local tensor of \[3\].*give this rank \[2\]"),
-        (layouts.fsdp1, r"_flat_param is one of FSDP1's flat parameters.*fully_shard"),
     ],
 )
 def test_layouts_that_hide_their_values_are_refused_by_name(ranks, build, message):

@@ -1,6 +1,7 @@
 """Real trainer layouts, through the public classes, against an engine that loads full tensors."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -59,6 +60,14 @@ def test_every_layout_arrives_exactly_and_a_tied_weight_once(ranks, address, nam
     assert report.wire_bytes == sum(t.nbytes for t in [*whole.parameters(), *whole.buffers()])
 
 
+@pytest.mark.parametrize(
+    "name", ["", "_on_a_mesh", "_hybrid", "_with_original_parameters", "_unsharded"]
+)
+def test_fsdp1_arrives_exactly_with_no_gather(ranks, address, name):
+    build, whole = getattr(layouts, f"fsdp1{name}"), layouts.network()
+    refit_twice(ranks, address, build, layouts.network(), whole.state_dict())
+
+
 def test_pipeline_stages_hold_different_names(ranks, address):
     engine = layouts.network()
     engine[4].weight = nn.Parameter(torch.empty(7, 6))
@@ -109,6 +118,21 @@ def test_megatron_interleaved_qkv_and_fused_gate_up_match_in_value(
     refit_twice(
         ranks, address, megatron.build, engine, start.state_dict(), saved, tp, pp, ep, chunks
     )
+
+
+def test_megatrons_padded_vocabulary_is_left_out(ranks):
+    saved = tiny("qwen2", num_hidden_layers=4, vocab_size=37).state_dict()
+    tables = ("model.embed_tokens.weight", "lm_head.weight")
+    padded = saved | {name: nn.functional.pad(saved[name], (0, 0, 0, 128 - 37)) for name in tables}
+    helds = ranks.call(partial(layouts.read, vocab_size=37), megatron.build, padded, 2, 2, 1, None)
+    assert_same(put_together(helds), saved)
+
+
+def test_megatron_with_multi_token_prediction_reaches_an_engine_that_has_none(ranks, address):
+    start, engine = (tiny("qwen2", num_hidden_layers=4, vocab_size=40) for _ in range(2))
+    engine.load_weights = lambda pairs: engine.load_state_dict(dict(pairs), strict=True)
+    saved = start.state_dict()
+    refit_twice(ranks, address, megatron.build, engine, saved, saved, 2, 2, 1, None, 1)
 
 
 class OneExpert(nn.Module):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from kuberefit import Shard, UnsupportedReshard
 from kuberefit.trainers.identity import resolve
@@ -44,12 +45,6 @@ def freed():
     return tensor
 
 
-def reusing():
-    scratch = torch.empty(3)
-    for number, name in enumerate("ab"):
-        yield name, scratch.fill_(number)
-
-
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
@@ -61,14 +56,57 @@ def reusing():
         (lambda: {0: numbered(2)}, "name is a string"),
         (lambda: [("w", numbered(2)), ("w", numbered(2))], "w is published twice"),
         (lambda: {"w": [rows(numbered(4), 0, 2), rows(numbered(6), 1, 2)]}, "Shards of w differ"),
-        (lambda: {"block._flat_param": numbered(8)}, "block._flat_param .* FSDP1.* fully_shard"),
-        (lambda: {"q.lora_A.default.weight": numbered(2)}, "q.lora_A.default.* merge_adapter"),
-        (reusing, "a was overwritten"),
+        (lambda: {"block._flat_param": numbered(8)}, "block._flat_param .* the module itself"),
     ],
 )
 def test_weights_that_cannot_be_published_are_refused_by_name(weights, message):
     with pytest.raises(UnsupportedReshard, match=message):
         Source(weights).read()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_generator_may_reuse_or_restore_each_tensor_once_it_has_been_taken(mode):
+    def reusing():
+        with mode():
+            scratch = torch.empty(3)
+        for number, name in enumerate("abc"):
+            with mode():
+                scratch.data.fill_(number // 2)
+            yield name, scratch
+        with mode():
+            scratch.data.fill_(7)
+
+    assert_same(published(reusing), {"a": torch.zeros(3), "b": torch.zeros(3), "c": torch.ones(3)})
+
+
+def test_a_generators_tensors_are_not_held_after_their_turn():
+    def gathering():
+        given = []
+        for number in range(4):
+            tensor = numbered(3, first=number)
+            assert all(storage.expired() for storage in given[:-1])
+            given.append(StorageWeakRef(tensor.untyped_storage()))
+            yield f"w{number}", tensor
+
+    assert_same(published(gathering), {f"w{n}": numbered(3, first=n) for n in range(4)})
+
+
+def test_a_lazy_conjugate_or_negation_is_no_tie():
+    z = torch.complex(numbered(4), numbered(4, first=9))
+    weights = {"z": z, "conjugate": z.conj(), "imag": z.imag, "negated": z.conj().imag}
+    held = Source(weights).read()
+    assert not held.catalog.aliases
+    assert_same(
+        put_together([held]), {n: t.resolve_conj().resolve_neg() for n, t in weights.items()}
+    )
+
+
+def test_a_cast_that_loses_range_is_named(caplog):
+    published({"w": numbered(2), "half": numbered(2).half()}, dtype=torch.float16)
+    published({"w": numbered(2)}, dtype=torch.bfloat16)
+    assert caplog.messages == [
+        "dtype= casts w from float32 to float16, which holds no value beyond 65504."
+    ]
 
 
 def test_an_iterator_is_refused_because_it_could_be_read_only_once():

@@ -1,10 +1,10 @@
 import pytest
-from peft import LoraConfig, get_peft_model
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-from kuberefit import UnsupportedReshard
+from kuberefit import Publisher, Receiver
 from kuberefit.trainers import huggingface
 from kuberefit.trainers.source import Source
-from tests.trainers.models import checkpoint, tiny
+from tests.trainers.models import SIZES, checkpoint, tiny
 from tests.trainers.whole import assert_same, put_together, rows
 
 
@@ -24,30 +24,21 @@ def test_fused_experts_come_apart_however_they_are_sharded(dim, tmp_path):
     assert_same(put_together(helds), checkpoint(model, tmp_path))
 
 
-def lora():
-    adapter = LoraConfig(
-        target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False
-    )
-    model = get_peft_model(tiny("llama"), adapter)
-    model.base_model.model.lm_head.modules_to_save["default"].weight.data += 1
-    return model
-
-
-def test_a_lora_adapter_is_published_only_while_it_is_merged():
-    model = lora()
-    source = Source(model)
-    for _ in range(2):
-        with pytest.raises(UnsupportedReshard, match=r"q_proj\.lora_A.*merge_adapter"):
-            source.read()
-        model.merge_adapter()
-        merged = put_together([source.read()])
-        model.unmerge_adapter()
-    assert_same(merged, model.merge_and_unload().state_dict())
-
-
-def test_convert_cannot_drop_an_adapter_silently():
-    def convert(tensors):
-        return {n.replace("base_layer.", ""): t for n, t in tensors.items() if "lora" not in n}
-
-    with pytest.raises(UnsupportedReshard, match="unmerged LoRA"):
-        Source(lora(), convert=convert).read()
+def test_a_tied_vision_model_that_was_loaded_reaches_one_built_from_its_config(address, tmp_path):
+    text = {name: SIZES[name] for name in SIZES if not name.endswith("_id")}
+    vision = {"image_size": 8, "patch_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"hidden_size": 16, "intermediate_size": 16}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    trainer = Gemma3ForConditionalGeneration.from_pretrained(tmp_path)
+    engine = Gemma3ForConditionalGeneration(config)
+    with (
+        Publisher(trainer, rendezvous=address) as publisher,
+        Receiver(engine, rendezvous=address) as receiver,
+    ):
+        for version in (1, 2):
+            for tensor in trainer.state_dict().values():
+                tensor.normal_()
+            publisher.publish(version)
+            receiver.update(version, 120)
+            assert_same(engine.state_dict(), trainer.state_dict())

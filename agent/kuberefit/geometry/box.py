@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
+
+_FEW = 8
 
 
 class Box(NamedTuple):
@@ -64,6 +68,50 @@ class Box(NamedTuple):
 
 
 def subtract(boxes: list[Box], others: Iterable[Box]) -> list[Box]:
-    for other in others:
-        boxes = [rest for box in boxes for rest in box.minus(other)]
-    return boxes
+    """Disjoint boxes that make up what `others` leave of `boxes`."""
+    ordered = sorted(others)
+    return [rest for box in boxes for rest in _without(box, ordered)]
+
+
+def _without(box: Box, ordered: list[Box]) -> list[Box]:
+    """Taking the middle one out first halves the rest, where they lie side by side."""
+    if not (near := [other for other in ordered if box.intersect(other)]):
+        return [box]
+    middle = near.pop(len(near) // 2)
+    return [rest for part in box.minus(middle) for rest in _without(part, near)]
+
+
+def disjoint(boxes: Sequence[Box]) -> list[list[Box]]:
+    """For each box, the parts of it that no earlier one has."""
+    index = BoxIndex(boxes)
+    return [
+        subtract([box], (boxes[other] for other in index.meeting(box) if other < number))
+        for number, box in enumerate(boxes)
+    ]
+
+
+class BoxIndex:
+    """Finds those of one tensor's boxes that meet a given box, without looking at them all."""
+
+    def __init__(self, boxes: Sequence[Box]) -> None:
+        self._boxes, self._order = boxes, list(range(len(boxes)))
+        # The dim that they are sorted along. A few boxes are not worth sorting.
+        self._dim: int | None = None
+        if len(boxes) > _FEW and boxes[0].shape:
+            self._dim = dim = min(range(len(boxes[0].shape)), key=self._depth)
+            self._order.sort(key=lambda number: boxes[number].offset[dim])
+            self._starts = [boxes[number].offset[dim] for number in self._order]
+            self._reach = list(accumulate((boxes[n].end[dim] for n in self._order), max))
+
+    def meeting(self, box: Box) -> list[int]:
+        """Their numbers, in ascending order."""
+        near = self._order
+        if (dim := self._dim) is not None:
+            first = bisect_right(self._reach, box.offset[dim])
+            near = sorted(near[first : bisect_left(self._starts, box.end[dim])])
+        return [number for number in near if box.intersect(self._boxes[number])]
+
+    def _depth(self, dim: int) -> float:
+        """How many boxes lie over one another, on average, along this dim."""
+        total = sum(box.shape[dim] for box in self._boxes)
+        return total / max(1, *(box.end[dim] for box in self._boxes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,9 @@ ITEM_SIZES = {
     "complex128": 16,
 }
 
+# The name of a tensor from which one of torch's parametrizations computes a weight.
+ORIGINAL = re.compile(r"(?P<owner>(.*\.)?)parametrizations\.(?P<weight>\w+)\.(?P<key>.+)")
+
 
 class TensorSpec(NamedTuple):
     dtype: str
@@ -40,6 +44,8 @@ class Catalog:
 
     tensors: Mapping[str, TensorSpec]
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # The trainer's own dtype, for each tensor that is sent in another.
+    cast_from: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> list[str]:
@@ -66,7 +72,8 @@ class Catalog:
 
     @cached_property
     def key(self) -> str:
-        content = (list(self.tensors.items()), sorted(self.aliases.items()))
+        notes = sorted(self.aliases.items()), sorted(self.cast_from.items())
+        content = list(self.tensors.items()), notes
         return xxhash.xxh3_128_hexdigest(repr(content).encode())
 
     @classmethod
@@ -74,12 +81,15 @@ class Catalog:
         """The union of the ranks' catalogs, which must agree wherever they share a name."""
         tensors: dict[str, TensorSpec] = {}
         aliases: dict[str, str] = {}
+        cast_from: dict[str, str] = {}
         for part in {id(part): part for part in parts}.values():
             aliases.update(part.aliases)
+            cast_from.update(part.cast_from)
             for name, spec in part.tensors.items():
                 if tensors.setdefault(name, spec) != spec:
                     raise UnsupportedReshard(
                         f"Trainer ranks disagree on {name}: one publishes {tensors[name]} and "
                         f"another {spec}. A Shard's shape is that of the full tensor."
                     )
-        return cls(tensors, {name: to for name, to in aliases.items() if name not in tensors})
+        aliases = {name: to for name, to in aliases.items() if name not in tensors}
+        return cls(tensors, aliases, cast_from)

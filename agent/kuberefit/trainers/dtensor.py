@@ -24,13 +24,13 @@ class Split(NamedTuple):
     groups: int = 1
 
 
-def splits_of(name: str, tensor: Any) -> list[Split] | None:
+def splits_of(name: str, spec: Any) -> list[Split] | None:
     """A DTensor's splits in the order they were made, or None on a rank outside its mesh."""
-    coordinate = tensor.device_mesh.get_coordinate()
+    coordinate = spec.device_mesh.get_coordinate()
     if coordinate is None:
         return None
     splits: list[Split] = []
-    for axis, placement in reversed(list(enumerate(tensor.placements))):
+    for axis, placement in reversed(list(enumerate(spec.placements))):
         if placement.is_replicate():
             continue
         if placement.is_partial() or not hasattr(placement, "dim"):
@@ -38,8 +38,8 @@ def splits_of(name: str, tensor: Any) -> list[Split] | None:
                 f"{name} has the placement {placement!r}, so no rank holds its values. "
                 "Call redistribute() to make it Shard or Replicate before you publish."
             )
-        dim, groups = placement.dim % tensor.ndim, int(getattr(placement, "split_factor", 1))
-        split = Split(dim, tensor.device_mesh.size(axis), coordinate[axis], groups)
+        dim, groups = placement.dim % spec.ndim, int(getattr(placement, "split_factor", 1))
+        split = Split(dim, spec.device_mesh.size(axis), coordinate[axis], groups)
         if groups > 1 and groups == math.prod(s.ways for s in splits if s.dim == dim):
             # This is how FSDP says that it chunked what the later axes had left.
             splits.append(split._replace(groups=1))

@@ -5,19 +5,20 @@ import secrets
 
 import torch.distributed as dist
 
+from kuberefit.wire import arguments
+
 
 def resolve(rank: int | None, world_size: int | None, run: str | None) -> tuple[int, int, str]:
     """Fill in the defaults. The run is "" where the ranks have no way to agree on a name."""
     grouped = dist.is_available() and dist.is_initialized()
     default = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-    rank = default[0] if rank is None else rank
-    world_size = default[1] if world_size is None else world_size
-    if not 0 <= rank < world_size:
-        raise ValueError(f"Rank {rank} is not one of the {world_size} that world_size gives.")
+    rank, world_size = arguments.ranks(
+        default[0] if rank is None else rank, default[1] if world_size is None else world_size
+    )
     if run is None:
         # A Publisher with another numbering may have peers that this store does not reach.
         run = _agree(rank) if grouped and (rank, world_size) == default else ""
-    return rank, world_size, run
+    return rank, world_size, arguments.text("run", run)
 
 
 def _agree(rank: int) -> str:

@@ -49,10 +49,17 @@ def chunks(weights: object) -> list[Any]:
 def shards(models: Sequence[Any]) -> dict[str, list[Shard]]:
     """By the keys and full shapes of Megatron's own checkpoints."""
     found = defaultdict(list)
-    for entry in _sharded_tensors([model.sharded_state_dict() for model in models]):
+    for entry in _sharded_tensors(list(map(_sharded_state, models))):
         box = entry.data[(None,) * entry.prepend_axis_num]
         found[entry.key].append(Shard(box, entry.global_offset, entry.global_shape))
     return found
+
+
+def _sharded_state(model: Any) -> Any:
+    # A stage that predicts several tokens reads its process group back from this argument.
+    if getattr(model, "mtp_process", False):
+        return model.sharded_state_dict(metadata={})
+    return model.sharded_state_dict()
 
 
 def _sharded_tensors(node: Any) -> Iterator[Any]:

@@ -1,6 +1,8 @@
 """What a Publisher reads at each publish: the rank's weights, as pieces of full tensors."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +11,15 @@ from torch import Tensor, nn
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import ITEM_SIZES, Catalog, TensorSpec
-from kuberefit.trainers import huggingface, megatron, wrappers
+from kuberefit.trainers import huggingface, megatron, vocabulary, wrappers
+from kuberefit.trainers.glance import Glance, Listing
 from kuberefit.trainers.layout import LocalParts, Part, Values
-from kuberefit.trainers.reading import Reading
-from kuberefit.trainers.shard import Shard
+from kuberefit.trainers.reading import CopiedReading, Reading
 from kuberefit.trainers.tracing import Conversion, trace
 from kuberefit.trainers.tracing import Convert as Convert
+from kuberefit.wire.words import some
+
+log = logging.getLogger(__name__)
 
 Weights = (
     nn.Module
@@ -31,56 +36,141 @@ class Piece(NamedTuple):
     tensor: Tensor
 
 
-class Held(NamedTuple):
-    catalog: Catalog
-    pieces: list[Piece]
+class Held:
+    """A rank's weights at one moment.
+
+    Two with the same `place` object have their pieces in the same memory and form, so a caller who
+    knows that place need not ask for the pieces, which takes long for many tensors.
+    """
+
+    def __init__(self, catalog: Catalog, place: object, find: Callable[[], list[Piece]]) -> None:
+        self.catalog, self.place, self._find = catalog, place, find
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return self._find()
+
+
+class _Given(NamedTuple):
+    """The weights as they were handed over, and their framework's way to the checkpoint's names."""
+
+    names: list[str]
+    values: list[Any]
+    convert: Convert | None = None
+
+    @classmethod
+    def of(cls, weights: Mapping[str, Any], convert: Convert | None = None) -> "_Given":
+        return cls(list(weights), list(weights.values()), convert)
+
+    def reading(self) -> Reading:
+        return Reading(zip(self.names, self.values, strict=True))
 
 
 class Source:
     """Reads the tensors afresh each time, and works out their geometry only when it changes."""
 
     def __init__(
-        self, weights: Weights, *, dtype: WireDtype = None, convert: Convert | None = None
+        self,
+        weights: Weights,
+        *,
+        dtype: WireDtype = None,
+        convert: Convert | None = None,
+        vocab_size: int | None = None,
     ) -> None:
         if not (isinstance(weights, Mapping) or callable(weights) or megatron.chunks(weights)):
             raise TypeError(
-                "Weights are read afresh at each publish, so pass a module, a mapping or a "
+                "weights is read afresh at each publish, so pass a module, a mapping or a "
                 f"function that returns them, not a {type(weights).__name__}."
             )
         self._weights, self._dtype, self._convert = weights, dtype, convert
-        self._signature: list[Hashable] | None = None
+        self._vocab_size = vocab_size
+        # Whether `convert` adds a PEFT model's adapters to its weights. None until that is known.
+        self._convert_merges: bool | None = None if convert else False
+        self._signature: object = None
         self._catalog = Catalog({})
         self._parts: list[tuple[str, Part]] = []
+        self._glance: Glance | None = None
+        self._listing: Listing | None = None
 
     @torch.no_grad()
     def read(self) -> Held:
-        named, default = self._named()
-        reading = Reading(named)
+        given = self._given()
+        if isinstance(given, Reading):
+            return self._held(given, None, None)
+        if self._glance and self._glance.matches(given.names, given.values):
+            parts = self._parts
+            return Held(self._catalog, self._glance, lambda: _pieces(parts, given.reading()))
+        return self._held(given.reading(), given.convert, Glance.at(given.names, given.values))
+
+    def _held(self, reading: Reading, default: Convert | None, glance: Glance | None) -> Held:
+        self._glance = None
         if reading.signature != self._signature:
             self._signature = None
             layouts = wrappers.plain_names(reading.layouts())
             convert = self._convert or default
-            traced = trace(convert, layouts) if convert else Conversion(layouts)
-            wrappers.refuse_adapters([*traced.layouts, *(layouts.keys() - traced.used)])
-            self._arrange(traced.layouts)
+            traced = trace(convert, layouts) if convert else Conversion(layouts, set(layouts))
+            if dropped := wrappers.lora_names(layouts.keys() - traced.used):
+                raise UnsupportedReshard(
+                    f"convert leaves out {min(dropped)}, which belongs to a LoRA adapter. Add the "
+                    "adapter to its weight, or pass Publisher the PEFT model, which it merges."
+                )
+            tokens = self._vocab_size
+            self._arrange(vocabulary.unpadded(traced.layouts, tokens) if tokens else traced.layouts)
             self._signature = reading.signature if traced.repeatable else None
-        values = Values(reading.locals)
-        return Held(self._catalog, [Piece(name, p.box, values[p]) for name, p in self._parts])
+        views = all(isinstance(part.local, int) and not part.casts for _, part in self._parts)
+        self._glance = glance if views and self._signature else None
+        pieces = _pieces(self._parts, reading)
+        return Held(self._catalog, self._glance or object(), lambda: pieces)
 
-    def _named(self) -> tuple[Iterable[tuple[str, Any]], Convert | None]:
-        """The weights by name, and their framework's way to the checkpoint's names."""
+    def _given(self) -> _Given | Reading:
+        """An iterator has to be read as it goes."""
         weights: Any = self._weights
         if chunks := megatron.chunks(weights):
-            return megatron.shards(chunks).items(), megatron.converter(chunks[0])
+            return _Given.of(megatron.shards(chunks), megatron.converter(chunks[0]))
         if isinstance(weights, nn.Module):
-            model = wrappers.innermost(weights)
-            return wrappers.state(model).items(), huggingface.converter(model)
+            return self._of_module(weights)
         named = weights() if callable(weights) else weights
-        return named.items() if isinstance(named, Mapping) else _drain(named), None
+        if isinstance(named, Mapping):
+            return _Given.of(named)
+        if not isinstance(named, Iterable):
+            raise UnsupportedReshard(
+                f"The weights' function must return a mapping or pairs, not {type(named).__name__}."
+            )
+        listing = getattr(weights, "__func__", None) is nn.Module.named_parameters
+        if not (listing or isinstance(named, Collection)):
+            return CopiedReading(named)
+        pairs = list(named)
+        return _Given([name for name, _ in pairs], [value for _, value in pairs])
+
+    def _of_module(self, wrapped: nn.Module) -> _Given:
+        model = wrappers.innermost(wrapped)
+        if self._listing and (values := self._listing.values(model)) is not None:
+            return _Given(self._listing.names, values, huggingface.converter(model))
+        state = wrappers.ModuleState(wrapped)
+        if state.has_adapters and self._convert_merges is None:
+            self._convert_merges = self._takes_adapters(state)
+        tensors = state.as_it_is() if self._convert_merges else state.merged()
+        self._listing = Listing.of(model, tensors) if state.is_bare else None
+        return _Given.of(tensors, huggingface.converter(model))
+
+    def _takes_adapters(self, state: wrappers.ModuleState) -> bool:
+        """Whether `convert` is written for PEFT's own names, and uses up every adapter."""
+        assert self._convert is not None
+        layouts = wrappers.plain_names(Reading(state.as_it_is().items()).layouts())
+        try:
+            traced = trace(self._convert, layouts)
+        except UnsupportedReshard as error:
+            # A name that is missing is the sign of one written for the merged weights.
+            if isinstance(error.__cause__, KeyError):
+                return False
+            raise
+        adapters = set(state.adapter_names(layouts))
+        return adapters <= traced.used and not wrappers.lora_names(traced.layouts)
 
     def _arrange(self, layouts: Mapping[str, LocalParts]) -> None:
         tensors: dict[str, TensorSpec] = {}
         aliases: dict[str, str] = {}
+        cast_from: dict[str, str] = {}
         firsts: dict[Hashable, str] = {}
         self._parts = []
         for name, layout in layouts.items():
@@ -91,14 +181,17 @@ class Source:
             first = firsts.setdefault((spec, layout.parts), name)
             if first == name or 0 in layout.shape:
                 tensors[name] = spec
+                if dtype != layout.dtype:
+                    cast_from[name] = str(layout.dtype).removeprefix("torch.")
                 self._parts += ((name, _uncast(part, dtype)) for part in layout.parts)
             elif layout.parts:
                 aliases[name] = first
             # Else this rank holds nothing of either and cannot tell whether they are tied. It
             # leaves the name to the ranks that can.
-        catalog = Catalog(tensors, aliases)
+        catalog = Catalog(tensors, aliases, cast_from)
         if catalog.key != self._catalog.key:
             self._catalog = catalog
+            _warn_of_lost_range(catalog)
 
     def _wire_dtype(self, name: str, own: torch.dtype) -> torch.dtype:
         if not own.is_floating_point:
@@ -111,23 +204,29 @@ class Source:
         return dtype
 
 
+def _pieces(parts: Sequence[tuple[str, Part]], reading: Reading) -> list[Piece]:
+    values = Values(reading.locals)
+    return [Piece(name, part.box, values[part]) for name, part in parts]
+
+
+def _warn_of_lost_range(catalog: Catalog) -> None:
+    """Lost bits matter only where the engine could hold them, so its side names those."""
+
+    def largest(dtype: str) -> float:
+        return float(torch.finfo(getattr(torch, dtype)).max)
+
+    for own, wire in {(own, catalog.tensors[n].dtype) for n, own in catalog.cast_from.items()}:
+        if largest(wire) < largest(own) / 2:
+            cast = (n for n, of in catalog.cast_from.items() if of == own)
+            log.warning(
+                "dtype= casts %s from %s to %s, which holds no value beyond %g.",
+                some(name for name in cast if catalog.tensors[name].dtype == wire),
+                own,
+                wire,
+                largest(wire),
+            )
+
+
 def _uncast(part: Part, wire: torch.dtype) -> Part:
     """The copy into the snapshot makes the last cast, and needs no memory for it."""
     return part._replace(casts=part.casts[:-1]) if part.casts[-1:] == (wire,) else part
-
-
-def _drain(pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """All the pairs at once, unless a generator has reused a tensor that it gave earlier."""
-    seen = [(name, value, _writes(value)) for name, value in pairs]
-    for name, value, writes in seen:
-        if _writes(value) != writes:
-            raise UnsupportedReshard(
-                f"{name} was overwritten while later weights were produced. Yield a new tensor "
-                "for each name."
-            )
-    return [(name, value) for name, value, _ in seen]
-
-
-def _writes(value: Any) -> int:
-    tensor = value.tensor if isinstance(value, Shard) else value
-    return tensor._version if isinstance(tensor, Tensor) and not tensor.is_inference() else 0

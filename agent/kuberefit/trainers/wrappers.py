@@ -1,16 +1,19 @@
-"""Sees through what training wraps around a model: DDP, compile, checkpointing, PEFT.
+"""Sees through what training wraps around a model: DDP, FSDP1, compile, checkpointing, PEFT.
 
 Wrappers are known by their class names, so that no framework is imported to look for it.
 """
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.geometry.catalog import ORIGINAL
+from kuberefit.trainers import flat, merging, parametrized
 from kuberefit.trainers.layout import LocalParts
 
 # The attribute that holds what each class wraps.
@@ -18,16 +21,18 @@ _INSIDE = {
     **dict.fromkeys(["DistributedDataParallel", "DataParallel", "DeepSpeedEngine"], "module"),
     **dict.fromkeys(["Float16Module", "_BaseDataParallel"], "module"),
     "OptimizedModule": "_orig_mod",
-    "PeftModel": "base_model",
+    **dict.fromkeys(["PeftModel", "PeftMixedModel"], "base_model"),
     "BaseTuner": "model",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
-_EDITED = {"BaseTunerLayer", "ModulesToSaveWrapper", "DistributedDataParallel"}
-_INFIX = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
-_ADAPTER = re.compile(r"(^|\.)(lora_(embedding_)?[AaBb]|lora_magnitude_vector)(\.|$)")
-_FSDP1 = (
-    "{} is one of FSDP1's flat parameters, which do not say where each tensor lies. Use "
-    "fully_shard (FSDP2), or pass Publisher a function that returns a state dict of DTensors."
-)
+_EDITED = {
+    "BaseTunerLayer",
+    "DistributedDataParallel",
+    "ModulesToSaveWrapper",
+    "TrainableTokensWrapper",
+}
+_INFIX = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_LORA = re.compile(r"(^|\.)(lora_(embedding_)?[AaBb]|lora_magnitude_vector)(\.|$)")
 
 
 def lineage(module: object) -> frozenset[str]:
@@ -42,43 +47,159 @@ def _lineage(kind: type) -> frozenset[str]:
 
 def innermost(model: nn.Module) -> nn.Module:
     while wrapper := lineage(model) & _INSIDE.keys():
+        if (prompt := model._modules.get("prompt_encoder")) is not None:
+            name = next((name for name, _ in prompt.named_parameters()), "")
+            raise UnsupportedReshard(
+                f"prompt_encoder.{name} holds a learned prompt, which is no part of the model's "
+                "weights, so engines would serve the untrained model. Train an adapter that "
+                "can be merged, such as LoRA."
+            )
         model = getattr(model, _INSIDE[min(wrapper)])
     return model
 
 
-def state(model: nn.Module) -> Mapping[str, Any]:
-    """The module's tensors. `named_parameters` would miss buffers, and FSDP's resharding."""
-    edits: dict[str, str | None] = {}
-    for path, module in model.named_modules():
-        kinds = lineage(module)
-        if "FullyShardedDataParallel" in kinds:
-            # Refused here, because its state_dict() would run a collective.
-            raise UnsupportedReshard(_FSDP1.format(f"{path}._flat_param".lstrip(".")))
-        if not kinds.isdisjoint(_EDITED):
-            edits.update(_edits(_INFIX.sub("", path and f"{path}."), module, kinds))
-    # Detaching a DTensor costs more than all the rest, but an override may take no arguments.
-    standard = type(model).state_dict is nn.Module.state_dict and "state_dict" not in vars(model)
-    tensors = model.state_dict(keep_vars=True) if standard else model.state_dict()
-    return {
-        new: value
-        for name, value in tensors.items()
-        if isinstance(value, Tensor) or not name.endswith("_extra_state")
-        if (new := _edited(_INFIX.sub("", name), edits) if edits else name)
-    }
+class ModuleState:
+    """A wrapped module's tensors, under the names that the bare module has for them."""
+
+    def __init__(self, wrapped: nn.Module) -> None:
+        self.model = innermost(wrapped)
+        self._flattened: dict[nn.Module, dict[str, Tensor | flat.FlatShard]] = {}
+        self._wrappers: dict[str, Any] = {}
+        self._parametrized = False
+        for path, module in wrapped.named_modules():
+            if "FullyShardedDataParallel" in (kinds := lineage(module)):
+                for owner, name, run in flat.of_fsdp1(_INFIX.sub("", path), module):
+                    self._flattened.setdefault(owner, {})[name] = run
+            elif "ParametrizationList" in kinds:
+                self._parametrized = True
+            elif not kinds.isdisjoint(_EDITED):
+                self._wrappers = self._wrappers or self._find_wrappers()
+        self._unmerged = {
+            prefix: module for prefix, module in self._wrappers.items() if _is_unmerged(module)
+        }
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether the forward pass uses adapters that are not merged into the weights."""
+        return bool(self._unmerged)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether what it publishes is the state dict of `model`, whatever state that is in."""
+        edited = any("DistributedDataParallel" not in lineage(m) for m in self._wrappers.values())
+        return not (edited or self._flattened or self._parametrized)
+
+    def adapter_names(self, names: Iterable[str]) -> list[str]:
+        """Those of the names from `as_it_is` that belong to such adapters."""
+        edits = _edits(self._unmerged)
+        return [name for name in names if _edited(name, edits) is None]
+
+    def as_it_is(self) -> dict[str, Any]:
+        """Layers with such adapters keep them, and keep PEFT's names."""
+        return self._renamed({p: m for p, m in self._wrappers.items() if p not in self._unmerged})
+
+    def merged(self) -> dict[str, Any]:
+        tensors, edits = self._renamed(self._wrappers), _edits(self._wrappers)
+        outer, refusals = None, []
+        for prefix, layer in self._unmerged.items():
+            # A layer merges those inside it too, and they follow it in the order of modules.
+            if outer is not None and prefix.startswith(outer):
+                continue
+            outer = prefix
+            if (plain := _edited(f"{prefix}base_layer.", edits)) is not None:
+                try:
+                    results = merging.merged(plain.removesuffix("."), layer, self._flattened)
+                except UnsupportedReshard as refusal:
+                    refusals.append(refusal)  # The other ranks go on gathering, and would hang.
+                else:
+                    tensors.update((plain + name, shards) for name, shards in results.items())
+        if refusals:
+            raise refusals[0]
+        return tensors
+
+    def _find_wrappers(self) -> dict[str, Any]:
+        """By the prefix of the names under each."""
+        return {
+            _INFIX.sub("", path and f"{path}."): module
+            for path, module in self.model.named_modules(remove_duplicate=False)
+            if not lineage(module).isdisjoint(_EDITED)
+        }
+
+    def _renamed(self, wrappers: Mapping[str, Any]) -> dict[str, Any]:
+        edits = _edits(wrappers)
+        return {
+            new: value
+            for name, value in self._with_computed(self._tensors())
+            if isinstance(value, Tensor) or not name.endswith("_extra_state")
+            if (new := _edited(_INFIX.sub("", name), edits) if edits else name)
+        }
+
+    def _with_computed(self, tensors: Iterable[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+        """An engine with the same parametrizations takes the originals, and any other these."""
+        if not self._parametrized:
+            return tensors
+        state = {_INFIX.sub("", name): value for name, value in tensors}
+        inputs: dict[str, dict[str, Any]] = defaultdict(dict)
+        for name, value in state.items():
+            if match := ORIGINAL.fullmatch(name):
+                inputs[match["owner"] + match["weight"]][match["key"]] = value
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            name = re.sub(r"parametrizations\.(?=\w+$)", "", _INFIX.sub("", path))
+            if "ParametrizationList" in lineage(module) and name in inputs:
+                state[name] = parametrized.computed(module, inputs[name])
+        state = {name: value for name, value in state.items() if value is not None}
+        return state.items()
+
+    def _tensors(self) -> Iterable[tuple[str, Any]]:
+        """`named_parameters` would miss buffers, and FSDP2's resharding."""
+        model = self.model
+        if self._flattened:
+            return self._walk()
+        # Detaching a DTensor costs more than all the rest, but an override may take no arguments.
+        if type(model).state_dict is nn.Module.state_dict and "state_dict" not in vars(model):
+            return model.state_dict(keep_vars=True).items()
+        partitioned = {
+            name: parameter
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if hasattr(parameter, "ds_tensor")
+        }
+        return ((name, partitioned.get(name, value)) for name, value in model.state_dict().items())
+
+    def _walk(self) -> Iterator[tuple[str, Any]]:
+        """In place of FSDP1's `state_dict`, which gathers."""
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            own = {**module._parameters, **self._flattened.get(module, {}), **module._buffers}
+            for name, value in own.items():
+                saved = name != "_flat_param" and name not in module._non_persistent_buffers_set
+                if saved and value is not None:
+                    yield f"{path}.{name}" if path else name, value
 
 
-def _edits(path: str, module: Any, kinds: frozenset[str]) -> dict[str, str | None]:
+def _is_unmerged(module: Any) -> bool:
+    if "BaseTunerLayer" not in lineage(module) or module.disable_adapters:
+        return False
+    present = {name for layer in module.adapter_layer_names for name in getattr(module, layer)}
+    return bool(present.intersection(module.active_adapters) - set(module.merged_adapters))
+
+
+def _edits(wrappers: Mapping[str, Any]) -> dict[str, str | None]:
     """Prefixes of names, with what replaces each. None drops the tensors under it."""
-    if "DistributedDataParallel" in kinds:
-        return {f"{path}module.": path}
-    if "ModulesToSaveWrapper" in kinds:
-        active = {f"{path}modules_to_save.{name}.": path for name in module.active_adapters}
-        return {f"{path}original_module.": None, f"{path}modules_to_save.": None, **active}
-    layers = module.adapter_layer_names
-    present = {name for layer in layers for name in getattr(module, layer)}
-    if present.intersection(module.active_adapters) - set(module.merged_adapters):
-        return {}
-    return {f"{path}{layer}.": None for layer in layers} | {f"{path}base_layer.": path}
+    edits: dict[str, str | None] = {}
+    for prefix, module in wrappers.items():
+        kinds = lineage(module)
+        if "DistributedDataParallel" in kinds:
+            kept = ["module"]
+        elif "TrainableTokensWrapper" in kinds:
+            kept = ["token_adapter"]
+        elif "ModulesToSaveWrapper" in kinds:
+            active = [] if module.disable_adapters else module.active_adapters
+            kept = [f"modules_to_save.{name}" for name in active if name in module.modules_to_save]
+            kept = kept or ["original_module"]
+        else:
+            kept = ["base_layer"]
+        edits.update(dict.fromkeys(f"{prefix}{child}." for child in module._modules))
+        edits.update((f"{prefix}{child}.", prefix) for child in kept)
+    return edits
 
 
 def _edited(name: str, edits: Mapping[str, str | None]) -> str | None:
@@ -95,16 +216,14 @@ def plain_names(layouts: Mapping[str, LocalParts]) -> dict[str, LocalParts]:
     plain: dict[str, LocalParts] = {}
     for name, layout in layouts.items():
         if name.endswith("_flat_param"):
-            raise UnsupportedReshard(_FSDP1.format(name))
+            raise UnsupportedReshard(
+                f"{name} is one of FSDP1's flat parameters, which do not say where each tensor "
+                "lies. Pass Publisher the module itself."
+            )
         if plain.setdefault(_INFIX.sub("", name), layout) != layout:
             raise UnsupportedReshard(f"{name} is published twice, with and without its wrapper.")
     return plain
 
 
-def refuse_adapters(names: Iterable[str]) -> None:
-    if adapters := [name for name in names if _ADAPTER.search(name)]:
-        raise UnsupportedReshard(
-            f"{min(adapters)} belongs to an unmerged LoRA adapter, which engines would ignore. "
-            "Call merge_adapter() before publish() and unmerge_adapter() after it, or add the "
-            "adapter to its weight in convert=."
-        )
+def lora_names(names: Iterable[str]) -> list[str]:
+    return [name for name in names if _LORA.search(name)]

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch import nn
+
+from kuberefit import Receiver, UnsupportedReshard
+from kuberefit.trainers.source import Source
+from tests.trainers import adapters, zero3
+from tests.trainers.models import tiny
+from tests.trainers.ranks import WORLD, started
+from tests.trainers.whole import assert_same
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """Of its own, since DeepSpeed changes torch in the processes that import it."""
+    with started(tmp_path_factory.mktemp("gloo") / "store") as running:
+        yield running
+
+
+@pytest.mark.parametrize("method", [None, "lora"])
+def test_real_steps_arrive_exactly_with_no_gather_of_the_base(ranks, address, method):
+    engine, seen = tiny("qwen2", seed=1, tie_word_embeddings=not method), []
+    ranks.call(zero3.connect, address, method)
+    with Receiver(engine, rendezvous=address) as receiver:
+        for version in (1, 2):
+            ranks.call(zero3.step)
+            # Ranks that publish in turn would hang in any collective. An adapter takes one.
+            for turn in [range(WORLD)] if method else [[rank] for rank in range(WORLD)]:
+                ranks.call(zero3.publish, version, only=turn)
+            receiver.update(version, 120)
+            expected = ranks.call(zero3.gathered)[0]
+            if method:
+                whole = adapters.trained(method)
+                whole.load_state_dict(expected)
+                expected = adapters.merged(whole)
+            assert_same(engine.state_dict(), expected)
+            seen.append(expected["lm_head.weight"])
+    assert not torch.equal(*seen)
+    ranks.call(zero3.close)
+
+
+def test_a_partition_that_is_not_in_memory_is_refused_by_name():
+    model = nn.Linear(4, 4)
+    model.weight.ds_shape, model.weight.ds_tensor = model.weight.shape, torch.empty(0)
+    model.weight.ds_tensor.ds_numel, model.weight.data = 8, torch.empty(0)
+    with pytest.raises(UnsupportedReshard, match=r"weight is partitioned.*NVMe"):
+        Source(model).read()
