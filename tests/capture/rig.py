@@ -86,7 +86,12 @@ def bind(recipe, by_name):
     """The whole install from these blocks. It reads them at each call."""
     blocks = Blocks(by_name)
     copies = blocks.copies(recipe)
-    return lambda: recipe.install(lambda: accelerators.copy_all(copies), blocks.fetch)
+
+    def install():
+        recipe.prove(blocks.fetch)
+        recipe.install(lambda: accelerators.copy_all(copies), blocks.fetch)
+
+    return install
 
 
 class Staged:

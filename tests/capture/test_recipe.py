@@ -302,3 +302,22 @@ def test_a_dtensor_parameter_takes_only_its_own_shard(mesh):
     assert not recipe.stale()
     with pytest.raises(IncompleteRefit, match="stale: p"):
         capture(model, None, Catalog({}))
+
+
+@pytest.mark.parametrize("change", ["memory", "attribute"])
+def test_glances_each_take_a_part_of_a_large_model_and_find_a_change_between_them(change):
+    model = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(1000))
+    model[-1].doubled = False
+
+    def load(weights):
+        for layer, (_, weight) in zip(model, weights, strict=True):
+            layer.weight.data.copy_(weight * 2 if getattr(layer, "doubled", False) else weight)
+
+    recipe = capture(model, load, catalog_of(model.state_dict()))
+    assert not any(recipe.stale_at_a_glance() for _ in range(20))
+    if change == "memory":
+        model[-1].weight.data = torch.zeros(1, 1)
+    else:
+        model[-1].doubled = True
+    found = [recipe.stale_at_a_glance() for _ in range(20)]
+    assert not found[0] and found[-1]

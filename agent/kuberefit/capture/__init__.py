@@ -3,12 +3,14 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from kuberefit.capture.default import default_loader
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
+from kuberefit.capture.recipes import ties
 from kuberefit.capture.recipes.opaque import Opaque
 from kuberefit.capture.recipes.recipe import Installable, Recipe
 from kuberefit.capture.recipes.traced import Traced
@@ -45,6 +47,8 @@ def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
     doubted: DryRun | None = None
     for way in loading.variants():
         run = DryRun(way, Trace())
+        if equal := ties.to_prove(run):
+            run = DryRun(replace(way, equal=equal), Trace())
         if run.trace.guesses:
             return Opaque(run)
         if run.trace.doubt:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kuberefit.capture.isolation import fsdp
 from kuberefit.capture.pretrained import Checkpoint
 from kuberefit.capture.weights import Load
 from kuberefit.geometry.catalog import Catalog
@@ -19,7 +20,7 @@ def default_loader(model: nn.Module, catalog: Catalog) -> Load:
     if callable(own):
         return own
     model = getattr(model, "_orig_mod", model)
-    return partial(_load_state, model, Checkpoint(model, catalog.tensors))
+    return partial(_load_state, model, Checkpoint(model, dict(_persistent(model)), catalog))
 
 
 def _load_state(
@@ -63,9 +64,12 @@ def _persistent(model: nn.Module) -> Iterable[tuple[str, Tensor]]:
 
 def _customises_loading(module: nn.Module) -> bool:
     cls = type(module)
+    hooks = [
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    ]
     return bool(
-        module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
+        not all(map(fsdp.is_own_hook, hooks))
         or cls.load_state_dict is not nn.Module.load_state_dict
         or cls._load_from_state_dict is not nn.Module._load_from_state_dict
         or cls.set_extra_state is not nn.Module.set_extra_state

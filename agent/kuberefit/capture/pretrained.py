@@ -4,7 +4,7 @@ transformers can turn the model's tensors into the checkpoint's. Tracing that sh
 go where, and loading is the same moves the other way.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from kuberefit.capture.tracing import placeholder
 from kuberefit.capture.tracing.memory import flows, strided, view_of
 from kuberefit.capture.tracing.trace import Trace, Untraceable
 from kuberefit.geometry.box import Box
+from kuberefit.geometry.catalog import Catalog
 from kuberefit.geometry.view import Lattice, View, place
 
 
@@ -26,14 +27,17 @@ class _Saved(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, model: nn.Module, published: Collection[str]) -> None:
+    def __init__(self, model: nn.Module, state: Mapping[str, Tensor], catalog: Catalog) -> None:
+        """`state` has the model's tensors. Its own state_dict() may disturb a forward pass."""
         self._saved: dict[str, _Saved] = {}
         if not any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
             return
-        state = model.state_dict()
         saved = _convert(model, state)
-        # A name may mean one layout in the checkpoint and another in the model.
-        if not any(name in published for name in state if name not in saved):
+        # A name may mean one layout in the checkpoint and another in the model, so the names that
+        # only one of them has must tell which is published. A tied head can have either's.
+        published = catalog.tensors.keys()
+        only_saved, only_own = saved.keys() - state.keys(), state.keys() - saved.keys()
+        if len(published & only_saved) >= len(published & only_own):
             self._saved = {n: own for n, own in saved.items() if own and own.renamed != n}
 
     def load(

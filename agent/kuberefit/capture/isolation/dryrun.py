@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from kuberefit.capture.tracing.memory import Area
 from kuberefit.capture.tracing.trace import MARK, Effect, Step, Trace, plain_parts
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import RefitError, UnsupportedReshard
-from kuberefit.geometry.catalog import Catalog
+from kuberefit.geometry.catalog import ORIGINAL, Catalog
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,41 @@ class Loading:
     bookkeeping: tuple[str, ...]
     paired: bool = True
     aliased: bool = True
+    # Published names that it is not handed.
+    hidden: frozenset[str] = frozenset()
+    # Tensors that the engine ties to another, with that one. Each version must prove them equal.
+    equal: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> list[str]:
-        return [*self.catalog.tensors, *(self.catalog.aliases if self.aliased else ())]
+        names = [*self.catalog.tensors, *(self.catalog.aliases if self.aliased else ())]
+        return [name for name in names if name not in self.hidden]
 
     def variants(self) -> list[Loading]:
-        """This, and then the ways to try if it fails: a true mapping, and a tie under one name."""
-        ways = product((True, False), (True, False) if self.catalog.aliases else (True,))
-        return [replace(self, paired=paired, aliased=aliased) for paired, aliased in ways]
+        """The ways to try, in order: also a true mapping, and a tie under one name."""
+        aliasing = (True, False) if self.catalog.aliases else (True,)
+        return [
+            replace(self, hidden=hidden, paired=paired, aliased=aliased)
+            for hidden, paired, aliased in product(self._hidings(), (True, False), aliasing)
+        ]
+
+    def _hidings(self) -> list[frozenset[str]]:
+        """A parametrized weight is published beside its originals, and a loader takes either.
+
+        Megatron's layers for multi-token prediction are no part of the model that most serve.
+        """
+        names = {*self.catalog.tensors, *self.catalog.aliases}
+        matches = (ORIGINAL.fullmatch(name) for name in names if "parametrizations." in name)
+        weights = {m.string: m["owner"] + m["weight"] for m in matches if m}
+        originals = frozenset(name for name, weight in weights.items() if weight in names)
+        computed = frozenset(weights[name] for name in originals)
+        hidings = [computed, originals, frozenset()] if computed else [frozenset[str]()]
+        drafting = frozenset(name for name in names if name.startswith("mtp."))
+        return hidings + [hidden | drafting for hidden in hidings if drafting]
 
     def resolve(self, name: str) -> str:
-        return self.catalog.aliases.get(name, name)
+        name = self.catalog.aliases.get(name, name)
+        return self.equal.get(name, name)
 
     def placeholder(self, trace: Trace, name: str) -> Tensor:
         name = self.resolve(name)
@@ -82,7 +106,7 @@ class DryRun:
                 if area
             ]
             self.tensors = shadow.tensors
-            self.consulted: tuple[Watch, ...] = (shadow.owned, shadow.outside)
+            self.consulted: tuple[list[Watch], ...] = (shadow.owned, shadow.outside)
             try:
                 self.error = self._run(shadow, make)
                 self.changed = shadow.changed(loading.bookkeeping)
@@ -91,8 +115,17 @@ class DryRun:
             finally:
                 trace.finished = True
         # A loader's own notes are not something that it depends on.
-        shadow.outside.ignore(shadow.outside.changes())
+        for watch in shadow.outside:
+            watch.ignore(watch.changes())
         self.kept = [] if self.error or trace.doubt else self._kept()
+
+    def parameters(self) -> dict[Area, list[str]]:
+        """Each parameter that has elements, with all its names."""
+        names = defaultdict(list)
+        for name, area, parameter in self.held:
+            if parameter and not area.view.empty:
+                names[area].append(name)
+        return names
 
     def name_of(self, area: Area) -> str:
         """The tensor of the model that `area` is part of."""

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kuberefit.capture.isolation import fsdp
 from kuberefit.capture.tracing.trace import TABLE_BYTES
 
 # How many plain objects deep a module's own state goes, and how far a way to the model is sought.
@@ -148,6 +149,12 @@ class Reach:
         self.owned: dict[int, Any] = {}
         self.outside: dict[int, Any] = {}
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
+        # By the id of a module's parameters, what counts in their place: FSDP2's shards.
+        self.instead: dict[int, Any] = {
+            id(module._parameters): module._parameters
+            | {name: keeper.sharded_param for name, keeper in keepers.items()}
+            for module, keepers in fsdp.keepers(model).items()
+        }
         self._walk_outside([load, *self._walk_owned(model)])
 
     def leading_to(self, targets: Iterable[int]) -> set[int]:
@@ -168,7 +175,8 @@ class Reach:
         while pending:
             thing, shape, depth = pending.popleft()
             depth = 0 if shape is Shape.MODULE else depth + (shape is Shape.INSTANCE)
-            for item in contents(thing, shape):
+            for held in contents(thing, shape):
+                item = self.instead.get(id(held), held) if self.instead else held
                 cls = type(item)
                 if cls in _NUMBERS_AND_TEXT or id(item) in owned or not (kind := shape_of(cls)):
                     continue

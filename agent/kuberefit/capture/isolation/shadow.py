@@ -22,7 +22,7 @@ from kuberefit.capture.isolation.reach import (
     shape_of,
     slot_values,
 )
-from kuberefit.capture.isolation.watch import Watch
+from kuberefit.capture.isolation.watch import Watch, in_parts
 from kuberefit.capture.tracing import placeholder
 from kuberefit.capture.tracing.memory import Area
 from kuberefit.capture.tracing.trace import Trace, is_plain
@@ -38,7 +38,7 @@ class Shadow:
         self._unfilled: list[tuple[Any, Any, Shape]] = []
         self._stand_ins: list[tuple[placeholder.Placeholder, Area]] = []
         self._keyed: list[tuple[Any, list[Any]]] = []
-        self._owned = reach.owned
+        self._owned, self._instead = reach.owned, reach.instead
         # A scripted module holds its tensors where the walk does not go.
         found = reach.owned | {id(tensor): tensor for tensor in held}
         self.tensors = [t for t in found.values() if isinstance(t, Tensor) and is_plain(t)]
@@ -53,8 +53,8 @@ class Shadow:
         views = [k for k, v in reach.outside.items() if isinstance(v, Tensor) and trace.find(v)]
         self._copied = {*reach.owned, *views, *reach.leading_to([*reach.owned, *views])}
         # What the loader may consult. It is noted first, so that no change can slip in unseen.
-        self.owned = Watch(reach.owned.values())
-        self.outside = Watch(reach.outside.values(), tables=True)
+        self.owned = in_parts(reach.owned.values())
+        self.outside = in_parts(reach.outside.values(), tables=True)
         self.model: torch.nn.Module = self._copy(model)
         self.load: Callable[..., Any] = self._copy(load)
         while self._unfilled:
@@ -170,6 +170,7 @@ class Shadow:
             case Shape.MODULE | Shape.INSTANCE | Shape.TENSOR:
                 state = getattr(made, "__dict__", {})
                 for name, value in list(getattr(thing, "__dict__", {}).items()):
+                    value = self._instead.get(id(value), value)
                     if id(value) in copied:
                         value = copy(value)
                     elif type(value) is OrderedDict and name in HOOKS:

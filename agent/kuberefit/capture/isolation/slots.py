@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from kuberefit.capture.isolation import fsdp
 from kuberefit.capture.tracing.trace import is_plain, plain_parts
 
 
@@ -25,13 +26,31 @@ class TensorSlot(NamedTuple):
 
 
 def slots(model: nn.Module) -> Iterator[TensorSlot]:
+    sharded = fsdp.keepers(model)
     for path, module in model.named_modules(remove_duplicate=False):
         holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        keepers = sharded.get(module, {})
         for holder in holders:
             for key, value in list(holder.items()):
-                if type(value) is not dict and isinstance(value, Tensor):
-                    name = f"{path}.{key}" if path else key
+                if type(value) is dict or not isinstance(value, Tensor):
+                    continue
+                name = f"{path}.{key}" if path else key
+                if keeper := keepers.get(key):
+                    yield TensorSlot(
+                        name, vars(keeper), "sharded_param", keeper.sharded_param, True
+                    )
+                else:
                     yield TensorSlot(name, holder, key, value, holder is holders[0])
+
+
+def saved_buffers(model: nn.Module) -> set[str]:
+    """The names of the buffers that a checkpoint of the model has."""
+    return {
+        f"{path}.{key}" if path else key
+        for path, module in model.named_modules(remove_duplicate=False)
+        for key, _ in module._buffers.items()
+        if key not in module._non_persistent_buffers_set
+    }
 
 
 def fits(new: object, old: Tensor) -> bool:

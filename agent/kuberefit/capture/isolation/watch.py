@@ -1,6 +1,6 @@
 """Notices, cheaply, when Python state has changed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -11,6 +11,9 @@ from torch import Tensor
 
 from kuberefit.capture.isolation.reach import Shape, cell_contents, shape_of, slot_values
 from kuberefit.capture.tracing.trace import is_plain, is_table
+
+# A watch of this many entries takes about a tenth of a millisecond.
+PART_ENTRIES = 4096
 
 
 class Change(NamedTuple):
@@ -48,7 +51,12 @@ class Watch:
                 case Shape.CELL:
                     self._others.append((thing, cell_contents))
         self._ignored: set[Change] = set()
-        self._flat = self._flatten()
+        mappings = [*self._states, *self._dicts]
+        self._empty = [each for each in (*mappings, *self._sequences) if not each]
+        self._mappings = [each for each in mappings if each]
+        self._iterables = [each for each in (*self._dicts, *self._sequences) if each]
+        self._sizes, self._flat = self._sizes_now(), list(self._flatten())
+        self.entries = len(self._flat)
         self._then = [
             [holder.copy() for holder in holders]
             for holders in (self._states, self._dicts, self._sequences)
@@ -64,15 +72,16 @@ class Watch:
             for (thing, read), then in zip(self._others, self._read, strict=True)
             if not _same(read(thing), then)
         }
-        flat = self._flatten()
-        if len(flat) != len(self._flat) or not all(map(is_, flat, self._flat)):
+        same = not any(self._empty) and self._sizes_now() == self._sizes
+        if not (same and all(map(is_, self._flatten(), self._flat))):
             found.update(self._differences())
         return found - self._ignored
 
-    def _flatten(self) -> list[Any]:
-        mappings = [*self._states, *self._dicts]
-        holders = chain(map(dict.values, mappings), self._dicts, self._sequences)
-        return list(chain.from_iterable(holders))
+    def _sizes_now(self) -> list[int]:
+        return list(map(len, chain(self._mappings, self._iterables)))
+
+    def _flatten(self) -> Iterator[Any]:
+        return chain.from_iterable(chain(map(dict.values, self._mappings), self._iterables))
 
     def _differences(self) -> Iterable[Change]:
         states, dicts, sequences = self._then
@@ -86,6 +95,31 @@ class Watch:
         for holder, then in zip([*self._dicts, *self._sequences], dicts + sequences, strict=True):
             if not _same(_entries(holder.copy()), _entries(then)):
                 yield Change(id(holder), None, len(holder) == len(then))
+
+
+def in_parts(things: Iterable[Any], tables: bool = False) -> list[Watch]:
+    """Watches of about PART_ENTRIES each, but for those of a single large container."""
+    parts: list[list[Any]] = [[]]
+    room = PART_ENTRIES
+    for thing in things:
+        size = 1 + _entries_in(thing)
+        if size > room:
+            parts.append([])
+            room = PART_ENTRIES
+        parts[-1].append(thing)
+        room -= size
+    return [Watch(part, tables) for part in parts if part]
+
+
+def _entries_in(thing: Any) -> int:
+    match shape_of(type(thing)):
+        case Shape.DICT:
+            return 2 * len(thing)
+        case Shape.LIST | Shape.SET:
+            return len(thing)
+        case Shape.MODULE | Shape.INSTANCE | Shape.TENSOR:
+            return len(getattr(thing, "__dict__", ()))
+    return 0
 
 
 def _same(now: list[Any], then: list[Any]) -> bool:

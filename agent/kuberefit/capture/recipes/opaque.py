@@ -1,7 +1,7 @@
 """The recipe for a loader whose steps depend on values: all of every source, and the real loader.
 
 Any later step could hang on a value, so no slice and no skipped name can be trusted. Coverage is
-proved at each install instead, by a rehearsal on the shadow with the real sources.
+proved for each version instead, by a rehearsal on the shadow with the real sources.
 """
 
 import logging
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kuberefit import accelerators
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
-from kuberefit.capture.recipes import refusals
+from kuberefit.capture.recipes import refusals, ties
 from kuberefit.capture.recipes.drift import Drift
 from kuberefit.capture.recipes.recipe import Fetch, Recipe
 from kuberefit.capture.tracing.trace import Trace
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Opaque(Recipe):
     def __init__(self, run: DryRun) -> None:
         super().__init__(run)
-        refusals.check_ties(run)
+        ties.check(run)
         tensors = {
             n: spec for n, spec in run.loading.catalog.tensors.items() if 0 not in spec.shape
         }
@@ -41,16 +41,19 @@ class Opaque(Recipe):
     def stale(self) -> bool:
         return self._drift.moved()
 
+    def stale_at_a_glance(self) -> bool:
+        return self._drift.moved_at_a_glance()
+
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         return []
 
     def _finish(self, fetch: Fetch) -> None:
-        self._prove(fetch)
         self._load(lambda name: self._assemble(name, fetch))
         accelerators.synchronize(self._devices)
 
-    def _prove(self, fetch: Fetch) -> None:
-        """Find the way of handing over the tensors that makes a whole refit, or raise."""
+    def prove(self, fetch: Fetch) -> None:
+        """It also finds the way of handing over the tensors that makes a whole refit."""
+        super().prove(fetch)
         errors = []
         for way in (self._loading, *(w for w in self._loading.variants() if w != self._loading)):
             if (error := self._rehearse(way, fetch)) is None:

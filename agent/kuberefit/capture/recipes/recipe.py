@@ -9,8 +9,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from kuberefit.capture.isolation import fsdp
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
 from kuberefit.capture.isolation.slots import addresses_kept
+from kuberefit.capture.recipes import ties
 from kuberefit.capture.tracing.trace import MARK, bytes_of, installing
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
@@ -33,6 +35,12 @@ class Installable(Protocol):
     def stale(self) -> bool:
         """Whether the model has changed so that it must be captured again."""
 
+    def stale_at_a_glance(self) -> bool:
+        """As stale(), for a part of a large model. Each call takes the next part."""
+
+    def prove(self, fetch: Fetch) -> None:
+        """Raise if these values make no whole refit. It writes nothing, so the model may serve."""
+
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The cached copies from `data`, which is `box` of a source, as (destination, source)."""
 
@@ -51,11 +59,22 @@ class Recipe(Installable, ABC):
     def __init__(self, run: DryRun) -> None:
         self._loading: Loading = run.loading
         self._inference = any(tensor.is_inference() for tensor in run.tensors)
+        self._sharded = fsdp.parameter_groups(run.loading.model)
+
+    @property
+    def read(self) -> list[str]:
+        """The sources that the loader reads. Any other in `needs` is only compared with one."""
+        return [name for name in self.needs if name not in self._loading.equal]
 
     @abstractmethod
     def _finish(self, fetch: Fetch) -> None: ...
 
+    def prove(self, fetch: Fetch) -> None:
+        ties.prove(self._loading, self.needs, fetch)
+
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        for group in self._sharded:
+            group.reshard()
         copy()
         self._finish(fetch)
 
@@ -64,11 +83,7 @@ class Recipe(Installable, ABC):
 
         It is for an engine that swaps its parameters while it loads, and was captured on a twin.
         """
-        self._prove(fetch)
         self._call(load, lambda name: self._assemble(name, fetch))
-
-    def _prove(self, fetch: Fetch) -> None:
-        """Raise, with nothing written, if these values make no whole refit."""
 
     def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
         """A full tensor of the loader's own. Only the parts that it reads take up memory."""

@@ -23,7 +23,7 @@ from kuberefit.capture.tracing.memory import (
 )
 from kuberefit.capture.tracing.overlap import meetings
 from kuberefit.capture.tracing.trace import Effect, Step
-from kuberefit.geometry.box import Box, subtract
+from kuberefit.geometry.box import Box, disjoint
 from kuberefit.geometry.view import Lattice, View, place
 
 
@@ -79,7 +79,8 @@ def _direct(flow: Flow, dtype: torch.dtype) -> bool:
 
 class Tiers:
     def __init__(self, run: DryRun) -> None:
-        self.moves: dict[str, list[Move]] = defaultdict(list)
+        # The inner dictionaries are ordered sets, since tied names give the same move twice.
+        self._moves: dict[str, dict[Move, None]] = defaultdict(dict)
         self.zeroed: list[Area] = []
         self.replayed: set[str] = set()
         # Whether there is more to do than to move and to zero.
@@ -92,7 +93,7 @@ class Tiers:
         self._keep_order()
         self._keep_together(run.trace.joined)
         self.rerun |= bool(self.replayed)
-        self.moves = {name: own for name, own in self.moves.items() if name not in self.replayed}
+        self.moves = {n: list(own) for n, own in self._moves.items() if n not in self.replayed}
         self.mutated = {n for n, area in run.trace.sources.items() if area.memory.written}
         self.needs: dict[str, list[Box]] = {}
         self.needed_bytes = 0
@@ -108,8 +109,7 @@ class Tiers:
             for move in moves:
                 name = move.source.memory.sources[0]
                 self._reads[name].append(move.source)
-                if move not in self.moves[name]:  # tied names give the same move twice
-                    self.moves[name].append(move)
+                self._moves[name][move] = None
                 self._touches[move.target.memory].append((move.target, move))
             return
         if step.effect is Effect.ZERO and step.writes[0].memory.kind is Kind.MODEL:
@@ -150,22 +150,8 @@ def _need(reads: list[Area]) -> tuple[list[Box], int]:
         return [*found[0]], found[1]
     memory, distinct = reads[0].memory, [boxes_of(read) for read in dict.fromkeys(reads)]
     wanted = sorted({box for own, _ in distinct for box in own}, key=lambda box: -box.volume)
-    boxes = _disjoint(wanted)
+    boxes = [box for fresh in disjoint(wanted) for box in fresh]
     volume = sum(box.volume for box in boxes)
     nbytes = min(volume * memory.dtype.itemsize, sum(nbytes for _, nbytes in distinct))
     whole = Box.whole(memory.shape)
     return [whole] if volume == whole.volume else boxes, nbytes
-
-
-def _disjoint(boxes: list[Box]) -> list[Box]:
-    """The same elements. A sweep along the first dimension keeps a box for each row cheap."""
-    if len(boxes) == 1:
-        return boxes
-    done: list[Box] = []
-    near: list[Box] = []
-    for box in sorted(boxes, key=lambda box: box.offset[0]):
-        near = [other for other in near if other.end[0] > box.offset[0]]
-        fresh = subtract([box], near)
-        near += fresh
-        done += fresh
-    return done

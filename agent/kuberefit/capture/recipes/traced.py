@@ -16,10 +16,10 @@ from kuberefit.capture.recipes import refusals
 from kuberefit.capture.recipes.drift import Drift
 from kuberefit.capture.recipes.recipe import Fetch, Recipe
 from kuberefit.capture.recipes.tiers import Move, Tiers, is_idle, key_of, moves_of
-from kuberefit.capture.tracing.memory import Area, Memory, over, strided, view_of
+from kuberefit.capture.tracing.memory import Area, Memory, boxes_of, over, strided, view_of
 from kuberefit.capture.tracing.trace import Trace, Untraceable, bytes_of
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, BoxIndex
 from kuberefit.geometry.view import View
 
 
@@ -28,11 +28,17 @@ class Traced(Recipe):
         super().__init__(run)
         self._tiers = tiers = Tiers(run)
         self.unused = refusals.check(run, tiers.needs.keys() | tiers.replayed)
-        self.needs, self.needed_bytes = tiers.needs, tiers.needed_bytes
+        equal = run.loading.equal.items()
+        self.needs = tiers.needs | {
+            name: tiers.needs[to] for name, to in equal if to in tiers.needs
+        }
+        self.needed_bytes = tiers.needed_bytes
         self.replayed = frozenset(tiers.replayed)
         self._mutated = tiers.mutated
         self._drift = Drift(run)
         self._strayed = False
+        # For a source with several moves: the boxes that they read, and each one's move.
+        self._reads: dict[str, tuple[list[int], BoxIndex]] = {}
         self._checked = _checkable(run) if self_check else {}
         self._whole: Callable[[Memory, torch.dtype], Tensor] = cache(_whole)
 
@@ -42,9 +48,14 @@ class Traced(Recipe):
             self._strayed = not self._still_holds()
         return self._strayed
 
+    def stale_at_a_glance(self) -> bool:
+        drift = self._drift
+        doubt = self._strayed or drift.moved_at_a_glance() or drift.changed_at_a_glance()
+        return doubt and self.stale()
+
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         pairs = []
-        for move in self._tiers.moves.get(name, ()):
+        for move in self._moves_from(name, box):
             holder, within, values = view_of(data), box, data
             seen, dtype = move.source.dtype, move.target.dtype
             if seen.itemsize > data.dtype.itemsize:
@@ -60,6 +71,17 @@ class Traced(Recipe):
                     source, to = part.views(holder, within.offset)
                     pairs.append((strided(target, to), strided(values, source)))
         return pairs
+
+    def _moves_from(self, name: str, box: Box) -> list[Move]:
+        """At least those that read from that box of a source."""
+        moves = self._tiers.moves.get(name, [])
+        if len(moves) < 2:
+            return moves
+        if name not in self._reads:
+            read = [(n, own) for n, move in enumerate(moves) for own in boxes_of(move.source)[0]]
+            self._reads[name] = [n for n, _ in read], BoxIndex([own for _, own in read])
+        readers, index = self._reads[name]
+        return [moves[n] for n in dict.fromkeys(readers[found] for found in index.meeting(box))]
 
     def _finish(self, fetch: Fetch) -> None:
         tiers = self._tiers

@@ -34,6 +34,8 @@ class Memory:
     storage: torch.UntypedStorage | None = None
     # The areas of the model that scratch was computed from.
     upstream: frozenset[Area] = frozenset()
+    # What the operator that made it read.
+    operands: tuple[Area, ...] = ()
     written: bool = False
 
 

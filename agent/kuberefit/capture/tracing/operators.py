@@ -216,7 +216,7 @@ def _compute(call: Call, reads: Sequence[Area] | None = None) -> Any:
     device = named.get("device") or next((d for d in devices if d.type != "cpu"), devices[0])
 
     def wrap(result: Tensor) -> Tensor:
-        memory = Memory(Kind.SCRATCH, result.dtype, upstream=upstream)
+        memory = Memory(Kind.SCRATCH, result.dtype, upstream=upstream, operands=tuple(reads))
         return call.first._sibling(Area(memory, view_of(result), result.dtype), device)
 
     return map_tensors(wrap, results)
