@@ -9,7 +9,8 @@ from kuberefit_operator.status import Status, timestamp
 
 # An ordinary refit makes one Event, at its end.
 _QUIET = {reason.name for reason in Reason if not reason.value.fault}
-_QUIET -= {Reason.Suspended.name, Reason.Pinned.name}
+_WARNINGS = {reason.name for reason in Reason if reason.value.warning}
+_QUIET -= {Reason.Suspended.name, Reason.Pinned.name, *_WARNINGS}
 
 
 def events(job: RefitJob, new: Status, now: datetime) -> list[Json]:
@@ -25,7 +26,7 @@ def events(job: RefitJob, new: Status, now: datetime) -> list[Json]:
     for each in new.conditions:
         if each.reason not in known:
             known.add(each.reason)
-            kind = "Normal" if each.status == "True" else "Warning"
+            kind = "Normal" if each.status == "True" and each.reason not in _WARNINGS else "Warning"
             found.append((kind, each.reason, each.message))
     about = {"namespace": job.namespace, "name": job.name, "uid": job.uid}
     return [

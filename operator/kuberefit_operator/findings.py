@@ -53,6 +53,8 @@ def published(status: Status, fleet: Fleet) -> Finding:
             return failed(f"Trainer rank {trainer.rank} in pod {trainer.pod}", trainer.failure)
     if fleet.HasField("refusal"):
         return failed("The trainer's last version was refused", fleet.refusal)
+    if fleet.latest.revision and fleet.warning.reason in Reason.__members__:
+        return Reason[fleet.warning.reason](warning=fleet.warning.message)
     if fleet.latest.revision or status.target_revision:
         return Reason.Committed()
     return Reason.WaitingForTrainer(waiting=fleet.waiting_for or "a trainer to publish")

@@ -23,6 +23,8 @@ class Finding:
     message: str
     # Something is wrong, not merely still to come.
     fault: bool = False
+    # Something may be wrong, though the condition holds.
+    warning: bool = False
 
 
 class Reason(Enum):
@@ -42,6 +44,9 @@ class Reason(Enum):
 
     # Published
     Committed = Finding(True, "", "The trainer has committed a version.")
+    NotFinite = Finding(True, "", "The trainer may have diverged. {warning}", warning=True)
+    CopiesDiffer = Finding(True, "", "The trainer's ranks disagree. {warning}", warning=True)
+    VersionsLost = Finding(True, "", "The trainer's ranks are out of step. {warning}", warning=True)
     WaitingForTrainer = Finding(False, "", "No version is committed. Waiting for {waiting}.")
 
     # Synced

@@ -5,9 +5,9 @@ keep failing, so each of the three steps has a thread of its own.
 """
 
 import logging
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -32,6 +32,7 @@ TICK_SECONDS = 0.5
 # Finds what no watch shows: a child that was edited, a selected pod that lacks our label.
 RESYNC_SECONDS = 30.0
 LAST_RETRY_SECONDS = 10.0
+MAX_WAITING_EVENTS = 256
 
 
 class Reconciler:
@@ -44,7 +45,8 @@ class Reconciler:
         self._lock = threading.Lock()
         self._pods: dict[str, Pod] = {}
         self._seen_during_list: set[str] = set()
-        self._events: queue.SimpleQueue[Json] = queue.SimpleQueue()
+        # Each stays until it has been posted.
+        self._events: deque[Json] = deque(maxlen=MAX_WAITING_EVENTS)
         self._changed = threading.Event()
         self._next_resync = 0.0
         self._listed = False
@@ -156,7 +158,7 @@ class Reconciler:
             metrics.TRIGGER_SECONDS.observe(self._written - started)
         for event in events(job, status, now):
             self._log.info("%s: %s", event["reason"], event["message"])
-            self._events.put(event)
+            self._events.append(event)
 
     def _refresh(self) -> None:
         """A watch that starts again does not tell of what was deleted in between."""
@@ -177,15 +179,21 @@ class Reconciler:
                 raise
 
     def _post_events(self) -> None:
-        while not self._events.empty():
-            self._api.send("POST", path("v1", "events", self.job.namespace), self._events.get())
+        while self._events:
+            event = self._events.popleft()
+            try:
+                self._api.send("POST", path("v1", "events", self.job.namespace), event)
+            except ApiError as error:
+                if error.code not in (400, 422):  # Such an Event would hold up all the others.
+                    self._events.appendleft(event)
+                raise
 
     def _resync(self) -> None:
         self._refresh()
         if self.stopped.is_set():
             return
-        self._list_pods()
         try:
+            self._list_pods()
             self._provisioner.provision(self.job)
         except RefitError as error:
             self._problem = Reason.ProvisioningFailed(cause=error)

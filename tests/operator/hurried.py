@@ -5,7 +5,6 @@ import sys
 from kuberefit.agent import trigger
 from kuberefit.cli import main
 
-trigger.WATCH_SECONDS = 2
 trigger.LAST_RETRY_SECONDS = 0.5
 
 if sys.argv[1] == "operator":

@@ -23,6 +23,10 @@ class Proxy(ThreadingHTTPServer):
         self.tls = ssl.create_default_context(cafile=plane.authority)
         # The method and the path of each request that could change something.
         self.writes: list[tuple[str, str]] = []
+        # The path and the query of each of the others.
+        self.reads: list[str] = []
+        # A method and the end of a path, which get the status 500.
+        self.refused: tuple[str, str] = ("", "")
         # "silent" or "expired" for watches, or an HTTP status for every request.
         self.fault: str | int | None = None
         self.faults_served = 0
@@ -36,6 +40,14 @@ class Proxy(ThreadingHTTPServer):
             yield
         finally:
             self.fault = None
+
+    @contextlib.contextmanager
+    def refusing(self, method: str, ending: str) -> Iterator[None]:
+        self.refused, self.faults_served = (method, ending), 0
+        try:
+            yield
+        finally:
+            self.refused = ("", "")
 
     def close(self) -> None:
         self.closed.set()
@@ -53,13 +65,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def forward(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if isinstance(code := self.server.fault, int):
+        route, (method, ending) = self.path.partition("?")[0], self.server.refused
+        code = 500 if self.command == method and route.endswith(ending) else self.server.fault
+        if isinstance(code, int):
             self.server.faults_served += 1
             self.begin(code)
             self.chunks(json.dumps({"kind": "Status", "code": code, "message": "no"}).encode(), b"")
             return
         if self.command != "GET":
-            self.server.writes.append((self.command, self.path.partition("?")[0]))
+            self.server.writes.append((self.command, route))
+        else:
+            self.server.reads.append(self.path)
         upstream = http.client.HTTPSConnection(self.server.upstream, context=self.server.tls)
         with contextlib.closing(upstream):
             keep = ("Authorization", "Content-Type")

@@ -42,6 +42,17 @@ def test_a_commit_becomes_the_target_and_the_job_stays_ready():
     assert story(status, "Synced") == ("False", "Refitting")
 
 
+@pytest.mark.parametrize("reason", ["NotFinite", "CopiesDiffer", "VersionsLost"])
+def test_a_trainers_warning_is_in_the_condition_and_an_event_and_the_job_stays_ready(reason):
+    seen = fleet([1], replica("a", 1), replica("b", 1))
+    seen.warning.reason, seen.warning.message = reason, "It is in {norm}.weight."
+    status = after(serving(1), seen)
+    assert story(status, "Published") == ("True", reason) and story(status) == ("True", "UpToDate")
+    (event,) = events(job(serving(1)), status, NOW)
+    assert (event["type"], event["reason"]) == ("Warning", reason)
+    assert event["message"].endswith("It is in {norm}.weight.")
+
+
 def test_the_current_version_moves_when_the_last_replica_serves_it():
     installing = replica("b", None, 2, ready=True)
     assert after(serving(1), fleet([1, 2], replica("a", 2), installing)).current_revision == 1

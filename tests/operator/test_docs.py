@@ -17,7 +17,7 @@ def test_every_reason_and_every_error_has_a_troubleshooting_entry_and_no_entry_i
     page = (ROOT / "docs/troubleshooting.md").read_text()
     entries = re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)
     classes = [name for name, value in vars(errors).items() if isinstance(value, type)]
-    assert sorted(entries) == sorted([*Reason.__members__, *classes])
+    assert sorted(entries) == sorted({*Reason.__members__, *classes})
 
 
 def test_every_chart_value_is_documented():

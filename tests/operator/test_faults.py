@@ -1,8 +1,7 @@
 """The operator and an agent's trigger, when the API server or the operator itself fails."""
 
-import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -33,30 +32,27 @@ def set_target(job, revision):
 
 @pytest.fixture
 def follow(proxy, tmp_path, monkeypatch):
-    monkeypatch.setattr(trigger, "WATCH_SECONDS", 2)
     monkeypatch.setattr(trigger, "LAST_RETRY_SECONDS", 0.3)
 
     @contextmanager
-    def follow(job):
+    def follow(job, expected=int):
         kubeconfig = write_kubeconfig(tmp_path / "k", proxy.url, job.secret("token", ".token"))
-        targets, stop = [], threading.Event()
-        arguments = (job.namespace, job.name, str(kubeconfig), targets.append, stop)
-        threading.Thread(target=trigger.follow, args=arguments, daemon=True).start()
-        try:
+        targets, name = [], (job.namespace, job.name)
+        with closing(trigger.Trigger(name, str(kubeconfig), targets.append, expected)):
             yield targets
-        finally:
-            stop.set()
 
     return follow
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=[f"k{1 + (n > 1)}-{x}" for n, x in enumerate(FAULTS)])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_change_during_a_fault_reaches_the_operator_and_the_agent(job, proxy, follow, fault):
     revision = 10 * (1 + FAULTS.index(fault))
-    with follow(job) as targets:
+    told_the_rendezvous = [0]
+    with follow(job, lambda: told_the_rendezvous[0]) as targets:
         set_target(job, revision)
         eventually(lambda: revision in targets)
         with proxy.failing(fault):
+            told_the_rendezvous[0] = revision + 1 if fault == "silent" else 0
             set_target(job, revision + 1)
             patch = {"spec": {"timeoutSeconds": revision}}
             changed = job.platform.api.send(
@@ -88,10 +84,41 @@ def test_a_wiped_status_or_a_deleted_job_withdraws_no_target(job, platform, foll
 
 def test_an_agent_without_the_jobs_token_says_where_it_belongs(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(trigger, "CREDENTIALS", tmp_path)
-    stop = threading.Event()
-    threading.Timer(0.1, stop.set).start()
-    trigger.follow("a", "b", None, lambda _: None, stop)
-    assert f"token Secret is not mounted at {tmp_path}" in caplog.text
+    with closing(trigger.Trigger(("a", "b"), None, lambda _: None)):
+        eventually(lambda: f"token Secret is not mounted at {tmp_path}" in caplog.text)
+
+
+def test_an_agent_lists_its_job_once_and_each_watch_goes_on_where_the_last_ended(
+    job, proxy, follow, monkeypatch
+):
+    monkeypatch.setattr(trigger, "WATCH_SECONDS", 2)
+
+    def reads(watching):
+        ours = [each for each in proxy.reads if "metadata.name%3Dgrpo" in each]
+        return [each for each in ours if ("watch=true" in each) == watching]
+
+    proxy.reads.clear()
+    with follow(job) as targets:
+        eventually(lambda: len(reads(watching=True)) >= 3)
+        set_target(job, 99)
+        eventually(lambda: targets[-1] == 99)
+    assert len(reads(watching=False)) == 1
+
+
+def test_an_event_that_cannot_be_posted_at_first_is_not_lost(platform, proxy):
+    with proxy.refusing("POST", "/events"):
+        job = platform.create_job("faults", "unheard", {"suspend": True})
+        eventually(lambda: proxy.faults_served >= 2)
+    eventually(lambda: "Suspended" in [event["reason"] for event in job.events()])
+    job.delete()
+
+
+def test_a_job_whose_pods_cannot_be_listed_says_so(platform, proxy):
+    with proxy.refusing("GET", "/namespaces/faults/pods"):
+        job = platform.create_job("faults", "unlisted")
+        job.await_reason("Connected", "ProvisioningFailed")
+    job.await_reason("Connected", "AgentsConnected")
+    job.delete()
 
 
 def test_a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others(job, platform):

@@ -26,6 +26,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Agents of {{ $labels.namespace }}/{{ $labels.refitjob }} keep failing with {{ $labels.reason }}."
+      - alert: RefitTrainerWarning
+        expr: kuberefit_trainer_warning == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The trainer of {{ $labels.namespace }}/{{ $labels.refitjob }} has {{ $labels.reason }} {{ $labels.tensor }}."
       - alert: RefitAgentDisconnected
         expr: kuberefit_agent_connected == 0
         for: 5m
