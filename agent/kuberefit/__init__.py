@@ -7,19 +7,40 @@ weights never imports torch.
 import importlib
 from typing import TYPE_CHECKING
 
-from kuberefit.errors import IncompleteRefit, RefitError, RefitTimeout, UnsupportedReshard
+from kuberefit.errors import (
+    CorruptTransfer,
+    IncompleteRefit,
+    InstallFailed,
+    InvalidMessage,
+    NotFinite,
+    OutOfSharedMemory,
+    RefitError,
+    RefitTimeout,
+    TransferFailed,
+    Unauthorized,
+    Unreachable,
+    UnsupportedReshard,
+    VersionGone,
+)
 
 if TYPE_CHECKING:
     from kuberefit.client import Client
     from kuberefit.publisher import Publisher
     from kuberefit.receiver import Receiver
     from kuberefit.rendezvous.server import Rendezvous
-    from kuberefit.report import Report
+    from kuberefit.report import Outcome, Report
+    from kuberefit.status import Status
     from kuberefit.trainers.shard import Shard
 
 __all__ = [
     "Client",
+    "CorruptTransfer",
     "IncompleteRefit",
+    "InstallFailed",
+    "InvalidMessage",
+    "NotFinite",
+    "OutOfSharedMemory",
+    "Outcome",
     "Publisher",
     "Receiver",
     "RefitError",
@@ -27,16 +48,23 @@ __all__ = [
     "Rendezvous",
     "Report",
     "Shard",
+    "Status",
+    "TransferFailed",
+    "Unauthorized",
+    "Unreachable",
     "UnsupportedReshard",
+    "VersionGone",
 ]
 
 _MODULES = {
     "Client": "client",
+    "Outcome": "report",
     "Publisher": "publisher",
     "Receiver": "receiver",
     "Rendezvous": "rendezvous.server",
     "Report": "report",
     "Shard": "trainers.shard",
+    "Status": "status",
 }
 
 

@@ -4,7 +4,6 @@ import time
 from typing import Literal, Self
 
 from kuberefit.errors import RefitTimeout, Unreachable
-from kuberefit.rank.arguments import seconds, version_number
 from kuberefit.rank.connection import (
     CONNECT_SECONDS,
     RETRY_SECONDS,
@@ -16,8 +15,10 @@ from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.report import Outcome
 from kuberefit.status import Status
 from kuberefit.v1.rendezvous_pb2 import WaitRequest
+from kuberefit.wire import arguments
 from kuberefit.wire.address import Address
 from kuberefit.wire.failures import to_error
+from kuberefit.wire.protocol import MAX_REPLICAS
 
 STATES = ("committed", "staged", "serving")
 # A long wait is a series of calls, so that a rendezvous that has stopped is noticed.
@@ -53,12 +54,14 @@ class Client:
         *,
         state: Literal["committed", "staged", "serving"] = "serving",
         min_replicas: int = 1,
+        run: str | None = None,
     ) -> Outcome:
-        """Wait until every live replica, and at least `min_replicas`, has brought this version of
-        the newest run, or a later one, to `state`. The default timeout is 300 seconds."""
+        """Wait until every live replica, and at least `min_replicas`, has brought this version or
+        a later one to `state`. The default run is the newest, and the timeout 300 seconds."""
         if state not in STATES:
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
-        return wait_for(self._connection, version, seconds(timeout), state, min_replicas)
+        request, limit = WaitRequest(state=state), arguments.seconds(timeout)
+        return wait_for(self._connection, request, version, limit, min_replicas, run)
 
     def close(self) -> None:
         self._connection.close()
@@ -72,16 +75,15 @@ class Client:
 
 def wait_for(
     connection: RendezvousClient,
+    request: WaitRequest,
     version: int,
     timeout: float,
-    state: str,
     min_replicas: int,
-    publisher: str = "",
+    run: str | None,
 ) -> Outcome:
-    if min_replicas < 0:
-        raise ValueError(f"min_replicas cannot be {min_replicas}.")
-    request = WaitRequest(version=version_number(version), state=state, publisher=publisher)
-    request.min_replicas = min_replicas
+    """`request` has the state to wait for, and the publisher that asks. The rest is the user's."""
+    request.version, request.run = arguments.integer("version", version), arguments.text("run", run)
+    request.min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
     deadline = time.monotonic() + timeout
     while True:
         request.timeout_seconds = min(max(deadline - time.monotonic(), 0), CALL_SECONDS)
@@ -98,7 +100,8 @@ def wait_for(
                 return Outcome(commit.version, commit.run, commit.revision, *names)
             cause = f"Still waiting for {response.waiting_for}."
         if time.monotonic() >= deadline:
-            raise RefitTimeout(f"Version {version} is not {state} after {timeout:g} s. {cause}")
+            late = f"Version {version} is not {request.state} after {timeout:g} s."
+            raise RefitTimeout(f"{late} {cause}")
 
 
 def address_of(rendezvous: str | None) -> Address:

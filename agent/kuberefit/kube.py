@@ -92,10 +92,10 @@ class Api:
         result: Json = json.loads(response.data)
         return result
 
-    def watch(self, path: str, seconds: int, **query: str) -> Iterator[Json]:
-        """Events for `seconds`. A server that stays silent for longer counts as an error."""
+    def watch(self, path: str, seconds: int, silence: float, **query: str) -> Iterator[Json]:
+        """Events for `seconds`. A server that sends nothing for `silence` counts as an error."""
         query |= {"watch": "true", "timeoutSeconds": str(seconds)}
-        response = self._request("GET", path, query, stream_for=seconds * 1.25)
+        response = self._request("GET", path, query, stream_for=silence)
         try:
             yield from (json.loads(line) for line in iter_resp_lines(response) if line)
         except urllib3.exceptions.HTTPError as error:

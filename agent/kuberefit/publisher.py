@@ -2,14 +2,16 @@
 
 from typing import Self
 
+import torch
+
 from kuberefit.client import wait_for
-from kuberefit.rank.arguments import seconds, version_number
-from kuberefit.rank.trainer import TrainerRank
+from kuberefit.rank.trainer import PublishOptions, TrainerRank
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.report import Outcome
 from kuberefit.trainers.identity import resolve
 from kuberefit.trainers.source import Convert, Source, Weights, WireDtype
-from kuberefit.v1.rendezvous_pb2 import PublisherState
+from kuberefit.v1.rendezvous_pb2 import PublisherState, WaitRequest
+from kuberefit.wire import arguments
 from kuberefit.wire.protocol import MAX_RETAIN
 
 
@@ -35,37 +37,50 @@ class Publisher:
         retain: int = 2,
         delta: bool | None = None,
         transport: str = "auto",
+        require_finite: bool = False,
+        vocab_size: int | None = None,
     ) -> None:
-        if not 1 <= retain <= MAX_RETAIN:
-            raise ValueError(f"retain must be from 1 to {MAX_RETAIN}, not {retain}.")
-        source = Source(weights, dtype=dtype, convert=convert)
+        options = PublishOptions(
+            lend=not arguments.flag("snapshot", snapshot),
+            retain=arguments.integer("retain", retain, 1, MAX_RETAIN),
+            delta=None if delta is None else arguments.flag("delta", delta),
+            require_finite=arguments.flag("require_finite", require_finite),
+        )
+        if not (isinstance(dtype, torch.dtype | None) or callable(dtype)):
+            raise TypeError(f"dtype must be a torch dtype or a function, not {dtype!r:.80}.")
+        arguments.function("convert", convert)
+        tokens = None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1)
+        source = Source(weights, dtype=dtype, convert=convert, vocab_size=tokens)
         rank, world_size, run = resolve(rank, world_size, run)
         self._client: RendezvousClient | None = None
-        self._rank = TrainerRank(
-            source,
-            PublisherState(rank=rank, world_size=world_size, run=run),
-            rendezvous=rendezvous,
-            transport=transport,
-            slots=retain if snapshot else 1,
-            lend=not snapshot,
-            delta=delta,
-        )
+        identity = PublisherState(rank=rank, world_size=world_size, run=run)
+        self._rank = TrainerRank(source, identity, options, rendezvous, transport)
 
     def publish(self, version: int) -> None:
-        """Offer the weights as they are now. Versions must grow. It never waits for other ranks.
+        """Offer the weights as they are now. Versions must grow.
 
         The weights may change again when this returns, or with `snapshot=False` when wait() does.
+        It waits for other ranks only to gather the factors of a sharded PEFT adapter.
         """
-        self._rank.publish(version_number(version))
+        self._rank.publish(arguments.integer("version", version))
 
-    def wait(self, version: int, timeout: float | None = None, *, min_replicas: int = 1) -> Outcome:
+    def wait(
+        self,
+        version: int,
+        timeout: float | None = None,
+        *,
+        min_replicas: int = 1,
+        run: str | None = None,
+    ) -> Outcome:
         """Wait until every live replica, and at least `min_replicas`, serves this version or a
-        later one. The default timeout is the RefitJob's, else 300 seconds."""
+        later one. The default run is its own, and the default timeout the RefitJob's, else 300
+        seconds."""
         rank, address = self._rank, self._rank.address
         try:
             self._client = self._client or RendezvousClient(address)
-            limit = seconds(timeout, rank.timeout_seconds)
-            return wait_for(self._client, version, limit, "serving", min_replicas, rank.instance)
+            limit = arguments.seconds(timeout, rank.timeout_seconds)
+            request = WaitRequest(state="serving", publisher=rank.instance)
+            return wait_for(self._client, request, version, limit, min_replicas, run)
         finally:
             rank.take_back_lent()
 

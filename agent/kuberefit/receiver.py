@@ -1,15 +1,20 @@
 """The inference side of a refit, for any PyTorch module."""
 
 from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, Self, overload
 
 import torch
 
 from kuberefit.capture import Recipe, capture
+from kuberefit.capture.isolation.slots import slots
+from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.catalog import Catalog
 from kuberefit.rank.engine import EngineRank
 from kuberefit.report import Report
+from kuberefit.wire import arguments
+from kuberefit.wire.words import some
 
 
 class Receiver:
@@ -33,7 +38,10 @@ class Receiver:
         transport: str = "auto",
         self_check: bool = False,
     ) -> None:
-        patterns = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        arguments.function("load", load)
+        patterns, self_check = _patterns(frozen), arguments.flag("self_check", self_check)
 
         @cache
         def devices() -> set[torch.device]:
@@ -41,6 +49,7 @@ class Receiver:
 
         def recipe(catalog: Catalog) -> Recipe:
             devices.cache_clear()
+            _refuse_offloaded(model, patterns)
             return capture(model, load, catalog, frozen=patterns, self_check=self_check)
 
         self._rank = EngineRank(
@@ -59,21 +68,39 @@ class Receiver:
         """What the model holds, or None if that is unknown."""
         return self._rank.version
 
+    @property
+    def run(self) -> str | None:
+        """The name of the trainer's run that `version` is of."""
+        return None if (holds := self._rank.holds) is None else holds.run
+
+    @property
+    def revision(self) -> int | None:
+        """Of `version`. Unlike that, it differs between a dead run's version 5 and a new one's."""
+        return None if (holds := self._rank.holds) is None else holds.revision
+
     @overload
-    def update(self, version: int, timeout: float | None = None) -> Report: ...
+    def update(
+        self, version: int, timeout: float | None = None, *, run: str | None = None
+    ) -> Report: ...
 
     @overload
     def update(self, version: None = None, timeout: float | None = None) -> Report | None: ...
 
-    def update(self, version: int | None = None, timeout: float | None = None) -> Report | None:
+    def update(
+        self, version: int | None = None, timeout: float | None = None, *, run: str | None = None
+    ) -> Report | None:
         """Call this where no forward pass is running, and on every rank of the group alike.
 
         With a version, wait for it and install it. With none, install the target if the whole
-        group has it ready, else return None at once. The default timeout is the RefitJob's, else
-        300 seconds.
+        group has it ready, else return None at once. The default run is the newest, and the
+        default timeout the RefitJob's, else 300 seconds.
         """
-        refit = self._rank.update(version, timeout)
+        refit = self._rank.update(version, timeout, run)
         return None if refit is None else Report._of(refit)
+
+    def invalidate(self) -> None:
+        """The model no longer holds its version, as after a sleep. The next update() mends that."""
+        self._rank.invalidate()
 
     def close(self) -> None:
         self._rank.close()
@@ -83,3 +110,22 @@ class Receiver:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _patterns(frozen: object) -> tuple[str, ...]:
+    patterns = (
+        [frozen] if isinstance(frozen, str) or not isinstance(frozen, Iterable) else [*frozen]
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"frozen must be glob patterns of parameters' names, not {frozen!r:.80}.")
+    return tuple(map(str, patterns))
+
+
+def _refuse_offloaded(model: torch.nn.Module, frozen: tuple[str, ...]) -> None:
+    absent = [slot.name for slot in slots(model) if slot.parameter and slot.tensor.is_meta]
+    if absent := [name for name in absent if not any(fnmatchcase(name, glob) for glob in frozen)]:
+        raise UnsupportedReshard(
+            f"A refit cannot reach {some(absent)}: they are on the meta device, as parameters are "
+            "that device_map has offloaded. Keep the whole model in memory, or list them in "
+            "frozen= if training does not change them."
+        )

@@ -48,6 +48,8 @@ class Status:
     replicas: tuple[ReplicaStatus, ...]
     waiting_for: str
     error: str | None
+    # What is wrong with the trainer's versions, though refits may go on.
+    warning: str | None = None
 
     @classmethod
     def of(cls, fleet: pb.Fleet) -> Status:
@@ -60,6 +62,7 @@ class Status:
             replicas=tuple(map(_replica, fleet.replicas)),
             waiting_for=fleet.waiting_for,
             error=_error(fleet.refusal),
+            warning=_error(fleet.warning),
         )
 
 
@@ -95,5 +98,5 @@ def _version(commit: pb.Commit) -> int | None:
     return commit.version if commit.revision else None
 
 
-def _error(failure: pb.Failure) -> str | None:
+def _error(failure: pb.Failure | pb.TrainerWarning) -> str | None:
     return f"{failure.reason}: {failure.message}" if failure.reason else None

@@ -11,6 +11,7 @@ import pytest
 
 from kuberefit.agent.drivers import engines as drivers
 from kuberefit.agent.drivers.engines import make
+from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.wire.engine_words import ASLEEP, DRAIN, UNTOUCHED
@@ -135,8 +136,9 @@ def test_a_pause_that_hangs_ends_at_the_deadline_and_is_undone(engine, name, pau
 
 
 def test_an_engine_that_kept_its_weights_is_resumed(engine):
-    engine.answers["/finish_weight_update"] = (500, {"error": f"VersionGone. {UNTOUCHED}"})
-    with pytest.raises(InstallFailed, match="VersionGone"):
+    long_error = f"{UNTOUCHED} VersionGone. {'A long list. ' * 1000}"
+    engine.answers["/finish_weight_update"] = (500, {"error": long_error})
+    with pytest.raises(StillServing, match="VersionGone"):
         make("vllm", engine.url).install(7, Policy(), 30)
     assert engine.routes[-1] == "/resume"
 

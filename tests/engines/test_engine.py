@@ -12,6 +12,7 @@ from kuberefit.engines.base import Engine, Order
 from kuberefit.engines.rebuild import Rebuild
 from kuberefit.engines.twin import blank, own_parameters
 from kuberefit.errors import IncompleteRefit, InstallFailed, RefitError
+from tests.refit.rig import eventually
 
 
 class Layer(nn.Module):
@@ -159,16 +160,15 @@ def test_an_engine_that_slept_takes_the_same_version_again(start):
 
 @pytest.mark.parametrize("wakes", [True, False])
 def test_a_capture_waits_for_a_sleeping_engine_and_never_blocks_it(start, wakes):
-    engine, asked, captured = Repacking(), threading.Event(), threading.Event()
-    capture, optional = engine.capture, engine.optional
-    engine.capture = lambda catalog: asked.set() or capture(catalog)
+    engine, captured = Repacking(), threading.Event()
+    optional = engine.optional
     engine.optional = lambda twin: captured.set() or optional(twin)
     job = start(engine)
     engine.sleep()
     job.publish(1)
-    assert asked.wait(30)
+    eventually(lambda: engine._rank._postponed)
     engine.sleep()
-    assert not captured.wait(0.1)
+    assert engine.version is None and not captured.is_set()
     if wakes:
         engine.wake()
         engine.update(Order(1, 30))

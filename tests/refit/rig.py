@@ -1,15 +1,19 @@
 """A job in one process: a real rendezvous, real sidecars on real sockets, and toy weights."""
 
 import ctypes
+import threading
 import time
 from contextlib import ExitStack
 
 import torch
 
-from kuberefit import Client, Publisher, Receiver, Rendezvous, Shard
+from kuberefit import Client, Publisher, Receiver, RefitError, Rendezvous, Shard
+from kuberefit.agent.jobs import StillServing
 from kuberefit.agent.loop import Agent
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.agent.sidecar import Sidecar
+from kuberefit.capture import capture
+from kuberefit.rank.engine import EngineRank
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.wire.address import Address
@@ -208,6 +212,48 @@ class Job(ExitStack):
 
     def replica(self, name):
         return next(replica for replica in self.client.status().replicas if replica.name == name)
+
+
+class Gate:
+    """Holds whoever calls it for the nth time, until it is opened."""
+
+    def __init__(self, job, nth=1):
+        self.reached, self.opened, self._left = threading.Event(), threading.Event(), nth
+        job.callback(self.opened.set)
+
+    def __call__(self, *_):
+        self._left -= 1
+        if self._left == 0:
+            self.reached.set()
+            assert self.opened.wait(WAIT)
+
+
+class DrivenEngine:
+    """A stand-in for vLLM, which its sidecar pauses. Each hook runs at its step of an install."""
+
+    def __init__(self, job):
+        self.model, self.installs = Engine(), 0
+        self.paused = self.loaded = lambda: None
+        self.awake = lambda: True
+        job.set_policy(engine="vllm")
+        self.pod = job.pod("e", make_driver=lambda *_: self)
+        options = {"rendezvous": self.pod.address, "transport": "memory", "control": "engine"}
+        self.rank = EngineRank(lambda catalog: capture(self.model, None, catalog), **options)
+        job.callback(self.rank.close)
+
+    def install(self, version, policy, timeout):
+        self.installs += 1
+        self.paused()
+        try:
+            self.rank.update(version, timeout)
+        except RefitError as error:
+            raise (error if self.rank.version is None else StillServing(error)) from None
+        self.loaded()
+
+
+def is_waiting(receiver):
+    """Whether one of its calls has asked for a version."""
+    return receiver._rank._state.ask.HasField("version")
 
 
 def known_failure(receiver):

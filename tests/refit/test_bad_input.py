@@ -7,7 +7,17 @@ import pytest
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kuberefit import Client, IncompleteRefit, Publisher, Receiver, RefitError, Rendezvous, Shard
+import kuberefit
+from kuberefit import (
+    Client,
+    IncompleteRefit,
+    Publisher,
+    Receiver,
+    RefitError,
+    Rendezvous,
+    Shard,
+    errors,
+)
 from kuberefit.errors import OutOfSharedMemory, Unauthorized, Unreachable
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1 import rendezvous_pb2 as pb
@@ -124,6 +134,59 @@ def test_another_protocol_is_refused_at_once_with_both_releases(
     with pytest.raises(Unauthorized, match=both):
         CONNECT["receiver"](address)
     Client(job.address).close()
+
+
+@pytest.mark.parametrize(
+    ("make", "argument", "value", "kind"),
+    [
+        *(("publisher", name, "false", TypeError) for name in ("snapshot", "delta", "retain")),
+        *(("publisher", name, "bfloat16", TypeError) for name in ("dtype", "convert", "rank")),
+        ("publisher", "require_finite", "no", TypeError),
+        ("publisher", "retain", 0, ValueError),
+        ("publisher", "vocab_size", 0, ValueError),
+        ("publisher", "world_size", 1 << 20, ValueError),
+        ("publisher", "run", 7, TypeError),
+        ("publisher", "run", "r" * 2000, ValueError),
+        ("receiver", "load", "load_weights", TypeError),
+        ("receiver", "frozen", [1], TypeError),
+        ("receiver", "frozen", None, TypeError),
+        ("receiver", "self_check", "false", TypeError),
+        ("receiver", "group", 3, TypeError),
+        ("receiver", "world_size", 1.0, TypeError),
+        ("receiver", "mode", "Staged", ValueError),
+        ("receiver", "transport", "rdma", ValueError),
+    ],
+    ids=lambda value: f"{value!s:.16}",
+)
+def test_a_wrong_argument_is_named_by_the_constructor(make, argument, value, kind):
+    given, cls = (weights(1), Publisher) if make == "publisher" else (Engine(), Receiver)
+    with pytest.raises(kind, match=argument):
+        cls(given, rendezvous="kuberefit://token@127.0.0.1:1", **{argument: value})
+
+
+def test_a_wrong_argument_is_named_by_the_call(job):
+    publisher, (_, receiver) = job.publisher(weights(1)), job.engine()
+    for argument, kind, call in [
+        ("model", TypeError, lambda: Receiver(weights(1), rendezvous=job.address)),
+        ("weights", TypeError, lambda: Publisher("model.safetensors", rendezvous=job.address)),
+        ("port", TypeError, lambda: Rendezvous(port="7630")),
+        ("version", TypeError, lambda: publisher.publish(1.0)),
+        ("version", ValueError, lambda: receiver.update(-1)),
+        ("timeout", ValueError, lambda: receiver.update(1, 1e10)),
+        ("timeout", ValueError, lambda: job.client.wait(1, float("nan"))),
+        ("timeout", TypeError, lambda: publisher.wait(1, "60")),
+        ("min_replicas", TypeError, lambda: publisher.wait(1, min_replicas=0.5)),
+        ("run", TypeError, lambda: job.client.wait(1, run=1)),
+        ("run", ValueError, lambda: receiver.update(run="with no version")),
+    ]:
+        with pytest.raises(kind, match=argument):
+            call()
+
+
+def test_every_error_and_result_is_exported():
+    kinds = {n for n, kind in vars(errors).items() if isinstance(kind, type)}
+    for name in kinds | {"Outcome", "Report", "Status"}:
+        assert name in kuberefit.__all__ and getattr(kuberefit, name).__name__ == name
 
 
 def test_versions_must_grow(job):

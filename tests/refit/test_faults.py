@@ -7,27 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kuberefit import RefitError, RefitTimeout
-from kuberefit.capture import capture
 from kuberefit.errors import CorruptTransfer, InstallFailed, TransferFailed
-from kuberefit.rank.engine import EngineRank
 from kuberefit.transfer import pace, traffic
-from tests.refit.rig import WAIT, Engine, eventually, flip, weights
+from tests.refit.rig import WAIT, DrivenEngine, Gate, eventually, flip, weights
 
 LARGE = 200_000
-
-
-class Gate:
-    """Holds whoever calls it for the nth time, until it is opened."""
-
-    def __init__(self, job, nth=1):
-        self.reached, self.opened, self._left = threading.Event(), threading.Event(), nth
-        job.callback(self.opened.set)
-
-    def __call__(self, *_):
-        self._left -= 1
-        if self._left == 0:
-            self.reached.set()
-            assert self.opened.wait(WAIT)
 
 
 class Hung:
@@ -386,22 +370,14 @@ def test_status_shows_the_transport_and_its_rate(job):
 
 
 def test_a_version_is_not_served_until_the_driver_has_dropped_the_caches(job):
-    job.set_policy(engine="vllm")
-    broken, model = threading.Event(), Engine()
+    engine, trainer, broken = DrivenEngine(job), job.trainer(), threading.Event()
+    pod, rank, model = engine.pod, engine.rank, engine.model
 
-    class Driver:
-        def awake(self):
-            return True
+    def drop_the_caches():
+        if broken.is_set():
+            raise InstallFailed("The prefix cache is in use.")
 
-        def install(self, version, policy, timeout):
-            rank.update(version, timeout)
-            if broken.is_set():
-                raise InstallFailed("The prefix cache is in use.")
-
-    pod, trainer = job.pod("e", make_driver=lambda *_: Driver()), job.trainer()
-    options = {"rendezvous": pod.address, "transport": "memory", "control": "engine"}
-    rank = EngineRank(lambda catalog: capture(model, None, catalog), **options)
-    job.callback(rank.close)
+    engine.loaded = drop_the_caches
     trainer.publish(1)
     trainer.wait(1)
     eventually(lambda: pod.ready)

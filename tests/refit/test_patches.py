@@ -87,10 +87,7 @@ def test_an_engine_that_lets_staged_versions_pass_installs_all_their_patches(job
 
 
 @pytest.mark.parametrize("mode", ["staged", "direct"])
-def test_trainers_send_one_copy_of_a_patch_however_many_replicas_there_are(
-    job, wire, monkeypatch, mode
-):
-    monkeypatch.setattr("kuberefit.transfer.pace.PROBE_SECONDS", WAIT)
+def test_trainers_send_one_copy_of_a_patch_however_many_replicas_there_are(job, wire, mode):
     pod, sent = job.pod("t"), []
     steps = Steps(job.trainer(2, ROWS, rendezvous=pod.address))
     engines = [job.engine(rows=ROWS, mode=mode) for _ in range(4)]

@@ -143,8 +143,7 @@ def test_without_deltas_even_unchanged_tiles_are_sent(job):
         assert report.wire_bytes == report.needed_bytes
 
 
-def test_trainers_send_one_copy_however_many_replicas_there_are(job, wire, monkeypatch):
-    monkeypatch.setattr("kuberefit.transfer.pace.PROBE_SECONDS", WAIT)
+def test_trainers_send_one_copy_however_many_replicas_there_are(job, wire):
     pod, sent = job.pod("t"), []
     wire.after = lambda holder, read: sent.append((holder, int(read.sizes.sum())))
     trainer = job.trainer(2, LARGE, rendezvous=pod.address)

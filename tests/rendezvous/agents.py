@@ -5,6 +5,7 @@ test chooses the interleaving. No weights move.
 """
 
 import itertools
+import time
 from collections import deque
 
 from kuberefit.agent.machines import effects as do
@@ -42,7 +43,7 @@ class Server:
     """One life of the rendezvous. Like the real one, it sends views to the sessions that woke."""
 
     def __init__(self, clock, max_unavailable):
-        self.directory, self.streams = Directory(clock), []
+        self.directory, self.streams = Directory(clock, time.time), []
         self.directory.set_policy(Policy(max_unavailable=str(max_unavailable or "")))
         self.weights = self.directory.sets[DEFAULT_SET]
         self.max_unavailable, self._turns = max_unavailable, {}
@@ -161,7 +162,8 @@ class Agent:
         if self.connected:
             self.stream.up.append(request)
         else:
-            self.stream = server.join(pb.Hello(agent=self.name, commits=self.view.commits), request)
+            hello = pb.Hello(agent=self.name, commits=self.view.commits, told_by=self.view.life)
+            self.stream = server.join(hello, request)
         self.stream.last_state = request.state
 
     def be_heard(self, server):

@@ -69,7 +69,7 @@ def test_a_bad_layout_is_refused(tiles, parents, cause):
     ],
 )
 def test_a_bad_state_is_refused_and_changes_nothing(publishers, cause):
-    directory = Directory(lambda: 0)
+    directory = Directory(lambda: 0, lambda: 0)
     session = directory.join(Hello(agent="a"), lambda: None)
     with pytest.raises(InvalidMessage, match=cause):
         directory.hear(session, JoinRequest(state=AgentState(publishers=publishers)))

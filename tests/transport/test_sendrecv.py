@@ -90,12 +90,11 @@ def test_a_caller_that_sends_no_hello_is_refused(holder, sent, reason):
 
 def test_silent_callers_cannot_crowd_out_a_reader(holder, monkeypatch):
     monkeypatch.setattr(holder_module, "MAX_STRANGERS", 2)
-    monkeypatch.setattr(holder_module, "HELLO_SECONDS", 10 * PATIENCE)
     with call(holder) as first, call(holder), call(holder):
         stream = wire.FramedSocket(first)
         with pytest.raises(ConnectionError):
             stream.receive("challenge", PATIENCE)
-            stream.receive("refusal", PATIENCE)
+            stream.receive("refusal", holder_module.HELLO_SECONDS / 2)
         pull(holder.endpoint(), holder.data.ctypes.data)
 
 

@@ -12,7 +12,8 @@ from typing import Protocol
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.metrics import Metrics
 from kuberefit.agent.queues import WorkQueues
-from kuberefit.errors import RefitError
+from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.transfer.copies import Copies
 from kuberefit.transfer.fetch import Sink
 from kuberefit.transfer.holders import Holders, Lookup
 from kuberefit.transfer.mover import Mover
@@ -20,7 +21,7 @@ from kuberefit.transfer.snapshots import ServedSnapshots
 from kuberefit.transfer.sources import Attempt
 from kuberefit.transfer.staging import Staging
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Policy, Refit
+from kuberefit.v1.fleet_pb2 import Commit, Policy, Refit, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Route
 from kuberefit.wire import codec
 from kuberefit.wire.failures import to_failure
@@ -30,6 +31,10 @@ log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 0.25
 CLOSE_SECONDS = 10.0
+
+
+class StillServing(InstallFailed):
+    """The engine has refused an install before any write, and has been resumed."""
 
 
 class Driver(Protocol):
@@ -88,13 +93,15 @@ class JobRunner:
         self._running: dict[do.Job, _Steering] = {}
         # By owner. Each entry is used by its owner's jobs alone.
         self._snapshots: dict[str, ServedSnapshots] = {}
+        self._copies: dict[str, Copies] = {}
         self._stagings: dict[str, Staging] = {}
         self._drivers: dict[str, tuple[tuple[str, str], Driver]] = {}
         self._transports: dict[str, str] = {}
 
     def start(self, job: do.Job) -> None:
         self._running[job] = _Steering(job.route if isinstance(job, do.FetchTiles) else Route())
-        queue = Queue.PEERS if isinstance(job, do.Prove | do.FetchEdges) else Queue.STORE
+        asks_peers = isinstance(job, do.Prove | do.CompareCopies | do.FetchEdges)
+        queue = Queue.PEERS if asks_peers else Queue.STORE
         queue = Queue.ENGINE if isinstance(job, do.EngineJob) else queue
         self._queues.add((job.owner, queue), lambda: self._run(job))
 
@@ -109,16 +116,16 @@ class JobRunner:
         _, driver = self._drivers.get(owner, (None, None))
         return driver is None or driver.awake()
 
-    def fetch_into(
-        self, owner: str, sink: Sink, commit: Commit, check: Callable[[], None]
-    ) -> Refit:
-        """For a rank in direct mode, on its own thread."""
-        attempt = Attempt(commit, self._transports[owner], check)
+    def fetch_into(self, owner: str, sink: Sink, refit: Refit, check: Callable[[], None]) -> None:
+        """For a rank in direct mode, on its own thread. What it pulls is added to `refit`."""
+        attempt = Attempt(refit.commit, self._transports[owner], check)
         try:
             self._stagings[owner].fetch_into(sink, attempt)
         finally:
             figures = self._count(attempt)
-        return figures
+            refit.wire_bytes += figures.wire_bytes
+            refit.trainer_bytes += figures.trainer_bytes
+            refit.transport = figures.transport or refit.transport
 
     def close(self) -> None:
         for job in list(self._running):
@@ -152,8 +159,8 @@ class JobRunner:
             case do.FetchEdges():
                 documents = self._mover.library.admit(self._lookup.fetch(job.names))
                 return pb.ReaderEdges(edges=[document.body.edges for document in documents])
-            case do.Prove():
-                Holders(self._mover, self._lookup).index(job.commit)
+            case do.Prove() | do.CompareCopies():
+                return self._compare_copies(job.owner, job.commit)
             case do.OpenVersion():
                 catalog = self._staging(job).open(job.commit).assembly.catalog
                 return pb.Capture(key=catalog.key, catalog=codec.encode_catalog(catalog))
@@ -168,15 +175,28 @@ class JobRunner:
             case do.ProbeEngine():
                 return self._driver(job).awake()
             case do.DriveInstall():
-                self._driver(job).install(job.version, job.policy, timeout_of(job.policy))
+                try:
+                    self._driver(job).install(job.version, job.policy, timeout_of(job.policy))
+                except StillServing as error:
+                    return do.Resumed(to_failure(error))
         return None
+
+    def _compare_copies(self, owner: str, commit: Commit) -> TrainerWarning:
+        """A new manifest is indexed first, which raises unless its shards leave no gap."""
+        copies = self._copies.get(owner)
+        if copies is None or copies.manifest != commit.manifest:
+            holders = Holders(self._mover, self._lookup)
+            copies = Copies(self._mover, holders, holders.index(commit))
+            if owner in self._snapshots:
+                self._copies[owner] = copies
+        return copies.compare(commit)
 
     def _release(self, owner: str) -> None:
         for part in filter(
             None, [self._snapshots.pop(owner, None), self._stagings.pop(owner, None)]
         ):
             part.close()
-        for table in (self._drivers, self._transports):
+        for table in (self._copies, self._drivers, self._transports):
             table.pop(owner, None)
 
     def _staging(self, job: do.Job) -> Staging:

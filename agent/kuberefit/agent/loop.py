@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello
 from kuberefit.wire.address import Address
 from kuberefit.wire.failures import to_failure
+from kuberefit.wire.patience import Patience
 from kuberefit.wire.pipe import AgentEnd, Arenas
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,11 @@ class Agent:
     def set_triggers(self, triggers: dict[str, int]) -> None:
         self._post(partial(self._pod.set_triggers, triggers))
 
+    @property
+    def expected_trigger(self) -> int:
+        """The target that the operator has told the rendezvous, or 0."""
+        return self._pod.news.policy.target_revision
+
     def attend(self, pipe: AgentEnd) -> None:
         """Serve the rank at the other end."""
         arguments = next(self._connections), pipe
@@ -119,13 +125,14 @@ class Agent:
                 (replica.name, replica.group)
                 for replica in self._pod.replicas.values()
                 if replica.driver and replica.driver.phase is not DriverPhase.INSTALLING
+                if not self._pod.news.policy.no_readiness_gate
             ]
 
         try:
             asleep = [group for name, group in self._ask(driven) if not self.jobs.awake(name)]
             return self._ask(lambda: why_not_ready(self._pod, role, asleep))
-        except RefitError as error:
-            return str(error)
+        except Exception as error:  # An engine can answer with anything.
+            return to_failure(error).message
 
     def close(self) -> None:
         self._end("The agent has been closed.")
@@ -150,10 +157,13 @@ class Agent:
             raise RefitError(problem)
         answer: Future[T] = Future()
         self._post(lambda: answer.set_result(question()))
-        try:
-            return answer.result(ANSWER_SECONDS)
-        except TimeoutError:
-            raise RefitError("The agent's loop does not answer.") from None
+        patience = Patience()
+        while not wait([answer], 1).done:
+            if problem := self.why_unhealthy():
+                raise RefitError(problem)
+            if patience.waited() > ANSWER_SECONDS:
+                raise RefitError("The agent's loop does not answer.")
+        return answer.result()
 
     def _end(self, cause: str) -> None:
         self._ended = self._ended or cause

@@ -11,6 +11,7 @@ from kuberefit.v1.fleet_pb2 import Failure
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest, View
 from kuberefit.wire.documents import Document
 from kuberefit.wire.failures import to_failure
+from kuberefit.wire.patience import Patience
 from kuberefit.wire.protocol import HEARTBEAT_SECONDS, LEASE_SECONDS, copy
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class RendezvousSession:
         self._newest: tuple[AgentState, dict[str, Document]] = AgentState(), {}
         self._changed = threading.Event()
         self._closed = threading.Event()
-        self._heard = 0.0
+        self._patience = Patience()
         # The reason of the failure that was last logged, while there is no session.
         self._logged = "Unreachable"
         self._cancel: Callable[[], object] = lambda: None
@@ -52,10 +53,11 @@ class RendezvousSession:
             try:
                 self._converse()
                 raise Unreachable("The rendezvous has ended the session.")
-            except RefitError as error:
+            except Exception as error:
+                # One that is no RefitError is our own fault. Ranks that wait are given it.
                 failure = to_failure(error)
                 if failure.reason != self._logged and not self._closed.is_set():
-                    log.warning("%s", error)
+                    log.warning("%s", error, exc_info=not isinstance(error, RefitError))
                 self._logged = failure.reason
                 self._on_loss(failure)
             self._closed.wait(RETRY_SECONDS)
@@ -64,13 +66,13 @@ class RendezvousSession:
         # Each stream has its own event, so that the sender of an old one cannot take a wake-up.
         changed = self._changed = threading.Event()
         over = threading.Event()
-        self._heard = time.monotonic()
+        self._patience.renew()
         responses, self._cancel = self._client.join(
             self._requests(copy(self._hello), changed, over)
         )
         try:
             for response in responses:
-                self._heard = time.monotonic()
+                self._patience.renew()
                 if response.HasField("view"):
                     self._take(response.view)
         finally:
@@ -85,6 +87,7 @@ class RendezvousSession:
         # The next hello tells a restarted rendezvous what this one has told us.
         del self._hello.commits[:]
         self._hello.commits.extend(view.commits)
+        self._hello.told_by = view.life
         if view.HasField("policy"):
             self._hello.policy.CopyFrom(view.policy)
         self._on_view(view)
@@ -105,7 +108,7 @@ class RendezvousSession:
                 request.documents.extend(d.sealed for d in documents.values() if d.id not in sent)
                 told, sent = state, set(documents)
             now = time.monotonic()
-            if now - self._heard > LEASE_SECONDS:
+            if self._patience.waited() > LEASE_SECONDS:
                 self._cancel()
             if request.HasField("state") or now - sent_at >= HEARTBEAT_SECONDS:
                 sent_at = now

@@ -1,6 +1,6 @@
 """The agent's Unix socket. Whoever can open it is one of the pod's containers."""
 
-import contextlib
+import logging
 import socket
 import threading
 from pathlib import Path
@@ -10,12 +10,15 @@ from kuberefit.errors import RefitError
 from kuberefit.v1.sidecar_pb2 import ToAgent
 from kuberefit.wire.pipe import SocketPipe
 
+log = logging.getLogger(__name__)
+
 
 class Sidecar:
     """Hands each caller to the agent, on a thread of its own."""
 
     def __init__(self, agent: Agent, path: Path) -> None:
         self._agent, self._path = agent, path
+        self._closed = threading.Event()
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             # A folder that we make is private. A pod's volume is open to all its containers.
@@ -38,12 +41,16 @@ class Sidecar:
         return self._thread.is_alive()
 
     def close(self) -> None:
+        self._closed.set()
         self._path.unlink(missing_ok=True)
         self._listener.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._listener.close()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while not self._closed.is_set():
+            try:
                 self._agent.attend(SocketPipe(self._listener.accept()[0], ToAgent.FromString))
+            except (OSError, RuntimeError) as error:  # Out of descriptors or threads, for now.
+                if not self._closed.wait(0.1):
+                    log.warning("A rank could not be accepted: %s", error)

@@ -3,7 +3,8 @@
 import logging
 import random
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from kuberefit.kube import Api, ApiError, Json, job_path
@@ -13,57 +14,109 @@ log = logging.getLogger(__name__)
 # Where the job's token Secret is mounted. The pod's own service account is the user's.
 CREDENTIALS = Path("/var/run/secrets/kuberefit")
 
-# A watch can die without a sound, so this bounds how late a target can be seen.
-WATCH_SECONDS = 20
+# A watch lasts up to this long, and the next goes on where it ended.
+WATCH_SECONDS = 3600
+# The API server sends a bookmark about once a minute, so a watch that is silent for longer is dead.
+SILENCE_SECONDS = 150.0
+# How long the watch may be behind the rendezvous before the job is read in another way.
+DOUBT_SECONDS = 2.0
 FIRST_RETRY_SECONDS = 0.2
 LAST_RETRY_SECONDS = 10.0
 
 
-def follow(
-    namespace: str,
-    name: str,
-    kubeconfig: str | None,
-    on_target: Callable[[int], None],
-    stop: threading.Event,
-) -> None:
-    """Call `on_target` with 0, then with each new target, until `stop` is set.
+class Trigger:
+    """Calls `on_target` with 0, and then with each new target. An idle job costs no requests.
 
     A target is never withdrawn: if the status is wiped or the job is deleted, the last one stands.
+    `expected` gives the target that the operator has told the rendezvous, or 0.
     """
-    target = 0
-    on_target(target)
-    api: Api | None = None
-    delay = FIRST_RETRY_SECONDS
-    while not stop.is_set():
-        try:
-            api = api or (
-                Api.from_kubeconfig(kubeconfig) if kubeconfig else Api.from_token(CREDENTIALS)
-            )
-            for job in _states(api, namespace, name):
-                if stop.is_set():
-                    return
-                revision = job.get("status", {}).get("targetRevision", 0)
-                if revision not in (0, target):
-                    target = revision
-                    on_target(target)
-            delay = FIRST_RETRY_SECONDS
-        except Exception as error:  # If this thread ended, the pod would go stale in silence.
-            log.warning("Cannot follow RefitJob %s/%s: %s", namespace, name, error)
-            api = None  # The credentials may have been replaced.
-            delay = min(delay * 2, LAST_RETRY_SECONDS)
-        stop.wait(delay * random.uniform(0.5, 1) if api is None else 0.01)
 
+    def __init__(
+        self,
+        job: tuple[str, str],
+        kubeconfig: str | None,
+        on_target: Callable[[int], None],
+        expected: Callable[[], int] = int,
+    ) -> None:
+        self._job, self._kubeconfig = job, kubeconfig
+        self._on_target, self._expected = on_target, expected
+        # RBAC grants list and watch of a single name only with this selector.
+        self._path, self._selector = job_path(job[0]), f"metadata.name={job[1]}"
+        self._stopped, self._lock = threading.Event(), threading.Lock()
+        self._api: Api | None = None
+        # With the resource version of the job that it was read from.
+        self._target, self._read_at = 0, 0
+        on_target(0)
+        for step in (self._follow, self._check):
+            threading.Thread(target=self._repeat, args=(step,), name="trigger", daemon=True).start()
 
-def _states(api: Api, namespace: str, name: str) -> Iterator[Json]:
-    """The job now, and after each change, for as long as one watch lasts."""
-    # RBAC grants list and watch of a single name only with this selector.
-    only = f"metadata.name={name}"
-    listed = api.get(job_path(namespace), fieldSelector=only)
-    yield from listed["items"]
-    since = listed["metadata"]["resourceVersion"]
-    for event in api.watch(
-        job_path(namespace), WATCH_SECONDS, fieldSelector=only, resourceVersion=since
-    ):
-        if event["type"] == "ERROR":
-            raise ApiError(event["object"]["code"], event["object"]["message"])
-        yield event["object"]
+    def close(self) -> None:
+        self._stopped.set()
+
+    def _repeat(self, step: Callable[[], None]) -> None:
+        delay = FIRST_RETRY_SECONDS
+        while not self._stopped.is_set():
+            began = time.monotonic()
+            try:
+                step()
+            except Exception as error:  # If this thread ended, the pod would go stale in silence.
+                log.warning("Cannot follow RefitJob %s/%s: %s", *self._job, error)
+                self._api = None  # The credentials may have been replaced.
+                lasted = time.monotonic() - began > LAST_RETRY_SECONDS
+                delay = min((FIRST_RETRY_SECONDS if lasted else delay) * 2, LAST_RETRY_SECONDS)
+                self._stopped.wait(delay * random.uniform(0.5, 1))
+
+    def _follow(self) -> None:
+        since = self._read(afresh=True)
+        while not self._stopped.wait(0.01):
+            for event in self._connect().watch(
+                self._path,
+                random.randint(WATCH_SECONDS // 2, WATCH_SECONDS),
+                SILENCE_SECONDS,
+                fieldSelector=self._selector,
+                resourceVersion=since,
+                allowWatchBookmarks="true",
+            ):
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"]["code"], event["object"]["message"])
+                since = event["object"]["metadata"]["resourceVersion"]
+                self._see(event["object"])
+
+    def _check(self) -> None:
+        """A watch can die without a sound."""
+        delay, behind_at = DOUBT_SECONDS, None
+        while not self._stopped.wait(delay):
+            target = self._target
+            behind = self._expected() not in (0, target)
+            if stuck := behind and behind_at == target:
+                self._read(afresh=False)
+            # If that has not helped, it is the operator's write that is held up.
+            in_vain = stuck and self._target == target
+            delay = min(2 * delay, LAST_RETRY_SECONDS) if in_vain else DOUBT_SECONDS
+            behind_at = target if behind else None
+
+    def _read(self, afresh: bool) -> str:
+        """Returns the resource version to watch from."""
+        listed = self._connect().get(self._path, fieldSelector=self._selector)
+        if afresh:
+            self._read_at = 0  # A cluster that was restored from a backup counts anew.
+        for job in listed["items"]:
+            self._see(job)
+        return str(listed["metadata"]["resourceVersion"])
+
+    def _see(self, job: Json) -> None:
+        revision = job.get("status", {}).get("targetRevision", 0)
+        version = int(job["metadata"]["resourceVersion"])
+        with self._lock:
+            if revision and version > self._read_at and not self._stopped.is_set():
+                if revision != self._target:
+                    self._on_target(revision)
+                self._target, self._read_at = revision, version
+
+    def _connect(self) -> Api:
+        api = self._api = self._api or (
+            Api.from_kubeconfig(self._kubeconfig)
+            if self._kubeconfig
+            else Api.from_token(CREDENTIALS)
+        )
+        return api

@@ -1,5 +1,4 @@
 import logging
-import threading
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -56,7 +55,7 @@ def command(
     from kuberefit.agent.loop import Agent
     from kuberefit.agent.machines.pod import AgentSettings
     from kuberefit.agent.sidecar import Sidecar
-    from kuberefit.cli.daemon import serve_http, stop_signal
+    from kuberefit.cli.daemon import StopSignal, serve_http
     from kuberefit.wire.address import Address
     from kuberefit.wire.protocol import DEFAULT_SET
 
@@ -64,7 +63,7 @@ def command(
     if job and not (namespace and name):
         raise typer.BadParameter("it has the form NAMESPACE/NAME", param_hint="--job")
     logs.configure(log_format, job=job, pod=pod)
-    stop = stop_signal()
+    stop = StopSignal()
     agent = Agent(
         AgentSettings(Address.parse(rendezvous), pod, replica, interface),
         triggers={DEFAULT_SET: 0} if job else None,
@@ -74,13 +73,14 @@ def command(
     try:
         sidecar = Sidecar(agent, socket)
         if job:
-            from kuberefit.agent.trigger import follow
+            from kuberefit.agent.trigger import Trigger
 
-            def on_target(revision: int) -> None:
-                agent.set_triggers({DEFAULT_SET: revision})
-
-            arguments = namespace, name, kubeconfig and str(kubeconfig), on_target, stop
-            threading.Thread(target=follow, args=arguments, name="trigger", daemon=True).start()
+            Trigger(
+                (namespace, name),
+                str(kubeconfig) if kubeconfig else None,
+                lambda revision: agent.set_triggers({DEFAULT_SET: revision}),
+                lambda: agent.expected_trigger,
+            )
         if http_port:
             probes = {
                 "/healthz": lambda: (

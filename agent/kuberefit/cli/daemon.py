@@ -12,6 +12,7 @@ from kuberefit.errors import RefitError
 
 # Returns what is wrong, or "" if nothing is.
 Probe = Callable[[], str]
+_STOPPING = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve_http(
@@ -48,9 +49,20 @@ def serve_http(
     threading.Thread(target=server.serve_forever, args=(3600,), name="http", daemon=True).start()
 
 
-def stop_signal() -> threading.Event:
-    """An event that SIGTERM or Ctrl-C sets."""
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    return stop
+class StopSignal:
+    """SIGTERM or Ctrl-C, from when this is made.
+
+    An Event would not do: the kernel may hand the signal to another thread, as it does in a process
+    that was stopped, and the main thread would then never wake to run the handler.
+    """
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        signal.set_wakeup_fd(self._writer.fileno())
+        for number in _STOPPING:
+            signal.signal(number, lambda *_: None)
+
+    def wait(self) -> None:
+        while self._reader.recv(1)[0] not in _STOPPING:
+            pass

@@ -39,14 +39,14 @@ def command(
     """
     from prometheus_client import CollectorRegistry
 
-    from kuberefit.cli.daemon import serve_http, stop_signal
+    from kuberefit.cli.daemon import StopSignal, serve_http
     from kuberefit.rendezvous.identity import Identity
     from kuberefit.rendezvous.metrics import FleetCollector
     from kuberefit.rendezvous.server import RendezvousServer
     from kuberefit.wire.address import Address
 
     logs.configure(log_format)
-    stop = stop_signal()
+    stop = StopSignal()
     try:
         if identity is None:
             if address_file is None:

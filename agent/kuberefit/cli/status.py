@@ -96,6 +96,8 @@ def render(fleet: Fleet) -> Iterator[str]:
         yield "The rendezvous has just started, and agents may still be rejoining."
     if fleet.HasField("refusal"):
         yield f"The last version was refused. {fleet.refusal.reason}: {fleet.refusal.message}"
+    if fleet.HasField("warning"):
+        yield f"Warning. {fleet.warning.reason}: {fleet.warning.message}"
     if fleet.waiting_for:
         yield f"The next commit waits for {fleet.waiting_for}."
     if fleet.trainers:

@@ -1,6 +1,5 @@
 """What the plugins share: one rank of a stock engine, as a receiver."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -50,8 +49,7 @@ class Engine(EngineModel):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._rank: EngineRank | None = None
-        self._asleep = self._closing = False
-        self._awakened = threading.Condition()
+        self._asleep = False
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
         devices = {p.device for p in self.model.parameters() if not p.is_meta}
@@ -62,15 +60,11 @@ class Engine(EngineModel):
             world_size=world_size,
             control=control if rank == 0 else "",
             devices=lambda: devices,
+            asleep=lambda: self._asleep,
         )
 
     def capture(self, catalog: Catalog) -> EngineRecipe:
-        # A sleeping engine has unmapped the buffers that its loader may look at.
-        with self._awakened:
-            self._awakened.wait_for(lambda: self._closing or not self._asleep)
-            if self._closing:
-                raise RefitError("The engine is shutting down.")
-            return EngineRecipe(self, catalog)
+        return EngineRecipe(self, catalog)
 
     def update(self, order: Order) -> None:
         if self._rank is None:
@@ -89,25 +83,20 @@ class Engine(EngineModel):
 
     def forget(self) -> None:
         """The model no longer holds its version, and may be given the same one again."""
-        # Sleep has done this already, and a capture that waits for its end holds the rank's lock.
-        if self._rank is not None and not self._asleep:
-            self._rank.invalidate(recapture=False)
+        if self._rank is not None:
+            self._rank.invalidate()
 
     def sleep(self) -> None:
+        """Returns once no capture looks at the memory that the engine is about to unmap."""
+        self._asleep = True
         self.forget()
-        with self._awakened:
-            self._asleep = True
 
     def wake(self) -> None:
-        with self._awakened:
-            self._asleep = False
-            self._awakened.notify_all()
+        self._asleep = False
+        if self._rank is not None:
+            self._rank.wake()
 
     def close(self) -> None:
         rank, self._rank = self._rank, None
         if rank is not None:
-            with self._awakened:
-                self._closing = True
-                self._awakened.notify_all()
             rank.close()
-            self._closing = False

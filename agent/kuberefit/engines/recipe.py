@@ -43,7 +43,7 @@ class EngineRecipe:
         self.needed_bytes = recipe.needed_bytes
         self._places = _places(twin)
         on_the_model = not any(parameter.is_meta for parameter in twin.parameters())
-        self._copies = on_the_model and not recipe.replayed.issuperset(recipe.needs)
+        self._copies = on_the_model and not recipe.replayed.issuperset(recipe.read)
         if self._copies:
             # What is more than a copy goes through the model's own loader, not the twin's.
             load.to = engine.loader(engine.model)
@@ -52,6 +52,12 @@ class EngineRecipe:
         # A twin that the model has moved away from holds on to memory for nothing.
         abandoned = self._copies and not self._engine.in_place
         return abandoned or self._engine.placement() != self._placement
+
+    def stale_at_a_glance(self) -> bool:
+        return self.stale()
+
+    def prove(self, fetch: Fetch) -> None:
+        self._recipe.prove(fetch)
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         return self._recipe.copies(name, box, data) if self._copies else []

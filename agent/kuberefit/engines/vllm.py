@@ -85,7 +85,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         elif all(group.is_last_rank for group in groups):
             if any(outcome.touched for outcome in outcomes):
                 raise InstallFailed(f"{errors[0]} The engine must not serve until it is refitted.")
-            raise RefitError(f"{errors[0]} {UNTOUCHED}")
+            raise RefitError(f"{UNTOUCHED} {errors[0]}")
 
     def shutdown(self) -> None:
         self.engine.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class _Wave(NamedTuple):
 
 
 class PublishedTiles:
-    """Worked out once for tensors of one form. Their addresses may change between publishes.
+    """Worked out once for tensors of one form. follow() tells it of new addresses.
 
     The pass reads most host tensors where they are. The others, such as those on a GPU, first go
     through a small scratch arena.
@@ -73,12 +73,16 @@ class PublishedTiles:
         self._walkable = np.flatnonzero(walkable)
         # The tiles that lie in their tensors exactly as they are sent.
         self.lendable = walkable & ~self._narrow & (self._tiles.row_sizes == self._tiles.sizes)
+        self._located = self._locate(tensors)
         self._waves: list[_Wave] = []
         if not walkable.all():
             self._cut_waves(np.flatnonzero(~walkable), {tensor.device for tensor in tensors})
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        return _forms(tensors) == self._forms
+    def follow(self, tensors: Sequence[Tensor]) -> bool:
+        """From now on it reads these tensors, unless they have another form."""
+        if same := _forms(tensors) == self._forms:
+            self._located = self._locate(tensors)
+        return same
 
     def lend(
         self, tensors: Sequence[Tensor], rest: HostArena, offsets: Ints
@@ -87,12 +91,12 @@ class PublishedTiles:
         lent = np.unique(self._layout.parents[self.lendable]).tolist()
         storages = (tensors[shard].untyped_storage() for shard in lent)
         regions = {Region(each.data_ptr(), each.nbytes(), owner=each) for each in storages}
-        addresses = np.where(self.lendable, self._addresses(tensors), rest.addresses(offsets))
+        addresses = np.where(self.lendable, self._located.addresses, rest.addresses(offsets))
         return BorrowedArena(frozenset({*regions, *rest.regions})), addresses
 
     def publish(
         self,
-        tensors: Sequence[Tensor],
+        tensors: Callable[[], Sequence[Tensor]],
         snapshot: Arena,
         offsets: Ints,
         previous: Previous | None,
@@ -129,18 +133,20 @@ class PublishedTiles:
             used += done.patch_bytes
         return kernels.Published(digests, patch_offsets, patch_sizes, not_finite, used)
 
-    def _addresses(self, tensors: Sequence[Tensor]) -> Ints:
+    def _locate(self, tensors: Sequence[Tensor]) -> kernels.Tiles:
         used = np.unique(self._layout.parents[self._walkable])
         starts = np.zeros(len(tensors), np.int64)
         starts[used] = [tensors[shard].data_ptr() for shard in used.tolist()]
-        return starts[self._layout.parents] + self._tiles.addresses
+        return self._tiles._replace(addresses=starts[self._layout.parents] + self._tiles.addresses)
 
-    def _sources(self, tensors: Sequence[Tensor]) -> Iterator[tuple[Ints, kernels.Tiles, Mask]]:
+    def _sources(
+        self, tensors: Callable[[], Sequence[Tensor]]
+    ) -> Iterator[tuple[Ints, kernels.Tiles, Mask]]:
         rows = self._walkable
-        located = self._tiles._replace(addresses=self._addresses(tensors))
-        yield rows, located.take(rows), self._narrow[rows]
+        yield rows, self._located.take(rows), self._narrow[rows]
+        shards = tensors() if self._waves else ()
         for rows, offsets, copies in self._waves:
-            accelerators.copy_all([(to, tensors[n].detach()[index]) for to, n, index in copies])
+            accelerators.copy_all([(to, shards[n].detach()[index]) for to, n, index in copies])
             sizes, items = self._tiles.sizes[rows], self._tiles.item_sizes[rows]
             copied = kernels.Tiles.dense(self._scratch.addresses(offsets), sizes, items)
             yield rows, copied, np.zeros(len(rows), bool)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kuberefit.errors import IncompleteRefit
-from kuberefit.geometry.box import Box
+from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.tiling import Layout
@@ -69,12 +69,11 @@ def _prove_cover(catalog: Catalog, shards: BoxTable) -> None:
     mine, theirs = shards.overlaps(shards)
     doubtful = held != catalog.shapes.prod(axis=1)
     doubtful[shards.tensor[mine[mine != theirs]]] = True
-    for tensor in np.flatnonzero(doubtful).tolist():
-        name = catalog.names[tensor]
-        gaps = [Box.whole(catalog.tensors[name].shape)]
-        for _, shard in shards[shards.tensor == tensor].boxes(catalog):
-            gaps = [rest for gap in gaps for rest in gap.minus(shard)]
-        if gaps:
+    boxes: dict[str, list[Box]] = {catalog.names[n]: [] for n in np.flatnonzero(doubtful).tolist()}
+    for name, box in shards[doubtful[shards.tensor]].boxes(catalog):
+        boxes[name].append(box)
+    for name, own in boxes.items():
+        if gaps := subtract([Box.whole(catalog.tensors[name].shape)], own):
             raise IncompleteRefit(
                 f"There is a gap between the shards of {name} ({catalog.tensors[name]}): no "
                 f"trainer rank holds {gaps[0]}. Check each rank's offsets, and world_size."

@@ -68,6 +68,8 @@ class Attachment:
                 raise to_error(offline())
 
     def close(self) -> None:
+        if not self.connection.birthplace.here:
+            return
         atexit.unregister(self.close)
         self.connection.close()
         agent, self.agent = self.agent, None

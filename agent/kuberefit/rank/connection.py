@@ -16,6 +16,7 @@ from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure
 from kuberefit.wire.address import Address
 from kuberefit.wire.failures import to_error, to_failure
+from kuberefit.wire.forks import Birthplace
 from kuberefit.wire.pipe import Arenas, RankEnd, SocketPipe
 from kuberefit.wire.protocol import PROTOCOL, release
 
@@ -69,7 +70,7 @@ class AgentConnection:
         self.welcome: pb.Welcome | None = None
         # Set while there is no line to the agent.
         self.offline: Failure | None = None
-        self.closed = False
+        self.closed, self.birthplace = False, Birthplace()
         self._pipe: RankEnd | None = None
         self._thread: threading.Thread | None = None
 
@@ -111,10 +112,13 @@ class AgentConnection:
             self._pipe.send(message, arenas)
 
     def check_open(self) -> None:
+        self.birthplace.check()
         if self.closed:
             raise RefitError("It has been closed.")
 
     def close(self) -> None:
+        if not self.birthplace.here:
+            return
         with self.lock:
             self.closed, pipe, self._pipe = True, self._pipe, None
             self.lock.notify_all()
@@ -129,10 +133,12 @@ class AgentConnection:
             try:
                 self._converse(self._dial())
                 raise Unreachable("The agent has hung up.")
-            except RefitError as error:
+            except Exception as error:
+                # One that is no RefitError is our own fault. Callers who wait are given it.
                 with self.lock:
                     if self.offline is None and self.welcome and not self.closed:
-                        log.warning("%s Trying again.", error)
+                        unexpected = not isinstance(error, RefitError)
+                        log.warning("%s Trying again.", error, exc_info=unexpected)
                     self.offline = to_failure(error)
                     self.lock.notify_all()
                     self.lock.wait_for(lambda: self.closed, RETRY_SECONDS)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from kuberefit import accelerators
 from kuberefit.agent.loop import Agent
 from kuberefit.capture import Installable
-from kuberefit.errors import TransferFailed
+from kuberefit.errors import CorruptTransfer, TransferFailed
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Ints
 from kuberefit.geometry.table import BoxTable
@@ -27,14 +29,25 @@ from kuberefit.planning.packing import ALIGNMENT
 from kuberefit.rank.in_place import Delivery, InPlace, Reason, Written
 from kuberefit.rank.tiles import OwnTiles
 from kuberefit.transfer.fetch import Abandoned
-from kuberefit.transfer.sinks import LiveSink
+from kuberefit.transfer.sinks import LiveSink, RollCall
 from kuberefit.transport.base import Transfer
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.wire.codec import MAX_TILE_BYTES
+from kuberefit.wire.patience import Silent
 
 # A wave is the tiles that start within this many bytes, so its last one may reach past them.
 WAVE_BYTES = 3 * MAX_TILE_BYTES
 SCRATCH_BYTES = WAVE_BYTES + MAX_TILE_BYTES
+RETRY_SECONDS = 0.2
+
+
+class Limits(NamedTuple):
+    """How long one install may wait for its holders."""
+
+    # Raises once the caller's deadline has passed.
+    in_time: Callable[[], None]
+    # Whether to go on waiting for a holder that has fallen silent.
+    patient: Callable[[], bool]
 
 
 class DirectReader:
@@ -45,11 +58,11 @@ class DirectReader:
         self.scratch = HostArena(SCRATCH_BYTES)
         agent.mover.register(self.scratch.regions)
         self._abandoned: list[Transfer] = []
-        self.begin(Refit(), lambda: None)
+        self.begin(Refit(), Limits(lambda: None, bool))
 
-    def begin(self, refit: Refit, in_time: Callable[[], None]) -> None:
+    def begin(self, refit: Refit, limits: Limits) -> None:
         """The pulls from now on are of `refit.commit`, and are added to its figures."""
-        self._refit, self._in_time = refit, in_time
+        self._refit, self._limits = refit, limits
 
     def check_quiet(self) -> None:
         self._abandoned = [transfer for transfer in self._abandoned if not transfer.settled]
@@ -59,22 +72,36 @@ class DirectReader:
                 "until its holder answers or dies."
             )
 
+    def check_held(self, tiles: OwnTiles, rows: Ints) -> None:
+        if len(rows):
+            self._fetch(tiles, RollCall(tiles.numbers[rows], tiles.places.sizes[rows]))
+
     def pull(
         self, tiles: OwnTiles, rows: Ints, addresses: Ints, take: Callable[[Ints], Mask]
     ) -> None:
         """`take` is told which of `rows` have landed, and returns those that are right."""
-        if not len(rows):
-            return
-        sink = LiveSink(tiles.numbers[rows], tiles.places.sizes[rows], addresses, take)
-        refit, began = self._refit, time.perf_counter()
-        try:
-            figures = self.agent.jobs.fetch_into(tiles.store, sink, refit.commit, self._in_time)
-        except Abandoned as error:
-            self._abandoned += error.transfers
-            raise TransferFailed(error) from None
-        refit.wire_bytes += figures.wire_bytes
-        refit.trainer_bytes += figures.trainer_bytes
-        refit.transport = figures.transport or refit.transport
+        if len(rows):
+            sink = LiveSink(tiles.numbers[rows], tiles.places.sizes[rows], addresses, take)
+            self._fetch(tiles, sink)
+
+    def _fetch(self, tiles: OwnTiles, sink: LiveSink) -> None:
+        refit, began, was_silent = self._refit, time.perf_counter(), False
+        while len(sink.lacking().rows):
+            try:
+                self.agent.jobs.fetch_into(tiles.store, sink, refit, self._limits.in_time)
+            except Abandoned as error:
+                self._abandoned += error.transfers
+                if isinstance(interrupt := error.__context__, KeyboardInterrupt | SystemExit):
+                    raise interrupt from None
+                raise TransferFailed(error) from None
+            except TransferFailed as error:
+                # A silent holder soon loses its session, and then nobody seems to hold its tiles.
+                was_silent |= isinstance(error, Silent)
+                if isinstance(error, CorruptTransfer) or not (
+                    was_silent and self._limits.patient()
+                ):
+                    raise
+                time.sleep(RETRY_SECONDS)
         refit.stages["pull"] += time.perf_counter() - began
 
 
@@ -111,8 +138,17 @@ class DirectInstall:
     def prepare(self, delivery: Delivery) -> None:
         """Nothing can be done before the pause."""
 
-    def check(self, delivery: Delivery) -> None:
+    def check(self, delivery: Delivery, holds: Commit) -> None:
+        """A holder that is away must be found out while the engine still has a whole version."""
         self._reader.check_quiet()
+        rows, patched = self._in_place.live.rows, self._in_place.to_patch(delivery, holds)
+        whole = np.ones(len(self._tiles.boxes), bool)
+        whole[rows[patched]] = False
+        whole[rows[~patched]] = whole[self._copied] = True
+        self._reader.check_held(self._tiles, np.flatnonzero(whole))
+
+    def prove(self, delivery: Delivery) -> None:
+        self._recipe.prove(partial(self._fetch, delivery=delivery))
 
     def install(self, delivery: Delivery, holds: Commit, written: Written) -> None:
         def copy() -> None:
@@ -169,7 +205,7 @@ class DirectInstall:
 
     def _fetch(self, name: str, box: Box, into: Tensor, delivery: Delivery) -> None:
         tiles = self._tiles
-        same_tensor = np.flatnonzero(tiles.boxes.tensor == tiles.catalog.index[name])
+        same_tensor = tiles.rows_of(name)
         wanted = BoxTable.of(tiles.catalog, [(name, box)])
         rows = same_tensor[wanted.overlaps(tiles.boxes[same_tensor])[1]]
         waves, offsets = _into_waves(tiles.places.sizes[rows])

@@ -4,7 +4,9 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import torch
 
@@ -20,30 +22,49 @@ from kuberefit.errors import (
 )
 from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.rank.agreement import Agreement
-from kuberefit.rank.arguments import seconds, version_number
 from kuberefit.rank.attachment import Attachment
-from kuberefit.rank.connection import is_refusal
+from kuberefit.rank.calls import Calls
+from kuberefit.rank.direct import Limits
 from kuberefit.rank.in_place import Delivery
 from kuberefit.rank.installer import MODES, Installer
 from kuberefit.rank.staged import StagingDamaged
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_VERSION, Commit, Failure, Refit, Scope
-from kuberefit.v1.rendezvous_pb2 import Answer, RankState
-from kuberefit.wire import codec
-from kuberefit.wire.failures import needs_remedy, to_error, to_failure
+from kuberefit.v1.rendezvous_pb2 import RankState
+from kuberefit.wire import arguments, codec
+from kuberefit.wire.failures import to_failure
 from kuberefit.wire.pipe import Arenas
-from kuberefit.wire.protocol import Key, copy, key
+from kuberefit.wire.protocol import copy, key
 
 log = logging.getLogger(__name__)
 
-# A rank that is a whole replica owes nobody an answer, so it waits no longer than this for one.
-LONE_POLL_SECONDS = 2.0
 # How often one install has damaged staging pulled again before it gives up.
 MAX_REPAIRS = 2
+# Python's locks take no longer timeout.
+MAX_SECONDS = 9e9
+
+
+@dataclass
+class _Call:
+    """One call of update()."""
+
+    polls: bool
+    limit: float
+    began: float = field(default_factory=time.monotonic)
+    # Set once it has taken up a decision.
+    delivery: Delivery | None = None
+    began_to_write: bool = False
+
+    @property
+    def deadline(self) -> float:
+        return self.began + self.limit
 
 
 class EngineRank:
-    """The engine's thread calls it, and the connection's thread captures and prepares."""
+    """The engine's threads call it, and the connection's thread captures and prepares.
+
+    While `asleep()`, the model's memory may be unmapped, and nothing here looks at it.
+    """
 
     def __init__(
         self,
@@ -57,28 +78,31 @@ class EngineRank:
         transport: str = "auto",
         control: str = "",
         devices: Callable[[], set[torch.device]] = set,
+        asleep: Callable[[], bool] = bool,
     ) -> None:
         if mode not in MODES:
             raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
-        if not 0 <= rank < world_size:
-            raise ValueError(f"Rank {rank} is not one of the {world_size} that world_size gives.")
+        rank, world_size = arguments.ranks(rank, world_size)
+        self._group, self._control, self._asleep = arguments.text("group", group), control, asleep
         if world_size > 1 and not group:
             raise ValueError("With world_size over 1, pass group= to name the replica.")
-        self._group, self._control = group or "", control
         self._attachment = Attachment(rendezvous, transport, "inference", embed=mode == "direct")
         self._connection = self._attachment.connection
-        self._installer = Installer(capture, mode, devices)
         # Held while the model is captured or written. It is taken before the connection's lock.
         self._model = threading.RLock()
-        self._calling = threading.Lock()
+        self._installer = Installer(capture, mode, devices)
+        # When the whole model was last compared with its capture.
+        self._inspected = 0.0
+        # A capture was asked for while the engine slept.
+        self._postponed = False
         # The rest is under the connection's lock.
         identity = RankState(instance=secrets.token_hex(8), rank=rank, world_size=world_size)
         identity.direct = mode == "direct"
-        self._agreement, self._reported = Agreement(identity), RankState()
+        self._agreement = Agreement(identity)
+        self._calls = Calls(self._agreement, self._connection)
         self._needs = pb.Needs()
         self._delivery: Delivery | None = None
         self._repair: pb.Repair | None = None
-        self._raised: Key | None = None
         try:
             self._attachment.open(self._greet, self._hear)
             self._attachment.await_registration(
@@ -97,154 +121,156 @@ class EngineRank:
         return self._agreement.view
 
     @property
-    def version(self) -> int | None:
-        self._notice_change()
+    def holds(self) -> Commit | None:
+        self._notice_change(thorough=False)
         with self._connection.lock:
             state = self._state
-            return state.holds.version if key(state.holds) and not state.installing else None
+            return copy(state.holds) if key(state.holds) and not state.installing else None
 
-    def update(self, version: int | None = None, timeout: float | None = None) -> Refit | None:
-        version = None if version is None else version_number(version)
-        limit, called_at = seconds(timeout, self._view.timeout_seconds), time.monotonic()
-        with self._calling:
-            self._connection.check_open()
-            self._notice_change()
-            at_hand = self._delivery
-            if (delivery := self._ask(version, limit)) is None:
+    @property
+    def version(self) -> int | None:
+        return None if (holds := self.holds) is None else holds.version
+
+    def update(
+        self, version: int | None = None, timeout: float | None = None, run: str | None = None
+    ) -> Refit | None:
+        version = None if version is None else arguments.integer("version", version)
+        if (run := arguments.text("run", run)) and version is None:
+            raise ValueError("run says which run a version is of, so pass a version too.")
+        limit = arguments.seconds(timeout, self._view.timeout_seconds, MAX_SECONDS)
+        call, at_hand = _Call(version is None, limit), self._delivery
+        self._connection.check_open()
+        # A version that is handed over later brings an inspection of its own.
+        likely = self._agreement.ready if call.polls else self._agreement.handed.version == version
+        self._notice_change(thorough=likely)
+        try:
+            self._ask(call, version, run)
+            if call.delivery is None:
                 return None
             # A caller that comes before the version does waits by choice, which is no pause.
-            paused_at = called_at if delivery is at_hand else time.monotonic()
-            return self._install(delivery, paused_at, called_at + limit)
+            paused_at = call.began if call.delivery is at_hand else time.monotonic()
+            return self._install(call, call.delivery, paused_at)
+        except BaseException as cause:
+            if call.delivery is None:
+                raise
+            error = self._fail(cause, call, call.delivery.handover.commit)
+            if error is cause or not isinstance(cause, Exception):
+                raise
+            raise error from cause
 
-    def invalidate(self, recapture: bool) -> None:
-        """The model has lost its weights or, with `recapture`, its layout has changed too."""
-        with self._model:
-            if recapture:
-                self._installer.forget_recipe()
-            with self._connection.lock:
-                self._agreement.lose_weights()
-                if recapture:
-                    self._set_delivery(None)
-                    self._send_needs(pb.Needs())
-                self._send_state()
+    def invalidate(self) -> None:
+        """The model has lost its weights. If it refused a version, it is asked again."""
+        self._connection.birthplace.check()
+        with self._holding_model(self._default_limit), self._connection.lock:
+            self._agreement.lose_weights()
+            if self._needs.failure.reason:
+                self._send_needs(pb.Needs())
+            self._calls.report()
+
+    def wake(self) -> None:
+        with self._holding_model(self._default_limit), self._connection.lock:
+            if self._postponed:
+                self._postponed = False
+                self._send_needs(pb.Needs())
 
     def close(self) -> None:
+        if not self._connection.birthplace.here:
+            return
         self._connection.close()
-        with self._model:
+        with suppress(RefitTimeout), self._holding_model(self._default_limit):
             self._installer.close()
             self._delivery = None
         self._attachment.close()
 
-    def _notice_change(self) -> None:
+    # Looking at the model
+
+    @property
+    def _default_limit(self) -> float:
+        return arguments.seconds(None, self._view.timeout_seconds, MAX_SECONDS)
+
+    @contextmanager
+    def _holding_model(self, limit: float) -> Iterator[None]:
+        """Another thread's look at the model is waited for, however little time is left."""
+        if not self._model.acquire(timeout=max(limit, 1.0)):
+            raise RefitTimeout("The model's loader is still being captured, or is installing.")
+        try:
+            yield
+        finally:
+            self._model.release()
+
+    def _notice_change(self, thorough: bool) -> None:
+        self._connection.birthplace.check()
         if self._model.acquire(blocking=False):
             try:
-                recipe = self._installer.recipe
-                if recipe is not None and not self._state.installing and recipe.stale():
-                    self.invalidate(recapture=True)
+                if not self._state.installing:
+                    self._inspect(thorough)
             finally:
                 self._model.release()
 
-    # Agreeing with the replica's other ranks
-
-    def _ask(self, version: int | None, limit: float) -> Delivery | None:
-        """What to install in this call, if anything."""
-        agreement = self._agreement
-        lone_poll = version is None and self._state.world_size == 1
-        with self._connection.lock:
-            if lone_poll:
-                self._raise_refusal()
-            if (lone_poll and self._offline()) or not agreement.begin_call(version):
-                return None
-            self._send_state()
-            try:
-                answer = self._await_answer(LONE_POLL_SECONDS if lone_poll else limit)
-                if answer is None and not lone_poll:
-                    raise self._timeout(version, limit)
-                if answer is not None and answer.failure.reason:
-                    raise to_error(answer.failure)
-                if answer is None or not answer.HasField("decision"):
-                    return None
-                if not agreement.take(answer.decision):
-                    lost = answer.decision.commit.version
-                    raise InstallFailed(f"Version {lost} was lost as its install began.")
-                return self._delivery
-            finally:
-                agreement.end_ask()
-                self._send_state()
-
-    def _await_answer(self, limit: float) -> Answer | None:
-        def answer() -> Answer | None:
-            self._connection.check_open()
-            if (offline := self._offline()) and is_refusal(offline):
-                raise to_error(offline)
-            return self._agreement.answer
-
-        return self._connection.lock.wait_for(answer, limit)
-
-    def _raise_refusal(self) -> None:
-        """Once for each version. A rank of a larger group cannot: its answer is the group's."""
-        view = self._view
-        if needs_remedy(view.failure) and self._raised != key(view.target):
-            self._raised = key(view.target)
-            raise to_error(view.failure)
-
-    def _offline(self) -> Failure | None:
-        reported = self._view.offline if self._view.offline.reason else None
-        return self._connection.offline or reported
-
-    def _timeout(self, version: int | None, limit: float) -> RefitTimeout:
-        offline = self._offline()
-        cause = (
-            offline.message
-            if offline
-            else f"Still waiting for {self._view.waiting_for or 'the rendezvous'}."
-        )
-        what = "The group's decision" if version is None else f"Version {version}"
-        return RefitTimeout(f"{what} did not come within {limit:g} s. {cause}")
+    def _inspect(self, thorough: bool) -> None:
+        """With the model's lock held. A model that has changed is captured again."""
+        if (recipe := self._installer.recipe) is None or self._asleep():
+            return
+        began = time.monotonic()
+        if recipe.stale() if thorough else recipe.stale_at_a_glance():
+            self._installer.forget_recipe()
+            with self._connection.lock:
+                self._agreement.lose_weights()
+                self._set_delivery(None)
+                self._send_needs(pb.Needs())
+                self._calls.report()
+        elif thorough:
+            self._inspected = began
 
     # Installing
 
-    def _install(self, delivery: Delivery, paused_at: float, deadline: float) -> Refit:
+    def _ask(self, call: _Call, version: int | None, run: str) -> None:
+        calls = self._calls
+        with self._connection.lock:
+            again = calls.raised == key(self._needs.commit) and self._needs.failure.reason
+            if version is not None and again and calls.lone:
+                self._send_needs(pb.Needs())  # The caller may have mended what was refused.
+            if (
+                calls.poll(call.limit)
+                if version is None
+                else calls.wait_for(version, run, call.limit)
+            ):
+                call.delivery = self._delivery
+
+    def _install(self, call: _Call, delivery: Delivery, paused_at: float) -> Refit:
         state, refit = self._state, copy(delivery.handover.pull)
         refit.commit.CopyFrom(state.taken.commit)
-        began_to_write = False
 
         def in_time() -> None:
             self._connection.check_open()
-            if time.monotonic() > deadline:
+            if time.monotonic() > call.deadline:
                 raise RefitTimeout(f"Version {refit.commit.version} did not arrive in time.")
 
-        try:
-            for repairs_left in range(MAX_REPAIRS, -1, -1):
-                try:
-                    with self._model:
-                        self._installer.check(delivery)
-                        began_to_write = True
-                        self._installer.install(delivery, state.holds, refit, in_time)
-                    break
-                except StagingDamaged as damage:
-                    if not repairs_left:
-                        raise
-                    self._have_repaired(damage.rows, refit, deadline)
-        except (IncompleteRefit, UnsupportedReshard) as refusal:
-            # A loader that branches on values is rehearsed now, before anything is written.
-            with self._connection.lock:
-                self._set_delivery(None)
-                self._agreement.refused()
-                self._refuse(refusal, self._needs.catalog, refit.commit, SCOPE_VERSION)
-            raise
-        except BaseException as cause:
-            error = self._fail(cause, refit.commit, began_to_write)
-            if error is cause or not isinstance(cause, Exception):
-                raise
-            raise error from cause
+        def patient() -> bool:
+            free_to_serve = call.polls and self._calls.lone and not call.began_to_write
+            return not (free_to_serve or self._view.superseded)
+
+        for repairs_left in range(MAX_REPAIRS, -1, -1):
+            try:
+                with self._holding_model(call.deadline - time.monotonic()):
+                    if self._inspected < call.began:
+                        self._inspect(thorough=True)
+                    self._installer.check(delivery, state.holds, refit, Limits(in_time, patient))
+                    call.began_to_write = True
+                    self._installer.install(delivery, state.holds, refit)
+                break
+            except StagingDamaged as damage:
+                if not repairs_left:
+                    raise
+                self._have_repaired(damage.rows, refit, call.deadline)
         refit.seconds = sum(refit.stages.values())
         refit.pause_seconds = time.monotonic() - paused_at
         with self._connection.lock:
             self._agreement.installed(refit)
+            call.delivery = None
             # Installing it again pulls nothing.
             delivery.handover.pull.CopyFrom(Refit(transport=refit.transport))
-            self._send_state()
+            self._calls.report()
         return refit
 
     def _have_repaired(self, rows: Ints, refit: Refit, deadline: float) -> None:
@@ -266,25 +292,30 @@ class EngineRank:
         refit.wire_bytes += repair.wire_bytes
         refit.stages["pull"] += time.monotonic() - began
 
-    def _fail(self, cause: BaseException, commit: Commit, began_to_write: bool) -> RefitError:
+    def _fail(self, cause: BaseException, call: _Call, commit: Commit) -> RefitError:
+        if isinstance(cause, IncompleteRefit | UnsupportedReshard) and not call.began_to_write:
+            with self._connection.lock:
+                self._set_delivery(None)
+                self._agreement.refused()
+                self._calls.raised = key(commit)
+                self._refuse(cause, self._needs.catalog, commit, SCOPE_VERSION)
+            return cause
         if isinstance(cause, RefitError):
             error = cause
         else:
+            left = (
+                "may hold a part of it until one succeeds" if call.began_to_write else "is intact"
+            )
             error = InstallFailed(
-                f"The install of version {commit.version} failed, and the model may hold a part "
-                f"of it until one succeeds. {type(cause).__name__}: {cause}"
+                f"The install of version {commit.version} failed, and the model {left}. "
+                f"{type(cause).__name__}: {cause}"
             )
         with self._connection.lock:
-            self._agreement.failed(to_failure(error), began_to_write=began_to_write)
-            self._send_state()
+            self._agreement.failed(to_failure(error), began_to_write=call.began_to_write)
+            self._calls.report()
         return error
 
     # With the connection's lock held
-
-    def _send_state(self) -> None:
-        if (report := self._agreement.report()) != self._reported:
-            self._reported = report
-            self._connection.send(pb.ToAgent(rank=report))
 
     def _set_delivery(self, delivery: Delivery | None) -> None:
         self._delivery = delivery
@@ -296,9 +327,9 @@ class EngineRank:
         self._connection.send(pb.ToAgent(needs=needs))
 
     def _greet(self, attach: pb.Attach) -> None:
-        self._reported = self._agreement.report()
+        state = self._calls.report_anew()
         attach.receiver.CopyFrom(
-            pb.ReceiverAttach(group=self._group, state=self._reported, control=self._control)
+            pb.ReceiverAttach(group=self._group, state=state, control=self._control)
         )
         self._connection.send(pb.ToAgent(attach=attach))
         self._connection.send(pb.ToAgent(needs=self._needs))
@@ -324,15 +355,17 @@ class EngineRank:
     def _see(self, view: pb.EngineRankView) -> None:
         with self._connection.lock:
             self._agreement.see(view)
-            self._send_state()
-            self._connection.lock.notify_all()
+            self._calls.report()
 
     def _capture(self, request: pb.Capture) -> None:
-        self._notice_change()
-        with self._connection.lock:
-            self._set_delivery(None)
-            self._send_state()
         try:
+            self._inspect(thorough=True)
+            with self._connection.lock:
+                self._set_delivery(None)
+                self._calls.report()
+            if self._asleep():
+                self._postponed = True
+                return
             needs = self._installer.capture(request)
         except Exception as error:
             self._refuse(error, request.key, request.commit)
@@ -342,18 +375,25 @@ class EngineRank:
             self._send_needs(needs)
 
     def _receive(self, handover: pb.Handover, arenas: Arenas) -> None:
-        self._notice_change()
-        delivery = None
-        if handover.serial == self._needs.serial and not self._connection.closed:
-            try:
-                delivery = self._installer.prepare(handover, arenas, self._attachment.agent)
-            except Exception as error:
-                scope = None if isinstance(error, RefitError) else SCOPE_ATTEMPT
-                self._refuse(error, self._needs.catalog, handover.commit, scope)
+        try:
+            delivery = self._prepare(handover, arenas)
+        except Exception as error:
+            delivery, scope = None, None if isinstance(error, RefitError) else SCOPE_ATTEMPT
+            if isinstance(error, IncompleteRefit | UnsupportedReshard):
+                scope = SCOPE_VERSION
+            self._refuse(error, self._needs.catalog, handover.commit, scope)
         with self._connection.lock:
             self._set_delivery(delivery)
-            self._send_state()
-            self._connection.lock.notify_all()
+            self._calls.report()
+
+    def _prepare(self, handover: pb.Handover, arenas: Arenas) -> Delivery | None:
+        self._inspect(thorough=True)
+        if handover.serial != self._needs.serial or self._connection.closed:
+            return None
+        delivery = self._installer.prepare(handover, arenas, self._attachment.agent)
+        if not self._asleep():
+            self._installer.prove_early(delivery)
+        return delivery
 
     def _refuse(
         self, error: Exception, catalog: str, commit: Commit, scope: Scope | None = None
@@ -363,4 +403,4 @@ class EngineRank:
         with self._connection.lock:
             failure = to_failure(error, scope)
             self._send_needs(pb.Needs(catalog=catalog, failure=failure, commit=commit))
-            self._send_state()
+            self._calls.report()

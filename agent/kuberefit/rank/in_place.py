@@ -12,7 +12,7 @@ import numpy as np
 
 from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import WHOLE, Installed
-from kuberefit.memory.arena import Arena, PatchPlaces, Places
+from kuberefit.memory.arena import Arena, Mask, PatchPlaces, Places
 from kuberefit.memory.live import Copy, LiveTiles
 from kuberefit.transfer.mover import THREADS
 from kuberefit.transfer.patch_log import PatchLog, Step
@@ -84,6 +84,18 @@ class InPlace:
         self._mends = np.zeros(len(self.live.rows), np.int64)
         self._installs = 0
 
+    def to_patch(self, delivery: Delivery, holds: Commit) -> Mask:
+        """The entries that the next install tries to patch. It writes the others whole."""
+        hopeful = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
+        tried: Mask = self._has_patch(delivery.steps_from(holds)) & hopeful
+        return tried
+
+    def _has_patch(self, steps: list[Step] | Reason) -> Mask:
+        has_patch = np.full(len(self.live.rows), not isinstance(steps, Reason))
+        for step in () if isinstance(steps, Reason) else steps:
+            has_patch &= step.sizes[self.live.rows] != WHOLE
+        return has_patch
+
     def install(
         self, delivery: Delivery, holds: Commit, staging: Arena | None, written: Written
     ) -> Ints:
@@ -91,12 +103,9 @@ class InPlace:
         live, rows = self.live, self.live.rows
         live.check_unmoved()
         steps = delivery.steps_from(holds)
+        has_patch, tried = self._has_patch(steps), self.to_patch(delivery, holds)
         missing, steps = (steps, []) if isinstance(steps, Reason) else (Reason.NO_PATCH, steps)
-        has_patch = np.full(len(rows), missing is Reason.NO_PATCH)
-        for step in steps:
-            has_patch &= step.sizes[rows] != WHOLE
         self._installs += 1
-        tried = has_patch & ((self._mends < MAX_MENDS) | (self._installs % RETRY_INSTALLS == 0))
 
         for step in steps[:-1]:
             live.patch(np.flatnonzero(tried), step.patches.take(rows[tried]), THREADS)

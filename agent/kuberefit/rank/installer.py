@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -13,9 +14,9 @@ from kuberefit.errors import InstallFailed
 from kuberefit.geometry.catalog import Catalog
 from kuberefit.geometry.table import BoxTable
 from kuberefit.memory.host import HostArena
-from kuberefit.rank.direct import DirectInstall, DirectReader
+from kuberefit.rank.direct import DirectInstall, DirectReader, Limits
 from kuberefit.rank.in_place import Delivery, Written
-from kuberefit.rank.staged import StagedInstall
+from kuberefit.rank.staged import StagedInstall, StagingDamaged
 from kuberefit.rank.tiles import OwnTiles
 from kuberefit.transfer.patch_log import PatchLog, Step
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -45,6 +46,8 @@ class Installer:
         self._tiles: OwnTiles | None = None
         self._bound: StagedInstall | DirectInstall | None = None
         self._reader: DirectReader | None = None
+        # The last delivery whose values were found to make a whole refit.
+        self._proved: Delivery | None = None
         # Those of the last handover. An arena that stays mapped costs no page faults next time.
         self._arenas: Arenas = {}
 
@@ -89,21 +92,29 @@ class Installer:
         self._bound.prepare(delivery)
         return delivery
 
-    def check(self, delivery: Delivery) -> None:
-        """Raises if an install must not start."""
+    def prove_early(self, delivery: Delivery) -> None:
+        """Outside the pause, if the values are at hand. Else check() does it."""
+        if isinstance(self._bound, StagedInstall):
+            with suppress(StagingDamaged):
+                self._bound.prove(delivery)
+                self._proved = delivery
+
+    def check(self, delivery: Delivery, holds: Commit, refit: Refit, limits: Limits) -> None:
+        """Raises if an install must not start. Its pulls, and the install's, go into `refit`."""
         if self._bound is None:
             version = delivery.handover.commit.version
             raise InstallFailed(f"The model changed as the install of version {version} began.")
-        self._bound.check(delivery)
+        if self._reader:
+            self._reader.begin(refit, limits)
+        self._bound.check(delivery, holds)
+        if self._proved is not delivery:
+            self._bound.prove(delivery)
+            self._proved = delivery
 
-    def install(
-        self, delivery: Delivery, holds: Commit, refit: Refit, in_time: Callable[[], None]
-    ) -> None:
-        """Adds its figures to `refit`. `in_time` raises once a pull has taken too long."""
+    def install(self, delivery: Delivery, holds: Commit, refit: Refit) -> None:
+        """After check(). Adds its figures to `refit`."""
         assert self.recipe and self._bound
         began, pulled, written = time.perf_counter(), refit.stages["pull"], Written()
-        if self._reader:
-            self._reader.begin(refit, in_time)
         devices = self._devices()
         accelerators.synchronize(devices)
         self._bound.install(delivery, holds, written)
@@ -121,7 +132,7 @@ class Installer:
         self._reader, self._arenas = None, {}
 
     def _unbind(self) -> None:
-        bound, self._bound = self._bound, None
+        bound, self._bound, self._proved = self._bound, None, None
         if bound:
             bound.close()
 

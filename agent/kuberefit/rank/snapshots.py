@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from kuberefit.errors import NotFinite
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Ints
 from kuberefit.geometry.table import BoxTable
@@ -28,6 +29,7 @@ from kuberefit.transfer.store import UNKNOWN
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.wire import codec
 from kuberefit.wire.documents import Library
+from kuberefit.wire.words import some
 
 # A patch this small costs nothing, so it is made even for a tile that is not much larger.
 SMALL_PATCH_BYTES = 256
@@ -46,7 +48,7 @@ class Arrangement:
         self.edges, self._shards = edges, _shards(held)
         catalog = held.catalog
         self.layout = layout = cut(catalog, BoxTable.of(catalog, self._shards), edges)
-        self.tiles = PublishedTiles(layout, _tensors(held))
+        self.tiles, self._place = PublishedTiles(layout, _tensors(held)), held.place
         copied = np.flatnonzero(~(self.tiles.lendable & lend))
         self.packing = pack(catalog, layout.tiles[copied], layout.parents[copied])
         offsets = np.full(len(layout.tiles), ABSENT)
@@ -67,8 +69,13 @@ class Arrangement:
         return self.documents[0].id
 
     def fits(self, held: Held) -> bool:
+        """If so, it also notes where the tensors are now."""
+        if held.place is self._place:
+            return True
         same = held.catalog is self.layout.catalog and _shards(held) == self._shards
-        return same and self.tiles.fits(_tensors(held))
+        if fits := same and self.tiles.follow(_tensors(held)):
+            self._place = held.place
+        return fits
 
 
 class Contents(NamedTuple):
@@ -100,8 +107,8 @@ class SnapshotWriter:
     `folder` is where to make arenas that a sidecar maps, if there is one.
     """
 
-    def __init__(self, lend: bool, folder: Path | None) -> None:
-        self._lend, self._folder = lend, folder
+    def __init__(self, lend: bool, folder: Path | None, require_finite: bool) -> None:
+        self._lend, self._folder, self._require_finite = lend, folder, require_finite
         self._arrangement: Arrangement | None = None
         # The readers' edges that it was last found to suit.
         self._edges: Edges | None = None
@@ -126,7 +133,7 @@ class SnapshotWriter:
         self, slot: Slot, version: int, held: Held, arrangement: Arrangement, patch_share: float
     ) -> Contents:
         """A tile gets a patch if that takes no more than `patch_share` of its bytes."""
-        tensors, places = _tensors(held), arrangement.places
+        tensors, places = partial(_tensors, held), arrangement.places
         last = self._newest.contents if self._newest and patch_share and not self._lend else None
         was, slot.contents = slot.contents, None
         if slot.arena is None or slot.arena.nbytes < arrangement.packing.nbytes:
@@ -140,14 +147,18 @@ class SnapshotWriter:
         published = arrangement.tiles.publish(
             tensors, slot.arena, places.offsets, previous, limits, self._patches, THREADS
         )
+        offsets, layout = places.offsets, arrangement.layout
+        numbers = np.unique(layout.tiles.tensor[published.not_finite]).tolist()
+        not_finite = [layout.catalog.names[number] for number in numbers]
+        if not_finite and self._require_finite:
+            raise NotFinite(
+                f"Version {version} has NaN or Inf in {some(not_finite)}, and was not published."
+            )
         self._keep_patches(arrangement.log, last.version if last else UNKNOWN, version, published)
 
         arena: Arena = slot.arena
-        offsets, layout = places.offsets, arrangement.layout
         if self._lend:
-            arena, offsets = arrangement.tiles.lend(tensors, slot.arena, offsets)
-        numbers = np.unique(layout.tiles.tensor[published.not_finite]).tolist()
-        not_finite = [layout.catalog.names[number] for number in numbers]
+            arena, offsets = arrangement.tiles.lend(tensors(), slot.arena, offsets)
         slot.contents = Contents(
             version, arrangement, arena, offsets, published.digests, not_finite
         )

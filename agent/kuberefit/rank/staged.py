@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import compress
 
 import numpy as np
@@ -12,10 +14,12 @@ from torch import Tensor
 from kuberefit import accelerators
 from kuberefit.capture import Installable
 from kuberefit.capture.recipes.blocks import Blocks
+from kuberefit.capture.recipes.recipe import Fetch
 from kuberefit.errors import InstallFailed, TransferFailed
 from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.catalog import Ints
 from kuberefit.geometry.table import BoxTable
+from kuberefit.memory.arena import Mask
 from kuberefit.memory.host import HostArena
 from kuberefit.memory.live import Copy
 from kuberefit.memory.tensors import as_tensor, blocks_in
@@ -82,44 +86,54 @@ class StagedInstall:
             accelerators.copy_all(self._upload)
             self._uploaded = True
 
-    def check(self, delivery: Delivery) -> None:
+    def check(self, delivery: Delivery, holds: Commit) -> None:
         if self.arena.stamp != delivery.handover.stamp:
             version = delivery.handover.commit.version
             raise InstallFailed(f"Version {version} is no longer in the staging buffer.")
 
+    def prove(self, delivery: Delivery) -> None:
+        with self._reading(delivery, Written()) as (fetch, _):
+            self._recipe.prove(fetch)
+
     def install(self, delivery: Delivery, holds: Commit, written: Written) -> None:
-        """It goes on past damaged tiles, since an engine cannot always be stopped in mid-load."""
+        with self._reading(delivery, written) as (fetch, damaged):
+
+            def copy() -> None:
+                wrong = self._in_place.install(delivery, holds, self.arena, written)
+                damaged[self._in_place.live.rows[wrong]] = True
+                if not self._uploaded:
+                    damaged[self._wrong(self._copied, delivery)] = True
+                    accelerators.copy_all(self._upload)
+                accelerators.copy_all(self._copies)
+                written.add_copies(self._copies)
+
+            self._recipe.install(copy, fetch)
+        self.check(delivery, holds)
+
+    def close(self) -> None:
+        """It holds nothing but references."""
+
+    @contextmanager
+    def _reading(self, delivery: Delivery, written: Written) -> Iterator[tuple[Fetch, Mask]]:
+        """It raises for damaged tiles only at the end, since an engine cannot stop in mid-load."""
         tiles, fetched = self._tiles, set()
         damaged = np.zeros(len(tiles.boxes), bool)
-
-        def copy() -> None:
-            wrong = self._in_place.install(delivery, holds, self.arena, written)
-            damaged[self._in_place.live.rows[wrong]] = True
-            if not self._uploaded:
-                damaged[self._wrong(self._copied, delivery)] = True
-                accelerators.copy_all(self._upload)
-            accelerators.copy_all(self._copies)
-            written.add_copies(self._copies)
 
         def fetch(name: str, box: Box, into: Tensor) -> None:
             if name not in fetched:
                 fetched.add(name)
-                rows = np.flatnonzero(tiles.boxes.tensor == tiles.catalog.index[name])
+                rows = tiles.rows_of(name)
                 damaged[self._wrong(rows, delivery)] = True
                 written.whole[Reason.LOADED] += int(tiles.places.sizes[rows].sum())
             self._blocks.fetch(name, box, into)
 
         try:
-            self._recipe.install(copy, fetch)
+            yield fetch, damaged
         except Exception:
             if not damaged.any():
                 raise
-        self.check(delivery)
         if damaged.any():
             raise StagingDamaged(tiles.store_rows[damaged])
-
-    def close(self) -> None:
-        """It holds nothing but references."""
 
     def _wrong(self, rows: Ints, delivery: Delivery) -> Ints:
         found = self.arena.digest(self._tiles.places.take(rows), THREADS)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.geometry.table import BoxTable
 from kuberefit.memory.arena import Places
@@ -22,6 +24,9 @@ class OwnTiles(NamedTuple):
     places: Places
     blocks: BoxTable
     block_offsets: Ints
+    # The rows in the order of their tensors, and where in that each tensor's begin.
+    by_tensor: Ints
+    firsts: Ints
 
     @classmethod
     def decode(cls, message: pb.RankTiles, catalog: Catalog) -> OwnTiles:
@@ -30,4 +35,21 @@ class OwnTiles(NamedTuple):
         rows, numbers, offsets = (codec.decode_ints(each, len(boxes)) for each in columns)
         places = Places(offsets, boxes.nbytes(catalog), catalog.item_sizes[boxes.tensor])
         block_offsets = codec.decode_ints(message.block_offsets, len(blocks))
-        return cls(catalog, message.store, boxes, rows, numbers, places, blocks, block_offsets)
+        order = np.argsort(boxes.tensor, kind="stable")
+        firsts = boxes.tensor[order].searchsorted(np.arange(len(catalog.tensors) + 1))
+        return cls(
+            catalog,
+            message.store,
+            boxes,
+            rows,
+            numbers,
+            places,
+            blocks,
+            block_offsets,
+            order,
+            firsts,
+        )
+
+    def rows_of(self, name: str) -> Ints:
+        number = self.catalog.index[name]
+        return self.by_tensor[self.firsts[number] : self.firsts[number + 1]]

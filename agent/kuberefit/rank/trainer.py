@@ -4,17 +4,19 @@ import logging
 import secrets
 import threading
 import time
+from typing import NamedTuple
 
-from kuberefit.errors import RefitError
+from kuberefit.errors import NotFinite, RefitError
 from kuberefit.memory.arena import Arena
 from kuberefit.planning.edges import Edges
 from kuberefit.rank.attachment import Attachment
 from kuberefit.rank.snapshots import Arrangement, Contents, Slot, SnapshotWriter
 from kuberefit.trainers.source import Source
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.rendezvous_pb2 import PublisherState, Snapshot
+from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal, Snapshot
 from kuberefit.wire import codec
 from kuberefit.wire.address import Address
+from kuberefit.wire.failures import to_failure
 from kuberefit.wire.pipe import Arenas
 from kuberefit.wire.protocol import LEASE_SECONDS
 from kuberefit.wire.words import some
@@ -25,32 +27,44 @@ log = logging.getLogger(__name__)
 # trainer, in staging and in the engine, so on a fast link a larger one costs more than it saves.
 FAST_LINK_SHARE = 0.07
 SLOW_LINK_SHARE = 0.4
+# How long a publish waits for the rendezvous to hear of a refusal, or of its end.
+REFUSAL_SECONDS = 2.0
+
+
+class PublishOptions(NamedTuple):
+    """What a Publisher's arguments say about its snapshots."""
+
+    # Readers take what they can from the live tensors, and a single slot holds the rest.
+    lend: bool
+    retain: int
+    delta: bool | None
+    require_finite: bool
 
 
 class TrainerRank:
-    """With `lend` it has one slot, which holds only what readers cannot take from the tensors."""
+    """The trainer's thread calls it, and the connection's thread tells it what the agent says."""
 
     def __init__(
         self,
         source: Source,
         identity: PublisherState,
-        *,
+        options: PublishOptions,
         rendezvous: str | None,
         transport: str,
-        slots: int,
-        lend: bool,
-        delta: bool | None,
     ) -> None:
-        self._source, self._identity, self._lend, self._delta = source, identity, lend, delta
+        self._source, self._identity = source, identity
+        self._lend, self._delta = options.lend, options.delta
         identity.instance = self.instance = secrets.token_hex(8)
-        self._attachment = Attachment(rendezvous, transport, "trainer", embed=lend)
+        self._attachment = Attachment(rendezvous, transport, "trainer", embed=self._lend)
         self._connection = self._attachment.connection
         # Held for a whole publish. It is taken before the connection's lock.
         self._publishing = threading.Lock()
-        self._writer = SnapshotWriter(lend, self._attachment.folder)
-        self._slots = [Slot(number) for number in range(slots)]
+        self._writer = SnapshotWriter(self._lend, self._attachment.folder, options.require_finite)
+        self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
         self._last = -1
         self._warned_of: set[str] = set()
+        # The rendezvous's warnings, by reason and tensor.
+        self._logged: set[tuple[str, str]] = set()
         # The rest is under the connection's lock.
         self._edges = Edges()
         self._view = pb.TrainerRankView()
@@ -78,20 +92,21 @@ class TrainerRank:
         return self._view.timeout_seconds
 
     def publish(self, version: int) -> None:
+        self._connection.birthplace.check()
         with self._publishing:
-            self._connection.check_open()
-            if version <= self._last:
-                raise RefitError(
-                    f"Version {version} cannot follow version {self._last}. To go back to an "
-                    "earlier number, make a new Publisher on every rank, which starts a new run."
-                )
+            self._check_can_publish(version)
             held = self._source.read()
             arrangement = self._writer.arrange(held, self._edges)
             slot, began = self._claim(), time.perf_counter()
-            contents = self._writer.write(slot, version, held, arrangement, self._patch_share())
+            try:
+                contents = self._writer.write(slot, version, held, arrangement, self._patch_share())
+            except NotFinite as error:
+                self._refuse(Refusal(version=version, failure=to_failure(error)))
+                raise
             self._last = version
             with self._connection.lock:
                 self._offer(slot.number, contents, time.perf_counter() - began)
+                self._end_refusal(version)
             if new := [name for name in contents.not_finite if name not in self._warned_of]:
                 self._warned_of.update(new)
                 log.warning("Version %d has NaN or Inf in %s.", version, some(new))
@@ -102,10 +117,32 @@ class TrainerRank:
                 self._withdraw(0)
 
     def close(self) -> None:
+        if not self._connection.birthplace.here:
+            return
         self._attachment.close()
         with self._publishing, self._connection.lock:
             self._slots, self._offered, self._told = [], {}, {}
-            self._writer = SnapshotWriter(self._lend, None)
+            self._writer = SnapshotWriter(self._lend, None, False)
+
+    def _check_can_publish(self, version: int) -> None:
+        self._connection.check_open()
+        if newer := self._view.publisher.replaced_by:
+            raise RefitError(
+                f"A newer run, {newer}, has replaced this one, so version {version} would reach no "
+                "engine. Only one trainer can publish to a job at a time."
+            )
+        if version <= self._last:
+            raise RefitError(
+                f"Version {version} cannot follow version {self._last}. To go back to an "
+                "earlier number, make a new Publisher on every rank, which starts a new run."
+            )
+
+    def _refuse(self, refusal: Refusal) -> None:
+        """So that whoever waits for the version hears why it will not come."""
+        with self._connection.lock:
+            self._identity.refusal.CopyFrom(refusal)
+            self._connection.send(pb.ToAgent(refusal=refusal))
+            self._await_refusing(True)
 
     def _patch_share(self) -> float:
         if self._delta is None:
@@ -139,6 +176,19 @@ class TrainerRank:
             return slot
 
     # With the connection's lock held
+
+    def _end_refusal(self, version: int) -> None:
+        if self._identity.HasField("refusal"):
+            again = version == self._identity.refusal.version
+            self._identity.ClearField("refusal")
+            self._connection.send(pb.ToAgent(refusal=Refusal()))
+            if again:  # A wait for it that follows must not be given the refusal.
+                self._await_refusing(False)
+
+    def _await_refusing(self, refusing: bool) -> None:
+        self._connection.lock.wait_for(
+            lambda: self._view.publisher.refusing == refusing, REFUSAL_SECONDS
+        )
 
     def _withdraw(self, slot: int) -> None:
         if self._offered.pop(slot, None):
@@ -180,6 +230,10 @@ class TrainerRank:
         if message.HasField("edges"):
             self._edges = Edges.union(map(codec.decode_edges, message.edges.edges))
         elif message.HasField("trainer"):
+            warning = message.trainer.publisher.warning
+            if warning.reason and (warning.reason, warning.tensor) not in self._logged:
+                self._logged.add((warning.reason, warning.tensor))
+                log.warning("%s", warning.message)
             with self._connection.lock:
                 self._view = message.trainer
                 self._identity.run_id = self._identity.run_id or self._view.publisher.run_id

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-import grpc
-
 from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable
+from kuberefit.rendezvous import grpc_process
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
 from kuberefit.wire import protocol
 from kuberefit.wire.address import Address
+from kuberefit.wire.forks import Birthplace
 
 CALL_SECONDS = 10.0
 FETCH_SECONDS = 60.0
@@ -27,10 +27,11 @@ OPTIONS: list[tuple[str, Any]] = [
     ("grpc.min_reconnect_backoff_ms", 4_000),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
 ]
-ERRORS: dict[grpc.StatusCode, type[RefitError]] = {
-    grpc.StatusCode.UNAUTHENTICATED: Unauthorized,
-    grpc.StatusCode.INVALID_ARGUMENT: InvalidMessage,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidMessage,
+# By the name of gRPC's status code.
+ERRORS: dict[str, type[RefitError]] = {
+    "UNAUTHENTICATED": Unauthorized,
+    "INVALID_ARGUMENT": InvalidMessage,
+    "RESOURCE_EXHAUSTED": InvalidMessage,
 }
 
 
@@ -38,11 +39,12 @@ class RendezvousClient:
     """One channel to a rendezvous. Any thread may call it."""
 
     def __init__(self, address: Address) -> None:
-        self.address = address
+        self.address, self._birthplace = address, Birthplace()
         self._metadata = (
             ("authorization", protocol.bearer(address.token)),
             ("kuberefit-release", protocol.release()),
         )
+        self._grpc = grpc = grpc_process.for_clients()
         if address.certificate:
             options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
             credentials = grpc.ssl_channel_credentials(address.certificate)
@@ -79,14 +81,15 @@ class RendezvousClient:
         return next(self.watch(CALL_SECONDS))
 
     def wait(self, request: pb.WaitRequest) -> pb.WaitResponse:
-        response: pb.WaitResponse = self._unary("Wait", request, request.timeout_seconds + 1)
+        response: pb.WaitResponse = self._unary("Wait", request, request.timeout_seconds + 2)
         return response
 
     def set_policy(self, policy: Policy) -> None:
         self._unary("SetPolicy", pb.SetPolicyRequest(policy=policy))
 
     def close(self) -> None:
-        self._channel.close()
+        if self._birthplace.here:
+            self._channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -99,6 +102,7 @@ class RendezvousClient:
             return self._call(self._channel.unary_unary, name, request, timeout)
 
     def _call(self, kind: Any, name: str, request: object, timeout: float | None) -> Any:
+        self._birthplace.check()
         method = kind(
             f"/{protocol.SERVICE}/{name}",
             lambda message: message.SerializeToString(),
@@ -116,9 +120,9 @@ class RendezvousClient:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except grpc.RpcError as error:
-            if error.code() in ERRORS:
-                raise ERRORS[error.code()](error.details()) from None
+        except self._grpc.RpcError as error:
+            if error.code().name in ERRORS:
+                raise ERRORS[error.code().name](error.details()) from None
             raise Unreachable(
                 f"The rendezvous at {self.address.target} is unreachable: {error.details()}"
             ) from None

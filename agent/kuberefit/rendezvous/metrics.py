@@ -26,6 +26,13 @@ class FleetCollector(Collector):
             ("ready_replicas", "Replicas fit for traffic.", sum(r.ready for r in fleet.replicas)),
         ]:
             yield GaugeMetricFamily(f"kuberefit_{name}", meaning, value)
+        warning = GaugeMetricFamily(
+            "kuberefit_trainer_warning",
+            "1 while something is wrong with the trainer's versions, though refits may go on.",
+            labels=["reason", "tensor"],
+        )
+        warning.add_metric([fleet.warning.reason, fleet.warning.tensor], bool(fleet.warning.reason))
+        yield warning
         counts = Counter[int](replica.state for replica in fleet.replicas)
         replicas = GaugeMetricFamily("kuberefit_replicas", "Replicas by state.", labels=["state"])
         for state in ReplicaState.values()[1:]:

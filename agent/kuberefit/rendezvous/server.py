@@ -12,11 +12,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from kuberefit.errors import RefitError
+from kuberefit.rendezvous import grpc_process
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.service import Service
 from kuberefit.v1.fleet_pb2 import Fleet
-from kuberefit.wire import protocol
+from kuberefit.wire import arguments, protocol
 from kuberefit.wire.address import Address
+from kuberefit.wire.forks import Birthplace
 
 if TYPE_CHECKING:
     from kuberefit.rendezvous.identity import Identity
@@ -41,13 +43,14 @@ class RendezvousServer:
     def __init__(
         self, host: str, port: int, token: str, tls: "Identity | None" = None, managed: bool = False
     ) -> None:
+        grpc_process.start_for_server()
         # gRPC's own error does not say why an address cannot be bound.
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             socket.create_server((host, port), family=family).close()
         except (OSError, OverflowError) as error:
             raise RefitError(f"The rendezvous cannot listen on {host}:{port}: {error}") from None
-        self._closed = False
+        self._closed, self._birthplace = False, Birthplace()
         port = self._call(self._start(Address(host, port, token), tls, managed))
         reachable = socket.getfqdn() if host in ("0.0.0.0", "::") else host
         self.address = Address(reachable, port, token, tls.certificate if tls else b"")
@@ -64,7 +67,7 @@ class RendezvousServer:
         return not self._timekeeper.done()
 
     def close(self) -> None:
-        if not self._closed:
+        if self._birthplace.here and not self._closed:
             self._closed = True
             atexit.unregister(self.close)
             self._call(self._stop())
@@ -113,7 +116,9 @@ class Rendezvous:
     def __init__(self, *, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
         if token == "":
             raise ValueError("The token is empty. Leave it out to have one made.")
-        self._server = RendezvousServer(host, port, token or secrets.token_urlsafe(24))
+        token = arguments.text("token", token) or secrets.token_urlsafe(24)
+        host, port = arguments.text("host", host), arguments.integer("port", port, 0, 65535)
+        self._server = RendezvousServer(host, port, token)
 
     @property
     def address(self) -> str:

@@ -16,6 +16,7 @@ from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.wire import protocol
+from kuberefit.wire.patience import STALL_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ CODES = {
 }
 # Observers cost about this much for each agent, so in a large fleet they are told less often.
 OBSERVER_SECONDS_PER_AGENT = 1e-4
+TICK_SECONDS = 1.0
 
 
 class Service:
@@ -34,10 +36,13 @@ class Service:
 
     def __init__(self, token: str, *, managed: bool) -> None:
         self._authorization = protocol.bearer(token).encode()
-        self.directory = Directory(time.monotonic, managed=managed)
+        self.directory = Directory(time.monotonic, time.time, managed=managed)
         self._stirred = asyncio.Event()
         self._changed = asyncio.Event()
-        self._progress: dict[bytes, pb.WaitResponse] = {}
+        # The answers to waits since the last change, by their question.
+        self._progress: dict[tuple[object, ...], pb.WaitResponse] = {}
+        # Why the timers have stopped, if they have.
+        self._crash = ""
 
     def handler(self) -> grpc.GenericRpcHandler:
         observers = (self._watch, self._wait, self._set_policy)
@@ -67,24 +72,41 @@ class Service:
 
     async def keep_time(self) -> None:
         """Runs the directory's timers, and tells observers of changes."""
+        try:
+            await self._keep_time()
+        except Exception as error:
+            log.exception("The rendezvous has crashed")
+            self._crash = f"The rendezvous has crashed. {type(error).__name__}: {error}"
+            self._changed.set()
+
+    async def _keep_time(self) -> None:
+        ticked = time.monotonic()
         while True:
-            await _until(self._stirred, min(self.directory.alarm - time.monotonic(), 1.0))
+            await _until(self._stirred, min(self.directory.alarm - time.monotonic(), TICK_SECONDS))
             self._stirred.clear()
+            if (gap := time.monotonic() - ticked) > STALL_SECONDS:
+                self.directory.excuse(gap - STALL_SECONDS)
+            ticked = time.monotonic()
             self.directory.tick()
             self._progress.clear()
             changed, self._changed = self._changed, asyncio.Event()
             changed.set()
-            pause = len(self.directory.sessions) * OBSERVER_SECONDS_PER_AGENT
+            pause = min(len(self.directory.sessions) * OBSERVER_SECONDS_PER_AGENT, TICK_SECONDS)
             await asyncio.sleep(pause if pause > 0.002 else 0)
 
     def _admit(self, context: Context, observer: bool) -> None:
         metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
         if not hmac.compare_digest(metadata.get("authorization", "").encode(), self._authorization):
             raise Unauthorized("The rendezvous refused the token. Is it another job's address?")
+        self._check_running()
         theirs = metadata.get("kuberefit-protocol", "")
         if theirs != str(protocol.OBSERVER_PROTOCOL if observer else protocol.PROTOCOL):
             release = metadata.get("kuberefit-release", "0.1.0")
             raise Unauthorized(protocol.mismatch("the rendezvous", "the agent", release, theirs))
+
+    def _check_running(self) -> None:
+        if self._crash:
+            raise Unreachable(self._crash)
 
     async def _join(self, requests: AsyncIterator[pb.JoinRequest], context: Context) -> None:
         first = await anext(aiter(requests), pb.JoinRequest())
@@ -115,6 +137,7 @@ class Service:
     async def _tell(self, session: Session, woken: asyncio.Event, context: Context) -> None:
         told, told_at = None, 0.0
         while not session.ended:
+            self._check_running()
             woken.clear()
             view = self.directory.view(session)
             if view != told or time.monotonic() - told_at >= protocol.HEARTBEAT_SECONDS:
@@ -137,6 +160,7 @@ class Service:
     async def _watch(self, request: pb.WatchRequest, context: Context) -> None:
         told = None
         while True:
+            self._check_running()
             changed = self._changed
             fleet = observe.fleet(self.directory)
             if fleet != told:
@@ -147,20 +171,20 @@ class Service:
     async def _wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         protocol.require(request.state in ("committed", "staged", "serving"), "unknown state")
         deadline = time.monotonic() + request.timeout_seconds
-        # All the ranks of a run ask the same, so they share one evaluation for each change.
         weights = self.directory.weight_set(request.weight_set)
-        member = weights.runs.members.get(request.publisher)
-        question = pb.WaitRequest(version=request.version, state=request.state)
-        question.min_replicas, question.weight_set = request.min_replicas, request.weight_set
-        question.publisher = member.run.id if member and member.run else request.publisher
-        shared = question.SerializeToString() if question.publisher or not member else b""
-        response = observe.progress(weights, request)
-        while not (response.reached or response.failure.reason) and time.monotonic() < deadline:
+        if self._stirred.is_set():  # The shared answers are about to be dropped.
+            await self._changed.wait()
+        while True:
+            self._check_running()
+            # All the ranks of a run ask the same, so they share one evaluation for each change.
+            about = weights.name, observe.run_meant(weights, request), request.run
+            question = *about, request.version, request.state, request.min_replicas
+            if question not in self._progress:
+                self._progress[question] = observe.progress(weights, request)
+            response = self._progress[question]
+            if response.reached or response.failure.reason or time.monotonic() >= deadline:
+                return response
             await _until(self._changed, deadline - time.monotonic())
-            if not shared or shared not in self._progress:
-                self._progress[shared] = observe.progress(weights, request)
-            response = self._progress[shared]
-        return response
 
     async def _set_policy(
         self, request: pb.SetPolicyRequest, context: Context

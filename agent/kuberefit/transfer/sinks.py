@@ -156,3 +156,14 @@ class LiveSink:
     def take_tiles(self, rows: Ints) -> Mask:
         self._taken[rows] = good = self._take(rows)
         return good
+
+
+class RollCall(LiveSink):
+    """Takes no bytes. A fetch into it ends once some holder has offered each of the tiles."""
+
+    def __init__(self, tiles: Ints, sizes: Ints) -> None:
+        super().__init__(tiles, sizes, np.zeros_like(tiles), lambda rows: np.zeros(len(rows), bool))
+
+    def settle(self, offer: Offer) -> Mask:
+        self._taken[offer.rows] = True
+        return np.ones(len(offer.rows), bool)

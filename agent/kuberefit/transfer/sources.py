@@ -21,6 +21,7 @@ from kuberefit.transport.base import Link
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.peer_pb2 import TileOffer
 from kuberefit.v1.rendezvous_pb2 import Holding, Route
+from kuberefit.wire.patience import Silent
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,8 @@ class Sources:
 
     def give_up(self, holding: Holding, error: Exception) -> None:
         agent = holding.contact.agent
-        self._failed[agent] = TransferFailed(f"Cannot read from {holding.label}: {error}")
+        kind = Silent if isinstance(error, Silent) else TransferFailed
+        self._failed[agent] = kind(f"Cannot read from {holding.label}: {error}")
         log.warning("%s", self._failed[agent])
         self._mover.disconnect(agent)
 

@@ -16,6 +16,7 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.transfer.mover import THREADS
 from kuberefit.transport.base import Link, Transfer
 from kuberefit.v1.rendezvous_pb2 import Holding
+from kuberefit.wire.patience import Patience, Silent
 
 # A batch is checked while the next one travels, and takes about this long. Large batches save
 # calls. Small ones are still in cache when they are checked, and reach the next replica sooner.
@@ -98,39 +99,46 @@ class Traffic:
         self._threads = min(THREADS, nbytes // MIN_BATCH_BYTES + 1)
         self._per_thread = -(-IN_FLIGHT * max(len(reads), self._threads) // self._threads)
         self._per_holder = -(-IN_FLIGHT * max(len(reads), self._threads) // max(len(reads), 1))
-        self._lock = threading.Lock()
-        self._progress = time.monotonic()
+        self._lock = threading.Condition()
+        # Of its threads.
+        self._begun = self._ended = 0
+        self._patience = Patience()
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
         # Measured: when the calling thread reads too, NIXL copies for one at a time.
-        threads = [
-            threading.Thread(target=self._work, name="kuberefit-read", daemon=True)
-            for _ in range(self._threads)
-        ]
-        for thread in threads:
-            thread.start()
         try:
-            for thread in threads:
-                thread.join()
+            for _ in range(self._threads):
+                threading.Thread(target=self._work, name="kuberefit-read", daemon=True).start()
+            self._await(lambda: self._ended == self._threads)
         except BaseException as interrupt:
-            self._errors.append(interrupt)
-            for thread in threads:
-                thread.join()
+            # A thread that has not begun yet will post nothing. Thread.join() would not do here:
+            # once it has been interrupted, it returns at once.
+            self._errors.insert(0, interrupt)
+            self._await(lambda: self._ended == self._begun)
         if self._errors:
             raise self._errors[0]
 
+    def _await(self, condition: Callable[[], bool]) -> None:
+        with self._lock:
+            self._lock.wait_for(condition)
+
     def _work(self) -> None:
+        with self._lock:
+            self._begun += 1
         mine: deque[_Batch] = deque()
         while True:
             try:
                 self._post(mine)
                 if not mine:
-                    return
+                    break
                 if (batch := self._collect(mine.popleft())) is not None:
                     mine.append(batch)
             except BaseException as error:
                 self._errors.append(error)
+        with self._lock:
+            self._ended += 1
+            self._lock.notify()
 
     def _post(self, mine: deque[_Batch]) -> None:
         while len(mine) < self._per_thread and not self._errors:
@@ -165,15 +173,15 @@ class Traffic:
         try:
             if not transfer.wait(POLL_SECONDS):
                 if transfer.landed_bytes > seen:
-                    self._progress = time.monotonic()
-                elif time.monotonic() > self._progress + STALL_SECONDS:
-                    raise TransferFailed(f"Nothing has arrived for {STALL_SECONDS:g} s.")
+                    self._patience.renew()
+                elif self._patience.waited() > STALL_SECONDS:
+                    raise Silent(f"Nothing has arrived for {STALL_SECONDS:g} s.")
                 return batch._replace(seen=transfer.landed_bytes)
         except TransferFailed as error:
             reads.error = reads.error or error
             reads.given_up.append(transfer)
             return None
-        self._progress = time.monotonic()
+        self._patience.renew()
         go_on = reads.landed(tiles)
         with self._lock:
             reads.in_flight -= 1

@@ -9,14 +9,16 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Catalog(_message.Message):
     __slots__ = ("tensors", "aliases")
     class Tensor(_message.Message):
-        __slots__ = ("name", "dtype", "shape")
+        __slots__ = ("name", "dtype", "shape", "cast_from")
         NAME_FIELD_NUMBER: _ClassVar[int]
         DTYPE_FIELD_NUMBER: _ClassVar[int]
         SHAPE_FIELD_NUMBER: _ClassVar[int]
+        CAST_FROM_FIELD_NUMBER: _ClassVar[int]
         name: str
         dtype: str
         shape: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+        cast_from: str
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., cast_from: _Optional[str] = ...) -> None: ...
     class AliasesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

@@ -71,6 +71,16 @@ class Failure(_message.Message):
     scope: Scope
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., scope: _Optional[_Union[Scope, str]] = ...) -> None: ...
 
+class TrainerWarning(_message.Message):
+    __slots__ = ("reason", "message", "tensor")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    message: str
+    tensor: str
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., tensor: _Optional[str] = ...) -> None: ...
+
 class Policy(_message.Message):
     __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations")
     class TargetRevisionsEntry(_message.Message):
@@ -213,7 +223,7 @@ class Replica(_message.Message):
     def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets")
+    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning")
     class WeightSetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +241,7 @@ class Fleet(_message.Message):
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     SETTLING_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_SETS_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     latest: Commit
     retained: _containers.RepeatedCompositeFieldContainer[Commit]
     run: str
@@ -241,4 +252,5 @@ class Fleet(_message.Message):
     waiting_for: str
     settling: bool
     weight_sets: _containers.MessageMap[str, Fleet]
-    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ...) -> None: ...
+    warning: TrainerWarning
+    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ...) -> None: ...

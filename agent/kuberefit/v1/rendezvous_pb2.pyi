@@ -26,20 +26,22 @@ class JoinResponse(_message.Message):
     def __init__(self, view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("agent", "pod", "commits", "policy", "contact", "location")
+    __slots__ = ("agent", "pod", "commits", "policy", "contact", "location", "told_by")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     POD_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     CONTACT_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
+    TOLD_BY_FIELD_NUMBER: _ClassVar[int]
     agent: str
     pod: str
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
     contact: _peer_pb2.Contact
     location: _fleet_pb2.Location
-    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ...) -> None: ...
+    told_by: float
+    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ...) -> None: ...
 
 class AgentState(_message.Message):
     __slots__ = ("triggers", "publishers", "replicas")
@@ -59,7 +61,7 @@ class AgentState(_message.Message):
     def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ...) -> None: ...
 
 class PublisherState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "stored")
+    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "stored", "refusal", "warning")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +74,8 @@ class PublisherState(_message.Message):
     PROOF_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -84,7 +88,17 @@ class PublisherState(_message.Message):
     proof: Proof
     adapter: str
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: _Optional[str] = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ...) -> None: ...
+    refusal: Refusal
+    warning: _fleet_pb2.TrainerWarning
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: _Optional[str] = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("version", "failure")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    failure: _fleet_pb2.Failure
+    def __init__(self, version: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("version", "layout", "not_finite")
@@ -105,7 +119,7 @@ class Proof(_message.Message):
     def __init__(self, manifest: _Optional[str] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class LocalReplicaState(_message.Message):
-    __slots__ = ("group", "weight_set", "ranks", "edges", "commit", "complete", "base", "plan", "manifest", "pulled_bytes", "total_bytes", "failure", "rate", "driver", "avoid", "aim")
+    __slots__ = ("group", "weight_set", "ranks", "edges", "commit", "complete", "base", "plan", "manifest", "pulled_bytes", "total_bytes", "failure", "rate", "driver", "avoid", "aim", "heard_turn")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +136,7 @@ class LocalReplicaState(_message.Message):
     DRIVER_FIELD_NUMBER: _ClassVar[int]
     AVOID_FIELD_NUMBER: _ClassVar[int]
     AIM_FIELD_NUMBER: _ClassVar[int]
+    HEARD_TURN_FIELD_NUMBER: _ClassVar[int]
     group: str
     weight_set: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankState]
@@ -138,21 +153,24 @@ class LocalReplicaState(_message.Message):
     driver: DriverState
     avoid: _containers.RepeatedScalarFieldContainer[str]
     aim: int
-    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankState, _Mapping]]] = ..., edges: _Optional[str] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., complete: bool = ..., base: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., plan: _Optional[str] = ..., manifest: _Optional[str] = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., rate: _Optional[float] = ..., driver: _Optional[_Union[DriverState, _Mapping]] = ..., avoid: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ...) -> None: ...
+    heard_turn: int
+    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankState, _Mapping]]] = ..., edges: _Optional[str] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., complete: bool = ..., base: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., plan: _Optional[str] = ..., manifest: _Optional[str] = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., rate: _Optional[float] = ..., driver: _Optional[_Union[DriverState, _Mapping]] = ..., avoid: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., heard_turn: _Optional[int] = ...) -> None: ...
 
 class DriverState(_message.Message):
-    __slots__ = ("asking", "finished_turn", "failure", "pause_seconds", "busy")
+    __slots__ = ("asking", "finished_turn", "failure", "pause_seconds", "busy", "stopped")
     ASKING_FIELD_NUMBER: _ClassVar[int]
     FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
     asking: bool
     finished_turn: int
     failure: _fleet_pb2.Failure
     pause_seconds: float
     busy: bool
-    def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., busy: bool = ...) -> None: ...
+    stopped: bool
+    def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., busy: bool = ..., stopped: bool = ...) -> None: ...
 
 class RankState(_message.Message):
     __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn")
@@ -185,14 +203,16 @@ class RankState(_message.Message):
     def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("serial", "call", "version")
+    __slots__ = ("serial", "call", "version", "run")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     serial: int
     call: int
     version: int
-    def __init__(self, serial: _Optional[int] = ..., call: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+    run: str
+    def __init__(self, serial: _Optional[int] = ..., call: _Optional[int] = ..., version: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("turn", "call", "commit")
@@ -215,7 +235,7 @@ class Answer(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("commits", "policy", "publishers", "replicas", "settling")
+    __slots__ = ("commits", "policy", "publishers", "replicas", "settling", "life")
     class PublishersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -228,15 +248,17 @@ class View(_message.Message):
     PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SETTLING_FIELD_NUMBER: _ClassVar[int]
+    LIFE_FIELD_NUMBER: _ClassVar[int]
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
     publishers: _containers.MessageMap[str, PublisherView]
     replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaView]
     settling: bool
-    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ...) -> None: ...
+    life: float
+    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ...) -> None: ...
 
 class PublisherView(_message.Message):
-    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved")
+    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "replaced_by", "warning", "refusing")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -244,6 +266,9 @@ class PublisherView(_message.Message):
     SLOW_LINK_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     UNPROVED_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_BY_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    REFUSING_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     leased: _containers.RepeatedScalarFieldContainer[int]
     target: int
@@ -251,10 +276,13 @@ class PublisherView(_message.Message):
     slow_link: bool
     edges: _containers.RepeatedScalarFieldContainer[str]
     unproved: _fleet_pb2.Commit
-    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
+    replaced_by: str
+    warning: _fleet_pb2.TrainerWarning
+    refusing: bool
+    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replaced_by: _Optional[str] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ...) -> None: ...
 
 class LocalReplicaView(_message.Message):
-    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim")
+    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -276,6 +304,8 @@ class LocalReplicaView(_message.Message):
     LAG_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     AIM_FIELD_NUMBER: _ClassVar[int]
+    DRIVEN_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    UNHEARD_FIELD_NUMBER: _ClassVar[int]
     group: str
     weight_set: str
     target: _fleet_pb2.Commit
@@ -290,7 +320,9 @@ class LocalReplicaView(_message.Message):
     lag: int
     ranks: _containers.RepeatedScalarFieldContainer[str]
     aim: int
-    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ...) -> None: ...
+    driven_elsewhere: bool
+    unheard: bool
+    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ...) -> None: ...
 
 class Route(_message.Message):
     __slots__ = ("plan", "parent", "same_base")

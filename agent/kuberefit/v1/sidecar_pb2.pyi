@@ -55,7 +55,7 @@ class Changes(_message.Message):
     def __init__(self, since: _Optional[int] = ..., version: _Optional[int] = ..., arena: _Optional[str] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness", "damage", "arenas")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness", "damage", "refusal", "arenas")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class ToAgent(_message.Message):
     RANK_FIELD_NUMBER: _ClassVar[int]
     READINESS_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ARENAS_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: SnapshotOffer
@@ -71,8 +72,9 @@ class ToAgent(_message.Message):
     rank: _rendezvous_pb2.RankState
     readiness: Readiness
     damage: Damage
+    refusal: _rendezvous_pb2.Refusal
     arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Readiness(_message.Message):
     __slots__ = ("trainer", "problem")
@@ -278,7 +280,7 @@ class Repair(_message.Message):
     def __init__(self, failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., wire_bytes: _Optional[int] = ...) -> None: ...
 
 class EngineRankView(_message.Message):
-    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds", "finished_turn")
+    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds", "finished_turn", "superseded")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
@@ -288,6 +290,7 @@ class EngineRankView(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
+    SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
     target: _fleet_pb2.Commit
     answer: _rendezvous_pb2.Answer
     waiting_for: str
@@ -297,4 +300,5 @@ class EngineRankView(_message.Message):
     failure: _fleet_pb2.Failure
     timeout_seconds: float
     finished_turn: int
-    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., finished_turn: _Optional[int] = ...) -> None: ...
+    superseded: bool
+    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., finished_turn: _Optional[int] = ..., superseded: bool = ...) -> None: ...

@@ -33,7 +33,9 @@ def decode_ints(data: bytes, count: int | None = None) -> Ints:
 
 def encode_catalog(catalog: Catalog) -> pb.Catalog:
     tensors = (
-        pb.Catalog.Tensor(name=name, dtype=dtype, shape=shape)
+        pb.Catalog.Tensor(
+            name=name, dtype=dtype, shape=shape, cast_from=catalog.cast_from.get(name)
+        )
         for name, (dtype, shape) in catalog.tensors.items()
     )
     return pb.Catalog(tensors=tensors, aliases=catalog.aliases)
@@ -52,7 +54,9 @@ def decode_catalog(message: pb.Catalog) -> Catalog:
         require(min(shape, default=0) >= 0, "a shape is negative")
         require(nbytes < MAX_TENSOR_BYTES, "a tensor has 1 TiB or more")
     require(set(message.aliases.values()) <= tensors.keys(), "an alias names no tensor")
-    return Catalog(tensors, dict(sorted(message.aliases.items())))
+    cast_from = {t.name: t.cast_from for t in message.tensors if t.cast_from}
+    require(set(cast_from.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
+    return Catalog(tensors, dict(sorted(message.aliases.items())), cast_from)
 
 
 def encode_boxes(boxes: BoxTable) -> pb.Boxes:

@@ -1,7 +1,7 @@
 """Words that a driver in the sidecar and a plugin in the engine agree on."""
 
 NAME = "kuberefit"
-# Ends an error after which the engine may serve again.
+# Begins an error after which the engine may serve again. A driver reads only the start of one.
 UNTOUCHED = "The engine kept the weights it had."
 # A method of vLLM's workers, and a field of SGLang's internal state.
 ASLEEP = "kuberefit_asleep"

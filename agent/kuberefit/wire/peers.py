@@ -22,6 +22,7 @@ from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
 from kuberefit.v1.peer_pb2 import Contact, PeerRequest, PeerResponse
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.frames import receive_frame, send_frame
+from kuberefit.wire.patience import Silent
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +171,8 @@ class PeerClient:
                 self._give_back(contact, line, reusable=False)
             if isinstance(error, OSError | EOFError | ValueError | DecodeError | InvalidMessage):
                 where = f"{contact.host} port {contact.port}"
-                raise TransferFailed(f"Its agent at {where} gave no answer: {error}") from None
+                kind = Silent if isinstance(error, TimeoutError) else TransferFailed
+                raise kind(f"Its agent at {where} gave no answer: {error}") from None
             raise
         self._give_back(contact, line, reusable=True)
         if response.HasField("refusal"):

@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from kuberefit import errors
 from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.v1.rendezvous_pb2 import Ask
 
 # Ranks, agents and the rendezvous must all speak the same. There is no 2, because the releases that
 # speak 1 let it pass.
@@ -23,9 +24,12 @@ LEASE_SECONDS = 8.0
 DEFAULT_TIMEOUT = 300.0
 # The name of the default weight set in messages.
 DEFAULT_SET = ""
+# As a decision's call: whichever each rank makes next.
+NEXT_CALL = -1
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_WORLD_SIZE = 1 << 16
+MAX_REPLICAS = (1 << 32) - 1
 MAX_RANKS_PER_AGENT = 1024
 MAX_RETAIN = 64
 MAX_TENSORS = 1 << 21
@@ -70,6 +74,11 @@ def bearer(token: str) -> str:
 
 def key(commit: Commit) -> Key | None:
     return (commit.run_id, commit.version) if commit.run_id else None
+
+
+def asks_for(ask: Ask, commit: Commit) -> bool:
+    """Whether a call of update() that names a version may be given that commit."""
+    return ask.version == commit.version and ask.run in ("", commit.run)
 
 
 def replica_store(weight_set: str, group: str) -> str:

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from kuberefit.agent.drivers.http import Control, Deadline
-from kuberefit.agent.jobs import Driver
-from kuberefit.errors import RefitError, RefitTimeout, Unreachable
+from kuberefit.agent.jobs import Driver, StillServing
+from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.wire.engine_words import ASLEEP, DRAIN, NAME, UNTOUCHED
 
@@ -61,14 +61,19 @@ class _Pausing(_Http):
             self._update(version, policy, deadline)
         except RefitError as error:
             self._whole = self._whole or (was_whole and UNTOUCHED in str(error))
-            if self._whole:
-                # Also after a pause that timed out, since that may yet take effect.
-                with suppress(RefitError):
-                    if not self._asleep(Deadline(_BRIEF_SECONDS)):
-                        self._resume(Deadline(_BRIEF_SECONDS))
+            # Also after a pause that timed out, since that may yet take effect.
+            if self._whole and self._resumed() and isinstance(error, InstallFailed):
+                raise StillServing(error) from None
             raise
         self._whole = True
         self._resume(Deadline(max(deadline.left, _BRIEF_SECONDS)))
+
+    def _resumed(self) -> bool:
+        with suppress(RefitError):
+            if not self._asleep(Deadline(_BRIEF_SECONDS)):
+                self._resume(Deadline(_BRIEF_SECONDS))
+                return True
+        return False
 
     @abstractmethod
     def _pause(self, policy: Policy, deadline: Deadline) -> None: ...

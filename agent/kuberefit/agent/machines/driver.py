@@ -39,7 +39,11 @@ class DriverMachine:
         # The last turn that was seen through, up to the cache reset and the resume.
         self.finished_turn = finished_turn
         self.failure: Failure | None = None
+        # An install has failed, and the engine may have been left paused.
+        self.stopped = False
         self.alarm = math.inf
+        # This turn has written nothing so far, and no earlier one was left half done.
+        self._unwritten = False
         self._job: do.EngineJob | None = None
         self._turn, self._began, self._pause_seconds = 0, 0.0, 0.0
 
@@ -49,17 +53,24 @@ class DriverMachine:
             busy=self.phase is DriverPhase.INSTALLING,
             finished_turn=self.finished_turn,
             failure=self.failure,
+            stopped=self.stopped,
             pause_seconds=self._pause_seconds,
         )
 
-    def advance(self, view: LocalReplicaView, policy: Policy, now: float) -> None:
+    def advance(self, view: LocalReplicaView, policy: Policy, taken_turn: int, now: float) -> None:
+        """`taken_turn` is the newest turn that one of the engine's ranks has taken up."""
+        if self.phase is DriverPhase.RESTING and self._unwritten and taken_turn == self._turn:
+            self.finished_turn = max(self.finished_turn, taken_turn)
         owed = view.pending and view.decision.turn > self.finished_turn
         if self.phase is DriverPhase.RESTING and now >= self.alarm:
-            self.phase, self.alarm = DriverPhase.WATCHING, math.inf
+            self.phase, self.alarm, self._unwritten = DriverPhase.WATCHING, math.inf, False
         if self.phase is DriverPhase.WATCHING and (view.due or owed):
             self._start(DriverPhase.PROBING, do.ProbeEngine(self._owner, self.engine))
         elif self.phase is DriverPhase.ASKING and owed:
+            if view.unheard:
+                return
             self._turn, self._began = view.decision.turn, now
+            self._unwritten = taken_turn <= self.finished_turn and not self.stopped
             version = view.decision.commit.version
             job = do.DriveInstall(self._owner, self.engine, version, copy(policy))
             self._start(DriverPhase.INSTALLING, job)
@@ -67,9 +78,12 @@ class DriverMachine:
             self.phase = DriverPhase.WATCHING
 
     def finished(self, job: do.Job, result: do.JobResult, taken_turn: int, now: float) -> None:
-        """`taken_turn` is the newest turn that one of the engine's ranks has taken up."""
         if job is not self._job:
             return
+        if isinstance(result, do.Resumed):
+            result = result.failure
+        elif self.phase is DriverPhase.INSTALLING:
+            self.stopped, self._unwritten = isinstance(result, Failure), False
         if isinstance(result, Failure):
             log.error("%s", result.message)
             self.failure = result

@@ -6,7 +6,7 @@ from typing import Literal
 
 from kuberefit.memory.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Route
 from kuberefit.wire.documents import Document
 from kuberefit.wire.pipe import Arenas
@@ -86,7 +86,14 @@ class FetchEdges(Job):
 
 @dataclass(frozen=True, eq=False)
 class Prove(Job):
-    """Fails unless the shards of all ranks cover every tensor."""
+    """Fails unless the shards of all ranks cover every tensor. It goes on as CompareCopies does."""
+
+    commit: Commit
+
+
+@dataclass(frozen=True, eq=False)
+class CompareCopies(Job):
+    """Ends with a TrainerWarning, which is empty if the ranks' copies of each shard agree."""
 
     commit: Commit
 
@@ -186,6 +193,23 @@ class DriveInstall(EngineJob):
     policy: Policy
 
 
+@dataclass(frozen=True)
+class Resumed:
+    """How a DriveInstall ends that failed before any write, and left the engine serving."""
+
+    failure: Failure
+
+
 Effect = Tell | Measure | Job | Cancel | Reroute
 # How a job ended. Any job can end with a Failure.
-JobResult = Failure | pb.ReaderEdges | pb.Capture | PlanSummary | Pulled | bool | None
+JobResult = (
+    Failure
+    | pb.ReaderEdges
+    | TrainerWarning
+    | pb.Capture
+    | PlanSummary
+    | Pulled
+    | Resumed
+    | bool
+    | None
+)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_LAYOUTS, Commit
-from kuberefit.v1.rendezvous_pb2 import Answer, LocalReplicaView, RankState
-from kuberefit.wire.protocol import copy, key
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit
+from kuberefit.v1.rendezvous_pb2 import Answer, Decision, LocalReplicaView, RankState
+from kuberefit.wire.protocol import asks_for, copy, key
 
 
 class Handed(Enum):
@@ -35,6 +35,8 @@ class EngineRankRecord:
     # The id of the RankTiles that it has, and the serial of the capture that they were sent for.
     tiles: tuple[str, int] = ("", 0)
     answer: Answer = field(default_factory=Answer)
+    # The decision that it has been said to owe.
+    owes: Decision = field(default_factory=Decision)
     told: pb.EngineRankView | None = None
 
     @property
@@ -47,17 +49,20 @@ class EngineRankRecord:
         return self.answered or self.state.installing
 
     def must_capture(self, catalog: str, commit: Commit) -> bool:
-        """A failed capture stands only for as long as its scope does."""
+        """A refusal stands for one version at most, since the model may have changed since."""
         failure = self.needs.failure
         if self.needs.catalog != catalog:
             return True
-        if not failure.reason or failure.scope == SCOPE_LAYOUTS:
+        if not failure.reason:
             return False
         spent = failure.scope == SCOPE_ATTEMPT and self.failure_reported
         return spent or key(self.needs.commit) != key(commit)
 
-    def take_answer(self, view: LocalReplicaView) -> None:
-        state, decision = self.state, view.decision
+    def take_answer(self, view: LocalReplicaView, driven: bool) -> None:
+        """A driver may have paused for a decision that the rendezvous has lost since."""
+        if self.state.instance in view.owing or not driven:
+            self.owes = view.decision if self.state.instance in view.owing else Decision()
+        state, decision = self.state, self.owes
         answer = view.answers.get(state.instance)
         if answer is not None and answer.serial > self.answer.serial:
             self.answer = answer
@@ -65,8 +70,7 @@ class EngineRankRecord:
         if (
             state.ask.serial > self.answer.serial
             and state.ask.HasField("version")
-            and state.ask.version == decision.commit.version
-            and state.instance in view.owing
+            and asks_for(state.ask, decision.commit)
             and state.taken.turn < decision.turn
             and key(state.ready) == key(decision.commit)
             and self.handed is not Handed.VOID

@@ -32,15 +32,13 @@ def _of_replica(replica: LocalReplica, news: News) -> str:
     if not replica.ranks:
         return f"the engine of {group} has gone"
     for state in (rank.state for rank in replica.ranks):
-        if state.failure.reason:
-            return state.failure.message
         if not key(state.holds):
-            return f"rank {state.rank} of {group} holds no version"
+            return state.failure.message or f"rank {state.rank} of {group} holds no version"
         # The rendezvous judges this too, but it may be away.
         lag = news.triggers.get(replica.weight_set, 0) - state.holds.revision
         if news.offline and policy.HasField("max_version_lag") and lag > policy.max_version_lag:
             return f"{group} is {lag} revisions behind"
-    if replica.driver and replica.driver.failure:
+    if replica.driver and replica.driver.failure and replica.driver.stopped:
         return replica.driver.failure.message
     if not replica.judged_ready:
         return f"{group} waits for {replica.view.waiting_for or 'the rendezvous'}"

@@ -3,7 +3,7 @@
 import logging
 
 from kuberefit.agent.machines import effects as do
-from kuberefit.agent.machines.driver import DriverMachine
+from kuberefit.agent.machines.driver import DriverMachine, DriverPhase
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.news import News
 from kuberefit.agent.machines.stager import Stager
@@ -34,6 +34,8 @@ class LocalReplica:
         # The rendezvous's last verdict on whether the whole replica should take traffic.
         self.judged_ready = False
         self._aim = 0
+        # This agent or another pauses the engine for its installs.
+        self._driven = False
         self._lag: int | None = None
         self._serving = ""
 
@@ -44,6 +46,7 @@ class LocalReplica:
     def state(self) -> LocalReplicaState:
         state = self.stager.state()
         state.aim = self._aim
+        state.heard_turn = self.view.decision.turn if self.view.driven_elsewhere else 0
         state.ranks.extend(rank.report(state.commit) for rank in self.ranks)
         if self.driver:
             state.driver.CopyFrom(self.driver.state())
@@ -53,6 +56,8 @@ class LocalReplica:
     def hear(self, rank: EngineRankRecord, message: pb.ToAgent, news: News) -> None:
         if message.HasField("needs"):
             rank.needs, rank.capturing, rank.failure_reported = message.needs, "", False
+            if not rank.needs.catalog:
+                self.stager.forget_failure()
         elif message.HasField("damage"):
             self.stager.repair(rank, message.damage, news)
         else:
@@ -66,8 +71,7 @@ class LocalReplica:
         if not isinstance(job, do.EngineJob):
             self.stager.finished(job, result, now)
         elif self.driver:
-            taken = max((rank.state.taken.turn for rank in self.ranks), default=0)
-            self.driver.finished(job, result, taken, now)
+            self.driver.finished(job, result, self._taken_turn, now)
 
     def advance(self, news: News, now: float) -> None:
         ours = (
@@ -88,12 +92,14 @@ class LocalReplica:
         if news.has_view and self._serving != news.transport(self._transport):
             self._serving = news.transport(self._transport)
             self._effects.append(do.ServeTransport(self.name, self._serving))
+        self._driven |= self.driver is not None or view.driven_elsewhere
         for rank in self.ranks:
-            rank.take_answer(view)
-        self.stager.advance(self.view, news, now)
+            rank.take_answer(view, self._driven)
+        paused = self.driver is not None and self.driver.phase is DriverPhase.INSTALLING
+        self.stager.advance(self.view, news, paused, now)
         self._appoint_driver(news.policy)
         if self.driver:
-            self.driver.advance(self.view, news.policy, now)
+            self.driver.advance(self.view, news.policy, self._taken_turn, now)
         for rank in self.ranks:
             self._tell(rank, view, news)
 
@@ -101,10 +107,16 @@ class LocalReplica:
         self.stager.close()
         self._effects.append(do.Release(self.name))
 
+    @property
+    def _taken_turn(self) -> int:
+        return max((rank.state.taken.turn for rank in self.ranks), default=0)
+
     def _tell(self, rank: EngineRankRecord, view: LocalReplicaView, news: News) -> None:
         stager, state = self.stager, rank.state
         owes = view.pending and state.taken.turn < view.decision.turn
         failed = stager.failure.reason and key(stager.commit) == key(view.target)
+        taken = state.taken.commit.run_id, state.taken.commit.version
+        commits = (c for c in news.view.commits if c.weight_set == self.weight_set)
         told = pb.EngineRankView(
             target=view.target,
             answer=rank.answer,
@@ -115,6 +127,7 @@ class LocalReplica:
             failure=stager.failure if failed else None,
             timeout_seconds=news.policy.timeout_seconds,
             finished_turn=self.driver.finished_turn if self.driver else 0,
+            superseded=state.installing and any((c.run_id, c.version) > taken for c in commits),
         )
         if told != rank.told:
             rank.told = told

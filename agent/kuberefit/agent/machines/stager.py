@@ -98,7 +98,8 @@ class Stager:
             state.manifest, state.plan = self._plan[0], self._plan[2].id
         return state
 
-    def advance(self, view: LocalReplicaView, news: News, now: float) -> None:
+    def advance(self, view: LocalReplicaView, news: News, paused: bool, now: float) -> None:
+        """With `paused`, a driver has stopped the engine so that it can take what is staged."""
         if self.phase in (Phase.OPENING, Phase.CAPTURING):
             self._captures = self._current_captures()
         moved = key(view.target) not in (None, key(self.commit))
@@ -112,7 +113,8 @@ class Stager:
         if self.phase is Phase.FAILED and now >= self.alarm:
             self._stop(Phase.IDLE, now)
             due = True
-        if due and key(view.target) and self._ranks and not self._in_use(view):
+        in_use = self._in_use(view) or (paused and moved and self._awaited())
+        if due and key(view.target) and self._ranks and not in_use:
             self._begin(view.target, news, now)
         if self.phase is Phase.CAPTURING:
             self._capture(now)
@@ -154,6 +156,11 @@ class Stager:
                 do.Tell(rank.connection, pb.ToRank(repair=pb.Repair(failure=failure)))
             )
 
+    def forget_failure(self) -> None:
+        """A rank's model has changed, or it wants to be asked again."""
+        self._failures = 0
+        self._state.ClearField("failure")
+
     def close(self) -> None:
         if self._job:
             self._effects.append(do.Cancel(self._job))
@@ -165,6 +172,14 @@ class Stager:
         """Nothing is written to the store while a rank installs from it, or is bound to."""
         return any(
             rank.reading or (rank.handed is Handed.VALID and rank.state.instance in view.owing)
+            for rank in self._ranks
+        )
+
+    def _awaited(self) -> bool:
+        return any(
+            rank.handed is Handed.VALID
+            and rank.state.taken.turn < rank.owes.turn
+            and key(rank.owes.commit) == key(self.commit)
             for rank in self._ranks
         )
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.news import News
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Failure
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Failure, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Proof, PublisherState, PublisherView
 from kuberefit.wire.pipe import Arenas
 from kuberefit.wire.protocol import MAX_RETAIN, copy, require
@@ -45,6 +45,9 @@ class TrainerMachine:
         self._serving = ""
         self._edges: list[str] = []
         self._proving: do.Prove | None = None
+        self._comparing: do.CompareCopies | None = None
+        # The last version whose copies were compared.
+        self._compared = -1
         self._told: pb.TrainerRankView | None = None
         # When advance() has to run again even if nothing happens.
         self.alarm = math.inf
@@ -64,6 +67,11 @@ class TrainerMachine:
             self._effects.append(job)
             if offer.seconds:
                 self._effects.append(do.Measure("stage_seconds", "digest", offer.seconds))
+        elif message.HasField("refusal"):
+            self.identity.ClearField("refusal")
+            if message.refusal.failure.reason:
+                self.identity.refusal.CopyFrom(message.refusal)
+                self._effects.append(do.Measure("failures", message.refusal.failure.reason))
         else:
             require(message.HasField("withdraw"), "a trainer rank cannot send that")
             if self._slots.pop(message.withdraw, None):
@@ -77,6 +85,8 @@ class TrainerMachine:
 
     def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
         failure = result if isinstance(result, Failure) else None
+        if isinstance(result, TrainerWarning):
+            self.identity.warning.CopyFrom(result)
         if isinstance(job, do.ServeSnapshot):
             self._served(job, failure)
         elif job is self._proving:
@@ -84,6 +94,8 @@ class TrainerMachine:
             self._proving = None
             if failure and failure.scope == SCOPE_ATTEMPT:
                 self.alarm = now + RETRY_SECONDS
+        elif job is self._comparing:
+            self._comparing = None
         elif isinstance(result, pb.ReaderEdges):
             self._tell(pb.ToRank(edges=result))
         elif isinstance(job, do.ServeTransport) and failure:
@@ -100,7 +112,10 @@ class TrainerMachine:
             self._edges = list(view.edges)
             self._effects.append(do.FetchEdges(self._name, self._edges))
         self._prove(view or PublisherView(), now)
+        self._compare_copies(news)
         told = pb.TrainerRankView(publisher=view, offline=news.offline)
+        if view and self.identity.warning.reason:
+            told.publisher.warning.CopyFrom(self.identity.warning)
         told.timeout_seconds = news.policy.timeout_seconds
         if view and news.offline:
             del told.publisher.leased[:]  # Nobody could tell us when they end.
@@ -127,6 +142,17 @@ class TrainerMachine:
         if manifest and not (answered or self._proving) and self.alarm == math.inf:
             self._proving = do.Prove(self._name, copy(view.unproved))
             self._effects.append(self._proving)
+            self._compared = view.unproved.version
+
+    def _compare_copies(self, news: News) -> None:
+        identity = self.identity
+        if identity.rank or identity.world_size == 1 or self._comparing:
+            return
+        ours = [c for c in news.view.commits if c.run_id == identity.run_id]
+        if ours and ours[-1].version > self._compared:
+            self._compared = ours[-1].version
+            self._comparing = do.CompareCopies(self._name, copy(ours[-1]))
+            self._effects.append(self._comparing)
 
     def _fail(self, failure: Failure) -> None:
         log.error("%s", failure.message)

@@ -29,8 +29,12 @@ SETTLE_SECONDS = 2.5
 class Directory:
     """The rendezvous's whole logic. One thread calls it, and gives it its clock."""
 
-    def __init__(self, clock: Callable[[], float], *, managed: bool = False) -> None:
-        self.clock = clock
+    def __init__(
+        self, clock: Callable[[], float], calendar: Callable[[], float], *, managed: bool = False
+    ) -> None:
+        """Runs are named by the `calendar`'s seconds, so that they sort across restarts."""
+        self.clock, self.calendar = clock, calendar
+        self.life = calendar()
         self.library = Library()
         self.policy = Policy()
         # A rendezvous that an operator manages commits nothing until it has been given a policy.
@@ -67,7 +71,7 @@ class Directory:
             self.leave(self.sessions[hello.agent])
         session = Session(hello.agent, hello.pod, copy(hello.contact), self.clock(), wake)
         self.sessions[hello.agent] = session
-        if hello.commits and not any(each.ledger.entries for each in self.sets.values()):
+        if hello.commits and hello.told_by != self.life and self._settled_at == -math.inf:
             self._settled_at, self._was_settling = self.clock() + SETTLE_SECONDS, True
         if hello.HasField("policy") and not self.has_policy:
             self.set_policy(hello.policy)
@@ -98,10 +102,16 @@ class Directory:
         for each in self.sets.values():
             each.follow_policy()
 
+    def excuse(self, seconds: float) -> None:
+        """The rendezvous itself has stood still for this long, and so could hear nobody."""
+        for session in self.sessions.values():
+            session.heard = min(session.heard + seconds, self.clock())
+
     def tick(self) -> None:
         now = self.clock()
         for session in [s for s in self.sessions.values() if now - s.heard >= LEASE_SECONDS]:
             log.warning("%s has fallen silent", session.label(f"Agent {session.agent}"))
+            session.silent = True
             self.leave(session)
         settled, self._was_settling = self._was_settling != self.settling, self.settling
         for each in self.sets.values():
@@ -111,6 +121,7 @@ class Directory:
 
     def view(self, session: Session) -> pb.View:
         view = pb.View(policy=self.policy if self.has_policy else None, settling=self.settling)
+        view.life = self.life
         for name in sorted(sets_in(session.state) | {DEFAULT_SET}):
             self.sets[name].describe(session, view)
         return view

@@ -2,14 +2,15 @@
 
 from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.replica import Replica
-from kuberefit.rendezvous.directory.runs import Runs
+from kuberefit.rendezvous.directory.runs import Run, Runs
 from kuberefit.rendezvous.directory.turns import Turns
+from kuberefit.v1.fleet_pb2 import TrainerWarning
 from kuberefit.wire.words import some
 
 
 def next_commit(runs: Runs, ledger: Ledger) -> str:
     """Empty if nothing is under way."""
-    run = runs.newest
+    run = runs.newest(ledger.latest_run)
     if run is None:
         return "a trainer to register"
     if len(run.members) < run.world_size:
@@ -21,11 +22,46 @@ def next_commit(runs: Runs, ledger: Ledger) -> str:
         obstacle = run.members[0].state.proof.failure.message if 0 in run.members else ""
         check = "trainer rank 0's agent to check the shards of all ranks"
         return f"{check}: {obstacle}" if obstacle else check
+    if lost := lost_versions(run, ledger):
+        return f"the trainer's ranks to hold one version at the same time. {lost.message}"
     version = max(run.held)
     if run.holds(version):
         return ""
     late = (m.session.label(str(r)) for r, m in run.members.items() if not m.snapshot(version))
     return f"trainer rank {some(late)} to publish version {version}"
+
+
+def warning(runs: Runs, ledger: Ledger) -> TrainerWarning | None:
+    """What is wrong with the newest run's versions, though refits may go on."""
+    if (run := runs.newest(ledger.latest_run)) is None:
+        return None
+    copies = run.members[0].state.warning if 0 in run.members else TrainerWarning()
+    found = lost_versions(run, ledger) or _not_finite(run, ledger) or copies
+    return found if found.reason else None
+
+
+def lost_versions(run: Run, ledger: Ledger) -> TrainerWarning | None:
+    """It stands until a later version is committed."""
+    if run.lost is None or (ledger.latest and ledger.latest.key >= (run.id, run.lost)):
+        return None
+    return TrainerWarning(
+        reason="VersionsLost",
+        message=f"Version {run.lost} is lost: some trainer ranks had skipped or overwritten it "
+        "when the last one published it. Publish the same numbers on all ranks, and keep the "
+        "ranks in step or raise retain=.",
+    )
+
+
+def _not_finite(run: Run, ledger: Ledger) -> TrainerWarning | None:
+    if ledger.latest is None or ledger.latest_run != run.id:
+        return None
+    version = ledger.latest.commit.version
+    for rank, member in run.members.items():
+        if (snapshot := member.snapshot(version)) and snapshot.not_finite:
+            where = member.session.label(f"trainer rank {rank}")
+            message = f"Version {version} has NaN or Inf in {snapshot.not_finite}, from {where}."
+            return TrainerWarning(reason="NotFinite", message=message, tensor=snapshot.not_finite)
+    return None
 
 
 def next_step(replica: Replica, turns: Turns) -> str:

@@ -52,6 +52,10 @@ class Ledger:
     def latest(self) -> Entry | None:
         return next(reversed(self.entries.values()), None)
 
+    @property
+    def latest_run(self) -> str:
+        return self.latest.commit.run_id if self.latest else ""
+
     def find(self, commit: Commit) -> Entry | None:
         return self.entries.get((commit.run_id, commit.version))
 

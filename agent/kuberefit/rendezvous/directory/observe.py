@@ -2,7 +2,7 @@
 
 from kuberefit.errors import RefitError
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.rendezvous.directory.explain import next_commit, next_step
+from kuberefit.rendezvous.directory.explain import next_commit, next_step, warning
 from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.runs import Member
@@ -24,15 +24,16 @@ def fleet(directory: Directory) -> pb.Fleet:
 
 
 def _fleet(weights: WeightSet) -> pb.Fleet:
-    ledger, run = weights.ledger, weights.runs.newest
-    last = (run.id, max(run.versions(), default=0)) if run else ("", 0)
+    ledger, run = weights.ledger, weights.runs.newest(weights.ledger.latest_run)
+    refused = [*run.versions()[-1:], *(r.version for r in run.refusals.values())] if run else []
     return pb.Fleet(
         latest=ledger.latest.commit if ledger.latest else None,
         retained=[entry.commit for entry in ledger.entries.values() if weights.available(entry)],
         run=(run.name or run.id) if run else "",
         trainers=[_trainer(run.members[rank]) for rank in sorted(run.members)] if run else [],
         replicas=[_replica(r, weights) for _, r in sorted(weights.replicas.items())],
-        refusal=ledger.refusals.get(last),
+        refusal=weights.refusal((run.id, max(refused))) if run and refused else None,
+        warning=warning(weights.runs, ledger),
         waiting_for=next_commit(weights.runs, ledger),
         settling=weights.settling,
     )
@@ -101,17 +102,24 @@ def last_refit(replica: Replica) -> pb.Refit | None:
     return total
 
 
+def run_meant(weights: WeightSet, request: WaitRequest) -> str:
+    """The id of the run that a wait is about. Empty while that run is yet to form."""
+    if request.run or not request.publisher:
+        return weights.run_id(request.run)
+    member = weights.runs.members.get(request.publisher)
+    return member.run.id if member and member.run else ""
+
+
 def progress(weights: WeightSet, request: WaitRequest) -> WaitResponse:
-    run_id = weights.newest_run
-    if request.publisher:
-        member = weights.runs.members.get(request.publisher)
-        run_id = member.run.id if member and member.run else ""
+    run_id = run_meant(weights, request)
     at, ledger = (run_id, request.version), weights.ledger
-    if at in ledger.refusals:
-        return WaitResponse(failure=ledger.refusals[at])
-    if run_id and ledger.latest and ledger.latest.key[0] > run_id:
+    if refusal := weights.refusal(at):
+        return WaitResponse(failure=refusal)
+    if run_id and ledger.latest_run > run_id:
         return WaitResponse(failure=to_failure(RefitError("A newer run has replaced this one.")))
     entry = next((e for e in ledger.entries.values() if _reaches(e, at)), None)
+    if request.run and not run_id:
+        return WaitResponse(waiting_for=f"all the ranks of the run {request.run} to register")
     if entry is None:
         run = weights.runs.by_id.get(run_id)
         for member in run.members.values() if run else ():

@@ -33,11 +33,8 @@ class Node:
     # The commit that it started from.
     base: Key | None
     parent: Node | None = None
-    children: set[Node] = field(default_factory=set)
-
-    @property
-    def depth(self) -> int:
-        return self.parent.depth + 1 if self.parent else 0
+    children: list[Node] = field(default_factory=list)
+    depth: int = 0
 
     @property
     def height(self) -> int:
@@ -53,14 +50,17 @@ class Node:
 
     def follow(self, parent: Node | None) -> None:
         if self.parent:
-            self.parent.children.discard(self)
+            self.parent.children.remove(self)
         self.parent = parent
         if parent:
-            parent.children.add(self)
+            parent.children.append(self)
+        for node in self.family():
+            node.depth = node.parent.depth + 1 if node.parent else 0
         self.session.wake()
 
-    def family(self) -> set[Node]:
-        return {self}.union(*(child.family() for child in self.children))
+    def family(self) -> list[Node]:
+        """It and its descendants, each after its parent."""
+        return [self, *(node for child in self.children for node in child.family())]
 
 
 class Relay:
@@ -98,7 +98,8 @@ class Relay:
             self._trees.setdefault(tree, {}).setdefault(node.base, {})[node] = None
         node.local = local
         if node.complete:
-            node.follow(None)
+            if node.parent:
+                node.follow(None)
         elif fresh or (node.parent and node.parent.session.agent in local.avoid):
             self._choose_parent(node)
         if node.failed:
@@ -159,12 +160,13 @@ class Relay:
 
 
 def _least_followed(node: Node, candidates: dict[Node, None]) -> Node | None:
-    family, avoid, room = node.family(), set(node.local.avoid), MAX_DEPTH - node.height
+    family, avoid, room = set(node.family()), set(node.local.avoid), MAX_DEPTH - node.height
     best = None
     for other in reversed(candidates):
         if other in family or other.failed or other.session.agent in avoid or other.depth >= room:
             continue
-        if best is None or len(other.children) < len(best.children):
+        # Of those that have children, the shallowest leaves the most room for a new chain.
+        if best is None or (len(other.children), other.depth) < (len(best.children), best.depth):
             best = other
         if not best.children:
             break

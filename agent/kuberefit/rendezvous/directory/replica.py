@@ -14,10 +14,17 @@ from typing import Protocol
 from kuberefit.errors import RefitError, VersionGone
 from kuberefit.rendezvous.directory.ledger import Entry, Ledger
 from kuberefit.rendezvous.directory.session import Session
-from kuberefit.v1.fleet_pb2 import Failure, Policy
-from kuberefit.v1.rendezvous_pb2 import Answer, Decision, DriverState, LocalReplicaState, RankState
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.rendezvous_pb2 import (
+    Answer,
+    Ask,
+    Decision,
+    DriverState,
+    LocalReplicaState,
+    RankState,
+)
 from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import Key, copy, key, timeout_of
+from kuberefit.wire.protocol import LEASE_SECONDS, NEXT_CALL, Key, asks_for, copy, key, timeout_of
 
 # How long a version may have no holder before a caller who waits for it is told so. It covers a
 # sidecar's restart.
@@ -34,12 +41,15 @@ class ReplicaContext(Protocol):
     def policy(self) -> Policy: ...
 
     @property
-    def newest_run(self) -> str: ...
-
-    @property
     def settling(self) -> bool: ...
 
+    def run_id(self, name: str) -> str: ...
+
+    def refusal(self, at: Key) -> Failure | None: ...
+
     def available(self, entry: Entry) -> bool: ...
+
+    def may_return(self, entry: Entry) -> bool: ...
 
     def take_turn(self, replica: "Replica") -> bool: ...
 
@@ -75,6 +85,8 @@ class Replica:
         self.decision = Decision()
         self._decided_at = -math.inf
         self.owed: set[str] = set()
+        # Since when the decision has been owed although its driver is through with it.
+        self._driven_at: float | None = None
         # Calls below this number have been told that there is nothing to install.
         self._first_open_call = 0
         self.answers: dict[str, Answer] = {}
@@ -97,6 +109,12 @@ class Replica:
     @property
     def driver(self) -> DriverState | None:
         return next((s.driver for s in self.locals.values() if s.HasField("driver")), None)
+
+    @property
+    def unheard(self) -> bool:
+        """Whether an agent with no driver has yet to say that it knows of the decision."""
+        others = (local for local in self.locals.values() if not local.HasField("driver"))
+        return any(local.heard_turn != self.decision.turn for local in others)
 
     @property
     def busy(self) -> bool:
@@ -122,9 +140,9 @@ class Replica:
     def due(self) -> bool:
         if self.target is None or not self.whole or self.busy:
             return False
-        return (
-            self.serving is not self.target or self._asked_version() == self.target.commit.version
-        )
+        if self.serving is not self.target:
+            return True
+        return (ask := self._lowest_ask()) is not None and self._meant_by(ask) == self.target.key
 
     @property
     def lease(self) -> Key | None:
@@ -150,9 +168,16 @@ class Replica:
         return None
 
     def install_failure(self) -> tuple[Session, Failure] | None:
+        """One that left the engine as it was is forgotten once there is nothing to install."""
         failures = [(record.session, record.state.failure) for record in self.records.values()]
         failures += [(session, local.driver.failure) for session, local in self.locals.items()]
-        return next((pair for pair in failures if pair[1].reason), None)
+        failure = next((pair for pair in failures if pair[1].reason), None)
+        over = failure and self.target and self.serving is self.target and not self._stopped
+        return None if over else failure
+
+    @property
+    def _stopped(self) -> bool:
+        return any(local.driver.stopped for local in self.locals.values())
 
     @property
     def _direct(self) -> bool:
@@ -176,10 +201,12 @@ class Replica:
             if rank.ask.serial > self.answers.get(rank.instance, Answer()).serial
         ]
 
-    def _asked_version(self) -> int | None:
-        return min(
-            (r.ask.version for r in self._asking() if r.ask.HasField("version")), default=None
-        )
+    def _lowest_ask(self) -> Ask | None:
+        named = (rank.ask for rank in self._asking() if rank.ask.HasField("version"))
+        return min(named, key=lambda ask: ask.version, default=None)
+
+    def _meant_by(self, ask: Ask) -> Key:
+        return self._context.run_id(ask.run), ask.version
 
     # Steps
 
@@ -190,6 +217,7 @@ class Replica:
             self._seen_whole = True
             self._recover(now)
             self._forgive()
+            self._forgive_the_uncalled(now)
             if not self.busy:
                 self._aim(now)
         for rank in self._asking():
@@ -198,7 +226,7 @@ class Replica:
                 self.answers[rank.instance] = answer
         driver = self.driver
         if driver is not None and driver.asking and self.due:
-            self._decide(0, now)
+            self._decide(NEXT_CALL, now)
         self._judge(now)
 
     def _list_ranks(self) -> None:
@@ -241,13 +269,22 @@ class Replica:
             for rank in self.ranks
             if rank.taken.turn < self.decision.turn
             and key(rank.ready) == at
-            and not (
-                rank.ask.HasField("version") and rank.ask.version != self.decision.commit.version
-            )
+            and not _wants_another(rank, self.decision.commit)
         }
 
+    def _forgive_the_uncalled(self, now: float) -> None:
+        """A rank whose call failed is not called again in a turn that its driver has finished."""
+        driver = self.driver
+        if not self.owed or driver is None or driver.finished_turn < self.decision.turn:
+            self._driven_at = None
+            return
+        self._driven_at = self._driven_at or now
+        # Its agent's word that it did take the decision up may still be on its way.
+        if not self._before(self._driven_at + LEASE_SECONDS, now):
+            self.owed = set()
+
     def _aim(self, now: float) -> None:
-        asked = self._resolve(self._asked_version())
+        asked = self._resolve(self._lowest_ask())
         wanted = asked or self.released
         if self.staged and self._hold_until is None:
             # Kept for as long as it took, so that an engine which looks now and then finds a
@@ -276,12 +313,12 @@ class Replica:
             return self._context.available(target) and self._before(until, now)
         return self._before(self._hold_until, now)
 
-    def _resolve(self, version: int | None) -> Entry | None:
+    def _resolve(self, ask: Ask | None) -> Entry | None:
         """The commit that a caller means, if the trigger has let it through."""
         released = self.released
-        if version is None or released is None:
+        if ask is None or released is None:
             return None
-        entry = self._context.ledger.entries.get((self._context.newest_run, version))
+        entry = self._context.ledger.entries.get(self._meant_by(ask))
         if entry is None or entry.key > released.key:
             return None
         held_elsewhere = self._context.policy.hold_target and entry is not released
@@ -291,9 +328,9 @@ class Replica:
         """None leaves the caller waiting."""
         if rank.ask.HasField("version"):
             if rank.instance not in self.owed and self.whole:
-                if failure := self._hopeless(rank.ask.version, now):
+                if failure := self._hopeless(rank.ask, now):
                     return Answer(failure=failure)
-                if self.target and self.target is self._resolve(rank.ask.version):
+                if self.target and self.target is self._resolve(rank.ask):
                     self._decide(rank.ask.call, now)
             return Answer(decision=self.decision) if rank.instance in self.owed else None
 
@@ -315,17 +352,19 @@ class Replica:
         """Whether the ranks count their calls from the same decision."""
         return len({rank.taken.turn for rank in self.ranks}) == 1
 
-    def _hopeless(self, version: int, now: float) -> Failure | None:
-        context = self._context
-        at = context.newest_run, version
+    def _hopeless(self, ask: Ask, now: float) -> Failure | None:
+        context, at, version = self._context, self._meant_by(ask), ask.version
         entry, latest = context.ledger.entries.get(at), context.ledger.latest
-        if at in context.ledger.refusals:
-            return context.ledger.refusals[at]
+        if entry is None and (refusal := context.refusal(at)):
+            return refusal
+        if entry is not None and context.may_return(entry):
+            self._missing_since = None
+            return None
         targeted = entry is not None and entry is self.target
         if targeted and (failure := self.fetch_failure()):
             return failure[1]
         in_hand = targeted and self.staged and not self._direct
-        passed = latest is not None and latest.key[0] == at[0] and latest.key > at
+        passed = latest is not None and bool(at[0]) and latest.key > at
         if context.settling or in_hand or (context.available(entry) if entry else not passed):
             self._missing_since = None
             return None
@@ -342,6 +381,9 @@ class Replica:
             return
         if any(key(rank.ready) != target.key for rank in self.ranks):
             return
+        # That rank would not install it, and the replica would be left with two versions.
+        if any(_wants_another(r, target.commit) and key(r.holds) != target.key for r in self.ranks):
+            return
         # A target can go and come back, and an agent's word from before that no longer holds.
         if any(local.aim != self.aim for local in self.locals.values()):
             return
@@ -349,7 +391,7 @@ class Replica:
             return
         turn = max(self.decision.turn, driver.finished_turn if driver else 0) + 1
         # Ranks that count from different decisions have no call in common, so each takes its next.
-        call = call if self._in_step else 0
+        call = call if self._in_step else NEXT_CALL
         self.decision = Decision(turn=turn, call=call, commit=target.commit)
         self.owed = {rank.instance for rank in self.ranks}
         self._decided_at, self._first_open_call = now, 0
@@ -368,9 +410,13 @@ class Replica:
         holds = self.whole and all(key(rank.holds) for rank in self.ranks)
         fresh = not policy.HasField("max_version_lag") or self.lag <= policy.max_version_lag
         steady = serving is not None or (self.ready and in_time)
-        self.ready = holds and fresh and steady and self.install_failure() is None
+        self.ready = holds and fresh and steady and not self._stopped
 
     def _before(self, moment: float, now: float) -> bool:
         if now < moment:
             self.alarm = min(self.alarm, moment)
         return now < moment
+
+
+def _wants_another(rank: RankState, commit: Commit) -> bool:
+    return rank.ask.HasField("version") and not asks_for(rank.ask, commit)

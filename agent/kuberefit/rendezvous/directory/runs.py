@@ -6,15 +6,14 @@ registers later is part of the next run, so ranks of two runs are never combined
 
 from __future__ import annotations
 
-import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import xxhash
 
 from kuberefit.rendezvous.directory.session import Session
-from kuberefit.v1.rendezvous_pb2 import PublisherState, Snapshot
+from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal, Snapshot
 from kuberefit.wire.protocol import require
 
 
@@ -41,18 +40,45 @@ class Run:
     members: dict[int, Member] = field(default_factory=dict)
     # How many ranks hold each version.
     held: Counter[int] = field(default_factory=Counter)
+    # How many ranks have each version as their newest.
+    fronts: Counter[int] = field(default_factory=Counter)
+    # By rank.
+    refusals: dict[int, Refusal] = field(default_factory=dict)
+    # How many of its ranks' processes are still there.
+    attached: int = 0
+    # The sum of its members' hashes. An id ends with that of all the run's ranks.
+    roll: int = 0
+    # The last version that some rank overwrote before another had published it.
+    lost: int | None = None
 
     def add(self, member: Member) -> None:
-        if member.state.rank in self.members:
-            self.remove(self.members[member.state.rank])
-        self.members[member.state.rank] = member
-        self.held.update({snapshot.version for snapshot in member.state.snapshots})
-        member.run = self
+        state = member.state
+        if state.rank in self.members:
+            self.remove(self.members[state.rank])
+        self.members[state.rank], member.run = member, self
+        if state.HasField("refusal"):
+            self.refusals[state.rank] = state.refusal
+        self._count(state, 1)
+        if self.fronts.total() == self.world_size and not self.holds(slowest := min(self.fronts)):
+            self.lost = max(slowest, self.lost or 0)
 
     def remove(self, member: Member) -> None:
         del self.members[member.state.rank]
-        self.held -= Counter({snapshot.version for snapshot in member.state.snapshots})
+        self.refusals.pop(member.state.rank, None)
+        self._count(member.state, -1)
         member.run = None
+
+    def _count(self, state: PublisherState, sign: int) -> None:
+        versions = sorted({snapshot.version for snapshot in state.snapshots})
+        self.held += Counter(dict.fromkeys(versions, sign))
+        self.fronts += Counter(dict.fromkeys(versions[-1:], sign))
+        self.attached += sign * (not state.detached)
+        self.roll += sign * xxhash.xxh32_intdigest(state.instance.encode())
+
+    @property
+    def aborted(self) -> bool:
+        """Its processes have gone, and have left no whole version behind."""
+        return not self.attached and not (self.id and self.versions())
 
     def holds(self, version: int) -> bool:
         return self.held[version] == self.world_size
@@ -64,25 +90,34 @@ class Run:
 class Runs:
     """One weight set's runs, those that are still forming too."""
 
-    def __init__(self) -> None:
+    def __init__(self, calendar: Callable[[], float]) -> None:
+        self._calendar = calendar
         self.by_id: dict[str, Run] = {}
         self.members: dict[str, Member] = {}
         self._forming: dict[tuple[str, int], Run] = {}
         # The greatest id ever seen, also of runs that have gone.
         self._last_id = ""
         self._last_begun: Run | None = None
+        # The ranks whose agents fell silent, and so may be back: by run, their instances.
+        self.silent: dict[str, set[str]] = {}
 
-    @property
-    def newest(self) -> Run | None:
-        if self._last_begun in self._forming.values():
-            return self._last_begun
-        return self.by_id.get(self._last_id)
+    def newest(self, committed: str) -> Run | None:
+        """The run that version numbers refer to, unless it is `committed` and has gone.
 
-    @property
-    def newest_id(self) -> str:
-        """The run that version numbers refer to. Empty while that run is still forming."""
-        newest = self.newest
-        return newest.id if newest else self._last_id
+        `committed` is the id of the last run that has committed a version.
+        """
+        begun = self._last_begun
+        forming = [begun] if begun and begun in self._forming.values() else []
+        later = sorted((id for id in self.by_id if id >= committed), reverse=True)
+        runs = [*forming, *(self.by_id[id] for id in later)]
+        going = (run for run in runs if not run.aborted or (committed and run.id == committed))
+        return next(going, None if committed else next(iter(runs), None))
+
+    def named(self, name: str) -> Run | None:
+        """The last run of that name, or of that id if it has none."""
+        forming = (run for run in self._forming.values() if run.name == name and run.attached)
+        known = (self.by_id[id] for id in sorted(self.by_id, reverse=True))
+        return next(forming, None) or next((r for r in known if (r.name or r.id) == name), None)
 
     def note(self, run_id: str) -> None:
         self._last_id = max(self._last_id, run_id)
@@ -109,6 +144,8 @@ class Runs:
             return
         del self.members[instance]
         if run := member.run:
+            if session.silent and run.id:
+                self.silent.setdefault(run.id, set()).add(instance)
             run.remove(member)
             if not run.members and run.id:
                 del self.by_id[run.id]
@@ -122,11 +159,12 @@ class Runs:
             run = self.by_id.setdefault(state.run_id, Run(*shape, state.run_id))
             require(run.world_size == state.world_size, "a run has changed its size")
             self.note(run.id)
+            self.silent.get(run.id, set()).discard(state.instance)
             run.add(member)
         else:
             run = self._last_begun = self._forming.setdefault(shape, Run(*shape))
             # With no name to go by, or a rank that comes twice, those who left were another run.
-            if not run.name or state.rank in run.members:
+            if run.attached < len(run.members) and (not run.name or state.rank in run.members):
                 for gone in [m for m in run.members.values() if m.state.detached]:
                     run.remove(gone)
             run.add(member)
@@ -138,21 +176,21 @@ class Runs:
         # hash of all members, by which its successor recognises the others.
         shape = forming.name, forming.world_size
         for run in self.by_id.values():
-            everyone = {**forming.members, **run.members}
-            if len(everyone) == run.world_size and run.id.endswith(_roll(everyone.values())):
-                for rank in everyone.keys() - run.members.keys():
-                    forming.remove(everyone[rank])
-                    run.add(everyone[rank])
+            fits = len(forming.members) + len(run.members) == run.world_size
+            if fits and run.id.endswith(_hex(forming.roll + run.roll)):
+                for member in list(forming.members.values()):
+                    forming.remove(member)
+                    run.add(member)
         if len(forming.members) == forming.world_size:
-            stamp = max(time.time_ns() // 1_000_000, _stamp(self._last_id) + 1)
-            forming.id = self._last_id = f"{stamp:011x}-{_roll(forming.members.values())}"
-            self.by_id[forming.id] = forming
+            stamp = max(int(self._calendar() * 1000), _stamp(self._last_id) + 1)
+            forming.id = self._last_id = f"{stamp:011x}-{_hex(forming.roll)}"
+            self.by_id[forming.id], self.silent = forming, {}
         if forming.id or not forming.members:
             del self._forming[shape]
 
 
-def _roll(members: Iterable[Member]) -> str:
-    return xxhash.xxh32_hexdigest(" ".join(sorted(m.state.instance for m in members)).encode())
+def _hex(roll: int) -> str:
+    return f"{roll % (1 << 32):08x}"
 
 
 def _stamp(run_id: str) -> int:

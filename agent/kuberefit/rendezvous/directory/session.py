@@ -23,6 +23,8 @@ class Session:
     state: AgentState = field(default_factory=AgentState)
     documents: dict[str, Document] = field(default_factory=dict)
     ended: bool = False
+    # It ended by its silence, so the agent may only be busy.
+    silent: bool = False
 
     def label(self, what: str) -> str:
         return f"{what} (pod {self.pod})" if self.pod else what

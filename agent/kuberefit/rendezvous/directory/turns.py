@@ -1,6 +1,7 @@
 """Switching in waves: no more than `maxUnavailable` replicas pause at once."""
 
 import re
+from collections.abc import Callable, Iterator
 
 from kuberefit.errors import InvalidMessage
 from kuberefit.rendezvous.directory.replica import Replica
@@ -30,17 +31,18 @@ class Turns:
         self.waiting.pop(replica, None)
         return True
 
-    def release(self, replica: Replica) -> list[Replica]:
-        """Note how a replica stands now. Returns those that may have a turn as a result.
-
-        One that has failed or is overdue is not ready, and so does not hold up the rest.
-        """
+    def note(self, replica: Replica) -> None:
+        """How a replica stands now. One that has failed or is overdue does not hold up the rest."""
         if not replica.due:
             self.waiting.pop(replica, None)
-        if replica.busy and replica.ready:
+        if replica.busy and replica.ready and not replica.install_failure():
             self._pausing.add(replica)
-        elif replica in self._pausing:
-            self._pausing.remove(replica)
-            waiting, self.waiting = list(self.waiting), {}
-            return waiting
-        return []
+        else:
+            self._pausing.discard(replica)
+
+    def next_in_line(self, limit: Callable[[], int]) -> Iterator[Replica]:
+        """For as long as there is room. The caller gives each its chance before it asks again."""
+        while self.waiting and len(self._pausing) < limit():
+            first = next(iter(self.waiting))
+            del self.waiting[first]
+            yield first

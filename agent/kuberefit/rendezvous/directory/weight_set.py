@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from itertools import chain
+from typing import Protocol, TypeVar
 
-from kuberefit.rendezvous.directory.explain import next_commit, next_step
+from kuberefit.rendezvous.directory.explain import lost_versions, next_commit, next_step
 from kuberefit.rendezvous.directory.ledger import Entry, Ledger
 from kuberefit.rendezvous.directory.relay import Relay
 from kuberefit.rendezvous.directory.replica import Replica
@@ -13,9 +14,11 @@ from kuberefit.rendezvous.directory.runs import Runs
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.wire.documents import Library
 from kuberefit.wire.protocol import DEFAULT_SET, Key, require_names
+
+T = TypeVar("T")
 
 MAX_DEPARTURES = 4096
 # Under this many bytes a second, sending a tile costs far more than making and applying a patch.
@@ -26,6 +29,7 @@ class Job(Protocol):
     """The rest of the directory, as a weight set sees it."""
 
     clock: Callable[[], float]
+    calendar: Callable[[], float]
     library: Library
     policy: Policy
     has_policy: bool
@@ -40,22 +44,23 @@ class WeightSet:
 
     def __init__(self, name: str, job: Job) -> None:
         self.name, self._job = name, job
-        self.runs = Runs()
+        self.runs = Runs(job.calendar)
         self.ledger = Ledger(name, job.library)
         self.relay = Relay()
         self.turns = Turns()
         self.replicas: dict[str, Replica] = {}
         # Replicas that were whole and no longer are, with the newest revision at the time.
         self.departed: dict[str, int] = {}
-        self._trainers: set[Session] = set()
+        # Dictionaries keep their order, so a run of the directory can be repeated.
+        self._trainers: dict[Session, None] = {}
         self._leases: dict[Replica, Key] = {}
         self._leased: Counter[Key] = Counter()
-        self._slow_readers: set[tuple[Session, str]] = set()
+        self._slow_readers: dict[tuple[Session, str], None] = {}
         # The readers' Edges by id, held so that trainers can fetch them.
         self._edges: dict[str, object] = {}
         self._retained: list[Entry] = []
         self._announced: set[Entry] = set()
-        self._alarms: set[Replica] = set()
+        self._alarms: dict[Replica, None] = {}
 
     # What replicas ask
 
@@ -63,9 +68,25 @@ class WeightSet:
     def policy(self) -> Policy:
         return self._job.policy
 
-    @property
-    def newest_run(self) -> str:
-        return self.runs.newest_id
+    def run_id(self, name: str = "") -> str:
+        """Of the last run of that name, or with none the newest. Empty while it is yet to form."""
+        if not name:
+            run = self.runs.newest(self.ledger.latest_run)
+            return run.id if run else self.ledger.latest_run
+        commits = (entry.commit for entry in self.ledger.entries.values())
+        committed = max((commit.run_id for commit in commits if commit.run == name), default="")
+        run = self.runs.named(name)
+        return committed if run is None or run.aborted else run.id and max(run.id, committed)
+
+    def refusal(self, at: Key) -> Failure | None:
+        """Why that version will not be committed."""
+        run = self.runs.by_id.get(at[0])
+        own = (r.failure for r in (run.refusals.values() if run else ()) if r.version == at[1])
+        return self.ledger.refusals.get(at) or next(own, None)
+
+    def may_return(self, entry: Entry) -> bool:
+        """Whether it is the newest version, and a trainer rank that holds it is only silent."""
+        return entry is self.ledger.latest and bool(self.runs.silent.get(entry.commit.run_id))
 
     @property
     def settling(self) -> bool:
@@ -96,9 +117,9 @@ class WeightSet:
             news |= self._apply_publishers(session, before)
         touched = []
         groups = {local.group for local in before.replicas if local.weight_set == self.name}
-        for group in groups - {local.group for local in locals_}:
+        for group in sorted(groups - {local.group for local in locals_}):
             self.relay.drop(session, group)
-            self._slow_readers.discard((session, group))
+            self._slow_readers.pop((session, group), None)
             if (replica := self.replicas.get(group)) and replica.locals.pop(session, None):
                 touched.append(replica)
         for local in locals_:
@@ -179,6 +200,7 @@ class WeightSet:
         run = member.run if member else None
         run_id, target = run.id if run else "", self.ledger.at(self._target_revision)
         unproved = self.ledger.unproved.get(run) if run and publisher.rank == 0 else None
+        latest = self.ledger.latest
         return pb.PublisherView(
             run_id=run_id,
             leased=sorted(version for of_run, version in self._leased if of_run == run_id),
@@ -187,11 +209,14 @@ class WeightSet:
             slow_link=bool(self._slow_readers),
             edges=sorted(self._edges),
             unproved=unproved.commit if unproved else None,
+            replaced_by=latest.commit.run if latest and "" < run_id < latest.key[0] else "",
+            warning=lost_versions(run, self.ledger) if run and publisher.rank == 0 else None,
+            refusing=publisher.HasField("refusal"),
         )
 
     def _replica_view(self, session: Session, local: pb.LocalReplicaState) -> pb.LocalReplicaView:
         replica = self.replicas[local.group]
-        target, answers = replica.target, replica.answers
+        target, answers, drives = replica.target, replica.answers, local.HasField("driver")
         ranks = [rank.instance for rank in local.ranks]
         return pb.LocalReplicaView(
             group=local.group,
@@ -208,11 +233,16 @@ class WeightSet:
             waiting_for=next_step(replica, self.turns) or self._idle_reason(replica, local),
             lag=replica.lag,
             aim=replica.aim,
+            driven_elsewhere=not drives and replica.driver is not None,
+            unheard=drives and replica.unheard,
         )
 
     def _idle_reason(self, replica: Replica, local: pb.LocalReplicaState) -> str:
-        if not any(rank.ask.HasField("version") for rank in local.ranks):
+        asks = [rank.ask for rank in local.ranks if rank.ask.HasField("version")]
+        if not asks:
             return ""
+        if asks[0].run and not self.run_id(asks[0].run):
+            return f"all the ranks of the run {asks[0].run} to register"
         if replica.released is not self.ledger.latest:
             return "the RefitJob's targetRevision to move"
         return next_commit(self.runs, self.ledger) or "the trainer to publish that version"
@@ -228,23 +258,27 @@ class WeightSet:
         return news
 
     def _apply_publishers(self, session: Session, before: pb.AgentState) -> bool:
-        newest, known = self.newest_run, len(self.runs.by_id)
+        was = self._trainers_news()
         current = [each for each in session.state.publishers if each.weight_set == self.name]
         for instance in {p.instance for p in before.publishers} - {p.instance for p in current}:
             self.runs.drop(session, instance)
         runs = [self.runs.update(session, publisher) for publisher in current]
-        (self._trainers.add if current else self._trainers.discard)(session)
-        news = (newest, known) != (self.newest_run, len(self.runs.by_id))
+        _include(self._trainers, session, bool(current))
+        news = was != self._trainers_news()
         for run in dict.fromkeys(runs):
             if run and run.id and self._job.has_policy:
                 news |= self.ledger.commit(run)
         return news or self._retained != self._held_by_trainers()
 
+    def _trainers_news(self) -> object:
+        """What concerns everybody when it changes, beside the commits."""
+        runs = self.runs.by_id.values()
+        refused = [(run.lost, {each.version for each in run.refusals.values()}) for run in runs]
+        return self.run_id(), refused, [bool(ranks) for ranks in self.runs.silent.values()]
+
     def _note_for_trainers(self, session: Session, local: pb.LocalReplicaState) -> None:
         was_slow, reader = bool(self._slow_readers), (session, local.group)
-        (self._slow_readers.add if 0 < local.rate < SLOW_LINK else self._slow_readers.discard)(
-            reader
-        )
+        _include(self._slow_readers, reader, 0 < local.rate < SLOW_LINK)
         new_edges = local.edges and local.edges not in self._edges
         if new_edges:
             every = [each for r in self.replicas.values() for each in r.locals.values()]
@@ -254,7 +288,8 @@ class WeightSet:
 
     def _advance(self, replicas: list[Replica]) -> None:
         leased = set(self._leased)
-        for replica in replicas:
+        in_line = self.turns.next_in_line(lambda: Turns.limit(self.policy, len(self.replicas)))
+        for replica in chain(replicas, in_line):
             was_whole = replica.whole
             replica.advance(self._job.clock())
             target = replica.target.commit if replica.target and replica.whole else None
@@ -262,8 +297,7 @@ class WeightSet:
                 self.relay.note_reader(session, local, target)
             _wake(replica.locals)
             self._account(replica, was_whole)
-            # Replicas that waited for this one's turn to end are advanced later in this loop.
-            replicas += self.turns.release(replica)
+            self.turns.note(replica)
         if leased != set(self._leased):
             _wake(self._trainers)
 
@@ -273,7 +307,7 @@ class WeightSet:
         if lease := replica.lease:
             self._leases[replica] = lease
             self._leased[lease] += 1
-        (self._alarms.add if replica.alarm < math.inf else self._alarms.discard)(replica)
+        _include(self._alarms, replica, replica.alarm < math.inf and bool(replica.locals))
         if replica.whole:
             self.departed.pop(replica.name, None)
         elif was_whole:
@@ -282,7 +316,6 @@ class WeightSet:
             if len(self.departed) > MAX_DEPARTURES:
                 del self.departed[next(iter(self.departed))]
         if not replica.locals:
-            self._alarms.discard(replica)
             self.replicas.pop(replica.name, None)
 
     def _trainers_hold(self, entry: Entry) -> bool:
@@ -291,6 +324,13 @@ class WeightSet:
 
     def _held_by_trainers(self) -> list[Entry]:
         return [entry for entry in self.ledger.entries.values() if self._trainers_hold(entry)]
+
+
+def _include(members: dict[T, None], member: T, included: bool) -> None:
+    if included:
+        members[member] = None
+    else:
+        members.pop(member, None)
 
 
 def _wake(sessions: Iterable[Session]) -> None:

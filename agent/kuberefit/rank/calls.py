@@ -1,0 +1,122 @@
+"""An engine rank's calls of update(), up to the answer that says whether each one installs."""
+
+import time
+from collections.abc import Callable
+
+from kuberefit.errors import InstallFailed, RefitTimeout
+from kuberefit.rank.agreement import Agreement
+from kuberefit.rank.connection import AgentConnection, is_refusal
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Failure
+from kuberefit.v1.rendezvous_pb2 import Answer, RankState
+from kuberefit.wire.failures import needs_remedy, to_error
+from kuberefit.wire.protocol import Key, key
+
+# A rank that is a whole replica owes nobody an answer, so it waits no longer than this for one.
+LONE_POLL_SECONDS = 2.0
+
+
+class Calls:
+    """Any thread may call it, with the connection's lock held. One call asks at a time.
+
+    poll() and wait_for() return True once the rank has begun an install, which the caller must end.
+    """
+
+    def __init__(self, agreement: Agreement, connection: AgentConnection) -> None:
+        self._agreement, self._connection = agreement, connection
+        self._reported = RankState()
+        # The target whose refusal a caller has been given.
+        self.raised: Key | None = None
+
+    @property
+    def lone(self) -> bool:
+        return self._agreement.state.world_size == 1
+
+    def report_anew(self) -> RankState:
+        self._reported = self._agreement.report()
+        return self._reported
+
+    def report(self) -> None:
+        """Call it after each change of the agreement."""
+        if (state := self._agreement.report()) != self._reported:
+            self._reported = state
+            self._connection.send(pb.ToAgent(rank=state))
+        self._connection.lock.notify_all()
+
+    def poll(self, limit: float) -> bool:
+        """It waits for no other thread's call. On a lone rank it goes before one that waits."""
+        agreement = self._agreement
+        if self.lone:
+            self._raise_refusal()
+            if self._offline():
+                return False
+        waiting = agreement.state.ask.HasField("version") and agreement.answer is None
+        if agreement.in_call and not (self.lone and waiting):
+            agreement.skip_call()
+            return False
+        if not agreement.begin_call(None):
+            return False
+        outcome = self._ask(time.monotonic() + (LONE_POLL_SECONDS if self.lone else limit))
+        if outcome is None and not self.lone:
+            raise self._timeout("The group's decision", limit)
+        return bool(outcome)
+
+    def wait_for(self, version: int, run: str, limit: float) -> bool:
+        deadline = time.monotonic() + limit
+        while self._wait(lambda: not self._agreement.in_call, deadline):
+            self._agreement.begin_call(version, run)
+            if self._ask(deadline):
+                return True
+            if time.monotonic() >= deadline:
+                break
+        raise self._timeout(f"Version {version}" + (f" of run {run}" if run else ""), limit)
+
+    def _ask(self, deadline: float) -> bool | None:
+        """None if no answer has come, in time or before a poll took the call's place."""
+        agreement, serial, answer = self._agreement, self._agreement.serial, None
+        try:
+            self.report()
+            self._wait(lambda: agreement.serial != serial or agreement.answer is not None, deadline)
+            answer = agreement.answer if agreement.serial == serial else None
+            return None if answer is None else self._take(answer)
+        finally:
+            if agreement.serial == serial:
+                agreement.give_up() if answer is None else agreement.end_ask()
+                self.report()
+
+    def _take(self, answer: Answer) -> bool:
+        if answer.failure.reason:
+            self.raised = key(self._agreement.view.target)
+            raise to_error(answer.failure)
+        if answer.HasField("decision") and not self._agreement.take(answer.decision):
+            lost = answer.decision.commit.version
+            raise InstallFailed(f"Version {lost} was lost as its install began.")
+        return answer.HasField("decision")
+
+    def _wait(self, condition: Callable[[], bool], deadline: float) -> bool:
+        def holds() -> bool:
+            self._connection.check_open()
+            if (offline := self._offline()) and is_refusal(offline):
+                raise to_error(offline)
+            return condition()
+
+        return self._connection.lock.wait_for(holds, deadline - time.monotonic())
+
+    def _raise_refusal(self) -> None:
+        """Once for each version. A rank of a larger group cannot: its answer is the group's."""
+        view = self._agreement.view
+        if view.failure.reason and needs_remedy(view.failure) and self.raised != key(view.target):
+            self.raised = key(view.target)
+            raise to_error(view.failure)
+
+    def _offline(self) -> Failure | None:
+        reported = self._agreement.view.offline
+        return self._connection.offline or (reported if reported.reason else None)
+
+    def _timeout(self, what: str, limit: float) -> RefitTimeout:
+        waiting_for = self._agreement.view.waiting_for or "the rendezvous"
+        if self._agreement.in_call:
+            waiting_for = "another thread's call of update()"
+        offline = self._offline()
+        cause = offline.message if offline else f"Still waiting for {waiting_for}."
+        return RefitTimeout(f"{what} did not come within {limit:g} s. {cause}")

@@ -1,0 +1,179 @@
+"""What may be wrong with the weights is named, though the refit may go on."""
+
+import warnings
+
+import pytest
+import torch
+from prometheus_client import CollectorRegistry
+
+from kuberefit import NotFinite, UnsupportedReshard
+from kuberefit.rendezvous.metrics import FleetCollector
+from kuberefit.transfer import copies
+from tests.refit.rig import WAIT, eventually, weights
+
+
+def diverged(version, value=torch.nan):
+    full = weights(version)
+    full["by_columns"][-1, 3] = value
+    return full
+
+
+def holding(**tensors):
+    return torch.nn.ParameterDict({name: tensor.clone() for name, tensor in tensors.items()})
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_diverged_step_is_named_in_the_log_the_status_and_a_metric_until_it_is_over(
+    job, caplog, value
+):
+    registry, labels = CollectorRegistry(), {"reason": "NotFinite", "tensor": "by_columns"}
+    registry.register(FleetCollector(job.rendezvous._server.fleet))
+    trainer, (_, receiver) = job.trainer(2), job.engine()
+    trainer.publish(1, diverged(1, value))
+    receiver.update(1, WAIT)
+    assert "Version 1 has NaN or Inf in by_columns." in caplog.messages
+    assert "in by_columns, from trainer rank 1" in job.client.status().warning
+    assert registry.get_sample_value("kuberefit_trainer_warning", labels) == 1
+    trainer.publish(2)
+    receiver.update(2, WAIT)
+    assert job.client.status().warning is None
+    assert registry.get_sample_value("kuberefit_trainer_warning", labels) is None
+
+
+@pytest.mark.parametrize("options", [{}, {"retain": 1}, {"snapshot": False}], ids=str)
+@pytest.mark.parametrize("then", [2, 3], ids=["the same number", "the next"])
+def test_require_finite_refuses_a_version_to_all_who_wait_and_the_next_goes_through(
+    job, options, then
+):
+    trainer, (model, receiver) = job.trainer(require_finite=True, **options), job.engine()
+    trainer.publish(1)
+    receiver.update(1, WAIT)
+    refused = "Version 2 has NaN or Inf in by_columns"
+    for call in (
+        lambda: trainer.publish(2, diverged(2)),
+        lambda: receiver.update(2, WAIT),
+        lambda: job.client.wait(2, WAIT),
+    ):
+        with pytest.raises(NotFinite, match=refused):
+            call()
+    assert refused in job.client.status().error
+    assert model.holds(weights(1)) and receiver.version == 1
+    trainer.publish(then)
+    receiver.update(then, WAIT)
+    assert model.holds(weights(then)) and job.client.status().error is None
+
+
+def test_one_ranks_refusal_reaches_the_wait_of_another(job):
+    trainer = job.trainer(2, require_finite=True, rendezvous=job.pod("t").address)
+    with pytest.raises(NotFinite):
+        trainer.publish(1, diverged(1))
+    with pytest.raises(NotFinite, match="by_columns"):
+        trainer.ranks[0].wait(1, WAIT)
+
+
+def test_a_cast_that_overflows_counts_as_not_finite(job):
+    full = {"large": torch.tensor([1.0, 7e4])}
+    with pytest.raises(NotFinite, match="large"):
+        job.publisher(full, dtype=torch.float16, require_finite=True).publish(1)
+
+
+def test_copies_that_differ_are_named_from_the_first_version_and_whenever_they_drift(job, caplog):
+    own = [weights(1), weights(1)]
+    ranks = [job.publisher(own[rank], rank=rank, world_size=2) for rank in range(2)]
+
+    def publish(version):
+        for rank in ranks:
+            rank.publish(version)
+        job.client.wait(version, WAIT, state="committed")
+
+    own[1]["norm"][3] += 1
+    publish(1)
+    assert "different values for the same elements of norm," in job.client.status().warning
+    own[0]["norm"][3] += 1
+    publish(2)
+    eventually(lambda: job.client.status().warning is None)
+    own[0]["by_rows"][0, 0] *= -1
+    publish(3)
+    eventually(lambda: "version 3" in (job.client.status().warning or ""))
+    eventually(lambda: "elements of norm," in caplog.text and "elements of by_rows," in caplog.text)
+
+
+def test_more_copies_than_one_version_compares_are_all_reached_in_turn(job, monkeypatch):
+    monkeypatch.setattr(copies, "MAX_COPIES", 3)
+    own = [weights(1) for _ in range(3)]
+    own[2]["norm"][0] += 1
+    ranks = [job.publisher(own[rank], rank=rank, world_size=3) for rank in range(3)]
+    versions = iter(range(1, 100))
+
+    def found():
+        version = next(versions)
+        for rank in ranks:
+            rank.publish(version)
+        job.client.wait(version, WAIT, state="committed")
+        return job.client.status().warning
+
+    assert "elements of norm," in eventually(found)
+    assert next(versions) > 3
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_wire_dtype_that_the_engine_does_not_hold_is_named(job, computed):
+    full = {"body": torch.full((4,), 1 + 2**-12), "router": torch.full((4,), 1 + 2**-12)}
+    model = holding(body=full["body"].bfloat16(), router=full["router"])
+
+    def load(pairs):
+        for name, tensor in pairs:
+            model[name].data.copy_(tensor * 2 if computed else tensor)
+
+    publisher, receiver = job.publisher(full, dtype=torch.bfloat16), job.receiver(model, load=load)
+    with pytest.warns(UserWarning, match="float32 to bfloat16, .* as float32, of 1 tensor: router"):
+        publisher.publish(1)
+        receiver.update(1, WAIT)
+
+
+def test_a_persistent_buffer_that_stays_stale_is_named_unless_it_is_frozen(job):
+    def engine():
+        model = holding(weight=torch.zeros(4))
+        model.register_buffer("correction", torch.zeros(4))
+        model.register_buffer("cache", torch.zeros(4), persistent=False)
+        return model
+
+    job.publisher({"weight": torch.ones(4)}).publish(1)
+    with pytest.warns(UserWarning, match=r"1 persistent buffer stale: correction\."):
+        job.receiver(engine()).update(1, WAIT)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        job.receiver(engine(), frozen="correction").update(1, WAIT)
+    assert not heard
+
+
+@pytest.mark.parametrize("mode", ["staged", "direct"])
+@pytest.mark.parametrize("steered", [False, True], ids=["copied", "steered by values"])
+def test_a_tied_engine_takes_two_tensors_for_as_long_as_they_are_equal(job, mode, steered):
+    model = holding(table=torch.zeros(500, 8))
+    model["head"] = model["table"]
+
+    def load(pairs):
+        for name, tensor in pairs:
+            if not steered or tensor.isfinite().all():
+                model[name].data.copy_(tensor)
+
+    full = {"table": torch.randn(500, 8)}
+    full["head"] = full["table"].clone()
+    publisher, receiver = job.publisher(full), job.receiver(model, load=load, mode=mode)
+
+    def refit(version, changed):
+        for name in changed:
+            full[name][version, 1] = version
+        publisher.publish(version)
+        return receiver.update(version, WAIT)
+
+    refit(1, full)
+    assert refit(2, full).install_path == ("whole" if steered else "patch")
+    served = full["table"].clone()
+    with pytest.raises(UnsupportedReshard, match="ties table and head, but they differ"):
+        refit(3, ["head"])
+    assert receiver.version == 2 and torch.equal(model["head"], served)
+    full["table"].copy_(full["head"])
+    refit(4, full)
+    assert torch.equal(model["head"], full["head"])
