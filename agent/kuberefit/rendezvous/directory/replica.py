@@ -258,7 +258,10 @@ class Replica:
         if last.turn > self.decision.turn:
             self.decision, self._decided_at = copy(last), now
             self.owed = {r.instance for r in self.ranks if r.taken.turn == last.turn - 1}
-            if entry := self._context.ledger.find(last.commit):
+            # A driver that has paused since then did so for a later one, which its agent remembers.
+            driver = self.driver
+            moved_on = driver is not None and driver.busy and driver.finished_turn >= last.turn
+            if not moved_on and (entry := self._context.ledger.find(last.commit)):
                 self._take_aim(entry, now)
 
     def _forgive(self) -> None:

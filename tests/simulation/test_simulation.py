@@ -1,0 +1,78 @@
+"""A short run, and the faults of release 0.1.0 put back, which it must find."""
+
+import logging
+
+import pytest
+
+from kuberefit.agent.machines.driver import DriverMachine
+from kuberefit.agent.machines.engine_rank import EngineRankRecord
+from kuberefit.agent.machines.stager import Stager
+from tests.simulation.engines import Violation
+from tests.simulation.world import FAULTS, run
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_no_storm_leaves_a_mixture_a_stuck_replica_or_a_needless_outage():
+    faults = [run(seed, storms=8) for seed in range(10)]
+    assert {kind for counts in faults for kind in counts} == {kind.__name__ for kind in FAULTS}
+
+
+def test_a_seed_repeats_its_run():
+    assert run(1, storms=3) == run(1, storms=3) != run(2, storms=3)
+
+
+def a_refusal_lasts_as_long_as_its_catalog(monkeypatch):
+    def must_capture(rank, catalog, commit):
+        return rank.needs.catalog != catalog
+
+    monkeypatch.setattr(EngineRankRecord, "must_capture", must_capture)
+
+
+def a_paused_rank_asks_the_rendezvous_again(monkeypatch):
+    def take_answer(rank, view, driven):
+        answer = view.answers.get(rank.state.instance)
+        if answer is not None and answer.serial > rank.answer.serial:
+            rank.answer = answer
+
+    monkeypatch.setattr(EngineRankRecord, "take_answer", take_answer)
+
+
+def a_new_sidecar_knows_of_no_finished_turn(monkeypatch):
+    start = DriverMachine.__init__
+
+    def forgetful(driver, owner, engine, finished_turn, effects):
+        start(driver, owner, engine, 0, effects)
+
+    monkeypatch.setattr(DriverMachine, "__init__", forgetful)
+
+
+def a_reader_with_no_route_goes_to_the_trainers_after_a_second(monkeypatch):
+    follow = Stager._follow_route
+
+    def impatient(stager, view, news, now):
+        late = now - stager._entered > 1
+        follow(stager, view, type(news)(**vars(news) | {"offline": late or news.offline}), now)
+
+    monkeypatch.setattr(Stager, "_follow_route", impatient)
+
+
+@pytest.mark.parametrize(
+    ("put_back", "found"),
+    [
+        (a_refusal_lasts_as_long_as_its_catalog, "stuck"),
+        (a_paused_rank_asks_the_rendezvous_again, r"pause of driven for \d+ s"),
+        (a_new_sidecar_knows_of_no_finished_turn, "pause of driven for the version that it serves"),
+        (a_reader_with_no_route_goes_to_the_trainers_after_a_second, "copies"),
+    ],
+)
+def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, found):
+    put_back(monkeypatch)
+    with pytest.raises(Violation, match=found):
+        for seed in range(100):
+            run(seed, storms=8)
