@@ -19,8 +19,9 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import agents, footprint, network, plot, refit, sweep
+from benchmarks import footprint, network, plot, refit, sweep, tensors
 from benchmarks.figures import Findings
+from benchmarks.fleet import rows as fleet
 from kuberefit.tools.bench import suite
 from kuberefit.tools.bench.method import Sample
 from kuberefit.tools.bench.workload import Workload
@@ -44,7 +45,10 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "adamw": network.adamw,
         "memory": partial(footprint.memory, workload),
         "scale": refit.ten_times,
-        "agents": agents.thousand,
+        "agents": fleet.trillion,
+        "agents-scale": fleet.ten_times,
+        "tensors": tensors.small,
+        "tensors-scale": tensors.ten_times,
         "idle": footprint.idle,
     }
 
@@ -55,7 +59,10 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(known)}; by default, all")
     parser.add_argument("--rounds", type=int, default=7, help="refits to take each median of")
     parser.add_argument(
-        "--megabytes", type=int, default=618, help="the model, except in adamw, scale, agents, idle"
+        "--megabytes",
+        type=int,
+        default=618,
+        help="the model, in the rows that have no size of their own",
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder")
     arguments = parser.parse_args()

@@ -29,7 +29,7 @@ from kuberefit.wire.protocol import timeout_of
 
 log = logging.getLogger(__name__)
 
-PROGRESS_SECONDS = 0.25
+PROGRESS_SECONDS = 1.0
 CLOSE_SECONDS = 10.0
 
 

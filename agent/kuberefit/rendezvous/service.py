@@ -14,6 +14,7 @@ from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachab
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.session import Session
+from kuberefit.rendezvous.waits import Waits
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.wire import protocol
 from kuberefit.wire.patience import STALL_SECONDS
@@ -26,8 +27,12 @@ CODES = {
     InvalidMessage: grpc.StatusCode.INVALID_ARGUMENT,
     Unreachable: grpc.StatusCode.UNAVAILABLE,
 }
-# Observers cost about this much for each agent, so in a large fleet they are told less often.
-OBSERVER_SECONDS_PER_AGENT = 1e-4
+# What news costs grows with the fleet, and so does the pause in which it is gathered. Waits and a
+# watch's new commits, which hold up a refit, have the short one. What can wait has the long one.
+SHORT_PAUSE_PER_AGENT, LONG_PAUSE_PER_AGENT = 1e-4, 3e-3
+MAX_PAUSE_SECONDS = 5.0
+# A fleet of this many agents is told everything at once.
+SMALL_FLEET = 20
 TICK_SECONDS = 1.0
 
 
@@ -39,8 +44,7 @@ class Service:
         self.directory = Directory(time.monotonic, time.time, managed=managed)
         self._stirred = asyncio.Event()
         self._changed = asyncio.Event()
-        # The answers to waits since the last change, by their question.
-        self._progress: dict[tuple[object, ...], pb.WaitResponse] = {}
+        self._waits = Waits()
         # Why the timers have stopped, if they have.
         self._crash = ""
 
@@ -78,6 +82,7 @@ class Service:
             log.exception("The rendezvous has crashed")
             self._crash = f"The rendezvous has crashed. {type(error).__name__}: {error}"
             self._changed.set()
+            self._waits.interrupt()
 
     async def _keep_time(self) -> None:
         ticked = time.monotonic()
@@ -88,11 +93,15 @@ class Service:
                 self.directory.excuse(gap - STALL_SECONDS)
             ticked = time.monotonic()
             self.directory.tick()
-            self._progress.clear()
+            self._waits.reconsider()
             changed, self._changed = self._changed, asyncio.Event()
             changed.set()
-            pause = min(len(self.directory.sessions) * OBSERVER_SECONDS_PER_AGENT, TICK_SECONDS)
-            await asyncio.sleep(pause if pause > 0.002 else 0)
+            await asyncio.sleep(min(self._pause(SHORT_PAUSE_PER_AGENT), TICK_SECONDS))
+
+    def _pause(self, per_agent: float) -> float:
+        return min(
+            max(len(self.directory.sessions) - SMALL_FLEET, 0) * per_agent, MAX_PAUSE_SECONDS
+        )
 
     def _admit(self, context: Context, observer: bool) -> None:
         metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
@@ -135,15 +144,19 @@ class Service:
                 self._stirred.set()
 
     async def _tell(self, session: Session, woken: asyncio.Event, context: Context) -> None:
-        told, told_at = None, 0.0
+        view, told, due = self.directory.view(session), pb.View(), 0.0
         while not session.ended:
             self._check_running()
-            woken.clear()
-            view = self.directory.view(session)
-            if view != told or time.monotonic() - told_at >= protocol.HEARTBEAT_SECONDS:
+            now = time.monotonic()
+            if woken.is_set():
+                woken.clear()
+                if (view := self.directory.view(session)) != told:
+                    urgent = _awaited_part(view) != _awaited_part(told)
+                    due = min(due, now if urgent else now + self._pause(LONG_PAUSE_PER_AGENT))
+            if now >= due:
                 await context.write(pb.JoinResponse(view=view if view != told else None))
-                told, told_at = view, time.monotonic()
-            await _until(woken, told_at + protocol.HEARTBEAT_SECONDS - time.monotonic())
+                told, due = view, now + protocol.HEARTBEAT_SECONDS
+            await _until(woken, due - time.monotonic())
         raise Unreachable("The session has expired.")
 
     async def _find_holders(
@@ -161,30 +174,26 @@ class Service:
         told = None
         while True:
             self._check_running()
-            changed = self._changed
+            changed, newest = self._changed, self.directory.newest
             fleet = observe.fleet(self.directory)
+            due = time.monotonic() + self._pause(LONG_PAUSE_PER_AGENT)
             if fleet != told:
                 await context.write(pb.WatchResponse(fleet=fleet))
                 told = fleet
             await changed.wait()
+            while self.directory.newest == newest and time.monotonic() < due:
+                await _until(self._changed, due - time.monotonic())
 
     async def _wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         protocol.require(request.state in ("committed", "staged", "serving"), "unknown state")
         deadline = time.monotonic() + request.timeout_seconds
         weights = self.directory.weight_set(request.weight_set)
-        if self._stirred.is_set():  # The shared answers are about to be dropped.
+        if self._stirred.is_set():  # The shared answers are out of date.
             await self._changed.wait()
-        while True:
-            self._check_running()
-            # All the ranks of a run ask the same, so they share one evaluation for each change.
-            about = weights.name, observe.run_meant(weights, request), request.run
-            question = *about, request.version, request.state, request.min_replicas
-            if question not in self._progress:
-                self._progress[question] = observe.progress(weights, request)
-            response = self._progress[question]
-            if response.reached or response.failure.reason or time.monotonic() >= deadline:
-                return response
-            await _until(self._changed, deadline - time.monotonic())
+        question = self._waits.ask(weights, request)
+        await _until(question.over, deadline - time.monotonic())
+        self._check_running()
+        return question.answer
 
     async def _set_policy(
         self, request: pb.SetPolicyRequest, context: Context
@@ -194,7 +203,15 @@ class Service:
         return pb.SetPolicyResponse()
 
 
+def _awaited_part(view: pb.View) -> object:
+    """What an agent needs for its next step. The rest can go with the next message."""
+    publishers = {name: (p.run_id, p.unproved, p.refusing) for name, p in view.publishers.items()}
+    return view.replicas, publishers
+
+
 async def _until(event: asyncio.Event, seconds: float) -> None:
+    if event.is_set():
+        return
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

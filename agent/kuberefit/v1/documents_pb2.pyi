@@ -63,7 +63,7 @@ class Manifest(_message.Message):
     def __init__(self, layouts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Edges(_message.Message):
-    __slots__ = ("cuts",)
+    __slots__ = ("compressed",)
     class Cuts(_message.Message):
         __slots__ = ("name", "dim", "at")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -73,9 +73,14 @@ class Edges(_message.Message):
         dim: int
         at: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., at: _Optional[_Iterable[int]] = ...) -> None: ...
-    CUTS_FIELD_NUMBER: _ClassVar[int]
-    cuts: _containers.RepeatedCompositeFieldContainer[Edges.Cuts]
-    def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ...) -> None: ...
+    class List(_message.Message):
+        __slots__ = ("cuts",)
+        CUTS_FIELD_NUMBER: _ClassVar[int]
+        cuts: _containers.RepeatedCompositeFieldContainer[Edges.Cuts]
+        def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ...) -> None: ...
+    COMPRESSED_FIELD_NUMBER: _ClassVar[int]
+    compressed: bytes
+    def __init__(self, compressed: _Optional[bytes] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("agent", "memory_domain", "rdma", "nixl", "sendrecv", "regions", "generation")

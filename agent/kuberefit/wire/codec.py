@@ -1,9 +1,12 @@
 """Geometry to and from its messages. Decoding checks all that later arithmetic relies on."""
 
 import math
+import zlib
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
+from kuberefit.errors import InvalidMessage
 from kuberefit.geometry.catalog import ITEM_SIZES, Catalog, Ints, TensorSpec
 from kuberefit.geometry.table import BoxTable
 from kuberefit.planning.edges import Edges
@@ -11,6 +14,7 @@ from kuberefit.planning.tiling import TILE_BYTES, Layout
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.wire.protocol import (
     MAX_DIMS,
+    MAX_MESSAGE_BYTES,
     MAX_TENSOR_BYTES,
     MAX_TENSORS,
     require,
@@ -109,13 +113,18 @@ def decode_layout(message: pb.Layout, catalog: Catalog) -> Layout:
 
 
 def encode_edges(edges: Edges) -> pb.Edges:
-    cuts = sorted(edges.cuts.items())
-    return pb.Edges(cuts=(pb.Edges.Cuts(name=name, dim=dim, at=at) for (name, dim), at in cuts))
+    cuts = (pb.Edges.Cuts(name=n, dim=dim, at=at) for (n, dim), at in sorted(edges.cuts.items()))
+    return pb.Edges(compressed=zlib.compress(pb.Edges.List(cuts=cuts).SerializeToString()))
 
 
 def decode_edges(message: pb.Edges) -> Edges:
-    require(len(message.cuts) <= MAX_TENSORS, "it has too many cuts")
-    return Edges({(cuts.name, cuts.dim): cuts.at for cuts in message.cuts})
+    stream = zlib.decompressobj()
+    try:
+        listed = pb.Edges.List.FromString(stream.decompress(message.compressed, MAX_MESSAGE_BYTES))
+    except (zlib.error, DecodeError) as error:
+        raise InvalidMessage(f"Refused a message: {error}.") from None
+    require(stream.eof and len(listed.cuts) <= MAX_TENSORS, "its cuts are too many or cut short")
+    return Edges({(cuts.name, cuts.dim): cuts.at for cuts in listed.cuts})
 
 
 def in_range(values: Ints, stop: int) -> bool:

@@ -80,6 +80,7 @@ class EngineRankRecord:
     def report(self, staged: Commit) -> RankState:
         """Its state, with what the agent knows and the rank has yet to say."""
         state = copy(self.state)
+        state.ClearField("finished_turn")  # The rank keeps that for the next sidecar.
         if self.answered:
             state.taken.CopyFrom(self.answer.decision)
             state.installing = True

@@ -60,7 +60,7 @@ class PodMachine:
         return AgentState(
             triggers=self.news.triggers,
             publishers=[trainer.state() for trainer in self.trainers.values()],
-            replicas=[replica.state() for replica in self.replicas.values() if replica.ranks],
+            replicas=[replica.state for replica in self.replicas.values() if replica.ranks],
         )
 
     def advance(self, now: float) -> list[do.Effect]:

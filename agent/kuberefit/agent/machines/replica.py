@@ -1,6 +1,7 @@
 """One agent's share of one replica: its ranks, and what it tells them and the rendezvous."""
 
 import logging
+import math
 
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverMachine, DriverPhase
@@ -13,6 +14,10 @@ from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, Ran
 from kuberefit.wire.protocol import key, replica_store, require
 
 log = logging.getLogger(__name__)
+
+# Ranks take each step one after another. The rendezvous is told once, when the last has taken it,
+# or after this long. Its work for a version would otherwise grow with the ranks, not the pods.
+HOLD_SECONDS = 0.25
 
 
 class LocalReplica:
@@ -38,20 +43,13 @@ class LocalReplica:
         self._driven = False
         self._lag: int | None = None
         self._serving = ""
+        # What the rendezvous is told, and until when newer facts may be held back.
+        self.state = LocalReplicaState()
+        self._hold_until = math.inf
 
     @property
     def alarm(self) -> float:
-        return min(machine.alarm for machine in (self.stager, self.driver) if machine)
-
-    def state(self) -> LocalReplicaState:
-        state = self.stager.state()
-        state.aim = self._aim
-        state.heard_turn = self.view.decision.turn if self.view.driven_elsewhere else 0
-        state.ranks.extend(rank.report(state.commit) for rank in self.ranks)
-        if self.driver:
-            state.driver.CopyFrom(self.driver.state())
-            state.driver.SetInParent()
-        return state
+        return min(self._hold_until, *(m.alarm for m in (self.stager, self.driver) if m))
 
     def hear(self, rank: EngineRankRecord, message: pb.ToAgent, news: News) -> None:
         if message.HasField("needs"):
@@ -102,6 +100,7 @@ class LocalReplica:
             self.driver.advance(self.view, news.policy, self._taken_turn, now)
         for rank in self.ranks:
             self._tell(rank, view, news)
+        self._report(now)
 
     def close(self) -> None:
         self.stager.close()
@@ -110,6 +109,18 @@ class LocalReplica:
     @property
     def _taken_turn(self) -> int:
         return max((rank.state.taken.turn for rank in self.ranks), default=0)
+
+    def _report(self, now: float) -> None:
+        state = self.stager.state()
+        state.aim = self._aim
+        state.heard_turn = self.view.decision.turn if self.view.driven_elsewhere else 0
+        state.ranks.extend(rank.report(state.commit) for rank in self.ranks)
+        if self.driver:
+            state.driver.CopyFrom(self.driver.state())
+            state.driver.SetInParent()
+        self._hold_until = min(self._hold_until, now + HOLD_SECONDS)
+        if now >= self._hold_until or state == self.state or not _can_wait(state, self.state):
+            self.state, self._hold_until = state, math.inf
 
     def _tell(self, rank: EngineRankRecord, view: LocalReplicaView, news: News) -> None:
         stager, state = self.stager, rank.state
@@ -159,3 +170,15 @@ class LocalReplica:
 
 def _identity(state: RankState) -> tuple[str, int, int]:
     return state.instance, state.rank, state.world_size
+
+
+def _can_wait(state: LocalReplicaState, told: LocalReplicaState) -> bool:
+    """Whether its ranks are part of the way through a step, and nobody waits for an answer."""
+    same_ranks = [rank.instance for rank in state.ranks] == [rank.instance for rank in told.ranks]
+    same_part = (state.aim, state.heard_turn, state.edges, state.complete) == (
+        (told.aim, told.heard_turn, told.edges, told.complete)
+    )
+    if not (same_ranks and same_part) or any(rank.HasField("ask") for rank in state.ranks):
+        return False
+    steps = {(key(rank.ready), rank.installing, key(rank.holds)) for rank in state.ranks}
+    return state.driver.busy or len(steps) > 1

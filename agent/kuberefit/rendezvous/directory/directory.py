@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 
+from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.session import Session, check, sets_in
 from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.rendezvous.directory.weight_set import WeightSet
@@ -54,6 +55,11 @@ class Directory:
         """When tick() is next needed, apart from the expiry of sessions."""
         settled = self._settled_at if self._was_settling and self.has_policy else math.inf
         return min([settled, *(each.alarm for each in self.sets.values())])
+
+    @property
+    def newest(self) -> list[Entry | None]:
+        """Each weight set's last commit."""
+        return [each.ledger.latest for each in self.sets.values()]
 
     def weight_set(self, name: str) -> WeightSet:
         if name not in self.sets:

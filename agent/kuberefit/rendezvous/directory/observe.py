@@ -110,8 +110,7 @@ def run_meant(weights: WeightSet, request: WaitRequest) -> str:
     return member.run.id if member and member.run else ""
 
 
-def progress(weights: WeightSet, request: WaitRequest) -> WaitResponse:
-    run_id = run_meant(weights, request)
+def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitResponse:
     at, ledger = (run_id, request.version), weights.ledger
     if refusal := weights.refusal(at):
         return WaitResponse(failure=refusal)

@@ -72,8 +72,12 @@ class Replica:
         self.locals: dict[Session, LocalReplicaState] = {}
         self._arrivals: dict[str, int] = {}
         self._counter = count()
+        # These follow from `locals`, at the start of each step.
         self.records: dict[int, RankRecord] = {}
+        self.ranks: list[RankState] = []
         self.world_size = 0
+        self.driver: DriverState | None = None
+        self.serving: Entry | None = None
         self._seen_whole = False
 
         self.target: Entry | None = None
@@ -99,16 +103,8 @@ class Replica:
     # Facts
 
     @property
-    def ranks(self) -> list[RankState]:
-        return [record.state for record in self.records.values()]
-
-    @property
     def whole(self) -> bool:
         return len(self.records) == self.world_size > 0
-
-    @property
-    def driver(self) -> DriverState | None:
-        return next((s.driver for s in self.locals.values() if s.HasField("driver")), None)
 
     @property
     def unheard(self) -> bool:
@@ -121,13 +117,6 @@ class Replica:
         """An install has been decided and is not over."""
         driver = self.driver
         return self._ranks_busy or (driver is not None and driver.busy)
-
-    @property
-    def serving(self) -> Entry | None:
-        held = {key(rank.holds) for rank in self.ranks}
-        if not self.whole or len(held) > 1 or self._undriven:
-            return None
-        return self._context.ledger.find(self.ranks[0].holds)
 
     @property
     def staged(self) -> bool:
@@ -188,12 +177,6 @@ class Replica:
         """In direct mode, an install that nobody can feed would only cost it the version it has."""
         return self._direct and self.target is not None and not self._context.available(self.target)
 
-    @property
-    def _undriven(self) -> bool:
-        """The ranks have installed, but the engine's caches may still be the old version's."""
-        driver = self.driver
-        return driver is not None and any(r.taken.turn > driver.finished_turn for r in self.ranks)
-
     def _asking(self) -> list[RankState]:
         return [
             rank
@@ -213,6 +196,8 @@ class Replica:
     def advance(self, now: float) -> None:
         self.alarm = math.inf
         self._list_ranks()
+        self.driver = next((s.driver for s in self.locals.values() if s.HasField("driver")), None)
+        self.serving = self._find_serving()
         if self.whole:
             self._seen_whole = True
             self._recover(now)
@@ -241,6 +226,7 @@ class Replica:
         present.sort(key=lambda record: self._arrivals[record.state.instance])
         self.world_size = present[-1].state.world_size if present else 0
         self.records = {s.state.rank: s for s in present if s.state.world_size == self.world_size}
+        self.ranks = [record.state for record in self.records.values()]
         listed = {rank.instance for rank in self.ranks}
         self.answers = {name: a for name, a in self.answers.items() if name in listed}
         replaced = RefitError(
@@ -251,6 +237,14 @@ class Replica:
             if record.state.instance not in listed and record.state.ask.serial:
                 answer = Answer(serial=record.state.ask.serial, failure=to_failure(replaced))
                 self.answers[record.state.instance] = answer
+
+    def _find_serving(self) -> Entry | None:
+        if not self.whole or len({key(rank.holds) for rank in self.ranks}) > 1:
+            return None
+        # Until the driver has finished, the engine's caches may still be the old version's.
+        if self.driver and any(r.taken.turn > self.driver.finished_turn for r in self.ranks):
+            return None
+        return self._context.ledger.find(self.ranks[0].holds)
 
     def _recover(self, now: float) -> None:
         """Take up a decision of an earlier rendezvous that only some ranks have heard."""

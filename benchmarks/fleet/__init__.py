@@ -1,0 +1,1 @@
+"""A large job on the real rendezvous, with simulated pods that move no weights."""
