@@ -26,7 +26,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     Path("build/chaos").mkdir(parents=True, exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix=f"seed-{arguments.seed}-", dir="build/chaos"))
-    counts, recoveries = Counter(), []
+    counts, kinds, recoveries = Counter(), Counter(), []
     for transport, delta in SETTINGS:
         name = f"{transport}-delta" if delta else transport
         print(f"Seed {arguments.seed}, {name}", flush=True)
@@ -34,8 +34,11 @@ def main():
             storm.begin()
             storm.blow(-(-arguments.faults // len(SETTINGS)), long_share=0.05)
         counts += storm.counts
+        kinds += storm.kinds
         recoveries += storm.recoveries
-    print(", ".join(f"{counts[kind]} {kind}" for kind in ("faults", "samples", *VIOLATIONS)))
+    print(", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
+    totals = "faults", "bits flipped in patches", "samples", *VIOLATIONS
+    print(", ".join(f"{counts[kind]} {kind}" for kind in totals))
     slowest = max(recoveries, default=0)
     print(f"Recovery: median {median(recoveries or [0]):.2f} s, slowest {slowest:.2f} s")
     if any(counts[kind] for kind in VIOLATIONS) or slowest > RECOVERY_SECONDS:

@@ -1,21 +1,48 @@
-"""An agent's way to the rendezvous, which can be cut so that nothing passes and nothing closes."""
+"""A TCP path that can be slowed, or cut so that nothing passes and nothing closes."""
 
+import multiprocessing
 import socket
 import threading
+import time
 from contextlib import suppress
+from functools import cache
+
+from kuberefit.transport.sendrecv.backend import SendRecvBackend
+from kuberefit.wire.peers import PeerClient
+from kuberefit.wire.protocol import copy
+
+
+class Valve:
+    """The state of some cables, which other processes can change."""
+
+    def __init__(self):
+        self._cut, self._delay = (multiprocessing.RawValue("d", 0) for _ in range(2))
+
+    def cut(self):
+        self._cut.value = 1
+
+    def slow(self, seconds):
+        """For each 64 KiB or less."""
+        self._delay.value = seconds
+
+    def open(self):
+        self._cut.value = self._delay.value = 0
+
+    def wait(self):
+        time.sleep(self._delay.value)
+        while self._cut.value:
+            time.sleep(0.01)
 
 
 class Cable:
-    def __init__(self, port):
-        self._upstream = "127.0.0.1", port
+    def __init__(self, port, valve):
+        self._upstream, self.valve = ("127.0.0.1", port), valve
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self.whole = threading.Event()
-        self.whole.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
-        self.whole.set()
+        self.valve.open()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -26,7 +53,7 @@ class Cable:
                 threading.Thread(target=self._connect, args=(near,), daemon=True).start()
 
     def _connect(self, near):
-        self.whole.wait()
+        self.valve.wait()
         with near, suppress(OSError), socket.create_connection(self._upstream) as far:
             back = threading.Thread(target=self._carry, args=(far, near), daemon=True)
             back.start()
@@ -37,8 +64,26 @@ class Cable:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
-                self.whole.wait()
+                self.valve.wait()
                 sink.sendall(data)
-        self.whole.wait()
+        self.valve.wait()
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+
+def lay_data_links(valve):
+    """From now on, this process reaches its peers through cables. NIXL's reads use no socket."""
+    take, connect = PeerClient._take, SendRecvBackend.connect
+    cable_to = cache(lambda port: Cable(port, valve))
+
+    def take_through_cable(client, contact):
+        contact = copy(contact)
+        contact.port = cable_to(contact.port).port
+        return take(client, contact)
+
+    def connect_through_cable(backend, endpoint):
+        endpoint = copy(endpoint)
+        endpoint.sendrecv.port = cable_to(endpoint.sendrecv.port).port
+        return connect(backend, endpoint)
+
+    PeerClient._take, SendRecvBackend.connect = take_through_cable, connect_through_cable

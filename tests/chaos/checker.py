@@ -41,8 +41,9 @@ class Checker:
             self.counts["samples"] += 1
             if in_service and len(held) > 1:
                 self._count("mixtures", replica, samples)
-            for rank, (run, version, found) in enumerate(samples):
-                if version is not None and found != expected(run, version, rank, len(samples)):
+            for rank, (run, version, found, damaged) in enumerate(samples):
+                judged = version is not None and not damaged
+                if judged and found != expected(run, version, rank, len(samples)):
                     self._count("wrong bytes", replica, samples)
             now = min(held) if in_service else None
             if now != self.serving.get(replica):

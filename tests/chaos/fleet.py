@@ -5,27 +5,32 @@ import multiprocessing
 import os
 import signal
 import tempfile
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.wire.address import Address
-from tests.chaos import members
-from tests.chaos.cable import Cable
+from tests.chaos import driven, members
+from tests.chaos.cable import Cable, Valve
 from tests.refit.rig import eventually
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tests.chaos.members", "torch._dynamo", "kuberefit.receiver"])
+FORKS.set_forkserver_preload(["tests.chaos.driven", "torch._dynamo", "kuberefit.receiver"])
 
 # Each replica's mode, and the sidecar of each of its ranks. "" embeds the agent.
 REPLICAS = {
     "wide": ("staged", ["sidecar-a", "sidecar-b"]),
     "shared": ("staged", ["sidecar-c", "sidecar-c"]),
     "single": ("staged", ["sidecar-d"]),
+    "driven": ("staged", ["sidecar-e", "sidecar-e"]),
     "direct": ("direct", [""]),
 }
 TRAINER_SIDECARS = ["sidecar-s", "sidecar-t"]
-SIDECARS = [*TRAINER_SIDECARS, "sidecar-a", "sidecar-b", "sidecar-c", "sidecar-d"]
+SIDECARS = [*TRAINER_SIDECARS, *(f"sidecar-{letter}" for letter in "abcde")]
+AGENTS = [*SIDECARS, "direct"]
 
 
 class Fleet(ExitStack):
@@ -33,19 +38,26 @@ class Fleet(ExitStack):
 
     def __init__(self, logs, checker, transport, delta):
         super().__init__()
-        self._logs, self._checker, self._transport, self._delta = logs, checker, transport, delta
+        self._logs, self._checker, self._transport, self.delta = logs, checker, transport, delta
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         self.callback(lambda: [self.kill(name) for name in list(self.processes)])
         self.processes, self.cables, self._listeners = {}, {}, {}
         self._runs = map(str, itertools.count(1))
         self.run, self.step = "", FORKS.RawValue("q", 0)
+        self.bad = FORKS.RawArray("q", [-1, 0])
+        # By agent, for all its connections to its peers.
+        self.data_links = {name: Valve() for name in AGENTS}
+        # By engine rank, how often its parameters have been overwritten.
+        self.strikes = defaultdict(lambda: FORKS.RawValue("q", 0))
 
     def start_all(self):
         self.start("rendezvous")
         eventually((self.folder / "address").exists)
         self.address = Address.parse((self.folder / "address").read_text())
-        for name in [*SIDECARS, "direct"]:
-            self.cables[name] = Cable(self.address.port)
+        with RendezvousClient(self.address) as client:
+            client.set_policy(Policy(engine="vllm"))  # The agents tell each later rendezvous.
+        for name in AGENTS:
+            self.cables[name] = Cable(self.address.port, Valve())
             self.callback(self.cables[name].close)
         for name in [*SIDECARS, *REPLICAS]:
             self.start(name)
@@ -53,7 +65,8 @@ class Fleet(ExitStack):
 
     def start(self, unit):
         if unit == "rendezvous":
-            self._fork(unit, members.command, unit, "--address-file", self.folder / "address")
+            flags = "--managed", f"--address-file={self.folder / 'address'}"
+            self._fork(unit, members.command, unit, *flags)
         elif unit in SIDECARS:
             flags = f"--rendezvous={self._through(unit)}", f"--socket={self.folder / unit}/s"
             self._fork(unit, members.command, "agent", *flags, f"--pod={unit}", "--replica=fleet")
@@ -62,9 +75,11 @@ class Fleet(ExitStack):
 
     def start_trainer(self, size, version):
         self.run, self.step = next(self._runs), FORKS.RawValue("q", version)
+        self.bad[0] = -1
         for rank in range(size):
-            options = self._options(TRAINER_SIDECARS[rank % 2]) | {"delta": self._delta}
-            self._fork(f"trainer/{rank}", members.trainer, self.step, rank, size, self.run, options)
+            options = self._options(TRAINER_SIDECARS[rank % 2]) | {"delta": self.delta}
+            arguments = self.step, self.bad, rank, size, self.run, options
+            self._fork(f"trainer/{rank}", members.trainer, *arguments)
 
     def signal(self, name, number):
         os.kill(self.processes[name].pid, number)
@@ -95,7 +110,8 @@ class Fleet(ExitStack):
         peers = FORKS.Pipe() if len(sidecars) == 2 else [None]
         for rank, (sidecar, peer) in enumerate(zip(sidecars, peers, strict=True)):
             options = self._options(sidecar) | {"mode": mode, "group": replica}
-            self._fork(f"{replica}/{rank}", members.engine, sink, peer, rank, len(peers), options)
+            name, body = f"{replica}/{rank}", (driven if replica == "driven" else members).engine
+            self._fork(name, body, sink, peer, rank, len(peers), self.strikes[name], options)
         for end in filter(None, [sink, *peers]):
             end.close()
         self._listeners[replica] = self._checker.follow(replica, samples)
@@ -109,5 +125,6 @@ class Fleet(ExitStack):
 
     def _fork(self, name, *work):
         log = self._logs / f"{name.replace('/', '-')}.log"
-        self.processes[name] = FORKS.Process(target=members.start, args=(log, *work), daemon=True)
+        arguments = log, self.data_links.get(name.partition("/")[0]), *work
+        self.processes[name] = FORKS.Process(target=members.start, args=arguments, daemon=True)
         self.processes[name].start()

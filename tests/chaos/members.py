@@ -12,11 +12,15 @@ import xxhash
 
 import kuberefit
 from kuberefit import cli
+from tests.chaos.cable import lay_data_links
+from tests.chaos.damage import Parameters
 from tests.refit.rig import Engine, row_shards, weights
 
 # Several tiles for each tensor and rank.
 ROWS = 60_000
 STEP_SECONDS = 0.02
+# The ways in which a version can be bad. No engine may serve one.
+FLAWS = ["NaN", "gap", "missing tensor", "wrong shape"]
 
 
 class Sample(NamedTuple):
@@ -25,6 +29,8 @@ class Sample(NamedTuple):
     run: str
     version: int | None
     digest: int
+    # The storm has overwritten some of it, and no install has come since.
+    damaged: bool = False
 
 
 @lru_cache(8)
@@ -43,11 +49,13 @@ def digest(tensors):
     return state.intdigest()
 
 
-def start(log, body, *arguments):
+def start(log, data_links, body, *arguments):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(1)
+    if data_links:
+        lay_data_links(data_links)
     body(*arguments)
 
 
@@ -63,34 +71,50 @@ def patiently(connect):
             return connect()
 
 
-def trainer(step, rank, size, run, options):
-    current = {}
-    publisher = patiently(
-        lambda: kuberefit.Publisher(current, rank=rank, world_size=size, run=run, **options)
-    )
+def flawed_shards(full, flaw, rank, size):
+    full = dict(full)
+    if flaw == "NaN":
+        full["norm"] = torch.full_like(full["norm"], torch.nan)
+    elif flaw == "missing tensor":
+        del full["by_rows"]
+    elif flaw == "wrong shape":
+        full["by_columns"] = full["by_columns"][:-1]
+    return row_shards(full, rank, size + (flaw == "gap"))
+
+
+def trainer(step, bad, rank, size, run, options):
+    """`bad` has the number of the last bad version, and of its flaw."""
+    current, options = {}, options | {"rank": rank, "world_size": size, "run": run}
+    publisher = patiently(lambda: kuberefit.Publisher(current, require_finite=True, **options))
     last = None
     while True:
         if (version := step.value) == last:
             time.sleep(STEP_SECONDS)
             continue
-        current.update(row_shards(published(run, version), rank, size))
-        publisher.publish(last := version)
+        flaw = FLAWS[bad[1]] if bad[0] == version else None
+        current.clear()
+        current.update(flawed_shards(published(run, version), flaw, rank, size))
+        with suppress(*[kuberefit.NotFinite] * (flaw == "NaN")):
+            publisher.publish(last := version)
         if version % 8 == 0:
-            with suppress(kuberefit.RefitTimeout):
+            # It also raises if the version, or one that a replica is still at, is bad.
+            with suppress(kuberefit.RefitError):
                 publisher.wait(version, 0.1)
 
 
-def engine(checker, peer, rank, size, options):
+def engine(checker, peer, rank, size, strikes, options):
     """The ranks of a replica step together, as their collectives would make them."""
     model, run = Engine(rank, size, ROWS), ""
+    parameters = Parameters(model, strikes)
     receiver = patiently(lambda: kuberefit.Receiver(model, rank=rank, world_size=size, **options))
     while True:
         try:
             if report := receiver.update():
-                run = report.run
+                run, parameters.damaged = report.run, False
         except kuberefit.RefitError as error:
             print(f"{time.time():.3f} update: {error!r}", flush=True)
-        samples = [Sample(run, receiver.version, digest(model.parameters()))]
+        parameters.suffer()
+        samples = [Sample(run, receiver.version, digest(model.parameters()), parameters.damaged)]
         if peer:
             try:
                 peer.send(samples[0])

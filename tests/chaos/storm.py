@@ -4,10 +4,14 @@ import random
 import signal
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 from tests.chaos.checker import Checker
-from tests.chaos.fleet import REPLICAS, Fleet
+from tests.chaos.damage import PatchSpoiler
+from tests.chaos.fleet import REPLICAS, SIDECARS, Fleet
+from tests.chaos.members import FLAWS
 
 VERSION_SECONDS = 0.3
 # Longer than a lease, and than a reader waits for a silent holder.
@@ -26,7 +30,8 @@ class Storm(ExitStack):
         self.checker = Checker(self.note)
         self.counts, self.recoveries = self.checker.counts, []
         self.fleet = self.enter_context(Fleet(logs, self.checker, transport, delta))
-        self.training, self._over = True, threading.Event()
+        self.kinds = Counter()
+        self.training, self._over, self._stepping = True, threading.Event(), threading.Lock()
         self.callback(self._over.set)
 
     @property
@@ -69,7 +74,14 @@ class Storm(ExitStack):
 
     def _train(self):
         while not self._over.wait(VERSION_SECONDS):
-            self.fleet.step.value += self.training
+            if self.training:
+                self._step()
+
+    def _step(self, flaw=None):
+        with self._stepping:
+            if flaw:
+                self.fleet.bad[:] = self.fleet.step.value + 1, FLAWS.index(flaw)
+            self.fleet.step.value += 1
 
     def _burst(self, size, long_share):
         draw = self._random
@@ -89,17 +101,61 @@ class Storm(ExitStack):
         self.note("the faults have ended")
 
     def _strike(self, unit):
-        """Returns what ends the fault."""
+        kinds = [self.kill, self.kill, self.stop]
+        if unit in self.fleet.cables:
+            kinds += [self.cut_off, self.cut_data_links, self.slow_data_links]
+        if unit in REPLICAS:
+            kinds.append(self.overwrite_parameters)
+        if unit in [*SIDECARS, "trainer"] and self.fleet.delta:
+            kinds.append(self.corrupt_patches)
+        if unit == "trainer":
+            kinds += [self.publish_bad_version] * 4
+        kind, victim = self._random.choice(kinds), self._random.choice(self.fleet.ranks(unit))
+        self.note(f"{kind.__name__} {victim}")
+        self.kinds[kind.__name__] += 1
+        return kind(unit, victim)
+
+    # Each fault takes a unit and one of its processes, and returns what ends it.
+
+    def cut_off(self, unit, victim):
+        valve = self.fleet.cables[unit].valve
+        valve.cut()
+        return valve.open
+
+    def cut_data_links(self, unit, victim):
+        self.fleet.data_links[unit].cut()
+        return self.fleet.data_links[unit].open
+
+    def slow_data_links(self, unit, victim):
+        self.fleet.data_links[unit].slow(self._random.choice([0.005, 0.05, 0.5]))
+        return self.fleet.data_links[unit].open
+
+    def corrupt_patches(self, unit, victim):
+        spoiler = PatchSpoiler(self.fleet.processes[victim].pid, self._random.random())
+        self._step()
+
+        def end():
+            spoiler.stop()
+            self.counts["bits flipped in patches"] += spoiler.flips
+
+        return end
+
+    def overwrite_parameters(self, unit, victim):
+        """The next install must mend them."""
+        self.fleet.strikes[victim].value += 1
+        return self._step
+
+    def publish_bad_version(self, unit, victim):
+        self._step(flaw := self._random.choice(FLAWS))
+        self.note(f"{flaw} in version {self.fleet.bad[0]}")
+        return self._step
+
+    def stop(self, unit, victim):
+        self.fleet.signal(victim, signal.SIGSTOP)
+        return partial(self.fleet.signal, victim, signal.SIGCONT)
+
+    def kill(self, unit, victim):
         draw, fleet = self._random, self.fleet
-        victim = draw.choice(fleet.ranks(unit))
-        kind = draw.choice(["kill", "kill", "stop", *["cut"] * (unit in fleet.cables)])
-        self.note(f"{kind} {victim}")
-        if kind == "cut":
-            fleet.cables[unit].whole.clear()
-            return fleet.cables[unit].whole.set
-        if kind == "stop":
-            fleet.signal(victim, signal.SIGSTOP)
-            return lambda: fleet.signal(victim, signal.SIGCONT)
         fleet.kill(victim)
         size, setback = draw.choice([1, 2, 3]), draw.randrange(6)
 
@@ -107,7 +163,8 @@ class Storm(ExitStack):
             for survivor in fleet.ranks(unit):
                 fleet.kill(survivor)
             if unit == "trainer":
-                fleet.start_trainer(size, max(fleet.step.value - setback, 0))
+                with self._stepping:
+                    fleet.start_trainer(size, max(fleet.step.value - setback, 0))
             else:
                 fleet.start(unit)
 

@@ -25,7 +25,8 @@ def test_the_checker_notices_a_mixture_and_wrong_bytes():
     checker.check("r", [right[0][0], Sample("1", None, 0)])
     checker.check("r", [right[0][0], right[1][1]])
     checker.check("r", [right[0][0], right[1][1]._replace(version=4)])
-    assert checker.counts == {"samples": 4, "mixtures": 1, "wrong bytes": 1}
+    checker.check("r", [right[0][0], right[0][1]._replace(digest=0, damaged=True)])
+    assert checker.counts == {"samples": 5, "mixtures": 1, "wrong bytes": 1}
 
 
 @pytest.mark.parametrize("storm", [("nixl", True), ("sendrecv", False)], indirect=True, ids=str)
@@ -41,8 +42,8 @@ def test_a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing(sto
     fleet.signal("sidecar-d", signal.SIGSTOP)
     version = fleet.step.value + 2
     with Client(fleet.address.reveal()) as client:
-        outcome = client.wait(version, WAIT, min_replicas=2)
-    assert outcome.serving == ("fleet/shared", "fleet/wide")
+        outcome = client.wait(version, WAIT, min_replicas=3)
+    assert outcome.serving == ("fleet/driven", "fleet/shared", "fleet/wide")
     assert "fleet/single" in outcome.dropped
     fleet.signal("sidecar-d", signal.SIGCONT)
     fleet.start("direct")
