@@ -49,9 +49,10 @@ def roll_out(name, rendezvous, pipe):
         return_dict_in_generate=True,
     )
     with kuberefit.Receiver(model, rendezvous=rendezvous) as receiver:
+        installed = None
         for version, prompts in iter(pipe.recv, None):
-            if receiver.version != version:
-                receiver.update(version)
+            if version != installed:
+                installed = receiver.update(version).version
             output = model.generate(torch.tensor(prompts, device=model.device))
             answers = output.sequences[:, -NEW_TOKENS:]
             scores = log_probabilities(torch.stack(output.logits, 1), answers)
