@@ -9,7 +9,7 @@ from statistics import median
 import torch
 
 from benchmarks.figures import Figure, Findings
-from kuberefit import Publisher, Receiver, Rendezvous, Shard
+from kuberefit import Client, Publisher, Receiver, Rendezvous, Shard
 
 TENSORS = 50_000
 CUTS = 1_500
@@ -29,18 +29,19 @@ def _model(tensors: int) -> torch.nn.Module:
 
 
 @contextmanager
-def _pair(source: object, engine: torch.nn.Module, **how: object) -> Iterator[tuple]:
+def _connected(source: object, engine: torch.nn.Module, **how: object) -> Iterator[tuple]:
     with (
         Rendezvous() as rendezvous,
         Publisher(source, rendezvous=rendezvous.address) as publisher,
         Receiver(engine, rendezvous=rendezvous.address, **how) as receiver,
+        Client(rendezvous.address) as client,
     ):
-        yield publisher, receiver
+        yield publisher, receiver, client
 
 
 def _first_refit(source: object, engine: torch.nn.Module, **how: object) -> float:
     """The CPU time of all threads."""
-    with _pair(source, engine, **how) as (publisher, receiver):
+    with _connected(source, engine, **how) as (publisher, receiver, _):
         return _seconds(lambda: (publisher.publish(1), receiver.update(1)), time.process_time)
 
 
@@ -95,14 +96,14 @@ def small(rounds: int, progress: Callable[[str], None]) -> Findings:
     trainer, engine = _model(TENSORS), _model(TENSORS)
     weights, copies = list(trainer.parameters()), list(_model(TENSORS).parameters())
     seconds: dict[str, list[float]] = {"copy": [], "publish": [], "update": []}
-    with _pair(trainer, engine) as (publisher, receiver):
+    with _connected(trainer, engine) as (publisher, receiver, client):
         for version in range(rounds + 3):
             progress(f"Version {version}")
             changed = torch.rand(TENSORS, *weights[0].shape) < CHANGED_SHARE
             torch._foreach_add_(weights, changed.float().unbind())
             seconds["copy"].append(_seconds(lambda: list(map(torch.Tensor.copy_, copies, weights))))
             seconds["publish"].append(_seconds(partial(publisher.publish, version)))
-            publisher.wait(version, state="staged")
+            client.wait(version, state="staged")
             seconds["update"].append(_seconds(partial(receiver.update, version)))
         assert all(map(torch.equal, weights, engine.parameters()))
         idle = median(_seconds(receiver.update) for _ in range(IDLE_CALLS))

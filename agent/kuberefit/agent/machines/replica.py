@@ -173,12 +173,14 @@ def _identity(state: RankState) -> tuple[str, int, int]:
 
 
 def _can_wait(state: LocalReplicaState, told: LocalReplicaState) -> bool:
-    """Whether its ranks are part of the way through a step, and nobody waits for an answer."""
-    same_ranks = [rank.instance for rank in state.ranks] == [rank.instance for rank in told.ranks]
-    same_part = (state.aim, state.heard_turn, state.edges, state.complete) == (
-        (told.aim, told.heard_turn, told.edges, told.complete)
-    )
-    if not (same_ranks and same_part) or any(rank.HasField("ask") for rank in state.ranks):
+    """Whether its ranks are part of the way through a step, and all is well."""
+    if _pressing(state) != _pressing(told) or any(rank.HasField("ask") for rank in state.ranks):
         return False
     steps = {(key(rank.ready), rank.installing, key(rank.holds)) for rank in state.ranks}
     return state.driver.busy or len(steps) > 1
+
+
+def _pressing(state: LocalReplicaState) -> object:
+    """What others wait for, or must know at once."""
+    ranks = [(rank.instance, rank.HasField("holds"), rank.failure) for rank in state.ranks]
+    return ranks, state.aim, state.heard_turn, state.edges, state.complete, state.failure
