@@ -31,7 +31,8 @@ operator:
 
 rendezvous:
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
+    # Enough for 1T parameters, 256 trainer pods and 128 replicas. See docs/performance.md.
+    requests: {cpu: 250m, memory: 256Mi}
   # NetworkPolicy peers that may reach a rendezvous, besides the operator and the job's pods.
   # Pods with hostNetwork need their nodes here: [{ipBlock: {cidr: 10.0.0.0/16}}]
   allowFrom: []
