@@ -157,6 +157,16 @@ class Pod:
     def set_trigger(self, revision):
         self.agent.set_triggers({DEFAULT_SET: revision})
 
+    def failures(self, reason):
+        registry = self.agent.metrics.registry
+        return registry.get_sample_value("kuberefit_failures_total", {"reason": reason}) or 0
+
+    @property
+    def pulled_bytes(self):
+        """Of the attempts that have ended."""
+        (metric,) = self.agent.metrics.pulled_bytes.collect()
+        return sum(each.value for each in metric.samples if each.name.endswith("_total"))
+
     @property
     def staged_tiles(self):
         """The address of each tile in the staging of its one replica."""

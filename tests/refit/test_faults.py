@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from kuberefit import RefitError, RefitTimeout
 from kuberefit.errors import CorruptTransfer, InstallFailed, TransferFailed
 from kuberefit.transfer import pace, traffic
-from tests.refit.rig import WAIT, DrivenEngine, Gate, eventually, flip, weights
+from tests.refit.rig import WAIT, DrivenEngine, Gate, eventually, flip, row_shards, weights
 
 LARGE = 200_000
 
@@ -128,6 +129,54 @@ def test_a_reader_that_is_not_told_of_the_overwrite_discards_what_it_has(job, wi
         with pytest.raises(CorruptTransfer, match="version 3"):
             update.result()
     assert model.holds(weights(2, LARGE))
+
+
+def test_lent_weights_that_change_too_early_fail_their_digests(job, wire):
+    gate = wire.before = Gate(job)
+    trainer, (model, receiver) = job.trainer(snapshot=False), job.engine()
+    trainer.publish(1)
+    assert gate.reached.wait(WAIT)
+    trainer.full["by_rows"] += 1
+    gate.opened.set()
+    with pytest.raises(CorruptTransfer, match="by_rows"):
+        receiver.update(1, WAIT)
+    assert model.untouched
+
+
+def test_a_relay_that_moves_on_under_its_reader_is_not_called_corrupt(job, wire):
+    relay, behind, trainer = job.pod("relay"), job.pod("behind", trigger=1), job.trainer()
+    _, first = job.engine(rendezvous=relay.address)
+    trainer.publish(1)
+    first.update(1, WAIT)
+    gate = Gate(job)
+    wire.before = lambda holder, _: gate() if holder == relay.agent.id else None
+    model, second = job.engine(rendezvous=behind.address)
+    assert gate.reached.wait(WAIT)
+    trainer.publish(2)
+    first.update(2, WAIT)
+    gate.opened.set()
+    second.update(1, WAIT)
+    assert model.holds(weights(1))
+    assert behind.failures("CorruptTransfer") == 0
+
+
+def test_a_holder_that_hangs_holds_up_no_read_from_the_others(job, wire):
+    pods, hung, sent = [job.pod(f"t{rank}") for rank in range(4)], Hung(), Counter()
+
+    def hang_the_first(holder, read):
+        sent[holder] += int(read.sizes.sum())
+        return hung if holder == pods[0].agent.id else None
+
+    wire.before, full = hang_the_first, weights(1, LARGE)
+    for rank, pod in enumerate(pods):
+        options = {"rank": rank, "world_size": 4, "rendezvous": pod.address}
+        job.publisher(row_shards(full, rank, 4), **options).publish(1)
+    engine = job.pod("e")
+    job.engine(rows=LARGE, rendezvous=engine.address)
+    share = sum(tensor.nbytes for tensor in full.values()) // 4
+    eventually(lambda: all(sent[pod.agent.id] >= share for pod in pods[1:]))
+    # The first attempt is still waiting for the one that hangs.
+    assert engine.pulled_bytes == 0 and sent[pods[0].agent.id] < share
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["", "across a restart"])

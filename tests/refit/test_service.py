@@ -274,6 +274,30 @@ def test_a_group_installs_nothing_that_one_of_its_ranks_would_leave_out(job):
         assert ranks[1].update(2, WAIT).version == waiting.result().version == 2
 
 
+def test_a_groups_poll_waits_for_the_rendezvous_and_a_lone_ranks_does_not(job):
+    trainer, (_, lone) = job.trainer(), job.engine()
+    ranks = [job.engine(rank, 2, group="g") for rank in range(2)]
+    trainer.publish(1)
+    for receiver in (lone, *(receiver for _, receiver in ranks)):
+        receiver.update(1, WAIT)
+    trainer.publish(2)
+    job.client.wait(2, WAIT, state="staged", min_replicas=2)
+    job.rendezvous.close()
+    assert lone.update() is None and lone.version == 1
+    with pytest.raises(RefitTimeout, match="group's decision"):
+        ranks[0][1].update(timeout=0.3)
+    # For all that it knows, the other rank has had an answer.
+    assert ranks[0][1].version is None
+    trainer.publish(3)
+    job.restart_rendezvous()
+
+    def step():
+        return [receiver.update() and receiver.version for _, receiver in ranks] == [3, 3]
+
+    eventually(lambda: step() or all(receiver.version == 3 for _, receiver in ranks))
+    assert all(model.holds(weights(3)) for model, _ in ranks)
+
+
 def test_a_loader_that_hangs_in_its_capture_holds_no_call_past_its_deadline(job):
     model, gate = Engine(), Gate(job)
     receiver = job.receiver(model, load=lambda pairs: (gate(), model.load_weights(pairs)))

@@ -1,13 +1,18 @@
 """What arrives over a socket is checked before anything is computed from it."""
 
+import zlib
+
 import numpy as np
 import pytest
 
-from kuberefit.errors import InvalidMessage
+from kuberefit import InvalidMessage, Rendezvous
+from kuberefit.planning.edges import Edges
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest
 from kuberefit.wire import codec, protocol
+from kuberefit.wire.address import Address
 from kuberefit.wire.documents import Library
 
 
@@ -79,3 +84,37 @@ def test_a_bad_state_is_refused_and_changes_nothing(publishers, cause):
 def test_a_document_must_match_its_name():
     with pytest.raises(InvalidMessage, match="does not match its name"):
         Library().admit([pb.Sealed(id="0" * 32, document=b"")])
+
+
+def test_a_catalog_with_too_many_tensors_is_refused():
+    one = pb.Catalog(tensors=[{}]).SerializeToString()
+    with pytest.raises(InvalidMessage, match="over 2097152 tensors"):
+        codec.decode_catalog(pb.Catalog.FromString(one * (protocol.MAX_TENSORS + 1)))
+
+
+def test_a_message_that_is_too_large_is_refused():
+    with Rendezvous() as rendezvous, RendezvousClient(Address.parse(rendezvous.address)) as client:
+        with pytest.raises(InvalidMessage, match=str(256 << 20)):
+            client.fetch(["x" * protocol.MAX_MESSAGE_BYTES])
+        assert client.fetch(["x"]) == []
+
+
+def test_edges_take_a_few_bytes_for_each_tensor():
+    names = (f"model.layers.{n // 256}.mlp.experts.{n % 256}.weight" for n in range(10_000))
+    edges = Edges({(name, 1): range(256, 2048, 256) for name in names})
+    message = codec.encode_edges(edges)
+    assert codec.decode_edges(message).cuts == edges.cuts
+    assert message.ByteSize() < 5 * len(edges.cuts)
+
+
+@pytest.mark.parametrize("compressed", [b"text", zlib.compress(b"\xff"), zlib.compress(b"")[:-1]])
+def test_damaged_edges_are_refused(compressed):
+    with pytest.raises(InvalidMessage):
+        codec.decode_edges(pb.Edges(compressed=compressed))
+
+
+def test_edges_are_not_unpacked_past_the_limit_of_a_message(monkeypatch):
+    message = codec.encode_edges(Edges({(f"{n:08}", 0): [1] for n in range(1000)}))
+    monkeypatch.setattr(codec, "MAX_MESSAGE_BYTES", 10_000)
+    with pytest.raises(InvalidMessage):
+        codec.decode_edges(message)

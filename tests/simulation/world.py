@@ -74,7 +74,9 @@ class World:
         self._policy = Policy(engine="vllm", timeout_seconds=TIMEOUT_SECONDS)
         self._policy.max_unavailable = self.random.choice(["", "1"])
         self.server = Server(self.clock, self._policy)
+        self._populate()
 
+    def _populate(self):
         homes = [Place(self, f"trainer-{n}") for n in range(2)]
         self.trainers = {name: Trainer(self, name, homes) for name in ("", "draft")}
         self.replicas = [Driven(self, "driven"), Polling(self, "polling")]

@@ -86,7 +86,7 @@ class DirectReader:
 
     def _fetch(self, tiles: OwnTiles, sink: LiveSink) -> None:
         refit, began, was_silent = self._refit, time.perf_counter(), False
-        while len(sink.lacking().rows):
+        while not sink.complete:
             try:
                 self.agent.jobs.fetch_into(tiles.store, sink, refit, self._limits.in_time)
             except Abandoned as error:

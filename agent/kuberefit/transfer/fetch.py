@@ -8,7 +8,8 @@ import numpy as np
 
 from kuberefit.errors import TransferFailed
 from kuberefit.geometry.catalog import Ints
-from kuberefit.memory.arena import Mask
+from kuberefit.memory.arena import Mask, Rows
+from kuberefit.transfer.backlog import Backlog
 from kuberefit.transfer.offers import Lacking, Offer
 from kuberefit.transfer.sources import Sources
 from kuberefit.transfer.traffic import Reads, Traffic
@@ -26,8 +27,8 @@ class Abandoned(TransferFailed):
 class Sink(Protocol):
     """Where tiles go. The methods that take what has landed are called from several threads."""
 
-    def lacking(self) -> Lacking:
-        """The tiles to bring next. It is empty once the sink has them all."""
+    def lacking(self, among: Rows) -> Lacking:
+        """Those of its tiles that it has yet to take. One that it has taken stays so."""
 
     def settle(self, offer: Offer) -> Mask:
         """Note the tiles' digests. Returns those for which it needs no bytes."""
@@ -45,9 +46,10 @@ class Sink(Protocol):
 
 
 def fetch(sources: Sources, sink: Sink) -> None:
-    while len((lacking := sink.lacking()).rows):
+    backlog = Backlog(sink.lacking)
+    while backlog.next_round():
         sources.attempt.check()
-        offers = [offer.only(~sink.settle(offer)) for offer in sources.offers(lacking)]
+        offers = [offer.only(~sink.settle(offer)) for offer in sources.offers(backlog)]
         wrong: list[Offer] = []
         reads = _patch_reads(sources, sink, [o.only(o.patch_counts > 0) for o in offers])
         reads += _tile_reads(sources, sink, [o.only(o.patch_counts <= 0) for o in offers], wrong)

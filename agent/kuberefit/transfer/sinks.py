@@ -8,7 +8,7 @@ import numpy as np
 
 from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import WHOLE
-from kuberefit.memory.arena import Arena, Mask, PatchPlaces
+from kuberefit.memory.arena import Arena, Mask, PatchPlaces, Rows
 from kuberefit.transfer.mover import Mover
 from kuberefit.transfer.offers import Lacking, Offer
 from kuberefit.transfer.patch_log import PatchWriter
@@ -40,11 +40,12 @@ class PatchSink:
                 self._log.clear()
             self._step = self._log.begin(int(store.versions.max(initial=UNKNOWN)), commit.version)
         self._wanted, self._offsets, self._sizes = np.zeros((3, len(store.tiles)), np.int64)
+        self._rows = np.arange(len(store.tiles))
         self._done_bytes = int(store.places.sizes[store.versions == commit.version].sum())
 
-    def lacking(self) -> Lacking:
+    def lacking(self, among: Rows) -> Lacking:
         store = self._store
-        rows = np.flatnonzero(store.versions != self._version)
+        rows = self._rows[among][store.versions[among] != self._version]
         return Lacking(rows, store.tiles[rows], store.places.sizes[rows], store.versions[rows])
 
     def settle(self, offer: Offer) -> Mask:
@@ -138,8 +139,12 @@ class LiveSink:
         self._addresses, self._take = addresses, take
         self._taken = np.zeros(len(tiles), bool)
 
-    def lacking(self) -> Lacking:
-        return self._tiles.take(~self._taken)
+    @property
+    def complete(self) -> bool:
+        return bool(self._taken.all())
+
+    def lacking(self, among: Rows) -> Lacking:
+        return self._tiles.take(among).take(~self._taken[among])
 
     def settle(self, offer: Offer) -> Mask:
         return np.zeros(len(offer.rows), bool)

@@ -12,6 +12,7 @@ import numpy as np
 
 from kuberefit.errors import CorruptTransfer, InvalidMessage, TransferFailed, Unreachable
 from kuberefit.geometry.catalog import Ints
+from kuberefit.transfer.backlog import Backlog
 from kuberefit.transfer.holders import Holders, VersionIndex
 from kuberefit.transfer.mover import Mover, at_once
 from kuberefit.transfer.offers import Lacking, Offer
@@ -27,8 +28,7 @@ log = logging.getLogger(__name__)
 
 # A holder whose bytes fail their digest this often is not asked again in the same attempt.
 STRIKES = 2
-# A parent is asked for this many tiles at a time, and may wait this long for the first of them.
-PARENT_TILES = 4096
+# A parent may wait this long for the first of the tiles that it is asked for.
 PARENT_SECONDS = 0.25
 PROBE_BYTES = 4 << 20
 
@@ -81,29 +81,29 @@ class Sources:
         self._failed = attempt.tally.failed
         self._strikes: Counter[str] = Counter()
         self._pace = Pace(attempt.best_rate)
-        self._asked_for_patches = False
+        self._looked_for_patches = False
 
-    def offers(self, lacking: Lacking) -> list[Offer]:
+    def offers(self, backlog: Backlog) -> list[Offer]:
         """What to read next, which is nothing while the parent has nothing new."""
         route = self.attempt.route()
         shunned = self.attempt.suspects | self._failed.keys()
         following = Following.NOBODY
         if route.HasField("parent") and route.parent.contact.agent not in shunned:
-            nbytes = int(lacking.sizes.sum())
-            following = self._pace.step(time.monotonic(), nbytes, self.attempt.tally.nbytes)
+            following = self._pace.step(time.monotonic(), backlog.nbytes, self.attempt.tally.nbytes)
         if following is Following.NOBODY:
-            offers, rest = self._ask_around(lacking)
+            offers, rest = self._ask_around(backlog.whole())
             if len(rest.rows):
                 raise self._nobody_holds(int(rest.tiles[0]))
             return offers
         if following is Following.PROBE:
-            count = np.cumsum(lacking.sizes).searchsorted(PROBE_BYTES) + 1
-            return self._ask_around(lacking.take(slice(count)))[0]
-        if not (route.same_base or self._asked_for_patches or (lacking.versions == UNKNOWN).all()):
+            count = np.cumsum(backlog.head.sizes).searchsorted(PROBE_BYTES) + 1
+            return self._ask_around(backlog.head.take(slice(count)))[0]
+        if not (route.same_base or self._looked_for_patches):
             # This parent may be pulling whole what we could take as a patch.
-            self._asked_for_patches = True
-            return [offer.only(offer.patch_counts >= 0) for offer in self._ask_around(lacking)[0]]
-        return [self._ask(route.parent, lacking.take(slice(PARENT_TILES)), PARENT_SECONDS)]
+            self._looked_for_patches, lacking = True, backlog.whole()
+            if (lacking.versions != UNKNOWN).any():
+                return [each.only(each.patch_counts >= 0) for each in self._ask_around(lacking)[0]]
+        return [self._ask(route.parent, backlog.head, PARENT_SECONDS)]
 
     def link(self, holding: Holding) -> Link | None:
         try:
