@@ -22,6 +22,9 @@ from kuberefit.wire.address import Address
 from tests.support.control_plane import ControlPlane, eventually, write_kubeconfig
 from tests.support.programs import ROOT
 
+# Read once: pytest changes the environment while the kubelet's thread starts pods.
+INHERITED = {name: value for name, value in os.environ.items() if not name.startswith("KUBE")}
+
 
 @dataclass
 class RunningPod:
@@ -40,10 +43,9 @@ class RunningPod:
         return (self.folder / "log").read_text()
 
     def start(self, command: Sequence[str | Path], **env: str) -> None:
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")}
         with (self.folder / "log").open("a") as log:
             process = subprocess.Popen(
-                command, cwd=ROOT, env=inherited | env, stdout=log, stderr=log
+                command, cwd=ROOT, env=INHERITED | env, stdout=log, stderr=log
             )
         self.processes.append(process)
 

@@ -126,6 +126,9 @@ def test_a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others(job, platf
     api.send("POST", PODS, pod_manifest("doomed", {"kuberefit.dev/job": "grpo"}))
     doomed = platform.create_job("faults", "doomed")
     doomed.await_status(observedGeneration=1)
+    (process,) = platform.operator().processes
+    process.terminate()
+    assert process.wait(60) == 0
     with platform.operator_stopped():
         for where in (f"{PODS}/doomed", job_path("faults", "doomed")):
             api.send("DELETE", where, None)

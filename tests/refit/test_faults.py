@@ -10,6 +10,7 @@ import pytest
 from kuberefit import RefitError, RefitTimeout
 from kuberefit.errors import CorruptTransfer, InstallFailed, TransferFailed
 from kuberefit.transfer import pace, traffic
+from kuberefit.transport.inprocess import InProcessChannel
 from tests.refit.rig import WAIT, DrivenEngine, Gate, eventually, flip, row_shards, weights
 
 LARGE = 200_000
@@ -129,6 +130,51 @@ def test_a_reader_that_is_not_told_of_the_overwrite_discards_what_it_has(job, wi
         with pytest.raises(CorruptTransfer, match="version 3"):
             update.result()
     assert model.holds(weights(2, LARGE))
+
+
+def test_a_sidecar_serves_the_last_version_of_a_rank_that_has_gone(job):
+    trainer = job.trainer(2, rendezvous=job.pod("t").address)
+    trainer.publish(1)
+    job.client.wait(1, WAIT, state="committed")
+    trainer.close()
+    model, receiver = job.engine()
+    receiver.update(1, WAIT)
+    assert model.holds(weights(1))
+
+
+def test_a_read_goes_on_for_as_long_as_bytes_arrive(job, monkeypatch):
+    monkeypatch.setattr(traffic, "STALL_SECONDS", 0.1)
+    reads = []
+
+    class Trickling(Hung):
+        """It takes several times as long as a silent holder is given."""
+
+        def wait(self, timeout):
+            time.sleep(timeout)
+            self.landed_bytes += 1
+            self.settled = self.landed_bytes > 20
+            return self.settled
+
+    def trickle(channel, read, start=InProcessChannel.start):
+        reads.append(start(channel, read))
+        return Trickling()
+
+    monkeypatch.setattr(InProcessChannel, "start", trickle)
+    trainer, (model, receiver) = job.trainer(), job.engine()
+    trainer.publish(1)
+    receiver.update(1, WAIT)
+    assert model.holds(weights(1)) and len(reads) == 1
+
+
+def test_engines_take_the_same_copy_where_copies_differ(job):
+    for rank in range(3):
+        job.publisher(weights(1, run=rank), rank=rank, world_size=3).publish(1)
+    whole, receiver = job.engine()
+    receiver.update(1, WAIT)
+    receiver.close()
+    for model, receiver in [job.engine(rank, 2, group="g") for rank in range(2)]:
+        receiver.update(1, WAIT)
+        assert model.holds(dict(whole.named_parameters()))
 
 
 def test_lent_weights_that_change_too_early_fail_their_digests(job, wire):

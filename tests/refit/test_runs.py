@@ -90,3 +90,13 @@ def test_a_version_that_no_two_ranks_hold_at_once_is_reported_until_one_commits(
     second.publish(ahead[-1])
     job.client.wait(ahead[-1], WAIT, state="committed")
     assert job.client.status().warning is None
+
+
+def test_only_a_name_keeps_a_living_rank_of_the_last_attempt_out_of_the_next(job):
+    job.publisher(weights(1), rank=0, world_size=2, run="first").publish(1)
+    job.publisher(weights(1), rank=1, world_size=2, run="second").publish(1)
+    with pytest.raises(RefitTimeout, match="rank 0 of 2 to register"):
+        job.client.wait(1, 0.3, state="committed")
+    for rank in range(2):
+        job.publisher(weights(1), rank=rank, world_size=2).publish(1)
+    assert job.client.wait(1, WAIT, state="committed").revision == 1

@@ -1,5 +1,6 @@
 """A failure ends with its cause, and only a write that began takes an engine out of service."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -272,6 +273,22 @@ def test_a_group_installs_nothing_that_one_of_its_ranks_would_leave_out(job):
             ranks[1].update(1, 0.5)
         trainer.publish(2)
         assert ranks[1].update(2, WAIT).version == waiting.result().version == 2
+
+
+def test_a_new_receiver_follows_state_that_capture_cannot_see(job, monkeypatch):
+    trainer, model = job.trainer(), Engine(0, 2)
+
+    def load(pairs):
+        for name, full in pairs:
+            getattr(model, name).copy_(Engine(int(os.environ["PART"]), 2).part(name, full))
+
+    for version in (0, 1):
+        monkeypatch.setenv("PART", str(version))
+        trainer.publish(version)
+        with job.receiver(model, load=load) as receiver:
+            receiver.update(version, WAIT)
+        model.rank = version
+        assert model.holds(weights(version))
 
 
 def test_a_groups_poll_waits_for_the_rendezvous_and_a_lone_ranks_does_not(job):

@@ -21,6 +21,11 @@ class Backlog:
         self._lacking = lacking
         self._scan()
 
+    def _scan(self) -> None:
+        self.head = found = self._lacking(slice(None))
+        self._rows, self._ends, self._start = found.rows, np.cumsum(found.sizes), 0
+        self._whole_was_taken = False
+
     def next_round(self) -> bool:
         """Returns whether anything is lacking."""
         if self._whole_was_taken:
@@ -41,8 +46,3 @@ class Backlog:
         """For a round that may take any of the tiles."""
         self._whole_was_taken = True
         return self._lacking(self._rows[self._start :])
-
-    def _scan(self) -> None:
-        self.head = found = self._lacking(slice(None))
-        self._rows, self._ends, self._start = found.rows, np.cumsum(found.sizes), 0
-        self._whole_was_taken = False
