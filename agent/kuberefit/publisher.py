@@ -46,11 +46,11 @@ class Publisher:
             delta=None if delta is None else arguments.flag("delta", delta),
             require_finite=arguments.flag("require_finite", require_finite),
         )
-        if not (isinstance(dtype, torch.dtype | None) or callable(dtype)):
+        if dtype and not (isinstance(dtype, torch.dtype) or callable(dtype)):
             raise TypeError(f"dtype must be a torch dtype or a function, not {dtype!r:.80}.")
         arguments.function("convert", convert)
         tokens = None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1)
-        source = Source(weights, dtype=dtype, convert=convert, vocab_size=tokens)
+        source = Source(weights, dtype=dtype or None, convert=convert or None, vocab_size=tokens)
         rank, world_size, run = resolve(rank, world_size, run)
         self._client: RendezvousClient | None = None
         identity = PublisherState(rank=rank, world_size=world_size, run=run)

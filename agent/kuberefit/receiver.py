@@ -50,7 +50,13 @@ class Receiver:
         def recipe(catalog: Catalog) -> Recipe:
             devices.cache_clear()
             _refuse_offloaded(model, patterns)
-            return capture(model, load, catalog, frozen=patterns, self_check=self_check)
+            return capture(
+                model,
+                load if callable(load) else None,
+                catalog,
+                frozen=patterns,
+                self_check=self_check,
+            )
 
         self._rank = EngineRank(
             recipe,

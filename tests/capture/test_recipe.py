@@ -321,3 +321,39 @@ def test_glances_each_take_a_part_of_a_large_model_and_find_a_change_between_the
         model[-1].doubled = True
     found = [recipe.stale_at_a_glance() for _ in range(20)]
     assert not found[0] and found[-1]
+
+
+def test_glances_find_a_change_in_a_table_that_is_larger_than_a_part():
+    model = nn.Linear(1, 1, bias=False)
+    model.rows = dict.fromkeys(range(10_000), 0)
+
+    def load(weights):
+        model.weight.data.copy_(weights["weight"][model.rows[9_999]])
+
+    recipe = capture(model, load, catalog_of({"weight": torch.zeros(2, 1, 1)}))
+    assert not any(recipe.stale_at_a_glance() for _ in range(20))
+    model.rows[9_999] = 1
+    assert any(recipe.stale_at_a_glance() for _ in range(20))
+
+
+@pytest.mark.parametrize("steered", [False, True], ids=["copied", "steered by values"])
+@pytest.mark.parametrize("look", ["stale", "stale_at_a_glance"])
+def test_a_replaced_submodule_makes_the_recipe_stale(steered, look):
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)))
+
+    def load(weights):
+        for name, weight in weights:
+            if not steered or weight.isfinite().all():
+                model.get_parameter(name).data.copy_(weight)
+
+    stale = getattr(capture(model, load, catalog_of(model.state_dict())), look)
+    assert not stale()
+    model[0][0] = nn.Linear(2, 2)
+    assert stale()
+
+
+def test_an_engine_with_layers_for_several_tokens_is_not_excused_from_loading_them():
+    model = nn.ModuleDict({"a": nn.Linear(2, 2), "mtp": nn.Linear(2, 2)})
+    catalog = catalog_of(model.state_dict() | {"mtp.bias": torch.zeros(3)})
+    with pytest.raises(UnsupportedReshard, match=r"mtp\.bias"):
+        capture(model, None, catalog, frozen=["mtp.*"])

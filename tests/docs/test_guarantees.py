@@ -38,7 +38,8 @@ TESTS = {
     "A data link": """a_read_crosses_the_link_and_outlasts_a_pulled_cable
         a_read_goes_on_for_as_long_as_bytes_arrive
         a_holder_that_hangs_holds_up_no_read_from_the_others""",
-    "A version is refused": "a_version_that_the_loader_rejects_does_not_keep_out_the_next",
+    "A version is refused": """a_version_that_the_loader_rejects_does_not_keep_out_the_next
+        a_tie_that_fails_on_one_rank_splits_only_a_direct_group_and_only_for_that_version""",
     "A step diverges": """
         a_diverged_step_is_named_in_the_log_the_status_and_a_metric_until_it_is_over
         require_finite_refuses_a_version_to_all_who_wait_and_the_next_goes_through""",

@@ -228,3 +228,10 @@ def test_a_volume_that_is_too_small_is_refused_with_the_size_needed(job, monkeyp
     eventually(lambda: not known_failure(receiver))
     assert eventually(receiver.update).version == 1
     assert model.holds(trainer.full)
+
+
+def test_arguments_as_a_config_file_or_the_environment_gives_them_are_taken(job):
+    job.publisher(weights(1), convert={}, dtype=False, run=b"run", delta="true").publish(1)
+    for self_check in (None, "1"):
+        model, receiver = job.engine(self_check=self_check, group=0)
+        assert receiver.update(1, WAIT).run == "run" and model.holds(weights(1))

@@ -291,6 +291,13 @@ def test_a_new_receiver_follows_state_that_capture_cannot_see(job, monkeypatch):
         assert model.holds(weights(version))
 
 
+def test_a_groups_poll_with_no_time_to_wait_still_gets_its_answer(job):
+    trainer, ranks = job.trainer(), [job.engine(rank, 2, group="g")[1] for rank in range(2)]
+    trainer.publish(1)
+    job.client.wait(1, WAIT, state="staged")
+    assert [receiver.update(timeout=0).version for receiver in ranks] == [1, 1]
+
+
 def test_a_groups_poll_waits_for_the_rendezvous_and_a_lone_ranks_does_not(job):
     trainer, (_, lone) = job.trainer(), job.engine()
     ranks = [job.engine(rank, 2, group="g") for rank in range(2)]

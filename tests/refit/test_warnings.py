@@ -1,6 +1,7 @@
 """What may be wrong with the weights is named, though the refit may go on."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -177,3 +178,33 @@ def test_a_tied_engine_takes_two_tensors_for_as_long_as_they_are_equal(job, mode
     full["table"].copy_(full["head"])
     refit(4, full)
     assert torch.equal(model["head"], full["head"])
+
+
+@pytest.mark.parametrize(("mode", "versions"), [("staged", [1, 1]), ("direct", [2, None])])
+def test_a_tie_that_fails_on_one_rank_splits_only_a_direct_group_and_only_for_that_version(
+    job, mode, versions
+):
+    def join(rank):
+        model = holding(table=torch.zeros(4, 8))
+        model["head"] = model["table"]
+
+        def load(pairs):
+            for name, tensor in pairs:
+                model[name].data.copy_(tensor.chunk(2)[rank])
+
+        return job.receiver(model, load=load, mode=mode, group="g", rank=rank, world_size=2)
+
+    full = {"table": torch.ones(8, 8), "head": torch.ones(8, 8)}
+    publisher, ranks = job.publisher(full), [join(0), join(1)]
+
+    def refit(version):
+        publisher.publish(version)
+        with ThreadPoolExecutor() as pool:
+            wait([pool.submit(receiver.update, version, WAIT) for receiver in ranks])
+        return [receiver.version for receiver in ranks]
+
+    assert refit(1) == [1, 1]
+    full["head"][-1] = 2
+    assert refit(2) == versions
+    full["table"][-1] = 2
+    assert refit(3) == [3, 3]

@@ -120,3 +120,13 @@ def test_a_sharded_parametrization_is_computed_if_that_takes_no_gather(ranks):
     expected = adapters.parametrized("elementwise")[0].weight
     assert torch.equal(names("elementwise")["0.weight"], expected)
     assert "0.weight" not in names("spectral_norm")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "compute", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm, nn.utils.spectral_norm]
+)
+def test_an_adapter_on_a_computed_weight_is_refused(compute):
+    config = peft.LoraConfig(r=2, target_modules="0", init_lora_weights=False)
+    with pytest.raises(UnsupportedReshard, match="0 computes its weight"):
+        published(peft.get_peft_model(nn.Sequential(compute(nn.Linear(8, 8))), config))

@@ -13,7 +13,8 @@ from kuberefit.wire.failures import needs_remedy, to_error
 from kuberefit.wire.protocol import Key, key
 
 # A rank that is a whole replica owes nobody an answer, so it waits no longer than this for one.
-LONE_POLL_SECONDS = 2.0
+# A rank of a group loses its version if it gives up, so it waits at least this long.
+POLL_SECONDS = 2.0
 
 
 class Calls:
@@ -56,7 +57,8 @@ class Calls:
             return False
         if not agreement.begin_call(None):
             return False
-        outcome = self._ask(time.monotonic() + (LONE_POLL_SECONDS if self.lone else limit))
+        limit = POLL_SECONDS if self.lone else max(limit, POLL_SECONDS)
+        outcome = self._ask(time.monotonic() + limit)
         if outcome is None and not self.lone:
             raise self._timeout("The group's decision", limit)
         return bool(outcome)

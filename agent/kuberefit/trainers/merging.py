@@ -7,7 +7,7 @@ gives NaN in ours.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -87,6 +87,11 @@ class _StandIn:
         )
         wraps = "base_layer" in module._modules
         own = None if wraps else prefix
+        if own is not None and _computes_a_weight(module, parameters):
+            raise UnsupportedReshard(
+                f"{self._path} computes its weight from other parameters, as weight_norm does, so "
+                "there is nothing that its adapter could be merged into."
+            )
         vars(twin)["_parameters"] = {
             key: None if value is None else self._parameter(own, key, value)
             for key, value in parameters.items()
@@ -121,6 +126,13 @@ class _StandIn:
             self._inputs.append(values[part])
             full[part.box.within(Box.whole(layout.shape))] = values[part]
         return full
+
+
+def _computes_a_weight(module: nn.Module, parameters: Collection[str]) -> bool:
+    """torch's older hooks keep `weight` as an attribute, beside `weight_g` or `weight_orig`."""
+    plain = {key for key, value in vars(module).items() if isinstance(value, Tensor)}
+    stems = {key.rpartition("_")[0] for key in parameters}
+    return "parametrizations" in module._modules or bool(plain.difference(parameters) & stems)
 
 
 def _gathered(path: str, value: Any) -> Tensor:

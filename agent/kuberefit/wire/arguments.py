@@ -19,22 +19,24 @@ def integer(name: str, value: Any, low: int = 0, high: int = (1 << 63) - 1) -> i
 
 
 def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
+    """Text such as "false" would count as true, so only text that says so is taken."""
+    if isinstance(value, str) and value.lower() not in ("", "1", "true", "yes", "on"):
         raise TypeError(f"{name} must be True or False, not {value!r:.80}.")
     return bool(value)
 
 
 def text(name: str, value: Any) -> str:
     """None counts as empty."""
-    if not isinstance(value, str | None):
+    value = value.decode() if isinstance(value, bytes) else value or ""
+    if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {value!r:.80}.")
-    if len(value or "") > MAX_NAME_LENGTH:
+    if len(value) > MAX_NAME_LENGTH:
         raise ValueError(f"{name} must have at most {MAX_NAME_LENGTH} characters.")
-    return value or ""
+    return value
 
 
 def function(name: str, value: Any) -> None:
-    if not (value is None or callable(value)):
+    if value and not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r:.80}.")
 
 

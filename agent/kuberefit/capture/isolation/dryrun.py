@@ -67,7 +67,9 @@ class Loading:
         computed = frozenset(weights[name] for name in originals)
         hidings = [computed, originals, frozenset()] if computed else [frozenset[str]()]
         drafting = frozenset(name for name in names if name.startswith("mtp."))
-        return hidings + [hidden | drafting for hidden in hidings if drafting]
+        if not drafting or any("mtp" in path.split(".") for path, _ in self.model.named_modules()):
+            return hidings
+        return hidings + [hidden | drafting for hidden in hidings]
 
     def resolve(self, name: str) -> str:
         name = self.catalog.aliases.get(name, name)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 from operator import attrgetter, eq, getitem, is_
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kuberefit.capture.isolation.dryrun import DryRun
 from kuberefit.capture.isolation.slots import TensorSlot, layout_of
-from kuberefit.capture.isolation.watch import PART_ENTRIES, Change
+from kuberefit.capture.isolation.watch import PART_ENTRIES, Change, Watch
 from kuberefit.capture.tracing.memory import Memory
 from kuberefit.capture.tracing.trace import bytes_of, is_plain
 
@@ -58,10 +58,7 @@ class Drift:
 
         self._next_places = cycle(self._places)
         self._next_tables = cycle(_in_parts(self._tables, _GLANCE_TABLES))
-        self._next_watches = [
-            cycle([watch for watch in watches if watch.entries <= PART_ENTRIES])
-            for watches in run.consulted
-        ]
+        self._next_watches = [cycle(_turns(watches)) for watches in run.consulted]
 
     def moved(self) -> bool:
         """Whether a tensor that the loader writes has been replaced, moved or reshaped."""
@@ -76,7 +73,7 @@ class Drift:
         return bool(self._last) or _differ(self._tables)
 
     def changed_at_a_glance(self) -> bool:
-        watches = [watch for turns in self._next_watches for watch in islice(turns, 1)]
+        watches = [watch for turns in self._next_watches for watch in islice(turns, 1) if watch]
         return any(watch.changes() for watch in watches) or _differ(next(self._next_tables, ()))
 
 
@@ -106,6 +103,32 @@ class _Places:
             )
         except KeyError:
             return False
+
+
+class Tree:
+    """The modules on the way to a model's parameters, for a recipe that watches no other state."""
+
+    def __init__(self, model: nn.Module) -> None:
+        links = [
+            (parent._modules, key, child)
+            for parent in model.modules()
+            if type(parent._modules) is dict
+            for key, child in parent._modules.items()
+            if child is not None and next(child.parameters(), None) is not None
+        ]
+        self._parts = _in_parts(links, _GLANCE_TENSORS)
+        self._next_parts = cycle(self._parts)
+
+    def replaced(self, at_a_glance: bool) -> bool:
+        parts = islice(self._next_parts, 1) if at_a_glance else self._parts
+        return any(holder.get(key) is not child for part in parts for holder, key, child in part)
+
+
+def _turns(watches: Sequence[Watch]) -> Iterator[Watch | None]:
+    """A container that is as large as several parts takes one turn, and skips that many."""
+    for watch in watches:
+        yield watch
+        yield from [None] * ((watch.entries - 1) // PART_ENTRIES)
 
 
 def _in_parts(items: Sequence[T], size: int) -> list[Sequence[T]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from kuberefit import accelerators
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
 from kuberefit.capture.recipes import refusals, ties
-from kuberefit.capture.recipes.drift import Drift
+from kuberefit.capture.recipes.drift import Drift, Tree
 from kuberefit.capture.recipes.recipe import Fetch, Recipe
 from kuberefit.capture.tracing.trace import Trace
 from kuberefit.errors import RefitError
@@ -34,15 +34,15 @@ class Opaque(Recipe):
         self.replayed = frozenset(tensors)
         self.unused: tuple[str, ...] = ()
         self._mutated = set(run.loading.names)
-        self._drift = Drift(run)
+        self._drift, self._tree = Drift(run), Tree(run.loading.model)
         self._devices = {held.area.live().device for held in run.held if held.parameter}
         log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
 
     def stale(self) -> bool:
-        return self._drift.moved()
+        return self._drift.moved() or self._tree.replaced(at_a_glance=False)
 
     def stale_at_a_glance(self) -> bool:
-        return self._drift.moved_at_a_glance()
+        return self._drift.moved_at_a_glance() or self._tree.replaced(at_a_glance=True)
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         return []
