@@ -56,8 +56,13 @@ class Engine:
         assert pod.job.ready()
         with self.server(folder) as cold:
             cold.wait_until_up()
-            cold.generate()  # Both then answer from their prefix caches.
+            # The traffic has filled the cache in batches of other shapes, which round differently.
+            pod.server.call(pod.server.flush_route)
             assert pod.server.generate() == cold.generate()
+        refit(pod, sparse=True)
+        first_answer = pod.server.generate()
+        pod.server.call(pod.server.flush_route)
+        assert pod.server.generate() == first_answer, "it has answered from the old version's cache"
 
     def test_after_sleep_it_is_not_ready_until_the_same_version_is_back(self, pod):
         refit(pod)
