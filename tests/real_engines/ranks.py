@@ -12,6 +12,8 @@ PATIENCE = 400
 
 ENVIRONMENT = {
     "PYTHONPATH": f"{ROOT}:{Path(__file__).with_name('kernels')}",
+    # A stock engine must give its users no warning of stale buffers.
+    "PYTHONWARNINGS": "error:Refits leave",
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
     "SGLANG_CPU_OMP_THREADS_BIND": "0|0",

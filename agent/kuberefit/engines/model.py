@@ -39,7 +39,7 @@ class EngineModel(ABC):
         return lambda weights: model.load_weights(weights)
 
     def optional(self, twin: nn.Module) -> Sequence[str]:
-        """Patterns of the parameters that a checkpoint need not have."""
+        """Patterns of the parameters and buffers that a checkpoint need not have."""
         return ()
 
     def placement(self) -> Hashable:

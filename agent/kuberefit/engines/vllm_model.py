@@ -61,7 +61,8 @@ class VllmEngine(Engine):
 
     def optional(self, twin: nn.Module) -> Sequence[str]:
         preserved = self._config.model_config.sleep_preserve_parameter_names
-        return [*parameters_of(twin, BaseKVCacheMethod), *preserved, "*.input_scale_ub"]
+        scales = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
+        return [*parameters_of(twin, BaseKVCacheMethod), *preserved, *scales]
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
         # Loaders may read this global, and the worker saves and restores it around its own steps.
