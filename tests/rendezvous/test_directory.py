@@ -296,3 +296,17 @@ def test_a_replica_that_rejoins_during_an_install_outlives_that_installs_timeout
         job.all_speak(train=False)
         job.time_passes(LEASE_SECONDS / 2)
     assert job.server.weights.replicas[engine.group].ready
+
+
+def test_a_rank_is_not_given_its_decision_again_while_another_ranks_agent_is_away():
+    job = Job()
+    job.begin([(1, 1), (1,)], max_unavailable=None, warm=1)
+    engine = job.engines[0]
+    for _ in range(40):
+        if not engine.agents[0].replica_view.pending:
+            job.all_speak(train=False)
+    replica = job.server.weights.replicas[engine.group]
+    assert len(replica.owed) == 2
+    engine.agents[1].disconnect(job.server, hang_up=True)
+    engine.agents[0].tell(job.server)
+    assert replica.owed == {engine.ranks[1].state.instance}

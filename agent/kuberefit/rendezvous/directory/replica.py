@@ -198,6 +198,8 @@ class Replica:
         self._list_ranks()
         self.driver = next((s.driver for s in self.locals.values() if s.HasField("driver")), None)
         self.serving = self._find_serving()
+        # Also while others are away: a rank that took a decision twice would count its calls anew.
+        self.owed -= {rank.instance for rank in self.ranks if rank.taken.turn >= self.decision.turn}
         if self.whole:
             self._seen_whole = True
             self._recover(now)
