@@ -7,8 +7,9 @@ import pytest
 from kuberefit.agent.machines.driver import DriverMachine
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.stager import Stager
+from kuberefit.wire.protocol import LEASE_SECONDS
 from tests.simulation.engines import Violation
-from tests.simulation.world import FAULTS, run
+from tests.simulation.world import FAULTS, World, run
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +26,23 @@ def test_no_storm_leaves_a_mixture_a_stuck_replica_or_a_needless_outage():
 
 def test_a_seed_repeats_its_run():
     assert run(1, storms=3) == run(1, storms=3) != run(2, storms=3)
+
+
+def test_a_dead_sidecars_last_words_do_not_steer_its_successors_engine():
+    world = World(seed=0)
+    engine, trainer = world.replicas[0], world.trainers[""]
+    place = engine.places[0]
+    trainer.publish()
+    while not world.server.directory.sets[""].replicas["fleet/driven"].driver.asking:
+        world.clock.run(0.001)
+    world.cut[place.name] += 1  # So that its session outlives it.
+    world.excuse([place])
+    place.kill_sidecar()
+    world.cut[place.name] -= 1
+    place.start_sidecar()
+    writes = engine.ranks[0].writes
+    world.clock.run(2 * LEASE_SECONDS)
+    assert engine.serves[1] == trainer.version and engine.ranks[0].writes == writes + 1
 
 
 def a_refusal_lasts_as_long_as_its_catalog(monkeypatch):

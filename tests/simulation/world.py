@@ -156,7 +156,7 @@ class World:
             self._lasting += 1
             if kind in (World.cut_off, World.kill_rendezvous) and seconds > 0.6 * TIMEOUT_SECONDS:
                 # A group's poll that times out cannot know what its other ranks have installed.
-                self._excuse(self.replicas[1].places)
+                self.excuse(self.replicas[1].places)
             self.clock.after(seconds, end)
 
     def _settle(self, publish=False):
@@ -185,7 +185,7 @@ class World:
         ready = not any(m.news.offline or why_not_ready(m, "inference") for m in machines)
         return ready and replica.serves == newest
 
-    def _excuse(self, places):
+    def excuse(self, places):
         """With the other pods of every replica that has a rank in one of them."""
         for replica in self.replicas:
             if set(places) & set(replica.places):
@@ -199,7 +199,7 @@ class World:
         """The rendezvous cannot tell a pod that it does not hear from one that has died."""
         for replica in self.replicas:
             if len(set(replica.places)) > 1 and set(places) & set(replica.places):
-                self._excuse(replica.places)
+                self.excuse(replica.places)
 
     # Each fault returns what it has struck and what ends it, or None if that is down already.
 
@@ -227,7 +227,7 @@ class World:
     def kill_sidecar(self):
         place = self.random.choice(self.places)
         if place.pod.alive:
-            self._excuse([place])
+            self.excuse([place])
             for replica in self.replicas:
                 if place in replica.places:
                     self._broken.add(replica.name)
@@ -244,7 +244,7 @@ class World:
 
     def kill_engine(self):
         replica = self.random.choice(self.replicas)
-        self._excuse(replica.places)
+        self.excuse(replica.places)
         return replica.ranks and (replica.kill() or (replica.name, replica.restart))
 
     def publish_bad_version(self):
@@ -258,7 +258,7 @@ class World:
             return None
         self.random.choice(replica.ranks).fails = step
         if step == "write" or (step == "check" and len(replica.ranks) > 1):
-            self._excuse(replica.places)
+            self.excuse(replica.places)
         return f"{replica.name} {step}", lambda: None
 
 

@@ -196,7 +196,9 @@ class Replica:
     def advance(self, now: float) -> None:
         self.alarm = math.inf
         self._list_ranks()
-        self.driver = next((s.driver for s in self.locals.values() if s.HasField("driver")), None)
+        # A sidecar that has died keeps its session for a while after its successor has the ranks.
+        current = (self.locals[record.session] for record in self.records.values())
+        self.driver = next((local.driver for local in current if local.HasField("driver")), None)
         self.serving = self._find_serving()
         # Also while others are away: a rank that took a decision twice would count its calls anew.
         self.owed -= {rank.instance for rank in self.ranks if rank.taken.turn >= self.decision.turn}
