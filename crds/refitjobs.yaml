@@ -99,6 +99,36 @@ spec:
                                 description: The values for In and NotIn.
                                 maxItems: 64
                                 items: *label-value
+                    agent:
+                      type: object
+                      description: >-
+                        The network of the trainer pods' sidecars. A change applies to pods created
+                        after it.
+                      properties: &role-agent
+                        devices:
+                          type: object
+                          description: >-
+                            How many of each device plugin's resource the sidecar gets, in place of the
+                            chart's agent.devices. With {} it gets none.
+                          maxProperties: 16
+                          x-kubernetes-validations:
+                            - rule: >-
+                                self.all(key, key.matches('^([a-z0-9]+(-+[a-z0-9]+)*[.])*[a-z0-9]+(-+[a-z0-9]+)*/') &&
+                                key.matches('^[^/]{1,244}/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$') &&
+                                !key.matches('^requests[.]|kubernetes[.]io/'))
+                              message: every key must be an extended resource name, such as rdma/hca_shared_devices_a
+                          additionalProperties:
+                            type: integer
+                            format: int32
+                            minimum: 1
+                        interface:
+                          type: string
+                          description: >-
+                            The pod's network interface on which the agent serves weights, such as net1.
+                            If unset, it is the one that leads to the rendezvous.
+                          maxLength: 15
+                          # It goes into the sidecar's arguments, where the kubelet would expand $(NAME).
+                          pattern: '^[A-Za-z0-9_][A-Za-z0-9_.-]*$'
                 inference:
                   type: object
                   default: {}
@@ -112,6 +142,13 @@ spec:
                         the pod is created.
                       x-kubernetes-validations: *selector-rules
                       properties: *selector
+                    agent:
+                      type: object
+                      description: >-
+                        The network of the inference pods' sidecars. A pod of both roles, or of a job
+                        with no selectors, takes each field from here if it is set, else from
+                        trainer.agent. A change applies to pods created after it.
+                      properties: *role-agent
                     engine:
                       type: string
                       description: >-
@@ -119,6 +156,16 @@ spec:
                         engine's own code calls Receiver.update().
                       enum: [custom, vllm, sglang, trtllm]
                       default: custom
+                    mode:
+                      type: string
+                      description: >-
+                        Where the engines' plugins keep a version until they install it. Staged keeps it
+                        in the sidecar's host memory, Device on the GPU, and Direct keeps only patches.
+                        With the last two, the engine's own container needs NIXL and the RDMA device, or
+                        it uses sendrecv. An engine adopts the mode with its first version, so a change
+                        applies to engines that start after it.
+                      enum: [Staged, Device, Direct]
+                      default: Staged
                     replicaLabel:
                       type: string
                       description: >-

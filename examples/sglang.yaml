@@ -14,6 +14,9 @@ spec:
       matchLabels: {app: sglang}
     engine: sglang
   agent:
+    resources:
+      # On a busy node, CPU time follows requests, and the sidecar verifies on several threads.
+      requests: {cpu: 8, memory: 512Mi}
     sharedMemory: 160Gi  # Qwen3-30B-A3B is 57 GiB, and one trainer pod would hold it twice.
 ---
 apiVersion: apps/v1

@@ -15,6 +15,9 @@ spec:
     engine: vllm
     replicaLabel: leaderworkerset.sigs.k8s.io/group-key
   agent:
+    resources:
+      # On a busy node, CPU time follows requests, and the sidecar verifies on several threads.
+      requests: {cpu: 8, memory: 512Mi}
     sharedMemory: 512Gi  # Qwen3-235B is 438 GiB, and each pod stages one pipeline stage of it.
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1

@@ -13,6 +13,9 @@ spec:
       matchLabels: {app: vllm}
     engine: vllm
   agent:
+    resources:
+      # On a busy node, CPU time follows requests, and the sidecar verifies on several threads.
+      requests: {cpu: 8, memory: 512Mi}
     sharedMemory: 160Gi  # Qwen3-32B is 61 GiB, and one trainer pod would hold it twice.
 ---
 apiVersion: apps/v1

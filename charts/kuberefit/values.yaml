@@ -42,6 +42,7 @@ agent:
   resources:
     requests: {cpu: 100m, memory: 512Mi}
   # For RDMA, what the device plugin offers: {rdma/hca_shared_devices_a: 1}
+  # A job's spec.trainer.agent.devices and spec.inference.agent.devices take their place.
   devices: {}
   # Lets the agent lock memory past the runtime's limit, as RDMA needs. The agent then runs as root
   # with that one capability, which only the privileged Pod Security profile allows.

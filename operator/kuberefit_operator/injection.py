@@ -90,9 +90,12 @@ def _sidecar(pod: Json, job: RefitJob, settings: Settings, port: int) -> Json:
         # Read when the pod starts, since another webhook may add the label after this one.
         env.append(_field("REPLICA", f"metadata.labels['{job.replica_label}']"))
         args.append("--replica=$(REPLICA)")
+    network = job.network(pod["metadata"]["labels"])
+    if network.interface:
+        args.append(f"--interface={network.interface}")
     resources = settings.agent_resources if job.agent_resources is None else job.agent_resources
-    if settings.agent_devices:
-        resources = resources | {"limits": settings.agent_devices | resources.get("limits", {})}
+    if devices := settings.agent_devices if network.devices is None else network.devices:
+        resources = resources | {"limits": {**devices, **resources.get("limits", {})}}
     return {
         "name": names.SIDECAR,
         "image": job.agent_image or settings.agent_image,

@@ -1,4 +1,7 @@
-"""A RefitJob's spec. The API server has filled in the CRD's defaults before we see it."""
+"""A RefitJob's spec. The API server has filled in the CRD's defaults before we see it.
+
+The CRD may be that of release 0.1.0, so a field that is newer than that can be missing.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -50,6 +53,22 @@ class Selector:
 
 
 @dataclass(frozen=True)
+class AgentNetwork:
+    """What the spec says of one role's sidecars. None where it says nothing."""
+
+    devices: Mapping[str, int] | None = None
+    interface: str | None = None
+
+    @classmethod
+    def parse(cls, body: Json) -> "AgentNetwork":
+        return cls(body.get("devices"), body.get("interface"))
+
+    def filled_from(self, other: "AgentNetwork") -> "AgentNetwork":
+        devices = other.devices if self.devices is None else self.devices
+        return AgentNetwork(devices, self.interface or other.interface)
+
+
+@dataclass(frozen=True)
 class RefitJob:
     namespace: str
     name: str
@@ -59,6 +78,8 @@ class RefitJob:
     deleting: bool
     trainers: Selector
     engines: Selector
+    trainer_network: AgentNetwork
+    engine_network: AgentNetwork
     replica_label: str | None
     suspend: bool
     pin: int | None
@@ -72,7 +93,7 @@ class RefitJob:
     @classmethod
     def parse(cls, body: Json) -> "RefitJob":
         metadata, spec = body["metadata"], body["spec"]
-        inference, agent = spec["inference"], spec["agent"]
+        trainer, inference, agent = spec.get("trainer", {}), spec["inference"], spec["agent"]
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -80,8 +101,10 @@ class RefitJob:
             generation=metadata["generation"],
             resource_version=int(metadata["resourceVersion"]),
             deleting="deletionTimestamp" in metadata,
-            trainers=Selector.parse(spec.get("trainer", {}).get("selector", {})),
+            trainers=Selector.parse(trainer.get("selector", {})),
             engines=Selector.parse(inference.get("selector", {})),
+            trainer_network=AgentNetwork.parse(trainer.get("agent", {})),
+            engine_network=AgentNetwork.parse(inference.get("agent", {})),
             replica_label=inference.get("replicaLabel"),
             suspend=spec["suspend"],
             pin=spec.get("pinRevision"),
@@ -90,6 +113,7 @@ class RefitJob:
                 max_unavailable=str(inference["maxUnavailable"]),
                 max_version_lag=inference.get("maxVersionLag"),
                 engine=inference["engine"],
+                mode=inference.get("mode", "Staged"),
                 manual_install=inference["install"] == "Manual",
                 in_flight=inference["inFlight"],
                 keep_cache=not inference["resetCache"],
@@ -116,6 +140,15 @@ class RefitJob:
             return "auto" if trains else "inference"
         # A pod that the inference selector leaves out, such as an orchestrator, waits for nothing.
         return "trainer" if trains or self.engines else "auto"
+
+    def network(self, labels: Mapping[str, str]) -> AgentNetwork:
+        """For the sidecar of a pod with these labels."""
+        trains, serves = self.trainers.matches(labels), self.engines.matches(labels)
+        if not (trains or serves):
+            # A role with no selector has the pods that no selector matches.
+            trains, serves = not self.trainers, not self.engines
+        network = self.engine_network if serves else AgentNetwork()
+        return network.filled_from(self.trainer_network) if trains else network
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

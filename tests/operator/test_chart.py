@@ -54,3 +54,17 @@ def test_an_upgrade_keeps_the_webhooks_certificate(platform):
     planned = platform.clients.helm(*upgrade, "--dry-run=server")
     assert f"tls.key: {live['tls.key']}" in planned
     assert f"caBundle: {live['ca.crt']}" in planned
+
+
+@pytest.mark.parametrize(
+    ("values", "warns"),
+    [
+        ('{"devices": {"rdma/hca": 1}}', True),
+        ('{"devices": {"rdma/hca": 1}, "ipcLock": true}', False),
+        ('{"ipcLock": false}', False),
+    ],
+)
+def test_the_notes_warn_of_devices_that_may_not_lock_memory(platform, values, warns):
+    upgrade = ["upgrade", "kuberefit", CHART, "-n", SYSTEM, f"--set-json=agent={values}"]
+    notes = platform.clients.helm(*upgrade, "--dry-run=server").partition("NOTES:")[2]
+    assert ("Set agent.ipcLock=true" in notes) == warns

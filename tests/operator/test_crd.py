@@ -7,16 +7,28 @@ from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator.job import RefitJob
 
 
-def admit(platform, spec, name="grpo"):
+def admitted(platform, spec, name="grpo"):
     body = {"apiVersion": API_VERSION, "kind": "RefitJob", "metadata": {"name": name}, "spec": spec}
     query = {"dryRun": "All", "fieldValidation": "Strict"}
-    admitted = platform.api.send("POST", job_path("default"), body, **query)
-    admitted["metadata"]["resourceVersion"] = "1"
-    return RefitJob.parse(admitted)
+    answer = platform.api.send("POST", job_path("default"), body, **query)
+    answer["metadata"]["resourceVersion"] = "1"
+    return answer
+
+
+def admit(platform, spec, name="grpo"):
+    return RefitJob.parse(admitted(platform, spec, name))
 
 
 def selecting(selector):
     return {"inference": {"selector": selector}}
+
+
+def with_devices(devices):
+    return {"trainer": {"agent": {"devices": devices}}}
+
+
+def with_interface(name):
+    return {"inference": {"agent": {"interface": name}}}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +49,20 @@ def selecting(selector):
         ({"agent": {"sharedMemory": "64GB"}}, "sharedMemory"),
         ({"agent": {"sharedMemory": 64}}, "at least 1Mi"),
         ({"agent": {"resources": {"limits": {"memory": "lots"}}}}, "memory"),
+        ({"inference": {"mode": "direct"}}, "supported values"),
+        (with_devices({"memory": 1}), "extended resource name"),
+        (with_devices({"kubernetes.io/hca": 1}), "extended resource name"),
+        (with_devices({"requests.rdma/hca": 1}), "extended resource name"),
+        (with_devices({"rdma..a/hca": 1}), "extended resource name"),
+        (with_devices({"rdma/hca/a": 1}), "extended resource name"),
+        (with_devices({"rdma/" + "a" * 64: 1}), "extended resource name"),
+        (with_devices({"rdma/hca": 0}), "greater than or equal to 1"),
+        (with_devices({"rdma/hca": "500m"}), "integer"),
+        (with_interface("$(POD_IP)"), "interface"),
+        (with_interface("net1,TLS=tcp"), "interface"),
+        (with_interface("net1\n"), "interface"),
+        (with_interface(""), "interface"),
+        (with_interface("a" * 16), "interface"),
         ({"suspended": True}, "unknown field"),
     ],
 )
@@ -55,6 +81,7 @@ def test_the_defaults_are_the_documented_ones(platform):
     assert admit(platform, {}).policy == Policy(
         max_unavailable="100%",
         engine="custom",
+        mode="Staged",
         in_flight="Keep",
         transport="auto",
         timeout_seconds=300,
@@ -64,6 +91,7 @@ def test_the_defaults_are_the_documented_ones(platform):
 def test_every_policy_field_comes_from_the_spec(platform):
     inference = {
         "engine": "sglang",
+        "mode": "Direct",
         "install": "Manual",
         "inFlight": "Abort",
         "resetCache": False,
@@ -80,6 +108,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         max_unavailable="3",
         max_version_lag=0,
         engine="sglang",
+        mode="Direct",
         manual_install=True,
         in_flight="Abort",
         keep_cache=True,
@@ -89,4 +118,11 @@ def test_every_policy_field_comes_from_the_spec(platform):
         timeout_seconds=7,
     )
     unset = set(Policy.DESCRIPTOR.fields_by_name) - {f.name for f, _ in policy.ListFields()}
-    assert unset == {"target_revisions", "mode", "locations"}  # The spec has no field for these.
+    assert unset == {"target_revisions", "locations"}  # The spec has no field for these.
+
+
+def test_a_job_that_an_older_crd_has_stored_means_what_it_did(platform):
+    body = admitted(platform, {})
+    expected = RefitJob.parse(body)
+    del body["spec"]["inference"]["mode"]
+    assert RefitJob.parse(body) == expected

@@ -98,6 +98,40 @@ def test_the_spec_sets_the_image_the_resources_and_the_volume_and_the_chart_adds
     assert spec["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "8Gi"}
 
 
+def network_of(container):
+    interfaces = [arg.partition("=")[2] for arg in container["args"] if "--interface=" in arg]
+    return container["resources"].get("limits", {}), *interfaces
+
+
+TRAINERS = {"selector": {"matchLabels": {"trains": "yes"}}}
+ENGINES = {"selector": {"matchLabels": {"serves": "yes"}}}
+FOR_TRAINERS = {"agent": {"devices": {"rdma/t": 1}, "interface": "net1"}}
+FOR_ENGINES = {"agent": {"devices": {"rdma/e": 2}}}
+
+
+@pytest.mark.parametrize(
+    ("trainers", "engines", "labels", "expected"),
+    [
+        (TRAINERS, ENGINES, ["trains"], ({"rdma/t": 1}, "net1")),
+        (TRAINERS, ENGINES, ["serves"], ({"rdma/e": 2},)),
+        (TRAINERS, ENGINES, ["trains", "serves"], ({"rdma/e": 2}, "net1")),
+        (TRAINERS, ENGINES, [], ({"rdma/chart": 1},)),
+        (TRAINERS, {}, [], ({"rdma/e": 2},)),
+        ({}, ENGINES, [], ({"rdma/t": 1}, "net1")),
+        ({}, {}, [], ({"rdma/e": 2}, "net1")),
+        (TRAINERS, ENGINES | {"agent": {}}, ["serves"], ({"rdma/chart": 1},)),
+        (TRAINERS, ENGINES | {"agent": {"devices": {}}}, ["serves"], ({},)),
+        ({}, {"agent": {"devices": {}}}, [], ({}, "net1")),
+    ],
+)
+def test_a_sidecar_gets_the_devices_and_the_interface_of_its_pods_roles(
+    trainers, engines, labels, expected
+):
+    refit_job = job(trainer=FOR_TRAINERS | trainers, inference=FOR_ENGINES | engines)
+    pod = BARE | {"metadata": {"labels": LABELS | dict.fromkeys(labels, "yes")}}
+    assert network_of(sidecar(pod, refit_job, agent={"devices": {"rdma/chart": 1}})) == expected
+
+
 @pytest.fixture(scope="module")
 def grpo(platform):
     created = platform.create_job(platform.namespace("injection"), "grpo")
@@ -133,3 +167,22 @@ def test_an_injected_pod_meets_the_restricted_profile_and_keeps_its_service_acco
 def test_a_pod_that_names_a_missing_job_is_refused_with_that_reason(platform, grpo, name):
     with pytest.raises(ApiError, match=f"RefitJob '{name}', which does not exist"):
         admit(platform, pod_manifest("p", {"kuberefit.dev/job": name}))
+
+
+def test_the_api_server_admits_each_roles_devices_and_keeps_an_empty_set_of_them(platform, grpo):
+    devices = {"vpc.amazonaws.com/efa": 2, "rdma/hca_shared_devices_a": 1}
+    spec = {
+        "trainer": TRAINERS | {"agent": {"devices": devices, "interface": "bond0.100"}},
+        "inference": ENGINES | {"agent": {"devices": {}}},
+    }
+    created = platform.create_job("injection", "networks", spec)
+
+    def network(*roles):
+        labels = {"kuberefit.dev/job": "networks"} | dict.fromkeys(roles, "yes")
+        return network_of(admit(platform, pod_manifest("p", labels))["spec"]["initContainers"][0])
+
+    try:
+        assert network("trains") == ({name: str(n) for name, n in devices.items()}, "bond0.100")
+        assert network("trains", "serves") == ({}, "bond0.100")
+    finally:
+        created.delete()
