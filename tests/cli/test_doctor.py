@@ -13,7 +13,8 @@ import pytest
 from kuberefit import Rendezvous, client
 from kuberefit.tools.doctor import job, machine, transports
 from kuberefit.tools.doctor.finding import Level
-from kuberefit.transport import host
+from kuberefit.transport.nixl import library
+from tests.transport.machines import IPC_LOCK, add_device
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -65,18 +66,27 @@ def test_a_rendezvous_that_is_missing_malformed_or_down(monkeypatch):
     assert down.level == Level.FAILED and "unreachable" in down.text and "running" in down.remedy
 
 
-def test_rdma_devices_that_cannot_be_used_are_explained(tmp_path, monkeypatch):
-    assert transports.between_hosts(tmp_path).level == Level.OK
-    device = tmp_path / "sys/class/infiniband/mlx5_0"
-    for folder in (device / "device/infiniband_verbs/uverbs0", device / "ports/1"):
-        folder.mkdir(parents=True)
-    (device / "ports/1/state").write_text("4: ACTIVE\n")
-    assert "device plugin" in transports.between_hosts(tmp_path).remedy
-    (tmp_path / "dev/infiniband").mkdir(parents=True)
-    (tmp_path / "dev/infiniband/uverbs0").touch()
-    assert "mlx5_0. auto takes nixl" in transports.between_hosts(tmp_path).text
-    monkeypatch.setenv("UCX_TLS", "tcp")
-    assert "UCX_TLS rules out mlx5_0" in transports.between_hosts(tmp_path).text
+@pytest.mark.parametrize(
+    ("device", "problem", "remedy"),
+    [
+        ({"given": False}, "may not open mlx5_0", "device plugin"),
+        ({"state": "1: DOWN"}, "No port of mlx5_0 is active", "ibstat"),
+        ({"layer": "Ethernet"}, "RoCE has no address", "Multus"),
+        ({"driver": "efa"}, "does not support EFA", "sendrecv"),
+        ({}, "UCX does not start on mlx5_0", "UCX_NET_DEVICES"),
+    ],
+)
+def test_rdma_devices_that_cannot_be_used_are_explained(tmp_path, device, problem, remedy):
+    finding = transports.between_hosts(add_device(tmp_path, **device))
+    assert finding.level == Level.WARNING and "auto takes sendrecv" in finding.text
+    assert problem in finding.text and remedy in finding.remedy
+
+
+def test_no_rdma_device_is_fine_and_so_is_one_that_starts(tmp_path, monkeypatch):
+    assert transports.between_hosts(tmp_path).level == transports.nixl().level == Level.OK
+    monkeypatch.setattr(library, "start", lambda *_, **__: None)
+    finding = transports.between_hosts(add_device(tmp_path))
+    assert finding.level == Level.OK and "starts on mlx5_0" in finding.text
 
 
 @pytest.mark.parametrize(
@@ -84,7 +94,7 @@ def test_rdma_devices_that_cannot_be_used_are_explained(tmp_path, monkeypatch):
     [
         (8 << 20, 0, True, Level.WARNING),
         (8 << 20, 0, False, Level.OK),
-        (8 << 20, 1 << 14, True, Level.OK),
+        (8 << 20, IPC_LOCK, True, Level.OK),
         (resource.RLIM_INFINITY, 0, True, Level.OK),
     ],
 )
@@ -92,9 +102,8 @@ def test_the_locked_memory_limit_matters_with_rdma(
     tmp_path, monkeypatch, limit, capabilities, rdma, level
 ):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
-    monkeypatch.setattr(host, "has_rdma", lambda: rdma)
-    (tmp_path / "status").write_text(f"Name:\tpython\nCapEff:\t{capabilities:016x}\n")
-    assert machine.locked_memory(tmp_path / "status").level == level
+    add_device(tmp_path, given=rdma, capabilities=capabilities)
+    assert machine.locked_memory(tmp_path).level == level
 
 
 def test_the_sidecars_folder_must_exist_and_have_room(monkeypatch):

@@ -11,6 +11,7 @@ from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
 from kuberefit.transport import host
 from kuberefit.transport.nixl import library
 from kuberefit.v1.documents_pb2 import Endpoint
+from tests.transport.machines import pretend_rdma
 from tests.transport.peers import PATIENCE, eventually, ints, new_switch, registered, start_copy
 
 
@@ -48,13 +49,16 @@ def chosen(holder, endpoint):
     ],
 )
 def test_auto_takes_nixl_only_where_it_avoids_tcp(
-    holder, monkeypatch, same_domain, our_rdma, their_rdma, expected
+    monkeypatch, same_domain, our_rdma, their_rdma, expected
 ):
-    monkeypatch.setattr(host, "has_rdma", lambda: our_rdma)
-    endpoint = altered(holder.endpoint(), rdma=their_rdma)
-    if not same_domain:
-        endpoint.memory_domain = "another host"
-    assert chosen(holder, endpoint) == expected
+    if our_rdma:
+        pretend_rdma(monkeypatch)
+    with closing(new_switch("auto")) as holder:
+        holder.data = registered(holder, np.ones(64, np.uint8))
+        endpoint = altered(holder.endpoint(), rdma=their_rdma)
+        if not same_domain:
+            endpoint.memory_domain = "another host"
+        assert chosen(holder, endpoint) == expected
 
 
 def test_two_agents_with_no_memory_domain_do_not_share_one(holder, monkeypatch):
@@ -63,7 +67,7 @@ def test_two_agents_with_no_memory_domain_do_not_share_one(holder, monkeypatch):
 
 
 def test_auto_goes_on_with_a_warning_when_nixl_does_not_start(holder, monkeypatch, caplog):
-    def fail(name, interface):
+    def fail(name, interface, **options):
         raise TransferFailed("NIXL does not start: no UCX plugin.")
 
     monkeypatch.setattr(library, "start", fail)
@@ -123,19 +127,7 @@ def test_closing_leaves_no_thread_and_no_socket(holder):
 )
 def test_ucx_tls_can_rule_out_the_memory_domain(monkeypatch, setting, allowed):
     monkeypatch.setenv("UCX_TLS", setting)
-    assert bool(host.memory_domain()) == allowed
-
-
-def test_an_rdma_device_counts_only_if_it_is_up_and_given_to_us(tmp_path):
-    (tmp_path / "dev/infiniband").mkdir(parents=True)
-    for number, (state, given) in enumerate([("4: ACTIVE", 1), ("1: DOWN", 1), ("4: ACTIVE", 0)]):
-        device = tmp_path / f"sys/class/infiniband/mlx5_{number}"
-        (device / f"device/infiniband_verbs/uverbs{number}").mkdir(parents=True)
-        (device / "ports/1").mkdir(parents=True)
-        (device / "ports/1/state").write_text(state + "\n")
-        if given:
-            (tmp_path / f"dev/infiniband/uverbs{number}").touch()
-    assert host.rdma_devices(tmp_path) == ["mlx5_0"]
+    assert bool(host.Domains.here().host) == allowed
 
 
 HOST_PROGRAM = """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -12,8 +14,12 @@ from kuberefit.memory.arena import Mask, Rows
 from kuberefit.transfer.backlog import Backlog
 from kuberefit.transfer.offers import Lacking, Offer
 from kuberefit.transfer.sources import Sources
-from kuberefit.transfer.traffic import Reads, Traffic
+from kuberefit.transfer.traffic import POLL_SECONDS, Reads, Traffic
 from kuberefit.transport.base import Transfer
+
+# RDMA fails a read from a dead holder only after several retries, each of a second or more. Waiting
+# for that is far cheaper than allocating and registering its destination again.
+SETTLE_SECONDS = 30.0
 
 
 class Abandoned(TransferFailed):
@@ -104,14 +110,24 @@ def _tile_reads(
 
 def _run(sources: Sources, reads: list[Reads]) -> None:
     try:
-        Traffic(reads, sources.attempt.check).run()
+        try:
+            Traffic(reads, sources.attempt.check).run()
+        finally:
+            for each in reads:
+                kind = "trainer" if each.holding.HasField("trainer_rank") else "replica"
+                sources.attempt.tally.pulled[kind, each.link.name] += each.nbytes
+                if each.error:
+                    sources.give_up(each.holding, each.error)
+        _let_settle(reads, sources.attempt.check)
     finally:
-        for each in reads:
-            kind = "trainer" if each.holding.HasField("trainer_rank") else "replica"
-            sources.attempt.tally.pulled[kind, each.link.name] += each.nbytes
-            if each.error:
-                sources.give_up(each.holding, each.error)
-        unsettled = [each for each in reads if not all(t.settled for t in each.given_up)]
-        if unsettled:
+        if unsettled := [each for each in reads if not each.settled]:
             error = sources.attempt.tally.failed[unsettled[0].holding.contact.agent]
             raise Abandoned(str(error), [t for each in unsettled for t in each.given_up])
+
+
+def _let_settle(reads: list[Reads], check: Callable[[], None]) -> None:
+    """No other holder's bytes may go where a read that was given up can still land."""
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while any(each.rdma and not each.settled for each in reads) and time.monotonic() < deadline:
+        check()
+        time.sleep(POLL_SECONDS)

@@ -73,6 +73,7 @@ class Mover:
     # Its own memory
 
     def allocate(self, nbytes: int) -> HostArena:
+        self._switch.sweep()  # Or the pod might hold an abandoned arena's pages beside these.
         return HostArena.allocate(nbytes, self._folder)
 
     def allocate_for_patches(self, nbytes: int) -> HostArena:

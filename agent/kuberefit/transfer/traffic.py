@@ -52,11 +52,17 @@ class Reads:
     def __post_init__(self) -> None:
         self._first_spans = np.append(0, np.cumsum(self.counts))
         self._starts = np.append(0, np.cumsum(self.sizes))[self._first_spans]
+        # Noted now, since a link that is given up may turn to another transport.
+        self.rdma = self.link.rdma
         self._next_tile, self._began = 0, time.monotonic()
 
     @property
     def queued(self) -> bool:
         return self._next_tile < len(self.counts) and not self.error
+
+    @property
+    def settled(self) -> bool:
+        return all(transfer.settled for transfer in self.given_up)
 
     def skip_rest(self) -> None:
         self._next_tile = len(self.counts)

@@ -42,5 +42,12 @@ class Link(Protocol):
     def name(self) -> str:
         """The transport's name, as reports give it."""
 
+    @property
+    def rdma(self) -> bool:
+        """Whether reads cross an RDMA network, which takes long to fail those of a dead holder."""
+
+    def offloaded(self, local: int) -> bool:
+        """Whether bytes for this address pass no cache of the CPU: by RDMA, or into a device."""
+
     def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
         """Start reading `sizes[i]` bytes from address `remote[i]` to address `local[i]`."""

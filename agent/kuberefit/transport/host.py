@@ -1,4 +1,4 @@
-"""What this machine offers a transport: addresses, RDMA and other processes' memory."""
+"""What this machine offers a transport: addresses, and other processes' memory."""
 
 import ctypes
 import fcntl
@@ -8,6 +8,7 @@ import socket
 import struct
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from kuberefit.errors import RefitError
 
@@ -45,31 +46,11 @@ def interface_of(address: str) -> str:
     return next((name for name, own in addresses().items() if own == address), "")
 
 
-def rdma_devices(root: Path = Path("/")) -> list[str]:
-    """The devices with an active port that this process may open.
-
-    A container sees all of its node's devices in /sys, also those that it was not given.
-    """
-    return [
-        device.name
-        for device in sorted(root.glob("sys/class/infiniband/*"))
-        if any("ACTIVE" in state.read_text() for state in device.glob("ports/*/state"))
-        and any(
-            os.access(root / "dev/infiniband" / verbs.name, os.R_OK | os.W_OK)
-            for verbs in device.glob("device/infiniband_verbs/uverbs*")
-        )
-    ]
-
-
 def ucx_may_use(*names: str) -> bool:
     """Whether UCX_TLS leaves UCX a transport that goes by one of these names."""
     setting = os.environ.get("UCX_TLS") or "all"
-    listed = any(entry.startswith((*names, "all")) for entry in setting.lstrip("^").split(","))
+    listed = any(entry in (*names, "all") for entry in setting.lstrip("^").split(","))
     return listed != setting.startswith("^")
-
-
-def has_rdma(root: Path = Path("/")) -> bool:
-    return bool(rdma_devices(root)) and ucx_may_use("ib", "rc", "dc", "srd")
 
 
 def attach_obstacle() -> str:
@@ -91,15 +72,36 @@ def attach_obstacle() -> str:
     return ""
 
 
-def memory_domain() -> str:
-    """Equal for two processes that can read each other's memory. Empty if none can."""
-    if attach_obstacle():
-        return ""
-    status = Path("/proc/self/status").read_text().splitlines()
-    facts = [
-        Path("/proc/sys/kernel/random/boot_id").read_text(),
-        os.readlink("/proc/self/ns/pid"),
-        os.readlink("/proc/self/ns/user"),
-        *(line for line in status if line.startswith(("Uid:", "Gid:", "CapPrm:"))),
-    ]
+class Domains(NamedTuple):
+    """Each is equal for two processes that can read that kind of each other's memory directly.
+
+    It is empty if no other process can.
+    """
+
+    # By UCX's cma.
+    host: str
+    # From GPU to GPU, by UCX's cuda_ipc.
+    device: str
+
+    @classmethod
+    def here(cls) -> "Domains":
+        status = Path("/proc/self/status").read_text().splitlines()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        pid, user, ipc = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user", "ipc"))
+        rights = (line for line in status if line.startswith(("Uid:", "Gid:", "CapPrm:")))
+        return cls(
+            "" if attach_obstacle() else _hashed(boot, pid, user, *rights),
+            _hashed(boot, pid, ipc) if ucx_may_use("cuda_ipc", "cuda") else "",
+        )
+
+    @classmethod
+    def decode(cls, text: str) -> "Domains":
+        host, _, device = text.partition("/")
+        return cls(host, device)
+
+    def encode(self) -> str:
+        return "/".join(self)
+
+
+def _hashed(*facts: str) -> str:
     return hashlib.sha256("\n".join(facts).encode()).hexdigest()[:32]

@@ -14,6 +14,8 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.transport.base import Region
 
 HOST = -1
+# The key of the few bytes that a NIXL agent registers for trial reads, its own and its peers'.
+TRIAL_KEY = 0
 # Between two large copies the caches are cold, and a NumPy operation then costs as much as
 # Python's builtins do on this many spans.
 FEW_SPANS = 256
@@ -54,6 +56,11 @@ class RegionTable:
 
     def encode(self) -> bytes:
         return self._rows.astype("<i8").tobytes()
+
+    def address_of(self, key: int) -> int:
+        if not len(rows := np.flatnonzero(self.keys == key)):
+            raise TransferFailed(f"{self._whose} has no region with the key {key}.")
+        return int(self._starts[rows[0]])
 
     def locate(self, addresses: Ints, sizes: Ints) -> Ints:
         """The row of a region that holds each span whole."""

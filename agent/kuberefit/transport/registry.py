@@ -22,10 +22,10 @@ class Registry:
         self._counter = itertools.count(1)
         self._table: Registered | None = None
 
-    def add(self, region: Region) -> int | None:
+    def add(self, region: Region, key: int | None = None) -> int | None:
         """The region's key, if it is new."""
         with self._lock:
-            key = self._keys.setdefault(region, next(self._counter))
+            key = self._keys.setdefault(region, next(self._counter) if key is None else key)
             self._uses[key] += 1
             self._table = None
             return key if self._uses[key] == 1 else None

@@ -13,15 +13,17 @@ from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.geometry.catalog import Ints
 from kuberefit.transport.backend import Backend, Channel
 from kuberefit.transport.base import Link, Region, Transfer
+from kuberefit.transport.fallback import FallbackLink
 from kuberefit.transport.host import address_of, interface_of
 from kuberefit.transport.inprocess import InProcessBackend
 from kuberefit.transport.nixl.backend import NixlBackend
-from kuberefit.transport.regions import Read, RegionTable
+from kuberefit.transport.regions import HOST, TRIAL_KEY, Read, RegionTable
 from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv.backend import SendRecvBackend
 from kuberefit.v1.documents_pb2 import Endpoint
 
 CHOICES = ("auto", "nixl", "sendrecv", "memory")
+_TRIAL_BYTES = 8
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +47,18 @@ class Switch:
         self._served: set[str] = set()
         self._tried_nixl = False
         self._links: dict[tuple[str, str], _CheckedLink] = {}
+        self._fallbacks: dict[str, FallbackLink] = {}
+        # Somebody has chosen "nixl" by name, so it may use TCP and is never dropped.
+        self._nixl_is_required = False
+        # Peers read its first half, and our own trial reads land in its second.
+        self._trial_memory = np.zeros(2 * _TRIAL_BYTES, np.uint8)
 
     def serve(self, choice: str) -> None:
         """Let peers read this agent's regions by that choice of transport."""
         with self._lock:
             if choice in self._served and not self._closed:
                 return
+            self._nixl_is_required |= choice == "nixl"
             if choice == "auto":
                 self._nixl_if_usable()
             self._backend("sendrecv" if choice == "auto" else choice)
@@ -64,9 +72,11 @@ class Switch:
                 try:
                     if nixl := self._nixl:
                         nixl.register(key, region)
-                except RefitError:
-                    self._registry.remove(region)
-                    raise
+                except TransferFailed as error:
+                    if self._nixl_is_required:
+                        self._registry.remove(region)
+                        raise
+                    self._drop_nixl(error)
 
     def deregister(self, region: Region) -> None:
         """The region's owner is kept for as long as a read of ours could land in it."""
@@ -75,6 +85,12 @@ class Switch:
                 self._endpoint = None
                 if nixl := self._nixl:
                     nixl.deregister(key)
+
+    def sweep(self) -> None:
+        """Release what was deregistered under a read that has settled since. RDMA pins it."""
+        with self._lock:
+            if nixl := self._nixl:
+                nixl.sweep()
 
     def endpoint(self) -> Endpoint:
         with self._lock:
@@ -91,19 +107,17 @@ class Switch:
     def link(self, endpoint: Endpoint, choice: str) -> Link:
         """The way to a holder. It knows the regions of the newest endpoint that it was given."""
         with self._lock:
+            self._nixl_is_required |= choice == "nixl"
             name = self._choose(endpoint) if choice == "auto" else choice
-            backend = self._backend(name)
-            if link := self._links.get((endpoint.agent, name)):
-                link.update(endpoint)
-            else:
-                link = self._links[endpoint.agent, name] = _CheckedLink(
-                    self._registry, name, backend, endpoint
-                )
-            return link
+            if choice == "auto" and name == "nixl" and endpoint.sendrecv.port:
+                return self._link_with_fallback(endpoint)
+            return self._link(endpoint, name)
 
     def forget(self, agent: str) -> None:
         """Fail the reads from a holder and disconnect. Over NIXL they may settle only later."""
         with self._lock:
+            if fallback := self._fallbacks.pop(agent, None):
+                fallback.turn()
             for name in self._backends:
                 if link := self._links.pop((agent, name), None):
                     link.close()
@@ -124,9 +138,41 @@ class Switch:
         backend = self._backends.get("nixl")
         return backend if isinstance(backend, NixlBackend) else None
 
+    def _link(self, endpoint: Endpoint, name: str) -> _CheckedLink:
+        backend = self._backend(name)
+        if link := self._links.get((endpoint.agent, name)):
+            link.update(endpoint)
+        else:
+            link = _CheckedLink(self._registry, name, backend, endpoint)
+            self._links[endpoint.agent, name] = link
+        return link
+
+    def _link_with_fallback(self, endpoint: Endpoint) -> FallbackLink:
+        sendrecv = self._link(endpoint, "sendrecv")
+        link = known = self._fallbacks.get(endpoint.agent)
+        if link is None or link.due:
+            link = self._fallbacks[endpoint.agent] = FallbackLink(endpoint.agent, sendrecv)
+        try:
+            if not link.turned:
+                nixl = self._link(endpoint, "nixl")
+                if link is not known:
+                    link.begin(nixl, nixl.start_trial())
+        except TransferFailed as error:
+            link.turn(error)
+        return link
+
+    def _drop_nixl(self, error: TransferFailed) -> None:
+        log.warning("Reads from and by this agent take sendrecv from now on. %s", error)
+        while self._fallbacks:
+            self._fallbacks.popitem()[1].turn()
+        for agent, name in list(self._links):
+            if name == "nixl":
+                self._links.pop((agent, name)).close()
+        self._backends.pop("nixl").close()
+
     def _choose(self, endpoint: Endpoint) -> str:
         nixl = self._nixl_if_usable() if endpoint.nixl.metadata else None
-        if nixl and (nixl.avoids_tcp(endpoint) or not endpoint.sendrecv.port):
+        if nixl and (nixl.paths(endpoint).avoid_tcp(HOST, HOST) or not endpoint.sendrecv.port):
             return "nixl"
         return "sendrecv"
 
@@ -149,7 +195,10 @@ class Switch:
 
     def _start(self, name: str) -> Backend:
         if name == "nixl":
-            return NixlBackend(self._agent, interface_of(self._host), self._registry.table())
+            memory = self._trial_memory
+            self._registry.add(Region(memory.ctypes.data, memory.nbytes, owner=memory), TRIAL_KEY)
+            interface, regions = interface_of(self._host), self._registry.table()
+            return NixlBackend(self._agent, interface, regions, tcp=self._nixl_is_required)
         if name == "sendrecv":
             return SendRecvBackend(self._host, self._registry)
         if name == "memory":
@@ -162,6 +211,7 @@ class _CheckedLink:
 
     def __init__(self, registry: Registry, name: str, backend: Backend, endpoint: Endpoint) -> None:
         self.name = name
+        self.rdma = isinstance(backend, NixlBackend) and backend.paths(endpoint).rdma
         self._registry = registry
         self._holder = endpoint.agent
         self._generation = endpoint.generation
@@ -173,6 +223,15 @@ class _CheckedLink:
             regions = RegionTable.decode(endpoint.agent, endpoint.regions)
             self._channel.update(endpoint)
             self._generation, self._regions = endpoint.generation, regions
+
+    def offloaded(self, local: int) -> bool:
+        ours = self._registry.table()
+        return self.rdma or bool(ours.devices[ours.locate(*np.array([[local], [1]]))[0]] != HOST)
+
+    def start_trial(self) -> Transfer:
+        remote = self._regions.address_of(TRIAL_KEY)
+        local = self._registry.table().address_of(TRIAL_KEY) + _TRIAL_BYTES
+        return self.read(*np.array([[remote], [local], [_TRIAL_BYTES]]))
 
     def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
         if (channel := self._channel) is None:

@@ -1,7 +1,6 @@
 """The limits and settings of this process that a refit runs into."""
 
 import os
-import resource
 import shutil
 import timeit
 from pathlib import Path
@@ -13,26 +12,23 @@ from kuberefit.errors import RefitError
 from kuberefit.memory.host import HostArena
 from kuberefit.planning.tiling import TILE_BYTES
 from kuberefit.tools.doctor.finding import Finding, Level
-from kuberefit.transport import host
+from kuberefit.transport.nixl import rdma
 
-_CAP_IPC_LOCK = 14
 # Less holds hardly any model. It also catches the 64 MiB that a container has by default.
 _LITTLE_ROOM = 1 << 30
 # Enough that they do not stay in a cache.
 _TILES = 32
 
 
-def locked_memory(status: Path = Path("/proc/self/status")) -> Finding:
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    fields = dict(line.split(":", 1) for line in status.read_text(errors="replace").splitlines())
-    if limit == resource.RLIM_INFINITY or int(fields["CapEff"], 16) >> _CAP_IPC_LOCK & 1:
+def locked_memory(root: Path = Path("/")) -> Finding:
+    if (limit := rdma.lock_limit(root)) is None:
         return Finding(Level.OK, "No limit applies.")
-    if not host.has_rdma():
+    if not rdma.survey(root).devices:
         return Finding(Level.OK, f"The limit of {_size(limit)} matters only with RDMA.")
     return Finding(
         Level.WARNING,
         f"The limit is {_size(limit)}, and RDMA locks every snapshot and staging buffer.",
-        "Give the agent's container the IPC_LOCK capability, or run ulimit -l unlimited.",
+        rdma.LOCK_REMEDY,
     )
 
 
@@ -85,7 +81,8 @@ def allocator() -> Finding:
             return Finding(
                 Level.OK,
                 f"{name} turns on expandable_segments, whose memory NIXL reads slowly or not at "
-                "all. Refits are not affected: no transport touches torch's GPU memory.",
+                "all. So kuberefit does not register torch's memory, and copies through buffers of "
+                "its own.",
             )
     return Finding(Level.OK, "expandable_segments is off.")
 

@@ -13,6 +13,7 @@ from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.tools.doctor.finding import Finding, Level
 from kuberefit.transport import host
 from kuberefit.transport.base import Region
+from kuberefit.transport.nixl import rdma
 from kuberefit.transport.switch import Switch
 
 _BYTES = 32 << 20
@@ -49,20 +50,16 @@ def on_this_host() -> Finding:
 
 
 def between_hosts(root: Path = Path("/")) -> Finding:
-    present = ", ".join(sorted(device.name for device in root.glob("sys/class/infiniband/*")))
-    usable = ", ".join(host.rdma_devices(root))
-    if not present:
-        return Finding(Level.OK, "No device, so between hosts auto takes sendrecv, over TCP.")
-    if not usable:
-        problem = f"None of {present} both has an active port and is open to this process"
-        remedy = "Check the links with ibstat. In a pod, request the RDMA device plugin's resource."
-    elif not host.has_rdma(root):
-        problem = f"UCX_TLS rules out {usable}"
-        remedy = "Unset it, or add rc to it."
-    elif nixl().level != Level.OK:
-        problem, remedy = f"{usable} would need NIXL", "Mend NIXL first."
+    present = rdma.survey(root).devices
+    if present and nixl().level != Level.OK:
+        problem, remedy = f"{', '.join(present)} would need NIXL", "Mend NIXL first."
     else:
-        return Finding(Level.OK, f"{usable}. auto takes nixl with peers that have RDMA too.")
+        devices, problem, remedy = rdma.probe(root)
+        if devices:
+            works = f"UCX starts on {', '.join(devices)} without TCP."
+            return Finding(Level.OK, f"{works} auto takes nixl with peers that have RDMA too.")
+        if not problem:
+            return Finding(Level.OK, "No device, so between hosts auto takes sendrecv, over TCP.")
     return Finding(Level.WARNING, f"{problem}, so between hosts auto takes sendrecv.", remedy)
 
 

@@ -23,9 +23,10 @@ class NixlAgent:
     regions that a peer once had, which it remembers.
     """
 
-    def __init__(self, name: str, interface: str) -> None:
+    def __init__(self, name: str, interface: str, *, rails: int = 0, tcp: bool = True) -> None:
         self.name = name
-        self._api, self._agent = library.start(name, interface)
+        without = () if tcp else ("tcp",)
+        self._api, self._agent = library.start(name, interface, rails=rails, without=without)
 
     def register(self, key: int, region: Region) -> None:
         with self._calling(f"register {region.nbytes} bytes of {region.device} memory") as agent:

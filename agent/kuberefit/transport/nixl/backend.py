@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from contextlib import suppress
+from typing import NamedTuple
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport import host
 from kuberefit.transport.base import Region
+from kuberefit.transport.host import Domains
+from kuberefit.transport.nixl import rdma
 from kuberefit.transport.nixl.agent import NixlAgent
 from kuberefit.transport.nixl.readqueue import NixlTransfer, ReadQueue
-from kuberefit.transport.regions import Read, Registered
+from kuberefit.transport.regions import HOST, Read, Registered
 from kuberefit.v1.documents_pb2 import Endpoint
+
+log = logging.getLogger(__name__)
 
 # Over TCP, a reader that dies with 16 MiB in flight often crashes the holder. With 1 MiB none has.
 TCP_WINDOW = 1 << 20
@@ -19,39 +24,86 @@ TCP_WINDOW = 1 << 20
 _MAX_GENERATIONS = 4096
 
 
-class NixlBackend:
-    """The NIXL transport of one agent: its registrations, and a channel to each holder."""
+_DEVICE_REMEDY = (
+    "UCX needs cuda_copy, which UCX_TLS may leave out, and over RDMA also GPUDirect: the "
+    "nvidia-peermem module or dma-buf."
+)
 
-    def __init__(self, agent: str, interface: str, registered: Registered) -> None:
-        self._rdma = host.has_rdma()
-        self._domain = host.memory_domain()
-        self._agent = NixlAgent(agent, "" if self._rdma else interface)
+
+class Paths(NamedTuple):
+    """The ways other than TCP by which UCX reaches one holder."""
+
+    rdma: bool
+    cma: bool
+    cuda_ipc: bool
+
+    def avoid_tcp(self, remote: int, local: int) -> bool:
+        """For a read between these devices. Between a host and a device there is only RDMA."""
+        if (remote == HOST) != (local == HOST):
+            return self.rdma
+        return self.rdma or (self.cma if local == HOST else self.cuda_ipc)
+
+
+class NixlBackend:
+    """The NIXL transport of one agent: its registrations, and a channel to each holder.
+
+    With RDMA and without `tcp`, a read that RDMA cannot carry fails, and does not go by TCP.
+    """
+
+    def __init__(self, agent: str, interface: str, registered: Registered, *, tcp: bool) -> None:
+        found = rdma.probe()
+        if found.problem:
+            log.warning("%s, so reads between hosts go over TCP. %s", found.problem, found.remedy)
+        self._rdma = bool(found.devices)
+        self._domains = Domains.here()
+        if self._rdma:
+            self._agent = NixlAgent(agent, "", rails=max(len(found.devices), 2), tcp=tcp)
+        else:
+            self._agent = NixlAgent(agent, interface)
         self._lock = threading.Lock()
         self._regions: dict[int, Region] = {}
         self._leaving: set[int] = set()
         self._channels: dict[str, NixlChannel] = {}
-        for key, region in registered.regions.items():
-            self.register(key, region)
+        try:
+            for key, region in registered.regions.items():
+                self.register(key, region)
+        except TransferFailed:
+            self.close()
+            raise
 
     def register(self, key: int, region: Region) -> None:
         with self._lock:
-            self._agent.register(key, region)
-            self._regions[key] = region
             self._sweep()
+            try:
+                self._agent.register(key, region)
+            except TransferFailed as error:
+                remedy = rdma.LOCK_REMEDY if region.device == "cpu" else _DEVICE_REMEDY
+                raise TransferFailed(
+                    f"{error} {remedy} The sendrecv transport registers nothing."
+                ) from None
+            self._regions[key] = region
 
     def deregister(self, key: int) -> None:
         with self._lock:
             self._leaving.add(key)
             self._sweep()
 
+    def sweep(self) -> None:
+        with self._lock:
+            self._sweep()
+
     def describe(self, endpoint: Endpoint) -> None:
         endpoint.nixl.metadata = self._agent.metadata()
         endpoint.rdma = self._rdma
-        endpoint.memory_domain = self._domain
+        endpoint.memory_domain = self._domains.encode()
 
-    def avoids_tcp(self, endpoint: Endpoint) -> bool:
-        shared = bool(self._domain) and endpoint.memory_domain == self._domain
-        return shared or (self._rdma and endpoint.rdma)
+    def paths(self, endpoint: Endpoint) -> Paths:
+        ours, theirs = self._domains, Domains.decode(endpoint.memory_domain)
+        return Paths(
+            rdma=self._rdma and endpoint.rdma,
+            cma=bool(ours.host) and ours.host == theirs.host,
+            cuda_ipc=bool(ours.device) and ours.device == theirs.device,
+        )
 
     def connect(self, endpoint: Endpoint) -> NixlChannel:
         if not endpoint.nixl.metadata:
@@ -60,7 +112,7 @@ class NixlBackend:
             self._sweep()
             # A closed channel is still here if it has a stuck read, which only it can see settle.
             channel = self._channels.get(endpoint.agent)
-            channel = channel or NixlChannel(self._agent, endpoint, self.avoids_tcp(endpoint))
+            channel = channel or NixlChannel(self._agent, endpoint, self.paths(endpoint))
             channel.update(endpoint)
             self._channels[endpoint.agent] = channel
             return channel
@@ -89,9 +141,9 @@ class NixlBackend:
 
 
 class NixlChannel:
-    """The NIXL connection to one holder. Over TCP, all of its reads share one queue."""
+    """The NIXL connection to one holder. All of its reads over TCP share one queue."""
 
-    def __init__(self, agent: NixlAgent, endpoint: Endpoint, avoids_tcp: bool) -> None:
+    def __init__(self, agent: NixlAgent, endpoint: Endpoint, paths: Paths) -> None:
         self._agent = agent
         self._holder = endpoint.agent
         self._endpoint = endpoint
@@ -100,7 +152,8 @@ class NixlChannel:
         self._failed = False
         self._connected_at = endpoint.generation
         self._queues: set[ReadQueue] = set()
-        self._narrow = None if avoids_tcp else self._new_queue()
+        self._paths = paths
+        self._narrow = self._new_queue()
 
     def update(self, endpoint: Endpoint) -> None:
         with self._lock:
@@ -109,10 +162,14 @@ class NixlChannel:
             self._closed = False
 
     def start(self, read: Read) -> NixlTransfer:
-        steps = [part for _, _, part in read.by_devices()]
-        if self._narrow:
-            steps = [window for step in steps for window in step.windows(TCP_WINDOW)]
-        queue = self._narrow or self._new_queue()
+        steps: list[Read] = []
+        queue = self._new_queue()
+        for remote, local, part in read.by_devices():
+            if self._paths.avoid_tcp(remote, local):
+                steps.append(part)
+            else:
+                steps += part.windows(TCP_WINDOW)
+                queue = self._narrow
         with self._lock:
             if self._closed:
                 raise TransferFailed(f"The link to {self._holder} is closed.")

@@ -5,7 +5,7 @@ import logging.config
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -17,15 +17,24 @@ from kuberefit.errors import TransferFailed
 _STARTING = threading.Lock()
 # Threads that share a UCX worker take turns to copy.
 _MAX_WORKERS = 4
+# NIXL's own limit is 2, which would hold a replica that has one parent to 2 of its node's NICs.
+_MAX_RAILS = 8
 
 
-def start(name: str, interface: str) -> tuple[Any, Any]:
-    """NIXL's bindings and an agent. Given an interface, UCX uses no other network device."""
+def start(
+    name: str, interface: str = "", *, rails: int = 0, without: Sequence[str] = ()
+) -> tuple[Any, Any]:
+    """NIXL's bindings and an agent, whose UCX leaves out the transports named in `without`.
+
+    Given an interface, UCX uses no other network device. It spreads a read over `rails` of them.
+    The user's UCX_NET_DEVICES and UCX_MAX_RMA_RAILS win over both.
+    """
     # With UCX's default lock, the progress thread spins for as long as another thread copies.
     settings = "USE_MT_MUTEX=y" + (f",NET_DEVICES={interface}" if interface else "")
+    settings += f",MAX_RMA_RAILS={min(rails, _MAX_RAILS)}" if rails else ""
     workers = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
     options = {"num_workers": str(workers), "engine_config": settings}
-    with _STARTING, _logging_kept(), _ucx_logs_on_stderr():
+    with _STARTING, _logging_kept(), _environment(_ucx_variables(without)):
         try:
             bindings = _bindings()
             config = bindings.nixlAgentConfig()
@@ -68,13 +77,34 @@ def _logging_kept() -> Iterator[None]:
         logging.config.dictConfig, logging.raiseExceptions = configure, raise_exceptions
 
 
+def _ucx_variables(without: Sequence[str]) -> dict[str, str]:
+    """NIXL drops a setting whose variable is set, and cannot pass on one that holds a comma."""
+    # UCX reads this once, when it is loaded, and logs to stdout without it.
+    variables = {"UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr")}
+    if without:
+        chosen = os.environ.get("UCX_TLS") or "all"
+        if chosen == "all":
+            variables["UCX_TLS"] = "^" + ",".join(without)
+        elif chosen.startswith("^"):
+            variables["UCX_TLS"] = ",".join([chosen, *without])
+        else:
+            # An entry may be written as `\name` or `name:aux`.
+            entries = chosen.split(",")
+            left = [each for each in entries if each.lstrip("\\").split(":")[0] not in without]
+            variables["UCX_TLS"] = ",".join(left) or "self"
+    return variables
+
+
 @contextmanager
-def _ucx_logs_on_stderr() -> Iterator[None]:
-    """UCX reads this variable once, when it is loaded, and logs to stdout without it."""
-    chosen = "UCX_LOG_FILE" in os.environ
-    os.environ.setdefault("UCX_LOG_FILE", "stderr")
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Only C code sees them, so other threads that look at `os.environ` are not misled."""
+    for name, value in variables.items():
+        os.putenv(name, value)
     try:
         yield
     finally:
-        if not chosen:
-            del os.environ["UCX_LOG_FILE"]
+        for name in variables:
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)
