@@ -180,6 +180,21 @@ def test_compile_and_checkpoint_wrappers_leave_no_trace_in_names():
     assert_same(published(torch.compile(model).named_parameters), parameters)
 
 
+@pytest.mark.parametrize("state", [torch.ones(3, dtype=torch.uint8), {"recipe": "delayed"}])
+def test_a_modules_extra_state_is_not_published_whatever_its_type(state):
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return state
+
+    model = nn.Sequential(Stateful(2, 2))
+    model.register_buffer("no_extra_state", torch.ones(2))
+    expected = dict(model.named_parameters()) | dict(model.named_buffers())
+    assert_same(published(model), expected)
+    assert published(model[0]).keys() == {"weight", "bias"}
+    if isinstance(state, torch.Tensor):
+        assert "0._extra_state" in published(model.state_dict)
+
+
 def test_without_a_process_group_there_is_one_rank_and_no_run_name():
     assert resolve(None, None, None) == (0, 1, "")
     assert resolve(2, 3, "mine") == (2, 3, "mine")

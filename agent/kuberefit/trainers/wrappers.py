@@ -130,7 +130,8 @@ class ModuleState:
         return {
             new: value
             for name, value in self._with_computed(self._tensors())
-            if isinstance(value, Tensor) or not name.endswith("_extra_state")
+            # Transformer Engine saves its FP8 history there, as a tensor. No engine loads that.
+            if name.rpartition(".")[2] != "_extra_state"
             if (new := _edited(_INFIX.sub("", name), edits) if edits else name)
         }
 
