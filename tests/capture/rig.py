@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import resource
 
 import torch
 from torch import nn
@@ -68,6 +69,13 @@ def state_of(model):
 
 def addresses_of(model):
     return {name: (id(t), t.data_ptr()) for name, t in tensors_of(model).items()}
+
+
+def page_faults(action):
+    """How many pages this process touches for the first time while `action` runs."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    action()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 
 def cut(box, rng):

@@ -1,5 +1,6 @@
 """What the plugins share, on a toy engine that repacks and quantises as the real ones do."""
 
+import mmap
 import threading
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from kuberefit.engines.base import Engine, Order
 from kuberefit.engines.rebuild import Rebuild
 from kuberefit.engines.twin import blank, own_parameters
 from kuberefit.errors import IncompleteRefit, InstallFailed, RefitError
+from tests.capture.rig import page_faults
 from tests.refit.rig import eventually
 
 
@@ -224,6 +226,21 @@ def test_a_rebuild_refuses_a_post_load_step_that_gives_another_shape():
         rebuild.finish()
     rebuild.abandon()
     assert engine.model.layer.weight is old
+
+
+def test_a_warm_rebuild_touches_no_new_pages_and_still_starts_from_zeros():
+    model = nn.Linear(1, 1, bias=False)
+    wanted = {"weight": blank(nn.Parameter(torch.empty(4096, 4096).T, requires_grad=False))}
+
+    def rebuild():
+        rebuilding = Rebuild(model, lambda _: wanted)
+        assert model.weight.stride() == wanted["weight"].stride()
+        assert model.weight.sum() == 0
+        model.weight.fill_(1)
+        rebuilding.abandon()
+
+    rebuild()
+    assert page_faults(rebuild) < wanted["weight"].nbytes // mmap.PAGESIZE // 10
 
 
 @pytest.mark.parametrize("fields", [{"versoin": 1}, {"version": "1"}, {"version": True}])

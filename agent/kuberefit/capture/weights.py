@@ -25,7 +25,9 @@ class Weights(MutableMapping[str, Tensor]):
         self._make = make
         self._paired = paired
         self._kept = kept
-        self._pairs = self._stream()
+        # The names that `next` has yet to give. A generator of pairs would make a reference cycle,
+        # and the tensors would then stay until the cycle collector runs.
+        self._coming: Iterator[str] | None = None
         # The name last handed out, or None once they all have been.
         self.last: str | None = None
 
@@ -54,7 +56,11 @@ class Weights(MutableMapping[str, Tensor]):
         return self._stream() if self._paired else iter(self._tensors)
 
     def __next__(self) -> tuple[str, Tensor]:
-        return next(self._pairs)
+        self._coming = self._coming or iter(list(self._tensors))
+        self.last = name = next(self._coming, None)
+        if name is None:
+            raise StopIteration
+        return self._pair(name)
 
     def keys(self) -> Any:
         return self._tensors.keys()
@@ -70,7 +76,10 @@ class Weights(MutableMapping[str, Tensor]):
 
     def _stream(self) -> Iterator[tuple[str, Tensor]]:
         for name in list(self._tensors):
-            tensor = self._tensors[name]
-            self.last = name
-            yield name, self._make(name) if tensor is None else tensor
+            yield self._pair(name)
         self.last = None
+
+    def _pair(self, name: str) -> tuple[str, Tensor]:
+        tensor = self._tensors[name]
+        self.last = name
+        return name, self._make(name) if tensor is None else tensor

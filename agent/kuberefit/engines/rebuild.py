@@ -1,10 +1,16 @@
 """Reloads modules whose post-load step replaced their parameters, as quantisation does."""
 
+from weakref import WeakKeyDictionary
+
 from torch import Tensor, nn
 
 from kuberefit.accelerators import copy_all
-from kuberefit.engines.twin import Blueprint, TensorForm, blank, own_parameters
+from kuberefit.capture.recipes.pool import TensorPool
+from kuberefit.engines.twin import Blueprint, TensorForm, own_parameters, stand_in
 from kuberefit.errors import InstallFailed
+
+# For each model, the host memory of its last rebuild, which the next one uses again.
+_POOLS: WeakKeyDictionary[nn.Module, TensorPool] = WeakKeyDictionary()
 
 
 class Rebuild:
@@ -15,13 +21,17 @@ class Rebuild:
 
     def __init__(self, model: nn.Module, blueprint: Blueprint) -> None:
         self._old: dict[nn.Module, dict[str, Tensor]] = {}
-        for module in model.modules():
+        pool = _POOLS.setdefault(model, TensorPool())
+        for path, module in model.named_modules():
             live, wanted = own_parameters(module), blueprint(module)
             changed = [name for name in wanted if not _loads_like(live.get(name), wanted[name])]
             if changed:
                 self._old[module] = _tensors(module)
             for name in changed:
-                setattr(module, name, blank(wanted[name], "cpu"))
+                like = wanted[name]
+                data = pool.empty((path, name), like.shape, like.dtype, stride=like.stride())
+                # What the loader leaves out, such as padding, must not hold the last rebuild's.
+                setattr(module, name, stand_in(like, data.zero_()))
 
     def finish(self) -> None:
         for module, old in self._old.items():

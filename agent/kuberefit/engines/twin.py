@@ -36,9 +36,9 @@ def stand_in(like: Tensor, data: Tensor) -> Tensor:
     return parameter
 
 
-def blank(like: Tensor, device: str = "meta") -> Tensor:
-    data = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-    return stand_in(like, data.zero_())
+def blank(like: Tensor) -> Tensor:
+    data = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+    return stand_in(like, data)
 
 
 def make_twin(model: nn.Module, blueprint: Blueprint, *, in_place: bool) -> nn.Module:

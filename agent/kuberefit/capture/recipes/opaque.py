@@ -68,6 +68,10 @@ class Opaque(Recipe):
         for guess in (1, 0):
             trace = Trace(guess)
             run = DryRun(loading, trace, lambda name: self._assemble(name, fetch))
+            if run.error and self._pool and (trace.doubt or "not resizable" in str(run.error)):
+                # It resizes a storage, or may do so past the point where the rehearsal stopped.
+                self._pool = None
+                return self._rehearse(loading, fetch)
             if not run.error:
                 try:
                     self.unused = refusals.check(run, trace.touched)

@@ -13,6 +13,7 @@ from kuberefit.capture.isolation import fsdp
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
 from kuberefit.capture.isolation.slots import addresses_kept
 from kuberefit.capture.recipes import ties
+from kuberefit.capture.recipes.pool import TensorPool
 from kuberefit.capture.tracing.trace import MARK, bytes_of, installing
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
@@ -60,6 +61,8 @@ class Recipe(Installable, ABC):
         self._loading: Loading = run.loading
         self._inference = any(tensor.is_inference() for tensor in run.tensors)
         self._sharded = fsdp.parameter_groups(run.loading.model)
+        # None for a loader that may resize a tensor's storage, which a pool's does not allow.
+        self._pool: TensorPool | None = TensorPool()
 
     @property
     def read(self) -> list[str]:
@@ -87,14 +90,19 @@ class Recipe(Installable, ABC):
 
     def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
         """A full tensor of the loader's own. Only the parts that it reads take up memory."""
-        name = self._loading.resolve(name)
-        dtype, shape = self._loading.catalog.tensors[name]
+        source = self._loading.resolve(name)
+        dtype, shape = self._loading.catalog.tensors[source]
+        boxes = tuple(self.needs.get(source, ()))
         with torch.inference_mode(False):
-            full = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            # Filling touches every page, and the pool must not hold on to all those.
+            if fill or self._pool is None:
+                full = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            else:
+                full = self._pool.empty(name, shape, getattr(torch, dtype), written=boxes)
         if fill:
             bytes_of(full.untyped_storage()).fill_(MARK)
-        for box in self.needs.get(name, ()):
-            fetch(name, box, full[box.within(Box.whole(shape))])
+        for box in boxes:
+            fetch(source, box, full[box.within(Box.whole(shape))])
         return full
 
     def _load(self, make: Callable[[str], Tensor]) -> None:
