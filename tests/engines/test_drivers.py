@@ -1,5 +1,6 @@
 """The drivers against a scripted HTTP server. tests/real_engines runs them against real ones."""
 
+import hmac
 import json
 import socket
 import subprocess
@@ -32,6 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.paths[route] = self.path
         self.server.bodies[route] = json.loads(body or "null")
         self.server.authorization = self.headers["Authorization"]
+        self.server.last_request = self.headers, body
         answer = (AWAKE | self.server.answers).get(route, (200, {}))
         if answer is HANG:
             self.server.released.wait(10)
@@ -198,6 +200,24 @@ def test_an_engine_in_a_long_step_counts_as_awake(engine, monkeypatch):
     monkeypatch.setattr(drivers, "_PROBE_SECONDS", 0.1)
     engine.answers["/is_sleeping"] = HANG
     assert make("vllm", engine.url).awake()
+
+
+def test_tensorrt_llm_gets_the_bodys_signature_and_never_the_key(engine):
+    make("trtllm", engine.url.replace("://", "://a%40secret@")).install(7, Policy(), 5)
+    headers, body = engine.last_request
+    expected = hmac.new(b"a@secret", body, "sha256").hexdigest()
+    assert headers["x-trtllm-rl-control-auth"] == f"sha256={expected}"
+    assert "secret" not in str(headers)
+
+
+@pytest.mark.parametrize(
+    ("status", "way_out"), [(404, "enable_rl_control_endpoints"), (401, "KUBEREFIT_ENGINE_KEY")]
+)
+def test_a_tensorrt_llm_route_that_is_off_or_locked_gives_the_way_out(engine, status, way_out):
+    engine.answers["/update_weights"] = (status, {})
+    with pytest.raises(InstallFailed, match=way_out) as failure:
+        make("trtllm", engine.url.replace("://", "://secret@")).install(7, Policy(), 5)
+    assert "secret" not in str(failure.value)
 
 
 def test_a_proxy_in_the_environment_is_not_used(engine, monkeypatch):

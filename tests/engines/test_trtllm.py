@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import os
+import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,11 @@ import torch.distributed as dist
 from torch import nn
 
 import kuberefit
+from kuberefit.engines.base import Engine
+from tests.support.programs import ROOT
+
+LLMAPI = SimpleNamespace(rlhf_utils=SimpleNamespace(WorkerExtension=type("Own", (), {})))
+ORDER = {"kuberefit": json.dumps({"version": 1, "timeout": 60})}
 
 
 class Model(nn.Linear):
@@ -61,17 +68,49 @@ class Worker:
         self.steps.append("resume")
 
 
+class WaitingWorker(Worker):
+    """Once it is set up, every rank but the first waits in a broadcast for the first request."""
+
+    def setup_engine(self):
+        super().setup_engine()
+        dist.barrier()
+        if dist.get_rank():
+            self.waiting = dist.broadcast(torch.zeros(100), 0, async_op=True)
+
+    def pass_on_a_request(self):
+        if dist.get_rank():
+            self.waiting.wait()
+        else:
+            dist.broadcast(torch.ones(100), 0)
+
+
+def extended(kind):
+    extension = importlib.import_module("kuberefit.engines.trtllm").WorkerExtension
+    assert not [name for name in dir(extension) if name[:2] != "__" and hasattr(kind, name)]
+    return type("Extended", (kind, extension), {})()
+
+
+def run_one_of_two_ranks(rank, store):
+    sys.modules["tensorrt_llm.llmapi"] = LLMAPI
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    worker = extended(WaitingWorker)
+    worker.setup_engine()
+    worker.pass_on_a_request()
+    worker.update_weights(ORDER)
+    print(worker.model.weight.tolist())
+    dist.barrier()
+    worker._kuberefit.close()
+    dist.destroy_process_group()
+
+
 @pytest.fixture
 def worker(monkeypatch):
-    own = SimpleNamespace(rlhf_utils=SimpleNamespace(WorkerExtension=type("Own", (), {})))
-    monkeypatch.setitem(sys.modules, "tensorrt_llm.llmapi", own)
-    extension = importlib.import_module("kuberefit.engines.trtllm").WorkerExtension
-    assert not [name for name in dir(extension) if name[:2] != "__" and hasattr(Worker, name)]
+    monkeypatch.setitem(sys.modules, "tensorrt_llm.llmapi", LLMAPI)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with kuberefit.Rendezvous() as rendezvous:
             monkeypatch.setenv("KUBEREFIT_RENDEZVOUS", rendezvous.address)
-            worker = type("Extended", (Worker, extension), {})()
+            worker = extended(Worker)
             worker.setup_engine()
             yield worker
             worker._kuberefit.close()
@@ -81,14 +120,47 @@ def worker(monkeypatch):
 
 def test_a_version_goes_through_the_engines_own_loader_and_hooks(worker):
     weight = torch.randn(4, 3)
-    order = {"kuberefit": json.dumps({"version": 1, "timeout": 30})}
     with kuberefit.Publisher({"weight": weight}) as publisher:
         publisher.publish(1)
-        worker.update_weights(order)
+        worker.update_weights(ORDER)
         assert worker.steps == ["pause, drain=True", "pre", "post", "reset", "resume"]
         assert torch.equal(worker.model.weight, weight[:2])
         worker.sleep(["model"])
         worker.model.weight.data.zero_()
         worker.wakeup(["model"])
-        worker.update_weights(order)
+        worker.update_weights(ORDER)
         assert torch.equal(worker.model.weight, weight[:2])
+
+
+def test_two_ranks_form_one_replica_while_the_engine_waits_in_a_collective(tmp_path):
+    weight = torch.randn(4, 3)
+    with ExitStack() as stack:
+        address = stack.enter_context(kuberefit.Rendezvous()).address
+        stack.enter_context(kuberefit.Publisher({"weight": weight}, rendezvous=address)).publish(1)
+        ranks = []
+        for rank in range(2):
+            call = f"run_one_of_two_ranks({rank}, {str(tmp_path / 'store')!r})"
+            variables = {
+                "KUBEREFIT_RENDEZVOUS": address,
+                "GLOO_SOCKET_IFNAME": "lo",
+                # As on two hosts, each rank would give the group another name.
+                "KUBEREFIT_ENGINE_URL": f"http://127.0.0.1:{8000 + rank}",
+            }
+            command = [sys.executable, "-c", f"from {__name__} import *; {call}"]
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, text=True
+            )
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        for process in ranks:
+            said = process.communicate(timeout=120)[0]
+            assert process.returncode == 0
+            assert str(weight[:2].tolist()) in said
+
+
+def test_the_servers_key_goes_to_the_sidecar_in_the_control_url(monkeypatch, request):
+    given = {}
+    monkeypatch.setenv("KUBEREFIT_ENGINE_KEY", "a@b:c")
+    monkeypatch.setattr(Engine, "connect", lambda _, **arguments: given.update(arguments))
+    request.getfixturevalue("worker")
+    assert given["control"] == "http://a%40b%3Ac@127.0.0.1:8000"

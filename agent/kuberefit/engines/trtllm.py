@@ -5,9 +5,11 @@ Give `ray_worker_extension_cls="kuberefit.engines.trtllm.WorkerExtension"`.
 
 import copy
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from tensorrt_llm.llmapi import rlhf_utils
@@ -19,6 +21,8 @@ from kuberefit.engines.model import Load
 from kuberefit.engines.twin import own_parameters, stand_in
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.wire.engine_words import NAME
+
+_GROUP_KEY = "kuberefit/group"
 
 
 class TrtllmEngine(Engine):
@@ -73,7 +77,7 @@ class WorkerExtension(rlhf_utils.WorkerExtension):  # type: ignore[misc]
     def __init_subclass__(cls) -> None:
         """An extension may not define what the worker has, so those methods are wrapped here."""
         super().__init_subclass__()
-        _wrap(cls, "setup_engine", after=_connect)
+        _wrap(cls, "setup_engine", before=_name_the_group, after=_connect)
         _wrap(cls, "sleep", before=lambda worker: worker._kuberefit.sleep())
         _wrap(cls, "wakeup", after=lambda worker: worker._kuberefit.wake())
 
@@ -92,17 +96,34 @@ class WorkerExtension(rlhf_utils.WorkerExtension):  # type: ignore[misc]
                 self.engine.reset_prefix_cache()
 
 
+def _name_the_group(worker: Any) -> None:
+    """Rank 0 leaves the name in the process group's store, where the others find it.
+
+    A collective would not do: once the engine is set up, its own thread waits in one on that group.
+    """
+    if torch.distributed.get_rank() == 0:
+        _store().set(_GROUP_KEY, f"trtllm-{server_name(_url())}")
+
+
 def _connect(worker: Any) -> None:
-    url = configured_url() or "http://127.0.0.1:8000"
-    group = [f"trtllm-{server_name(url)}"]
-    torch.distributed.broadcast_object_list(group, device=torch.device("cpu"))
+    url = _url()
+    if key := os.environ.get("KUBEREFIT_ENGINE_KEY"):
+        url = url.replace("://", f"://{quote(key, safe='')}@", 1)
     worker._kuberefit = TrtllmEngine(worker.engine.model_engine)
     worker._kuberefit.connect(
-        group=group[0],
+        group=_store().get(_GROUP_KEY).decode(),
         rank=torch.distributed.get_rank(),
         world_size=torch.distributed.get_world_size(),
         control=url,
     )
+
+
+def _url() -> str:
+    return configured_url() or "http://127.0.0.1:8000"
+
+
+def _store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def _wrap(

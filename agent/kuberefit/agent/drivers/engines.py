@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hmac
 import json
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -91,7 +92,7 @@ class Vllm(_Pausing):
     def __init__(self, url: str) -> None:
         super().__init__()
         self._engine = Control(
-            "vLLM", url, "Start it with VLLM_SERVER_DEV_MODE=1, or set install: Manual."
+            "vLLM", url, {404: "Start it with VLLM_SERVER_DEV_MODE=1, or set install: Manual."}
         )
 
     def _asleep(self, deadline: Deadline) -> bool:
@@ -121,7 +122,7 @@ class Sglang(_Pausing):
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        self._engine = Control("SGLang", url, "Refits need SGLang 1.0 or later.")
+        self._engine = Control("SGLang", url, {404: "Refits need SGLang 1.0 or later."})
 
     def _asleep(self, deadline: Deadline) -> bool:
         ranks = self._engine.get("/server_info", deadline)["internal_states"]
@@ -164,7 +165,15 @@ class Trtllm(_Http):
     """Written against TensorRT-LLM's source, and not run on it. Its workers pause themselves."""
 
     def __init__(self, url: str) -> None:
-        self._engine = Control("TensorRT-LLM", url, "Refits need the server's /update_weights.")
+        advice = {
+            401: "Set KUBEREFIT_ENGINE_KEY in its container to the server's rl_control_api_key.",
+            404: (
+                "The trtllm-serve command leaves that route off. Serve an AsyncLLM with "
+                "OpenAIServer(enable_rl_control_endpoints=True, rl_control_api_key=...), "
+                "or set install: Manual."
+            ),
+        }
+        self._engine = Control("TensorRT-LLM", url, advice, _trtllm_signature)
 
     def _asleep(self, deadline: Deadline) -> bool:
         # No route tells of sleep, so a sleeping worker refuses the install instead.
@@ -177,6 +186,10 @@ class Trtllm(_Http):
         drain = not policy.keep_cache or policy.in_flight not in ("", "Keep")
         order = {**_order(version, deadline), "drain": drain, "reset_cache": not policy.keep_cache}
         self._engine.post("/update_weights", deadline, weights={NAME: json.dumps(order)})
+
+
+def _trtllm_signature(key: str, body: bytes) -> tuple[str, str]:
+    return "x-trtllm-rl-control-auth", "sha256=" + hmac.digest(key.encode(), body, "sha256").hex()
 
 
 def _order(version: int, deadline: Deadline) -> dict[str, float]:
