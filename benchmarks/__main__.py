@@ -20,6 +20,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import footprint, network, plot, refit, sweep, tensors
+from benchmarks.bookkeeping import rows as bookkeeping
 from benchmarks.figures import Findings
 from benchmarks.fleet import rows as fleet
 from kuberefit.tools.bench import suite
@@ -49,6 +50,7 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "agents-scale": fleet.ten_times,
         "tensors": tensors.small,
         "tensors-scale": tensors.ten_times,
+        "bookkeeping": bookkeeping.ceiling,
         "idle": footprint.idle,
     }
 

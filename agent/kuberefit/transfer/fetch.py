@@ -33,6 +33,9 @@ class Abandoned(TransferFailed):
 class Sink(Protocol):
     """Where tiles go. The methods that take what has landed are called from several threads."""
 
+    # Whether take_tiles() spreads a large batch over the cores by itself.
+    spreads: bool
+
     def lacking(self, among: Rows) -> Lacking:
         """Those of its tiles that it has yet to take. One that it has taken stays so."""
 
@@ -52,15 +55,15 @@ class Sink(Protocol):
 
 
 def fetch(sources: Sources, sink: Sink) -> None:
-    backlog = Backlog(sink.lacking)
-    while backlog.next_round():
+    backlog, rate = Backlog(sink.lacking), 0.0
+    while backlog.next_round(rate):
         sources.attempt.check()
         offers = [offer.only(~sink.settle(offer)) for offer in sources.offers(backlog)]
         wrong: list[Offer] = []
         reads = _patch_reads(sources, sink, [o.only(o.patch_counts > 0) for o in offers])
         reads += _tile_reads(sources, sink, [o.only(o.patch_counts <= 0) for o in offers], wrong)
         if reads:
-            _run(sources, reads)
+            rate = _run(sources, reads, rate)
         for offer in {offer.holding.contact.agent: offer for offer in wrong}.values():
             sources.blame(offer.holding, offer.lacking)
 
@@ -97,21 +100,23 @@ def _tile_reads(
 
         def landed(tiles: slice, offer: Offer = offer) -> bool:
             good = sink.take_tiles(offer.rows[tiles])
-            if not good.all():
+            if not (right := bool(good.all())):
                 wrong.append(offer.only(np.isin(offer.rows, offer.rows[tiles][~good])))
-            return bool(good.all())
+            return right
 
         if link := sources.link(offer.holding):
             local, sizes = sink.room_for_tiles(offer.rows), offer.lacking.sizes
-            counts = np.ones(len(sizes), np.int64)
-            reads.append(Reads(offer.holding, link, counts, offer.addresses, local, sizes, landed))
+            spans = offer.addresses, local, sizes
+            reads.append(Reads(offer.holding, link, None, *spans, landed, sink.spreads))
     return reads
 
 
-def _run(sources: Sources, reads: list[Reads]) -> None:
+def _run(sources: Sources, reads: list[Reads], rate: float) -> float:
+    """Takes the rate of the round before, and returns that of this one."""
+    traffic = Traffic(reads, sources.attempt.check, rate)
     try:
         try:
-            Traffic(reads, sources.attempt.check).run()
+            traffic.run()
         finally:
             for each in reads:
                 kind = "trainer" if each.holding.HasField("trainer_rank") else "replica"
@@ -119,6 +124,7 @@ def _run(sources: Sources, reads: list[Reads]) -> None:
                 if each.error:
                     sources.give_up(each.holding, each.error)
         _let_settle(reads, sources.attempt.check)
+        return traffic.rate
     finally:
         if unsettled := [each for each in reads if not each.settled]:
             error = sources.attempt.tally.failed[unsettled[0].holding.contact.agent]

@@ -15,6 +15,8 @@ from kuberefit.v1.rendezvous_pb2 import Holding
 from kuberefit.wire import codec
 from kuberefit.wire.protocol import require
 
+_NONE = slice(0)
+
 
 class Lacking(NamedTuple):
     """Some of the tiles that a sink has yet to take."""
@@ -46,7 +48,8 @@ class Offer:
     @classmethod
     def decode(cls, holding: Holding, asked: Lacking, message: TileOffer) -> Offer:
         which = codec.decode_ints(message.rows)
-        in_order = codec.in_range(which, len(asked.rows)) and (np.diff(which) > 0).all()
+        inside = not len(which) or (which[0] >= 0 and which[-1] < len(asked.rows))
+        in_order = inside and (which[1:] > which[:-1]).all()
         require(in_order, "it offers tiles that were not asked for")
         columns = message.digests, message.addresses, message.patch_counts
         digests, addresses, counts = (codec.decode_ints(each, len(which)) for each in columns)
@@ -54,10 +57,11 @@ class Offer:
         counted = ((counts >= WHOLE) & (counts <= len(sizes))).all()
         require(counted and counts[counts > 0].sum() == len(sizes), "its patches do not add up")
         starts = codec.decode_ints(message.patch_addresses, len(sizes))
-        lacking = asked.take(which)
+        lacking = asked if len(which) == len(asked.rows) else asked.take(which)
         offer = cls(holding, lacking, digests, addresses, counts, starts, sizes, message.no_delta)
-        small = ((sizes > 0) & (sizes <= lacking.sizes[offer._owners])).all()
-        require(small and (offer.patch_bytes <= lacking.sizes).all(), "a patch is too large")
+        if len(sizes):
+            small = ((sizes > 0) & (sizes <= lacking.sizes[offer._owners])).all()
+            require(small and (offer.patch_bytes <= lacking.sizes).all(), "a patch is too large")
         return offer
 
     @property
@@ -69,8 +73,11 @@ class Offer:
         """For each tile, of all its patches together."""
         return np.bincount(self._owners, self.patch_sizes, len(self.rows)).astype(np.int64)
 
-    def only(self, which: Mask) -> Offer:
-        patches = which[self._owners]
+    def only(self, chosen: Mask) -> Offer:
+        """Most offers are taken whole or not at all, which copies nothing."""
+        if chosen.all():
+            return self
+        which, patches = (chosen, chosen[self._owners]) if chosen.any() else (_NONE, _NONE)
         return replace(
             self,
             lacking=self.lacking.take(which),

@@ -97,16 +97,19 @@ class PatchLog:
         """For tiles that are each at their one of `versions`."""
         oldest = int(versions.min(initial=version))
         steps = [step for step in self.steps if oldest < step.version <= version]
+        nothing = np.zeros(0, np.int64)
         if not steps or steps[-1].version != version:
-            nothing = np.zeros(0, np.int64)
             return Chains(np.where(versions == version, 0, WHOLE), nothing, nothing)
-        # A row for each tile, and a column for each step.
-        sizes = np.column_stack([np.where(versions < s.version, s.sizes[rows], 0) for s in steps])
-        addresses = np.column_stack([s.patches.take(rows).for_kernels().addresses for s in steps])
-        whole = (versions < steps[0].since) | (versions > version) | (sizes == WHOLE).any(axis=1)
-        whole |= sizes.sum(axis=1) > MAX_SHARE * tile_sizes
-        taken = (sizes > 0) & ~whole[:, None]
-        return Chains(np.where(whole, WHOLE, taken.sum(axis=1)), addresses[taken], sizes[taken])
+        # A row for each step, and a column for each tile.
+        sizes = np.stack([np.where(versions < s.version, s.sizes[rows], 0) for s in steps])
+        whole = (versions < steps[0].since) | (versions > version) | (sizes == WHOLE).any(axis=0)
+        if whole.all():
+            return Chains(np.full(len(rows), WHOLE), nothing, nothing)
+        whole |= sizes.sum(axis=0) > MAX_SHARE * tile_sizes
+        addresses = np.stack([s.patches.take(rows).for_kernels().addresses for s in steps])
+        taken = (sizes > 0) & ~whole
+        counts = np.where(whole, WHOLE, taken.sum(axis=0))
+        return Chains(counts, addresses.T[taken.T], sizes.T[taken.T])
 
 
 class PatchWriter(PatchLog):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -13,7 +14,12 @@ from kuberefit.transfer.mover import Mover
 from kuberefit.transfer.offers import Lacking, Offer
 from kuberefit.transfer.patch_log import PatchWriter
 from kuberefit.transfer.store import UNKNOWN, TileStore
+from kuberefit.transport.regions import total
 from kuberefit.v1.fleet_pb2 import Commit
+
+# RDMA brings bytes faster than a few cores digest them. Other links' batches get one thread.
+BYTES_PER_DIGEST_THREAD = 8 << 20
+MAX_DIGEST_THREADS = min(32, len(os.sched_getaffinity(0)))
 
 
 class PatchSink:
@@ -21,6 +27,8 @@ class PatchSink:
 
     Nothing is checked yet, since the tiles are only in the live parameters.
     """
+
+    spreads = False
 
     def __init__(
         self,
@@ -45,8 +53,10 @@ class PatchSink:
 
     def lacking(self, among: Rows) -> Lacking:
         store = self._store
-        rows = self._rows[among][store.versions[among] != self._version]
-        return Lacking(rows, store.tiles[rows], store.places.sizes[rows], store.versions[rows])
+        versions = np.array(store.versions[among])
+        if not (lacks := versions != self._version).all():
+            among, versions = self._rows[among][lacks], versions[lacks]
+        return Lacking(self._rows[among], store.tiles[among], store.places.sizes[among], versions)
 
     def settle(self, offer: Offer) -> Mask:
         unchanged = self._note(offer) | (offer.patch_counts == 0)
@@ -88,7 +98,9 @@ class PatchSink:
             return
         store = self._store
         with store.lock:
-            self._step.offsets[rows], self._step.sizes[rows] = self._offsets[rows], patch_sizes
+            self._step.sizes[rows] = patch_sizes
+            if not isinstance(patch_sizes, int):
+                self._step.offsets[rows] = self._offsets[rows]
             store.digests[rows], store.versions[rows] = self._wanted[rows], self._version
             self._done_bytes += int(store.places.sizes[rows].sum())
         self._mover.announce()
@@ -97,6 +109,8 @@ class PatchSink:
 
 class StagingSink(PatchSink):
     """Brings every tile into the store's arena. A patched one is checked at its patch's cost."""
+
+    spreads = True
 
     @property
     def _arena(self) -> Arena:
@@ -121,7 +135,9 @@ class StagingSink(PatchSink):
         return self._arena.addresses(self._store.places.offsets[rows])
 
     def take_tiles(self, rows: Ints) -> Mask:
-        good: Mask = self._arena.digest(self._store.places.take(rows)) == self._wanted[rows]
+        places = self._store.places.take(rows)
+        threads = min(MAX_DIGEST_THREADS, total(places.sizes) // BYTES_PER_DIGEST_THREAD) or 1
+        good: Mask = self._arena.digest(places, threads) == self._wanted[rows]
         self._finish(rows[good], WHOLE)
         return good
 
@@ -131,6 +147,8 @@ class LiveSink:
 
     `take` is told which of them have landed, from any thread, and returns those that are right.
     """
+
+    spreads = False
 
     def __init__(
         self, tiles: Ints, sizes: Ints, addresses: Ints, take: Callable[[Ints], Mask]

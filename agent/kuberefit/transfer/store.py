@@ -16,6 +16,7 @@ from kuberefit.wire import codec
 
 # As a tile's version: it holds nothing that can be relied on.
 UNKNOWN = -1
+_ROW_BITS = (1 << 32) - 1
 
 
 def tile_numbers(ranks: Ints | int, rows: Ints) -> Ints:
@@ -25,6 +26,25 @@ def tile_numbers(ranks: Ints | int, rows: Ints) -> Ints:
 
 def trainer_ranks(tiles: Ints) -> Ints:
     return tiles >> 32
+
+
+class _Index:
+    """Finds tiles by their numbers with no search: it has a slot for each row of each layout."""
+
+    def __init__(self, tiles: Ints) -> None:
+        lengths = np.zeros(trainer_ranks(tiles).max(initial=0) + 1, np.int64)
+        np.maximum.at(lengths, trainer_ranks(tiles), (tiles & _ROW_BITS) + 1)
+        self._starts = np.cumsum(lengths) - lengths
+        self._rows = np.zeros(lengths.sum(), np.int64)
+        self._rows[self._slots(tiles)] = np.arange(len(tiles))
+
+    def rows(self, tiles: Ints) -> Ints:
+        """A tile that is not there gets the row of another."""
+        return self._rows.take(self._slots(tiles), mode="clip")
+
+    def _slots(self, tiles: Ints) -> Ints:
+        starts: Ints = self._starts.take(trainer_ranks(tiles), mode="clip")
+        return starts + (tiles & _ROW_BITS)
 
 
 class TileStore:
@@ -43,8 +63,7 @@ class TileStore:
         self.digests = np.zeros(len(tiles), np.int64)
         # Readers are to pull even the tiles that have not changed.
         self.no_delta = False
-        self._by_number = np.argsort(tiles, kind="stable")
-        self._numbers = tiles[self._by_number]
+        self._index = _Index(tiles)
 
     @property
     def arenas(self) -> list[Arena]:
@@ -59,16 +78,18 @@ class TileStore:
         """Those of the tiles that it holds of `commit`, for a reader with them at `versions`."""
         if not len(self.tiles):
             return None
-        rows = self._by_number[self._numbers.searchsorted(tiles) % len(self.tiles)]
+        rows = self._index.rows(tiles)
+        known = self.tiles[rows] == tiles
         with self.lock:
             if self.run_id not in (None, commit.run_id):
                 return None
-            held = (self.tiles[rows] == tiles) & (self.versions[rows] == commit.version)
+            held = known & (self.versions[rows] == commit.version)
             if not held.any():
                 return None
-            rows = rows[held]
+            if not held.all():
+                rows, versions = rows[held], versions[held]
             digests = self.digests[rows]
-            chains = self.log.chains(rows, versions[held], commit.version, self.places.sizes[rows])
+            chains = self.log.chains(rows, versions, commit.version, self.places.sizes[rows])
         counts = np.where(self.no_delta & (chains.counts == 0), WHOLE, chains.counts)
         addresses = self.arena.addresses(self.places.offsets[rows]) if self.arena else 0 * rows
         return TileOffer(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,15 @@ from kuberefit.wire.patience import Patience, Silent
 # calls. Small ones are still in cache when they are checked, and reach the next replica sooner.
 BATCH_SECONDS = 0.025
 MIN_BATCH_BYTES, MAX_BATCH_BYTES = 1 << 20, 8 << 20
+# Bytes that come by RDMA or land on a device pass no cache, and can come so fast that the calls
+# for each batch would limit them. Such a batch is as much as all holders bring in BULK_SECONDS, or
+# less if one batch from each would then take over TURN_SECONDS.
+BULK_SECONDS, TURN_SECONDS = 0.004, 0.25
+# In bytes a second: what such a link is taken to bring at the least.
+MIN_BULK_RATE = 4e9
+MAX_BULK_BYTES = 2 << 30
+# Enough for RDMA, if the sink has threads of its own. More would only fight over the GIL.
+RDMA_THREADS = 2
 # For each thread, and at the least for each holder.
 IN_FLIGHT = 2
 # With no byte from anyone for this long, whoever still owes one is given up.
@@ -36,13 +46,15 @@ class Reads:
 
     holding: Holding
     link: Link
-    # How many of the spans belong to each tile.
-    counts: Ints
+    # How many of the spans belong to each tile. None if each has one.
+    counts: Ints | None
     remote: Ints
     local: Ints
     sizes: Ints
     # Called, on any thread, with each run of tiles that has landed. False ends these reads.
     landed: Callable[[slice], bool]
+    # Whether `landed` spreads a large batch over the cores by itself.
+    spreads: bool = False
     error: TransferFailed | None = None
     nbytes: int = 0
     in_flight: int = 0
@@ -50,37 +62,51 @@ class Reads:
     given_up: list[Transfer] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._first_spans = np.append(0, np.cumsum(self.counts))
-        self._starts = np.append(0, np.cumsum(self.sizes))[self._first_spans]
+        self._starts = _starts(self.sizes)
+        self._first_spans = None if self.counts is None else _starts(self.counts)
+        if self._first_spans is not None:
+            self._starts = self._starts[self._first_spans]
+        self._tiles = len(self._starts) - 1
         # Noted now, since a link that is given up may turn to another transport.
         self.rdma = self.link.rdma
+        self._offloaded = self.link.offloaded(int(self.local[0]))
         self._next_tile, self._began = 0, time.monotonic()
 
     @property
     def queued(self) -> bool:
-        return self._next_tile < len(self.counts) and not self.error
+        return self._next_tile < self._tiles and not self.error
 
     @property
     def settled(self) -> bool:
         return all(transfer.settled for transfer in self.given_up)
 
     def skip_rest(self) -> None:
-        self._next_tile = len(self.counts)
+        self._next_tile = self._tiles
 
-    def next_batch(self) -> slice:
+    def next_batch(self, bulk_bytes: int) -> slice:
         rate = self.nbytes / (time.monotonic() - self._began)
         nbytes = int(min(max(rate * BATCH_SECONDS, MIN_BATCH_BYTES), MAX_BATCH_BYTES))
+        nbytes = max(nbytes, bulk_bytes) if self._offloaded else nbytes
         first = self._next_tile
-        past = int(self._starts.searchsorted(self._starts[first] + nbytes, "right")) - 1
+        # NumPy's search would let go of the GIL, while the caller holds the traffic's lock.
+        past = bisect_right(self._starts, self._starts[first] + nbytes, first) - 1
         self._next_tile = max(past, first + 1)
         return slice(first, self._next_tile)
 
     def start(self, tiles: slice) -> Transfer:
-        spans = slice(self._first_spans[tiles.start], self._first_spans[tiles.stop])
+        first = self._first_spans
+        spans = tiles if first is None else slice(first[tiles.start], first[tiles.stop])
         return self.link.read(self.remote[spans], self.local[spans], self.sizes[spans])
 
     def bytes_of(self, tiles: slice) -> int:
         return int(self._starts[tiles.stop] - self._starts[tiles.start])
+
+
+def _starts(sizes: Ints) -> Ints:
+    """Where each begins if they lie back to back, and then where the last ends."""
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    sizes.cumsum(out=starts[1:])
+    return starts
 
 
 class _Batch(NamedTuple):
@@ -96,13 +122,20 @@ class Traffic:
     """Runs reads to their end. `check` may raise, which stops them once their batches have landed.
 
     Any thread takes the next batch of any holder, so one holder can keep all of them busy, and one
-    that hangs holds up only its own batches.
+    that hangs holds up only its own batches. `rate` is in bytes a second: at first that of the
+    reader's last traffic, and then its own.
     """
 
-    def __init__(self, reads: Sequence[Reads], check: Callable[[], None]) -> None:
-        self._waiting, self._check = deque(reads), check
+    def __init__(self, reads: Sequence[Reads], check: Callable[[], None], rate: float = 0) -> None:
+        self._waiting, self._check, self.rate = deque(reads), check, rate
         nbytes = sum(int(each.sizes.sum()) for each in reads)
-        self._threads = min(THREADS, nbytes // MIN_BATCH_BYTES + 1)
+        most = RDMA_THREADS if all(each.rdma and each.spreads for each in reads) else THREADS
+        self._threads = min(most, nbytes // MIN_BATCH_BYTES + 1)
+        self._bulk_seconds = min(BULK_SECONDS, TURN_SECONDS / max(len(reads), 1))
+        # Each holder and each thread has several, so that some are checked while others travel.
+        batches = 2 * IN_FLIGHT * max(len(reads), self._threads)
+        self._max_bulk_bytes = min(MAX_BULK_BYTES, nbytes // batches)
+        self._landed_bytes, self._began = 0, time.monotonic()
         self._per_thread = -(-IN_FLIGHT * max(len(reads), self._threads) // self._threads)
         self._per_holder = -(-IN_FLIGHT * max(len(reads), self._threads) // max(len(reads), 1))
         self._lock = threading.Condition()
@@ -170,7 +203,8 @@ class Traffic:
                     self._waiting.append(reads)
                     if reads.in_flight < self._per_holder:
                         reads.in_flight += 1
-                        return reads, reads.next_batch()
+                        bulk = int(max(self.rate, MIN_BULK_RATE) * self._bulk_seconds)
+                        return reads, reads.next_batch(min(bulk, self._max_bulk_bytes))
         return None
 
     def _collect(self, batch: _Batch) -> _Batch | None:
@@ -191,7 +225,9 @@ class Traffic:
         go_on = reads.landed(tiles)
         with self._lock:
             reads.in_flight -= 1
-            reads.nbytes += reads.bytes_of(tiles)
+            reads.nbytes += (nbytes := reads.bytes_of(tiles))
+            self._landed_bytes += nbytes
+            self.rate = self._landed_bytes / (time.monotonic() - self._began)
             if not go_on:
                 reads.skip_rest()
         return None

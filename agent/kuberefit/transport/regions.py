@@ -30,6 +30,16 @@ def total(sizes: Ints) -> int:
     return int(sum(sizes.tolist()) if len(sizes) <= FEW_SPANS else sizes.sum())
 
 
+def _repeated(column: Ints, row: int, count: int) -> Ints:
+    """What np.broadcast_to gives, in a tenth of its time."""
+    return np.ndarray(count, column.dtype, column, row * column.itemsize, (0,))
+
+
+def _once(column: Ints) -> Ints:
+    """The column, or just its one number if it is a repeated one."""
+    return column if column.strides[0] else column[:1]
+
+
 class RegionTable:
     """An unchanging list of regions, which may overlap. A key names one registration for ever."""
 
@@ -64,8 +74,8 @@ class RegionTable:
 
     def locate(self, addresses: Ints, sizes: Ints) -> Ints:
         """The row of a region that holds each span whole."""
-        if 0 < len(sizes) <= FEW_SPANS and (same := self._in_one(addresses, sizes)) is not None:
-            return same
+        if (row := self.holding_all(addresses, sizes)) is not None:
+            return np.full(len(sizes), row)
         after = self._starts.searchsorted(addresses, "right")
         inside = (sizes <= self._reach[after] - addresses) & (sizes > 0) & (after > 0)
         if not inside.all():
@@ -77,13 +87,20 @@ class RegionTable:
         rows: Ints = self._best[after]
         return rows
 
-    def _in_one(self, addresses: Ints, sizes: Ints) -> Ints | None:
-        """The rows for the usual read, all of whose spans lie in the same region."""
-        (starts, reach), lows, lengths = self._listed, addresses.tolist(), sizes.tolist()
-        after = bisect_right(starts, min(lows))
-        if after and min(lengths) > 0 and max(map(add, lows, lengths)) <= reach[after]:
-            return self._best[after : after + 1].repeat(len(lows))
-        return None
+    def holding_all(self, addresses: Ints, sizes: Ints) -> int | None:
+        """The row of a region in which all of the spans lie, as those of most reads do."""
+        if not len(sizes):
+            return None
+        if len(sizes) <= FEW_SPANS:
+            lows, lengths = addresses.tolist(), sizes.tolist()
+            low, high, least = min(lows), max(map(add, lows, lengths)), min(lengths)
+        else:
+            # With both positive, the sums fit in 64 bits only without a sign.
+            ends = addresses.view(np.uint64) + sizes.view(np.uint64)
+            low, high, least = int(addresses.min()), int(ends.max()), int(sizes.min())
+        starts, reach = self._listed
+        after = bisect_right(starts, low)
+        return int(self._best[after]) if after and least > 0 and high <= reach[after] else None
 
 
 class Registered(RegionTable):
@@ -95,7 +112,7 @@ class Registered(RegionTable):
         self.regions = regions
 
     def touched(self, spans: Spans) -> dict[int, Region]:
-        return {key: self.regions[key] for key in set(spans.keys.tolist())}
+        return {key: self.regions[key] for key in set(_once(spans.keys).tolist())}
 
 
 @dataclass(frozen=True)
@@ -108,13 +125,19 @@ class Spans:
 
     @classmethod
     def within(cls, table: RegionTable, addresses: Ints, sizes: Ints) -> Spans:
+        if len(sizes) > FEW_SPANS and (row := table.holding_all(addresses, sizes)) is not None:
+            count = len(sizes)
+            return cls(
+                addresses, _repeated(table.keys, row, count), _repeated(table.devices, row, count)
+            )
         rows = table.locate(addresses, sizes)
         return cls(addresses, table.keys[rows], table.devices[rows])
 
     @property
     def on_host(self) -> bool:
         # HOST is the one number with all of its bits set.
-        return self.devices.tobytes() == b"\xff" * self.devices.nbytes
+        devices = _once(self.devices)
+        return devices.tobytes() == b"\xff" * devices.nbytes
 
     def __getitem__(self, which: Ints | slice) -> Spans:
         return Spans(self.addresses[which], self.keys[which], self.devices[which])
@@ -148,9 +171,9 @@ class Read:
             if len(self.sizes):
                 yield HOST, HOST, self
             return
-        pairs = (self.remote.devices << 16) + self.local.devices
-        for pair in set(pairs.tolist()):
-            part = self[np.flatnonzero(pairs == pair)]
+        pairs = (_once(self.remote.devices) << 16) + _once(self.local.devices)
+        for pair in (distinct := set(pairs.tolist())):
+            part = self if len(distinct) == 1 else self[np.flatnonzero(pairs == pair)]
             yield int(part.remote.devices[0]), int(part.local.devices[0]), part
 
     def windows(self, limit: int) -> Iterator[Read]:

@@ -57,7 +57,7 @@ class _Line:
         frame = receive_frame(self.socket, limit)
         nonce = frame[:NONCE_BYTES]
         try:
-            return self._cipher.decrypt(nonce, frame[NONCE_BYTES:], answering), nonce
+            return self._cipher.decrypt(nonce, memoryview(frame)[NONCE_BYTES:], answering), nonce
         except (InvalidTag, ValueError):
             raise InvalidMessage("Refused a message: it was not made with the secret.") from None
 

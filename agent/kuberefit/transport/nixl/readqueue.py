@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from kuberefit.errors import TransferFailed
 from kuberefit.transport.nixl.agent import NixlAgent
-from kuberefit.transport.regions import Read
+from kuberefit.transport.regions import Read, total
 
 # Naps are a fraction of the step's age, so a wait is never much late and a long one is nearly free.
 _NAP_FRACTION = 1 / 8
@@ -96,5 +96,5 @@ class ReadQueue:
                 self._handle = None
             if self._handle is not None:
                 return False
-            transfer.landed_bytes += int(transfer.steps.popleft().sizes.sum())
+            transfer.landed_bytes += total(transfer.steps.popleft().sizes)
         return True
