@@ -86,8 +86,11 @@ class Reads:
     def next_batch(self, bulk_bytes: int) -> slice:
         rate = self.nbytes / (time.monotonic() - self._began)
         nbytes = int(min(max(rate * BATCH_SECONDS, MIN_BATCH_BYTES), MAX_BATCH_BYTES))
-        nbytes = max(nbytes, bulk_bytes) if self._offloaded else nbytes
         first = self._next_tile
+        if self._offloaded:
+            # A small remainder would cost as many calls as a whole batch.
+            left = self.bytes_of(slice(first, self._tiles))
+            nbytes = max(nbytes, left if left < 1.25 * bulk_bytes else bulk_bytes)
         # NumPy's search would let go of the GIL, while the caller holds the traffic's lock.
         past = bisect_right(self._starts, self._starts[first] + nbytes, first) - 1
         self._next_tile = max(past, first + 1)
@@ -132,8 +135,8 @@ class Traffic:
         most = RDMA_THREADS if all(each.rdma and each.spreads for each in reads) else THREADS
         self._threads = min(most, nbytes // MIN_BATCH_BYTES + 1)
         self._bulk_seconds = min(BULK_SECONDS, TURN_SECONDS / max(len(reads), 1))
-        # Each holder and each thread has several, so that some are checked while others travel.
-        batches = 2 * IN_FLIGHT * max(len(reads), self._threads)
+        # Each holder and each thread has enough for one to be checked while others travel.
+        batches = (IN_FLIGHT + 1) * max(len(reads), self._threads)
         self._max_bulk_bytes = min(MAX_BULK_BYTES, nbytes // batches)
         self._landed_bytes, self._began = 0, time.monotonic()
         self._per_thread = -(-IN_FLIGHT * max(len(reads), self._threads) // self._threads)
