@@ -3,11 +3,13 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # In a folder of its own, or transformers would find it and import it in every program.
 DEEPSPEED := --no-build-isolation --no-deps --upgrade --target .venv/deepspeed deepspeed==0.20.3
+# Likewise. The simulated GPU runs the kernels in its interpreter.
+TRITON := --no-deps --upgrade --target .venv/triton triton==3.9.0
 
 # Tests start many short processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint stubs
+.PHONY: setup demo test test-host lint stubs
 
 setup: .venv/.ready
 
@@ -16,12 +18,17 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
 	$(BIN)/pip install --quiet --no-compile --editable '.[demo]' --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile $(DEEPSPEED)
+	$(BIN)/pip install --quiet --no-compile $(TRITON)
 	touch $@
 
 demo: setup
 	$(BIN)/kuberefit demo
 
+# Side by side, since the tests on the host spend much of their time waiting.
 test: setup
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-host test-device
+
+test-host: setup
 	$(BIN)/pytest
 
 lint: setup .tools/protoc/.ready

@@ -1,12 +1,12 @@
 """The trainer's side of a refit."""
 
-from typing import Self
+from typing import Literal, Self
 
 import torch
 
 from kuberefit.client import wait_for
+from kuberefit.rank.snapshots import Keep
 from kuberefit.rank.trainer import PublishOptions, TrainerRank
-from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.report import Outcome
 from kuberefit.trainers.identity import resolve
 from kuberefit.trainers.source import Convert, Source, Weights, WireDtype
@@ -33,7 +33,7 @@ class Publisher:
         run: str | None = None,
         dtype: WireDtype = None,
         convert: Convert | None = None,
-        snapshot: bool = True,
+        snapshot: bool | Literal["device"] = True,
         retain: int = 2,
         delta: bool | None = None,
         transport: str = "auto",
@@ -41,7 +41,7 @@ class Publisher:
         vocab_size: int | None = None,
     ) -> None:
         options = PublishOptions(
-            lend=not arguments.flag("snapshot", snapshot),
+            keep=_keep(snapshot),
             retain=arguments.integer("retain", retain, 1, MAX_RETAIN),
             delta=None if delta is None else arguments.flag("delta", delta),
             require_finite=arguments.flag("require_finite", require_finite),
@@ -52,7 +52,6 @@ class Publisher:
         tokens = None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1)
         source = Source(weights, dtype=dtype or None, convert=convert or None, vocab_size=tokens)
         rank, world_size, run = resolve(rank, world_size, run)
-        self._client: RendezvousClient | None = None
         identity = PublisherState(rank=rank, world_size=world_size, run=run)
         self._rank = TrainerRank(source, identity, options, rendezvous, transport)
 
@@ -75,23 +74,31 @@ class Publisher:
         """Wait until every live replica, and at least `min_replicas`, serves this version or a
         later one. The default run is its own, and the default timeout the RefitJob's, else 300
         seconds."""
-        rank, address = self._rank, self._rank.address
+        rank, client = self._rank, self._rank.client
         try:
-            self._client = self._client or RendezvousClient(address)
             limit = arguments.seconds(timeout, rank.timeout_seconds)
             request = WaitRequest(state="serving", publisher=rank.instance)
-            return wait_for(self._client, request, version, limit, min_replicas, run)
+            return wait_for(client, request, version, limit, min_replicas, run)
         finally:
             rank.take_back_lent()
 
     def close(self) -> None:
         """A sidecar goes on serving the last snapshots. An embedded agent ends with them."""
         self._rank.close()
-        if self._client:
-            self._client.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _keep(snapshot: object) -> Keep:
+    if isinstance(snapshot, str) and snapshot == "device":
+        return Keep.DEVICE
+    try:
+        return Keep.HOST if arguments.flag("snapshot", snapshot) else Keep.LENT
+    except TypeError:
+        raise TypeError(
+            f'snapshot must be True or False, or "device", not {snapshot!r:.80}.'
+        ) from None

@@ -12,6 +12,7 @@ from kuberefit.capture.isolation.slots import slots
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.catalog import Catalog
 from kuberefit.rank.engine import EngineRank
+from kuberefit.rank.installer import Mode
 from kuberefit.report import Report
 from kuberefit.wire import arguments
 from kuberefit.wire.words import some
@@ -61,7 +62,7 @@ class Receiver:
         self._rank = EngineRank(
             recipe,
             rendezvous=rendezvous,
-            mode=mode,
+            mode=Mode.named(mode),
             group=group,
             rank=rank,
             world_size=world_size,

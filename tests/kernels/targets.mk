@@ -1,4 +1,4 @@
-.PHONY: test-kernels fuzz
+.PHONY: test-kernels test-c test-triton test-triton-builds fuzz
 
 SECONDS ?= 600
 PASSES := $(filter-out %/module.c,$(wildcard agent/kuberefit/kernels/c/*.c))
@@ -8,6 +8,15 @@ APT_INSTALL = [ "$$(dpkg-query -W -f='$${Status}\n' $(1) 2>/dev/null | grep -c '
 	|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1); }
 
 test-kernels: setup
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-triton test-triton-builds test-c
+
+test-triton: setup
+	$(BIN)/pytest tests/device/test_kernels.py
+
+test-triton-builds: setup
+	$(BIN)/pytest tests/kernels/compile_for_gpus.py
+
+test-c: setup
 	$(call APT_INSTALL,gcc libc6-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
 	$(BIN)/pytest tests/kernels/other_builds.py
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from kuberefit import RefitTimeout, Shard
-from kuberefit.rank import direct
 from kuberefit.transport.switch import Switch
 from tests.refit.rig import WAIT, Engine, eventually, weights
 
@@ -115,7 +114,7 @@ def test_overlapping_strided_and_empty_shards_are_put_together(job):
 
 
 def test_direct_mode_takes_a_tensor_larger_than_its_scratch(job, monkeypatch):
-    monkeypatch.setattr(direct, "WAVE_BYTES", 3 << 20)
+    monkeypatch.setattr("kuberefit.memory.waves.WAVE_BYTES", 3 << 20)
     model = torch.nn.ParameterDict(
         {"cast": torch.zeros(LARGE, 16).double(), "computed": torch.zeros(LARGE, 8)}
     )
@@ -184,7 +183,7 @@ def test_a_warm_refit_allocates_registers_captures_and_plans_nothing(job, monkey
         ("kuberefit.memory.host.HostArena", "__init__"),
         ("kuberefit.receiver", "capture"),
         ("kuberefit.transfer.staging", "plan"),
-        ("kuberefit.rank.snapshots", "cut"),
+        ("kuberefit.rank.arrangement", "cut"),
         ("kuberefit.transfer.holders", "assemble"),
         ("kuberefit.rendezvous.client.RendezvousClient", "find_holders"),
         ("kuberefit.rendezvous.client.RendezvousClient", "fetch"),

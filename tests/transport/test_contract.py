@@ -249,25 +249,3 @@ def test_a_closed_switch_refuses_to_read(pair):
         start_copy(link, pair.source.ctypes.data, into)
     with pytest.raises(TransferFailed, match="closed"):
         switch.link(pair.holder.endpoint(), pair.choice)
-
-
-@pytest.mark.gpu
-def test_device_memory_arrives_in_device_memory_and_on_the_host(pair):
-    import torch
-
-    source = torch.from_numpy(pair.source[:MIB]).cuda(0)
-    target = torch.zeros(MIB, dtype=torch.uint8, device=torch.cuda.device_count() - 1)
-    torch.cuda.synchronize()
-    pair.holder.register(Region(source.data_ptr(), MIB, str(source.device), source))
-    pair.reader.register(Region(target.data_ptr(), MIB, str(target.device), target))
-    if pair.choice == "memory":
-        with pytest.raises(TransferFailed, match="host memory only"):
-            start_copy(pair.link(), source.data_ptr(), pair.target[:MIB])
-        return
-    assert start_copy(pair.link(), source.data_ptr(), pair.target[:MIB]).wait(PATIENCE)
-    assert np.array_equal(pair.target[:MIB], pair.source[:MIB])
-    # NCCL refuses two members on one GPU.
-    if pair.choice == "nixl" or target.device != source.device:
-        read = ints(source.data_ptr()), ints(target.data_ptr()), ints(MIB)
-        assert pair.link().read(*read).wait(PATIENCE)
-        assert np.array_equal(target.cpu().numpy(), pair.source[:MIB])

@@ -8,7 +8,6 @@ import pytest
 
 from kuberefit.errors import TransferFailed
 from kuberefit.transport.base import Region
-from kuberefit.transport.regions import HOST
 from kuberefit.transport.sendrecv import holder as holder_module
 from kuberefit.transport.sendrecv import wire
 from kuberefit.v1.documents_pb2 import Endpoint
@@ -101,23 +100,11 @@ def test_silent_callers_cannot_crowd_out_a_reader(holder, monkeypatch):
 def test_a_device_with_no_memory_is_refused(holder):
     with call(holder) as connection:
         stream = wire.FramedSocket(connection)
-        say_hello(holder, stream, device=3, paired=True)
+        say_hello(holder, stream, device=3)
         assert "device 3" in refusal(stream)
 
 
-def test_a_member_of_the_group_that_lacks_the_proof_is_refused(holder):
-    from kuberefit.transport.sendrecv.device import READER, DeviceCarrier
-
-    with call(holder) as connection:
-        stream = wire.FramedSocket(connection)
-        say_hello(holder, stream, device=HOST, paired=True)
-        stream.await_acceptance()
-        carrier = DeviceCarrier(stream, READER, HOST)
-        carrier.greet(bytes(32))
-        assert "another process" in refusal(stream)
-
-
-def test_device_memory_is_refused_to_a_stream_that_is_not_paired(holder):
+def test_device_memory_is_refused_to_a_stream_that_is_for_host_memory(holder):
     other = noise(8)
     holder.register(Region(other.ctypes.data, 8, "cuda:0", other))
     with call(holder) as connection:
@@ -126,7 +113,7 @@ def test_device_memory_is_refused_to_a_stream_that_is_not_paired(holder):
         stream.await_acceptance()
         read = Frame.Read(addresses=ints(other.ctypes.data).tobytes(), sizes=ints(8).tobytes())
         stream.send(Frame(read=read))
-        assert "paired stream" in refusal(stream)
+        assert "only host memory" in refusal(stream)
 
 
 @pytest.mark.parametrize(

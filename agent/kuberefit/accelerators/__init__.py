@@ -1,74 +1,94 @@
-"""One interface over CPU, CUDA and XPU, chosen from a tensor's device."""
+"""One interface over CUDA and XPU, chosen from a tensor's device. The CPU needs none of it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import torch
 
-from kuberefit.accelerators.base import Accelerator, Streamed
 from kuberefit.accelerators.cuda import Cuda
+from kuberefit.accelerators.gpu import Gpu, NoRoom
 from kuberefit.errors import RefitError
 
-__all__ = ["allocate", "copy_all", "pin", "synchronize"]
+__all__ = [
+    "CPU",
+    "Gpu",
+    "NoRoom",
+    "address_of",
+    "copy_all",
+    "gpu_at",
+    "gpus",
+    "numbered",
+    "synchronize",
+    "visiting",
+]
 
-_CPU = torch.device("cpu")
-_GPUS: dict[str, type[Accelerator]] = {"cuda": Cuda, "xpu": Streamed}
+CPU = torch.device("cpu")
+# By torch's name for the kind of device.
+KINDS: dict[str, type[Gpu]] = {"cuda": Cuda, "xpu": Gpu}
 
 
 def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Do `destination.copy_(source)` for each pair, and return when all are done."""
-    gpus = _gpus({tensor.device for pair in pairs for tensor in pair})
-    # Unlike no_grad, this may also write to parameters that an engine made in inference mode.
+    """Do `destination.copy_(source)` for each pair, after the work that the caller has queued."""
     with torch.inference_mode(), ExitStack() as streams:
-        for gpu in gpus:
-            streams.enter_context(gpu.copying())
+        for gpu in gpus({tensor.device for pair in pairs for tensor in pair}):
+            gpu.catch_up()
+            streams.enter_context(gpu.working())
         for destination, source in pairs:
             # A queued copy to strided host memory goes through a temporary that is read at once.
             queued = not destination.is_cpu or destination.is_contiguous()
             destination.copy_(source, non_blocking=queued)
 
 
-def pin(address: int, nbytes: int, devices: Iterable[torch.device]) -> Callable[[], None]:
-    """Pin host memory once for all these devices. Call the result before unmapping it."""
-    gpus = _gpus(devices)
-    return gpus[0].pin(address, nbytes) if gpus and nbytes else lambda: None
-
-
-def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
-    """A uint8 buffer that a transport can register. It is freed with its last view."""
-    return _accelerator(_resolve(device)).allocate(nbytes)
-
-
 def synchronize(devices: Iterable[torch.device]) -> None:
     """Wait for all work on these devices, before something outside their streams touches it."""
-    for gpu in _gpus(devices):
+    for gpu in gpus(devices):
         gpu.synchronize()
 
 
-def _gpus(devices: Iterable[torch.device]) -> list[Accelerator]:
-    return [_accelerator(device) for device in {*map(_resolve, devices)} - {_CPU}]
+@contextmanager
+def visiting(devices: Iterable[torch.device]) -> Iterator[None]:
+    """For a thread of ours: it uses one of these devices, and fails no recording of a graph."""
+    with ExitStack() as visits:
+        for gpu in gpus(devices):
+            visits.enter_context(gpu.visiting())
+        yield
 
 
-def _resolve(device: torch.device) -> torch.device:
-    if device.type == "cpu":
-        return _CPU
-    present = _present()
-    if device.index is None and any(device.type == other.type for other in present):
-        return torch.device(device.type, torch.accelerator.current_device_index())
-    if device not in present:
-        raise RefitError(
-            f"kuberefit cannot use the device {device}. It supports cpu, {' and '.join(_GPUS)}, "
-            f"and this process has: {', '.join(map(str, present))}."
-        )
-    return device
+def address_of(memory: torch.Tensor | torch.UntypedStorage) -> int:
+    """As an int64. An XPU's addresses have their top bit set."""
+    return (memory.data_ptr() + 2**63) % 2**64 - 2**63
 
 
-def _present() -> list[torch.device]:
-    counts = {kind: torch.get_device_module(kind).device_count() for kind in _GPUS}
-    return [_CPU, *(torch.device(kind, i) for kind, n in counts.items() for i in range(n))]
+def gpus(devices: Iterable[torch.device]) -> list[Gpu]:
+    found = {gpu_at(device) for device in set(devices) if device.type != "cpu"}
+    return sorted(found, key=lambda gpu: str(gpu.device))
+
+
+def gpu_at(device: torch.device) -> Gpu:
+    if device.index is None and device.type in KINDS and _count(device.type):
+        device = torch.device(device.type, torch.get_device_module(device.type).current_device())
+    return _gpu(device)
+
+
+def numbered(number: int) -> Cuda:
+    """A transport knows a GPU by its number alone."""
+    kinds = [name for name, kind in KINDS.items() if kind.reachable and _count(name)]
+    gpu = gpu_at(torch.device(kinds[0] if kinds else "cuda", number))
+    assert isinstance(gpu, Cuda)
+    return gpu
+
+
+def _count(kind: str) -> int:
+    return int(torch.get_device_module(kind).device_count())
 
 
 @cache
-def _accelerator(device: torch.device) -> Accelerator:
-    return _GPUS.get(device.type, Accelerator)(device)
+def _gpu(device: torch.device) -> Gpu:
+    present = [torch.device(kind, i) for kind in KINDS for i in range(_count(kind))]
+    if device not in present:
+        raise RefitError(
+            f"kuberefit cannot use the device {device}. It supports cpu, {' and '.join(KINDS)}, "
+            f"and this process has: {', '.join(map(str, [CPU, *present]))}."
+        )
+    return KINDS[device.type](device)

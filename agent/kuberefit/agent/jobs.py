@@ -14,7 +14,6 @@ from kuberefit.agent.metrics import Metrics
 from kuberefit.agent.queues import WorkQueues
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.transfer.copies import Copies
-from kuberefit.transfer.fetch import Sink
 from kuberefit.transfer.holders import Holders, Lookup
 from kuberefit.transfer.mover import Mover
 from kuberefit.transfer.snapshots import ServedSnapshots
@@ -96,7 +95,6 @@ class JobRunner:
         self._copies: dict[str, Copies] = {}
         self._stagings: dict[str, Staging] = {}
         self._drivers: dict[str, tuple[tuple[str, str], Driver]] = {}
-        self._transports: dict[str, str] = {}
 
     def start(self, job: do.Job) -> None:
         self._running[job] = _Steering(job.route if isinstance(job, do.FetchTiles) else Route())
@@ -115,17 +113,6 @@ class JobRunner:
         """It asks the engine, so it is slow."""
         _, driver = self._drivers.get(owner, (None, None))
         return driver is None or driver.awake()
-
-    def fetch_into(self, owner: str, sink: Sink, refit: Refit, check: Callable[[], None]) -> None:
-        """For a rank in direct mode, on its own thread. What it pulls is added to `refit`."""
-        attempt = Attempt(refit.commit, self._transports[owner], check)
-        try:
-            self._stagings[owner].fetch_into(sink, attempt)
-        finally:
-            figures = self._count(attempt)
-            refit.wire_bytes += figures.wire_bytes
-            refit.trainer_bytes += figures.trainer_bytes
-            refit.transport = figures.transport or refit.transport
 
     def close(self) -> None:
         for job in list(self._running):
@@ -196,7 +183,7 @@ class JobRunner:
             None, [self._snapshots.pop(owner, None), self._stagings.pop(owner, None)]
         ):
             part.close()
-        for table in (self._copies, self._drivers, self._transports):
+        for table in (self._copies, self._drivers):
             table.pop(owner, None)
 
     def _staging(self, job: do.Job) -> Staging:
@@ -211,12 +198,11 @@ class JobRunner:
         return self._drivers[job.owner][1]
 
     def _plan(self, job: do.MakePlan) -> do.PlanSummary:
-        planned = self._staging(job).plan(job.commit, job.needs, job.direct)
+        planned = self._staging(job).plan(job.commit, job.needs, job.patches_only)
         return do.PlanSummary(planned.id, planned.edges, planned.plan.wire_bytes, planned.ranks)
 
     def _fetch(self, job: do.FetchTiles) -> do.Pulled:
         staging, steering = self._staging(job), self._running[job]
-        self._transports[job.owner] = job.transport
         next_report = time.monotonic() + PROGRESS_SECONDS
 
         def report(nbytes: int) -> None:

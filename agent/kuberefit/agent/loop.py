@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -28,7 +27,7 @@ from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.transfer.mover import Mover
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello
-from kuberefit.wire.address import Address
+from kuberefit.wire.address import facing
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.patience import Patience
 from kuberefit.wire.pipe import AgentEnd, Arenas
@@ -45,7 +44,7 @@ class Agent:
     """One thread feeds events to the pod's machines and carries out their effects.
 
     All other threads only put events in its inbox. `folder` is where a sidecar makes the arenas
-    that ranks map, and None for an embedded agent. `on_step` is called on the loop's thread.
+    that ranks map, and None for an embedded agent.
     """
 
     def __init__(
@@ -55,7 +54,6 @@ class Agent:
         triggers: dict[str, int] | None = None,
         folder: Path | None = None,
         make_driver: MakeDriver | None = None,
-        on_step: Callable[[PodMachine], None] = lambda pod: None,
     ) -> None:
         self.id = secrets.token_hex(6)
         unnamed = (
@@ -63,7 +61,6 @@ class Agent:
         )
         self._pod = pod = PodMachine(settings, unnamed, drives=make_driver is not None)
         pod.set_triggers(triggers or {})
-        self._on_step = on_step
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._pipes: dict[int, AgentEnd] = {}
         self._connections = itertools.count(1)
@@ -73,7 +70,7 @@ class Agent:
 
         self.metrics = Metrics()
         self.metrics.connected.set_function(lambda: pod.news.offline is None)
-        host = _facing(settings.address)
+        host = facing(settings.address)
         self.mover = Mover(self.id, interface=settings.interface, host=host, folder=folder)
         client = RendezvousClient(settings.address)
         self.jobs = JobRunner(
@@ -224,7 +221,6 @@ class Agent:
         if (state := self._pod.state()) != self._reported:
             self._reported = state
             self._session.tell(state, self.mover.library.named_by(state))
-        self._on_step(self._pod)
 
     def _carry_out(self, effect: do.Effect) -> None:
         match effect:
@@ -239,17 +235,3 @@ class Agent:
                 self.jobs.cancel(effect.job)
             case do.Reroute():
                 self.jobs.reroute(effect.job, effect.route)
-
-
-def _facing(address: Address) -> str:
-    """This host's address on the way to the rendezvous. Nothing is sent to find it."""
-    try:
-        family, kind, _, _, peer = socket.getaddrinfo(
-            address.host, address.port, 0, socket.SOCK_DGRAM
-        )[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(peer)
-            return str(probe.getsockname()[0])
-    except OSError:
-        # In a pod that starts before its job's Service has a name.
-        return socket.gethostbyname(socket.gethostname())

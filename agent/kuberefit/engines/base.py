@@ -55,6 +55,7 @@ class Engine(EngineModel):
         devices = {p.device for p in self.model.parameters() if not p.is_meta}
         self._rank = EngineRank(
             self.capture,
+            mode=None,
             group=group,
             rank=rank,
             world_size=world_size,

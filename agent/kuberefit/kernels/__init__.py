@@ -27,6 +27,8 @@ __all__ = [
     "Published",
     "Tiles",
     "apply",
+    "check",
+    "copy",
     "describe",
     "digest",
     "float_format",
@@ -51,7 +53,7 @@ def describe() -> str:
 
 def digest(tiles: Tiles, threads: int = 1) -> Ints:
     """A number for each tile that depends on its bytes as sent, and not on how they lie."""
-    _check(tiles)
+    check(tiles)
     return (_native or reference).digest(tiles, threads)
 
 
@@ -60,7 +62,7 @@ def apply(tiles: Tiles, patches: Patches, threads: int = 1) -> Ints:
 
     A malformed patch is written up to its first fault, and the result is still the true change.
     """
-    _check(tiles, *patches)
+    check(tiles, *patches)
     return (_native or reference).apply(tiles, patches, threads)
 
 
@@ -87,7 +89,7 @@ def publish(
         a large tile with no catch-up, if a sample of it foretells a much larger one.
     out_address: Room for `limits.sum()` bytes. The patches go there back to back, in any order.
     """
-    _check(sources, narrow, formats, snapshots, bases, *catch_up, limits)
+    check(sources, narrow, formats, snapshots, bases, *catch_up, limits)
     if ((formats < 0) | (formats >= len(FORMATS))).any():
         raise ValueError("A format is not one that float_format returns.")
     if ((narrow != 0) & (sources.item_sizes != 2)).any():
@@ -103,11 +105,18 @@ def install(live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads:
     A tile that has no patch, or that differs from `digests` after it, is copied from the dense tile
     at `staged` and checked again. A `staged` of 0 means that there is no such copy.
     """
-    _check(live, *patches, staged, digests)
+    check(live, *patches, staged, digests)
     return (_native or reference).install(live, patches, staged, digests, threads)
 
 
-def _check(tiles: Tiles, *others: NDArray[Any]) -> None:
+def copy(sources: Ints, targets: Ints, sizes: Ints, threads: int = 1) -> None:
+    """Many small copies in one call. It is the publish pass with nothing to compare."""
+    zeros = np.zeros_like(sizes)
+    tiles, nothing = Tiles.dense(sources, sizes, zeros + 1), Patches(zeros, zeros)
+    publish(tiles, zeros != 0, zeros, targets, zeros, nothing, zeros, 0, threads)
+
+
+def check(tiles: Tiles, *others: NDArray[Any]) -> None:
     """Refuses tables that would lead a pass outside the memory that they describe."""
     _, sizes, items, rows, _ = tiles
     if any(column.shape != (len(sizes),) for column in (*tiles, *others)):

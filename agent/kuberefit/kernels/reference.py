@@ -39,8 +39,8 @@ def _keys(count: int) -> NDArray[np.uint64]:
     return np.asarray(keys, np.uint64)
 
 
-_KEYS = _keys(1 + COLUMNS + MAX_TILE_BYTES // (4 * COLUMNS))
-_LENGTH_KEY, _COLUMN_KEYS, _ROW_KEYS = int(_KEYS[0]), _KEYS[1 : 1 + COLUMNS], _KEYS[1 + COLUMNS :]
+KEYS = _keys(1 + COLUMNS + MAX_TILE_BYTES // (4 * COLUMNS))
+_LENGTH_KEY, _COLUMN_KEYS, _ROW_KEYS = int(KEYS[0]), KEYS[1 : 1 + COLUMNS], KEYS[1 + COLUMNS :]
 
 
 def digest(tiles: Tiles, threads: int) -> Ints:

@@ -16,6 +16,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,10 @@ HEADER = mmap.PAGESIZE
 # So a released arena gives its pages back at once, but keeps its addresses for this long.
 BLANK_SECONDS = 600.0
 MAP_FIXED, MAP_NORESERVE, MADV_POPULATE_WRITE = 0x10, 0x4000, 23
+_STRETCH, _MAX_THREADS = 64 << 20, 16
+# The number of the system call mbind, for which libc has no function.
+_MBIND = {"x86_64": 237, "aarch64": 235}
+_MPOL_INTERLEAVE = 3
 PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -107,8 +112,25 @@ class HostArena(Addressable):
     @classmethod
     def allocate(cls, nbytes: int, folder: Path | None) -> HostArena:
         """Shared if there is a folder. Its pages are taken now, so no later write can SIGBUS."""
-        arena = cls(nbytes, None if folder is None else _reserve(folder, HEADER + nbytes))
-        arena.populate()
+        if folder is None:
+            arena = cls(nbytes)
+            arena._take_pages()
+            return arena
+        size = HEADER + nbytes
+        if size > _free_bytes(folder):
+            raise _no_room(folder, size, os.strerror(errno.ENOSPC))
+        descriptor = _new_file(folder, size)
+        try:
+            arena = cls(nbytes, descriptor)
+        except RefitError:
+            os.close(descriptor)
+            raise
+        arena._take_pages()
+        try:
+            os.posix_fallocate(descriptor, 0, size)
+        except OSError as error:
+            arena._release()
+            raise _no_room(folder, size, error.strerror) from None
         return arena
 
     @classmethod
@@ -164,9 +186,19 @@ class HostArena(Addressable):
         if held := self._release.detach():
             _blank(*held[2])
 
-    def populate(self) -> None:
-        """Take the page faults now, not in a copy that somebody waits for."""
-        _libc.madvise(self.address - HEADER, HEADER + self.nbytes, MADV_POPULATE_WRITE)
+    def populate(self, offset: int = 0, nbytes: int | None = None) -> None:
+        """Take the page faults now, not in a copy that is waited for. `offset` starts a page."""
+        size = self.nbytes - offset if nbytes is None else nbytes
+        _libc.madvise(self.address + offset, size, MADV_POPULATE_WRITE)
+
+    def _take_pages(self) -> None:
+        """On several threads, since clearing pages is slow. Failures are left to fallocate."""
+        _interleave(self.address - HEADER, HEADER + self.nbytes)
+        starts = range(0, self.nbytes, _STRETCH)
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
+            for start in starts[1:]:
+                pool.submit(self.populate, start, min(_STRETCH, self.nbytes - start))
+            self.populate(0, min(_STRETCH, self.nbytes))
 
     @property
     def stamp(self) -> int:
@@ -190,24 +222,45 @@ class HostArena(Addressable):
         return np.asarray(self)
 
 
-def _reserve(folder: Path, size: int) -> int:
+def _free_bytes(folder: Path) -> int:
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError as error:
+        raise RefitError(f"Cannot make a buffer in {folder}: {error.strerror}.") from None
+
+
+def _new_file(folder: Path, size: int) -> int:
     try:
         descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
     except OSError as error:
         raise RefitError(f"Cannot make a buffer in {folder}: {error.strerror}.") from None
     try:
-        if size > shutil.disk_usage(folder).free:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        os.posix_fallocate(descriptor, 0, size)
+        os.ftruncate(descriptor, size)
     except OSError as error:
         os.close(descriptor)
-        usage = shutil.disk_usage(folder)
-        raise OutOfSharedMemory(
-            f"A buffer of {_mib(size)} MiB does not fit in {folder} ({error.strerror}), where "
-            f"{usage.free >> 20} of {usage.total >> 20} MiB are free. Raise the RefitJob's "
-            f"agent.sharedMemory to at least {_mib(usage.used + size)}Mi."
-        ) from None
+        raise _no_room(folder, size, error.strerror) from None
     return descriptor
+
+
+def _no_room(folder: Path, size: int, cause: str | None) -> OutOfSharedMemory:
+    usage = shutil.disk_usage(folder)
+    return OutOfSharedMemory(
+        f"A buffer of {_mib(size)} MiB does not fit in {folder} ({cause}), where "
+        f"{usage.free >> 20} of {usage.total >> 20} MiB are free. Raise the RefitJob's "
+        f"agent.sharedMemory to at least {_mib(usage.used + size)}Mi."
+    )
+
+
+def _interleave(start: int, size: int) -> None:
+    """Spread the pages over the NUMA nodes, so that no socket's memory feeds all of the GPUs.
+
+    A container's seccomp profile may refuse it. Pages then lie where the threads run.
+    """
+    if call := _MBIND.get(os.uname().machine):
+        # The kernel leaves out the nodes that the process does not have.
+        nodes = ctypes.c_ulong(-1)
+        numbers = map(ctypes.c_ulong, (call, start, size, _MPOL_INTERLEAVE))
+        _libc.syscall(*numbers, ctypes.byref(nodes), ctypes.c_ulong(64), ctypes.c_ulong(0))
 
 
 def _mib(nbytes: int) -> int:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kuberefit import kernels
+from kuberefit.accelerators import address_of
 from kuberefit.errors import InstallFailed
 from kuberefit.geometry.catalog import Ints
 from kuberefit.geometry.table import expand
-from kuberefit.memory.arena import Arena, Mask, PatchPlaces, Places
-from kuberefit.memory.strides import Runs, is_host_memory, padded
+from kuberefit.kernels.device import passes_on
+from kuberefit.memory.arena import Mask, Places
+from kuberefit.memory.device import region_of
+from kuberefit.memory.installs import OnGpu, OnHost, Order
+from kuberefit.memory.strides import Runs, is_plain_memory, padded
 from kuberefit.transport.base import Region
 
 # A cached copy, as (destination, source).
@@ -20,7 +25,7 @@ Copy = tuple[Tensor, Tensor]
 
 
 class LiveTiles:
-    """The tiles that cached copies put into host parameters byte for byte, and where they go.
+    """The tiles that cached copies put into parameters byte for byte, and where they go.
 
     A copy counts if its source is a row of whole tiles, and the kernels can walk its destination.
     A tile that two copies read has an entry for each.
@@ -37,7 +42,7 @@ class LiveTiles:
         shapes, read, written = (np.take_along_axis(t, order, 1) for t in (shapes, read, written))
         items = np.array([source.element_size() for _, source in copies], np.int64)
         volumes, runs = shapes.prod(axis=1), Runs.of(shapes, written, items)
-        plain = np.array([is_host_memory(d) and d.dtype == s.dtype for d, s in copies], bool)
+        plain = np.array([_is_plain(*copy) for copy in copies], bool)
         plain &= runs.walkable & (Runs.of(shapes, read, items).lengths == volumes)
 
         by_offset = np.argsort(places.offsets)
@@ -65,17 +70,26 @@ class LiveTiles:
         self._tiles = tiles.take(self.taken[copy])
         # For each entry, its tile's row in `places`.
         self.rows: Ints = rows[self.taken[copy]]
+        # For each entry, the number of its destination.
+        self._owners: Ints = (np.cumsum(self.taken) - 1)[copy[self.taken[copy]]]
+        # Each device's entries, in ascending order, with the pass over them.
+        self._devices: list[tuple[Ints, OnHost | OnGpu]] = []
+        devices = [destination.device for destination in self._destinations]
+        for device in dict.fromkeys(devices):
+            entries = np.flatnonzero(np.array([d == device for d in devices])[self._owners])
+            own = self._tiles.take(entries)
+            if len(entries):
+                on = OnHost(own) if device.type == "cpu" else OnGpu(own, device)
+                self._devices.append((entries, on))
 
-    @property
-    def contiguous(self) -> Mask:
-        """The entries that a transport can write where they are."""
-        same: Mask = self._tiles.row_sizes == self._tiles.sizes
-        return same
-
-    @property
-    def regions(self) -> set[Region]:
-        storages = (destination.untyped_storage() for destination in self._destinations)
-        return {Region(each.data_ptr(), each.nbytes(), owner=each) for each in storages}
+    def open_to_transports(self, device: torch.device) -> tuple[Mask, set[Region]]:
+        """The entries on that device that a transport can write in place, and their memory."""
+        regions = [
+            region_of(destination.untyped_storage()) if destination.device == device else None
+            for destination in self._destinations
+        ]
+        reached = np.array([region is not None for region in regions], bool)[self._owners]
+        return reached & (self._tiles.row_sizes == self._tiles.sizes), set(filter(None, regions))
 
     def addresses(self, entries: Ints) -> Ints:
         """What a transport calls these contiguous entries."""
@@ -86,27 +100,43 @@ class LiveTiles:
             raise InstallFailed("A parameter's memory was freed or moved during the install.")
 
     def digest(self, entries: Ints) -> Ints:
-        return kernels.digest(self._tiles.take(entries))
+        digests = np.zeros(len(entries), np.int64)
+        for which, rows, on in self._by_device(entries):
+            digests[which] = on.digest(rows)
+        return digests
 
-    def patch(self, entries: Ints, patches: PatchPlaces, threads: int) -> None:
-        kernels.apply(self._tiles.take(entries), patches.for_kernels(), threads)
+    def send_ahead(self, order: Order, name: object, threads: int) -> None:
+        """Bring all entries' patches to their GPUs, for an install that gives the same `name`."""
+        for entries, on in self._devices:
+            on.send_ahead(order.take(entries), name, threads)
 
-    def install(
-        self,
-        entries: Ints,
-        patches: PatchPlaces,
-        staging: Arena | None,
-        offsets: Ints,
-        digests: Ints,
-        threads: int,
-    ) -> Ints:
-        """Patch and digest each entry, and copy it from its offset in `staging` if it then differs.
+    def install(self, entries: Ints, order: Order, name: object, threads: int) -> Ints:
+        """Patch and digest each entry, and copy it from staging if it then differs.
 
         Returns a `kernels.Installed` for each.
         """
-        staged = staging.addresses(offsets) if staging else np.zeros(len(entries), np.int64)
-        tiles = self._tiles.take(entries)
-        return kernels.install(tiles, patches.for_kernels(), staged, digests, threads)
+        outcomes = np.zeros(len(entries), np.int64)
+        for which, rows, on in self._by_device(entries):
+            outcomes[which] = on.install(rows, order.take(which), name, threads)
+        return outcomes
+
+    def _by_device(self, entries: Ints) -> Iterator[tuple[Ints, Ints, OnHost | OnGpu]]:
+        """Which of the entries lie on each device, and their rows among that device's."""
+        for own, on in self._devices:
+            rows = own.searchsorted(entries) % len(own)
+            if len(which := np.flatnonzero(own[rows] == entries)):
+                yield which, rows[which], on
 
     def _where_now(self) -> list[int]:
-        return [destination.data_ptr() for destination in self._destinations]
+        return list(map(address_of, self._destinations))
+
+
+def _is_plain(destination: Tensor, source: Tensor) -> bool:
+    """Whether it is a copy of bytes, to a device whose kernels can be given the source."""
+    device = destination.device
+    return (
+        is_plain_memory(destination)
+        and destination.dtype == source.dtype
+        and (source.is_cpu or source.device == device)
+        and (destination.is_cpu or passes_on(device) is not None)
+    )

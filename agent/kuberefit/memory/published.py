@@ -12,12 +12,13 @@ from torch import Tensor
 from kuberefit import accelerators, kernels
 from kuberefit.geometry.catalog import Ints
 from kuberefit.memory.arena import ABSENT, Arena, Mask, PatchPlaces
+from kuberefit.memory.device import DeviceArena, region_of
+from kuberefit.memory.device_publish import DevicePublish
 from kuberefit.memory.host import BorrowedArena, HostArena
-from kuberefit.memory.strides import Runs, is_host_memory, padded
-from kuberefit.memory.tensors import as_tensor, blocks_in
+from kuberefit.memory.strides import Runs, is_plain_memory, padded
+from kuberefit.memory.tensors import as_tensor, blocks_in, new_scratch
 from kuberefit.planning.packing import ALIGNMENT
 from kuberefit.planning.tiling import Layout
-from kuberefit.transport.base import Region
 
 SCRATCH_BYTES = 32 << 20
 
@@ -32,6 +33,16 @@ class Previous(NamedTuple):
     catch_up: PatchPlaces
 
 
+class _Form(NamedTuple):
+    """All about a tensor, but its address, that decides how it is read."""
+
+    dtype: torch.dtype
+    stride: tuple[int, ...]
+    device: torch.device
+    readable: bool
+    registrable: bool
+
+
 class _Wave(NamedTuple):
     """Tiles that torch copies into the scratch arena together, for the pass to read there."""
 
@@ -44,20 +55,24 @@ class _Wave(NamedTuple):
 class PublishedTiles:
     """Worked out once for tensors of one form. follow() tells it of new addresses.
 
-    The pass reads most host tensors where they are. The others, such as those on a GPU, first go
-    through a small scratch arena.
+    The pass runs on `device`, and reads most of that device's tensors where they are. The others
+    first go through a small scratch arena. With `lend`, it finds the tiles that need no copy.
     """
 
-    def __init__(self, layout: Layout, tensors: Sequence[Tensor]) -> None:
+    def __init__(
+        self, layout: Layout, tensors: Sequence[Tensor], device: torch.device, lend: bool
+    ) -> None:
         catalog, tiles, shards = layout.catalog, layout.tiles, layout.parents
-        self._layout, self._forms = layout, _forms(tensors)
+        self._layout, self.device, self._lend = layout, device, lend
+        self._on_gpu = None if device.type == "cpu" else DevicePublish(device)
+        self._forms = self._forms_of(tensors)
         dtypes = [spec.dtype for spec in catalog.tensors.values()]
         self._formats = np.array(list(map(kernels.float_format, dtypes)), np.int64)[tiles.tensor]
         sent = [getattr(torch, dtypes[number]) for number in layout.shards.tensor.tolist()]
         casts = [(tensor.dtype, dtype) for tensor, dtype in zip(tensors, sent, strict=True)]
         narrow = np.array([cast == (torch.float32, torch.bfloat16) for cast in casts], bool)
         readable = np.array([own == dtype for own, dtype in casts], bool) | narrow
-        readable &= np.array(list(map(_is_readable, tensors)), bool)
+        readable &= np.array([form.readable for form in self._forms], bool)
 
         strides = padded([tensor.stride() for tensor in tensors], catalog.dims, 0)[shards]
         items = catalog.item_sizes[tiles.tensor]
@@ -73,6 +88,7 @@ class PublishedTiles:
         self._walkable = np.flatnonzero(walkable)
         # The tiles that lie in their tensors exactly as they are sent.
         self.lendable = walkable & ~self._narrow & (self._tiles.row_sizes == self._tiles.sizes)
+        self.lendable &= np.array([form.registrable for form in self._forms], bool)[shards]
         self._located = self._locate(tensors)
         self._waves: list[_Wave] = []
         if not walkable.all():
@@ -80,17 +96,16 @@ class PublishedTiles:
 
     def follow(self, tensors: Sequence[Tensor]) -> bool:
         """From now on it reads these tensors, unless they have another form."""
-        if same := _forms(tensors) == self._forms:
+        if same := self._forms_of(tensors) == self._forms:
             self._located = self._locate(tensors)
         return same
 
     def lend(
-        self, tensors: Sequence[Tensor], rest: HostArena, offsets: Ints
+        self, tensors: Sequence[Tensor], rest: HostArena | DeviceArena, offsets: Ints
     ) -> tuple[BorrowedArena, Ints]:
         """One arena of the lendable tiles where they are, and the rest at `offsets` in `rest`."""
         lent = np.unique(self._layout.parents[self.lendable]).tolist()
-        storages = (tensors[shard].untyped_storage() for shard in lent)
-        regions = {Region(each.data_ptr(), each.nbytes(), owner=each) for each in storages}
+        regions = filter(None, (region_of(tensors[shard].untyped_storage()) for shard in lent))
         addresses = np.where(self.lendable, self._located.addresses, rest.addresses(offsets))
         return BorrowedArena(frozenset({*regions, *rest.regions})), addresses
 
@@ -106,7 +121,8 @@ class PublishedTiles:
     ) -> kernels.Published:
         """Digest every tile, and copy it to its offset in `snapshot` unless that is ABSENT.
 
-        A tile that differs from its previous version by no more than its limit gets a patch.
+        A tile that differs from its previous version by no more than its limit gets a patch. On
+        a GPU, that version must be the one in `snapshot`.
         """
         count = len(offsets)
         snapshots = snapshot.addresses(offsets)
@@ -117,17 +133,15 @@ class PublishedTiles:
         digests, patch_offsets, patch_sizes = np.zeros((3, count), np.int64)
         not_finite, used = np.zeros(count, bool), 0
         for rows, sources, narrow in self._sources(tensors):
-            done = kernels.publish(
-                sources,
-                narrow,
-                self._formats[rows],
-                snapshots[rows],
-                bases[rows],
-                catch_up.take(rows).for_kernels(),
-                limits[rows],
-                patches.address + used,
-                threads,
-            )
+            tiles = sources, narrow, self._formats[rows], snapshots[rows]
+            if self._on_gpu:
+                own = np.where(bases[rows], limits[rows], kernels.WHOLE)
+                done = self._on_gpu.run(*tiles, own, patches, used)
+            else:
+                earlier = bases[rows], catch_up.take(rows).for_kernels()
+                done = kernels.publish(
+                    *tiles, *earlier, limits[rows], patches.address + used, threads
+                )
             digests[rows], not_finite[rows] = done.digests, done.not_finite
             patch_offsets[rows], patch_sizes[rows] = done.patch_offsets + used, done.patch_sizes
             used += done.patch_bytes
@@ -136,7 +150,7 @@ class PublishedTiles:
     def _locate(self, tensors: Sequence[Tensor]) -> kernels.Tiles:
         used = np.unique(self._layout.parents[self._walkable])
         starts = np.zeros(len(tensors), np.int64)
-        starts[used] = [tensors[shard].data_ptr() for shard in used.tolist()]
+        starts[used] = [accelerators.address_of(tensors[shard]) for shard in used.tolist()]
         return self._tiles._replace(addresses=starts[self._layout.parents] + self._tiles.addresses)
 
     def _sources(
@@ -156,8 +170,9 @@ class PublishedTiles:
         sizes = sizes + -sizes % ALIGNMENT
         starts = np.cumsum(sizes) - sizes
         # A wave has the tiles that start within one stretch, so its last one may reach past that.
-        self._scratch = HostArena(min(int(sizes.sum()), SCRATCH_BYTES + int(sizes.max())))
-        memory = as_tensor(self._scratch, devices)
+        nbytes = min(int(sizes.sum()), SCRATCH_BYTES + int(sizes.max()))
+        self._scratch = new_scratch(nbytes, self.device, devices)
+        memory = as_tensor(self._scratch)
         shards = [box for _, box in layout.shards.boxes(layout.catalog)]
         breaks = np.flatnonzero(np.diff(starts // SCRATCH_BYTES)) + 1
         for wave, at in zip(np.split(rows, breaks), np.split(starts, breaks), strict=True):
@@ -168,11 +183,12 @@ class PublishedTiles:
             ]
             self._waves.append(_Wave(wave, at - at[0], copies))
 
-
-def _forms(tensors: Sequence[Tensor]) -> list[object]:
-    return [(t.dtype, t.stride(), t.device, _is_readable(t)) for t in tensors]
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    """Sharded trainers free the storages of some tensors, and leave the tensors in place."""
-    return is_host_memory(tensor) and tensor.untyped_storage().nbytes() > 0
+    def _forms_of(self, tensors: Sequence[Tensor]) -> list[_Form]:
+        forms = []
+        for tensor in tensors:
+            # Sharded trainers free the storages of some tensors, and leave the tensors in place.
+            plain = is_plain_memory(tensor) and tensor.untyped_storage().nbytes() > 0
+            readable = plain and tensor.device == self.device
+            registrable = readable and self._lend and bool(region_of(tensor.untyped_storage()))
+            forms.append(_Form(tensor.dtype, tensor.stride(), tensor.device, readable, registrable))
+        return forms

@@ -1,4 +1,4 @@
-"""Which strided views the host's kernels can walk: equally spaced runs of neighbouring elements."""
+"""Which strided views the kernels can walk: equally spaced runs of neighbouring elements."""
 
 from typing import NamedTuple
 
@@ -37,13 +37,10 @@ class Runs(NamedTuple):
         return cls(walkable, lengths, pitches)
 
 
-def is_host_memory(tensor: torch.Tensor) -> bool:
+def is_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether its values are just the bytes at its address."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return ordinary and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg())
 
 
 def padded(rows: list[tuple[int, ...]], width: int, fill: int) -> Ints:

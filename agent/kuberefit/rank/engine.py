@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
+from kuberefit import accelerators
 from kuberefit.capture import Installable
 from kuberefit.errors import (
     CorruptTransfer,
@@ -24,9 +26,9 @@ from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.rank.agreement import Agreement
 from kuberefit.rank.attachment import Attachment
 from kuberefit.rank.calls import Calls
-from kuberefit.rank.direct import Limits
 from kuberefit.rank.in_place import Delivery
-from kuberefit.rank.installer import MODES, Installer
+from kuberefit.rank.installer import Installer, Mode
+from kuberefit.rank.reader import Limits, TileReader
 from kuberefit.rank.staged import StagingDamaged
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_VERSION, Commit, Failure, Refit, Scope
@@ -34,7 +36,7 @@ from kuberefit.v1.rendezvous_pb2 import RankState
 from kuberefit.wire import arguments, codec
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.pipe import Arenas
-from kuberefit.wire.protocol import copy, key
+from kuberefit.wire.protocol import copy, key, own_store
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,8 @@ class _Call:
 class EngineRank:
     """The engine's threads call it, and the connection's thread captures and prepares.
 
-    While `asleep()`, the model's memory may be unmapped, and nothing here looks at it.
+    While `asleep()`, the model's memory may be unmapped, and nothing here looks at it. With no
+    `mode`, it takes the RefitJob's at its first capture.
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class EngineRank:
         capture: Callable[[Catalog], Installable],
         *,
         rendezvous: str | None = None,
-        mode: str = "staged",
+        mode: str | None = "staged",
         group: str | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -80,24 +83,31 @@ class EngineRank:
         devices: Callable[[], set[torch.device]] = set,
         asleep: Callable[[], bool] = bool,
     ) -> None:
-        if mode not in MODES:
-            raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
+        self._mode = None if mode is None else Mode.named(mode)
         rank, world_size = arguments.ranks(rank, world_size)
         self._group, self._control, self._asleep = arguments.text("group", group), control, asleep
         if world_size > 1 and not group:
             raise ValueError("With world_size over 1, pass group= to name the replica.")
-        self._attachment = Attachment(rendezvous, transport, "inference", embed=mode == "direct")
+        self._attachment = attachment = Attachment(rendezvous, transport)
         self._connection = self._attachment.connection
+        # Held while a handover is prepared or installed. It is taken before the other two.
+        self._handling = threading.Lock()
         # Held while the model is captured or written. It is taken before the connection's lock.
         self._model = threading.RLock()
-        self._installer = Installer(capture, mode, devices)
+        instance = secrets.token_hex(8)
+        self._installer = Installer(
+            capture,
+            devices,
+            lambda: TileReader(attachment.mover(), attachment.client()),
+            own_store(instance),
+        )
         # When the whole model was last compared with its capture.
         self._inspected = 0.0
         # A capture was asked for while the engine slept.
         self._postponed = False
         # The rest is under the connection's lock.
-        identity = RankState(instance=secrets.token_hex(8), rank=rank, world_size=world_size)
-        identity.direct = mode == "direct"
+        identity = RankState(instance=instance, rank=rank, world_size=world_size)
+        identity.direct = self._mode is Mode.DIRECT
         self._agreement = Agreement(identity)
         self._calls = Calls(self._agreement, self._connection)
         self._needs = pb.Needs()
@@ -161,14 +171,14 @@ class EngineRank:
     def invalidate(self) -> None:
         """The model has lost its weights. If it refused a version, it is asked again."""
         self._connection.birthplace.check()
-        with self._holding_model(self._default_limit), self._connection.lock:
+        with _holding(self._model, self._default_limit), self._connection.lock:
             self._agreement.lose_weights()
             if self._needs.failure.reason:
                 self._send_needs(pb.Needs())
             self._calls.report()
 
     def wake(self) -> None:
-        with self._holding_model(self._default_limit), self._connection.lock:
+        with _holding(self._model, self._default_limit), self._connection.lock:
             if self._postponed:
                 self._postponed = False
                 self._send_needs(pb.Needs())
@@ -177,7 +187,7 @@ class EngineRank:
         if not self._connection.birthplace.here:
             return
         self._connection.close()
-        with suppress(RefitTimeout), self._holding_model(self._default_limit):
+        with suppress(RefitTimeout), _holding(self._model, self._default_limit):
             self._installer.close()
             self._delivery = None
         self._attachment.close()
@@ -187,16 +197,6 @@ class EngineRank:
     @property
     def _default_limit(self) -> float:
         return arguments.seconds(None, self._view.timeout_seconds, MAX_SECONDS)
-
-    @contextmanager
-    def _holding_model(self, limit: float) -> Iterator[None]:
-        """Another thread's look at the model is waited for, however little time is left."""
-        if not self._model.acquire(timeout=max(limit, 1.0)):
-            raise RefitTimeout("The model's loader is still being captured, or is installing.")
-        try:
-            yield
-        finally:
-            self._model.release()
 
     def _notice_change(self, thorough: bool) -> None:
         self._connection.birthplace.check()
@@ -241,28 +241,26 @@ class EngineRank:
         state, refit = self._state, copy(delivery.handover.pull)
         refit.commit.CopyFrom(state.taken.commit)
 
-        def in_time() -> None:
-            self._connection.check_open()
-            if time.monotonic() > call.deadline:
-                raise RefitTimeout(f"Version {refit.commit.version} did not arrive in time.")
-
         def patient() -> bool:
             free_to_serve = call.polls and self._calls.lone and not call.began_to_write
             return not (free_to_serve or self._view.superseded)
 
+        limits = Limits(partial(self._check_in_time, refit.commit, call.deadline), patient)
         for repairs_left in range(MAX_REPAIRS, -1, -1):
             try:
-                with self._holding_model(call.deadline - time.monotonic()):
+                left = call.deadline - time.monotonic()
+                with _holding(self._handling, left), _holding(self._model, left):
                     if self._inspected < call.began:
                         self._inspect(thorough=True)
-                    self._installer.check(delivery, state.holds, refit, Limits(in_time, patient))
+                    self._installer.check(delivery, state.holds, refit, limits)
                     call.began_to_write = True
                     self._installer.install(delivery, state.holds, refit)
                 break
             except StagingDamaged as damage:
                 if not repairs_left:
                     raise
-                self._have_repaired(damage.rows, refit, call.deadline)
+                if not self._installer.repair(damage.rows, delivery, refit, limits):
+                    self._have_repaired(damage.rows, refit, call.deadline)
         refit.seconds = sum(refit.stages.values())
         refit.pause_seconds = time.monotonic() - paused_at
         with self._connection.lock:
@@ -272,6 +270,11 @@ class EngineRank:
             delivery.handover.pull.CopyFrom(Refit(transport=refit.transport))
             self._calls.report()
         return refit
+
+    def _check_in_time(self, commit: Commit, deadline: float) -> None:
+        self._connection.check_open()
+        if time.monotonic() > deadline:
+            raise RefitTimeout(f"Version {commit.version} did not arrive in time.")
 
     def _have_repaired(self, rows: Ints, refit: Refit, deadline: float) -> None:
         """Without the model's lock, for which the connection's thread may be waiting."""
@@ -349,8 +352,7 @@ class EngineRank:
             with self._model:
                 self._capture(message.capture)
         elif message.HasField("handover"):
-            with self._model:
-                self._receive(message.handover, arenas)
+            self._receive(message.handover, arenas)
 
     def _see(self, view: pb.EngineRankView) -> None:
         with self._connection.lock:
@@ -359,41 +361,68 @@ class EngineRank:
 
     def _capture(self, request: pb.Capture) -> None:
         try:
-            self._inspect(thorough=True)
-            with self._connection.lock:
-                self._set_delivery(None)
-                self._calls.report()
-            if self._asleep():
-                self._postponed = True
-                return
-            needs = self._installer.capture(request)
+            self._mode = self._mode or Mode.named(request.mode.lower() or Mode.STAGED)
+            with accelerators.visiting(self._installer.devices()):
+                self._inspect(thorough=True)
+                self._drop_delivery()
+                if self._asleep():
+                    self._postponed = True
+                    return
+                needs = self._installer.capture(request, self._mode)
         except Exception as error:
             self._refuse(error, request.key, request.commit)
             return
         needs.catalog = request.key
         with self._connection.lock:
+            # The agent plans by these two, so it hears of them first.
+            self._state.direct = self._mode is Mode.DIRECT
+            self._state.ClearField("mover")
+            self._state.MergeFrom(RankState(mover=self._installer.mover))
+            self._calls.report()
             self._send_needs(needs)
+
+    def _drop_delivery(self) -> None:
+        with self._connection.lock:
+            self._set_delivery(None)
+            self._calls.report()
 
     def _receive(self, handover: pb.Handover, arenas: Arenas) -> None:
         try:
-            delivery = self._prepare(handover, arenas)
+            with self._handling, accelerators.visiting(self._installer.devices()):
+                self._prepare(handover, arenas)
         except Exception as error:
-            delivery, scope = None, None if isinstance(error, RefitError) else SCOPE_ATTEMPT
+            scope = None if isinstance(error, RefitError) else SCOPE_ATTEMPT
             if isinstance(error, IncompleteRefit | UnsupportedReshard):
                 scope = SCOPE_VERSION
-            self._refuse(error, self._needs.catalog, handover.commit, scope)
-        with self._connection.lock:
-            self._set_delivery(delivery)
-            self._calls.report()
+            if not self._connection.closed:
+                self._refuse(error, self._needs.catalog, handover.commit, scope)
+            self._drop_delivery()
 
-    def _prepare(self, handover: pb.Handover, arenas: Arenas) -> Delivery | None:
-        self._inspect(thorough=True)
-        if handover.serial != self._needs.serial or self._connection.closed:
-            return None
-        delivery = self._installer.prepare(handover, arenas, self._attachment.agent)
-        if not self._asleep():
-            self._installer.prove_early(delivery)
-        return delivery
+    def _prepare(self, handover: pb.Handover, arenas: Arenas) -> None:
+        """It lets go of the model for the slow part, so that a sleep need not wait for that."""
+
+        def outdated() -> bool:
+            return handover.serial != self._needs.serial or self._connection.closed
+
+        with self._model:
+            self._inspect(thorough=True)
+            if outdated():
+                self._drop_delivery()
+                return
+            delivery = self._installer.receive(handover, arenas)
+        deadline = time.monotonic() + self._default_limit
+        limits = Limits(partial(self._check_in_time, handover.commit, deadline), bool)
+        self._installer.bring_near(delivery, limits)
+        with self._model:
+            if outdated():
+                self._drop_delivery()
+                return
+            self._installer.prepare(delivery, self._state.holds)
+            if not self._asleep():
+                self._installer.prove_early(delivery)
+            with self._connection.lock:
+                self._set_delivery(delivery)
+                self._calls.report()
 
     def _refuse(
         self, error: Exception, catalog: str, commit: Commit, scope: Scope | None = None
@@ -404,3 +433,14 @@ class EngineRank:
             failure = to_failure(error, scope)
             self._send_needs(pb.Needs(catalog=catalog, failure=failure, commit=commit))
             self._calls.report()
+
+
+@contextmanager
+def _holding(lock: "threading.Lock | threading.RLock", limit: float) -> Iterator[None]:
+    """Another thread's look at the model is waited for, however little time is left."""
+    if not lock.acquire(timeout=max(limit, 1.0)):
+        raise RefitTimeout("The model's loader is still being captured, or is installing.")
+    try:
+        yield
+    finally:
+        lock.release()

@@ -12,7 +12,9 @@ import numpy as np
 
 from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import WHOLE, Installed
-from kuberefit.memory.arena import Arena, Mask, PatchPlaces, Places
+from kuberefit.kernels.device import passes_on
+from kuberefit.memory.arena import Arena, Mask, Places
+from kuberefit.memory.installs import Order
 from kuberefit.memory.live import Copy, LiveTiles
 from kuberefit.transfer.mover import THREADS
 from kuberefit.transfer.patch_log import PatchLog, Step
@@ -34,7 +36,7 @@ class Reason(StrEnum):
     NO_PATCH = "too much changed for patches to pay, or the trainer keeps no snapshot"
     MENDED = "the parameters had changed since the last install"
     CONVERTED = "the loader casts or transposes the weights"
-    ON_DEVICE = "the parameters are not in host memory"
+    NO_KERNELS = "kuberefit's kernels do not run on the parameters' device"
     LOADED = "the loader computes on the weights, or the engine repacks them"
 
 
@@ -47,9 +49,8 @@ class Written:
 
     def add_copies(self, copies: Iterable[Copy]) -> None:
         for destination, source in copies:
-            self.whole[Reason.CONVERTED if destination.is_cpu else Reason.ON_DEVICE] += (
-                source.nbytes
-            )
+            has_kernels = destination.is_cpu or passes_on(destination.device)
+            self.whole[Reason.CONVERTED if has_kernels else Reason.NO_KERNELS] += source.nbytes
 
     def record(self, refit: Refit) -> None:
         refit.patched_bytes, refit.rewritten_bytes = self.patched, self.whole.total()
@@ -96,23 +97,28 @@ class InPlace:
             has_patch &= step.sizes[self.live.rows] != WHOLE
         return has_patch
 
+    def send_ahead(self, delivery: Delivery, holds: Commit) -> None:
+        self.live.send_ahead(*self._order(delivery, holds, None), THREADS)
+
+    def _order(
+        self, delivery: Delivery, holds: Commit, staging: Arena | None
+    ) -> tuple[Order, object]:
+        """With a name for its patches."""
+        found, rows = delivery.steps_from(holds), self.live.rows
+        steps = [] if isinstance(found, Reason) else found
+        patches, tried = [step.patches.take(rows) for step in steps], self.to_patch(delivery, holds)
+        return Order(patches, tried, delivery.digests[rows], staging, self._places.offsets), steps
+
     def install(
         self, delivery: Delivery, holds: Commit, staging: Arena | None, written: Written
     ) -> Ints:
         """Returns the entries that are still wrong. With no staging, those are to be pulled."""
-        live, rows = self.live, self.live.rows
-        live.check_unmoved()
-        steps = delivery.steps_from(holds)
-        has_patch, tried = self._has_patch(steps), self.to_patch(delivery, holds)
-        missing, steps = (steps, []) if isinstance(steps, Reason) else (Reason.NO_PATCH, steps)
+        self.live.check_unmoved()
+        steps, (order, name) = delivery.steps_from(holds), self._order(delivery, holds, staging)
+        has_patch, tried = self._has_patch(steps), order.to_patch
+        missing = steps if isinstance(steps, Reason) else Reason.NO_PATCH
         self._installs += 1
-
-        for step in steps[:-1]:
-            live.patch(np.flatnonzero(tried), step.patches.take(rows[tried]), THREADS)
-        last = steps[-1].patches.take(rows) if steps else PatchPlaces.none(len(rows))
-        last = last._replace(sizes=np.where(tried, last.sizes, WHOLE))
-        entries, offsets = np.arange(len(rows)), self._places.offsets
-        outcomes = live.install(entries, last, staging, offsets, delivery.digests[rows], THREADS)
+        outcomes = self.live.install(np.arange(len(tried)), order, name, THREADS)
 
         patched, sizes = outcomes == Installed.PATCHED, self._places.sizes
         self._mends = np.where(patched, 0, self._mends + tried)

@@ -4,23 +4,28 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from enum import StrEnum
 
 import torch
 
 from kuberefit import accelerators
-from kuberefit.agent.loop import Agent
 from kuberefit.capture import Installable
 from kuberefit.errors import InstallFailed
-from kuberefit.geometry.catalog import Catalog
+from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.geometry.table import BoxTable
+from kuberefit.memory import pinning
+from kuberefit.memory.device import DeviceArena, can_hold_tiles
 from kuberefit.memory.host import HostArena
-from kuberefit.rank.direct import DirectInstall, DirectReader, Limits
+from kuberefit.rank.device_staging import DeviceStaging
+from kuberefit.rank.direct import DirectInstall, Scratch
 from kuberefit.rank.in_place import Delivery, Written
+from kuberefit.rank.reader import Limits, TileReader
 from kuberefit.rank.staged import StagedInstall, StagingDamaged
 from kuberefit.rank.tiles import OwnTiles
 from kuberefit.transfer.patch_log import PatchLog, Step
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Refit
+from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.wire import codec
 from kuberefit.wire.pipe import Arenas
 from kuberefit.wire.protocol import require
@@ -28,30 +33,57 @@ from kuberefit.wire.words import some
 
 log = logging.getLogger(__name__)
 
-MODES = ("staged", "direct", "device")
+
+class Mode(StrEnum):
+    """Where a version waits for the pause."""
+
+    STAGED = "staged"
+    DIRECT = "direct"
+    DEVICE = "device"
+
+    @classmethod
+    def named(cls, name: object) -> "Mode":
+        if name not in list(cls):
+            raise ValueError(f"mode must be one of {', '.join(cls)}, not {name!r}.")
+        return cls(str(name))
 
 
 class Installer:
-    """Its methods are never called at the same time."""
+    """Its methods are never called at the same time, but for bring_near() and repair().
+
+    `reader` gives the rank's own, and `store` is the name under which it would serve tiles.
+    """
 
     def __init__(
         self,
         capture: Callable[[Catalog], Installable],
-        mode: str,
         devices: Callable[[], set[torch.device]],
+        reader: Callable[[], TileReader],
+        store: str,
     ) -> None:
-        self._capture, self._mode, self._devices = capture, mode, devices
+        self._capture, self.devices = capture, devices
+        self._make_reader, self._store = reader, store
         self._catalog = Catalog({})
         self.recipe: Installable | None = None
         self._tiles: OwnTiles | None = None
         self._bound: StagedInstall | DirectInstall | None = None
-        self._reader: DirectReader | None = None
+        self._reader: TileReader | None = None
+        # Direct mode has the first, and device mode the second unless the model is on no GPU.
+        self._scratch: Scratch | None = None
+        self._staging: DeviceStaging | None = None
+        # Where the version lies whole. Direct mode has none.
+        self._arena: HostArena | DeviceArena | None = None
         # The last delivery whose values were found to make a whole refit.
         self._proved: Delivery | None = None
         # Those of the last handover. An arena that stays mapped costs no page faults next time.
         self._arenas: Arenas = {}
 
-    def capture(self, request: pb.Capture) -> pb.Needs:
+    @property
+    def mover(self) -> Contact | None:
+        """Where it serves its tiles, if it stages them on its GPU."""
+        return self._reader.mover.contact if self._reader and self._staging else None
+
+    def capture(self, request: pb.Capture, mode: Mode) -> pb.Needs:
         self.forget_recipe()
         catalog = self._catalog = codec.decode_catalog(request.catalog)
         recipe = self._capture(catalog)
@@ -59,53 +91,68 @@ class Installer:
             log.info("The loader ignores %d tensors: %s", len(recipe.unused), some(recipe.unused))
         needs = ((name, box) for name, boxes in recipe.needs.items() for box in boxes)
         boxes = codec.encode_boxes(BoxTable.of(catalog, needs))
+        self._equip(mode)
         self.recipe = recipe
         return pb.Needs(boxes=boxes)
 
-    def prepare(self, handover: pb.Handover, arenas: Arenas, agent: Agent | None) -> Delivery:
-        """All that can be done before the pause. `agent` is the embedded one, if there is one."""
-        arena = arenas.get(handover.arena)
+    # A handover goes through these in order, while the engine serves
+
+    def receive(self, handover: pb.Handover, arenas: Arenas) -> Delivery:
         if handover.HasField("tiles"):
             self._unbind()
-            self._tiles = OwnTiles.decode(handover.tiles, self._catalog)
-        elif isinstance(self._bound, StagedInstall) and self._bound.arena is not arena:
-            self._unbind()
+            self._tiles = self._arena = None
+            tiles = OwnTiles.decode(handover.tiles, self._catalog)
+            self._tiles = self._staging.arrange(tiles) if self._staging else tiles
         require(self._tiles, "a version was handed over with no tiles")
-        assert self._tiles and self.recipe
-        if self._bound is None and self._mode == "direct":
-            assert agent is not None
-            self._reader = self._reader or DirectReader(agent)
-            self._bound = DirectInstall(self.recipe, self._tiles, self._reader, self._devices())
-        elif self._bound is None:
-            require(isinstance(arena, HostArena), "a version was handed over with no arena")
-            assert isinstance(arena, HostArena)
-            self._bound = StagedInstall(
-                self.recipe, self._tiles, arena, self._devices(), self._mirror()
-            )
-        count = len(self._tiles.boxes)
+        assert self._tiles is not None
+        arena = self._arena_of(self._tiles, arenas.get(handover.arena))
+        if arena is not self._arena:
+            self._unbind()
+        self._arena, count = arena, len(self._tiles.boxes)
         steps = [Step.decode(changes, count, arenas) for changes in handover.changes]
         for step in steps:
             if step.arena and step.arena.id not in self._arenas:
                 step.arena.populate()
         self._arenas = arenas
-        delivery = Delivery(handover, codec.decode_ints(handover.digests, count), PatchLog(steps))
-        self._bound.prepare(delivery)
-        return delivery
+        return Delivery(handover, codec.decode_ints(handover.digests, count), PatchLog(steps))
+
+    def bring_near(self, delivery: Delivery, limits: Limits) -> None:
+        """The slow part. It does not look at the model, which others may meanwhile."""
+        tiles, arena, staging, reader = self._tiles, self._arena, self._staging, self._reader
+        if reader:
+            reader.get_ready(delivery.handover)
+        if tiles and staging:
+            staging.fill(tiles, delivery, limits)
+        elif tiles and isinstance(arena, HostArena) and self._bound is None:
+            gpu = next(iter(accelerators.gpus(self.devices())), None)
+            pinning.unpin_all_but(arena, *tiles.places[:2])
+            pinning.pin(arena, *tiles.places[:2], gpu, paced=True)
+
+    def prepare(self, delivery: Delivery, holds: Commit) -> None:
+        assert self._tiles and self.recipe
+        if self._bound is None and self._arena:
+            self._bound = StagedInstall(self.recipe, self._tiles, self._arena)
+        elif self._bound is None:
+            assert self._reader and self._scratch
+            self._bound = DirectInstall(self.recipe, self._tiles, self._reader, self._scratch)
+        self._bound.in_place.send_ahead(delivery, holds)
 
     def prove_early(self, delivery: Delivery) -> None:
-        """Outside the pause, if the values are at hand. Else check() does it."""
+        """If the values are at hand. Else check() does it."""
         if isinstance(self._bound, StagedInstall):
             with suppress(StagingDamaged):
                 self._bound.prove(delivery)
                 self._proved = delivery
+
+    # In the pause
 
     def check(self, delivery: Delivery, holds: Commit, refit: Refit, limits: Limits) -> None:
         """Raises if an install must not start. Its pulls, and the install's, go into `refit`."""
         if self._bound is None:
             version = delivery.handover.commit.version
             raise InstallFailed(f"The model changed as the install of version {version} began.")
-        if self._reader:
-            self._reader.begin(refit, limits)
+        if self._reader and self._scratch:
+            self._reader.begin(delivery.handover, refit, limits)
         self._bound.check(delivery, holds)
         if self._proved is not delivery:
             self._bound.prove(delivery)
@@ -115,7 +162,7 @@ class Installer:
         """After check(). Adds its figures to `refit`."""
         assert self.recipe and self._bound
         began, pulled, written = time.perf_counter(), refit.stages["pull"], Written()
-        devices = self._devices()
+        devices = self.devices()
         accelerators.synchronize(devices)
         self._bound.install(delivery, holds, written)
         accelerators.synchronize(devices)
@@ -123,20 +170,51 @@ class Installer:
         refit.needed_bytes = self.recipe.needed_bytes
         refit.stages["install"] += time.perf_counter() - began - (refit.stages["pull"] - pulled)
 
+    def repair(self, rows: Ints, delivery: Delivery, refit: Refit, limits: Limits) -> bool:
+        """Pulls damaged tiles again. Returns False if they are the agent's to repair."""
+        tiles, staging = self._tiles, self._staging
+        if tiles and staging:
+            staging.repair(rows, tiles, delivery, refit, limits)
+        return staging is not None
+
     def forget_recipe(self) -> None:
         self._unbind()
         self.recipe = self._tiles = None
 
     def close(self) -> None:
         self.forget_recipe()
-        self._reader, self._arenas = None, {}
+        self._equip(Mode.STAGED)
+        self._reader, self._scratch, self._arena, self._arenas = None, None, None, {}
+
+    def _equip(self, mode: Mode) -> None:
+        """With what that mode needs where the model is now."""
+        devices = set() if mode is Mode.STAGED else self.devices()
+        usable = (gpu.device for gpu in accelerators.gpus(devices) if can_hold_tiles(gpu.device))
+        device = next(usable, accelerators.CPU)
+        if self._staging and self._staging.device != device:
+            self._staging.close()
+            self._staging = None
+        if mode is Mode.DIRECT and not (self._scratch and self._scratch.device == device):
+            self._reader = self._reader or self._make_reader()
+            if self._scratch:
+                self._reader.mover.deregister(self._scratch.arena.regions)
+            self._scratch = Scratch.on(device, devices)
+            self._reader.mover.register(self._scratch.arena.regions)
+        elif mode is Mode.DEVICE and device != accelerators.CPU and not self._staging:
+            self._reader = self._reader or self._make_reader()
+            self._staging = DeviceStaging(device, self._reader, self._store)
+
+    def _arena_of(self, tiles: OwnTiles, handed: object) -> HostArena | DeviceArena | None:
+        if self._staging or self._scratch:
+            return self._staging.arena if self._staging else None
+        require(isinstance(handed, HostArena), "a version was handed over with no arena")
+        assert isinstance(handed, HostArena)
+        if handed is not self._arena:
+            inside = handed.contains(tiles.block_offsets, tiles.blocks.nbytes(tiles.catalog))
+            require(inside and handed.contains(*tiles.places[:2]), "a tile lies outside its arena")
+        return handed
 
     def _unbind(self) -> None:
         bound, self._bound, self._proved = self._bound, None, None
         if bound:
             bound.close()
-
-    def _mirror(self) -> torch.device | None:
-        if self._mode != "device":
-            return None
-        return max(self._devices(), key=lambda d: d.type != "cpu", default=torch.device("cpu"))

@@ -2,34 +2,39 @@
 
 from __future__ import annotations
 
+import logging
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+import torch
 
+from kuberefit.accelerators import CPU, NoRoom
 from kuberefit.errors import NotFinite
-from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import Ints
-from kuberefit.geometry.table import BoxTable
 from kuberefit.kernels import WHOLE, Published
-from kuberefit.memory.arena import ABSENT, Arena, PatchPlaces, Places
+from kuberefit.kernels.device import passes_on
+from kuberefit.memory.arena import PatchPlaces
+from kuberefit.memory.device import DeviceArena, can_hold_tiles
 from kuberefit.memory.host import HostArena
-from kuberefit.memory.published import Previous, PublishedTiles
+from kuberefit.memory.published import Previous
 from kuberefit.memory.repack import repack
 from kuberefit.planning.edges import Edges
-from kuberefit.planning.packing import ALIGNMENT, pack
-from kuberefit.planning.tiling import cut
+from kuberefit.planning.packing import ALIGNMENT
+from kuberefit.rank.arrangement import Arrangement, Contents, tensors_of
+from kuberefit.rank.device_copy import DeviceCopy
 from kuberefit.trainers.source import Held
 from kuberefit.transfer.mover import THREADS
 from kuberefit.transfer.patch_log import MAX_SHARE, PatchWriter
 from kuberefit.transfer.store import UNKNOWN
-from kuberefit.v1 import documents_pb2 as pb
-from kuberefit.wire import codec
-from kuberefit.wire.documents import Library
 from kuberefit.wire.words import some
+
+log = logging.getLogger(__name__)
 
 # A patch this small costs nothing, so it is made even for a tile that is not much larger.
 SMALL_PATCH_BYTES = 256
@@ -38,57 +43,22 @@ SMALL_PATCH_BYTES = 256
 MAX_CATCH_UP_SHARE = 0.015
 
 
-class Arrangement:
-    """How the shards are cut into tiles and packed, with the patches that were made for that cut.
+class Keep(Enum):
+    """Where a published version lies."""
 
-    With `lend`, tiles that readers can take straight from the live tensors are not copied.
-    """
-
-    def __init__(self, held: Held, edges: Edges, lend: bool, shared: bool) -> None:
-        self.edges, self._shards = edges, _shards(held)
-        catalog = held.catalog
-        self.layout = layout = cut(catalog, BoxTable.of(catalog, self._shards), edges)
-        self.tiles, self._place = PublishedTiles(layout, _tensors(held)), held.place
-        copied = np.flatnonzero(~(self.tiles.lendable & lend))
-        self.packing = pack(catalog, layout.tiles[copied], layout.parents[copied])
-        offsets = np.full(len(layout.tiles), ABSENT)
-        offsets[copied[self.packing.order]] = self.packing.offsets
-        sizes = layout.tiles.nbytes(catalog)
-        self.places = Places(offsets, sizes, catalog.item_sizes[layout.tiles.tensor])
-        self.log = PatchWriter(sizes, partial(HostArena.for_patches, shared=shared))
-
-        library = Library()
-        catalog_document = library.seal(pb.Document(catalog=codec.encode_catalog(catalog)))
-        # The agent would refuse a catalog that is past a limit. Here the trainer hears of it.
-        codec.decode_catalog(catalog_document.body.catalog)
-        body = codec.encode_layout(layout, catalog_document.id)
-        self.documents = [library.seal(pb.Document(layout=body)), catalog_document]
-
-    @property
-    def id(self) -> str:
-        return self.documents[0].id
-
-    def fits(self, held: Held) -> bool:
-        """If so, it also notes where the tensors are now."""
-        if held.place is self._place:
-            return True
-        same = held.catalog is self.layout.catalog and _shards(held) == self._shards
-        if fits := same and self.tiles.follow(_tensors(held)):
-            self._place = held.place
-        return fits
+    # In the live tensors, as far as readers can take it from there. A single slot has the rest.
+    LENT = auto()
+    HOST = auto()
+    # As HOST, and the last version also on the shards' GPU.
+    DEVICE = auto()
 
 
-class Contents(NamedTuple):
-    """A version, as it lies in a slot."""
+class Written(NamedTuple):
+    """The pass is over, and the tensors may change unless they are lent."""
 
-    version: int
-    arrangement: Arrangement
-    # Where readers find the tiles. It is the slot's own arena unless some are lent.
-    arena: Arena
-    offsets: Ints
-    digests: Ints
-    # The names of the tensors that have a NaN or an Inf.
-    not_finite: list[str]
+    contents: Contents
+    # What is left to do before the slot holds them. It must end before the next write begins.
+    rest: Callable[[], None] | None
 
 
 @dataclass(eq=False)
@@ -107,8 +77,8 @@ class SnapshotWriter:
     `folder` is where to make arenas that a sidecar maps, if there is one.
     """
 
-    def __init__(self, lend: bool, folder: Path | None, require_finite: bool) -> None:
-        self._lend, self._folder, self._require_finite = lend, folder, require_finite
+    def __init__(self, keep: Keep, folder: Path | None, require_finite: bool) -> None:
+        self._keep, self._folder, self._require_finite = keep, folder, require_finite
         self._arrangement: Arrangement | None = None
         # The readers' edges that it was last found to suit.
         self._edges: Edges | None = None
@@ -116,6 +86,8 @@ class SnapshotWriter:
         self._newest: Slot | None = None
         # The pass writes its patches here, and only the pages that it uses take up memory.
         self._patches = HostArena(0)
+        # Set if the pass runs on a GPU. It has what the slot would have of lent tiles, too.
+        self._copy: DeviceCopy | None = None
 
     def arrange(self, held: Held, edges: Edges) -> Arrangement:
         """The last arrangement, unless the shards have changed or a reader needs a new cut."""
@@ -123,56 +95,112 @@ class SnapshotWriter:
         if old and (edges is self._edges or old.edges.includes(edges)):
             self._edges = edges
             return old
-        new = Arrangement(held, edges, self._lend, shared=self._folder is not None)
-        if old and old.id == new.id:
+        new = self._new_arrangement(held, edges)
+        if old and (old.id, old.tiles.device) == (new.id, new.tiles.device):
             old.edges, new = edges, old
         self._arrangement = new
         return new
 
     def write(
         self, slot: Slot, version: int, held: Held, arrangement: Arrangement, patch_share: float
-    ) -> Contents:
+    ) -> Written:
         """A tile gets a patch if that takes no more than `patch_share` of its bytes."""
-        tensors, places = partial(_tensors, held), arrangement.places
-        last = self._newest.contents if self._newest and patch_share and not self._lend else None
+        last = self._newest.contents if self._newest and patch_share else None
         was, slot.contents = slot.contents, None
+        if self._keep is Keep.LENT:
+            return Written(self._lend(slot, version, held, arrangement), None)
+        before, arena = slot.arena, self._arena_of(slot, arrangement)
+        was = was if arena is before else None
+        if copy := self._copy:
+            previous = copy.previous(last, arrangement, arena)
+        else:
+            previous = _previous(arena, was, last, arrangement) if last else None
+        sizes, offsets = arrangement.places.sizes, arrangement.places.offsets
+        limits = np.minimum(np.maximum(sizes * patch_share, SMALL_PATCH_BYTES), sizes * MAX_SHARE)
+        target = copy.arena if copy else arena
+        published, not_finite = self._run_pass(
+            version, held, arrangement, target, previous, limits.astype(np.int64)
+        )
+        own = copy.arena if copy and copy.arena.gpu.reachable else None
+        contents = Contents(
+            version, arrangement, arena, own, offsets, published.digests, not_finite
+        )
+
+        def rest() -> None:
+            since = last.version if last else UNKNOWN
+            self._keep_patches(arrangement.log, since, version, published)
+            if copy:
+                copy.bring_to_host(contents, was)
+            slot.contents, self._newest = contents, slot
+
+        if not copy:
+            rest()
+        return Written(contents, rest if copy else None)
+
+    def _lend(self, slot: Slot, version: int, held: Held, arrangement: Arrangement) -> Contents:
+        rest = self._copy.arena if self._copy else self._arena_of(slot, arrangement)
+        places = arrangement.places
+        published, not_finite = self._run_pass(
+            version, held, arrangement, rest, None, 0 * places.sizes
+        )
+        lent, offsets = arrangement.tiles.lend(tensors_of(held), rest, places.offsets)
+        return Contents(version, arrangement, None, lent, offsets, published.digests, not_finite)
+
+    def _new_arrangement(self, held: Held, edges: Edges) -> Arrangement:
+        lend, shared = self._keep is Keep.LENT, self._folder is not None
+        device = CPU if self._keep is Keep.HOST else _main_device(held)
+        if can_hold_tiles(device) if lend else passes_on(device):
+            try:
+                arrangement = Arrangement(held, edges, lend, shared, device)
+                copy, nbytes = self._copy, arrangement.packing.nbytes
+                if not (copy and copy.arena.gpu.device == device and copy.arena.nbytes >= nbytes):
+                    self._copy = DeviceCopy(DeviceArena(nbytes, device))
+                return arrangement
+            except NoRoom as error:
+                if not lend:
+                    raise
+                log.warning("Tiles will pass through host memory. %s", error)
+        self._copy = None
+        return Arrangement(held, edges, lend, shared, CPU)
+
+    def _arena_of(self, slot: Slot, arrangement: Arrangement) -> HostArena:
         if slot.arena is None or slot.arena.nbytes < arrangement.packing.nbytes:
             nbytes = max(arrangement.packing.nbytes, ALIGNMENT)
-            slot.arena, was = HostArena.allocate(nbytes, self._folder), None
-        previous = _previous(slot.arena, was, last, arrangement) if last else None
-        limits = np.maximum(places.sizes * patch_share, SMALL_PATCH_BYTES)
-        limits = np.minimum(limits, places.sizes * MAX_SHARE).astype(np.int64)
+            slot.arena = HostArena.allocate(nbytes, self._folder)
+        return slot.arena
+
+    def _run_pass(
+        self,
+        version: int,
+        held: Held,
+        arrangement: Arrangement,
+        target: HostArena | DeviceArena,
+        previous: Previous | None,
+        limits: Ints,
+    ) -> tuple[Published, list[str]]:
+        """With the names of the tensors that have a NaN or an Inf."""
         if previous and self._patches.nbytes < limits.sum():
             self._patches = HostArena(int(limits.sum()))
+        tensors, layout = partial(tensors_of, held), arrangement.layout
         published = arrangement.tiles.publish(
-            tensors, slot.arena, places.offsets, previous, limits, self._patches, THREADS
+            tensors, target, arrangement.places.offsets, previous, limits, self._patches, THREADS
         )
-        offsets, layout = places.offsets, arrangement.layout
         numbers = np.unique(layout.tiles.tensor[published.not_finite]).tolist()
         not_finite = [layout.catalog.names[number] for number in numbers]
         if not_finite and self._require_finite:
             raise NotFinite(
                 f"Version {version} has NaN or Inf in {some(not_finite)}, and was not published."
             )
-        self._keep_patches(arrangement.log, last.version if last else UNKNOWN, version, published)
-
-        arena: Arena = slot.arena
-        if self._lend:
-            arena, offsets = arrangement.tiles.lend(tensors(), slot.arena, offsets)
-        slot.contents = Contents(
-            version, arrangement, arena, offsets, published.digests, not_finite
-        )
-        self._newest = slot
-        return slot.contents
+        return published, not_finite
 
     def _keep_patches(
-        self, log: PatchWriter, last: int, version: int, published: Published
+        self, patches: PatchWriter, last: int, version: int, published: Published
     ) -> None:
-        step, nbytes = log.begin(last, version), published.patch_bytes
+        step, nbytes = patches.begin(last, version), published.patch_bytes
         step.offsets, step.sizes = published.patch_offsets, published.patch_sizes
         if not nbytes:
             return
-        if log.reserve(nbytes) is None or step.arena is None:
+        if patches.reserve(nbytes) is None or step.arena is None:
             step.sizes[step.sizes > 0] = WHOLE
         else:
             step.arena.array()[:nbytes] = self._patches.array()[:nbytes]
@@ -186,11 +214,11 @@ def _previous(
     A tile that small patches bring to that version is compared in place, which saves writing it.
     """
     places, catalog = arrangement.places, arrangement.layout.catalog
+    assert last.arena is not None
     everywhere, nothing = np.ones(len(places.sizes), bool), PatchPlaces.none(len(places.sizes))
     if last.arrangement is not arrangement:
         if last.arrangement.layout.catalog.key != catalog.key:
             return None
-        assert isinstance(last.arena, HostArena)
         repack(catalog, last.arena, last.arrangement.packing, arena, arrangement.packing)
         return Previous(arena, everywhere, nothing)
     steps = None
@@ -205,9 +233,8 @@ def _previous(
     return Previous(last.arena, in_place, steps[-1].patches if steps else nothing)
 
 
-def _shards(held: Held) -> list[tuple[str, Box]]:
-    return [(piece.name, piece.box) for piece in held.pieces]
-
-
-def _tensors(held: Held) -> list[Tensor]:
-    return [piece.tensor for piece in held.pieces]
+def _main_device(held: Held) -> torch.device:
+    nbytes: Counter[torch.device] = Counter()
+    for tensor in tensors_of(held):
+        nbytes[tensor.device] += tensor.nbytes
+    return max(nbytes, key=nbytes.__getitem__, default=CPU)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from itertools import compress
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kuberefit import accelerators
@@ -20,19 +19,18 @@ from kuberefit.geometry.box import Box, subtract
 from kuberefit.geometry.catalog import Ints
 from kuberefit.geometry.table import BoxTable
 from kuberefit.memory.arena import Mask
+from kuberefit.memory.device import DeviceArena
 from kuberefit.memory.host import HostArena
-from kuberefit.memory.live import Copy
 from kuberefit.memory.tensors import as_tensor, blocks_in
-from kuberefit.planning.packing import ALIGNMENT
+from kuberefit.rank.carried import CarriedCopies
 from kuberefit.rank.in_place import Delivery, InPlace, Reason, Written
 from kuberefit.rank.tiles import OwnTiles
 from kuberefit.transfer.mover import THREADS
 from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.wire.protocol import require
 
 
 class StagingDamaged(TransferFailed):
-    """Staged tiles have changed since they were verified. `rows` are those of the agent's store."""
+    """Staged tiles have changed since they were verified. `rows` are those of their store."""
 
     def __init__(self, rows: Ints) -> None:
         super().__init__("Staged tiles no longer match their digests.")
@@ -40,51 +38,40 @@ class StagingDamaged(TransferFailed):
 
 
 class StagedInstall:
-    """A recipe, bound to one arena and one plan. Every byte is verified as it is used.
-
-    With `mirror`, the copies that the install pass cannot do read from that device's memory.
-    """
+    """A recipe, bound to one arena and one plan. Every byte is verified as it is used."""
 
     def __init__(
-        self,
-        recipe: Installable,
-        tiles: OwnTiles,
-        arena: HostArena,
-        devices: set[torch.device],
-        mirror: torch.device | None,
+        self, recipe: Installable, tiles: OwnTiles, arena: HostArena | DeviceArena
     ) -> None:
         self._recipe, self._tiles, self.arena = recipe, tiles, arena
-        catalog, offsets, places = tiles.catalog, tiles.block_offsets, tiles.places
-        inside = arena.contains(offsets, tiles.blocks.nbytes(catalog))
-        require(inside and arena.contains(*places[:2]), "a tile lies outside its arena")
-        arena.populate()
-        blocks = blocks_in(as_tensor(arena, devices), catalog, tiles.blocks, offsets)
-        self._blocks = _disjoint(blocks, tiles.blocks)
+        offsets, places = tiles.block_offsets, tiles.places
+        blocks = blocks_in(as_tensor(arena), tiles.catalog, tiles.blocks, offsets)
+        parts = _disjoint_parts([box for _, box, _ in blocks], tiles.blocks)
+        by_name: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
+        for (name, box, data), own in zip(blocks, parts, strict=True):
+            by_name[name] += [(p, data if p == box else data[p.within(box)]) for p in own]
+        self._blocks = Blocks(by_name)
         copies = self._blocks.copies(recipe)
-        starts = np.array([source.data_ptr() - arena.address for _, source in copies], np.int64)
-        self._in_place = InPlace(copies, starts, places)
+        starts = np.array([accelerators.address_of(source) for _, source in copies], np.int64)
+        starts -= arena.address
+        self.in_place = InPlace(copies, starts, places)
 
-        # What is left to torch: the blocks that those copies read, and the tiles in them.
-        left = ~self._in_place.live.taken
-        read = np.unique(offsets.searchsorted(starts[left], "right") - 1)
-        self._copied = np.flatnonzero(
-            np.isin(offsets.searchsorted(places.offsets, "right") - 1, read)
-        )
-        # In device mode, the copies that bring those blocks to the device ahead of the pause.
-        self._upload: list[Copy] = []
-        self._uploaded = False
-        if mirror is not None and len(read):
-            for number, there in zip(read.tolist(), _mirrored(tiles, read, mirror), strict=True):
-                self._upload.append((there[2], blocks[number][2]))
-                blocks[number] = there
-            copies = _disjoint(blocks, tiles.blocks).copies(recipe)
-        self._copies = list(compress(copies, left))
-
-    def prepare(self, delivery: Delivery) -> None:
-        self._uploaded = False
-        if self._upload and not len(self._wrong(self._copied, delivery)):
-            accelerators.copy_all(self._upload)
-            self._uploaded = True
+        # What is left to torch. A block that is read for a GPU crosses to it first.
+        left = ~self.in_place.live.taken
+        self._left = list(compress(copies, left))
+        read = offsets.searchsorted(starts[left], "right") - 1
+        crosses = np.array([s.is_cpu and not d.is_cpu for d, s in self._left], bool)
+        blocks_of_tiles = offsets.searchsorted(places.offsets, "right") - 1
+        self._carried: CarriedCopies | None = None
+        if crosses.any():
+            rows = np.flatnonzero(np.isin(blocks_of_tiles, read[crosses]))
+            boxes = (parts[block] for block in blocks_of_tiles[rows].tolist())
+            device = self._left[int(crosses.argmax())][0].device
+            self._carried = CarriedCopies(recipe, tiles, rows, boxes, device)
+        # The copies that read the arena itself, and the tiles in their blocks.
+        stays = ~np.isin(read, read[crosses])
+        self._copies = list(compress(self._left, stays))
+        self._copied = np.flatnonzero(np.isin(blocks_of_tiles, read[stays]))
 
     def check(self, delivery: Delivery, holds: Commit) -> None:
         if self.arena.stamp != delivery.handover.stamp:
@@ -99,13 +86,13 @@ class StagedInstall:
         with self._reading(delivery, written) as (fetch, damaged):
 
             def copy() -> None:
-                wrong = self._in_place.install(delivery, holds, self.arena, written)
-                damaged[self._in_place.live.rows[wrong]] = True
-                if not self._uploaded:
-                    damaged[self._wrong(self._copied, delivery)] = True
-                    accelerators.copy_all(self._upload)
+                wrong = self.in_place.install(delivery, holds, self.arena, written)
+                damaged[self.in_place.live.rows[wrong]] = True
+                damaged[self._wrong(self._copied, delivery)] = True
                 accelerators.copy_all(self._copies)
-                written.add_copies(self._copies)
+                if self._carried and isinstance(self.arena, HostArena):
+                    damaged[self._carried.run(self.arena, delivery.digests)] = True
+                written.add_copies(self._left)
 
             self._recipe.install(copy, fetch)
         self.check(delivery, holds)
@@ -141,21 +128,10 @@ class StagedInstall:
         return wrong
 
 
-def _mirrored(tiles: OwnTiles, blocks: Ints, device: torch.device) -> list[tuple[str, Box, Tensor]]:
-    sizes = tiles.blocks[blocks].nbytes(tiles.catalog)
-    sizes += -sizes % ALIGNMENT
-    memory = accelerators.allocate(int(sizes.sum()), device)
-    return blocks_in(memory, tiles.catalog, tiles.blocks[blocks], np.cumsum(sizes) - sizes)
-
-
-def _disjoint(blocks: list[tuple[str, Box, Tensor]], boxes: BoxTable) -> Blocks:
-    """Where trainer shards partly overlap, the earlier block gives the common part."""
+def _disjoint_parts(boxes: list[Box], table: BoxTable) -> list[list[Box]]:
+    """Of each block. Where trainer shards partly overlap, the earlier gives the common part."""
     earlier = defaultdict(list)
-    for mine, theirs in zip(*(rows.tolist() for rows in boxes.overlaps(boxes)), strict=True):
+    for mine, theirs in zip(*(rows.tolist() for rows in table.overlaps(table)), strict=True):
         if theirs < mine:
-            earlier[mine].append(blocks[theirs][1])
-    by_name: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
-    for number, (name, box, tensor) in enumerate(blocks):
-        parts = subtract([box], earlier.get(number, ()))
-        by_name[name] += [(p, tensor if p == box else tensor[p.within(box)]) for p in parts]
-    return Blocks(by_name)
+            earlier[mine].append(boxes[theirs])
+    return [subtract([box], earlier.get(number, ())) for number, box in enumerate(boxes)]

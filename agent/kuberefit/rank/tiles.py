@@ -17,7 +17,6 @@ class OwnTiles(NamedTuple):
     """A RankTiles, decoded. sidecar.proto describes the columns."""
 
     catalog: Catalog
-    store: str
     boxes: BoxTable
     store_rows: Ints
     numbers: Ints
@@ -39,7 +38,6 @@ class OwnTiles(NamedTuple):
         firsts = boxes.tensor[order].searchsorted(np.arange(len(catalog.tensors) + 1))
         return cls(
             catalog,
-            message.store,
             boxes,
             rows,
             numbers,
@@ -49,6 +47,11 @@ class OwnTiles(NamedTuple):
             order,
             firsts,
         )
+
+    def name_of(self, tile: int) -> str:
+        row = int((self.numbers == tile).argmax())
+        name, box = next(self.boxes[row : row + 1].boxes(self.catalog))
+        return f"{name}{box}"
 
     def rows_of(self, name: str) -> Ints:
         number = self.catalog.index[name]

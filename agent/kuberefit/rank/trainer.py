@@ -4,18 +4,20 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kuberefit.errors import NotFinite, RefitError
-from kuberefit.memory.arena import Arena
 from kuberefit.planning.edges import Edges
+from kuberefit.rank.arrangement import Arrangement, Contents
 from kuberefit.rank.attachment import Attachment
-from kuberefit.rank.snapshots import Arrangement, Contents, Slot, SnapshotWriter
+from kuberefit.rank.own_snapshot import OwnSnapshot
+from kuberefit.rank.snapshots import Keep, Slot, SnapshotWriter
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.trainers.source import Source
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal, Snapshot
+from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal
 from kuberefit.wire import codec
-from kuberefit.wire.address import Address
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.pipe import Arenas
 from kuberefit.wire.protocol import LEASE_SECONDS
@@ -34,8 +36,7 @@ REFUSAL_SECONDS = 2.0
 class PublishOptions(NamedTuple):
     """What a Publisher's arguments say about its snapshots."""
 
-    # Readers take what they can from the live tensors, and a single slot holds the rest.
-    lend: bool
+    keep: Keep
     retain: int
     delta: bool | None
     require_finite: bool
@@ -52,14 +53,18 @@ class TrainerRank:
         rendezvous: str | None,
         transport: str,
     ) -> None:
-        self._source, self._identity = source, identity
-        self._lend, self._delta = options.lend, options.delta
+        self._source, self._identity, self._transport = source, identity, transport
+        self._lend, self._delta = options.keep is Keep.LENT, options.delta
         identity.instance = self.instance = secrets.token_hex(8)
-        self._attachment = Attachment(rendezvous, transport, "trainer", embed=self._lend)
+        self._attachment = Attachment(rendezvous, transport)
         self._connection = self._attachment.connection
         # Held for a whole publish. It is taken before the connection's lock.
         self._publishing = threading.Lock()
-        self._writer = SnapshotWriter(self._lend, self._attachment.folder, options.require_finite)
+        folder = None if self._lend else self._attachment.folder
+        self._writer = SnapshotWriter(options.keep, folder, options.require_finite)
+        self._own = OwnSnapshot(self._attachment.mover, identity, no_delta=self._delta is False)
+        # It brings the last version from the GPU to its slot, and offers it.
+        self._finishing: threading.Thread | None = None
         self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
         self._last = -1
         self._warned_of: set[str] = set()
@@ -82,10 +87,8 @@ class TrainerRank:
             raise
 
     @property
-    def address(self) -> Address:
-        """The rendezvous's."""
-        self._connection.check_open()
-        return self._connection.address
+    def client(self) -> RendezvousClient:
+        return self._attachment.client()
 
     @property
     def timeout_seconds(self) -> float:
@@ -94,35 +97,68 @@ class TrainerRank:
     def publish(self, version: int) -> None:
         self._connection.birthplace.check()
         with self._publishing:
+            self._await_finish()
             self._check_can_publish(version)
             held = self._source.read()
             arrangement = self._writer.arrange(held, self._edges)
             slot, began = self._claim(), time.perf_counter()
+            self._own.withdraw()
             try:
-                contents = self._writer.write(slot, version, held, arrangement, self._patch_share())
+                contents, rest = self._writer.write(
+                    slot, version, held, arrangement, self._patch_share()
+                )
             except NotFinite as error:
                 self._refuse(Refusal(version=version, failure=to_failure(error)))
                 raise
             self._last = version
-            with self._connection.lock:
-                self._offer(slot.number, contents, time.perf_counter() - began)
-                self._end_refusal(version)
+            arguments = slot.number, contents, time.perf_counter() - began
+            if rest is None:
+                self._announce(*arguments)
+            else:
+                self._finishing = threading.Thread(
+                    target=self._finish, args=(rest, *arguments), name="kuberefit-snapshot"
+                )
+                self._finishing.start()
             if new := [name for name in contents.not_finite if name not in self._warned_of]:
                 self._warned_of.update(new)
                 log.warning("Version %d has NaN or Inf in %s.", version, some(new))
 
     def take_back_lent(self) -> None:
         if self._lend:
+            self._own.withdraw()
             with self._connection.lock:
                 self._withdraw(0)
 
     def close(self) -> None:
         if not self._connection.birthplace.here:
             return
+        self._await_finish()
         self._attachment.close()
         with self._publishing, self._connection.lock:
+            self._own.close()
             self._slots, self._offered, self._told = [], {}, {}
-            self._writer = SnapshotWriter(self._lend, None, False)
+            self._writer = SnapshotWriter(Keep.HOST, None, False)
+
+    def _finish(
+        self, rest: Callable[[], None], slot: int, contents: Contents, seconds: float
+    ) -> None:
+        try:
+            rest()
+            self._announce(slot, contents, seconds)
+        except Exception as error:
+            log.exception("Version %d could not be brought from the GPU", contents.version)
+            self._refuse(Refusal(version=contents.version, failure=to_failure(error)))
+
+    def _await_finish(self) -> None:
+        if finishing := self._finishing:
+            finishing.join()
+
+    def _announce(self, slot: int, contents: Contents, seconds: float) -> None:
+        self._own.serve(contents, self._view.transport or self._transport)
+        with self._connection.lock:
+            # The agent names the rank's mover, so nothing here needs to keep lent tensors alive.
+            self._offer(slot, contents._replace(own=None), seconds)
+            self._end_refusal(contents.version)
 
     def _check_can_publish(self, version: int) -> None:
         self._connection.check_open()
@@ -199,21 +235,18 @@ class TrainerRank:
         known = [told for cut, told in self._told.values() if cut is arrangement]
         kept = list(arrangement.log.steps)
         steps = [step for step in kept if max(known, default=-1) < step.version <= version]
-        not_finite = next(iter(contents.not_finite), "")
-        offer = pb.SnapshotOffer(
-            slot=slot,
-            snapshot=Snapshot(version=version, layout=arrangement.id, not_finite=not_finite),
-            arena=contents.arena.id,
-            documents=[] if known else [document.sealed for document in arrangement.documents],
-            offsets=codec.encode_ints(contents.offsets),
-            sizes=codec.encode_ints(arrangement.places.sizes),
-            digests=codec.encode_ints(contents.digests),
-            changes=[step.encode() for step in steps],
-            oldest=kept[0].since if kept else version,
-            no_delta=self._delta is False,
-            seconds=seconds,
+        offer = contents.offer(contents.arena, with_documents=not known)
+        offer.MergeFrom(
+            pb.SnapshotOffer(
+                slot=slot,
+                changes=[step.encode() for step in steps],
+                oldest=kept[0].since if kept else version,
+                no_delta=self._delta is False,
+                seconds=seconds,
+                mover=self._own.contact,
+            )
         )
-        arenas: list[Arena] = [contents.arena, *(step.arena for step in steps if step.arena)]
+        arenas = list(filter(None, [contents.arena, *(step.arena for step in steps)]))
         self._offered[slot], self._told[slot] = contents, (arrangement, version)
         self._connection.send(pb.ToAgent(offer=offer), arenas)
 
@@ -234,6 +267,8 @@ class TrainerRank:
             if warning.reason and (warning.reason, warning.tensor) not in self._logged:
                 self._logged.add((warning.reason, warning.tensor))
                 log.warning("%s", warning.message)
+            if message.trainer.transport != self._view.transport:
+                self._own.use(message.trainer.transport)
             with self._connection.lock:
                 self._view = message.trainer
                 self._identity.run_id = self._identity.run_id or self._view.publisher.run_id

@@ -92,7 +92,7 @@ class Holders:
         with suppress(StopIteration):
             while None in found.values():
                 holdings = next(lists)
-                trainers = [h for h in holdings if h.HasField("trainer_rank")]
+                trainers = [h for h in holdings if h.HasField("trainer_rank") and not h.in_rank]
                 makers = {names[h.trainer_rank]: h for h in trainers if h.trainer_rank < len(names)}
                 at_once(ask, [(h, [name]) for name, h in makers.items() if found[name] is None])
                 for replica in (h for h in holdings if not h.HasField("trainer_rank")):

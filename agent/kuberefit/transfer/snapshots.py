@@ -30,12 +30,17 @@ class ServedSnapshots:
     def __init__(self, mover: Mover, name: str, rank: int) -> None:
         self._mover, self._name, self._rank = mover, name, rank
         self._slots: dict[int, _Served] = {}
+        # Of a snapshot that only the rank can serve. Readers still ask here for the layout.
+        self._layout: Document | None = None
 
     def serve(self, offer: SnapshotOffer, arenas: Mapping[str, Arena], transport: str) -> None:
         brought = self._mover.library.admit(offer.documents)
         layout = self._mover.library[offer.snapshot.layout]
         layout.catalog_document  # noqa: B018
         del brought  # The library holds documents weakly. The layout now holds its catalog.
+        if not offer.arena:
+            self._layout = layout
+            return
         digests = codec.decode_ints(offer.digests)
         offsets, sizes = (codec.decode_ints(c, len(digests)) for c in (offer.offsets, offer.sizes))
         arena = arenas.get(offer.arena)

@@ -7,13 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from kuberefit.errors import CorruptTransfer, InvalidMessage, TransferFailed, Unreachable
 from kuberefit.geometry.catalog import Ints
 from kuberefit.transfer.backlog import Backlog
-from kuberefit.transfer.holders import Holders, VersionIndex
+from kuberefit.transfer.holders import Holders
 from kuberefit.transfer.mover import Mover, at_once
 from kuberefit.transfer.offers import Lacking, Offer
 from kuberefit.transfer.pace import Following, Pace
@@ -69,14 +70,20 @@ class Attempt:
     suspects: frozenset[str] = frozenset()
     best_rate: float = 0.0
     tally: Tally = field(default_factory=Tally)
+    # Where a trainer rank has a tile both on its GPU and in its agent, it is read from the GPU.
+    ranks_first: bool = False
+
+
+class TileNames(Protocol):
+    """For messages."""
+
+    def name_of(self, tile: int) -> str: ...
 
 
 class Sources:
     """The holders of one attempt. Only the thread that runs the fetch loop calls it."""
 
-    def __init__(
-        self, mover: Mover, holders: Holders, index: VersionIndex, attempt: Attempt
-    ) -> None:
+    def __init__(self, mover: Mover, holders: Holders, index: TileNames, attempt: Attempt) -> None:
         self._mover, self._holders, self._index, self.attempt = mover, holders, index, attempt
         self._failed = attempt.tally.failed
         self._strikes: Counter[str] = Counter()
@@ -152,6 +159,24 @@ class Sources:
 
     def _ask_each(self, holdings: list[Holding], lacking: Lacking, offers: list[Offer]) -> Lacking:
         """Adds to `offers`, and returns what is still lacking."""
+        trainers = [holding for holding in holdings if holding.HasField("trainer_rank")]
+        for in_rank in (self.attempt.ranks_first, not self.attempt.ranks_first):
+            if (tier := [each for each in trainers if each.in_rank == in_rank]) and len(
+                lacking.rows
+            ):
+                lacking = self._ask_trainers(tier, lacking, offers)
+        for holding in (each for each in holdings if not each.HasField("trainer_rank")):
+            if len(lacking.rows):
+                # Where ranks stage on their GPUs, their agent has the patches and nothing else.
+                offer = self._ask(holding, lacking)
+                offers.append(offer.only((offer.addresses != 0) | (offer.patch_counts >= 0)))
+                lacking = _without(lacking, offers[-1:])
+        return lacking
+
+    def _ask_trainers(
+        self, trainers: list[Holding], lacking: Lacking, offers: list[Offer]
+    ) -> Lacking:
+        """As _ask_each. No two of them are the same rank's."""
         ranks = trainer_ranks(lacking.tiles)
         by_rank = np.argsort(ranks, kind="stable")
         ranks = ranks[by_rank]
@@ -161,13 +186,10 @@ class Sources:
 
         questions = [
             (holding, lacking.take(own))
-            for holding in holdings
-            if holding.HasField("trainer_rank") and len(own := made_by(holding.trainer_rank))
+            for holding in trainers
+            if len(own := made_by(holding.trainer_rank))
         ]
         new = at_once(lambda question: self._ask(*question), questions)
-        for holding in (each for each in holdings if not each.HasField("trainer_rank")):
-            if len((rest := _without(lacking, new)).rows):
-                new.append(self._ask(holding, rest))
         offers += new
         return _without(lacking, new)
 

@@ -61,7 +61,7 @@ class AgentState(_message.Message):
     def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ...) -> None: ...
 
 class PublisherState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "stored", "refusal", "warning")
+    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "stored", "refusal", "warning", "mover")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class PublisherState(_message.Message):
     STORED_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
+    MOVER_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -90,7 +91,8 @@ class PublisherState(_message.Message):
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     refusal: Refusal
     warning: _fleet_pb2.TrainerWarning
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: _Optional[str] = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ...) -> None: ...
+    mover: _peer_pb2.Contact
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: _Optional[str] = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("version", "failure")
@@ -173,7 +175,7 @@ class DriverState(_message.Message):
     def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., busy: bool = ..., stopped: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn")
+    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn", "mover")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +189,7 @@ class RankState(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LAST_REFIT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
+    MOVER_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -200,7 +203,8 @@ class RankState(_message.Message):
     failure: _fleet_pb2.Failure
     last_refit: _fleet_pb2.Refit
     finished_turn: int
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ...) -> None: ...
+    mover: _peer_pb2.Contact
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("serial", "call", "version", "run")
@@ -325,26 +329,37 @@ class LocalReplicaView(_message.Message):
     def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("plan", "parent", "same_base")
+    __slots__ = ("plan", "parent", "same_base", "ranks")
+    class RanksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Holding
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
     PLAN_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     SAME_BASE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     plan: str
     parent: Holding
     same_base: bool
-    def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ...) -> None: ...
+    ranks: _containers.MessageMap[int, Holding]
+    def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ..., ranks: _Optional[_Mapping[int, Holding]] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("contact", "label", "store", "trainer_rank")
+    __slots__ = ("contact", "label", "store", "trainer_rank", "in_rank")
     CONTACT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     TRAINER_RANK_FIELD_NUMBER: _ClassVar[int]
+    IN_RANK_FIELD_NUMBER: _ClassVar[int]
     contact: _peer_pb2.Contact
     label: str
     store: str
     trainer_rank: int
-    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ...) -> None: ...
+    in_rank: bool
+    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ...) -> None: ...
 
 class FindHoldersRequest(_message.Message):
     __slots__ = ("commit",)

@@ -6,16 +6,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("challenge", "hello", "entry", "read", "refusal")
+    __slots__ = ("challenge", "hello", "entry", "read", "refusal", "paired")
     class Hello(_message.Message):
-        __slots__ = ("proof", "device", "paired")
+        __slots__ = ("proof", "device", "gpu")
         PROOF_FIELD_NUMBER: _ClassVar[int]
         DEVICE_FIELD_NUMBER: _ClassVar[int]
-        PAIRED_FIELD_NUMBER: _ClassVar[int]
+        GPU_FIELD_NUMBER: _ClassVar[int]
         proof: bytes
         device: int
-        paired: bool
-        def __init__(self, proof: _Optional[bytes] = ..., device: _Optional[int] = ..., paired: bool = ...) -> None: ...
+        gpu: str
+        def __init__(self, proof: _Optional[bytes] = ..., device: _Optional[int] = ..., gpu: _Optional[str] = ...) -> None: ...
     class Entry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -35,9 +35,11 @@ class Frame(_message.Message):
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    PAIRED_FIELD_NUMBER: _ClassVar[int]
     challenge: bytes
     hello: Frame.Hello
     entry: Frame.Entry
     read: Frame.Read
     refusal: str
-    def __init__(self, challenge: _Optional[bytes] = ..., hello: _Optional[_Union[Frame.Hello, _Mapping]] = ..., entry: _Optional[_Union[Frame.Entry, _Mapping]] = ..., read: _Optional[_Union[Frame.Read, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
+    paired: bool
+    def __init__(self, challenge: _Optional[bytes] = ..., hello: _Optional[_Union[Frame.Hello, _Mapping]] = ..., entry: _Optional[_Union[Frame.Entry, _Mapping]] = ..., read: _Optional[_Union[Frame.Read, _Mapping]] = ..., refusal: _Optional[str] = ..., paired: bool = ...) -> None: ...

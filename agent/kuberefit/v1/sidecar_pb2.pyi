@@ -1,5 +1,6 @@
 from kuberefit.v1 import documents_pb2 as _documents_pb2
 from kuberefit.v1 import fleet_pb2 as _fleet_pb2
+from kuberefit.v1 import peer_pb2 as _peer_pb2
 from kuberefit.v1 import rendezvous_pb2 as _rendezvous_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -10,17 +11,10 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ArenaHandle(_message.Message):
-    __slots__ = ("id", "nbytes", "shared", "device", "file")
+    __slots__ = ("id", "nbytes", "shared", "file")
     class Shared(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
-    class Device(_message.Message):
-        __slots__ = ("device", "ipc_handle")
-        DEVICE_FIELD_NUMBER: _ClassVar[int]
-        IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
-        device: str
-        ipc_handle: bytes
-        def __init__(self, device: _Optional[str] = ..., ipc_handle: _Optional[bytes] = ...) -> None: ...
     class File(_message.Message):
         __slots__ = ("offset", "writable")
         OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -31,14 +25,12 @@ class ArenaHandle(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     id: str
     nbytes: int
     shared: ArenaHandle.Shared
-    device: ArenaHandle.Device
     file: ArenaHandle.File
-    def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ..., shared: _Optional[_Union[ArenaHandle.Shared, _Mapping]] = ..., device: _Optional[_Union[ArenaHandle.Device, _Mapping]] = ..., file: _Optional[_Union[ArenaHandle.File, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ..., shared: _Optional[_Union[ArenaHandle.Shared, _Mapping]] = ..., file: _Optional[_Union[ArenaHandle.File, _Mapping]] = ...) -> None: ...
 
 class Changes(_message.Message):
     __slots__ = ("since", "version", "arena", "offsets", "sizes")
@@ -55,13 +47,12 @@ class Changes(_message.Message):
     def __init__(self, since: _Optional[int] = ..., version: _Optional[int] = ..., arena: _Optional[str] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "readiness", "damage", "refusal", "arenas")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "damage", "refusal", "arenas")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    READINESS_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ARENAS_FIELD_NUMBER: _ClassVar[int]
@@ -70,19 +61,10 @@ class ToAgent(_message.Message):
     withdraw: int
     needs: Needs
     rank: _rendezvous_pb2.RankState
-    readiness: Readiness
     damage: Damage
     refusal: _rendezvous_pb2.Refusal
     arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., readiness: _Optional[_Union[Readiness, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
-
-class Readiness(_message.Message):
-    __slots__ = ("trainer", "problem")
-    TRAINER_FIELD_NUMBER: _ClassVar[int]
-    PROBLEM_FIELD_NUMBER: _ClassVar[int]
-    trainer: bool
-    problem: str
-    def __init__(self, trainer: bool = ..., problem: _Optional[str] = ...) -> None: ...
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("protocol", "transport", "publisher", "receiver", "release")
@@ -111,7 +93,7 @@ class ReceiverAttach(_message.Message):
     def __init__(self, group: _Optional[str] = ..., state: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., control: _Optional[str] = ..., weight_set: _Optional[str] = ...) -> None: ...
 
 class SnapshotOffer(_message.Message):
-    __slots__ = ("slot", "snapshot", "arena", "documents", "offsets", "sizes", "digests", "changes", "oldest", "no_delta", "seconds")
+    __slots__ = ("slot", "snapshot", "arena", "documents", "offsets", "sizes", "digests", "changes", "oldest", "no_delta", "seconds", "mover")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +105,7 @@ class SnapshotOffer(_message.Message):
     OLDEST_FIELD_NUMBER: _ClassVar[int]
     NO_DELTA_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MOVER_FIELD_NUMBER: _ClassVar[int]
     slot: int
     snapshot: _rendezvous_pb2.Snapshot
     arena: str
@@ -134,7 +117,8 @@ class SnapshotOffer(_message.Message):
     oldest: int
     no_delta: bool
     seconds: float
-    def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., no_delta: bool = ..., seconds: _Optional[float] = ...) -> None: ...
+    mover: _peer_pb2.Contact
+    def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., no_delta: bool = ..., seconds: _Optional[float] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("catalog", "boxes", "serial", "failure", "commit")
@@ -181,37 +165,24 @@ class ToRank(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., trainer: _Optional[_Union[TrainerRankView, _Mapping]] = ..., edges: _Optional[_Union[ReaderEdges, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., handover: _Optional[_Union[Handover, _Mapping]] = ..., engine: _Optional[_Union[EngineRankView, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., repair: _Optional[_Union[Repair, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("rendezvous", "pod", "replica", "interface", "triggers", "location")
-    class TriggersEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    __slots__ = ("rendezvous", "interface")
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
-    POD_FIELD_NUMBER: _ClassVar[int]
-    REPLICA_FIELD_NUMBER: _ClassVar[int]
     INTERFACE_FIELD_NUMBER: _ClassVar[int]
-    TRIGGERS_FIELD_NUMBER: _ClassVar[int]
-    LOCATION_FIELD_NUMBER: _ClassVar[int]
     rendezvous: str
-    pod: str
-    replica: str
     interface: str
-    triggers: _containers.ScalarMap[str, int]
-    location: _fleet_pb2.Location
-    def __init__(self, rendezvous: _Optional[str] = ..., pod: _Optional[str] = ..., replica: _Optional[str] = ..., interface: _Optional[str] = ..., triggers: _Optional[_Mapping[str, int]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ...) -> None: ...
+    def __init__(self, rendezvous: _Optional[str] = ..., interface: _Optional[str] = ...) -> None: ...
 
 class TrainerRankView(_message.Message):
-    __slots__ = ("publisher", "offline", "timeout_seconds")
+    __slots__ = ("publisher", "offline", "timeout_seconds", "transport")
     PUBLISHER_FIELD_NUMBER: _ClassVar[int]
     OFFLINE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     publisher: _rendezvous_pb2.PublisherView
     offline: _fleet_pb2.Failure
     timeout_seconds: float
-    def __init__(self, publisher: _Optional[_Union[_rendezvous_pb2.PublisherView, _Mapping]] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    transport: str
+    def __init__(self, publisher: _Optional[_Union[_rendezvous_pb2.PublisherView, _Mapping]] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., transport: _Optional[str] = ...) -> None: ...
 
 class ReaderEdges(_message.Message):
     __slots__ = ("edges",)
@@ -220,14 +191,16 @@ class ReaderEdges(_message.Message):
     def __init__(self, edges: _Optional[_Iterable[_Union[_documents_pb2.Edges, _Mapping]]] = ...) -> None: ...
 
 class Capture(_message.Message):
-    __slots__ = ("key", "catalog", "commit")
+    __slots__ = ("key", "catalog", "commit", "mode")
     KEY_FIELD_NUMBER: _ClassVar[int]
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
     key: str
     catalog: _documents_pb2.Catalog
     commit: _fleet_pb2.Commit
-    def __init__(self, key: _Optional[str] = ..., catalog: _Optional[_Union[_documents_pb2.Catalog, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
+    mode: str
+    def __init__(self, key: _Optional[str] = ..., catalog: _Optional[_Union[_documents_pb2.Catalog, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., mode: _Optional[str] = ...) -> None: ...
 
 class RankTiles(_message.Message):
     __slots__ = ("id", "store", "tiles", "rows", "offsets", "blocks", "block_offsets", "numbers")
@@ -250,7 +223,7 @@ class RankTiles(_message.Message):
     def __init__(self, id: _Optional[str] = ..., store: _Optional[str] = ..., tiles: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., rows: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., block_offsets: _Optional[bytes] = ..., numbers: _Optional[bytes] = ...) -> None: ...
 
 class Handover(_message.Message):
-    __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta")
+    __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta", "transport", "parent")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +233,8 @@ class Handover(_message.Message):
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
     NO_DELTA_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
     serial: int
     arena: str
@@ -269,7 +244,9 @@ class Handover(_message.Message):
     changes: _containers.RepeatedCompositeFieldContainer[Changes]
     pull: _fleet_pb2.Refit
     no_delta: bool
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., arena: _Optional[str] = ..., stamp: _Optional[int] = ..., tiles: _Optional[_Union[RankTiles, _Mapping]] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., no_delta: bool = ...) -> None: ...
+    transport: str
+    parent: _rendezvous_pb2.Holding
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., arena: _Optional[str] = ..., stamp: _Optional[int] = ..., tiles: _Optional[_Union[RankTiles, _Mapping]] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., no_delta: bool = ..., transport: _Optional[str] = ..., parent: _Optional[_Union[_rendezvous_pb2.Holding, _Mapping]] = ...) -> None: ...
 
 class Repair(_message.Message):
     __slots__ = ("failure", "wire_bytes")

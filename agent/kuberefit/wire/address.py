@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import socket
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
@@ -46,3 +47,17 @@ class Address:
 
     def __str__(self) -> str:
         return f"kuberefit://***@{self.target}"
+
+
+def facing(address: Address) -> str:
+    """This host's address on the way to the rendezvous. Nothing is sent to find it."""
+    try:
+        family, kind, _, _, peer = socket.getaddrinfo(
+            address.host, address.port, 0, socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(peer)
+            return str(probe.getsockname()[0])
+    except OSError:
+        # In a pod that starts before its job's Service has a name.
+        return socket.gethostbyname(socket.gethostname())

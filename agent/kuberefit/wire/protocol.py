@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from kuberefit import errors
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from kuberefit.v1.rendezvous_pb2 import Ask
+from kuberefit.v1.rendezvous_pb2 import Ask, RankState
 
 # Ranks, agents and the rendezvous must all speak the same. There is no 2, because the releases that
 # speak 1 let it pass.
@@ -84,6 +84,16 @@ def asks_for(ask: Ask, commit: Commit) -> bool:
 def replica_store(weight_set: str, group: str) -> str:
     """The name by which peers ask for a local replica's tiles. A trainer's is its instance."""
     return f"{quote(weight_set, safe='')}/{group}"
+
+
+def pulls_itself(rank: RankState) -> bool:
+    """Whether it pulls its whole tiles, and needs only patches of its agent."""
+    return rank.direct or rank.HasField("mover")
+
+
+def own_store(instance: str) -> str:
+    """The name of the store that a rank serves itself."""
+    return f"{instance}.own"
 
 
 def copy(message: M) -> M:

@@ -114,7 +114,8 @@ class MakePlan(Job):
 
     commit: Commit
     needs: Sequence[pb.Needs]
-    direct: bool
+    # The ranks pull whole tiles themselves.
+    patches_only: bool
 
 
 @dataclass(frozen=True)

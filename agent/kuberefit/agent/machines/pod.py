@@ -45,9 +45,7 @@ class PodMachine:
         # Both by the name of their store.
         self.trainers: dict[str, TrainerMachine] = {}
         self.replicas: dict[str, LocalReplica] = {}
-        # What the agents that are embedded in this sidecar's pod have said, by connection.
-        self.embedded: dict[int, pb.Readiness] = {}
-        # A connection with no machine is that of an embedded agent or of a Client.
+        # A connection with no machine is that of a Client.
         self._connections: dict[int, TrainerMachine | LocalReplica | None] = {}
         self._effects: list[do.Effect] = []
 
@@ -82,7 +80,6 @@ class PodMachine:
 
     def set_triggers(self, triggers: dict[str, int]) -> None:
         self.news = replace(self.news, triggers=triggers)
-        self._effects += (do.Tell(each, self._welcome()) for each in self._connections)
 
     def hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> None:
         """Raises a RefitError if the caller is to be refused."""
@@ -93,11 +90,8 @@ class PodMachine:
         elif machine:
             rank = next(rank for rank in machine.ranks if rank.connection == connection)
             machine.hear(rank, message, self.news)
-        else:
-            self.embedded[connection] = message.readiness
 
     def leave(self, connection: int) -> None:
-        self.embedded.pop(connection, None)
         if isinstance(machine := self._connections.pop(connection, None), TrainerMachine):
             machine.detach()
         elif machine:
@@ -174,12 +168,5 @@ class PodMachine:
         return next(name for name in names if name not in taken)
 
     def _welcome(self) -> pb.ToRank:
-        settings = self._settings
-        welcome = pb.Welcome(
-            rendezvous=settings.address.reveal(),
-            pod=settings.pod,
-            replica=settings.replica,
-            interface=settings.interface,
-            triggers=self.news.triggers,
-        )
-        return pb.ToRank(welcome=welcome)
+        address, interface = self._settings.address, self._settings.interface
+        return pb.ToRank(welcome=pb.Welcome(rendezvous=address.reveal(), interface=interface))

@@ -19,9 +19,7 @@ def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> s
     published = any(news.triggers.values()) or news.view.commits
     if published or not news.policy.serve_initial_weights:
         problems = [_of_replica(replica, news) for replica in pod.replicas.values()]
-        problems += [agent.problem for agent in pod.embedded.values() if not agent.trainer]
-        trainer = pod.trainers or any(agent.trainer for agent in pod.embedded.values())
-        if not problems and not (trainer and role == "auto"):
+        if not problems and not (pod.trainers and role == "auto"):
             return "no engine has registered"
     problems += [f"the engine of {group} is asleep or does not answer" for group in asleep]
     return next(filter(None, problems), "")

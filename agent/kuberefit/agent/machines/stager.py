@@ -12,9 +12,9 @@ from kuberefit.errors import RefitTimeout, TransferFailed
 from kuberefit.memory.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure, Refit
-from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, Route
+from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState, Route
 from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import copy, key, replica_store, timeout_of
+from kuberefit.wire.protocol import copy, key, pulls_itself, replica_store, timeout_of
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class Stager:
         if due and key(view.target) and self._ranks and not in_use:
             self._begin(view.target, news, now)
         if self.phase is Phase.CAPTURING:
-            self._capture(now)
+            self._capture(news, now)
         if self.phase is Phase.ROUTING or self.phase is Phase.FETCHING:
             self._follow_route(view, news, now)
 
@@ -137,8 +137,8 @@ class Stager:
             self._last_plan, self._state.edges = result, result.edges.id
             self._state.total_bytes = result.total_bytes
             self._enter(Phase.ROUTING, now)
-        elif isinstance(result, do.Pulled):
-            self._pulled(result, now)
+        elif isinstance(result, do.Pulled) and isinstance(job, do.FetchTiles):
+            self._pulled(result, job.transport, now)
 
     def progressed(self, job: do.Job, nbytes: int) -> None:
         if job is self._job:
@@ -200,7 +200,7 @@ class Stager:
         else:
             self._enter(Phase.OPENING, now, do.OpenVersion(self._name, copy(target)))
 
-    def _capture(self, now: float) -> None:
+    def _capture(self, news: News, now: float) -> None:
         assert self._request is not None
         request, commit = self._request[1], copy(self.commit)
         waiting = [rank for rank in self._ranks if rank.must_capture(request.key, commit)]
@@ -208,6 +208,7 @@ class Stager:
             if rank.capturing != request.key:
                 rank.capturing, message = request.key, pb.ToRank(capture=request)
                 message.capture.commit.CopyFrom(commit)
+                message.capture.mode = news.policy.mode
                 self._effects.append(do.Tell(rank.connection, message))
         if waiting or not self._ranks:
             return
@@ -219,7 +220,8 @@ class Stager:
             self._enter(Phase.ROUTING, now)
         else:
             self._plan, needs = None, [rank.needs for rank in self._ranks]
-            job = do.MakePlan(self._name, commit, needs, self._ranks[0].state.direct)
+            patches_only = all(pulls_itself(rank.state) for rank in self._ranks)
+            job = do.MakePlan(self._name, commit, needs, patches_only)
             self._enter(Phase.PLANNING, now, job)
 
     def _follow_route(self, view: LocalReplicaView, news: News, now: float) -> None:
@@ -232,7 +234,7 @@ class Stager:
                 self._route = route
                 self._effects.append(do.Reroute(self._job, route))
         elif routed or news.offline:
-            holds = [copy(rank.state.holds) for rank in self._ranks]
+            holds = [copy(self._oldest_held(rank.state)) for rank in self._ranks]
             job = do.FetchTiles(
                 self._name,
                 copy(self.commit),
@@ -245,7 +247,11 @@ class Stager:
             self._route = route
             self._enter(Phase.FETCHING, now, job)
 
-    def _pulled(self, pulled: do.Pulled, now: float) -> None:
+    def _oldest_held(self, rank: RankState) -> Commit:
+        """An engine that has slept holds nothing, but its staging on the GPU still does."""
+        return self._state.base if rank.HasField("mover") and not key(rank.holds) else rank.holds
+
+    def _pulled(self, pulled: do.Pulled, transport: str, now: float) -> None:
         state, figures = self._state, self._figures
         figures.wire_bytes += pulled.figures.wire_bytes
         figures.trainer_bytes += pulled.figures.trainer_bytes
@@ -263,7 +269,7 @@ class Stager:
         state.ClearField("failure")
         # If the ranks have changed meanwhile, the next advance() begins again for them.
         if self._captures == self._current_captures():
-            self._hand_over(pulled.handovers)
+            self._hand_over(pulled.handovers, transport)
         self._effects += (do.Measure("stage_seconds", *each) for each in figures.stages.items())
         log.info(
             "Staged: pulled %d bytes over %s in %.3f s",
@@ -273,12 +279,16 @@ class Stager:
             extra={"replica": self._state.group, "version": state.commit.version},
         )
 
-    def _hand_over(self, handovers: Sequence[tuple[pb.Handover, Sequence[Arena]]]) -> None:
+    def _hand_over(
+        self, handovers: Sequence[tuple[pb.Handover, Sequence[Arena]]], transport: str
+    ) -> None:
         assert self._plan is not None
         for rank, tiles, (handover, arenas) in zip(
             self._ranks, self._plan[2].ranks, handovers, strict=True
         ):
-            handover.serial = rank.needs.serial
+            handover.serial, handover.transport = rank.needs.serial, transport
+            if rank.state.rank in self._route.ranks and rank.state.HasField("mover"):
+                handover.parent.CopyFrom(self._route.ranks[rank.state.rank])
             handover.pull.CopyFrom(self._figures)
             if rank.tiles != (tiles.id, rank.needs.serial):
                 handover.tiles.CopyFrom(tiles)

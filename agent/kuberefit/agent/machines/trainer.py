@@ -64,6 +64,8 @@ class TrainerMachine:
             require(offer.slot < MAX_RETAIN, "a slot's number is too high")
             job = do.ServeSnapshot(self._name, self.identity.rank, offer, arenas, transport)
             self._slots[offer.slot] = SlotRecord(job)
+            if offer.HasField("mover"):
+                self.identity.mover.CopyFrom(offer.mover)
             self._effects.append(job)
             if offer.seconds:
                 self._effects.append(do.Measure("stage_seconds", "digest", offer.seconds))
@@ -78,7 +80,10 @@ class TrainerMachine:
                 self._effects.append(do.WithdrawSnapshot(self._name, message.withdraw))
 
     def detach(self) -> None:
+        """What only the rank could serve goes with it."""
         self.identity.detached = True
+        self.identity.ClearField("mover")
+        self._slots = {n: slot for n, slot in self._slots.items() if slot.job.offer.arena}
 
     def close(self) -> None:
         self._effects.append(do.Release(self._name))
@@ -117,6 +122,7 @@ class TrainerMachine:
         if view and self.identity.warning.reason:
             told.publisher.warning.CopyFrom(self.identity.warning)
         told.timeout_seconds = news.policy.timeout_seconds
+        told.transport = news.transport(self._transport)
         if view and news.offline:
             del told.publisher.leased[:]  # Nobody could tell us when they end.
         if told != self._told:

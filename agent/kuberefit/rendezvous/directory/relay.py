@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.v1.rendezvous_pb2 import Holding, LocalReplicaState, Route
-from kuberefit.wire.protocol import Key, key, replica_store
+from kuberefit.v1.rendezvous_pb2 import Holding, LocalReplicaState, RankState, Route
+from kuberefit.wire.protocol import Key, key, own_store, replica_store
 
 # A chain uses each link once but adds a tile's latency with each hop. Past this, it branches.
 MAX_DEPTH = 16
@@ -76,7 +76,9 @@ class Relay:
     def note_holder(self, session: Session, local: LocalReplicaState) -> None:
         who, at = (session, local.group), key(local.commit)
         self._drop_holder(who)
-        if at and local.complete and not any(rank.direct for rank in local.ranks):
+        if not (at and local.complete) or any(rank.direct for rank in local.ranks):
+            return
+        if all(has_staged(rank, at) for rank in local.ranks if rank.HasField("mover")):
             self._held[who] = at
             self._holders.setdefault(at, {})[who] = local
 
@@ -116,6 +118,8 @@ class Relay:
         route = Route(plan=node.tree[1])
         if parent := node.parent:
             route.parent.CopyFrom(_holding(parent.session, parent.local))
+            for rank, holding in _ranks_holdings(parent.session, parent.local).items():
+                route.ranks[rank].CopyFrom(holding)
             route.same_base = parent.base == node.base
         return route
 
@@ -124,11 +128,11 @@ class Relay:
 
     def holdings(self, at: Key) -> list[Holding]:
         """Some replicas of each plan that hold all their tiles of a version."""
-        by_plan: dict[str, list[Holding]] = {}
+        by_plan: dict[str, list[list[Holding]]] = {}
         for (session, _), local in self._holders.get(at, {}).items():
             if len(spares := by_plan.setdefault(local.plan, [])) < SPARE_HOLDERS:
-                spares.append(_holding(session, local))
-        return [holding for spares in by_plan.values() for holding in spares]
+                spares.append([_holding(session, local), *_ranks_holdings(session, local).values()])
+        return [holding for spares in by_plan.values() for spare in spares for holding in spare]
 
     def _drop_holder(self, who: Who) -> None:
         if at := self._held.pop(who, None):
@@ -171,6 +175,26 @@ def _least_followed(node: Node, candidates: dict[Node, None]) -> Node | None:
         if not best.children:
             break
     return best
+
+
+def has_staged(rank: RankState, at: Key) -> bool:
+    """For a rank that stages on its GPU. It says that it is ready only until its install begins."""
+    return at in (key(rank.ready), key(rank.holds)) or (
+        rank.installing and at == key(rank.taken.commit)
+    )
+
+
+def _ranks_holdings(session: Session, local: LocalReplicaState) -> dict[int, Holding]:
+    return {
+        rank.rank: Holding(
+            contact=rank.mover,
+            label=session.label(f"rank {rank.rank} of replica {local.group}"),
+            store=own_store(rank.instance),
+            in_rank=True,
+        )
+        for rank in local.ranks
+        if rank.HasField("mover")
+    }
 
 
 def _holding(session: Session, local: LocalReplicaState) -> Holding:

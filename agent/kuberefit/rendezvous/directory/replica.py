@@ -13,6 +13,7 @@ from typing import Protocol
 
 from kuberefit.errors import RefitError, VersionGone
 from kuberefit.rendezvous.directory.ledger import Entry, Ledger
+from kuberefit.rendezvous.directory.relay import has_staged
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.v1.rendezvous_pb2 import (
@@ -141,6 +142,7 @@ class Replica:
         reading = self._direct and (self.busy or self.serving is not self.target)
         at = self.target.key
         pulled = all(s.complete and key(s.commit) == at for s in self.locals.values())
+        pulled &= all(has_staged(rank, at) for rank in self.ranks if rank.HasField("mover"))
         return at if reading or not pulled else None
 
     @property

@@ -16,7 +16,7 @@ from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.wire.documents import Library
-from kuberefit.wire.protocol import DEFAULT_SET, Key, require_names
+from kuberefit.wire.protocol import DEFAULT_SET, Key, own_store, require_names
 
 T = TypeVar("T")
 
@@ -178,15 +178,16 @@ class WeightSet:
 
     def holders(self, commit: Commit) -> list[pb.Holding]:
         run = self.runs.by_id.get(commit.run_id)
-        trainers = [
-            pb.Holding(
-                contact=member.session.contact,
-                label=member.session.label(f"trainer rank {rank}"),
-                store=member.state.instance,
-                trainer_rank=rank,
-            )
-            for rank, member in (run.members.items() if run else ())
-        ]
+        trainers = []
+        for rank, member in run.members.items() if run else ():
+            state, label = member.state, member.session.label(f"trainer rank {rank}")
+            stores = {False: (member.session.contact, state.instance)}
+            if state.HasField("mover"):
+                stores[True] = state.mover, own_store(state.instance)
+            trainers += [
+                pb.Holding(contact=at, label=label, store=name, trainer_rank=rank, in_rank=in_rank)
+                for in_rank, (at, name) in stores.items()
+            ]
         return trainers + self.relay.holdings((commit.run_id, commit.version))
 
     @property

@@ -1,6 +1,6 @@
 """The transport for networks with no RDMA: a reader asks, and a thread of the holder sends.
 
-Host memory crosses plain TCP streams. Only a read to or from device memory imports torch.
+Host memory crosses plain TCP streams. Only an end that has device memory imports torch.
 """
 
 import threading
@@ -11,6 +11,7 @@ from kuberefit.errors import TransferFailed
 from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv.channel import SendRecvChannel
 from kuberefit.transport.sendrecv.holder import Listener
+from kuberefit.transport.sendrecv.pairings import Pairings
 from kuberefit.v1.documents_pb2 import Endpoint, SendRecvEndpoint
 
 _CLOSE_SECONDS = 2.0
@@ -23,6 +24,7 @@ class SendRecvBackend:
         self._host = host
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
+        self._pairings = Pairings()
         self._listener = Listener(host, registry)
 
     def describe(self, endpoint: Endpoint) -> None:
@@ -34,7 +36,7 @@ class SendRecvBackend:
     def connect(self, endpoint: Endpoint) -> SendRecvChannel:
         if not 0 < endpoint.sendrecv.port < 1 << 16:
             raise TransferFailed(f"{endpoint.agent} does not serve the sendrecv transport.")
-        return SendRecvChannel(endpoint, self._spawn)
+        return SendRecvChannel(endpoint, self._spawn, self._pairings)
 
     def close(self) -> None:
         # A thread that leaves torch while the interpreter exits would abort the process.

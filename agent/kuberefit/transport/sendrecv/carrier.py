@@ -1,4 +1,4 @@
-"""What both ends of a stream expect of the two ways in which a request's bytes can travel."""
+"""What both ends of a stream expect of the ways in which a request's bytes can travel."""
 
 from collections.abc import Callable
 from typing import Protocol

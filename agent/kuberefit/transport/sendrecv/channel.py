@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from kuberefit.errors import TransferFailed
 from kuberefit.transport.regions import Read
 from kuberefit.transport.sendrecv import wire
+from kuberefit.transport.sendrecv.pairings import Pairings
 from kuberefit.transport.sendrecv.pool import Spawn, StreamPool
 from kuberefit.transport.sendrecv.transfer import Request, SendRecvTransfer
 from kuberefit.v1.documents_pb2 import Endpoint
@@ -14,9 +15,9 @@ from kuberefit.v1.documents_pb2 import Endpoint
 class SendRecvChannel:
     """The streams to one holder, in a pool for each pair of devices that has been read between."""
 
-    def __init__(self, holder: Endpoint, spawn: Spawn) -> None:
+    def __init__(self, holder: Endpoint, spawn: Spawn, pairings: Pairings) -> None:
         self._holder = holder
-        self._spawn = spawn
+        self._spawn, self._pairings = spawn, pairings
         self._lock = threading.Lock()
         self._closed = False
         self._pools: dict[tuple[int, int], StreamPool] = {}
@@ -46,7 +47,9 @@ class SendRecvChannel:
             if self._closed:
                 raise TransferFailed(f"The link to {self._holder.agent} is closed.")
             if devices not in self._pools:
-                self._pools[devices] = StreamPool(self._holder, devices, self._spawn)
+                self._pools[devices] = StreamPool(
+                    self._holder, devices, self._spawn, self._pairings
+                )
             return self._pools[devices]
 
 

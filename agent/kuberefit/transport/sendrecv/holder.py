@@ -12,7 +12,7 @@ import numpy as np
 
 from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
 from kuberefit.geometry.catalog import Ints
-from kuberefit.transport.regions import HOST, Spans
+from kuberefit.transport.regions import Spans
 from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv import wire
 from kuberefit.transport.sendrecv.carrier import Carrier
@@ -103,8 +103,6 @@ class HolderStream:
                 self._answer(carrier, self._socket.receive("read", None, wire.READ_FRAME).read)
         except RefitError as error:
             self._refuse(str(error))
-        except ImportError as error:
-            self._refuse(f"the holder needs torch to serve a read with device memory: {error}")
         except (OSError, RuntimeError) as error:
             log.debug("A reader has left: %s", error)
         finally:
@@ -119,18 +117,25 @@ class HolderStream:
         if not hmac.compare_digest(hello.proof, wire.proof(self._secret, challenge)):
             raise InvalidMessage("the secret is wrong")
         self.trusted = True
-        if not hello.paired:
-            self._socket.tune_for_sending()
+        self._socket.tune_for_sending()
+        if not hello.HasField("device"):
             self._socket.accept()
             return HostCarrier(self._socket)
-        if hello.device != HOST and hello.device not in self._registry.table().devices:
+        if hello.device not in self._registry.table().devices:
             raise InvalidMessage(f"no memory is registered on device {hello.device}")
-        # First, so that both ends import torch at the same time.
+
+        # A process that has registered device memory has torch.
+        from kuberefit import accelerators
+        from kuberefit.transport.sendrecv.bounce import BounceCarrier
+        from kuberefit.transport.sendrecv.paired import HOLDER, PairedCarrier
+
+        paired = hello.gpu not in ("", accelerators.numbered(hello.device).uuid)
         self._socket.accept()
-
-        from kuberefit.transport.sendrecv.device import HOLDER, DeviceCarrier
-
-        self._carrier = carrier = DeviceCarrier(self._socket, HOLDER, hello.device)
+        if hello.gpu:
+            self._socket.send(Frame(paired=paired))
+        if not paired:
+            return BounceCarrier(self._socket, hello.device)
+        self._carrier = carrier = PairedCarrier(self._socket, HOLDER, hello.device)
         carrier.greet(hello.proof)
         return carrier
 

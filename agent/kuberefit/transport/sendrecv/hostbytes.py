@@ -51,7 +51,7 @@ class HostCarrier:
 
     def send(self, spans: Spans, sizes: Ints) -> None:
         if not spans.on_host:
-            raise InvalidMessage("device memory can be read only over a paired stream")
+            raise InvalidMessage("this stream reads only host memory")
         self._stream.accept(bytes_follow=True)
         for _ in self._move(_libc.sendmsg, socket.MSG_NOSIGNAL, spans.addresses, sizes):
             pass

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from kuberefit.transport.regions import HOST
+from kuberefit.transport.sendrecv.pairings import Pairings
 from kuberefit.transport.sendrecv.stream import ReaderStream
 from kuberefit.transport.sendrecv.transfer import Request
 from kuberefit.v1.documents_pb2 import Endpoint
@@ -29,12 +30,14 @@ class StreamPool:
     one at a time, since a holder limits the callers that have not yet shown its secret.
     """
 
-    def __init__(self, holder: Endpoint, devices: tuple[int, int], spawn: Spawn) -> None:
+    def __init__(
+        self, holder: Endpoint, devices: tuple[int, int], spawn: Spawn, pairings: Pairings
+    ) -> None:
         self._holder = holder
         self._devices = devices
-        self._spawn = spawn
+        self._spawn, self._pairings = spawn, pairings
         # Two NCCL groups that run at once on one GPU can deadlock.
-        self._limit = MAX_STREAMS if devices == (HOST, HOST) else 1
+        self._limit = MAX_STREAMS if HOST in devices else 1
         self._lock = threading.Lock()
         self._closed = False
         self._waiting: deque[Request] = deque()
@@ -76,7 +79,7 @@ class StreamPool:
     def _run(self, stream: ReaderStream) -> None:
         request = None
         try:
-            stream.open(*self._devices)
+            stream.open(*self._devices, self._pairings)
             if stream.within_host:
                 self._limit = min(self._limit, _streams_within_host())
             request = self._take(stream)

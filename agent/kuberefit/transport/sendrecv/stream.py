@@ -11,6 +11,7 @@ from kuberefit.transport.regions import HOST
 from kuberefit.transport.sendrecv import wire
 from kuberefit.transport.sendrecv.carrier import Carrier
 from kuberefit.transport.sendrecv.hostbytes import HostCarrier
+from kuberefit.transport.sendrecv.pairings import Pairings
 from kuberefit.transport.sendrecv.transfer import Request
 from kuberefit.v1.documents_pb2 import SendRecvEndpoint
 from kuberefit.v1.sendrecv_pb2 import Frame
@@ -35,28 +36,33 @@ class ReaderStream:
         self._events = select.poll()
         self._events.register(self._bell, select.POLLIN)
 
-    def open(self, remote_device: int, local_device: int) -> None:
+    def open(self, remote_device: int, local_device: int, pairings: Pairings) -> None:
         """Connect and show the secret, for reads from that device to this one."""
         self._dial()
         challenge = self._socket.receive("challenge", wire.PATIENCE).challenge
-        proof = wire.proof(self._holder.secret, challenge)
-        paired = (remote_device, local_device) != (HOST, HOST)
-        if HOST in (remote_device, local_device):
-            # NCCL needs a GPU at both ends.
-            remote_device = local_device = HOST
-        self._socket.send(
-            Frame(hello=Frame.Hello(proof=proof, device=remote_device, paired=paired))
-        )
-        self._socket.await_acceptance()
-        if not paired:
+        hello = Frame.Hello(proof=wire.proof(self._holder.secret, challenge))
+        if remote_device != HOST:
+            hello.device = remote_device
+        if local_device == HOST:
+            self._introduce(hello)
             self._carrier = HostCarrier(self._socket)
             return
 
-        from kuberefit.transport.sendrecv.device import READER, DeviceCarrier
+        # A process that reads into device memory has torch.
+        from kuberefit import accelerators
+        from kuberefit.transport.sendrecv.bounce import BounceCarrier
+        from kuberefit.transport.sendrecv.paired import READER, PairedCarrier
 
-        self._carrier = carrier = DeviceCarrier(self._socket, READER, local_device)
-        self._check_not_interrupted()
-        carrier.greet(proof)
+        if remote_device != HOST and pairings.worth_trying(self._holder):
+            hello.gpu = accelerators.numbered(local_device).uuid
+        self._introduce(hello)
+        if not (hello.gpu and self._socket.receive("paired", wire.PATIENCE).paired):
+            self._carrier = BounceCarrier(self._socket, local_device)
+            return
+        with pairings.trying(self._holder):
+            self._carrier = carrier = PairedCarrier(self._socket, READER, local_device)
+            self._check_not_interrupted()
+            carrier.greet(hello.proof)
 
     @property
     def within_host(self) -> bool:
@@ -93,6 +99,10 @@ class ReaderStream:
         self.interrupt()
         self._carrier = None
         self._opened.close()
+
+    def _introduce(self, hello: Frame.Hello) -> None:
+        self._socket.send(Frame(hello=hello))
+        self._socket.await_acceptance()
 
     def _dial(self) -> None:
         self._connection.setblocking(False)

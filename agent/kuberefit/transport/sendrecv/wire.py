@@ -53,13 +53,9 @@ class FramedSocket:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
 
     @property
-    def local_host(self) -> str:
-        return str(self._socket.getsockname()[0])
-
-    @property
     def within_host(self) -> bool:
         peer = self._socket.getpeername()[0]
-        return peer == self.local_host or ipaddress.ip_address(peer).is_loopback
+        return peer == self._socket.getsockname()[0] or ipaddress.ip_address(peer).is_loopback
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -1,0 +1,175 @@
+"""The passes over tiles in a GPU's memory. Only ranks import this, since it needs torch.
+
+Every address is one of that GPU's, and the results are those of the reference. A call returns when
+its work is done, but does not wait for what the caller has queued before it.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kuberefit import accelerators, kernels
+from kuberefit.accelerators import Gpu
+from kuberefit.geometry.catalog import Ints
+from kuberefit.kernels import reference
+from kuberefit.kernels.device.columns import WIDTH, Column
+from kuberefit.kernels.floats import FORMATS
+from kuberefit.kernels.tiles import WHOLE, Patches, Published, Tiles
+
+log = logging.getLogger(__name__)
+
+# So each thread takes 16 bytes of a digest's row.
+WARPS = 8
+_FORMATS = np.array(FORMATS, np.int64)
+# Triton compiles at a kernel's first launch, which two threads must not do at once.
+_launching = threading.Lock()
+
+
+class DevicePasses:
+    """Any thread may call it. `kuberefit.kernels` describes the arguments."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        from kuberefit.kernels.device import programs
+
+        self.gpu = gpu
+        self._programs: Any = programs
+        with gpu.working():
+            self._keys = torch.from_numpy(reference.KEYS.view(np.int64)).to(gpu.device)
+
+    def digest(self, tiles: Tiles) -> Ints:
+        return self._run(self._programs.digest, tiles, {})[Column.RESULT]
+
+    def apply(self, tiles: Tiles, patches: Patches) -> Ints:
+        columns = {Column.PATCH: patches.addresses, Column.PATCH_SIZE: patches.sizes}
+        return self._run(self._programs.apply, tiles, columns)[Column.RESULT]
+
+    def install(self, live: Tiles, patches: Patches, staged: Ints, digests: Ints) -> Ints:
+        columns = {
+            Column.PATCH: patches.addresses,
+            Column.PATCH_SIZE: patches.sizes,
+            Column.DENSE: staged,
+            Column.DIGEST: digests,
+        }
+        return self._run(self._programs.install, live, columns)[Column.RESULT]
+
+    def publish(
+        self,
+        sources: Tiles,
+        narrow: NDArray[np.bool_],
+        formats: Ints,
+        snapshots: Ints,
+        limits: Ints,
+        drafts_address: int,
+        out_address: int,
+    ) -> Published:
+        """A tile's base is its snapshot, or it has none and its limit is WHOLE.
+
+        `drafts_address` is as much room again as `out_address`, for use during the call.
+        """
+        limits = np.where(snapshots == 0, WHOLE, limits)
+        room, (widths, masks, patterns) = np.maximum(limits, 0), _FORMATS[formats].T
+        columns = {
+            Column.DENSE: snapshots,
+            Column.PATCH: drafts_address + np.cumsum(room) - room,
+            Column.PATCH_SIZE: limits,
+            Column.MASK: masks,
+            Column.PATTERN: patterns,
+            Column.HALVES: (widths == 4).astype(np.int64),
+        }
+        done = self._run(self._programs.publish, sources, columns, narrow, out_address)
+        sizes = done[Column.PATCH_SIZE]
+        offsets = np.where(sizes > 0, done[Column.PATCH] - out_address, 0)
+        not_finite = done[Column.RESULT] != 0
+        return Published(
+            done[Column.DIGEST], offsets, sizes, not_finite, int(sizes[sizes > 0].sum())
+        )
+
+    def compile_install(self, item_sizes: Ints) -> None:
+        """Now, since it takes seconds that would otherwise fall in the engine's first pause."""
+        for unit in np.unique(np.minimum(item_sizes, 8)).tolist():
+            for program in (self._programs.digest, self._programs.install):
+                for aligned in (False, True):
+                    with self.gpu.working():
+                        empty = torch.zeros(WIDTH, dtype=torch.int64)
+                        empty[Column.RUN] = 16
+                        table = empty.to(self.gpu.device)
+                        self._launch(program, 1, table, BYTES=unit, ALIGNED=aligned)
+
+    def _run(
+        self,
+        program: Any,
+        tiles: Tiles,
+        columns: dict[Column, Ints],
+        narrow: NDArray[np.bool_] | None = None,
+        out_address: int = 0,
+    ) -> list[Ints]:
+        """One launch for each form of tile. Returns the table's columns."""
+        kernels.check(tiles, *columns.values())
+        table = np.zeros((len(tiles.sizes), WIDTH), np.int64)
+        if not len(table):
+            return list(table.T)
+        pitches = np.where(tiles.row_sizes == tiles.sizes, 0, tiles.pitches)
+        table[:, :4] = np.column_stack([tiles.addresses, tiles.sizes, tiles.row_sizes, pitches])
+        for column, values in columns.items():
+            table[:, column] = values
+        narrowed = np.zeros(len(table), np.int64) if narrow is None else narrow.astype(np.int64)
+        bits = tiles.addresses | tiles.row_sizes | (pitches >> narrowed) | table[:, Column.DENSE]
+        aligned = (bits % 16 == 0) & (program is not self._programs.apply)
+        forms = np.minimum(tiles.item_sizes, 8) * 4 + aligned * 2 + narrowed
+        order = np.argsort(forms, kind="stable")
+        found = np.unique(forms[order], return_index=True, return_counts=True)
+        with self.gpu.working():
+            there = torch.from_numpy(table[order]).to(self.gpu.device)
+            cursor = [] if narrow is None else [torch.tensor([out_address]).to(self.gpu.device)]
+            for form, first, count in zip(*(each.tolist() for each in found), strict=True):
+                constants = {"BYTES": form // 4, "ALIGNED": bool(form & 2)}
+                constants |= {"NARROW": bool(form & 1)} if cursor else {}
+                self._launch(program, count, there[first:], *cursor, **constants)
+            table[order] = there.cpu().numpy()
+        return list(np.ascontiguousarray(table.T))
+
+    def _launch(
+        self, program: Any, count: int, table: torch.Tensor, *more: torch.Tensor, **constants: Any
+    ) -> None:
+        with _launching:
+            self.gpu.launch(program, count, table, self._keys, *more, num_warps=WARPS, **constants)
+
+
+@cache
+def passes_on(device: torch.device) -> DevicePasses | None:
+    """None on the CPU, and where Triton cannot run or does not give the reference's digest."""
+    if device.type == "cpu":
+        return None
+    gpu = accelerators.gpu_at(device)
+    try:
+        passes = DevicePasses(gpu)
+        _try_out(passes)
+    except Exception as error:  # Triton's errors have no common base.
+        log.warning(
+            "kuberefit's kernels do not run on %s, so every refit moves whole tensors between it "
+            "and the host. They need Triton and a C compiler. %s: %s",
+            device,
+            type(error).__name__,
+            error,
+        )
+        return None
+    return passes
+
+
+def _try_out(passes: DevicePasses) -> None:
+    here = torch.from_numpy(reference.KEYS.view(np.int64))
+    with passes.gpu.working():
+        there = here.to(passes.gpu.device)
+    own, expected = (
+        Tiles.dense(*np.array([[accelerators.address_of(data)], [1 << 13], [2]]))
+        for data in (there, here)
+    )
+    if passes.digest(own)[0] != kernels.digest(expected)[0]:
+        raise ArithmeticError("a digest differs from the host's")

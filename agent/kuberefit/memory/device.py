@@ -1,0 +1,68 @@
+"""Arenas in a GPU's memory. Only the process that made one can use it or serve it."""
+
+from __future__ import annotations
+
+import secrets
+
+import numpy as np
+import torch
+
+from kuberefit import accelerators, kernels
+from kuberefit.geometry.catalog import Ints
+from kuberefit.kernels.device import DevicePasses, passes_on
+from kuberefit.memory.arena import ABSENT, Arena, PatchPlaces, Places
+from kuberefit.transport.base import Region
+
+
+class DeviceArena(Arena):
+    """Raises NoRoom if the device cannot spare it. Views of `tensor` count as references."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.id, self.nbytes = secrets.token_hex(8), nbytes
+        self.gpu = accelerators.gpu_at(device)
+        self.tensor = self.gpu.allocate(nbytes)
+        self.address = accelerators.address_of(self.tensor)
+        # As a HostArena's.
+        self.stamp = 0
+
+    @property
+    def regions(self) -> tuple[Region]:
+        return (Region(self.address, self.nbytes, str(self.gpu.device), self.tensor),)
+
+    def addresses(self, offsets: Ints) -> Ints:
+        return np.where(offsets == ABSENT, 0, offsets + self.address)
+
+    def contains(self, offsets: Ints, sizes: Ints) -> bool:
+        return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= self.nbytes - sizes)).all())
+
+    def digest(self, places: Places, threads: int = 1) -> Ints:
+        return self.passes.digest(self._tiles(places))
+
+    def patch(self, places: Places, patches: PatchPlaces, threads: int = 1) -> Ints:
+        """The patches must be on the same device."""
+        assert isinstance(patches.arena, DeviceArena)
+        return self.passes.apply(self._tiles(places), patches.for_kernels())
+
+    @property
+    def passes(self) -> DevicePasses:
+        passes = passes_on(self.gpu.device)
+        assert passes is not None
+        return passes
+
+    def _tiles(self, places: Places) -> kernels.Tiles:
+        return kernels.Tiles.dense(self.address + places.offsets, places.sizes, places.item_sizes)
+
+
+def can_hold_tiles(device: torch.device) -> bool:
+    """Whether tiles can land on it, and be checked and served there."""
+    if device.type == "cpu" or not accelerators.gpu_at(device).reachable:
+        return False
+    return passes_on(device) is not None
+
+
+def region_of(storage: torch.UntypedStorage) -> Region | None:
+    """None for memory that no transport can take."""
+    device, address = storage.device, accelerators.address_of(storage)
+    if device.type != "cpu" and not accelerators.gpu_at(device).can_register(address):
+        return None
+    return Region(address, storage.nbytes(), str(device), storage)

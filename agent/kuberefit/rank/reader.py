@@ -1,0 +1,115 @@
+"""Whole tiles that a rank pulls itself, into memory that its agent cannot reach."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from kuberefit.errors import CorruptTransfer, TransferFailed, Unreachable
+from kuberefit.geometry.catalog import Ints
+from kuberefit.memory.arena import Mask
+from kuberefit.rank.tiles import OwnTiles
+from kuberefit.transfer.fetch import Abandoned, fetch
+from kuberefit.transfer.holders import Holders, Lookup
+from kuberefit.transfer.mover import Mover
+from kuberefit.transfer.sinks import LiveSink, RollCall
+from kuberefit.transfer.sources import Attempt, Sources
+from kuberefit.transport.base import Transfer
+from kuberefit.v1.fleet_pb2 import Refit
+from kuberefit.v1.rendezvous_pb2 import Route
+from kuberefit.v1.sidecar_pb2 import Handover
+from kuberefit.wire.patience import Silent
+
+# Holders come and go, and one that a transport cannot reach is next read by another.
+TRIES, RETRY_SECONDS = 3, 0.2
+
+
+class Limits(NamedTuple):
+    """How long some pulls may wait for their holders."""
+
+    # Raises once the caller's deadline has passed.
+    in_time: Callable[[], None]
+    # Whether to go on waiting for a holder that has fallen silent.
+    patient: Callable[[], bool]
+
+
+class TileReader:
+    """It outlives plans, as a read that was given up does. One thread at a time calls it."""
+
+    def __init__(self, mover: Mover, lookup: Lookup) -> None:
+        self.mover, self._holders = mover, Holders(mover, lookup)
+        self._abandoned: list[Transfer] = []
+        self._suspects: frozenset[str] = frozenset()
+        self.begin(Handover(), Refit(), Limits(lambda: None, bool))
+
+    def get_ready(self, handover: Handover) -> None:
+        """What a pull would otherwise have to do first."""
+        self.mover.serve(handover.transport)
+        self.mover.drop_departed_peers()
+        with suppress(Unreachable):
+            next(self._holders.each_list(handover.commit))
+
+    def begin(self, handover: Handover, refit: Refit, limits: Limits) -> None:
+        """The pulls from now on are of that handover's version, and are added to `refit`."""
+        self._handover, self._refit, self._limits = handover, refit, limits
+
+    def check_quiet(self) -> None:
+        self._abandoned = [transfer for transfer in self._abandoned if not transfer.settled]
+        if self._abandoned:
+            raise TransferFailed(
+                "A read that was given up may still land in this rank's memory, so no refit can "
+                "start until its holder answers or dies."
+            )
+
+    def check_held(self, tiles: OwnTiles, rows: Ints) -> None:
+        if len(rows):
+            self._fetch(tiles, RollCall(tiles.numbers[rows], tiles.places.sizes[rows]))
+
+    def pull(
+        self, tiles: OwnTiles, rows: Ints, addresses: Ints, take: Callable[[Ints], Mask]
+    ) -> None:
+        """`take` is told which of `rows` have landed, and returns those that are right."""
+        if len(rows):
+            sink = LiveSink(tiles.numbers[rows], tiles.places.sizes[rows], addresses, take)
+            self._fetch(tiles, sink)
+
+    def _fetch(self, tiles: OwnTiles, sink: LiveSink) -> None:
+        began, was_silent, failures = time.perf_counter(), False, 0
+        while not sink.complete:
+            try:
+                self._attempt(tiles, sink)
+            except Abandoned as error:
+                self._abandoned += error.transfers
+                if isinstance(interrupt := error.__context__, KeyboardInterrupt | SystemExit):
+                    raise interrupt from None
+                raise TransferFailed(error) from None
+            except TransferFailed as error:
+                # A silent holder soon loses its session, and then nobody seems to hold its tiles.
+                was_silent |= isinstance(error, Silent)
+                failures += 1
+                hopeful = self._limits.patient() if was_silent else failures < TRIES
+                if isinstance(error, CorruptTransfer) or not hopeful:
+                    raise
+                time.sleep(RETRY_SECONDS)
+        self._refit.stages["pull"] += time.perf_counter() - began
+
+    def _attempt(self, tiles: OwnTiles, sink: LiveSink) -> None:
+        handover, refit = self._handover, self._refit
+        route = Route(parent=handover.parent if handover.HasField("parent") else None)
+        attempt = Attempt(
+            handover.commit,
+            handover.transport,
+            self._limits.in_time,
+            lambda: route,
+            self._suspects,
+            ranks_first=True,
+        )
+        try:
+            fetch(Sources(self.mover, self._holders, tiles, attempt), sink)
+        finally:
+            figures, self._suspects = attempt.tally.figures(), frozenset(attempt.tally.failed)
+            refit.wire_bytes += figures.wire_bytes
+            refit.trainer_bytes += figures.trainer_bytes
+            refit.transport = figures.transport or refit.transport

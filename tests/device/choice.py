@@ -1,0 +1,12 @@
+import os
+
+import torch
+
+from tests.device import simulated
+
+_NAME = os.environ.get("KUBEREFIT_TEST_DEVICE", "sim")
+SIMULATED = _NAME == "sim"
+
+
+def chosen_device():
+    return simulated.install() if SIMULATED else torch.device(_NAME, 0)

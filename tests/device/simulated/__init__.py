@@ -1,0 +1,24 @@
+"""A GPU for machines that have none: torch's device "sim".
+
+kuberefit's own CUDA class drives it, and its kernels are the real ones, in Triton's interpreter.
+It is stricter than a real GPU, so that a mistake shows every time:
+
+- The host cannot read or write its memory. The process dies if it tries.
+- A stream does its work only when it is waited for.
+- A breach of one of CUDA's rules goes into `machine.faults`.
+
+Installing it changes torch for the whole process, so its tests have a process of their own.
+"""
+
+from functools import cache
+
+import torch
+
+
+@cache
+def install():
+    from tests.device.simulated import driver, interpreter, network, operators
+
+    for part in (operators, interpreter, driver, network):
+        part.install()
+    return torch.device("sim", 0)

@@ -1,0 +1,102 @@
+"""What stands in for libcuda under kuberefit's own CUDA class."""
+
+import weakref
+
+from kuberefit import accelerators
+from kuberefit.accelerators import cuda
+from tests.device.simulated import interpreter, machine, network, operators
+
+_INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _ALREADY_REGISTERED = 1, 2, 201, 712
+
+
+def install():
+    cuda._library = Driver
+    accelerators.KINDS["sim"] = Simulated
+
+
+class Simulated(cuda.Cuda):
+    """Only what goes through torch's own CUDA code differs."""
+
+    launch = staticmethod(interpreter.launch)
+    pair = staticmethod(network.Pair)
+
+    @property
+    def uuid(self):
+        return cuda.Cuda.uuid.func(self)
+
+    def view(self, block):
+        layout = block.__cuda_array_interface__
+        tensor = operators.over(layout["data"][0], layout["shape"][0])
+        weakref.finalize(tensor.untyped_storage(), id, block).atexit = False
+        return tensor
+
+
+def _needs_context(function):
+    def call(self, *arguments):
+        machine.check_graph_undisturbed(function.__name__)
+        if not machine.thread.contexts:
+            return _INVALID_CONTEXT
+        return function(self, *(getattr(each, "value", each) for each in arguments))
+
+    return call
+
+
+class Driver:
+    """Each returns an error's code, or None. `_obj` is what a pointer points to."""
+
+    def cuInit(self, *_):
+        pass
+
+    cuDeviceGet = cuDevicePrimaryCtxRetain = cuInit
+
+    def cuCtxPushCurrent_v2(self, context):
+        machine.thread.contexts += 1
+
+    def cuCtxPopCurrent_v2(self, context):
+        machine.thread.contexts -= 1
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        machine.thread.capture_mode, mode._obj.value = mode._obj.value, machine.thread.capture_mode
+
+    @_needs_context
+    def cuStreamCreate(self, stream, flags):
+        stream._obj.value = machine.streams.index(machine.Stream())
+
+    @_needs_context
+    def cuMemAlloc_v2(self, pointer, nbytes):
+        if nbytes > machine.settings.room - taken():
+            return _OUT_OF_MEMORY
+        pointer._obj.value = machine.allocate(nbytes)
+        machine.own.add(pointer._obj.value)
+        machine.counts["allocated"] += nbytes
+        return None
+
+    @_needs_context
+    def cuMemFree_v2(self, address):
+        machine.free(address)
+
+    @_needs_context
+    def cuPointerGetAttribute(self, answer, attribute, address):
+        if not machine.is_device(address):
+            return _INVALID_VALUE
+        is_own = machine.allocation_of(address) in machine.own
+        answer._obj.value = is_own or not machine.settings.expandable_segments
+        return None
+
+    @_needs_context
+    def cuMemHostRegister_v2(self, address, nbytes, flags):
+        ranges = list(machine.pinned.items())
+        if any(start < address + nbytes and address < start + size for start, size in ranges):
+            return _ALREADY_REGISTERED
+        machine.pinned[address] = nbytes
+        machine.counts["pinned"] += nbytes
+        return None
+
+    @_needs_context
+    def cuMemHostUnregister(self, address):
+        return None if machine.pinned.pop(address, None) else _INVALID_VALUE
+
+
+def taken():
+    """The bytes of device memory that kuberefit has now."""
+    return sum(machine.allocations.get(address, 0) for address in list(machine.own))

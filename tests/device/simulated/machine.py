@@ -1,0 +1,154 @@
+"""The simulated GPU's memory, streams and rules."""
+
+import ctypes
+import mmap
+import threading
+from collections import Counter, deque
+from contextlib import contextmanager
+
+import numpy as np
+
+# Addresses are never used twice. Each one's bytes really lie this far on.
+SPACE = 1 << 38
+_MAP_NORESERVE = 0x4000
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mprotect.argtypes = _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+START = _libc.mmap(None, 2 * SPACE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE, -1, 0)
+
+lock = threading.RLock()
+faults = []
+# Bytes "to host", "to device", "device to device" over a network, and "pinned".
+counts = Counter()
+# Sizes by address.
+allocations = {}
+pinned = {}
+# The addresses of the allocations that the driver made, and not torch.
+own = set()
+_free_from = START
+
+
+class Settings:
+    """What a test may change."""
+
+    # Bytes that the driver can give out.
+    room = SPACE
+    expandable_segments = False
+    # Whether the two ends of a stream have the same GPU.
+    shared_gpu = True
+    recording_graph = False
+
+
+class _Thread(threading.local):
+    stream = None
+    device_set = 0
+    contexts = 0
+    capture_mode = 0
+
+
+settings, thread = Settings(), _Thread()
+
+
+def fault(what):
+    faults.append(f"{threading.current_thread().name}: {what}")
+
+
+def allocate(nbytes):
+    global _free_from
+    size = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+    with lock:
+        address, _free_from = _free_from, _free_from + size + mmap.PAGESIZE
+        _libc.mprotect(address + SPACE, size, mmap.PROT_READ | mmap.PROT_WRITE)
+        ctypes.memset(address + SPACE, 0xA5, min(nbytes, 1 << 16))
+        allocations[address] = nbytes
+    return address
+
+
+def free(address):
+    size = max(allocations.pop(address), 1)
+    own.discard(address)
+    _libc.madvise(address + SPACE, size, mmap.MADV_DONTNEED)
+    _libc.mprotect(address + SPACE, size, 0)
+
+
+def is_device(addresses):
+    return (addresses >= START) & (addresses < START + SPACE)
+
+
+def allocation_of(address):
+    return max(start for start in list(allocations) if start <= address)
+
+
+def real_bytes(address, nbytes):
+    memory = (ctypes.c_uint8 * nbytes).from_address(address + SPACE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def is_pinned(address, nbytes):
+    """CUDA refuses a copy whose host memory is only in part within one pinned range."""
+    for start, size in list(pinned.items()):
+        if start < address + nbytes and address < start + size:
+            if not (start <= address and address + nbytes <= start + size):
+                fault("a copy crosses the edge of a pinned range")
+            return True
+    return False
+
+
+def check_device_set():
+    if threading.current_thread().name.startswith("kuberefit") and not thread.device_set:
+        fault("it uses the GPU without having set its device")
+
+
+def check_graph_undisturbed(what):
+    if settings.recording_graph and not thread.capture_mode:
+        fault(f"{what} fails the recording of a graph")
+
+
+class Stream:
+    def __init__(self):
+        self._queue = deque()
+        streams.append(self)
+
+    def add(self, work):
+        check_device_set()
+        self._queue.append(work)
+
+    def synchronize(self):
+        check_device_set()
+        check_graph_undisturbed("a wait")
+        with lock:
+            while self._queue:
+                self._queue.popleft()()
+
+
+streams = []
+_default_stream = Stream()
+
+
+def current_stream(device=None):
+    return thread.stream or _default_stream
+
+
+def synchronize(device=None):
+    for stream in list(streams):
+        stream.synchronize()
+
+
+@contextmanager
+def on_stream(stream):
+    before, thread.stream = thread.stream, stream
+    try:
+        yield
+    finally:
+        thread.stream = before
+
+
+@contextmanager
+def on_device(device):
+    thread.device_set += 1
+    try:
+        yield
+    finally:
+        thread.device_set -= 1

@@ -1,0 +1,231 @@
+"""What crosses PCIe and when, and what is pinned and allocated, as the simulated GPU counts it."""
+
+import gc
+import logging
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from kuberefit import RefitError
+from kuberefit.kernels import device as device_kernels
+from kuberefit.memory import installs, pinning
+from kuberefit.memory.waves import SCRATCH_BYTES
+from kuberefit.rank.in_place import Reason
+from tests.device.rig import MODES, NIXL, PLAIN, SNAPSHOTS, Trainer, engine, install, refit, warm
+from tests.device.simulated import driver, machine
+from tests.refit.rig import WAIT, eventually
+
+pytestmark = pytest.mark.simulated
+
+# Beside these tiles, the kernels' tables are small.
+LARGER = {"rows": (32, 1024), "columns": (16, 1024)}
+NBYTES = 2 * 48 * 1024
+
+
+@contextmanager
+def counting():
+    before, during = machine.counts.copy(), Counter()
+    yield during
+    during.update(machine.counts - before)
+
+
+def staged_next(job, trainer, rank, share):
+    version = trainer.step(share)
+    eventually(lambda: rank[1]._rank._agreement.handed.version == version)
+    return version
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_only_patches_cross_pcie_and_none_of_them_in_the_pause(job, device, mode):
+    trainer, rank = warm(job, device, mode=mode, shapes=LARGER, retain=1)
+    with counting() as before:
+        version = staged_next(job, trainer, rank, 0.01)
+    with counting() as pause:
+        report = install(rank[1], version)
+
+    assert rank[0].holds(trainer.full) and report.patched_bytes == NBYTES
+    assert report.wire_bytes < before["to host"] < NBYTES / 20
+    assert 0 < pause["to device"] < report.wire_bytes / 4
+
+
+def test_a_host_snapshot_crosses_whole(job, device):
+    trainer, rank = warm(job, device, snapshot=True, shapes=LARGER)
+    with counting() as counts:
+        staged_next(job, trainer, rank, 0.01)
+    assert counts["to host"] >= NBYTES
+
+
+@pytest.mark.parametrize("transport", ["nixl", "sendrecv"])
+@pytest.mark.parametrize("mode", ["device", "direct"])
+@pytest.mark.parametrize("snapshot", ["device", False])
+def test_whole_tiles_go_from_device_to_device(job, device, snapshot, mode, transport):
+    machine.settings.shared_gpu = False
+    options = {"shapes": LARGER, "transport": transport}
+    trainer = Trainer(job, device, snapshot=snapshot, rendezvous=job.pod("t").address, **options)
+    model, receiver = engine(job, device, mode=mode, rendezvous=job.pod("e").address, **options)
+    with counting() as counts:
+        report = install(receiver, trainer.publish())
+
+    assert model.holds(trainer.full) and report.transport == transport
+    assert NBYTES <= counts["device to device"] < NBYTES + 100
+    # The kernels' keys may be new to the device. The sidecar's snapshot is no part of the way.
+    assert counts["to device"] < NBYTES / 2
+    assert counts["to host"] < NBYTES * (1.2 if snapshot else 0.2)
+
+
+def test_two_ranks_on_one_gpu_make_no_nccl_group(job, device):
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, transport="sendrecv")
+    refit(trainer, [engine(job, device, shapes=PLAIN, mode="device", transport="sendrecv")])
+    assert not machine.counts["device to device"]
+
+
+def test_where_nccl_makes_no_group_tiles_go_through_the_host(job, device, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("NCCL error")
+
+    machine.settings.shared_gpu = False
+    monkeypatch.setattr(driver.Simulated, "pair", fail)
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, transport="sendrecv")
+    for mode in ("device", "direct"):
+        rank = engine(job, device, shapes=PLAIN, mode=mode, transport="sendrecv")
+        refit(trainer, [rank])
+        rank[1].close()
+    assert caplog.text.count("NCCL made no group") == 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("snapshot", [True, "device"])
+def test_a_warm_refit_pins_and_allocates_nothing(job, device, snapshot, mode):
+    trainer, rank = warm(job, device, snapshot, mode)
+    refit(trainer, [rank], 1)
+    with counting() as counts:
+        for share in (0.01, 1, 0.01):
+            refit(trainer, [rank], share)
+    assert (counts["pinned"], counts["allocated"]) == (0, 0)
+
+
+def test_a_rank_pins_only_its_own_part_in_small_pieces_and_once(job, device, monkeypatch):
+    monkeypatch.setattr(pinning, "GRAIN", 4096)
+    monkeypatch.setattr(pinning, "PIECE_GRAINS", 2)
+    shapes, pod = {"rows": (32, 1024)}, job.pod("e")
+    trainer = Trainer(job, "cpu", 2, shapes, delta=False, **NIXL)
+    options = {"group": "g", "rendezvous": pod.address, **NIXL}
+    ranks = [engine(job, device, rank, 2, shapes, **options) for rank in range(2)]
+    before = set(machine.pinned)
+    for _ in range(3):
+        refit(trainer, ranks)
+
+    assert [size for at, size in machine.pinned.items() if at not in before] == [8192] * 8
+    assert machine.counts["pinned"] == pod.staging_arena.nbytes
+
+
+@pytest.mark.parametrize(("mode", "scratches"), [("staged", 1), ("direct", 2), ("device", 1)])
+def test_device_memory_stays_within_its_bound_and_is_given_back(job, device, mode, scratches):
+    gc.collect()
+    before = driver.taken()
+    trainer, rank = warm(job, device, snapshot=True, mode=mode)
+    refit(trainer, [rank])
+    staging = 5120 if mode == "device" else 0
+    assert driver.taken() - before == scratches * SCRATCH_BYTES + installs.MIN_AHEAD_BYTES + staging
+    rank[1].close()
+    gc.collect()
+    assert driver.taken() == before
+
+
+@pytest.mark.parametrize("room", [0, 1200])
+def test_patches_that_find_no_room_cross_in_the_pause(job, device, monkeypatch, room):
+    monkeypatch.setattr(installs, "MIN_AHEAD_BYTES", room)
+    monkeypatch.setattr(installs, "MAX_AHEAD_BYTES", room)
+    trainer, rank = warm(job, device, snapshot=True, shapes=LARGER)
+    version = staged_next(job, trainer, rank, 0.008)
+    with counting() as pause:
+        report = install(rank[1], version)
+    assert rank[0].holds(trainer.full) and report.patched_bytes == NBYTES
+    assert report.wire_bytes - room < pause["to device"] < NBYTES / 20
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_many_waves_pass_through_the_scratch_arena(job, device, monkeypatch, mode):
+    monkeypatch.setattr("kuberefit.memory.waves.WAVE_BYTES", 128)
+    monkeypatch.setattr("kuberefit.memory.device_publish.LAUNCH_BYTES", 128)
+    monkeypatch.setattr("kuberefit.memory.published.SCRATCH_BYTES", 128)
+    trainer = Trainer(job, device, 2, snapshot="device", **NIXL)
+    rank = engine(job, device, mode=mode, **NIXL)
+    dense, sparse = (refit(trainer, [rank], share) for share in (1, 0.02))
+    assert dense.patched_bytes == 0 and sparse.patched_bytes >= 5120
+
+
+def test_a_device_with_no_room_for_staging_says_so_and_keeps_its_weights(job, device):
+    machine.settings.room = driver.taken() + SCRATCH_BYTES + 1000
+    trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
+    model, receiver = engine(job, device, shapes=PLAIN, mode="device", **NIXL)
+    with pytest.raises(RefitError, match="cannot spare 5,120 bytes"):
+        receiver.update(trainer.publish(), WAIT)
+    assert model.rows.cpu().eq(-7).all()
+
+    machine.settings.room *= 2
+    refit(trainer, [(model, receiver)])
+
+
+def test_a_trainer_with_no_room_is_refused_a_copy_but_can_still_lend(job, device, caplog):
+    gc.collect()
+    machine.settings.room = driver.taken() + 100
+    with pytest.raises(RefitError, match="cannot spare 5,120 bytes"):
+        Trainer(job, device, shapes=PLAIN, snapshot="device", **NIXL).publish()
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, **NIXL)
+    refit(trainer, [engine(job, "cpu", shapes=PLAIN, **NIXL)])
+    assert "Tiles will pass through host memory" in caplog.text
+
+
+def test_a_trainer_can_free_what_it_has_lent_once_it_has_waited(job, device):
+    trainer, _ = warm(job, device, snapshot=False, mode="device")
+    address = trainer.shards[0]["rows"].tensor.data_ptr()
+    regions = trainer.ranks[0]._rank._attachment.mover()._switch._registry.table().regions
+    assert address not in [region.address for region in regions.values()]
+
+
+def test_expandable_segments_are_never_registered(job, device):
+    machine.settings.expandable_segments = True
+    warm(job, device, snapshot=False, mode="direct")
+    assert machine.counts["device to device"] == 2 * 5120
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_thread_of_ours_fails_the_recording_of_a_graph(job, device, mode):
+    trainer = Trainer(job, "cpu", **NIXL)
+    rank = engine(job, device, mode=mode, **NIXL)
+    for share in (1, 0.01):
+        machine.settings.recording_graph = True
+        version = staged_next(job, trainer, rank, share)
+        machine.settings.recording_graph = False
+        install(rank[1], version)
+    assert rank[0].holds(trainer.full) and not machine.faults
+
+
+@pytest.mark.parametrize(("snapshot", "mode"), list(zip(SNAPSHOTS, MODES, strict=True)))
+def test_without_triton_refits_are_whole_and_exact(
+    job, device, monkeypatch, caplog, snapshot, mode
+):
+    def fail(*_, **__):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(driver.Simulated, "launch", fail)
+    device_kernels.passes_on.cache_clear()
+    job.callback(device_kernels.passes_on.cache_clear)
+    trainer = Trainer(job, device, snapshot=snapshot, **NIXL)
+    rank = engine(job, device, mode=mode, **NIXL)
+    with caplog.at_level(logging.WARNING):
+        reports = [refit(trainer, [rank], share) for share in (1, 0.01)]
+    assert reports[1].rewrite_reason == Reason.NO_KERNELS
+    assert "Failed to find C compiler" in caplog.text
+
+
+def test_a_trainer_that_offloads_between_steps_goes_on_with_patches(job, device):
+    trainer, rank = warm(job, device)
+    for place in (torch.device("cpu"), device):
+        for name, shard in trainer.shards[0].items():
+            trainer.shards[0][name] = type(shard)(shard.tensor.to(place), shard.offset, shard.shape)
+        refit(trainer, [rank])
+        assert refit(trainer, [rank]).rewritten_bytes == 0

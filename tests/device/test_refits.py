@@ -1,0 +1,187 @@
+"""Whole refits between devices are exact, in every pairing of snapshot and mode."""
+
+import pytest
+import torch
+
+from kuberefit import NotFinite
+from kuberefit.agent.jobs import StillServing
+from kuberefit.capture import capture
+from kuberefit.errors import RefitError
+from kuberefit.rank.engine import EngineRank
+from kuberefit.rank.in_place import Reason
+from tests.device.rig import (
+    MODES,
+    NIXL,
+    PLAIN,
+    SNAPSHOTS,
+    Engine,
+    Trainer,
+    engine,
+    install,
+    refit,
+    warm,
+)
+from tests.refit.rig import WAIT, eventually
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("snapshot", SNAPSHOTS)
+def test_a_pod_of_two_ranks_takes_sparse_and_dense_versions(job, device, snapshot, mode):
+    trainer = Trainer(job, device, 2, snapshot=snapshot, rendezvous=job.pod("t").address, **NIXL)
+    options = {"mode": mode, "group": "g", "rendezvous": job.pod("e").address, **NIXL}
+    ranks = [engine(job, device, rank, 2, **options) for rank in range(2)]
+    addresses = [p.data_ptr() for model, _ in ranks for p in model.parameters()]
+
+    _, _, sparse, dense = (refit(trainer, ranks, share) for share in (1, 0.01, 0.01, 1))
+
+    assert dense.patched_bytes == 0
+    assert sparse.patched_bytes >= (2560 if snapshot else 0)
+    assert (sparse.wire_bytes < dense.wire_bytes / 3) == bool(snapshot)
+    assert [p.data_ptr() for model, _ in ranks for p in model.parameters()] == addresses
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("snapshot", SNAPSHOTS)
+def test_embedded_agents_take_versions_by_sendrecv(job, device, snapshot, mode):
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot=snapshot, transport="sendrecv")
+    rank = engine(job, device, shapes=PLAIN, mode=mode, transport="sendrecv")
+    for share in (1, 0.01):
+        assert refit(trainer, [rank], share).transport == "sendrecv"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_parameters_that_something_else_wrote_to_are_mended(job, device, mode):
+    trainer, rank = warm(job, device, mode=mode)
+    rank[0].rows[3].fill_(9)
+    report = refit(trainer, [rank])
+    assert (report.rewrite_reason, report.rewritten_bytes) == (Reason.MENDED, rank[0].rows.nbytes)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_replica_that_skipped_versions_catches_up_by_patches(job, device, mode, monkeypatch):
+    monkeypatch.setattr("kuberefit.transfer.patch_log.MIN_ARENA_BYTES", 128)
+    trainer, rank = warm(job, device, mode=mode)
+    trainer.step(), trainer.step()
+    assert refit(trainer, [rank]).rewritten_bytes == 0
+
+
+@pytest.mark.parametrize("mode", ["staged", "device"])
+def test_an_engine_that_slept_is_filled_from_staging(job, device, mode):
+    trainer, rank = warm(job, device, mode=mode)
+    for parameter in rank[0].parameters():
+        parameter.zero_()
+    rank[1].invalidate()
+    report = refit(trainer, [rank])
+    assert report.patched_bytes == 0 and report.wire_bytes < report.rewritten_bytes / 10
+
+
+def test_damaged_staging_on_the_device_is_pulled_again(job, device):
+    trainer, (model, receiver) = warm(job, device, mode="device")
+    version = trainer.step(1)
+    eventually(lambda: receiver._rank._agreement.ready)
+    receiver._rank._installer._staging.arena.tensor[100:200].zero_()
+    report = install(receiver, version)
+    assert model.holds(trainer.full) and report.wire_bytes > report.needed_bytes
+
+
+def test_the_sidecar_has_the_last_version_after_the_trainer_has_gone(job, device):
+    pod = job.pod("t")
+    trainer = Trainer(job, device, snapshot="device", rendezvous=pod.address, **NIXL)
+    for share in (1, 0.01, 0.01, 0.3, 0.01, 0.01):
+        trainer.step(share)
+    trainer.close()
+    for mode in MODES:
+        model, receiver = engine(job, device, mode=mode, **NIXL)
+        install(receiver, trainer.version)
+        assert model.holds(trainer.full)
+
+
+def test_a_fault_in_the_hosts_snapshot_does_not_stay(job, device, monkeypatch):
+    monkeypatch.setattr("kuberefit.rank.device_copy.SCRUB_VERSIONS", 3)
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot="device", retain=1, **NIXL)
+    job.client.wait(trainer.step(), state="committed", timeout=WAIT)
+    trainer.ranks[0]._rank._slots[0].arena.array()[10] ^= 1
+    for _ in range(3):
+        trainer.step(0)
+    model, receiver = engine(job, device, shapes=PLAIN, **NIXL)
+    report = install(receiver, trainer.version)
+    assert model.holds(trainer.full) and report.wire_bytes == report.needed_bytes
+
+
+def test_a_refused_version_leaves_the_next_one_its_patches(job, device):
+    trainer, rank = warm(job, device, require_finite=True)
+    shard = trainer.shards[0]["columns"].tensor
+    kept = shard.clone()
+    shard[1, 5:9].fill_(torch.inf)
+    with pytest.raises(NotFinite, match="columns"):
+        trainer.publish()
+    shard.copy_(kept)
+    assert refit(trainer, [rank]).rewritten_bytes == 0
+
+
+def test_replicas_pass_tiles_on_from_their_devices(job, device):
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, **NIXL)
+    options = {"shapes": PLAIN, "mode": "device", **NIXL}
+    first = engine(job, device, rendezvous=job.pod("a").address, **options)
+    refit(trainer, [first])
+    trainer.close()
+
+    model, receiver = engine(job, device, rendezvous=job.pod("b").address, **options)
+    report = install(receiver, trainer.version)
+
+    assert model.holds(trainer.full) and report.trainer_bytes == 0
+
+
+def test_whole_tiles_leave_the_trainer_once_for_several_replicas(job, device):
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot="device", **NIXL)
+    replicas = [engine(job, device, shapes=PLAIN, mode="device", **NIXL) for _ in range(3)]
+    for _ in range(3):
+        version = trainer.step(1)
+        reports = [install(receiver, version) for _, receiver in replicas]
+    assert all(model.holds(trainer.full) for model, _ in replicas)
+    assert sum(report.trainer_bytes for report in reports) == reports[0].needed_bytes
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_model_may_have_parameters_on_the_host_too(job, device, mode):
+    trainer = Trainer(job, device, snapshot="device", **NIXL)
+    model = Engine(device)
+    for name in ("columns", "transposed"):
+        setattr(model, name, torch.nn.Parameter(getattr(model, name).cpu(), requires_grad=False))
+    rank = model, job.receiver(model, mode=mode, **NIXL)
+    for share in (1, 0.01):
+        refit(trainer, [rank], share)
+
+
+@pytest.mark.parametrize("mode", ["Staged", "Device", "Direct"])
+def test_the_sidecar_pauses_an_engine_in_the_mode_that_the_job_names(job, device, mode):
+    job.set_policy(engine="vllm", mode=mode)
+    model, paused_for = Engine(device, shapes=PLAIN), []
+
+    class Driver:
+        def awake(self):
+            return True
+
+        def install(self, version, policy, timeout):
+            paused_for.append(version)
+            try:
+                rank.update(version, timeout)
+            except RefitError as error:
+                raise StillServing(error) from None
+
+    pod = job.pod("e", make_driver=lambda *_: Driver())
+    options = {"mode": None, "control": "engine", "devices": lambda: {device}, **NIXL}
+    rank = EngineRank(lambda c: capture(model, None, c), rendezvous=pod.address, **options)
+    job.callback(rank.close)
+    assert not pod.ready
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot="device", **NIXL)
+    for _ in range(2):
+        trainer.step(1)
+        trainer.wait()
+
+    assert model.holds(trainer.full) and paused_for == [1, 2] and eventually(lambda: pod.ready)
+    assert (pod.pulled_bytes > 0) == (mode == "Staged")
+    assert (rank._state.direct, rank._state.HasField("mover")) == (
+        mode == "Direct",
+        mode == "Device",
+    )

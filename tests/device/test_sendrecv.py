@@ -1,0 +1,119 @@
+"""sendrecv with device memory at one end or at both."""
+
+import socket
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kuberefit.accelerators import gpu_at
+from kuberefit.errors import TransferFailed
+from kuberefit.transport.base import Region
+from kuberefit.transport.sendrecv import paired, wire
+from kuberefit.v1.sendrecv_pb2 import Frame
+from tests.device.simulated import machine
+from tests.transport.peers import MIB, PATIENCE, eventually, ints, new_switch, noise
+
+SIZE = 10 * MIB
+WAYS = ["device to host", "host to device", "within one GPU"]
+BETWEEN_GPUS = pytest.param("between GPUs", marks=pytest.mark.simulated)
+
+
+def registered(switch, data, device):
+    tensor = torch.tensor(data)
+    if device != "cpu":
+        tensor = gpu_at(device).allocate(len(data)).copy_(tensor)
+    switch.register(Region(tensor.data_ptr(), tensor.nbytes, str(device), tensor))
+    return tensor
+
+
+def read(link, source, target):
+    return link.read(ints(source.data_ptr()), ints(target.data_ptr()), ints(target.nbytes))
+
+
+@pytest.fixture
+def pair(way, device):
+    machine.settings.shared_gpu = way != "between GPUs"
+    with closing(new_switch("sendrecv")) as holder, closing(new_switch()) as reader:
+        source = registered(holder, noise(SIZE), "cpu" if way == "host to device" else device)
+        empty = np.zeros(SIZE, np.uint8)
+        target = registered(reader, empty, "cpu" if way == "device to host" else device)
+        link = reader.link(holder.endpoint(), "sendrecv")
+        yield SimpleNamespace(holder=holder, reader=reader, source=source, target=target, link=link)
+
+
+@pytest.mark.parametrize("way", [*WAYS, BETWEEN_GPUS])
+def test_whole_regions_and_the_rows_of_a_column_slice_arrive(pair, way):
+    transfer = read(pair.link, pair.source, pair.target)
+    assert transfer.wait(PATIENCE) and transfer.landed_bytes == SIZE
+    assert torch.equal(pair.target.cpu(), pair.source.cpu())
+    assert (machine.counts["device to device"] > SIZE) == (way == "between GPUs")
+
+    rows, sizes = np.arange(500), np.append(np.full(499, 100), 7)
+    spans = pair.source.data_ptr() + 9 + rows * 4096, pair.target.data_ptr() + rows * 100, sizes
+    assert pair.link.read(*spans).wait(PATIENCE)
+    expected = pair.source.cpu().view(-1, 4096)[:500, 9:109].flatten()[: sizes.sum()]
+    assert torch.equal(pair.target.cpu()[: sizes.sum()], expected)
+
+
+@pytest.mark.parametrize("way", [*WAYS, BETWEEN_GPUS])
+def test_one_read_can_mix_host_and_device_memory(pair):
+    source = registered(pair.holder, noise(64, seed=1), "cpu")
+    target = registered(pair.reader, np.zeros(64, np.uint8), "cpu")
+    remote = ints(source.data_ptr(), pair.source.data_ptr())
+    local = ints(target.data_ptr(), pair.target.data_ptr())
+    link = pair.reader.link(pair.holder.endpoint(), "sendrecv")
+    assert link.read(remote, local, ints(64, 64)).wait(PATIENCE)
+    assert torch.equal(target, source)
+    assert torch.equal(pair.target.cpu()[:64], pair.source.cpu()[:64])
+
+
+@pytest.mark.parametrize("way", [*WAYS, BETWEEN_GPUS])
+def test_a_refusal_gives_its_cause_and_the_next_read_connects_again(pair, device):
+    gone = registered(pair.holder, noise(64), device)
+    link = pair.reader.link(pair.holder.endpoint(), "sendrecv")
+    pair.holder.deregister(Region(gone.data_ptr(), 64, str(device)))
+    with pytest.raises(TransferFailed, match=r"outside the memory|no memory is registered"):
+        read(link, gone, pair.target[:64]).wait(PATIENCE)
+    assert read(link, pair.source, pair.target).wait(PATIENCE)
+
+
+@pytest.mark.parametrize("way", [BETWEEN_GPUS])
+def test_a_read_that_waits_in_the_group_is_given_up_and_nothing_lands(pair, monkeypatch):
+    assert read(pair.link, pair.source, pair.target[:8]).wait(PATIENCE)
+    sending, released = threading.Event(), threading.Event()
+    exchange = paired.PairedCarrier._exchange
+
+    def stall(carrier, post, message):
+        if threading.current_thread().name == "kuberefit-send":
+            sending.set()
+            released.wait(PATIENCE)
+        exchange(carrier, post, message)
+
+    monkeypatch.setattr(paired.PairedCarrier, "_exchange", stall)
+    transfer = read(pair.link, pair.source, pair.target)
+    assert sending.wait(PATIENCE) and not transfer.wait(0.05)
+    pair.reader.forget(pair.holder.endpoint().agent)
+    with pytest.raises(TransferFailed, match="closed"):
+        transfer.wait(PATIENCE)
+    assert transfer.settled
+    released.set()
+    eventually(lambda: all(each.name != "kuberefit-send" for each in threading.enumerate()))
+    assert not pair.target.cpu()[8:].any()
+
+
+@pytest.mark.parametrize("way", [BETWEEN_GPUS])
+def test_a_member_of_the_group_that_lacks_the_proof_is_refused(pair):
+    holder = pair.holder.endpoint().sendrecv
+    with socket.create_connection((holder.host, holder.port)) as connection:
+        stream = wire.FramedSocket(connection)
+        proof = wire.proof(holder.secret, stream.receive("challenge", PATIENCE).challenge)
+        stream.send(Frame(hello=Frame.Hello(proof=proof, device=0, gpu="another")))
+        stream.await_acceptance()
+        assert stream.receive("paired", PATIENCE).paired
+        paired.PairedCarrier(stream, paired.READER, 0).greet(bytes(32))
+        with pytest.raises(TransferFailed, match="another process"):
+            stream.await_acceptance()

@@ -1,0 +1,56 @@
+"""Every form of every Triton kernel compiles for Ampere, Hopper and Blackwell, with no GPU."""
+
+import itertools
+import os
+import sys
+
+import pytest
+
+from kuberefit.kernels.device import WARPS
+from tests.device.simulated.interpreter import TRITON
+
+FORMS = [{"BYTES": n, "ALIGNED": a} for n, a in itertools.product([1, 2, 4, 8], [False, True])]
+KERNELS = {
+    "digest": FORMS,
+    # It moves single units, so ALIGNED changes nothing.
+    "apply": FORMS[::2],
+    "install": FORMS,
+    "publish": [
+        form | {"NARROW": narrow}
+        for form in FORMS
+        for narrow in (False, True)[: 1 + (form["BYTES"] == 2)]
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+    sys.path.insert(0, os.environ.get("KUBEREFIT_TEST_TRITON", str(TRITON)))
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from kuberefit.kernels.device import programs
+
+    def build(name, constants, generation):
+        kernel = getattr(programs, name)
+        types = {each: "constexpr" if each in constants else "*i64" for each in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, types, constants)
+        return triton.compile(source, GPUTarget("cuda", generation, 32), {"num_warps": WARPS}).asm
+
+    return build
+
+
+@pytest.mark.parametrize("generation", [80, 90, 100])
+@pytest.mark.parametrize("name", KERNELS)
+def test_it_compiles(build, name, generation):
+    for constants in KERNELS[name]:
+        assert build(name, constants, generation)["cubin"].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", ["digest", "install", "publish"])
+def test_only_aligned_tiles_are_read_sixteen_bytes_at_a_time(build, name):
+    for constants in KERNELS[name]:
+        ptx = build(name, constants, 90)["ptx"]
+        wide = "ld.global.v4.b32" in ptx or "ld.global.v2.b64" in ptx
+        assert wide == constants["ALIGNED"], constants
