@@ -17,6 +17,14 @@ class Transport(StrEnum):
     SENDRECV = "sendrecv"
 
 
+class Device(StrEnum):
+    """The choices of --device."""
+
+    CPU = "cpu"
+    CUDA = "cuda"
+    XPU = "xpu"
+
+
 def _percent(value: float) -> float:
     # typer's own min and max let NaN through.
     if not 0 <= value <= 100:
@@ -34,9 +42,10 @@ def command(
     ] = 100,
     rounds: Annotated[int, typer.Option(min=1, help="Refits to take the median of.")] = 5,
     transport: Annotated[Transport, typer.Option(help="For kuberefit's reads.")] = Transport.AUTO,
+    device: Annotated[Device, typer.Option(help="Where the weights are.")] = Device.CPU,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Measure refits in this machine's host memory, beside the baselines.
+    """Measure refits in this machine's host memory or on its first GPU, beside the baselines.
 
     Two trainer ranks change a Llama-shaped model, and an engine of two tensor-parallel ranks takes
     each version. The engine's weights are checked after every method.
@@ -49,16 +58,21 @@ def command(
     # So that its sidecars and files go with it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Console(stderr=True).status("Starting four ranks") as status:
+        from kuberefit.tools.bench import on_device, suite
         from kuberefit.tools.bench import rounds as timing
-        from kuberefit.tools.bench import suite
         from kuberefit.tools.bench.workload import Workload
 
-        workload = Workload.of(megabytes, changed)
+        on_gpu = device is not Device.CPU
+        workload = Workload.of(megabytes, changed, f"{device}:0" if on_gpu else "cpu")
+        if on_gpu:
+            on_device.check_device(workload.device)
         suite.require_room(workload)
         with timing.local_ranks(workload) as ranks:
-            results = timing.take_turns(
-                suite.methods(transport.value), ranks, rounds, status.update
-            )
+            if on_gpu:
+                results = on_device.measure(transport.value, ranks, rounds, status.update)
+            else:
+                chosen = suite.methods(transport.value)
+                results = timing.take_turns(chosen, ranks, rounds, status.update)
     if as_json:
         methods = {name: asdict(sample) for name, sample in results.items()}
         report = {
@@ -71,7 +85,8 @@ def command(
         return
     print(f"{workload.nbytes / 1e6:,.0f} MB, {changed:g}% changed, medians of {rounds}.")
     print("Total runs until the last engine rank has the weights. Only kuberefit verifies them.")
-    for headings, *rows in suite.tables(results):
+    ratios = [on_device.ratios(results)] if on_gpu else []
+    for headings, *rows in [*suite.tables(results), *ratios]:
         table = Table(*headings, box=None, pad_edge=False)
         for column in table.columns[1:]:
             column.justify = "right"

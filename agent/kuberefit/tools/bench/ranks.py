@@ -47,7 +47,7 @@ class Rank:
 
 
 def _digest(tensor: torch.Tensor) -> int:
-    data = tensor.to(torch.bfloat16).contiguous().view(torch.uint8).numpy()
+    data = tensor.cpu().to(torch.bfloat16).contiguous().view(torch.uint8).numpy()
     return xxhash.xxh3_64_intdigest(data.data)
 
 
@@ -59,7 +59,10 @@ class ShardedTrainer(Rank):
         self.sparse = workload.sparse
         torch.manual_seed(rank)
         boxes = {name: share(w.shape, 0, rank, size) for name, w in workload.weights.items()}
-        self.held = {name: OwnPart(box, random_weights(box.shape)) for name, box in boxes.items()}
+        self.held = {
+            name: OwnPart(box, random_weights(box.shape, workload.device))
+            for name, box in boxes.items()
+        }
         self._steps = Steps((t for _, t in self.held.values()), workload.changed_percent, rank)
 
     def weights(self) -> Mapping[str, Shard | torch.Tensor]:
@@ -111,7 +114,8 @@ class Model(torch.nn.Module):
             self.slots[name] = _Slot(box, parameter, slice(start, rows[parameter]))
             shapes[parameter] = (rows[parameter], *box.shape[1:])
         for name, shape in shapes.items():
-            weight = torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16), False)
+            zeros = torch.zeros(shape, dtype=torch.bfloat16, device=workload.device)
+            weight = torch.nn.Parameter(zeros, False)
             vars(weight)["weight_loader"] = _load
             self.register_parameter(name, weight)
 

@@ -26,6 +26,8 @@ class Refit(Method):
     """kuberefit as a method. In direct mode the trainer takes no snapshot either."""
 
     mode: str = "staged"
+    # Where a trainer that takes snapshots keeps the last one as well.
+    on_device: bool = False
     transport: str = "auto"
     delta: bool | None = None
     # A sidecar for the trainer and one for the engine, in place of an agent in each rank.
@@ -85,14 +87,14 @@ class _Publishing(Side):
     """A trainer rank with a Publisher."""
 
     def __init__(self, trainer: ShardedTrainer, method: Refit, rendezvous: str) -> None:
-        self._snapshot = method.mode == "staged"
+        self._snapshot = method.mode != "direct"
         self._publisher = kuberefit.Publisher(
             trainer.weights(),
             rendezvous=rendezvous,
             rank=trainer.rank,
             world_size=trainer.size,
             dtype=torch.bfloat16,
-            snapshot=self._snapshot,
+            snapshot="device" if method.on_device else self._snapshot,
             delta=method.delta,
             transport=method.transport,
         )

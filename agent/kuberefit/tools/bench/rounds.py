@@ -13,7 +13,7 @@ from typing import Any
 
 from kuberefit.errors import RefitError
 from kuberefit.tools.bench.method import Method, Sample
-from kuberefit.tools.bench.pool import Objects, Pool, gather
+from kuberefit.tools.bench.pool import Objects, Pool, Prepare, gather
 from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.tools.bench.workload import Workload
 
@@ -52,9 +52,9 @@ class Ranks:
 
 
 @contextmanager
-def local_ranks(workload: Workload) -> Iterator[Ranks]:
+def local_ranks(workload: Workload, prepare: Prepare | None = None) -> Iterator[Ranks]:
     """Two trainer ranks that shard by rows, and one engine of two tensor-parallel ranks."""
-    with Pool([None] * 2) as trainers, Pool([None] * 2) as engines:
+    with Pool([prepare] * 2) as trainers, Pool([prepare] * 2) as engines:
         yield Ranks(
             trainers.make(ShardedTrainer, workload), engines.make(ShardedEngine, workload, 2)
         )

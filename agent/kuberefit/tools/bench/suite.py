@@ -14,6 +14,8 @@ from kuberefit.tools.bench.workload import Workload
 _MEMORY, _SHARED_MEMORY = 17, 5
 # What is allowed, in both, for the patches that kuberefit keeps when changes are sparse.
 _PATCHES = 4
+# On a GPU, where one method runs at a time: two snapshots and staging.
+_MEMORY_BESIDE_GPU = 4
 
 
 def methods(transport: str) -> list[Method]:
@@ -33,9 +35,12 @@ def methods(transport: str) -> list[Method]:
 def require_room(workload: Workload) -> None:
     fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     patches = _PATCHES if workload.sparse else 0
+    memory, shared = _MEMORY + patches, _SHARED_MEMORY + patches
+    if workload.device != "cpu":
+        memory, shared = _MEMORY_BESIDE_GPU, 0
     for error, what, models, free in [
-        (RefitError, "memory", _MEMORY + patches, 1024 * int(fields["MemAvailable:"])),
-        (OutOfSharedMemory, "/dev/shm", _SHARED_MEMORY + patches, disk_usage("/dev/shm").free),
+        (RefitError, "memory", memory, 1024 * int(fields["MemAvailable:"])),
+        (OutOfSharedMemory, "/dev/shm", shared, disk_usage("/dev/shm").free),
     ]:
         if models * workload.nbytes > free:
             raise error(

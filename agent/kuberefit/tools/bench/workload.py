@@ -28,14 +28,16 @@ class Workload:
     hidden: int = 2048
     vocabulary: int = 32_000
     changed_percent: float = 100
+    # Where both sides have their weights.
+    device: str = "cpu"
 
     @classmethod
-    def of(cls, megabytes: int, changed_percent: float = 100) -> Workload:
+    def of(cls, megabytes: int, changed_percent: float = 100, device: str = "cpu") -> Workload:
         """The default, made wider or narrower to come near that size."""
         scale = math.sqrt(megabytes * 1e6 / cls().nbytes)
         hidden = 32 * max(round(cls.hidden * scale / 32), 1)
         vocabulary = cls.vocabulary * hidden // cls.hidden
-        return cls(cls.layers, hidden, vocabulary, changed_percent)
+        return cls(cls.layers, hidden, vocabulary, changed_percent, device)
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
