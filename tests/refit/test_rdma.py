@@ -62,9 +62,9 @@ def test_a_dead_holder_costs_the_staging_only_if_its_read_never_ends(job, monkey
         hung.append(holder)
         return -1
 
-    def fail_late(agent, holder, handle, *rest):
+    def fail_late(agent, holder, handle):
         if handle != -1:
-            return landed(agent, holder, handle, *rest)
+            return landed(agent, holder, handle)
         looks.extend(given_up)
         if fails and len(looks) > 20:
             raise TransferFailed("NIXL could not read.")

@@ -1,5 +1,7 @@
-"""A machine's files as the RDMA probe reads them, and a stand-in for a network that passes it."""
+"""A machine's files as the RDMA probe reads them, and stand-ins for its network and GPUs."""
 
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 from kuberefit.transport.nixl import rdma
@@ -34,6 +36,20 @@ def add_device(
         (root / name).write_text(text + "\n")
     (root / device / "device/driver").symlink_to(f"../../bus/pci/drivers/{driver}")
     return root
+
+
+def pretend_gpus(monkeypatch) -> threading.local:
+    """Any GPU can be visited. The result's `devices` are those that this thread is visiting."""
+    visit = threading.local()
+
+    @contextmanager
+    def visiting(devices):
+        visit.devices = list(map(str, devices))
+        yield
+        del visit.devices
+
+    monkeypatch.setattr("kuberefit.accelerators.visiting", visiting)
+    return visit
 
 
 def pretend_rdma(monkeypatch) -> None:

@@ -11,6 +11,7 @@ from kuberefit.transport.base import Region
 from kuberefit.transport.nixl.agent import NixlAgent
 from kuberefit.transport.regions import TRIAL_KEY
 from kuberefit.v1.documents_pb2 import Endpoint
+from tests.transport.machines import pretend_gpus
 from tests.transport.peers import (
     PATIENCE,
     eventually,
@@ -86,10 +87,10 @@ def fail_reads(monkeypatch):
     def posting(agent, holder, read):
         return post(agent, holder, read) if TRIAL_KEY in read.landing else -1
 
-    def failing(agent, holder, handle, *rest):
+    def failing(agent, holder, handle):
         if handle == -1:
             raise TransferFailed("NIXL could not read.")
-        return landed(agent, holder, handle, *rest)
+        return landed(agent, holder, handle)
 
     def begin():
         monkeypatch.setattr(NixlAgent, "post", posting)
@@ -110,23 +111,26 @@ def test_a_failure_after_nixl_has_brought_bytes_is_the_holders(reader, holder, f
         carrier(reader, holder)
 
 
-def register_what_nixl_refuses(switch):
+def register_what_nixl_refuses(switch, monkeypatch):
     """UCX sees that this is not a GPU's memory."""
+    pretend_gpus(monkeypatch)
     memory = noise(64)
     switch.register(Region(memory.ctypes.data, 64, "cuda:0", memory))
 
 
 @pytest.mark.parametrize("side", ["reader", "holder"])
-def test_an_agent_whose_registration_fails_drops_nixl_and_says_why(reader, holder, side, caplog):
+def test_an_agent_whose_registration_fails_drops_nixl_and_says_why(
+    reader, holder, side, monkeypatch, caplog
+):
     assert carrier(reader, holder) == "nixl"
     failing = {"reader": reader, "holder": holder}[side]
-    register_what_nixl_refuses(failing)
+    register_what_nixl_refuses(failing, monkeypatch)
     assert "take sendrecv from now on" in caplog.text and "GPUDirect" in caplog.text
     assert not failing.endpoint().nixl.metadata and not failing.endpoint().memory_domain
     assert carrier(reader, holder) == "sendrecv"
 
 
-def test_memory_that_nixl_refuses_when_it_starts_leaves_sendrecv(holder, caplog):
+def test_memory_that_nixl_refuses_when_it_starts_leaves_sendrecv(holder, monkeypatch, caplog):
     with closing(new_switch()) as reader:
-        register_what_nixl_refuses(reader)
+        register_what_nixl_refuses(reader, monkeypatch)
         assert carrier(reader, holder) == "sendrecv" and "GPUDirect" in caplog.text

@@ -13,7 +13,7 @@ from kuberefit.transport.nixl import library, rdma
 from kuberefit.transport.nixl.agent import NixlAgent
 from kuberefit.transport.nixl.backend import TCP_WINDOW
 from kuberefit.transport.regions import HOST
-from tests.transport.machines import add_device, pretend_rdma
+from tests.transport.machines import add_device, pretend_gpus, pretend_rdma
 from tests.transport.peers import (
     MIB,
     PATIENCE,
@@ -120,12 +120,36 @@ def test_a_read_is_spread_over_all_of_a_nodes_devices(monkeypatch):
     assert "MAX_RMA_RAILS=4" in settings
 
 
-def test_a_failed_registration_names_the_remedy_where_nixl_was_chosen_by_name():
+def test_a_failed_registration_names_the_remedy_where_nixl_was_chosen_by_name(monkeypatch):
+    pretend_gpus(monkeypatch)
     with closing(new_switch("nixl")) as switch:
         data = noise(64)
         with pytest.raises(TransferFailed, match=r"register 64 bytes.*GPUDirect.*sendrecv"):
             switch.register(Region(data.ctypes.data, 64, "cuda:0"))
         assert switch.endpoint().nixl.metadata
+
+
+def test_nixl_touches_a_gpus_memory_only_while_its_thread_visits_that_gpu(monkeypatch):
+    visit, segment, visited = pretend_gpus(monkeypatch), NixlAgent._segment, []
+    monkeypatch.setattr(NixlAgent, "_segment", lambda agent, _: segment(agent, HOST))
+
+    def note(name):
+        method = getattr(NixlAgent, name)
+
+        def noting(*arguments):
+            visited.append((name, getattr(visit, "devices", None)))
+            return method(*arguments)
+
+        monkeypatch.setattr(NixlAgent, name, noting)
+
+    with holder_process("nixl", 64) as holder, closing(new_switch("nixl")) as reader:
+        note("_registration")
+        note("_ended")
+        into = np.zeros(64, np.uint8)
+        reader.register(Region(into.ctypes.data, 64, "cuda:3"))
+        assert start_copy(reader.link(holder.endpoint, "nixl"), holder.address, into).wait(PATIENCE)
+    assert dict(visited).keys() == {"_registration", "_ended"}
+    assert all(devices == ["cuda:3"] for _, devices in visited)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +165,7 @@ def test_a_failed_registration_names_the_remedy_where_nixl_was_chosen_by_name():
 def test_within_a_host_the_window_holds_just_the_reads_that_go_by_tcp(
     monkeypatch, posted, transports, theirs, ours, largest
 ):
+    pretend_gpus(monkeypatch)
     segment = NixlAgent._segment
     monkeypatch.setattr(NixlAgent, "_segment", lambda agent, _: segment(agent, HOST))
     monkeypatch.setenv("UCX_TLS", transports)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,17 @@ from kuberefit.transport.nixl import library
 from kuberefit.transport.regions import HOST, Read, Spans, device_number
 
 
+def _visiting(devices: frozenset[str]) -> AbstractContextManager[object]:
+    """A process with only host memory, such as a sidecar, imports no torch."""
+    if not devices:
+        return nullcontext()
+    import torch
+
+    from kuberefit.accelerators import visiting
+
+    return visiting([torch.device(name) for name in sorted(devices)])
+
+
 class NixlAgent:
     """This process's agent in NIXL, which registers memory and posts reads.
 
@@ -21,16 +32,24 @@ class NixlAgent:
 
     NIXL finds regions by device and address, and fails to when they overlap. That includes the
     regions that a peer once had, which it remembers.
+
+    Once a device's memory is registered, any call may reach the CUDA driver, since each one also
+    moves the other reads of its UCX worker on. So all calls then visit that device.
     """
 
     def __init__(self, name: str, interface: str, *, rails: int = 0, tcp: bool = True) -> None:
         self.name = name
+        # Replaced and never changed, since other threads read it.
+        self._devices: frozenset[str] = frozenset()
         without = () if tcp else ("tcp",)
         self._api, self._agent = library.start(name, interface, rails=rails, without=without)
 
     def register(self, key: int, region: Region) -> None:
-        with self._calling(f"register {region.nbytes} bytes of {region.device} memory") as agent:
+        devices = self._devices | ({region.device} - {"cpu"})
+        aim = f"register {region.nbytes} bytes of {region.device} memory"
+        with self._calling(aim, devices) as agent:
             agent.registerMem(self._registration(key, region), [])
+        self._devices = devices
 
     def deregister(self, key: int, region: Region) -> None:
         with self._calling("release memory") as agent:
@@ -97,10 +116,11 @@ class NixlAgent:
         return self._api.nixlXferDList(self._segment(spans.devices[0]), rows)
 
     @contextmanager
-    def _calling(self, aim: str) -> Iterator[Any]:
+    def _calling(self, aim: str, devices: frozenset[str] = frozenset()) -> Iterator[Any]:
         if (agent := self._agent) is None:
             raise TransferFailed(f"NIXL could not {aim}: the transport is closed.")
         try:
-            yield agent
+            with _visiting(devices or self._devices):
+                yield agent
         except Exception as error:  # NIXL's errors have no common base.
             raise TransferFailed(f"NIXL could not {aim}: {error}.") from None
