@@ -13,8 +13,8 @@ from kuberefit.kernels import device as device_kernels
 from kuberefit.memory import installs, pinning
 from kuberefit.memory.waves import SCRATCH_BYTES
 from kuberefit.rank.in_place import Reason
-from tests.device.rig import MODES, NIXL, PLAIN, SNAPSHOTS, Trainer, engine, install, refit, warm
-from tests.device.simulated import driver, machine
+from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
+from tests.device.simulated import driver, interpreter, machine, network
 from tests.refit.rig import WAIT, eventually
 
 pytestmark = pytest.mark.simulated
@@ -82,17 +82,22 @@ def test_two_ranks_on_one_gpu_make_no_nccl_group(job, device):
 
 
 def test_where_nccl_makes_no_group_tiles_go_through_the_host(job, device, monkeypatch, caplog):
-    def fail(*_):
-        raise RuntimeError("NCCL error")
-
     machine.settings.shared_gpu = False
-    monkeypatch.setattr(driver.Simulated, "pair", fail)
+    monkeypatch.setattr(network.Nccl, "ncclCommInitRankConfig", lambda *_: 2)
     trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, transport="sendrecv")
     for mode in ("device", "direct"):
         rank = engine(job, device, shapes=PLAIN, mode=mode, transport="sendrecv")
         refit(trainer, [rank])
         rank[1].close()
     assert caplog.text.count("NCCL made no group") == 2
+
+
+def test_a_group_that_is_slow_to_form_is_waited_for(job, device, monkeypatch, caplog):
+    monkeypatch.setattr("kuberefit.transfer.traffic.STALL_SECONDS", 0.3)
+    machine.settings.shared_gpu, machine.settings.nccl_seconds = False, 1
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, transport="sendrecv")
+    refit(trainer, [engine(job, device, shapes=PLAIN, mode="direct", transport="sendrecv")])
+    assert machine.counts["device to device"] > 5120 and "Cannot read" not in caplog.text
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -204,14 +209,19 @@ def test_no_thread_of_ours_fails_the_recording_of_a_graph(job, device, mode):
     assert rank[0].holds(trainer.full) and not machine.faults
 
 
-@pytest.mark.parametrize(("snapshot", "mode"), list(zip(SNAPSHOTS, MODES, strict=True)))
+@pytest.mark.parametrize(
+    ("snapshot", "mode", "failing"),
+    [(True, "staged", "install"), ("device", "device", "digest"), (False, "direct", "publish")],
+)
 def test_without_triton_refits_are_whole_and_exact(
-    job, device, monkeypatch, caplog, snapshot, mode
+    job, device, monkeypatch, caplog, snapshot, mode, failing
 ):
-    def fail(*_, **__):
-        raise RuntimeError("Failed to find C compiler.")
+    def launch(kernel, *tensors, **constants):
+        if kernel.fn.__name__ == failing:
+            raise RuntimeError("It does not compile.")
+        interpreter.launch(kernel, *tensors, **constants)
 
-    monkeypatch.setattr(driver.Simulated, "launch", fail)
+    monkeypatch.setattr(driver.Simulated, "launch", staticmethod(launch))
     device_kernels.passes_on.cache_clear()
     job.callback(device_kernels.passes_on.cache_clear)
     trainer = Trainer(job, device, snapshot=snapshot, **NIXL)
@@ -219,13 +229,30 @@ def test_without_triton_refits_are_whole_and_exact(
     with caplog.at_level(logging.WARNING):
         reports = [refit(trainer, [rank], share) for share in (1, 0.01)]
     assert reports[1].rewrite_reason == Reason.NO_KERNELS
-    assert "Failed to find C compiler" in caplog.text
+    assert "It does not compile" in caplog.text
 
 
-def test_a_trainer_that_offloads_between_steps_goes_on_with_patches(job, device):
+def test_a_trainer_that_offloads_frees_its_copy_and_goes_on_with_patches(job, device, monkeypatch):
+    monkeypatch.setattr("kuberefit.memory.device.LINGER_SECONDS", 0)
     trainer, rank = warm(job, device)
+    copy = trainer.ranks[0]._rank._writer._copy.arena.address
     for place in (torch.device("cpu"), device):
         for name, shard in trainer.shards[0].items():
             trainer.shards[0][name] = type(shard)(shard.tensor.to(place), shard.offset, shard.shape)
         refit(trainer, [rank])
         assert refit(trainer, [rank]).rewritten_bytes == 0
+        eventually(lambda: gc.collect() >= 0 and copy not in machine.allocations)
+
+
+def test_staging_that_a_new_plan_replaces_outlasts_a_peers_read(job, device, monkeypatch):
+    monkeypatch.setattr("kuberefit.memory.device.LINGER_SECONDS", 3)
+    trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
+    ranks = [engine(job, device, n, 2, PLAIN, mode="device", group="g", **NIXL) for n in range(2)]
+    refit(trainer, ranks)
+    staging = ranks[0][1]._rank._installer._staging
+    first = staging.arena.address
+    trainer.step()
+    eventually(lambda: staging.arena.address != first)
+    gc.collect()
+    assert first in machine.allocations
+    eventually(lambda: gc.collect() >= 0 and first not in machine.allocations)

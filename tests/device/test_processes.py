@@ -60,7 +60,9 @@ def test_a_graph_that_is_recorded_meanwhile_replays_with_each_version(job, devic
     trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
     model, receiver = engine(job, device, shapes=PLAIN, mode=mode, **NIXL)
     graph, doubled = torch.cuda.CUDAGraph(), model.rows * 2
-    with torch.cuda.graph(graph):
+    # NIXL has a thread of its own, which kuberefit cannot put in the relaxed mode.
+    errors = "thread_local" if mode == "device" else "global"
+    with torch.cuda.graph(graph, capture_error_mode=errors):
         torch.mul(model.rows, 2, out=doubled)
         trainer.step()
         # The receiver's thread pins, allocates and compiles during the recording.

@@ -1,14 +1,19 @@
 """Whole refits between devices are exact, in every pairing of snapshot and mode."""
 
+import threading
+
 import pytest
 import torch
 
 from kuberefit import NotFinite
 from kuberefit.agent.jobs import StillServing
 from kuberefit.capture import capture
-from kuberefit.errors import RefitError
+from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.rank.engine import EngineRank
 from kuberefit.rank.in_place import Reason
+from kuberefit.transfer import fetch
+from kuberefit.transport.nixl.agent import NixlAgent
+from kuberefit.wire.patience import Silent
 from tests.device.rig import (
     MODES,
     NIXL,
@@ -21,7 +26,7 @@ from tests.device.rig import (
     refit,
     warm,
 )
-from tests.refit.rig import WAIT, eventually
+from tests.refit.rig import WAIT, Gate, eventually
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -185,3 +190,62 @@ def test_the_sidecar_pauses_an_engine_in_the_mode_that_the_job_names(job, device
         mode == "Direct",
         mode == "Device",
     )
+
+
+def test_a_rank_gives_up_its_pull_of_a_version_that_a_new_run_has_replaced(
+    job, device, monkeypatch
+):
+    trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
+    replicas = [engine(job, device, shapes=PLAIN, mode="device", **NIXL) for _ in range(2)]
+    for _ in range(2):
+        refit(trainer, replicas, 1)
+    gate, run = Gate(job), fetch._run
+
+    def held_up(sources, reads, *rest):
+        if reads[0].holding.HasField("trainer_rank"):
+            gate()
+        return run(sources, reads, *rest)
+
+    monkeypatch.setattr(fetch, "_run", held_up)
+    trainer.step(1)
+    assert gate.reached.wait(WAIT)
+    eventually(lambda: all(rank._rank._handling.locked() for _, rank in replicas))
+    trainer.close()
+    gate.opened.set()
+
+    trainer = Trainer(job, "cpu", shapes=PLAIN, run="new", **NIXL)
+    version = trainer.step(1)
+    for model, receiver in replicas:
+        receiver.update(version, WAIT, run="new")
+        assert model.holds(trainer.full)
+
+
+def test_a_holder_that_falls_silent_for_a_while_fails_no_pull_to_the_gpu(job, device, monkeypatch):
+    trainer, rank = warm(job, device, snapshot=True, mode="device")
+    reader, silences = rank[1]._rank._installer._reader, [Silent("It is busy.")] * 4
+    query = reader.mover.query
+
+    def hesitant(holding, commit, tiles, versions, wait):
+        if threading.current_thread().name == "kuberefit-stage" and silences:
+            raise silences.pop()
+        return query(holding, commit, tiles, versions, wait)
+
+    monkeypatch.setattr(reader.mover, "query", hesitant)
+    refit(trainer, [rank], 1)
+    assert not silences
+
+
+@pytest.mark.parametrize("failing", ["register", "post"])
+def test_where_nixl_cannot_reach_the_trainers_gpu_its_host_serves(
+    job, device, monkeypatch, failing
+):
+    real = getattr(NixlAgent, failing)
+
+    def without_gpudirect(agent, key, what):
+        registers_copy = failing == "register" and (what.nbytes, what.device) == (5120, str(device))
+        if registers_copy or (failing == "post" and not what.remote.on_host):
+            raise TransferFailed("NIXL could not.")
+        return real(agent, key, what)
+
+    monkeypatch.setattr(NixlAgent, failing, without_gpudirect)
+    warm(job, device, mode="direct")

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from kuberefit.accelerators import gpu_at
+from kuberefit.accelerators import gpu_at, nccl
 from kuberefit.errors import TransferFailed
 from kuberefit.transport.base import Region
 from kuberefit.transport.sendrecv import paired, wire
 from kuberefit.v1.sendrecv_pb2 import Frame
-from tests.device.simulated import machine
+from tests.device.simulated import machine, network
 from tests.transport.peers import MIB, PATIENCE, eventually, ints, new_switch, noise
 
 SIZE = 10 * MIB
@@ -82,26 +82,24 @@ def test_a_refusal_gives_its_cause_and_the_next_read_connects_again(pair, device
 
 
 @pytest.mark.parametrize("way", [BETWEEN_GPUS])
-def test_a_read_that_waits_in_the_group_is_given_up_and_nothing_lands(pair, monkeypatch):
+def test_a_read_that_is_given_up_ends_the_kernels_at_both_ends_and_nothing_lands(pair, monkeypatch):
     assert read(pair.link, pair.source, pair.target[:8]).wait(PATIENCE)
-    sending, released = threading.Event(), threading.Event()
-    exchange = paired.PairedCarrier._exchange
+    groups, stalled = nccl._library().groups, threading.Event()
 
-    def stall(carrier, post, message):
-        if threading.current_thread().name == "kuberefit-send":
-            sending.set()
-            released.wait(PATIENCE)
-        exchange(carrier, post, message)
+    def stall(library, *arguments):
+        stalled.set()
+        machine.streams[arguments[-1].value].query = lambda: arguments[-2].value not in groups
+        return 0
 
-    monkeypatch.setattr(paired.PairedCarrier, "_exchange", stall)
+    monkeypatch.setattr(network.Nccl, "ncclSend", stall)
+    ours = list(groups)[-2:]
     transfer = read(pair.link, pair.source, pair.target)
-    assert sending.wait(PATIENCE) and not transfer.wait(0.05)
+    assert stalled.wait(PATIENCE) and not transfer.wait(0.05)
     pair.reader.forget(pair.holder.endpoint().agent)
     with pytest.raises(TransferFailed, match="closed"):
         transfer.wait(PATIENCE)
     assert transfer.settled
-    released.set()
-    eventually(lambda: all(each.name != "kuberefit-send" for each in threading.enumerate()))
+    eventually(lambda: not groups.keys() & ours)
     assert not pair.target.cpu()[8:].any()
 
 
@@ -114,6 +112,6 @@ def test_a_member_of_the_group_that_lacks_the_proof_is_refused(pair):
         stream.send(Frame(hello=Frame.Hello(proof=proof, device=0, gpu="another")))
         stream.await_acceptance()
         assert stream.receive("paired", PATIENCE).paired
-        paired.PairedCarrier(stream, paired.READER, 0).greet(bytes(32))
+        paired.PairedCarrier(stream, paired.READER, 0, bytes(32))
         with pytest.raises(TransferFailed, match="another process"):
             stream.await_acceptance()

@@ -19,7 +19,7 @@ LARGE = 200_000
 class Hung:
     """A read that neither ends nor can be cancelled, as over NIXL on TCP."""
 
-    settled, landed_bytes = False, 0
+    settled, connecting, landed_bytes = False, False, 0
 
     def wait(self, timeout):
         time.sleep(timeout)

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import logging
-import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,10 +28,6 @@ _STREAM_NON_BLOCKING = 1
 _CAPTURE_MODE_RELAXED = 2
 _IS_LEGACY_IPC_CAPABLE = 10
 _OUT_OF_MEMORY, _ALREADY_REGISTERED = 2, 712
-
-# By default torch ends the process when an NCCL peer dies. With this it only ends the group.
-_NCCL_ERRORS, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
-_environment = threading.Lock()
 
 
 class DriverError(RefitError):
@@ -136,20 +130,6 @@ class Cuda(Gpu):
         except DriverError:
             return False
         return bool(plain.value)
-
-    def pair(self, store: Any, rank: int) -> Any:
-        """An NCCL group of two, which needs no default group."""
-        with _environment:
-            chosen = os.environ.get(_NCCL_ERRORS)
-            os.environ[_NCCL_ERRORS] = _CLEAN_UP_ONLY
-            try:
-                nccl = torch.distributed.ProcessGroupNCCL
-                return nccl(store, rank, 2, nccl.Options())
-            finally:
-                if chosen is None:
-                    del os.environ[_NCCL_ERRORS]
-                else:
-                    os.environ[_NCCL_ERRORS] = chosen
 
     @cached_property
     def _context(self) -> c_void_p:

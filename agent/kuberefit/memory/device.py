@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import threading
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels.device import DevicePasses, passes_on
 from kuberefit.memory.arena import ABSENT, Arena, PatchPlaces, Places
 from kuberefit.transport.base import Region
+
+# Longer than a reader waits for a holder that has fallen silent.
+LINGER_SECONDS = 10.0
 
 
 class DeviceArena(Arena):
@@ -42,6 +46,12 @@ class DeviceArena(Arena):
         """The patches must be on the same device."""
         assert isinstance(patches.arena, DeviceArena)
         return self.passes.apply(self._tiles(places), patches.for_kernels())
+
+    def linger(self) -> None:
+        """Keep it for a while. A peer may still be reading it, and NIXL crashes if it is freed."""
+        timer = threading.Timer(LINGER_SECONDS, id, [self.tensor])
+        timer.daemon = True
+        timer.start()
 
     @property
     def passes(self) -> DevicePasses:

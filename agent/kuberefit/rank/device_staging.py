@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import torch
 
+from kuberefit.accelerators import NoRoom
 from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import WHOLE
 from kuberefit.memory.arena import Mask, PatchPlaces
@@ -47,7 +48,6 @@ class DeviceStaging:
                 and np.array_equal(old.tiles, tiles.numbers)
                 and np.array_equal(old.places.sizes, places.sizes)
             ):
-                del old
                 self._make_room(packing.nbytes)
                 self._store = TileStore(tiles.numbers, places, self.arena, PatchLog())
                 self._reader.mover.expose(self._name, [self._store])
@@ -88,18 +88,30 @@ class DeviceStaging:
 
     def close(self) -> None:
         with self._lock:
-            self._reader.mover.expose(self._name, [])
-            self._store = self.arena = None
+            self._let_go()
 
     def _make_room(self, nbytes: int) -> None:
         """A first plan also has bytes that it never needs, so the next is often smaller."""
         if self._store:
             self._store.forget(slice(None))
-        if not (self.arena and nbytes <= self.arena.nbytes <= nbytes * 9 // 8):
-            self._reader.mover.expose(self._name, [])
-            self._store = self.arena = None
-            self.arena = DeviceArena(nbytes, self.device)
+        old = self.arena
+        if not (old and nbytes <= old.nbytes <= nbytes * 9 // 8):
+            try:
+                self.arena = DeviceArena(nbytes, self.device)
+            except NoRoom:
+                if not (old and nbytes <= old.nbytes):
+                    self._let_go()
+                    raise
+        if old and old is not self.arena:
+            old.linger()
+        assert self.arena is not None
         self.arena.stamp = 0
+
+    def _let_go(self) -> None:
+        self._reader.mover.expose(self._name, [])
+        if self.arena and self._reader.mover.listening:
+            self.arena.linger()
+        self._store = self.arena = None
 
     def _patch(self, since: int, delivery: Delivery) -> None:
         """The tiles that are at version `since`, as far as patches lead on from there."""

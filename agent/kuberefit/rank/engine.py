@@ -26,6 +26,7 @@ from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.rank.agreement import Agreement
 from kuberefit.rank.attachment import Attachment
 from kuberefit.rank.calls import Calls
+from kuberefit.rank.errand import Errand
 from kuberefit.rank.in_place import Delivery
 from kuberefit.rank.installer import Installer, Mode
 from kuberefit.rank.reader import Limits, TileReader
@@ -113,6 +114,7 @@ class EngineRank:
         self._needs = pb.Needs()
         self._delivery: Delivery | None = None
         self._repair: pb.Repair | None = None
+        self._pull_ahead = Errand("kuberefit-stage")
         try:
             self._attachment.open(self._greet, self._hear)
             self._attachment.await_registration(
@@ -187,7 +189,10 @@ class EngineRank:
         if not self._connection.birthplace.here:
             return
         self._connection.close()
+        self._pull_ahead.cancel()
         with suppress(RefitTimeout), _holding(self._model, self._default_limit):
+            # First, so that no peer reads what the installer frees.
+            self._attachment.close()
             self._installer.close()
             self._delivery = None
         self._attachment.close()
@@ -339,7 +344,7 @@ class EngineRank:
         # A repair that was asked for on the last line will never come.
         self._repair = pb.Repair(failure=to_failure(Unreachable("The agent has restarted.")))
 
-    # On the connection's thread
+    # On the connection's thread, or on that of a pull to the GPU
 
     def _hear(self, message: pb.ToRank, arenas: Arenas) -> None:
         if message.HasField("engine"):
@@ -349,10 +354,14 @@ class EngineRank:
                 self._repair = message.repair
                 self._connection.lock.notify_all()
         elif message.HasField("capture"):
+            self._pull_ahead.cancel()
             with self._model:
                 self._capture(message.capture)
         elif message.HasField("handover"):
-            self._receive(message.handover, arenas)
+            self._pull_ahead.cancel()
+            receive = partial(self._receive, message.handover, arenas)
+            # A pull can take long, and this thread must hear that it is no longer wanted.
+            self._pull_ahead.start(receive) if self._installer.mover else receive()
 
     def _see(self, view: pb.EngineRankView) -> None:
         with self._connection.lock:
@@ -394,7 +403,7 @@ class EngineRank:
             scope = None if isinstance(error, RefitError) else SCOPE_ATTEMPT
             if isinstance(error, IncompleteRefit | UnsupportedReshard):
                 scope = SCOPE_VERSION
-            if not self._connection.closed:
+            if not (self._connection.closed or self._pull_ahead.cancelled):
                 self._refuse(error, self._needs.catalog, handover.commit, scope)
             self._drop_delivery()
 
@@ -411,8 +420,13 @@ class EngineRank:
                 return
             delivery = self._installer.receive(handover, arenas)
         deadline = time.monotonic() + self._default_limit
-        limits = Limits(partial(self._check_in_time, handover.commit, deadline), bool)
-        self._installer.bring_near(delivery, limits)
+
+        def in_time() -> None:
+            self._pull_ahead.check()
+            self._check_in_time(handover.commit, deadline)
+
+        # The engine serves meanwhile, so it can wait for a holder that has fallen silent.
+        self._installer.bring_near(delivery, Limits(in_time, patient=lambda: True))
         with self._model:
             if outdated():
                 self._drop_delivery()

@@ -35,9 +35,10 @@ class OwnSnapshot:
         return self._mover.contact if self._mover else None
 
     def serve(self, contents: Contents, transport: str) -> None:
-        if (arena := contents.own) is None:
-            return
         with self._lock:
+            if (arena := contents.own) is None:
+                self._stop_serving()
+                return
             self._mover = self._mover or self._make_mover()
             if self._served is None:
                 name = own_store(self._rank.instance)
@@ -61,10 +62,14 @@ class OwnSnapshot:
         """The trainer may free its GPU memory for the engine, so none of it stays registered."""
         with self._lock:
             if self._served and self._lends_gpu_memory:
-                self._served.close()
-                self._served = None
+                self._stop_serving()
             elif self._served:
                 self._served.withdraw(0)
+
+    def _stop_serving(self) -> None:
+        served, self._served = self._served, None
+        if served:
+            served.close()
 
     def close(self) -> None:
         """After the mover has been closed."""

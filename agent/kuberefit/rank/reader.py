@@ -104,7 +104,8 @@ class TileReader:
             self._limits.in_time,
             lambda: route,
             self._suspects,
-            ranks_first=True,
+            # An embedded agent and its rank count as one holder, so the next try takes the other.
+            ranks_first=not self._suspects,
         )
         try:
             fetch(Sources(self.mover, self._holders, tiles, attempt), sink)

@@ -131,7 +131,7 @@ class SnapshotWriter:
             self._keep_patches(arrangement.log, since, version, published)
             if copy:
                 copy.bring_to_host(contents, was)
-            slot.contents, self._newest = contents, slot
+            slot.contents, self._newest = contents._replace(own=None), slot
 
         if not copy:
             rest()
@@ -154,14 +154,19 @@ class SnapshotWriter:
                 arrangement = Arrangement(held, edges, lend, shared, device)
                 copy, nbytes = self._copy, arrangement.packing.nbytes
                 if not (copy and copy.arena.gpu.device == device and copy.arena.nbytes >= nbytes):
-                    self._copy = DeviceCopy(DeviceArena(nbytes, device))
+                    self._replace_copy(DeviceCopy(DeviceArena(nbytes, device)))
                 return arrangement
             except NoRoom as error:
                 if not lend:
                     raise
                 log.warning("Tiles will pass through host memory. %s", error)
-        self._copy = None
+        self._replace_copy(None)
         return Arrangement(held, edges, lend, shared, CPU)
+
+    def _replace_copy(self, new: DeviceCopy | None) -> None:
+        if self._copy:
+            self._copy.arena.linger()
+        self._copy = new
 
     def _arena_of(self, slot: Slot, arrangement: Arrangement) -> HostArena:
         if slot.arena is None or slot.arena.nbytes < arrangement.packing.nbytes:

@@ -67,6 +67,7 @@ class TrainerRank:
         self._finishing: threading.Thread | None = None
         self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
         self._last = -1
+        # Tensors that have had a NaN or an Inf, and failures to serve from the GPU.
         self._warned_of: set[str] = set()
         # The rendezvous's warnings, by reason and tensor.
         self._logged: set[tuple[str, str]] = set()
@@ -154,7 +155,14 @@ class TrainerRank:
             finishing.join()
 
     def _announce(self, slot: int, contents: Contents, seconds: float) -> None:
-        self._own.serve(contents, self._view.transport or self._transport)
+        try:
+            self._own.serve(contents, self._view.transport or self._transport)
+        except RefitError as error:
+            if contents.arena is None:
+                raise
+            if str(error) not in self._warned_of:
+                self._warned_of.add(str(error))
+                log.warning("Readers will take tiles from the host, and not the GPU. %s", error)
         with self._connection.lock:
             # The agent names the rank's mover, so nothing here needs to keep lent tensors alive.
             self._offer(slot, contents._replace(own=None), seconds)

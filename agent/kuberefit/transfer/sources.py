@@ -178,7 +178,8 @@ class Sources:
     ) -> Lacking:
         """As _ask_each. No two of them are the same rank's."""
         ranks = trainer_ranks(lacking.tiles)
-        by_rank = np.argsort(ranks, kind="stable")
+        # NumPy sorts 16-bit numbers in linear time, and a run has at most 65,536 ranks.
+        by_rank = np.argsort(ranks.astype(np.uint16), kind="stable")
         ranks = ranks[by_rank]
 
         def made_by(rank: int) -> Ints:
@@ -216,4 +217,6 @@ class Sources:
 
 def _without(lacking: Lacking, offers: list[Offer]) -> Lacking:
     offered = np.concatenate([lacking.rows[:0], *(offer.rows for offer in offers)])
+    if len(offered) == len(lacking.rows):
+        return lacking.take(slice(0))
     return lacking.take(~np.isin(lacking.rows, offered))

@@ -215,7 +215,7 @@ class Traffic:
         reads, tiles, transfer, seen = batch
         try:
             if not transfer.wait(POLL_SECONDS):
-                if transfer.landed_bytes > seen:
+                if transfer.landed_bytes > seen or transfer.connecting:
                     self._patience.renew()
                 elif self._patience.waited() > STALL_SECONDS:
                     raise Silent(f"Nothing has arrived for {STALL_SECONDS:g} s.")

@@ -28,6 +28,10 @@ class Transfer(Protocol):
         """Whether nothing more can land. Until then the destination must not be used again."""
 
     @property
+    def connecting(self) -> bool:
+        """Whether it waits for a slow handshake that has a deadline of its own."""
+
+    @property
     def landed_bytes(self) -> int:
         """How much has landed so far, which tells a slow link from a dead one.
 

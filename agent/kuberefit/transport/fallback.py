@@ -117,6 +117,10 @@ class _EarlyTransfer:
         return self._current.settled
 
     @property
+    def connecting(self) -> bool:
+        return self._current.connecting
+
+    @property
     def landed_bytes(self) -> int:
         return max(self._first.landed_bytes, self._current.landed_bytes)
 

@@ -64,7 +64,7 @@ class InProcessChannel:
 class _Landed:
     """A read that was over before anyone could wait for it."""
 
-    settled = True
+    settled, connecting = True, False
 
     def __init__(self, nbytes: int) -> None:
         self.landed_bytes = nbytes

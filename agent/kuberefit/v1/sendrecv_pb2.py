@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkuberefit/v1/sendrecv.proto\x12\x0ckuberefit.v1\"\xeb\x02\n\x05\x46rame\x12\x13\n\tchallenge\x18\x01 \x01(\x0cH\x00\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.kuberefit.v1.Frame.HelloH\x00\x12*\n\x05\x65ntry\x18\x03 \x01(\x0b\x32\x19.kuberefit.v1.Frame.EntryH\x00\x12(\n\x04read\x18\x04 \x01(\x0b\x32\x18.kuberefit.v1.Frame.ReadH\x00\x12\x11\n\x07refusal\x18\x05 \x01(\tH\x00\x12\x10\n\x06paired\x18\x06 \x01(\x08H\x00\x1aI\n\x05Hello\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x13\n\x06\x64\x65vice\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03gpu\x18\x04 \x01(\tB\t\n\x07_deviceJ\x04\x08\x03\x10\x04\x1a#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x1a.\n\x04Read\x12\x11\n\taddresses\x18\x01 \x01(\x0c\x12\r\n\x05sizes\x18\x02 \x01(\x0cJ\x04\x08\x03\x10\x04\x42\x06\n\x04\x62odyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkuberefit/v1/sendrecv.proto\x12\x0ckuberefit.v1\"\xab\x02\n\x05\x46rame\x12\x13\n\tchallenge\x18\x01 \x01(\x0cH\x00\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.kuberefit.v1.Frame.HelloH\x00\x12\x0f\n\x05group\x18\x03 \x01(\x0cH\x00\x12(\n\x04read\x18\x04 \x01(\x0b\x32\x18.kuberefit.v1.Frame.ReadH\x00\x12\x11\n\x07refusal\x18\x05 \x01(\tH\x00\x12\x10\n\x06paired\x18\x06 \x01(\x08H\x00\x1aI\n\x05Hello\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x13\n\x06\x64\x65vice\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03gpu\x18\x04 \x01(\tB\t\n\x07_deviceJ\x04\x08\x03\x10\x04\x1a.\n\x04Read\x12\x11\n\taddresses\x18\x01 \x01(\x0c\x12\r\n\x05sizes\x18\x02 \x01(\x0cJ\x04\x08\x03\x10\x04\x42\x06\n\x04\x62odyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,11 +32,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kuberefit.v1.sendrecv_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FRAME']._serialized_start=46
-  _globals['_FRAME']._serialized_end=409
-  _globals['_FRAME_HELLO']._serialized_start=243
-  _globals['_FRAME_HELLO']._serialized_end=316
-  _globals['_FRAME_ENTRY']._serialized_start=318
-  _globals['_FRAME_ENTRY']._serialized_end=353
-  _globals['_FRAME_READ']._serialized_start=355
-  _globals['_FRAME_READ']._serialized_end=401
+  _globals['_FRAME']._serialized_end=345
+  _globals['_FRAME_HELLO']._serialized_start=216
+  _globals['_FRAME_HELLO']._serialized_end=289
+  _globals['_FRAME_READ']._serialized_start=291
+  _globals['_FRAME_READ']._serialized_end=337
 # @@protoc_insertion_point(module_scope)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("challenge", "hello", "entry", "read", "refusal", "paired")
+    __slots__ = ("challenge", "hello", "group", "read", "refusal", "paired")
     class Hello(_message.Message):
         __slots__ = ("proof", "device", "gpu")
         PROOF_FIELD_NUMBER: _ClassVar[int]
@@ -16,13 +16,6 @@ class Frame(_message.Message):
         device: int
         gpu: str
         def __init__(self, proof: _Optional[bytes] = ..., device: _Optional[int] = ..., gpu: _Optional[str] = ...) -> None: ...
-    class Entry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: bytes
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     class Read(_message.Message):
         __slots__ = ("addresses", "sizes")
         ADDRESSES_FIELD_NUMBER: _ClassVar[int]
@@ -32,14 +25,14 @@ class Frame(_message.Message):
         def __init__(self, addresses: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
     CHALLENGE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
-    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     PAIRED_FIELD_NUMBER: _ClassVar[int]
     challenge: bytes
     hello: Frame.Hello
-    entry: Frame.Entry
+    group: bytes
     read: Frame.Read
     refusal: str
     paired: bool
-    def __init__(self, challenge: _Optional[bytes] = ..., hello: _Optional[_Union[Frame.Hello, _Mapping]] = ..., entry: _Optional[_Union[Frame.Entry, _Mapping]] = ..., read: _Optional[_Union[Frame.Read, _Mapping]] = ..., refusal: _Optional[str] = ..., paired: bool = ...) -> None: ...
+    def __init__(self, challenge: _Optional[bytes] = ..., hello: _Optional[_Union[Frame.Hello, _Mapping]] = ..., group: _Optional[bytes] = ..., read: _Optional[_Union[Frame.Read, _Mapping]] = ..., refusal: _Optional[str] = ..., paired: bool = ...) -> None: ...

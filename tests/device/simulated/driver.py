@@ -4,7 +4,7 @@ import weakref
 
 from kuberefit import accelerators
 from kuberefit.accelerators import cuda
-from tests.device.simulated import interpreter, machine, network, operators
+from tests.device.simulated import interpreter, machine, operators
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _ALREADY_REGISTERED = 1, 2, 201, 712
 
@@ -18,7 +18,6 @@ class Simulated(cuda.Cuda):
     """Only what goes through torch's own CUDA code differs."""
 
     launch = staticmethod(interpreter.launch)
-    pair = staticmethod(network.Pair)
 
     @property
     def uuid(self):
@@ -60,7 +59,7 @@ class Driver:
 
     @_needs_context
     def cuStreamCreate(self, stream, flags):
-        stream._obj.value = machine.streams.index(machine.Stream())
+        stream._obj.value = machine.Stream().cuda_stream
 
     @_needs_context
     def cuMemAlloc_v2(self, pointer, nbytes):

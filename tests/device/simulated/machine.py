@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import threading
+import time
 from collections import Counter, deque
 from contextlib import contextmanager
 
@@ -39,6 +40,8 @@ class Settings:
     # Whether the two ends of a stream have the same GPU.
     shared_gpu = True
     recording_graph = False
+    # How long a group takes to form.
+    nccl_seconds = 0
 
 
 class _Thread(threading.local):
@@ -110,6 +113,9 @@ class Stream:
     def __init__(self):
         self._queue = deque()
         streams.append(self)
+        self.cuda_stream = streams.index(self)
+        # Whether NCCL's last kernel on it has ended.
+        self.query = lambda: True
 
     def add(self, work):
         check_device_set()
@@ -118,6 +124,11 @@ class Stream:
     def synchronize(self):
         check_device_set()
         check_graph_undisturbed("a wait")
+        deadline = time.monotonic() + 10
+        while not self.query() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if not self.query():
+            fault("it waits for an NCCL kernel that never ends")
         with lock:
             while self._queue:
                 self._queue.popleft()()

@@ -1,17 +1,23 @@
 """How the simulated GPU's memory crosses a network: real NIXL, and gloo in NCCL's place."""
 
 import dataclasses
+import itertools
+import tempfile
 import threading
+import time
+from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 
 import torch.distributed
 
+from kuberefit.accelerators import nccl
 from kuberefit.transport.nixl.agent import NixlAgent
 from kuberefit.transport.regions import HOST, device_number
 from tests.device.simulated import machine
-from tests.device.simulated.operators import real
 
 _PATIENCE = timedelta(seconds=20)
+_IN_PROGRESS = 7
 
 
 def install():
@@ -38,43 +44,70 @@ def install():
     NixlAgent._segment = lambda agent, device: segment(agent, HOST)
     NixlAgent._registration, NixlAgent._spans = real_registration, real_spans
     NixlAgent.post = counted_post
+    nccl._library = cache(Nccl)
 
 
-class Pair:
-    """A group of two. As with NCCL, a call returns at once and follows the current stream."""
+class Nccl:
+    """Stands in for libnccl. Its calls return at once, and it never notices a dead peer."""
 
-    def __init__(self, store, rank):
-        self._group = torch.distributed.ProcessGroupGloo(store, rank, 2, _PATIENCE)
+    def __init__(self):
+        self.groups = {}
+        self._numbers = itertools.count(1)
+        self._folder = tempfile.TemporaryDirectory()
 
-    def send(self, tensors, peer, tag):
-        return _Work(self._group.send, tensors, peer, tag)
+    def ncclGetErrorString(self, code):
+        return b"unhandled system error"
 
-    def recv(self, tensors, peer, tag):
-        machine.counts["device to device"] += tensors[0].nbytes
-        return _Work(self._group.recv, tensors, peer, tag)
+    def ncclGetUniqueId(self, name):
+        path = f"{self._folder.name}/{next(self._numbers)}".encode()
+        name._obj.data[: len(path)] = path
+        return 0
 
-    def abort(self):
-        pass
+    def ncclCommInitRankConfig(self, group, size, name, rank, config):
+        assert config._obj.blocking == 0
+        group._obj.value = next(self._numbers)
+        self.groups[group._obj.value] = _Group(bytes(name).rstrip(b"\0").decode(), rank)
+        return _IN_PROGRESS
+
+    def ncclCommGetAsyncError(self, group, state):
+        state._obj.value = _IN_PROGRESS if self.groups[group.value].gloo is None else 0
+        return 0
+
+    def ncclSend(self, address, nbytes, dtype, peer, group, stream):
+        return self.groups[group.value].post("send", address, nbytes, peer, stream)
+
+    def ncclRecv(self, address, nbytes, dtype, peer, group, stream):
+        machine.counts["device to device"] += nbytes.value
+        return self.groups[group.value].post("recv", address, nbytes, peer, stream)
+
+    def ncclCommAbort(self, group):
+        self.groups.pop(group.value).aborted = True
 
 
-class _Work:
-    def __init__(self, post, tensors, peer, tag):
-        machine.current_stream().synchronize()
-        self._tensors, self._error = tensors, None
-        self._work = post([real(tensor) for tensor in tensors], peer, tag)
-        self._thread = threading.Thread(target=self._await, daemon=True)
-        self._thread.start()
+class _Group:
+    def __init__(self, path, rank):
+        self.gloo, self.aborted = None, False
+        threading.Thread(target=self._form, args=(path, rank), daemon=True).start()
 
-    def _await(self):
-        try:
-            self._work.wait(_PATIENCE)
-        except RuntimeError as error:
-            self._error = error
+    def _form(self, path, rank):
+        time.sleep(machine.settings.nccl_seconds)
+        store = torch.distributed.FileStore(path)
+        self.gloo = torch.distributed.ProcessGroupGloo(store, rank, 2, _PATIENCE)
 
-    def is_completed(self):
-        return not self._thread.is_alive()
+    def post(self, kind, address, nbytes, peer, stream):
+        stream, done = machine.streams[stream.value], threading.Event()
+        stream.synchronize()
+        memory = machine.real_bytes(address.value, nbytes.value)
+        message = torch.tensor(memory)
+        work = getattr(self.gloo, kind)([message], peer, 0)
 
-    def wait(self):
-        self._thread.join()
-        if self._error:
-            raise self._error
+        def finish():
+            with suppress(RuntimeError):
+                work.wait(_PATIENCE)
+                if not self.aborted:
+                    memory[:] = message.numpy()
+                done.set()
+
+        threading.Thread(target=finish, daemon=True).start()
+        stream.query = lambda: done.is_set() or self.aborted
+        return 0

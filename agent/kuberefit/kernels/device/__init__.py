@@ -21,7 +21,7 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import reference
 from kuberefit.kernels.device.columns import WIDTH, Column
 from kuberefit.kernels.floats import FORMATS
-from kuberefit.kernels.tiles import WHOLE, Patches, Published, Tiles
+from kuberefit.kernels.tiles import WHOLE, Installed, Patches, Published, Tiles
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ class DevicePasses:
 
 @cache
 def passes_on(device: torch.device) -> DevicePasses | None:
-    """None on the CPU, and where Triton cannot run or does not give the reference's digest."""
+    """None on the CPU, and where Triton cannot run or does not give the host's results."""
     if device.type == "cpu":
         return None
     gpu = accelerators.gpu_at(device)
@@ -164,12 +164,20 @@ def passes_on(device: torch.device) -> DevicePasses | None:
 
 
 def _try_out(passes: DevicePasses) -> None:
-    here = torch.from_numpy(reference.KEYS.view(np.int64))
+    """A refit of one tile in small, through each of the passes."""
+    size, one = 1 << 13, np.ones(1, np.int64)
+    here = torch.from_numpy(reference.KEYS.view(np.int16))[: size // 2].repeat(6, 1)
+    here[0, ::97] += 1
+    expected = kernels.digest(Tiles.dense(one * here.data_ptr(), one * size, one * 2))
     with passes.gpu.working():
         there = here.to(passes.gpu.device)
-    own, expected = (
-        Tiles.dense(*np.array([[accelerators.address_of(data)], [1 << 13], [2]]))
-        for data in (there, here)
-    )
-    if passes.digest(own)[0] != kernels.digest(expected)[0]:
+    addresses = accelerators.address_of(there) + size * np.arange(6)[:, None]
+    source, snapshot, staged, live = (Tiles.dense(at, one * size, one * 2) for at in addresses[:4])
+    drafts, out = addresses[4:, 0].tolist()
+
+    made = passes.publish(source, one == 0, one, snapshot.addresses, one * size, drafts, out)
+    patch = Patches(one * out, made.patch_sizes)
+    patched = passes.digest(staged) + passes.apply(staged, patch)
+    outcome = passes.install(live, patch, 0 * one, expected)
+    if not (made.digests == expected == patched and outcome == Installed.PATCHED):
         raise ArithmeticError("a digest differs from the host's")

@@ -20,6 +20,8 @@ _LONGEST_NAP = 0.02
 class NixlTransfer:
     """A read over NIXL, as the steps that have yet to land."""
 
+    connecting = False
+
     def __init__(self, queue: ReadQueue, steps: list[Read]) -> None:
         self._queue = queue
         self.steps = deque(steps)

@@ -39,9 +39,6 @@ class BounceCarrier:
             self._host.receive(span, size, landed)
             unpack(self._gpu, spans, sizes, buffer)
 
-    def abort(self) -> None:
-        self._host.abort()
-
     @contextmanager
     def _buffer(self, sizes: Ints) -> Iterator[tuple[torch.Tensor, Spans, Ints]]:
         try:

@@ -31,7 +31,8 @@ class SendRecvChannel:
             for remote, local, part in read.by_devices()
             for piece in _cut(part)
         ]
-        transfer = SendRecvTransfer(len(pieces))
+        pools = {pool for pool, _ in pieces}
+        transfer = SendRecvTransfer(len(pieces), lambda: any(pool.pairing for pool in pools))
         for pool, piece in pieces:
             pool.submit(Request(transfer, piece))
         return transfer

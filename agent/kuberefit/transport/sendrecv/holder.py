@@ -86,15 +86,12 @@ class HolderStream:
         self._socket = framed
         self._secret = secret
         self._registry = registry
-        self._carrier: Carrier | None = None
         self.trusted = False
         self.thread = threading.Thread(target=self._run, name="kuberefit-send", daemon=True)
         self.thread.start()
 
     def interrupt(self) -> None:
         self._socket.interrupt()
-        if carrier := self._carrier:
-            carrier.abort()
 
     def _run(self) -> None:
         try:
@@ -108,7 +105,6 @@ class HolderStream:
         finally:
             self.interrupt()
             self._socket.close()
-            self._carrier = None
 
     def _open(self) -> Carrier:
         challenge = secrets.token_bytes(32)
@@ -135,9 +131,7 @@ class HolderStream:
             self._socket.send(Frame(paired=paired))
         if not paired:
             return BounceCarrier(self._socket, hello.device)
-        self._carrier = carrier = PairedCarrier(self._socket, HOLDER, hello.device)
-        carrier.greet(hello.proof)
-        return carrier
+        return PairedCarrier(self._socket, HOLDER, hello.device, hello.proof)
 
     def _answer(self, carrier: Carrier, request: Frame.Read) -> None:
         addresses, sizes = _columns(request)

@@ -60,9 +60,6 @@ class HostCarrier:
         for nbytes in self._move(_libc.recvmsg, socket.MSG_WAITALL, spans.addresses, sizes):
             landed(nbytes)
 
-    def abort(self) -> None:
-        self._stream.interrupt()
-
     def _move(
         self, call: Callable[..., int], flags: int, addresses: Ints, sizes: Ints
     ) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Which holders NCCL can reach, which is found by trying."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,26 +9,29 @@ from kuberefit.v1.documents_pb2 import SendRecvEndpoint
 
 log = logging.getLogger(__name__)
 
+RETRY_SECONDS = 600.0
+
 
 class Pairings:
-    """NCCL may hang as well as fail, so a holder counts as unreachable until its group is made."""
+    """Of one reader. Any thread may call it."""
 
     def __init__(self) -> None:
-        # By the holder's secret, which is new in each of its lives: whether the user was told.
-        self._unfinished: dict[bytes, bool] = {}
+        # When to try again, by the holder's secret, which is new in each of its lives.
+        self._failed: dict[bytes, float] = {}
 
     def worth_trying(self, holder: SendRecvEndpoint) -> bool:
-        if self._unfinished.get(holder.secret) is False:
-            self._unfinished[holder.secret] = True
-            log.warning(
-                "NCCL made no group with %s, so reads from its GPU go through host memory. "
-                "NCCL_DEBUG=INFO may say why.",
-                holder.host,
-            )
-        return holder.secret not in self._unfinished
+        return time.monotonic() >= self._failed.get(holder.secret, 0)
 
     @contextmanager
     def trying(self, holder: SendRecvEndpoint) -> Iterator[None]:
-        self._unfinished[holder.secret] = False
-        yield
-        self._unfinished.pop(holder.secret, None)
+        try:
+            yield
+        except Exception as error:
+            self._failed[holder.secret] = time.monotonic() + RETRY_SECONDS
+            log.warning(
+                "NCCL made no group with %s, so reads from its GPU go through host memory: %s. "
+                "NCCL_DEBUG=INFO may say more.",
+                holder.host,
+                error,
+            )
+            raise

@@ -36,7 +36,7 @@ class StreamPool:
         self._holder = holder
         self._devices = devices
         self._spawn, self._pairings = spawn, pairings
-        # Two NCCL groups that run at once on one GPU can deadlock.
+        # A stream between two GPUs has an NCCL group, which takes memory on both.
         self._limit = MAX_STREAMS if HOST in devices else 1
         self._lock = threading.Lock()
         self._closed = False
@@ -53,6 +53,11 @@ class StreamPool:
                 self._fail_waiting(_CLOSED)
             else:
                 self._find_stream()
+
+    @property
+    def pairing(self) -> bool:
+        """Whether its requests wait for an NCCL group to be made."""
+        return (stream := self._opening) is not None and stream.pairing
 
     def close(self) -> None:
         with self._lock:

@@ -26,6 +26,8 @@ class ReaderStream:
         self._holder = holder
         self._lock = threading.Lock()
         self._interrupted = False
+        # It has begun to make an NCCL group.
+        self.pairing = False
         self._carrier: Carrier | None = None
         with ExitStack() as opened:
             self._bell = os.eventfd(0)
@@ -60,9 +62,8 @@ class ReaderStream:
             self._carrier = BounceCarrier(self._socket, local_device)
             return
         with pairings.trying(self._holder):
-            self._carrier = carrier = PairedCarrier(self._socket, READER, local_device)
-            self._check_not_interrupted()
-            carrier.greet(hello.proof)
+            self.pairing = True
+            self._carrier = PairedCarrier(self._socket, READER, local_device, hello.proof)
 
     @property
     def within_host(self) -> bool:
@@ -92,8 +93,6 @@ class ReaderStream:
                 self._interrupted = True
                 self._socket.interrupt()
                 self.wake()
-                if self._carrier:
-                    self._carrier.abort()
 
     def close(self) -> None:
         self.interrupt()

@@ -1,6 +1,7 @@
 """A read's outcome, which the streams that carry its requests write and the caller waits for."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kuberefit.errors import TransferFailed
@@ -10,8 +11,8 @@ from kuberefit.transport.regions import Read
 class SendRecvTransfer:
     """A read that was cut into requests. It has settled once each of them has ended."""
 
-    def __init__(self, requests: int) -> None:
-        self._left = requests
+    def __init__(self, requests: int, connecting: Callable[[], bool] = bool) -> None:
+        self._left, self._connecting = requests, connecting
         self._changed = threading.Condition(threading.Lock())
         self._error = ""
         self.landed_bytes = 0
@@ -19,6 +20,10 @@ class SendRecvTransfer:
     @property
     def settled(self) -> bool:
         return not self._left
+
+    @property
+    def connecting(self) -> bool:
+        return self._connecting()
 
     def wait(self, timeout: float) -> bool:
         with self._changed:

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import select
 import socket
 import struct
 import threading
@@ -56,6 +57,13 @@ class FramedSocket:
     def within_host(self) -> bool:
         peer = self._socket.getpeername()[0]
         return peer == self._socket.getsockname()[0] or ipaddress.ip_address(peer).is_loopback
+
+    @property
+    def hung_up(self) -> bool:
+        """Whether either end has closed or interrupted it."""
+        events = select.poll()
+        events.register(self._socket, select.POLLRDHUP)
+        return bool(events.poll(0))
 
     def fileno(self) -> int:
         return self._socket.fileno()
