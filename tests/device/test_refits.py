@@ -209,7 +209,7 @@ def test_a_rank_gives_up_its_pull_of_a_version_that_a_new_run_has_replaced(
     monkeypatch.setattr(fetch, "_run", held_up)
     trainer.step(1)
     assert gate.reached.wait(WAIT)
-    eventually(lambda: all(rank._rank._handling.locked() for _, rank in replicas))
+    eventually(lambda: all(rank._rank._preparer._handling.locked() for _, rank in replicas))
     trainer.close()
     gate.opened.set()
 

@@ -168,7 +168,7 @@ def test_a_capture_waits_for_a_sleeping_engine_and_never_blocks_it(start, wakes)
     job = start(engine)
     engine.sleep()
     job.publish(1)
-    eventually(lambda: engine._rank._postponed)
+    eventually(lambda: engine._rank._preparer._postponed)
     engine.sleep()
     assert engine.version is None and not captured.is_set()
     if wakes:

@@ -17,6 +17,8 @@ from kuberefit.v1.fleet_pb2 import Replica
 from kuberefit.wire.address import Address
 from tests.real_engines.ranks import Ranks
 
+PULLED = "kuberefit_pulled_bytes_total"
+
 
 def free_port():
     """Below those that the kernel hands out, since a server takes a minute to bind it."""
@@ -84,6 +86,12 @@ class Job:
         with closing(HTTPConnection("127.0.0.1", self.sidecar_port, 30)) as sidecar:
             sidecar.request("GET", "/readyz")
             return sidecar.getresponse().status == 200
+
+    def pulled_bytes(self):
+        with closing(HTTPConnection("127.0.0.1", self.sidecar_port, 30)) as sidecar:
+            sidecar.request("GET", "/metrics")
+            lines = sidecar.getresponse().read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(PULLED))
 
     def wait_until(self, state, version):
         self.client.wait(version, 180, state=state)

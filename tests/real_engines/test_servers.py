@@ -155,3 +155,24 @@ class TestVllm(Engine):
 
 class TestSglang(Engine):
     server, long = Sglang, 150
+
+
+@pytest.mark.parametrize("kind", [Vllm, Sglang])
+def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates(kind):
+    with new_job() as job:
+        job.trainer.start("qwen3")
+        with kind(job.next_version()[1], job) as server:
+            pod = SimpleNamespace(job=job, server=server)
+            set_policy(pod, mode="Direct")
+            server.wait_until_up()
+            assert not job.ready()
+            for sparse in (False, True):
+                folder = refit(pod, sparse)
+            assert job.ready()
+            patch = job.client.status().replicas[0].last_refit
+            assert patch.install_path == "patch"
+            # The sidecar has pulled the patches alone.
+            assert 0 < job.pulled_bytes() < 0.05 * patch.needed_bytes
+            with kind(folder) as cold:
+                cold.wait_until_up()
+                assert server.generate() == cold.generate()

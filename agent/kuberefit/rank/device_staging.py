@@ -64,15 +64,23 @@ class DeviceStaging:
             store, arena, handover = self._store, self.arena, delivery.handover
             if store is None or arena is None:
                 return
+            commit = handover.commit
+            if (
+                arena.stamp
+                and store.run_id == commit.run_id
+                and (store.versions == commit.version).all()
+            ):
+                handover.stamp = arena.stamp  # An earlier handover of this version stays good.
+                return
             arena.stamp = 0
             self._reader.check_quiet()
             with store.lock:
-                if store.run_id != handover.commit.run_id:
-                    store.run_id, store.versions[:] = handover.commit.run_id, UNKNOWN
+                if store.run_id != commit.run_id:
+                    store.run_id, store.versions[:] = commit.run_id, UNKNOWN
             if not handover.no_delta:
                 same = np.flatnonzero((store.digests == delivery.digests) & (store.digests != 0))
                 self._note(same, delivery)
-                for since in set(store.versions.tolist()) - {UNKNOWN, handover.commit.version}:
+                for since in set(store.versions.tolist()) - {UNKNOWN, commit.version}:
                     self._patch(since, delivery)
             self._pull(tiles, delivery, handover.pull, limits)
             arena.stamp = handover.stamp = next(self._stamps)

@@ -1,17 +1,14 @@
 """An engine rank's conversation with its agent. `Receiver` and the engines' plugins wrap it."""
 
-import logging
 import secrets
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
-from kuberefit import accelerators
 from kuberefit.capture import Installable
 from kuberefit.errors import (
     CorruptTransfer,
@@ -26,25 +23,21 @@ from kuberefit.geometry.catalog import Catalog, Ints
 from kuberefit.rank.agreement import Agreement
 from kuberefit.rank.attachment import Attachment
 from kuberefit.rank.calls import Calls
-from kuberefit.rank.errand import Errand
 from kuberefit.rank.in_place import Delivery
 from kuberefit.rank.installer import Installer, Mode
+from kuberefit.rank.preparer import MAX_SECONDS, Preparer
 from kuberefit.rank.reader import Limits, TileReader
 from kuberefit.rank.staged import StagingDamaged
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_VERSION, Commit, Failure, Refit, Scope
+from kuberefit.v1.fleet_pb2 import SCOPE_VERSION, Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import RankState
 from kuberefit.wire import arguments, codec
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.pipe import Arenas
 from kuberefit.wire.protocol import copy, key, own_store
 
-log = logging.getLogger(__name__)
-
 # How often one install has damaged staging pulled again before it gives up.
 MAX_REPAIRS = 2
-# Python's locks take no longer timeout.
-MAX_SECONDS = 9e9
 
 
 @dataclass
@@ -64,11 +57,7 @@ class _Call:
 
 
 class EngineRank:
-    """The engine's threads call it, and the connection's thread captures and prepares.
-
-    While `asleep()`, the model's memory may be unmapped, and nothing here looks at it. With no
-    `mode`, it takes the RefitJob's at its first capture.
-    """
+    """The engine's threads call it. `Preparer` describes `mode` and `asleep`."""
 
     def __init__(
         self,
@@ -84,17 +73,13 @@ class EngineRank:
         devices: Callable[[], set[torch.device]] = set,
         asleep: Callable[[], bool] = bool,
     ) -> None:
-        self._mode = None if mode is None else Mode.named(mode)
+        chosen = None if mode is None else Mode.named(mode)
         rank, world_size = arguments.ranks(rank, world_size)
-        self._group, self._control, self._asleep = arguments.text("group", group), control, asleep
+        self._group, self._control = arguments.text("group", group), control
         if world_size > 1 and not group:
             raise ValueError("With world_size over 1, pass group= to name the replica.")
         self._attachment = attachment = Attachment(rendezvous, transport)
         self._connection = self._attachment.connection
-        # Held while a handover is prepared or installed. It is taken before the other two.
-        self._handling = threading.Lock()
-        # Held while the model is captured or written. It is taken before the connection's lock.
-        self._model = threading.RLock()
         instance = secrets.token_hex(8)
         self._installer = Installer(
             capture,
@@ -102,19 +87,15 @@ class EngineRank:
             lambda: TileReader(attachment.mover(), attachment.client()),
             own_store(instance),
         )
-        # When the whole model was last compared with its capture.
-        self._inspected = 0.0
-        # A capture was asked for while the engine slept.
-        self._postponed = False
         # The rest is under the connection's lock.
         identity = RankState(instance=instance, rank=rank, world_size=world_size)
-        identity.direct = self._mode is Mode.DIRECT
+        identity.direct = chosen is Mode.DIRECT
         self._agreement = Agreement(identity)
         self._calls = Calls(self._agreement, self._connection)
-        self._needs = pb.Needs()
-        self._delivery: Delivery | None = None
+        self._preparer = Preparer(
+            self._installer, chosen, asleep, self._connection, self._agreement, self._calls
+        )
         self._repair: pb.Repair | None = None
-        self._pull_ahead = Errand("kuberefit-stage")
         try:
             self._attachment.open(self._greet, self._hear)
             self._attachment.await_registration(
@@ -134,7 +115,7 @@ class EngineRank:
 
     @property
     def holds(self) -> Commit | None:
-        self._notice_change(thorough=False)
+        self._preparer.notice_change(thorough=False)
         with self._connection.lock:
             state = self._state
             return copy(state.holds) if key(state.holds) and not state.installing else None
@@ -150,11 +131,11 @@ class EngineRank:
         if (run := arguments.text("run", run)) and version is None:
             raise ValueError("run says which run a version is of, so pass a version too.")
         limit = arguments.seconds(timeout, self._view.timeout_seconds, MAX_SECONDS)
-        call, at_hand = _Call(version is None, limit), self._delivery
+        call, at_hand = _Call(version is None, limit), self._preparer.delivery
         self._connection.check_open()
         # A version that is handed over later brings an inspection of its own.
         likely = self._agreement.ready if call.polls else self._agreement.handed.version == version
-        self._notice_change(thorough=likely)
+        self._preparer.notice_change(thorough=likely)
         try:
             self._ask(call, version, run)
             if call.delivery is None:
@@ -173,74 +154,42 @@ class EngineRank:
     def invalidate(self) -> None:
         """The model has lost its weights. If it refused a version, it is asked again."""
         self._connection.birthplace.check()
-        with _holding(self._model, self._default_limit), self._connection.lock:
+        with self._preparer.model(), self._connection.lock:
             self._agreement.lose_weights()
-            if self._needs.failure.reason:
-                self._send_needs(pb.Needs())
+            if self._preparer.needs.failure.reason:
+                self._preparer.ask_for_capture()
             self._calls.report()
 
     def wake(self) -> None:
-        with _holding(self._model, self._default_limit), self._connection.lock:
-            if self._postponed:
-                self._postponed = False
-                self._send_needs(pb.Needs())
+        self._preparer.wake()
 
     def close(self) -> None:
         if not self._connection.birthplace.here:
             return
         self._connection.close()
-        self._pull_ahead.cancel()
-        with suppress(RefitTimeout), _holding(self._model, self._default_limit):
+        self._preparer.stop_pulling()
+        with suppress(RefitTimeout), self._preparer.model():
             # First, so that no peer reads what the installer frees.
             self._attachment.close()
             self._installer.close()
-            self._delivery = None
+            self._preparer.delivery = None
         self._attachment.close()
-
-    # Looking at the model
-
-    @property
-    def _default_limit(self) -> float:
-        return arguments.seconds(None, self._view.timeout_seconds, MAX_SECONDS)
-
-    def _notice_change(self, thorough: bool) -> None:
-        self._connection.birthplace.check()
-        if self._model.acquire(blocking=False):
-            try:
-                if not self._state.installing:
-                    self._inspect(thorough)
-            finally:
-                self._model.release()
-
-    def _inspect(self, thorough: bool) -> None:
-        """With the model's lock held. A model that has changed is captured again."""
-        if (recipe := self._installer.recipe) is None or self._asleep():
-            return
-        began = time.monotonic()
-        if recipe.stale() if thorough else recipe.stale_at_a_glance():
-            self._installer.forget_recipe()
-            with self._connection.lock:
-                self._agreement.lose_weights()
-                self._set_delivery(None)
-                self._send_needs(pb.Needs())
-                self._calls.report()
-        elif thorough:
-            self._inspected = began
 
     # Installing
 
     def _ask(self, call: _Call, version: int | None, run: str) -> None:
         calls = self._calls
         with self._connection.lock:
-            again = calls.raised == key(self._needs.commit) and self._needs.failure.reason
+            needs = self._preparer.needs
+            again = calls.raised == key(needs.commit) and needs.failure.reason
             if version is not None and again and calls.lone:
-                self._send_needs(pb.Needs())  # The caller may have mended what was refused.
+                self._preparer.ask_for_capture()  # The caller may have mended what was refused.
             if (
                 calls.poll(call.limit)
                 if version is None
                 else calls.wait_for(version, run, call.limit)
             ):
-                call.delivery = self._delivery
+                call.delivery = self._preparer.delivery
 
     def _install(self, call: _Call, delivery: Delivery, paused_at: float) -> Refit:
         state, refit = self._state, copy(delivery.handover.pull)
@@ -250,13 +199,10 @@ class EngineRank:
             free_to_serve = call.polls and self._calls.lone and not call.began_to_write
             return not (free_to_serve or self._view.superseded)
 
-        limits = Limits(partial(self._check_in_time, refit.commit, call.deadline), patient)
+        limits = Limits(partial(self._preparer.check_in_time, refit.commit, call.deadline), patient)
         for repairs_left in range(MAX_REPAIRS, -1, -1):
             try:
-                left = call.deadline - time.monotonic()
-                with _holding(self._handling, left), _holding(self._model, left):
-                    if self._inspected < call.began:
-                        self._inspect(thorough=True)
+                with self._preparer.installing(call.began, call.deadline):
                     self._installer.check(delivery, state.holds, refit, limits)
                     call.began_to_write = True
                     self._installer.install(delivery, state.holds, refit)
@@ -275,11 +221,6 @@ class EngineRank:
             delivery.handover.pull.CopyFrom(Refit(transport=refit.transport))
             self._calls.report()
         return refit
-
-    def _check_in_time(self, commit: Commit, deadline: float) -> None:
-        self._connection.check_open()
-        if time.monotonic() > deadline:
-            raise RefitTimeout(f"Version {commit.version} did not arrive in time.")
 
     def _have_repaired(self, rows: Ints, refit: Refit, deadline: float) -> None:
         """Without the model's lock, for which the connection's thread may be waiting."""
@@ -303,10 +244,10 @@ class EngineRank:
     def _fail(self, cause: BaseException, call: _Call, commit: Commit) -> RefitError:
         if isinstance(cause, IncompleteRefit | UnsupportedReshard) and not call.began_to_write:
             with self._connection.lock:
-                self._set_delivery(None)
+                self._preparer.set_delivery(None)
                 self._agreement.refused()
                 self._calls.raised = key(commit)
-                self._refuse(cause, self._needs.catalog, commit, SCOPE_VERSION)
+                self._preparer.refuse(cause, self._preparer.needs.catalog, commit, SCOPE_VERSION)
             return cause
         if isinstance(cause, RefitError):
             error = cause
@@ -323,16 +264,7 @@ class EngineRank:
             self._calls.report()
         return error
 
-    # With the connection's lock held
-
-    def _set_delivery(self, delivery: Delivery | None) -> None:
-        self._delivery = delivery
-        self._agreement.handed = delivery.handover.commit if delivery else Commit()
-
-    def _send_needs(self, needs: pb.Needs) -> None:
-        needs.serial = self._needs.serial + 1
-        self._needs = needs
-        self._connection.send(pb.ToAgent(needs=needs))
+    # On the connection's thread
 
     def _greet(self, attach: pb.Attach) -> None:
         state = self._calls.report_anew()
@@ -340,11 +272,9 @@ class EngineRank:
             pb.ReceiverAttach(group=self._group, state=state, control=self._control)
         )
         self._connection.send(pb.ToAgent(attach=attach))
-        self._connection.send(pb.ToAgent(needs=self._needs))
+        self._connection.send(pb.ToAgent(needs=self._preparer.needs))
         # A repair that was asked for on the last line will never come.
         self._repair = pb.Repair(failure=to_failure(Unreachable("The agent has restarted.")))
-
-    # On the connection's thread, or on that of a pull to the GPU
 
     def _hear(self, message: pb.ToRank, arenas: Arenas) -> None:
         if message.HasField("engine"):
@@ -354,107 +284,11 @@ class EngineRank:
                 self._repair = message.repair
                 self._connection.lock.notify_all()
         elif message.HasField("capture"):
-            self._pull_ahead.cancel()
-            with self._model:
-                self._capture(message.capture)
+            self._preparer.capture(message.capture)
         elif message.HasField("handover"):
-            self._pull_ahead.cancel()
-            receive = partial(self._receive, message.handover, arenas)
-            # A pull can take long, and this thread must hear that it is no longer wanted.
-            self._pull_ahead.start(receive) if self._installer.mover else receive()
+            self._preparer.receive(message.handover, arenas)
 
     def _see(self, view: pb.EngineRankView) -> None:
         with self._connection.lock:
             self._agreement.see(view)
             self._calls.report()
-
-    def _capture(self, request: pb.Capture) -> None:
-        try:
-            self._mode = self._mode or Mode.named(request.mode.lower() or Mode.STAGED)
-            with accelerators.visiting(self._installer.devices()):
-                self._inspect(thorough=True)
-                self._drop_delivery()
-                if self._asleep():
-                    self._postponed = True
-                    return
-                needs = self._installer.capture(request, self._mode)
-        except Exception as error:
-            self._refuse(error, request.key, request.commit)
-            return
-        needs.catalog = request.key
-        with self._connection.lock:
-            # The agent plans by these two, so it hears of them first.
-            self._state.direct = self._mode is Mode.DIRECT
-            self._state.ClearField("mover")
-            self._state.MergeFrom(RankState(mover=self._installer.mover))
-            self._calls.report()
-            self._send_needs(needs)
-
-    def _drop_delivery(self) -> None:
-        with self._connection.lock:
-            self._set_delivery(None)
-            self._calls.report()
-
-    def _receive(self, handover: pb.Handover, arenas: Arenas) -> None:
-        try:
-            with self._handling, accelerators.visiting(self._installer.devices()):
-                self._prepare(handover, arenas)
-        except Exception as error:
-            scope = None if isinstance(error, RefitError) else SCOPE_ATTEMPT
-            if isinstance(error, IncompleteRefit | UnsupportedReshard):
-                scope = SCOPE_VERSION
-            if not (self._connection.closed or self._pull_ahead.cancelled):
-                self._refuse(error, self._needs.catalog, handover.commit, scope)
-            self._drop_delivery()
-
-    def _prepare(self, handover: pb.Handover, arenas: Arenas) -> None:
-        """It lets go of the model for the slow part, so that a sleep need not wait for that."""
-
-        def outdated() -> bool:
-            return handover.serial != self._needs.serial or self._connection.closed
-
-        with self._model:
-            self._inspect(thorough=True)
-            if outdated():
-                self._drop_delivery()
-                return
-            delivery = self._installer.receive(handover, arenas)
-        deadline = time.monotonic() + self._default_limit
-
-        def in_time() -> None:
-            self._pull_ahead.check()
-            self._check_in_time(handover.commit, deadline)
-
-        # The engine serves meanwhile, so it can wait for a holder that has fallen silent.
-        self._installer.bring_near(delivery, Limits(in_time, patient=lambda: True))
-        with self._model:
-            if outdated():
-                self._drop_delivery()
-                return
-            self._installer.prepare(delivery, self._state.holds)
-            if not self._asleep():
-                self._installer.prove_early(delivery)
-            with self._connection.lock:
-                self._set_delivery(delivery)
-                self._calls.report()
-
-    def _refuse(
-        self, error: Exception, catalog: str, commit: Commit, scope: Scope | None = None
-    ) -> None:
-        unexpected = not isinstance(error, RefitError)
-        log.error("%s", error, exc_info=unexpected, extra={"rank": self._state.rank})
-        with self._connection.lock:
-            failure = to_failure(error, scope)
-            self._send_needs(pb.Needs(catalog=catalog, failure=failure, commit=commit))
-            self._calls.report()
-
-
-@contextmanager
-def _holding(lock: "threading.Lock | threading.RLock", limit: float) -> Iterator[None]:
-    """Another thread's look at the model is waited for, however little time is left."""
-    if not lock.acquire(timeout=max(limit, 1.0)):
-        raise RefitTimeout("The model's loader is still being captured, or is installing.")
-    try:
-        yield
-    finally:
-        lock.release()
