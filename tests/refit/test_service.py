@@ -20,6 +20,7 @@ from kuberefit.agent.machines.pod import PodMachine
 from kuberefit.agent.session import RendezvousSession
 from kuberefit.rank.engine import EngineRank
 from kuberefit.rank.installer import Installer
+from kuberefit.rank.reader import TRIES
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.relay import Relay
 from kuberefit.transfer.mover import Mover
@@ -181,7 +182,7 @@ def test_direct_mode_finds_a_lost_holder_before_it_writes(job, monkeypatch):
     trainer, _, model, receiver = serving(job, mode="direct")
     trainer.publish(2)
     job.client.wait(2, WAIT, state="staged")
-    failing(monkeypatch, Mover, "query", TransferFailed("Connection refused."), times=2)
+    failing(monkeypatch, Mover, "query", TransferFailed("Connection refused."), times=2 * TRIES)
     with pytest.raises(TransferFailed, match="refused"):
         receiver.update(2, WAIT)
     assert receiver.version == 1 and model.holds(weights(1))
