@@ -1,4 +1,8 @@
-.PHONY: test-cluster
+.PHONY: test-cluster test-images
+
+# test-cluster does this too, and then finds the slow steps done.
+test-images: setup
+	$(BIN)/python -c 'from tests.cluster import images; images.build()'
 
 # CLUSTER names the kubeconfig of a cluster that has the images. Without it a node is started here.
 test-cluster: setup
