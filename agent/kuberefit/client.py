@@ -55,12 +55,15 @@ class Client:
         state: Literal["committed", "staged", "serving"] = "serving",
         min_replicas: int = 1,
         run: str | None = None,
+        name: str = "default",
     ) -> Outcome:
-        """Wait until every live replica, and at least `min_replicas`, has brought this version or
-        a later one to `state`. The default run is the newest, and the timeout 300 seconds."""
+        """Wait until every live replica, and at least `min_replicas`, has brought this version of
+        the weight set `name`, or a later one, to `state`. The default run is the newest, and the
+        timeout 300 seconds."""
         if state not in STATES:
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
-        request, limit = WaitRequest(state=state), arguments.seconds(timeout)
+        request = WaitRequest(state=state, weight_set=arguments.weight_set(name))
+        limit = arguments.seconds(timeout)
         return wait_for(self._connection, request, version, limit, min_replicas, run)
 
     def close(self) -> None:
@@ -100,7 +103,8 @@ def wait_for(
                 return Outcome(commit.version, commit.run, commit.revision, *names)
             cause = f"Still waiting for {response.waiting_for}."
         if time.monotonic() >= deadline:
-            late = f"Version {version} is not {request.state} after {timeout:g} s."
+            of = f" of {request.weight_set}" if request.weight_set else ""
+            late = f"Version {version}{of} is not {request.state} after {timeout:g} s."
             raise RefitTimeout(f"{late} {cause}")
 
 

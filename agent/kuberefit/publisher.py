@@ -1,6 +1,7 @@
 """The trainer's side of a refit."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import torch
 
@@ -27,6 +28,8 @@ class Publisher:
         self,
         weights: Weights,
         *,
+        name: str = "default",
+        adapter: str | Mapping[str, Any] | None = None,
         rendezvous: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -50,16 +53,24 @@ class Publisher:
             raise TypeError(f"dtype must be a torch dtype or a function, not {dtype!r:.80}.")
         arguments.function("convert", convert)
         tokens = None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1)
-        source = Source(weights, dtype=dtype or None, convert=convert or None, vocab_size=tokens)
+        self._weight_set = arguments.weight_set(name)
+        source = Source(
+            weights,
+            dtype=dtype or None,
+            convert=convert or None,
+            vocab_size=tokens,
+            adapter=adapter,
+        )
         rank, world_size, run = resolve(rank, world_size, run)
         identity = PublisherState(rank=rank, world_size=world_size, run=run)
+        identity.weight_set, identity.adapter = self._weight_set, adapter is not None
         self._rank = TrainerRank(source, identity, options, rendezvous, transport)
 
     def publish(self, version: int) -> None:
         """Offer the weights as they are now. Versions must grow.
 
         The weights may change again when this returns, or with `snapshot=False` when wait() does.
-        It waits for other ranks only to gather the factors of a sharded PEFT adapter.
+        It waits for other ranks only to gather the factors of a sharded adapter that it merges.
         """
         self._rank.publish(arguments.integer("version", version))
 
@@ -77,7 +88,9 @@ class Publisher:
         rank, client = self._rank, self._rank.client
         try:
             limit = arguments.seconds(timeout, rank.timeout_seconds)
-            request = WaitRequest(state="serving", publisher=rank.instance)
+            request = WaitRequest(
+                state="serving", publisher=rank.instance, weight_set=self._weight_set
+            )
             return wait_for(client, request, version, limit, min_replicas, run)
         finally:
             rank.take_back_lent()

@@ -8,6 +8,7 @@ from typing import Any, Self, overload
 import torch
 
 from kuberefit.capture import Recipe, capture
+from kuberefit.capture.adapters import adapter_loader
 from kuberefit.capture.isolation.slots import slots
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.catalog import Catalog
@@ -22,13 +23,15 @@ class Receiver:
     """Takes versions into one engine rank's model. Make one on every rank.
 
     `load` takes an iterable of (name, tensor). It defaults to `model.load_weights`, else to
-    `load_state_dict`. docs/loaders.md describes the other arguments.
+    `load_state_dict`. If the weight set `name` is an adapter, a PEFT model takes it into its own.
+    docs/loaders.md describes the other arguments.
     """
 
     def __init__(
         self,
         model: torch.nn.Module,
         *,
+        name: str = "default",
         load: Callable[[Any], object] | None = None,
         rendezvous: str | None = None,
         mode: str = "staged",
@@ -42,6 +45,7 @@ class Receiver:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         arguments.function("load", load)
+        weight_set = arguments.weight_set(name)
         patterns, self_check = _patterns(frozen), arguments.flag("self_check", self_check)
 
         @cache
@@ -50,18 +54,17 @@ class Receiver:
 
         def recipe(catalog: Catalog) -> Recipe:
             devices.cache_clear()
-            _refuse_offloaded(model, patterns)
-            return capture(
-                model,
-                load if callable(load) else None,
-                catalog,
-                frozen=patterns,
-                self_check=self_check,
-            )
+            loader, untouched = load if callable(load) else None, patterns
+            if catalog.adapter and loader is None:
+                loader, base = adapter_loader(model, name, catalog.adapter)
+                untouched += base
+            _refuse_offloaded(model, untouched)
+            return capture(model, loader, catalog, frozen=untouched, self_check=self_check)
 
         self._rank = EngineRank(
             recipe,
             rendezvous=rendezvous,
+            weight_set=weight_set,
             mode=Mode.named(mode),
             group=group,
             rank=rank,

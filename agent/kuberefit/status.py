@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kuberefit.report import Report
 from kuberefit.v1 import fleet_pb2 as pb
@@ -39,6 +39,8 @@ class ReplicaStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """Of the default weight set. `weight_sets` has one of these for each other set, by name."""
+
     run: str | None
     # Of the newest commit.
     version: int | None
@@ -50,6 +52,7 @@ class Status:
     error: str | None
     # What is wrong with the trainer's versions, though refits may go on.
     warning: str | None = None
+    weight_sets: dict[str, Status] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, fleet: pb.Fleet) -> Status:
@@ -62,7 +65,8 @@ class Status:
             replicas=tuple(map(_replica, fleet.replicas)),
             waiting_for=fleet.waiting_for,
             error=_error(fleet.refusal),
-            warning=_error(fleet.warning),
+            warning=_error(fleet.warning) or fleet.spec_problem or None,
+            weight_sets={name: cls.of(each) for name, each in sorted(fleet.weight_sets.items())},
         )
 
 

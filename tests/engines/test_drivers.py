@@ -10,14 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kuberefit.agent.drivers import engines as drivers
+from kuberefit.agent.drivers import base as drivers
 from kuberefit.agent.drivers.engines import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.wire.engine_words import ASLEEP, DRAIN, UNTOUCHED
 
 HANG = object()
+SEVEN = Commit(version=7)
 AWAKE = {
     "/is_sleeping": (200, {"is_sleeping": False}),
     "/server_info": (200, {"internal_states": [{}]}),
@@ -69,7 +70,7 @@ def engine():
     ],
 )
 def test_vllm_is_paused_updated_labelled_and_resumed(engine, policy, query):
-    make("vllm", engine.url).install(7, policy, 30)
+    make("vllm", engine.url).install(SEVEN, policy, 30)
     assert engine.routes == ["/pause", *VLLM_UPDATE, "/resume"]
     assert engine.paths["/pause"] == f"/pause?{query}"
     order = engine.bodies["/update_weights"]["update_info"]
@@ -88,7 +89,7 @@ def test_vllm_is_paused_updated_labelled_and_resumed(engine, policy, query):
     ],
 )
 def test_sglang_is_paused_updated_labelled_and_resumed(engine, policy, mode, control_id):
-    make("sglang", engine.url).install(7, policy, 30)
+    make("sglang", engine.url).install(SEVEN, policy, 30)
     steps = [f"/{step}_weight_update" for step in ("begin", "plugin", "end")]
     assert engine.routes == ["/pause_generation", *steps, "/continue_generation"]
     assert engine.bodies["/pause_generation"] == {"mode": mode, "control_id": control_id}
@@ -106,7 +107,7 @@ def test_sglang_is_paused_updated_labelled_and_resumed(engine, policy, mode, con
     ],
 )
 def test_trtllm_keeps_requests_going_only_with_its_cache(engine, policy, drain):
-    make("trtllm", engine.url).install(7, policy, 30)
+    make("trtllm", engine.url).install(SEVEN, policy, 30)
     order = json.loads(engine.bodies["/update_weights"]["weights"]["kuberefit"])
     assert (order["version"], order["drain"]) == (7, drain)
     assert order["reset_cache"] != policy.keep_cache
@@ -115,14 +116,14 @@ def test_trtllm_keeps_requests_going_only_with_its_cache(engine, policy, drain):
 def test_vllm_takes_no_version_if_its_cache_cannot_be_cleared(engine):
     engine.answers["/pause"] = (500, {"error": "Failed to reset the KV connector cache."})
     with pytest.raises(InstallFailed, match="reset the KV connector cache"):
-        make("vllm", engine.url).install(7, Policy(), 30)
+        make("vllm", engine.url).install(SEVEN, Policy(), 30)
     assert engine.routes == ["/pause", "/resume"]
 
 
 def test_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
     engine.answers["/plugin_weight_update"] = (400, {"message": "the cache was not flushed"})
     with pytest.raises(InstallFailed, match="not flushed"):
-        make("sglang", engine.url).install(7, Policy(), 30)
+        make("sglang", engine.url).install(SEVEN, Policy(), 30)
     assert engine.routes[-2:] == ["/plugin_weight_update", "/end_weight_update"]
 
 
@@ -133,7 +134,7 @@ def test_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
 def test_a_pause_that_hangs_ends_at_the_deadline_and_is_undone(engine, name, pause, resume):
     engine.answers[pause] = HANG
     with pytest.raises(RefitTimeout, match=f"did not answer {pause}"):
-        make(name, engine.url).install(7, Policy(), 0.5)
+        make(name, engine.url).install(SEVEN, Policy(), 0.5)
     assert engine.routes == [pause, resume]
 
 
@@ -141,7 +142,7 @@ def test_an_engine_that_kept_its_weights_is_resumed(engine):
     long_error = f"{UNTOUCHED} VersionGone. {'A long list. ' * 1000}"
     engine.answers["/finish_weight_update"] = (500, {"error": long_error})
     with pytest.raises(StillServing, match="VersionGone"):
-        make("vllm", engine.url).install(7, Policy(), 30)
+        make("vllm", engine.url).install(SEVEN, Policy(), 30)
     assert engine.routes[-1] == "/resume"
 
 
@@ -154,10 +155,10 @@ def test_an_engine_with_part_of_a_version_stays_paused_until_one_is_whole(engine
     ]
     for engine.answers in failures:
         with pytest.raises(InstallFailed):
-            driver.install(7, Policy(), 30)
+            driver.install(SEVEN, Policy(), 30)
     assert "/resume" not in engine.routes
     engine.answers = {}
-    driver.install(7, Policy(), 30)
+    driver.install(SEVEN, Policy(), 30)
     assert engine.routes[-1] == "/resume"
 
 
@@ -175,21 +176,21 @@ def test_an_engine_that_fell_asleep_just_before_the_install_is_not_resumed(engin
     engine.answers["/is_sleeping"] = (200, {"is_sleeping": True})
     engine.answers["/collective_rpc"] = (200, {"results": [{ASLEEP: True}]})
     with pytest.raises(InstallFailed, match="asleep"):
-        make("vllm", engine.url).install(7, Policy(), 30)
+        make("vllm", engine.url).install(SEVEN, Policy(), 30)
     assert "/resume" not in engine.routes
 
 
 def test_vllm_without_dev_mode_is_told_how_to_start(engine):
     engine.answers["/pause"] = (404, {})
     with pytest.raises(InstallFailed, match="VLLM_SERVER_DEV_MODE=1"):
-        make("vllm", engine.url).install(7, Policy(), 30)
+        make("vllm", engine.url).install(SEVEN, Policy(), 30)
 
 
 def test_api_keys_are_sent_and_never_shown(engine):
     driver = make("sglang", engine.url.replace("://", "://admin%40secret:usersecret@"))
     engine.answers["/plugin_weight_update"] = (401, {})
     with pytest.raises(InstallFailed) as caught:
-        driver.install(7, Policy(), 30)
+        driver.install(SEVEN, Policy(), 30)
     assert engine.authorization == "Bearer admin@secret"
     assert "secret" not in str(caught.value)
     driver.awake()
@@ -203,7 +204,7 @@ def test_an_engine_in_a_long_step_counts_as_awake(engine, monkeypatch):
 
 
 def test_tensorrt_llm_gets_the_bodys_signature_and_never_the_key(engine):
-    make("trtllm", engine.url.replace("://", "://a%40secret@")).install(7, Policy(), 5)
+    make("trtllm", engine.url.replace("://", "://a%40secret@")).install(SEVEN, Policy(), 5)
     headers, body = engine.last_request
     expected = hmac.new(b"a@secret", body, "sha256").hexdigest()
     assert headers["x-trtllm-rl-control-auth"] == f"sha256={expected}"
@@ -216,7 +217,7 @@ def test_tensorrt_llm_gets_the_bodys_signature_and_never_the_key(engine):
 def test_a_tensorrt_llm_route_that_is_off_or_locked_gives_the_way_out(engine, status, way_out):
     engine.answers["/update_weights"] = (status, {})
     with pytest.raises(InstallFailed, match=way_out) as failure:
-        make("trtllm", engine.url.replace("://", "://secret@")).install(7, Policy(), 5)
+        make("trtllm", engine.url.replace("://", "://secret@")).install(SEVEN, Policy(), 5)
     assert "secret" not in str(failure.value)
 
 
@@ -224,7 +225,7 @@ def test_a_proxy_in_the_environment_is_not_used(engine, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
-        make("trtllm", engine.url).install(7, Policy(), 5)
+        make("trtllm", engine.url).install(SEVEN, Policy(), 5)
     assert engine.routes == ["/update_weights"]
 
 
@@ -234,7 +235,7 @@ def test_a_server_that_is_not_listening_is_unreachable():
         driver = make("vllm", f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert not driver.awake()
         with pytest.raises(Unreachable, match="refused"):
-            driver.install(7, Policy(), 5)
+            driver.install(SEVEN, Policy(), 5)
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_an_engine_that_slept_takes_the_same_version_again(start):
     job.engine.update(Order(1, 30))
     job.engine.sleep()
     job.engine.model.layer.weight.zero_()
-    assert job.engine.version is None
+    assert job.engine.version() is None
     with pytest.raises(RefitError, match="asleep"):
         job.engine.update(Order(1, 30))
     job.engine.wake()
@@ -168,9 +168,9 @@ def test_a_capture_waits_for_a_sleeping_engine_and_never_blocks_it(start, wakes)
     job = start(engine)
     engine.sleep()
     job.publish(1)
-    eventually(lambda: engine._rank._preparer._postponed)
+    eventually(lambda: engine._ranks[""]._preparer._postponed)
     engine.sleep()
-    assert engine.version is None and not captured.is_set()
+    assert engine.version() is None and not captured.is_set()
     if wakes:
         engine.wake()
         engine.update(Order(1, 30))
@@ -215,7 +215,7 @@ def test_a_post_load_step_that_fails_leaves_no_version(start):
     job.publish(2)
     with pytest.raises(InstallFailed, match="ZeroDivisionError"):
         job.engine.update(Order(2, 30))
-    assert job.engine.version is None
+    assert job.engine.version() is None
 
 
 def test_a_rebuild_refuses_a_post_load_step_that_gives_another_shape():

@@ -38,7 +38,11 @@ def follow(proxy, tmp_path, monkeypatch):
     def follow(job, expected=int):
         kubeconfig = write_kubeconfig(tmp_path / "k", proxy.url, job.secret("token", ".token"))
         targets, name = [], (job.namespace, job.name)
-        with closing(trigger.Trigger(name, str(kubeconfig), targets.append, expected)):
+        with closing(
+            trigger.Trigger(
+                name, str(kubeconfig), lambda new: targets.append(new[""]), lambda: {"": expected()}
+            )
+        ):
             yield targets
 
     return follow

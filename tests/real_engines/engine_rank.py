@@ -69,7 +69,7 @@ class EngineRank:
         self.engine.loader = lambda model: lambda weights: loader(model)(until_broken(weights))
 
     def version(self):
-        return self.engine.version
+        return self.engine.version()
 
     def in_place(self):
         return self.engine.in_place

@@ -41,7 +41,7 @@ class Job:
 
     def __init__(self, stack):
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        address = stack.enter_context(kuberefit.Rendezvous()).address
+        self.address = address = stack.enter_context(kuberefit.Rendezvous()).address
         self.connection = stack.enter_context(RendezvousClient(Address.parse(address)))
         self.client = stack.enter_context(kuberefit.Client(address))
         self.trainer = stack.enter_context(
@@ -79,8 +79,15 @@ class Job:
         self.trainer.publish(version)
         return version, folder
 
-    def replica(self):
-        return next(iter(self.connection.fleet().replicas), Replica())
+    def adapter_trainer(self):
+        folder = tempfile.mkdtemp(dir=self.folder)
+        return Ranks(
+            sys.executable, "adapter_trainer", 2, folder, KUBEREFIT_RENDEZVOUS=self.address
+        )
+
+    def replica(self, name=None):
+        fleet = self.connection.fleet()
+        return next(iter((fleet.weight_sets[name] if name else fleet).replicas), Replica())
 
     def ready(self):
         with closing(HTTPConnection("127.0.0.1", self.sidecar_port, 30)) as sidecar:
@@ -93,8 +100,8 @@ class Job:
             lines = sidecar.getresponse().read().decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(PULLED))
 
-    def wait_until(self, state, version):
-        self.client.wait(version, 180, state=state)
+    def wait_until(self, state, version, name="default"):
+        self.client.wait(version, 180, state=state, name=name)
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 400
+NEWEST = {"vllm": "0.35.0", "sglang": "1.0.1"}
 
 ENVIRONMENT = {
-    "PYTHONPATH": f"{ROOT}:{Path(__file__).with_name('kernels')}",
+    "PYTHONPATH": f"{ROOT}:{ROOT / 'agent'}:{Path(__file__).with_name('kernels')}",
     # A stock engine must give its users no warning of stale buffers.
     "PYTHONWARNINGS": "error:Refits leave",
     "CUDA_VISIBLE_DEVICES": "",
@@ -29,8 +30,13 @@ ENVIRONMENT = {
 }
 
 
+def release(engine):
+    """The one that this run of the tests is about."""
+    return os.environ.get(f"KUBEREFIT_TEST_{engine.upper()}") or NEWEST[engine]
+
+
 def python(engine):
-    return str(ROOT / ".tools" / engine / "bin" / "python")
+    return str(ROOT / ".tools" / f"{engine}-{release(engine)}" / "bin" / "python")
 
 
 class Ranks:

@@ -1,23 +1,33 @@
-# Each engine gets an environment of its own, with the makers' release and this package.
+# Each release of an engine gets an environment of its own, with this package.
 ENGINE_VENV = $(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 ENGINE_PIP = $(BIN)/uv pip install --quiet --python $(@D) --editable .
-ENGINES := .tools/vllm/.ready .tools/sglang/.ready
 
-.PHONY: test-engines test-engines-ci
+.PHONY: test-engines test-engines-ci test-grpo
+.PRECIOUS: .tools/vllm-%/.ready .tools/sglang-%/.ready
 
-test-engines: $(ENGINES)
-	$(BIN)/pytest tests/real_engines
+test-engines: $(addprefix test-vllm-,0.35.0 0.30.0 0.24.0) $(addprefix test-sglang-,1.0.1 0.5.12) test-grpo
+
+# ONLY selects tests, as pytest's -k does: make test-vllm-0.24.0 ONLY=loaders
+test-vllm-%: .tools/vllm-%/.ready
+	KUBEREFIT_TEST_VLLM=$* $(BIN)/pytest tests/real_engines/test_vllm_*.py -k '$(ONLY)'
+
+test-sglang-%: .tools/sglang-%/.ready
+	KUBEREFIT_TEST_SGLANG=$* $(BIN)/pytest tests/real_engines/test_sglang_*.py -k '$(ONLY)'
+
+test-grpo: setup
+	$(BIN)/pytest tests/real_engines/test_grpo.py
 
 # Both engines' loaders on two ranks, and one vLLM server under load.
-test-engines-ci: $(ENGINES)
-	$(BIN)/pytest tests/real_engines -k "(test_loaders and not tp1) or (TestVllm and (cold_start or made_whole))"
+test-engines-ci:
+	@$(MAKE) --no-print-directory test-vllm-0.35.0 test-sglang-1.0.1 \
+		ONLY='(loaders and not tp1) or (vllm and (cold_start or made_whole))'
 
-.tools/vllm/.ready: pyproject.toml | .venv/.ready
+.tools/vllm-%/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
-	$(ENGINE_PIP) vllm==0.35.0
+	$(ENGINE_PIP) vllm==$*
 	touch $@
 
-.tools/sglang/.ready: pyproject.toml tests/real_engines/sglang-gpu-only.txt | .venv/.ready
+.tools/sglang-%/.ready: pyproject.toml tests/real_engines/sglang-gpu-only.txt | .venv/.ready
 	$(ENGINE_VENV)
-	$(ENGINE_PIP) sglang==1.0.1 --excludes tests/real_engines/sglang-gpu-only.txt
+	$(ENGINE_PIP) sglang==$* --excludes tests/real_engines/sglang-gpu-only.txt
 	touch $@

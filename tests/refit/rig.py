@@ -251,11 +251,11 @@ class DrivenEngine:
         self.rank = EngineRank(lambda catalog: capture(self.model, None, catalog), **options)
         job.callback(self.rank.close)
 
-    def install(self, version, policy, timeout):
+    def install(self, commit, policy, timeout):
         self.installs += 1
         self.paused()
         try:
-            self.rank.update(version, timeout)
+            self.rank.update(commit.version, timeout)
         except RefitError as error:
             raise (error if self.rank.version is None else StillServing(error)) from None
         self.loaded()

@@ -103,7 +103,7 @@ class Pod:
         elif isinstance(job, do.FetchTiles):
             self._fetch(job, end)
         elif isinstance(job, do.DriveInstall):
-            self._engine.drive(self, job.version, end)
+            self._engine.drive(self, job.commit.version, end)
         else:
             self._later(end, True if isinstance(job, do.ProbeEngine) else None)
 

@@ -68,6 +68,10 @@ def read_and_compare(build, method):
     return held, all(map(torch.equal, before, local_tensors()))
 
 
+def read_alone(build, method):
+    return layouts.sendable(Source(build(method), adapter="default").read())
+
+
 class Masked(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,8 +40,8 @@ class StillServing(InstallFailed):
 class Driver(Protocol):
     """The way to pause one engine."""
 
-    def install(self, version: int, policy: Policy, timeout: float) -> None:
-        """Pause, have every rank call update(version), drop the caches, and resume."""
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
+        """Pause, have every rank call update() for that commit, drop the caches, and resume."""
 
     def awake(self) -> bool:
         """Whether the engine answers and has its weights' memory."""
@@ -48,6 +49,25 @@ class Driver(Protocol):
 
 # From an engine's kind and its URL.
 MakeDriver = Callable[[str, str], Driver]
+
+
+class _Engine:
+    """One engine's driver. The jobs of all its weight sets share it, and install one at a time."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._installing = driver, threading.Lock()
+
+    def install(self, commit: Commit, policy: Policy) -> None:
+        timeout = timeout_of(policy)
+        if not self._installing.acquire(timeout=timeout):
+            raise StillServing("The install of another weight set has not ended in time.")
+        try:
+            self._driver.install(commit, policy, timeout)
+        finally:
+            self._installing.release()
+
+    def awake(self) -> bool:
+        return self._installing.locked() or self._driver.awake()
 
 
 class Cancelled(RefitError):
@@ -94,7 +114,8 @@ class JobRunner:
         self._snapshots: dict[str, ServedSnapshots] = {}
         self._copies: dict[str, Copies] = {}
         self._stagings: dict[str, Staging] = {}
-        self._drivers: dict[str, tuple[tuple[str, str], Driver]] = {}
+        # By the engine's kind and URL.
+        self._engines: dict[tuple[str, str], _Engine] = {}
 
     def start(self, job: do.Job) -> None:
         self._running[job] = _Steering(job.route if isinstance(job, do.FetchTiles) else Route())
@@ -109,10 +130,9 @@ class JobRunner:
     def reroute(self, job: do.Job, route: Route) -> None:
         self._running.get(job, _Steering()).route = route
 
-    def awake(self, owner: str) -> bool:
+    def awake(self, engine: tuple[str, str]) -> bool:
         """It asks the engine, so it is slow."""
-        _, driver = self._drivers.get(owner, (None, None))
-        return driver is None or driver.awake()
+        return engine not in self._engines or self._engines[engine].awake()
 
     def close(self) -> None:
         for job in list(self._running):
@@ -160,10 +180,10 @@ class JobRunner:
                 rows = codec.decode_ints(job.damage.rows)
                 return self._pull(attempt, lambda: self._staging(job).repair(attempt, rows))
             case do.ProbeEngine():
-                return self._driver(job).awake()
+                return self._engine(job).awake()
             case do.DriveInstall():
                 try:
-                    self._driver(job).install(job.version, job.policy, timeout_of(job.policy))
+                    self._engine(job).install(job.commit, job.policy)
                 except StillServing as error:
                     return do.Resumed(to_failure(error))
         return None
@@ -183,19 +203,19 @@ class JobRunner:
             None, [self._snapshots.pop(owner, None), self._stagings.pop(owner, None)]
         ):
             part.close()
-        for table in (self._copies, self._drivers):
-            table.pop(owner, None)
+        self._copies.pop(owner, None)
 
     def _staging(self, job: do.Job) -> Staging:
         if job.owner not in self._stagings:
             self._stagings[job.owner] = Staging(self._mover, self._lookup, job.owner)
         return self._stagings[job.owner]
 
-    def _driver(self, job: do.EngineJob) -> Driver:
+    def _engine(self, job: do.EngineJob) -> _Engine:
         assert self._make_driver is not None
-        if self._drivers.get(job.owner, (None,))[0] != job.engine:
-            self._drivers[job.owner] = job.engine, self._make_driver(*job.engine)
-        return self._drivers[job.owner][1]
+        known = self._engines.get(job.engine)
+        return known or self._engines.setdefault(
+            job.engine, _Engine(self._make_driver(*job.engine))
+        )
 
     def _plan(self, job: do.MakePlan) -> do.PlanSummary:
         planned = self._staging(job).plan(job.commit, job.needs, job.patches_only)

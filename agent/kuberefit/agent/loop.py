@@ -31,6 +31,7 @@ from kuberefit.wire.address import facing
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.patience import Patience
 from kuberefit.wire.pipe import AgentEnd, Arenas
+from kuberefit.wire.protocol import DEFAULT_SET
 
 log = logging.getLogger(__name__)
 
@@ -95,9 +96,10 @@ class Agent:
         self._post(partial(self._pod.set_triggers, triggers))
 
     @property
-    def expected_trigger(self) -> int:
-        """The target that the operator has told the rendezvous, or 0."""
-        return self._pod.news.policy.target_revision
+    def expected_triggers(self) -> dict[str, int]:
+        """The targets that the operator has told the rendezvous, or 0."""
+        policy = self._pod.news.policy
+        return {DEFAULT_SET: policy.target_revision, **policy.target_revisions}
 
     def attend(self, pipe: AgentEnd) -> None:
         """Serve the rank at the other end."""
@@ -117,16 +119,17 @@ class Agent:
     def why_not_ready(self, role: str) -> str:
         """Empty if the pod should take traffic. It asks the engines, so it is slow."""
 
-        def driven() -> list[tuple[str, str]]:
-            return [
-                (replica.name, replica.group)
+        def driven() -> dict[tuple[str, str], str]:
+            return {
+                replica.driver.engine: replica.group
                 for replica in self._pod.replicas.values()
                 if replica.driver and replica.driver.phase is not DriverPhase.INSTALLING
                 if not self._pod.news.policy.no_readiness_gate
-            ]
+            }
 
         try:
-            asleep = [group for name, group in self._ask(driven) if not self.jobs.awake(name)]
+            engines = self._ask(driven).items()
+            asleep = [group for engine, group in engines if not self.jobs.awake(engine)]
             return self._ask(lambda: why_not_ready(self._pod, role, asleep))
         except Exception as error:  # An engine can answer with anything.
             return to_failure(error).message

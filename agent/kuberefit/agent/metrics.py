@@ -40,6 +40,12 @@ class Metrics:
             ["replica"],
             registry=registry,
         )
+        self.weight_set_version_lag = Gauge(
+            "kuberefit_weight_set_version_lag",
+            "As kuberefit_version_lag, for each weight set but the default.",
+            ["weight_set", "replica"],
+            registry=registry,
+        )
         self.connected = Gauge(
             "kuberefit_agent_connected", "1 while it reaches the rendezvous.", registry=registry
         )
@@ -52,5 +58,8 @@ class Metrics:
                 self.pause_seconds.observe(measure.value)
             case "failures":
                 self.failures.labels(measure.label).inc()
+            case "version_lag" if measure.weight_set:
+                lag = self.weight_set_version_lag.labels(measure.weight_set, measure.label)
+                lag.set(measure.value)
             case "version_lag":
                 self.version_lag.labels(measure.label).set(measure.value)

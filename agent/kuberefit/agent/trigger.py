@@ -1,4 +1,4 @@
-"""An agent's trigger in a cluster: its own RefitJob's status.targetRevision."""
+"""An agent's trigger in a cluster: its own RefitJob's targetRevision, for each weight set."""
 
 import logging
 import random
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kuberefit.kube import Api, ApiError, Json, job_path
+from kuberefit.wire.protocol import DEFAULT_SET
 
 log = logging.getLogger(__name__)
 
@@ -25,28 +26,28 @@ LAST_RETRY_SECONDS = 10.0
 
 
 class Trigger:
-    """Calls `on_target` with 0, and then with each new target. An idle job costs no requests.
+    """Calls `on_targets` with 0, and then with each new target. An idle job costs no requests.
 
     A target is never withdrawn: if the status is wiped or the job is deleted, the last one stands.
-    `expected` gives the target that the operator has told the rendezvous, or 0.
+    `expected` gives the targets that the operator has told the rendezvous, or 0.
     """
 
     def __init__(
         self,
         job: tuple[str, str],
         kubeconfig: str | None,
-        on_target: Callable[[int], None],
-        expected: Callable[[], int] = int,
+        on_targets: Callable[[dict[str, int]], None],
+        expected: Callable[[], dict[str, int]] = dict,
     ) -> None:
         self._job, self._kubeconfig = job, kubeconfig
-        self._on_target, self._expected = on_target, expected
+        self._on_targets, self._expected = on_targets, expected
         # RBAC grants list and watch of a single name only with this selector.
         self._path, self._selector = job_path(job[0]), f"metadata.name={job[1]}"
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._api: Api | None = None
-        # With the resource version of the job that it was read from.
-        self._target, self._read_at = 0, 0
-        on_target(0)
+        # With the resource version of the job that they were read from.
+        self._targets, self._read_at = {DEFAULT_SET: 0}, 0
+        on_targets(self._targets)
         for step in (self._follow, self._check):
             threading.Thread(target=self._repeat, args=(step,), name="trigger", daemon=True).start()
 
@@ -86,14 +87,14 @@ class Trigger:
         """A watch can die without a sound."""
         delay, behind_at = DOUBT_SECONDS, None
         while not self._stopped.wait(delay):
-            target = self._target
-            behind = self._expected() not in (0, target)
-            if stuck := behind and behind_at == target:
+            targets, expected = self._targets, self._expected().items()
+            behind = any(target not in (0, targets.get(name)) for name, target in expected)
+            if stuck := behind and behind_at == targets:
                 self._read(afresh=False)
             # If that has not helped, it is the operator's write that is held up.
-            in_vain = stuck and self._target == target
+            in_vain = stuck and self._targets == targets
             delay = min(2 * delay, LAST_RETRY_SECONDS) if in_vain else DOUBT_SECONDS
-            behind_at = target if behind else None
+            behind_at = targets if behind else None
 
     def _read(self, afresh: bool) -> str:
         """Returns the resource version to watch from."""
@@ -105,13 +106,16 @@ class Trigger:
         return str(listed["metadata"]["resourceVersion"])
 
     def _see(self, job: Json) -> None:
-        revision = job.get("status", {}).get("targetRevision", 0)
+        status = job.get("status", {})
+        sets = {DEFAULT_SET: status} | {each["name"]: each for each in status.get("weightSets", ())}
+        found = {name: at for name, each in sets.items() if (at := each.get("targetRevision"))}
         version = int(job["metadata"]["resourceVersion"])
         with self._lock:
-            if revision and version > self._read_at and not self._stopped.is_set():
-                if revision != self._target:
-                    self._on_target(revision)
-                self._target, self._read_at = revision, version
+            if found and version > self._read_at and not self._stopped.is_set():
+                targets = self._targets | found
+                if targets != self._targets:
+                    self._on_targets(targets)
+                self._targets, self._read_at = targets, version
 
     def _connect(self) -> Api:
         api = self._api = self._api or (

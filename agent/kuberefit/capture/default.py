@@ -27,12 +27,17 @@ def _load_state(
     model: nn.Module, checkpoint: Checkpoint, weights: Iterable[tuple[str, Tensor]]
 ) -> None:
     """`load_state_dict`, without holding every tensor at once where the model allows it."""
-    targets = dict(_persistent(model))
-    weights = checkpoint.load(targets, weights)
+    weights = checkpoint.load(dict(_persistent(model)), weights)
     if any(map(_customises_loading, model.modules())):
         names = {_bare(name): name for name in model.state_dict()}
         model.load_state_dict({names.get(_bare(n), n): w for n, w in weights}, strict=False)
-        return
+    else:
+        copy_into(model, weights)
+
+
+def copy_into(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """Each tensor into the model's of that name, if it has one."""
+    targets = dict(_persistent(model))
     bare = {_bare(name): target for name, target in targets.items()}
     for name, weight in weights:
         target = targets[name] if name in targets else bare.get(_bare(name))

@@ -78,8 +78,8 @@ def command(
             Trigger(
                 (namespace, name),
                 str(kubeconfig) if kubeconfig else None,
-                lambda revision: agent.set_triggers({DEFAULT_SET: revision}),
-                lambda: agent.expected_trigger,
+                agent.set_triggers,
+                lambda: agent.expected_triggers,
             )
         if http_port:
             probes = {

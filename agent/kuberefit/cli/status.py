@@ -83,6 +83,19 @@ def _watch(read: Callable[[], str], redraw: bool) -> None:
 
 
 def render(fleet: Fleet) -> Iterator[str]:
+    if fleet.settling:
+        yield "The rendezvous has just started, and agents may still be rejoining."
+    if fleet.spec_problem:
+        yield fleet.spec_problem
+    if fleet.weight_sets:
+        yield "Weight set default"
+    yield from _weight_set(fleet)
+    for name, each in sorted(fleet.weight_sets.items()):
+        yield f"\nWeight set {name}" + (", an adapter" if each.latest.adapter else "")
+        yield from _weight_set(each)
+
+
+def _weight_set(fleet: Fleet) -> Iterator[str]:
     from kuberefit.wire.words import some
 
     if fleet.latest.revision:
@@ -92,8 +105,6 @@ def render(fleet: Fleet) -> Iterator[str]:
         yield f"Retained revisions: {retained or 'none'}."
     else:
         yield "No version is committed."
-    if fleet.settling:
-        yield "The rendezvous has just started, and agents may still be rejoining."
     if fleet.HasField("refusal"):
         yield f"The last version was refused. {fleet.refusal.reason}: {fleet.refusal.message}"
     if fleet.HasField("warning"):

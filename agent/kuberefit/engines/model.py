@@ -21,8 +21,6 @@ class EngineModel(ABC):
         self.model = model
         # Whether the engine's loader writes into the memory from which it serves.
         self.in_place = True
-        # How many times an install has begun to write.
-        self.installs = 0
         patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
         self.frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
 

@@ -31,8 +31,8 @@ class EngineRecipe:
     Otherwise the engine's loader does all the work, which is slower and always right.
     """
 
-    def __init__(self, engine: EngineModel, catalog: Catalog) -> None:
-        self._engine = engine
+    def __init__(self, engine: EngineModel, catalog: Catalog, on_write: Callable[[], None]) -> None:
+        self._engine, self._on_write = engine, on_write
         self._placement = engine.placement()
         twin = make_twin(engine.model, engine.blueprint, in_place=engine.in_place)
         load = _Switch(engine.loader(twin))
@@ -64,7 +64,7 @@ class EngineRecipe:
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
         engine = self._engine
-        engine.installs += 1
+        self._on_write()
         try:
             with torch.no_grad(), engine.reloading():
                 if self._copies and self._places.items() <= _places(engine.model).items():

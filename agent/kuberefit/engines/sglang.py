@@ -89,7 +89,7 @@ class SglangEngine(Engine):
         self.update(order)
         if self.installs == installs:
             # The session's end would process weights that have been processed already.
-            again = Order(self.version, order.timeout)
+            again = Order(self.version(), order.timeout)
             if again.version is None:
                 raise RefitError("No version is staged yet. Name the version to wait for.")
             self.forget()

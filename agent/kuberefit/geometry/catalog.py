@@ -46,6 +46,8 @@ class Catalog:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # The trainer's own dtype, for each tensor that is sent in another.
     cast_from: Mapping[str, str] = field(default_factory=dict)
+    # Set if the tensors are a PEFT adapter's: its configuration, as JSON.
+    adapter: str = ""
 
     @cached_property
     def names(self) -> list[str]:
@@ -72,7 +74,7 @@ class Catalog:
 
     @cached_property
     def key(self) -> str:
-        notes = sorted(self.aliases.items()), sorted(self.cast_from.items())
+        notes = sorted(self.aliases.items()), sorted(self.cast_from.items()), self.adapter
         content = list(self.tensors.items()), notes
         return xxhash.xxh3_128_hexdigest(repr(content).encode())
 
@@ -82,7 +84,9 @@ class Catalog:
         tensors: dict[str, TensorSpec] = {}
         aliases: dict[str, str] = {}
         cast_from: dict[str, str] = {}
+        adapters: set[str] = set()
         for part in {id(part): part for part in parts}.values():
+            adapters.add(part.adapter)
             aliases.update(part.aliases)
             cast_from.update(part.cast_from)
             for name, spec in part.tensors.items():
@@ -92,4 +96,9 @@ class Catalog:
                         f"another {spec}. A Shard's shape is that of the full tensor."
                     )
         aliases = {name: to for name, to in aliases.items() if name not in tensors}
-        return cls(tensors, aliases, cast_from)
+        if len(adapters) > 1:
+            raise UnsupportedReshard(
+                "Trainer ranks disagree on the adapter's configuration, or on whether they publish "
+                "an adapter. Pass the same adapter= on every rank."
+            )
+        return cls(tensors, aliases, cast_from, max(adapters, default=""))

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,7 +34,7 @@ from kuberefit.v1.rendezvous_pb2 import RankState
 from kuberefit.wire import arguments, codec
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.pipe import Arenas
-from kuberefit.wire.protocol import copy, key, own_store
+from kuberefit.wire.protocol import DEFAULT_SET, copy, key, own_store
 
 # How often one install has damaged staging pulled again before it gives up.
 MAX_REPAIRS = 2
@@ -57,13 +57,17 @@ class _Call:
 
 
 class EngineRank:
-    """The engine's threads call it. `Preparer` describes `mode` and `asleep`."""
+    """The engine's threads call it. `Preparer` describes `mode` and `asleep`.
+
+    An engine's plugin gives `follow`, which the connection's thread calls with the companion sets.
+    """
 
     def __init__(
         self,
         capture: Callable[[Catalog], Installable],
         *,
         rendezvous: str | None = None,
+        weight_set: str = DEFAULT_SET,
         mode: str | None = "staged",
         group: str | None = None,
         rank: int = 0,
@@ -72,10 +76,13 @@ class EngineRank:
         control: str = "",
         devices: Callable[[], set[torch.device]] = set,
         asleep: Callable[[], bool] = bool,
+        follow: Callable[[Sequence[str]], None] | None = None,
+        initial_weights: bool = False,
     ) -> None:
         chosen = None if mode is None else Mode.named(mode)
         rank, world_size = arguments.ranks(rank, world_size)
         self._group, self._control = arguments.text("group", group), control
+        self._weight_set, self._follow = weight_set, follow
         if world_size > 1 and not group:
             raise ValueError("With world_size over 1, pass group= to name the replica.")
         self._attachment = attachment = Attachment(rendezvous, transport)
@@ -90,6 +97,7 @@ class EngineRank:
         # The rest is under the connection's lock.
         identity = RankState(instance=instance, rank=rank, world_size=world_size)
         identity.direct = chosen is Mode.DIRECT
+        identity.plugin, identity.initial_weights = follow is not None, initial_weights
         self._agreement = Agreement(identity)
         self._calls = Calls(self._agreement, self._connection)
         self._preparer = Preparer(
@@ -158,6 +166,11 @@ class EngineRank:
             self._agreement.lose_weights()
             if self._preparer.needs.failure.reason:
                 self._preparer.ask_for_capture()
+            self._calls.report()
+
+    def lose_initial_weights(self) -> None:
+        with self._connection.lock:
+            self._state.initial_weights = False
             self._calls.report()
 
     def wake(self) -> None:
@@ -269,7 +282,9 @@ class EngineRank:
     def _greet(self, attach: pb.Attach) -> None:
         state = self._calls.report_anew()
         attach.receiver.CopyFrom(
-            pb.ReceiverAttach(group=self._group, state=state, control=self._control)
+            pb.ReceiverAttach(
+                group=self._group, state=state, control=self._control, weight_set=self._weight_set
+            )
         )
         self._connection.send(pb.ToAgent(attach=attach))
         self._connection.send(pb.ToAgent(needs=self._preparer.needs))
@@ -292,3 +307,5 @@ class EngineRank:
         with self._connection.lock:
             self._agreement.see(view)
             self._calls.report()
+        if self._follow and view.companions:
+            self._follow(view.companions)

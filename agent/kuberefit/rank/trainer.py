@@ -173,7 +173,7 @@ class TrainerRank:
         if newer := self._view.publisher.replaced_by:
             raise RefitError(
                 f"A newer run, {newer}, has replaced this one, so version {version} would reach no "
-                "engine. Only one trainer can publish to a job at a time."
+                "engine. A weight set has one trainer at a time, so give each model a name=."
             )
         if version <= self._last:
             raise RefitError(

@@ -1,7 +1,7 @@
 """The rendezvous's Prometheus metrics, read from the fleet at each scrape."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -9,32 +9,54 @@ from prometheus_client.registry import Collector
 from kuberefit.v1.fleet_pb2 import Fleet, ReplicaState
 from kuberefit.wire.words import state_name
 
+# A gauge's values in one weight set, by the values of its own labels.
+Samples = Callable[[Fleet], Mapping[tuple[str, ...], float]]
+
+
+def _by_state(fleet: Fleet) -> dict[tuple[str, ...], float]:
+    counts = Counter[int](replica.state for replica in fleet.replicas)
+    return {(state_name(state),): counts[state] for state in ReplicaState.values()[1:]}
+
+
+_GAUGES: dict[str, tuple[str, list[str], Samples]] = {
+    "committed_revision": ("The newest revision.", [], lambda f: {(): f.latest.revision}),
+    "committed_version": ("The newest version.", [], lambda f: {(): f.latest.version}),
+    "commit_refused": (
+        "1 if the last version was refused.",
+        [],
+        lambda f: {(): bool(f.refusal.reason)},
+    ),
+    "trainer_ranks": ("Registered ranks of the newest run.", [], lambda f: {(): len(f.trainers)}),
+    "ready_replicas": (
+        "Replicas fit for traffic.",
+        [],
+        lambda f: {(): sum(replica.ready for replica in f.replicas)},
+    ),
+    "trainer_warning": (
+        "1 while something is wrong with the trainer's versions, though refits may go on.",
+        ["reason", "tensor"],
+        lambda f: {(f.warning.reason, f.warning.tensor): bool(f.warning.reason)},
+    ),
+    "replicas": ("Replicas by state.", ["state"], _by_state),
+}
+
 
 class FleetCollector(Collector):
-    """Gives Prometheus the state of the default weight set."""
+    """The other weight sets have gauges of their own, so that a sum over one means one set."""
 
     def __init__(self, read: Callable[[], Fleet]) -> None:
         self._read = read
 
     def collect(self) -> Iterator[Metric]:
         fleet = self._read()
-        for name, meaning, value in [
-            ("committed_revision", "The newest revision.", fleet.latest.revision),
-            ("committed_version", "The newest version.", fleet.latest.version),
-            ("commit_refused", "1 if the last version was refused.", bool(fleet.refusal.reason)),
-            ("trainer_ranks", "Registered ranks of the newest run.", len(fleet.trainers)),
-            ("ready_replicas", "Replicas fit for traffic.", sum(r.ready for r in fleet.replicas)),
-        ]:
-            yield GaugeMetricFamily(f"kuberefit_{name}", meaning, value)
-        warning = GaugeMetricFamily(
-            "kuberefit_trainer_warning",
-            "1 while something is wrong with the trainer's versions, though refits may go on.",
-            labels=["reason", "tensor"],
-        )
-        warning.add_metric([fleet.warning.reason, fleet.warning.tensor], bool(fleet.warning.reason))
-        yield warning
-        counts = Counter[int](replica.state for replica in fleet.replicas)
-        replicas = GaugeMetricFamily("kuberefit_replicas", "Replicas by state.", labels=["state"])
-        for state in ReplicaState.values()[1:]:
-            replicas.add_metric([state_name(state)], counts[state])
-        yield replicas
+        for name, (meaning, labels, samples) in _GAUGES.items():
+            default = GaugeMetricFamily(f"kuberefit_{name}", meaning, labels=labels)
+            for values, number in samples(fleet).items():
+                default.add_metric(values, number)
+            others = GaugeMetricFamily(
+                f"kuberefit_weight_set_{name}", meaning, labels=["weight_set", *labels]
+            )
+            for weight_set, each in fleet.weight_sets.items():
+                for values, number in samples(each).items():
+                    others.add_metric([weight_set, *values], number)
+            yield from (default, others)

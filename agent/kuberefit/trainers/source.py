@@ -12,6 +12,7 @@ from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.box import Box
 from kuberefit.geometry.catalog import ITEM_SIZES, Catalog, TensorSpec
 from kuberefit.trainers import huggingface, megatron, vocabulary, wrappers
+from kuberefit.trainers.adapter import ModelAdapter, given_configuration
 from kuberefit.trainers.glance import Glance, Listing
 from kuberefit.trainers.layout import LocalParts, Part, Values
 from kuberefit.trainers.reading import CopiedReading, Reading
@@ -76,6 +77,7 @@ class Source:
         dtype: WireDtype = None,
         convert: Convert | None = None,
         vocab_size: int | None = None,
+        adapter: object = None,
     ) -> None:
         if not (isinstance(weights, Mapping) or callable(weights) or megatron.chunks(weights)):
             raise TypeError(
@@ -84,6 +86,13 @@ class Source:
             )
         self._weights, self._dtype, self._convert = weights, dtype, convert
         self._vocab_size = vocab_size
+        self._adapter = ModelAdapter(weights, adapter) if isinstance(adapter, str) else None
+        # That of the adapter, if the weights are one.
+        self._configuration = ""
+        if adapter is not None and self._adapter is None:
+            if isinstance(weights, nn.Module):
+                raise TypeError(f"For a model, adapter must be a name, not {adapter!r:.80}.")
+            self._configuration = given_configuration(adapter)
         # Whether `convert` adds a PEFT model's adapters to its weights. None until that is known.
         self._convert_merges: bool | None = None if convert else False
         self._signature: object = None
@@ -125,6 +134,10 @@ class Source:
     def _given(self) -> _Given | Reading:
         """An iterator has to be read as it goes."""
         weights: Any = self._weights
+        if self._adapter:
+            if (configuration := self._adapter.configuration) != self._configuration:
+                self._configuration, self._signature, self._glance = configuration, None, None
+            return _Given.of(self._adapter.tensors())
         if chunks := megatron.chunks(weights):
             return _Given.of(megatron.shards(chunks), megatron.converter(chunks[0]))
         if isinstance(weights, nn.Module):
@@ -188,7 +201,7 @@ class Source:
                 aliases[name] = first
             # Else this rank holds nothing of either and cannot tell whether they are tied. It
             # leaves the name to the ranks that can.
-        catalog = Catalog(tensors, aliases, cast_from)
+        catalog = Catalog(tensors, aliases, cast_from, self._configuration)
         if catalog.key != self._catalog.key:
             self._catalog = catalog
             _warn_of_lost_range(catalog)

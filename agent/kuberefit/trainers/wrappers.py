@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kuberefit.capture.adapters import WRAPPER
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.catalog import ORIGINAL
 from kuberefit.trainers import flat, merging, parametrized
@@ -31,7 +32,6 @@ _EDITED = {
     "ModulesToSaveWrapper",
     "TrainableTokensWrapper",
 }
-_INFIX = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _LORA = re.compile(r"(^|\.)(lora_(embedding_)?[AaBb]|lora_magnitude_vector)(\.|$)")
 
 
@@ -68,7 +68,7 @@ class ModuleState:
         self._parametrized = False
         for path, module in wrapped.named_modules():
             if "FullyShardedDataParallel" in (kinds := lineage(module)):
-                for owner, name, run in flat.of_fsdp1(_INFIX.sub("", path), module):
+                for owner, name, run in flat.of_fsdp1(WRAPPER.sub("", path), module):
                     self._flattened.setdefault(owner, {})[name] = run
             elif "ParametrizationList" in kinds:
                 self._parametrized = True
@@ -120,7 +120,7 @@ class ModuleState:
     def _find_wrappers(self) -> dict[str, Any]:
         """By the prefix of the names under each."""
         return {
-            _INFIX.sub("", path and f"{path}."): module
+            WRAPPER.sub("", path and f"{path}."): module
             for path, module in self.model.named_modules(remove_duplicate=False)
             if not lineage(module).isdisjoint(_EDITED)
         }
@@ -129,30 +129,33 @@ class ModuleState:
         edits = _edits(wrappers)
         return {
             new: value
-            for name, value in self._with_computed(self._tensors())
+            for name, value in self._with_computed(self.unedited())
             # Transformer Engine saves its FP8 history there, as a tensor. No engine loads that.
             if name.rpartition(".")[2] != "_extra_state"
-            if (new := _edited(_INFIX.sub("", name), edits) if edits else name)
+            if (new := _edited(WRAPPER.sub("", name), edits) if edits else name)
         }
 
     def _with_computed(self, tensors: Iterable[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
         """An engine with the same parametrizations takes the originals, and any other these."""
         if not self._parametrized:
             return tensors
-        state = {_INFIX.sub("", name): value for name, value in tensors}
+        state = {WRAPPER.sub("", name): value for name, value in tensors}
         inputs: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, value in state.items():
             if match := ORIGINAL.fullmatch(name):
                 inputs[match["owner"] + match["weight"]][match["key"]] = value
         for path, module in self.model.named_modules(remove_duplicate=False):
-            name = re.sub(r"parametrizations\.(?=\w+$)", "", _INFIX.sub("", path))
+            name = re.sub(r"parametrizations\.(?=\w+$)", "", WRAPPER.sub("", path))
             if "ParametrizationList" in lineage(module) and name in inputs:
                 state[name] = parametrized.computed(module, inputs[name])
         state = {name: value for name, value in state.items() if value is not None}
         return state.items()
 
-    def _tensors(self) -> Iterable[tuple[str, Any]]:
-        """`named_parameters` would miss buffers, and FSDP2's resharding."""
+    def unedited(self) -> Iterable[tuple[str, Any]]:
+        """Under the names that `model` has for them.
+
+        `named_parameters` would miss buffers, and FSDP2's resharding.
+        """
         model = self.model
         if self._flattened:
             return self._walk()
@@ -221,7 +224,7 @@ def plain_names(layouts: Mapping[str, LocalParts]) -> dict[str, LocalParts]:
                 f"{name} is one of FSDP1's flat parameters, which do not say where each tensor "
                 "lies. Pass Publisher the module itself."
             )
-        if plain.setdefault(_INFIX.sub("", name), layout) != layout:
+        if plain.setdefault(WRAPPER.sub("", name), layout) != layout:
             raise UnsupportedReshard(f"{name} is published twice, with and without its wrapper.")
     return plain
 

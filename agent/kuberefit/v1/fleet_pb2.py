@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kuberefit/v1/fleet.proto\x12\x0ckuberefit.v1\"n\n\x06\x43ommit\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x10\n\x08manifest\x18\x05 \x01(\t\x12\x12\n\nweight_set\x18\x06 \x01(\t\"$\n\x06\x44omain\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"N\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\"\n\x05scope\x18\x03 \x01(\x0e\x32\x13.kuberefit.v1.Scope\"A\n\x0eTrainerWarning\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\"\xc3\x04\n\x06Policy\x12\x17\n\x0ftarget_revision\x18\x01 \x01(\x03\x12\x13\n\x0bhold_target\x18\x02 \x01(\x08\x12\x17\n\x0fmax_unavailable\x18\x03 \x01(\t\x12\x1c\n\x0fmax_version_lag\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x16\n\x0emanual_install\x18\x06 \x01(\x08\x12\x11\n\tin_flight\x18\x07 \x01(\t\x12\x12\n\nkeep_cache\x18\x08 \x01(\x08\x12\x19\n\x11no_readiness_gate\x18\t \x01(\x08\x12\x1d\n\x15serve_initial_weights\x18\n \x01(\x08\x12\x11\n\ttransport\x18\x0b \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x0c \x01(\x01\x12\x43\n\x10target_revisions\x18\r \x03(\x0b\x32).kuberefit.v1.Policy.TargetRevisionsEntry\x12\x0c\n\x04mode\x18\x0e \x01(\t\x12\x36\n\tlocations\x18\x0f \x03(\x0b\x32#.kuberefit.v1.Policy.LocationsEntry\x1a\x36\n\x14TargetRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1aH\n\x0eLocationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.kuberefit.v1.Location:\x02\x38\x01\x42\x12\n\x10_max_version_lag\"1\n\x08Location\x12%\n\x07\x64omains\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Domain\"\xd1\x02\n\x05Refit\x12$\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x14\n\x0cneeded_bytes\x18\x03 \x01(\x03\x12\x12\n\nwire_bytes\x18\x04 \x01(\x03\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x15\n\rpause_seconds\x18\x06 \x01(\x01\x12/\n\x06stages\x18\x07 \x03(\x0b\x32\x1f.kuberefit.v1.Refit.StagesEntry\x12\x15\n\rtrainer_bytes\x18\x08 \x01(\x03\x12\x15\n\rpatched_bytes\x18\t \x01(\x03\x12\x17\n\x0frewritten_bytes\x18\n \x01(\x03\x12\x16\n\x0erewrite_reason\x18\x0b \x01(\t\x1a-\n\x0bStagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x94\x01\n\x07Trainer\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x14\n\x07version\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x61ttached\x18\x05 \x01(\x08\x12&\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x15.kuberefit.v1.FailureB\n\n\x08_version\"\xc2\x03\n\x07Replica\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04pods\x18\x02 \x03(\t\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12)\n\x05state\x18\x05 \x01(\x0e\x32\x1a.kuberefit.v1.ReplicaState\x12%\n\x07serving\x18\x06 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12$\n\x06target\x18\x07 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\r\n\x05ready\x18\x08 \x01(\x08\x12\x14\n\x0cpulled_bytes\x18\t \x01(\x03\x12\x13\n\x0btotal_bytes\x18\n \x01(\x03\x12\'\n\nlast_refit\x18\x0b \x01(\x0b\x32\x13.kuberefit.v1.Refit\x12&\n\x07\x66\x61ilure\x18\x0c \x01(\x0b\x32\x15.kuberefit.v1.Failure\x12\x12\n\nfailed_pod\x18\r \x01(\t\x12\x13\n\x0bwaiting_for\x18\x0e \x01(\t\x12\x12\n\nweight_set\x18\x0f \x01(\t\x12(\n\x08location\x18\x10 \x01(\x0b\x32\x16.kuberefit.v1.Location\x12\x0e\n\x06parent\x18\x11 \x01(\t\"\xc2\x03\n\x05\x46leet\x12$\n\x06latest\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12&\n\x08retained\x18\x02 \x03(\x0b\x32\x14.kuberefit.v1.Commit\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\'\n\x08trainers\x18\x04 \x03(\x0b\x32\x15.kuberefit.v1.Trainer\x12\'\n\x08replicas\x18\x05 \x03(\x0b\x32\x15.kuberefit.v1.Replica\x12\x0c\n\x04pods\x18\x06 \x03(\t\x12&\n\x07refusal\x18\x07 \x01(\x0b\x32\x15.kuberefit.v1.Failure\x12\x13\n\x0bwaiting_for\x18\x08 \x01(\t\x12\x10\n\x08settling\x18\t \x01(\x08\x12\x38\n\x0bweight_sets\x18\n \x03(\x0b\x32#.kuberefit.v1.Fleet.WeightSetsEntry\x12-\n\x07warning\x18\x0b \x01(\x0b\x32\x1c.kuberefit.v1.TrainerWarning\x1a\x46\n\x0fWeightSetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Fleet:\x02\x38\x01*W\n\x05Scope\x12\x15\n\x11SCOPE_UNSPECIFIED\x10\x00\x12\x11\n\rSCOPE_ATTEMPT\x10\x01\x12\x11\n\rSCOPE_VERSION\x10\x02\x12\x11\n\rSCOPE_LAYOUTS\x10\x03*\xeb\x01\n\x0cReplicaState\x12\x1d\n\x19REPLICA_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REPLICA_STATE_FORMING\x10\x01\x12\x19\n\x15REPLICA_STATE_WAITING\x10\x02\x12\x19\n\x15REPLICA_STATE_PULLING\x10\x03\x12\x18\n\x14REPLICA_STATE_STAGED\x10\x04\x12\x1c\n\x18REPLICA_STATE_INSTALLING\x10\x05\x12\x19\n\x15REPLICA_STATE_SERVING\x10\x06\x12\x18\n\x14REPLICA_STATE_FAILED\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kuberefit/v1/fleet.proto\x12\x0ckuberefit.v1\"\x7f\n\x06\x43ommit\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x10\n\x08manifest\x18\x05 \x01(\t\x12\x12\n\nweight_set\x18\x06 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\x08\"$\n\x06\x44omain\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"N\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\"\n\x05scope\x18\x03 \x01(\x0e\x32\x13.kuberefit.v1.Scope\"A\n\x0eTrainerWarning\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\"\xd4\x04\n\x06Policy\x12\x17\n\x0ftarget_revision\x18\x01 \x01(\x03\x12\x13\n\x0bhold_target\x18\x02 \x01(\x08\x12\x17\n\x0fmax_unavailable\x18\x03 \x01(\t\x12\x1c\n\x0fmax_version_lag\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x16\n\x0emanual_install\x18\x06 \x01(\x08\x12\x11\n\tin_flight\x18\x07 \x01(\t\x12\x12\n\nkeep_cache\x18\x08 \x01(\x08\x12\x19\n\x11no_readiness_gate\x18\t \x01(\x08\x12\x1d\n\x15serve_initial_weights\x18\n \x01(\x08\x12\x11\n\ttransport\x18\x0b \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x0c \x01(\x01\x12\x43\n\x10target_revisions\x18\r \x03(\x0b\x32).kuberefit.v1.Policy.TargetRevisionsEntry\x12\x0c\n\x04mode\x18\x0e \x01(\t\x12\x36\n\tlocations\x18\x0f \x03(\x0b\x32#.kuberefit.v1.Policy.LocationsEntry\x12\x0f\n\x07suspend\x18\x10 \x01(\x08\x1a\x36\n\x14TargetRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1aH\n\x0eLocationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.kuberefit.v1.Location:\x02\x38\x01\x42\x12\n\x10_max_version_lag\"1\n\x08Location\x12%\n\x07\x64omains\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Domain\"\xd1\x02\n\x05Refit\x12$\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x14\n\x0cneeded_bytes\x18\x03 \x01(\x03\x12\x12\n\nwire_bytes\x18\x04 \x01(\x03\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x15\n\rpause_seconds\x18\x06 \x01(\x01\x12/\n\x06stages\x18\x07 \x03(\x0b\x32\x1f.kuberefit.v1.Refit.StagesEntry\x12\x15\n\rtrainer_bytes\x18\x08 \x01(\x03\x12\x15\n\rpatched_bytes\x18\t \x01(\x03\x12\x17\n\x0frewritten_bytes\x18\n \x01(\x03\x12\x16\n\x0erewrite_reason\x18\x0b \x01(\t\x1a-\n\x0bStagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x94\x01\n\x07Trainer\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x14\n\x07version\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x61ttached\x18\x05 \x01(\x08\x12&\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x15.kuberefit.v1.FailureB\n\n\x08_version\"\xc2\x03\n\x07Replica\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04pods\x18\x02 \x03(\t\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12)\n\x05state\x18\x05 \x01(\x0e\x32\x1a.kuberefit.v1.ReplicaState\x12%\n\x07serving\x18\x06 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12$\n\x06target\x18\x07 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\r\n\x05ready\x18\x08 \x01(\x08\x12\x14\n\x0cpulled_bytes\x18\t \x01(\x03\x12\x13\n\x0btotal_bytes\x18\n \x01(\x03\x12\'\n\nlast_refit\x18\x0b \x01(\x0b\x32\x13.kuberefit.v1.Refit\x12&\n\x07\x66\x61ilure\x18\x0c \x01(\x0b\x32\x15.kuberefit.v1.Failure\x12\x12\n\nfailed_pod\x18\r \x01(\t\x12\x13\n\x0bwaiting_for\x18\x0e \x01(\t\x12\x12\n\nweight_set\x18\x0f \x01(\t\x12(\n\x08location\x18\x10 \x01(\x0b\x32\x16.kuberefit.v1.Location\x12\x0e\n\x06parent\x18\x11 \x01(\t\"\xd8\x03\n\x05\x46leet\x12$\n\x06latest\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12&\n\x08retained\x18\x02 \x03(\x0b\x32\x14.kuberefit.v1.Commit\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\'\n\x08trainers\x18\x04 \x03(\x0b\x32\x15.kuberefit.v1.Trainer\x12\'\n\x08replicas\x18\x05 \x03(\x0b\x32\x15.kuberefit.v1.Replica\x12\x0c\n\x04pods\x18\x06 \x03(\t\x12&\n\x07refusal\x18\x07 \x01(\x0b\x32\x15.kuberefit.v1.Failure\x12\x13\n\x0bwaiting_for\x18\x08 \x01(\t\x12\x10\n\x08settling\x18\t \x01(\x08\x12\x38\n\x0bweight_sets\x18\n \x03(\x0b\x32#.kuberefit.v1.Fleet.WeightSetsEntry\x12-\n\x07warning\x18\x0b \x01(\x0b\x32\x1c.kuberefit.v1.TrainerWarning\x12\x14\n\x0cspec_problem\x18\x0c \x01(\t\x1a\x46\n\x0fWeightSetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Fleet:\x02\x38\x01*W\n\x05Scope\x12\x15\n\x11SCOPE_UNSPECIFIED\x10\x00\x12\x11\n\rSCOPE_ATTEMPT\x10\x01\x12\x11\n\rSCOPE_VERSION\x10\x02\x12\x11\n\rSCOPE_LAYOUTS\x10\x03*\xeb\x01\n\x0cReplicaState\x12\x1d\n\x19REPLICA_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REPLICA_STATE_FORMING\x10\x01\x12\x19\n\x15REPLICA_STATE_WAITING\x10\x02\x12\x19\n\x15REPLICA_STATE_PULLING\x10\x03\x12\x18\n\x14REPLICA_STATE_STAGED\x10\x04\x12\x1c\n\x18REPLICA_STATE_INSTALLING\x10\x05\x12\x19\n\x15REPLICA_STATE_SERVING\x10\x06\x12\x18\n\x14REPLICA_STATE_FAILED\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,36 +39,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REFIT_STAGESENTRY']._serialized_options = b'8\001'
   _globals['_FLEET_WEIGHTSETSENTRY']._loaded_options = None
   _globals['_FLEET_WEIGHTSETSENTRY']._serialized_options = b'8\001'
-  _globals['_SCOPE']._serialized_start=2369
-  _globals['_SCOPE']._serialized_end=2456
-  _globals['_REPLICASTATE']._serialized_start=2459
-  _globals['_REPLICASTATE']._serialized_end=2694
+  _globals['_SCOPE']._serialized_start=2425
+  _globals['_SCOPE']._serialized_end=2512
+  _globals['_REPLICASTATE']._serialized_start=2515
+  _globals['_REPLICASTATE']._serialized_end=2750
   _globals['_COMMIT']._serialized_start=42
-  _globals['_COMMIT']._serialized_end=152
-  _globals['_DOMAIN']._serialized_start=154
-  _globals['_DOMAIN']._serialized_end=190
-  _globals['_FAILURE']._serialized_start=192
-  _globals['_FAILURE']._serialized_end=270
-  _globals['_TRAINERWARNING']._serialized_start=272
-  _globals['_TRAINERWARNING']._serialized_end=337
-  _globals['_POLICY']._serialized_start=340
-  _globals['_POLICY']._serialized_end=919
-  _globals['_POLICY_TARGETREVISIONSENTRY']._serialized_start=771
-  _globals['_POLICY_TARGETREVISIONSENTRY']._serialized_end=825
-  _globals['_POLICY_LOCATIONSENTRY']._serialized_start=827
-  _globals['_POLICY_LOCATIONSENTRY']._serialized_end=899
-  _globals['_LOCATION']._serialized_start=921
-  _globals['_LOCATION']._serialized_end=970
-  _globals['_REFIT']._serialized_start=973
-  _globals['_REFIT']._serialized_end=1310
-  _globals['_REFIT_STAGESENTRY']._serialized_start=1265
-  _globals['_REFIT_STAGESENTRY']._serialized_end=1310
-  _globals['_TRAINER']._serialized_start=1313
-  _globals['_TRAINER']._serialized_end=1461
-  _globals['_REPLICA']._serialized_start=1464
-  _globals['_REPLICA']._serialized_end=1914
-  _globals['_FLEET']._serialized_start=1917
-  _globals['_FLEET']._serialized_end=2367
-  _globals['_FLEET_WEIGHTSETSENTRY']._serialized_start=2297
-  _globals['_FLEET_WEIGHTSETSENTRY']._serialized_end=2367
+  _globals['_COMMIT']._serialized_end=169
+  _globals['_DOMAIN']._serialized_start=171
+  _globals['_DOMAIN']._serialized_end=207
+  _globals['_FAILURE']._serialized_start=209
+  _globals['_FAILURE']._serialized_end=287
+  _globals['_TRAINERWARNING']._serialized_start=289
+  _globals['_TRAINERWARNING']._serialized_end=354
+  _globals['_POLICY']._serialized_start=357
+  _globals['_POLICY']._serialized_end=953
+  _globals['_POLICY_TARGETREVISIONSENTRY']._serialized_start=805
+  _globals['_POLICY_TARGETREVISIONSENTRY']._serialized_end=859
+  _globals['_POLICY_LOCATIONSENTRY']._serialized_start=861
+  _globals['_POLICY_LOCATIONSENTRY']._serialized_end=933
+  _globals['_LOCATION']._serialized_start=955
+  _globals['_LOCATION']._serialized_end=1004
+  _globals['_REFIT']._serialized_start=1007
+  _globals['_REFIT']._serialized_end=1344
+  _globals['_REFIT_STAGESENTRY']._serialized_start=1299
+  _globals['_REFIT_STAGESENTRY']._serialized_end=1344
+  _globals['_TRAINER']._serialized_start=1347
+  _globals['_TRAINER']._serialized_end=1495
+  _globals['_REPLICA']._serialized_start=1498
+  _globals['_REPLICA']._serialized_end=1948
+  _globals['_FLEET']._serialized_start=1951
+  _globals['_FLEET']._serialized_end=2423
+  _globals['_FLEET_WEIGHTSETSENTRY']._serialized_start=2353
+  _globals['_FLEET_WEIGHTSETSENTRY']._serialized_end=2423
 # @@protoc_insertion_point(module_scope)

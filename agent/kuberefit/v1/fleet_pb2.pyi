@@ -38,20 +38,22 @@ REPLICA_STATE_SERVING: ReplicaState
 REPLICA_STATE_FAILED: ReplicaState
 
 class Commit(_message.Message):
-    __slots__ = ("revision", "run_id", "run", "version", "manifest", "weight_set")
+    __slots__ = ("revision", "run_id", "run", "version", "manifest", "weight_set", "adapter")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     revision: int
     run_id: str
     run: str
     version: int
     manifest: str
     weight_set: str
-    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ..., weight_set: _Optional[str] = ...) -> None: ...
+    adapter: bool
+    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ..., weight_set: _Optional[str] = ..., adapter: bool = ...) -> None: ...
 
 class Domain(_message.Message):
     __slots__ = ("key", "value")
@@ -82,7 +84,7 @@ class TrainerWarning(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations")
+    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations", "suspend")
     class TargetRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +114,7 @@ class Policy(_message.Message):
     TARGET_REVISIONS_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     LOCATIONS_FIELD_NUMBER: _ClassVar[int]
+    SUSPEND_FIELD_NUMBER: _ClassVar[int]
     target_revision: int
     hold_target: bool
     max_unavailable: str
@@ -127,7 +130,8 @@ class Policy(_message.Message):
     target_revisions: _containers.ScalarMap[str, int]
     mode: str
     locations: _containers.MessageMap[str, Location]
-    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ...) -> None: ...
+    suspend: bool
+    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ...) -> None: ...
 
 class Location(_message.Message):
     __slots__ = ("domains",)
@@ -223,7 +227,7 @@ class Replica(_message.Message):
     def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning")
+    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem")
     class WeightSetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +246,7 @@ class Fleet(_message.Message):
     SETTLING_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_SETS_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
+    SPEC_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     latest: Commit
     retained: _containers.RepeatedCompositeFieldContainer[Commit]
     run: str
@@ -253,4 +258,5 @@ class Fleet(_message.Message):
     settling: bool
     weight_sets: _containers.MessageMap[str, Fleet]
     warning: TrainerWarning
-    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ...) -> None: ...
+    spec_problem: str
+    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ...) -> None: ...

@@ -87,12 +87,12 @@ class PublisherState(_message.Message):
     failure: _fleet_pb2.Failure
     weight_set: str
     proof: Proof
-    adapter: str
+    adapter: bool
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     refusal: Refusal
     warning: _fleet_pb2.TrainerWarning
     mover: _peer_pb2.Contact
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: _Optional[str] = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("version", "failure")
@@ -175,7 +175,7 @@ class DriverState(_message.Message):
     def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., busy: bool = ..., stopped: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn", "mover")
+    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn", "mover", "plugin", "initial_weights")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +190,8 @@ class RankState(_message.Message):
     LAST_REFIT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
     MOVER_FIELD_NUMBER: _ClassVar[int]
+    PLUGIN_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -204,7 +206,9 @@ class RankState(_message.Message):
     last_refit: _fleet_pb2.Refit
     finished_turn: int
     mover: _peer_pb2.Contact
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
+    plugin: bool
+    initial_weights: bool
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., plugin: bool = ..., initial_weights: bool = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("serial", "call", "version", "run")
@@ -286,7 +290,7 @@ class PublisherView(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replaced_by: _Optional[str] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ...) -> None: ...
 
 class LocalReplicaView(_message.Message):
-    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard")
+    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -310,6 +314,7 @@ class LocalReplicaView(_message.Message):
     AIM_FIELD_NUMBER: _ClassVar[int]
     DRIVEN_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
     UNHEARD_FIELD_NUMBER: _ClassVar[int]
+    COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     group: str
     weight_set: str
     target: _fleet_pb2.Commit
@@ -326,7 +331,8 @@ class LocalReplicaView(_message.Message):
     aim: int
     driven_elsewhere: bool
     unheard: bool
-    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ...) -> None: ...
+    companions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ..., companions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Route(_message.Message):
     __slots__ = ("plan", "parent", "same_base", "ranks")

@@ -257,7 +257,7 @@ class Repair(_message.Message):
     def __init__(self, failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., wire_bytes: _Optional[int] = ...) -> None: ...
 
 class EngineRankView(_message.Message):
-    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds", "finished_turn", "superseded")
+    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds", "finished_turn", "superseded", "companions")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +268,7 @@ class EngineRankView(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_TURN_FIELD_NUMBER: _ClassVar[int]
     SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
+    COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     target: _fleet_pb2.Commit
     answer: _rendezvous_pb2.Answer
     waiting_for: str
@@ -278,4 +279,5 @@ class EngineRankView(_message.Message):
     timeout_seconds: float
     finished_turn: int
     superseded: bool
-    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., finished_turn: _Optional[int] = ..., superseded: bool = ...) -> None: ...
+    companions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., finished_turn: _Optional[int] = ..., superseded: bool = ..., companions: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -5,7 +5,16 @@ import operator
 from numbers import Real
 from typing import Any
 
-from kuberefit.wire.protocol import DEFAULT_TIMEOUT, MAX_NAME_LENGTH, MAX_WORLD_SIZE
+from kuberefit.wire.protocol import (
+    DEFAULT_NAME,
+    DEFAULT_SET,
+    DEFAULT_TIMEOUT,
+    MAX_NAME_LENGTH,
+    MAX_WORLD_SIZE,
+)
+
+# A set's name goes into the RefitJob's status, the metrics' labels and an engine's list of models.
+MAX_SET_NAME_LENGTH = 253
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = (1 << 63) - 1) -> int:
@@ -33,6 +42,17 @@ def text(name: str, value: Any) -> str:
     if len(value) > MAX_NAME_LENGTH:
         raise ValueError(f"{name} must have at most {MAX_NAME_LENGTH} characters.")
     return value
+
+
+def weight_set(name: Any) -> str:
+    """The set's name as messages have it."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r:.80}.")
+    if not (0 < len(name) <= MAX_SET_NAME_LENGTH and name.isprintable()):
+        raise ValueError(
+            f"name must have 1 to {MAX_SET_NAME_LENGTH} printable characters, not {name!r:.80}."
+        )
+    return DEFAULT_SET if name == DEFAULT_NAME else name
 
 
 def function(name: str, value: Any) -> None:

@@ -42,7 +42,7 @@ def encode_catalog(catalog: Catalog) -> pb.Catalog:
         )
         for name, (dtype, shape) in catalog.tensors.items()
     )
-    return pb.Catalog(tensors=tensors, aliases=catalog.aliases)
+    return pb.Catalog(tensors=tensors, aliases=catalog.aliases, adapter=catalog.adapter)
 
 
 def decode_catalog(message: pb.Catalog) -> Catalog:
@@ -60,7 +60,7 @@ def decode_catalog(message: pb.Catalog) -> Catalog:
     require(set(message.aliases.values()) <= tensors.keys(), "an alias names no tensor")
     cast_from = {t.name: t.cast_from for t in message.tensors if t.cast_from}
     require(set(cast_from.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
-    return Catalog(tensors, dict(sorted(message.aliases.items())), cast_from)
+    return Catalog(tensors, dict(sorted(message.aliases.items())), cast_from, message.adapter)
 
 
 def encode_boxes(boxes: BoxTable) -> pb.Boxes:

@@ -24,6 +24,8 @@ LEASE_SECONDS = 8.0
 DEFAULT_TIMEOUT = 300.0
 # The name of the default weight set in messages.
 DEFAULT_SET = ""
+# What users call that set, and the set that engines take into their draft models.
+DEFAULT_NAME, DRAFT_SET = "default", "draft"
 # As a decision's call: whichever each rank makes next.
 NEXT_CALL = -1
 
@@ -100,6 +102,17 @@ def copy(message: M) -> M:
     clone = type(message)()
     clone.CopyFrom(message)
     return clone
+
+
+def target_of(policy: Policy, weight_set: str) -> int:
+    if weight_set == DEFAULT_SET:
+        return policy.target_revision
+    return policy.target_revisions.get(weight_set, 0)
+
+
+def is_held(policy: Policy, weight_set: str) -> bool:
+    """Whether the set's target stays where it is. A pin concerns only the default set."""
+    return policy.hold_target if weight_set == DEFAULT_SET else policy.suspend
 
 
 def timeout_of(policy: Policy) -> float:

@@ -71,8 +71,9 @@ class DriverMachine:
                 return
             self._turn, self._began = view.decision.turn, now
             self._unwritten = taken_turn <= self.finished_turn and not self.stopped
-            version = view.decision.commit.version
-            job = do.DriveInstall(self._owner, self.engine, version, copy(policy))
+            job = do.DriveInstall(
+                self._owner, self.engine, copy(view.decision.commit), copy(policy)
+            )
             self._start(DriverPhase.INSTALLING, job)
         elif self.phase is DriverPhase.ASKING and not view.due:
             self.phase = DriverPhase.WATCHING

@@ -10,6 +10,7 @@ from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit, TrainerWarnin
 from kuberefit.v1.rendezvous_pb2 import Route
 from kuberefit.wire.documents import Document
 from kuberefit.wire.pipe import Arenas
+from kuberefit.wire.protocol import DEFAULT_SET
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Measure:
     metric: Literal["stage_seconds", "pause_seconds", "failures", "version_lag"]
     label: str
     value: float = 1
+    weight_set: str = DEFAULT_SET
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,7 +192,7 @@ class ProbeEngine(EngineJob):
 class DriveInstall(EngineJob):
     """Pause the engine, have it install, and resume it."""
 
-    version: int
+    commit: Commit
     policy: Policy
 
 

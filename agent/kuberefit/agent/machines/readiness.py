@@ -5,7 +5,7 @@ from collections.abc import Collection
 from kuberefit.agent.machines.news import News
 from kuberefit.agent.machines.pod import PodMachine
 from kuberefit.agent.machines.replica import LocalReplica
-from kuberefit.wire.protocol import key
+from kuberefit.wire.protocol import DEFAULT_SET, key, replica_store
 
 
 def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> str:
@@ -15,14 +15,45 @@ def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> s
         return ""
     if not news.has_view:
         return "the rendezvous has not answered yet"
+    if not pod.replicas and not (pod.trainers and role == "auto"):
+        early = news.policy.serve_initial_weights and not _published(DEFAULT_SET, news)
+        return "" if early else "no engine has registered"
     problems = []
-    published = any(news.triggers.values()) or news.view.commits
-    if published or not news.policy.serve_initial_weights:
-        problems = [_of_replica(replica, news) for replica in pod.replicas.values()]
-        if not problems and not (pod.trainers and role == "auto"):
-            return "no engine has registered"
+    for replica in pod.replicas.values():
+        if _needs_a_version(replica, pod) and (problem := _of_replica(replica, news)):
+            named = f" (weight set {replica.weight_set})" if replica.weight_set else ""
+            problems.append(problem + named)
+        problems += _missing_companions(replica, pod)
     problems += [f"the engine of {group} is asleep or does not answer" for group in asleep]
-    return next(filter(None, problems), "")
+    return next(iter(problems), "")
+
+
+def _published(weight_set: str, news: News) -> bool:
+    committed = any(commit.weight_set == weight_set for commit in news.view.commits)
+    return committed or bool(news.triggers.get(weight_set))
+
+
+def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
+    if replica.companion:
+        # An adapter that comes later, or that the engine refuses, takes no pod out of service.
+        return replica.has_held or bool(replica.driver and replica.driver.stopped)
+    if _published(replica.weight_set, pod.news):
+        return True
+    # In a job that trains only adapters, the base is the checkpoint that the engine started on.
+    companions = (r for r in pod.replicas.values() if r.companion and r.group == replica.group)
+    on_its_checkpoint = all(rank.state.initial_weights for rank in replica.ranks)
+    adapted = on_its_checkpoint and any(companion.has_held for companion in companions)
+    return not (adapted or pod.news.policy.serve_initial_weights)
+
+
+def _missing_companions(replica: LocalReplica, pod: PodMachine) -> list[str]:
+    """A new engine waits for those that the job already has, unless it cannot take them."""
+    missing = []
+    for name in replica.first_companions or ():
+        companion = pod.replicas.get(replica_store(name, replica.group))
+        if not (companion and (companion.has_held or companion.stager.failure.reason)):
+            missing.append(f"{replica.group} holds no version of the weight set {name}")
+    return missing
 
 
 def _of_replica(replica: LocalReplica, news: News) -> str:

@@ -11,7 +11,7 @@ from kuberefit.agent.machines.stager import Stager
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState
-from kuberefit.wire.protocol import key, replica_store, require
+from kuberefit.wire.protocol import DEFAULT_SET, is_held, key, replica_store, require, target_of
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,12 @@ class LocalReplica:
         self.view = LocalReplicaView()
         # The rendezvous's last verdict on whether the whole replica should take traffic.
         self.judged_ready = False
+        # An engine's plugin has registered for it by itself, beside the default set.
+        self.companion = False
+        # Whether its present ranks have held a version.
+        self.has_held = False
+        # The companion sets that the job had when its ranks came. None until that is known.
+        self.first_companions: list[str] | None = None
         self._aim = 0
         # This agent or another pauses the engine for its installs.
         self._driven = False
@@ -82,11 +88,12 @@ class LocalReplica:
         current = set(view.ranks) == {rank.state.instance for rank in self.ranks}
         self.view = view if current else LocalReplicaView()
         self._aim = 0 if news.offline else self.view.aim
+        self._remember(news)
         if not news.view.settling or view.ready:
             self.judged_ready = view.ready and current
         if self._lag != view.lag:
             self._lag = view.lag
-            self._effects.append(do.Measure("version_lag", self.group, view.lag))
+            self._effects.append(do.Measure("version_lag", self.group, view.lag, self.weight_set))
         if news.has_view and self._serving != news.transport(self._transport):
             self._serving = news.transport(self._transport)
             self._effects.append(do.ServeTransport(self.name, self._serving))
@@ -109,6 +116,19 @@ class LocalReplica:
     @property
     def _taken_turn(self) -> int:
         return max((rank.state.taken.turn for rank in self.ranks), default=0)
+
+    def _remember(self, news: News) -> None:
+        """What readiness needs to know of the past."""
+        if not self.ranks:
+            self.has_held, self.first_companions = False, None
+            return
+        self.companion = self.weight_set != DEFAULT_SET and self.ranks[0].state.plugin
+        self.has_held |= all(key(rank.state.holds) for rank in self.ranks)
+        if self.first_companions is None and self.view.ranks:
+            policy, names = news.policy, self.view.companions
+            self.first_companions = [
+                n for n in names if target_of(policy, n) or not is_held(policy, n)
+            ]
 
     def _report(self, now: float) -> None:
         state = self.stager.state()
@@ -138,6 +158,7 @@ class LocalReplica:
             failure=stager.failure if failed else None,
             timeout_seconds=news.policy.timeout_seconds,
             finished_turn=self.driver.finished_turn if self.driver else 0,
+            companions=view.companions,
             superseded=state.installing and any((c.run_id, c.version) > taken for c in commits),
         )
         if told != rank.told:

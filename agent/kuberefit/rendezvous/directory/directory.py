@@ -41,6 +41,9 @@ class Directory:
         # A rendezvous that an operator manages commits nothing until it has been given a policy.
         self.has_policy = not managed
         self.sessions: dict[str, Session] = {}
+        # Why a spec's file is not followed as it stands.
+        self.spec_problem = ""
+        self.turns: list[Turns] = []
         self.sets = {DEFAULT_SET: WeightSet(DEFAULT_SET, self)}
         self._settled_at = -math.inf
         self._was_settling = self.settling
@@ -124,6 +127,7 @@ class Directory:
             if settled:
                 each.refresh()
             each.tick(now)
+        self._offer_turns()
 
     def view(self, session: Session) -> pb.View:
         view = pb.View(policy=self.policy if self.has_policy else None, settling=self.settling)
@@ -137,4 +141,9 @@ class Directory:
         before, session.state = session.state, state
         for each in concerned:
             each.apply(session, before)
+        self._offer_turns()
         session.wake()
+
+    def _offer_turns(self) -> None:
+        for each in self.sets.values():
+            each.offer_turns()

@@ -64,6 +64,12 @@ def _not_finite(run: Run, ledger: Ledger) -> TrainerWarning | None:
     return None
 
 
+def why_held(held: bool) -> str:
+    """What keeps a committed version from a replica that has nothing else to wait for."""
+    cause = ", which suspend or pinRevision prevents" if held else ""
+    return f"the RefitJob's targetRevision to move{cause}"
+
+
 def next_step(replica: Replica, turns: Turns) -> str:
     if not replica.whole:
         absent = (rank for rank in range(replica.world_size) if rank not in replica.records)

@@ -92,7 +92,7 @@ class Ledger:
             manifest = self._manifest(run, version)
             commit = Commit(run_id=run.id, run=run.name or run.id, weight_set=self._weight_set)
             commit.version, commit.manifest = version, manifest.id
-            proof = run.members[0].state.proof
+            commit.adapter, proof = run.members[0].state.adapter, run.members[0].state.proof
             if entry is not None:
                 entry.manifest = manifest
             elif manifest.id == self._proved or proof == Proof(manifest=manifest.id):

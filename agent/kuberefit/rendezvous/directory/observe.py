@@ -2,7 +2,7 @@
 
 from kuberefit.errors import RefitError
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.rendezvous.directory.explain import next_commit, next_step, warning
+from kuberefit.rendezvous.directory.explain import next_commit, next_step, warning, why_held
 from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.runs import Member
@@ -13,12 +13,15 @@ from kuberefit.wire.failures import needs_remedy, to_failure
 from kuberefit.wire.protocol import DEFAULT_SET, Key, copy
 from kuberefit.wire.words import install_path, some
 
+_BASE = "a version of the default set, since the engine has no weights of its own"
+
 
 def fleet(directory: Directory) -> pb.Fleet:
     whole = _fleet(directory.sets[DEFAULT_SET])
     whole.pods.extend(sorted({each.pod for each in directory.sessions.values() if each.pod}))
+    whole.spec_problem = directory.spec_problem
     for name, weights in directory.sets.items():
-        if name != DEFAULT_SET:
+        if name != DEFAULT_SET and weights.in_use:
             whole.weight_sets[name].CopyFrom(_fleet(weights))
     return whole
 
@@ -53,6 +56,8 @@ def _trainer(member: Member) -> pb.Trainer:
 
 def _replica(replica: Replica, weights: WeightSet) -> pb.Replica:
     serving, failure = replica.serving, replica.fetch_failure() or replica.install_failure()
+    host = weights.host_of(replica.name)
+    baseless = host is not None and not host.has_weights
     return pb.Replica(
         name=replica.name,
         weight_set=weights.name,
@@ -62,13 +67,13 @@ def _replica(replica: Replica, weights: WeightSet) -> pb.Replica:
         state=pb.REPLICA_STATE_FAILED if failure else _state(replica),
         serving=serving.commit if serving else None,
         target=replica.target.commit if replica.target else None,
-        ready=replica.ready,
+        ready=replica.ready and not baseless,
         pulled_bytes=sum(local.pulled_bytes for local in replica.locals.values()),
         total_bytes=sum(local.total_bytes for local in replica.locals.values()),
         last_refit=last_refit(replica),
         failure=failure[1] if failure else None,
         failed_pod=failure[0].pod if failure else "",
-        waiting_for=next_step(replica, weights.turns),
+        waiting_for=next_step(replica, weights.turns) or (_BASE if baseless else ""),
     )
 
 
@@ -115,7 +120,10 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     if refusal := weights.refusal(at):
         return WaitResponse(failure=refusal)
     if run_id and ledger.latest_run > run_id:
-        return WaitResponse(failure=to_failure(RefitError("A newer run has replaced this one.")))
+        replaced = RefitError(
+            "A newer run has replaced this one. If that is another model's, give each a name=."
+        )
+        return WaitResponse(failure=to_failure(replaced))
     entry = next((e for e in ledger.entries.values() if _reaches(e, at)), None)
     if request.run and not run_id:
         return WaitResponse(waiting_for=f"all the ranks of the run {request.run} to register")
@@ -148,6 +156,8 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         response.reached = True
     elif late:
         _blame(response, late, at, weights)
+    elif absent := _hosts_to_come(weights, staged):
+        response.waiting_for = some(absent)
     elif len(live) < request.min_replicas:
         response.waiting_for = f"{request.min_replicas} replicas, of which {len(live)} are there"
     elif weights.settling:
@@ -163,10 +173,21 @@ def _blame(response: WaitResponse, late: list[Replica], at: Key, weights: Weight
         if failure and needs_remedy(failure[1]) and _reaches(replica.target, at):
             response.failure.reason = failure[1].reason
             response.failure.message = f"Replica {replica.name}: {failure[1].message}"
-    trigger = "the RefitJob's targetRevision to move"
+    trigger = why_held(weights.held)
     response.waiting_for = some(
         f"replica {r.name}, which waits for {next_step(r, weights.turns) or trigger}" for r in late
     )
+
+
+def _hosts_to_come(weights: WeightSet, staged: bool) -> list[str]:
+    """Engines register for an adapter or a draft only once it has a version."""
+    absent = []
+    for host in weights.hosts():
+        if not ((replica := weights.replicas.get(host.name)) and replica.whole):
+            absent.append(f"replica {host.name} to register for this weight set")
+        elif not (staged or host.has_weights):
+            absent.append(f"replica {host.name}, which waits for {_BASE}")
+    return absent
 
 
 def _reaches(entry: Entry | None, at: Key) -> bool:

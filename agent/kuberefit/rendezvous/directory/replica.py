@@ -44,6 +44,12 @@ class ReplicaContext(Protocol):
     @property
     def settling(self) -> bool: ...
 
+    @property
+    def held(self) -> bool: ...
+
+    @property
+    def untriggered_target(self) -> Entry | None: ...
+
     def run_id(self, name: str) -> str: ...
 
     def refusal(self, at: Key) -> Failure | None: ...
@@ -97,6 +103,8 @@ class Replica:
         self.answers: dict[str, Answer] = {}
 
         self.ready = True
+        # It is in an install that has neither failed nor passed the job's timeout.
+        self.installing_in_time = False
         self.lag = 0
         # When advance() has to run again even if nothing happens.
         self.alarm = math.inf
@@ -148,9 +156,18 @@ class Replica:
     @property
     def released(self) -> Entry | None:
         """The newest commit that its agents' triggers allow."""
-        name, ledger = self._context.name, self._context.ledger
-        triggers = [s.state.triggers[name] for s in self.locals if name in s.state.triggers]
-        return ledger.at(min(triggers)) if triggers else ledger.latest
+        context = self._context
+        triggers = [s.state.triggers.get(context.name, 0) for s in self.locals if s.state.triggers]
+        return context.ledger.at(min(triggers)) if triggers else context.untriggered_target
+
+    @property
+    def plugin(self) -> bool:
+        return any(rank.plugin for rank in self.ranks)
+
+    @property
+    def has_weights(self) -> bool:
+        """Of a version, or of the checkpoint that the engine started on."""
+        return all(key(rank.holds) or rank.initial_weights for rank in self.ranks)
 
     def fetch_failure(self) -> tuple[Session, Failure] | None:
         for session, local in self.locals.items():
@@ -324,7 +341,7 @@ class Replica:
         entry = self._context.ledger.entries.get(self._meant_by(ask))
         if entry is None or entry.key > released.key:
             return None
-        held_elsewhere = self._context.policy.hold_target and entry is not released
+        held_elsewhere = self._context.held and entry is not released
         return None if held_elsewhere else entry
 
     def _answer(self, rank: RankState, now: float) -> Answer | None:
@@ -410,6 +427,7 @@ class Replica:
         if serving and released:
             self.lag = max(released.commit.revision - serving.commit.revision, 0)
         in_time = self.busy and self._before(self._decided_at + timeout_of(policy), now)
+        self.installing_in_time = in_time and self.whole and not self.install_failure()
         holds = self.whole and all(key(rank.holds) for rank in self.ranks)
         fresh = not policy.HasField("max_version_lag") or self.lag <= policy.max_version_lag
         steady = serving is not None or (self.ready and in_time)

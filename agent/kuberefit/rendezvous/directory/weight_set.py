@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Protocol, TypeVar
 
-from kuberefit.rendezvous.directory.explain import lost_versions, next_commit, next_step
+from kuberefit.rendezvous.directory.explain import lost_versions, next_commit, next_step, why_held
 from kuberefit.rendezvous.directory.ledger import Entry, Ledger
 from kuberefit.rendezvous.directory.relay import Relay
 from kuberefit.rendezvous.directory.replica import Replica
@@ -16,7 +16,15 @@ from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.wire.documents import Library
-from kuberefit.wire.protocol import DEFAULT_SET, Key, own_store, require_names
+from kuberefit.wire.protocol import (
+    DEFAULT_SET,
+    DRAFT_SET,
+    Key,
+    is_held,
+    own_store,
+    require_names,
+    target_of,
+)
 
 T = TypeVar("T")
 
@@ -34,6 +42,8 @@ class Job(Protocol):
     policy: Policy
     has_policy: bool
     sessions: dict[str, Session]
+    sets: dict[str, "WeightSet"]
+    turns: list[Turns]
 
     @property
     def settling(self) -> bool: ...
@@ -47,8 +57,8 @@ class WeightSet:
         self.runs = Runs(job.calendar)
         self.ledger = Ledger(name, job.library)
         self.relay = Relay()
-        self.turns = Turns()
         self.replicas: dict[str, Replica] = {}
+        self.turns = Turns(self.replicas, job.turns)
         # Replicas that were whole and no longer are, with the newest revision at the time.
         self.departed: dict[str, int] = {}
         # Dictionaries keep their order, so a run of the directory can be repeated.
@@ -67,6 +77,15 @@ class WeightSet:
     @property
     def policy(self) -> Policy:
         return self._job.policy
+
+    @property
+    def held(self) -> bool:
+        return is_held(self.policy, self.name)
+
+    @property
+    def untriggered_target(self) -> Entry | None:
+        """For agents that watch no RefitJob."""
+        return self.ledger.at(self._target_revision) if self.held else self.ledger.latest
 
     def run_id(self, name: str = "") -> str:
         """Of the last run of that name, or with none the newest. Empty while it is yet to form."""
@@ -98,7 +117,7 @@ class WeightSet:
         )
 
     def take_turn(self, replica: Replica) -> bool:
-        return self._job.has_policy and self.turns.take(replica, self.policy, len(self.replicas))
+        return self._job.has_policy and self.turns.take(replica, self.policy)
 
     # Events
 
@@ -142,6 +161,11 @@ class WeightSet:
             self.ledger.commit(self.runs.by_id[run_id])
         self.refresh()
 
+    def offer_turns(self) -> None:
+        """A pause for another set may have ended."""
+        if self.turns.waiting:
+            self._advance([])
+
     def tick(self, now: float) -> None:
         self._advance([replica for replica in self._alarms if replica.alarm <= now])
 
@@ -164,6 +188,27 @@ class WeightSet:
         _wake(self._job.sessions.values())
 
     # Answers
+
+    @property
+    def in_use(self) -> bool:
+        """A set that somebody has only asked about is not."""
+        return bool(self.ledger.entries or self.runs.members or self.replicas)
+
+    @property
+    def is_companion(self) -> bool:
+        """Whether engines' plugins take it beside the default set."""
+        latest = self.ledger.latest
+        wanted = latest is not None and (latest.commit.adapter or self.name == DRAFT_SET)
+        return wanted and self.name != DEFAULT_SET
+
+    def host_of(self, name: str) -> Replica | None:
+        """If this is a companion set, that engine's replica of the default set."""
+        host = self._job.sets[DEFAULT_SET].replicas.get(name)
+        return host if host and host.whole and host.plugin and self.is_companion else None
+
+    def hosts(self) -> list[Replica]:
+        names = self._job.sets[DEFAULT_SET].replicas if self.is_companion else ()
+        return [host for host in map(self.host_of, names) if host]
 
     def describe(self, session: Session, view: pb.View) -> None:
         """Add this set's part to an agent's view."""
@@ -192,9 +237,7 @@ class WeightSet:
 
     @property
     def _target_revision(self) -> int:
-        if self.name == DEFAULT_SET:
-            return self.policy.target_revision
-        return self.policy.target_revisions.get(self.name, 0)
+        return target_of(self.policy, self.name)
 
     def _publisher_view(self, publisher: pb.PublisherState) -> pb.PublisherView:
         member = self.runs.members.get(publisher.instance)
@@ -206,7 +249,7 @@ class WeightSet:
             run_id=run_id,
             leased=sorted(version for of_run, version in self._leased if of_run == run_id),
             target=target.commit.version if target and target.commit.run_id == run_id else None,
-            hold_target=self.policy.hold_target,
+            hold_target=self.held,
             slow_link=bool(self._slow_readers),
             edges=sorted(self._edges),
             unproved=unproved.commit if unproved else None,
@@ -219,6 +262,7 @@ class WeightSet:
         replica = self.replicas[local.group]
         target, answers, drives = replica.target, replica.answers, local.HasField("driver")
         ranks = [rank.instance for rank in local.ranks]
+        sets = self._job.sets.values() if self.name == DEFAULT_SET and replica.plugin else ()
         return pb.LocalReplicaView(
             group=local.group,
             weight_set=self.name,
@@ -236,6 +280,7 @@ class WeightSet:
             aim=replica.aim,
             driven_elsewhere=not drives and replica.driver is not None,
             unheard=drives and replica.unheard,
+            companions=sorted(each.name for each in sets if each.is_companion),
         )
 
     def _idle_reason(self, replica: Replica, local: pb.LocalReplicaState) -> str:
@@ -245,7 +290,7 @@ class WeightSet:
         if asks[0].run and not self.run_id(asks[0].run):
             return f"all the ranks of the run {asks[0].run} to register"
         if replica.released is not self.ledger.latest:
-            return "the RefitJob's targetRevision to move"
+            return why_held(self.held)
         return next_commit(self.runs, self.ledger) or "the trainer to publish that version"
 
     # Bookkeeping
@@ -289,7 +334,7 @@ class WeightSet:
 
     def _advance(self, replicas: list[Replica]) -> None:
         leased = set(self._leased)
-        in_line = self.turns.next_in_line(lambda: Turns.limit(self.policy, len(self.replicas)))
+        in_line = self.turns.next_in_line(self.policy)
         for replica in chain(replicas, in_line):
             was_whole = replica.whole
             replica.advance(self._job.clock())

@@ -1,42 +1,9 @@
 """A refit from a sharded trainer gives what the engine's own cold load gives, bit for bit."""
 
-import tempfile
-
 import pytest
 
-from tests.real_engines.architectures import EXPERTS, FP8_SIZES, SGLANG, VLLM
-from tests.real_engines.job import eventually, new_job
-from tests.real_engines.ranks import Ranks, python
-
-pytestmark = pytest.mark.timeout(900)
-
-
-@pytest.fixture(scope="module")
-def job():
-    with new_job() as job:
-        yield job
-
-
-@pytest.fixture(scope="module")
-def engines(job):
-    """Starts ranks on demand and keeps the last ones, since an engine is slow to import."""
-    running = {}
-
-    def stop():
-        while running:
-            running.popitem()[1].__exit__()
-
-    def ranks(engine, size):
-        if (engine, size) not in running:
-            stop()
-            folder = tempfile.mkdtemp(dir=job.folder)
-            running[engine, size] = Ranks(
-                python(engine), f"{engine}_rank", size, folder, **job.environment
-            )
-        return running[engine, size]
-
-    yield ranks
-    stop()
+from tests.real_engines.architectures import FP8_SIZES
+from tests.real_engines.job import eventually
 
 
 def refit(job, ranks, **options):
@@ -57,18 +24,8 @@ def refit(job, ranks, **options):
     return folder
 
 
-def pytest_generate_tests(metafunc):
-    if "architecture" in metafunc.fixturenames:
-        names = metafunc.cls.architectures
-        cases = [
-            *(pytest.param(name, 1, False, id=f"tp1-{name}") for name in names),
-            *(pytest.param(name, 2, False, id=f"tp2-{name}") for name in names),
-            *(pytest.param(name, 2, True, id=f"ep2-{name}") for name in names if name in EXPERTS),
-        ]
-        metafunc.parametrize(("architecture", "size", "experts"), cases)
-
-
-class Engine:
+@pytest.mark.timeout(900)
+class LoaderChecks:
     """The tests of each engine stay together, so that its ranks start once."""
 
     @pytest.fixture
@@ -139,40 +96,3 @@ class Engine:
         assert "weight_scale_inv" in failure
         assert job.replica().failure.reason == "IncompleteRefit"
         assert ranks.digests() == before
-
-
-class TestVllm(Engine):
-    name, architectures, online_fp8 = "vllm", VLLM, "fp8_per_block"
-
-    def test_a_pipeline_stage_pulls_only_its_layers(self, job, ranks):
-        job.trainer.start("qwen3")
-        first, second = ranks.needs(refit(job, ranks, pipeline=2))
-        assert any("layers.0." in name for name in first)
-        assert not any("layers.1." in name for name in first)
-        assert not any("layers.0." in name for name in second)
-
-    @pytest.mark.parametrize("last", ["worker", "capture"])
-    def test_a_capture_and_the_worker_both_keep_the_config(self, job, ranks, last):
-        job.trainer.start("qwen3")
-        assert ranks.has_its_config_in_an_overlap(refit(job, ranks), last) == [True, True]
-
-    def test_routing_follows_the_experts_back_to_their_first_slots(self, job, ranks):
-        job.trainer.start("mixtral")
-        ranks.start(job.next_version()[1])
-        assert ranks.route_after_a_refit([[3, 1, 0, 2], [2, 3, 1, 0]]) == [[[0, 1, 2, 3]] * 2] * 2
-
-
-class TestSglang(Engine):
-    name, architectures, online_fp8 = "sglang", SGLANG, "fp8"
-
-    def test_experts_that_moved_after_the_capture_land_in_their_new_slots(self, job, ranks):
-        job.trainer.start("qwen3_moe")
-        ranks.place_experts([[0, 1, 2, 3]] * 2)
-        refit(job, ranks, expert_parallel=True)
-        version, folder = job.publish()
-        job.wait_until("staged", version)
-        unmoved = ranks.cold(folder)
-        ranks.place_experts([[3, 1, 0, 2], [2, 3, 1, 0]])
-        ranks.update(version)
-        assert ranks.digests() == ranks.cold(folder) != unmoved
-        ranks.place_experts(None)

@@ -1,0 +1,118 @@
+"""An adapter's way into an engine: each rank keeps it whole, and hands it over as if from disk."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kuberefit.capture import capture
+from kuberefit.capture.recipes.recipe import Fetch
+from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
+from kuberefit.geometry.box import Box
+from kuberefit.geometry.catalog import Catalog
+
+# These ways to start an adapter take what it holds out of the base's weights.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class Adapter(NamedTuple):
+    """What PEFT would have saved, and the name under which it is served."""
+
+    name: str
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class AdapterSlots(ABC):
+    """Where one rank of an engine keeps the adapters that it serves."""
+
+    @abstractmethod
+    def check(self, adapter: Adapter) -> None:
+        """Raises UnsupportedReshard unless the engine would compute what PEFT does.
+
+        The tensors are on the meta device, and the engine may be serving on another thread.
+        """
+
+    @abstractmethod
+    def load(self, adapter: Adapter) -> None:
+        """In place of any of that name. The tensors are the engine's to keep and to change."""
+
+
+class AdapterRecipe:
+    """Refits a copy of the adapter in host memory, where it is patched and checked as any model.
+
+    `check_base` raises if the engine has no base to serve it on.
+    """
+
+    def __init__(
+        self,
+        slots: AdapterSlots,
+        name: str,
+        catalog: Catalog,
+        check_base: Callable[[], None],
+        on_write: Callable[[], None],
+    ) -> None:
+        self._check_base = check_base
+        check_base()
+        self._slots, self._name, self._catalog, self._on_write = slots, name, catalog, on_write
+        self._tensors = {
+            name: nn.Parameter(torch.zeros(shape, dtype=getattr(torch, dtype), device="cpu"), False)
+            for name, (dtype, shape) in catalog.tensors.items()
+        }
+        blank = self._adapter(lambda tensor: tensor.to("meta"))
+        _check_kind(blank)
+        slots.check(blank)
+        self._recipe = recipe = capture(
+            nn.ParameterList(self._tensors.values()), self._load, catalog
+        )
+        self.needs, self.unused = recipe.needs, recipe.unused
+        self.needed_bytes = recipe.needed_bytes
+
+    def stale(self) -> bool:
+        try:
+            self._check_base()
+        except UnsupportedReshard:
+            return True
+        return False
+
+    def stale_at_a_glance(self) -> bool:
+        return self.stale()
+
+    def prove(self, fetch: Fetch) -> None:
+        self._recipe.prove(fetch)
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return self._recipe.copies(name, box, data)
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        self._recipe.install(copy, fetch)
+        self._on_write()
+        try:
+            self._slots.load(self._adapter(Tensor.clone))
+        except (IncompleteRefit, UnsupportedReshard) as refusal:
+            # A refusal would mean an untouched engine.
+            raise InstallFailed(str(refusal)) from refusal
+
+    def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
+            if name in self._tensors:
+                self._tensors[name].data.copy_(weight)
+
+    def _adapter(self, form: Callable[[Tensor], Tensor]) -> Adapter:
+        sources = {name: name for name in self._tensors} | dict(self._catalog.aliases)
+        tensors = {name: form(self._tensors[source].data) for name, source in sources.items()}
+        return Adapter(self._name, json.loads(self._catalog.adapter), tensors)
+
+
+def _check_kind(adapter: Adapter) -> None:
+    merge = "Leave out adapter= to have Publisher merge it."
+    if (kind := adapter.config.get("peft_type", "LORA")) != "LORA":
+        raise UnsupportedReshard(f"The adapter {adapter.name} is {kind}, and not LoRA. {merge}")
+    if str(start := adapter.config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        raise UnsupportedReshard(
+            f"The adapter {adapter.name} has init_lora_weights={start!r}, which has changed the "
+            f"trainer's base. {merge} If the engine has that changed base, set the field to True."
+        )

@@ -1,0 +1,1 @@
+"""One module for each RL framework. Each imports its framework, and none imports another."""

@@ -1,0 +1,43 @@
+"""SGLang's server at TP 2, and a client of it."""
+
+from tests.real_engines.ranks import python
+from tests.real_engines.server import PROMPT, Answer, Server
+
+
+class Sglang(Server):
+    name = "sglang"
+    command = (python("sglang"), "-m", "tests.real_engines.sglang_cpu")
+    environment = {"SGLANG_ADMIN_API_KEY": "admin:key"}  # noqa: RUF012
+    refit_flags = ("--custom-weight-loader=kuberefit", "--api-key=user/key")
+    status_route, flush_route = "/model_info", "/flush_cache"
+
+    def flags(self, folder):
+        return [
+            f"--model-path={folder}",
+            "--tp-size=2",
+            "--device=cpu",
+            "--attention-backend=torch_native",
+            "--skip-tokenizer-init",
+            "--skip-server-warmup",
+            "--disable-overlap-schedule",
+            "--max-total-tokens=2048",
+            "--sleep-on-idle",
+        ]
+
+    def generate(self, length=12):
+        answer = self.call(
+            "/generate",
+            input_ids=PROMPT,
+            sampling_params={"max_new_tokens": length, "temperature": 0, "ignore_eos": True},
+            return_logprob=True,
+        )
+        info = answer["meta_info"]
+        logprobs = [entry[0] for entry in info.get("output_token_logprobs", [])]
+        return Answer(answer["output_ids"], logprobs, info["finish_reason"]["type"])
+
+    def sleep(self):
+        self.call("/release_memory_occupation")
+        self.call("/weights_checker", action="reset_tensors")  # A CPU's sleep discards nothing.
+
+    def wake(self):
+        self.call("/resume_memory_occupation")

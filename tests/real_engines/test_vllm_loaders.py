@@ -1,0 +1,25 @@
+import pytest
+
+from tests.real_engines.architectures import VLLM
+from tests.real_engines.loader_checks import LoaderChecks, refit
+
+
+class TestVllm(LoaderChecks):
+    name, architectures, online_fp8 = "vllm", VLLM, "fp8_per_block"
+
+    def test_a_pipeline_stage_pulls_only_its_layers(self, job, ranks):
+        job.trainer.start("qwen3")
+        first, second = ranks.needs(refit(job, ranks, pipeline=2))
+        assert any("layers.0." in name for name in first)
+        assert not any("layers.1." in name for name in first)
+        assert not any("layers.0." in name for name in second)
+
+    @pytest.mark.parametrize("last", ["worker", "capture"])
+    def test_a_capture_and_the_worker_both_keep_the_config(self, job, ranks, last):
+        job.trainer.start("qwen3")
+        assert ranks.has_its_config_in_an_overlap(refit(job, ranks), last) == [True, True]
+
+    def test_routing_follows_the_experts_back_to_their_first_slots(self, job, ranks):
+        job.trainer.start("mixtral")
+        ranks.start(job.next_version()[1])
+        assert ranks.route_after_a_refit([[3, 1, 0, 2], [2, 3, 1, 0]]) == [[[0, 1, 2, 3]] * 2] * 2
