@@ -1,0 +1,58 @@
+"""NeMo-RL's `refit_transport`. It is written against NeMo-RL's source, and has not run in it."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from kuberefit.frameworks.gathered import Pairs
+from kuberefit.frameworks.tensors import Batch
+from kuberefit.frameworks.workers import Note, SyncWorker, own_device
+
+# NeMo-RL sizes its buckets by a GPU's memory, but these batches wait in the host's.
+MAX_BATCH_BYTES = 1 << 30
+
+
+class Transport:
+    """NeMo-RL makes one in each worker. The options are `timeout` and those of `Publisher`."""
+
+    cleanup_after_load = True
+    shard_expert_weights = False
+
+    def __init__(self, bucket_size: int, release_after_refit: bool = False, **options: Any) -> None:
+        # Takers keep no version, so a patch would be of no use to them.
+        options = {"delta": False} | options
+        self._worker = SyncWorker(min(bucket_size, MAX_BATCH_BYTES), **options)
+        self._place: dict[str, int] = {}
+
+    def prepare(self) -> Note:
+        """A worker does not yet know its side, so rank 0 of each engine proposes too."""
+        first = not dist.is_initialized() or dist.get_rank() == 0
+        return self._worker.propose(_node_address) if first else self._worker.note
+
+    def init_policy_process_group(
+        self, *, worker_rank: int, train_world_size: int, metadata: Sequence[Note], **_: object
+    ) -> None:
+        self._place = {"rank": worker_rank, "world_size": train_world_size}
+        self._worker.adopt(metadata[0])
+
+    def init_rollout_process_group(self, *, metadata: Sequence[Note], **_: object) -> None:
+        self._worker.adopt(metadata[0])
+
+    def get_target_weight_layout(self) -> None:
+        """Every engine rank takes every tensor."""
+
+    async def send_weights(self, weights: Pairs) -> None:
+        await self._worker.publish(weights, **self._place)
+
+    def receive_weight_batches(self) -> AsyncIterator[Batch]:
+        return self._worker.batches(own_device())
+
+    def finalize(self) -> None:
+        """NeMo-RL may call it after each refit, and the next one needs the same connections."""
+
+
+def _node_address() -> str:
+    import ray
+
+    return str(ray.util.get_node_ip_address()).strip("[]")

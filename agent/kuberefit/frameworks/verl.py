@@ -1,0 +1,242 @@
+"""verl's checkpoint engine "kuberefit". verl imports this module by itself, as a plugin."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import ray
+import torch
+from verl.checkpoint_engine.base import (
+    CheckpointEngine,
+    CheckpointEngineManager,
+    CheckpointEngineRegistry,
+    CheckpointEngineWorker,
+)
+from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
+from verl.utils.ray_utils import auto_await
+from verl.utils.torch_dtypes import PrecisionType
+
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.frameworks.verl_vllm import METHOD
+from kuberefit.wire.engine_words import NAME
+
+if TYPE_CHECKING:
+    from kuberefit.frameworks.workers import Note
+
+log = logging.getLogger(__name__)
+
+# The one mode in which verl's worker hands its checkpoint engine the model, and gathers nothing.
+_WITH_THE_MODEL = "delta_sharded"
+
+
+class Backend(CheckpointEngine):  # type: ignore[misc]
+    """verl makes one in each worker. The options are `timeout` and those of `Publisher`."""
+
+    def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
+        from kuberefit.frameworks.workers import SyncWorker
+
+        self._worker, self._is_master = SyncWorker(bucket_size, **options), is_master
+        self._engine_dtype: torch.dtype | None = None
+
+    def prepare(self) -> "Note | None":
+        if not self._is_master:
+            return None
+        return self._worker.propose(lambda: ray.util.get_node_ip_address().strip("[]"))
+
+    @classmethod
+    def build_topology(
+        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: Sequence["Note | None"]
+    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        note = next(filter(None, metadata))
+        return {"note": [note] * actor_wg_world_size}, {"note": [note] * rollout_world_size}
+
+    def init_process_group(self, note: "Note", dtype: str | None = None) -> None:
+        self._worker.adopt(note)
+        self._engine_dtype = PrecisionType.to_dtype(dtype) if dtype else None
+
+    def finalize(self) -> None:
+        """The next sync needs the same connections."""
+
+    async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
+        """`weights` is verl's training engine, or else its gathered tensors."""
+        from kuberefit.frameworks.workers import on_own_device
+
+        if not hasattr(weights, "get_per_tensor_param"):
+            await self._worker.publish(weights)
+        elif _holds_plain_shards(weights):
+            dtype = _wire_dtype(weights.module, self._engine_dtype)
+            await self._worker.publish(weights.module, dtype=dtype)
+        else:
+            pairs, adapter = await on_own_device(weights.get_per_tensor_param)
+            if adapter is not None:
+                raise UnsupportedReshard(
+                    f"verl's {type(weights).__name__} would send its base without the LoRA "
+                    "adapter. Set actor_rollout_ref.model.lora.merge=True."
+                )
+            await self._worker.publish(pairs)
+
+    async def receive_weights(
+        self, global_steps: int | None = None
+    ) -> AsyncIterator[tuple[str, torch.Tensor]]:
+        from kuberefit.frameworks.workers import own_device
+
+        async for batch in self._worker.batches(own_device()):
+            for pair in batch:
+                yield pair
+
+
+def _holds_plain_shards(engine: Any) -> bool:
+    """The other engines have names or forms of their own, which only verl's export undoes."""
+    fsdp = type(engine).__module__ == "verl.workers.engine.fsdp.transformer_impl"
+    return fsdp and not getattr(engine, "_qat_enabled", False)
+
+
+def _wire_dtype(
+    model: torch.nn.Module, engine: torch.dtype | None
+) -> Callable[[str], torch.dtype | None]:
+    """What a model keeps in float32 is not cast, since its engine keeps it so too."""
+    kept = {
+        word
+        for module in model.modules()
+        for field in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for word in getattr(type(module), field, None) or ()
+    }
+    kept |= {"e_score_correction_bias", "expert_bias", "A_log"}
+    return lambda name: None if any(word in name for word in kept) else engine
+
+
+class _Sync:
+    """One sync, in the driver. The engines serve until the trainer has published."""
+
+    def __init__(self, manager: Any, global_steps: int | None) -> None:
+        self._manager, self._step = manager, global_steps
+        self._replicas = list(manager.replicas)
+        self._timeout = manager.config.engine_kwargs.get(NAME, {}).get("timeout")
+        self._seconds: dict[str, float] = {}
+
+    async def run(self) -> dict[str, float]:
+        manager = self._manager
+        if not self._replicas:
+            return {}
+        notes = await _on_all(manager.actor_wg, "prepare")
+        note = next(filter(None, notes))
+        await self._timed("publish", self._publish(note))
+        reasons = await asyncio.gather(*map(_why_verl_loads, self._replicas))
+        if reason := next(filter(None, reasons), ""):
+            if not note["version"]:
+                log.warning("verl will load whole tensors, with no staging, because %s.", reason)
+            await self._timed("pause", self._stream(note))
+        else:
+            await self._timed("stage", self._stage(note))
+            await self._timed("pause", self._install(note))
+        return self._seconds
+
+    async def _timed(self, stage: str, work: Awaitable[None]) -> None:
+        began = time.monotonic()
+        await work
+        self._seconds[f"{NAME}/{stage}_seconds"] = time.monotonic() - began
+
+    async def _publish(self, note: "Note") -> None:
+        actors, dtype = self._manager.actor_wg, self._replicas[0].config.dtype
+        await _on_all(actors, "init_process_group", note=note, dtype=dtype)
+        await asyncio.gather(*actors.update_weights(global_steps=self._step, mode=_WITH_THE_MODEL))
+
+    async def _stage(self, note: "Note") -> None:
+        from kuberefit.client import Client
+
+        def wait() -> None:
+            with Client(note["rendezvous"]) as client:
+                client.wait(
+                    note["version"] + 1,
+                    self._timeout,
+                    state="staged",
+                    min_replicas=len(self._replicas),
+                    run=note["run"],
+                )
+
+        await self._in_vllm({"rendezvous": note["rendezvous"]})
+        await asyncio.to_thread(wait)
+
+    async def _install(self, note: "Note") -> None:
+        """The cache's memory stays: no bucket needs it, and vLLM would drop the weights with it."""
+        await self._manager.abort_replicas()
+        order = {"version": note["version"] + 1, "run": note["run"], "timeout": self._timeout}
+        await self._in_vllm({"rendezvous": note["rendezvous"], "order": order})
+        servers = [replica.server_handle for replica in self._replicas]
+        await asyncio.gather(*(server.clear_kv_cache.remote() for server in servers))
+        if self._step is not None:
+            await asyncio.gather(
+                *(server.set_global_steps.remote(self._step) for server in servers)
+            )
+        await self._manager.resume_generation_replicas()
+
+    async def _in_vllm(self, arguments: dict[str, Any]) -> None:
+        await asyncio.gather(
+            *(
+                replica.server_handle.collective_rpc.remote(METHOD, kwargs=arguments)
+                for replica in self._replicas
+            )
+        )
+
+    async def _stream(self, note: "Note") -> None:
+        manager = self._manager
+        workers = RayWorkerGroup(
+            worker_handles=[worker for replica in self._replicas for worker in replica.workers],
+            ray_cls_with_init=RayClassWithInitArgs(cls=ray.remote(CheckpointEngineWorker)),
+        )
+        await _on_all(workers, "init_process_group", note=note)
+        await manager.abort_replicas()
+        await manager.release_kv_cache_replicas()
+        await asyncio.gather(*workers.update_weights(global_steps=self._step))
+        await manager.resume_kv_cache_replicas()
+        await manager.resume_generation_replicas()
+
+
+async def _on_all(workers: Any, method: str, **arguments: object) -> list[Any]:
+    """Calls that method of each worker's checkpoint engine."""
+    each = {key: [value] * workers.world_size for key, value in arguments.items()}
+    calls = workers.execute_checkpoint_engine([method] * workers.world_size, **each)
+    return list(await asyncio.gather(*calls))
+
+
+async def _why_verl_loads(replica: Any) -> str:
+    """Empty if kuberefit can refit the replica from inside its workers."""
+    config = replica.config
+    if config.name != "vllm":
+        return f"the engine is {config.name}"
+    vllm = config.engine_kwargs.get("vllm") or {}
+    quantised = await replica.server_handle.__ray_call__.remote(_has_quantised_checkpoint)
+    reasons = {
+        "the engine shares its GPUs": replica.rollout_mode.name != "STANDALONE",
+        "verl quantises the weights": config.quantization or quantised or _on(config.qat),
+        "verl also refits the engine's MTP layers": _on(config.mtp) and config.mtp.enable_rollout,
+        "prefill and decode are apart": getattr(config.disaggregation, "enabled", False),
+        "vLLM balances its experts": vllm.get("enable_eplb"),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def _has_quantised_checkpoint(server: Any) -> bool:
+    return bool(getattr(server.model_config.hf_config, "quantization_config", None))
+
+
+def _on(settings: Any) -> bool:
+    return bool(settings and settings.get("enable"))
+
+
+def _take_over_syncs() -> None:
+    """verl's own order stops the engines before anything is sent, and has no hook to change it."""
+    own = CheckpointEngineManager.update_weights
+
+    async def update_weights(manager: Any, global_steps: int | None = None) -> Any:
+        if manager.backend != NAME:
+            return await own(manager, global_steps)
+        return await _Sync(manager, global_steps).run()
+
+    CheckpointEngineManager.update_weights = auto_await(update_weights)
+
+
+CheckpointEngineRegistry.register(NAME)(Backend)
+_take_over_syncs()
