@@ -17,6 +17,7 @@ RUN command -v cc || (apt-get update && apt-get install --yes --no-install-recom
 RUN python3 -m venv /opt/build
 COPY pyproject.toml README.md /source/
 COPY agent /source/agent
+COPY crds /source/crds
 COPY operator /source/operator
 RUN /opt/build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 # A failed compilation still gives a wheel, which would run the slow NumPy kernels.

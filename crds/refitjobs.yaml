@@ -217,14 +217,14 @@ spec:
                           message: must be a count from 1 to 1000000, or a percentage from 1% to 100%
                 suspend:
                   type: boolean
-                  description: Keeps the target where it is. The trainer can go on publishing.
+                  description: Keeps every weight set's target where it is. The trainer can go on publishing.
                   default: false
                 pinRevision:
                   type: integer
                   format: int64
                   description: >-
-                    Makes this revision the target, as in a rollback, and overrides suspend. It must
-                    still be retained; kuberefit status lists those that are.
+                    Makes this revision the default weight set's target, as in a rollback, and overrides
+                    suspend. It must still be retained; kuberefit status lists those that are.
                   minimum: 1
                 transport:
                   type: string
@@ -274,13 +274,15 @@ spec:
                           message: must be at least 1Mi
             status:
               type: object
-              description: What the operator last saw. It is written at the start and the end of a refit, not during it.
+              description: >-
+                What the operator last saw. It is written at the start and the end of a refit, not during
+                it. Outside weightSets it is about the default weight set.
               properties:
                 observedGeneration:
                   type: integer
                   format: int64
                   description: The generation of the spec that this status answers.
-                conditions:
+                conditions: &conditions
                   type: array
                   description: >-
                     Connected (the rendezvous and every agent are up), Published (the trainer has
@@ -298,40 +300,40 @@ spec:
                       message: {type: string, description: "The cause, and the pod that it concerns."}
                       lastTransitionTime: {type: string, format: date-time, description: When its status last changed.}
                       observedGeneration: {type: integer, format: int64, description: The generation that it answers.}
-                run:
+                run: &run
                   type: string
                   description: The trainer run that the target belongs to.
-                targetRevision:
+                targetRevision: &targetRevision
                   type: integer
                   format: int64
                   description: >-
                     The commit that replicas should serve. Agents watch this field. Each commit gets a
                     greater revision, also when a restarted trainer repeats a version number.
-                targetVersion:
+                targetVersion: &targetVersion
                   type: integer
                   format: int64
                   description: The trainer's own number for the target.
-                currentRevision:
+                currentRevision: &currentRevision
                   type: integer
                   format: int64
                   description: The commit that every replica has reached.
-                currentVersion:
+                currentVersion: &currentVersion
                   type: integer
                   format: int64
                   description: The trainer's own number for currentRevision.
-                trainerRanks:
+                trainerRanks: &trainerRanks
                   type: integer
                   description: The trainer ranks that are attached to the newest run.
-                replicas:
+                replicas: &replicas
                   type: integer
                   description: The replicas that have registered.
-                readyReplicas:
+                readyReplicas: &readyReplicas
                   type: integer
                   description: The replicas that hold a whole version that they should serve.
-                updatedReplicas:
+                updatedReplicas: &updatedReplicas
                   type: integer
                   description: The replicas that serve the target.
-                lastRefit:
+                lastRefit: &lastRefit
                   type: object
                   description: The refit that brought every replica to currentRevision.
                   properties:
@@ -345,3 +347,27 @@ spec:
                     installPath: {type: string, description: "How the parameters were written: patch, whole or mixed."}
                     installReason: {type: string, description: Why most of what was written whole took no patch.}
                     completionTime: {type: string, format: date-time, description: When the last replica served it.}
+                weightSets:
+                  type: array
+                  description: >-
+                    The other weight sets, such as adapters and a draft. Each has a name, and the fields
+                    above from conditions on, for its own versions and revisions. If the job does not use
+                    the default set, its own Ready condition sums up theirs.
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name]
+                    properties:
+                      name: {type: string, description: The name that its Publisher has.}
+                      conditions: *conditions
+                      run: *run
+                      targetRevision: *targetRevision
+                      targetVersion: *targetVersion
+                      currentRevision: *currentRevision
+                      currentVersion: *currentVersion
+                      trainerRanks: *trainerRanks
+                      replicas: *replicas
+                      readyReplicas: *readyReplicas
+                      updatedReplicas: *updatedReplicas
+                      lastRefit: *lastRefit

@@ -1,10 +1,11 @@
 """The operator's decisions, as pure functions: what the status is, and when to write it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from kuberefit.v1.fleet_pb2 import Commit, Fleet
+from kuberefit.wire.protocol import DEFAULT_SET
 from kuberefit.wire.words import install_path
 from kuberefit_operator import findings
 from kuberefit_operator.job import RefitJob
@@ -37,15 +38,45 @@ def next_status(
     if isinstance(fleet, Finding):
         cause = problem or fleet
         unknown = replace(cause, holds=None)
-        return _with_conditions(job, job.status, now, cause, unknown, unknown, cause)
+        found = {"Published": unknown, "Synced": unknown, "Ready": cause}
+        others = [_with_conditions(job, each, now, found) for each in job.status.weight_sets or ()]
+        status = _with_conditions(job, job.status, now, {"Connected": cause, **found})
+    else:
+        pods = [pod for pod in pods if pod.alive]
+        connected = problem or findings.connected(job, pods, fleet, now)
+        # A set that the rendezvous has forgotten keeps its target, above which its revisions go on.
+        targeted = {name for name, target in job.status.targets.items() if target}
+        others = [
+            _of_set(job, name, [], fleet.weight_sets.get(name, Fleet()), connected, now)
+            for name in sorted({*fleet.weight_sets, *targeted} - {DEFAULT_SET})
+        ]
+        status = _of_set(job, DEFAULT_SET, pods, fleet, connected, now, others)
+    return replace(status, observed_generation=job.generation, weight_sets=tuple(others) or None)
 
-    status = _with_progress(_with_target(job, fleet), fleet, now)
-    pods = [pod for pod in pods if pod.alive]
-    connected = problem or findings.connected(job, pods, fleet, now)
+
+def _of_set(
+    job: RefitJob,
+    name: str,
+    pods: Sequence[Pod],
+    fleet: Fleet,
+    connected: Finding,
+    now: datetime,
+    others: Sequence[Status] = (),
+) -> Status:
+    """`pods` are those that must have a replica of the set."""
+    status = job.status.by_set.get(name) or Status(name=name)
+    if commit := job.steering.new_target(name, status.target_revision or 0, fleet):
+        status = replace(
+            status, run=commit.run, target_revision=commit.revision, target_version=commit.version
+        )
+    status = _with_progress(status, fleet, now)
     published = findings.published(status, fleet)
     synced = findings.synced(job, status, pods, fleet, _waited(status, now))
     ready = findings.ready(fleet, connected, published, synced)
-    return _with_conditions(job, status, now, connected, published, synced, ready)
+    if others and not (status.target_revision or fleet.trainers or connected.fault):
+        ready = findings.ready_by_other_sets(others)
+    found = {"Published": published, "Synced": synced, "Ready": ready}
+    return _with_conditions(job, status, now, found if name else {"Connected": connected, **found})
 
 
 def is_due(old: Status, new: Status, writes: int, seconds: float) -> bool:
@@ -54,7 +85,7 @@ def is_due(old: Status, new: Status, writes: int, seconds: float) -> bool:
         return False
     if _milestones(new) != _milestones(old):
         return True
-    refitting = new.current_revision != new.target_revision
+    refitting = any(each.current_revision != each.target_revision for each in new.by_set.values())
     if _reasons(new) != _reasons(old):
         spent = refitting and writes >= WRITES_DURING_A_REFIT
         return seconds >= (STUCK_SECONDS if spent else REASON_SECONDS)
@@ -64,32 +95,15 @@ def is_due(old: Status, new: Status, writes: int, seconds: float) -> bool:
     return not orderly and seconds >= STUCK_SECONDS
 
 
-def _milestones(status: Status) -> tuple[int | None, ...]:
-    return status.observed_generation, status.target_revision, status.current_revision
+def _milestones(status: Status) -> object:
+    sets = status.by_set.items()
+    revisions = [(name, each.target_revision, each.current_revision) for name, each in sets]
+    return status.observed_generation, revisions
 
 
 def _reasons(status: Status) -> list[str]:
-    return [word for each in status.conditions for word in (each.status, each.reason)]
-
-
-def _with_target(job: RefitJob, fleet: Fleet) -> Status:
-    commit = _new_target(job, fleet)
-    if commit is None:
-        return job.status
-    return replace(
-        job.status, run=commit.run, target_revision=commit.revision, target_version=commit.version
-    )
-
-
-def _new_target(job: RefitJob, fleet: Fleet) -> Commit | None:
-    held = [c for r in fleet.replicas for c in (r.serving, r.target) if c.revision]
-    if pinned := next((c for c in (*fleet.retained, *held) if c.revision == job.pin), None):
-        return pinned
-    old = job.status.target_revision or 0
-    if not job.policy.hold_target and fleet.latest.revision > old:
-        return fleet.latest
-    # If the status was wiped, the replicas still show what the target was.
-    return None if old else max(held, key=lambda commit: commit.revision, default=None)
+    conditions = (each for of_set in status.by_set.values() for each in of_set.conditions)
+    return [word for each in conditions for word in (each.status, each.reason)]
 
 
 def _with_progress(status: Status, fleet: Fleet, now: datetime) -> Status:
@@ -151,11 +165,13 @@ _NOT_REFITTING = (
 )
 
 
-def _with_conditions(job: RefitJob, status: Status, now: datetime, *found: Finding) -> Status:
+def _with_conditions(
+    job: RefitJob, status: Status, now: datetime, found: Mapping[str, Finding]
+) -> Status:
     conditions = []
-    for name, finding in zip(("Connected", "Published", "Synced", "Ready"), found, strict=True):
+    for name, finding in found.items():
         word = "Unknown" if finding.holds is None else str(finding.holds)
-        old = job.status.condition(name)
+        old = status.condition(name)
         since = now
         # The time of Synced is the clock for Stalled, so it also starts again when a wait ends.
         if old and old.status == word:
@@ -164,4 +180,4 @@ def _with_conditions(job: RefitJob, status: Status, now: datetime, *found: Findi
         conditions.append(
             Condition(name, word, finding.reason, finding.message, since, job.generation)
         )
-    return replace(status, observed_generation=job.generation, conditions=tuple(conditions))
+    return replace(status, conditions=tuple(conditions))

@@ -1,5 +1,6 @@
 """The Events that a change of status gives rise to."""
 
+from collections.abc import Iterator
 from datetime import datetime
 
 from kuberefit.kube import API_VERSION, Json
@@ -15,19 +16,11 @@ _QUIET -= {Reason.Suspended.name, Reason.Pinned.name, *_WARNINGS}
 
 def events(job: RefitJob, new: Status, now: datetime) -> list[Json]:
     """For the step from the job's own status to `new`."""
-    found: list[tuple[str, str, str]] = []
-    if (refit := new.last_refit) and refit != job.status.last_refit:
-        message = (
-            f"Every replica has reached version {refit.version} (revision {refit.revision}), "
-            f"in {refit.seconds} s with a pause of {refit.pause_seconds} s."
-        )
-        found.append(("Normal", "Refitted", message))
-    known = _QUIET | {each.reason for each in job.status.conditions}
-    for each in new.conditions:
-        if each.reason not in known:
-            known.add(each.reason)
-            kind = "Normal" if each.status == "True" and each.reason not in _WARNINGS else "Warning"
-            found.append((kind, each.reason, each.message))
+    found = [
+        (kind, reason, f"Weight set {name}: {message}" if name else message)
+        for name, status in new.by_set.items()
+        for kind, reason, message in _news(job.status.by_set.get(name, Status()), status)
+    ]
     about = {"namespace": job.namespace, "name": job.name, "uid": job.uid}
     return [
         {
@@ -43,3 +36,19 @@ def events(job: RefitJob, new: Status, now: datetime) -> list[Json]:
         }
         for kind, reason, message in found
     ]
+
+
+def _news(old: Status, new: Status) -> Iterator[tuple[str, str, str]]:
+    """Of one weight set. Ready only repeats what another condition, or another set, has said."""
+    if (refit := new.last_refit) and refit != old.last_refit:
+        message = (
+            f"Every replica has reached version {refit.version} (revision {refit.revision}), "
+            f"in {refit.seconds} s with a pause of {refit.pause_seconds} s."
+        )
+        yield "Normal", "Refitted", message
+    known = _QUIET | {each.reason for each in old.conditions}
+    for each in new.conditions:
+        if each.reason not in known and each.type != "Ready" and each.status != "Unknown":
+            known.add(each.reason)
+            kind = "Normal" if each.status == "True" and each.reason not in _WARNINGS else "Warning"
+            yield kind, each.reason, each.message

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet, Replica
+from kuberefit.wire.protocol import DEFAULT_SET
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Finding, Reason, failed, some
@@ -64,14 +65,15 @@ def synced(
     job: RefitJob, status: Status, pods: Sequence[Pod], fleet: Fleet, waited: timedelta
 ) -> Finding:
     target, version = status.target_revision, status.target_version
+    pin = job.steering.pin_of(status.name or DEFAULT_SET)
     replicas = sorted(fleet.replicas, key=lambda replica: replica.name)
-    if job.pin not in (None, target):
+    if pin not in (None, target):
         retained = ", ".join(str(commit.revision) for commit in fleet.retained)
-        return Reason.RevisionNotRetained(revision=job.pin, retained=retained or "none")
+        return Reason.RevisionNotRetained(revision=pin, retained=retained or "none")
     if broken := next((each for each in replicas if each.HasField("failure")), None):
         return failed(_who(broken), broken.failure)
     if target is None:
-        return Reason.Suspended() if job.suspend else Reason.NoTarget()
+        return Reason.Suspended() if job.policy.suspend else Reason.NoTarget()
 
     if behind := [each for each in replicas if each.serving.revision != target]:
         if job.policy.manual_install and all(_has_staged(each, target) for each in behind):
@@ -89,9 +91,9 @@ def synced(
     idle = [p.name for p in pods if job.role(p.labels) == "inference" and p.name not in registered]
     if idle or not replicas:
         return Reason.WaitingForEngine(pods=some(idle) if idle else "any pod")
-    if job.pin:
-        return Reason.Pinned(revision=job.pin)
-    return Reason.Suspended() if job.suspend else Reason.UpToDate(version=version)
+    if pin:
+        return Reason.Pinned(revision=pin)
+    return Reason.Suspended() if job.policy.suspend else Reason.UpToDate(version=version)
 
 
 def ready(fleet: Fleet, connected: Finding, published: Finding, synced: Finding) -> Finding:
@@ -103,6 +105,13 @@ def ready(fleet: Fleet, connected: Finding, published: Finding, synced: Finding)
     if unready and story.holds:
         return Reason.ReplicaNotReady(pods=some(unready))
     return replace(story, holds=bool(fleet.replicas) and not unready)
+
+
+def ready_by_other_sets(others: Sequence[Status]) -> Finding:
+    """For a job that does not use its default set: the first that is not ready, if any is."""
+    stories = [(each.name, ready) for each in others if (ready := each.condition("Ready"))]
+    name, story = min(stories, key=lambda pair: pair[1].status == "True")
+    return Finding(story.status == "True", story.reason, f"Weight set {name}: {story.message}")
 
 
 def _has_staged(replica: Replica, revision: int) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kuberefit.kube import Json
+from kuberefit.spec.steering import Steering
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator.status import Status
 
@@ -81,10 +82,7 @@ class RefitJob:
     trainer_network: AgentNetwork
     engine_network: AgentNetwork
     replica_label: str | None
-    suspend: bool
-    pin: int | None
-    # Without the target, which follows from the status.
-    policy: Policy
+    steering: Steering
     agent_image: str | None
     agent_resources: Json | None
     shared_memory: str | int
@@ -106,32 +104,16 @@ class RefitJob:
             trainer_network=AgentNetwork.parse(trainer.get("agent", {})),
             engine_network=AgentNetwork.parse(inference.get("agent", {})),
             replica_label=inference.get("replicaLabel"),
-            suspend=spec["suspend"],
-            pin=spec.get("pinRevision"),
-            policy=Policy(
-                hold_target=spec["suspend"] or "pinRevision" in spec,
-                max_unavailable=str(inference["maxUnavailable"]),
-                max_version_lag=inference.get("maxVersionLag"),
-                engine=inference["engine"],
-                mode=inference.get("mode", "Staged"),
-                manual_install=inference["install"] == "Manual",
-                in_flight=inference["inFlight"],
-                keep_cache=not inference["resetCache"],
-                no_readiness_gate=not inference["readinessGate"],
-                serve_initial_weights=inference["serveInitialWeights"],
-                transport=spec["transport"],
-                timeout_seconds=spec["timeoutSeconds"],
-            ),
+            steering=Steering.parse(spec),
             agent_image=agent.get("image"),
             agent_resources=agent.get("resources"),
             shared_memory=agent["sharedMemory"],
             status=Status.parse(body.get("status", {})),
         )
 
-    def policy_for(self, target_revision: int | None) -> Policy:
-        policy = Policy(target_revision=target_revision)
-        policy.MergeFrom(self.policy)
-        return policy
+    @property
+    def policy(self) -> Policy:
+        return self.steering.policy
 
     def role(self, labels: Mapping[str, str]) -> str:
         """The agent's --role in a pod with these labels."""

@@ -34,6 +34,7 @@ TRIGGER_SECONDS = Histogram(
 
 # Prometheus keeps the label `job` for itself.
 _LABELS = ["namespace", "refitjob"]
+_SET_LABELS = [*_LABELS, "weight_set"]
 _GAUGES = {
     "target_revision": "The revision that replicas should serve.",
     "current_revision": "The revision that every replica has reached.",
@@ -51,11 +52,22 @@ class JobCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         jobs = list(self._jobs())
+        sets = [
+            ([job.namespace, job.name, name], status)
+            for job in jobs
+            for name, status in job.status.by_set.items()
+            if name
+        ]
         for field, text in _GAUGES.items():
             gauge = GaugeMetricFamily(f"kuberefit_job_{field}", text, labels=_LABELS)
             for job in jobs:
                 gauge.add_metric([job.namespace, job.name], getattr(job.status, field) or 0)
-            yield gauge
+            others = GaugeMetricFamily(
+                f"kuberefit_job_weight_set_{field}", text, labels=_SET_LABELS
+            )
+            for labels, status in sets:
+                others.add_metric(labels, getattr(status, field) or 0)
+            yield from (gauge, others)
         conditions = GaugeMetricFamily(
             "kuberefit_job_condition",
             "1 while the condition is True, else 0.",
@@ -65,4 +77,12 @@ class JobCollector(Collector):
             for each in job.status.conditions:
                 labels = [job.namespace, job.name, each.type, each.reason]
                 conditions.add_metric(labels, each.status == "True")
-        yield conditions
+        of_sets = GaugeMetricFamily(
+            "kuberefit_job_weight_set_condition",
+            "1 while the condition is True, else 0.",
+            labels=[*_SET_LABELS, "type", "reason"],
+        )
+        for labels, status in sets:
+            for each in status.conditions:
+                of_sets.add_metric([*labels, each.type, each.reason], each.status == "True")
+        yield from (conditions, of_sets)

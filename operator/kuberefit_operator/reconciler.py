@@ -5,10 +5,12 @@ keep failing, so each of the three steps has a thread of its own.
 """
 
 import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from kuberefit.errors import RefitError
@@ -33,6 +35,7 @@ TICK_SECONDS = 0.5
 RESYNC_SECONDS = 30.0
 LAST_RETRY_SECONDS = 10.0
 MAX_WAITING_EVENTS = 256
+OLD_CRD = "the RefitJob CRD is too old for weight sets. Apply this release's crds/refitjobs.yaml."
 
 
 class Reconciler:
@@ -51,6 +54,8 @@ class Reconciler:
         self._next_resync = 0.0
         self._listed = False
         self._problem: Finding | None = None
+        # When the API server last dropped status.weightSets from a write.
+        self._sets_pruned_at = -math.inf
         self._link: Link | None = None
         self._last_fleet = datetime.now(UTC)
         # As if just written, so that a restart of the operator finds the fleet before it reports.
@@ -107,11 +112,16 @@ class Reconciler:
         if not self._listed and not self._problem:
             return
         fleet = self._fleet(pods, now)
-        status = core.next_status(job, pods, fleet, now, self._problem)
+        problem = self._problem
+        if time.monotonic() < self._sets_pruned_at + RESYNC_SECONDS:
+            problem = problem or Reason.ProvisioningFailed(cause=OLD_CRD)
+        status = core.next_status(job, pods, fleet, now, problem)
+        if problem is not self._problem:
+            status = replace(status, weight_sets=None)
         started = time.monotonic()
         if self._link and isinstance(fleet, Fleet):
             # First, so that no agent acts on a new target under an old policy.
-            self._link.give(job.policy_for(status.target_revision))
+            self._link.give(job.steering.policy_for(status.targets))
         if core.is_due(job.status, status, self._writes, started - self._written):
             self._write(job, status, now, started)
 
@@ -152,8 +162,10 @@ class Reconciler:
         self.see_job(RefitJob.parse(stored))
         self._written = time.monotonic()
         self._writes += 1
+        if status.weight_sets and "weightSets" not in stored.get("status", {}):
+            self._sets_pruned_at = self._written
         metrics.STATUS_WRITES.inc()
-        if status.target_revision != job.status.target_revision:
+        if status.targets != job.status.targets:
             self._writes = 1
             metrics.TRIGGER_SECONDS.observe(self._written - started)
         for event in events(job, status, now):

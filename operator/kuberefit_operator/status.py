@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from kuberefit.kube import Json
+from kuberefit.wire.protocol import DEFAULT_SET
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class LastRefit:
 
 @dataclass(frozen=True)
 class Status:
+    """Of the job and its default weight set. Each of `weight_sets` is one too, with a `name`."""
+
     observed_generation: int | None = None
     conditions: tuple[Condition, ...] = ()
     run: str | None = None
@@ -46,6 +49,8 @@ class Status:
     ready_replicas: int = 0
     updated_replicas: int = 0
     last_refit: LastRefit | None = None
+    name: str | None = None
+    weight_sets: tuple["Status", ...] | None = None
 
     @classmethod
     def parse(cls, body: Json) -> "Status":
@@ -54,7 +59,16 @@ class Status:
         values["conditions"] = tuple(Condition(**_values(Condition, c)) for c in conditions)
         if "lastRefit" in body:
             values["last_refit"] = LastRefit(**_values(LastRefit, body["lastRefit"]))
+        values["weight_sets"] = tuple(map(cls.parse, body.get("weightSets", ()))) or None
         return cls(**values)
+
+    @property
+    def by_set(self) -> dict[str, "Status"]:
+        return {each.name or DEFAULT_SET: each for each in (self, *(self.weight_sets or ()))}
+
+    @property
+    def targets(self) -> dict[str, int]:
+        return {name: each.target_revision or 0 for name, each in self.by_set.items()}
 
     def to_json(self) -> Json:
         body: Json = _to_json(self)

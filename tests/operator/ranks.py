@@ -17,9 +17,11 @@ def weights(version):
 
 
 class Trainer:
-    def __init__(self, pod):
+    def __init__(self, pod, name="default"):
         self.version = 0
-        self.publisher = kuberefit.Publisher(lambda: weights(self.version), rendezvous=pod.socket)
+        self.publisher = kuberefit.Publisher(
+            lambda: weights(self.version), name=name, rendezvous=pod.socket
+        )
 
     def publish(self):
         self.version += 1

@@ -2,15 +2,20 @@
 
 import pytest
 
+from kuberefit.errors import RefitError
 from kuberefit.kube import API_VERSION, ApiError, job_path
+from kuberefit.spec import schema
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator.job import RefitJob
 
 
+def body_of(spec, name="grpo"):
+    return {"apiVersion": API_VERSION, "kind": "RefitJob", "metadata": {"name": name}, "spec": spec}
+
+
 def admitted(platform, spec, name="grpo"):
-    body = {"apiVersion": API_VERSION, "kind": "RefitJob", "metadata": {"name": name}, "spec": spec}
     query = {"dryRun": "All", "fieldValidation": "Strict"}
-    answer = platform.api.send("POST", job_path("default"), body, **query)
+    answer = platform.api.send("POST", job_path("default"), body_of(spec, name), **query)
     answer["metadata"]["resourceVersion"] = "1"
     return answer
 
@@ -64,11 +69,51 @@ def with_interface(name):
         (with_interface(""), "interface"),
         (with_interface("a" * 16), "interface"),
         ({"suspended": True}, "unknown field"),
+        ({"suspend": "true"}, "boolean"),
+        ({"timeoutSeconds": True}, "integer"),
+        ({"timeoutSeconds": 1.5}, "integer"),
+        ({"pinRevision": 1 << 63}, "pinRevision"),
+        ({"inference": []}, "object"),
+        ({"inference": {"maxUnavailable": 0.5}}, "maxUnavailable"),
+        ({"agent": {"sharedMemory": "1M"}}, "at least 1Mi"),
     ],
 )
-def test_a_bad_spec_is_refused_when_it_is_applied(platform, spec, complaint):
+def test_a_bad_spec_is_refused_when_it_is_applied_and_in_a_file(platform, spec, complaint):
     with pytest.raises(ApiError, match=complaint):
         admit(platform, spec)
+    with pytest.raises(RefitError, match=f"^spec.*{next(iter(spec))}"):
+        schema.admit(body_of(spec))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {},
+        None,
+        {"inference": None, "suspend": None, "pinRevision": None},
+        {"timeoutSeconds": 300.0, "inference": {"maxUnavailable": "1%", "maxVersionLag": 0}},
+        {"agent": {"sharedMemory": "1Mi", "resources": {"limits": {"cpu": "500m", "memory": 1}}}},
+        {"agent": {"sharedMemory": "1.1M"}},
+        {"agent": {"sharedMemory": "2e6"}},
+        selecting({"matchLabels": {"a.b/c": ""}}),
+        selecting({"matchExpressions": [{"key": "a", "operator": "Exists"}]}),
+        with_devices({"rdma/hca_shared_devices_a": 1, "vpc.amazonaws.com/efa": 4}),
+        with_interface("net1"),
+    ],
+)
+def test_a_good_spec_in_a_file_is_what_the_api_server_makes_of_it(platform, spec):
+    assert schema.admit(body_of(spec)) == admitted(platform, spec)["spec"]
+
+
+def test_each_of_the_crds_rules_is_checked_in_a_file_too():
+    def messages(node):
+        if isinstance(node, dict):
+            yield from (rule["message"] for rule in node.get("x-kubernetes-validations", ()))
+        for child in node.values() if isinstance(node, dict) else node:
+            if isinstance(child, dict | list):
+                yield from messages(child)
+
+    assert set(messages(schema.crd())) == schema.RULES.keys()
 
 
 @pytest.mark.parametrize("name", ["a.b", "a" * 58])
@@ -101,9 +146,12 @@ def test_every_policy_field_comes_from_the_spec(platform):
         "maxUnavailable": 3,
     }
     spec = {"inference": inference, "pinRevision": 41, "transport": "nixl", "timeoutSeconds": 7}
-    policy = admit(platform, spec).policy_for(41)
+    spec["suspend"] = True
+    policy = admit(platform, spec).steering.policy_for({"": 41, "math": 3})
     assert policy == Policy(
         target_revision=41,
+        target_revisions={"math": 3},
+        suspend=True,
         hold_target=True,
         max_unavailable="3",
         max_version_lag=0,
@@ -118,7 +166,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         timeout_seconds=7,
     )
     unset = set(Policy.DESCRIPTOR.fields_by_name) - {f.name for f, _ in policy.ListFields()}
-    assert unset == {"target_revisions", "locations"}  # The spec has no field for these.
+    assert unset == {"locations"}  # The spec has no field for it.
 
 
 def test_a_job_that_an_older_crd_has_stored_means_what_it_did(platform):

@@ -63,6 +63,12 @@ class StopSignal:
         for number in _STOPPING:
             signal.signal(number, lambda *_: None)
 
-    def wait(self) -> None:
-        while self._reader.recv(1)[0] not in _STOPPING:
-            pass
+    def wait(self, seconds: float | None = None) -> bool:
+        """Returns whether it has come."""
+        self._reader.settimeout(seconds)
+        try:
+            while self._reader.recv(1)[0] not in _STOPPING:
+                pass
+        except TimeoutError:
+            return False
+        return True

@@ -10,6 +10,9 @@ from kuberefit.errors import RefitError
 
 log = logging.getLogger(__name__)
 
+# How often the spec's file is read.
+SPEC_SECONDS = 0.25
+
 
 def command(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -28,6 +31,12 @@ def command(
         ),
     ] = None,
     managed: Annotated[bool, typer.Option(help="Wait for an operator's policy.")] = False,
+    spec: Annotated[
+        Path | None,
+        typer.Option(
+            help="A RefitJob's YAML file, which steers the job and is followed as it changes."
+        ),
+    ] = None,
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve /metrics and /healthz on this port.")
     ] = None,
@@ -40,12 +49,16 @@ def command(
     from prometheus_client import CollectorRegistry
 
     from kuberefit.cli.daemon import StopSignal, serve_http
+    from kuberefit.rendezvous.follower import SpecFollower
     from kuberefit.rendezvous.identity import Identity
     from kuberefit.rendezvous.metrics import FleetCollector
     from kuberefit.rendezvous.server import RendezvousServer
     from kuberefit.wire.address import Address
 
+    if spec and managed:
+        raise typer.BadParameter("give --spec or --managed, since only one can steer a job")
     logs.configure(log_format)
+    follower = SpecFollower(spec) if spec else None
     stop = StopSignal()
     try:
         if identity is None:
@@ -57,7 +70,9 @@ def command(
         secrets = Identity.load(identity)
         if not port and address_file and address_file.exists():
             port = Address.parse(address_file.read_text("utf-8-sig")).port
-        server = RendezvousServer(host, port, secrets.token, secrets, managed)
+        server = RendezvousServer(host, port, secrets.token, secrets, managed or bool(spec))
+        if follower:
+            server.change(follower.steer)
         if address_file:
             _write_privately(address_file, server.address.reveal())
     except OSError as error:
@@ -68,7 +83,10 @@ def command(
         probes = {"/healthz": lambda: "" if server.healthy else "the timers have stopped"}
         serve_http(host, metrics_port, registry, probes)
     log.info("Listening at %s", server.address)
-    stop.wait()
+    while not stop.wait(SPEC_SECONDS if follower else None):
+        if follower:
+            follower.look()
+            server.change(follower.steer)
     server.close()
 
 

@@ -5,7 +5,7 @@ import atexit
 import secrets
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from kuberefit.errors import RefitError
 from kuberefit.rendezvous import grpc_process
 from kuberefit.rendezvous.directory import observe
+from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.service import Service
 from kuberefit.v1.fleet_pb2 import Fleet
 from kuberefit.wire import arguments, protocol
@@ -61,6 +62,15 @@ class RendezvousServer:
             return observe.fleet(self._service.directory)
 
         return self._call(read())
+
+    def change(self, step: Callable[[Directory], None]) -> None:
+        """Runs `step` on the directory's thread."""
+
+        async def run() -> None:
+            step(self._service.directory)
+            self._service.stir()
+
+        self._call(run())
 
     @property
     def healthy(self) -> bool:

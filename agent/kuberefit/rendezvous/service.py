@@ -74,6 +74,10 @@ class Service:
             },
         )
 
+    def stir(self) -> None:
+        """The directory has changed."""
+        self._stirred.set()
+
     async def keep_time(self) -> None:
         """Runs the directory's timers, and tells observers of changes."""
         try:

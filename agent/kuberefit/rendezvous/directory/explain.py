@@ -86,4 +86,8 @@ def next_step(replica: Replica, turns: Turns) -> str:
         return ""
     if not replica.staged:
         return f"the pull of version {target.commit.version}"
-    return "its turn to pause" if replica in turns.waiting else "the engine to install"
+    if replica in turns.waiting:
+        return "its turn to pause"
+    if replica.plugin and replica.driver is None:
+        return "the engine to install, which only a sidecar with inference.engine does by itself"
+    return "the engine to install"

@@ -1,0 +1,79 @@
+"""With no cluster, a RefitJob's file steers the rendezvous in the operator's place."""
+
+import logging
+from pathlib import Path
+
+from kuberefit.errors import RefitError
+from kuberefit.rendezvous.directory import observe
+from kuberefit.rendezvous.directory.directory import Directory
+from kuberefit.spec import file
+from kuberefit.spec.steering import by_set
+from kuberefit.wire.protocol import DEFAULT_SET, is_held
+
+log = logging.getLogger(__name__)
+
+
+class SpecFollower:
+    """Call look() and steer() by turns. Making one raises unless the file is good.
+
+    Agents that watch no RefitJob take the newest commit, so only a target that is held is named.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            content = file.read(path)
+            self._steering = self._applied = file.parse(content)
+        except RefitError as error:
+            raise RefitError(f"Cannot use {path}: {error}.") from None
+        # What the file had at the last look, or why it could not be read.
+        self._seen: bytes | str = content
+        # The last of those that stood still.
+        self._taken: bytes | str = content
+        self._refusal = ""
+        self._targets: dict[str, int] = {}
+
+    def look(self) -> None:
+        """An edit counts once the file has stood still, since half a file can be a valid one."""
+        before = self._seen
+        try:
+            self._seen = file.read(self._path)
+        except RefitError as error:
+            self._seen = str(error)
+        if self._seen != before or self._seen == self._taken:
+            return
+        self._taken = self._seen
+        try:
+            if isinstance(self._taken, str):
+                raise RefitError(self._taken)
+            self._steering, self._refusal = file.parse(self._taken), ""
+            log.info("Following the new spec in %s", self._path)
+        except RefitError as error:
+            self._refusal = f"Cannot use {self._path}: {error}. The last good spec still holds."
+
+    def steer(self, directory: Directory) -> None:
+        """On the directory's thread, so that no commit comes between a look and a suspension."""
+        steering = self._steering
+        unpinned = self._hold(directory) if steering.policy.hold_target else ""
+        problem = self._refusal or unpinned
+        self._targets = {n: at for n, at in self._targets.items() if is_held(steering.policy, n)}
+        self._applied, policy = steering, steering.policy_for(self._targets)
+        if not directory.has_policy or policy != directory.policy:
+            directory.set_policy(policy)
+        if problem and problem != directory.spec_problem:
+            log.error("%s", problem)
+        directory.spec_problem = problem
+
+    def _hold(self, directory: Directory) -> str:
+        """Moves the targets as the operator would have. Returns why a pin cannot be followed."""
+        fleet = observe.fleet(directory)
+        if fleet.settling:
+            return ""
+        for name, each in by_set(fleet).items():
+            for steering in (self._applied, self._steering):
+                if commit := steering.new_target(name, self._targets.get(name, 0), each):
+                    self._targets[name] = commit.revision
+        if (pin := self._steering.pin) in (None, self._targets.get(DEFAULT_SET)):
+            return ""
+        retained = ", ".join(str(commit.revision) for commit in fleet.retained) or "none"
+        return f"Revision {pin} cannot be pinned. Retained revisions: {retained}."
