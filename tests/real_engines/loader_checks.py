@@ -28,6 +28,9 @@ def refit(job, ranks, **options):
 class LoaderChecks:
     """The tests of each engine stay together, so that its ranks start once."""
 
+    # Whether the release loads into the memory from which it serves, and so takes patches there.
+    in_place = True
+
     @pytest.fixture
     def ranks(self, engines, job):
         ranks = engines(self.name, 2)
@@ -44,11 +47,11 @@ class LoaderChecks:
         refit(job, ranks, expert_parallel=experts)
         job.wait_until("serving", job.version)
         sparse = job.replica().last_refit
-        assert sparse.patched_bytes or mxfp4
+        assert sparse.patched_bytes or mxfp4 or not self.in_place
         assert bool(sparse.rewrite_reason) == bool(sparse.rewritten_bytes)
-        if architecture in ("llama", "qwen2", "qwen3"):
+        if architecture in ("llama", "qwen2", "qwen3") and self.in_place:
             assert not sparse.rewritten_bytes
-        assert all(ranks.in_place()) or mxfp4
+        assert ranks.in_place() == [self.in_place] * size or mxfp4
         ranks.stop()
 
     def test_a_restarted_engine_takes_its_weights_from_the_sidecar(self, job, ranks):

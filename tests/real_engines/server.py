@@ -24,6 +24,9 @@ class Answer(NamedTuple):
 
 
 class Server:
+    # Whether the release takes patches in the memory from which it serves.
+    in_place = True
+
     def __init__(self, folder, job=None, port=None, flags=(), dummy=True):
         """With a job it takes refits, and starts on dummy weights unless that is turned off."""
         self.port = port or free_port()

@@ -47,7 +47,8 @@ class ServerChecks:
         assert [a for a in answers if not isinstance(a, Answer) or len(a.tokens) != 12] == []
         assert len({tuple(answer.logprobs) for answer in answers}) >= 3
         patch = pod.job.client.status().replicas[0].last_refit
-        assert (patch.install_path, patch.install_reason) == ("patch", "")
+        if pod.server.in_place:
+            assert (patch.install_path, patch.install_reason) == ("patch", "")
         assert patch.wire_bytes < 0.02 * patch.needed_bytes
         assert pod.job.ready()
         with self.server(folder) as cold:

@@ -2,10 +2,16 @@ import pytest
 
 from tests.real_engines.architectures import VLLM
 from tests.real_engines.loader_checks import LoaderChecks, refit
+from tests.real_engines.vllm_server import RELEASE
+
+# 0.24 has no attention for DeepSeek on a CPU, and its own loader fails on gpt-oss in bf16.
+ARCHITECTURES = [a for a in VLLM if RELEASE > (0, 24) or a not in ("deepseek_v3", "gpt_oss")]
 
 
 class TestVllm(LoaderChecks):
-    name, architectures, online_fp8 = "vllm", VLLM, "fp8_per_block"
+    name, online_fp8 = "vllm", "fp8_per_block"
+    architectures = ARCHITECTURES
+    in_place = RELEASE >= (0, 35)
 
     def test_a_pipeline_stage_pulls_only_its_layers(self, job, ranks):
         job.trainer.start("qwen3")

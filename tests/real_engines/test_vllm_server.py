@@ -41,7 +41,7 @@ class TestVllm(ServerChecks):
 
     @pytest.mark.parametrize(
         ("route", "status"),
-        [("/weight_info", 403), ("/server_info/", 403), ("/is_sleeping", 403), ("/health", 200)],
+        [("/is_paused", 403), ("/server_info/", 403), ("/is_sleeping", 403), ("/health", 200)],
     )
     def test_dev_routes_are_closed_to_other_addresses(self, pod, route, status):
         other = HTTPConnection("127.0.0.1", pod.server.port, 30, source_address=("127.0.0.2", 0))

@@ -6,11 +6,15 @@ the elements, so that a post-load step which is skipped or run twice shows.
 
 import torch
 import torch.nn.functional as F
-from vllm import _cpu_ops
 from vllm.model_executor.kernels.linear import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+try:
+    from vllm import _cpu_ops
+except ImportError:
+    from vllm import _custom_ops as _cpu_ops
 
 
 def _store(key, value, key_cache, value_cache, slot_mapping, *_, **__):
@@ -41,9 +45,11 @@ _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = _store
 _cpu_ops.cpu_attention_with_kv_cache = _attend
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.gelu_tanh_and_mul = None
 torch.ops._C.gelu_new = lambda out, x: out.copy_(F.gelu(x, approximate="tanh"))
 # Which of these vLLM would use depends on the processor.
-del _cpu_ops.causal_conv1d_weight_pack
+vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
+torch.cpu._is_amx_tile_supported = lambda: False
 utils.check_cpu_sgl_kernel = lambda *_: False
 
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.mT.contiguous()
@@ -53,6 +59,15 @@ CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda cls, capability=None
 
 class Worker(CPUWorker):
     """Naming it as the worker class makes each worker import this module."""
+
+    def sleep(self, level=1):
+        """A CPU's own sleep discards nothing."""
+        if level > 1:
+            for parameter in self.model_runner.get_model().parameters():
+                parameter.data.zero_()
+
+    def installed_version(self):
+        return self.weight_transfer_engine.engine.version()
 
     def break_next_install(self, rank):
         def fail():

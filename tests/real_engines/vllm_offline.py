@@ -27,7 +27,7 @@ class Offline:
     def install(self, version):
         self.llm.start_weight_update()
         self.llm.update_weights({"update_info": {"version": version}})
-        self.llm.finish_weight_update(str(version))
+        self.llm.finish_weight_update()
         self.llm.reset_prefix_cache()
 
     def generate(self, prompt, length):

@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader import base_loader, get_model
 from vllm.model_executor.models import registry
 
 from kuberefit.engines.base import Order
-from kuberefit.engines.vllm_model import VllmEngine, route_to_initial_slots
+from kuberefit.engines.vllm.model import VllmEngine, route_to_initial_slots
 from tests.real_engines import vllm_kernels  # noqa: F401
 from tests.real_engines.engine_rank import EngineRank
 from tests.real_engines.ranks import serve

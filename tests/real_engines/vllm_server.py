@@ -1,7 +1,9 @@
 """`vllm serve` at TP 2, and a client of it."""
 
-from tests.real_engines.ranks import python
+from tests.real_engines.ranks import python, release
 from tests.real_engines.server import PROMPT, Answer, Server
+
+RELEASE = tuple(map(int, release("vllm").split(".")[:2]))
 
 
 class Vllm(Server):
@@ -12,7 +14,8 @@ class Vllm(Server):
         '--weight-transfer-config={"backend": "kuberefit"}',
         "--middleware=kuberefit.engines.middleware.PrivateDevRoutes",
     )
-    status_route, flush_route = "/weight_info", "/reset_prefix_cache"
+    status_route, flush_route = "/is_sleeping", "/reset_prefix_cache"
+    in_place = RELEASE >= (0, 35)
 
     def flags(self, folder):
         return [
@@ -41,9 +44,13 @@ class Vllm(Server):
         logprobs = (choice["logprobs"] or {}).get("token_logprobs")
         return Answer(choice["token_ids"], logprobs, choice["finish_reason"])
 
+    def label(self):
+        if RELEASE < (0, 27):  # It has none, so the ranks are asked.
+            return self.call("/collective_rpc", method="installed_version")["results"][0]
+        return self.call("/weight_info", "GET")["weight_version"]
+
     def sleep(self):
         self.call("/sleep?level=2")
-        self.call("/weight_checker", action="reset")  # A CPU's sleep discards nothing.
 
     def wake(self):
         self.call("/wake_up")

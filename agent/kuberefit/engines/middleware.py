@@ -32,10 +32,10 @@ class PrivateDevRoutes:
 def _dev_paths() -> tuple[str, ...]:
     """Asked of vLLM itself, so that a route which a later release adds is covered too."""
     from fastapi import FastAPI
-    from vllm.entrypoints.rl.factories import register_rl_api_routers
-    from vllm.entrypoints.serve import register_vllm_dev_api_routers
+
+    from kuberefit.engines.vllm.releases import dev_routers
 
     app = FastAPI()
-    register_vllm_dev_api_routers(app)
-    register_rl_api_routers(app)
+    for register in dev_routers():
+        register(app)
     return tuple(app.openapi()["paths"])

@@ -33,7 +33,9 @@ class Vllm(Pausing):
     def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
         self._engine.post("/start_weight_update", deadline)
         self._engine.post("/update_weights", deadline, update_info=order(commit, deadline))
-        self._engine.post("/finish_weight_update", deadline, weight_version=str(commit.version))
+        is_the_model = not commit.weight_set and not commit.adapter
+        label = {"weight_version": str(commit.version)} if is_the_model else {}
+        self._engine.post("/finish_weight_update", deadline, **label)
 
     def _resume(self, deadline: Deadline) -> None:
         self._engine.post("/resume", deadline)

@@ -1,4 +1,4 @@
-"""vLLM's weight-transfer backend "kuberefit", which runs in each worker."""
+"""The backend in each of vLLM's workers: its sessions, its warm-up and its sleep."""
 
 import inspect
 import logging
@@ -13,17 +13,22 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kuberefit.engines.address import configured_url, server_name, vllm_url
 from kuberefit.engines.base import Order
-from kuberefit.engines.vllm_model import VllmEngine, route_to_initial_slots
+from kuberefit.engines.vllm import releases
+from kuberefit.engines.vllm.model import VllmEngine, route_to_initial_slots
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.wire.engine_words import ASLEEP, UNTOUCHED
+from kuberefit.wire.protocol import DEFAULT_NAME
 
 log = logging.getLogger(__name__)
 
 
 class RankResult(NamedTuple):
-    error: str = ""
-    # The model is not as it was after the last update that succeeded.
-    touched: bool = False
+    """How a session ended on one rank."""
+
+    errors: list[str]
+    # The version that it holds of each set whose update has succeeded in this session.
+    versions: dict[str, int | None]
+    unsettled: set[str]
 
 
 class Plugin(WeightTransferEngine):  # type: ignore[misc]
@@ -31,13 +36,15 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
 
     supports_draft_weight_update = False
 
-    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: Any) -> None:
-        super().__init__(config, vllm_config, device, model)
-        self.engine = VllmEngine(model, vllm_config, device)
-        self._worker = _calling_worker()
+    def __init__(self, config: Any, *arguments: Any) -> None:
+        super().__init__(config, *arguments)
+        self._worker = worker = _calling_worker()
+        self._config = worker.vllm_config
+        self.engine = VllmEngine(self.model, self._config, worker.device)
         self._sleeping: set[str] = set()
-        self._whole_at = 0
-        self._outcome = RankResult()
+        # For each set that this session has named, the error of its last update, or "".
+        self._errors: dict[str | None, str] = {}
+        releases.route_updates(worker, self)
         # A capture or a pinning would break the recording of CUDA graphs, so it waits for that.
         self._around("compile_or_warm_up_model", self._warm_up)
         self._around("start_weight_update", self._start)
@@ -52,16 +59,19 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._connect()  # Only needed after a shutdown.
 
     def start_weight_update(self) -> None:
-        self._outcome = RankResult()
+        self._errors = {}
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        error = ""
+        weight_set, error = None, ""
         try:
-            self.receive_weights(Order.parse(update_info))
+            order = Order.parse(update_info)
+            weight_set = order.weight_set
+            self.receive_weights(order)
         except Exception as cause:
             log.exception("The refit failed on this rank")
             error = f"Rank {get_world_group().rank}: {type(cause).__name__}: {cause}"
-        self._outcome = RankResult(error, self.engine.installs != self._whole_at)
+        self._errors.pop(None, None)
+        self._errors[weight_set] = error
 
     def receive_weights(self, update_info: Order) -> None:
         balancer = getattr(self._worker.model_runner, "eplb_state", None)
@@ -70,25 +80,38 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         installs = self.engine.installs
         self.engine.update(update_info)
         if balancer is not None and self.engine.installs != installs:
-            route_to_initial_slots(balancer, self.model_config)
+            route_to_initial_slots(balancer, self._config.model_config)
 
     def finish_weight_update(self) -> None:
         groups = [get_tp_group(), get_pcp_group(), get_pp_group()]
-        outcomes = [self._outcome]
+        results = [self._result()]
         for group in groups:
-            outcomes = _gather(outcomes, group)
-        errors = [outcome.error for outcome in outcomes if outcome.error]
-        if not errors:
-            self._whole_at = self.engine.installs
+            results = _gather(results, group)
+        whole = {
+            weight_set
+            for weight_set, version in results[0].versions.items()
+            if version is not None and all(r.versions.get(weight_set) == version for r in results)
+        }
+        self.engine.unsettled -= whole
         # vLLM stops reading the ranks' answers at the first error, and would take the unread
         # ones for answers to its next calls. So only the last rank raises.
-        elif all(group.is_last_rank for group in groups):
-            if any(outcome.touched for outcome in outcomes):
-                raise InstallFailed(f"{errors[0]} The engine must not serve until it is refitted.")
-            raise RefitError(f"{UNTOUCHED} {errors[0]}")
+        if all(group.is_last_rank for group in groups):
+            _raise_failure(results, whole)
 
     def shutdown(self) -> None:
         self.engine.close()
+
+    @staticmethod
+    def trainer_send_weights(*_: Any, **__: Any) -> None:
+        raise RefitError("A trainer sends its weights to this backend with kuberefit.Publisher.")
+
+    def _result(self) -> RankResult:
+        done = [name for name, error in self._errors.items() if name is not None and not error]
+        return RankResult(
+            [error for error in self._errors.values() if error],
+            {weight_set: self.engine.version(weight_set) for weight_set in done},
+            set(self.engine.unsettled),
+        )
 
     def _around(self, method: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(self._worker, method)
@@ -104,8 +127,8 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             return
         world = get_world_group()
         url = configured_url() or vllm_url(sys.argv)
-        name = server_name(url) if url else self.vllm_config.instance_id
-        index = self.parallel_config.data_parallel_index
+        name = server_name(url) if url else self._config.instance_id
+        index = self._config.parallel_config.data_parallel_index
         self.engine.connect(
             group=world.broadcast_object(f"vllm-{name}-{index}"),
             rank=world.rank_in_group,
@@ -113,14 +136,15 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             control=url if index == 0 else "",
         )
 
-    def _start(self, original: Callable[[], None]) -> None:
+    def _start(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.start_weight_update()
         # A caller that timed out or died leaves its session open, and vLLM would refuse another.
         if not self._worker._weight_update_active:
-            original()
+            original(*args, **kwargs)
 
     def _sleep(self, original: Callable[[int], None], level: int = 1) -> None:
         self._sleeping = {"weights", "kv_cache"}
-        self.engine.sleep()
+        self.engine.sleep(discards=level > 1)
         original(level)
 
     def _wake_up(self, original: Callable[..., None], tags: list[str] | None = None) -> None:
@@ -138,8 +162,20 @@ def _calling_worker() -> Any:
     raise RefitError("The kuberefit backend can only be created by a vLLM worker.")
 
 
-def _gather(outcomes: list[RankResult], group: Any) -> list[RankResult]:
-    parts = [outcomes] * group.world_size
+def _gather(results: list[RankResult], group: Any) -> list[RankResult]:
+    parts = [results] * group.world_size
     if group.world_size > 1:
-        torch.distributed.all_gather_object(parts, outcomes, group=group.cpu_group)
-    return [outcome for part in parts for outcome in part]
+        torch.distributed.all_gather_object(parts, results, group=group.cpu_group)
+    return [result for part in parts for result in part]
+
+
+def _raise_failure(results: list[RankResult], whole: set[str]) -> None:
+    errors = [error for result in results for error in result.errors]
+    if unsettled := {name for result in results for name in result.unsettled} - whole:
+        names = ", ".join(sorted(name or DEFAULT_NAME for name in unsettled))
+        cause = errors[0] if errors else "An earlier install has failed."
+        raise InstallFailed(
+            f"{cause} The engine must not serve until these weight sets are refitted: {names}."
+        )
+    if errors:
+        raise RefitError(f"{UNTOUCHED} {errors[0]}")

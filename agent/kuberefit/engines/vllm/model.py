@@ -14,32 +14,33 @@ from vllm.model_executor.layers.quantization.kv_cache import (
     BaseKVCacheMethod,
     KVCacheScaleParameter,
 )
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
-from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.model_executor.model_loader.reload.layerwise import (
     _place_kernel_tensors,
     get_layerwise_info,
 )
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
-from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kuberefit.engines.base import Engine, parameters_of
 from kuberefit.engines.model import Load
 from kuberefit.engines.twin import blank, own_parameters
+from kuberefit.engines.vllm import releases
+
+_SCALES = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
+_EXPERT_MAPS = "*._expert_map", "*.expert_mask", "*.expert_*_to_*"
 
 
 class VllmEngine(Engine):
     bookkeeping = ("loaded_shard_ids",)
 
     def __init__(self, model: nn.Module, config: Any, device: torch.device) -> None:
-        super().__init__(model)
-        # Else vLLM reloads layer by layer, as for LoRA, offloading and online quantisation.
-        self.in_place = reloads_directly(model)
+        dummy = config.load_config.load_format == "dummy"
+        super().__init__(model, initial_weights=not dummy)
+        self.in_place = releases.reloads_in_place(model)
         self._config = config
         self._device = device
-        if config.load_config.load_format == "dummy":
+        if dummy:
             _unset_cache_scales(model)
 
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
@@ -56,13 +57,12 @@ class VllmEngine(Engine):
         return blanks
 
     def loader(self, model: Any) -> Load:
-        unused = getattr(model, "is_unused_checkpoint_weight", None) or (lambda name: False)
+        unused = releases.unused_weights(model)
         return lambda weights: model.load_weights(pair for pair in weights if not unused(pair[0]))
 
     def optional(self, twin: nn.Module) -> Sequence[str]:
-        preserved = self._config.model_config.sleep_preserve_parameter_names
-        scales = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
-        return [*parameters_of(twin, BaseKVCacheMethod), *preserved, *scales]
+        preserved = releases.preserved_parameters(self._config.model_config)
+        return [*parameters_of(twin, BaseKVCacheMethod), *preserved, *_SCALES, *_EXPERT_MAPS]
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
         # Loaders may read this global, and the worker saves and restores it around its own steps.
@@ -74,19 +74,18 @@ class VllmEngine(Engine):
     def reloading(self) -> Iterator[None]:
         model_config = self._config.model_config
         for module in self.model.modules():
-            if isinstance(module, WeightReloadValidator):
-                module.validate_weight_reload()
             method = getattr(module, "quant_method", None)
             if self._device.type == "cpu" and isinstance(method, UnquantizedFusedMoEMethod):
                 method.moe_kernel = None  # vLLM packs a CPU's experts only when it makes this.
-        with set_current_vllm_config(self._config), set_default_torch_dtype(model_config.dtype):
-            start_reload(self.model)
-            # vLLM checks the names that its loader returns, and most copies bypass the loader.
-            # The capture has checked every element instead.
-            vars(self.model)["_loaded_params"] = None
+        with (
+            set_current_vllm_config(self._config),
+            set_default_torch_dtype(model_config.dtype),
+            releases.computed_buffers_kept(self.model),
+        ):
             try:
+                releases.start_reload(self.model)
                 yield
-                finish_reload(self.model, model_config, self._device)
+                releases.finish_reload(self.model, model_config, self._device)
             except BaseException:
                 _drop_unfinished_layers(self.model)
                 raise
@@ -119,4 +118,5 @@ def route_to_initial_slots(balancer: Any, model_config: Any) -> None:
             slots = balancer.build_initial_global_physical_to_logical_map(
                 state.model.num_routed_experts, state.model.num_redundant_experts
             )
-            state._commit_eplb_maps(torch.tensor(slots).repeat(state.model.num_moe_layers, 1))
+            layers = state.model.num_moe_layers
+            releases.commit_expert_slots(state, torch.tensor(slots).repeat(layers, 1))

@@ -1,0 +1,95 @@
+"""All that differs between vLLM's releases. Each difference is detected, and not looked up."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed.eplb import eplb_state
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+
+def route_updates(worker: Any, backend: Any) -> None:
+    """Has the worker leave a whole update to its backend, as it does from 0.25.
+
+    That of 0.24 would take the model apart when a session starts, before a version is at hand.
+    """
+    if not hasattr(WeightTransferEngine, "start_weight_update"):
+        worker.start_weight_update = lambda is_checkpoint_format=True: None
+        worker.update_weights = backend.update_weights
+        worker.finish_weight_update = backend.finish_weight_update
+
+
+def dev_routers() -> list[Callable[[Any], None]]:
+    """The functions that add dev mode's routes to an app. The second was split off in 0.32."""
+    from vllm.entrypoints.serve import register_vllm_dev_api_routers
+
+    with suppress(ModuleNotFoundError):
+        from vllm.entrypoints.rl.factories import register_rl_api_routers
+
+        return [register_vllm_dev_api_routers, register_rl_api_routers]
+    return [register_vllm_dev_api_routers]
+
+
+def reloads_in_place(model: nn.Module) -> bool:
+    """From 0.35, unless vLLM reloads layer by layer, as for LoRA and online quantisation."""
+    check = getattr(getattr(reload, "direct", None), "reloads_directly", None)
+    return check is not None and bool(check(model))
+
+
+def start_reload(model: nn.Module) -> None:
+    for module in model.modules():
+        if validate := getattr(type(module), "validate_weight_reload", None):  # From 0.35.
+            validate(module)
+    getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
+    # From 0.35 vLLM checks the names that its loader returns, and most copies bypass the loader.
+    # The capture has checked every element instead.
+    vars(model)["_loaded_params"] = None
+
+
+def finish_reload(model: nn.Module, model_config: Any, device: torch.device) -> None:
+    if hasattr(reload, "finish_reload"):
+        reload.finish_reload(model, model_config, device)
+        return
+    reload.finalize_layerwise_reload(model, model_config)
+    # Before 0.34 only a cold load runs the model's own last step.
+    if last_step := getattr(model, "process_weights_after_loading", None):
+        last_step()
+
+
+@contextmanager
+def computed_buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Before 0.26 a reload makes them persistent, and fills any beside a parameter with garbage."""
+    if hasattr(get_layerwise_info(model), "kernel_non_persistent_buffers"):
+        yield
+        return
+    computed = {module: set(module._non_persistent_buffers_set) for module in model.modules()}
+    for module, names in computed.items():
+        _, recorded = get_layerwise_info(module).restore_metadata
+        for name in names & recorded.keys():
+            if (live := module._buffers.get(name)) is not None:
+                recorded[name] = live.detach()
+    try:
+        yield
+    finally:
+        for module, names in computed.items():
+            module._non_persistent_buffers_set.update(names)
+
+
+def unused_weights(model: nn.Module) -> Callable[[str], bool]:
+    """Names that a cold load keeps from the model's loader, from 0.32."""
+    return getattr(model, "is_unused_checkpoint_weight", None) or (lambda name: False)
+
+
+def preserved_parameters(model_config: Any) -> Sequence[str]:
+    """Patterns of those that outlive a sleep, from 0.31."""
+    return getattr(model_config, "sleep_preserve_parameter_names", ())
+
+
+def commit_expert_slots(state: Any, slots: Tensor) -> None:
+    """A function until 0.34, and then a method."""
+    owner = type(state) if hasattr(state, "_commit_eplb_maps") else eplb_state
+    owner._commit_eplb_maps(state, slots)
