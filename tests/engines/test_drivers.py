@@ -113,6 +113,15 @@ def test_trtllm_keeps_requests_going_only_with_its_cache(engine, policy, drain):
     assert order["reset_cache"] != policy.keep_cache
 
 
+@pytest.mark.parametrize(
+    "fields", [{"weight_set": "draft"}, {"weight_set": "math", "adapter": True}, {"adapter": True}]
+)
+def test_vllms_label_stays_that_of_the_whole_model(engine, fields):
+    make("vllm", engine.url).install(Commit(version=7, **fields), Policy(), 30)
+    assert engine.bodies["/update_weights"]["update_info"].get("name") == fields.get("weight_set")
+    assert engine.bodies["/finish_weight_update"] == {}
+
+
 def test_vllm_takes_no_version_if_its_cache_cannot_be_cleared(engine):
     engine.answers["/pause"] = (500, {"error": "Failed to reset the KV connector cache."})
     with pytest.raises(InstallFailed, match="reset the KV connector cache"):

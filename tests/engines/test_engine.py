@@ -1,8 +1,11 @@
 """What the plugins share, on a toy engine that repacks and quantises as the real ones do."""
 
+import importlib.metadata
 import mmap
+import sys
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch import nn
 
 import kuberefit
 from kuberefit.engines.base import Engine, Order
+from kuberefit.engines.plugins import register_vllm
 from kuberefit.engines.rebuild import Rebuild
 from kuberefit.engines.twin import blank, own_parameters
 from kuberefit.errors import IncompleteRefit, InstallFailed, RefitError
@@ -247,3 +251,17 @@ def test_a_warm_rebuild_touches_no_new_pages_and_still_starts_from_zeros():
 def test_a_malformed_order_is_refused_with_an_example(fields):
     with pytest.raises(RefitError, match='"version": 7'):
         Order.parse(fields)
+
+
+def test_a_vllm_that_is_too_old_is_refused_only_when_the_backend_is_chosen(monkeypatch, caplog):
+    monkeypatch.setattr(importlib.metadata, "version", lambda package: "0.23.0")
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer", None)
+    register_vllm()
+    backends = {}
+    engines = SimpleNamespace(register_engine=lambda name, *where: backends.update({name: where}))
+    old = SimpleNamespace(factory=SimpleNamespace(WeightTransferEngineFactory=engines))
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer", old)
+    register_vllm()
+    assert not caplog.records
+    with pytest.raises(RefitError, match=r"works with vLLM 0.24 to 0.35, and this is 0.23.0"):
+        importlib.import_module(backends["kuberefit"][0])

@@ -1,9 +1,10 @@
 from http.client import HTTPConnection
+from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
 
-from tests.real_engines.job import eventually
+from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.server import PROMPT
 from tests.real_engines.server_checks import ServerChecks, check_direct_mode, refit, set_policy
@@ -59,6 +60,46 @@ class TestVllm(ServerChecks):
                 offline.install(version)
                 job.client.wait(version, 180, min_replicas=2)
                 assert offline.generate(PROMPT, 3) == [pod.server.generate(3).tokens]
+
+
+@pytest.mark.timeout(1200)
+def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
+    def publish(name, version):
+        return trainer.publish(name, version, str(job.folder / f"{name}-{version}"))[0]
+
+    def answer(model):
+        return server.generate(3, model=model)
+
+    with new_job() as job, job.adapter_trainer() as trainer:
+        job.trainer.start("qwen3")
+        base = job.next_version()[1]
+        trainer.start(base, {name: {"target_modules": "all-linear"} for name in ("math", "code")})
+        flags = ["--enable-lora", "--max-loras=1", f"--lora-modules=disk={publish('math', 11)}"]
+        with Vllm(base, job, flags=flags) as server:
+            pod = SimpleNamespace(job=job, server=server)
+            set_policy(pod)
+            server.wait_until_up()
+            refit(pod)
+            publish("code", 11)
+            for name in ("math", "code"):
+                job.wait_until("serving", 11, name)
+            listed = {model["id"] for model in server.call("/v1/models", "GET")["data"]}
+            assert listed == {base, "disk", "math", "code"}
+            old = answer("math")
+            assert answer(base) != answer("disk") == old != answer("code")
+
+            publish("math", 12)
+            job.wait_until("serving", 12, "math")
+            new = answer("math")
+            server.call(server.flush_route)
+            assert old != new == answer("math"), "it has answered from the old version's cache"
+            assert server.label() == str(job.version)
+
+            server.sleep()
+            eventually(lambda: not job.ready())
+            server.wake()
+            eventually(job.ready)
+            assert answer("math") == new
 
 
 @pytest.mark.timeout(1200)

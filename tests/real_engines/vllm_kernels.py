@@ -63,8 +63,12 @@ class Worker(CPUWorker):
     def sleep(self, level=1):
         """A CPU's own sleep discards nothing."""
         if level > 1:
-            for parameter in self.model_runner.get_model().parameters():
-                parameter.data.zero_()
+            for module in self.model_runner.get_model().modules():
+                slots = vars(module).get("lora_a_stacked", ())
+                order = vars(module).get("sharded_to_full_mapping_gpu")
+                for tensor in [*module.parameters(recurse=False), *slots, order]:
+                    if tensor is not None:
+                        tensor.data.zero_()
 
     def installed_version(self):
         return self.weight_transfer_engine.engine.version()

@@ -16,7 +16,8 @@ from vllm.model_executor.model_loader import base_loader, get_model
 from vllm.model_executor.models import registry
 
 from kuberefit.engines.base import Order
-from kuberefit.engines.vllm.model import VllmEngine, route_to_initial_slots
+from kuberefit.engines.vllm.loader import route_to_initial_slots
+from kuberefit.engines.vllm.model import VllmEngine
 from tests.real_engines import vllm_kernels  # noqa: F401
 from tests.real_engines.engine_rank import EngineRank
 from tests.real_engines.ranks import serve
@@ -95,13 +96,13 @@ class VllmRank(EngineRank):
     def route_after_a_refit(self, slots):
         """The balancer itself needs a GPU, so only its maps are real here."""
         state = object.__new__(EplbModelState)
-        state.model, state.model_name = self.model, self.config.model_config.model
+        state.model = self.model
         state.physical_to_logical_map = torch.tensor(slots)
         state.logical_to_physical_map = state.physical_to_logical_map.argsort()[..., None]
         state.logical_replica_count = torch.ones_like(state.physical_to_logical_map)
         balancer = object.__new__(EplbState)
         balancer.model_states = {"": state}
-        route_to_initial_slots(balancer, self.config.model_config)
+        route_to_initial_slots(balancer, self.model)
         return state.logical_to_physical_map[..., 0].tolist()
 
 

@@ -31,7 +31,7 @@ class Vllm(Server):
             "--return-tokens-as-token-ids",
         ]
 
-    def generate(self, length=12):
+    def generate(self, length=12, **fields):
         (choice,) = self.call(
             "/v1/completions",
             prompt=PROMPT,
@@ -40,6 +40,7 @@ class Vllm(Server):
             ignore_eos=True,
             logprobs=0,
             return_token_ids=True,
+            **fields,
         )["choices"]
         logprobs = (choice["logprobs"] or {}).get("token_logprobs")
         return Answer(choice["token_ids"], logprobs, choice["finish_reason"])

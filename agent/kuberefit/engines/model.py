@@ -32,6 +32,10 @@ class EngineModel(ABC):
     def reloading(self) -> AbstractContextManager[None]:
         """The engine's own steps before and after a load."""
 
+    def substitute(self, module: nn.Module) -> nn.Module:
+        """What the loader must find in the place of a module that was put there after loading."""
+        return module
+
     def loader(self, model: Any) -> Load:
         """The engine's loader, for the model or for its twin."""
         return lambda weights: model.load_weights(weights)

@@ -34,7 +34,9 @@ class EngineRecipe:
     def __init__(self, engine: EngineModel, catalog: Catalog, on_write: Callable[[], None]) -> None:
         self._engine, self._on_write = engine, on_write
         self._placement = engine.placement()
-        twin = make_twin(engine.model, engine.blueprint, in_place=engine.in_place)
+        twin = make_twin(
+            engine.model, engine.blueprint, in_place=engine.in_place, substitute=engine.substitute
+        )
         load = _Switch(engine.loader(twin))
         frozen = [*engine.frozen, *engine.optional(twin)]
         recipe = capture(twin, load, catalog, frozen=frozen, bookkeeping=engine.bookkeeping)

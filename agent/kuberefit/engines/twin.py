@@ -4,7 +4,8 @@ An engine repacks its parameters after loading, and its loader sets attributes a
 has the parameters as the loader expects them, and takes those attributes in the model's place.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 # The parameters that a module had before it was loaded. Their data does not matter.
 Blueprint = Callable[[nn.Module], Mapping[str, Tensor]]
+# The module that a loader is to find in the place of this one, which is mostly the same.
+Substitute = Callable[[nn.Module], nn.Module]
 
 
 class TensorForm(NamedTuple):
@@ -41,10 +44,18 @@ def blank(like: Tensor) -> Tensor:
     return stand_in(like, data)
 
 
-def make_twin(model: nn.Module, blueprint: Blueprint, *, in_place: bool) -> nn.Module:
+def make_twin(
+    model: nn.Module,
+    blueprint: Blueprint,
+    *,
+    in_place: bool,
+    substitute: Substitute = lambda module: module,
+) -> nn.Module:
     """Parameters lie on the model's own memory if `in_place` and they fit, else they have none."""
-    modules = list(model.modules())
+    found = _substitutes(model, substitute)
+    modules = list(dict.fromkeys(found.values()))
     twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
+    twins |= {id(module): twins[id(other)] for module, other in found.items()}
     parameters: dict[int, dict[str, Tensor]] = {}
     for module in modules:
         live = own_parameters(module)
@@ -67,6 +78,39 @@ def make_twin(model: nn.Module, blueprint: Blueprint, *, in_place: bool) -> nn.M
             vars(parameter).update(_redirect(vars(parameter), twins))
     twin: nn.Module = twins[id(model)]
     return twin
+
+
+@contextmanager
+def substituted(model: nn.Module, substitute: Substitute) -> Iterator[None]:
+    """Does to the model itself, for a while, what `substitute` does to its twin."""
+    found = _substitutes(model, substitute)
+    places = [
+        (parent._modules, name, child)
+        for parent in set(found.values())
+        for name, child in parent._modules.items()
+        if child is not None and found[child] is not child
+    ]
+    for children, name, child in places:
+        children[name] = found[child]
+    try:
+        yield
+    finally:
+        for children, name, child in places:
+            children[name] = child
+
+
+def _substitutes(model: nn.Module, substitute: Substitute) -> dict[nn.Module, nn.Module]:
+    """It looks only inside the substitutes, and never inside the modules that they stand for."""
+    found: dict[nn.Module, nn.Module] = {}
+
+    def visit(module: nn.Module) -> None:
+        if module not in found:
+            found[module] = substitute(module)
+            for child in found[module].children():
+                visit(child)
+
+    visit(model)
+    return found
 
 
 def _upon(live: Tensor, like: Tensor) -> Tensor:

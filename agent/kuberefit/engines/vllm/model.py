@@ -1,68 +1,75 @@
-"""How one rank's model is captured and reloaded in vLLM."""
+"""One of vLLM's workers as a receiver: its target model, its draft and its adapters."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from vllm.config import set_current_vllm_config
+from torch import nn
 from vllm.config import vllm as vllm_config
-from vllm.model_executor.layers.attention.attention import set_default_quant_scales
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.quantization.kv_cache import (
-    BaseKVCacheMethod,
-    KVCacheScaleParameter,
-)
-from vllm.model_executor.model_loader.reload.layerwise import (
-    _place_kernel_tensors,
-    get_layerwise_info,
-)
-from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
-from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.distributed import get_pp_group
+from vllm.lora.layers import BaseLayerWithLoRA
 
-from kuberefit.engines.base import Engine, parameters_of
-from kuberefit.engines.model import Load
-from kuberefit.engines.twin import blank, own_parameters
+from kuberefit.engines.base import Engine
+from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
+from kuberefit.engines.vllm.adapter_checks import MERGE
+from kuberefit.engines.vllm.adapters import VllmAdapters
+from kuberefit.engines.vllm.draft import OnAnotherStage, VllmDraft
+from kuberefit.engines.vllm.loader import VllmModel
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.wire.protocol import DRAFT_SET
 
-_SCALES = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
-_EXPERT_MAPS = "*._expert_map", "*.expert_mask", "*.expert_*_to_*"
 
+class VllmEngine(VllmModel, Engine):
+    """`runner` is the worker's model runner, which has the draft, the adapters and the balancer."""
 
-class VllmEngine(Engine):
-    bookkeeping = ("loaded_shard_ids",)
+    def __init__(
+        self, model: nn.Module, config: Any, device: torch.device, runner: Any = None
+    ) -> None:
+        load_config = config.load_config
+        loaded = load_config.load_format != "dummy"
+        super().__init__(
+            model, config, config.model_config, load_config, device, initial_weights=loaded
+        )
+        self.balancer = lambda: getattr(runner, "eplb_state", None)
+        loras = getattr(runner, "lora_manager", None)
+        self._adapters = None if loras is None else VllmAdapters(loras, config)
+        self._draft = None
+        if config.speculative_config is not None:
+            last = get_pp_group().is_last_rank
+            if (draft := releases.draft_model(runner) if last else OnAnotherStage()) is not None:
+                self._draft = VllmDraft(draft, model, config, device)
+                self._draft.balancer = self.balancer
 
-    def __init__(self, model: nn.Module, config: Any, device: torch.device) -> None:
-        dummy = config.load_config.load_format == "dummy"
-        super().__init__(model, initial_weights=not dummy)
-        self.in_place = releases.reloads_in_place(model)
-        self._config = config
-        self._device = device
-        if dummy:
-            _unset_cache_scales(model)
+    @property
+    def adapter_names(self) -> list[str]:
+        return [] if self._adapters is None else self._adapters.names
 
-    def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
-        live = own_parameters(module)
-        recorded, _ = get_layerwise_info(module).restore_metadata
-        made = {name: live[name] for name in live if name in SKIP_TENSORS or not recorded}
-        blanks = {name: blank(like) for name, like in (made | recorded).items()}
-        for parameter in blanks.values():
-            restore_layer_refs(parameter, module)
-            # This wrapper would hand the twin's tensors to the live layer.
-            for key, value in vars(parameter).items():
-                if getattr(value, "__name__", "") == "online_process_loader":
-                    vars(parameter)[key] = value.__wrapped__
-        return blanks
+    def adapters(self) -> VllmAdapters:
+        if self._adapters is None:
+            raise UnsupportedReshard(
+                f"vLLM serves adapters only with --enable-lora. Start it so, or else: {MERGE}"
+            )
+        return self._adapters
 
-    def loader(self, model: Any) -> Load:
-        unused = releases.unused_weights(model)
-        return lambda weights: model.load_weights(pair for pair in weights if not unused(pair[0]))
+    def draft(self) -> VllmDraft:
+        if self._draft is None:
+            raise UnsupportedReshard(
+                f"vLLM has no draft model for the weight set {DRAFT_SET}. Start it with a "
+                "--speculative-config that has one, or give the Publisher another name=."
+            )
+        if setting := releases.setting_against_draft_refits(self._config.speculative_config):
+            raise UnsupportedReshard(
+                f"With {setting}, vLLM's draft is not as its loader has left it, and cannot be "
+                "refitted. Take that out of --speculative-config."
+            )
+        return self._draft
 
-    def optional(self, twin: nn.Module) -> Sequence[str]:
-        preserved = releases.preserved_parameters(self._config.model_config)
-        return [*parameters_of(twin, BaseKVCacheMethod), *preserved, *_SCALES, *_EXPERT_MAPS]
+    def substitute(self, module: nn.Module) -> nn.Module:
+        """vLLM wraps layers for LoRA after it has loaded them, and that changes their names."""
+        inner: nn.Module = module.base_layer if isinstance(module, BaseLayerWithLoRA) else module
+        return inner
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
         # Loaders may read this global, and the worker saves and restores it around its own steps.
@@ -72,51 +79,6 @@ class VllmEngine(Engine):
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        model_config = self._config.model_config
-        for module in self.model.modules():
-            method = getattr(module, "quant_method", None)
-            if self._device.type == "cpu" and isinstance(method, UnquantizedFusedMoEMethod):
-                method.moe_kernel = None  # vLLM packs a CPU's experts only when it makes this.
-        with (
-            set_current_vllm_config(self._config),
-            set_default_torch_dtype(model_config.dtype),
-            releases.computed_buffers_kept(self.model),
-        ):
-            try:
-                releases.start_reload(self.model)
-                yield
-                releases.finish_reload(self.model, model_config, self._device)
-            except BaseException:
-                _drop_unfinished_layers(self.model)
-                raise
-
-
-def _drop_unfinished_layers(model: nn.Module) -> None:
-    """The next reload would count what they have buffered, and finish them before they are full."""
-    for module in model.modules():
-        info = get_layerwise_info(module)
-        if info.kernel_tensors is not None:
-            _place_kernel_tensors(module, info)
-        info.reset()
-
-
-@torch.no_grad()
-def _unset_cache_scales(model: nn.Module) -> None:
-    """A dummy start makes them random, and most trainers publish none to put in their place."""
-    for module in model.modules():
-        if isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod):
-            for parameter in own_parameters(module).values():
-                if isinstance(parameter, KVCacheScaleParameter):
-                    parameter.copy_(KVCacheScaleParameter())
-            set_default_quant_scales(module)
-
-
-def route_to_initial_slots(balancer: Any, model_config: Any) -> None:
-    """vLLM's loader puts experts where they are at a start, wherever the balancer moved them."""
-    for state in balancer.model_states.values():
-        if state.model_name == model_config.model:
-            slots = balancer.build_initial_global_physical_to_logical_map(
-                state.model.num_routed_experts, state.model.num_redundant_experts
-            )
-            layers = state.model.num_moe_layers
-            releases.commit_expert_slots(state, torch.tensor(slots).repeat(layers, 1))
+        with substituted(self.model, self.substitute), super().reloading():
+            yield
+        releases.restore_logit_order(self.model)

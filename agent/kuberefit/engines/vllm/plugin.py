@@ -4,6 +4,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,15 @@ from vllm.v1.worker.worker_base import WorkerBase
 from kuberefit.engines.address import configured_url, server_name, vllm_url
 from kuberefit.engines.base import Order
 from kuberefit.engines.vllm import releases
-from kuberefit.engines.vllm.model import VllmEngine, route_to_initial_slots
+from kuberefit.engines.vllm.adapters import ADAPTERS
+from kuberefit.engines.vllm.model import VllmEngine
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.wire.engine_words import ASLEEP, UNTOUCHED
-from kuberefit.wire.protocol import DEFAULT_NAME
+from kuberefit.wire.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
 
 log = logging.getLogger(__name__)
+
+_SESSIONS = {"start_weight_update": DEFAULT_SET, "start_draft_weight_update": DRAFT_SET}
 
 
 class RankResult(NamedTuple):
@@ -34,23 +38,28 @@ class RankResult(NamedTuple):
 class Plugin(WeightTransferEngine):  # type: ignore[misc]
     """All the work is in `update_weights`, so that no forward pass can run in the middle of it."""
 
-    supports_draft_weight_update = False
-
     def __init__(self, config: Any, *arguments: Any) -> None:
         super().__init__(config, *arguments)
         self._worker = worker = _calling_worker()
         self._config = worker.vllm_config
-        self.engine = VllmEngine(self.model, self._config, worker.device)
+        self.engine = VllmEngine(self.model, self._config, worker.device, worker.model_runner)
         self._sleeping: set[str] = set()
         # For each set that this session has named, the error of its last update, or "".
         self._errors: dict[str | None, str] = {}
+        # The set of an update that names none.
+        self._session_set = DEFAULT_SET
         releases.route_updates(worker, self)
         # A capture or a pinning would break the recording of CUDA graphs, so it waits for that.
         self._around("compile_or_warm_up_model", self._warm_up)
-        self._around("start_weight_update", self._start)
+        for method, weight_set in _SESSIONS.items():
+            if hasattr(worker, method):
+                self._around(method, partial(self._start, weight_set))
         self._around("sleep", self._sleep)
         self._around("wake_up", self._wake_up)
         setattr(self._worker, ASLEEP, lambda: {ASLEEP: bool(self._sleeping)})
+        setattr(worker, ADAPTERS, lambda: self.engine.adapter_names)
+        # For vLLM's /ready. Its own answer would count a session that has written nothing.
+        worker.has_incomplete_weight_update = lambda: bool(self.engine.unsettled)
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> None:
         pass
@@ -64,7 +73,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
     def update_weights(self, update_info: dict[str, Any]) -> None:
         weight_set, error = None, ""
         try:
-            order = Order.parse(update_info)
+            order = Order.parse({"name": self._session_set, **update_info})
             weight_set = order.weight_set
             self.receive_weights(order)
         except Exception as cause:
@@ -74,13 +83,9 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._errors[weight_set] = error
 
     def receive_weights(self, update_info: Order) -> None:
-        balancer = getattr(self._worker.model_runner, "eplb_state", None)
-        if balancer is not None:
+        if (balancer := self.engine.balancer()) is not None:
             balancer.drain_async()  # Experts on their way to another slot are of the old version.
-        installs = self.engine.installs
         self.engine.update(update_info)
-        if balancer is not None and self.engine.installs != installs:
-            route_to_initial_slots(balancer, self._config.model_config)
 
     def finish_weight_update(self) -> None:
         groups = [get_tp_group(), get_pcp_group(), get_pp_group()]
@@ -136,7 +141,10 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             control=url if index == 0 else "",
         )
 
-    def _start(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _start(
+        self, weight_set: str, original: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        self._session_set = weight_set
         self.start_weight_update()
         # A caller that timed out or died leaves its session open, and vLLM would refuse another.
         if not self._worker._weight_update_active:

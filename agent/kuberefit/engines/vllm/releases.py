@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from vllm.distributed.eplb import eplb_state
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
-from vllm.model_executor.model_loader import reload
+from vllm.lora.layers import LogitsProcessorWithLoRA
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.model_executor.model_loader import reload, utils
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 
@@ -55,28 +57,35 @@ def finish_reload(model: nn.Module, model_config: Any, device: torch.device) -> 
         reload.finish_reload(model, model_config, device)
         return
     reload.finalize_layerwise_reload(model, model_config)
-    # Before 0.34 only a cold load runs the model's own last step.
+    # Before 0.34 only a cold load runs these last steps.
+    for module in model.modules():
+        if isinstance(module, getattr(utils, "HpcModule", ())):
+            module.process_weights_after_loading(model)
     if last_step := getattr(model, "process_weights_after_loading", None):
         last_step()
 
 
 @contextmanager
-def computed_buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Before 0.26 a reload makes them persistent, and fills any beside a parameter with garbage."""
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Makes up for what a reload does, before 0.26, to buffers that are not in a checkpoint.
+
+    It makes them persistent, fills any beside a parameter with garbage, and loses late ones.
+    """
     if hasattr(get_layerwise_info(model), "kernel_non_persistent_buffers"):
         yield
         return
-    computed = {module: set(module._non_persistent_buffers_set) for module in model.modules()}
-    for module, names in computed.items():
+    before = [(m, dict(m._buffers), set(m._non_persistent_buffers_set)) for m in model.modules()]
+    for module, buffers, computed in before:
         _, recorded = get_layerwise_info(module).restore_metadata
-        for name in names & recorded.keys():
-            if (live := module._buffers.get(name)) is not None:
+        for name in computed & recorded.keys():
+            if (live := buffers.get(name)) is not None:
                 recorded[name] = live.detach()
     try:
         yield
     finally:
-        for module, names in computed.items():
-            module._non_persistent_buffers_set.update(names)
+        for module, buffers, computed in before:
+            module._buffers.update(buffers | module._buffers)
+            module._non_persistent_buffers_set.update(computed)
 
 
 def unused_weights(model: nn.Module) -> Callable[[str], bool]:
@@ -93,3 +102,46 @@ def commit_expert_slots(state: Any, slots: Tensor) -> None:
     """A function until 0.34, and then a method."""
     owner = type(state) if hasattr(state, "_commit_eplb_maps") else eplb_state
     owner._commit_eplb_maps(state, slots)
+
+
+def draft_model(runner: Any) -> nn.Module | None:
+    """The runner has a method for this from 0.26."""
+    if hasattr(runner, "get_draft_model"):
+        model = runner.get_draft_model()
+    else:
+        drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+        model = getattr(drafter, "model", None)
+        model = model.unwrap() if hasattr(model, "unwrap") else model  # Out of its CUDA graphs.
+    return model if isinstance(model, nn.Module) else None
+
+
+def setting_against_draft_refits(speculation: Any) -> str | None:
+    """The newest releases can quantise a borrowed head, or free most of the draft."""
+    settings = "draft_lm_head_quantization", "prefill_context_kv_only"
+    return next((name for name in settings if getattr(speculation, name, None)), None)
+
+
+def adapter_renames(model: nn.Module) -> Any:
+    """From 0.25 a model's mapper also fuses layers, which must not happen to an adapter's names."""
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    for method in ("get_rename_mapper", "get_unstacked_mapper"):
+        if hasattr(mapper, method):
+            return getattr(mapper, method)()
+    return mapper
+
+
+def ignored_adapter_settings() -> tuple[str, ...]:
+    """Before 0.32 every module is scaled by the adapter's one alpha and one rank."""
+    return () if hasattr(PEFTHelper, "get_rank_and_scaling") else ("alpha_pattern", "rank_pattern")
+
+
+def forget_adapter_slots(manager: Any) -> None:
+    """Older releases look up the slots only for a new batch, though adapters may have moved."""
+    manager._last_mapping = None
+
+
+def restore_logit_order(model: nn.Module) -> None:
+    """With LoRA it is a tensor that a sleep discards, and that only some releases make again."""
+    for module in model.modules():
+        if isinstance(module, LogitsProcessorWithLoRA) and module.sharded_to_full_mapping:
+            module.sharded_to_full_mapping_gpu.copy_(torch.tensor(module.sharded_to_full_mapping))

@@ -1,0 +1,103 @@
+"""One of vLLM's real workers, with its model runner and the plugin, and with no scheduler."""
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.distributed import destroy_model_parallel
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+
+from kuberefit.engines.adapters import Adapter
+from kuberefit.engines.vllm.releases import draft_model
+from tests.real_engines import vllm_rank  # noqa: F401
+from tests.real_engines.engine_rank import digests
+from tests.real_engines.ranks import serve
+from tests.real_engines.vllm_kernels import Worker
+
+
+class WorkerRank:
+    def __init__(self, rank, size, store):
+        self.rank, self.size, self.store = rank, size, store
+        self.worker = None
+
+    def start(self, folder, load_format="dummy", **options):
+        self.stop()
+        destroy_model_parallel()
+        self.worker = self._build(folder, load_format, **options)
+        self.worker.init_weight_transfer_engine({})
+        self.engine = self.worker.weight_transfer_engine.engine
+
+    def cold(self, folder, **options):
+        return _digests(self._build(folder, "auto", **options))
+
+    def digests(self):
+        return _digests(self.worker)
+
+    def install(self, version, name=None, start="start_weight_update"):
+        getattr(self.worker, start)()
+        named = {"name": name} if name else {}
+        self.worker.update_weights({"version": version, "timeout": 60, **named})
+        self.worker.finish_weight_update()
+
+    def slot_for(self, name, number, path="/nowhere"):
+        """What the one slot holds once a request has asked for that adapter."""
+        self.worker.add_lora(LoRARequest(name, number, path))
+        slot = nn.Module()
+        for path, module in self.worker.get_model().named_modules():
+            for key in ("lora_a_stacked", "lora_b_stacked"):
+                for index, tensor in enumerate(vars(module).get(key, ())):
+                    vars(slot)[f"{path}.{key}.{index}"] = tensor
+        return digests(slot)
+
+    def check(self, name, config, shapes):
+        tensors = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+        self.engine.adapters().check(Adapter(name, config, tensors))
+
+    def break_next_adapter(self, rank):
+        def fail(request):
+            del loras.add_adapter
+            raise MemoryError("The test broke this adapter.")
+
+        loras = self.worker.model_runner.lora_manager
+        if rank == self.rank:
+            loras.add_adapter = fail
+
+    def sleep_and_wake(self):
+        self.worker.sleep(level=2)
+        self.worker.wake_up()
+
+    def stop(self):
+        if self.worker is not None:
+            self.engine.close()
+        self.worker = None
+
+    def _build(self, folder, load_format, pipeline=1, **options):
+        config = EngineArgs(
+            model=folder,
+            served_model_name="base",
+            load_format=load_format,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            max_model_len=128,
+            max_num_seqs=4,
+            kv_cache_memory_bytes=1 << 25,
+            tensor_parallel_size=self.size // pipeline,
+            pipeline_parallel_size=pipeline,
+            weight_transfer_config={"backend": "kuberefit"},
+            compilation_config={"custom_ops": ["none"]},
+            **options,
+        ).create_engine_config()
+        with set_current_vllm_config(config):
+            worker = Worker(config, self.rank, self.rank, self.store)
+            worker.init_device()
+            worker.load_model()
+        return worker
+
+
+def _digests(worker):
+    draft = draft_model(worker.model_runner)
+    return {"target": digests(worker.get_model()), "draft": draft and digests(draft)}
+
+
+if __name__ == "__main__":
+    serve(WorkerRank)
