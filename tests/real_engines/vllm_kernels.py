@@ -45,7 +45,8 @@ _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = _store
 _cpu_ops.cpu_attention_with_kv_cache = _attend
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
-torch.ops._C.gelu_tanh_and_mul = None
+# Older releases look these up even where they use plain torch.
+torch.ops._C.gelu_tanh_and_mul = torch.ops._C.silu_and_mul = None
 torch.ops._C.gelu_new = lambda out, x: out.copy_(F.gelu(x, approximate="tanh"))
 # Which of these vLLM would use depends on the processor.
 vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
