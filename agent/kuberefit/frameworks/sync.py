@@ -1,0 +1,137 @@
+"""What a framework means by a weight sync: all ranks publish, and return once the engines serve."""
+
+import inspect
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from kuberefit.client import Client, address_of
+from kuberefit.errors import RefitError, RefitTimeout
+from kuberefit.frameworks.policy import PolicyWatch
+from kuberefit.publisher import Publisher
+from kuberefit.trainers.source import Weights
+from kuberefit.v1.fleet_pb2 import Commit, Failure
+from kuberefit.wire import arguments
+from kuberefit.wire.failures import to_error, to_failure
+from kuberefit.wire.protocol import DEFAULT_NAME
+
+T = TypeVar("T")
+
+# Has the engines install a commit, within that many seconds.
+Install = Callable[[Commit, float], None]
+
+_OPTIONS = {*inspect.signature(Publisher).parameters, "timeout"}
+_OPTIONS -= {"weights", "rank", "world_size", "run"}
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - _OPTIONS:
+        raise TypeError(f"{min(unknown)} is no option. They are {', '.join(sorted(_OPTIONS))}.")
+    if not options.get("snapshot", True):
+        raise ValueError(
+            "snapshot=False is not possible under a framework, which changes the weights whenever "
+            "it likes. Leave it out."
+        )
+    arguments.weight_set(options.get("name", DEFAULT_NAME))
+    arguments.seconds(options.get("timeout"))
+
+
+def together(work: Callable[[], T]) -> list[T]:
+    """Every rank's result. If the work fails on one rank it raises on all, and none waits on."""
+    if not dist.is_initialized():
+        return [work()]
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    try:
+        result = work()
+    except Exception as error:
+        dist.all_gather_object(outcomes, (None, to_failure(error).SerializeToString()))
+        raise
+    dist.all_gather_object(outcomes, (result, b""))
+    for rank, (_, said) in enumerate(outcomes):
+        if said:
+            failure = Failure.FromString(said)
+            failure.message = f"Trainer rank {rank}: {failure.message}"
+            raise to_error(failure)
+    return [result for result, _ in outcomes]
+
+
+class Sync:
+    """One run of a trainer. Every rank of the default process group makes one, and calls it alike.
+
+    It numbers the versions itself, since a framework may sync one step twice. Rank 0 calls
+    `install` for each, unless the job's sidecars install by themselves.
+    """
+
+    def __init__(self, options: Mapping[str, Any], install: Install) -> None:
+        check_options(options)
+        self._options, self._install = dict(options), install
+        self._timeout: float | None = self._options.pop("timeout", None)
+        self._name: str = options.get("name", DEFAULT_NAME)
+        self._version = 0
+        self._publisher: Publisher | None = None
+        self._watch: PolicyWatch | None = None
+        self._client: Client | None = None
+        self._leads = not dist.is_initialized() or dist.get_rank() == 0
+        try:
+            self._run = together(self._connect)[0]
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def automatic(self) -> bool:
+        """Whether the sidecars install by themselves. Only rank 0 knows."""
+        assert self._watch is not None
+        return self._watch.automatic
+
+    def start(self, weights: Weights, **defaults: Any) -> None:
+        """`defaults` are arguments of Publisher, which the user's options override."""
+
+        def attach() -> None:
+            self._publisher = Publisher(weights, run=self._run, **defaults | self._options)
+
+        together(attach)
+
+    def send(self) -> None:
+        publisher = self._publisher
+        if publisher is None:
+            raise RefitError("The weight sync has been shut down. Make a new one.")
+        self._version += 1
+        together(lambda: publisher.publish(self._version))
+        together(self._deliver)
+
+    def close(self) -> None:
+        for part in (self._publisher, self._watch, self._client):
+            if part is not None:
+                part.close()
+        self._publisher = None
+
+    def _connect(self) -> str:
+        if self._leads:
+            rendezvous = self._options.get("rendezvous")
+            self._client = Client(rendezvous)
+            self._watch = PolicyWatch(address_of(rendezvous))
+        return secrets.token_hex(6)
+
+    def _deliver(self) -> None:
+        client, watch, version = self._client, self._watch, self._version
+        if client is None or watch is None:
+            return
+        limit = arguments.seconds(self._timeout, watch.policy.timeout_seconds)
+        if not watch.automatic:
+            # The engines go on serving meanwhile, and a refusal comes before any pause.
+            client.wait(version, limit, state="staged", run=self._run, name=self._name)
+            commit = Commit(version=version, run=self._run)
+            commit.weight_set = arguments.weight_set(self._name)
+            commit.adapter = self._options.get("adapter") is not None
+            self._install(commit, limit)
+            return
+        try:
+            client.wait(version, limit, run=self._run, name=self._name)
+        except RefitTimeout as error:
+            raise RefitTimeout(
+                f"{error} The job's spec leaves installs to sidecars. If the engines have none "
+                "that reaches their server, set install: Manual."
+            ) from None

@@ -1,0 +1,136 @@
+"""TRL's trainers that generate through `VLLMGeneration`, patched since TRL has no registry."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import trl
+
+from kuberefit.agent.drivers.http import Control, Deadline
+from kuberefit.agent.drivers.vllm import Vllm
+from kuberefit.client import Client
+from kuberefit.engines.releases import check_release
+from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.frameworks.sync import Sync, check_options, together
+from kuberefit.trainers.wrappers import innermost
+from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.wire.protocol import DEFAULT_NAME, DEFAULT_TIMEOUT
+
+check_release("TRL", trl.__version__, "1.20", "1.20")
+
+from trl.generation import vllm_generation  # noqa: E402
+
+__all__ = ["enable"]
+
+log = logging.getLogger(__name__)
+
+_init_vllm = vllm_generation.VLLMGeneration._init_vllm
+_sync_weights = vllm_generation.VLLMGeneration.sync_weights
+# The last trainer of each weight set. A job follows one run, so an earlier one's snapshots can go.
+_newest: dict[str, "_Link"] = {}
+
+
+def enable(**options: Any) -> None:
+    """Have the trainers that are built from now on refit their vLLM server through kuberefit.
+
+    Call it on every rank. docs/frameworks.md lists the options.
+    """
+    check_options(options)
+
+    def init_vllm(generation: Any) -> None:
+        if generation.mode != "server":
+            raise RefitError(
+                f"kuberefit refits a vLLM server, and vllm_mode is {generation.mode!r}. Set "
+                'vllm_mode="server", or leave out enable() to keep vLLM in the trainer\'s process.'
+            )
+        _init_vllm(generation)
+        name = options.get("name", DEFAULT_NAME)
+        if earlier := _newest.pop(name, None):
+            earlier.close()
+        _newest[name] = generation._kuberefit = _Link(generation, options)
+
+    def sync_weights(generation: Any) -> None:
+        link = getattr(generation, "_kuberefit", None)
+        link.send() if link else _sync_weights(generation)
+
+    vllm_generation.VLLMClient = _ClientWithoutNccl
+    vllm_generation.VLLMGeneration._init_vllm = init_vllm
+    vllm_generation.VLLMGeneration.sync_weights = sync_weights
+
+
+class _ClientWithoutNccl(vllm_generation.VLLMClient):  # type: ignore[misc]
+    def init_communicator(self, device: object = 0) -> None:
+        pass
+
+
+class _Link:
+    """Between one trainer and its server. Only rank 0 talks to the server."""
+
+    def __init__(self, generation: Any, options: Mapping[str, Any]) -> None:
+        self._model, self._accelerator = generation.model, generation.accelerator
+        self._options = options
+        self._engine_dtype = together(lambda: self._meet(generation))[0]
+        self._sync, self._started = Sync(options, self._install), False
+
+    def send(self) -> None:
+        # The model is wrapped and sharded only once training begins.
+        if not self._started:
+            self._sync.start(self._prepared_model(), dtype=self._wire_dtype())
+            self._started = True
+        self._sync.send()
+
+    def close(self) -> None:
+        self._sync.close()
+
+    def _meet(self, generation: Any) -> torch.dtype | None:
+        """Returns the engine's dtype, if the server tells it."""
+        if not self._accelerator.is_main_process:
+            return None
+        client = generation.vllm_client
+        # Not through TRL's client, which would post a failed install again.
+        self._driver = Vllm(client.base_url)
+        if self._options.get("adapter") is not None:
+            client.model = self._options.get("name", DEFAULT_NAME)
+        server = Control("vLLM", client.base_url, {})
+        try:
+            answer = server.get("/server_info?config_format=json", Deadline(DEFAULT_TIMEOUT))
+        except InstallFailed as error:
+            log.warning("Without dtype=, the weights go out in the trainer's dtype. %s", error)
+            return None
+        config = answer["vllm_config"]
+        self._check_server(client.base_url, config)
+        dtype = getattr(torch, config["model_config"]["dtype"].removeprefix("torch."), None)
+        return dtype if isinstance(dtype, torch.dtype) else None
+
+    def _check_server(self, url: str, config: Mapping[str, Any]) -> None:
+        if (config.get("weight_transfer_config") or {}).get("backend") != "kuberefit":
+            raise RefitError(
+                f"vLLM at {url} does not take refits. Start it with "
+                """--weight-transfer-config '{"backend": "kuberefit"}'."""
+            )
+        if self._options.get("adapter") is None or config["load_config"]["load_format"] != "dummy":
+            return
+        with Client(self._options.get("rendezvous")) as job:
+            if job.status().version is None:
+                raise RefitError(
+                    f"vLLM at {url} has dummy weights, and an adapter that is sent alone needs "
+                    "its base. Start it without --load-format dummy."
+                )
+
+    def _prepared_model(self) -> torch.nn.Module:
+        """FSDP1 keeps its shards in a wrapper, of which TRL tells `VLLMGeneration` nothing."""
+        bare = innermost(self._model)
+        prepared = getattr(self._accelerator, "_models", ())
+        model: torch.nn.Module = next((m for m in prepared if innermost(m) is bare), self._model)
+        return model
+
+    def _wire_dtype(self) -> torch.dtype | None:
+        """A model that is in the engine's dtype already keeps its few wider tensors as they are."""
+        engine = self._engine_dtype
+        trained = (p.dtype for p in self._model.parameters() if p.requires_grad)
+        own = self._model.dtype if self._options.get("adapter") is None else next(trained, None)
+        return engine if engine and own and engine.itemsize < own.itemsize else None
+
+    def _install(self, commit: Commit, timeout: float) -> None:
+        self._driver.install(commit, Policy(), timeout)

@@ -1,0 +1,107 @@
+"""The trainer's half of vLLM's weight-transfer backend "kuberefit". Importing it registers it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import torch.distributed as dist
+import vllm
+
+from kuberefit.engines.plugins import register_vllm
+from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.frameworks.sync import Sync, together
+from kuberefit.trainers.source import Weights
+from kuberefit.v1.fleet_pb2 import Commit
+
+try:
+    from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
+
+    from kuberefit.frameworks.weight_source import weights_of
+except ImportError as error:
+    raise RefitError(
+        f"vLLM {vllm.__version__} has no trainer's half of weight transfer. Use 0.30 to 0.35, or a "
+        "Publisher and vLLM's own update calls."
+    ) from error
+
+__all__ = ["InitInfo", "TrainerEngine"]
+
+# The engine's ranks give up before the client does, so that the error names what they waited for.
+_RANKS_SHARE = 0.9
+
+
+@dataclass
+class InitInfo(TrainerInitInfo):  # type: ignore[misc]
+    """`rank` is that in the default process group. docs/frameworks.md lists the `options`."""
+
+    backend: ClassVar[str] = "kuberefit"
+
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
+    """Publishes this rank's shards. As with any backend, pauses and caches are up to the caller."""
+
+    init_info_cls = InitInfo
+
+    def __init__(self, init_info: InitInfo, client: Any, source: Any) -> None:
+        super().__init__(client=client, source=source, is_sender=init_info.is_sender)
+        together(lambda: _check(init_info.rank, source))
+        self._sync = Sync(init_info.options, self._install)
+        try:
+            weights, defaults = self._weights(init_info.rank)
+            self._sync.start(weights, **defaults)
+            together(self._greet)
+        except BaseException:
+            self._sync.close()
+            raise
+
+    @classmethod
+    def trainer_init(cls, init_info: InitInfo, *, client: Any, source: Any = None) -> Self:
+        return cls(init_info, client, source)
+
+    def send_weights(self) -> None:
+        """Returns once the engines have the weights as they are now, or raises on every rank."""
+        self._sync.send()
+
+    def shutdown(self) -> None:
+        self._sync.close()
+
+    def _weights(self, rank: int) -> tuple[Weights, dict[str, Any]]:
+        """What to publish, and with which of Publisher's arguments."""
+        return weights_of(self.source, rank), {}
+
+    def _greet(self) -> None:
+        """Where sidecars install, the engine's routes may be closed to the trainer."""
+        if self.is_sender and not self._sync.automatic:
+            _call(self.client.init_weight_transfer_engine, {})
+
+    def _install(self, commit: Commit, timeout: float) -> None:
+        order = {"version": commit.version, "run": commit.run, "timeout": timeout * _RANKS_SHARE}
+        named = {"name": commit.weight_set} if commit.weight_set else {}
+        _call(self.client.start_weight_update)
+        _call(self.client.update_weights, order | named)
+        label = () if named or commit.adapter else (str(commit.version),)
+        _call(self.client.finish_weight_update, *label)
+
+
+def _check(rank: int, source: Any) -> None:
+    if source is None:
+        raise TypeError("The kuberefit backend needs a source=, such as ModuleSource(model).")
+    if rank != (own := dist.get_rank() if dist.is_initialized() else 0):
+        raise ValueError(
+            f"InitInfo has rank={rank}, but this is rank {own} of torch.distributed. The kuberefit "
+            "backend needs the trainer's ranks to be those of the default process group."
+        )
+
+
+def _call(method: Callable[..., object], *arguments: object) -> None:
+    try:
+        method(*arguments)
+    except Exception as error:
+        # vLLM's HTTP client leaves the server's own words out of its error.
+        said = getattr(getattr(error, "response", None), "text", "")
+        raise InstallFailed(f"vLLM's {method.__name__} failed: {error} {said}".strip()) from error
+
+
+# vLLM loads its plugins only in an engine's processes.
+register_vllm()

@@ -1,0 +1,20 @@
+.PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer
+
+test-frameworks: test-trl test-vllm-trainer test-verl test-nemo-rl
+
+test-trl: .tools/trl/.ready .tools/vllm-0.35.0/.ready
+	$(BIN)/pytest tests/frameworks/test_trl.py -k '$(ONLY)'
+
+test-vllm-trainer: .tools/vllm-0.35.0/.ready .tools/vllm-0.30.0/.ready
+	$(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
+	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
+
+# One server, for GRPO's training and the factory's exact refits.
+test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
+	$(BIN)/pytest tests/frameworks/test_trl.py tests/frameworks/test_vllm_trainer.py \
+		-k 'not (lora or manual or automatic or sidecar)'
+
+.tools/trl/.ready: pyproject.toml | .venv/.ready
+	$(ENGINE_VENV)
+	$(ENGINE_PIP) 'trl[vllm,peft]==1.20.0' vllm==0.35.0
+	touch $@

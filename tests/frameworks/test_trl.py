@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+
+import kuberefit
+from tests.frameworks.ranks import TrainerRanks
+from tests.real_engines.ranks import ROOT
+
+pytestmark = pytest.mark.timeout(1200)
+
+STEPS = 8
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    python = ROOT / ".tools/trl/bin/python"
+    with TrainerRanks(python, "trl_trainer", tmp_path_factory.mktemp("ranks")) as ranks:
+        yield ranks
+
+
+def learns(ranks, checkpoint, server, *, options=None, **settings):
+    """Each step has the same prompt and seed, so the reward moves only if the weights get there."""
+    options = {"rendezvous": server.rendezvous, **(options or {})}
+    ranks.build("GRPO", checkpoint, server.url, options, max_steps=STEPS, **settings)
+    steps = ranks.train()[0]
+    rewards = [step["reward"] for step in steps]
+    gap = max(step["sampling/sampling_logp_difference/mean"] for step in steps)
+    print(f"Rewards: {[round(reward, 2) for reward in rewards]}. Gap of log-probs: {gap:.4f}.")
+    assert rewards[-1] > rewards[0] + 0.2
+    assert gap < 0.05
+
+
+def status(server):
+    with kuberefit.Client(server.rendezvous) as client:
+        return client.status()
+
+
+def test_grpo_learns_and_sends_its_fp32_weights_as_bf16(ranks, checkpoint, plain):
+    learns(ranks, checkpoint, plain, learning_rate=1e-3)
+    (replica,) = status(plain).replicas
+    assert replica.version == STEPS
+    assert replica.last_refit.needed_bytes < Path(checkpoint, "model.safetensors").stat().st_size
+
+
+def test_grpo_learns_with_lora_merged(ranks, checkpoint, plain):
+    learns(ranks, checkpoint, plain, lora=True, learning_rate=3e-3)
+
+
+def test_grpo_learns_with_lora_sent_alone_and_the_base_stays(ranks, checkpoint, with_lora):
+    options = {"name": "policy", "adapter": "default"}
+    learns(ranks, checkpoint, with_lora, options=options, lora=True, learning_rate=3e-3)
+    job = status(with_lora)
+    assert (job.version, job.weight_sets["policy"].version) == (None, STEPS)
+    assert with_lora.digests() == with_lora.cold
+
+
+@pytest.mark.parametrize("server", ["plain", "manual", "automatic"], indirect=True)
+def test_rloo_trains_and_a_new_trainer_syncs_its_first_step_twice(ranks, checkpoint, server):
+    options = {"rendezvous": server.rendezvous}
+    ranks.build("RLOO", checkpoint, server.url, options, max_steps=2, learning_rate=1e-3)
+    ranks.train()
+    assert server.digests() != server.cold
+    ranks.build("RLOO", checkpoint, server.url, options)
+    for version in ("1", "2"):
+        ranks.sync()
+        assert (server.digests(), server.label()) == (server.cold, version)
+
+
+def test_a_failed_install_is_raised_on_every_rank_and_the_next_resumes(ranks, checkpoint, plain):
+    ranks.build("GRPO", checkpoint, plain.url, {"rendezvous": plain.rendezvous})
+    plain.call("/collective_rpc", method="break_next_install", args=["0"])
+    for error in ranks.error_of("sync"):
+        assert error.startswith("InstallFailed") and "The test broke this install" in error
+    assert plain.call("/is_paused", "GET")["is_paused"]
+    ranks.sync()
+    assert plain.digests() == plain.cold
+    assert not plain.call("/is_paused", "GET")["is_paused"]
+
+
+def test_colocate_mode_is_refused_on_every_rank(ranks, checkpoint):
+    errors = ranks.error_of("build", "GRPO", checkpoint, None, {}, vllm_mode="colocate")
+    assert all('Set vllm_mode="server"' in error for error in errors)
