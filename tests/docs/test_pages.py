@@ -47,7 +47,7 @@ def test_python_runs(code, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("beginning", "says"), [("kuberefit rendezvous", "trainer"), ("kuberefit plan", "link")]
+    ("beginning", "says"), [("cat > refitjob.yaml", "trainer"), ("kuberefit plan", "link")]
 )
 def test_commands_run(beginning, says, tmp_path):
     (script,) = (b.values[0] for b in blocks("sh") if b.values[0].startswith(beginning))

@@ -11,6 +11,7 @@ from kuberefit_operator.reasons import Reason
 from tests.operator import charts
 from tests.operator.live import scrape
 from tests.operator.platform import http
+from tests.operator.ranks import Trainer
 from tests.support.control_plane import eventually, free_ports
 from tests.support.programs import program
 
@@ -40,6 +41,9 @@ def test_every_metric_and_label_that_the_rules_and_the_dashboard_name_is_scraped
     engine.on_install = lambda: 1 / 0
     live.commit()
     live.job.await_reason("Ready", "InstallFailed")
+    with Trainer(live.b, "teacher").publisher as teacher:
+        teacher.publish(1)
+        eventually(lambda: any("weight_set" in each.labels for each in scrape(platform.operator())))
     pods = [platform.operator(), platform.kubelet.pod("fields", "refit-"), live.a, live.b]
     labels = {}
     for sample in (sample for pod in pods for sample in scrape(pod)):

@@ -41,14 +41,16 @@ def python(engine):
 
 class Ranks:
     def __init__(self, interpreter, module, size, folder, **environment):
+        """A `module` with no package is one of this folder's."""
         self._pipes, self._processes = [], []
+        module = module if "." in module else f"{__package__}.{module}"
         for rank in range(size):
             ours, theirs = Pipe()
             arguments = [theirs.fileno(), rank, size, f"file://{folder}/{module}.store"]
             self._pipes.append(ours)
             self._processes.append(
                 subprocess.Popen(
-                    [interpreter, "-m", f"tests.real_engines.{module}", *map(str, arguments)],
+                    [interpreter, "-m", module, *map(str, arguments)],
                     env=os.environ | ENVIRONMENT | environment,
                     pass_fds=[theirs.fileno()],
                 )

@@ -39,6 +39,18 @@ def test_real_steps_arrive_exactly_with_no_gather_of_the_base(ranks, address, me
     ranks.call(zero3.close)
 
 
+def test_an_adapter_alone_needs_no_collective(ranks, address):
+    engine = adapters.trained("lora")
+    ranks.call(zero3.connect, address, "lora", "default")
+    ranks.call(zero3.step)
+    for rank in range(WORLD):
+        ranks.call(zero3.publish, 1, only=[rank])
+    with Receiver(engine, rendezvous=address) as receiver:
+        receiver.update(1, 120)
+    assert_same(engine.state_dict(), ranks.call(zero3.gathered)[0])
+    ranks.call(zero3.close)
+
+
 def test_a_partition_that_is_not_in_memory_is_refused_by_name():
     model = nn.Linear(4, 4)
     model.weight.ds_shape, model.weight.ds_tensor = model.weight.shape, torch.empty(0)

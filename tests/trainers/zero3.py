@@ -25,7 +25,7 @@ CONFIG = {
 _state = {}
 
 
-def connect(address, method):
+def connect(address, method, adapter=None):
     sys.path.append(str(Path(sys.prefix, "deepspeed")))
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
@@ -36,7 +36,8 @@ def connect(address, method):
     model = adapters.trained(method) if method else tiny("qwen2", tie_word_embeddings=True)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.1)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)[0]
-    _state.update(engine=engine, publisher=kuberefit.Publisher(engine, rendezvous=address))
+    publisher = kuberefit.Publisher(engine, adapter=adapter, rendezvous=address)
+    _state.update(engine=engine, publisher=publisher)
 
 
 def step():

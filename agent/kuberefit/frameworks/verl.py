@@ -226,17 +226,13 @@ def _on(settings: Any) -> bool:
     return bool(settings and settings.get("enable"))
 
 
-def _take_over_syncs() -> None:
-    """verl's own order stops the engines before anything is sent, and has no hook to change it."""
-    own = CheckpointEngineManager.update_weights
-
-    async def update_weights(manager: Any, global_steps: int | None = None) -> Any:
-        if manager.backend != NAME:
-            return await own(manager, global_steps)
-        return await _Sync(manager, global_steps).run()
-
-    CheckpointEngineManager.update_weights = auto_await(update_weights)
+async def _sync(manager: Any, global_steps: int | None = None) -> Any:
+    if manager.backend != NAME:
+        return await OWN_SYNC(manager, global_steps)
+    return await _Sync(manager, global_steps).run()
 
 
 CheckpointEngineRegistry.register(NAME)(Backend)
-_take_over_syncs()
+# verl's own order stops the engines before anything is sent, and it has no hook to change that.
+OWN_SYNC = CheckpointEngineManager.update_weights
+CheckpointEngineManager.update_weights = auto_await(_sync)

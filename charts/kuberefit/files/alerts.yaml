@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: "RefitJob {{ $labels.namespace }}/{{ $labels.refitjob }} is not Ready: {{ $labels.reason }}."
           description: "Run kuberefit status {{ $labels.refitjob }} -n {{ $labels.namespace }}."
+      - alert: RefitWeightSetFailing
+        expr: >-
+          kuberefit_job_weight_set_condition{type="Ready", reason!~"WaitingForTrainer|WaitingForEngine|Refitting|AwaitingInstall|Suspended"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Weight set {{ $labels.weight_set }} of {{ $labels.namespace }}/{{ $labels.refitjob }} is not Ready: {{ $labels.reason }}."
       - alert: RefitJobHasNoReadyReplica
         expr: kuberefit_job_ready_replicas == 0 and kuberefit_job_replicas > 0 and kuberefit_job_current_revision > 0
         for: 5m

@@ -1,0 +1,88 @@
+"""verl 0.9.1 with the back end `kuberefit` refits a real vLLM 0.24 at TP 2 from two FSDP2 ranks."""
+
+import secrets
+import tempfile
+
+import pytest
+
+from tests.real_engines.ranks import ROOT, Ranks, python
+
+pytestmark = pytest.mark.timeout(1500)
+
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),  # Or it would save one in the home folder.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then stays on loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VERL_ENGINE_DEVICE": "cuda",
+    "VERL_PLATFORM": "cpu",
+    "VERL_USE_EXTERNAL_MODULES": "tests.frameworks.verl_cpu",
+}
+
+
+@pytest.fixture(scope="module")
+def folder():
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def verl(folder):
+    interpreter = ROOT / ".tools/verl/bin/python"
+    with Ranks(interpreter, "tests.frameworks.verl_driver", 1, folder, **ENVIRONMENT) as driver:
+        try:
+            driver.start_trainer(f"{folder}/start")
+            driver.start_engine()
+            yield driver
+        finally:
+            driver.stop()
+
+
+@pytest.fixture(scope="module")
+def sync(verl, folder):
+    """Syncs a step, and holds the engine's parameters equal to those of a cold load."""
+    with Ranks(python("vllm"), "tests.frameworks.verl_cold", 2, folder, HF_HUB_OFFLINE="1") as cold:
+
+        def sync(step, **options):
+            checkpoint = tempfile.mkdtemp(dir=folder)
+            (result,) = verl.sync(step, checkpoint, **options)
+            expected = cold.load(checkpoint)
+            for found, loaded in zip(result["digests"], expected, strict=True):
+                assert found and found == {name: loaded[name] for name in found}
+            assert result["answer"][1] == step
+            return result
+
+        yield sync
+
+
+def test_three_steps_are_staged_from_shards_while_the_engine_serves_and_are_exact(verl, sync):
+    for step in (1, 2, 3):
+        (before,) = verl.generate()
+        result = sync(step)
+        assert [replica["state"] for replica in result["at_the_pause"]] == ["staged"]
+        assert result["last_answer"][1] == before[1] and result["answer"][0] != before[0]
+        assert result["gathers"] == 0
+    refit = result["replicas"][0]["last_refit"]
+    assert 0 < refit["wire_bytes"] < 0.05 * refit["needed_bytes"]
+    assert "kuberefit/pause_seconds" in result["metrics"]
+
+
+def test_a_step_can_be_synced_twice_and_again_by_a_restarted_trainer(verl, sync):
+    sync(4), sync(4)
+    verl.restart_trainer()
+    sync(2)
+
+
+def test_an_engine_that_verl_loads_itself_gets_whole_tensors(verl, sync):
+    verl.restart_trainer()
+    verl.share_gpus(True)
+    for step in (5, 6):
+        result = sync(step)
+        assert result["gathers"] == 0 and "kuberefit/stage_seconds" not in result["metrics"]
+    verl.share_gpus(False)
+
+
+def test_a_manager_with_verls_own_order_sends_gathered_tensors(verl, sync):
+    verl.restart_trainer()
+    for step in (7, 8):
+        assert sync(step, own_order=True)["gathers"]

@@ -1,0 +1,13 @@
+import json
+from pathlib import Path
+
+from tests.real_engines import vllm_kernels
+from tests.real_engines.engine_rank import digests
+
+
+class Worker(vllm_kernels.Worker):
+    def write_digests(self, folder):
+        model = self.model_runner.get_model()
+        names = dict(model.named_parameters())
+        found = {name: digest for name, digest in digests(model).items() if name in names}
+        Path(folder, f"digests-{self.rank}.json").write_text(json.dumps(found))
