@@ -95,7 +95,7 @@ class TestAdapters:
         ranks.break_next_adapter(0)
         with pytest.raises(RuntimeError, match=r"broke this adapter.*refitted: math"):
             send("math")
-        for other in (lambda: refit(job, ranks), lambda: ranks.install("latest")):
+        for other in (ranks.finish, lambda: refit(job, ranks), lambda: ranks.install("latest")):
             with pytest.raises(RuntimeError, match="refitted: math") as caught:
                 other()
             assert UNTOUCHED not in str(caught.value)
@@ -142,16 +142,30 @@ class TestAdapters:
             send("math")
 
 
-@pytest.mark.parametrize("method", DRAFTS)
-def test_a_draft_equals_a_cold_load_and_leaves_the_target_alone(job, ranks, method, tmp_path):
-    def options(folder):
-        speculation = {"method": method, "model": str(folder), "num_speculative_tokens": 1}
-        return {"speculative_config": speculation}
+def speculating(method, folder):
+    speculation = {"method": method, "model": str(folder), "num_speculative_tokens": 1}
+    return {"speculative_config": speculation}
 
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        pytest.param("draft_model", {}, id="separate"),
+        pytest.param("eagle", {}, id="eagle"),
+        pytest.param("eagle", ONE_SLOT, id="eagle-lora"),
+        pytest.param("eagle3", {"load_format": "auto"}, id="eagle3"),
+        pytest.param("mtp", {}, id="mtp"),
+        # The older releases' drafts do not run in a pipeline.
+        *[pytest.param("mtp", {"pipeline": 2}, id="mtp-pipeline")] * (RELEASE >= (0, 35)),
+    ],
+)
+def test_a_draft_equals_a_cold_load_and_leaves_the_target_alone(
+    job, ranks, method, settings, tmp_path
+):
     job.trainer.start(DRAFTS[method][0])
     target = job.next_version()[1]
     weights = save_draft(method, target, tmp_path / "start")
-    ranks.start(target, **options(tmp_path / "start"))
+    ranks.start(target, **speculating(method, tmp_path / "start"), **settings)
     # vLLM has had a session for drafts since 0.26.
     named = {"name": "draft"}
     ways = [named, {"start": "start_draft_weight_update"} if RELEASE >= (0, 26) else named]
@@ -163,15 +177,20 @@ def test_a_draft_equals_a_cold_load_and_leaves_the_target_alone(job, ranks, meth
                 weights[name].copy_(tensor)
             publisher.publish(version)
             ranks.install(version, **way)
-            assert ranks.digests() == ranks.cold(target, **options(folder))
+            assert ranks.digests() == ranks.cold(target, **speculating(method, folder), **settings)
 
 
-def test_a_draft_is_refused_by_an_engine_that_has_none(job, ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("configured", "complaint"), [(False, "has no draft model"), (True, "a vocabulary of its own")]
+)
+def test_a_draft_with_no_place_in_the_engine_is_refused(
+    job, ranks, tmp_path, configured, complaint
+):
     job.trainer.start("llama")
     target, version = job.next_version()[1], next(VERSIONS)
-    ranks.start(target)
-    weights = save_draft("eagle", target, tmp_path / "draft")
+    weights = save_draft("eagle3", target, tmp_path / "draft")
+    ranks.start(target, **speculating("eagle3", tmp_path / "draft") if configured else {})
     with kuberefit.Publisher(weights, name="draft", rendezvous=job.address) as publisher:
         publisher.publish(version)
-        with pytest.raises(RuntimeError, match=f"{UNTOUCHED}.*has no draft model"):
+        with pytest.raises(RuntimeError, match=f"{UNTOUCHED}.*{complaint}"):
             ranks.install(version, "draft")

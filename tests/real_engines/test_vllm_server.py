@@ -102,6 +102,9 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
             assert answer("math") == new
 
 
-@pytest.mark.timeout(1200)
-def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates():
-    check_direct_mode(Vllm)
+# It is about patches into live parameters, which the older releases do not take.
+if Vllm.in_place:
+
+    @pytest.mark.timeout(1200)
+    def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates():
+        check_direct_mode(Vllm)

@@ -20,15 +20,15 @@ class WorkerRank:
         self.rank, self.size, self.store = rank, size, store
         self.worker = None
 
-    def start(self, folder, load_format="dummy", **options):
+    def start(self, folder, **options):
         self.stop()
         destroy_model_parallel()
-        self.worker = self._build(folder, load_format, **options)
+        self.worker = self._build(folder, **options)
         self.worker.init_weight_transfer_engine({})
         self.engine = self.worker.weight_transfer_engine.engine
 
     def cold(self, folder, **options):
-        return _digests(self._build(folder, "auto", **options))
+        return _digests(self._build(folder, **options | {"load_format": "auto"}))
 
     def digests(self):
         return _digests(self.worker)
@@ -37,6 +37,9 @@ class WorkerRank:
         getattr(self.worker, start)()
         named = {"name": name} if name else {}
         self.worker.update_weights({"version": version, "timeout": 60, **named})
+        self.finish()
+
+    def finish(self):
         self.worker.finish_weight_update()
 
     def slot_for(self, name, number, path="/nowhere"):
@@ -71,7 +74,7 @@ class WorkerRank:
             self.engine.close()
         self.worker = None
 
-    def _build(self, folder, load_format, pipeline=1, **options):
+    def _build(self, folder, load_format="dummy", pipeline=1, **options):
         config = EngineArgs(
             model=folder,
             served_model_name="base",

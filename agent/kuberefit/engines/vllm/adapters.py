@@ -76,6 +76,9 @@ class VllmAdapters(AdapterSlots):
         self._loras.add_adapter(LoRARequest(adapter.name, max(numbers, default=_TRIAL_ID), NO_PATH))
         self._loras.remove_adapter(_TRIAL_ID)
         self._names.pop(_TRIAL_ID, None)
+        self.forget_slots()
+
+    def forget_slots(self) -> None:
         releases.forget_adapter_slots(self._loras._adapter_manager)
 
     def _read(self, request: Any) -> Any:

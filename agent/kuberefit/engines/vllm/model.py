@@ -46,6 +46,10 @@ class VllmEngine(VllmModel, Engine):
     def adapter_names(self) -> list[str]:
         return [] if self._adapters is None else self._adapters.names
 
+    def forget_adapter_slots(self) -> None:
+        if self._adapters is not None:
+            self._adapters.forget_slots()
+
     def adapters(self) -> VllmAdapters:
         if self._adapters is None:
             raise UnsupportedReshard(

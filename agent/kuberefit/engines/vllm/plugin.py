@@ -54,6 +54,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         for method, weight_set in _SESSIONS.items():
             if hasattr(worker, method):
                 self._around(method, partial(self._start, weight_set))
+        self._around("finish_weight_update", self._finish)
         self._around("sleep", self._sleep)
         self._around("wake_up", self._wake_up)
         setattr(self._worker, ASLEEP, lambda: {ASLEEP: bool(self._sleeping)})
@@ -149,6 +150,15 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         # A caller that timed out or died leaves its session open, and vLLM would refuse another.
         if not self._worker._weight_update_active:
             original(*args, **kwargs)
+
+    def _finish(self, original: Callable[[], None]) -> None:
+        self.engine.forget_adapter_slots()  # Some releases evict all adapters after an update.
+        # A client may repeat a call that has failed, and some ranks have then closed their session.
+        # All must still take part, and give the same answer as before.
+        if self._worker._weight_update_active:
+            original()
+        else:
+            self.finish_weight_update()
 
     def _sleep(self, original: Callable[[int], None], level: int = 1) -> None:
         self._sleeping = {"weights", "kv_cache"}

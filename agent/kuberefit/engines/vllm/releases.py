@@ -18,11 +18,11 @@ def route_updates(worker: Any, backend: Any) -> None:
     """Has the worker leave a whole update to its backend, as it does from 0.25.
 
     That of 0.24 would take the model apart when a session starts, before a version is at hand.
+    Its own sessions then never open, and the backend finishes without one.
     """
     if not hasattr(WeightTransferEngine, "start_weight_update"):
         worker.start_weight_update = lambda is_checkpoint_format=True: None
         worker.update_weights = backend.update_weights
-        worker.finish_weight_update = backend.finish_weight_update
 
 
 def dev_routers() -> list[Callable[[Any], None]]:
@@ -58,8 +58,9 @@ def finish_reload(model: nn.Module, model_config: Any, device: torch.device) -> 
         return
     reload.finalize_layerwise_reload(model, model_config)
     # Before 0.34 only a cold load runs these last steps.
+    fused: Any = getattr(utils, "HpcModule", ())
     for module in model.modules():
-        if isinstance(module, getattr(utils, "HpcModule", ())):
+        if isinstance(module, fused):
             module.process_weights_after_loading(model)
     if last_step := getattr(model, "process_weights_after_loading", None):
         last_step()
@@ -111,7 +112,7 @@ def draft_model(runner: Any) -> nn.Module | None:
     else:
         drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
         model = getattr(drafter, "model", None)
-        model = model.unwrap() if hasattr(model, "unwrap") else model  # Out of its CUDA graphs.
+        model = getattr(model, "unwrap", lambda: model)()  # Out of its CUDA graphs.
     return model if isinstance(model, nn.Module) else None
 
 
