@@ -46,7 +46,7 @@ spec:
             - --load-format=dummy  # The pod is not Ready until it holds a version.
             - --custom-weight-loader=kuberefit
           env:
-            - name: SGLANG_ADMIN_API_KEY  # Without one, SGLang refuses every weight update.
+            - name: SGLANG_ADMIN_API_KEY  # Before SGLang 1.0, also pass --admin-api-key.
               valueFrom:
                 secretKeyRef: {name: sglang, key: admin-api-key}
           ports:

@@ -4,7 +4,10 @@ import runpy
 
 import torch
 from sglang.srt.distributed import parallel_state
+from sglang.srt.layers import logits_processor
 from sglang.srt.layers.quantization import fp8
+from sglang.srt.lora import layers
+from sglang.srt.lora.backend import torch_backend
 
 # FP8 weights are then processed as for a GPU, which takes no compiled kernel.
 fp8._is_cpu = False
@@ -15,6 +18,20 @@ _make_group = parallel_state.init_model_parallel_group
 parallel_state.init_model_parallel_group = lambda *args, **kwargs: _make_group(
     *args, **kwargs | {"use_pynccl": False, "use_custom_allreduce": False}
 )
+
+
+class _Unpinned:
+    """torch, for modules that ask for pinned memory, which takes a GPU's driver."""
+
+    def __getattr__(self, name):
+        found = getattr(torch, name)
+        if name not in ("tensor", "zeros"):
+            return found
+        return lambda *args, pin_memory=False, **kwargs: found(*args, **kwargs)
+
+
+layers.torch = logits_processor.torch = torch_backend.torch = _Unpinned()
+torch.Tensor.pin_memory = lambda self: self
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -1,7 +1,9 @@
 """SGLang's server at TP 2, and a client of it."""
 
-from tests.real_engines.ranks import python
+from tests.real_engines.ranks import NEWEST, python, release
 from tests.real_engines.server import PROMPT, Answer, Server
+
+IS_NEWEST = release("sglang") == NEWEST["sglang"]
 
 
 class Sglang(Server):
@@ -14,6 +16,8 @@ class Sglang(Server):
     def flags(self, folder):
         return [
             f"--model-path={folder}",
+            # Only from 1.0 does the variable set it.
+            *([] if IS_NEWEST else ["--admin-api-key=admin:key"]),
             "--tp-size=2",
             "--device=cpu",
             "--attention-backend=torch_native",
@@ -24,16 +28,20 @@ class Sglang(Server):
             "--sleep-on-idle",
         ]
 
-    def generate(self, length=12):
+    def generate(self, length=12, adapter=None):
         answer = self.call(
             "/generate",
             input_ids=PROMPT,
             sampling_params={"max_new_tokens": length, "temperature": 0, "ignore_eos": True},
             return_logprob=True,
+            lora_path=adapter,
         )
         info = answer["meta_info"]
         logprobs = [entry[0] for entry in info.get("output_token_logprobs", [])]
         return Answer(answer["output_ids"], logprobs, info["finish_reason"]["type"])
+
+    def key(self, route):
+        return "user/key" if route.startswith("/v1/") else super().key(route)
 
     def sleep(self):
         self.call("/release_memory_occupation")

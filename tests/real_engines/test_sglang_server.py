@@ -1,13 +1,101 @@
+from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
+
 import pytest
 
+from kuberefit.v1.fleet_pb2 import Policy
+from tests.real_engines.job import eventually, new_job
 from tests.real_engines.server_checks import ServerChecks, check_direct_mode
-from tests.real_engines.sglang_server import Sglang
+from tests.real_engines.sglang_server import IS_NEWEST, Sglang
+
+LORA = [
+    "--enable-lora",
+    "--max-lora-rank=8",
+    "--lora-target-modules=all",
+    "--lora-backend=torch_native",
+    "--served-model-name=base",
+]
+ADAPTERS = {
+    "math": {"r": 8, "lora_alpha": 8, "target_modules": "all-linear"},
+    "code": {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]},
+}
 
 
 class TestSglang(ServerChecks):
     server, long = Sglang, 150
 
 
+# Nothing in direct mode depends on the release, and it starts two more servers.
+if IS_NEWEST:
+
+    @pytest.mark.timeout(1200)
+    def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates():
+        check_direct_mode(Sglang)
+
+
 @pytest.mark.timeout(1200)
-def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates():
-    check_direct_mode(Sglang)
+def test_adapters_answer_under_their_names_as_those_from_disk_do():
+    with new_job() as job, job.adapter_trainer() as trainer:
+        job.trainer.start("qwen3")
+        _, base = job.next_version()
+        job.trainer.stop()
+        with Sglang(base, job, flags=LORA, dummy=False) as server:
+            job.connection.set_policy(Policy(engine="sglang"))
+            trainer.start(base, ADAPTERS)
+            server.wait_until_up()
+
+            def publish(name, version):
+                """Returns the name under which the same adapter is served from disk."""
+                folder, cold = (
+                    trainer.publish(name, version, f"{base}/{version}")[0],
+                    f"{name}{version}",
+                )
+                server.call("/load_lora_adapter", lora_name=cold, lora_path=folder)
+                return cold
+
+            def fresh(adapter=None):
+                server.call(server.flush_route)
+                return server.generate(4, adapter)
+
+            label, plain = server.label(), fresh()
+            for name in ADAPTERS:
+                cold = publish(name, 1)
+                job.wait_until("serving", 1, name)
+                assert fresh(name) == fresh(cold) != plain
+            eventually(job.ready)
+            code, first = fresh("code"), fresh("math")
+
+            # The first version's prefix is in the cache.
+            cold = publish("math", 2)
+            job.wait_until("serving", 2, "math")
+            assert server.generate(4, "math") == fresh(cold) != first
+            assert (fresh("code"), fresh(), server.label()) == (code, plain, label)
+            models = server.call("/v1/models", "GET")["data"]
+            assert {"base", "math", "code"} <= {model["id"] for model in models}
+
+            job.connection.set_policy(Policy(engine="sglang", manual_install=True))
+            cold = publish("math", 3)
+            job.wait_until("staged", 3, "math")
+            install = {"model_path": "", "load_format": "kuberefit", "flush_cache": False}
+            with pytest.raises(HTTPError, match="400"):
+                server.call("/update_weights_from_disk", **install, manifest={"name": 7})
+            with ThreadPoolExecutor() as pool:
+                running = pool.submit(server.generate, 60, "math")
+                server.generate(2)
+                server.call("/pause_generation", mode="in_place")
+                server.call("/update_weights_from_disk", **install, manifest={"name": "math"})
+                server.call("/continue_generation", torch_empty_cache=False)
+            assert running.result().finish == "length"
+            third = fresh("math")
+            assert third == fresh(cold)
+
+            job.connection.set_policy(Policy(engine="sglang"))
+            server.call("/unload_lora_adapter", lora_name="code")
+            eventually(
+                lambda: "code" in {m["id"] for m in server.call("/v1/models", "GET")["data"]}
+            )
+            server.call("/release_memory_occupation")
+            eventually(lambda: not job.ready())
+            server.wake()
+            eventually(job.ready)
+            assert (fresh("code"), fresh("math")) == (code, third)

@@ -1,0 +1,169 @@
+"""All that differs between the releases of SGLang, found by looking and not by number.
+
+The entry point imports this in every process, so it imports SGLang only when it is called.
+"""
+
+import pkgutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from inspect import signature
+from typing import Any
+
+from kuberefit.engines.releases import check_release
+
+OLDEST, NEWEST = "0.5.12", "1.0"
+
+SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_MANAGER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_UPDATERS = "sglang.srt.model_executor.model_runner_components.weight_updater"
+UPDATER = f"{_UPDATERS}.WeightUpdater"
+_LOADERS = "sglang.srt.model_loader.loader"
+_CONTEXT = "sglang.srt.runtime_context"
+# What a build from source calls itself when it finds no tag.
+_UNTAGGED = "0.0.0"
+
+
+def find(path: str) -> Any:
+    """None if this release has nothing of that name."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def check() -> None:
+    from sglang.version import __version__
+
+    if not __version__.startswith(_UNTAGGED):
+        check_release("SGLang", __version__, OLDEST, NEWEST)
+
+
+# Settings
+
+
+def server_args() -> Any:
+    get = find(f"{_CONTEXT}.get_server_args")
+    return (get or find("sglang.srt.server_args.get_global_server_args"))()
+
+
+def setting(name: str) -> Any:
+    """From 0.5.17, the values in effect are kept apart from the arguments as they were given."""
+    for group in ("model", "serving", "parallel"):
+        if get := find(f"{_CONTEXT}.get_{group}"):
+            with suppress(AttributeError, ValueError):
+                return getattr(get(), name)
+    return getattr(server_args(), name)
+
+
+# The scheduler
+
+
+def updates_class() -> str:
+    """The class that answers requests about weights. In 0.5.12 that is the scheduler."""
+    return _MANAGER if find(_MANAGER) else SCHEDULER
+
+
+def released_memory(scheduler: Any) -> set[str]:
+    tags: set[str] = getattr(scheduler, "weight_updater", scheduler).offload_tags
+    return tags
+
+
+def has_sessions() -> bool:
+    """Whether a plugin can take part in SGLang's sessions for updates, as from 1.0."""
+    return find(f"{_MANAGER}.plugin_weight_update") is not None
+
+
+def gather(scheduler: Any, outcome: Any) -> list[Any]:
+    """From the ranks that answer a request together. Pipeline stages take turns."""
+    import torch.distributed as dist
+
+    communication = "sglang.srt.distributed.communication_op"
+    if among_ranks := find(f"{communication}.control_request_all_gather_object"):
+        return list(among_ranks(outcome))
+    outcomes = [None] * dist.get_world_size(scheduler.tp_cpu_group)
+    dist.all_gather_object(outcomes, outcome, scheduler.tp_cpu_group)
+    return outcomes
+
+
+def flush_cache(scheduler: Any) -> bool:
+    """Before 0.5.21 it refuses while requests wait, though those hold nothing of the cache."""
+    if "ignore_waiting" in signature(scheduler.is_fully_idle).parameters:
+        return bool(scheduler.flush_cache(empty_cache=False))
+    waiting, scheduler.waiting_queue = scheduler.waiting_queue, []
+    try:
+        return bool(scheduler.flush_cache(empty_cache=False))
+    finally:
+        scheduler.waiting_queue = waiting
+
+
+def label(scheduler: Any, version: str | None) -> None:
+    """From 0.5.19 the scheduler keeps the label too."""
+    if hasattr(scheduler, "record_weight_version_change"):
+        scheduler.record_weight_version_change(new_version=version)
+
+
+# Reloading
+
+
+def objection(runner: Any) -> str | None:
+    """SGLang's own reason, from 0.5.17, why that model's weights must not change."""
+    updater: Any = getattr(runner, "weight_updater", None)
+    reason: str | None = None
+    if hasattr(updater, "load_rejection"):
+        reason = updater.load_rejection("A refit")
+    elif ask := find(f"{_UPDATERS}._unsupported_derived_weight_cache_error"):
+        reason = ask(runner.model) if signature(ask).parameters else ask()
+    return reason
+
+
+def weight_scope(runner: Any) -> AbstractContextManager[None]:
+    scope: AbstractContextManager[None] = getattr(runner, "weight_update_scope", nullcontext)()
+    return scope
+
+
+@contextmanager
+def reloading(runner: Any) -> Iterator[None]:
+    """SGLang's steps before and after a load. From 0.5.21 it offers them apart from the load."""
+    updater: Any = getattr(runner, "weight_updater", None)
+    if hasattr(updater, "begin_weight_update"):
+        updater.begin_weight_update()
+        yield
+        if error := updater.end_weight_update(run_post_load=True):
+            raise RuntimeError(error)
+        return
+    for module in runner.model.modules():
+        scheme: Any = vars(module).get("scheme")
+        if hasattr(scheme, "restore_weights_before_loading"):
+            scheme.restore_weights_before_loading(module)
+    yield
+    _process(runner)
+
+
+def quantises_in_its_loader(model: Any) -> bool:
+    """As with --load-format flash_rl."""
+    return bool(find(f"{_LOADERS}.QuantizedRLModelLoader").is_reload_scenario(model))
+
+
+def _process(runner: Any) -> None:
+    import torch
+    from sglang.srt.model_loader.loader import device_loading_context
+
+    model = runner.model
+    if hasattr(model, "post_load_weights"):
+        model.post_load_weights()
+    for module in () if quantises_in_its_loader(model) else list(model.modules()):
+        if method := getattr(module, "quant_method", None):
+            with device_loading_context(module, torch.device(runner.device)):
+                method.process_weights_after_loading(module)
+
+
+# Adapters
+
+
+def free_slot(pool: Any, lora_id: str) -> None:
+    """Before 0.5.16, an adapter that is unloaded stays in the pool on the device."""
+    from sglang.srt.lora.mem_pool import EMPTY_SLOT
+
+    if lora_id in pool.uid_to_buffer_id:
+        pool.buffer_id_to_uid[pool.uid_to_buffer_id.pop(lora_id)] = EMPTY_SLOT
+        pool.eviction_policy.remove(lora_id)

@@ -1,0 +1,111 @@
+"""What SGLang's driver does beside sessions, and what its entry point does on other releases."""
+
+import sys
+from types import ModuleType, SimpleNamespace
+
+import pytest
+
+from kuberefit.agent.drivers.engines import make
+from kuberefit.agent.jobs import StillServing
+from kuberefit.engines import sglang_hooks
+from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.wire.engine_words import DRAIN, NO_SESSIONS, UNTOUCHED
+from tests.engines.test_drivers import engine  # noqa: F401
+
+ONE_CALL = "/update_weights_from_disk"
+STEPS = ["/pause_generation", ONE_CALL, "/continue_generation"]
+
+
+@pytest.fixture
+def server(engine):  # noqa: F811
+    return engine
+
+
+@pytest.fixture
+def older(server):
+    server.answers["/server_info"] = (200, {"internal_states": [{NO_SESSIONS: True}]})
+    return server
+
+
+def test_a_release_with_no_sessions_takes_the_model_and_its_label_in_one_call(older):
+    make("sglang", older.url).install(Commit(version=7), Policy(), 30)
+    assert older.routes == STEPS
+    body = older.bodies[ONE_CALL]
+    assert (body["manifest"]["version"], body["weight_version"]) == (7, "7")
+    assert (body["load_format"], body["flush_cache"]) == ("kuberefit", True)
+
+
+def test_a_release_with_no_sessions_is_drained_before_it_is_paused(older):
+    older.answers["/pause_generation"] = (500, {})
+    with pytest.raises(InstallFailed):
+        make("sglang", older.url).install(Commit(version=7), Policy(in_flight="Wait"), 30)
+    assert older.routes == [ONE_CALL, "/pause_generation", "/continue_generation"]
+    assert older.bodies[ONE_CALL]["load_format"] == DRAIN
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter"), [("math", True), ("draft", False), ("", True)], ids=str
+)
+def test_an_adapter_or_a_draft_opens_no_session_and_keeps_the_label(server, name, adapter):
+    commit = Commit(version=7, weight_set=name, adapter=adapter)
+    make("sglang", server.url).install(commit, Policy(), 30)
+    assert server.routes == STEPS
+    body = server.bodies[ONE_CALL]
+    assert (body["manifest"].get("name", ""), body["weight_version"]) == (name, None)
+
+
+@pytest.mark.parametrize("untouched", [True, False])
+def test_after_an_adapter_fails_only_an_untouched_engine_is_resumed(server, untouched):
+    server.answers[ONE_CALL] = (400, {"message": UNTOUCHED if untouched else "Out of memory."})
+    with pytest.raises(InstallFailed) as failure:
+        make("sglang", server.url).install(Commit(weight_set="math", adapter=True), Policy(), 30)
+    assert isinstance(failure.value, StillServing) == untouched
+    assert ("/continue_generation" in server.routes) == untouched
+
+
+@pytest.fixture
+def bare_sglang(monkeypatch):
+    """Builds a model on a release that has the plugin's first hook and none of the others."""
+
+    def build(version, loaders):
+        hooks = {}
+        members = {
+            "sglang.version": {"__version__": version},
+            "sglang.srt.model_loader.loader": {"_initialize_model": object},
+            "sglang.srt.server_args": {
+                "get_global_server_args": lambda: SimpleNamespace(custom_weight_loader=loaders)
+            },
+            "sglang.srt.plugins.hook_registry": {
+                "HookRegistry": SimpleNamespace(
+                    register=lambda t, hook, _: hooks.update({t: hook})
+                ),
+                "HookType": SimpleNamespace(AROUND=None),
+            },
+        }
+        for name in ("sglang", "sglang.srt", "sglang.srt.model_loader", *members):
+            monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
+            vars(module).update(members.get(name, {}))
+        monkeypatch.setattr(sglang_hooks, "_missing", [])
+        sglang_hooks.register()
+        (hook,) = hooks.values()
+        return hook(lambda: "the model")
+
+    return build
+
+
+@pytest.mark.parametrize("version", ["0.5.11", "9.0.0"])
+def test_another_release_that_takes_no_refits_hears_nothing_of_it(bare_sglang, caplog, version):
+    assert bare_sglang(version, []) == "the model"
+    assert not caplog.records
+
+
+def test_an_older_release_is_told_the_range(bare_sglang):
+    with pytest.raises(RefitError, match=r"SGLang 0\.5\.12 to 1\.0, and this is 0\.5\.11\.$"):
+        bare_sglang("0.5.11", ["kuberefit"])
+
+
+def test_a_newer_release_is_tried_and_told_what_it_lacks(bare_sglang, caplog):
+    with pytest.raises(RefitError, match=r"has no sglang\.srt\..*load_model"):
+        bare_sglang("9.0.0", ["kuberefit"])
+    assert "It will be tried" in caplog.text
