@@ -1,4 +1,4 @@
-.PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer
+.PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer test-skyrl
 
 test-frameworks: test-trl test-vllm-trainer test-verl test-nemo-rl
 
@@ -9,6 +9,10 @@ test-vllm-trainer: .tools/vllm-0.35.0/.ready .tools/vllm-0.30.0/.ready
 	$(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
 
+# Apart from test-frameworks, since it needs Python 3.12.
+test-skyrl: .tools/skyrl/.ready .tools/vllm-0.30.0/.ready
+	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_skyrl.py -k '$(ONLY)'
+
 # One server, for GRPO's training and the factory's exact refits.
 test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 	$(BIN)/pytest tests/frameworks/test_trl.py tests/frameworks/test_vllm_trainer.py \
@@ -17,4 +21,14 @@ test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 .tools/trl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
 	$(ENGINE_PIP) 'trl[vllm,peft]==1.20.0' vllm==0.35.0
+	touch $@
+
+# SkyRL's own extras have packages that build only for a GPU. Its weight sync needs just these.
+SKYRL := skyrl==0.4.0 vllm==0.30.0 ray==2.57.0 accelerate func_timeout gcsfs hydra-core jaxtyping \
+	loguru omegaconf orjson polars pybase64 s3fs skyrl-gym tensorboard tensordict torchdata \
+	vllm-router wandb
+
+.tools/skyrl/.ready: pyproject.toml | .venv/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python 3.12 $(@D)
+	$(ENGINE_PIP) $(SKYRL)
 	touch $@

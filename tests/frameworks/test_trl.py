@@ -1,3 +1,7 @@
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -80,3 +84,46 @@ def test_a_failed_install_is_raised_on_every_rank_and_the_next_resumes(ranks, ch
 def test_colocate_mode_is_refused_on_every_rank(ranks, checkpoint):
     errors = ranks.error_of("build", "GRPO", checkpoint, None, {}, vllm_mode="colocate")
     assert all('Set vllm_mode="server"' in error for error in errors)
+
+
+@contextmanager
+def front(config):
+    """The routes that building a trainer needs. With no `config`, the dev routes are private."""
+    routes = {"/health": {}, "/v1/models": {"data": [{"id": "model"}]}}
+    if config:
+        routes["/server_info?config_format=json"] = {"vllm_config": config}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path in routes else 403)
+            self.end_headers()
+            self.wfile.write(json.dumps(routes.get(self.path)).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_private_dev_routes_can_stay_if_a_sidecar_installs(ranks, checkpoint, automatic):
+    options = {"rendezvous": automatic.rendezvous}
+    with front(None) as url:
+        ranks.build("GRPO", checkpoint, url, options, vllm_importance_sampling_correction=False)
+        ranks.sync()
+    assert (automatic.digests(), automatic.label()) == (automatic.cold, "1")
+
+
+@pytest.mark.parametrize(
+    ("backend", "says"), [("nccl", "--weight-transfer-config"), ("kuberefit", "needs its base")]
+)
+def test_a_server_with_the_wrong_flags_is_refused_on_every_rank(ranks, checkpoint, backend, says):
+    config = {
+        "weight_transfer_config": {"backend": backend},
+        "load_config": {"load_format": "dummy"},
+    }
+    with kuberefit.Rendezvous() as job, front(config) as url:
+        options = {"rendezvous": job.address, "name": "policy", "adapter": "default"}
+        errors = ranks.error_of("build", "GRPO", checkpoint, url, options, lora=True)
+    assert all(error.startswith("RefitError") and says in error for error in errors)
