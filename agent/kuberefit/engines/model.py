@@ -11,6 +11,10 @@ from torch import Tensor, nn
 Load = Callable[[Iterable[tuple[str, Tensor]]], object]
 
 
+class LoadAgain(Exception):
+    """From `reloading`, once: the load was not whole, and the next one will be."""
+
+
 class EngineModel(ABC):
     """One rank's model, and the engine's own ways of building and loading it."""
 

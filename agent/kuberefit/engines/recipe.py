@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kuberefit.capture import capture
 from kuberefit.capture.recipes.recipe import Fetch
-from kuberefit.engines.model import EngineModel, Load
+from kuberefit.engines.model import EngineModel, Load, LoadAgain
 from kuberefit.engines.twin import TensorForm, make_twin
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.geometry.box import Box
@@ -65,18 +65,24 @@ class EngineRecipe:
         return self._recipe.copies(name, box, data) if self._copies else []
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
-        engine = self._engine
         self._on_write()
         try:
-            with torch.no_grad(), engine.reloading():
-                if self._copies and self._places.items() <= _places(engine.model).items():
-                    self._recipe.install(copy, fetch)
-                else:
-                    engine.in_place = False
-                    self._recipe.replay(fetch, engine.loader(engine.model))
+            try:
+                self._reload(copy, fetch)
+            except LoadAgain:
+                self._reload(copy, fetch)
         except (IncompleteRefit, UnsupportedReshard) as refusal:
             # A refusal would mean an untouched model, but the engine has begun to unpack it.
             raise InstallFailed(str(refusal)) from refusal
+
+    def _reload(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        engine = self._engine
+        with torch.no_grad(), engine.reloading():
+            if self._copies and self._places.items() <= _places(engine.model).items():
+                self._recipe.install(copy, fetch)
+            else:
+                engine.in_place = False
+                self._recipe.replay(fetch, engine.loader(engine.model))
 
 
 def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, TensorForm]]:

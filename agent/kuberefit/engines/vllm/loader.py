@@ -13,10 +13,7 @@ from vllm.model_executor.layers.quantization.kv_cache import (
     BaseKVCacheMethod,
     KVCacheScaleParameter,
 )
-from vllm.model_executor.model_loader.reload.layerwise import (
-    _place_kernel_tensors,
-    get_layerwise_info,
-)
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -25,6 +22,7 @@ from kuberefit.engines.base import parameters_of
 from kuberefit.engines.model import EngineModel, Load
 from kuberefit.engines.twin import blank, own_parameters
 from kuberefit.engines.vllm import releases
+from kuberefit.engines.vllm.layerwise import DirectWrites, drop_unfinished_layers
 
 _SCALES = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
 _EXPERT_MAPS = "*._expert_map", "*.expert_mask", "*.expert_*_to_*"
@@ -47,6 +45,7 @@ class VllmModel(EngineModel):
         super().__init__(model, **options)
         self.in_place = releases.reloads_in_place(model)
         self._config, self._model_config, self._device = config, model_config, device
+        self._direct_writes = DirectWrites(model)
         # Where the worker keeps its balancer of experts, if it has one.
         self.balancer: Callable[[], Any] = lambda: None
         if load_config.load_format == "dummy":
@@ -54,8 +53,10 @@ class VllmModel(EngineModel):
 
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
         live = own_parameters(module)
-        recorded, _ = get_layerwise_info(module).restore_metadata
-        made = {name: live[name] for name in live if name in SKIP_TENSORS or not recorded}
+        recorded, buffers = get_layerwise_info(module).restore_metadata
+        # Attention has only buffers at first. Some releases then derive parameters for it.
+        unknown = not recorded and not buffers
+        made = {name: live[name] for name in live if name in SKIP_TENSORS or unknown}
         blanks = {name: blank(like) for name, like in (made | recorded).items()}
         for parameter in blanks.values():
             restore_layer_refs(parameter, module)
@@ -89,22 +90,15 @@ class VllmModel(EngineModel):
         ):
             try:
                 self.start_reload()
+                self._direct_writes.give_memory()
                 yield
+                self._direct_writes.finish([*self.frozen, *self.optional(self.model)])
                 releases.finish_reload(self.model, self._model_config, self._device)
             except BaseException:
-                _drop_unfinished_layers(self.model)
+                drop_unfinished_layers(self.model)
                 raise
         if (balancer := self.balancer()) is not None:
             route_to_initial_slots(balancer, self.model)
-
-
-def _drop_unfinished_layers(model: nn.Module) -> None:
-    """The next reload would count what they have buffered, and finish them before they are full."""
-    for module in model.modules():
-        info = get_layerwise_info(module)
-        if info.kernel_tensors is not None:
-            _place_kernel_tensors(module, info)
-        info.reset()
 
 
 @torch.no_grad()
