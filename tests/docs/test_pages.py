@@ -34,8 +34,11 @@ def shell(script, folder):
     return subprocess.check_output(command, cwd=folder, env=os.environ | {"PATH": path}, text=True)
 
 
-# tests/real_engines has the calls of the offline LLM.
-@pytest.mark.parametrize("code", [b for b in blocks("python") if "vllm" not in b.values[0]])
+# The tests of the engines and the frameworks have the calls that need those.
+ELSEWHERE = re.compile(r"^(from|import) (vllm|sglang|trl|ray)\b", re.M)
+
+
+@pytest.mark.parametrize("code", [b for b in blocks("python") if not ELSEWHERE.search(b.values[0])])
 def test_python_runs(code, monkeypatch):
     names = {"kuberefit": kuberefit, "model": torch.nn.Linear(2, 2), "train_step": lambda: None}
     with ExitStack() as stack:
@@ -76,5 +79,5 @@ def test_links_and_make_targets_exist(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
         ]
-    for target in set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)):
+    for target in set(re.findall(r"(?:^|`)make ([a-z][\w.-]*\w)", text, re.M)):
         subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)

@@ -1,11 +1,8 @@
 """Two trainer ranks in a framework's own environment."""
 
-import os
-import subprocess
 import tempfile
-from multiprocessing.connection import Pipe
 
-from tests.real_engines.ranks import ENVIRONMENT, Ranks
+from tests.real_engines.ranks import Ranks
 
 # So few that a policy learns from a handful of samples, which are slow on a CPU.
 VOCABULARY = 17
@@ -19,20 +16,8 @@ OFFLINE = {
 
 class TrainerRanks(Ranks):
     def __init__(self, interpreter, module, folder):
-        self._pipes, self._processes = [], []
-        store = f"file://{tempfile.mkdtemp(dir=folder)}/store"
-        for rank in range(2):
-            ours, theirs = Pipe()
-            command = [interpreter, "-m", f"{__package__}.{module}", theirs.fileno(), rank, 2]
-            self._pipes.append(ours)
-            self._processes.append(
-                subprocess.Popen(
-                    [*map(str, command), store],
-                    env=os.environ | ENVIRONMENT | OFFLINE,
-                    pass_fds=[theirs.fileno()],
-                )
-            )
-            theirs.close()
+        own = tempfile.mkdtemp(dir=folder)
+        super().__init__(interpreter, f"{__package__}.{module}", 2, own, **OFFLINE)
 
 
 class Failing:

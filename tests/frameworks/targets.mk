@@ -1,6 +1,6 @@
-.PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer test-skyrl
+.PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer test-verl test-skyrl
 
-test-frameworks: test-trl test-vllm-trainer test-verl test-nemo-rl
+test-frameworks: test-trl test-vllm-trainer test-verl
 
 test-trl: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 	$(BIN)/pytest tests/frameworks/test_trl.py -k '$(ONLY)'
@@ -8,6 +8,10 @@ test-trl: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 test-vllm-trainer: .tools/vllm-0.35.0/.ready .tools/vllm-0.30.0/.ready
 	$(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
+
+# Cold loads come from the environment of the same vLLM.
+test-verl: .tools/verl/.ready .tools/vllm-0.24.0/.ready
+	KUBEREFIT_TEST_VLLM=0.24.0 $(BIN)/pytest tests/frameworks/test_verl.py -k '$(ONLY)'
 
 # Apart from test-frameworks, since it needs Python 3.12.
 test-skyrl: .tools/skyrl/.ready .tools/vllm-0.30.0/.ready
@@ -21,6 +25,11 @@ test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 .tools/trl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
 	$(ENGINE_PIP) 'trl[vllm,peft]==1.20.0' vllm==0.35.0
+	touch $@
+
+.tools/verl/.ready: pyproject.toml | .venv/.ready
+	$(ENGINE_VENV)
+	$(ENGINE_PIP) verl==0.9.1 vllm==0.24.0
 	touch $@
 
 # SkyRL's own extras have packages that build only for a GPU. Its weight sync needs just these.

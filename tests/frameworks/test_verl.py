@@ -1,5 +1,6 @@
 """verl 0.9.1 with the back end `kuberefit` refits a real vLLM 0.24 at TP 2 from two FSDP2 ranks."""
 
+import re
 import secrets
 import tempfile
 
@@ -76,13 +77,19 @@ def test_a_step_can_be_synced_twice_and_again_by_a_restarted_trainer(verl, sync)
 def test_an_engine_that_verl_loads_itself_gets_whole_tensors(verl, sync):
     verl.restart_trainer()
     verl.share_gpus(True)
-    for step in (5, 6):
-        result = sync(step)
-        assert result["gathers"] == 0 and "kuberefit/stage_seconds" not in result["metrics"]
+    first, second = sync(5), sync(6)
     verl.share_gpus(False)
+    assert "because the engine shares its GPUs" in first["logged"][0] and not second["logged"]
+    assert second["gathers"] == 0 and "kuberefit/stage_seconds" not in second["metrics"]
 
 
 def test_a_manager_with_verls_own_order_sends_gathered_tensors(verl, sync):
     verl.restart_trainer()
     for step in (7, 8):
         assert sync(step, own_order=True)["gathers"]
+
+
+def test_the_manuals_actors_run_on_this_ray(verl):
+    page = (ROOT / "docs/frameworks.md").read_text()
+    (code,) = re.findall(r"## Ray\n.*?```python\n(.*?)```", page, re.S)
+    assert "version=1" in verl.run_as_a_program(code)[0]

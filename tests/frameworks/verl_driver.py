@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import logging
 import os
 import secrets
 from dataclasses import asdict
 from importlib import resources
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import ray
@@ -139,6 +141,8 @@ class Driver:
             await CheckpointEngineManager.abort_replicas(self.manager, *arguments)
 
         self.manager.abort_replicas = abort
+        logged = BufferingHandler(capacity=100)
+        logging.getLogger("kuberefit").handlers = [logged]
         if own_order:
             from kuberefit.frameworks.verl import OWN_SYNC
 
@@ -149,6 +153,7 @@ class Driver:
         paths = [Path(folder, f"digests-{rank}.json") for rank in range(2)]
         return seen | {
             "digests": [json.loads(path.read_text()) for path in paths],
+            "logged": [record.getMessage() for record in logged.buffer],
             "gathers": sum(self.on_actors(count_gathers)),
             "replicas": self.replicas(),
             "answer": self.generate(),
@@ -172,6 +177,11 @@ class Driver:
 
     def restart_trainer(self):
         self.on_actors(start_anew)
+
+    def run_as_a_program(self, code):
+        names = {"__name__": "__main__"}
+        exec(code, names)
+        return str(names["outcome"])
 
     def stop(self):
         ray.shutdown()

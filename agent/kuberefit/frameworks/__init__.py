@@ -1,1 +1,1 @@
-"""One module for each RL framework. Each imports its framework, and none imports another."""
+"""One module for each RL framework, which alone imports it, and what those modules share."""

@@ -36,15 +36,15 @@ class SplitPublisher:
 
     def _parts(self) -> Iterator[tuple[str, Tensor | Shard]]:
         for name, whole in self._pairs:
-            yield name, self._part(whole.detach())
+            yield name, part_of(whole, self._rank, self._world_size)
 
-    def _part(self, whole: Tensor) -> Tensor | Shard:
-        if not whole.ndim or not whole.numel():
-            return whole
-        # The first dim that has something for every rank, so that parts are long runs of memory.
-        dim = max(range(whole.ndim), key=lambda dim: min(whole.shape[dim], self._world_size))
-        start, stop = (
-            whole.shape[dim] * n // self._world_size for n in (self._rank, self._rank + 1)
-        )
-        offset = [start if each == dim else 0 for each in range(whole.ndim)]
-        return Shard(whole.narrow(dim, start, stop - start), offset, whole.shape)
+
+def part_of(whole: Tensor, index: int, count: int) -> Tensor | Shard:
+    """One of `count` equal parts, as a view. A tensor that cannot be cut is given whole."""
+    if not whole.ndim or not whole.numel():
+        return whole
+    # The first dim that has something for every rank, so that parts are long runs of memory.
+    dim = max(range(whole.ndim), key=lambda dim: min(whole.shape[dim], count))
+    start, stop = (whole.shape[dim] * number // count for number in (index, index + 1))
+    offset = [start if each == dim else 0 for each in range(whole.ndim)]
+    return Shard(whole.detach().narrow(dim, start, stop - start), offset, whole.shape)

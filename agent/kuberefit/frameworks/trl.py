@@ -12,6 +12,7 @@ from kuberefit.agent.drivers.vllm import Vllm
 from kuberefit.client import Client
 from kuberefit.engines.releases import check_release
 from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.frameworks.dtypes import narrowed
 from kuberefit.frameworks.sync import Sync, check_options, together
 from kuberefit.trainers.wrappers import innermost
 from kuberefit.v1.fleet_pb2 import Commit, Policy
@@ -76,7 +77,8 @@ class _Link:
     def send(self) -> None:
         # The model is wrapped and sharded only once training begins.
         if not self._started:
-            self._sync.start(self._prepared_model(), dtype=self._wire_dtype())
+            dtype = narrowed(self._model, self._wire_dtype())
+            self._sync.start(self._prepared_model(), dtype=dtype)
             self._started = True
         self._sync.send()
 

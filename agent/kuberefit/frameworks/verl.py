@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -19,6 +19,7 @@ from verl.utils.ray_utils import auto_await
 from verl.utils.torch_dtypes import PrecisionType
 
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.frameworks.dtypes import narrowed
 from kuberefit.frameworks.verl_vllm import METHOD
 from kuberefit.wire.engine_words import NAME
 
@@ -66,7 +67,7 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
         if not hasattr(weights, "get_per_tensor_param"):
             await self._worker.publish(weights)
         elif _holds_plain_shards(weights):
-            dtype = _wire_dtype(weights.module, self._engine_dtype)
+            dtype = narrowed(weights.module, self._engine_dtype)
             await self._worker.publish(weights.module, dtype=dtype)
         else:
             pairs, adapter = await on_own_device(weights.get_per_tensor_param)
@@ -91,20 +92,6 @@ def _holds_plain_shards(engine: Any) -> bool:
     """The other engines have names or forms of their own, which only verl's export undoes."""
     fsdp = type(engine).__module__ == "verl.workers.engine.fsdp.transformer_impl"
     return fsdp and not getattr(engine, "_qat_enabled", False)
-
-
-def _wire_dtype(
-    model: torch.nn.Module, engine: torch.dtype | None
-) -> Callable[[str], torch.dtype | None]:
-    """What a model keeps in float32 is not cast, since its engine keeps it so too."""
-    kept = {
-        word
-        for module in model.modules()
-        for field in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-        for word in getattr(type(module), field, None) or ()
-    }
-    kept |= {"e_score_correction_bias", "expert_bias", "A_log"}
-    return lambda name: None if any(word in name for word in kept) else engine
 
 
 class _Sync:

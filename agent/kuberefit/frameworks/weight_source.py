@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.distributed.weight_transfer.base import ModuleSource
 
+from kuberefit.frameworks.gathered import part_of
 from kuberefit.frameworks.sync import together
 from kuberefit.trainers.shard import Shard
 from kuberefit.trainers.source import Weights
@@ -64,17 +65,11 @@ def _local(source: Any, rank: int) -> Pairs:
 def _split(
     pairs: Iterable[tuple[str, Any]], rank: int, holders: Callable[[str], Sequence[int]]
 ) -> Pairs:
-    """Each of the ranks that are given a gathered tensor keeps some of its rows."""
+    """Each of the ranks that are given a gathered tensor keeps a part of it."""
     for name, tensor in pairs:
-        if tensor is None:
-            continue
-        if tensor.dim() == 0:
-            yield name, tensor
-            continue
-        ranks = holders(name)
-        start, rows = _chunk(len(tensor), ranks.index(rank), len(ranks))
-        offset = (start,) + (0,) * (tensor.dim() - 1)
-        yield name, Shard(tensor[start : start + rows], offset, tensor.shape)
+        if tensor is not None:
+            ranks = holders(name)
+            yield name, part_of(tensor, ranks.index(rank), len(ranks))
 
 
 def _chunk(length: int, index: int, count: int) -> tuple[int, int]:
