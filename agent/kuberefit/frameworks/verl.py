@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from kuberefit.frameworks.workers import Note
 
 log = logging.getLogger(__name__)
+# As verl's own modules do, since one of its imports has the root logger drop warnings.
+log.setLevel(os.getenv("VERL_LOGGING_LEVEL", "WARN"))
 
 # The one mode in which verl's worker hands its checkpoint engine the model, and gathers nothing.
 _WITH_THE_MODEL = "delta_sharded"
