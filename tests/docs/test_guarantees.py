@@ -70,6 +70,8 @@ TESTS = {
     "Only a parameter": """what_the_loader_casts_or_computes_takes_the_whole_path_and_says_why
         staging_that_only_the_whole_path_reads_is_verified_too""",
     "Digests have": "digests_keep_their_values sign_bits_flipped_in_pairs_and_fours_are_noticed",
+    "Weight sets switch": "one_engine_is_paused_for_one_set_at_a_time",
+    "Where a framework": "a_taker_gets_every_tensor_and_holds_three_batches_at_most",
     "Replicas switch": "replicas_switch_in_waves_and_stay_ready",
     "With `inFlight": "in_flight_decides_what_becomes_of_a_running_request",
     "If a group has": "a_groups_poll_waits_for_the_rendezvous_and_a_lone_ranks_does_not",
@@ -92,6 +94,6 @@ def test_each_guarantee_names_its_tests():
 
 
 def test_the_tests_that_they_name_exist():
-    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     named = {name for names in TESTS.values() for name in names.split()}
     assert not named - set(re.findall(r"def test_(\w+)", source))

@@ -14,6 +14,7 @@ import torch
 import kuberefit
 from kuberefit.cli import COMMANDS
 from tests.support.programs import ROOT
+from tests.trainers import adapters
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -41,6 +42,9 @@ ELSEWHERE = re.compile(r"^(from|import) (vllm|sglang|trl|ray)\b", re.M)
 @pytest.mark.parametrize("code", [b for b in blocks("python") if not ELSEWHERE.search(b.values[0])])
 def test_python_runs(code, monkeypatch):
     names = {"kuberefit": kuberefit, "model": torch.nn.Linear(2, 2), "train_step": lambda: None}
+    names["step"], names["draft_model"] = 1, names["model"]
+    if "peft_model" in code:
+        names["peft_model"] = adapters.trained("lora")
     with ExitStack() as stack:
         rendezvous = stack.enter_context(kuberefit.Rendezvous())
         monkeypatch.setenv("KUBEREFIT_RENDEZVOUS", rendezvous.address)
