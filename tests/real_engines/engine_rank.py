@@ -44,11 +44,11 @@ class EngineRank:
         return digests(self.model)
 
     def addresses(self):
-        # vLLM makes its host copies of attention scales and ranges anew, and no graph holds those.
+        # vLLM makes its host copies of attention scales anew, and no graph holds those.
         return {
             name: tensor.data_ptr()
             for name, tensor in tensors(self.model)
-            if not name.endswith(("_scale_cpu", ".q_range", ".k_range", ".v_range"))
+            if not name.endswith("_scale_cpu")
         }
 
     def needs(self, folder):

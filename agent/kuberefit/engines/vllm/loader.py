@@ -87,6 +87,7 @@ class VllmModel(EngineModel):
             set_current_vllm_config(self._config),
             set_default_torch_dtype(self._model_config.dtype),
             releases.buffers_kept(self.model),
+            releases.derived_tensors_kept(self.model),
         ):
             try:
                 self.start_reload()
