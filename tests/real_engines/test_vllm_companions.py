@@ -155,7 +155,7 @@ def speculating(method, folder):
         pytest.param("eagle", ONE_SLOT, id="eagle-lora"),
         pytest.param("eagle3", {"load_format": "auto"}, id="eagle3"),
         pytest.param("mtp", {}, id="mtp"),
-        # The older releases' drafts do not run in a pipeline.
+        # Only from 0.35 does vLLM build a draft as a stage of its own.
         *[pytest.param("mtp", {"pipeline": 2}, id="mtp-pipeline")] * (RELEASE >= (0, 35)),
     ],
 )
@@ -166,11 +166,8 @@ def test_a_draft_equals_a_cold_load_and_leaves_the_target_alone(
     target = job.next_version()[1]
     weights = save_draft(method, target, tmp_path / "start")
     ranks.start(target, **speculating(method, tmp_path / "start"), **settings)
-    # vLLM has had a session for drafts since 0.26.
-    named = {"name": "draft"}
-    ways = [named, {"start": "start_draft_weight_update"} if RELEASE >= (0, 26) else named]
     with kuberefit.Publisher(weights, name="draft", rendezvous=job.address) as publisher:
-        for way in ways:
+        for way in ({"name": "draft"}, {"start": "start_draft_weight_update"}):
             target, version = refit(job, ranks), next(VERSIONS)
             folder = tmp_path / str(version)
             for name, tensor in save_draft(method, target, folder).items():

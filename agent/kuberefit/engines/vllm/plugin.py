@@ -23,8 +23,6 @@ from kuberefit.wire.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
 
 log = logging.getLogger(__name__)
 
-_SESSIONS = {"start_weight_update": DEFAULT_SET, "start_draft_weight_update": DRAFT_SET}
-
 
 class RankResult(NamedTuple):
     """How a session ended on one rank."""
@@ -51,9 +49,11 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         releases.route_updates(worker, self)
         # A capture or a pinning would break the recording of CUDA graphs, so it waits for that.
         self._around("compile_or_warm_up_model", self._warm_up)
-        for method, weight_set in _SESSIONS.items():
-            if hasattr(worker, method):
-                self._around(method, partial(self._start, weight_set))
+        # vLLM's own session for drafts would fail on the pipeline stages that hold none.
+        worker.start_draft_weight_update = partial(
+            self._start, DRAFT_SET, worker.start_weight_update
+        )
+        self._around("start_weight_update", partial(self._start, DEFAULT_SET))
         self._around("finish_weight_update", self._finish)
         self._around("sleep", self._sleep)
         self._around("wake_up", self._wake_up)
