@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from kuberefit.v1.fleet_pb2 import Commit, Fleet
-from kuberefit.wire.protocol import DEFAULT_SET
+from kuberefit.wire.protocol import DEFAULT_SET, DRAFT_SET
 from kuberefit.wire.words import install_path
 from kuberefit_operator import findings
 from kuberefit_operator.job import RefitJob
@@ -73,10 +73,17 @@ def _of_set(
     published = findings.published(status, fleet)
     synced = findings.synced(job, status, pods, fleet, _waited(status, now))
     ready = findings.ready(fleet, connected, published, synced)
-    if others and not (status.target_revision or fleet.trainers or connected.fault):
+    if others and not (status.target_revision or connected.fault) and _is_unused(fleet):
         ready = findings.ready_by_other_sets(others)
     found = {"Published": published, "Synced": synced, "Ready": ready}
     return _with_conditions(job, status, now, found if name else {"Connected": connected, **found})
+
+
+def _is_unused(default: Fleet) -> bool:
+    """Whether no trainer has come for it, and its only engines serve adapters or a draft."""
+    companions = (f for n, f in default.weight_sets.items() if f.latest.adapter or n == DRAFT_SET)
+    adapted = {replica.name for fleet in companions for replica in fleet.replicas}
+    return not default.trainers and all(replica.name in adapted for replica in default.replicas)
 
 
 def is_due(old: Status, new: Status, writes: int, seconds: float) -> bool:

@@ -18,6 +18,8 @@ from kuberefit.errors import RefitError
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.follower import SpecFollower
 from kuberefit.spec import file
+from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.v1.rendezvous_pb2 import Hello
 from tests.operator.ranks import Engine, ScriptedVllm, Trainer
 from tests.refit.rig import WAIT, eventually
 from tests.support.programs import ROOT
@@ -35,7 +37,8 @@ SAVED = {
     "with yes": CLEAN.replace("true", "yes").encode(),
     "with a field left blank": f"{CLEAN}  pinRevision:\n  agent: ~\n".encode(),
     "by kubectl": yaml.safe_dump({"kind": "List", "items": [AS_STORED]}).encode(),
-    "as JSON": json.dumps(AS_STORED, indent=2).encode(),
+    "as JSON": json.dumps(AS_STORED, indent="\t").encode(),
+    "with tabs after values": CLEAN.replace(" true", "\ttrue\t# hold").replace("%", "%\t").encode(),
 }
 
 
@@ -69,7 +72,8 @@ def test_the_examples_are_good_files(path):
         (CLEAN + "  7: 7\n", "unknown field '7'"),
         (CLEAN.replace("v1alpha1", "v9"), "apiVersion must be kuberefit.dev/v1alpha1"),
         (HEAD + "spec: !!python/object/apply:os.getpid []", "not valid YAML"),
-        (HEAD + "spec: " + "[" * 5000, "not valid YAML"),
+        (HEAD + "spec: " + "[" * 500_000, "not valid YAML"),
+        (CLEAN.replace("true", "!!bool maybe"), "not valid YAML"),
         (CLEAN + "#" * (1 << 20), "over 1 MiB"),
     ],
     ids=lambda value: value[-30:],
@@ -88,6 +92,20 @@ def test_half_a_file_is_not_taken_for_an_edit(tmp_path):
         follower.look()
         follower.steer(directory)
         assert directory.policy.suspend == suspended
+
+
+def test_a_suspended_target_outlives_the_rendezvous_though_no_replica_holds_it(tmp_path):
+    now = [0.0]
+    path, directory = tmp_path / "job.yaml", Directory(lambda: now[0], time.time, managed=True)
+    path.write_text(CLEAN)
+    follower = SpecFollower(path)
+    follower.steer(directory)
+    commits = [Commit(run_id="r", version=at, revision=at) for at in (1, 2)]
+    policy = Policy(hold_target=True, suspend=True, target_revision=1)
+    directory.join(Hello(agent="trainer", commits=commits, policy=policy), lambda: None)
+    now[0] = 5
+    follower.steer(directory)
+    assert directory.policy.target_revision == 1
 
 
 def test_it_does_not_start_on_a_bad_file(tmp_path):

@@ -178,14 +178,23 @@ def test_an_adapter_that_engines_refuse_fails_its_wait_and_nothing_else(
     eventually(lambda: server.pod.ready)
 
 
-def test_an_adapter_that_fails_to_load_stays_unsettled(job, serve):
-    server, math = serve(checkpoint=True), Trainer(job, "math", LORA)
+def test_a_mistyped_name_leaves_no_set_behind(job, serve):
+    with pytest.raises(RefitTimeout):
+        serve().update(Order(1, 0.1, "maht"))
+    eventually(lambda: not job.client.status().weight_sets)
+
+
+def test_an_adapter_that_fails_to_load_stays_unsettled_and_takes_the_pod_out(job, serve):
+    server, math = serve(), Trainer(job, "math", LORA)
+    Trainer(job).refit()
+    eventually(lambda: server.pod.ready)
     job.set_policy(engine="vllm", manual_install=True)
     server.slots.load = lambda adapter: 1 / 0
     math.publish()
     with pytest.raises(InstallFailed, match="ZeroDivisionError"):
         server.update(Order(1, WAIT, "math"))
-    assert (server.version("math"), server.unsettled) == (None, {"math"})
+    assert server.version("math") is None and "math" in server.unsettled
+    eventually(lambda: not server.pod.ready)
 
 
 def test_max_unavailable_counts_the_pauses_for_all_sets(job, serve):

@@ -9,7 +9,7 @@ from kuberefit_operator.core import is_due
 from kuberefit_operator.events import events
 from kuberefit_operator.metrics import JobCollector
 from kuberefit_operator.status import Status
-from tests.operator.builders import NOW, fleet, job, replica
+from tests.operator.builders import NOW, SCHEMA, fleet, job, replica
 from tests.operator.ranks import Engine, Trainer
 from tests.operator.test_core import after, serving, story
 from tests.support.control_plane import eventually
@@ -52,8 +52,10 @@ def test_a_sets_failure_is_in_its_conditions_and_an_event():
 
 
 def test_a_job_that_trains_only_an_adapter_is_ready_with_that():
-    unused = fleet([], replica("a"))
-    status = after(None, with_math(fleet([3], replica("a", 3)), unused))
+    seen = with_math(fleet([3], replica("a", 3)), fleet([], replica("a")))
+    assert story(after(None, seen)) == ("False", "WaitingForTrainer"), "as a teacher would be"
+    seen.weight_sets["math"].latest.adapter = True
+    status = after(None, seen)
     assert story(status) == ("True", "UpToDate") and status.target_revision is None
     assert "Weight set math" in status.condition("Ready").message
 
@@ -88,6 +90,8 @@ def test_a_teachers_versions_reach_its_engine_through_the_refitjob(platform):
         policy.publish(), teacher.publish(), teacher.publish()
         eventually(lambda: teacher_status().get("currentVersion") == 2, "the teacher")
         refitjob.await_status(currentVersion=1)
+        fields = SCHEMA["properties"]["status"]["properties"]["weightSets"]["items"]["properties"]
+        assert teacher_status().keys() == fields.keys()
         assert student.holds(1) and expert.holds(2)
 
         refitjob.set(suspend=True)

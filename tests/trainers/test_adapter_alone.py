@@ -135,6 +135,7 @@ def merged_in_place():
         (lambda: with_adapters(default=lora(use_rslora=True)), "use_rslora"),
         (lambda: with_adapters(default=lora(target_modules=["q_proj"])), "no place for"),
         (lambda: with_adapters(default=lora(target_modules="all-linear")), "stay stale"),
+        (lambda: with_adapters(default=lora(trainable_token_indices=[1])), "token_indices"),
         (lambda: with_adapters(a=lora(), b=lora()), "none with the name"),
         (merged_in_place, "unmerge_adapter"),
     ],

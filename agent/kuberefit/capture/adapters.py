@@ -21,7 +21,9 @@ from kuberefit.errors import UnsupportedReshard
 PREFIX = "base_model.model."
 WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 # Settings that, beside its tensors, decide what an adapter computes.
-_DECISIVE = re.compile(r"peft_type|r|.*alpha.*|rank_pattern|use_.*|.*scaling.*|alora_.*")
+_DECISIVE = re.compile(
+    r"peft_type|r|rank_pattern|.*alpha.*|.*scaling.*|use_.*|alora_.*|.*_indices|layer_replication"
+)
 
 
 def configuration(settings: Any) -> str:
@@ -115,7 +117,9 @@ def _adapter_for(name: str, adapters: list[str]) -> str:
 
 
 def _check_settings(adapter: str, own: Mapping[str, Any], published: str) -> None:
-    for key, value in json.loads(published).items():
+    theirs = json.loads(published)
+    for key in sorted(theirs.keys() | own.keys()):
+        value = theirs.get(key)
         if _DECISIVE.fullmatch(key) and (own.get(key) or None) != (value or None):
             raise UnsupportedReshard(
                 f"The trainer's adapter has {key}={value!r:.80}, and the model's adapter {adapter} "

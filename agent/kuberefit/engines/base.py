@@ -121,11 +121,15 @@ class Engine(EngineModel):
         return EngineRecipe(model, catalog, partial(self._note_model_write, weight_set))
 
     def update(self, order: Order) -> None:
-        if self._sets is None:
+        if (sets := self._sets) is None:
             raise RefitError("The engine is not connected to a kuberefit agent.")
         if self._asleep:
             raise RefitError("The engine's weights are asleep. Wake them before an install.")
-        self._sets.rank(order.weight_set).update(order.version, order.timeout, order.run)
+        try:
+            sets.rank(order.weight_set).update(order.version, order.timeout, order.run)
+        finally:
+            if order.weight_set not in self.unsettled:
+                sets.drop_if_unwanted(order.weight_set)
 
     @property
     def connected(self) -> bool:

@@ -37,6 +37,15 @@ class SetRanks:
                     self.ranks = self.ranks | {weight_set: self._make(weight_set, self._follow)}
         return self.ranks[weight_set]
 
+    def drop_if_unwanted(self, weight_set: str) -> None:
+        """After an update, whose name may have been mistyped."""
+        with self._changing:
+            rank = self.ranks.get(weight_set)
+            if rank and weight_set not in (DEFAULT_SET, *self._wanted) and rank.holds is None:
+                self.ranks = {name: each for name, each in self.ranks.items() if each is not rank}
+                rank.close()
+                self._news.set()  # In case it has just become wanted.
+
     def close(self) -> None:
         self._closed.set()
         self._news.set()

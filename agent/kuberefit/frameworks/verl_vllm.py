@@ -43,7 +43,8 @@ def _connect(worker: Any, rendezvous: str | None) -> Any:
     if rendezvous:
         os.environ["KUBEREFIT_RENDEZVOUS"] = rendezvous
     engine.connect(
-        group="verl-{}-{}".format(*replica),
+        # With experts, the ranks of all data-parallel engines are one world.
+        group=world.broadcast_object("verl-{}-{}".format(*replica)),
         rank=world.rank_in_group,
         world_size=world.world_size,
         control="",

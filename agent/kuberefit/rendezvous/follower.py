@@ -8,7 +8,7 @@ from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.spec import file
 from kuberefit.spec.steering import by_set
-from kuberefit.wire.protocol import DEFAULT_SET, is_held
+from kuberefit.wire.protocol import DEFAULT_SET, is_held, target_of
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ class SpecFollower:
         self._taken: bytes | str = content
         self._refusal = ""
         self._targets: dict[str, int] = {}
+        # Then the targets are those that an earlier rendezvous held.
+        self._held_since_the_start = True
 
     def look(self) -> None:
         """An edit counts once the file has stood still, since half a file can be a valid one."""
@@ -55,6 +57,7 @@ class SpecFollower:
         """On the directory's thread, so that no commit comes between a look and a suspension."""
         steering = self._steering
         unpinned = self._hold(directory) if steering.policy.hold_target else ""
+        self._held_since_the_start &= steering.policy.hold_target
         problem = self._refusal or unpinned
         self._targets = {n: at for n, at in self._targets.items() if is_held(steering.policy, n)}
         self._applied, policy = steering, steering.policy_for(self._targets)
@@ -70,6 +73,8 @@ class SpecFollower:
         if fleet.settling:
             return ""
         for name, each in by_set(fleet).items():
+            if self._held_since_the_start and not self._targets.get(name):
+                self._targets[name] = target_of(directory.earlier_policy, name)
             for steering in (self._applied, self._steering):
                 if commit := steering.new_target(name, self._targets.get(name, 0), each):
                     self._targets[name] = commit.revision

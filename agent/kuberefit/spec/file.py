@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from kuberefit.errors import RefitError
 from kuberefit.spec.schema import admit
@@ -12,10 +13,15 @@ from kuberefit.spec.steering import Steering
 MAX_FILE_BYTES = 1 << 20
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML's libraries keep the last of two equal keys, and so would drop an edit in silence."""
+class _Loader(Composer, yaml.CSafeLoader):
+    """libyaml's parser takes tabs where kubectl does. Its composer would crash on deep nesting."""
+
+    def __init__(self, content: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, content)
+        Composer.__init__(self)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Only the last of two equal keys would count, and an edit be dropped in silence."""
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -38,7 +44,9 @@ def parse(content: bytes) -> Steering:
         raise RefitError("it has over 1 MiB")
     try:
         documents = [each for each in yaml.load_all(content, _Loader) if isinstance(each, dict)]
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RefitError:
+        raise
+    except Exception as error:  # A value with a wrong tag can raise anything.
         raise RefitError(f"it is not valid YAML: {' '.join(str(error).split()):.300}") from None
     # `kubectl get` writes a list.
     listed = [

@@ -36,7 +36,8 @@ def _published(weight_set: str, news: News) -> bool:
 def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
     if replica.companion:
         # An adapter that comes later, or that the engine refuses, takes no pod out of service.
-        return replica.has_held or bool(replica.driver and replica.driver.stopped)
+        failed = any(rank.state.failure.reason for rank in replica.ranks)
+        return replica.has_held or failed or bool(replica.driver and replica.driver.stopped)
     if _published(replica.weight_set, pod.news):
         return True
     # In a job that trains only adapters, the base is the checkpoint that the engine started on.
@@ -47,7 +48,7 @@ def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
 
 
 def _missing_companions(replica: LocalReplica, pod: PodMachine) -> list[str]:
-    """A new engine waits for those that the job already has, unless it cannot take them."""
+    """A new engine waits for those that the job already has, unless it cannot get or take them."""
     missing = []
     for name in replica.first_companions or ():
         companion = pod.replicas.get(replica_store(name, replica.group))

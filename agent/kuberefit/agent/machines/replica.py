@@ -124,7 +124,7 @@ class LocalReplica:
             return
         self.companion = self.weight_set != DEFAULT_SET and self.ranks[0].state.plugin
         self.has_held |= all(key(rank.state.holds) for rank in self.ranks)
-        if self.first_companions is None and self.view.ranks:
+        if self.first_companions is None and self.view.ranks and not news.view.settling:
             policy, names = news.policy, self.view.companions
             self.first_companions = [
                 n for n in names if target_of(policy, n) or not is_held(policy, n)

@@ -40,6 +40,8 @@ class Directory:
         self.policy = Policy()
         # A rendezvous that an operator manages commits nothing until it has been given a policy.
         self.has_policy = not managed
+        # What an earlier rendezvous had, as its agents remember it.
+        self.earlier_policy = Policy()
         self.sessions: dict[str, Session] = {}
         # Why a spec's file is not followed as it stands.
         self.spec_problem = ""
@@ -82,6 +84,8 @@ class Directory:
         self.sessions[hello.agent] = session
         if hello.commits and hello.told_by != self.life and self._settled_at == -math.inf:
             self._settled_at, self._was_settling = self.clock() + SETTLE_SECONDS, True
+        if hello.commits and hello.told_by != self.life and hello.policy.hold_target:
+            self.earlier_policy = copy(hello.policy)
         if hello.HasField("policy") and not self.has_policy:
             self.set_policy(hello.policy)
         for name in dict.fromkeys(commit.weight_set for commit in hello.commits):
