@@ -8,7 +8,7 @@ from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.server import PROMPT
 from tests.real_engines.server_checks import ServerChecks, check_direct_mode, refit, set_policy
-from tests.real_engines.vllm_server import Vllm
+from tests.real_engines.vllm_server import RELEASE, Vllm
 
 
 class TestVllm(ServerChecks):
@@ -75,6 +75,8 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
         base = job.next_version()[1]
         trainer.start(base, {name: {"target_modules": "all-linear"} for name in ("math", "code")})
         flags = ["--enable-lora", "--max-loras=1", f"--lora-modules=disk={publish('math', 11)}"]
+        if RELEASE == (0, 24):  # Its own LoRA layers cannot run on several CPU ranks.
+            flags.append("--tensor-parallel-size=1")
         with Vllm(base, job, flags=flags) as server:
             pod = SimpleNamespace(job=job, server=server)
             set_policy(pod)
