@@ -17,10 +17,12 @@ test-sglang-%: .tools/sglang-%/.ready
 test-grpo: setup
 	$(BIN)/pytest tests/real_engines/test_grpo.py
 
-# Both engines' loaders on two ranks, and one vLLM server under load.
+# Both engines' loaders on two ranks, an adapter and a draft in each, and one vLLM server under load.
+CI_TESTS := tp2-qwen3] or ep2-deepseek or fp8_engine or made_whole or (vllm and cold_start) \
+	or also_after_an_eviction or adapters_equal or (leaves_the_target_alone and eagle)
+
 test-engines-ci:
-	@$(MAKE) --no-print-directory test-vllm-0.35.0 test-sglang-1.0.1 \
-		ONLY='(loaders and not tp1) or (vllm and (cold_start or made_whole))'
+	@$(MAKE) --no-print-directory test-vllm-0.35.0 test-sglang-1.0.1 ONLY='$(CI_TESTS)'
 
 .tools/vllm-%/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
