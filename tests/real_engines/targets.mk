@@ -18,7 +18,7 @@ test-grpo: setup
 	$(BIN)/pytest tests/real_engines/test_grpo.py
 
 # Both engines' loaders on two ranks, an adapter and a draft in each, and one vLLM server under load.
-CI_TESTS := tp2-qwen3] or ep2-deepseek or fp8_engine or made_whole or (vllm and cold_start) \
+CI_TESTS := tp2-qwen3] or ep2-deepseek or fp8_engine or made_whole or (vllm and a_cold_start) \
 	or also_after_an_eviction or adapters_equal or (leaves_the_target_alone and eagle)
 
 test-engines-ci:

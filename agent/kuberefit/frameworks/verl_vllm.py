@@ -38,7 +38,7 @@ def _connect(worker: Any, rendezvous: str | None) -> Any:
     from kuberefit.engines.vllm.model import VllmEngine
 
     config, world = worker.vllm_config, get_world_group()
-    engine = VllmEngine(worker.get_model(), config, worker.device)
+    engine = VllmEngine(worker.get_model(), config, worker.device, worker.model_runner)
     replica = os.environ["VERL_REPLICA_RANK"], config.parallel_config.data_parallel_index
     if rendezvous:
         os.environ["KUBEREFIT_RENDEZVOUS"] = rendezvous
