@@ -167,10 +167,10 @@ def test_the_sidecar_pauses_an_engine_in_the_mode_that_the_job_names(job, device
         def awake(self):
             return True
 
-        def install(self, version, policy, timeout):
-            paused_for.append(version)
+        def install(self, commit, policy, timeout):
+            paused_for.append(commit.version)
             try:
-                rank.update(version, timeout)
+                rank.update(commit.version, timeout)
             except RefitError as error:
                 raise StillServing(error) from None
 
