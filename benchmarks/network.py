@@ -52,7 +52,7 @@ class Site:
         self, methods: Sequence[Refit], ranks: Ranks, rounds: int, progress: Callable[[str], None]
     ) -> list[Traffic]:
         """The methods take turns, each with a rendezvous of its own."""
-        meetings = [self.meeting.make(_rendezvous, self.meeting_host.address) for _ in methods]
+        meetings = [self.meeting.make(start_rendezvous, self.meeting_host.address) for _ in methods]
         methods = [
             replace(method, rendezvous=meeting.call(attrgetter("address"))[0])
             for method, meeting in zip(methods, meetings, strict=True)
@@ -73,7 +73,7 @@ class Site:
         return [Traffic(*map(median, zip(*each, strict=True))) for each in refits.values()]
 
 
-def _rendezvous(_worker: int, _workers: int, host: str) -> kuberefit.Rendezvous:
+def start_rendezvous(_worker: int, _workers: int, host: str) -> kuberefit.Rendezvous:
     return kuberefit.Rendezvous(host=host)
 
 

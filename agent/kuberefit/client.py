@@ -1,6 +1,7 @@
 """For an orchestrator that holds no weights. It needs no torch."""
 
 import time
+from pathlib import Path
 from typing import Literal, Self
 
 from kuberefit.errors import RefitTimeout, Unreachable
@@ -29,7 +30,8 @@ class Client:
     """Watches a job, and waits for its versions."""
 
     def __init__(self, rendezvous: str | None = None) -> None:
-        self._connection = RendezvousClient(address_of(rendezvous))
+        self._address = FollowedAddress(rendezvous)
+        self._connection = RendezvousClient(self._address)
         try:
             self.status()
         except BaseException:
@@ -68,6 +70,7 @@ class Client:
 
     def close(self) -> None:
         self._connection.close()
+        self._address.close()
 
     def __enter__(self) -> Self:
         return self
@@ -108,13 +111,20 @@ def wait_for(
             raise RefitTimeout(f"{late} {cause}")
 
 
-def address_of(rendezvous: str | None) -> Address:
-    """A sidecar is asked for the address of its rendezvous."""
-    if isinstance(where := locate(rendezvous), Address):
-        return where
-    connection = AgentConnection()
-    try:
-        connection.open(lambda: dial_sidecar(where))
-        return connection.address
-    finally:
-        connection.close()
+class FollowedAddress:
+    """Call it for the rendezvous's address. One that comes from a sidecar can change."""
+
+    def __init__(self, rendezvous: str | None) -> None:
+        self._where, self._sidecar = locate(rendezvous), AgentConnection()
+        if isinstance(path := self._where, Path):
+            try:
+                self._sidecar.open(lambda: dial_sidecar(path))
+            except BaseException:
+                self.close()
+                raise
+
+    def __call__(self) -> Address:
+        return self._where if isinstance(self._where, Address) else self._sidecar.address
+
+    def close(self) -> None:
+        self._sidecar.close()

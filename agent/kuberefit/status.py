@@ -21,6 +21,21 @@ class TrainerStatus:
 
 
 @dataclass(frozen=True)
+class LinkStatus:
+    """Where one pod of a replica pulls from."""
+
+    pod: str
+    # Topology keys and their values, widest first.
+    location: dict[str, str] = field(hash=False)
+    # The replica that it follows, and that one's pod. None means the trainers.
+    parent: str | None
+    parent_pod: str | None
+    # The key of the widest domain that the link enters.
+    crosses: str | None
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
 class ReplicaStatus:
     name: str
     pods: tuple[str, ...]
@@ -35,6 +50,7 @@ class ReplicaStatus:
     last_refit: Report | None
     waiting_for: str
     error: str | None
+    links: tuple[LinkStatus, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +111,18 @@ def _replica(replica: pb.Replica) -> ReplicaStatus:
         last_refit=Report._of(replica.last_refit) if replica.HasField("last_refit") else None,
         waiting_for=replica.waiting_for,
         error=_error(replica.failure),
+        links=tuple(map(_link, replica.links)),
+    )
+
+
+def _link(link: pb.Link) -> LinkStatus:
+    return LinkStatus(
+        pod=link.pod,
+        location={domain.key: domain.value for domain in link.location.domains},
+        parent=link.parent or None,
+        parent_pod=link.parent_pod or None,
+        crosses=link.crosses or None,
+        bytes_per_second=link.bytes_per_second,
     )
 
 

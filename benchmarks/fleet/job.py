@@ -141,6 +141,9 @@ class Job:
     def seconds(self, what: str) -> float:
         return self._random.uniform(*SECONDS[what])
 
+    def pull(self, pod: Pod, landed: Callable[[], None]) -> None:
+        self.clock.after(self.seconds("pull"), landed)
+
     def is_bad(self, commit: Commit) -> bool:
         return False
 

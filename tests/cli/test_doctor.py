@@ -122,6 +122,8 @@ def test_the_sidecars_folder_must_exist_and_have_room(monkeypatch):
     ("name", "release", "level"),
     [
         ("vllm", "0.35.2", Level.OK),
+        ("vllm", "0.24.0", Level.OK),
+        ("sglang", "0.5.12.post1", Level.OK),
         ("vllm", "0.3.5", Level.WARNING),
         ("sglang", "1.01.0", Level.WARNING),
         ("tensorrt_llm", "1.3.0", Level.WARNING),
@@ -140,4 +142,6 @@ def test_an_engine_release_that_is_not_tested_is_pointed_out(
 
 def test_the_releases_called_tested_are_those_that_the_tests_install():
     targets = (ROOT / "tests/real_engines/targets.mk").read_text()
-    assert all(f"{name}=={series}." in targets for name, series in job.TESTED.items() if series)
+    for name, (oldest, newest) in job.SUPPORTED.items():
+        tested = re.search(rf"addprefix test-{name}-,(.*?)\)", targets)[1].split()
+        assert tested[0].startswith(newest) and tested[-1].startswith(oldest)

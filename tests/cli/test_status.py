@@ -70,6 +70,26 @@ def test_a_stalled_version_shows_what_each_rank_and_replica_waits_for():
     assert rows(fleet)[-1] == ["Tiles were written whole in [red]e-0, because it slept."]
 
 
+def test_it_draws_who_pulls_from_whom():
+    def replica(name, parent="", zone="a", **link):
+        location = {"domains": [{"key": "topology.kubernetes.io/zone", "value": zone}]}
+        link |= {"pod": name, "parent": parent, "parent_pod": parent, "location": location}
+        return pb.Replica(name=name, links=[link])
+
+    far = {"zone": "b", "crosses": "topology.kubernetes.io/zone", "bytes_per_second": 2e9}
+    replicas = [replica("e0"), replica("e1", "e0", **far), replica("e2", "e0")]
+    replicas += [replica("e3", "e1", "b"), replica("e4", "dead")]
+    assert list(render(pb.Fleet(latest={"revision": 1}, replicas=replicas)))[-7:] == [
+        "PULLS                       LOCATION  CROSSES  RATE",
+        "trainers                    -         -        -",
+        "├ e0                        a         -        -",
+        "│ ├ e1                      b         zone     2.0 GB/s",
+        "│ │ └ e3                    b         -        -",
+        "│ └ e2                      a         -        -",
+        "└ e4 (from dead, now gone)  a         -        -",
+    ]
+
+
 def test_it_follows_a_rendezvous_with_no_cluster():
     with kuberefit.Rendezvous() as rendezvous:
         address = str(rendezvous.address)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,3 +31,16 @@ def wire(monkeypatch):
 
     monkeypatch.setattr(InProcessChannel, "start", hooked)
     return hooks
+
+
+@pytest.fixture
+def program(job):
+    """Starts the kuberefit command, and ends it with the test."""
+
+    def start(*arguments):
+        process = subprocess.Popen([sys.executable, "-m", "kuberefit", *map(str, arguments)])
+        job.callback(process.wait)
+        job.callback(process.kill)
+        return process
+
+    return start

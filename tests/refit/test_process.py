@@ -74,19 +74,6 @@ def resources():
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
 
-@pytest.fixture
-def program(job):
-    """Starts the kuberefit command, and ends it with the test."""
-
-    def start(*arguments):
-        process = subprocess.Popen([sys.executable, "-m", "kuberefit", *map(str, arguments)])
-        job.callback(process.wait)
-        job.callback(process.kill)
-        return process
-
-    return start
-
-
 def test_forked_children_live_and_exit_and_leave_their_parents_job_alone():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=2 * WAIT)
 

@@ -130,4 +130,4 @@ class Pod:
         if staging.holds != at:
             staging.holds = None
             self.world.note_pull(self, job)
-        self.world.clock.after(self.world.seconds("pull"), landed)
+        self.world.pull(self, landed)

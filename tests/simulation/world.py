@@ -98,6 +98,9 @@ class World:
     def seconds(self, what):
         return self.random.uniform(*SECONDS[what])
 
+    def pull(self, pod, landed):
+        self.clock.after(self.seconds("pull"), landed)
+
     def is_bad(self, commit):
         return (commit.run, commit.version) in self.trainers[commit.weight_set].bad
 

@@ -58,21 +58,33 @@ class Network(ExitStack):
         self._switch.run("ip link add bridge0 type bridge")
         self._switch.run("ip link set bridge0 up")
 
-    def host(self):
+    def add_zone(self, name, rate):
+        """A bridge of its own, behind a link that is held to `rate` each way."""
+        self._switch.run(f"ip link add bridge{name} type bridge")
+        self._switch.run(f"ip link set bridge{name} up")
+        self._switch.run(f"ip link add into{name} type veth peer name outof{name}")
+        for end, bridge in ((f"into{name}", "bridge0"), (f"outof{name}", f"bridge{name}")):
+            self._switch.run(f"ip link set {end} master {bridge} up")
+            self._switch.run(f"tc qdisc add dev {end} {_limit(rate)}")
+
+    def bytes_into(self, zone):
+        return self._switch.sent_bytes(f"into{zone}")
+
+    def host(self, zone="0"):
         pid = self._namespace()
         Host(pid).run("ip link set lo up")
-        return Host(pid, self.attach(Host(pid), "eth0"))
+        return Host(pid, self.attach(Host(pid), "eth0", zone))
 
-    def attach(self, host, interface):
+    def attach(self, host, interface, zone="0"):
         """Give a host an interface on this network, and return its address."""
         self._ports += 1
         port, address = f"port{self._ports}", f"10.77.{self._number}.{self._ports}"
         self._switch.run(f"ip link add {port} type veth peer name {interface} netns {host.pid}")
-        self._switch.run(f"ip link set {port} master bridge0 up")
+        self._switch.run(f"ip link set {port} master bridge{zone} up")
         host.run(f"ip address add {address}/24 dev {interface}")
         host.run(f"ip link set {interface} up")
         if self._rate:
-            limit = f"root tbf rate {self._rate} burst 256kb latency 50ms"
+            limit = _limit(self._rate)
             host.run(f"tc qdisc add dev {interface} {limit}")
             self._switch.run(f"tc qdisc add dev {port} {limit}")
         return address
@@ -89,6 +101,10 @@ class Network(ExitStack):
         if not keeper.stdout.readline():
             raise PermissionError("Network namespaces need root.")
         return keeper.pid
+
+
+def _limit(rate):
+    return f"root tbf rate {rate} burst 256kb latency 50ms"
 
 
 def _require_tools():

@@ -256,6 +256,8 @@ class JobRunner:
     def _count(self, attempt: Attempt) -> Refit:
         for labels, nbytes in attempt.tally.pulled.items():
             self._metrics.pulled_bytes.labels(*labels).inc(nbytes)
+        for level, nbytes in attempt.tally.crossed.items():
+            self._metrics.crossed_bytes.labels(level).inc(nbytes)
         if attempt.tally.corrupt:
             self._metrics.failures.labels("CorruptTransfer").inc(attempt.tally.corrupt)
         return attempt.tally.figures()

@@ -26,8 +26,9 @@ from kuberefit.errors import RefitError
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.transfer.mover import Mover
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.rendezvous_pb2 import AgentState, Hello
-from kuberefit.wire.address import facing
+from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, View
+from kuberefit.wire import location
+from kuberefit.wire.address import Address, facing
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.patience import Patience
 from kuberefit.wire.pipe import AgentEnd, Arenas
@@ -73,7 +74,10 @@ class Agent:
         self.metrics.connected.set_function(lambda: pod.news.offline is None)
         host = facing(settings.address)
         self.mover = Mover(self.id, interface=settings.interface, host=host, folder=folder)
-        client = RendezvousClient(settings.address)
+        self.address = settings.address
+        self.client = client = RendezvousClient(lambda: self.address, self.id)
+        hello = Hello(agent=self.id, pod=settings.pod, contact=self.mover.contact)
+        hello.location.CopyFrom(location.encode(settings.location))
         self.jobs = JobRunner(
             self.mover,
             client,
@@ -84,7 +88,7 @@ class Agent:
         )
         self._session = RendezvousSession(
             client,
-            Hello(agent=self.id, pod=settings.pod, contact=self.mover.contact),
+            hello,
             lambda view: self._post(partial(pod.see, view)),
             lambda cause: self._post(partial(pod.lose_rendezvous, cause)),
         )
@@ -94,6 +98,22 @@ class Agent:
 
     def set_triggers(self, triggers: dict[str, int]) -> None:
         self._post(partial(self._pod.set_triggers, triggers))
+
+    def set_trigger_problem(self, problem: str) -> None:
+        self._post(partial(self._pod.set_trigger_problem, problem))
+
+    def set_address(self, address: Address) -> None:
+        """The rendezvous has new credentials."""
+        self.address = address
+        self._post(partial(self._pod.set_address, address))
+
+    def state(self) -> AgentState:
+        """What it tells the rendezvous."""
+        return self._ask(self._pod.state)
+
+    def view(self) -> View:
+        """What the rendezvous has last told it."""
+        return self._ask(lambda: self._pod.news.view)
 
     @property
     def expected_triggers(self) -> dict[str, int]:

@@ -31,6 +31,12 @@ class Metrics:
             ["holder", "transport"],
             registry=registry,
         )
+        self.crossed_bytes = Counter(
+            "kuberefit_crossed_bytes",
+            "Bytes read from outside, by the topology key of the widest domain that they entered.",
+            ["level"],
+            registry=registry,
+        )
         self.failures = Counter(
             "kuberefit_failures", "Failures by reason.", ["reason"], registry=registry
         )

@@ -34,8 +34,8 @@ class RendezvousSession:
         self._changed = threading.Event()
         self._closed = threading.Event()
         self._patience = Patience()
-        # The reason of the failure that was last logged, while there is no session.
-        self._logged = "Unreachable"
+        # The kind of error that was last logged, while there is no session.
+        self._logged: type[Exception] | None = Unreachable
         self._cancel: Callable[[], object] = lambda: None
         self.thread = threading.Thread(target=self._run, name="kuberefit-session", daemon=True)
 
@@ -55,11 +55,10 @@ class RendezvousSession:
                 raise Unreachable("The rendezvous has ended the session.")
             except Exception as error:
                 # One that is no RefitError is our own fault. Ranks that wait are given it.
-                failure = to_failure(error)
-                if failure.reason != self._logged and not self._closed.is_set():
+                if type(error) is not self._logged and not self._closed.is_set():
                     log.warning("%s", error, exc_info=not isinstance(error, RefitError))
-                self._logged = failure.reason
-                self._on_loss(failure)
+                self._logged = type(error)
+                self._on_loss(to_failure(error))
             self._closed.wait(RETRY_SECONDS)
 
     def _converse(self) -> None:
@@ -83,7 +82,7 @@ class RendezvousSession:
     def _take(self, view: View) -> None:
         if self._logged:
             log.info("Joined the rendezvous at %s", self._client.address)
-        self._logged = ""
+        self._logged = None
         # The next hello tells a restarted rendezvous what this one has told us.
         del self._hello.commits[:]
         self._hello.commits.extend(view.commits)

@@ -30,6 +30,7 @@ class Trigger:
 
     A target is never withdrawn: if the status is wiped or the job is deleted, the last one stands.
     `expected` gives the targets that the operator has told the rendezvous, or 0.
+    `on_problem` is told why the job cannot be read, and "" once it can.
     """
 
     def __init__(
@@ -38,9 +39,10 @@ class Trigger:
         kubeconfig: str | None,
         on_targets: Callable[[dict[str, int]], None],
         expected: Callable[[], dict[str, int]] = dict,
+        on_problem: Callable[[str], None] = lambda problem: None,
     ) -> None:
         self._job, self._kubeconfig = job, kubeconfig
-        self._on_targets, self._expected = on_targets, expected
+        self._on_targets, self._expected, self._on_problem = on_targets, expected, on_problem
         # RBAC grants list and watch of a single name only with this selector.
         self._path, self._selector = job_path(job[0]), f"metadata.name={job[1]}"
         self._stopped, self._lock = threading.Event(), threading.Lock()
@@ -62,6 +64,7 @@ class Trigger:
                 step()
             except Exception as error:  # If this thread ended, the pod would go stale in silence.
                 log.warning("Cannot follow RefitJob %s/%s: %s", *self._job, error)
+                self._on_problem(str(error))
                 self._api = None  # The credentials may have been replaced.
                 lasted = time.monotonic() - began > LAST_RETRY_SECONDS
                 delay = min((FIRST_RETRY_SECONDS if lasted else delay) * 2, LAST_RETRY_SECONDS)
@@ -99,6 +102,7 @@ class Trigger:
     def _read(self, afresh: bool) -> str:
         """Returns the resource version to watch from."""
         listed = self._connect().get(self._path, fieldSelector=self._selector)
+        self._on_problem("")
         if afresh:
             self._read_at = 0  # A cluster that was restored from a backup counts anew.
         for job in listed["items"]:

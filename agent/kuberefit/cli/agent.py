@@ -1,13 +1,18 @@
 import logging
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kuberefit.cli import logs
+from kuberefit.errors import RefitError
 
 log = logging.getLogger(__name__)
+
+# How often the address's file is read.
+FILE_SECONDS = 1.0
 
 
 class Role(StrEnum):
@@ -23,7 +28,14 @@ def command(
             envvar="KUBEREFIT_RENDEZVOUS",
             help="Its address. The variable keeps the secret out of process listings.",
         ),
-    ],
+    ] = "",
+    rendezvous_file: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="KUBEREFIT_RENDEZVOUS_FILE",
+            help="A file with the address, which is followed as it changes. It goes first.",
+        ),
+    ] = None,
     socket: Annotated[
         Path, typer.Option(help="Where ranks connect. Buffers are made in its folder.")
     ] = Path("/run/kuberefit/agent.sock"),
@@ -41,6 +53,16 @@ def command(
     interface: Annotated[
         str, typer.Option(help="The network interface for weights. Default: the rendezvous's way.")
     ] = "",
+    topology: Annotated[
+        str, typer.Option(metavar="zone=a,rack=7", help="Where this agent is, widest domain first.")
+    ] = "",
+    linger: Annotated[
+        bool | None,
+        typer.Option(
+            help="After SIGTERM, serve a trainer's last version until the replicas have it. "
+            "Default: with --job."
+        ),
+    ] = None,
     http_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve /healthz, /readyz and /metrics.")
     ] = None,
@@ -49,23 +71,33 @@ def command(
 ) -> None:
     """Run the sidecar that holds, pulls and stages weights for a pod's ranks.
 
-    Example: KUBEREFIT_RENDEZVOUS=$(cat job.address) kuberefit agent --socket /dev/shm/j/agent.sock
+    Example: kuberefit agent --rendezvous-file job.address --socket /dev/shm/j/agent.sock
     """
+    from kuberefit.agent import linger as lingering
     from kuberefit.agent.drivers.engines import make
     from kuberefit.agent.loop import Agent
     from kuberefit.agent.machines.pod import AgentSettings
     from kuberefit.agent.sidecar import Sidecar
-    from kuberefit.cli.daemon import StopSignal, serve_http
+    from kuberefit.cli.daemon import Followed, StopSignal, serve_http
+    from kuberefit.wire import location
     from kuberefit.wire.address import Address
     from kuberefit.wire.protocol import DEFAULT_SET
 
     namespace, _, name = job.partition("/")
     if job and not (namespace and name):
         raise typer.BadParameter("it has the form NAMESPACE/NAME", param_hint="--job")
+    if not (rendezvous or rendezvous_file):
+        raise typer.BadParameter("give --rendezvous or --rendezvous-file, or set its variable")
+    try:
+        where = location.parse(topology)
+    except RefitError as error:
+        raise typer.BadParameter(str(error), param_hint="--topology") from None
     logs.configure(log_format, job=job, pod=pod)
+    followed = Followed(partial(Address.read, rendezvous_file)) if rendezvous_file else None
+    address = followed.value if followed else Address.parse(rendezvous)
     stop = StopSignal()
     agent = Agent(
-        AgentSettings(Address.parse(rendezvous), pod, replica, interface),
+        AgentSettings(address, pod, replica, interface, where),
         triggers={DEFAULT_SET: 0} if job else None,
         folder=socket.parent,
         make_driver=make,
@@ -80,6 +112,7 @@ def command(
                 str(kubeconfig) if kubeconfig else None,
                 agent.set_triggers,
                 lambda: agent.expected_triggers,
+                agent.set_trigger_problem,
             )
         if http_port:
             probes = {
@@ -90,7 +123,17 @@ def command(
             }
             serve_http(http_host, http_port, agent.metrics.registry, probes)
         log.info("Listening on %s", socket)
-        stop.wait()
+
+        def stopped(seconds: float | None) -> bool:
+            if followed and followed.changed():
+                log.info("Following the new address in %s", rendezvous_file)
+                agent.set_address(followed.value)
+            return stop.wait(seconds)
+
+        while not stopped(FILE_SECONDS if followed else None):
+            pass
+        if bool(job) if linger is None else linger:
+            lingering.linger(agent, stopped)
         sidecar.close()
     finally:
         agent.close()

@@ -1,14 +1,21 @@
-"""What the long-running commands share: HTTP probes and metrics, and a clean end on a signal."""
+"""What the long-running commands share: probes, metrics, files that change, and a clean end."""
 
+import logging
 import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Generic, TypeVar
+from urllib.parse import urlsplit
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from kuberefit.errors import RefitError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Returns what is wrong, or "" if nothing is.
 Probe = Callable[[], str]
@@ -22,11 +29,14 @@ def serve_http(
         timeout = 10
 
         def do_GET(self) -> None:
-            if self.path == "/metrics":
+            url = urlsplit(self.path)
+            if url.path == "/metrics":
                 self._reply(200, generate_latest(registry), CONTENT_TYPE_LATEST)
-            elif self.path in probes:
-                problem = probes[self.path]()
-                self._reply(503 if problem else 200, f"{problem or 'ok'}\n".encode())
+            elif url.path in probes:
+                problem = probes[url.path]()
+                # kubectl shows no body that comes with an error.
+                fails = problem and url.query.rstrip("=") != "why"
+                self._reply(503 if fails else 200, f"{problem or 'ok'}\n".encode())
             else:
                 self._reply(404, b"")
 
@@ -47,6 +57,23 @@ def serve_http(
     except OSError as error:
         raise RefitError(f"Cannot serve HTTP on {host}:{port}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, args=(3600,), name="http", daemon=True).start()
+
+
+class Followed(Generic[T]):
+    """What `read` last gave. It may raise at the start. Later, the last good value stands."""
+
+    def __init__(self, read: Callable[[], T]) -> None:
+        self._read, self.value, self._problem = read, read(), ""
+
+    def changed(self) -> bool:
+        before = self.value
+        try:
+            self.value, self._problem = self._read(), ""
+        except RefitError as error:
+            if str(error) != self._problem:
+                log.warning("%s What was read before still holds.", error)
+            self._problem = str(error)
+        return self.value != before
 
 
 class StopSignal:

@@ -1,7 +1,9 @@
 """`kuberefit doctor`: whether refits can be fast and safe where it runs."""
 
+import os
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,7 +23,11 @@ def command(
     """
     from kuberefit.tools.doctor import job, machine, transports
     from kuberefit.tools.doctor.finding import Finding, Level
+    from kuberefit.wire.address import Address
 
+    # In a sidecar, the file has the address as it is now, and the variable as it was at the start.
+    if not rendezvous and (file := os.environ.get("KUBEREFIT_RENDEZVOUS_FILE")):
+        rendezvous = Address.read(Path(file)).reveal()
     checks: dict[str, Callable[[], Finding]] = {
         "Kernels": machine.passes,
         "NIXL": transports.nixl,

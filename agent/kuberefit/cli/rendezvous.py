@@ -1,5 +1,8 @@
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +13,8 @@ from kuberefit.errors import RefitError
 
 log = logging.getLogger(__name__)
 
-# How often the spec's file is read.
-SPEC_SECONDS = 0.25
+# How often the files are read. The spec's has a shorter time.
+FILE_SECONDS, SPEC_SECONDS = 2.0, 0.25
 
 
 def command(
@@ -27,7 +30,8 @@ def command(
         Path | None,
         typer.Option(
             file_okay=False,
-            help="A folder with token, tls.crt and tls.key. Default: made beside the address file.",
+            help="A folder with token, tls.crt and tls.key, which are followed as they change. "
+            "Default: made beside the address file.",
         ),
     ] = None,
     managed: Annotated[bool, typer.Option(help="Wait for an operator's policy.")] = False,
@@ -40,6 +44,7 @@ def command(
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve /metrics and /healthz on this port.")
     ] = None,
+    metrics_host: Annotated[str, typer.Option(help="The address for those. Default: --host.")] = "",
     log_format: logs.FormatOption = logs.Format.text,
 ) -> None:
     """Run the directory that a job's agents meet in, with TLS.
@@ -48,7 +53,7 @@ def command(
     """
     from prometheus_client import CollectorRegistry
 
-    from kuberefit.cli.daemon import StopSignal, serve_http
+    from kuberefit.cli.daemon import Followed, StopSignal, serve_http
     from kuberefit.rendezvous.follower import SpecFollower
     from kuberefit.rendezvous.identity import Identity
     from kuberefit.rendezvous.metrics import FleetCollector
@@ -60,34 +65,51 @@ def command(
     logs.configure(log_format)
     follower = SpecFollower(spec) if spec else None
     stop = StopSignal()
-    try:
-        if identity is None:
-            if address_file is None:
-                raise typer.BadParameter("give --address-file, or nobody can learn the address")
-            identity = Path(f"{address_file}.identity")
-            if not (identity / "token").exists():
+    if identity is None:
+        if address_file is None:
+            raise typer.BadParameter("give --address-file, or nobody can learn the address")
+        identity = Path(f"{address_file}.identity")
+        if not (identity / "token").exists():
+            with _naming_the_file():
                 Identity.generate().save(identity)
-        secrets = Identity.load(identity)
-        if not port and address_file and address_file.exists():
-            port = Address.parse(address_file.read_text("utf-8-sig")).port
-        server = RendezvousServer(host, port, secrets.token, secrets, managed or bool(spec))
+    secrets = Followed(partial(Identity.load, identity))
+    if not port and address_file and address_file.exists():
+        port = Address.read(address_file).port
+
+    def start(port: int) -> RendezvousServer:
+        token = secrets.value.token
+        server = RendezvousServer(host, port, token, secrets.value, managed or bool(spec))
         if follower:
             server.change(follower.steer)
         if address_file:
-            _write_privately(address_file, server.address.reveal())
-    except OSError as error:
-        raise RefitError(f"Cannot use {error.filename}: {error.strerror}") from None
+            with _naming_the_file():
+                _write_privately(address_file, server.address.reveal())
+        log.info("Listening at %s", server.address)
+        return server
+
+    server = start(port)
     if metrics_port:
         registry = CollectorRegistry()
-        registry.register(FleetCollector(server.fleet))
+        registry.register(FleetCollector(lambda: server.fleet()))
         probes = {"/healthz": lambda: "" if server.healthy else "the timers have stopped"}
-        serve_http(host, metrics_port, registry, probes)
-    log.info("Listening at %s", server.address)
-    while not stop.wait(SPEC_SECONDS if follower else None):
+        serve_http(metrics_host or host, metrics_port, registry, probes)
+    while not stop.wait(SPEC_SECONDS if follower else FILE_SECONDS):
+        if secrets.changed():
+            # That ends every session under the old token. Agents bring the state back.
+            server.close()
+            server = start(server.address.port)
         if follower:
             follower.look()
             server.change(follower.steer)
     server.close()
+
+
+@contextmanager
+def _naming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RefitError(f"Cannot use {error.filename}: {error.strerror}") from None
 
 
 def _write_privately(path: Path, text: str) -> None:

@@ -3,10 +3,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,7 +46,7 @@ def command(
     Example: kuberefit status grpo -n rl --watch
     """
     from kuberefit.cli.forward import RemoteJob
-    from kuberefit.client import address_of
+    from kuberefit.client import FollowedAddress
     from kuberefit.rendezvous.client import RendezvousClient
     from kuberefit.status import Status
 
@@ -55,7 +56,11 @@ def command(
         raise typer.BadParameter("give either a RefitJob's name or --rendezvous")
     with ExitStack() as stack:
         remote = RemoteJob(job, namespace, context) if job else None
-        address = stack.enter_context(remote.forwarded()) if remote else address_of(rendezvous)
+        address = (
+            stack.enter_context(remote.forwarded())
+            if remote
+            else stack.enter_context(closing(FollowedAddress(rendezvous)))
+        )
         connection = stack.enter_context(RendezvousClient(address))
 
         def read() -> str:
@@ -96,6 +101,7 @@ def render(fleet: Fleet) -> Iterator[str]:
 
 
 def _weight_set(fleet: Fleet) -> Iterator[str]:
+    from kuberefit.cli import tree
     from kuberefit.wire.words import some
 
     if fleet.latest.revision:
@@ -118,6 +124,8 @@ def _weight_set(fleet: Fleet) -> Iterator[str]:
         return
     heading = "REPLICA RANKS READY VERSION STATE PROGRESS TRANSPORT RATE PAUSE INSTALL WAITING-FOR"
     yield from _table(heading, map(_replica_row, fleet.replicas))
+    if fleet.latest.revision and any(replica.links for replica in fleet.replicas):
+        yield from _table("PULLS LOCATION CROSSES RATE", tree.draw(fleet))
     reasons = defaultdict(list)
     for replica in fleet.replicas:
         if reason := replica.last_refit.rewrite_reason:
@@ -164,7 +172,10 @@ def _replica_row(replica: Replica) -> list[object]:
 
 def _table(heading: str, rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """One line a row and never wrapped, as kubectl prints them, so that grep works."""
-    cells = [heading.split(), *([" ".join(str(x).split()) or "-" for x in row] for row in rows)]
+    cells = [
+        heading.split(),
+        *([re.sub(r"[^\S ]+", " ", str(x)) or "-" for x in row] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     yield ""
     for row in cells:

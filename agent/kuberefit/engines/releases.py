@@ -9,14 +9,22 @@ from kuberefit.errors import RefitError
 
 log = logging.getLogger(__name__)
 
+# The oldest and the newest, by the engine's package.
+SUPPORTED = {"vllm": ("0.24", "0.35"), "sglang": ("0.5.12", "1.0")}
+
+
+def is_within(found: str, oldest: str, newest: str) -> bool:
+    numbers, low, high = (Version(text).release for text in (found, oldest, newest))
+    return low <= numbers[: len(low)] and numbers[: len(high)] <= high
+
 
 @cache
 def check_release(engine: str, found: str, oldest: str, newest: str) -> tuple[int, ...]:
     """Returns the numbers of `found`. A bound of "0.35" takes in 0.35.1, and its nightly builds."""
-    numbers, low, high = (Version(text).release for text in (found, oldest, newest))
+    numbers = Version(found).release
     supported = f"kuberefit works with {engine} {oldest} to {newest}, and this is {found}"
-    if numbers[: len(low)] < low:
+    if numbers < Version(oldest).release:
         raise RefitError(f"{supported}.")
-    if numbers[: len(high)] > high:
+    if not is_within(found, oldest, newest):
         log.warning("%s. It will be tried.", supported)
     return numbers

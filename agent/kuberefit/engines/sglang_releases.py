@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from inspect import signature
 from typing import Any
 
-from kuberefit.engines.releases import check_release
+from kuberefit.engines.releases import SUPPORTED, check_release
 
-OLDEST, NEWEST = "0.5.12", "1.0"
+OLDEST, NEWEST = SUPPORTED["sglang"]
 
 SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _MANAGER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"

@@ -4,22 +4,23 @@ import secrets
 import threading
 
 from kuberefit.agent.session import RendezvousSession
+from kuberefit.client import FollowedAddress
 from kuberefit.errors import RefitTimeout
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.v1.rendezvous_pb2 import Hello, View
-from kuberefit.wire.address import Address
 from kuberefit.wire.protocol import DEFAULT_TIMEOUT
 
 
 class PolicyWatch:
     """Joins as an agent that has no ranks. Any thread may read it."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, rendezvous: str | None) -> None:
+        self._address = FollowedAddress(rendezvous)
         self._policy, self._known = Policy(), threading.Event()
         hello = Hello(agent=secrets.token_hex(8))
         self._session = RendezvousSession(
-            RendezvousClient(address), hello, self._hear, lambda failure: None
+            RendezvousClient(self._address), hello, self._hear, lambda failure: None
         )
         self._session.thread.start()
 
@@ -37,6 +38,7 @@ class PolicyWatch:
 
     def close(self) -> None:
         self._session.close()
+        self._address.close()
 
     def _hear(self, view: View) -> None:
         if view.HasField("policy"):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from kuberefit.client import Client, address_of
+from kuberefit.client import Client
 from kuberefit.errors import RefitError, RefitTimeout
 from kuberefit.frameworks.policy import PolicyWatch
 from kuberefit.publisher import Publisher
@@ -112,7 +112,7 @@ class Sync:
         if self._leads:
             rendezvous = self._options.get("rendezvous")
             self._client = Client(rendezvous)
-            self._watch = PolicyWatch(address_of(rendezvous))
+            self._watch = PolicyWatch(rendezvous)
         return secrets.token_hex(6)
 
     def _deliver(self) -> None:

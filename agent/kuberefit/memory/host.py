@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from kuberefit import kernels
 from kuberefit.errors import InvalidMessage, OutOfSharedMemory, RefitError
 from kuberefit.geometry.catalog import Ints
+from kuberefit.memory import limit
 from kuberefit.memory.arena import ABSENT, Arena, PatchPlaces, Places
 from kuberefit.transport.base import Region
 from kuberefit.v1.sidecar_pb2 import ArenaHandle
@@ -119,6 +120,7 @@ class HostArena(Addressable):
         size = HEADER + nbytes
         if size > _free_bytes(folder):
             raise _no_room(folder, size, os.strerror(errno.ENOSPC))
+        limit.require_room(size)
         descriptor = _new_file(folder, size)
         try:
             arena = cls(nbytes, descriptor)
@@ -138,6 +140,7 @@ class HostArena(Addressable):
         """It lies outside the pod's volume, which the user has sized for whole tiles."""
         descriptor = None
         if shared:
+            limit.require_room(HEADER + nbytes)
             try:
                 descriptor = os.memfd_create("kuberefit-patches")
                 os.posix_fallocate(descriptor, 0, HEADER + nbytes)

@@ -81,7 +81,7 @@ class Attachment:
         """For single questions. The session with the rendezvous is the agent's."""
         with self._making:
             self.connection.check_open()
-            self._client = self._client or RendezvousClient(self.connection.address)
+            self._client = self._client or RendezvousClient(lambda: self.connection.address)
             return self._client
 
     def close(self) -> None:

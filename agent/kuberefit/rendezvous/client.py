@@ -1,5 +1,6 @@
 """A blocking client of the rendezvous. Its failures are kuberefit's errors, not gRPC's."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -35,43 +36,47 @@ ERRORS: dict[str, type[RefitError]] = {
 }
 
 
-class RendezvousClient:
-    """One channel to a rendezvous. Any thread may call it."""
+class OtherCredentials(Unreachable):
+    """The rendezvous's certificate is not the one in the address."""
 
-    def __init__(self, address: Address) -> None:
-        self.address, self._birthplace = address, Birthplace()
-        self._metadata = (
-            ("authorization", protocol.bearer(address.token)),
-            ("kuberefit-release", protocol.release()),
-        )
-        self._grpc = grpc = grpc_process.for_clients()
-        if address.certificate:
-            options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
-            credentials = grpc.ssl_channel_credentials(address.certificate)
-            self._channel = grpc.secure_channel(address.target, credentials, options)
-        else:
-            self._channel = grpc.insecure_channel(address.target, OPTIONS)
+
+class RendezvousClient:
+    """One channel to a rendezvous. Any thread may call it.
+
+    A function in place of the address is asked before each call, so that credentials can change.
+    `agent` is the one that it speaks for.
+    """
+
+    def __init__(self, address: Address | Callable[[], Address], agent: str = "") -> None:
+        self._locate = address if callable(address) else lambda: address
+        self._agent, self._release, self._birthplace = agent, protocol.release(), Birthplace()
+        self._grpc = grpc_process.for_clients()
+        # Guards the three fields that follow it.
+        self._lock = threading.Lock()
+        self.address, self._closed = self._locate(), False
+        self._channel = self._open_channel()
 
     def join(
         self, requests: Iterator[pb.JoinRequest]
     ) -> tuple[Iterator[pb.JoinResponse], Callable[[], object]]:
         """The responses, and a function that ends the stream."""
         with self._translated():
-            call = self._call(self._channel.stream_stream, "Join", requests, None)
+            call = self._call("stream_stream", "Join", requests, None)
         return self._stream(call), call.cancel
 
     def find_holders(self, commit: Commit) -> list[pb.Holding]:
-        return list(self._unary("FindHolders", pb.FindHoldersRequest(commit=commit)).holdings)
+        request = pb.FindHoldersRequest(commit=commit, agent=self._agent)
+        return list(self._unary("FindHolders", request).holdings)
 
     def fetch(self, names: Iterable[str]) -> list[Sealed]:
         with self._translated():
             request = pb.FetchRequest(ids=names)
-            call = self._call(self._channel.unary_stream, "Fetch", request, FETCH_SECONDS)
+            call = self._call("unary_stream", "Fetch", request, FETCH_SECONDS)
             return [response.document for response in call]
 
     def watch(self, timeout: float | None = None) -> Iterator[Fleet]:
         with self._translated():
-            call = self._call(self._channel.unary_stream, "Watch", pb.WatchRequest(), timeout)
+            call = self._call("unary_stream", "Watch", pb.WatchRequest(), timeout)
         try:
             yield from (response.fleet for response in self._stream(call))
         finally:
@@ -89,6 +94,8 @@ class RendezvousClient:
 
     def close(self) -> None:
         if self._birthplace.here:
+            with self._lock:
+                self._closed = True
             self._channel.close()
 
     def __enter__(self) -> Self:
@@ -99,17 +106,34 @@ class RendezvousClient:
 
     def _unary(self, name: str, request: object, timeout: float = CALL_SECONDS) -> Any:
         with self._translated():
-            return self._call(self._channel.unary_unary, name, request, timeout)
+            return self._call("unary_unary", name, request, timeout)
 
-    def _call(self, kind: Any, name: str, request: object, timeout: float | None) -> Any:
+    def _open_channel(self) -> Any:
+        if not self.address.certificate:
+            return self._grpc.insecure_channel(self.address.target, OPTIONS)
+        options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
+        credentials = self._grpc.ssl_channel_credentials(self.address.certificate)
+        return self._grpc.secure_channel(self.address.target, credentials, options)
+
+    def _call(self, kind: str, name: str, request: object, timeout: float | None) -> Any:
         self._birthplace.check()
-        method = kind(
+        with self._lock:
+            if (address := self._locate()) != self.address and not self._closed:
+                self._channel.close()
+                self.address = address
+                self._channel = self._open_channel()
+            channel = self._channel
+        method = getattr(channel, kind)(
             f"/{protocol.SERVICE}/{name}",
             lambda message: message.SerializeToString(),
             getattr(pb, f"{name}Response").FromString,
         )
         number = protocol.OBSERVER_PROTOCOL if name in OBSERVER_CALLS else protocol.PROTOCOL
-        metadata = (*self._metadata, ("kuberefit-protocol", str(number)))
+        metadata = (
+            ("authorization", protocol.bearer(address.token)),
+            ("kuberefit-release", self._release),
+            ("kuberefit-protocol", str(number)),
+        )
         return method(request, timeout=timeout, metadata=metadata)
 
     def _stream(self, call: Iterator[Any]) -> Iterator[Any]:
@@ -123,6 +147,12 @@ class RendezvousClient:
         except self._grpc.RpcError as error:
             if error.code().name in ERRORS:
                 raise ERRORS[error.code().name](error.details()) from None
+            if "CERTIFICATE_VERIFY_FAILED" in (error.details() or ""):
+                raise OtherCredentials(
+                    f"The rendezvous at {self.address.target} has other credentials than this "
+                    "address: they were rotated, or the job was created again. A sidecar that "
+                    "reads its address from a file follows it. Any other needs a restart."
+                ) from None
             raise Unreachable(
                 f"The rendezvous at {self.address.target} is unreachable: {error.details()}"
             ) from None

@@ -167,7 +167,9 @@ class Service:
         self, request: pb.FindHoldersRequest, context: Context
     ) -> pb.FindHoldersResponse:
         weights = self.directory.weight_set(request.commit.weight_set)
-        return pb.FindHoldersResponse(holdings=weights.holders(request.commit))
+        asker = self.directory.sessions.get(request.agent)
+        holdings = weights.holders(request.commit, asker.location if asker else ())
+        return pb.FindHoldersResponse(holdings=holdings)
 
     async def _fetch(self, request: pb.FetchRequest, context: Context) -> None:
         for name in request.ids:

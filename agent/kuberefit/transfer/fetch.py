@@ -119,8 +119,7 @@ def _run(sources: Sources, reads: list[Reads], rate: float) -> float:
             traffic.run()
         finally:
             for each in reads:
-                kind = "trainer" if each.holding.HasField("trainer_rank") else "replica"
-                sources.attempt.tally.pulled[kind, each.link.name] += each.nbytes
+                sources.attempt.tally.count(each.holding, each.link.name, each.nbytes)
                 if each.error:
                     sources.give_up(each.holding, each.error)
         _let_settle(reads, sources.attempt.check)

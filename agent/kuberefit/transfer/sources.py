@@ -40,6 +40,8 @@ class Tally:
 
     # By the kind of holder, "trainer" or "replica", and the transport.
     pulled: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # By the key of the widest domain that they entered.
+    crossed: Counter[str] = field(default_factory=Counter)
     corrupt: int = 0
     # The holders that were given up, by agent.
     failed: dict[str, TransferFailed] = field(default_factory=dict)
@@ -47,6 +49,12 @@ class Tally:
     @property
     def nbytes(self) -> int:
         return self.pulled.total()
+
+    def count(self, holding: Holding, transport: str, nbytes: int) -> None:
+        kind = "trainer" if holding.HasField("trainer_rank") else "replica"
+        self.pulled[kind, transport] += nbytes
+        if holding.crosses:
+            self.crossed[holding.crosses] += nbytes
 
     def figures(self) -> Refit:
         return Refit(

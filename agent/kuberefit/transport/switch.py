@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-from importlib.util import find_spec
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from kuberefit.transport.fallback import FallbackLink
 from kuberefit.transport.host import address_of, interface_of
 from kuberefit.transport.inprocess import InProcessBackend
 from kuberefit.transport.nixl.backend import NixlBackend
+from kuberefit.transport.nixl.library import is_installed
 from kuberefit.transport.regions import HOST, TRIAL_KEY, Read, RegionTable
 from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv.backend import SendRecvBackend
@@ -177,7 +177,7 @@ class Switch:
         return "sendrecv"
 
     def _nixl_if_usable(self) -> NixlBackend | None:
-        if not self._tried_nixl and not self._closed and find_spec("nixl"):
+        if not self._tried_nixl and not self._closed and is_installed():
             self._tried_nixl = True
             try:
                 self._backend("nixl")

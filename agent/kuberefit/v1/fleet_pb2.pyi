@@ -189,7 +189,7 @@ class Trainer(_message.Message):
     def __init__(self, pod: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., version: _Optional[int] = ..., attached: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for", "weight_set", "location", "parent")
+    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for", "weight_set", "links", "trigger_problem")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PODS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -205,8 +205,8 @@ class Replica(_message.Message):
     FAILED_POD_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
-    LOCATION_FIELD_NUMBER: _ClassVar[int]
-    PARENT_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    TRIGGER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     name: str
     pods: _containers.RepeatedScalarFieldContainer[str]
     ranks: int
@@ -222,9 +222,25 @@ class Replica(_message.Message):
     failed_pod: str
     waiting_for: str
     weight_set: str
+    links: _containers.RepeatedCompositeFieldContainer[Link]
+    trigger_problem: str
+    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., trigger_problem: _Optional[str] = ...) -> None: ...
+
+class Link(_message.Message):
+    __slots__ = ("pod", "location", "parent", "parent_pod", "crosses", "bytes_per_second")
+    POD_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    PARENT_POD_FIELD_NUMBER: _ClassVar[int]
+    CROSSES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    pod: str
     location: Location
     parent: str
-    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ...) -> None: ...
+    parent_pod: str
+    crosses: str
+    bytes_per_second: float
+    def __init__(self, pod: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ..., parent_pod: _Optional[str] = ..., crosses: _Optional[str] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class Fleet(_message.Message):
     __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem")

@@ -44,7 +44,7 @@ class Hello(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ...) -> None: ...
 
 class AgentState(_message.Message):
-    __slots__ = ("triggers", "publishers", "replicas")
+    __slots__ = ("triggers", "publishers", "replicas", "trigger_problem")
     class TriggersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,10 +55,12 @@ class AgentState(_message.Message):
     TRIGGERS_FIELD_NUMBER: _ClassVar[int]
     PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    TRIGGER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     triggers: _containers.ScalarMap[str, int]
     publishers: _containers.RepeatedCompositeFieldContainer[PublisherState]
     replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaState]
-    def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ...) -> None: ...
+    trigger_problem: str
+    def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ...) -> None: ...
 
 class PublisherState(_message.Message):
     __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "stored", "refusal", "warning", "mover")
@@ -354,24 +356,28 @@ class Route(_message.Message):
     def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ..., ranks: _Optional[_Mapping[int, Holding]] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("contact", "label", "store", "trainer_rank", "in_rank")
+    __slots__ = ("contact", "label", "store", "trainer_rank", "in_rank", "crosses")
     CONTACT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     TRAINER_RANK_FIELD_NUMBER: _ClassVar[int]
     IN_RANK_FIELD_NUMBER: _ClassVar[int]
+    CROSSES_FIELD_NUMBER: _ClassVar[int]
     contact: _peer_pb2.Contact
     label: str
     store: str
     trainer_rank: int
     in_rank: bool
-    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ...) -> None: ...
+    crosses: str
+    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ..., crosses: _Optional[str] = ...) -> None: ...
 
 class FindHoldersRequest(_message.Message):
-    __slots__ = ("commit",)
+    __slots__ = ("commit", "agent")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    AGENT_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
+    agent: str
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., agent: _Optional[str] = ...) -> None: ...
 
 class FindHoldersResponse(_message.Message):
     __slots__ = ("holdings",)

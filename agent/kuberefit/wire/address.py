@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import socket
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 from kuberefit.errors import RefitError
@@ -34,6 +35,13 @@ class Address:
             "That is not a rendezvous address. It has the form kuberefit://TOKEN@HOST:PORT, and "
             "comes from Rendezvous.address or `kuberefit rendezvous --address-file`."
         )
+
+    @classmethod
+    def read(cls, file: Path) -> Address:
+        try:
+            return cls.parse(file.read_text("utf-8-sig"))
+        except (OSError, ValueError, RefitError) as error:
+            raise RefitError(f"Cannot use {file}: {error}") from None
 
     @property
     def target(self) -> str:

@@ -17,6 +17,7 @@ from kuberefit.v1.rendezvous_pb2 import AgentState, View
 from kuberefit.wire import protocol
 from kuberefit.wire.address import Address
 from kuberefit.wire.failures import to_failure
+from kuberefit.wire.location import Location
 from kuberefit.wire.pipe import Arenas
 from kuberefit.wire.protocol import replica_store, require, require_names, require_rank
 
@@ -30,6 +31,7 @@ class AgentSettings:
     # What group names are scoped to. Pods that make up one replica share it.
     replica: str = ""
     interface: str = ""
+    location: Location = ()
 
 
 class PodMachine:
@@ -48,6 +50,8 @@ class PodMachine:
         # A connection with no machine is that of a Client.
         self._connections: dict[int, TrainerMachine | LocalReplica | None] = {}
         self._effects: list[do.Effect] = []
+        # Why the RefitJob cannot be read.
+        self._trigger_problem = ""
 
     @property
     def alarm(self) -> float:
@@ -57,6 +61,7 @@ class PodMachine:
     def state(self) -> AgentState:
         return AgentState(
             triggers=self.news.triggers,
+            trigger_problem=self._trigger_problem,
             publishers=[trainer.state() for trainer in self.trainers.values()],
             replicas=[replica.state for replica in self.replicas.values() if replica.ranks],
         )
@@ -80,6 +85,14 @@ class PodMachine:
 
     def set_triggers(self, triggers: dict[str, int]) -> None:
         self.news = replace(self.news, triggers=triggers)
+
+    def set_trigger_problem(self, problem: str) -> None:
+        self._trigger_problem = problem[: protocol.MAX_NAME_LENGTH]
+
+    def set_address(self, address: Address) -> None:
+        """Ranks call the rendezvous too, so they are told."""
+        self._settings = replace(self._settings, address=address)
+        self._effects += (do.Tell(each, self._welcome()) for each in self._connections)
 
     def hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> None:
         """Raises a RefitError if the caller is to be refused."""

@@ -10,6 +10,7 @@ from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.rendezvous.directory.weight_set import WeightSet
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.wire import location
 from kuberefit.wire.documents import Library
 from kuberefit.wire.protocol import (
     DEFAULT_SET,
@@ -37,7 +38,9 @@ class Directory:
         self.clock, self.calendar = clock, calendar
         self.life = calendar()
         self.library = Library()
+        # Agents are told the policy, so it is kept apart from the pods' locations.
         self.policy = Policy()
+        self._locations: dict[str, location.Location] = {}
         # A rendezvous that an operator manages commits nothing until it has been given a policy.
         self.has_policy = not managed
         # What an earlier rendezvous had, as its agents remember it.
@@ -78,9 +81,12 @@ class Directory:
         most = 4 * MAX_RETAIN * len({commit.weight_set for commit in hello.commits})
         require(hello.agent and len(hello.commits) <= most, "its hello is not valid")
         require_names(hello.agent, hello.pod, hello.contact.host)
+        stated = location.decode(hello.location)
         if hello.agent in self.sessions:
             self.leave(self.sessions[hello.agent])
         session = Session(hello.agent, hello.pod, copy(hello.contact), self.clock(), wake)
+        session.stated_location = stated
+        session.location = self._locations.get(hello.pod, stated)
         self.sessions[hello.agent] = session
         if hello.commits and hello.told_by != self.life and self._settled_at == -math.inf:
             self._settled_at, self._was_settling = self.clock() + SETTLE_SECONDS, True
@@ -111,8 +117,16 @@ class Directory:
     def set_policy(self, policy: Policy) -> None:
         Turns.limit(policy, 1)
         require(0 <= policy.timeout_seconds < math.inf, "the timeout is not valid")
-        self.policy, self.has_policy = copy(policy), True
-        for each in self.sets.values():
+        self._locations = {pod: location.decode(at) for pod, at in policy.locations.items()}
+        policy = copy(policy)
+        policy.ClearField("locations")
+        changed = policy != self.policy or not self.has_policy
+        self.policy, self.has_policy = policy, True
+        for session in self.sessions.values():
+            before = session.location
+            session.location = self._locations.get(session.pod, session.stated_location)
+            changed |= session.location != before
+        for each in self.sets.values() if changed else ():
             each.follow_policy()
 
     def excuse(self, seconds: float) -> None:

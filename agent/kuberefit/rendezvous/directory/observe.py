@@ -1,16 +1,21 @@
 """The directory as observers see it: the fleet, and whether a wait is over."""
 
+from functools import partial
+
 from kuberefit.errors import RefitError
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.explain import next_commit, next_step, warning, why_held
 from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.runs import Member
+from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.weight_set import WeightSet
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
+from kuberefit.wire import location
 from kuberefit.wire.failures import needs_remedy, to_failure
-from kuberefit.wire.protocol import DEFAULT_SET, Key, copy
+from kuberefit.wire.location import Location
+from kuberefit.wire.protocol import DEFAULT_SET, Key, copy, target_of
 from kuberefit.wire.words import install_path, some
 
 _BASE = "a version of the default set, since the engine has no weights of its own"
@@ -29,12 +34,13 @@ def fleet(directory: Directory) -> pb.Fleet:
 def _fleet(weights: WeightSet) -> pb.Fleet:
     ledger, run = weights.ledger, weights.runs.newest(weights.ledger.latest_run)
     refused = [*run.versions()[-1:], *(r.version for r in run.refusals.values())] if run else []
+    trainers = {member.session.location for member in run.members.values()} if run else set()
     return pb.Fleet(
         latest=ledger.latest.commit if ledger.latest else None,
         retained=[entry.commit for entry in ledger.entries.values() if weights.available(entry)],
         run=(run.name or run.id) if run else "",
         trainers=[_trainer(run.members[rank]) for rank in sorted(run.members)] if run else [],
-        replicas=[_replica(r, weights) for _, r in sorted(weights.replicas.items())],
+        replicas=[_replica(r, weights, trainers) for _, r in sorted(weights.replicas.items())],
         refusal=weights.refusal((run.id, max(refused))) if run and refused else None,
         warning=warning(weights.runs, ledger),
         waiting_for=next_commit(weights.runs, ledger),
@@ -54,7 +60,7 @@ def _trainer(member: Member) -> pb.Trainer:
     )
 
 
-def _replica(replica: Replica, weights: WeightSet) -> pb.Replica:
+def _replica(replica: Replica, weights: WeightSet, trainers: set[Location]) -> pb.Replica:
     serving, failure = replica.serving, replica.fetch_failure() or replica.install_failure()
     host = weights.host_of(replica.name)
     baseless = host is not None and not host.has_weights
@@ -73,8 +79,43 @@ def _replica(replica: Replica, weights: WeightSet) -> pb.Replica:
         last_refit=last_refit(replica),
         failure=failure[1] if failure else None,
         failed_pod=failure[0].pod if failure else "",
-        waiting_for=next_step(replica, weights.turns) or (_BASE if baseless else ""),
+        waiting_for=next_step(replica, weights.turns)
+        or (_BASE if baseless else _trigger(replica, weights)),
+        links=[_link(session, replica, weights, trainers) for session in replica.locals],
+        trigger_problem=_trigger_problem(replica),
     )
+
+
+def _trigger_problem(replica: Replica) -> str:
+    return max(session.state.trigger_problem for session in replica.locals)
+
+
+def _trigger(replica: Replica, weights: WeightSet) -> str:
+    """What an idle replica waits for, if a RefitJob keeps it from the newest commit."""
+    latest = weights.ledger.latest
+    if latest is None or replica.released is latest or weights.held:
+        return ""
+    revision = latest.commit.revision
+    if target_of(weights.policy, weights.name) < revision:
+        return f"the operator to make revision {revision} the RefitJob's target"
+    if problem := _trigger_problem(replica):
+        return f"its agent to read the RefitJob: {problem}"
+    return f"revision {revision} to reach its agent through the RefitJob's status"
+
+
+def _link(
+    session: Session, replica: Replica, weights: WeightSet, trainers: set[Location]
+) -> pb.Link:
+    link = pb.Link(pod=session.pod, location=location.encode(session.location))
+    if source := weights.relay.source(session, replica.name):
+        link.parent, link.parent_pod = source[1], source[0].pod
+    holders = [source[0].location] if source else trainers
+    farthest = min(holders, key=partial(location.nearness, session.location), default=())
+    link.crosses = location.crossed(farthest, session.location)
+    pull = replica.locals[session].ranks[0].last_refit
+    if seconds := pull.stages.get("pull") or pull.seconds:
+        link.bytes_per_second = pull.wire_bytes / seconds
+    return link
 
 
 def _state(replica: Replica) -> pb.ReplicaState:

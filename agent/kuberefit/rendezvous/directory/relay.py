@@ -1,21 +1,19 @@
-"""Fan-out: who reads from whom.
+"""Which replicas hold each commit, and each reader's place in a tree of those that pull it.
 
-Agents that pull the same tiles pull them in the same order, so each can read from the one before
-it while that one is still pulling. Only the first reads from the trainers. An agent gets its place
-along with its target, so it never has to choose between waiting and going to the trainers.
+An agent gets its place along with its target, so it never has to choose between waiting and going
+to the trainers.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
 
 from kuberefit.rendezvous.directory.session import Session
+from kuberefit.rendezvous.directory.tree import Node, Tree
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import Holding, LocalReplicaState, RankState, Route
+from kuberefit.wire.location import Location, crossed, nearness
 from kuberefit.wire.protocol import Key, key, own_store, replica_store
 
-# A chain uses each link once but adds a tile's latency with each hop. Past this, it branches.
-MAX_DEPTH = 16
 # How many replicas of one plan a reader is told about, to fall back on.
 SPARE_HOLDERS = 3
 
@@ -23,55 +21,16 @@ SPARE_HOLDERS = 3
 Who = tuple[Session, str]
 
 
-@dataclass(eq=False)
-class Node:
-    """One local replica's place in the tree of all that pull the same tiles of one commit."""
-
-    session: Session
-    local: LocalReplicaState
-    tree: tuple[Key, str]
-    # The commit that it started from.
-    base: Key | None
-    parent: Node | None = None
-    children: list[Node] = field(default_factory=list)
-    depth: int = 0
-
-    @property
-    def height(self) -> int:
-        return max((child.height + 1 for child in self.children), default=0)
-
-    @property
-    def complete(self) -> bool:
-        return self.local.complete and key(self.local.commit) == self.tree[0]
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.local.failure.reason) and key(self.local.commit) == self.tree[0]
-
-    def follow(self, parent: Node | None) -> None:
-        if self.parent:
-            self.parent.children.remove(self)
-        self.parent = parent
-        if parent:
-            parent.children.append(self)
-        for node in self.family():
-            node.depth = node.parent.depth + 1 if node.parent else 0
-        self.session.wake()
-
-    def family(self) -> list[Node]:
-        """It and its descendants, each after its parent."""
-        return [self, *(node for child in self.children for node in child.family())]
-
-
 class Relay:
-    """The replicas that hold each commit, and the trees of those that are pulling it."""
+    """`origin` tells where the trainers of a commit are, and gives None if they do not hold it."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Callable[[Key], Location | None]) -> None:
+        self._origin = origin
         self._held: dict[Who, Key] = {}
         self._holders: dict[Key, dict[Who, LocalReplicaState]] = {}
-        self._nodes: dict[Who, Node] = {}
-        # Each tree's nodes by their base. The inner dictionaries are sets that keep their order.
-        self._trees: dict[tuple[Key, str], dict[Key | None, dict[Node, None]]] = {}
+        self._places: dict[Who, tuple[Tree, Node]] = {}
+        # By the commit and the plan.
+        self._trees: dict[tuple[Key, str], Tree] = {}
 
     def note_holder(self, session: Session, local: LocalReplicaState) -> None:
         who, at = (session, local.group), key(local.commit)
@@ -85,54 +44,69 @@ class Relay:
     def note_reader(
         self, session: Session, local: LocalReplicaState, target: Commit | None
     ) -> None:
-        who, at = (session, local.group), target and key(target)
-        planned = target and local.plan and local.manifest == target.manifest
-        tree = (at, local.plan) if at and planned else None
-        node = self._nodes.get(who)
-        if node and node.tree != tree:
+        who = session, local.group
+        at = key(target) if target and local.plan and local.manifest == target.manifest else None
+        if who in self._places:
+            tree, node = self._places[who]
+            if (tree.commit, tree.plan, node.location) == (at, local.plan, session.location):
+                node.local = local
+                tree.update(node)
+                return
             self._drop_reader(who)
-            node = None
-        if tree is None:
-            return
-        fresh = node is None
-        if node is None:
-            node = self._nodes[who] = Node(session, local, tree, key(local.base))
-            self._trees.setdefault(tree, {}).setdefault(node.base, {})[node] = None
-        node.local = local
-        if node.complete:
-            if node.parent:
-                node.follow(None)
-        elif fresh or (node.parent and node.parent.session.agent in local.avoid):
-            self._choose_parent(node)
-        if node.failed:
-            self._find_other_parents(node)
+        if at:
+            if (at, local.plan) not in self._trees:
+                self._trees[at, local.plan] = Tree(at, local.plan)
+                self._trees[at, local.plan].origin = self._origin(at)
+            tree = self._trees[at, local.plan]
+            node = Node(session, local, session.location, at, key(local.base))
+            self._places[who] = tree, node
+            tree.add(node)
+
+    def note_trainers(self) -> None:
+        """They may have gone, or their locations may have become known."""
+        for tree in self._trees.values():
+            tree.origin = self._origin(tree.commit)
 
     def drop(self, session: Session, group: str) -> None:
         self._drop_holder((session, group))
         self._drop_reader((session, group))
 
     def route(self, session: Session, group: str) -> Route | None:
-        node = self._nodes.get((session, group))
-        if node is None:
+        if (session, group) not in self._places:
             return None
-        route = Route(plan=node.tree[1])
+        tree, node = self._places[session, group]
+        route = Route(plan=tree.plan)
         if parent := node.parent:
-            route.parent.CopyFrom(_holding(parent.session, parent.local))
+            route.parent.CopyFrom(_holding(parent.session, parent.local, session.location))
             for rank, holding in _ranks_holdings(parent.session, parent.local).items():
                 route.ranks[rank].CopyFrom(holding)
             route.same_base = parent.base == node.base
         return route
 
+    def source(self, session: Session, group: str) -> Who | None:
+        """Whom that reader follows, or followed to the end of its pull. None for the trainers."""
+        if (session, group) not in self._places:
+            return None
+        _, node = self._places[session, group]
+        return (node.parent.session, node.parent.local.group) if node.parent else node.source
+
     def holds(self, at: Key) -> bool:
         return at in self._holders
 
-    def holdings(self, at: Key) -> list[Holding]:
-        """Some replicas of each plan that hold all their tiles of a version."""
-        by_plan: dict[str, list[list[Holding]]] = {}
-        for (session, _), local in self._holders.get(at, {}).items():
-            if len(spares := by_plan.setdefault(local.plan, [])) < SPARE_HOLDERS:
-                spares.append([_holding(session, local), *_ranks_holdings(session, local).values()])
-        return [holding for spares in by_plan.values() for spare in spares for holding in spare]
+    def holdings(self, at: Key, reader: Location) -> list[Holding]:
+        """The nearest replicas of each plan that hold all their tiles of a version."""
+        held = [(session, local) for (session, _), local in self._holders.get(at, {}).items()]
+        held.sort(key=lambda pair: -nearness(pair[0].location, reader))
+        holdings: list[Holding] = []
+        counts: Counter[str] = Counter()
+        for session, local in held:
+            counts[local.plan] += 1
+            if counts[local.plan] <= SPARE_HOLDERS:
+                holdings += (
+                    _holding(session, local, reader),
+                    *_ranks_holdings(session, local).values(),
+                )
+        return holdings
 
     def _drop_holder(self, who: Who) -> None:
         if at := self._held.pop(who, None):
@@ -141,40 +115,11 @@ class Relay:
                 del self._holders[at]
 
     def _drop_reader(self, who: Who) -> None:
-        if node := self._nodes.pop(who, None):
-            node.follow(None)
-            by_base = self._trees[node.tree]
-            del by_base[node.base][node]
-            self._find_other_parents(node)
-            if not any(by_base.values()):
-                del self._trees[node.tree]
-
-    def _find_other_parents(self, node: Node) -> None:
-        for child in list(node.children):
-            self._choose_parent(child)
-
-    def _choose_parent(self, node: Node) -> None:
-        """One with the same base if there is one, since that can relay the very same patches."""
-        by_base = self._trees[node.tree]
-        for base in sorted(by_base, key=lambda base: base != node.base):
-            if parent := _least_followed(node, by_base[base]):
-                node.follow(parent)
-                return
-        node.follow(None)
-
-
-def _least_followed(node: Node, candidates: dict[Node, None]) -> Node | None:
-    family, avoid, room = set(node.family()), set(node.local.avoid), MAX_DEPTH - node.height
-    best = None
-    for other in reversed(candidates):
-        if other in family or other.failed or other.session.agent in avoid or other.depth >= room:
-            continue
-        # Of those that have children, the shallowest leaves the most room for a new chain.
-        if best is None or (len(other.children), other.depth) < (len(best.children), best.depth):
-            best = other
-        if not best.children:
-            break
-    return best
+        if who in self._places:
+            tree, node = self._places.pop(who)
+            tree.remove(node)
+            if not tree:
+                del self._trees[tree.commit, tree.plan]
 
 
 def has_staged(rank: RankState, at: Key) -> bool:
@@ -197,9 +142,10 @@ def _ranks_holdings(session: Session, local: LocalReplicaState) -> dict[int, Hol
     }
 
 
-def _holding(session: Session, local: LocalReplicaState) -> Holding:
+def _holding(session: Session, local: LocalReplicaState, reader: Location) -> Holding:
     return Holding(
         contact=session.contact,
         label=session.label(f"replica {local.group}"),
         store=replica_store(local.weight_set, local.group),
+        crosses=crossed(session.location, reader),
     )

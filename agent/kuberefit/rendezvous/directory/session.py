@@ -7,6 +7,7 @@ from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.v1.rendezvous_pb2 import AgentState
 from kuberefit.wire import protocol
 from kuberefit.wire.documents import Document
+from kuberefit.wire.location import Location
 from kuberefit.wire.protocol import require, require_names, require_rank
 
 
@@ -20,6 +21,9 @@ class Session:
     heard: float
     # Called when its view may have changed, or it has ended.
     wake: Callable[[], None]
+    # Where the agent says that it is, and where it counts as being.
+    stated_location: Location = ()
+    location: Location = ()
     state: AgentState = field(default_factory=AgentState)
     documents: dict[str, Document] = field(default_factory=dict)
     ended: bool = False
@@ -38,6 +42,7 @@ def check(state: AgentState) -> None:
     ranks = len(state.publishers) + sum(len(local.ranks) or 1 for local in state.replicas)
     limit = protocol.MAX_RANKS_PER_AGENT
     require(ranks <= limit, f"an agent has over {limit} ranks")
+    require_names(state.trigger_problem)
     groups = {(local.weight_set, local.group) for local in state.replicas}
     require(len(groups) == len(state.replicas), "a group is named twice")
     for publisher in state.publishers:

@@ -16,6 +16,7 @@ from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.wire.documents import Library
+from kuberefit.wire.location import Location, common, crossed
 from kuberefit.wire.protocol import (
     DEFAULT_SET,
     DRAFT_SET,
@@ -56,7 +57,7 @@ class WeightSet:
         self.name, self._job = name, job
         self.runs = Runs(job.calendar)
         self.ledger = Ledger(name, job.library)
-        self.relay = Relay()
+        self.relay = Relay(self.origin)
         self.replicas: dict[str, Replica] = {}
         self.turns = Turns(self.replicas, job.turns)
         # Replicas that were whole and no longer are, with the newest revision at the time.
@@ -176,6 +177,7 @@ class WeightSet:
     def refresh(self) -> None:
         """After a change that concerns everybody."""
         self._retained = self._held_by_trainers()
+        self.relay.note_trainers()
         # That a version has gone is not worth a message to every agent. It goes with the next one.
         if not self._announced.issuperset(self._retained):
             self._announced = set(self._retained)
@@ -221,7 +223,14 @@ class WeightSet:
             if local.weight_set == self.name:
                 view.replicas.append(self._replica_view(session, local))
 
-    def holders(self, commit: Commit) -> list[pb.Holding]:
+    def origin(self, at: Key) -> Location | None:
+        """The narrowest domain that has all the trainers of a version. None if they lack it."""
+        run = self.runs.by_id.get(at[0])
+        if run is None or not run.holds(at[1]):
+            return None
+        return common(member.session.location for member in run.members.values())
+
+    def holders(self, commit: Commit, reader: Location) -> list[pb.Holding]:
         run = self.runs.by_id.get(commit.run_id)
         trainers = []
         for rank, member in run.members.items() if run else ():
@@ -229,11 +238,11 @@ class WeightSet:
             stores = {False: (member.session.contact, state.instance)}
             if state.HasField("mover"):
                 stores[True] = state.mover, own_store(state.instance)
-            trainers += [
-                pb.Holding(contact=at, label=label, store=name, trainer_rank=rank, in_rank=in_rank)
-                for in_rank, (at, name) in stores.items()
-            ]
-        return trainers + self.relay.holdings((commit.run_id, commit.version))
+            for in_rank, (at, name) in stores.items():
+                holding = pb.Holding(contact=at, label=label, store=name, trainer_rank=rank)
+                holding.in_rank, holding.crosses = in_rank, crossed(member.session.location, reader)
+                trainers.append(holding)
+        return trainers + self.relay.holdings((commit.run_id, commit.version), reader)
 
     @property
     def _target_revision(self) -> int:

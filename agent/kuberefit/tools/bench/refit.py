@@ -49,7 +49,7 @@ class Refit(Method):
                 stack.enter_context(_sidecar(address, pod)) if self.sidecars else address
                 for pod in ("trainer", "engine")
             )
-            yield Sides((_Publishing, self, sender), (_Receiving, self, receiver))
+            yield Sides((Publishing, self, sender), (Receiving, self, receiver))
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def _sidecar(rendezvous: str, pod: str) -> Iterator[str]:
                 agent.terminate()
 
 
-class _Publishing(Side):
+class Publishing(Side):
     """A trainer rank with a Publisher."""
 
     def __init__(self, trainer: ShardedTrainer, method: Refit, rendezvous: str) -> None:
@@ -110,7 +110,7 @@ class _Publishing(Side):
         self._publisher.close()
 
 
-class _Receiving(Side):
+class Receiving(Side):
     """An engine rank with a Receiver."""
 
     def __init__(self, engine: ShardedEngine, method: Refit, rendezvous: str) -> None:

@@ -5,28 +5,30 @@ from importlib import metadata
 from pathlib import Path
 
 from kuberefit.client import Client
+from kuberefit.engines.releases import SUPPORTED, is_within
 from kuberefit.errors import RefitError, Unauthorized, Unreachable
-from kuberefit.rank.connection import locate
+from kuberefit.rank.connection import DEFAULT_SOCKET, locate
+from kuberefit.rendezvous.client import OtherCredentials
 from kuberefit.tools.doctor.finding import Finding, Level
 
-# The series that tests/real_engines runs. TensorRT-LLM needs a GPU, so none of its has been run.
-TESTED = {"vllm": "0.35", "sglang": "1.0", "tensorrt_llm": None}
+# TensorRT-LLM needs a GPU, so none of its releases has been run.
+ENGINES = (*SUPPORTED, "tensorrt_llm")
 
 
 def engines() -> Finding:
     installed = {}
-    for name in TESTED:
+    for name in ENGINES:
         with suppress(metadata.PackageNotFoundError):
             installed[name] = metadata.version(name)
     if not installed:
         return Finding(Level.OK, "No vLLM, SGLang or TensorRT-LLM here.")
     text = ", ".join(f"{name} {release}" for name, release in installed.items()) + "."
     doubts = [
-        f"kuberefit is tested with {name} {TESTED[name]}."
-        if TESTED[name]
+        f"kuberefit is tested with {name} {' to '.join(SUPPORTED[name])}."
+        if name in SUPPORTED
         else f"kuberefit has not been run with the real {name}."
         for name, release in installed.items()
-        if not release.startswith(f"{TESTED[name]}.")
+        if not (name in SUPPORTED and is_within(release, *SUPPORTED[name]))
     ]
     if doubts:
         remedy = "Use a tested release, or compare a refit's outputs with a cold start's."
@@ -39,7 +41,8 @@ def buffer_folder(rendezvous: str | None) -> Path:
     with suppress(RefitError):
         if isinstance(where := locate(rendezvous), Path):
             return where.parent
-    return Path("/dev/shm")
+    # The sidecar's own container is told the rendezvous's address, and not the socket.
+    return DEFAULT_SOCKET.parent if DEFAULT_SOCKET.parent.is_dir() else Path("/dev/shm")
 
 
 def way_to(rendezvous: str | None) -> Finding:
@@ -53,7 +56,7 @@ def way_to(rendezvous: str | None) -> Finding:
     try:
         with Client(rendezvous) as client:
             status = client.status()
-    except Unauthorized as error:
+    except (Unauthorized, OtherCredentials) as error:
         return Finding(
             Level.FAILED, str(error), "Take the address from the job's rendezvous again."
         )

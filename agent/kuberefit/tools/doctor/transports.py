@@ -4,7 +4,6 @@ import os
 import time
 from contextlib import closing
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.tools.doctor.finding import Finding, Level
 from kuberefit.transport import host
 from kuberefit.transport.base import Region
-from kuberefit.transport.nixl import rdma
+from kuberefit.transport.nixl import library, rdma
 from kuberefit.transport.switch import Switch
 
 _BYTES = 32 << 20
@@ -23,7 +22,7 @@ _INSTALL = "Install kuberefit's agent extra wherever an agent runs."
 
 @cache
 def nixl() -> Finding:
-    if not find_spec("nixl"):
+    if not library.is_installed():
         return Finding(Level.WARNING, "Not installed, so every read takes sendrecv.", _INSTALL)
     settings = ", ".join(name for name in os.environ if name.startswith(("UCX_", "NIXL_")))
     remedy = f"Check these variables: {settings}." if settings else "Install nixl again."

@@ -14,6 +14,9 @@ from typing import Any
 
 from kuberefit.errors import TransferFailed
 
+# The packages among which `nixl` chooses. The agent's image has one of them, and no `nixl`.
+_BUILDS = ("nixl_cu13", "nixl_cu12")
+
 _STARTING = threading.Lock()
 # Threads that share a UCX worker take turns to copy.
 _MAX_WORKERS = 4
@@ -51,13 +54,17 @@ def start(
     return bindings, agent
 
 
+def is_installed() -> bool:
+    return any(map(find_spec, ("nixl", *_BUILDS)))
+
+
 @cache
 def _bindings() -> Any:
     """`nixl` picks the build that suits torch, and may import torch to find out.
 
     A process without torch, such as a sidecar, has only host memory, for which any build will do.
     """
-    builds = () if "torch" in sys.modules else ("nixl_cu13", "nixl_cu12")
+    builds = () if "torch" in sys.modules else _BUILDS
     return import_module(next(filter(find_spec, builds), "nixl"))._bindings
 
 

@@ -1,0 +1,56 @@
+"""A sidecar that has been told to stop goes on serving its trainer's last version."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from kuberefit.agent.loop import Agent
+from kuberefit.errors import RefitError
+from kuberefit.v1.rendezvous_pb2 import WaitRequest
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+# A rendezvous that is away for longer has probably been deleted with its job.
+UNREACHABLE_SECONDS = 60.0
+
+
+def linger(agent: Agent, interrupted: Callable[[float], bool]) -> None:
+    """Until the replicas have the version, or `interrupted` returns true within that many seconds.
+
+    In a pod, the kubelet ends it with the grace period.
+    """
+    answered, logged = time.monotonic(), ""
+    while time.monotonic() - answered < UNREACHABLE_SECONDS and not agent.why_unhealthy():
+        try:
+            if not (awaited := _awaited(agent)):
+                return
+            answered = time.monotonic()
+        except RefitError as error:
+            awaited = f"an answer. {error}"
+        if awaited != logged:
+            log.info("Serving the last version before stopping. Waiting for %s", awaited)
+            logged = awaited
+        if interrupted(POLL_SECONDS):
+            return
+
+
+def _awaited(agent: Agent) -> str:
+    for publisher in agent.state().publishers:
+        if not publisher.snapshots:
+            continue
+        request = WaitRequest(
+            version=max(snapshot.version for snapshot in publisher.snapshots),
+            state="staged",
+            min_replicas=1,
+            publisher=publisher.instance,
+            weight_set=publisher.weight_set,
+        )
+        response = agent.client.wait(request)
+        if not (response.reached or response.failure.reason):
+            return response.waiting_for or "the replicas"
+        # A replica in direct mode reads during its install.
+        view = agent.view().publishers.get(publisher.instance)
+        if response.reached and view and view.leased:
+            return "the replicas to end their reads"
+    return ""
