@@ -1,6 +1,7 @@
-# Two images:
-#   docker build --target operator -t REGISTRY/kuberefit-operator:0.1.0 .   (also the rendezvous)
-#   docker build --target agent -t REGISTRY/kuberefit-agent:0.1.0 .
+# The two images, and one for the workloads in examples/:
+#   docker build --target operator -t REGISTRY/kuberefit-operator:0.2.0 .   (also the rendezvous)
+#   docker build --target agent -t REGISTRY/kuberefit-agent:0.2.0 .
+#   docker build --target examples -t REGISTRY/kuberefit-examples:0.2.0 .
 # BASE is any image with glibc, libstdc++, and Python 3.11 or later with its venv module.
 ARG BASE=python:3.12-slim
 # BUILDER compiles the kernels. It also needs Python's headers, and either a C compiler or apt.
@@ -17,7 +18,7 @@ RUN command -v cc || (apt-get update && apt-get install --yes --no-install-recom
 RUN python3 -m venv /opt/build
 COPY pyproject.toml README.md /source/
 COPY agent /source/agent
-COPY crds /source/crds
+COPY charts/kuberefit/files /source/charts/kuberefit/files
 COPY operator /source/operator
 RUN /opt/build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 # A failed compilation still gives a wheel, which would run the slow NumPy kernels.
@@ -29,12 +30,20 @@ RUN pip install "$(echo /wheel/*.whl)[operator]"
 USER 65532:65532
 CMD ["operator"]
 
-FROM base AS agent
-# The sidecar uses no GPU, so an index with a CPU build of torch saves several GB.
+FROM base AS examples
+# They use no GPU, so an index with a CPU build of torch saves several GB.
 ARG PIP_EXTRA_INDEX_URL=""
 # The large packages come first, so that a change to the source does not fetch them again.
 RUN pip install torch nixl
 COPY --from=wheel /wheel /wheel
 RUN pip install "$(echo /wheel/*.whl)[agent]"
+USER 65532:65532
+
+FROM base AS agent
+# NIXL asks for torch, which it needs only for tensors. For host memory any one of its builds does,
+# and without its kernels for expert parallelism.
+RUN pip install --no-deps 'nixl-cu13>=1.5' && rm -r /opt/kuberefit/lib/*/site-packages/nixl_ep_cu13
+COPY --from=wheel /wheel /wheel
+RUN pip install /wheel/*.whl 'kubernetes>=31'
 USER 65532:65532
 CMD ["agent"]

@@ -14,7 +14,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: kuberefit-agent  # The operator knows the sidecar by this name.
-      image: localhost/kuberefit-agent:0.1.0
+      image: localhost/kuberefit-agent:0.2.0
       restartPolicy: Always
       args:
         - agent
@@ -25,7 +25,7 @@ spec:
         - --http-host=$(POD_IP)
         - --http-port=7631
       env:
-        - {name: KUBEREFIT_RENDEZVOUS, valueFrom: {secretKeyRef: {name: refit-grpo, key: address}}}
+        - {name: KUBEREFIT_RENDEZVOUS_FILE, value: /var/run/secrets/kuberefit-address/address}
         - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
@@ -47,9 +47,10 @@ spec:
       volumeMounts:
         - {name: kuberefit, mountPath: /run/kuberefit}
         - {name: kuberefit-token, mountPath: /var/run/secrets/kuberefit, readOnly: true}
+        - {name: kuberefit-address, mountPath: /var/run/secrets/kuberefit-address, readOnly: true}
   containers:
     - name: engine
-      image: localhost/kuberefit-agent:0.1.0
+      image: localhost/kuberefit-examples:0.2.0
       command: [python, /code/engine.py]
       readinessProbe:
         tcpSocket: {port: 8000}
@@ -63,4 +64,5 @@ spec:
   volumes:
     - {name: kuberefit, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
     - {name: kuberefit-token, secret: {secretName: refit-grpo.token}}
+    - {name: kuberefit-address, secret: {secretName: refit-grpo, items: [{key: address, path: address}]}}
     - {name: code, configMap: {name: workloads}}

@@ -10,7 +10,7 @@ configMapGenerator:
       - workloads/engine.py
     options: {disableNameSuffixHash: true}
 images:
-  # The workloads need only torch and kuberefit, so they borrow the agent's image.
+  # The Dockerfile's target `examples`, which has torch and kuberefit.
   - name: workload
-    newName: localhost/kuberefit-agent
-    newTag: 0.1.0
+    newName: localhost/kuberefit-examples
+    newTag: 0.2.0

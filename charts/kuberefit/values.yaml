@@ -4,6 +4,8 @@ image:
   registry: localhost
   # The chart's appVersion if empty.
   tag: ""
+  # Each as sha256:..., which then goes before the tag.
+  digests: {operator: "", agent: ""}
   pullPolicy: IfNotPresent
   # Names of Secrets, which must exist in the operator's namespace and in each job's.
   pullSecrets: []
@@ -11,11 +13,20 @@ image:
 # The namespaces that may hold RefitJobs. If empty, all may, and the operator gets a ClusterRole.
 namespaces: []
 
-# The release that installs the CRD also removes it, and every RefitJob with it.
+# Once installed, the CRD and the jobs stay: when this is turned off, and after an uninstall.
 installCRD: true
 
 # Turn it off where webhooks are forbidden, and write the sidecar into each pod by hand.
 webhook: true
+
+# The webhook's certificate. By default the operator makes and renews it.
+certificate:
+  # Have cert-manager issue it, from issuerRef or else from an authority of its own.
+  certManager: false
+  issuerRef: {}
+  # Or your own: a Secret with tls.crt and tls.key, and its authority in PEM.
+  secretName: ""
+  caBundle: ""
 
 # text or json, for the operator, each rendezvous and each agent.
 logFormat: text
@@ -23,9 +34,25 @@ logFormat: text
 # Where the operator and each rendezvous run.
 nodeSelector: {}
 tolerations: []
+affinity: {}
 priorityClassName: ""
+# On those pods.
+podLabels: {}
+podAnnotations: {}
+# On the operator's Deployment and the objects that go with it.
+commonLabels: {}
+commonAnnotations: {}
 
 operator:
+  # One leads, and all serve the webhook.
+  replicas: 2
+  disruptionBudget: true
+  # If empty, the replicas prefer different hosts and zones.
+  topologySpreadConstraints: []
+  # A private GKE cluster's control plane reaches only 443 and 10250.
+  webhookPort: 9443
+  # Whether it may get nodes, for their topology labels. If null, it may unless namespaces is set.
+  readNodes: null
   resources:
     requests: {cpu: 100m, memory: 256Mi}
 

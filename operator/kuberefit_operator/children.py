@@ -3,11 +3,14 @@
 import base64
 import hashlib
 
+from kubernetes.utils import parse_quantity
+
 from kuberefit.kube import API_VERSION, Json
 from kuberefit.rendezvous.identity import Identity
 from kuberefit.wire.address import Address
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob
+from kuberefit_operator.release import FIRST, Release
 from kuberefit_operator.settings import Settings
 
 RBAC = "rbac.authorization.k8s.io"
@@ -34,8 +37,23 @@ def probe(path: str, port: int, *, period: int, failures: int) -> Json:
     }
 
 
-def children(job: RefitJob, identity: Identity, settings: Settings) -> list[Json]:
-    """In the order of their creation."""
+def fitted(resources: Json) -> Json:
+    """Helm merges the chart's default requests with the user's limits, which may be lower."""
+    limits, requests = resources.get("limits", {}), resources.get("requests", {})
+    lowered = {
+        name: min(amount, limits.get(name, amount), key=parse_quantity)
+        for name, amount in requests.items()
+    }
+    return resources | {"requests": lowered} if lowered else resources
+
+
+def field(name: str, path: str) -> Json:
+    """A variable that holds one of the pod's own fields."""
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def children(job: RefitJob, identity: Identity, release: Release, settings: Settings) -> list[Json]:
+    """In the order of their creation. The first is the Secret with the identity."""
     name = names.child(job.name)
     rendezvous = {names.JOB_LABEL: job.name, names.RENDEZVOUS_LABEL: "true"}
     read_own_job = {
@@ -49,7 +67,11 @@ def children(job: RefitJob, identity: Identity, settings: Settings) -> list[Json
         "name": names.token_secret(job.name),
         "annotations": {"kubernetes.io/service-account.name": name},
     }
-    port = {"name": "grpc", "port": names.RENDEZVOUS_PORT}
+    # A service mesh takes the protocol from the name.
+    port = {"name": "tls", "port": names.RENDEZVOUS_PORT}
+    spec = _deployment(job, rendezvous, identity, release, settings)
+    deployment = _child(job, "apps/v1", "Deployment", spec=spec)
+    deployment["metadata"]["annotations"] = release.annotations
     return [
         _child(job, "v1", "Secret", data=_secret_data(job, identity)),
         _child(job, "v1", "ServiceAccount", automountServiceAccountToken=False),
@@ -66,15 +88,16 @@ def children(job: RefitJob, identity: Identity, settings: Settings) -> list[Json
             job, "networking.k8s.io/v1", "NetworkPolicy", spec=_fence(job, rendezvous, settings)
         ),
         _child(job, "v1", "Service", spec={"selector": rendezvous, "ports": [port]}),
-        _child(job, "apps/v1", "Deployment", spec=_deployment(job, rendezvous, identity, settings)),
+        deployment,
     ]
 
 
 def identity_in(secret: Json) -> Identity | None:
     data = {key: base64.b64decode(value) for key, value in secret.get("data", {}).items()}
-    if not {"token", "tls.crt", "tls.key"} <= data.keys():
+    try:
+        return Identity.of(data)
+    except (ValueError, TypeError):
         return None
-    return Identity(token=data["token"].decode(), certificate=data["tls.crt"], key=data["tls.key"])
 
 
 def _child(job: RefitJob, api_version: str, kind: str, **fields: object) -> Json:
@@ -118,11 +141,12 @@ def _fence(job: RefitJob, rendezvous: dict[str, str], settings: Settings) -> Jso
 
 
 def _deployment(
-    job: RefitJob, labels: dict[str, str], identity: Identity, settings: Settings
+    job: RefitJob, labels: dict[str, str], identity: Identity, release: Release, settings: Settings
 ) -> Json:
-    container = {
+    resources = job.rendezvous_resources
+    container: Json = {
         "name": "rendezvous",
-        "image": settings.rendezvous_image,
+        "image": release.rendezvous_image,
         "imagePullPolicy": settings.pull_policy,
         "args": [
             "rendezvous",
@@ -139,12 +163,19 @@ def _deployment(
         ],
         "startupProbe": probe("/healthz", names.HTTP_PORT, period=1, failures=120),
         "livenessProbe": probe("/healthz", names.HTTP_PORT, period=10, failures=6),
-        "resources": settings.rendezvous_resources,
+        "resources": fitted(settings.rendezvous_resources) if resources is None else resources,
         "securityContext": restricted(),
         "volumeMounts": [{"name": "identity", "mountPath": IDENTITY_FOLDER, "readOnly": True}],
     }
-    # The rendezvous reads its identity once, so a new one must restart it.
-    annotations = {"kuberefit.dev/certificate": hashlib.sha256(identity.certificate).hexdigest()}
+    annotations = dict(settings.pod_annotations)
+    if release.version == FIRST:
+        # Only a restart gives it a new identity.
+        annotations["kuberefit.dev/certificate"] = hashlib.sha256(identity.certificate).hexdigest()
+    else:
+        # The pod's address may be IPv6. gRPC takes 0.0.0.0 for both families, and a port-forward
+        # needs it on loopback too.
+        container["args"].append("--metrics-host=$(POD_IP)")
+        container["env"] = [field("POD_IP", "status.podIP")]
     return {
         "replicas": 1,
         "revisionHistoryLimit": 1,
@@ -152,7 +183,10 @@ def _deployment(
         "strategy": {"type": "Recreate"},
         "selector": {"matchLabels": labels},
         "template": {
-            "metadata": {"labels": labels | names.MANAGED_BY, "annotations": annotations},
+            "metadata": {
+                "labels": settings.pod_labels | labels | names.MANAGED_BY,
+                "annotations": annotations,
+            },
             "spec": {
                 "automountServiceAccountToken": False,
                 "enableServiceLinks": False,

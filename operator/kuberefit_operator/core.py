@@ -1,7 +1,7 @@
 """The operator's decisions, as pure functions: what the status is, and when to write it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from kuberefit.v1.fleet_pb2 import Commit, Fleet
@@ -22,35 +22,46 @@ DETAIL_SECONDS = 3.0
 STUCK_SECONDS = 30.0
 
 
-def next_status(
-    job: RefitJob,
-    pods: Sequence[Pod],
-    fleet: Fleet | Finding,
-    now: datetime,
-    problem: Finding | None = None,
-) -> Status:
-    """In place of the fleet, a Finding says why it is unknown.
+@dataclass(frozen=True)
+class Survey:
+    """What the operator has found in the cluster, beside the job's pods."""
 
-    `problem` is what keeps the operator from making the job's children. Refits go on if they can.
-    """
+    # What keeps it from making the job's children. Refits go on if they can.
+    problem: Finding | None = None
+    # Why some of the job's pods cannot be created.
+    refusal: Finding | None = None
+    located: Finding | None = None
+    release: str | None = None
+
+
+def next_status(
+    job: RefitJob, pods: Sequence[Pod], fleet: Fleet | Finding, now: datetime, survey: Survey
+) -> Status:
+    """In place of the fleet, a Finding says why it is unknown."""
     if isinstance(fleet, Fleet) and fleet.settling:
         fleet = Reason.Starting()
     if isinstance(fleet, Finding):
-        cause = problem or fleet
+        cause = survey.problem or survey.refusal or fleet
         unknown = replace(cause, holds=None)
         found = {"Published": unknown, "Synced": unknown, "Ready": cause}
         others = [_with_conditions(job, each, now, found) for each in job.status.weight_sets or ()]
         status = _with_conditions(job, job.status, now, {"Connected": cause, **found})
     else:
+        finished = findings.trainer_finished(job, pods, fleet)
         pods = [pod for pod in pods if pod.alive]
-        connected = problem or findings.connected(job, pods, fleet, now)
+        refusal = survey.refusal if findings.lacks_ranks(fleet) else None
+        connected = survey.problem or refusal or findings.connected(job, pods, fleet, now)
         # A set that the rendezvous has forgotten keeps its target, above which its revisions go on.
         targeted = {name for name, target in job.status.targets.items() if target}
         others = [
-            _of_set(job, name, [], fleet.weight_sets.get(name, Fleet()), connected, now)
+            _of_set(job, name, [], fleet.weight_sets.get(name, Fleet()), connected, finished, now)
             for name in sorted({*fleet.weight_sets, *targeted} - {DEFAULT_SET})
         ]
-        status = _of_set(job, DEFAULT_SET, pods, fleet, connected, now, others)
+        status = _of_set(job, DEFAULT_SET, pods, fleet, connected, finished, now, others)
+    if survey.located:
+        located = _with_conditions(job, job.status, now, {"Located": survey.located})
+        status = replace(status, conditions=status.conditions + located.conditions)
+    status = replace(status, release=survey.release or status.release)
     return replace(status, observed_generation=job.generation, weight_sets=tuple(others) or None)
 
 
@@ -60,6 +71,7 @@ def _of_set(
     pods: Sequence[Pod],
     fleet: Fleet,
     connected: Finding,
+    trainer_finished: bool,
     now: datetime,
     others: Sequence[Status] = (),
 ) -> Status:
@@ -70,7 +82,7 @@ def _of_set(
             status, run=commit.run, target_revision=commit.revision, target_version=commit.version
         )
     status = _with_progress(status, fleet, now)
-    published = findings.published(status, fleet)
+    published = findings.published(status, fleet, trainer_finished)
     synced = findings.synced(job, status, pods, fleet, _waited(status, now))
     ready = findings.ready(fleet, connected, published, synced)
     if others and not (status.target_revision or connected.fault) and _is_unused(fleet):

@@ -8,10 +8,11 @@ from kuberefit_operator.job import RefitJob
 from kuberefit_operator.reasons import Reason
 from kuberefit_operator.status import Status, timestamp
 
-# An ordinary refit makes one Event, at its end.
+REFITTED = "Refitted"
+# An ordinary refit has one Event, at its end.
 _QUIET = {reason.name for reason in Reason if not reason.value.fault}
 _WARNINGS = {reason.name for reason in Reason if reason.value.warning}
-_QUIET -= {Reason.Suspended.name, Reason.Pinned.name, *_WARNINGS}
+_QUIET -= {Reason.Suspended.name, Reason.Pinned.name, Reason.TrainerFinished.name, *_WARNINGS}
 
 
 def events(job: RefitJob, new: Status, now: datetime) -> list[Json]:
@@ -45,7 +46,7 @@ def _news(old: Status, new: Status) -> Iterator[tuple[str, str, str]]:
             f"Every replica has reached version {refit.version} (revision {refit.revision}), "
             f"in {refit.seconds} s with a pause of {refit.pause_seconds} s."
         )
-        yield "Normal", "Refitted", message
+        yield "Normal", REFITTED, message
     known = _QUIET | {each.reason for each in old.conditions}
     for each in new.conditions:
         if each.reason not in known and each.type != "Ready" and each.status != "Unknown":

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from kuberefit.spec.steering import by_set
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet, Replica
 from kuberefit.wire.protocol import DEFAULT_SET
 from kuberefit_operator.job import RefitJob
@@ -12,14 +13,17 @@ from kuberefit_operator.reasons import Finding, Reason, failed, some
 from kuberefit_operator.status import Status
 
 # A process that has only just started is not yet missing.
-GRACE = timedelta(seconds=60)
+GRACE = timedelta(seconds=40)
+# For this long after its restart, a sidecar that has not recovered may be about to die again.
+OOM_MEMORY = timedelta(minutes=5)
 
 
 def no_rendezvous(pods: Sequence[Pod], cause: str, waited: timedelta) -> Finding:
     """`cause` is why the operator has had no fleet for the time `waited`."""
     ours = [pod for pod in pods if pod.is_rendezvous and pod.alive]
     if troubled := next((pod for pod in ours if pod.trouble), None):
-        return Reason.RendezvousUnavailable(cause=f"pod {troubled.name} is in {troubled.trouble}.")
+        trouble = "OOMKilled" if troubled.killed_at_limit else troubled.trouble
+        return Reason.RendezvousUnavailable(cause=f"pod {troubled.name} is in {trouble}.")
     if waited < GRACE:
         return Reason.Starting()
     if not ours:
@@ -36,6 +40,11 @@ def connected(job: RefitJob, pods: Sequence[Pod], fleet: Fleet, now: datetime) -
     absent = sorted((pod for pod in pods if pod.name not in present), key=lambda pod: pod.name)
     if bare := [pod.name for pod in absent if not pod.has_sidecar]:
         return Reason.SidecarMissing(pods=some(bare), job=job.name)
+    well = {pod for each in fleet.replicas if each.ready for pod in each.pods}
+    well |= {trainer.pod for trainer in fleet.trainers}
+    if killed := [p for p in pods if p.has_sidecar and p.name not in well and _was_killed(p, now)]:
+        limit = min(killed, key=lambda pod: pod.name).killed_at_limit
+        return Reason.SidecarOutOfMemory(pods=some([pod.name for pod in killed]), limit=limit)
     lost = [
         pod
         for pod in absent
@@ -48,7 +57,31 @@ def connected(job: RefitJob, pods: Sequence[Pod], fleet: Fleet, now: datetime) -
     return Reason.AgentsConnected()
 
 
-def published(status: Status, fleet: Fleet) -> Finding:
+def _was_killed(pod: Pod, now: datetime) -> bool:
+    return bool(pod.killed_at_limit) and now - (pod.running_since or now) < OOM_MEMORY
+
+
+def lacks_ranks(fleet: Fleet) -> bool:
+    """Whether a pod that cannot be created may be what the job waits for."""
+    sets = by_set(fleet).values()
+    replicas = [replica for each in sets for replica in each.replicas]
+    trainer = any(0 < len(each.trainers) == each.trainers[0].world_size for each in sets)
+    return not (trainer and replicas and all(each.ranks == each.world_size for each in replicas))
+
+
+def trainer_finished(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> bool:
+    """`pods` has those that have ended too. The answer outlasts their deletion."""
+    ranks = [trainer for each in by_set(fleet).values() for trainer in each.trainers]
+    homes = {trainer.pod for trainer in ranks}
+    running = (p for p in pods if p.alive and (p.name in homes or job.trainers.matches(p.labels)))
+    if any(trainer.attached for trainer in ranks) or any(running):
+        return False
+    before = (each.condition("Published") for each in job.status.by_set.values())
+    said = any(each and each.reason == Reason.TrainerFinished.name for each in before)
+    return said or any(pod.succeeded and job.role(pod.labels) != "inference" for pod in pods)
+
+
+def published(status: Status, fleet: Fleet, finished: bool) -> Finding:
     for trainer in fleet.trainers:
         if trainer.HasField("failure"):
             return failed(f"Trainer rank {trainer.rank} in pod {trainer.pod}", trainer.failure)
@@ -57,7 +90,8 @@ def published(status: Status, fleet: Fleet) -> Finding:
     if fleet.latest.revision and fleet.warning.reason in Reason.__members__:
         return Reason[fleet.warning.reason](warning=fleet.warning.message)
     if fleet.latest.revision or status.target_revision:
-        return Reason.Committed()
+        version = fleet.latest.version if fleet.latest.revision else status.target_version
+        return Reason.TrainerFinished(version=version) if finished else Reason.Committed()
     return Reason.WaitingForTrainer(waiting=fleet.waiting_for or "a trainer to publish")
 
 
@@ -76,6 +110,8 @@ def synced(
         return Reason.Suspended() if job.policy.suspend else Reason.NoTarget()
 
     if behind := [each for each in replicas if each.serving.revision != target]:
+        if cut_off := next((each for each in behind if each.trigger_problem), None):
+            return Reason.JobUnreadable(who=_who(cut_off), cause=cut_off.trigger_problem)
         if job.policy.manual_install and all(_has_staged(each, target) for each in behind):
             return Reason.AwaitingInstall(version=version)
         if waited.total_seconds() > job.policy.timeout_seconds:

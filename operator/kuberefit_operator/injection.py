@@ -5,28 +5,31 @@ import zlib
 from kuberefit.agent.trigger import CREDENTIALS
 from kuberefit.kube import Json
 from kuberefit_operator import names
-from kuberefit_operator.children import probe, restricted
+from kuberefit_operator.children import field, fitted, probe, restricted
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.settings import Settings
 
 # Ranks look for the agent's socket here, so they need no setting.
 SHARED = {"name": "kuberefit", "mountPath": "/run/kuberefit"}
 TOKEN = {"name": "kuberefit-token", "mountPath": str(CREDENTIALS), "readOnly": True}
+ADDRESS = {"name": "kuberefit-address", "mountPath": f"{CREDENTIALS}-address", "readOnly": True}
 IMAGE_USER = 65532
 HOST_PORTS = range(20000, 30000)
 
 
-def inject(pod: Json, job: RefitJob, settings: Settings, request_id: str) -> list[Json]:
+def inject(pod: Json, job: RefitJob, image: str, settings: Settings, request_id: str) -> list[Json]:
     """What the pod has already, by name or by mount path, stays as the user wrote it."""
     spec = pod["spec"]
     everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
     if any(container.get("name") == names.SIDECAR for container in everything):
         return []
+    item = {"key": "address", "path": "address"}
     volumes: list[Json] = [
         {"name": SHARED["name"], "emptyDir": {"medium": "Memory", "sizeLimit": job.shared_memory}},
         {"name": TOKEN["name"], "secret": {"secretName": names.token_secret(job.name)}},
+        {"name": ADDRESS["name"], "secret": {"secretName": names.child(job.name), "items": [item]}},
     ]
-    sidecar = _sidecar(pod, job, settings, _port(spec, everything, request_id))
+    sidecar = _sidecar(pod, job, image, settings, _port(spec, everything, request_id))
     patch = [
         *_append("/spec", spec, "volumes", volumes),
         *_append("/spec", spec, "imagePullSecrets", settings.pull_secrets),
@@ -50,12 +53,12 @@ def warnings(pod: Json) -> list[str]:
     return []
 
 
-def _append(at: str, parent: Json, field: str, items: list[Json], key: str = "name") -> list[Json]:
-    present = {each.get(key) for each in parent.get(field) or ()}
+def _append(at: str, parent: Json, name: str, items: list[Json], key: str = "name") -> list[Json]:
+    present = {each.get(key) for each in parent.get(name) or ()}
     items = [each for each in items if each[key] not in present]
     if items and not present:
-        return [{"op": "add", "path": f"{at}/{field}", "value": items}]
-    return [{"op": "add", "path": f"{at}/{field}/-", "value": each} for each in items]
+        return [{"op": "add", "path": f"{at}/{name}", "value": items}]
+    return [{"op": "add", "path": f"{at}/{name}/-", "value": each} for each in items]
 
 
 def _port(spec: Json, containers: list[Json], request_id: str) -> int:
@@ -69,12 +72,14 @@ def _port(spec: Json, containers: list[Json], request_id: str) -> int:
     return port
 
 
-def _sidecar(pod: Json, job: RefitJob, settings: Settings, port: int) -> Json:
+def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int) -> Json:
     address = {"secretKeyRef": {"name": names.child(job.name), "key": "address"}}
     env = [
+        # Variables and not flags, so that an agent of any release starts. 0.1.0 knows the first.
         {"name": "KUBEREFIT_RENDEZVOUS", "valueFrom": address},
-        _field("POD_NAME", "metadata.name"),
-        _field("POD_IP", "status.podIP"),
+        {"name": "KUBEREFIT_RENDEZVOUS_FILE", "value": f"{ADDRESS['mountPath']}/address"},
+        field("POD_NAME", "metadata.name"),
+        field("POD_IP", "status.podIP"),
     ]
     args = [
         "agent",
@@ -88,17 +93,18 @@ def _sidecar(pod: Json, job: RefitJob, settings: Settings, port: int) -> Json:
     ]
     if job.replica_label:
         # Read when the pod starts, since another webhook may add the label after this one.
-        env.append(_field("REPLICA", f"metadata.labels['{job.replica_label}']"))
+        env.append(field("REPLICA", f"metadata.labels['{job.replica_label}']"))
         args.append("--replica=$(REPLICA)")
     network = job.network(pod["metadata"]["labels"])
     if network.interface:
         args.append(f"--interface={network.interface}")
-    resources = settings.agent_resources if job.agent_resources is None else job.agent_resources
+    resources = job.agent_resources
+    resources = fitted(settings.agent_resources) if resources is None else resources
     if devices := settings.agent_devices if network.devices is None else network.devices:
         resources = resources | {"limits": {**devices, **resources.get("limits", {})}}
     return {
         "name": names.SIDECAR,
-        "image": job.agent_image or settings.agent_image,
+        "image": job.agent_image or image,
         "imagePullPolicy": settings.pull_policy,
         "restartPolicy": "Always",
         "args": args,
@@ -110,12 +116,8 @@ def _sidecar(pod: Json, job: RefitJob, settings: Settings, port: int) -> Json:
         "readinessProbe": probe("/readyz", port, period=1, failures=1),
         "resources": resources,
         "securityContext": _security_context(pod["spec"], settings),
-        "volumeMounts": [SHARED, TOKEN],
+        "volumeMounts": [SHARED, TOKEN, ADDRESS],
     }
-
-
-def _field(name: str, path: str) -> Json:
-    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
 def _security_context(spec: Json, settings: Settings) -> Json:

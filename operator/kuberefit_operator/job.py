@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kuberefit.kube import Json
 from kuberefit.spec.steering import Steering
 from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit_operator import names
 from kuberefit_operator.status import Status
 
 
@@ -86,12 +87,19 @@ class RefitJob:
     agent_image: str | None
     agent_resources: Json | None
     shared_memory: str | int
+    rendezvous_resources: Json | None
+    topology_keys: tuple[str, ...]
+    label_pods: bool
+    release: str | None
+    # The value of the annotation that asks for new credentials.
+    rotation: str
     status: Status
 
     @classmethod
     def parse(cls, body: Json) -> "RefitJob":
         metadata, spec = body["metadata"], body["spec"]
         trainer, inference, agent = spec.get("trainer", {}), spec["inference"], spec["agent"]
+        topology = spec.get("topology", {})
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -108,6 +116,11 @@ class RefitJob:
             agent_image=agent.get("image"),
             agent_resources=agent.get("resources"),
             shared_memory=agent["sharedMemory"],
+            rendezvous_resources=spec.get("rendezvous", {}).get("resources"),
+            topology_keys=tuple(topology.get("keys", (names.ZONE_LABEL, names.HOST_LABEL))),
+            label_pods=inference.get("labelPods", False),
+            release=spec.get("release"),
+            rotation=metadata.get("annotations", {}).get(names.ROTATE, ""),
             status=Status.parse(body.get("status", {})),
         )
 

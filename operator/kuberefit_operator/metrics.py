@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -21,8 +21,29 @@ ERRORS = Counter(
     registry=REGISTRY,
 )
 # A series that first appears with its first error shows no increase for that one.
-for step in ("report", "provision", "post_events"):
+for step in (
+    "report",
+    "provision",
+    "post_events",
+    "locate",
+    "patch_pods",
+    "watch",
+    "lease",
+    "certificate",
+):
     ERRORS.labels(step)
+LEADER = Gauge("kuberefit_operator_leader", "1 in the replica that reconciles.", registry=REGISTRY)
+NAMESPACE_REFUSED = Gauge(
+    "kuberefit_operator_namespace_refused",
+    "1 while the API server refuses to show the namespace's RefitJobs or pods.",
+    ["namespace"],
+    registry=REGISTRY,
+)
+CERTIFICATE_EXPIRY = Gauge(
+    "kuberefit_operator_certificate_expiry_seconds",
+    "The Unix time at which the webhook's certificate expires.",
+    registry=REGISTRY,
+)
 ADMISSIONS = Counter(
     "kuberefit_operator_admissions", "Pods that the webhook saw.", ["result"], registry=REGISTRY
 )

@@ -4,6 +4,13 @@ JOB_LABEL = "kuberefit.dev/job"
 # On the rendezvous pod, beside JOB_LABEL. The webhook leaves such pods alone.
 RENDEZVOUS_LABEL = "kuberefit.dev/rendezvous"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "kuberefit"}
+# What a pod serves.
+VERSION_LABEL, REVISION_LABEL = "kuberefit.dev/version", "kuberefit.dev/revision"
+ZONE_LABEL, HOST_LABEL = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
+# A new value of this annotation gives a RefitJob new credentials.
+ROTATE = "kuberefit.dev/rotate"
+# The annotation that changes on a job's pods when its credentials have.
+NUDGE = "kuberefit.dev/credentials"
 
 SIDECAR = "kuberefit-agent"
 

@@ -22,6 +22,11 @@ class Pod:
     running_since: datetime | None = None
     # Why our container is not running, if that is more than an ordinary start.
     trouble: str = ""
+    node: str = ""
+    # The user's containers have all ended well, and will not run again.
+    succeeded: bool = False
+    # Our container's last life ended at this memory limit. "none" if it has no limit.
+    killed_at_limit: str = ""
 
     @classmethod
     def parse(cls, body: Json) -> "Pod":
@@ -30,22 +35,41 @@ class Pod:
         ours = "rendezvous" if names.RENDEZVOUS_LABEL in labels else names.SIDECAR
         containers = [*spec.get("initContainers", ()), *spec["containers"]]
         states = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-        state: Json = next((each.get("state", {}) for each in states if each["name"] == ours), {})
+        own: Json = next((each for each in states if each["name"] == ours), {})
+        state = own.get("state", {})
+        end = state.get("terminated") or own.get("lastState", {}).get("terminated", {})
+        container: Json = next((each for each in containers if each["name"] == ours), {})
+        limit = container.get("resources", {}).get("limits", {}).get("memory", "none")
         started = state.get("running", {}).get("startedAt")
-        finished = status.get("phase") in ("Succeeded", "Failed")
+        phase = _phase(spec, status)
         return cls(
             name=metadata["name"],
             labels=labels,
             has_sidecar=any(each["name"] == names.SIDECAR for each in containers),
-            alive=not finished and "deletionTimestamp" not in metadata,
+            alive=phase not in ("Succeeded", "Failed") and "deletionTimestamp" not in metadata,
             ip=status.get("podIP", ""),
             running_since=datetime.fromisoformat(started) if started else None,
             trouble=_trouble(state),
+            node=spec.get("nodeName", ""),
+            succeeded=phase == "Succeeded",
+            killed_at_limit=limit if end.get("reason") == "OOMKilled" else "",
         )
 
     @property
     def is_rendezvous(self) -> bool:
         return names.RENDEZVOUS_LABEL in self.labels
+
+
+def _phase(spec: Json, status: Json) -> str:
+    """As it will be once the sidecar has stopped, which may serve on through the grace period."""
+    ends = [each.get("state", {}).get("terminated") for each in status.get("containerStatuses", ())]
+    policy = spec.get("restartPolicy", "Always")
+    if ends and all(ends) and policy != "Always":
+        if not any(end["exitCode"] for end in ends):
+            return "Succeeded"
+        if policy == "Never":
+            return "Failed"
+    return str(status.get("phase"))
 
 
 def _trouble(state: Json) -> str:

@@ -1,41 +1,69 @@
 """Makes a job's children exist as they should, and never touches an object that is the user's."""
 
+import time
+
 from kuberefit.errors import RefitError
 from kuberefit.kube import Api, Json, path
 from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
 from kuberefit_operator.children import children, identity_in
 from kuberefit_operator.job import RefitJob
+from kuberefit_operator.release import Release, recorded_in, release_of
 from kuberefit_operator.settings import Settings
 
 
 class Provisioner:
     def __init__(self, api: Api, settings: Settings) -> None:
-        # Kept, so that a deleted Secret comes back with the credential that running pods have.
+        # Both are kept, so that a deleted child comes back as running pods know it.
         self.identity: Identity | None = None
+        self.release: Release | None = None
+        # When a Secret was last made, or got other credentials.
+        self.renewed_at: float | None = None
+        # The job's rotation mark when the identity was made.
+        self._rotation = ""
         self._api = api
         self._settings = settings
         self._applied: dict[str, object] = {}
 
     def provision(self, job: RefitJob) -> None:
-        """Writes only what is missing, or has changed since the last call."""
-        if self.identity is None:
-            secret = self._own(job, path("v1", "secrets", job.namespace, names.child(job.name)))
-            self.identity = identity_in(secret or {}) or Identity.generate()
-        for child in children(job, self.identity, self._settings):
-            plural = child["kind"].lower().replace("policy", "policie") + "s"
-            where = path(child["apiVersion"], plural, job.namespace, child["metadata"]["name"])
-            live = self._own(job, where)
-            if live is None or self._applied.get(where) != _stamp(live):
-                live = self._api.send(
-                    "PATCH",
-                    where,
-                    child,
-                    "apply-patch+yaml",
-                    fieldManager="kuberefit",
-                    force="true",
-                )
-                self._applied[where] = _stamp(live)
+        """Writes only what is missing, or differs from what it wrote in the last call."""
+        name = names.child(job.name)
+        secret = self._own(job, path("v1", "secrets", job.namespace, name))
+        deployment = self._own(job, path("apps/v1", "deployments", job.namespace, name))
+        running = recorded_in(deployment) if deployment else self.release
+        self.release = release_of(job, running, self._settings)
+        identity, rotation = self._choose_identity(job, secret or {})
+        first, *rest = children(job, identity, self.release, self._settings)
+        first["metadata"]["annotations"] = {names.ROTATE: rotation}
+        self._write(first, secret)
+        self.identity, self._rotation = identity, rotation
+        for child in rest:
+            self._write(child, self._own(job, _path_of(child)))
+
+    def _choose_identity(self, job: RefitJob, secret: Json) -> tuple[Identity, str]:
+        identity, rotation = self.identity, self._rotation
+        if stored := identity_in(secret):
+            identity = stored
+            rotation = secret["metadata"].get("annotations", {}).get(names.ROTATE, "")
+        if identity is None or job.rotation not in ("", rotation):
+            return Identity.generate(), job.rotation
+        return identity, rotation
+
+    def _write(self, child: Json, live: Json | None) -> None:
+        where, is_secret = _path_of(child), child["kind"] == "Secret"
+        if live and self._applied.get(where) == (_stamp(live), child):
+            return
+        # Of two operators, the later gets a conflict, and takes the other's Secret at its next try.
+        if is_secret and live is None:
+            written = self._api.send("POST", where.rpartition("/")[0], child)
+        else:
+            seen = live["metadata"]["resourceVersion"] if live and is_secret else None
+            body = child | {"metadata": child["metadata"] | {"resourceVersion": seen}}
+            query = {"fieldManager": "kuberefit", "force": "true"}
+            written = self._api.send("PATCH", where, body, "apply-patch+yaml", **query)
+        self._applied[where] = _stamp(written), child
+        if is_secret and (live is None or live.get("data") != written.get("data")):
+            self.renewed_at = time.monotonic()
 
     def _own(self, job: RefitJob, where: str) -> Json | None:
         live = self._api.find(where)
@@ -48,6 +76,12 @@ class Provisioner:
         if any(owner["uid"] != job.uid for owner in metadata.get("ownerReferences", ())):
             raise RefitError(f"{what} of an earlier job of this name is still being deleted.")
         return live
+
+
+def _path_of(child: Json) -> str:
+    plural = child["kind"].lower().replace("policy", "policie") + "s"
+    metadata = child["metadata"]
+    return path(child["apiVersion"], plural, metadata["namespace"], metadata["name"])
 
 
 def _stamp(live: Json) -> object:

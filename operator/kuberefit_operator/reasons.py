@@ -41,9 +41,28 @@ class Reason(Enum):
         True,
     )
     AgentNotConnected = Finding(False, "", "No agent is connected from {pods}: {cause}.", True)
+    SidecarOutOfMemory = Finding(
+        False,
+        "",
+        "The sidecar in {pods} was OOMKilled, with a memory limit of {limit}. It needs room for "
+        "the pod's share of the model. Raise the limit in spec.agent.resources.",
+        True,
+    )
+    PodsRefused = Finding(False, "", "{who} cannot create its pods. {cause}", True)
+
+    # Located
+    PodsLocated = Finding(True, "", "Relays follow the node labels {keys}.")
+    NodesUnreadable = Finding(
+        False,
+        "",
+        "The operator may not read nodes, so relays follow only the host. "
+        "Set the chart's operator.readNodes. {cause}",
+        warning=True,
+    )
 
     # Published
     Committed = Finding(True, "", "The trainer has committed a version.")
+    TrainerFinished = Finding(True, "", "The trainer has finished. Its last version is {version}.")
     NotFinite = Finding(True, "", "The trainer may have diverged. {warning}", warning=True)
     CopiesDiffer = Finding(True, "", "The trainer's ranks disagree. {warning}", warning=True)
     VersionsLost = Finding(True, "", "The trainer's ranks are out of step. {warning}", warning=True)
@@ -60,6 +79,7 @@ class Reason(Enum):
         False, "", "Version {version} is staged, and waits for the RL framework to install it."
     )
     Stalled = Finding(False, "", "No refit has ended in {seconds:.0f} s. {who}: {waiting}.", True)
+    JobUnreadable = Finding(False, "", "{who} cannot read this RefitJob: {cause}", True)
     RevisionNotRetained = Finding(
         False, "", "Revision {revision} cannot be pinned. Retained revisions: {retained}.", True
     )

@@ -1,7 +1,7 @@
 """The effects around the core, for one job.
 
-Writing the status is on the path of every refit. Children, lists and Events may be slow or may
-keep failing, so each of the three steps has a thread of its own.
+Writing the status is on the path of every refit. Children, lists, nodes, labels and Events may be
+slow or may keep failing, so each step has a thread of its own.
 """
 
 import logging
@@ -9,21 +9,26 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from kuberefit.errors import RefitError
 from kuberefit.kube import API_VERSION, Api, ApiError, Json, job_path, path
 from kuberefit.v1.fleet_pb2 import Fleet
+from kuberefit.wire import location
 from kuberefit.wire.address import Address
-from kuberefit_operator import core, findings, metrics, names
-from kuberefit_operator.events import events
+from kuberefit_operator import core, findings, metrics, names, release, steps
+from kuberefit_operator.events import REFITTED, events
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.link import Link
+from kuberefit_operator.nodes import Nodes
+from kuberefit_operator.patcher import Patcher
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.provisioner import Provisioner
 from kuberefit_operator.reasons import Finding, Reason
+from kuberefit_operator.refusals import find_refusal
 from kuberefit_operator.settings import Settings
 from kuberefit_operator.status import Status
 
@@ -31,46 +36,57 @@ log = logging.getLogger(__name__)
 
 # Deadlines and held-back writes fall due with no event to tell of it.
 TICK_SECONDS = 0.5
-# Finds what no watch shows: a child that was edited, a selected pod that lacks our label.
-RESYNC_SECONDS = 30.0
-LAST_RETRY_SECONDS = 10.0
+# Finds what no watch shows: a child that was edited, a selected pod that lacks our label, a
+# pod that was refused.
+RESYNC_SECONDS = 20.0
+# A fast trainer's refits would bury the warnings, so they get at most one Event in this time.
+REFITTED_SECONDS = 60.0
 MAX_WAITING_EVENTS = 256
 OLD_CRD = "the RefitJob CRD is too old for weight sets. Apply this release's crds/refitjobs.yaml."
 
 
 class Reconciler:
-    def __init__(self, job: RefitJob, api: Api, settings: Settings) -> None:
+    def __init__(self, job: RefitJob, api: Api, settings: Settings, nodes: Nodes) -> None:
         self.job = job
         self.stopped = threading.Event()
-        self._api = api
+        self._api, self._nodes = api, nodes
         self._log = logging.LoggerAdapter(log, {"job": str(job)})
         self._provisioner = Provisioner(api, settings)
+        self._patcher = Patcher(api, job.namespace, self._see_labels)
         self._lock = threading.Lock()
         self._pods: dict[str, Pod] = {}
         self._seen_during_list: set[str] = set()
         # Each stays until it has been posted.
         self._events: deque[Json] = deque(maxlen=MAX_WAITING_EVENTS)
-        self._changed = threading.Event()
+        self._refitted_at = -math.inf
+        self._changed, self._reported = threading.Event(), threading.Event()
         self._next_resync = 0.0
         self._listed = False
         self._problem: Finding | None = None
+        self._refusal: Finding | None = None
+        # By the pod's name, and with what the status says of that.
+        self._located: tuple[dict[str, location.Location], Finding | None] = {}, None
         # When the API server last dropped status.weightSets from a write.
         self._sets_pruned_at = -math.inf
+        # It has dropped status.release, so the CRD is that of the first release.
+        self._release_pruned = False
         self._link: Link | None = None
         self._last_fleet = datetime.now(UTC)
         # As if just written, so that a restart of the operator finds the fleet before it reports.
         self._writes, self._written = 0, time.monotonic()
-        threading.Thread(target=self._follow_fleet, daemon=True).start()
-        for step in (self._provision, self._post_events):
-            threading.Thread(
-                target=self._repeat, args=(step, self.stopped.wait), daemon=True
-            ).start()
+        wakers = {self._report: self._changed, self._patch_pods: self._reported}
+        self._threads = []
+        for step in (*wakers, self._provision, self._locate, self._post_events):
+            pause = partial(wakers.get(step, self.stopped).wait, TICK_SECONDS)
+            name = step.__name__.strip("_")
+            self._threads.append(steps.repeat(name, step, pause, self.stopped, self._log))
+        threading.Thread(target=self._disconnect_at_the_end, daemon=True).start()
 
     def see_job(self, job: RefitJob) -> None:
         with self._lock:
             if job.resource_version <= self.job.resource_version:
                 return
-            if (job.trainers, job.engines) != (self.job.trainers, self.job.engines):
+            if (job.generation, job.rotation) != (self.job.generation, self.job.rotation):
                 self._next_resync = 0
             self.job = job
         self._changed.set()
@@ -86,44 +102,66 @@ class Reconciler:
                 self._next_resync = 0
         self._changed.set()
 
-    def _repeat(self, step: Callable[[], None], wait: Callable[[float], object]) -> None:
-        failures = 0
-        while not self.stopped.is_set():
-            try:
-                step()
-            except Exception as error:
-                self._log.warning("%s", error, exc_info=not isinstance(error, RefitError))
-                metrics.ERRORS.labels(step.__name__.strip("_")).inc()
-                failures = min(failures + 1, 10)
-                self.stopped.wait(min(0.1 * 2**failures, LAST_RETRY_SECONDS))
-            else:
-                failures = 0
-                wait(TICK_SECONDS)
+    def _see_labels(self, patched: Pod) -> None:
+        """So that the patch is not sent again before the watch has shown it."""
+        with self._lock:
+            if pod := self._pods.get(patched.name):
+                self._pods[pod.name] = replace(pod, labels=patched.labels)
 
-    def _follow_fleet(self) -> None:
-        self._repeat(self._report, self._changed.wait)
+    def _disconnect_at_the_end(self) -> None:
+        for thread in self._threads:
+            thread.join()
         self._connect(None)
+
+    def _job_and_pods(self) -> tuple[RefitJob, list[Pod]]:
+        with self._lock:
+            return self.job, list(self._pods.values())
 
     def _report(self) -> None:
         self._changed.clear()
         now = datetime.now(UTC).replace(microsecond=0)
-        with self._lock:
-            job, pods = self.job, list(self._pods.values())
+        job, pods = self._job_and_pods()
         if not self._listed and not self._problem:
             return
         fleet = self._fleet(pods, now)
+        self._reported.set()
         problem = self._problem
         if time.monotonic() < self._sets_pruned_at + RESYNC_SECONDS:
             problem = problem or Reason.ProvisioningFailed(cause=OLD_CRD)
-        status = core.next_status(job, pods, fleet, now, problem)
+        (locations, located), running = self._located, self._provisioner.release
+        survey = core.Survey(problem, self._refusal, located, running.version if running else None)
+        status = core.next_status(job, pods, fleet, now, survey)
         if problem is not self._problem:
             status = replace(status, weight_sets=None)
+        if self._release_pruned:
+            status = replace(status, release=None)
         started = time.monotonic()
         if self._link and isinstance(fleet, Fleet):
+            policy = job.steering.policy_for(status.targets)
+            for name, where in locations.items():
+                policy.locations[name].CopyFrom(location.encode(where))
             # First, so that no agent acts on a new target under an old policy.
-            self._link.give(job.steering.policy_for(status.targets))
+            self._link.give(policy)
         if core.is_due(job.status, status, self._writes, started - self._written):
             self._write(job, status, now, started)
+
+    def _locate(self) -> None:
+        (job, pods), running = self._job_and_pods(), self._provisioner.release
+        before = self._located
+        if job.topology_keys and not (running and running.version == release.FIRST):
+            self._located = self._nodes.locate(pods, job.topology_keys)
+        else:
+            self._located = {}, None
+        if self._located != before:
+            self._changed.set()
+
+    def _patch_pods(self) -> None:
+        self._reported.clear()
+        renewed_at, link = self._provisioner.renewed_at, self._link
+        job, pods = self._job_and_pods()
+        if link and isinstance(fleet := link.fleet, Fleet) and not fleet.settling:
+            self._patcher.label(job, pods, fleet)
+        self._patcher.nudge(pods, renewed_at)
 
     def _fleet(self, pods: list[Pod], now: datetime) -> Fleet | Finding:
         # By the pod's address, which is good before DNS and the Service have caught up.
@@ -164,12 +202,17 @@ class Reconciler:
         self._writes += 1
         if status.weight_sets and "weightSets" not in stored.get("status", {}):
             self._sets_pruned_at = self._written
+        self._release_pruned |= bool(status.release) and "release" not in stored.get("status", {})
         metrics.STATUS_WRITES.inc()
         if status.targets != job.status.targets:
             self._writes = 1
             metrics.TRIGGER_SECONDS.observe(self._written - started)
         for event in events(job, status, now):
             self._log.info("%s: %s", event["reason"], event["message"])
+            if event["reason"] == REFITTED:
+                if started < self._refitted_at + REFITTED_SECONDS:
+                    continue
+                self._refitted_at = started
             self._events.append(event)
 
     def _refresh(self) -> None:
@@ -210,8 +253,12 @@ class Reconciler:
         except RefitError as error:
             self._problem = Reason.ProvisioningFailed(cause=error)
             raise
+        # Before the first report, which would otherwise take the locations from the rendezvous.
+        with suppress(ApiError):
+            self._locate()
         self._problem, self._listed = None, True
         self._changed.set()
+        self._refusal = find_refusal(self._api, self.job)
 
     def _list_pods(self) -> None:
         job = self.job

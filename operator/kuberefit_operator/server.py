@@ -1,100 +1,80 @@
-"""Wires kopf's watches, the webhook and the HTTP endpoints to the jobs' reconcilers.
-
-Only kopf's `on.event` handlers are used. They see every change, and keep neither finalizers nor
-annotations on what they watch.
-"""
+"""One replica of the operator: its threads, its webhook, its probes and its metrics."""
 
 import asyncio
 import logging
-import socket
+import signal
 import ssl
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import kopf
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import API_VERSION, Api, ApiError, job_path
-from kuberefit_operator import metrics, names, webhook
-from kuberefit_operator.job import RefitJob
-from kuberefit_operator.pod import Pod
-from kuberefit_operator.reconciler import Reconciler
+from kuberefit.kube import Api, ApiError
+from kuberefit_operator import certificate, lease, metrics, steps, webhook
+from kuberefit_operator.jobs import Jobs
 from kuberefit_operator.settings import Settings
+from kuberefit_operator.watches import Watches
 
 log = logging.getLogger(__name__)
 
-# A watch can die without a sound, so this bounds how late a change can be seen.
-WATCH_SECONDS = 20
+TICK_SECONDS = 0.1
+# The webhook is served for this long after SIGTERM, while the Service drops the pod.
+DRAIN_SECONDS = 3.0
 # The API server's own limit on an object is 3 MiB.
 MAX_REVIEW_BYTES = 4 << 20
 
 
 class Operator:
-    def __init__(self, api: Api, settings: Settings) -> None:
-        self._api = api
-        self._settings = settings
-        self._reconcilers: dict[tuple[str, str], Reconciler] = {}
+    """`tls` is a folder with the webhook's certificate, where the operator does not make it."""
 
-    async def run(self, host: str, http_port: int, webhook_port: int, tls: Path | None) -> None:
-        """Until SIGTERM, or until the API server has refused the watches for about a minute."""
-        namespaces = self._settings.namespaces
-        try:
-            self._api.get(job_path(namespaces[0] if namespaces else None), limit="1")
-        except ApiError as error:
-            cause = "the CRD is not installed." if error.code == 404 else error
-            raise RefitError(f"Cannot list RefitJobs: {cause}") from None
-        metrics.REGISTRY.register(metrics.JobCollector(self._jobs))
+    def __init__(self, api: Api, settings: Settings, pod: str, tls: Path | None) -> None:
+        self._api, self._settings = api, settings
+        self._jobs, self._lease = Jobs(api, settings), lease.Lease(api, settings, pod)
+        self._stopped = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._certificate = None
+        if tls or settings.webhook_configuration:
+            own = certificate.OwnCertificate(api, settings)
+            read = partial(certificate.mounted, tls) if tls else own.read
+            self._certificate = certificate.ServedCertificate(read)
+
+    async def run(self, host: str, http_port: int, webhook_port: int) -> None:
+        """Until SIGTERM."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stopped.set)
+        watches = Watches(self._api, self._settings, self._jobs)
+        watches.check()
+        metrics.REGISTRY.register(metrics.JobCollector(self._jobs.reconciled))
         runners = []
-        if tls:
-            runners.append(
-                await _serve([web.post("/inject", self._review)], host, webhook_port, tls)
-            )
-        routes = [web.get("/healthz", _healthz), web.get("/metrics", _metrics)]
-        runners.append(await _serve(routes, host, http_port, None))
-        try:
-            await kopf.operator(
-                registry=self._registry(),
-                settings=_kopf_settings(),
-                standalone=True,
-                # By default kopf asks for the user's name, which a container's user may not have.
-                identity=socket.gethostname(),  # type: ignore[arg-type]
-                clusterwide=not namespaces,
-                namespaces=namespaces,
-            )
-        finally:
-            for reconciler in self._reconcilers.values():
-                reconciler.stopped.set()
-            for runner in runners:
-                await runner.cleanup()
+        if served := self._certificate:
+            self._repeat("certificate", served.step, certificate.POLL_SECONDS)
+            routes = [web.post("/inject", self._review)]
+            runners.append(await _serve(routes, host, webhook_port, served.context))
+        routes = [web.get("/healthz", self._healthz), web.get("/readyz", self._readyz)]
+        runners.append(await _serve([*routes, web.get("/metrics", _metrics)], host, http_port))
+        self._repeat("watch", watches.step, 1)
+        renewing = self._repeat("lease", self._lease.step, lease.POLL_SECONDS)
+        while not self._stopped.is_set():
+            self._jobs.lead(self._lease.held)
+            await asyncio.sleep(TICK_SECONDS)
 
-    def _registry(self) -> kopf.OperatorRegistry:
-        registry = kopf.OperatorRegistry()
-        kopf.on.login(registry=registry)(kopf.login_via_client)
-        kopf.on.event(API_VERSION, "refitjobs", registry=registry)(self._job_changed)
-        kopf.on.event("v1", "pods", registry=registry)(self._pod_changed)
-        return registry
+        self._jobs.lead(False)
+        await asyncio.to_thread(renewing.join)
+        with suppress(ApiError):  # It then expires.
+            await asyncio.to_thread(self._lease.release)
+        await asyncio.sleep(DRAIN_SECONDS)
+        for runner in runners:
+            await runner.cleanup()
 
-    async def _job_changed(self, event: Any, **_: Any) -> None:
-        job = RefitJob.parse(event["object"])
-        key = job.namespace, job.name
-        gone = event["type"] == "DELETED" or job.deleting
-        known = self._reconcilers.get(key)
-        if known and known.job.uid == job.uid and not gone:
-            known.see_job(job)
-        elif gone:
-            if known and known.job.uid == job.uid:
-                self._reconcilers.pop(key).stopped.set()
-        elif not known or job.resource_version > known.job.resource_version:
-            if known:
-                known.stopped.set()
-            self._reconcilers[key] = Reconciler(job, self._api, self._settings)
-
-    async def _pod_changed(self, event: Any, namespace: str | None, **_: Any) -> None:
-        pod = Pod.parse(event["object"])
-        if reconciler := self._reconcilers.get((namespace or "", pod.labels[names.JOB_LABEL])):
-            reconciler.see_pod(pod, gone=event["type"] == "DELETED")
+    def _repeat(self, name: str, step: Callable[[], None], seconds: float) -> threading.Thread:
+        pause = partial(self._stopped.wait, seconds)
+        self._threads.append(steps.repeat(name, step, pause, self._stopped, log, seconds))
+        return self._threads[-1]
 
     async def _review(self, request: web.Request) -> web.Response:
         try:
@@ -104,24 +84,15 @@ class Operator:
             raise web.HTTPBadRequest(text="Not an AdmissionReview of a labelled pod.") from None
         return web.json_response(answer)
 
-    def _jobs(self) -> list[RefitJob]:
-        return [each.job for each in self._reconcilers.values() if not each.stopped.is_set()]
+    async def _healthz(self, _: web.Request) -> web.Response:
+        if dead := [thread.name for thread in self._threads if not thread.is_alive()]:
+            raise web.HTTPServiceUnavailable(text=f"Its {dead[0]} thread has ended.")
+        return web.Response(text="ok")
 
-
-def _kopf_settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    settings.posting.enabled = False
-    # Scanning needs cluster-wide rights, which an operator for listed namespaces does not have.
-    settings.scanning.disabled = True
-    settings.networking.request_timeout = 30
-    settings.watching.server_timeout = WATCH_SECONDS
-    settings.watching.client_timeout = WATCH_SECONDS * 1.25
-    settings.watching.label_selectors["v1", "pods"] = names.JOB_LABEL
-    return settings
-
-
-async def _healthz(_: web.Request) -> web.Response:
-    return web.Response(text="ok")
+    async def _readyz(self, request: web.Request) -> web.Response:
+        if self._certificate and not self._certificate.ready:
+            raise web.HTTPServiceUnavailable(text="The webhook has no certificate yet.")
+        return await self._healthz(request)
 
 
 async def _metrics(_: web.Request) -> web.Response:
@@ -130,19 +101,14 @@ async def _metrics(_: web.Request) -> web.Response:
 
 
 async def _serve(
-    routes: list[web.RouteDef], host: str, port: int, tls: Path | None
+    routes: list[web.RouteDef], host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> web.AppRunner:
     app = web.Application(client_max_size=MAX_REVIEW_BYTES)
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
-    context = None
     try:
-        if tls:
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            context.load_cert_chain(tls / "tls.crt", tls / "tls.key")
-        await web.TCPSite(runner, host, port, ssl_context=context).start()
+        await web.TCPSite(runner, host, port, ssl_context=tls).start()
     except OSError as error:
-        using = f" with the certificate in {tls}" if tls else ""
-        raise RefitError(f"Cannot serve on {host}:{port}{using}: {error}") from None
+        raise RefitError(f"Cannot serve on {host}:{port}: {error}") from None
     return runner

@@ -5,11 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import Json
+from kuberefit.kube import Api, Json, path
 
 
 @dataclass(frozen=True)
 class Settings:
+    # Of the operator's own Deployment, Service and ServiceAccount.
+    namespace: str
+    name: str
+    # The one whose certificate the operator makes. Empty if it makes none.
+    webhook_configuration: str
+    release: str
+    registry: str
     # Empty means the whole cluster.
     namespaces: list[str]
     log_format: str
@@ -17,8 +24,10 @@ class Settings:
     pull_secrets: list[Json]
     rendezvous_image: str
     rendezvous_resources: Json
-    # The node selector, tolerations and priority class of rendezvous pods.
+    # The node selector, affinity, tolerations and priority class of rendezvous pods.
     rendezvous_placement: Json
+    pod_labels: dict[str, str]
+    pod_annotations: dict[str, str]
     # Who may reach a rendezvous, besides the job's own pods.
     rendezvous_peers: list[Json]
     agent_image: str
@@ -35,3 +44,9 @@ class Settings:
             raise RefitError(
                 f"{file} is not the settings file of this release's chart: {error}"
             ) from None
+
+    def owned(self, api: Api, name: str) -> Json:
+        """The metadata of an object that is to go when the chart is uninstalled."""
+        account = api.get(path("v1", "serviceaccounts", self.namespace, self.name))["metadata"]
+        owner = {"apiVersion": "v1", "kind": "ServiceAccount", "name": self.name}
+        return {"name": name, "ownerReferences": [owner | {"uid": account["uid"]}]}

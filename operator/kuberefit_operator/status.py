@@ -39,6 +39,7 @@ class Status:
 
     observed_generation: int | None = None
     conditions: tuple[Condition, ...] = ()
+    release: str | None = None
     run: str | None = None
     target_revision: int | None = None
     target_version: int | None = None

@@ -10,12 +10,16 @@ from tests.support.control_plane import Clients, CommandFailed
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, request):
     # Never $KUBECONFIG: these tests install and remove things, so the cluster must be named.
     if given := os.environ.get("KUBEREFIT_TEST_CLUSTER"):
+        images.check_out_the_old_release()
         yield Clients(Path(given).resolve(), tmp_path_factory.mktemp("cluster"))
     else:
-        with node(images.build()) as clients:
+        with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+            archives = images.build()
+            images.progress("Starting the node")
+        with node(archives) as clients:
             yield clients
 
 

@@ -41,6 +41,27 @@ class Example:
         condition = f"--for=jsonpath={{.status.{field}}}={value}"
         self.kubectl("wait", "refitjob/grpo", condition, "--timeout=240s")
 
+    def reason(self, kind: str) -> str | None:
+        return next(
+            (c["reason"] for c in self.status.get("conditions", ()) if c["type"] == kind), None
+        )
+
+    def lives(self) -> dict[str, list[int]]:
+        """How often each container of the trainer's and the engines' pods has restarted."""
+        return {
+            pod["metadata"]["uid"]: [
+                each["restartCount"]
+                for kind in ("initContainerStatuses", "containerStatuses")
+                for each in pod["status"][kind]
+            ]
+            for pod in self.get("pods", "--selector=app in (trainer,engine)")["items"]
+            if "deletionTimestamp" not in pod["metadata"]
+        }
+
+    def sidecars(self):
+        pods = self.get("pods", "--selector=app in (trainer,engine)")["items"]
+        return {pod["spec"]["initContainers"][0]["image"] for pod in pods}
+
     def engines(self) -> dict[str, dict]:
         """Each engine pod's Ready condition."""
         return {

@@ -8,6 +8,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
 import tomllib
 from pathlib import Path
 
@@ -16,7 +18,9 @@ from tests.support.programs import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 VERSION = PROJECT["project"]["version"]
-TARGETS = ("operator", "agent")
+TARGETS = ("operator", "agent", "examples")
+# The release that the tests upgrade from, and its commit.
+OLD_VERSION, OLD_COMMIT = "0.1.0", "3280c74"
 BASE = "localhost/base:test"
 BUILDER = "localhost/builder:test"
 PAUSE = "localhost/pause:test"
@@ -28,15 +32,25 @@ ROOTS = {
     BUILDER: (FOLDER / "builder-rootfs.tar", "python3-venv,python3-dev,gcc,libc6-dev"),
 }
 WHEELS = FOLDER / "wheels"
+OLD_SOURCE = FOLDER / OLD_VERSION
+# Each image's source, target and tag.
+IMAGES = [
+    *((ROOT, target, VERSION) for target in TARGETS),
+    *((OLD_SOURCE, target, OLD_VERSION) for target in ("operator", "agent")),
+]
 
 
 def build() -> list[Path]:
-    """Archives of the pause image and of each target."""
+    """Archives of the pause image and of each of IMAGES."""
+    progress("Unpacking the container tools")
     debian.unpack()
     (FOLDER / "tmp").mkdir(parents=True, exist_ok=True)
     for rootfs, packages in ROOTS.values():
+        progress(f"Making {rootfs.name}")
         _bootstrap(rootfs, packages)
+    progress("Downloading wheels")
     _download_wheels()
+    check_out_the_old_release()
     # buildah writes to /run, /var/lib and /etc, so it gets mounts of its own, and no network.
     unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
     subprocess.run(
@@ -45,7 +59,25 @@ def build() -> list[Path]:
         env=debian.environment() | {"TMPDIR": str(FOLDER / "tmp")},
         check=True,
     )
-    return [FOLDER / f"{name}.tar" for name in ("pause", *TARGETS)]
+    return [archive_of("pause", "test"), *(archive_of(target, tag) for _, target, tag in IMAGES)]
+
+
+def progress(step: str) -> None:
+    print(time.strftime("%T"), step, flush=True)
+
+
+def archive_of(name: str, tag: str) -> Path:
+    return FOLDER / f"{name}-{tag}.tar"
+
+
+def check_out_the_old_release() -> None:
+    if not OLD_SOURCE.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        files = subprocess.check_output(["git", "archive", OLD_COMMIT], cwd=ROOT)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
+            (partial := Path(folder) / "source").mkdir()
+            subprocess.run(["tar", "--extract", "--directory", partial], input=files, check=True)
+            partial.rename(OLD_SOURCE)
 
 
 def _bootstrap(rootfs: Path, packages: str) -> None:
@@ -71,7 +103,8 @@ def _download_wheels() -> None:
         f"torch=={version('torch').partition('+')[0]}",
         *PROJECT["build-system"]["requires"],
         *PROJECT["project"]["dependencies"],
-        *(requirement for target in TARGETS for requirement in extras[target]),
+        *extras["operator"],
+        *extras["agent"],
     ]
     done = WHEELS / ".downloaded"
     if done.exists() and done.read_text() == repr(wanted):
@@ -118,18 +151,22 @@ def _build_bases_and_pause() -> None:
     _buildah("commit", "--quiet", "--rm", container, PAUSE)
 
 
-def _export(image: str, name: str) -> None:
-    archive = FOLDER / f"{name}.tar"
-    archive.unlink(missing_ok=True)
-    _buildah("push", "--quiet", image, f"docker-archive:{archive}:{image}")
+def _export(image: str, archive: Path) -> None:
+    identity = _buildah("inspect", "--type=image", "--format={{.FromImageID}}", image)
+    exported = archive.with_suffix(".id")
+    if not (exported.exists() and exported.read_text() == identity):
+        archive.unlink(missing_ok=True)
+        _buildah("push", "--quiet", image, f"docker-archive:{archive}:{image}")
+        exported.write_text(identity)
 
 
 if __name__ == "__main__":
     _shield_host()
     _build_bases_and_pause()
-    _export(PAUSE, "pause")
-    for target in TARGETS:
-        image = f"localhost/kuberefit-{target}:{VERSION}"
+    _export(PAUSE, archive_of("pause", "test"))
+    for source, target, tag in IMAGES:
+        image = f"localhost/kuberefit-{target}:{tag}"
+        progress(f"Building {image}")
         options = [
             "--layers",
             "--pull-never",
@@ -138,7 +175,7 @@ if __name__ == "__main__":
             f"--build-arg=BASE={BASE}",
             f"--build-arg=BUILDER={BUILDER}",
         ]
-        _buildah("bud", *options, f"--target={target}", "-t", image, ROOT)
-        _export(image, target)
+        _buildah("bud", *options, f"--target={target}", "-t", image, source)
+        _export(image, archive_of(target, tag))
     # The layers that the next build can use again are those under the images just built.
     _buildah("rmi", "--prune")

@@ -6,4 +6,4 @@ test-images: setup
 
 # CLUSTER names the kubeconfig of a cluster that has the images. Without it a node is started here.
 test-cluster: setup
-	KUBEREFIT_TEST_CLUSTER='$(CLUSTER)' $(BIN)/pytest --exitfirst --timeout=1800 tests/cluster/test_*.py
+	KUBEREFIT_TEST_CLUSTER='$(CLUSTER)' $(BIN)/pytest --exitfirst --verbose --timeout=1800 tests/cluster/test_*.py

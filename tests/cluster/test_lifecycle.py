@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import sys
 import time
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import images
 from tests.cluster.example import NAMESPACE, SYSTEM, Example
 from tests.operator.platform import CHART
 from tests.support.control_plane import CommandFailed, eventually
@@ -30,11 +32,44 @@ def example(cluster):
     with suppress(CommandFailed):
         cluster.helm("uninstall", "kuberefit", "-n", SYSTEM, "--ignore-not-found")
     cluster.kubectl("delete", "namespace", SYSTEM, NAMESPACE, "--wait=false")
+    cluster.kubectl(
+        "delete", "crd", "refitjobs.kuberefit.dev", "--ignore-not-found", "--wait=false"
+    )
 
 
-def test_engines_take_no_traffic_before_their_first_refit(cluster, example):
-    cluster.helm("install", *RELEASE)
+def rendezvous(example):
+    pods = example.get("pods", "--selector=kuberefit.dev/rendezvous")["items"]
+    return [(pod["metadata"]["uid"], pod["spec"]["containers"][0]["args"]) for pod in pods]
+
+
+def test_a_job_of_the_first_release_goes_on_under_the_new_chart(cluster, example):
+    old_chart = images.OLD_SOURCE / "charts/kuberefit"
+    cluster.helm("install", "kuberefit", old_chart, "-n", SYSTEM, "--wait")
+    example.kubectl("apply", "-k", images.OLD_SOURCE / "examples")
+    example.kubectl("rollout", "status", "deployment/trainer")
+    example.wait("replicas", 2)
+    example.wait("currentVersion", example.train())
+    example.check_served(1, replicas=2)
+    lives, engines, before = example.lives(), example.engines(), rendezvous(example)
+
+    cluster.helm("upgrade", *RELEASE, f"--values={old_chart / 'values.yaml'}")
+    example.wait("release", images.OLD_VERSION)
+    example.kubectl("apply", "-f", images.OLD_SOURCE / "examples/refitjob.yaml")
+    for _ in range(2):
+        example.wait("currentVersion", example.train())
+    example.check_served(3, replicas=2)
+    assert (example.lives(), example.engines(), rendezvous(example)) == (lives, engines, before)
+    example.kubectl("scale", "deployment/engine", "--replicas=3")
+    example.check_served(3, replicas=3)
+    assert example.sidecars() == {f"localhost/kuberefit-agent:{images.OLD_VERSION}"}
+
+
+def test_the_job_moves_to_this_release_and_new_engines_take_no_traffic_at_first(example):
+    example.set(release=images.VERSION)
+    example.wait("release", images.VERSION)
+    example.kubectl("delete", "deployments", "trainer", "engine", "--cascade=foreground")
     example.kubectl("apply", "-k", EXAMPLES)
+    example.logits.clear()
     example.wait("trainerRanks", 2)
     example.wait("replicas", 2)
     example.kubectl("rollout", "status", "deployment/trainer")
@@ -43,6 +78,18 @@ def test_engines_take_no_traffic_before_their_first_refit(cluster, example):
     assert [each["status"] for each in example.engines().values()] == ["False", "False"]
     (behind,) = example.get("endpointslices", "-l", "kubernetes.io/service-name=engine")["items"]
     assert [each["conditions"]["ready"] for each in behind["endpoints"]] == [False, False]
+    assert example.sidecars() == {f"localhost/kuberefit-agent:{images.VERSION}"}
+
+
+def test_the_agents_image_is_small_and_its_doctor_looks_at_the_shared_volume(example):
+    inside = ["exec", min(example.engines()), "-c", "kuberefit-agent", "--"]
+    report = example.kubectl(*inside, "kuberefit", "doctor")
+    assert re.search(r"ok +NIXL", report) and re.search(
+        r"ok +Shared memory +/run/kuberefit", report
+    )
+    assert "torch" not in example.kubectl(*inside, "pip", "list")
+    megabytes = example.kubectl(*inside, "sh", "-c", "du -sx -BMB / 2>/dev/null; true")
+    assert int(megabytes.partition("MB")[0]) < 700
 
 
 def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
@@ -89,6 +136,10 @@ def test_status_reaches_the_rendezvous_through_the_api_server(cluster, example):
     text = cluster.run(*status, "grpo").decode()
     assert text.startswith(f"RefitJob {NAMESPACE}/grpo: UpToDate.")
     assert all(pod in text for pod in example.engines())
+    assert example.reason("Located") == "PodsLocated"
+    assert all(pod in text.partition("PULLS")[2] for pod in example.engines())
+    why = f"/api/v1/namespaces/{NAMESPACE}/pods/{min(example.engines())}:7631/proxy/readyz?why"
+    assert cluster.kubectl("get", "--raw", why) == "ok\n"
     assert len(json.loads(cluster.run(*status, "grpo", "-o", "json"))["replicas"]) == 3
     with pytest.raises(CommandFailed, match=r'^RefitError: .*"typo" not found\n$'):
         cluster.run(*status, "typo")
@@ -110,16 +161,13 @@ def test_a_restarted_engine_gets_its_version_back_from_its_sidecar(example):
 
 def test_an_upgrade_keeps_the_certificate_and_the_job(cluster, example):
     def certificate():
-        return cluster.get("secret/kuberefit-operator", "-n", SYSTEM)["data"]
-
-    def rendezvous():
-        return example.get("pods", "--selector=kuberefit.dev/rendezvous")["items"]
+        return cluster.get("secret/kuberefit-operator-webhook", "-n", SYSTEM)["data"]
 
     before, engines = certificate(), example.engines()
     # This replaces the operator and the rendezvous, and narrows the operator to a Role.
     narrow = ["--set=logFormat=json", f"--set=namespaces={{{NAMESPACE}}}"]
     cluster.helm("upgrade", *RELEASE, *narrow)
-    eventually(lambda: "--log-format=json" in str(rendezvous()), "a new rendezvous")
+    eventually(lambda: "--log-format=json" in str(rendezvous(example)), "a new rendezvous")
     assert certificate() == before
     example.wait("currentVersion", example.train())
     example.check_served(4, replicas=3)
@@ -148,20 +196,77 @@ def test_an_idle_minute_makes_no_writes_and_no_secret_has_leaked(cluster, exampl
     assert versions() == before
 
 
+def test_an_evicted_leader_is_replaced_by_its_standby_which_is_kept(cluster, example, tmp_path):
+    def evict(pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        file = tmp_path / "eviction.json"
+        file.write_text(json.dumps(eviction))
+        where = f"/api/v1/namespaces/{SYSTEM}/pods/{pod}/eviction"
+        cluster.kubectl("create", "--raw", where, "-f", file)
+
+    leader = cluster.get("lease/kuberefit-operator", "-n", SYSTEM)["spec"]["holderIdentity"]
+    pods = {pod["metadata"]["name"] for pod in cluster.get("pods", "-n", SYSTEM)["items"]}
+    (standby,) = pods - {leader}
+    evict(leader)
+    with pytest.raises(CommandFailed, match="disruption budget"):
+        evict(standby)
+    example.wait("currentVersion", example.train())
+    example.check_served(5, replicas=3)
+
+
 def test_deleting_the_job_leaves_nothing_and_the_engines_keep_serving(example):
     engines = example.engines()
     example.kubectl("delete", "refitjob/grpo", "--timeout=30s")
     eventually(lambda: not example.get(CHILDREN, OURS)["items"], "the children to go")
     time.sleep(10)  # Longer than an agent's lease.
-    example.check_served(4, replicas=3)
+    example.check_served(5, replicas=3)
     assert example.engines() == engines
 
 
-def test_uninstalling_the_chart_leaves_nothing_even_with_a_job_left(cluster, example):
+def test_running_pods_rejoin_the_job_and_follow_a_rotation_with_no_restart(example):
+    def address():
+        return example.get("secret/refit-grpo")["data"]["address"]
+
+    lives, engines = example.lives(), example.engines()
     example.kubectl("apply", "-f", EXAMPLES / "refitjob.yaml")
-    eventually(lambda: example.get("deployments", OURS)["items"], "the rendezvous")
+    example.wait("currentVersion", example.train())
+    old, before = address(), rendezvous(example)
+    example.kubectl("annotate", "refitjob/grpo", "kuberefit.dev/rotate=1")
+    eventually(lambda: example.kubectl("logs", "deployment/refit-grpo").count("Listening") == 2)
+    example.set(inference={"labelPods": True})
+    example.wait("currentVersion", example.train())
+    example.check_served(7, replicas=3)
+    assert address() != old
+    assert (example.lives(), example.engines(), rendezvous(example)) == (lives, engines, before)
+    eventually(lambda: len(example.get("pods", "-l", "kuberefit.dev/version=7")["items"]) == 3)
+
+
+def test_a_trainer_that_is_a_job_hands_over_its_last_version_after_it_has_exited(example):
+    example.kubectl("apply", "-f", Path(__file__).with_name("batch.yaml"))
+    ended = "--for=jsonpath={.status.containerStatuses[0].state.terminated.exitCode}=0"
+    eventually(lambda: example.get("pods", "--selector=job-name=batch")["items"], "the Job's pod")
+    example.kubectl("wait", "pods", "--selector=job-name=batch", ended, "--timeout=240s")
+    # Only now does an engine exist, and at first with too little memory for its sidecar to start.
+    small = {"spec": {"agent": {"resources": {"limits": {"memory": "24Mi"}}}}}
+    example.kubectl("patch", "refitjob/batch", "--type=merge", "-p", json.dumps(small))
+    example.kubectl("scale", "deployment/late", "--replicas=1")
+    condition = '--for=jsonpath={.status.conditions[?(@.type=="%s")].reason}=%s'
+    wait = ["wait", "refitjob/batch", "--timeout=240s"]
+    example.kubectl(*wait, condition % ("Ready", "SidecarOutOfMemory"))
+    example.kubectl("patch", "refitjob/batch", "--type=merge", "-p", '{"spec": {"agent": null}}')
+    example.kubectl("delete", "pods", "--selector=app=late")
+    example.kubectl("wait", "job/batch", "--for=condition=Complete", "--timeout=240s")
+    example.kubectl(*wait, condition % ("Ready", "UpToDate"))
+    example.kubectl(*wait, condition % ("Published", "TrainerFinished"))
+    assert example.get("refitjob/batch")["status"]["currentVersion"] == 3
+    example.kubectl("delete", "-f", Path(__file__).with_name("batch.yaml"))
+
+
+def test_uninstalling_the_chart_leaves_only_the_crd_and_its_jobs(cluster, example):
     cluster.helm("uninstall", "kuberefit", "-n", SYSTEM, "--wait")
-    eventually(lambda: not example.get(CHILDREN, OURS)["items"], "the children to go")
-    kinds = "crds,clusterroles,clusterrolebindings,mutatingwebhookconfigurations,roles,rolebindings"
-    assert "kuberefit" not in cluster.kubectl("get", kinds, "--all-namespaces", "--output=name")
-    example.check_served(4, replicas=3)
+    kinds = "clusterroles,clusterrolebindings,mutatingwebhookconfigurations,roles,rolebindings"
+    kinds += ",validatingadmissionpolicies,leases,secrets"
+    names = ["get", kinds, "--all-namespaces", "--output=name"]
+    eventually(lambda: "kuberefit" not in cluster.kubectl(*names), "the release's objects to go")
+    assert example.status["currentVersion"] == 7
+    example.check_served(7, replicas=3)

@@ -16,15 +16,19 @@ def render(**values):
     return _render(json.dumps(values))
 
 
-@functools.cache
-def _render(values):
-    command = [program("helm"), "template", "kuberefit", CHART, "-n", "ops", "--values=-"]
+def template(*options, name="kuberefit", chart=CHART, values="{}"):
+    command = [program("helm"), "template", name, chart, "-n", "ops", "--values=-", *options]
     done = subprocess.run(
         [*command, "--kubeconfig=/dev/null"], input=values, capture_output=True, text=True
     )
     if done.returncode:
         raise CommandFailed(done.stderr)
-    return [each for each in yaml.load_all(done.stdout, yaml.CSafeLoader) if each]
+    return done.stdout
+
+
+@functools.cache
+def _render(values):
+    return [each for each in yaml.load_all(template(values=values), yaml.CSafeLoader) if each]
 
 
 def of_kind(kind, **values):

@@ -44,7 +44,8 @@ def live(live_job, platform):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.failed and (platform := item.funcargs.get("platform")):
+    platform = item.funcargs.get("platform") or item.funcargs.get("narrow")
+    if report.failed and platform:
         for pod in platform.kubelet.running():
             report.sections.append((f"pod {pod.name}", pod.log[-1500:]))
     return report

@@ -18,10 +18,15 @@ from tests.support.programs import ROOT
 CHART = ROOT / "charts/kuberefit"
 SYSTEM = "kuberefit-system"
 OPERATOR = "kuberefit-operator"
+# One replica, since processes start slowly.
+RELEASE = ("kuberefit", CHART, "-n", SYSTEM, "--set=operator.replicas=1")
 CONTROLLERS = (
     "deployment",
     "replicaset",
     "garbagecollector",
+    "job",
+    "namespace",
+    "resourcequota",
     "serviceaccount",
     "serviceaccount-token",
 )
@@ -58,19 +63,26 @@ class Platform:
 
     def operator(self) -> RunningPod:
         pod = self.kubelet.pod(SYSTEM, OPERATOR)
-        eventually(lambda: probe(pod, "/healthz"), "the operator")
+        eventually(lambda: probe(pod, "/readyz"), "the operator")
         return pod
 
     @contextmanager
     def operator_stopped(self) -> Iterator[None]:
-        where = path("apps/v1", "deployments", SYSTEM, OPERATOR)
-        self.api.send("PATCH", where, {"spec": {"replicas": 0}}, "merge-patch+json")
         try:
-            eventually(lambda: not self.kubelet.running(SYSTEM), "the operator to stop")
+            self.scale_operator(0)
             yield
         finally:
-            self.api.send("PATCH", where, {"spec": {"replicas": 1}}, "merge-patch+json")
-            self.operator()
+            self.scale_operator(1)
+
+    def scale_operator(self, replicas: int) -> list[RunningPod]:
+        self.patch(path("apps/v1", "deployments", SYSTEM, OPERATOR), spec={"replicas": replicas})
+        eventually(lambda: len(self.kubelet.running(SYSTEM)) == replicas, f"{replicas} operators")
+        pods = self.kubelet.running(SYSTEM)
+        eventually(lambda: all(probe(pod, "/readyz") for pod in pods), "the operator")
+        return pods
+
+    def patch(self, where: str, **fields: object) -> Json:
+        return self.api.send("PATCH", where, fields, "merge-patch+json")
 
     def namespace(self, name: str) -> str:
         self.api.send("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
@@ -116,6 +128,8 @@ class Job:
         """Pods with the injected sidecar running, and nothing in the user's container."""
         for name, labels in labels_by_name.items():
             manifest = pod_manifest(name, labels | {names.JOB_LABEL: self.name})
+            if "node" in labels:  # In the scheduler's place. No kubelet confirms its deletion.
+                manifest["spec"] |= {"nodeName": labels["node"], "terminationGracePeriodSeconds": 0}
             self.platform.api.send("POST", path("v1", "pods", self.namespace), manifest)
         pods = [self.platform.kubelet.pod(self.namespace, name) for name in labels_by_name]
         eventually(lambda: all(probe(pod, "/healthz") for pod in pods), "the sidecars")
@@ -156,7 +170,7 @@ def installed(
     plane: ControlPlane, *values: str, module: str = "kuberefit", server: str | None = None
 ) -> Iterator[Platform]:
     clients = Clients(plane.kubeconfig, plane.folder)
-    clients.helm("install", "kuberefit", CHART, "-n", SYSTEM, "--create-namespace", *values)
+    clients.helm("install", *RELEASE, "--create-namespace", *values)
     plane.start_controllers(*CONTROLLERS)
     with closing(Kubelet(plane, module, server)) as kubelet:
         # With no kube-proxy, the API server gets to the webhook by the operator's own address.

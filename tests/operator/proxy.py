@@ -21,7 +21,7 @@ class Proxy(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.upstream = plane.server.removeprefix("https://")
         self.tls = ssl.create_default_context(cafile=plane.authority)
-        # The method and the path of each request that could change something.
+        # The method and the path of each request that could change something, but for the Lease.
         self.writes: list[tuple[str, str]] = []
         # The path and the query of each of the others.
         self.reads: list[str] = []
@@ -72,10 +72,10 @@ class Handler(BaseHTTPRequestHandler):
             self.begin(code)
             self.chunks(json.dumps({"kind": "Status", "code": code, "message": "no"}).encode(), b"")
             return
-        if self.command != "GET":
-            self.server.writes.append((self.command, route))
-        else:
+        if self.command == "GET":
             self.server.reads.append(self.path)
+        elif "/leases" not in route:
+            self.server.writes.append((self.command, route))
         upstream = http.client.HTTPSConnection(self.server.upstream, context=self.server.tls)
         with contextlib.closing(upstream):
             keep = ("Authorization", "Content-Type")

@@ -1,7 +1,8 @@
 """A stand-in for the kubelet, which needs no root.
 
 It runs the kuberefit container of each pod as a process, with the arguments, variables and volumes
-that the pod's spec gives it. Each pod gets a loopback address of its own.
+that the pod's spec gives it. Each pod gets a loopback address of its own. Volumes are
+filled again when the pod changes. A real kubelet also does that once a minute.
 """
 
 import base64
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,6 +34,8 @@ class RunningPod:
     namespace: str
     ip: str
     folder: Path
+    # The pod's resource version when its volumes were filled.
+    filled_at: str = ""
     processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
     @property
@@ -50,6 +54,10 @@ class RunningPod:
         self.processes.append(process)
 
     def stop(self) -> None:
+        if "-operator-" in self.name:  # It gives its Lease up.
+            self.processes[0].terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.processes[0].wait(10)
         for process in self.processes:
             process.kill()
             process.wait()
@@ -64,13 +72,16 @@ class Kubelet:
         self._network = f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
         self._hosts = itertools.count(2)
         self._addresses: dict[str, str] = {}
-        self._closed = threading.Event()
+        self._closed, self._lock = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def address(self, name: str) -> str:
         """A pod has its Service's address, in place of cluster DNS and kube-proxy."""
-        return self._addresses.setdefault(name, f"{self._network}.{next(self._hosts) % 250 + 1}")
+        with self._lock:
+            if name not in self._addresses:
+                self._addresses[name] = f"{self._network}.{next(self._hosts)}"
+            return self._addresses[name]
 
     def pod(self, namespace: str, prefix: str) -> RunningPod:
         return eventually(lambda: self.running(namespace, prefix), f"pod {prefix} to start")[0]
@@ -92,9 +103,12 @@ class Kubelet:
             for uid in self._pods.keys() - wanted.keys():
                 self._pods[uid].stop()
                 del self._pods[uid]
-            for uid in wanted.keys() - self._pods.keys():
+            for uid, body in wanted.items():
                 try:
-                    self._start(uid, wanted[uid])
+                    if uid in self._pods:
+                        self._fill_volumes(self._pods[uid], body)
+                    else:
+                        self._start(uid, body)
                 except (ApiError, KeyError):
                     continue  # A Secret is not there yet, or is still empty.
             since = listed["metadata"]["resourceVersion"]
@@ -106,19 +120,20 @@ class Kubelet:
         # A Deployment's pod is named NAME-HASH-SUFFIX.
         service = name if command == "agent" else name.rsplit("-", 2)[0]
         folder = self._plane.folder / uid[:8]
-        pod = RunningPod(name, namespace, self.address(f"{service}.{namespace}.svc"), folder)
+        ip = self.address(f"{service}.{namespace}.svc")
+        if command == "operator" and any(each.ip == ip for each in self.running()):
+            ip = self.address(name)  # A second replica, which its Service does not lead to.
+        pod = RunningPod(name, namespace, ip, folder)
         env = {each["name"]: self._value(each, body, pod) for each in container.get("env", ())}
         args = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], arg) for arg in container["args"]]
         args = [arg.replace("=0.0.0.0", f"={pod.ip}") for arg in args]
-        volumes = {volume["name"]: volume for volume in body["spec"]["volumes"]}
+        self._fill_volumes(pod, body)
         for mount in container["volumeMounts"]:
-            self._fill(folder / mount["name"], volumes[mount["name"]], namespace)
-            args = [a.replace(f"={mount['mountPath']}", f"={folder / mount['name']}") for a in args]
+            there, here = mount["mountPath"], folder / mount["name"]
+            args = [arg.replace(f"={there}", f"={here}") for arg in args]
+            env = {name: value.replace(f"{there}/", f"{here}/") for name, value in env.items()}
         if command == "agent":
-            token = (folder / "kuberefit-token/token").read_text()
-            args.append(f"--kubeconfig={self._kubeconfig(folder, token)}")
-            address = Address.parse(env["KUBEREFIT_RENDEZVOUS"])
-            env["KUBEREFIT_RENDEZVOUS"] = replace(address, host=self.address(address.host)).reveal()
+            args.append(f"--kubeconfig={folder / 'kubeconfig'}")
         elif command == "operator":
             account = path("v1", "serviceaccounts", namespace, body["spec"]["serviceAccountName"])
             token = self._api.send("POST", f"{account}/token", {})["status"]["token"]
@@ -149,16 +164,33 @@ class Kubelet:
             return fields.get(reference["fieldPath"], "")
         return variable["value"]
 
+    def _fill_volumes(self, pod: RunningPod, body: Json) -> None:
+        if pod.filled_at == body["metadata"]["resourceVersion"]:
+            return
+        for volume in body["spec"]["volumes"]:
+            self._fill(pod.folder / volume["name"], volume, pod.namespace)
+        if (token := pod.folder / "kuberefit-token/token").exists():
+            self._kubeconfig(pod.folder, token.read_text())
+        pod.filled_at = body["metadata"]["resourceVersion"]
+
     def _fill(self, folder: Path, volume: Json, namespace: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         files = {}
         if "secret" in volume:
             files = self._secret(namespace, volume["secret"]["secretName"])
+            if items := volume["secret"].get("items"):
+                files = {item["path"]: files[item["key"]] for item in items}
+            if "address" in files:
+                address = Address.parse(files["address"].decode())
+                files["address"] = (
+                    replace(address, host=self.address(address.host)).reveal().encode()
+                )
         elif "configMap" in volume:
             body = self._api.get(path("v1", "configmaps", namespace, volume["configMap"]["name"]))
             files = {name: text.encode() for name, text in body["data"].items()}
         for name, data in files.items():
-            (folder / name).write_bytes(data)
+            (folder / "new").write_bytes(data)
+            (folder / "new").replace(folder / name)
 
     def _secret(self, namespace: str, name: str) -> dict[str, bytes]:
         data = self._api.get(path("v1", "secrets", namespace, name))["data"]

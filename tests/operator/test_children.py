@@ -91,7 +91,7 @@ def test_an_agent_can_read_its_own_job_and_nothing_else(jobs, plane, tmp_path):
 
 @pytest.mark.parametrize(
     ("verb", "resource"),
-    [("list", "secrets"), ("delete", "deployments"), ("patch", "pods"), ("patch", "refitjobs")],
+    [("list", "secrets"), ("delete", "deployments"), ("delete", "pods"), ("patch", "refitjobs")],
 )
 def test_the_operator_lacks_rights_that_it_does_not_need(platform, verb, resource):
     group = {"deployments": "apps", "refitjobs": "kuberefit.dev"}.get(resource, "")

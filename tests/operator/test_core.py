@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit_operator import findings
-from kuberefit_operator.core import is_due, next_status
+from kuberefit_operator.core import Survey, is_due, next_status
 from kuberefit_operator.events import events
 from kuberefit_operator.job import Selector
 from kuberefit_operator.status import Status
@@ -22,7 +22,7 @@ ENGINE = {"selector": {"matchLabels": {"serves": "yes"}}}
 
 
 def after(status, seen, pods=(), seconds=0, **spec):
-    return next_status(job(status, **spec), pods, seen, NOW + timedelta(seconds=seconds))
+    return next_status(job(status, **spec), pods, seen, NOW + timedelta(seconds=seconds), Survey())
 
 
 def story(status, kind="Ready"):

@@ -51,7 +51,12 @@ def with_interface(name):
         (selecting({"matchExpressions": [{"key": "a", "operator": "In"}]}), "need values"),
         ({"pinRevision": 0}, "pinRevision"),
         ({"timeoutSeconds": 0}, "timeoutSeconds"),
-        ({"agent": {"sharedMemory": "64GB"}}, "sharedMemory"),
+        ({"agent": {"sharedMemory": "64GB"}}, "such as 64Gi or 64G, with no B"),
+        ({"agent": {"sharedMemory": "64000K"}}, "such as 64Gi"),
+        ({"agent": {"resources": {"requests": {"cpu": -1}}}}, "greater than or equal to 0"),
+        ({"topology": {"keys": ["a zone"]}}, "topology.keys"),
+        ({"topology": {"keys": list("abcdefghi")}}, "at most 8"),
+        ({"release": "latest"}, "release"),
         ({"agent": {"sharedMemory": 64}}, "at least 1Mi"),
         ({"agent": {"resources": {"limits": {"memory": "lots"}}}}, "memory"),
         ({"inference": {"mode": "direct"}}, "supported values"),
@@ -94,6 +99,9 @@ def test_a_bad_spec_is_refused_when_it_is_applied_and_in_a_file(platform, spec, 
         {"timeoutSeconds": 300.0, "inference": {"maxUnavailable": "1%", "maxVersionLag": 0}},
         {"agent": {"sharedMemory": "1Mi", "resources": {"limits": {"cpu": "500m", "memory": 1}}}},
         {"agent": {"sharedMemory": "1.1M"}},
+        {"agent": {"resources": {"requests": {"cpu": 0.5}, "limits": {"cpu": 1, "rdma/hca": 1}}}},
+        {"rendezvous": {"resources": {"requests": {"memory": "1G"}, "limits": {"memory": "1Gi"}}}},
+        {"inference": {"maxUnavailable": "1"}, "topology": {"keys": []}, "release": "0.1.0"},
         {"agent": {"sharedMemory": "2e6"}},
         selecting({"matchLabels": {"a.b/c": ""}}),
         selecting({"matchExpressions": [{"key": "a", "operator": "Exists"}]}),
@@ -103,6 +111,21 @@ def test_a_bad_spec_is_refused_when_it_is_applied_and_in_a_file(platform, spec, 
 )
 def test_a_good_spec_in_a_file_is_what_the_api_server_makes_of_it(platform, spec):
     assert schema.admit(body_of(spec)) == admitted(platform, spec)["spec"]
+
+
+@pytest.mark.parametrize("part", ["agent", "rendezvous"])
+@pytest.mark.parametrize(
+    ("resources", "complaint"),
+    [
+        ({"limits": {"mem": "1Gi"}}, "may have amounts of cpu"),
+        ({"limits": {"cpu": True}}, "may have amounts of cpu"),
+        ({"requests": {"memory": "2Gi"}, "limits": {"memory": "1Gi"}}, "has a request above"),
+        ({"requests": {"cpu": 0.5}, "limits": {"cpu": "250m"}}, "has a request above"),
+    ],
+)
+def test_resources_that_no_pod_could_have_are_refused(platform, part, resources, complaint):
+    with pytest.raises(ApiError, match=f"spec.{part}.resources {complaint}"):
+        admit(platform, {part: {"resources": resources}})
 
 
 def test_each_of_the_crds_rules_is_checked_in_a_file_too():
@@ -166,11 +189,11 @@ def test_every_policy_field_comes_from_the_spec(platform):
         timeout_seconds=7,
     )
     unset = set(Policy.DESCRIPTOR.fields_by_name) - {f.name for f, _ in policy.ListFields()}
-    assert unset == {"locations"}  # The spec has no field for it.
+    assert unset == {"locations"}  # They come from the nodes.
 
 
 def test_a_job_that_an_older_crd_has_stored_means_what_it_did(platform):
     body = admitted(platform, {})
     expected = RefitJob.parse(body)
-    del body["spec"]["inference"]["mode"]
+    del body["spec"]["inference"]["mode"], body["spec"]["inference"]["labelPods"]
     assert RefitJob.parse(body) == expected

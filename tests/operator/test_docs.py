@@ -21,7 +21,7 @@ def test_every_reason_and_every_error_has_a_troubleshooting_entry_and_no_entry_i
 
 
 def test_every_chart_value_is_documented():
-    page = (ROOT / "docs/kubernetes.md").read_text()
+    page = (ROOT / "docs/operations.md").read_text()
     for name, value in yaml.safe_load((CHART / "values.yaml").read_text()).items():
         nested = value if isinstance(value, dict) else {}
         for each in [f"{name}.{key}" for key in nested] or [name]:

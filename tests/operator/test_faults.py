@@ -71,6 +71,17 @@ def test_a_change_during_a_fault_reaches_the_operator_and_the_agent(job, proxy, 
         job.platform.api.send("DELETE", job_path("faults", name), None)
 
 
+def test_the_operator_outlives_watches_that_kopf_gives_up(job, platform, proxy):
+    operator = platform.operator()
+    logged = len(operator.log)
+    with proxy.refusing("GET", "/api/v1/pods"):
+        eventually(lambda: "Multidimensional multitasker has failed" in operator.log[logged:])
+    later = platform.create_job("faults", "later")
+    later.await_status(observedGeneration=1)
+    platform.api.send("DELETE", job_path("faults", "later"), None)
+    assert operator.processes[0].poll() is None
+
+
 def test_a_wiped_status_or_a_deleted_job_withdraws_no_target(job, platform, follow):
     brief = platform.create_job("faults", "brief")
     brief.await_reason("Ready", "WaitingForTrainer")

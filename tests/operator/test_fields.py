@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from kuberefit.kube import job_path
+from kuberefit.kube import job_path, path
 from tests.operator.builders import SCHEMA
 from tests.operator.platform import probe
 from tests.support.control_plane import eventually
@@ -211,6 +211,39 @@ def test_a_failed_install_takes_the_pod_out_and_the_status_names_it(live):
     engine.on_install = lambda: None
     live.served(version, engine)
     eventually(lambda: is_ready(live.a))
+
+
+def test_pods_carry_the_version_that_they_serve_while_the_spec_asks_for_it(live, platform):
+    def labelled(version, revision):
+        selector = f"kuberefit.dev/version={version},kuberefit.dev/revision={revision}"
+        pods = platform.api.get(path("v1", "pods", "fields"), labelSelector=selector)["items"]
+        return [pod["metadata"]["name"] for pod in pods]
+
+    def unlabelled():
+        where = path("v1", "pods", "fields")
+        return not platform.api.get(where, labelSelector="kuberefit.dev/version")["items"]
+
+    first, second = live.engine(live.a), live.engine(live.b)
+    old = live.refit(first, second), live.job.status["currentRevision"]
+    assert unlabelled()
+    live.job.set(inference={"labelPods": True})
+    eventually(lambda: labelled(*old) == ["a", "b"])
+    second.polling.clear()
+    time.sleep(0.1)
+    new = live.commit(), old[1] + 1
+    eventually(lambda: (labelled(*new), labelled(*old)) == (["a"], ["b"]))
+    second.close()
+    eventually(lambda: not labelled(*old))
+    live.job.set(inference={"labelPods": False})
+    eventually(unlabelled)
+
+
+def test_a_fast_trainers_refits_do_not_each_get_an_event(live):
+    engine = live.engine(live.a)
+    before = len(live.job.events())
+    for _ in range(6):
+        live.refit(engine)
+    assert len(live.job.events()) - before < 4
 
 
 @pytest.mark.parametrize("transport", ["sendrecv", "nixl"])

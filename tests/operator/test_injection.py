@@ -38,7 +38,7 @@ CROWDED = {
 
 
 def injected(pod, refit_job=None, request="1", **values):
-    patch = inject(pod, refit_job or job(), charts.settings(**values), request)
+    patch = inject(pod, refit_job or job(), "agent:1", charts.settings(**values), request)
     return jsonpatch.apply_patch(pod, patch)
 
 
@@ -59,7 +59,7 @@ def test_the_patch_only_adds_and_is_empty_the_second_time(pod):
     values = {"image": {"pullSecrets": ["mine", "ours"]}}
     result = injected(pod, **values)
     assert is_kept(pod, result)
-    assert inject(result, job(), charts.settings(**values), "2") == []
+    assert inject(result, job(), "agent:1", charts.settings(**values), "2") == []
     spec = result["spec"]
     assert [each["name"] for each in spec["imagePullSecrets"]] == ["mine", "ours"]
     assert spec.get("securityContext") == pod["spec"].get("securityContext")
@@ -96,6 +96,18 @@ def test_the_spec_sets_the_image_the_resources_and_the_volume_and_the_chart_adds
     assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
     assert container["env"][-1] == {"name": "UCX_TLS", "value": "rc"}
     assert spec["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "8Gi"}
+
+
+def test_a_limit_below_the_charts_default_request_lowers_that_request():
+    resources = sidecar(BARE, agent={"resources": {"limits": {"memory": "256Mi"}}})["resources"]
+    assert resources["requests"] == {"cpu": "100m", "memory": "256Mi"}
+
+
+def test_a_variable_written_with_no_quotes_reaches_the_sidecar_as_text():
+    values = [3, 10_000_000, 0.5, True, "007"]
+    env = [{"name": f"V{n}", "value": value} for n, value in enumerate(values)]
+    given = sidecar(BARE, agent={"env": env})["env"][-len(env) :]
+    assert [each["value"] for each in given] == ["3", "10000000", "0.5", "true", "007"]
 
 
 def network_of(container):

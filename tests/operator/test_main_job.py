@@ -47,6 +47,7 @@ def test_versions_reach_the_engine_through_the_refitjob_and_only_through_it(plat
         platform.clients.kubectl("wait", "-n", "main", "refitjob/grpo", condition, "--timeout=120s")
 
     assert not probe(engine, "/readyz")
+    assert probe(engine, "/readyz?why") not in (None, b"ok\n")
     seen = []
     for version in (1, 2, 3):
         seen.append(train())
@@ -72,6 +73,9 @@ def test_versions_reach_the_engine_through_the_refitjob_and_only_through_it(plat
             eventually(lambda: connection.fleet().latest.version == 4, "the commit")
         time.sleep(1)
         assert served() == (3, seen[-1])
+        with job.rendezvous() as connection:
+            (replica,) = connection.fleet().replicas
+        assert replica.waiting_for == "the operator to make revision 4 the RefitJob's target"
         assert probe(engine, "/readyz")
     wait(4)
     assert served() == (4, fourth)

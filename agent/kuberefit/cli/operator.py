@@ -7,12 +7,13 @@ import typer
 def command(
     settings: Annotated[Path, typer.Option(help="The settings file that the Helm chart renders.")],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    http_port: Annotated[int, typer.Option(help="Serves /healthz and /metrics.")] = 7631,
+    http_port: Annotated[int, typer.Option(help="Serves probes and /metrics.")] = 7631,
     webhook_port: Annotated[int, typer.Option(help="Serves sidecar injection.")] = 9443,
     webhook_tls: Annotated[
         Path | None,
-        typer.Option(help="A folder with tls.crt and tls.key. Without it there is no webhook."),
+        typer.Option(help="A folder with tls.crt and tls.key, in place of the operator's own."),
     ] = None,
+    pod: Annotated[str, typer.Option(help="Its name in the Lease. Default: the host's.")] = "",
 ) -> None:
     """Run the operator for RefitJobs. The Helm chart starts it; outside a pod it uses $KUBECONFIG.
 
@@ -20,6 +21,7 @@ def command(
     """
     import asyncio
     import logging
+    import socket
 
     from kuberefit.cli import logs
     from kuberefit.kube import Api
@@ -30,5 +32,5 @@ def command(
     logs.configure(chosen.log_format)
     # kopf reports each event that a handler has seen.
     logging.getLogger("kopf").setLevel(logging.WARNING)
-    operator = Operator(Api.from_kubeconfig(), chosen)
-    asyncio.run(operator.run(host, http_port, webhook_port, webhook_tls))
+    operator = Operator(Api.from_kubeconfig(), chosen, pod or socket.gethostname(), webhook_tls)
+    asyncio.run(operator.run(host, http_port, webhook_port))

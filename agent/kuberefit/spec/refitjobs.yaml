@@ -1,1 +1,1 @@
-../../../crds/refitjobs.yaml
+../../../charts/kuberefit/files/refitjobs.yaml

@@ -28,15 +28,17 @@ def _is_extended_resource(name: str) -> bool:
 def _is_a_share(value: int | str) -> bool:
     if isinstance(value, int):
         return 1 <= value <= 1_000_000
-    return bool(re.fullmatch("([1-9][0-9]?|100)%", value))
+    return bool(re.fullmatch("[1-9][0-9]{0,5}|([1-9][0-9]?|100)%", value))
 
 
 def _bytes(quantity: int | str) -> Decimal:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?(?:e[0-9]{1,4})?)([kKMGTPE]?)(i?)", str(quantity))
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)(e[0-9]{1,4}|[KMGTPE]i|[kMGTPE]|)", str(quantity))
     if match is None:
         return Decimal(0)
-    power = " KMGTPE".index(match[2].upper() or " ")
-    return Decimal(match[1]) * Decimal(1024 if match[3] else 1000) ** power
+    number, unit = match.groups()
+    if not unit or unit[0] == "e":
+        return Decimal(number + unit)
+    return Decimal(number) * Decimal(1024 if unit[1:] else 1000) ** " KMGTPE".index(unit[0].upper())
 
 
 # The CRD's rules are in CEL, which only an API server runs. These are their equals, by message.
@@ -57,7 +59,9 @@ RULES: dict[str, Callable[[Any], object]] = {
         lambda devices: all(map(_is_extended_resource, devices))
     ),
     "must be a count from 1 to 1000000, or a percentage from 1% to 100%": _is_a_share,
-    "must be at least 1Mi": lambda quantity: _bytes(quantity) >= 1 << 20,
+    "must be a size such as 64Gi or 64G, with no B, and at least 1Mi": (
+        lambda quantity: _bytes(quantity) >= 1 << 20
+    ),
 }
 
 

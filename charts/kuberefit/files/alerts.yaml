@@ -52,8 +52,14 @@ groups:
         annotations:
           summary: "The operator keeps failing in its {{ $labels.step }} step. See its log."
       - alert: RefitOperatorDown
-        expr: absent(kuberefit_operator_status_writes_total)
+        expr: absent(kuberefit_operator_leader == 1)
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The operator is down, so no new version is installed and labelled pods cannot be created.
+          summary: No replica of the operator leads, so no new version is installed.
+      - alert: RefitNamespaceRefused
+        expr: kuberefit_operator_namespace_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The operator may not watch the namespace {{ $labels.namespace }}. Was it deleted?"

@@ -1,5 +1,11 @@
+{{/*
+`helm upgrade --reuse-values` brings no new defaults along. So wherever a value that 0.1.0 lacked
+is used, it has its default again.
+*/}}
+
+{{/* It names a Service, which cannot have a dot. */}}
 {{- define "kuberefit.name" -}}
-{{ printf "%s-operator" .Release.Name }}
+{{ printf "%s-operator" .Release.Name | replace "." "-" }}
 {{- end }}
 
 {{/* Cluster-wide objects carry the namespace too, so that several releases can coexist. */}}
@@ -20,13 +26,30 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- define "kuberefit.metadata" -}}
 name: {{ include "kuberefit.name" . }}
 namespace: {{ .Release.Namespace | quote }}
-labels:
-  {{- include "kuberefit.labels" . | nindent 2 }}
+{{ include "kuberefit.marks" . }}
+{{- end }}
+
+{{- define "kuberefit.marks" -}}
+labels: {{ merge (include "kuberefit.labels" . | fromYaml) (.Values.commonLabels | default dict) | toJson }}
+annotations: {{ .Values.commonAnnotations | default dict | toJson }}
+{{- end }}
+
+{{/* Who gives the webhook its certificate: operator, cert-manager or user. Empty with no webhook. */}}
+{{- define "kuberefit.issuer" -}}
+{{- $certificate := .Values.certificate | default dict -}}
+{{- if and $certificate.certManager $certificate.secretName -}}
+{{ fail "Set certificate.certManager or certificate.secretName, not both." }}
+{{- else if ne (empty $certificate.secretName) (empty $certificate.caBundle) -}}
+{{ fail "certificate.secretName and certificate.caBundle go together." }}
+{{- else if .Values.webhook -}}
+{{ if $certificate.certManager }}cert-manager{{ else if $certificate.secretName }}user{{ else }}operator{{ end }}
+{{- end -}}
 {{- end }}
 
 {{- define "kuberefit.image" -}}
 {{- $root := first . -}}
 {{ $root.Values.image.registry }}/kuberefit-{{ last . }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+{{- with get ($root.Values.image.digests | default dict) (last .) }}@{{ . }}{{ end }}
 {{- end }}
 
 {{- define "kuberefit.pullSecrets" -}}
@@ -35,7 +58,7 @@ labels:
 
 {{- define "kuberefit.placement" -}}
 {{- $placement := dict -}}
-{{- range $key := list "nodeSelector" "tolerations" "priorityClassName" -}}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" -}}
 {{- with get $.Values $key }}{{ $_ := set $placement $key . }}{{ end -}}
 {{- end -}}
 {{ toYaml $placement }}
@@ -43,6 +66,13 @@ labels:
 
 {{/* The operator reads this as kuberefit_operator.settings.Settings. */}}
 {{- define "kuberefit.settings" -}}
+namespace: {{ .Release.Namespace | quote }}
+name: {{ include "kuberefit.name" . | quote }}
+webhook_configuration: {{ eq (include "kuberefit.issuer" .) "operator" | ternary (include "kuberefit.clusterName" .) "" | quote }}
+release: {{ .Chart.AppVersion | quote }}
+registry: {{ .Values.image.registry | quote }}
+pod_labels: {{ .Values.podLabels | default dict | toJson }}
+pod_annotations: {{ .Values.podAnnotations | default dict | toJson }}
 namespaces: {{ toJson .Values.namespaces }}
 log_format: {{ .Values.logFormat }}
 pull_policy: {{ .Values.image.pullPolicy }}
@@ -62,7 +92,12 @@ rendezvous_peers:
   {{- end }}
 agent_image: {{ include "kuberefit.image" (list . "agent") | quote }}
 agent_resources: {{ .Values.agent.resources | default dict | toJson }}
-agent_env: {{ toJson .Values.agent.env }}
+agent_env: [
+  {{- range .Values.agent.env }}
+  {{- /* A pod takes only text, and people write numbers and booleans with no quotes. */}}
+  {{- $text := and (hasKey . "value") (not (kindIs "string" .value)) (not (kindIs "invalid" .value)) }}
+  {{- toJson ($text | ternary (set (deepCopy .) "value" (toJson .value)) .) }},
+  {{- end }}]
 agent_devices: {{ toJson .Values.agent.devices }}
 agent_ipc_lock: {{ .Values.agent.ipcLock }}
 {{- end }}

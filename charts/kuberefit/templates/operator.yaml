@@ -1,21 +1,9 @@
 {{- $name := include "kuberefit.name" . }}
 {{- $settings := include "kuberefit.settings" . | fromYaml | toPrettyJson }}
-{{- /* An upgrade keeps the certificate, so the API server and the operator never disagree on it. */}}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace $name).data }}
-{{- if not $tls }}
-{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
-{{- $ca := genCA "kuberefit" 3650 }}
-{{- $signed := genSignedCert "kuberefit-webhook" nil (list $host) 3650 $ca }}
-{{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $signed.Cert) "tls.key" (b64enc $signed.Key) }}
-{{- end }}
-apiVersion: v1
-kind: Secret
-metadata:
-  {{- include "kuberefit.metadata" . | nindent 2 }}
-type: kubernetes.io/tls
-data:
-  {{- toYaml $tls | nindent 2 }}
----
+{{- $mounted := has (include "kuberefit.issuer" .) (list "cert-manager" "user") }}
+{{- $selector := include "kuberefit.selector" . | fromYaml }}
+{{- $operator := .Values.operator | default dict }}
+{{- $port := dig "webhookPort" 9443 $operator | int }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -24,61 +12,30 @@ data:
   settings.json: |
     {{- $settings | nindent 4 }}
 ---
-apiVersion: v1
-kind: Service
+{{- if dig "disruptionBudget" true $operator }}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
   {{- include "kuberefit.metadata" . | nindent 2 }}
 spec:
-  selector:
-    {{- include "kuberefit.selector" . | nindent 4 }}
-  ports:
-    - {name: webhook, port: 9443}
-{{- if .Values.webhook }}
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector: {matchLabels: {{ toJson $selector }}}
 ---
-apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingWebhookConfiguration
-metadata:
-  name: {{ include "kuberefit.clusterName" . }}
-  labels:
-    {{- include "kuberefit.labels" . | nindent 4 }}
-webhooks:
-  - name: sidecar.kuberefit.dev
-    admissionReviewVersions: [v1]
-    sideEffects: None
-    # A labelled pod without its sidecar would take traffic on the wrong weights.
-    failurePolicy: Fail
-    timeoutSeconds: 15
-    clientConfig:
-      caBundle: {{ get $tls "ca.crt" }}
-      service: {name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}, path: /inject, port: 9443}
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
-    objectSelector:
-      matchExpressions:
-        - {key: kuberefit.dev/job, operator: Exists}
-        - {key: kuberefit.dev/rendezvous, operator: DoesNotExist}
-    {{- with .Values.namespaces }}
-    namespaceSelector:
-      matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
-    {{- end }}
 {{- end }}
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "kuberefit.metadata" . | nindent 2 }}
 spec:
-  replicas: 1
+  replicas: {{ dig "replicas" 2 $operator | int }}
   selector:
     matchLabels:
       {{- include "kuberefit.selector" . | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "kuberefit.labels" . | nindent 8 }}
-      annotations:
-        kuberefit.dev/settings: {{ print $settings (get $tls "tls.crt") | sha256sum | quote }}
+      labels: {{ merge (include "kuberefit.labels" . | fromYaml) (.Values.podLabels | default dict) | toJson }}
+      annotations: {{ merge (dict "kuberefit.dev/settings" (sha256sum $settings)) (.Values.podAnnotations | default dict) | toJson }}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
@@ -87,6 +44,18 @@ spec:
       {{- with include "kuberefit.placement" . | fromYaml }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
+      topologySpreadConstraints:
+        {{- range $operator.topologySpreadConstraints }}
+        - {{ merge (deepCopy .) (dict "labelSelector" (dict "matchLabels" $selector)) | toJson }}
+        {{- else }}
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {{ toJson $selector }}}
+          matchLabelKeys: [pod-template-hash]
+        {{- end }}
+        {{- end }}
       containers:
         - name: operator
           image: {{ include "kuberefit.image" (list . "operator") | quote }}
@@ -94,12 +63,17 @@ spec:
           args:
             - operator
             - --settings=/etc/kuberefit/settings.json
+            {{- if $mounted }}
             - --webhook-tls=/etc/webhook
+            {{- end }}
+            - --webhook-port={{ $port }}
+            - --pod=$(POD_NAME)
             - --host=$(POD_IP)
           env:
-            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}}
           ports:
-            - {name: webhook, containerPort: 9443}
+            - {name: webhook, containerPort: {{ $port }}}
             - {name: kuberefit-http, containerPort: 7631}
           startupProbe:
             httpGet: {path: /healthz, port: kuberefit-http}
@@ -111,10 +85,10 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /healthz, port: kuberefit-http}
-            periodSeconds: 5
+            httpGet: {path: /readyz, port: kuberefit-http}
+            periodSeconds: 2
             timeoutSeconds: 5
-          resources: {{ .Values.operator.resources | default dict | toJson }}
+          resources: {{ $operator.resources | default dict | toJson }}
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false
@@ -123,7 +97,11 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: settings, mountPath: /etc/kuberefit, readOnly: true}
+            {{- if $mounted }}
             - {name: webhook, mountPath: /etc/webhook, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}}}
-        - {name: webhook, secret: {secretName: {{ $name }}}}
+        {{- if $mounted }}
+        - {name: webhook, secret: {secretName: {{ .Values.certificate.secretName | default (print $name "-tls") | quote }}}}
+        {{- end }}

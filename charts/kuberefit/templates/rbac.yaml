@@ -7,10 +7,17 @@
   verbs: [update]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch]
+  verbs: [list, watch, patch]
 - apiGroups: [""]
   resources: [events]
-  verbs: [create]
+  verbs: [create, list]
+# To tell whether a workload that cannot create its pods is a job's.
+- apiGroups: [apps]
+  resources: [replicasets, statefulsets]
+  verbs: [get]
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [get]
 # A job's children. The operator lists and deletes none: the garbage collector removes them.
 - apiGroups: [""]
   resources: [secrets, serviceaccounts, services]
@@ -25,37 +32,68 @@
   resources: [roles, rolebindings]
   verbs: [get, create, patch]
 {{- end }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  {{- include "kuberefit.metadata" . | nindent 2 }}
-{{- range $namespace := .Values.namespaces | default (list "") }}
-{{- $role := ternary "ClusterRole" "Role" (empty $namespace) }}
+{{- define "kuberefit.ownRules" -}}
+{{- $name := include "kuberefit.name" . -}}
+# It owns the Lease and the Secret, so that they go with the release.
+- {apiGroups: [""], resources: [serviceaccounts], resourceNames: [{{ $name }}], verbs: [get]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
+{{- if eq (include "kuberefit.issuer" .) "operator" }}
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
+- {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-webhook], verbs: [get, update]}
+{{- end }}
+{{- end }}
+{{- define "kuberefit.clusterRules" -}}
+{{- $readNodes := dig "readNodes" nil (.Values.operator | default dict) -}}
+{{- if kindIs "bool" $readNodes | ternary $readNodes (empty .Values.namespaces) }}
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
+{{- end }}
+{{- if eq (include "kuberefit.issuer" .) "operator" }}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [{{ include "kuberefit.clusterName" . }}]
+  verbs: [get, patch]
+{{- end }}
+{{- end }}
+{{- /* Gives the operator `rules` in `namespace`, or in the whole cluster if that is empty. */}}
+{{- define "kuberefit.grant" -}}
+{{- $role := ternary "ClusterRole" "Role" (empty .namespace) }}
 {{- range $kind := list $role (print $role "Binding") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata:
-  name: {{ include "kuberefit.clusterName" $ }}
-  {{- with $namespace }}
+  name: {{ $.name }}
+  {{- with $.namespace }}
   namespace: {{ quote . }}
   {{- end }}
-  labels:
-    {{- include "kuberefit.labels" $ | nindent 4 }}
+  {{- include "kuberefit.marks" $.root | nindent 2 }}
 {{- if eq $kind $role }}
 rules:
-  {{- include "kuberefit.rules" $ | nindent 2 }}
+  {{- trim $.rules | nindent 2 }}
 {{- else }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $role }}
-  name: {{ include "kuberefit.clusterName" $ }}
+  name: {{ $.name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "kuberefit.name" $ }}
-    namespace: {{ $.Release.Namespace | quote }}
+    name: {{ include "kuberefit.name" $.root }}
+    namespace: {{ $.root.Release.Namespace | quote }}
 {{- end }}
 {{- end }}
+{{- end }}
+{{- $name := include "kuberefit.clusterName" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "kuberefit.metadata" . | nindent 2 }}
+{{- range .Values.namespaces | default (list "") }}
+{{- include "kuberefit.grant" (dict "root" $ "name" $name "namespace" . "rules" (include "kuberefit.rules" $)) }}
+{{- end }}
+{{- include "kuberefit.grant" (dict "root" . "name" (print "own." $name) "namespace" .Release.Namespace "rules" (include "kuberefit.ownRules" .)) }}
+{{- with include "kuberefit.clusterRules" . }}
+{{- include "kuberefit.grant" (dict "root" $ "name" (print "cluster." $name) "namespace" "" "rules" .) }}
 {{- end }}
 {{- if .Values.installCRD }}
 {{- /* Whoever may view or edit a namespace's workloads may do the same with its RefitJobs. */}}

@@ -1,0 +1,41 @@
+"""The labels that say what each pod serves."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from kuberefit.v1.fleet_pb2 import REPLICA_STATE_INSTALLING, Fleet, Replica
+from kuberefit_operator import names
+from kuberefit_operator.job import RefitJob
+from kuberefit_operator.pod import Pod
+
+# None removes a label, as in a merge patch.
+Labels = dict[str, str | None]
+_NONE: Labels = {names.VERSION_LABEL: None, names.REVISION_LABEL: None}
+
+
+def changes(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> Iterator[tuple[str, Labels]]:
+    """By the pod's name. They are about the default weight set."""
+    replicas = defaultdict(list)
+    for replica in fleet.replicas if job.label_pods else ():
+        for name in replica.pods:
+            replicas[name].append(replica)
+    for pod in pods:
+        # An ordinary install takes one write, at its end.
+        installing = any(_in_ordinary_install(replica) for replica in replicas[pod.name])
+        wanted = _labels_for(replicas[pod.name])
+        if not installing and any(pod.labels.get(key) != value for key, value in wanted.items()):
+            yield pod.name, wanted
+
+
+def _in_ordinary_install(replica: Replica) -> bool:
+    return replica.state == REPLICA_STATE_INSTALLING and replica.ready
+
+
+def _labels_for(replicas: list[Replica]) -> Labels:
+    served = {(replica.serving.version, replica.serving.revision) for replica in replicas}
+    if len(served) != 1:
+        return _NONE
+    ((version, revision),) = served
+    if not revision:
+        return _NONE
+    return {names.VERSION_LABEL: str(version), names.REVISION_LABEL: str(revision)}

@@ -1,0 +1,142 @@
+"""kopf's watches of RefitJobs and their pods, in the namespaces where the operator may have them.
+
+Only kopf's `on.event` handlers are used. They see every change, and keep neither finalizers nor
+annotations on what they watch.
+"""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from typing import Any
+
+import kopf
+
+from kuberefit.errors import RefitError
+from kuberefit.kube import API_VERSION, Api, ApiError, job_path, path
+from kuberefit_operator import metrics, names
+from kuberefit_operator.job import RefitJob
+from kuberefit_operator.jobs import Jobs
+from kuberefit_operator.pod import Pod
+from kuberefit_operator.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# A watch can die without a sound, so this bounds how late a change can be seen.
+WATCH_SECONDS = 20
+# How often it asks which namespaces it may watch.
+PROBE_SECONDS = 10.0
+# kopf's waits between the tries of one request. A probe comes before they are used up.
+BACKOFFS: tuple[float, ...] = (1, 1, 2, 3, 5, 8)
+
+
+class Watches:
+    """kopf ends all its watches when one is refused. So they are started again without that one.
+
+    The namespace "" stands for the whole cluster.
+    """
+
+    def __init__(self, api: Api, settings: Settings, jobs: Jobs) -> None:
+        self._api, self._jobs = api, jobs
+        self._namespaces = settings.namespaces or [""]
+        # Why each is not watched.
+        self._refused: dict[str, str] = {}
+        # kopf is kept off the main thread, since it cancels every task of its loop as it ends.
+        logging.getLogger("kopf._core.reactor.running").addFilter(
+            lambda record: not str(record.msg).startswith("OS signals are ignored")
+        )
+
+    @property
+    def _allowed(self) -> list[str]:
+        return [each for each in self._namespaces if each not in self._refused]
+
+    def check(self) -> None:
+        """Raises if there is nothing that it may watch."""
+        self._probe()
+        if not self._allowed:
+            raise RefitError(f"Cannot list RefitJobs: {self._refused[self._namespaces[0]]}")
+
+    def step(self) -> None:
+        """Watches until that fails, or until the namespaces that it may watch have changed."""
+        self._probe()
+        if self._allowed:
+            asyncio.run(self._watch(self._allowed))
+
+    def _probe(self) -> None:
+        for namespace in self._namespaces:
+            try:
+                self._api.get(job_path(namespace), limit="1")
+                self._api.get(path("v1", "pods", namespace), limit="1")
+            except ApiError as error:
+                if error.code not in (403, 404):
+                    raise
+                cause = "the CRD is not installed." if error.code == 404 else str(error)
+                if self._refused.get(namespace) != cause:
+                    log.warning("Not watching %s: %s", namespace or "the cluster", cause)
+                self._refused[namespace] = cause
+                self._jobs.forget(namespace)
+            else:
+                self._refused.pop(namespace, None)
+            metrics.NAMESPACE_REFUSED.labels(namespace).set(namespace in self._refused)
+
+    async def _watch(self, namespaces: list[str]) -> None:
+        registry, over = kopf.OperatorRegistry(), asyncio.Event()
+
+        async def note_the_end(**_: Any) -> None:
+            over.set()
+
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        kopf.on.cleanup(registry=registry)(note_the_end)
+        kopf.on.event(API_VERSION, "refitjobs", registry=registry)(self._job_changed)
+        kopf.on.event("v1", "pods", registry=registry)(self._pod_changed)
+        running = asyncio.create_task(
+            kopf.operator(
+                registry=registry,
+                settings=_kopf_settings(),
+                standalone=True,
+                # By default kopf asks for the user's name, which a container's user may not have.
+                identity=socket.gethostname(),  # type: ignore[arg-type]
+                clusterwide=namespaces == [""],
+                namespaces=list(filter(None, namespaces)),
+                stop_flag=over,
+            )
+        )
+        running.add_done_callback(lambda _: over.set())
+        while namespaces == self._allowed and not await _is_set(over, PROBE_SECONDS):
+            with suppress(ApiError):
+                await asyncio.to_thread(self._probe)
+        over.set()
+        await asyncio.wait([running], timeout=1)
+        # Once a watch has failed, the others can outlive a cancellation, and kopf never returns.
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=0.1)
+        if not running.cancelled() and (error := running.exception()):
+            raise RefitError(f"The watches have failed, and will start again: {error}")
+
+    async def _job_changed(self, event: Any, **_: Any) -> None:
+        job = RefitJob.parse(event["object"])
+        self._jobs.see_job(job, gone=event["type"] == "DELETED" or job.deleting)
+
+    async def _pod_changed(self, event: Any, namespace: str | None, **_: Any) -> None:
+        self._jobs.see_pod(namespace or "", Pod.parse(event["object"]), event["type"] == "DELETED")
+
+
+async def _is_set(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    # Scanning needs cluster-wide rights, which an operator for listed namespaces does not have.
+    settings.scanning.disabled = True
+    settings.networking.request_timeout = 30
+    settings.networking.error_backoffs = BACKOFFS
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.client_timeout = WATCH_SECONDS * 1.25
+    settings.watching.label_selectors["v1", "pods"] = names.JOB_LABEL
+    return settings

@@ -1,0 +1,99 @@
+"""What the operator concludes from pods that end, and which release it gives new ones."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from kuberefit.v1 import fleet_pb2 as pb
+from kuberefit_operator.core import Survey, next_status
+from kuberefit_operator.pod import Pod
+from kuberefit_operator.reasons import Reason
+from kuberefit_operator.release import recorded_in, release_of
+from kuberefit_operator.status import Status, timestamp
+from tests.operator import charts
+from tests.operator.builders import NOW, fleet, job, replica
+
+RUNNING = {"running": {"startedAt": timestamp(NOW)}}
+KILLED = {"terminated": {"reason": "OOMKilled", "exitCode": 137}}
+
+
+def pod(name, sidecar, main=RUNNING, last=None, policy="Always"):
+    ours = {"name": "kuberefit-agent", "resources": {"limits": {"memory": "512Mi"}}}
+    spec = {"initContainers": [ours], "containers": [{"name": "main"}], "restartPolicy": policy}
+    status = {
+        "phase": "Running",
+        "initContainerStatuses": [
+            {"name": ours["name"], "state": sidecar, "lastState": last or {}}
+        ],
+        "containerStatuses": [{"name": "main", "state": main}],
+    }
+    return Pod.parse({"metadata": {"name": name}, "spec": spec, "status": status})
+
+
+def condition(kind, pods, seen, status=None, seconds=0, refusal=None):
+    now = NOW + timedelta(seconds=seconds)
+    return next_status(job(status), pods, seen, now, Survey(refusal=refusal)).condition(kind)
+
+
+@pytest.mark.parametrize("state", [KILLED, {"waiting": {"reason": "CrashLoopBackOff"}}, RUNNING])
+def test_an_oom_kill_is_named_through_the_whole_crash_loop(state):
+    ready = condition("Ready", [pod("e", state, last=KILLED)], fleet([1], replica("e")))
+    assert ready.reason == "SidecarOutOfMemory"
+    assert "pod e was OOMKilled, with a memory limit of 512Mi" in ready.message
+
+
+def test_an_oom_kill_is_forgotten_once_the_pod_serves_or_has_run_for_long():
+    pods = [pod("e", RUNNING, last=KILLED)]
+    assert condition("Ready", pods, fleet([1], replica("e", 1))).reason == "UpToDate"
+    assert condition("Connected", pods, fleet([1], replica("e")), seconds=301).status == "True"
+
+
+@pytest.mark.parametrize(
+    ("code", "policy", "reason"),
+    [
+        (0, "Never", "TrainerFinished"),
+        (0, "OnFailure", "TrainerFinished"),
+        (1, "Never", "Committed"),
+        (0, "Always", "Committed"),
+    ],
+)
+def test_only_a_trainer_that_has_ended_well_and_for_good_has_finished(code, policy, reason):
+    pods = [pod("t", RUNNING, {"terminated": {"exitCode": code}}, policy=policy)]
+    seen = fleet([1], replica("e", 1), trainers=[pb.Trainer(pod="t", world_size=1)])
+    assert condition("Published", pods, seen).reason == reason
+    assert condition("Ready", pods, seen).reason == "UpToDate"
+
+
+def test_a_finished_trainer_raises_no_fault_and_stays_finished_until_another_attaches():
+    done = {"terminated": {"exitCode": 0, "reason": "Completed"}}
+    seen = fleet([1], replica("e", 1))
+    status = next_status(job(), [pod("t", done, done, policy="Never")], seen, NOW, Survey())
+    assert status.condition("Connected").reason == "AgentsConnected"
+    assert condition("Published", [], seen, status).message.endswith("last version is 10.")
+    seen.trainers.add(pod="t2", attached=True)
+    assert condition("Published", [], seen, status).reason == "Committed"
+
+
+def test_pods_that_are_refused_are_no_fault_of_a_job_that_has_all_that_it_needs():
+    refusal = Reason.PodsRefused(who="ReplicaSet e", cause="exceeded quota")
+    seen = fleet([1], replica("e", 1, ranks=1, world_size=1), trainers=[pb.Trainer(world_size=1)])
+    assert condition("Ready", [], seen, refusal=refusal).reason == "UpToDate"
+    seen.replicas[0].world_size = 2
+    assert condition("Ready", [], seen, refusal=refusal).reason == "PodsRefused"
+
+
+def test_a_job_keeps_its_release_and_its_images_until_its_spec_names_another():
+    settings = charts.settings(image={"registry": "new"})
+    containers = [{"image": "old:5000/kuberefit-operator:mine"}]
+    first = recorded_in(
+        {"metadata": {}, "spec": {"template": {"spec": {"containers": containers}}}}
+    )
+    assert (first.version, first.agent_image) == ("0.1.0", "old:5000/kuberefit-agent:mine")
+    assert release_of(job(), first, settings) == first
+    current = release_of(job(), None, settings)
+    assert (current.version, current.agent_image) == (settings.release, settings.agent_image)
+    assert release_of(job(release=settings.release), first, settings) == current
+    assert release_of(job(), replace(current, agent_image="typo"), settings) == current
+    for lost in (job(release="0.1.0"), job(Status(release="0.1.0"))):
+        assert release_of(lost, None, settings).agent_image == "new/kuberefit-agent:0.1.0"
