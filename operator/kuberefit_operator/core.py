@@ -32,6 +32,8 @@ class Survey:
     refusal: Finding | None = None
     located: Finding | None = None
     release: str | None = None
+    # When the job last got new credentials.
+    renewed: datetime | None = None
 
 
 def next_status(
@@ -41,7 +43,8 @@ def next_status(
     if isinstance(fleet, Fleet) and fleet.settling:
         fleet = Reason.Starting()
     if isinstance(fleet, Finding):
-        cause = survey.problem or survey.refusal or fleet
+        exists = any(pod.is_rendezvous and pod.alive for pod in pods)
+        cause = survey.problem or (None if exists else survey.refusal) or fleet
         unknown = replace(cause, holds=None)
         found = {"Published": unknown, "Synced": unknown, "Ready": cause}
         others = [_with_conditions(job, each, now, found) for each in job.status.weight_sets or ()]
@@ -50,7 +53,9 @@ def next_status(
         finished = findings.trainer_finished(job, pods, fleet)
         pods = [pod for pod in pods if pod.alive]
         refusal = survey.refusal if findings.lacks_ranks(fleet) else None
-        connected = survey.problem or refusal or findings.connected(job, pods, fleet, now)
+        connected = (
+            survey.problem or refusal or findings.connected(job, pods, fleet, now, survey.renewed)
+        )
         # A set that the rendezvous has forgotten keeps its target, above which its revisions go on.
         targeted = {name for name, target in job.status.targets.items() if target}
         others = [

@@ -33,10 +33,13 @@ def no_rendezvous(pods: Sequence[Pod], cause: str, waited: timedelta) -> Finding
     return Reason.RendezvousUnavailable(cause=cause)
 
 
-def connected(job: RefitJob, pods: Sequence[Pod], fleet: Fleet, now: datetime) -> Finding:
+def connected(
+    job: RefitJob, pods: Sequence[Pod], fleet: Fleet, now: datetime, renewed: datetime | None
+) -> Finding:
     present = {*fleet.pods, *(pod.name for pod in pods if pod.is_rendezvous)}
-    # Agents also get their grace after the rendezvous has restarted.
+    # Agents also get their grace after a restart of the rendezvous, and after new credentials.
     starts = [pod.running_since for pod in pods if pod.is_rendezvous and pod.running_since]
+    starts += [renewed] if renewed else []
     absent = sorted((pod for pod in pods if pod.name not in present), key=lambda pod: pod.name)
     if bare := [pod.name for pod in absent if not pod.has_sidecar]:
         return Reason.SidecarMissing(pods=some(bare), job=job.name)
@@ -78,7 +81,10 @@ def trainer_finished(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> bool:
         return False
     before = (each.condition("Published") for each in job.status.by_set.values())
     said = any(each and each.reason == Reason.TrainerFinished.name for each in before)
-    return said or any(pod.succeeded and job.role(pod.labels) != "inference" for pod in pods)
+    ended = [pod for pod in pods if pod.outcome and job.role(pod.labels) != "inference"]
+    if job.trainers:
+        ended = [pod for pod in ended if job.trainers.matches(pod.labels)]
+    return max(ended, key=lambda pod: pod.created).outcome == "Succeeded" if ended else said
 
 
 def published(status: Status, fleet: Fleet, finished: bool) -> Finding:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kuberefit.v1.fleet_pb2 import REPLICA_STATE_INSTALLING, Fleet, Replica
+from kuberefit.v1.fleet_pb2 import REPLICA_STATE_FORMING, REPLICA_STATE_INSTALLING, Fleet, Replica
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
@@ -15,15 +15,18 @@ _NONE: Labels = {names.VERSION_LABEL: None, names.REVISION_LABEL: None}
 
 def changes(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> Iterator[tuple[str, Labels]]:
     """By the pod's name. They are about the default weight set."""
-    replicas = defaultdict(list)
+    replicas, connected = defaultdict(list), set(fleet.pods)
     for replica in fleet.replicas if job.label_pods else ():
         for name in replica.pods:
             replicas[name].append(replica)
     for pod in pods:
-        # An ordinary install takes one write, at its end.
-        installing = any(_in_ordinary_install(replica) for replica in replicas[pod.name])
-        wanted = _labels_for(replicas[pod.name])
-        if not installing and any(pod.labels.get(key) != value for key, value in wanted.items()):
+        own = replicas[pod.name]
+        # Engines serve on while agents rejoin. An ordinary install takes one write, at its end.
+        unknown = pod.name not in connected or any(r.state == REPLICA_STATE_FORMING for r in own)
+        if job.label_pods and ((unknown and pod.ready) or any(map(_in_ordinary_install, own))):
+            continue
+        wanted = _labels_for(own)
+        if any(pod.labels.get(key) != value for key, value in wanted.items()):
             yield pod.name, wanted
 
 

@@ -1,8 +1,8 @@
 """The operator's two changes to running pods: their version labels, and a nudge."""
 
 import secrets
-import time
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
 
 from kuberefit.kube import Api, ApiError, Json, path
 from kuberefit.v1.fleet_pb2 import Fleet
@@ -11,7 +11,7 @@ from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
 
 # By then a new token Secret has been filled in, and the kubelet has seen it.
-SETTLE_SECONDS = 2.0
+SETTLE = timedelta(seconds=2)
 
 
 class Patcher:
@@ -19,15 +19,15 @@ class Patcher:
 
     def __init__(self, api: Api, namespace: str, on_patched: Callable[[Pod], None]) -> None:
         self._api, self._namespace, self._on_patched = api, namespace, on_patched
-        self._nudged_for: float | None = None
+        self._nudged_for: datetime | None = None
 
     def label(self, job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> None:
         for name, wanted in labels.changes(job, pods, fleet):
             self._patch(name, {"labels": wanted})
 
-    def nudge(self, pods: Sequence[Pod], renewed_at: float | None) -> None:
+    def nudge(self, pods: Sequence[Pod], renewed_at: datetime | None) -> None:
         """The kubelet updates a pod's Secret volumes when the pod changes, or once a minute."""
-        settled = renewed_at is not None and time.monotonic() > renewed_at + SETTLE_SECONDS
+        settled = renewed_at is not None and datetime.now(UTC) > renewed_at + SETTLE
         if settled and renewed_at != self._nudged_for:
             mark = {"annotations": {names.NUDGE: secrets.token_hex(4)}}
             for pod in pods:

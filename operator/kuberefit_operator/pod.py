@@ -23,8 +23,10 @@ class Pod:
     # Why our container is not running, if that is more than an ordinary start.
     trouble: str = ""
     node: str = ""
-    # The user's containers have all ended well, and will not run again.
-    succeeded: bool = False
+    created: str = ""
+    ready: bool = False
+    # "Succeeded" or "Failed", once the user's containers have ended and will not run again.
+    outcome: str = ""
     # Our container's last life ended at this memory limit. "none" if it has no limit.
     killed_at_limit: str = ""
 
@@ -41,17 +43,19 @@ class Pod:
         container: Json = next((each for each in containers if each["name"] == ours), {})
         limit = container.get("resources", {}).get("limits", {}).get("memory", "none")
         started = state.get("running", {}).get("startedAt")
-        phase = _phase(spec, status)
+        outcome, conditions = _outcome(spec, status), status.get("conditions", ())
         return cls(
             name=metadata["name"],
             labels=labels,
             has_sidecar=any(each["name"] == names.SIDECAR for each in containers),
-            alive=phase not in ("Succeeded", "Failed") and "deletionTimestamp" not in metadata,
+            alive=not outcome and "deletionTimestamp" not in metadata,
             ip=status.get("podIP", ""),
             running_since=datetime.fromisoformat(started) if started else None,
             trouble=_trouble(state),
             node=spec.get("nodeName", ""),
-            succeeded=phase == "Succeeded",
+            created=metadata.get("creationTimestamp", ""),
+            ready=any((c["type"], c["status"]) == ("Ready", "True") for c in conditions),
+            outcome=outcome,
             killed_at_limit=limit if end.get("reason") == "OOMKilled" else "",
         )
 
@@ -60,8 +64,8 @@ class Pod:
         return names.RENDEZVOUS_LABEL in self.labels
 
 
-def _phase(spec: Json, status: Json) -> str:
-    """As it will be once the sidecar has stopped, which may serve on through the grace period."""
+def _outcome(spec: Json, status: Json) -> str:
+    """The pod's phase says so only when the sidecar has stopped, and that can take long."""
     ends = [each.get("state", {}).get("terminated") for each in status.get("containerStatuses", ())]
     policy = spec.get("restartPolicy", "Always")
     if ends and all(ends) and policy != "Always":
@@ -69,7 +73,7 @@ def _phase(spec: Json, status: Json) -> str:
             return "Succeeded"
         if policy == "Never":
             return "Failed"
-    return str(status.get("phase"))
+    return status["phase"] if status.get("phase") in ("Succeeded", "Failed") else ""
 
 
 def _trouble(state: Json) -> str:

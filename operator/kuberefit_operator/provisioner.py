@@ -1,6 +1,6 @@
 """Makes a job's children exist as they should, and never touches an object that is the user's."""
 
-import time
+from datetime import UTC, datetime
 
 from kuberefit.errors import RefitError
 from kuberefit.kube import Api, Json, path
@@ -18,7 +18,7 @@ class Provisioner:
         self.identity: Identity | None = None
         self.release: Release | None = None
         # When a Secret was last made, or got other credentials.
-        self.renewed_at: float | None = None
+        self.renewed_at: datetime | None = None
         # The job's rotation mark when the identity was made.
         self._rotation = ""
         self._api = api
@@ -39,6 +39,11 @@ class Provisioner:
         self.identity, self._rotation = identity, rotation
         for child in rest:
             self._write(child, self._own(job, _path_of(child)))
+        if job.release not in (None, self.release.version):
+            raise RefitError(
+                f"this operator does not know spec.release {job.release}. Its own is "
+                f"{self._settings.release}, and the job stays on {self.release.version}."
+            )
 
     def _choose_identity(self, job: RefitJob, secret: Json) -> tuple[Identity, str]:
         identity, rotation = self.identity, self._rotation
@@ -63,7 +68,7 @@ class Provisioner:
             written = self._api.send("PATCH", where, body, "apply-patch+yaml", **query)
         self._applied[where] = _stamp(written), child
         if is_secret and (live is None or live.get("data") != written.get("data")):
-            self.renewed_at = time.monotonic()
+            self.renewed_at = datetime.now(UTC)
 
     def _own(self, job: RefitJob, where: str) -> Json | None:
         live = self._api.find(where)

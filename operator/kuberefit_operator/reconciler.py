@@ -129,7 +129,13 @@ class Reconciler:
         if time.monotonic() < self._sets_pruned_at + RESYNC_SECONDS:
             problem = problem or Reason.ProvisioningFailed(cause=OLD_CRD)
         (locations, located), running = self._located, self._provisioner.release
-        survey = core.Survey(problem, self._refusal, located, running.version if running else None)
+        survey = core.Survey(
+            problem,
+            self._refusal,
+            located,
+            running.version if running else None,
+            self._provisioner.renewed_at,
+        )
         status = core.next_status(job, pods, fleet, now, survey)
         if problem is not self._problem:
             status = replace(status, weight_sets=None)

@@ -8,6 +8,7 @@ from kuberefit_operator.settings import Settings
 
 # It kept no record, knows no locations, and reads its credentials only as it starts.
 FIRST = "0.1.0"
+EARLIER = (FIRST,)
 _VERSION, _AGENT_IMAGE = "kuberefit.dev/release", "kuberefit.dev/agent-image"
 
 
@@ -30,8 +31,9 @@ def recorded_in(deployment: Json) -> Release:
 
 
 def release_of(job: RefitJob, running: Release | None, settings: Settings) -> Release:
-    """A job stays on what it runs until its spec names another release."""
-    version = job.release or (running.version if running else job.status.release)
+    """A job stays on what it runs until its spec names another release that the operator knows."""
+    asked = job.release if job.release in (*EARLIER, settings.release) else None
+    version = asked or (running.version if running else job.status.release)
     if version is None or version == settings.release:
         return Release(settings.release, settings.rendezvous_image, settings.agent_image)
     if running and running.version == version:

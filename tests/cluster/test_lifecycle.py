@@ -18,6 +18,7 @@ from tests.support.programs import ROOT
 
 EXAMPLES = ROOT / "examples"
 CHILDREN = "secrets,serviceaccounts,roles,rolebindings,networkpolicies,services,deployments,pods"
+KEPT = "clusterroles,validatingadmissionpolicies,validatingadmissionpolicybindings"
 OURS = "--selector=app.kubernetes.io/managed-by=kuberefit"
 RELEASE = ["kuberefit", CHART, "-n", SYSTEM, "--wait"]
 
@@ -32,9 +33,8 @@ def example(cluster):
     with suppress(CommandFailed):
         cluster.helm("uninstall", "kuberefit", "-n", SYSTEM, "--ignore-not-found")
     cluster.kubectl("delete", "namespace", SYSTEM, NAMESPACE, "--wait=false")
-    cluster.kubectl(
-        "delete", "crd", "refitjobs.kuberefit.dev", "--ignore-not-found", "--wait=false"
-    )
+    cluster.kubectl("delete", "crd/refitjobs.kuberefit.dev", "--ignore-not-found", "--wait=false")
+    cluster.kubectl("delete", KEPT, "--selector=app.kubernetes.io/name=kuberefit")
 
 
 def rendezvous(example):
@@ -242,23 +242,31 @@ def test_running_pods_rejoin_the_job_and_follow_a_rotation_with_no_restart(examp
 
 
 def test_a_trainer_that_is_a_job_hands_over_its_last_version_after_it_has_exited(example):
+    def limit_sidecars(memory):
+        patch = {"spec": {"agent": {"resources": {"limits": {"memory": memory}}}}}
+        example.kubectl("patch", "refitjob/batch", "--type=merge", "-p", json.dumps(patch))
+
     example.kubectl("apply", "-f", Path(__file__).with_name("batch.yaml"))
     ended = "--for=jsonpath={.status.containerStatuses[0].state.terminated.exitCode}=0"
     eventually(lambda: example.get("pods", "--selector=job-name=batch")["items"], "the Job's pod")
     example.kubectl("wait", "pods", "--selector=job-name=batch", ended, "--timeout=240s")
     # Only now does an engine exist, and at first with too little memory for its sidecar to start.
-    small = {"spec": {"agent": {"resources": {"limits": {"memory": "24Mi"}}}}}
-    example.kubectl("patch", "refitjob/batch", "--type=merge", "-p", json.dumps(small))
+    limit_sidecars("24Mi")
     example.kubectl("scale", "deployment/late", "--replicas=1")
     condition = '--for=jsonpath={.status.conditions[?(@.type=="%s")].reason}=%s'
     wait = ["wait", "refitjob/batch", "--timeout=240s"]
     example.kubectl(*wait, condition % ("Ready", "SidecarOutOfMemory"))
-    example.kubectl("patch", "refitjob/batch", "--type=merge", "-p", '{"spec": {"agent": null}}')
+    limit_sidecars("512Mi")
     example.kubectl("delete", "pods", "--selector=app=late")
     example.kubectl("wait", "job/batch", "--for=condition=Complete", "--timeout=240s")
     example.kubectl(*wait, condition % ("Ready", "UpToDate"))
     example.kubectl(*wait, condition % ("Published", "TrainerFinished"))
     assert example.get("refitjob/batch")["status"]["currentVersion"] == 3
+    too_much = "from kuberefit.memory import limit; limit.require_room(500 << 20)"
+    with pytest.raises(CommandFailed, match="memory limit of 512 MiB"):
+        example.kubectl(
+            "exec", "deployment/late", "-c", "kuberefit-agent", "--", "python", "-c", too_much
+        )
     example.kubectl("delete", "-f", Path(__file__).with_name("batch.yaml"))
 
 
@@ -267,6 +275,12 @@ def test_uninstalling_the_chart_leaves_only_the_crd_and_its_jobs(cluster, exampl
     kinds = "clusterroles,clusterrolebindings,mutatingwebhookconfigurations,roles,rolebindings"
     kinds += ",validatingadmissionpolicies,leases,secrets"
     names = ["get", kinds, "--all-namespaces", "--output=name"]
-    eventually(lambda: "kuberefit" not in cluster.kubectl(*names), "the release's objects to go")
+
+    def left():
+        return {
+            name.split("/")[1] for name in cluster.kubectl(*names).split() if "kuberefit" in name
+        }
+
+    eventually(lambda: left() == {"kuberefit-view", "kuberefit-edit", "resources.kuberefit.dev"})
     assert example.status["currentVersion"] == 7
     example.check_served(7, replicas=3)

@@ -52,7 +52,10 @@ TESTS = {
     "An install fails": "an_install_that_fails_on_one_rank_is_done_again_by_all",
     "The rendezvous is away": """revisions_keep_growing_across_a_restart_of_rendezvous_and_trainer
         a_groups_poll_waits_for_the_rendezvous_and_a_lone_ranks_does_not""",
-    "The operator or": """a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others
+    "The leading operator": "the_standby_takes_over_from_a_leader_that_dies",
+    "The job is created again": """pods_rejoin_a_job_that_was_deleted_and_created_again
+        secrets_that_were_lost_while_the_operator_was_down_are_replaced""",
+    "Every operator": """a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others
         a_wiped_status_or_a_deleted_job_withdraws_no_target
         a_change_during_a_fault_reaches_the_operator_and_the_agent""",
     "A bit flips on the wire": """a_bit_that_flips_on_the_wire_is_pulled_again
@@ -62,9 +65,12 @@ TESTS = {
     "A patch is damaged": "a_patch_that_goes_wrong_is_replaced_by_the_whole_tile",
     "The engine's parameters": """
         an_engine_that_was_written_behind_our_back_is_exact_after_its_next_update""",
-    "The shared volume": "a_volume_that_is_too_small_is_refused_with_the_size_needed",
+    "The shared volume": """a_volume_that_is_too_small_is_refused_with_the_size_needed
+        a_buffer_past_the_memory_limit_is_refused_with_the_size_needed""",
     "SIGTERM": """a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing
-        a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others""",
+        a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others
+        a_stopped_sidecar_serves_the_last_version_until_a_replica_has_it""",
+    "Weights live only": "a_direct_replica_does_not_begin_a_version_that_nobody_holds",
     "A bit that flips after": """
         an_engine_that_was_written_behind_our_back_is_exact_after_its_next_update""",
     "Only a parameter": """what_the_loader_casts_or_computes_takes_the_whole_path_and_says_why

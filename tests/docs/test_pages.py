@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -48,6 +49,9 @@ def test_python_runs(code, monkeypatch):
     with ExitStack() as stack:
         rendezvous = stack.enter_context(kuberefit.Rendezvous())
         monkeypatch.setenv("KUBEREFIT_RENDEZVOUS", rendezvous.address)
+        if "publisher.wait(" in code:
+            receiver = stack.enter_context(kuberefit.Receiver(torch.nn.Linear(2, 2)))
+            stack.enter_context(ThreadPoolExecutor()).submit(receiver.update, 3, 60)
         exec(code, names)
         for name in names.keys() & {"publisher", "receiver"}:
             names[name].close()

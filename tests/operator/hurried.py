@@ -25,7 +25,7 @@ if sys.argv[1] == "operator":
     server.DRAIN_SECONDS = 0
     certificate.POLL_SECONDS = 1
     nodes.REFUSED_SECONDS = 1
-    patcher.SETTLE_SECONDS = 0.5
+    patcher.SETTLE /= 4
     reconciler.RESYNC_SECONDS = 1.5
     steps.LAST_RETRY_SECONDS = 0.5
     reconciler.TICK_SECONDS = 0.1

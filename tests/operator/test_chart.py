@@ -51,6 +51,7 @@ def test_placement_reaches_the_operator_and_each_rendezvous():
         ({"agent": {"resources": {"limits": {"memory": "4GB"}}}}, "memory"),
         ({"rendezvous": {"resources": {"limits": {"mem": "4Gi"}}}}, "mem"),
         ({"image": {"digests": {"agent": "abc"}}}, "digests"),
+        ({"image": {"tag": "0.1.0"}}, "image.tag names release 0.1.0"),
         ({"certificate": {"secretName": "mine"}}, "caBundle"),
     ],
 )

@@ -117,6 +117,7 @@ def test_the_jobs_survive_turning_the_crd_off_also_if_it_is_that_of_the_first_re
         "get", "manifest", "kuberefit", "-n", SYSTEM
     )
     assert narrow.api.get(job_path("team", "grpo"))
+    assert narrow.clients.get("clusterrole", "kuberefit-edit")
 
 
 def test_the_jobs_survive_an_uninstall_which_takes_the_lease(narrow, values):

@@ -31,6 +31,12 @@ def test_a_quota_that_refuses_the_rendezvous_is_named_and_the_spec_can_meet_it(p
     assert "failed quota: team: must specify limits.cpu for: rendezvous" in message
     job.set(rendezvous={"resources": {"limits": {"cpu": 0.5, "memory": "256Mi"}}})
     job.await_reason("Ready", "WaitingForTrainer")
+    job.set(release="0.20.0")
+    assert (
+        "not know spec.release 0.20.0" in job.await_reason("Ready", "ProvisioningFailed")["message"]
+    )
+    job.set(release=None)
+    job.await_reason("Ready", "WaitingForTrainer")
     job.delete()
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from kuberefit.v1 import fleet_pb2 as pb
+from kuberefit_operator import labels
 from kuberefit_operator.core import Survey, next_status
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Reason
@@ -75,6 +76,23 @@ def test_a_finished_trainer_raises_no_fault_and_stays_finished_until_another_att
     assert condition("Published", [], seen, status).reason == "Committed"
 
 
+def test_an_earlier_runs_success_does_not_hide_a_crash():
+    ends = (
+        pod(f"t{code}", RUNNING, {"terminated": {"exitCode": code}}, policy="Never")
+        for code in (0, 1)
+    )
+    pods = [replace(each, created=each.name) for each in ends]
+    assert condition("Published", pods, fleet([1], replica("e", 1))).reason == "Committed"
+
+
+def test_a_ready_pod_keeps_its_labels_while_its_agent_rejoins():
+    labelled = {"kuberefit.dev/version": "10", "kuberefit.dev/revision": "1"}
+    pods = [Pod("ready", labelled, ready=True), Pod("unready", labelled)]
+    asking = job(inference={"labelPods": True})
+    assert dict(labels.changes(asking, pods, fleet([]))) == {"unready": dict.fromkeys(labelled)}
+    assert dict(labels.changes(job(), pods, fleet([]))).keys() == {"ready", "unready"}
+
+
 def test_pods_that_are_refused_are_no_fault_of_a_job_that_has_all_that_it_needs():
     refusal = Reason.PodsRefused(who="ReplicaSet e", cause="exceeded quota")
     seen = fleet([1], replica("e", 1, ranks=1, world_size=1), trainers=[pb.Trainer(world_size=1)])
@@ -91,6 +109,7 @@ def test_a_job_keeps_its_release_and_its_images_until_its_spec_names_another():
     )
     assert (first.version, first.agent_image) == ("0.1.0", "old:5000/kuberefit-agent:mine")
     assert release_of(job(), first, settings) == first
+    assert release_of(job(release="0.20.0"), first, settings) == first
     current = release_of(job(), None, settings)
     assert (current.version, current.agent_image) == (settings.release, settings.agent_image)
     assert release_of(job(release=settings.release), first, settings) == current

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from kuberefit import Client
-from kuberefit.errors import OutOfSharedMemory
+from kuberefit.errors import OutOfSharedMemory, UnsupportedReshard
 from kuberefit.memory import limit
 from kuberefit.rendezvous.identity import Identity
 from tests.refit.rig import WAIT, eventually
@@ -37,6 +37,22 @@ def test_a_stopped_sidecar_serves_the_last_version_until_a_replica_has_it(job, p
     receiver.update(2, WAIT)
     assert model.holds(trainer.full)
     assert agent.wait(WAIT) == 0
+
+
+def test_a_replica_that_cannot_take_the_version_does_not_cost_the_others_it(job, program):
+    agent, options = sidecar(job, program, "t", "--rendezvous", job.address, "--linger")
+    trainer = job.trainer(**options)
+    _, unfit = job.engine(transport="sendrecv", rows=24)
+    trainer.publish(1)
+    with pytest.raises(UnsupportedReshard):
+        unfit.update(1, WAIT)
+    trainer.close()
+    agent.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        agent.wait(1)
+    model, receiver = job.engine(transport="sendrecv")
+    receiver.update(1, WAIT)
+    assert model.holds(trainer.full) and agent.wait(WAIT) == 0
 
 
 def test_a_second_signal_ends_a_sidecar_that_is_serving_on(job, program, capfd):

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from kuberefit.agent.loop import Agent
 from kuberefit.errors import RefitError
+from kuberefit.spec.steering import by_set
+from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet
 from kuberefit.v1.rendezvous_pb2 import WaitRequest
 
 log = logging.getLogger(__name__)
@@ -47,10 +49,21 @@ def _awaited(agent: Agent) -> str:
             weight_set=publisher.weight_set,
         )
         response = agent.client.wait(request)
-        if not (response.reached or response.failure.reason):
+        if response.failure.reason:
+            # With nothing to wait for, it is the version that has failed. Else it is a replica.
+            fleet = by_set(agent.client.fleet()).get(publisher.weight_set, Fleet())
+            if response.waiting_for and not _the_sound_replicas_have_it(fleet):
+                return response.waiting_for
+        elif not response.reached:
             return response.waiting_for or "the replicas"
         # A replica in direct mode reads during its install.
         view = agent.view().publishers.get(publisher.instance)
-        if response.reached and view and view.leased:
+        if view and view.leased:
             return "the replicas to end their reads"
     return ""
+
+
+def _the_sound_replicas_have_it(fleet: Fleet) -> bool:
+    sound = [replica for replica in fleet.replicas if not replica.HasField("failure")]
+    held = (each.target if each.state == REPLICA_STATE_STAGED else each.serving for each in sound)
+    return bool(sound) and all(commit == fleet.latest for commit in held)

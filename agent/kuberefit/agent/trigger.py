@@ -84,6 +84,7 @@ class Trigger:
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"]["code"], event["object"]["message"])
                 since = event["object"]["metadata"]["resourceVersion"]
+                self._on_problem("")
                 self._see(event["object"])
 
     def _check(self) -> None:

@@ -101,3 +101,21 @@ agent_env: [
 agent_devices: {{ toJson .Values.agent.devices }}
 agent_ipc_lock: {{ .Values.agent.ipcLock }}
 {{- end }}
+
+{{/* Not empty if the CRD is rendered, with the roles and the policy that go with it. */}}
+{{- define "kuberefit.hasCRD" -}}
+{{- $install := .Values.installCRD }}
+{{- if not $install }}
+{{- /* Helm would delete the CRD of 0.1.0, which has no mark that keeps it, and every job with it. */}}
+{{- $live := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" "refitjobs.kuberefit.dev" }}
+{{- $marks := dig "metadata" "annotations" dict $live }}
+{{- $owner := list (get $marks "meta.helm.sh/release-namespace") (get $marks "meta.helm.sh/release-name") }}
+{{- $install = and (deepEqual $owner (list .Release.Namespace .Release.Name)) (not (hasKey $marks "helm.sh/resource-policy")) }}
+{{- end }}
+{{- if $install }}yes{{ end }}
+{{- end }}
+
+{{- define "kuberefit.kept" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+{{- end }}

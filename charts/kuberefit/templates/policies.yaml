@@ -3,21 +3,19 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ last . }}
-  {{- include "kuberefit.marks" (first .) | nindent 2 }}
+  {{- toYaml . | nindent 2 }}
 spec:
-  policyName: {{ last . }}
+  policyName: {{ .name }}
   validationActions: [Deny]
 {{- end }}
 {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 {{- if and .Values.webhook .Values.namespaces }}
-{{- $name := print "unserved." (include "kuberefit.clusterName" .) }}
+{{- $metadata := set (include "kuberefit.marks" . | fromYaml) "name" (print "unserved." (include "kuberefit.clusterName" .)) }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $name }}
-  {{- include "kuberefit.marks" . | nindent 2 }}
+  {{- toYaml $metadata | nindent 2 }}
 spec:
   matchConstraints:
     matchPolicy: Equivalent
@@ -39,15 +37,15 @@ spec:
         the pod has the label kuberefit.dev/job, but would get no sidecar and no readiness gate,
         because its namespace is not among the kuberefit chart's namespaces
 ---
-{{ include "kuberefit.binding" (list . $name) }}
+{{ include "kuberefit.binding" $metadata }}
 {{- end }}
-{{- if .Values.installCRD }}
+{{- if include "kuberefit.hasCRD" . }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: resources.kuberefit.dev
-  {{- include "kuberefit.marks" . | nindent 2 }}
+  {{- $metadata := dict "name" "resources.kuberefit.dev" "labels" (include "kuberefit.labels" . | fromYaml) "annotations" (include "kuberefit.kept" . | fromYaml) }}
+  {{- toYaml $metadata | nindent 2 }}
 spec:
   matchConstraints:
     matchPolicy: Equivalent
@@ -79,6 +77,6 @@ spec:
       message: spec.{{ . }}.resources has a request above its limit
     {{- end }}
 ---
-{{ include "kuberefit.binding" (list . "resources.kuberefit.dev") }}
+{{ include "kuberefit.binding" $metadata }}
 {{- end }}
 {{- end }}

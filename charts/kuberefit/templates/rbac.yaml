@@ -95,7 +95,7 @@ metadata:
 {{- with include "kuberefit.clusterRules" . }}
 {{- include "kuberefit.grant" (dict "root" $ "name" (print "cluster." $name) "namespace" "" "rules" .) }}
 {{- end }}
-{{- if .Values.installCRD }}
+{{- if include "kuberefit.hasCRD" . }}
 {{- /* Whoever may view or edit a namespace's workloads may do the same with its RefitJobs. */}}
 {{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
 ---
@@ -103,6 +103,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: kuberefit-{{ $role }}
+  annotations:
+    {{- include "kuberefit.kept" . | nindent 4 }}
   labels:
     {{- include "kuberefit.labels" $ | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
