@@ -1,5 +1,7 @@
 """What the operator makes for a job, what a job's credentials open, and what deletion leaves."""
 
+import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -8,7 +10,7 @@ from kuberefit.errors import Unauthorized, Unreachable
 from kuberefit.kube import Api, ApiError, job_path, path
 from kuberefit.rendezvous.client import RendezvousClient
 from tests.operator.platform import OPERATOR, SYSTEM
-from tests.support.control_plane import eventually, write_kubeconfig
+from tests.support.control_plane import Clients, eventually, write_kubeconfig
 
 KINDS = "secrets,serviceaccounts,roles,rolebindings,networkpolicies,services,deployments"
 
@@ -87,6 +89,18 @@ def test_an_agent_can_read_its_own_job_and_nothing_else(jobs, plane, tmp_path):
         with pytest.raises(ApiError) as refusal:
             api.send(method, where, {} if method == "PUT" else None)
         assert refusal.value.code == 403
+
+
+def test_status_shows_the_conditions_to_one_who_may_only_read_the_job(jobs, plane, tmp_path):
+    token = jobs[0].secret("token", ".token")
+    viewer = Clients(
+        write_kubeconfig(tmp_path / "k", plane.server, token, plane.authority), tmp_path
+    )
+    text = viewer.run(
+        sys.executable, "-m", "kuberefit", "status", "ours", "-n", "children"
+    ).decode()
+    assert re.search(r"^Published +False +WaitingForTrainer", text, re.MULTILINE)
+    assert "who may read the job's Secret" in text
 
 
 @pytest.mark.parametrize(

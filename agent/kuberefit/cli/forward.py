@@ -20,6 +20,10 @@ from kuberefit_operator import names
 REQUEST_TIMEOUT = "--request-timeout=10s"
 
 
+class Forbidden(RefitError):
+    """The user may not read an object."""
+
+
 class RemoteJob:
     def __init__(self, name: str, namespace: str | None, context: str | None) -> None:
         self._name = name
@@ -33,6 +37,20 @@ class RemoteJob:
         ready = [f"{c['reason']}. {c['message']}" for c in conditions if c["type"] == "Ready"]
         state = ready[0] if ready else "It has no status. Is the operator running?"
         return f"RefitJob {job['metadata']['namespace']}/{self._name}: {state}"
+
+    def conditions(self) -> list[list[str]]:
+        """The type, status, reason and message of each."""
+        status = self._get(f"refitjobs.kuberefit.dev/{self._name}").get("status", {})
+        fields = "type", "status", "reason", "message"
+        return [[each[field] for field in fields] for each in status.get("conditions", ())]
+
+    def may_reach(self) -> bool:
+        """That takes the job's Secret, with which one could also publish weights."""
+        try:
+            self._get(f"secret/{names.child(self._name)}")
+        except RefitError as error:
+            return not isinstance(error, Forbidden)
+        return True
 
     @contextmanager
     def forwarded(self) -> Iterator[Address]:
@@ -65,7 +83,8 @@ class RemoteJob:
         except FileNotFoundError:
             raise RefitError("Install kubectl, or give --rendezvous.") from None
         if done.returncode:
-            raise RefitError(_last_line(done.stderr))
+            kind = Forbidden if "(Forbidden)" in done.stderr else RefitError
+            raise kind(_last_line(done.stderr))
         return json.loads(done.stdout)
 
 

@@ -9,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 if TYPE_CHECKING:
+    from kuberefit.cli.forward import RemoteJob
     from kuberefit.v1.fleet_pb2 import Fleet, Replica, Trainer
 
 WATCH_SECONDS = 1.0
@@ -56,6 +58,9 @@ def command(
         raise typer.BadParameter("give either a RefitJob's name or --rendezvous")
     with ExitStack() as stack:
         remote = RemoteJob(job, namespace, context) if job else None
+        if remote and output is Output.text and not remote.may_reach():
+            _show(partial(_conditions, remote), watch, redraw=True)
+            return
         address = (
             stack.enter_context(remote.forwarded())
             if remote
@@ -69,21 +74,27 @@ def command(
                 return json.dumps(dataclasses.asdict(Status.of(fleet)))
             return "\n".join([*([remote.headline()] if remote else []), *render(fleet)])
 
-        if watch:
-            _watch(read, redraw=output is Output.text)
-        typer.echo(read())
+        _show(read, watch, redraw=output is Output.text)
 
 
-def _watch(read: Callable[[], str], redraw: bool) -> None:
+def _conditions(remote: RemoteJob) -> str:
+    table = _table("CONDITION STATUS REASON MESSAGE", remote.conditions())
+    note = "Ranks and replicas are shown only to those who may read the job's Secret."
+    return "\n".join([remote.headline(), *table, "", note])
+
+
+def _show(read: Callable[[], str], watch: bool, redraw: bool) -> None:
     from rich.console import Console
 
     shown = None
     while True:
         if (state := read()) != shown:
-            if redraw:
+            if watch and redraw:
                 Console().clear()
             typer.echo(state)
             shown = state
+        if not watch:
+            return
         time.sleep(WATCH_SECONDS)
 
 
