@@ -138,13 +138,22 @@ class EngineRank(Rank):
         self.agreement.end_ask()
         if not installs:
             self._return(raised=decided or answer.HasField("failure"))
-        elif self._fails_at("check"):
+        elif self._fails_at("check") or self._was_overtaken():
             self._report()
             self.agreement.failed(Failure(reason="InstallFailed"), began_to_write=False)
             self._return(raised=True)
         else:
             self.weights, self.writes = None, self.writes + 1
             self.world.clock.after(self.world.seconds("install"), self._finish)
+
+    def _was_overtaken(self):
+        """By a sidecar that died before it could say so. A real rank sees that in the stamp.
+
+        A living one must never let it come to that, so there the weights go wrong.
+        """
+        pod = self.place.pod
+        orphaned = not (pod.alive and self._staging in pod.stagings.values())
+        return orphaned and self._staging.holds != key(self.agreement.handed)
 
     def _finish(self):
         if failed := self._fails_at("write"):
