@@ -13,6 +13,9 @@ from tests.device.choice import chosen_device
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install
 from tests.refit.rig import WAIT, eventually
 
+# A new process imports torch and interprets its kernels, with what CPU other tests leave it.
+STEP_SECONDS = 4 * WAIT
+
 
 class OwnProcess:
     """What a Trainer needs of a job."""
@@ -43,7 +46,7 @@ def test_nixl_reads_from_another_processs_device_memory(job, device, snapshot, m
     model, receiver = engine(job, device, mode=mode, **NIXL)
     for share in (1, 0.01, 1):
         ours.send(share)
-        assert ours.poll(WAIT)
+        assert ours.poll(STEP_SECONDS)
         version, full = ours.recv()
         assert install(receiver, version).transport == "nixl"
         assert model.holds({name: torch.tensor(array).bfloat16() for name, array in full.items()})
