@@ -234,7 +234,7 @@ def test_replicas_wait_for_their_routes_however_long_those_take(job, wire, monke
     trainer.publish(1)
     time.sleep(1.5)
     monkeypatch.setattr(Relay, "route", route)
-    job.set_policy()  # Every agent is sent its view again.
+    job.set_policy(timeout_seconds=WAIT)  # A new policy sends every agent its view again.
     reports = [receiver.update(1, WAIT) for _, receiver in engines]
     assert sum(n for holder, n in sent if holder == pod.agent.id) == reports[0].needed_bytes
 
