@@ -44,6 +44,6 @@ FROM base AS agent
 # and without its kernels for expert parallelism.
 RUN pip install --no-deps 'nixl-cu13>=1.5' && rm -r /opt/kuberefit/lib/*/site-packages/nixl_ep_cu13
 COPY --from=wheel /wheel /wheel
-RUN pip install --no-warn-conflicts /wheel/*.whl 'kubernetes>=31'
+RUN pip install --no-warn-conflicts /wheel/*.whl 'huggingface-hub>=0.30' 'kubernetes>=31'
 USER 65532:65532
 CMD ["agent"]

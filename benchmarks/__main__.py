@@ -1,8 +1,8 @@
 """Measures each of the project's targets, and writes results.json, results.md and the plots.
 
 On one host, sparse changes 0.5% of the elements, medium 3%, and dense all of them; peers has the
-baselines and sendrecv; and refit stands for those four. The rows fan-out, fan-out-sparse, zones
-and adamw make network namespaces, which needs root.
+baselines and sendrecv; and refit stands for those four. The rows fan-out, fan-out-sparse, zones,
+adamw and store-refit make network namespaces, which needs root.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import footprint, network, plot, refit, sweep, tensors, zones
+from benchmarks import footprint, network, plot, refit, store, sweep, tensors, zones
 from benchmarks.bookkeeping import rows as bookkeeping
 from benchmarks.figures import Findings
 from benchmarks.fleet import rows as fleet
@@ -45,6 +45,9 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "fan-out-sparse": partial(network.fan_out_sparse, workload),
         "zones": zones.topology,
         "adamw": network.adamw,
+        "store": partial(store.disk, workload),
+        "store-refit": partial(store.slowdown, workload),
+        "push": store.push_memory,
         "memory": partial(footprint.memory, workload),
         "scale": refit.ten_times,
         "agents": fleet.trillion,

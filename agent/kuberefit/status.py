@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from kuberefit.report import Report
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit.wire.words import state_name
+from kuberefit.wire.words import state_name, store_problem
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,11 @@ class Status:
     replicas: tuple[ReplicaStatus, ...]
     waiting_for: str
     error: str | None
-    # What is wrong with the trainer's versions, though refits may go on.
+    # What is wrong with the versions, the spec's file or the store, though refits may go on.
     warning: str | None = None
     weight_sets: dict[str, Status] = field(default_factory=dict, hash=False)
+    # Those of the retained revisions that a store has on its disk.
+    stored_revisions: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, fleet: pb.Fleet) -> Status:
@@ -81,8 +83,9 @@ class Status:
             replicas=tuple(map(_replica, fleet.replicas)),
             waiting_for=fleet.waiting_for,
             error=_error(fleet.refusal),
-            warning=_error(fleet.warning) or fleet.spec_problem or None,
+            warning=_error(fleet.warning) or fleet.spec_problem or store_problem(fleet) or None,
             weight_sets={name: cls.of(each) for name, each in sorted(fleet.weight_sets.items())},
+            stored_revisions=tuple(sorted({n for each in fleet.stores for n in each.revisions})),
         )
 
 

@@ -15,6 +15,8 @@ from kuberefit_operator.settings import Settings
 
 RBAC = "rbac.authorization.k8s.io"
 IDENTITY_FOLDER = "/etc/kuberefit"
+STORE_FOLDER = "/var/lib/kuberefit"
+IMAGE_USER = 65532
 
 
 def restricted() -> Json:
@@ -69,7 +71,7 @@ def children(job: RefitJob, identity: Identity, release: Release, settings: Sett
     }
     # A service mesh takes the protocol from the name.
     port = {"name": "tls", "port": names.RENDEZVOUS_PORT}
-    spec = _deployment(job, rendezvous, identity, release, settings)
+    spec = _rendezvous(job, rendezvous, identity, release, settings)
     deployment = _child(job, "apps/v1", "Deployment", spec=spec)
     deployment["metadata"]["annotations"] = release.annotations
     return [
@@ -90,6 +92,49 @@ def children(job: RefitJob, identity: Identity, release: Release, settings: Sett
         _child(job, "v1", "Service", spec={"selector": rendezvous, "ports": [port]}),
         deployment,
     ]
+
+
+def store(job: RefitJob, release: Release, settings: Settings) -> Json:
+    """Its Deployment. The claim is the user's, so deleting the job leaves it alone."""
+    assert job.store is not None
+    resources = job.agent_resources if job.store.resources is None else job.store.resources
+    container = {
+        "name": "store",
+        "image": job.agent_image or release.agent_image,
+        "args": [
+            "store",
+            STORE_FOLDER,
+            f"--revisions={job.store.revisions}",
+            f"--rendezvous-file={IDENTITY_FOLDER}/address",
+            "--pod=$(POD_NAME)",
+            f"--log-format={settings.log_format}",
+        ],
+        "env": [field("POD_NAME", "metadata.name"), *settings.agent_env],
+        "resources": fitted(settings.agent_resources) if resources is None else resources,
+        "volumeMounts": [
+            {"name": "address", "mountPath": IDENTITY_FOLDER, "readOnly": True},
+            {"name": "store", "mountPath": STORE_FOLDER},
+        ],
+    }
+    pod = {
+        "volumes": [
+            address_volume("address", job),
+            {"name": "store", "persistentVolumeClaim": {"claimName": job.store.claim_name}},
+        ],
+        # A new volume belongs to root.
+        "securityContext": {"fsGroup": IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"},
+    }
+    labels = {names.JOB_LABEL: job.name, names.STORE_LABEL: "true"}
+    spec = _one_pod(labels, {}, container, pod, settings)
+    deployment = _child(job, "apps/v1", "Deployment", spec=spec)
+    deployment["metadata"]["name"] = names.store(job.name)
+    return deployment
+
+
+def address_volume(name: str, job: RefitJob) -> Json:
+    """Of the job's Secret, only what a member needs to join."""
+    items = [{"key": "address", "path": "address"}]
+    return {"name": name, "secret": {"secretName": names.child(job.name), "items": items}}
 
 
 def identity_in(secret: Json) -> Identity | None:
@@ -140,14 +185,13 @@ def _fence(job: RefitJob, rendezvous: dict[str, str], settings: Settings) -> Jso
     }
 
 
-def _deployment(
+def _rendezvous(
     job: RefitJob, labels: dict[str, str], identity: Identity, release: Release, settings: Settings
 ) -> Json:
     resources = job.rendezvous_resources
     container: Json = {
         "name": "rendezvous",
         "image": release.rendezvous_image,
-        "imagePullPolicy": settings.pull_policy,
         "args": [
             "rendezvous",
             "--host=0.0.0.0",
@@ -164,10 +208,9 @@ def _deployment(
         "startupProbe": probe("/healthz", names.HTTP_PORT, period=1, failures=120),
         "livenessProbe": probe("/healthz", names.HTTP_PORT, period=10, failures=6),
         "resources": fitted(settings.rendezvous_resources) if resources is None else resources,
-        "securityContext": restricted(),
         "volumeMounts": [{"name": "identity", "mountPath": IDENTITY_FOLDER, "readOnly": True}],
     }
-    annotations = dict(settings.pod_annotations)
+    annotations = {}
     if release.version == FIRST:
         # Only a restart gives it a new identity.
         annotations["kuberefit.dev/certificate"] = hashlib.sha256(identity.certificate).hexdigest()
@@ -176,24 +219,39 @@ def _deployment(
         # needs it on loopback too.
         container["args"].append("--metrics-host=$(POD_IP)")
         container["env"] = [field("POD_IP", "status.podIP")]
+    pod = {
+        "terminationGracePeriodSeconds": 5,
+        "volumes": [{"name": "identity", "secret": {"secretName": names.child(job.name)}}],
+    }
+    return _one_pod(labels, annotations, container, pod, settings)
+
+
+def _one_pod(
+    labels: dict[str, str],
+    annotations: dict[str, str],
+    container: Json,
+    pod: Json,
+    settings: Settings,
+) -> Json:
+    """A Deployment's spec. `container` and `pod` have what is particular to this one."""
+    common = {"imagePullPolicy": settings.pull_policy, "securityContext": restricted()}
     return {
         "replicas": 1,
         "revisionHistoryLimit": 1,
-        # Two at once would each see a part of the fleet.
+        # Two rendezvous would each see a part of the fleet, and two stores would share a disk.
         "strategy": {"type": "Recreate"},
         "selector": {"matchLabels": labels},
         "template": {
             "metadata": {
                 "labels": settings.pod_labels | labels | names.MANAGED_BY,
-                "annotations": annotations,
+                "annotations": settings.pod_annotations | annotations,
             },
             "spec": {
                 "automountServiceAccountToken": False,
                 "enableServiceLinks": False,
-                "terminationGracePeriodSeconds": 5,
                 "imagePullSecrets": settings.pull_secrets,
-                "containers": [container],
-                "volumes": [{"name": "identity", "secret": {"secretName": names.child(job.name)}}],
+                "containers": [container | common],
+                **pod,
                 **settings.rendezvous_placement,
             },
         },

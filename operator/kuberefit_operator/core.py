@@ -40,6 +40,7 @@ def next_status(
     job: RefitJob, pods: Sequence[Pod], fleet: Fleet | Finding, now: datetime, survey: Survey
 ) -> Status:
     """In place of the fleet, a Finding says why it is unknown."""
+    store_pods, pods = [p for p in pods if p.is_store], [p for p in pods if not p.is_store]
     if isinstance(fleet, Fleet) and fleet.settling:
         fleet = Reason.Starting()
     if isinstance(fleet, Finding):
@@ -63,9 +64,13 @@ def next_status(
             for name in sorted({*fleet.weight_sets, *targeted} - {DEFAULT_SET})
         ]
         status = _of_set(job, DEFAULT_SET, pods, fleet, connected, finished, now, others)
-    if survey.located:
-        located = _with_conditions(job, job.status, now, {"Located": survey.located})
-        status = replace(status, conditions=status.conditions + located.conditions)
+    further = {"Located": survey.located} if survey.located else {}
+    if job.store and isinstance(fleet, Fleet):
+        further["Stored"] = findings.stored(job.store.claim_name, store_pods, fleet, survey.release)
+    elif job.store:
+        further["Stored"] = unknown
+    conditions = _with_conditions(job, job.status, now, further).conditions
+    status = replace(status, conditions=status.conditions + conditions)
     status = replace(status, release=survey.release or status.release)
     return replace(status, observed_generation=job.generation, weight_sets=tuple(others) or None)
 

@@ -10,6 +10,7 @@ from kuberefit.wire.protocol import DEFAULT_SET
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Finding, Reason, failed, some
+from kuberefit_operator.release import FIRST
 from kuberefit_operator.status import Status
 
 # A process that has only just started is not yet missing.
@@ -62,6 +63,25 @@ def connected(
 
 def _was_killed(pod: Pod, now: datetime) -> bool:
     return bool(pod.killed_at_limit) and now - (pod.running_since or now) < OOM_MEMORY
+
+
+def stored(claim: str, pods: Sequence[Pod], fleet: Fleet, release: str | None) -> Finding:
+    """`pods` are the store's. Refits go on without it, so nothing here is a fault of the job."""
+    for store in fleet.stores:
+        if store.failure.reason:
+            return Reason.StoreFailing(cause=store.failure.message)
+        if store.damage:
+            return Reason.StoreDamaged(cause=store.damage)
+        return Reason.Storing(claim=claim)
+    if release == FIRST:
+        return Reason.StoreUnavailable(cause=f"release {FIRST} has none. Change spec.release.")
+    for pod in (pod for pod in pods if pod.alive):
+        if pod.unschedulable:
+            return Reason.StoreUnavailable(cause=f"pod {pod.name} has no node. {pod.unschedulable}")
+        if pod.trouble:
+            trouble = "OOMKilled" if pod.killed_at_limit else pod.trouble
+            return Reason.StoreUnavailable(cause=f"pod {pod.name} is in {trouble}.")
+    return Reason.StoreStarting()
 
 
 def lacks_ranks(fleet: Fleet) -> bool:

@@ -5,7 +5,7 @@ import zlib
 from kuberefit.agent.trigger import CREDENTIALS
 from kuberefit.kube import Json
 from kuberefit_operator import names
-from kuberefit_operator.children import field, fitted, probe, restricted
+from kuberefit_operator.children import IMAGE_USER, address_volume, field, fitted, probe, restricted
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.settings import Settings
 
@@ -13,7 +13,6 @@ from kuberefit_operator.settings import Settings
 SHARED = {"name": "kuberefit", "mountPath": "/run/kuberefit"}
 TOKEN = {"name": "kuberefit-token", "mountPath": str(CREDENTIALS), "readOnly": True}
 ADDRESS = {"name": "kuberefit-address", "mountPath": f"{CREDENTIALS}-address", "readOnly": True}
-IMAGE_USER = 65532
 HOST_PORTS = range(20000, 30000)
 
 
@@ -23,11 +22,10 @@ def inject(pod: Json, job: RefitJob, image: str, settings: Settings, request_id:
     everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
     if any(container.get("name") == names.SIDECAR for container in everything):
         return []
-    item = {"key": "address", "path": "address"}
     volumes: list[Json] = [
         {"name": SHARED["name"], "emptyDir": {"medium": "Memory", "sizeLimit": job.shared_memory}},
         {"name": TOKEN["name"], "secret": {"secretName": names.token_secret(job.name)}},
-        {"name": ADDRESS["name"], "secret": {"secretName": names.child(job.name), "items": [item]}},
+        address_volume(str(ADDRESS["name"]), job),
     ]
     sidecar = _sidecar(pod, job, image, settings, _port(spec, everything, request_id))
     patch = [

@@ -71,6 +71,17 @@ class AgentNetwork:
 
 
 @dataclass(frozen=True)
+class StoreSpec:
+    claim_name: str
+    revisions: int
+    resources: Json | None
+
+    @classmethod
+    def parse(cls, body: Json) -> "StoreSpec":
+        return cls(body["claimName"], body["revisions"], body.get("resources"))
+
+
+@dataclass(frozen=True)
 class RefitJob:
     namespace: str
     name: str
@@ -88,6 +99,7 @@ class RefitJob:
     agent_resources: Json | None
     shared_memory: str | int
     rendezvous_resources: Json | None
+    store: StoreSpec | None
     topology_keys: tuple[str, ...]
     label_pods: bool
     release: str | None
@@ -117,6 +129,7 @@ class RefitJob:
             agent_resources=agent.get("resources"),
             shared_memory=agent["sharedMemory"],
             rendezvous_resources=spec.get("rendezvous", {}).get("resources"),
+            store=StoreSpec.parse(spec["store"]) if "store" in spec else None,
             topology_keys=tuple(topology.get("keys", (names.ZONE_LABEL, names.HOST_LABEL))),
             label_pods=inference.get("labelPods", False),
             release=spec.get("release"),

@@ -3,6 +3,8 @@
 JOB_LABEL = "kuberefit.dev/job"
 # On the rendezvous pod, beside JOB_LABEL. The webhook leaves such pods alone.
 RENDEZVOUS_LABEL = "kuberefit.dev/rendezvous"
+# Likewise on the store's pod.
+STORE_LABEL = "kuberefit.dev/store"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "kuberefit"}
 # What a pod serves.
 VERSION_LABEL, REVISION_LABEL = "kuberefit.dev/version", "kuberefit.dev/revision"
@@ -20,10 +22,15 @@ HTTP_PORT_NAME = "kuberefit-http"
 
 
 def child(job: str) -> str:
-    """The name of everything that the operator makes for a job."""
+    """The name of what the operator makes for a job, but for the two below."""
     return f"refit-{job}"
 
 
 def token_secret(job: str) -> str:
     # A job's name has no dot, so this is never another job's child.
     return f"{child(job)}.token"
+
+
+def store(job: str) -> str:
+    """Of the store's Deployment. No job's other children begin like it."""
+    return f"refitstore-{job}"

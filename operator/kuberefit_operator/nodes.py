@@ -35,7 +35,7 @@ class Nodes:
         locations = {
             pod.name: tuple((key, labels[pod.node].get(key, "")) for key in keys)
             for pod in pods
-            if pod.node and pod.has_sidecar
+            if pod.node and (pod.has_sidecar or pod.is_store)
         }
         if cause := self._refusal[1]:
             return locations, Reason.NodesUnreadable(cause=cause)

@@ -8,6 +8,8 @@ from kuberefit.kube import Json
 from kuberefit_operator import names
 
 _STARTING = ("ContainerCreating", "PodInitializing")
+# The container's name in each kind of pod that the operator runs itself, by that kind's label.
+_OWN_PODS = {names.RENDEZVOUS_LABEL: "rendezvous", names.STORE_LABEL: "store"}
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Pod:
     # It is neither finished nor being deleted.
     alive: bool = True
     ip: str = ""
-    # Since when our container in it, the sidecar or the rendezvous, has been running.
+    # Since when our container in it, the sidecar, the rendezvous or the store, has been running.
     running_since: datetime | None = None
     # Why our container is not running, if that is more than an ordinary start.
     trouble: str = ""
@@ -29,12 +31,14 @@ class Pod:
     outcome: str = ""
     # Our container's last life ended at this memory limit. "none" if it has no limit.
     killed_at_limit: str = ""
+    # Why the scheduler finds no node for it.
+    unschedulable: str = ""
 
     @classmethod
     def parse(cls, body: Json) -> "Pod":
         metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
         labels = metadata.get("labels", {})
-        ours = "rendezvous" if names.RENDEZVOUS_LABEL in labels else names.SIDECAR
+        ours = next((name for label, name in _OWN_PODS.items() if label in labels), names.SIDECAR)
         containers = [*spec.get("initContainers", ()), *spec["containers"]]
         states = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
         own: Json = next((each for each in states if each["name"] == ours), {})
@@ -57,11 +61,18 @@ class Pod:
             ready=any((c["type"], c["status"]) == ("Ready", "True") for c in conditions),
             outcome=outcome,
             killed_at_limit=limit if end.get("reason") == "OOMKilled" else "",
+            unschedulable=next(
+                (c.get("message", "") for c in conditions if c.get("reason") == "Unschedulable"), ""
+            ),
         )
 
     @property
     def is_rendezvous(self) -> bool:
         return names.RENDEZVOUS_LABEL in self.labels
+
+    @property
+    def is_store(self) -> bool:
+        return names.STORE_LABEL in self.labels
 
 
 def _outcome(spec: Json, status: Json) -> str:

@@ -6,9 +6,9 @@ from kuberefit.errors import RefitError
 from kuberefit.kube import Api, Json, path
 from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
-from kuberefit_operator.children import children, identity_in
+from kuberefit_operator.children import children, identity_in, store
 from kuberefit_operator.job import RefitJob
-from kuberefit_operator.release import Release, recorded_in, release_of
+from kuberefit_operator.release import FIRST, Release, recorded_in, release_of
 from kuberefit_operator.settings import Settings
 
 
@@ -39,11 +39,22 @@ class Provisioner:
         self.identity, self._rotation = identity, rotation
         for child in rest:
             self._write(child, self._own(job, _path_of(child)))
+        self._provide_store(job, self.release)
         if job.release not in (None, self.release.version):
             raise RefitError(
                 f"this operator does not know spec.release {job.release}. Its own is "
                 f"{self._settings.release}, and the job stays on {self.release.version}."
             )
+
+    def _provide_store(self, job: RefitJob, release: Release) -> None:
+        """The operator may delete nothing, so a store that is not wanted is scaled to zero."""
+        where = path("apps/v1", "deployments", job.namespace, names.store(job.name))
+        if job.store and release.version != FIRST:
+            self._write(store(job, release, self._settings), self._own(job, where))
+        elif (live := self._api.find(where)) and live["spec"]["replicas"]:
+            owners = live["metadata"].get("ownerReferences", ())
+            if any(owner["uid"] == job.uid for owner in owners):
+                self._api.send("PATCH", where, {"spec": {"replicas": 0}}, "merge-patch+json")
 
     def _choose_identity(self, job: RefitJob, secret: Json) -> tuple[Identity, str]:
         identity, rotation = self.identity, self._rotation

@@ -60,6 +60,13 @@ class Reason(Enum):
         warning=True,
     )
 
+    # Stored
+    Storing = Finding(True, "", "The store keeps the job's versions on the claim {claim}.")
+    StoreStarting = Finding(False, "", "The store is starting, and checks what is on its disk.")
+    StoreUnavailable = Finding(False, "", "The store is unavailable: {cause}", warning=True)
+    StoreFailing = Finding(False, "", "The store cannot keep a version. {cause}", warning=True)
+    StoreDamaged = Finding(False, "", "The store has lost a revision. {cause}", warning=True)
+
     # Published
     Committed = Finding(True, "", "The trainer has committed a version.")
     TrainerFinished = Finding(True, "", "The trainer has finished. Its last version is {version}.")

@@ -98,7 +98,7 @@ class Reconciler:
                 self._pods.pop(pod.name, None)
             else:
                 self._pods[pod.name] = pod
-            if gone and pod.is_rendezvous:
+            if gone and (pod.is_rendezvous or pod.is_store):
                 self._next_resync = 0
         self._changed.set()
 

@@ -24,7 +24,7 @@ class Settings:
     pull_secrets: list[Json]
     rendezvous_image: str
     rendezvous_resources: Json
-    # The node selector, affinity, tolerations and priority class of rendezvous pods.
+    # The node selector, affinity, tolerations and priority class of rendezvous and store pods.
     rendezvous_placement: Json
     pod_labels: dict[str, str]
     pod_annotations: dict[str, str]

@@ -37,7 +37,8 @@ def main():
         kinds += storm.kinds
         recoveries += storm.recoveries
     print(", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
-    totals = "faults", "bits flipped in patches", "samples", *VIOLATIONS
+    totals = "faults", "bits flipped in patches", "samples", "store kills"
+    totals += "stored revisions checked", *VIOLATIONS
     print(", ".join(f"{counts[kind]} {kind}" for kind in totals))
     slowest = max(recoveries, default=0)
     print(f"Recovery: median {median(recoveries or [0]):.2f} s, slowest {slowest:.2f} s")

@@ -30,11 +30,12 @@ REPLICAS = {
 }
 TRAINER_SIDECARS = ["sidecar-s", "sidecar-t"]
 SIDECARS = [*TRAINER_SIDECARS, *(f"sidecar-{letter}" for letter in "abcde")]
-AGENTS = [*SIDECARS, "direct"]
+AGENTS = [*SIDECARS, "direct", "store"]
+STORED_REVISIONS = 3
 
 
 class Fleet(ExitStack):
-    """Processes are named "rendezvous", "sidecar-x", or by their unit and rank: "trainer/0"."""
+    """Processes are named "rendezvous", "store", "sidecar-x", or by unit and rank: "wide/0"."""
 
     def __init__(self, logs, checker, transport, delta):
         super().__init__()
@@ -59,7 +60,7 @@ class Fleet(ExitStack):
         for name in AGENTS:
             self.cables[name] = Cable(self.address.port, Valve())
             self.callback(self.cables[name].close)
-        for name in [*SIDECARS, *REPLICAS]:
+        for name in [*SIDECARS, *REPLICAS, "store"]:
             self.start(name)
         self.start_trainer(2, 1)
 
@@ -67,6 +68,9 @@ class Fleet(ExitStack):
         if unit == "rendezvous":
             flags = "--managed", f"--address-file={self.folder / 'address'}"
             self._fork(unit, members.command, unit, *flags)
+        elif unit == "store":
+            flags = f"--rendezvous={self._through(unit)}", f"--revisions={STORED_REVISIONS}"
+            self._fork(unit, members.command, unit, self.folder / unit, *flags)
         elif unit in SIDECARS:
             flags = f"--rendezvous={self._through(unit)}", f"--socket={self.folder / unit}/s"
             self._fork(unit, members.command, "agent", *flags, f"--pod={unit}", "--replica=fleet")

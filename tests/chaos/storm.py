@@ -8,9 +8,10 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
+from tests.chaos import stored
 from tests.chaos.checker import Checker
 from tests.chaos.damage import PatchSpoiler
-from tests.chaos.fleet import REPLICAS, SIDECARS, Fleet
+from tests.chaos.fleet import REPLICAS, SIDECARS, STORED_REVISIONS, Fleet
 from tests.chaos.members import FLAWS
 
 VERSION_SECONDS = 0.3
@@ -18,6 +19,7 @@ VERSION_SECONDS = 0.3
 LONG_SECONDS = 9.0
 HANG_SECONDS = 60.0
 VIOLATIONS = ("mixtures", "wrong bytes", "hangs", "trainer crashes", "other crashes")
+VIOLATIONS += ("store flaws",)
 
 
 class Storm(ExitStack):
@@ -31,6 +33,8 @@ class Storm(ExitStack):
         self.counts, self.recoveries = self.checker.counts, []
         self.fleet = self.enter_context(Fleet(logs, self.checker, transport, delta))
         self.kinds = Counter()
+        # How many revisions the store's disk had when it was last inspected.
+        self._stored = 0
         self.training, self._over, self._stepping = True, threading.Event(), threading.Lock()
         self.callback(self._over.set)
 
@@ -46,6 +50,7 @@ class Storm(ExitStack):
         self.fleet.start_all()
         threading.Thread(target=self._train, daemon=True).start()
         self.settle()
+        self.settle_store()
 
     def blow(self, faults, long_share):
         while self.counts["faults"] < faults and not self.violations:
@@ -53,6 +58,31 @@ class Storm(ExitStack):
                 min(self._random.choice([1, 2, 3]), faults - self.counts["faults"]), long_share
             )
             self.recoveries.append(self.settle())
+        self.settle_store()
+
+    def settle_store(self):
+        """Until its disk has what is newest now, or something newer."""
+        deadline = time.monotonic() + HANG_SECONDS
+        run, version = self.fleet.run, self.fleet.step.value
+        while not any(of == run and at >= version for of, at in self._inspect_store()):
+            if time.monotonic() > deadline:
+                self.counts["hangs"] += 1
+                self.note(f"HANG: the store lacks {run, version}")
+                return
+            time.sleep(VERSION_SECONDS)
+
+    def _inspect_store(self):
+        if not (self.fleet.folder / "store/sets").exists():
+            return []
+        versions, flaws = stored.inspect(self.fleet.folder / "store")
+        if len(versions) < min(self._stored, STORED_REVISIONS):
+            flaws.append(f"only {versions} are left")
+        self._stored = len(versions)
+        self.counts["stored revisions checked"] += len(versions)
+        for flaw in flaws:
+            self.counts["store flaws"] += 1
+            self.note(f"STORE FLAW: {flaw}")
+        return versions
 
     def settle(self, replicas=REPLICAS):
         """The seconds until the replicas serve what is newest now, or something newer."""
@@ -157,6 +187,9 @@ class Storm(ExitStack):
     def kill(self, unit, victim):
         draw, fleet = self._random, self.fleet
         fleet.kill(victim)
+        if unit == "store":
+            self.counts["store kills"] += 1
+            self._inspect_store()
         size, setback = draw.choice([1, 2, 3]), draw.randrange(6)
 
         def restart():

@@ -47,8 +47,10 @@ def test_a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing(sto
     assert "fleet/single" in outcome.dropped
     fleet.signal("sidecar-d", signal.SIGCONT)
     fleet.start("direct")
+    storm.kill("store", "store")()
     storm.settle()
+    storm.settle_store()
 
-    for name in [*SIDECARS, "rendezvous"]:
+    for name in [*SIDECARS, "store", "rendezvous"]:
         assert fleet.terminate(name, WAIT) == 0
     assert not list(fleet.folder.glob("sidecar-*/*"))

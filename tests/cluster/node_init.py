@@ -45,6 +45,7 @@ def set_up_mounts() -> None:
     for folder in ("var/lib", "var/log"):
         (STATE / folder).mkdir(parents=True)
         run("mount", "--bind", STATE / folder, f"/{folder}")
+    Path("/var/lib/kuberefit-volume").mkdir()  # For volume.yaml.
     run("mount", "-t", "sysfs", "-o", "nosuid", "sysfs", "/sys")
     run("mount", "-o", "remount,bind,ro", "/sys")
     run("mount", "-t", "tmpfs", "tmpfs", CGROUPS)

@@ -1,6 +1,7 @@
 """One job's life on a real node. The tests are its steps, and run in order."""
 
 import base64
+import hashlib
 import json
 import re
 import sys
@@ -8,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.cluster import images
@@ -268,6 +270,60 @@ def test_a_trainer_that_is_a_job_hands_over_its_last_version_after_it_has_exited
             "exec", "deployment/late", "-c", "kuberefit-agent", "--", "python", "-c", too_much
         )
     example.kubectl("delete", "-f", Path(__file__).with_name("batch.yaml"))
+
+
+def checksum(version):
+    """What the engine of stored.yaml prints when it has that version of its trainer."""
+    flats = [np.arange(count, dtype=np.float32) % 13 - 6 for count in (65 * 64, 64 * 256, 256 * 65)]
+    for flat in flats:
+        flat[::199] = version
+    return hashlib.sha256(np.concatenate(flats).tobytes()).hexdigest()
+
+
+def test_a_finished_trainers_versions_outlive_every_pod_and_the_job(example, tmp_path):
+    def await_served(version, weights_of=None):
+        def last_line():
+            with suppress(CommandFailed):
+                return example.kubectl("logs", "deployment/kept", "-c", "engine", "--tail=1")
+
+        expected = f"serves {version} {checksum(weights_of or version)}\n"
+        eventually(lambda: last_line() == expected, expected, 240)
+
+    def scale(replicas):
+        example.kubectl("scale", "deployment/kept", f"--replicas={replicas}")
+        eventually(lambda: len(example.get("pods", "-l", "app=kept")["items"]) == replicas)
+
+    def pin(revision):
+        patch = json.dumps({"spec": {"pinRevision": revision}})
+        example.kubectl("patch", "refitjob/kept", "--type=merge", "-p", patch)
+
+    manifests, volume = (Path(__file__).with_name(f"{name}.yaml") for name in ("stored", "volume"))
+    example.kubectl("apply", "-f", volume, "-f", manifests)
+    example.kubectl("wait", "job/kept", "--for=condition=Complete", "--timeout=240s")
+    scale(0)
+    scale(1)
+    await_served(12)
+    pin(4)
+    await_served(4)
+
+    inside = "exec", "deployment/refitstore-kept", "--", "kuberefit"
+    example.kubectl(*inside, "export", "/var/lib/kuberefit", "/var/lib/kuberefit/best")
+    scale(0)
+    example.kubectl("delete", "job/kept", "refitjob/kept", "--cascade=foreground")
+    eventually(lambda: not example.get("pods", "-l", "kuberefit.dev/job=kept")["items"])
+    example.kubectl("apply", "-f", manifests, "--selector=again")
+    pin(7)
+    scale(1)
+    await_served(7)
+
+    pin(None)
+    push = (EXAMPLES / "push.yaml").read_text().replace("job: grpo", "job: kept")
+    (file := tmp_path / "push.yaml").write_text(push)
+    example.kubectl("apply", "-f", file)
+    example.kubectl("wait", "job/push", "--for=condition=Complete", "--timeout=240s")
+    await_served(13, weights_of=12)
+    assert "revision 13" in example.kubectl("logs", "job/push", "-c", "push")
+    example.kubectl("delete", "--ignore-not-found", "-f", file, "-f", manifests, "-f", volume)
 
 
 def test_uninstalling_the_chart_leaves_only_the_crd_and_its_jobs(cluster, example):

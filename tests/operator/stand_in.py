@@ -130,7 +130,7 @@ class Kubelet:
         self._fill_volumes(pod, body)
         for mount in container["volumeMounts"]:
             there, here = mount["mountPath"], folder / mount["name"]
-            args = [arg.replace(f"={there}", f"={here}") for arg in args]
+            args = [re.sub(f"(^|=){there}", rf"\g<1>{here}", arg) for arg in args]
             env = {name: value.replace(f"{there}/", f"{here}/") for name, value in env.items()}
         if command == "agent":
             args.append(f"--kubeconfig={folder / 'kubeconfig'}")

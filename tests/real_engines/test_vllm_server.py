@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from http.client import HTTPConnection
 from types import SimpleNamespace
 from urllib.error import HTTPError
@@ -6,7 +9,7 @@ import pytest
 
 from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks, python
-from tests.real_engines.server import PROMPT
+from tests.real_engines.server import PROMPT, Answer
 from tests.real_engines.server_checks import ServerChecks, check_direct_mode, refit, set_policy
 from tests.real_engines.vllm_server import RELEASE, Vllm
 
@@ -60,6 +63,34 @@ class TestVllm(ServerChecks):
                 offline.install(version)
                 job.client.wait(version, 180, min_replicas=2)
                 assert offline.generate(PROMPT, 3) == [pod.server.generate(3).tokens]
+
+
+@pytest.mark.timeout(1200)
+def test_a_pushed_checkpoint_drops_no_request_and_is_served_as_from_disk():
+    def push(folder):
+        command = [sys.executable, "-m", "kuberefit", "push", folder]
+        subprocess.run(command, env=os.environ | job.environment, check=True)
+
+    with new_job() as job:
+        job.trainer.start("qwen3")
+        first, second = (job.next_version()[1] for _ in range(2))
+        job.trainer.stop()
+        with Vllm(first, job) as server:
+            set_policy(SimpleNamespace(job=job, server=server))
+            server.wait_until_up()
+            push(first)
+            with server.traffic() as answers:
+                eventually(lambda: answers)
+                push(second)
+                assert server.label() == "2"
+                count = len(answers)
+                eventually(lambda: len(answers) > count + 2)
+            assert [a for a in answers if not isinstance(a, Answer) or len(a.tokens) != 12] == []
+            assert answers[0].logprobs != answers[-1].logprobs
+            with Vllm(second) as cold:
+                cold.wait_until_up()
+                server.call(server.flush_route)
+                assert server.generate() == cold.generate()
 
 
 @pytest.mark.timeout(1200)

@@ -18,7 +18,7 @@ UNREACHABLE_SECONDS = 60.0
 
 
 def linger(agent: Agent, interrupted: Callable[[float], bool]) -> None:
-    """Until the replicas have the version, or `interrupted` returns true within that many seconds.
+    """Until the version is safe, or `interrupted` returns true within that many seconds.
 
     In a pod, the kubelet ends it with the grace period.
     """
@@ -49,9 +49,13 @@ def _awaited(agent: Agent) -> str:
             weight_set=publisher.weight_set,
         )
         response = agent.client.wait(request)
-        if response.failure.reason:
+        fleet = by_set(agent.client.fleet()).get(publisher.weight_set, Fleet())
+        if is_being_stored(fleet):
+            return "the store"
+        if any(response.commit.revision in store.revisions for store in fleet.stores):
+            pass  # Replicas that have yet to begin can read it there.
+        elif response.failure.reason:
             # With nothing to wait for, it is the version that has failed. Else it is a replica.
-            fleet = by_set(agent.client.fleet()).get(publisher.weight_set, Fleet())
             if response.waiting_for and not _the_sound_replicas_have_it(fleet):
                 return response.waiting_for
         elif not response.reached:
@@ -61,6 +65,11 @@ def _awaited(agent: Agent) -> str:
         if view and view.leased:
             return "the replicas to end their reads"
     return ""
+
+
+def is_being_stored(fleet: Fleet) -> bool:
+    """Whether a store has yet to take the newest version of that weight set, and is able to."""
+    return any(store.behind and not store.failure.reason for store in fleet.stores)
 
 
 def _the_sound_replicas_have_it(fleet: Fleet) -> bool:

@@ -27,7 +27,7 @@ class Metrics:
         )
         self.pulled_bytes = Counter(
             "kuberefit_pulled_bytes",
-            "Bytes read, by the kind of holder (trainer or replica) and the transport.",
+            "Bytes read, by the kind of holder (trainer, replica or store) and the transport.",
             ["holder", "transport"],
             registry=registry,
         )

@@ -11,8 +11,12 @@ import typer
 
 from kuberefit.errors import RefitError
 
-COMMANDS = ("demo", "plan", "bench", "status", "doctor", "agent", "rendezvous", "operator")
+COMMANDS = (
+    *("demo", "plan", "bench", "status", "doctor", "push", "export"),
+    *("store", "agent", "rendezvous", "operator"),
+)
 EXTRAS = {
+    "huggingface_hub": "agent",
     "kopf": "operator",
     "kubernetes": "agent",
     "nixl": "agent",

@@ -1,18 +1,13 @@
 import logging
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kuberefit.cli import logs
-from kuberefit.errors import RefitError
+from kuberefit.cli import logs, options
 
 log = logging.getLogger(__name__)
-
-# How often the address's file is read.
-FILE_SECONDS = 1.0
 
 
 class Role(StrEnum):
@@ -22,24 +17,12 @@ class Role(StrEnum):
 
 
 def command(
-    rendezvous: Annotated[
-        str,
-        typer.Option(
-            envvar="KUBEREFIT_RENDEZVOUS",
-            help="Its address. The variable keeps the secret out of process listings.",
-        ),
-    ] = "",
-    rendezvous_file: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="KUBEREFIT_RENDEZVOUS_FILE",
-            help="A file with the address, which is followed as it changes. It goes first.",
-        ),
-    ] = None,
+    rendezvous: options.Rendezvous = "",
+    rendezvous_file: options.RendezvousFile = None,
     socket: Annotated[
         Path, typer.Option(help="Where ranks connect. Buffers are made in its folder.")
     ] = Path("/run/kuberefit/agent.sock"),
-    pod: Annotated[str, typer.Option(help="The name of this pod or host, for status.")] = "",
+    pod: options.Pod = "",
     replica: Annotated[
         str, typer.Option(help="What group names are scoped to. Default: the pod.")
     ] = "",
@@ -50,12 +33,8 @@ def command(
         Path | None, typer.Option(exists=True, help="Default: the job's mounted credentials.")
     ] = None,
     role: Annotated[Role, typer.Option(help="What /readyz waits for.")] = Role.auto,
-    interface: Annotated[
-        str, typer.Option(help="The network interface for weights. Default: the rendezvous's way.")
-    ] = "",
-    topology: Annotated[
-        str, typer.Option(metavar="zone=a,rack=7", help="Where this agent is, widest domain first.")
-    ] = "",
+    interface: options.Interface = "",
+    topology: options.Topology = "",
     linger: Annotated[
         bool | None,
         typer.Option(
@@ -79,25 +58,17 @@ def command(
     from kuberefit.agent.machines.pod import AgentSettings
     from kuberefit.agent.sidecar import Sidecar
     from kuberefit.cli.daemon import Followed, StopSignal, serve_http
-    from kuberefit.wire import location
-    from kuberefit.wire.address import Address
     from kuberefit.wire.protocol import DEFAULT_SET
 
     namespace, _, name = job.partition("/")
     if job and not (namespace and name):
         raise typer.BadParameter("it has the form NAMESPACE/NAME", param_hint="--job")
-    if not (rendezvous or rendezvous_file):
-        raise typer.BadParameter("give --rendezvous or --rendezvous-file, or set its variable")
-    try:
-        where = location.parse(topology)
-    except RefitError as error:
-        raise typer.BadParameter(str(error), param_hint="--topology") from None
+    where = options.location(topology)
     logs.configure(log_format, job=job, pod=pod)
-    followed = Followed(partial(Address.read, rendezvous_file)) if rendezvous_file else None
-    address = followed.value if followed else Address.parse(rendezvous)
+    address = Followed(options.address_source(rendezvous, rendezvous_file))
     stop = StopSignal()
     agent = Agent(
-        AgentSettings(address, pod, replica, interface, where),
+        AgentSettings(address.value, pod, replica, interface, where),
         triggers={DEFAULT_SET: 0} if job else None,
         folder=socket.parent,
         make_driver=make,
@@ -124,13 +95,13 @@ def command(
             serve_http(http_host, http_port, agent.metrics.registry, probes)
         log.info("Listening on %s", socket)
 
-        def stopped(seconds: float | None) -> bool:
-            if followed and followed.changed():
+        def stopped(seconds: float) -> bool:
+            if address.changed():
                 log.info("Following the new address in %s", rendezvous_file)
-                agent.set_address(followed.value)
+                agent.set_address(address.value)
             return stop.wait(seconds)
 
-        while not stopped(FILE_SECONDS if followed else None):
+        while not stopped(options.FILE_SECONDS):
             pass
         if bool(job) if linger is None else linger:
             lingering.linger(agent, stopped)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from kuberefit.tools.plan.files import read_config
+from kuberefit.checkpoints.files import read_config
 
 
 def command(

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from kuberefit.tools.plan import degrees, files
+from kuberefit.checkpoints import files
+from kuberefit.tools.plan import degrees
 
 
 def command(
@@ -48,7 +49,7 @@ def command(
             link_gbps,
             model=model,
             tensors=len(catalog.tensors),
-            model_bytes=int((catalog.shapes.prod(axis=1) * catalog.item_sizes).sum()),
+            model_bytes=int(catalog.sizes.sum()),
             replicas=replicas,
             notes=list(notes.notes(settings, index, catalog, built.base_model_prefix)),
         )

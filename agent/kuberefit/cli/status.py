@@ -99,10 +99,14 @@ def _show(read: Callable[[], str], watch: bool, redraw: bool) -> None:
 
 
 def render(fleet: Fleet) -> Iterator[str]:
+    from kuberefit.wire.words import store_problem
+
     if fleet.settling:
         yield "The rendezvous has just started, and agents may still be rejoining."
     if fleet.spec_problem:
         yield fleet.spec_problem
+    if problem := store_problem(fleet):
+        yield f"The store has a problem. {problem}"
     if fleet.weight_sets:
         yield "Weight set default"
     yield from _weight_set(fleet)
@@ -122,6 +126,8 @@ def _weight_set(fleet: Fleet) -> Iterator[str]:
         yield f"Retained revisions: {retained or 'none'}."
     else:
         yield "No version is committed."
+    for store in fleet.stores:
+        yield f"Stored revisions: {', '.join(map(str, store.revisions)) or 'none'}."
     if fleet.HasField("refusal"):
         yield f"The last version was refused. {fleet.refusal.reason}: {fleet.refusal.message}"
     if fleet.HasField("warning"):

@@ -48,6 +48,9 @@ class Catalog:
     cast_from: Mapping[str, str] = field(default_factory=dict)
     # Set if the tensors are a PEFT adapter's: its configuration, as JSON.
     adapter: str = ""
+    # Set if they are a transformers model's: its config.json. Only an export reads it, so it is
+    # no part of `key`.
+    config: str = ""
 
     @cached_property
     def names(self) -> list[str]:
@@ -73,6 +76,12 @@ class Catalog:
         return np.array(rows, np.int64).reshape(-1, self.dims)
 
     @cached_property
+    def sizes(self) -> Ints:
+        """The bytes of each tensor."""
+        sizes: Ints = self.shapes.prod(axis=1) * self.item_sizes
+        return sizes
+
+    @cached_property
     def key(self) -> str:
         notes = sorted(self.aliases.items()), sorted(self.cast_from.items()), self.adapter
         content = list(self.tensors.items()), notes
@@ -85,7 +94,9 @@ class Catalog:
         aliases: dict[str, str] = {}
         cast_from: dict[str, str] = {}
         adapters: set[str] = set()
+        config = ""
         for part in {id(part): part for part in parts}.values():
+            config = config or part.config
             adapters.add(part.adapter)
             aliases.update(part.aliases)
             cast_from.update(part.cast_from)
@@ -101,4 +112,4 @@ class Catalog:
                 "Trainer ranks disagree on the adapter's configuration, or on whether they publish "
                 "an adapter. Pass the same adapter= on every rank."
             )
-        return cls(tensors, aliases, cast_from, max(adapters, default=""))
+        return cls(tensors, aliases, cast_from, max(adapters, default=""), config)

@@ -43,6 +43,12 @@ class BoxTable:
         return cls(table[:, 0], low, low + table[:, 1 + dims :])
 
     @classmethod
+    def whole(cls, catalog: Catalog) -> BoxTable:
+        """One box for each tensor that has any elements."""
+        tensors = np.flatnonzero(catalog.sizes)
+        return cls(tensors, 0 * catalog.shapes[tensors], catalog.shapes[tensors])
+
+    @classmethod
     def concat(cls, tables: Sequence[BoxTable]) -> BoxTable:
         return cls(
             np.concatenate([table.tensor for table in tables]),
@@ -71,8 +77,8 @@ class BoxTable:
         return self.volumes() * catalog.item_sizes[self.tensor]
 
     def renumber(self, numbers: Ints, dims: int) -> BoxTable:
-        """The same boxes in a larger catalog, where tensor i has become `numbers[i]`."""
-        low, high = self.low, self.high
+        """The same boxes in another catalog, where tensor i has become `numbers[i]`."""
+        low, high = self.low[:, :dims], self.high[:, :dims]
         if (extra := dims - low.shape[1]) > 0:
             low = np.pad(low, ((0, 0), (0, extra)))
             high = np.pad(high, ((0, 0), (0, extra)), constant_values=1)

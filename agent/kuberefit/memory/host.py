@@ -26,7 +26,7 @@ from kuberefit import kernels
 from kuberefit.errors import InvalidMessage, OutOfSharedMemory, RefitError
 from kuberefit.geometry.catalog import Ints
 from kuberefit.memory import limit
-from kuberefit.memory.arena import ABSENT, Arena, PatchPlaces, Places
+from kuberefit.memory.arena import ABSENT, Arena, Mask, PatchPlaces, Places
 from kuberefit.transport.base import Region
 from kuberefit.v1.sidecar_pb2 import ArenaHandle
 
@@ -64,6 +64,22 @@ class Addressable(Arena):
 
     def patch(self, places: Places, patches: PatchPlaces, threads: int = 1) -> Ints:
         return kernels.apply(self._tiles(places), patches.for_kernels(), threads)
+
+    def differences(
+        self, places: Places, older: Addressable, were: Places, limits: Ints
+    ) -> PatchPlaces:
+        """Patches to these tiles from those in `older`, which it overwrites with them."""
+        out, bases, zeros = HostArena(int(limits.sum())), older.addresses(were.offsets), 0 * limits
+        nothing, tiles = kernels.Patches(zeros, zeros), self._tiles(places)
+        made = kernels.publish(tiles, zeros != 0, zeros, bases, bases, nothing, limits, out.address)
+        return PatchPlaces(out, made.patch_offsets, made.patch_sizes)
+
+    def inspect(self, places: Places, formats: Ints, threads: int = 1) -> tuple[Ints, Mask]:
+        """Each tile's digest, and whether it has a NaN or an Inf in its one of `formats`."""
+        zeros = 0 * formats
+        nothing, tiles = kernels.Patches(zeros, zeros), self._tiles(places)
+        seen = kernels.publish(tiles, zeros != 0, formats, zeros, zeros, nothing, zeros, 0, threads)
+        return seen.digests, seen.not_finite
 
     def _tiles(self, places: Places) -> kernels.Tiles:
         return kernels.Tiles.dense(self.address + places.offsets, places.sizes, places.item_sizes)

@@ -4,7 +4,9 @@ Tiles that continue each other along dim 0 lie back to back, and so form a block
 box. Copies work on blocks, which are far fewer than tiles.
 """
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,8 +26,17 @@ class Packing:
     sizes: Ints
     blocks: BoxTable
     block_offsets: Ints
-    block_families: Ints
     nbytes: int
+
+    def carried_over(self, old: Catalog, new: Catalog) -> Packing:
+        """Only its blocks of the tensors that both catalogs have alike, as `new` numbers them."""
+        if old.key == new.key:
+            return self
+        alike = (new.index[n] if new.tensors.get(n) == s else -1 for n, s in old.tensors.items())
+        numbers = np.fromiter(alike, np.int64)
+        kept = numbers[self.blocks.tensor] >= 0
+        blocks = self.blocks[kept].renumber(numbers, new.dims)
+        return replace(self, blocks=blocks, block_offsets=self.block_offsets[kept])
 
 
 def pack(catalog: Catalog, tiles: BoxTable, families: Ints) -> Packing:
@@ -45,6 +56,4 @@ def pack(catalog: Catalog, tiles: BoxTable, families: Ints) -> Packing:
     ends = np.flatnonzero(np.diff(column[:, 0], append=-1))
     padded[ends] += -np.diff(np.cumsum(sizes)[ends], prepend=0) % ALIGNMENT
     offsets = np.cumsum(padded) - padded
-    return Packing(
-        order, offsets, sizes, blocks, offsets[first], column[first, 0], int(padded.sum())
-    )
+    return Packing(order, offsets, sizes, blocks, offsets[first], int(padded.sum()))

@@ -20,7 +20,6 @@ from kuberefit.planning.packing import pack
 from kuberefit.planning.tiling import cut
 from kuberefit.trainers.source import Held
 from kuberefit.transfer.patch_log import PatchWriter
-from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import Snapshot
 from kuberefit.v1.sidecar_pb2 import SnapshotOffer
 from kuberefit.wire import codec
@@ -49,12 +48,8 @@ class Arrangement:
         self.places = Places(offsets, sizes, catalog.item_sizes[layout.tiles.tensor])
         self.log = PatchWriter(sizes, partial(HostArena.for_patches, shared=shared))
 
-        library = Library()
-        catalog_document = library.seal(pb.Document(catalog=codec.encode_catalog(catalog)))
-        # The agent would refuse a catalog that is past a limit. Here the trainer hears of it.
-        codec.decode_catalog(catalog_document.body.catalog)
-        body = codec.encode_layout(layout, catalog_document.id)
-        self.documents = [library.seal(pb.Document(layout=body)), catalog_document]
+        sealed = Library().seal_layout(layout)
+        self.documents = [sealed, sealed.catalog_document]
 
     @property
     def id(self) -> str:

@@ -21,6 +21,11 @@ def _by_state(fleet: Fleet) -> dict[tuple[str, ...], float]:
 _GAUGES: dict[str, tuple[str, list[str], Samples]] = {
     "committed_revision": ("The newest revision.", [], lambda f: {(): f.latest.revision}),
     "committed_version": ("The newest version.", [], lambda f: {(): f.latest.version}),
+    "stored_revision": (
+        "The newest revision that a store has on its disk, or 0.",
+        [],
+        lambda f: {(): max((n for store in f.stores for n in store.revisions), default=0)},
+    ),
     "commit_refused": (
         "1 if the last version was refused.",
         [],

@@ -212,7 +212,7 @@ class Service:
 def _awaited_part(view: pb.View) -> object:
     """What an agent needs for its next step. The rest can go with the next message."""
     publishers = {name: (p.run_id, p.unproved, p.refusing) for name, p in view.publishers.items()}
-    return view.replicas, publishers
+    return view.replicas, publishers, dict(view.store)
 
 
 async def _until(event: asyncio.Event, seconds: float) -> None:

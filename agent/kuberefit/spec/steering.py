@@ -43,6 +43,8 @@ class Steering:
         """None if the target stays at the revision `old`. `fleet` is that of the set."""
         held = [c for r in fleet.replicas for c in (r.serving, r.target) if c.revision]
         pin = self.pin_of(weight_set)
+        if old != pin and old in fleet.renumbered:
+            return fleet.renumbered[old]
         if pinned := next((c for c in (*fleet.retained, *held) if c.revision == pin), None):
             return pinned
         if not is_held(self.policy, weight_set) and fleet.latest.revision > old:

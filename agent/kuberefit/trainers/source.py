@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -203,7 +204,8 @@ class Source:
             # leaves the name to the ranks that can.
         catalog = Catalog(tensors, aliases, cast_from, self._configuration)
         if catalog.key != self._catalog.key:
-            self._catalog = catalog
+            config = "" if catalog.adapter else huggingface.saved_config(self._weights)
+            self._catalog = replace(catalog, config=config)
             _warn_of_lost_range(catalog)
 
     def _wire_dtype(self, name: str, own: torch.dtype) -> torch.dtype:

@@ -41,9 +41,14 @@ class VersionIndex:
         ranks = self.assembly.ranks(rows)
         return tile_numbers(ranks, rows - self.assembly.starts[ranks])
 
+    def rows(self, tiles: Ints) -> Ints:
+        """The inverse of numbers()."""
+        ranks = trainer_ranks(tiles)
+        rows: Ints = self.assembly.starts[ranks] + tiles - tile_numbers(ranks, 0 * tiles)
+        return rows
+
     def name_of(self, tile: int) -> str:
-        rank = int(trainer_ranks(np.array(tile)))
-        row = int(self.assembly.starts[rank] + tile - tile_numbers(rank, np.array(0)))
+        row = int(self.rows(np.array(tile)))
         name, box = next(self.assembly.tiles[row : row + 1].boxes(self.assembly.catalog))
         return f"{name}{box}"
 

@@ -1,4 +1,4 @@
-"""Where each tile comes from: the replica ahead of us, its trainer, or any replica that has it."""
+"""Where each tile comes from: the replica ahead of us, its trainer, any replica, or the store."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ PROBE_BYTES = 4 << 20
 class Tally:
     """What an attempt has moved, and what went wrong in it."""
 
-    # By the kind of holder, "trainer" or "replica", and the transport.
+    # By the kind of holder, "trainer", "replica" or "store", and the transport.
     pulled: Counter[tuple[str, str]] = field(default_factory=Counter)
     # By the key of the widest domain that they entered.
     crossed: Counter[str] = field(default_factory=Counter)
@@ -52,7 +52,7 @@ class Tally:
 
     def count(self, holding: Holding, transport: str, nbytes: int) -> None:
         kind = "trainer" if holding.HasField("trainer_rank") else "replica"
-        self.pulled[kind, transport] += nbytes
+        self.pulled["store" if holding.stored else kind, transport] += nbytes
         if holding.crosses:
             self.crossed[holding.crosses] += nbytes
 

@@ -56,6 +56,12 @@ class Staging:
         self._store: TileStore | None = None
         self._stamps = itertools.count(1)
 
+    @property
+    def store(self) -> TileStore:
+        """Once it has a plan."""
+        assert self._store is not None
+        return self._store
+
     def open(self, commit: Commit) -> VersionIndex:
         known = filter(None, [self._index, self._planned.index if self._planned else None])
         index = next((each for each in known if each.manifest.id == commit.manifest), None)
@@ -105,8 +111,7 @@ class Staging:
         self, commit: Commit, tiles: pb.RankTiles, holds: Commit
     ) -> tuple[pb.Handover, list[HostArena]]:
         """For the rank with these tiles, whose model has `holds`. The arenas go along with it."""
-        assert self._store is not None
-        store, rows = self._store, codec.decode_ints(tiles.rows)
+        store, rows = self.store, codec.decode_ints(tiles.rows)
         handover = pb.Handover(commit=commit, no_delta=store.no_delta)
         handover.digests = codec.encode_ints(store.digests[rows])
         if holds.run_id == commit.run_id:
@@ -151,18 +156,20 @@ class Staging:
         if self._arena and (planned.direct or self._arena.nbytes < packing.nbytes):
             self._arena.shrink(0)  # Ranks still map it, and its successor may need its room.
             self.close()
+        if was and self._arena and old:
+            staged = was.plan.packing.carried_over(was.index.assembly.catalog, catalog)
+            repack(catalog, self._arena, staged, self._arena, packing)
         if was is None or was.index.assembly.catalog.key != catalog.key:
             version = UNKNOWN
-        elif self._arena and old:
-            repack(catalog, self._arena, was.plan.packing, self._arena, packing)
         if not (planned.direct or self._arena):
-            self._arena, version = self._mover.allocate(packing.nbytes), UNKNOWN
+            self._arena, version, old = self._mover.allocate(packing.nbytes), UNKNOWN, None
         log = PatchWriter(packing.sizes, self._mover.allocate_for_patches)
         store = TileStore(index.numbers(planned.plan.tiles), places, self._arena, log)
         store.run_id, store.versions[:] = run_id, version
         if self._arena and self._arena.nbytes > packing.nbytes * 9 // 8:
             self._arena.shrink(packing.nbytes)  # A first plan also pulls bytes that it never needs.
-        if self._arena and version != UNKNOWN:
+        if self._arena and old:
+            # A tile that has its new digest already is not pulled, whichever version left it here.
             store.digests = self._arena.digest(places, THREADS)
         self._mover.expose(self._name, [store])
         self._store = store

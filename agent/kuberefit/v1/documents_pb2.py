@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckuberefit/v1/documents.proto\x12\x0ckuberefit.v1\"\xf7\x01\n\x07\x43\x61talog\x12-\n\x07tensors\x18\x01 \x03(\x0b\x32\x1c.kuberefit.v1.Catalog.Tensor\x12\x33\n\x07\x61liases\x18\x02 \x03(\x0b\x32\".kuberefit.v1.Catalog.AliasesEntry\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\x1aG\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x11\n\tcast_from\x18\x04 \x01(\t\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x05\x42oxes\x12\x0c\n\x04\x64ims\x18\x01 \x01(\r\x12\x0f\n\x07tensors\x18\x02 \x01(\x0c\x12\x0b\n\x03low\x18\x03 \x01(\x0c\x12\x0c\n\x04high\x18\x04 \x01(\x0c\"s\n\x06Layout\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12#\n\x06shards\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\"\n\x05tiles\x18\x03 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\x0f\n\x07parents\x18\x04 \x01(\x0c\"\x1b\n\x08Manifest\x12\x0f\n\x07layouts\x18\x01 \x03(\t\"\x80\x01\n\x05\x45\x64ges\x12\x12\n\ncompressed\x18\x02 \x01(\x0c\x1a-\n\x04\x43uts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\n\n\x02\x61t\x18\x03 \x03(\x03\x1a.\n\x04List\x12&\n\x04\x63uts\x18\x01 \x03(\x0b\x32\x18.kuberefit.v1.Edges.CutsJ\x04\x08\x01\x10\x02\"\xbf\x01\n\x08\x45ndpoint\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x15\n\rmemory_domain\x18\x02 \x01(\t\x12\x0c\n\x04rdma\x18\x03 \x01(\x08\x12(\n\x04nixl\x18\x04 \x01(\x0b\x32\x1a.kuberefit.v1.NixlEndpoint\x12\x30\n\x08sendrecv\x18\x05 \x01(\x0b\x32\x1e.kuberefit.v1.SendRecvEndpoint\x12\x0f\n\x07regions\x18\x06 \x01(\x0c\x12\x12\n\ngeneration\x18\x07 \x01(\x04\" \n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\">\n\x10SendRecvEndpoint\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"\xb6\x01\n\x08\x44ocument\x12&\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.LayoutH\x00\x12*\n\x08manifest\x18\x02 \x01(\x0b\x32\x16.kuberefit.v1.ManifestH\x00\x12$\n\x05\x65\x64ges\x18\x03 \x01(\x0b\x32\x13.kuberefit.v1.EdgesH\x00\x12(\n\x07\x63\x61talog\x18\x04 \x01(\x0b\x32\x15.kuberefit.v1.CatalogH\x00\x42\x06\n\x04\x62ody\"&\n\x06Sealed\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x64ocument\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckuberefit/v1/documents.proto\x12\x0ckuberefit.v1\"\x87\x02\n\x07\x43\x61talog\x12-\n\x07tensors\x18\x01 \x03(\x0b\x32\x1c.kuberefit.v1.Catalog.Tensor\x12\x33\n\x07\x61liases\x18\x02 \x03(\x0b\x32\".kuberefit.v1.Catalog.AliasesEntry\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x04 \x01(\t\x1aG\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x11\n\tcast_from\x18\x04 \x01(\t\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x05\x42oxes\x12\x0c\n\x04\x64ims\x18\x01 \x01(\r\x12\x0f\n\x07tensors\x18\x02 \x01(\x0c\x12\x0b\n\x03low\x18\x03 \x01(\x0c\x12\x0c\n\x04high\x18\x04 \x01(\x0c\"s\n\x06Layout\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12#\n\x06shards\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\"\n\x05tiles\x18\x03 \x01(\x0b\x32\x13.kuberefit.v1.Boxes\x12\x0f\n\x07parents\x18\x04 \x01(\x0c\"\x1b\n\x08Manifest\x12\x0f\n\x07layouts\x18\x01 \x03(\t\"\x80\x01\n\x05\x45\x64ges\x12\x12\n\ncompressed\x18\x02 \x01(\x0c\x1a-\n\x04\x43uts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\n\n\x02\x61t\x18\x03 \x03(\x03\x1a.\n\x04List\x12&\n\x04\x63uts\x18\x01 \x03(\x0b\x32\x18.kuberefit.v1.Edges.CutsJ\x04\x08\x01\x10\x02\"\xbf\x01\n\x08\x45ndpoint\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x15\n\rmemory_domain\x18\x02 \x01(\t\x12\x0c\n\x04rdma\x18\x03 \x01(\x08\x12(\n\x04nixl\x18\x04 \x01(\x0b\x32\x1a.kuberefit.v1.NixlEndpoint\x12\x30\n\x08sendrecv\x18\x05 \x01(\x0b\x32\x1e.kuberefit.v1.SendRecvEndpoint\x12\x0f\n\x07regions\x18\x06 \x01(\x0c\x12\x12\n\ngeneration\x18\x07 \x01(\x04\" \n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\">\n\x10SendRecvEndpoint\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"\xb6\x01\n\x08\x44ocument\x12&\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.LayoutH\x00\x12*\n\x08manifest\x18\x02 \x01(\x0b\x32\x16.kuberefit.v1.ManifestH\x00\x12$\n\x05\x65\x64ges\x18\x03 \x01(\x0b\x32\x13.kuberefit.v1.EdgesH\x00\x12(\n\x07\x63\x61talog\x18\x04 \x01(\x0b\x32\x15.kuberefit.v1.CatalogH\x00\x42\x06\n\x04\x62ody\"&\n\x06Sealed\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x64ocument\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,31 +34,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CATALOG_ALIASESENTRY']._loaded_options = None
   _globals['_CATALOG_ALIASESENTRY']._serialized_options = b'8\001'
   _globals['_CATALOG']._serialized_start=47
-  _globals['_CATALOG']._serialized_end=294
-  _globals['_CATALOG_TENSOR']._serialized_start=175
-  _globals['_CATALOG_TENSOR']._serialized_end=246
-  _globals['_CATALOG_ALIASESENTRY']._serialized_start=248
-  _globals['_CATALOG_ALIASESENTRY']._serialized_end=294
-  _globals['_BOXES']._serialized_start=296
-  _globals['_BOXES']._serialized_end=361
-  _globals['_LAYOUT']._serialized_start=363
-  _globals['_LAYOUT']._serialized_end=478
-  _globals['_MANIFEST']._serialized_start=480
-  _globals['_MANIFEST']._serialized_end=507
-  _globals['_EDGES']._serialized_start=510
-  _globals['_EDGES']._serialized_end=638
-  _globals['_EDGES_CUTS']._serialized_start=539
-  _globals['_EDGES_CUTS']._serialized_end=584
-  _globals['_EDGES_LIST']._serialized_start=586
-  _globals['_EDGES_LIST']._serialized_end=632
-  _globals['_ENDPOINT']._serialized_start=641
-  _globals['_ENDPOINT']._serialized_end=832
-  _globals['_NIXLENDPOINT']._serialized_start=834
-  _globals['_NIXLENDPOINT']._serialized_end=866
-  _globals['_SENDRECVENDPOINT']._serialized_start=868
-  _globals['_SENDRECVENDPOINT']._serialized_end=930
-  _globals['_DOCUMENT']._serialized_start=933
-  _globals['_DOCUMENT']._serialized_end=1115
-  _globals['_SEALED']._serialized_start=1117
-  _globals['_SEALED']._serialized_end=1155
+  _globals['_CATALOG']._serialized_end=310
+  _globals['_CATALOG_TENSOR']._serialized_start=191
+  _globals['_CATALOG_TENSOR']._serialized_end=262
+  _globals['_CATALOG_ALIASESENTRY']._serialized_start=264
+  _globals['_CATALOG_ALIASESENTRY']._serialized_end=310
+  _globals['_BOXES']._serialized_start=312
+  _globals['_BOXES']._serialized_end=377
+  _globals['_LAYOUT']._serialized_start=379
+  _globals['_LAYOUT']._serialized_end=494
+  _globals['_MANIFEST']._serialized_start=496
+  _globals['_MANIFEST']._serialized_end=523
+  _globals['_EDGES']._serialized_start=526
+  _globals['_EDGES']._serialized_end=654
+  _globals['_EDGES_CUTS']._serialized_start=555
+  _globals['_EDGES_CUTS']._serialized_end=600
+  _globals['_EDGES_LIST']._serialized_start=602
+  _globals['_EDGES_LIST']._serialized_end=648
+  _globals['_ENDPOINT']._serialized_start=657
+  _globals['_ENDPOINT']._serialized_end=848
+  _globals['_NIXLENDPOINT']._serialized_start=850
+  _globals['_NIXLENDPOINT']._serialized_end=882
+  _globals['_SENDRECVENDPOINT']._serialized_start=884
+  _globals['_SENDRECVENDPOINT']._serialized_end=946
+  _globals['_DOCUMENT']._serialized_start=949
+  _globals['_DOCUMENT']._serialized_end=1131
+  _globals['_SEALED']._serialized_start=1133
+  _globals['_SEALED']._serialized_end=1171
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Catalog(_message.Message):
-    __slots__ = ("tensors", "aliases", "adapter")
+    __slots__ = ("tensors", "aliases", "adapter", "config")
     class Tensor(_message.Message):
         __slots__ = ("name", "dtype", "shape", "cast_from")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -29,10 +29,12 @@ class Catalog(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[Catalog.Tensor]
     aliases: _containers.ScalarMap[str, str]
     adapter: str
-    def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    config: str
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., config: _Optional[str] = ...) -> None: ...
 
 class Boxes(_message.Message):
     __slots__ = ("dims", "tensors", "low", "high")

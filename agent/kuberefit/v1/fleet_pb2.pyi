@@ -242,8 +242,22 @@ class Link(_message.Message):
     bytes_per_second: float
     def __init__(self, pod: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ..., parent_pod: _Optional[str] = ..., crosses: _Optional[str] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
 
+class Store(_message.Message):
+    __slots__ = ("pod", "revisions", "behind", "failure", "damage")
+    POD_FIELD_NUMBER: _ClassVar[int]
+    REVISIONS_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    pod: str
+    revisions: _containers.RepeatedScalarFieldContainer[int]
+    behind: bool
+    failure: Failure
+    damage: str
+    def __init__(self, pod: _Optional[str] = ..., revisions: _Optional[_Iterable[int]] = ..., behind: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., damage: _Optional[str] = ...) -> None: ...
+
 class Fleet(_message.Message):
-    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem")
+    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered")
     class WeightSetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -251,6 +265,13 @@ class Fleet(_message.Message):
         key: str
         value: Fleet
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Fleet, _Mapping]] = ...) -> None: ...
+    class RenumberedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Commit
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
     LATEST_FIELD_NUMBER: _ClassVar[int]
     RETAINED_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -263,6 +284,8 @@ class Fleet(_message.Message):
     WEIGHT_SETS_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
     SPEC_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    STORES_FIELD_NUMBER: _ClassVar[int]
+    RENUMBERED_FIELD_NUMBER: _ClassVar[int]
     latest: Commit
     retained: _containers.RepeatedCompositeFieldContainer[Commit]
     run: str
@@ -275,4 +298,6 @@ class Fleet(_message.Message):
     weight_sets: _containers.MessageMap[str, Fleet]
     warning: TrainerWarning
     spec_problem: str
-    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ...) -> None: ...
+    stores: _containers.RepeatedCompositeFieldContainer[Store]
+    renumbered: _containers.MessageMap[int, Commit]
+    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ..., stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., renumbered: _Optional[_Mapping[int, Commit]] = ...) -> None: ...

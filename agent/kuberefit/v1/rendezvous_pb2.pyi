@@ -44,7 +44,7 @@ class Hello(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ...) -> None: ...
 
 class AgentState(_message.Message):
-    __slots__ = ("triggers", "publishers", "replicas", "trigger_problem")
+    __slots__ = ("triggers", "publishers", "replicas", "trigger_problem", "store")
     class TriggersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,14 +56,28 @@ class AgentState(_message.Message):
     PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     TRIGGER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
     triggers: _containers.ScalarMap[str, int]
     publishers: _containers.RepeatedCompositeFieldContainer[PublisherState]
     replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaState]
     trigger_problem: str
-    def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ...) -> None: ...
+    store: StoreState
+    def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ...) -> None: ...
+
+class StoreState(_message.Message):
+    __slots__ = ("stored", "loaded", "failure", "damage")
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
+    loaded: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
+    failure: _fleet_pb2.Failure
+    damage: str
+    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., damage: _Optional[str] = ...) -> None: ...
 
 class PublisherState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "stored", "refusal", "warning", "mover")
+    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "refusal", "warning", "mover")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -75,7 +89,6 @@ class PublisherState(_message.Message):
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    STORED_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
     MOVER_FIELD_NUMBER: _ClassVar[int]
@@ -90,11 +103,10 @@ class PublisherState(_message.Message):
     weight_set: str
     proof: Proof
     adapter: bool
-    stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     refusal: Refusal
     warning: _fleet_pb2.TrainerWarning
     mover: _peer_pb2.Contact
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("version", "failure")
@@ -245,7 +257,7 @@ class Answer(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("commits", "policy", "publishers", "replicas", "settling", "life")
+    __slots__ = ("commits", "policy", "publishers", "replicas", "settling", "life", "store")
     class PublishersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -253,19 +265,42 @@ class View(_message.Message):
         key: str
         value: PublisherView
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PublisherView, _Mapping]] = ...) -> None: ...
+    class StoreEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: StoreView
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[StoreView, _Mapping]] = ...) -> None: ...
     COMMITS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SETTLING_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
     publishers: _containers.MessageMap[str, PublisherView]
     replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaView]
     settling: bool
     life: float
-    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ...) -> None: ...
+    store: _containers.MessageMap[str, StoreView]
+    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ...) -> None: ...
+
+class StoreView(_message.Message):
+    __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target")
+    OLDEST_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIRST_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    oldest: _fleet_pb2.Commit
+    newest: _fleet_pb2.Commit
+    replicas_first: bool
+    wanted: _fleet_pb2.Commit
+    target: _fleet_pb2.Commit
+    def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
 
 class PublisherView(_message.Message):
     __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "replaced_by", "warning", "refusing")
@@ -356,20 +391,22 @@ class Route(_message.Message):
     def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ..., ranks: _Optional[_Mapping[int, Holding]] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("contact", "label", "store", "trainer_rank", "in_rank", "crosses")
+    __slots__ = ("contact", "label", "store", "trainer_rank", "in_rank", "crosses", "stored")
     CONTACT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     TRAINER_RANK_FIELD_NUMBER: _ClassVar[int]
     IN_RANK_FIELD_NUMBER: _ClassVar[int]
     CROSSES_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
     contact: _peer_pb2.Contact
     label: str
     store: str
     trainer_rank: int
     in_rank: bool
     crosses: str
-    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ..., crosses: _Optional[str] = ...) -> None: ...
+    stored: bool
+    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ..., crosses: _Optional[str] = ..., stored: bool = ...) -> None: ...
 
 class FindHoldersRequest(_message.Message):
     __slots__ = ("commit", "agent")

@@ -11,26 +11,17 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ArenaHandle(_message.Message):
-    __slots__ = ("id", "nbytes", "shared", "file")
+    __slots__ = ("id", "nbytes", "shared")
     class Shared(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
-    class File(_message.Message):
-        __slots__ = ("offset", "writable")
-        OFFSET_FIELD_NUMBER: _ClassVar[int]
-        WRITABLE_FIELD_NUMBER: _ClassVar[int]
-        offset: int
-        writable: bool
-        def __init__(self, offset: _Optional[int] = ..., writable: bool = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
-    FILE_FIELD_NUMBER: _ClassVar[int]
     id: str
     nbytes: int
     shared: ArenaHandle.Shared
-    file: ArenaHandle.File
-    def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ..., shared: _Optional[_Union[ArenaHandle.Shared, _Mapping]] = ..., file: _Optional[_Union[ArenaHandle.File, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ..., shared: _Optional[_Union[ArenaHandle.Shared, _Mapping]] = ...) -> None: ...
 
 class Changes(_message.Message):
     __slots__ = ("since", "version", "arena", "offsets", "sizes")

@@ -42,7 +42,9 @@ def encode_catalog(catalog: Catalog) -> pb.Catalog:
         )
         for name, (dtype, shape) in catalog.tensors.items()
     )
-    return pb.Catalog(tensors=tensors, aliases=catalog.aliases, adapter=catalog.adapter)
+    return pb.Catalog(
+        tensors=tensors, aliases=catalog.aliases, adapter=catalog.adapter, config=catalog.config
+    )
 
 
 def decode_catalog(message: pb.Catalog) -> Catalog:
@@ -60,7 +62,8 @@ def decode_catalog(message: pb.Catalog) -> Catalog:
     require(set(message.aliases.values()) <= tensors.keys(), "an alias names no tensor")
     cast_from = {t.name: t.cast_from for t in message.tensors if t.cast_from}
     require(set(cast_from.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
-    return Catalog(tensors, dict(sorted(message.aliases.items())), cast_from, message.adapter)
+    aliases = dict(sorted(message.aliases.items()))
+    return Catalog(tensors, aliases, cast_from, message.adapter, message.config)
 
 
 def encode_boxes(boxes: BoxTable) -> pb.Boxes:

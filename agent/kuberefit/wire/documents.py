@@ -62,6 +62,14 @@ class Library:
         document = Document(body.SerializeToString(deterministic=True), self)
         return self._documents.setdefault(document.id, document)
 
+    def seal_layout(self, layout: Layout) -> Document:
+        """Raises if the catalog is past a limit, where a reader would refuse it only later."""
+        catalog = self.seal(pb.Document(catalog=codec.encode_catalog(layout.catalog)))
+        codec.decode_catalog(catalog.body.catalog)
+        sealed = self.seal(pb.Document(layout=codec.encode_layout(layout, catalog.id)))
+        sealed.catalog_document = catalog
+        return sealed
+
     def admit(self, sealed: Iterable[pb.Sealed]) -> list[Document]:
         admitted = []
         for item in sealed:
@@ -83,5 +91,6 @@ class Library:
         """What the rendezvous keeps for an agent in this state. The agent sends what is new."""
         found = {replica.edges: self[replica.edges] for replica in state.replicas if replica.edges}
         # With these, a new rendezvous can lead readers here even if the trainer is gone.
-        manifests = (self.get(replica.commit.manifest) for replica in state.replicas)
+        held = *(replica.commit for replica in state.replicas), *state.store.stored
+        manifests = (self.get(commit.manifest) for commit in held)
         return found | {manifest.id: manifest for manifest in manifests if manifest}

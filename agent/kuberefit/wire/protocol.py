@@ -40,6 +40,8 @@ MAX_TENSOR_BYTES = 1 << 40
 MAX_NAME_LENGTH = 1024
 MAX_FAILURE_LENGTH = 4096
 MAX_WEIGHT_SETS = 1024
+# For each weight set of a store.
+MAX_STORED_REVISIONS = 1000
 
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -86,6 +88,11 @@ def asks_for(ask: Ask, commit: Commit) -> bool:
 def replica_store(weight_set: str, group: str) -> str:
     """The name by which peers ask for a local replica's tiles. A trainer's is its instance."""
     return f"{quote(weight_set, safe='')}/{group}"
+
+
+def loaded_tiles(weight_set: str) -> str:
+    """The name by which peers ask `kuberefit store` for the revisions that it has in memory."""
+    return replica_store(weight_set, "loaded")
 
 
 def pulls_itself(rank: RankState) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from kuberefit.v1.fleet_pb2 import Refit, ReplicaState
+from kuberefit.v1.fleet_pb2 import Fleet, Refit, ReplicaState
 
 SHOWN = 5
 
@@ -24,3 +24,7 @@ def install_path(refits: Iterable[Refit]) -> tuple[str, str]:
     if not worst.rewritten_bytes:
         return "patch" if any(refit.patched_bytes for refit in refits) else "", ""
     return "mixed" if any(r.patched_bytes for r in refits) else "whole", worst.rewrite_reason
+
+
+def store_problem(fleet: Fleet) -> str:
+    return next(filter(None, (each.failure.message or each.damage for each in fleet.stores)), "")

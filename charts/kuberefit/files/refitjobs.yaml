@@ -257,7 +257,7 @@ spec:
                   format: int64
                   description: >-
                     Makes this revision the default weight set's target, as in a rollback, and overrides
-                    suspend. It must still be retained; kuberefit status lists those that are.
+                    suspend. A pod or the store must still have it; kuberefit status lists those.
                   minimum: 1
                 transport:
                   type: string
@@ -315,6 +315,32 @@ spec:
                       type: object
                       description: Its resources, in place of the chart's.
                       properties: *resources
+                store:
+                  type: object
+                  description: >-
+                    Runs a store, which keeps the job's versions on a volume and serves them when no pod
+                    has them. A change restarts it, while refits go on.
+                  required: [claimName]
+                  properties:
+                    claimName:
+                      type: string
+                      description: >-
+                        A PersistentVolumeClaim in the job's namespace, which you create. Deleting the job
+                        leaves it alone.
+                      maxLength: 253
+                      pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
+                    revisions:
+                      type: integer
+                      description: How many it keeps of each weight set, beside one that is pinned.
+                      minimum: 1
+                      maximum: 1000
+                      default: 10
+                    resources:
+                      type: object
+                      description: >-
+                        Its resources, in place of the sidecar's. A memory limit must leave room for the
+                        whole model, and for a second copy during a rollback.
+                      properties: *resources
             status:
               type: object
               description: >-
@@ -333,8 +359,8 @@ spec:
                   description: >-
                     Connected (the rendezvous and every agent are up), Published (the trainer has
                     committed a version), Synced (every replica serves the target) and Ready, which sums
-                    them up and stays true during an ordinary refit. Located says whether relays
-                    follow the nodes' labels, and does not count towards Ready.
+                    them up and stays true during an ordinary refit. Located (relays follow the
+                    nodes' labels) and Stored (the store keeps the versions) do not count towards Ready.
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
                   items:

@@ -25,6 +25,7 @@ spec:
       matchExpressions:
         - {key: kuberefit.dev/job, operator: Exists}
         - {key: kuberefit.dev/rendezvous, operator: DoesNotExist}
+        - {key: kuberefit.dev/store, operator: DoesNotExist}
     namespaceSelector:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson .Values.namespaces }}}
@@ -54,7 +55,7 @@ spec:
     namespaceSelector: {}
     objectSelector: {}
   variables:
-    {{- range list "agent" "rendezvous" }}
+    {{- range list "agent" "rendezvous" "store" }}
     # Empty if unchanged, so that a job that was stored before this check can still be edited.
     - name: {{ . }}
       expression: >-
@@ -62,7 +63,7 @@ spec:
         dyn({}) : dyn(object.spec).?{{ . }}.?resources.orValue({})
     {{- end }}
   validations:
-    {{- range list "agent" "rendezvous" }}
+    {{- range list "agent" "rendezvous" "store" }}
     - expression: >-
         variables.{{ . }}.all(kind, variables.{{ . }}[kind].all(name,
         name.matches('^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$') &&

@@ -43,6 +43,7 @@ webhooks:
       matchExpressions:
         - {key: kuberefit.dev/job, operator: Exists}
         - {key: kuberefit.dev/rendezvous, operator: DoesNotExist}
+        - {key: kuberefit.dev/store, operator: DoesNotExist}
     {{- with .Values.namespaces }}
     namespaceSelector:
       matchExpressions:

@@ -74,6 +74,8 @@ class Directory:
             require_names(name)
             require(len(self.sets) < MAX_WEIGHT_SETS, f"a job has over {MAX_WEIGHT_SETS} sets")
             self.sets[name] = WeightSet(name, self)
+            for session in self.sessions.values():
+                self.sets[name].stores.note(session)
             self.sets[name].follow_policy()
         return self.sets[name]
 
@@ -150,17 +152,22 @@ class Directory:
     def view(self, session: Session) -> pb.View:
         view = pb.View(policy=self.policy if self.has_policy else None, settling=self.settling)
         view.life = self.life
-        for name in sorted(sets_in(session.state) | {DEFAULT_SET}):
+        for name in sorted(self._sets_of(session.state) | {DEFAULT_SET}):
             self.sets[name].describe(session, view)
         return view
 
     def _apply(self, session: Session, state: pb.AgentState) -> None:
-        concerned = [self.weight_set(n) for n in sorted(sets_in(session.state) | sets_in(state))]
+        names = self._sets_of(session.state) | self._sets_of(state)
+        concerned = [self.weight_set(name) for name in sorted(names)]
         before, session.state = session.state, state
         for each in concerned:
             each.apply(session, before)
         self._offer_turns()
         session.wake()
+
+    def _sets_of(self, state: pb.AgentState) -> set[str]:
+        """A store is concerned with every set."""
+        return sets_in(state).union(self.sets if state.HasField("store") else ())
 
     def _offer_turns(self) -> None:
         for each in self.sets.values():

@@ -74,6 +74,8 @@ def next_step(replica: Replica, turns: Turns) -> str:
     if not replica.whole:
         absent = (rank for rank in range(replica.world_size) if rank not in replica.records)
         return f"rank {some(absent)} of {replica.world_size} to register"
+    if replica.awaited:
+        return f"the store to read revision {replica.awaited.commit.revision} from its disk"
     if failure := replica.fetch_failure() or replica.install_failure():
         return f"a remedy for {failure[0].label(failure[1].reason)}: {failure[1].message}"
     if replica.owed:

@@ -1,6 +1,7 @@
 """The committed versions, and their revisions."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -47,6 +48,8 @@ class Ledger:
         self.refusals: dict[Key, Failure] = {}
         # No new revision is at or below this.
         self.floor = 0
+        # By the revision that each had before. Triggers that name it still mean that commit.
+        self.renumbered: dict[int, Entry] = {}
 
     @property
     def latest(self) -> Entry | None:
@@ -60,9 +63,17 @@ class Ledger:
         return self.entries.get((commit.run_id, commit.version))
 
     def at(self, revision: int) -> Entry | None:
-        return next(
-            (e for e in reversed(self.entries.values()) if e.commit.revision == revision), None
-        )
+        numbered = (e for e in reversed(self.entries.values()) if e.commit.revision == revision)
+        return self.renumbered.get(revision) or next(numbered, None)
+
+    def adopt_stored(self, commits: Iterable[Commit]) -> bool:
+        """As adopt(). A store that comes late may bring numbers that replicas already follow."""
+        numbers = {entry: entry.commit.revision for entry in self.entries.values()}
+        news = [self.adopt(commit) for commit in commits]
+        for entry, number in numbers.items():
+            if entry.commit.revision != number:
+                self.renumbered.setdefault(number, entry)
+        return any(news)
 
     def adopt(self, commit: Commit) -> bool:
         """Take in a commit that an agent remembers. Returns whether that was news."""
@@ -115,6 +126,7 @@ class Ledger:
         for old in list(self.entries)[:-HISTORY]:
             if old not in keep:
                 del self.entries[old]
+        self.renumbered = {n: e for n, e in self.renumbered.items() if e.key in self.entries}
 
     def _manifest(self, run: Run, version: int) -> Document:
         snapshots = [run.members[rank].snapshot(version) for rank in range(run.world_size)]

@@ -45,6 +45,20 @@ def _fleet(weights: WeightSet) -> pb.Fleet:
         warning=warning(weights.runs, ledger),
         waiting_for=next_commit(weights.runs, ledger),
         settling=weights.settling,
+        stores=[_store(session, weights) for session in weights.stores.stocks],
+        renumbered={number: entry.commit for number, entry in ledger.renumbered.items()},
+    )
+
+
+def _store(session: Session, weights: WeightSet) -> pb.Store:
+    state, stock = session.state.store, weights.stores.stocks[session]
+    stored = (entry for at, entry in weights.ledger.entries.items() if at in stock.stored)
+    return pb.Store(
+        pod=session.pod,
+        revisions=[entry.commit.revision for entry in stored],
+        behind=bool(weights.yet_to_store(stock)),
+        failure=state.failure if state.failure.reason else None,
+        damage=state.damage,
     )
 
 
@@ -96,7 +110,9 @@ def _trigger(replica: Replica, weights: WeightSet) -> str:
     if latest is None or replica.released is latest or weights.held:
         return ""
     revision = latest.commit.revision
-    if target_of(weights.policy, weights.name) < revision:
+    if (target := target_of(weights.policy, weights.name)) > revision:
+        return f"revision {target}, which nobody holds. Pin a retained one, or publish a new one"
+    if target < revision:
         return f"the operator to make revision {revision} the RefitJob's target"
     if problem := _trigger_problem(replica):
         return f"its agent to read the RefitJob: {problem}"

@@ -54,6 +54,8 @@ class ReplicaContext(Protocol):
 
     def refusal(self, at: Key) -> Failure | None: ...
 
+    def readable(self, entry: Entry) -> bool: ...
+
     def available(self, entry: Entry) -> bool: ...
 
     def may_return(self, entry: Entry) -> bool: ...
@@ -88,6 +90,8 @@ class Replica:
         self._seen_whole = False
 
         self.target: Entry | None = None
+        # What will be its target once a store has read it from disk.
+        self.awaited: Entry | None = None
         # Counts the changes of target.
         self.aim = 0
         self._aimed_at = 0.0
@@ -154,6 +158,18 @@ class Replica:
         return at if reading or not pulled else None
 
     @property
+    def to_read(self) -> Entry | None:
+        """The version that it needs a holder for."""
+        unread = self.target if self.lease or self.fetch_failure() else None
+        return (self.awaited or unread) if self.whole else None
+
+    def will_pull(self, entry: Entry) -> bool:
+        """Whether it is pulling that commit, or is about to."""
+        if not self.whole or self.fetch_failure():
+            return False
+        return self.target is not entry or self.lease is not None
+
+    @property
     def released(self) -> Entry | None:
         """The newest commit that its agents' triggers allow."""
         context = self._context
@@ -194,7 +210,7 @@ class Replica:
     @property
     def _out_of_reach(self) -> bool:
         """In direct mode, an install that nobody can feed would only cost it the version it has."""
-        return self._direct and self.target is not None and not self._context.available(self.target)
+        return self._direct and self.target is not None and not self._context.readable(self.target)
 
     def _asking(self) -> list[RankState]:
         return [
@@ -305,15 +321,17 @@ class Replica:
 
     def _aim(self, now: float) -> None:
         asked = self._resolve(self._lowest_ask())
-        wanted = asked or self.released
+        wanted, self.awaited = asked or self.released, None
         if self.staged and self._hold_until is None:
             # Kept for as long as it took, so that an engine which looks now and then finds a
             # version at least half the time, however fast new ones come.
             self._hold_until = now + (now - self._aimed_at)
         if wanted is None or wanted is self.target:
             return
-        if not self._context.available(wanted) and self.target is not None:
-            return
+        if not self._context.readable(wanted):
+            self.awaited = wanted if self._context.available(wanted) else None
+            if self.awaited or self.target is not None:
+                return
         if asked is None and self._worth_finishing(wanted, now):
             return
         self._take_aim(wanted, now)
@@ -330,7 +348,7 @@ class Replica:
             return False
         if self._hold_until is None:
             until = self._aimed_at + timeout_of(self._context.policy)
-            return self._context.available(target) and self._before(until, now)
+            return self._context.readable(target) and self._before(until, now)
         return self._before(self._hold_until, now)
 
     def _resolve(self, ask: Ask | None) -> Entry | None:

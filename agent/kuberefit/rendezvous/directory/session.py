@@ -35,14 +35,18 @@ class Session:
 
 
 def sets_in(state: AgentState) -> set[str]:
-    return {p.weight_set for p in state.publishers} | {r.weight_set for r in state.replicas}
+    named = {p.weight_set for p in state.publishers} | {r.weight_set for r in state.replicas}
+    return named | {commit.weight_set for commit in state.store.stored}
 
 
 def check(state: AgentState) -> None:
     ranks = len(state.publishers) + sum(len(local.ranks) or 1 for local in state.replicas)
     limit = protocol.MAX_RANKS_PER_AGENT
     require(ranks <= limit, f"an agent has over {limit} ranks")
-    require_names(state.trigger_problem)
+    require_names(state.trigger_problem, state.store.damage)
+    # Beside those, it keeps the target, and a new one before it drops the oldest.
+    most = (protocol.MAX_STORED_REVISIONS + 2) * len(sets_in(state))
+    require(len(state.store.stored) <= most, "a store has too many revisions")
     groups = {(local.weight_set, local.group) for local in state.replicas}
     require(len(groups) == len(state.replicas), "a group is named twice")
     for publisher in state.publishers:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Protocol, TypeVar
 
 from kuberefit.rendezvous.directory.explain import lost_versions, next_commit, next_step, why_held
@@ -12,6 +12,7 @@ from kuberefit.rendezvous.directory.relay import Relay
 from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.runs import Runs
 from kuberefit.rendezvous.directory.session import Session
+from kuberefit.rendezvous.directory.stores import Stock, Stores
 from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
@@ -58,6 +59,7 @@ class WeightSet:
         self.runs = Runs(job.calendar)
         self.ledger = Ledger(name, job.library)
         self.relay = Relay(self.origin)
+        self.stores = Stores(name)
         self.replicas: dict[str, Replica] = {}
         self.turns = Turns(self.replicas, job.turns)
         # Replicas that were whole and no longer are, with the newest revision at the time.
@@ -66,6 +68,10 @@ class WeightSet:
         self._trainers: dict[Session, None] = {}
         self._leases: dict[Replica, Key] = {}
         self._leased: Counter[Key] = Counter()
+        # The replicas that have a version yet to read, also those that have failed to.
+        self._reading: dict[Replica, None] = {}
+        # The target of the policy before this one.
+        self._followed_revision = 0
         self._slow_readers: dict[tuple[Session, str], None] = {}
         # The readers' Edges by id, held so that trainers can fetch them.
         self._edges: dict[str, object] = {}
@@ -112,10 +118,13 @@ class WeightSet:
     def settling(self) -> bool:
         return self._job.settling
 
+    def readable(self, entry: Entry) -> bool:
+        """Whether somebody has it in memory."""
+        return self._running_pods_hold(entry) or self.stores.has_loaded(entry.key)
+
     def available(self, entry: Entry) -> bool:
-        return entry.manifest is not None and (
-            self._trainers_hold(entry) or self.relay.holds(entry.key)
-        )
+        """Whether it is readable, or a store can make it so."""
+        return self.readable(entry) or self.stores.has_stored(entry.key)
 
     def take_turn(self, replica: Replica) -> bool:
         return self._job.has_policy and self.turns.take(replica, self.policy)
@@ -135,7 +144,10 @@ class WeightSet:
         news = self._adopt(commits)
         if before.publishers or session.state.publishers:
             news |= self._apply_publishers(session, before)
-        touched = []
+        touched: list[Replica] = []
+        if before.HasField("store") or session.state.HasField("store"):
+            news |= self._apply_store(session)
+            touched += self._reading
         groups = {local.group for local in before.replicas if local.weight_set == self.name}
         for group in sorted(groups - {local.group for local in locals_}):
             self.relay.drop(session, group)
@@ -148,9 +160,9 @@ class WeightSet:
             self.replicas[local.group].locals[session] = local
             touched.append(self.replicas[local.group])
             entry = self.ledger.find(local.commit)
-            missing = entry is not None and not self.available(entry)
+            missing = entry is not None and not self.readable(entry)
             self.relay.note_holder(session, local)
-            news |= missing and entry is not None and self.available(entry)
+            news |= missing and entry is not None and self.readable(entry)
             self._note_for_trainers(session, local)
         self._advance(touched)
         if news:
@@ -158,6 +170,7 @@ class WeightSet:
 
     def follow_policy(self) -> None:
         self.ledger.floor = max(self.ledger.floor, self._target_revision)
+        self._follow_pin()
         for run_id in sorted(self.runs.by_id):
             self.ledger.commit(self.runs.by_id[run_id])
         self.refresh()
@@ -222,6 +235,13 @@ class WeightSet:
         for local in session.state.replicas:
             if local.weight_set == self.name:
                 view.replicas.append(self._replica_view(session, local))
+        if session in self.stores.stocks and self.ledger.entries:
+            view.store[self.name].CopyFrom(self._store_view(self.stores.stocks[session]))
+
+    def yet_to_store(self, stock: Stock) -> list[Entry]:
+        """Oldest first."""
+        lacking = takewhile(stock.lacks, reversed(self.ledger.entries.values()))
+        return list(filter(self.readable, lacking))[::-1]
 
     def origin(self, at: Key) -> Location | None:
         """The narrowest domain that has all the trainers of a version. None if they lack it."""
@@ -238,11 +258,12 @@ class WeightSet:
             stores = {False: (member.session.contact, state.instance)}
             if state.HasField("mover"):
                 stores[True] = state.mover, own_store(state.instance)
-            for in_rank, (at, name) in stores.items():
-                holding = pb.Holding(contact=at, label=label, store=name, trainer_rank=rank)
+            for in_rank, (contact, name) in stores.items():
+                holding = pb.Holding(contact=contact, label=label, store=name, trainer_rank=rank)
                 holding.in_rank, holding.crosses = in_rank, crossed(member.session.location, reader)
                 trainers.append(holding)
-        return trainers + self.relay.holdings((commit.run_id, commit.version), reader)
+        at = commit.run_id, commit.version
+        return trainers + self.relay.holdings(at, reader) + self.stores.holdings(at, reader)
 
     @property
     def _target_revision(self) -> int:
@@ -292,6 +313,25 @@ class WeightSet:
             companions=sorted(each.name for each in sets if each.is_companion),
         )
 
+    def _store_view(self, stock: Stock) -> pb.StoreView:
+        target = self.ledger.at(self._target_revision)
+        view = pb.StoreView(target=target.commit if target else None)
+        if due := self.yet_to_store(stock):
+            view.oldest.CopyFrom(due[0].commit)
+            view.newest.CopyFrom(due[-1].commit)
+            replicas = () if self.held else self.replicas.values()
+            view.replicas_first = any(replica.will_pull(due[-1]) for replica in replicas)
+        # It loads one at a time, and keeps that for as long as anybody reads it.
+        wanted = (
+            entry
+            for replica in self._reading
+            if (entry := replica.to_read) and entry.key in stock.stored
+            if entry.key in stock.loaded or replica.fetch_failure() or not self.readable(entry)
+        )
+        if first := min(wanted, key=lambda entry: entry.key not in stock.loaded, default=None):
+            view.wanted.CopyFrom(first.commit)
+        return view
+
     def _idle_reason(self, replica: Replica, local: pb.LocalReplicaState) -> str:
         asks = [rank.ask for rank in local.ranks if rank.ask.HasField("version")]
         if not asks:
@@ -305,12 +345,27 @@ class WeightSet:
     # Bookkeeping
 
     def _adopt(self, commits: Iterable[Commit]) -> bool:
-        news = False
-        for commit in commits:
-            require_names(commit.run, commit.run_id, commit.manifest)
-            self.runs.note(commit.run_id)
-            news |= self.ledger.adopt(commit)
-        return news
+        news = [self.ledger.adopt(self._noted(commit)) for commit in commits]
+        return any(news)
+
+    def _noted(self, commit: Commit) -> Commit:
+        require_names(commit.run, commit.run_id, commit.manifest)
+        self.runs.note(commit.run_id)
+        return commit
+
+    def _follow_pin(self) -> None:
+        """A pin means a revision as it is numbered now. Only a pin moves a suspended target."""
+        moved = self._target_revision != self._followed_revision
+        if self.held and (moved or not self.policy.suspend):
+            self.ledger.renumbered.pop(self._target_revision, None)
+        self._followed_revision = self._target_revision
+
+    def _apply_store(self, session: Session) -> bool:
+        stored = (each for each in session.state.store.stored if each.weight_set == self.name)
+        news = self.ledger.adopt_stored(map(self._noted, stored))
+        self._follow_pin()
+        gained = filter(None, map(self.ledger.entries.get, self.stores.note(session)))
+        return news or not all(map(self._running_pods_hold, gained))
 
     def _apply_publishers(self, session: Session, before: pb.AgentState) -> bool:
         was = self._trainers_news()
@@ -355,6 +410,7 @@ class WeightSet:
             self.turns.note(replica)
         if leased != set(self._leased):
             _wake(self._trainers)
+        _wake(self.stores.stocks)
 
     def _account(self, replica: Replica, was_whole: bool) -> None:
         if old := self._leases.pop(replica, None):
@@ -362,6 +418,7 @@ class WeightSet:
         if lease := replica.lease:
             self._leases[replica] = lease
             self._leased[lease] += 1
+        _include(self._reading, replica, replica.to_read is not None)
         _include(self._alarms, replica, replica.alarm < math.inf and bool(replica.locals))
         if replica.whole:
             self.departed.pop(replica.name, None)
@@ -376,6 +433,10 @@ class WeightSet:
     def _trainers_hold(self, entry: Entry) -> bool:
         run = self.runs.by_id.get(entry.commit.run_id)
         return run is not None and run.holds(entry.commit.version)
+
+    def _running_pods_hold(self, entry: Entry) -> bool:
+        held = self._trainers_hold(entry) or self.relay.holds(entry.key)
+        return held and entry.manifest is not None
 
     def _held_by_trainers(self) -> list[Entry]:
         return [entry for entry in self.ledger.entries.values() if self._trainers_hold(entry)]

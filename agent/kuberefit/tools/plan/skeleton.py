@@ -12,8 +12,8 @@ import torch
 import transformers
 import typer
 
+from kuberefit.checkpoints.files import BadModel, summary
 from kuberefit.tools.plan.degrees import Degrees
-from kuberefit.tools.plan.files import BadModel, summary
 from kuberefit.trainers.dtensor import Split
 
 MAX_LAYERS = 2048

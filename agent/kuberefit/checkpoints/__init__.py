@@ -1,0 +1,1 @@
+"""Safetensors checkpoints as transformers and PEFT save them. Nothing here needs torch."""

@@ -1,0 +1,158 @@
+"""A store's folder, and how a file gets into it whole or not at all.
+
+docs/store-format.md describes what lies there.
+"""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+from google.protobuf.message import Message
+
+from kuberefit.errors import RefitError
+from kuberefit.wire.protocol import DEFAULT_NAME, release
+
+FORMAT = 1
+MARKER = "kuberefit-store.json"
+# Of a file that is still being written.
+PARTIAL = ".partial"
+_CHECKSUM_BYTES = 16
+
+
+class BadStore(RefitError):
+    """A store's folder cannot be used."""
+
+
+class Damaged(BadStore):
+    """A file is missing, or does not hold what was written to it."""
+
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(f"{path} is damaged: {fault}.")
+
+
+class Folder:
+    """The top of a store. Making one raises unless this release can read it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, marker = path, path / MARKER
+        try:
+            found = json.loads(marker.read_bytes())["format"]
+        except OSError as error:
+            raise BadStore(f"{path} is not a store. {marker}: {error.strerror}.") from None
+        except (ValueError, TypeError, KeyError):
+            raise Damaged(marker, 'it should hold {"format": NUMBER}') from None
+        if found != FORMAT:
+            raise BadStore(
+                f"{path} is a store of format {found!r:.20}, and kuberefit {release()} reads "
+                f"only format {FORMAT}. Use the release that wrote it, or a later one."
+            )
+
+    @classmethod
+    @contextmanager
+    def owned(cls, path: Path) -> Iterator["Folder"]:
+        """For the one process that writes to it. A new store is made if there is none."""
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            with (path / "writer.lock").open("ab") as lock:
+                if not _try_lock(lock):
+                    raise BadStore(f"Another store is running on {path}.")
+                if not (path / MARKER).exists() and not (path / "sets").exists():
+                    with replacing(path / MARKER) as file:
+                        file.write(json.dumps({"format": FORMAT}).encode() + b"\n")
+                yield cls(path)
+        except OSError as error:
+            raise BadStore(f"Cannot keep a store in {path}: {error.strerror}.") from None
+
+    def of_set(self, weight_set: str) -> Path:
+        """A set's name is a user's text, so only its hash goes into a path."""
+        name = xxhash.xxh3_128_hexdigest(weight_set.encode()) if weight_set else DEFAULT_NAME
+        return self.path / "sets" / name
+
+    def of_every_set(self) -> list[Path]:
+        return sorted(self.path.glob("sets/*/"))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For another process than the writer. Nothing is deleted or overwritten meanwhile."""
+        with (self.path / MARKER).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            yield
+
+    @contextmanager
+    def pruning(self) -> Iterator[bool]:
+        """Gives False if another process is reading. The writer does not wait for that."""
+        with (self.path / MARKER).open("r+b") as file:
+            yield _try_lock(file)
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The file takes its name only once all of it is on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            flush(file)
+        partial.replace(path)
+        flush_folder(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def flush_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BufferedReader]:
+    """For reading. Whatever keeps it from being read counts as damage."""
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise Damaged(path, str(error.strerror).lower()) from None
+
+
+def write_message(path: Path, message: Message) -> None:
+    data = message.SerializeToString()
+    with replacing(path) as file:
+        file.write(xxhash.xxh3_128_digest(data) + data)
+
+
+def read_message(path: Path) -> bytes:
+    with opened(path) as file:
+        checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+    if xxhash.xxh3_128_digest(data) != checksum:
+        raise Damaged(path, "it does not match its checksum")
+    return data
+
+
+def checksum_of(path: Path) -> bytes:
+    checksum = xxhash.xxh3_128()
+    with opened(path) as file:
+        while piece := file.read(1 << 20):
+            checksum.update(piece)
+    return checksum.digest()

@@ -1,0 +1,251 @@
+"""The process of `kuberefit store`: one more holder, which the rendezvous tells what to do."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from kuberefit.agent.machines.pod import AgentSettings
+from kuberefit.agent.session import RendezvousSession
+from kuberefit.errors import RefitError, TransferFailed
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.store.files import BadStore, Damaged, Folder
+from kuberefit.store.history import History
+from kuberefit.store.taker import Taker
+from kuberefit.transfer.mover import Mover
+from kuberefit.transfer.patch_log import PatchLog
+from kuberefit.transfer.sources import Attempt
+from kuberefit.transfer.store import TileStore
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
+from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreView, View
+from kuberefit.wire import location
+from kuberefit.wire.address import facing
+from kuberefit.wire.failures import to_failure
+from kuberefit.wire.protocol import MAX_NAME_LENGTH, Key, key, loaded_tiles, timeout_of
+from kuberefit.wire.words import some
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+# A failed pull is tried again ever more slowly. A failed write may have cost a whole model's I/O.
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS, WRITE_RETRY_SECONDS = 0.1, 2.0, 30.0
+# Holders come and go, so a pull's failure is reported only when it is this many in a row.
+PATIENCE = 5
+# A revision that was read from the disk stays in memory for this long after its last reader.
+LOADED_SECONDS = 60.0
+# How long it may go on with the version in hand once it has been told to stop.
+CLOSE_SECONDS = 20.0
+
+
+@dataclass
+class _Kept:
+    """One weight set in the store."""
+
+    name: str
+    history: History
+    taker: Taker
+    # The revision that was read from the disk for a replica, and when it was last wanted.
+    recalled: tuple[Commit, TileStore] | None = None
+    wanted_at: float = 0
+    # The version that it lets the replicas pull first, and since when.
+    yielding: tuple[Key | None, float] = None, 0
+    # Of the attempts since it last stored a version.
+    failures: int = 0
+    failure: Failure | None = None
+    suspects: frozenset[str] = field(default_factory=frozenset)
+    retry_at: float = -math.inf
+
+    @property
+    def loaded(self) -> list[tuple[Commit, TileStore]]:
+        taken = [(self.taker.holds, self.taker.staging.store)] if self.taker.holds else []
+        return [*taken, *filter(None, [self.recalled])]
+
+
+class Store:
+    """One thread does all the work, a task at a time. Readers take tiles with no help from it."""
+
+    def __init__(self, folder: Folder, revisions: int, settings: AgentSettings) -> None:
+        self._folder, self._revisions, self.address = folder, revisions, settings.address
+        agent, host = secrets.token_hex(6), facing(settings.address)
+        self._mover = Mover(agent, interface=settings.interface, host=host, folder=None)
+        self._client = RendezvousClient(lambda: self.address, agent)
+        hello = Hello(agent=agent, pod=settings.pod, contact=self._mover.contact)
+        hello.location.CopyFrom(location.encode(settings.location))
+        self._session = RendezvousSession(self._client, hello, self._see, lambda cause: None)
+        self._histories: dict[str, History] = {}
+        self._sets: dict[str, _Kept] = {}
+        self._view, self._told = View(), AgentState()
+        self._news, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="kuberefit-store", daemon=True)
+        self._thread.start()
+
+    @property
+    def running(self) -> bool:
+        session = self._session.thread
+        joined = session.ident is None or session.is_alive()
+        return self._thread.is_alive() and joined and self._mover.listening
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(CLOSE_SECONDS)
+
+    def _see(self, view: View) -> None:
+        self._view = view
+        self._news.set()
+
+    def _run(self) -> None:
+        try:
+            for path in self._folder.of_every_set():
+                self._histories[path.name] = history = History(path, self._mover.library)
+                self._check(history)
+                for record in history.sound[-1:]:
+                    self._kept(record.commit.weight_set)
+            self._report()
+            self._session.thread.start()
+            while not self._closing.is_set():
+                self._news.clear()
+                for name, view in self._view.store.items():
+                    self._attend(self._kept(name), view, time.monotonic())
+                self._news.wait(TICK_SECONDS)
+            self._session.close()
+            self._mover.close()
+        except Exception:
+            log.exception("The store has crashed")
+
+    def _kept(self, name: str) -> _Kept:
+        if name not in self._sets:
+            path = self._folder.of_set(name)
+            history = self._histories.get(path.name) or History(path, self._mover.library)
+            self._histories[path.name] = history
+            self._sets[name] = _Kept(name, history, Taker(name, self._mover, self._client, history))
+        return self._sets[name]
+
+    def _attend(self, kept: _Kept, view: StoreView, now: float) -> None:
+        wanted = key(view.wanted)
+        if kept.recalled and wanted == key(kept.recalled[0]):
+            kept.wanted_at = now
+        elif kept.recalled and now > kept.wanted_at + LOADED_SECONDS:
+            kept.recalled = None
+            self._report()
+        if wanted and wanted not in (key(commit) for commit, _ in kept.loaded):
+            self._try(kept, lambda: self._recall(kept, view.wanted))
+        if commit := self._due(kept, view, now):
+            self._try(kept, lambda: self._take(kept, commit))
+
+    def _due(self, kept: _Kept, view: StoreView, now: float) -> Commit | None:
+        """The version to take now, if any. The view may be from before it stored the last."""
+        # The oldest is the next to be overwritten, so a store that cannot keep up skips it.
+        commit = view.newest if kept.failures else view.oldest
+        stored = [record.key for record in kept.history.sound[-1:]]
+        if (at := key(commit)) is None or [at] <= stored or now < kept.retry_at:
+            return None
+        if kept.yielding[0] != at:
+            kept.yielding = at, now
+        in_time = now < kept.yielding[1] + timeout_of(self._view.policy)
+        return None if view.replicas_first and at == key(view.newest) and in_time else commit
+
+    def _try(self, kept: _Kept, task: Callable[[], None]) -> None:
+        try:
+            task()
+        except Damaged:
+            self._check(kept.history)
+        except OSError as error:
+            cause = f"Cannot write to {self._folder.path}: {error.strerror}."
+            self._fail(kept, to_failure(BadStore(cause)))
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                with suppress(OSError, Damaged):
+                    self._prune(kept, thoroughly=True)
+        except RefitError as error:
+            self._fail(kept, to_failure(error))
+        self._report()
+
+    def _take(self, kept: _Kept, commit: Commit) -> None:
+        attempt = Attempt(commit, self._transport, self._go_on, suspects=kept.suspects)
+        self._report(overwriting=kept)
+        try:
+            version = kept.taker.take(attempt)
+        finally:
+            kept.suspects = frozenset(attempt.tally.failed)
+        kept.history.add(version)
+        kept.failures, kept.failure = 0, None
+        fields = {"version": commit.version, "revision": commit.revision}
+        log.info("Stored, after pulling %d bytes", attempt.tally.nbytes, extra=fields)
+        self._report()
+        self._prune(kept)
+
+    def _prune(self, kept: _Kept, thoroughly: bool = False) -> None:
+        view = self._view
+        with self._folder.pruning() as alone:
+            # Without a policy, it cannot know which revision is pinned.
+            if alone and view.HasField("policy") and not view.settling:
+                target = key(view.store.get(kept.name, StoreView()).target)
+                kept.history.prune(self._revisions, target, thoroughly)
+
+    def _recall(self, kept: _Kept, commit: Commit) -> None:
+        record = next((each for each in kept.history.sound if each.key == key(commit)), None)
+        if record is None:
+            return
+        kept.recalled = None
+        self._report()
+        self._mover.serve(self._transport)
+        cut = record.cut
+        store = TileStore(cut.numbers, cut.tiling.places, kept.history.load(record), PatchLog())
+        store.run_id, store.digests[:] = commit.run_id, record.digests
+        store.versions[:] = commit.version
+        kept.recalled, kept.wanted_at = (record.commit, store), time.monotonic()
+        log.info("Read from the disk", extra={"revision": commit.revision})
+
+    @property
+    def _transport(self) -> str:
+        return self._view.policy.transport or "auto"
+
+    def _go_on(self) -> None:
+        if self._closing.is_set():
+            raise TransferFailed("The store is stopping.")
+
+    def _check(self, history: History) -> None:
+        history.check()
+        if damage := _describe_damage(history):
+            log.error("%s", damage)
+
+    def _fail(self, kept: _Kept, failure: Failure) -> None:
+        kept.failures += 1
+        delay = FIRST_RETRY_SECONDS * 2 ** min(kept.failures - 1, 16)
+        longest = LAST_RETRY_SECONDS if failure.scope == SCOPE_ATTEMPT else WRITE_RETRY_SECONDS
+        kept.retry_at = time.monotonic() + min(delay, longest)
+        lasting = failure.scope != SCOPE_ATTEMPT or kept.failures >= PATIENCE
+        if lasting and failure != kept.failure:
+            kept.failure = failure
+            log.error("%s", failure.message)
+
+    def _report(self, overwriting: _Kept | None = None) -> None:
+        """Serve what is in memory, and tell the rendezvous how things stand."""
+        state = AgentState()
+        damage = map(_describe_damage, self._histories.values())
+        state.store.damage = next(filter(None, damage), "")[:MAX_NAME_LENGTH]
+        state.store.SetInParent()
+        for kept in self._sets.values():
+            loaded = [*filter(None, [kept.recalled])] if kept is overwriting else kept.loaded
+            self._mover.expose(loaded_tiles(kept.name), [store for _, store in loaded])
+            state.store.loaded.extend(commit for commit, _ in loaded)
+            state.store.stored.extend(record.commit for record in kept.history.sound)
+            if kept.failure:
+                state.store.failure.CopyFrom(kept.failure)
+        if state != self._told:
+            self._told = state
+            self._session.tell(state, self._mover.library.named_by(state))
+
+
+def _describe_damage(history: History) -> str:
+    if not (lost := history.lost):
+        return ""
+    revisions = [record.commit.revision for record in filter(None, map(history.record, lost))]
+    cost = f"Revision {some(revisions)}" if revisions else "What it held"
+    return f"{lost[min(lost)]} {cost} will not be served."

@@ -1,0 +1,121 @@
+"""`kuberefit export`: a stored revision as a checkpoint that transformers or PEFT would save."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import mode
+from typing import Any
+
+from kuberefit.checkpoints import files
+from kuberefit.checkpoints.safetensors import Stored, make_header, nbytes
+from kuberefit.errors import RefitError
+from kuberefit.geometry.catalog import Catalog, TensorSpec
+from kuberefit.store.files import BadStore, Folder, replacing
+from kuberefit.store.history import History
+from kuberefit.store.reading import Reader
+from kuberefit.store.record import Record
+from kuberefit.store.tiling import stretches
+from kuberefit.wire.documents import Library
+from kuberefit.wire.protocol import DEFAULT_NAME
+
+FILE_BYTES = 5 * 10**9
+
+
+def export(
+    folder: Path,
+    out: Path,
+    weight_set: str,
+    revision: int | None,
+    on_progress: Callable[[int, int], None],
+) -> Record:
+    """`on_progress` is told the bytes that are done, and their total."""
+    store = Folder(folder)
+    if present := [*out.glob("*.safetensors"), *out.glob(files.INDEX)]:
+        raise RefitError(f"{min(present)} exists. Export into a folder that has no checkpoint.")
+    with store.reading():
+        history = History(store.of_set(weight_set), Library())
+        record = _choose(history, revision, f"{folder} has no", weight_set or DEFAULT_NAME)
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            _write(Reader(history.chain(record)), record.cut.tiling.catalog, out, on_progress)
+        except OSError as error:
+            raise RefitError(f"Cannot write to {out}: {error.strerror}.") from None
+    return record
+
+
+def _choose(history: History, revision: int | None, lacks: str, weight_set: str) -> Record:
+    """With no revision the newest is meant, so an older one is never written in its place."""
+    sound, lost = history.sound, history.lost
+    found = next((r for r in reversed(sound) if revision in (None, r.commit.revision)), None)
+    if found and (revision or found.number > max(lost, default=0)):
+        return found
+    meant = "newest revision" if revision is None else f"revision {revision}"
+    stored = ", ".join(str(record.commit.revision) for record in sound) or "none"
+    damage = f" {lost[max(lost)]}" if lost else ""
+    raise BadStore(
+        f"{lacks} {meant} of the weight set {weight_set}.{damage} Stored revisions: {stored}."
+    )
+
+
+def _write(
+    reader: Reader, catalog: Catalog, out: Path, on_progress: Callable[[int, int], None]
+) -> None:
+    """No file takes its name until every tensor has been read and checked."""
+    # A tied tensor is written under each of its names, since any loader takes that.
+    names = {name: [name] for name in catalog.names}
+    for alias, name in catalog.aliases.items():
+        names[name].append(alias)
+    tensors = {each: catalog.tensors[name] for name in names for each in names[name]}
+    placed: dict[str, Stored] = {}
+    with ExitStack() as stack:
+        opened = {}
+        for name, held in _split(tensors, bool(catalog.adapter)).items():
+            header, stored = make_header(out / name, held)
+            opened[out / name] = stack.enter_context(replacing(out / name))
+            opened[out / name].write(header)
+            placed |= stored
+        for stretch in stretches(catalog):
+            window = reader.read(stretch)
+            window.recut(reader.uncut)
+            numbers, places = reader.uncut.tiles.tensor[window.part.rows], window.part.places
+            for number, offset, size in zip(numbers, places.offsets, places.sizes, strict=True):
+                for place in map(placed.__getitem__, names[catalog.names[number]]):
+                    opened[place.path].seek(place.offset)
+                    opened[place.path].write(window.bytes[offset : offset + size].data)
+            on_progress(window.part.start + len(window.bytes), reader.uncut.packing.nbytes)
+    for name, content in _descriptions(catalog, placed):
+        if not (out / name).exists():
+            with replacing(out / name) as file:
+                file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")
+
+
+def _split(tensors: dict[str, TensorSpec], adapter: bool) -> dict[str, dict[str, TensorSpec]]:
+    """The tensors of each file, by its name."""
+    groups: list[dict[str, TensorSpec]] = [{}]
+    size = 0
+    for name, spec in tensors.items():
+        size += nbytes(spec)
+        if size > FILE_BYTES and groups[-1] and not adapter:
+            groups.append({})
+            size = nbytes(spec)
+        groups[-1][name] = spec
+    if len(groups) == 1:
+        return {files.ADAPTER_WEIGHTS if adapter else files.WEIGHTS: tensors}
+    return {f"model-{n:05d}-of-{len(groups):05d}.safetensors": g for n, g in enumerate(groups, 1)}
+
+
+def _descriptions(catalog: Catalog, placed: dict[str, Stored]) -> Iterator[tuple[str, Any]]:
+    """The JSON files that go beside the tensors."""
+    if catalog.adapter:
+        yield files.ADAPTER_CONFIG, json.loads(catalog.adapter)
+    if catalog.config:
+        config = json.loads(catalog.config)
+        # from_pretrained takes its dtype from there, and the trainer's may not be what it sent.
+        if sent := [catalog.tensors[name].dtype for name in catalog.cast_from]:
+            config["dtype"] = mode(sent)
+        yield files.CONFIG, config
+    if len({each.path for each in placed.values()}) > 1:
+        metadata = {"total_size": sum(nbytes(each.spec) for each in placed.values())}
+        weight_map = {name: each.path.name for name, each in placed.items()}
+        yield files.INDEX, {"metadata": metadata, "weight_map": weight_map}

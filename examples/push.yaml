@@ -1,0 +1,24 @@
+# Sends a checkpoint on a volume to the engines of the job grpo, and completes when they serve it.
+apiVersion: batch/v1
+kind: Job
+metadata: {name: push}
+spec:
+  backoffLimit: 0
+  template:
+    metadata:
+      labels: {kuberefit.dev/job: grpo}
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: push
+          image: localhost/kuberefit-agent:0.2.0
+          args: [push, /checkpoints/best]
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts: [{name: checkpoints, mountPath: /checkpoints, readOnly: true}]
+      volumes:
+        - name: checkpoints
+          persistentVolumeClaim: {claimName: checkpoints}

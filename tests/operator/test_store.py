@@ -1,0 +1,79 @@
+"""spec.store: the Deployment that it makes, and the condition Stored."""
+
+import pytest
+
+from kuberefit.kube import ApiError, path
+from kuberefit.v1 import fleet_pb2 as pb
+from kuberefit_operator.core import Survey, next_status
+from kuberefit_operator.events import events
+from tests.operator.builders import NOW, fleet, job, pod, replica
+from tests.support.control_plane import eventually
+
+STORE = {"claimName": "weights", "revisions": 10}
+OURS = {"kuberefit.dev/store": "true"}
+
+
+def test_the_store_runs_on_the_claim_for_as_long_as_the_spec_asks(platform):
+    namespace = platform.namespace("stored")
+    restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
+    platform.api.send("PATCH", f"/api/v1/namespaces/{namespace}", restricted, "merge-patch+json")
+    live = platform.create_job(namespace, "grpo")
+    for spec, cause in [
+        ({}, "claimName: Required"),
+        (STORE | {"revisions": 0}, "greater than or equal to 1"),
+        (STORE | {"resources": {"limits": {"memroy": 1}}}, "spec.store.resources may have"),
+    ]:
+        with pytest.raises(ApiError, match=cause):
+            live.set(store=spec)
+
+    live.set(store={"claimName": "weights"})
+    assert "claim weights" in live.await_reason("Stored", "Storing")["message"]
+    (body,) = platform.clients.get("pods", "-n", namespace, "-l", "kuberefit.dev/store")["items"]
+    assert "initContainers" not in body["spec"]
+    assert "--revisions=10" in body["spec"]["containers"][0]["args"]
+    assert body["spec"]["volumes"][1]["persistentVolumeClaim"] == {"claimName": "weights"}
+    live.await_reason("Ready", "WaitingForTrainer")
+
+    live.set(store=None)
+    eventually(lambda: not platform.kubelet.running(namespace, "refitstore"), "the store to stop")
+    assert "Stored" not in [each["type"] for each in live.body["status"]["conditions"]]
+    live.set(store=STORE)
+    live.await_reason("Stored", "Storing")
+    live.delete()
+    where = path("apps/v1", "deployments", namespace, "refitstore-grpo")
+    eventually(lambda: not platform.api.find(where), "the store to go with its job")
+
+
+FULL = pb.Store(failure=pb.Failure(reason="RefitError", message="No space left on device."))
+
+
+@pytest.mark.parametrize(
+    ("stores", "state", "release", "reason", "cause"),
+    [
+        ([FULL], {}, None, "StoreFailing", "No space left"),
+        ([pb.Store(damage="7.whole is damaged.")], {}, None, "StoreDamaged", "7.whole"),
+        ([], {"unschedulable": "No such claim."}, None, "StoreUnavailable", "No such claim."),
+        ([], {"trouble": "Error", "killed_at_limit": "1Gi"}, None, "StoreUnavailable", "OOMKilled"),
+        ([], {}, "0.1.0", "StoreUnavailable", "spec.release"),
+    ],
+)
+def test_a_stores_trouble_is_a_warning_and_the_job_stays_ready(
+    stores, state, release, reason, cause
+):
+    seen, pods = fleet([1], replica("a", 1), stores=stores), [pod("s", OURS, **state)]
+    status = next_status(job(None, store=STORE), pods, seen, NOW, Survey(release=release))
+    stored = status.condition("Stored")
+    assert (stored.status, stored.reason) == ("False", reason) and cause in stored.message
+    assert status.condition("Ready").status == "True"
+    warnings = [
+        each["reason"] for each in events(job(None), status, NOW) if each["type"] != "Normal"
+    ]
+    assert warnings == [reason]
+
+
+@pytest.mark.parametrize(("spec", "target"), [({"suspend": True}, 4), ({"pinRevision": 1}, 1)])
+def test_a_target_that_a_late_store_has_renumbered_follows_unless_it_is_a_pin(spec, target):
+    before = next_status(job(None), [], fleet([1], replica("a", 1)), NOW, Survey())
+    seen = fleet([1, 2, 3, 4], replica("a", 4))
+    seen.renumbered[1].CopyFrom(seen.latest)
+    assert next_status(job(before, **spec), [], seen, NOW, Survey()).target_revision == target

@@ -1,0 +1,16 @@
+import pytest
+
+from kuberefit.store import tiling
+from tests.refit.conftest import job, program  # noqa: F401
+from tests.store.rig import Disk
+
+
+@pytest.fixture(autouse=True)
+def short_stretches(monkeypatch):
+    """So that a small model takes several."""
+    monkeypatch.setattr(tiling, "STRETCH_BYTES", 4096)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return Disk(tmp_path / "store" / "sets" / "default")

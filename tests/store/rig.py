@@ -1,0 +1,135 @@
+"""Versions for a store's disk with no job around it, and a store inside a job."""
+
+from contextlib import ExitStack
+
+import numpy as np
+
+from kuberefit.agent.machines.pod import AgentSettings
+from kuberefit.geometry.box import Box
+from kuberefit.geometry.catalog import Catalog, TensorSpec
+from kuberefit.geometry.table import BoxTable
+from kuberefit.memory.host import HostArena
+from kuberefit.planning.assembly import assemble
+from kuberefit.planning.edges import Edges
+from kuberefit.planning.plan import plan
+from kuberefit.planning.tiling import cut
+from kuberefit.store.files import Folder
+from kuberefit.store.history import History
+from kuberefit.store.service import Store
+from kuberefit.store.tiling import Cut
+from kuberefit.store.writing import Version
+from kuberefit.transfer.holders import VersionIndex
+from kuberefit.v1 import documents_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.wire.address import Address
+from kuberefit.wire.documents import Library
+
+SPECS = {
+    "../embed": ("float32", (40, 64)),
+    "experts": ("int16", (4, 16, 33)),
+    "nothing": ("float32", (0, 3)),
+    "odd": ("uint8", (7,)),
+    "scale": ("float64", ()),
+}
+
+
+def arrays(version):
+    """Each version changes one element in 200 of the last, with no random numbers."""
+    tensors = {}
+    for name, (dtype, shape) in SPECS.items():
+        flat = (np.arange(int(np.prod(shape))) % 251).astype(dtype)
+        for step in range(2, version + 1):
+            flat[step * 37 % 200 :: 200] += 1
+        tensors[name] = flat.reshape(shape)
+    return tensors
+
+
+def same(found, expected):
+    def plain(tensors):
+        return {name: (a.dtype, a.shape, a.tobytes()) for name, a in tensors.items()}
+
+    return plain(found) == plain(expected)
+
+
+class Disk:
+    """One weight set's history, which takes arrays as a trainer of `ranks` would send them."""
+
+    def __init__(self, path):
+        self.path, self.library = path, Library()
+        self.history = History(path, self.library)
+
+    def add(self, number, tensors=None, ranks=1, columns=()):
+        tensors = arrays(number) if tensors is None else tensors
+        catalog = Catalog({n: TensorSpec(a.dtype.name, a.shape) for n, a in tensors.items()})
+        edges = Edges({(name, 1): columns for name in tensors})
+        shards = [BoxTable.of(catalog, _rows(tensors, rank, ranks)) for rank in range(ranks)]
+        layouts = [self.library.seal_layout(cut(catalog, each, edges)) for each in shards]
+        manifest = pb.Document(manifest=pb.Manifest(layouts=[each.id for each in layouts]))
+        assembly = assemble([each.layout for each in layouts])
+        index = VersionIndex(self.library.seal(manifest), layouts, assembly)
+        numbers = index.numbers(plan(assembly, BoxTable.whole(catalog)).tiles)
+        known = self.history.cuts.get(index.manifest.id) or Cut(index, numbers)
+        arena = HostArena(known.tiling.packing.nbytes)
+        for name, place, tile in _tiles(known.tiling, arena):
+            tile[...] = tensors[name][place]
+        commit = Commit(revision=number, run_id="a", version=number, manifest=index.manifest.id)
+        self.history.add(Version(commit, known, arena, arena.digest(known.tiling.places)))
+
+    @property
+    def revisions(self):
+        return [record.commit.revision for record in self.history.sound]
+
+    def read(self, revision):
+        (record,) = (each for each in self.history.sound if each.commit.revision == revision)
+        tiling = record.cut.tiling
+        tensors = {n: np.zeros(s.shape, s.dtype) for n, s in tiling.catalog.tensors.items()}
+        for name, place, tile in _tiles(tiling, self.history.load(record)):
+            tensors[name][place] = tile
+        return tensors
+
+    def reopened(self):
+        disk = Disk(self.path)
+        disk.history.check()
+        return disk
+
+    def is_right(self):
+        return all(same(self.read(each), arrays(each)) for each in self.revisions)
+
+    @property
+    def nbytes(self):
+        return sum(path.stat().st_size for path in self.path.iterdir())
+
+    def files(self, kind):
+        return sorted(self.path.glob(f"*.{kind}"))
+
+
+def _rows(tensors, rank, ranks):
+    for name, array in tensors.items():
+        if not array.ndim:
+            yield name, Box((), ())
+        elif (start := len(array) * rank // ranks) < (stop := len(array) * (rank + 1) // ranks):
+            yield name, Box((start,) + (0,) * (array.ndim - 1), (stop - start, *array.shape[1:]))
+
+
+def _tiles(tiling, arena):
+    for (name, box), at in zip(tiling.tiles.boxes(tiling.catalog), tiling.places[0], strict=True):
+        place = tuple(slice(low, low + size) for low, size in zip(*box, strict=True))
+        dtype = tiling.catalog.tensors[name].dtype
+        yield name, place, np.ndarray(box.shape, dtype, arena.array(), int(at))
+
+
+class RunningStore(ExitStack):
+    """What `kuberefit store` runs, in this process. It ends with the job at the latest."""
+
+    def __init__(self, job, path, revisions=10):
+        super().__init__()
+        folder = self.enter_context(Folder.owned(path))
+        self.store = Store(folder, revisions, AgentSettings(Address.parse(job.address), "store"))
+        self.callback(self.store.close)
+        job.callback(self.close)
+
+
+def flip(path, offset=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if offset is None else offset] ^= 1
+    path.write_bytes(data)
