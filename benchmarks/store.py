@@ -95,35 +95,37 @@ class _Cold(Refit):
 
 def slowdown(workload: Workload, rounds: int, progress: Progress) -> Findings:
     figures, measured = [], {}
+    sparse, small = replace(workload, changed_percent=0.5), Workload.of(LINK_MEGABYTES)
     settings = {
-        "a core of its own": partial(_with_own_core, workload),
-        "1 Gbit/s": partial(_over_links, Workload.of(LINK_MEGABYTES)),
+        "0.5% changed, a core of its own": partial(_with_own_core, sparse),
+        "100% changed, a core of its own": partial(_with_own_core, workload),
+        # On a faster link, the passes over the weights would be the limit for so small a patch.
+        "0.5% changed, 100 Mbit/s": partial(
+            _over_links, replace(small, changed_percent=0.5), "100mbit"
+        ),
+        "100% changed, 1 Gbit/s": partial(_over_links, small, "1gbit"),
     }
-    for setting, measure in settings.items():
-        for percent in (0.5, 100):
-            progress(name := f"{percent:g}% changed, {setting}")
-            with_store, without = measured[name] = measure(percent, rounds, progress)
-            figures.append(Figure(f"{name}, a refit", with_store / without, "x no store", NOISE))
+    for name, measure in settings.items():
+        progress(name)
+        with_store, without = measured[name] = measure(rounds, progress)
+        figures.append(Figure(f"{name}, a refit", with_store / without, "x no store", NOISE))
     return Findings(figures, measured)
 
 
-def _with_own_core(
-    workload: Workload, percent: float, rounds: int, progress: Progress
-) -> list[float]:
+def _with_own_core(workload: Workload, rounds: int, progress: Progress) -> list[float]:
     *others, own = sorted(os.sched_getaffinity(0))
     prepare = partial(os.sched_setaffinity, 0, others)
     with (
         Pool([prepare]) as meeting,
-        local_ranks(replace(workload, changed_percent=percent), prepare) as ranks,
+        local_ranks(workload, prepare) as ranks,
     ):
         rendezvous = [meeting.make(start_rendezvous, "127.0.0.1") for _ in range(2)]
         launch = ["taskset", "--cpu-list", str(own)]
         return _take_turns(ranks, rendezvous, launch, "auto", rounds, progress)
 
 
-def _over_links(workload: Workload, percent: float, rounds: int, progress: Progress) -> list[float]:
-    workload = replace(workload, changed_percent=percent)
-    with Network("1gbit") as network, ExitStack() as stack:
+def _over_links(workload: Workload, rate: str, rounds: int, progress: Progress) -> list[float]:
+    with Network(rate) as network, ExitStack() as stack:
         host, trainer = network.host(), network.host()
         meeting = stack.enter_context(Pool([host.enter]))
         trainers = stack.enter_context(Pool([trainer.enter] * 2)).make(ShardedTrainer, workload)

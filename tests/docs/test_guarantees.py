@@ -70,7 +70,14 @@ TESTS = {
     "SIGTERM": """a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing
         a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others
         a_stopped_sidecar_serves_the_last_version_until_a_replica_has_it""",
-    "Weights live only": "a_direct_replica_does_not_begin_a_version_that_nobody_holds",
+    "The store is killed": """a_kill_at_any_step_loses_at_most_the_version_being_written
+        a_disk_that_fills_at_any_write_loses_only_that_version
+        a_full_disk_costs_only_the_version_that_does_not_fit""",
+    "A stored file": """a_damaged_file_is_named_and_costs_what_builds_on_it
+        a_revision_that_is_damaged_on_the_disk_is_named_and_never_served
+        an_export_overwrites_nothing_and_leaves_nothing_if_it_fails""",
+    "A store that is down": "a_store_that_hangs_holds_up_neither_the_trainer_nor_the_replicas",
+    "With no [store]": "a_direct_replica_does_not_begin_a_version_that_nobody_holds",
     "A bit that flips after": """
         an_engine_that_was_written_behind_our_back_is_exact_after_its_next_update""",
     "Only a parameter": """what_the_loader_casts_or_computes_takes_the_whole_path_and_says_why

@@ -163,11 +163,12 @@ class Replica:
         unread = self.target if self.lease or self.fetch_failure() else None
         return (self.awaited or unread) if self.whole else None
 
-    def will_pull(self, entry: Entry) -> bool:
-        """Whether it is pulling that commit, or is about to."""
-        if not self.whole or self.fetch_failure():
+    def is_taking(self, entry: Entry) -> bool:
+        """Whether it is pulling or installing that commit, or is about to."""
+        if not self.whole or self.fetch_failure() or self.install_failure():
             return False
-        return self.target is not entry or self.lease is not None
+        called_for = self.due and (self.driver is not None or bool(self._asking()))
+        return self.target is not entry or self.lease is not None or self.busy or called_for
 
     @property
     def released(self) -> Entry | None:

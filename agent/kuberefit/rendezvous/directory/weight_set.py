@@ -320,7 +320,7 @@ class WeightSet:
             view.oldest.CopyFrom(due[0].commit)
             view.newest.CopyFrom(due[-1].commit)
             replicas = () if self.held else self.replicas.values()
-            view.replicas_first = any(replica.will_pull(due[-1]) for replica in replicas)
+            view.replicas_first = any(replica.is_taking(due[-1]) for replica in replicas)
         # It loads one at a time, and keeps that for as long as anybody reads it.
         wanted = (
             entry
