@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from kuberefit.spec.steering import by_set
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet, Replica
-from kuberefit.wire.protocol import DEFAULT_SET
+from kuberefit.wire.protocol import DEFAULT_SET, pin_of
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Finding, Reason, failed, some
@@ -67,9 +67,10 @@ def _was_killed(pod: Pod, now: datetime) -> bool:
 
 def stored(claim: str, pods: Sequence[Pod], fleet: Fleet, release: str | None) -> Finding:
     """`pods` are the store's. Refits go on without it, so nothing here is a fault of the job."""
-    for store in fleet.stores:
+    for store in (store for each in by_set(fleet).values() for store in each.stores):
         if store.failure.reason:
             return Reason.StoreFailing(cause=store.failure.message)
+    for store in fleet.stores:
         if store.damage:
             return Reason.StoreDamaged(cause=store.damage)
         return Reason.Storing(claim=claim)
@@ -125,7 +126,7 @@ def synced(
     job: RefitJob, status: Status, pods: Sequence[Pod], fleet: Fleet, waited: timedelta
 ) -> Finding:
     target, version = status.target_revision, status.target_version
-    pin = job.steering.pin_of(status.name or DEFAULT_SET)
+    pin = pin_of(job.steering.policy, status.name or DEFAULT_SET)
     replicas = sorted(fleet.replicas, key=lambda replica: replica.name)
     if pin not in (None, target):
         retained = ", ".join(str(commit.revision) for commit in fleet.retained)

@@ -36,7 +36,7 @@ spec:
                       flat.copy_(torch.arange(len(flat)) % 13 - 6)
                       flat[::199] = version
                   publisher.publish(version)
-          securityContext: &restricted
+          securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
@@ -71,6 +71,10 @@ spec:
                       held = b"".join(each.numpy().tobytes() for each in model.parameters())
                       print("serves", receiver.version, hashlib.sha256(held).hexdigest())
                   time.sleep(0.1)
-          securityContext: *restricted
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
           volumeMounts: [{name: code, mountPath: /code}]
       volumes: [{name: code, configMap: {name: workloads}}]

@@ -158,12 +158,15 @@ def test_an_adapter_goes_from_peft_to_the_fleet_and_back_to_peft(job, tmp_path):
         push(job, tmp_path / "whole", name="math")
 
 
-def test_a_push_that_is_not_served_fails_with_the_cause(job, tmp_path):
+def test_a_push_that_is_not_served_fails_with_the_cause(job, tmp_path, caplog):
     safetensors.torch.save_file({"norm": torch.zeros(16)}, tmp_path / "model.safetensors")
     with pytest.raises(RefitError, match="Still waiting for 1 replicas, of which 0 are there"):
         push(job, tmp_path, timeout=2)
     job.engine(transport="auto")
     with pytest.raises(RefitError, match="would stay stale"):
+        push(job, tmp_path, 2**63 - 1)
+    assert "revision, 2, and is in no store" in caplog.text and "pinRevision: 1" in caplog.text
+    with pytest.raises(RefitError, match="Give a --version"):
         push(job, tmp_path)
 
 
@@ -290,6 +293,16 @@ def test_an_export_loads_with_from_pretrained_and_equals_the_trainer(
         assert open_checkpoint(str(out)).config
 
 
+def test_an_export_has_the_dtype_that_the_model_has_now(job, tmp_path):
+    RunningStore(job, tmp_path / "store")
+    language_model().save_pretrained(tmp_path / "base")
+    trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base").float()
+    job.publisher(trained, transport="auto").publish(1)
+    eventually(lambda: job.client.status().stored_revisions)
+    out = export(tmp_path / "store", tmp_path / "out")
+    assert transformers.AutoModelForCausalLM.from_pretrained(out).dtype == torch.float32
+
+
 def test_a_store_of_format_1_opens_whole(tmp_path):
     for revision in (7, 8, 9):
         out = export(FORMAT_1, tmp_path / str(revision), revision)
@@ -303,6 +316,11 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path):
     store, out = shutil.copytree(FORMAT_1, tmp_path / "store"), tmp_path / "out"
     with pytest.raises(BadStore, match=r"no revision 3 .* Stored revisions: 7, 8, 9\."):
         export(store, out, 3)
+    with pytest.raises(BadStore, match=r"no weight set maths\. It has: default, math\."):
+        export(store, out, name="maths")
+    (tmp_path / "adapter_config.json").write_text('{"r": 4}')
+    with pytest.raises(RefitError, match=r"adapter_config\.json exists, and is not"):
+        export(store, tmp_path, name="math")
     flip(store / "sets/default/00000009.changes", -1)
     with pytest.raises(BadStore, match=r"00000009\.changes is damaged"):
         export(store, out)

@@ -19,7 +19,7 @@ MODEL_BYTES = sum(array.nbytes for array in arrays(1).values())
 
 def keep(disk, number, count, target=None, **cut):
     disk.add(number, **cut)
-    disk.history.prune(count, target and ("a", target))
+    disk.history.prune(count, [("a", target)])
 
 
 def test_the_last_revisions_are_one_whole_copy_and_changes_however_they_are_cut(disk):
@@ -93,7 +93,7 @@ def test_a_kill_at_any_step_loses_at_most_the_version_being_written(disk, tmp_pa
         for number in range(2, 11):
             disk.add(number, ranks=1 + number // 4)
             stored = number
-            disk.history.prune(3, None)
+            disk.history.prune(3)
     assert len(moments) > 50 and not (disk.path / "00000002.changes").exists()
     for stored, path in moments:
         left = Disk(path).reopened()
@@ -166,6 +166,30 @@ def test_a_damaged_file_is_named_and_costs_what_builds_on_it(disk, harm, name, l
     assert disk.revisions == [5, 6, 7, 8] and disk.is_right() and not disk.history.damage
 
 
+@pytest.mark.parametrize("harm", [flip_last, Path.unlink])
+@pytest.mark.parametrize("name", ["*.tiling", "00000002.record"])
+def test_a_record_or_tiling_that_goes_bad_under_a_running_store_is_written_again(disk, harm, name):
+    for number in range(1, 4):
+        disk.add(number)
+    harm(*disk.path.glob(name))
+    keep(disk, 4, 3)
+    disk = disk.reopened()
+    assert disk.revisions == [2, 3, 4] and disk.is_right()
+
+
+def test_a_backup_of_a_tiling_brings_back_revisions_that_were_folded(disk):
+    for number in range(1, 9):
+        disk.add(number)
+    disk.history.prune(4, thoroughly=True)
+    (tiling,) = disk.files("tiling")
+    backup = tiling.read_bytes()
+    flip(tiling)
+    keep(disk.reopened(), 9, 4, ranks=2)
+    tiling.write_bytes(backup)
+    disk = disk.reopened()
+    assert disk.revisions == [5, 6, 7, 8, 9] and disk.is_right()
+
+
 def test_damage_that_comes_later_stops_a_read_and_a_fold(disk):
     for number in range(1, 9):
         disk.add(number)
@@ -173,7 +197,7 @@ def test_damage_that_comes_later_stops_a_read_and_a_fold(disk):
     with pytest.raises(Damaged, match=r"00000001\.whole is damaged"):
         disk.read(8)
     with pytest.raises(Damaged, match=r"00000001\.whole is damaged"):
-        disk.history.prune(1, None)
+        disk.history.prune(1)
 
 
 def test_names_never_become_paths(disk, tmp_path):

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ import yaml
 
 from kuberefit import Client, RefitTimeout, Shard
 from kuberefit.agent import linger
-from kuberefit.store import reading, taker
+from kuberefit.agent.session import RendezvousSession
+from kuberefit.store import reading, service, taker
+from kuberefit.store.files import Folder
+from kuberefit.wire import protocol
 from tests.refit.rig import WAIT, Engine, Gate, Steps, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
 
@@ -166,15 +170,47 @@ def test_the_pinned_revision_is_kept_while_the_trainer_goes_on(job, path):
     assert model.holds(training.weights[1])
 
 
+def test_a_pinned_revision_is_kept_before_it_has_become_the_target(job, path):
+    fill(job, path, 3)
+    job.set_policy(hold_target=True, pin_revision=1)
+    RunningStore(job, path, revisions=2)
+    eventually(lambda: stored(job))
+    Training(job).step()
+    eventually(lambda: stored(job) == (1, 3, 4))
+
+
+def test_a_replica_that_is_stuck_on_one_stored_revision_holds_up_no_rollback(job, path):
+    expected = fill(job, path, 3)
+    store = RunningStore(job, path).store
+    model, receiver = engine(job, rendezvous=job.pod("good").address)
+    eventually(receiver.update)
+    engine(job, mode="direct", rendezvous=job.pod("stuck", trigger=2).address)
+    eventually(lambda: [c.revision for c in store._told.store.loaded] == [2])
+    job.set_policy(hold_target=True, target_revision=1)
+    eventually(receiver.update)
+    assert model.holds(expected[1])
+
+
 @pytest.mark.parametrize("suspend", [False, True])
-def test_a_store_that_comes_late_sends_no_replica_back_to_an_old_revision(job, path, suspend):
-    old = fill(job, path, 3)
+@pytest.mark.parametrize("stays_up", [False, True])
+def test_a_store_that_comes_late_sends_no_replica_back_to_an_old_revision(
+    job, path, monkeypatch, suspend, stays_up
+):
+    gate, converse = Gate(job), RendezvousSession._converse
+    if stays_up:
+        session, training = RunningStore(job, path).store._session, Training(job)
+        old = {training.step(): training.weights[number] for number in (1, 2, 3)}
+        training.trainer.close()
+        monkeypatch.setattr(session, "_converse", lambda: gate() or converse(session))
+        job.restart_rendezvous()
+    else:
+        old = fill(job, path, 3)
     pod = job.pod("e", trigger=1)
     model, receiver = engine(job, rendezvous=pod.address)
     job.trainer(1, ROWS, seed=1, transport="auto").publish(7)
     receiver.update(7, WAIT)
     job.set_policy(target_revision=1, hold_target=suspend, suspend=suspend)
-    RunningStore(job, path)
+    gate.opened.set() if stays_up else RunningStore(job, path)
     eventually(lambda: stored(job) == (1, 2, 3, 4))
     late_model, late = engine(job, rendezvous=job.pod("late", trigger=1).address)
     eventually(late.update)
@@ -182,7 +218,7 @@ def test_a_store_that_comes_late_sends_no_replica_back_to_an_old_revision(job, p
     assert job.replica("e").revision == 4
 
     job.set_policy(target_revision=4, hold_target=suspend, suspend=suspend)
-    job.set_policy(target_revision=1, hold_target=True, suspend=suspend)
+    job.set_policy(target_revision=1, pin_revision=1, hold_target=True, suspend=suspend)
     eventually(receiver.update)
     assert model.holds(old[1])
 
@@ -227,6 +263,35 @@ def test_a_store_writes_its_newest_version_again_when_it_finds_that_damaged(job,
     assert Disk(path / "sets/default").reopened().revisions == [revision]
 
 
+@pytest.mark.parametrize("name", ["00000001.whole", "00000002.changes"])
+def test_no_version_builds_on_a_file_that_has_gone(job, path, name):
+    RunningStore(job, path)
+    training = Training(job)
+    training.step(), training.step()
+    (path / "sets/default" / name).unlink()
+    assert training.step() in Disk(path / "sets/default").reopened().revisions
+    assert name in job.client.status().warning
+
+
+@pytest.mark.parametrize("name", ["00000003.changes", "00000003.record", "*.tiling"])
+def test_the_number_of_a_damaged_revision_is_not_given_again(job, path, name):
+    fill(job, path, 3)
+    flip(*(path / "sets/default").glob(name))
+    RunningStore(job, path)
+    eventually(lambda: job.client.status().warning)
+    assert Training(job).step() == 4
+
+
+def test_a_store_that_may_not_prune_lists_no_more_than_the_limit(job, path, monkeypatch):
+    for module in (service, protocol):
+        monkeypatch.setattr(module, "MAX_STORED_REVISIONS", 2)
+    RunningStore(job, path, revisions=2)
+    training = Training(job)
+    training.step()
+    with Folder(path).reading():
+        assert [training.step() for _ in range(5)][-1] == 6 and stored(job) == (1, 5, 6)
+
+
 def test_a_full_disk_is_reported_until_there_is_room_again(job, path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -259,18 +324,30 @@ def test_shards_that_overlap_are_stored_only_if_they_agree(job, path, differ):
         assert same(Disk(path / "sets/default").read(1), {"w": full.numpy()})
 
 
-def test_a_trainers_sidecar_lingers_until_the_store_has_its_last_version(job, path, monkeypatch):
+@pytest.mark.parametrize("failed", [None, "default", "other"])
+def test_a_trainers_sidecar_lingers_until_the_store_has_its_last_version(
+    job, path, monkeypatch, failed
+):
+    RunningStore(job, path)
+    if failed:
+        with ExitStack() as ranks:
+            for rank in range(2):
+                shard = Shard(torch.full((3,), rank), (rank,), (4,))
+                options = {"name": failed, "rank": rank, "world_size": 2, "transport": "auto"}
+                ranks.enter_context(job.publisher({"w": shard}, **options)).publish(1)
+            status = job.client.status
+            eventually(lambda: status().weight_sets.get(failed, status()).warning)
     gate, take = Gate(job), taker.Taker.take
     monkeypatch.setattr(taker.Taker, "take", lambda *arguments: gate() or take(*arguments))
-    RunningStore(job, path)
     pod = job.pod("t")
     trainer = job.trainer(rendezvous=pod.address, transport="auto")
     trainer.publish(1)
     trainer.close()
+    eventually(lambda: job.client.status().revision == 1 + (failed == "default"))
     assert gate.reached.wait(WAIT) and linger._awaited(pod.agent) == "the store"
     gate.opened.set()
     eventually(lambda: not linger._awaited(pod.agent))
-    assert stored(job) == (1,)
+    assert stored(job) == (job.client.status().revision,)
 
 
 def test_a_target_that_the_store_missed_is_not_replaced_by_an_older_revision(job, path):

@@ -69,7 +69,7 @@ def _awaited(agent: Agent) -> str:
 
 def is_being_stored(fleet: Fleet) -> bool:
     """Whether a store has yet to take the newest version of that weight set, and is able to."""
-    return any(store.behind and not store.failure.reason for store in fleet.stores)
+    return any(store.behind and not store.failed_on_latest for store in fleet.stores)
 
 
 def _the_sound_replicas_have_it(fleet: Fleet) -> bool:

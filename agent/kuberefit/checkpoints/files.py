@@ -26,6 +26,8 @@ def folder_with(model: str, names: Iterable[str]) -> Path:
     """For a hub name, the folder into which those of the files that it has are downloaded."""
     if os.path.isdir(model):
         return Path(model)
+    if model.startswith((".", "/")) or model.count("/") > 1:
+        raise BadModel(f"{model} is not a folder.")
     from huggingface_hub import snapshot_download
 
     try:

@@ -42,8 +42,8 @@ def locate(rendezvous: str | None) -> Address | Path:
     if DEFAULT_SOCKET.parent.is_dir():
         return DEFAULT_SOCKET
     raise Unreachable(
-        "There is no rendezvous to connect to. Pass rendezvous=, set KUBEREFIT_RENDEZVOUS, or "
-        "label the pod with kuberefit.dev/job so that it gets a sidecar."
+        "There is no rendezvous to connect to. Pass rendezvous= (to a command, --rendezvous), "
+        "set KUBEREFIT_RENDEZVOUS, or label the pod with kuberefit.dev/job to get a sidecar."
     )
 
 

@@ -78,7 +78,7 @@ class SpecFollower:
             for steering in (self._applied, self._steering):
                 if commit := steering.new_target(name, self._targets.get(name, 0), each):
                     self._targets[name] = commit.revision
-        if (pin := self._steering.pin) in (None, self._targets.get(DEFAULT_SET)):
+        if (pin := self._steering.policy.pin_revision) in (0, self._targets.get(DEFAULT_SET)):
             return ""
         retained = ", ".join(str(commit.revision) for commit in fleet.retained) or "none"
         return f"Revision {pin} cannot be pinned. Retained revisions: {retained}."

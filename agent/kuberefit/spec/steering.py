@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
-from kuberefit.wire.protocol import DEFAULT_SET, copy, is_held
+from kuberefit.wire.protocol import DEFAULT_SET, copy, is_held, pin_of
 
 
 @dataclass(frozen=True)
 class Steering:
     # Without the targets, which follow from the fleet.
     policy: Policy
-    # Of the default weight set.
-    pin: int | None
 
     @classmethod
     def parse(cls, spec: Mapping[str, Any]) -> "Steering":
@@ -22,6 +20,7 @@ class Steering:
         policy = Policy(
             hold_target=spec["suspend"] or "pinRevision" in spec,
             suspend=spec["suspend"],
+            pin_revision=spec.get("pinRevision"),
             max_unavailable=str(inference["maxUnavailable"]),
             max_version_lag=inference.get("maxVersionLag"),
             engine=inference["engine"],
@@ -34,15 +33,12 @@ class Steering:
             transport=spec["transport"],
             timeout_seconds=spec["timeoutSeconds"],
         )
-        return cls(policy, spec.get("pinRevision"))
-
-    def pin_of(self, weight_set: str) -> int | None:
-        return self.pin if weight_set == DEFAULT_SET else None
+        return cls(policy)
 
     def new_target(self, weight_set: str, old: int, fleet: Fleet) -> Commit | None:
         """None if the target stays at the revision `old`. `fleet` is that of the set."""
         held = [c for r in fleet.replicas for c in (r.serving, r.target) if c.revision]
-        pin = self.pin_of(weight_set)
+        pin = pin_of(self.policy, weight_set)
         if old != pin and old in fleet.renumbered:
             return fleet.renumbered[old]
         if pinned := next((c for c in (*fleet.retained, *held) if c.revision == pin), None):

@@ -150,6 +150,21 @@ def read_message(path: Path) -> bytes:
     return data
 
 
+def is_intact(path: Path) -> bool:
+    """Of a message's file."""
+    try:
+        read_message(path)
+    except Damaged:
+        return False
+    return True
+
+
+def require_size(path: Path, nbytes: int) -> None:
+    with opened(path) as file:
+        if file.seek(0, os.SEEK_END) < nbytes:
+            raise Damaged(path, "it is cut short")
+
+
 def checksum_of(path: Path) -> bytes:
     checksum = xxhash.xxh3_128()
     with opened(path) as file:

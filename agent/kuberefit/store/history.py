@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
 from kuberefit.memory.host import HostArena
 from kuberefit.store import writing
-from kuberefit.store.files import PARTIAL, Damaged, flush_folder, read_message, write_message
+from kuberefit.store.files import (
+    PARTIAL,
+    Damaged,
+    flush_folder,
+    is_intact,
+    read_message,
+    require_size,
+    write_message,
+)
 from kuberefit.store.reading import Chain, Reader
 from kuberefit.store.record import Kind, Record, numbered, tiling_file
 from kuberefit.store.tiling import Cut, stretches
 from kuberefit.store.writing import DoesNotPay, Version
+from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.store_pb2 import StoredChanges, StoredRecord, StoredTiling
 from kuberefit.wire import codec
 from kuberefit.wire.documents import Library
-from kuberefit.wire.protocol import Key
+from kuberefit.wire.protocol import Key, copy
 
 # The changes of dropped revisions are folded into the whole copy when they take this share of it,
 # or are this many. Folding rewrites all of the copy, so it is not done for each one.
@@ -34,6 +44,8 @@ class History:
         self.damage: dict[int, Damaged] = {}
         # By the manifest's id.
         self.cuts: dict[str, Cut] = {}
+        # The newest commit that was written, whether or not it can be served.
+        self.last: Commit | None = None
         for number, kind in sorted(self._numbered_files().values()):
             if kind in (Kind.RECORD, Kind.DROPPED):
                 try:
@@ -83,6 +95,7 @@ class History:
     def add(self, version: Version) -> None:
         """The record is written last, so until then nothing names the other files."""
         writing.require_one_value(version)
+        self._mend()
         number = max([0, *self._records, *self.damage]) + 1
         if not self._folder.exists():
             self._folder.mkdir(parents=True)
@@ -100,15 +113,17 @@ class History:
             message.whole = number
             writing.write_whole(record.whole_file, version)
         write_message(record.path, message)
-        self._records[number], self.cuts[manifest] = record, version.cut
+        self._records[number], self.cuts[manifest], self.last = record, version.cut, version.commit
 
-    def prune(self, count: int, target: Key | None, thoroughly: bool = False) -> None:
-        """Keep the last `count` sound revisions and the target. Damaged ones age out like them."""
+    def prune(
+        self, count: int, spared: Container[Key | None] = (), thoroughly: bool = False
+    ) -> None:
+        """Keep the last `count` sound revisions and the spared. Damaged ones age out like them."""
         sound = self.sound
         oldest = sound[-count].number if len(sound) >= count else 0
         for record in self._records.values():
-            spared = record.key == target and record.number not in self.damage
-            if record.number < oldest and record.kind is Kind.RECORD and not spared:
+            stays = record.key in spared and record.number not in self.damage
+            if record.number < oldest and record.kind is Kind.RECORD and not stays:
                 record.path.rename(numbered(self._folder, record.number, Kind.DROPPED))
                 record.kind = Kind.DROPPED
         flush_folder(self._folder)
@@ -125,7 +140,10 @@ class History:
         return {path: (int(match[1]), Kind(match[2])) for path, match in matches if match}
 
     def _read_record(self, number: int, kind: Kind) -> Record:
+        if self.last:
+            self.last.revision += 1  # At least, if this one cannot be read.
         message = StoredRecord.FromString(read_message(numbered(self._folder, number, kind)))
+        self.last = copy(message.commit)
         if (manifest := message.commit.manifest) not in self.cuts:
             stored = StoredTiling.FromString(read_message(tiling_file(self._folder, manifest)))
             self.cuts[manifest] = Cut.decode(manifest, stored, self._library)
@@ -136,6 +154,15 @@ class History:
             raise error
         if record.number - 1 not in self._records:
             raise Damaged(numbered(self._folder, record.number - 1, Kind.RECORD), "it is missing")
+
+    def _mend(self) -> None:
+        """Records and tilings are in memory too, so one that has gone bad is written again."""
+        for manifest, cut in self.cuts.items():
+            if not is_intact(path := tiling_file(self._folder, manifest)):
+                write_message(path, cut.encode())
+        for record in self._records.values():
+            if not is_intact(record.path):
+                write_message(record.path, record.message)
 
     def _check_stretch(self, chain: Chain, tensors: range) -> Chain:
         """Returns the part of the chain whose files can be read."""
@@ -160,6 +187,10 @@ class History:
         # Behind a pinned revision nothing can be folded, so dropped ones pile up.
         dropped = [each for each in chain if each.kind is Kind.DROPPED]
         if same and not self._is_heavy(dropped, 1, 4 * FOLD_COUNT):
+            # Patches that came over the network are stored with no look at what they build on.
+            require_size(last.whole_file, chain[0].cut.tiling.catalog.sizes.sum())
+            for each in chain[1:]:
+                require_size(each.changes_file, each.changes_bytes)
             with suppress(DoesNotPay):
                 return writing.write_changes(record.changes_file, version, chain)
         return None
@@ -185,11 +216,13 @@ class History:
         records = {each.number: each for last in self.sound for each in self.chain(last)}
         needed = {record.path for record in records.values()}
         needed |= {r.whole_file if r.begins_chain else r.changes_file for r in records.values()}
-        doubtful = set(self.damage)
-        for record in filter(None, map(self._records.get, self.damage)):
-            doubtful.update(range(record.message.whole, record.number))
         # Records go before what they name, and the newest first. So a kill leaves no broken chain.
         files = sorted(self._numbered_files().items(), key=lambda each: each[1][0], reverse=True)
+        copies = [number for _, (number, kind) in files if kind is Kind.WHOLE]
+        doubtful: set[int] = set()
+        for damaged in self.damage:
+            start = next((number for number in copies if number <= damaged), 0)
+            doubtful.update(range(start, damaged + 1))
         for path, (number, _) in sorted(files, key=lambda each: each[1][1] is not Kind.DROPPED):
             if path not in needed and number not in doubtful:
                 path.unlink()

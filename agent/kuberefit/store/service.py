@@ -24,11 +24,19 @@ from kuberefit.transfer.patch_log import PatchLog
 from kuberefit.transfer.sources import Attempt
 from kuberefit.transfer.store import TileStore
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
-from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreView, View
+from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreFailure, StoreView, View
 from kuberefit.wire import location
 from kuberefit.wire.address import facing
 from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import MAX_NAME_LENGTH, Key, key, loaded_tiles, timeout_of
+from kuberefit.wire.protocol import (
+    MAX_NAME_LENGTH,
+    MAX_STORED_REVISIONS,
+    Key,
+    key,
+    loaded_tiles,
+    pin_of,
+    timeout_of,
+)
 from kuberefit.wire.words import some
 
 log = logging.getLogger(__name__)
@@ -58,7 +66,7 @@ class _Kept:
     yielding: tuple[Key | None, float] = None, 0
     # Of the attempts since it last stored a version.
     failures: int = 0
-    failure: Failure | None = None
+    failure: StoreFailure | None = None
     suspects: frozenset[str] = field(default_factory=frozenset)
     retry_at: float = -math.inf
 
@@ -105,8 +113,8 @@ class Store:
             for path in self._folder.of_every_set():
                 self._histories[path.name] = history = History(path, self._mover.library)
                 self._check(history)
-                for record in history.sound[-1:]:
-                    self._kept(record.commit.weight_set)
+                if history.last:
+                    self._kept(history.last.weight_set)
             self._report()
             self._session.thread.start()
             while not self._closing.is_set():
@@ -135,9 +143,9 @@ class Store:
             kept.recalled = None
             self._report()
         if wanted and wanted not in (key(commit) for commit, _ in kept.loaded):
-            self._try(kept, lambda: self._recall(kept, view.wanted))
+            self._try(self._recall, kept, view.wanted)
         if commit := self._due(kept, view, now):
-            self._try(kept, lambda: self._take(kept, commit))
+            self._try(self._take, kept, commit)
 
     def _due(self, kept: _Kept, view: StoreView, now: float) -> Commit | None:
         """The version to take now, if any. The view may be from before it stored the last."""
@@ -151,19 +159,19 @@ class Store:
         in_time = now < kept.yielding[1] + timeout_of(self._view.policy)
         return None if view.replicas_first and at == key(view.newest) and in_time else commit
 
-    def _try(self, kept: _Kept, task: Callable[[], None]) -> None:
+    def _try(self, task: Callable[[_Kept, Commit], None], kept: _Kept, commit: Commit) -> None:
         try:
-            task()
+            task(kept, commit)
         except Damaged:
             self._check(kept.history)
         except OSError as error:
             cause = f"Cannot write to {self._folder.path}: {error.strerror}."
-            self._fail(kept, to_failure(BadStore(cause)))
+            self._fail(kept, commit, to_failure(BadStore(cause)))
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 with suppress(OSError, Damaged):
                     self._prune(kept, thoroughly=True)
         except RefitError as error:
-            self._fail(kept, to_failure(error))
+            self._fail(kept, commit, to_failure(error))
         self._report()
 
     def _take(self, kept: _Kept, commit: Commit) -> None:
@@ -186,7 +194,10 @@ class Store:
             # Without a policy, it cannot know which revision is pinned.
             if alone and view.HasField("policy") and not view.settling:
                 target = key(view.store.get(kept.name, StoreView()).target)
-                kept.history.prune(self._revisions, target, thoroughly)
+                # A pin becomes the target only some time after this store has listed it.
+                pin = pin_of(view.policy, kept.name)
+                pinned = (each.key for each in kept.history.sound if each.commit.revision == pin)
+                kept.history.prune(self._revisions, {target, *pinned}, thoroughly)
 
     def _recall(self, kept: _Kept, commit: Commit) -> None:
         record = next((each for each in kept.history.sound if each.key == key(commit)), None)
@@ -215,15 +226,16 @@ class Store:
         if damage := _describe_damage(history):
             log.error("%s", damage)
 
-    def _fail(self, kept: _Kept, failure: Failure) -> None:
+    def _fail(self, kept: _Kept, commit: Commit, failure: Failure) -> None:
         kept.failures += 1
         delay = FIRST_RETRY_SECONDS * 2 ** min(kept.failures - 1, 16)
         longest = LAST_RETRY_SECONDS if failure.scope == SCOPE_ATTEMPT else WRITE_RETRY_SECONDS
         kept.retry_at = time.monotonic() + min(delay, longest)
         lasting = failure.scope != SCOPE_ATTEMPT or kept.failures >= PATIENCE
-        if lasting and failure != kept.failure:
-            kept.failure = failure
-            log.error("%s", failure.message)
+        if lasting:
+            if not kept.failure or kept.failure.failure != failure:
+                log.error("%s", failure.message)
+            kept.failure = StoreFailure(commit=commit, failure=failure)
 
     def _report(self, overwriting: _Kept | None = None) -> None:
         """Serve what is in memory, and tell the rendezvous how things stand."""
@@ -235,9 +247,13 @@ class Store:
             loaded = [*filter(None, [kept.recalled])] if kept is overwriting else kept.loaded
             self._mover.expose(loaded_tiles(kept.name), [store for _, store in loaded])
             state.store.loaded.extend(commit for commit, _ in loaded)
-            state.store.stored.extend(record.commit for record in kept.history.sound)
-            if kept.failure:
-                state.store.failure.CopyFrom(kept.failure)
+            sound = kept.history.sound
+            # While an export keeps it from pruning, it may have more than it may list.
+            del sound[1:-MAX_STORED_REVISIONS]
+            state.store.stored.extend(record.commit for record in sound)
+            state.store.failures.extend(filter(None, [kept.failure]))
+            if kept.history.last:
+                state.store.last_revisions[kept.name] = kept.history.last.revision
         if state != self._told:
             self._told = state
             self._session.tell(state, self._mover.library.named_by(state))

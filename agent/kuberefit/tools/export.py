@@ -35,7 +35,16 @@ def export(
         raise RefitError(f"{min(present)} exists. Export into a folder that has no checkpoint.")
     with store.reading():
         history = History(store.of_set(weight_set), Library())
+        if not history.last and not history.damage:
+            lasts = filter(None, (History(each, Library()).last for each in store.of_every_set()))
+            sets = ", ".join(sorted(each.weight_set or DEFAULT_NAME for each in lasts)) or "none"
+            raise BadStore(
+                f"{folder} has no weight set {weight_set or DEFAULT_NAME}. It has: {sets}."
+            )
         record = _choose(history, revision, f"{folder} has no", weight_set or DEFAULT_NAME)
+        for name, content in _configs(record.cut.tiling.catalog):
+            if (out / name).exists() and files.read_json(out / name) != content:
+                raise RefitError(f"{out / name} exists, and is not this revision's. Move it away.")
         try:
             out.mkdir(parents=True, exist_ok=True)
             _write(Reader(history.chain(record)), record.cut.tiling.catalog, out, on_progress)
@@ -84,7 +93,7 @@ def _write(
                     opened[place.path].seek(place.offset)
                     opened[place.path].write(window.bytes[offset : offset + size].data)
             on_progress(window.part.start + len(window.bytes), reader.uncut.packing.nbytes)
-    for name, content in _descriptions(catalog, placed):
+    for name, content in (*_configs(catalog), *_index(placed)):
         if not (out / name).exists():
             with replacing(out / name) as file:
                 file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")
@@ -105,8 +114,7 @@ def _split(tensors: dict[str, TensorSpec], adapter: bool) -> dict[str, dict[str,
     return {f"model-{n:05d}-of-{len(groups):05d}.safetensors": g for n, g in enumerate(groups, 1)}
 
 
-def _descriptions(catalog: Catalog, placed: dict[str, Stored]) -> Iterator[tuple[str, Any]]:
-    """The JSON files that go beside the tensors."""
+def _configs(catalog: Catalog) -> Iterator[tuple[str, Any]]:
     if catalog.adapter:
         yield files.ADAPTER_CONFIG, json.loads(catalog.adapter)
     if catalog.config:
@@ -115,6 +123,9 @@ def _descriptions(catalog: Catalog, placed: dict[str, Stored]) -> Iterator[tuple
         if sent := [catalog.tensors[name].dtype for name in catalog.cast_from]:
             config["dtype"] = mode(sent)
         yield files.CONFIG, config
+
+
+def _index(placed: dict[str, Stored]) -> Iterator[tuple[str, Any]]:
     if len({each.path for each in placed.values()}) > 1:
         metadata = {"total_size": sum(nbytes(each.spec) for each in placed.values())}
         weight_map = {name: each.path.name for name, each in placed.items()}

@@ -39,4 +39,6 @@ def saved_config(wrapped: object) -> str:
         return ""
     # FSDP2 gives a sharded model a class of its own.
     settings["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+    # The config still has the dtype in which the model was loaded.
+    settings["dtype"] = str(model.dtype).removeprefix("torch.")
     return json.dumps(settings, sort_keys=True)

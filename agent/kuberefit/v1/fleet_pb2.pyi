@@ -84,7 +84,7 @@ class TrainerWarning(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations", "suspend")
+    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations", "suspend", "pin_revision")
     class TargetRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +115,7 @@ class Policy(_message.Message):
     MODE_FIELD_NUMBER: _ClassVar[int]
     LOCATIONS_FIELD_NUMBER: _ClassVar[int]
     SUSPEND_FIELD_NUMBER: _ClassVar[int]
+    PIN_REVISION_FIELD_NUMBER: _ClassVar[int]
     target_revision: int
     hold_target: bool
     max_unavailable: str
@@ -131,7 +132,8 @@ class Policy(_message.Message):
     mode: str
     locations: _containers.MessageMap[str, Location]
     suspend: bool
-    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ...) -> None: ...
+    pin_revision: int
+    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ..., pin_revision: _Optional[int] = ...) -> None: ...
 
 class Location(_message.Message):
     __slots__ = ("domains",)
@@ -243,18 +245,20 @@ class Link(_message.Message):
     def __init__(self, pod: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ..., parent_pod: _Optional[str] = ..., crosses: _Optional[str] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class Store(_message.Message):
-    __slots__ = ("pod", "revisions", "behind", "failure", "damage")
+    __slots__ = ("pod", "revisions", "behind", "failure", "damage", "failed_on_latest")
     POD_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
     BEHIND_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_ON_LATEST_FIELD_NUMBER: _ClassVar[int]
     pod: str
     revisions: _containers.RepeatedScalarFieldContainer[int]
     behind: bool
     failure: Failure
     damage: str
-    def __init__(self, pod: _Optional[str] = ..., revisions: _Optional[_Iterable[int]] = ..., behind: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., damage: _Optional[str] = ...) -> None: ...
+    failed_on_latest: bool
+    def __init__(self, pod: _Optional[str] = ..., revisions: _Optional[_Iterable[int]] = ..., behind: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., damage: _Optional[str] = ..., failed_on_latest: bool = ...) -> None: ...
 
 class Fleet(_message.Message):
     __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered")

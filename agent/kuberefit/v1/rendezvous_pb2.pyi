@@ -65,16 +65,33 @@ class AgentState(_message.Message):
     def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ...) -> None: ...
 
 class StoreState(_message.Message):
-    __slots__ = ("stored", "loaded", "failure", "damage")
+    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions")
+    class LastRevisionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     STORED_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
-    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    LAST_REVISIONS_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     loaded: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
-    failure: _fleet_pb2.Failure
+    failures: _containers.RepeatedCompositeFieldContainer[StoreFailure]
     damage: str
-    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., damage: _Optional[str] = ...) -> None: ...
+    last_revisions: _containers.ScalarMap[str, int]
+    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class StoreFailure(_message.Message):
+    __slots__ = ("commit", "failure")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    commit: _fleet_pb2.Commit
+    failure: _fleet_pb2.Failure
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class PublisherState(_message.Message):
     __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "refusal", "warning", "mover")

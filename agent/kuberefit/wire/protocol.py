@@ -117,6 +117,10 @@ def target_of(policy: Policy, weight_set: str) -> int:
     return policy.target_revisions.get(weight_set, 0)
 
 
+def pin_of(policy: Policy, weight_set: str) -> int | None:
+    return policy.pin_revision or None if weight_set == DEFAULT_SET else None
+
+
 def is_held(policy: Policy, weight_set: str) -> bool:
     """Whether the set's target stays where it is. A pin concerns only the default set."""
     return policy.hold_target if weight_set == DEFAULT_SET else policy.suspend

@@ -66,30 +66,16 @@ class Ledger:
         numbered = (e for e in reversed(self.entries.values()) if e.commit.revision == revision)
         return self.renumbered.get(revision) or next(numbered, None)
 
-    def adopt_stored(self, commits: Iterable[Commit]) -> bool:
-        """As adopt(). A store that comes late may bring numbers that replicas already follow."""
-        numbers = {entry: entry.commit.revision for entry in self.entries.values()}
-        news = [self.adopt(commit) for commit in commits]
-        for entry, number in numbers.items():
-            if entry.commit.revision != number:
-                self.renumbered.setdefault(number, entry)
-        return any(news)
+    def adopt(self, commits: Iterable[Commit]) -> bool:
+        """Take in commits that an agent remembers or a store has. Returns whether that was news.
 
-    def adopt(self, commit: Commit) -> bool:
-        """Take in a commit that an agent remembers. Returns whether that was news."""
-        if key(commit) is None:
-            return False
-        entry = self.find(commit)
-        news = entry is None or entry.commit.revision < commit.revision
-        if entry is None:
-            entry = Entry(copy(commit))
-            self.entries = dict(sorted([*self.entries.items(), (entry.key, entry)]))
-        if news:
-            entry.commit.revision = commit.revision
-            self._renumber()
-        if entry.manifest is None and (manifest := self._library.get(commit.manifest)):
-            entry.manifest, news = manifest, True
-        return news
+        One that comes late may bring numbers that replicas already follow.
+        """
+        former: dict[Entry, int] = {}
+        news = [self._adopt(commit, former) for commit in commits if key(commit)]
+        for entry, number in former.items():
+            self.renumbered.setdefault(number, entry)
+        return any(news)
 
     def commit(self, run: Run) -> bool:
         """Commit what all of a run's ranks hold. Returns whether anything changed."""
@@ -133,8 +119,27 @@ class Ledger:
         manifest = documents_pb2.Manifest(layouts=[each.layout for each in snapshots if each])
         return self._library.seal(documents_pb2.Document(manifest=manifest))
 
-    def _renumber(self) -> None:
-        """Commits made before we heard of an earlier rendezvous's move up past them."""
+    def _adopt(self, commit: Commit, former: dict[Entry, int]) -> bool:
+        entry = self.find(commit)
+        news = entry is None or entry.commit.revision < commit.revision
+        if entry is None:
+            entry = Entry(copy(commit))
+            self.entries = dict(sorted([*self.entries.items(), (entry.key, entry)]))
+        if news:
+            entry.commit.revision = commit.revision
+            self._renumber(former)
+        if entry.manifest is None and (manifest := self._library.get(commit.manifest)):
+            entry.manifest, news = manifest, True
+        return news
+
+    def _renumber(self, former: dict[Entry, int]) -> None:
+        """Later commits move up past those that we have only now heard of.
+
+        `former` is given the first number of each that moves.
+        """
         last = 0
         for entry in self.entries.values():
-            last = entry.commit.revision = max(entry.commit.revision, last + 1)
+            if entry.commit.revision <= last:
+                former.setdefault(entry, entry.commit.revision)
+                entry.commit.revision = last + 1
+            last = entry.commit.revision

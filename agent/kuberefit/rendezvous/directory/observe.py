@@ -51,13 +51,15 @@ def _fleet(weights: WeightSet) -> pb.Fleet:
 
 
 def _store(session: Session, weights: WeightSet) -> pb.Store:
-    state, stock = session.state.store, weights.stores.stocks[session]
-    stored = (entry for at, entry in weights.ledger.entries.items() if at in stock.stored)
+    state, stock, ledger = session.state.store, weights.stores.stocks[session], weights.ledger
+    stored = (entry for at, entry in ledger.entries.items() if at in stock.stored)
+    failed = next((each for each in state.failures if each.commit.weight_set == weights.name), None)
     return pb.Store(
         pod=session.pod,
         revisions=[entry.commit.revision for entry in stored],
         behind=bool(weights.yet_to_store(stock)),
-        failure=state.failure if state.failure.reason else None,
+        failure=failed.failure if failed else None,
+        failed_on_latest=bool(failed and ledger.find(failed.commit) is ledger.latest),
         damage=state.damage,
     )
 

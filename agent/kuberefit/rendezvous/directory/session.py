@@ -36,7 +36,7 @@ class Session:
 
 def sets_in(state: AgentState) -> set[str]:
     named = {p.weight_set for p in state.publishers} | {r.weight_set for r in state.replicas}
-    return named | {commit.weight_set for commit in state.store.stored}
+    return named | {each.weight_set for each in state.store.stored} | {*state.store.last_revisions}
 
 
 def check(state: AgentState) -> None:
@@ -44,8 +44,8 @@ def check(state: AgentState) -> None:
     limit = protocol.MAX_RANKS_PER_AGENT
     require(ranks <= limit, f"an agent has over {limit} ranks")
     require_names(state.trigger_problem, state.store.damage)
-    # Beside those, it keeps the target, and a new one before it drops the oldest.
-    most = (protocol.MAX_STORED_REVISIONS + 2) * len(sets_in(state))
+    # Beside those, it keeps the target.
+    most = (protocol.MAX_STORED_REVISIONS + 1) * len(sets_in(state))
     require(len(state.store.stored) <= most, "a store has too many revisions")
     groups = {(local.weight_set, local.group) for local in state.replicas}
     require(len(groups) == len(state.replicas), "a group is named twice")

@@ -24,6 +24,7 @@ from kuberefit.wire.protocol import (
     Key,
     is_held,
     own_store,
+    pin_of,
     require_names,
     target_of,
 )
@@ -70,8 +71,6 @@ class WeightSet:
         self._leased: Counter[Key] = Counter()
         # The replicas that have a version yet to read, also those that have failed to.
         self._reading: dict[Replica, None] = {}
-        # The target of the policy before this one.
-        self._followed_revision = 0
         self._slow_readers: dict[tuple[Session, str], None] = {}
         # The readers' Edges by id, held so that trainers can fetch them.
         self._edges: dict[str, object] = {}
@@ -321,16 +320,23 @@ class WeightSet:
             view.newest.CopyFrom(due[-1].commit)
             replicas = () if self.held else self.replicas.values()
             view.replicas_first = any(replica.is_taking(due[-1]) for replica in replicas)
-        # It loads one at a time, and keeps that for as long as anybody reads it.
-        wanted = (
-            entry
-            for replica in self._reading
-            if (entry := replica.to_read) and entry.key in stock.stored
-            if entry.key in stock.loaded or replica.fetch_failure() or not self.readable(entry)
-        )
-        if first := min(wanted, key=lambda entry: entry.key not in stock.loaded, default=None):
-            view.wanted.CopyFrom(first.commit)
+        if wanted := self._wanted_from(stock):
+            view.wanted.CopyFrom(wanted.commit)
         return view
+
+    def _wanted_from(self, stock: Stock) -> Entry | None:
+        """A store loads one revision at a time. No install is robbed of it, and else the job's
+        target goes first, so that a replica that is stuck on another holds up nobody.
+        """
+        target, best = self.untriggered_target, None
+        for replica in self._reading:
+            if (entry := replica.to_read) and entry.key in stock.stored:
+                loaded = entry.key in stock.loaded
+                claim = loaded and replica.busy, entry is target, loaded
+                needed = loaded or replica.fetch_failure() or not self.readable(entry)
+                if needed and (best is None or claim > best[0]):
+                    best = claim, entry
+        return best[1] if best else None
 
     def _idle_reason(self, replica: Replica, local: pb.LocalReplicaState) -> str:
         asks = [rank.ask for rank in local.ranks if rank.ask.HasField("version")]
@@ -345,8 +351,9 @@ class WeightSet:
     # Bookkeeping
 
     def _adopt(self, commits: Iterable[Commit]) -> bool:
-        news = [self.ledger.adopt(self._noted(commit)) for commit in commits]
-        return any(news)
+        news = self.ledger.adopt(map(self._noted, commits))
+        self._follow_pin()
+        return news
 
     def _noted(self, commit: Commit) -> Commit:
         require_names(commit.run, commit.run_id, commit.manifest)
@@ -354,16 +361,14 @@ class WeightSet:
         return commit
 
     def _follow_pin(self) -> None:
-        """A pin means a revision as it is numbered now. Only a pin moves a suspended target."""
-        moved = self._target_revision != self._followed_revision
-        if self.held and (moved or not self.policy.suspend):
-            self.ledger.renumbered.pop(self._target_revision, None)
-        self._followed_revision = self._target_revision
+        """A pin means a revision as it is numbered now."""
+        if pin := pin_of(self.policy, self.name):
+            self.ledger.renumbered.pop(pin, None)
 
     def _apply_store(self, session: Session) -> bool:
-        stored = (each for each in session.state.store.stored if each.weight_set == self.name)
-        news = self.ledger.adopt_stored(map(self._noted, stored))
-        self._follow_pin()
+        store = session.state.store
+        news = self._adopt(each for each in store.stored if each.weight_set == self.name)
+        self.ledger.floor = max(self.ledger.floor, store.last_revisions.get(self.name, 0))
         gained = filter(None, map(self.ledger.entries.get, self.stores.note(session)))
         return news or not all(map(self._running_pods_hold, gained))
 

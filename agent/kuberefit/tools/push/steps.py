@@ -50,6 +50,8 @@ class Push:
         if any(each.HasField("trainer_rank") for each in self._client.find_holders(latest)):
             log.warning("This replaces the run %s, whose trainer can publish no more.", latest.run)
         version = latest.version + 1 if version is None else version
+        if version >= 1 << 63:
+            raise RefitError(f"No number follows version {latest.version}. Give a --version.")
         catalog = catalog_of(checkpoint, self._names_in(latest))
         total = int(catalog.sizes.sum())
 
@@ -60,7 +62,12 @@ class Push:
         rank.publish(offer, {files.id: files})
         request = WaitRequest(version=version, state="serving", min_replicas=1)
         request.publisher, request.weight_set = rank.instance, self._weight_set
-        served = self._await_replicas(request)
+        try:
+            served = self._await_replicas(request)
+        except RefitError:
+            with suppress(Unreachable):
+                self._warn_of_what_stays(latest)
+            raise
         self._await_stores(version)
         return served
 
@@ -112,6 +119,18 @@ class Push:
             if time.monotonic() > deadline:
                 late = f"Version {request.version} is not served after {self._seconds:g} s."
                 raise RefitTimeout(f"{late} Still waiting for {cause}.")
+
+    def _warn_of_what_stays(self, before: Commit) -> None:
+        """A commit cannot be taken back, and new replicas start from the newest."""
+        fleet = self._fleet()
+        if (revision := fleet.latest.revision) > before.revision:
+            stored = any(revision in store.revisions for store in fleet.stores)
+            fate = "is in the store" if stored else "is in no store"
+            way_back = f" Or set pinRevision: {before.revision}." if before.revision else ""
+            advice = f"To replace it, publish again.{'' if self._weight_set else way_back}"
+            log.warning(
+                "The push stays the newest revision, %d, and %s. %s", revision, fate, advice
+            )
 
     def _await_stores(self, version: int) -> None:
         """The fleet serves the version either way, so this only warns."""
