@@ -18,7 +18,7 @@ import numpy as np
 import kuberefit
 from benchmarks.figures import Figure, Findings
 from benchmarks.network import start_rendezvous
-from kuberefit.checkpoints.safetensors import make_header, nbytes
+from kuberefit.checkpoints.safetensors import make_header
 from kuberefit.geometry.catalog import TensorSpec
 from kuberefit.tools.bench.pool import PATIENCE, Objects, Pool
 from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
@@ -198,7 +198,7 @@ def _write_checkpoint(path: Path, workload: Workload) -> None:
     with path.open("wb") as file:
         file.write(make_header(path, tensors)[0])
         for spec in tensors.values():
-            file.write(random.integers(0x3F80, size=nbytes(spec) // 2, dtype=np.uint16).data)
+            file.write(random.integers(0x3F80, size=spec.nbytes // 2, dtype=np.uint16).data)
 
 
 def _private_mib(pid: int) -> float:

@@ -3,15 +3,10 @@
 Bytes are those that the kernel counts on a zone's link, with headers and control traffic.
 """
 
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
-from pathlib import Path
 from statistics import median
 
 from benchmarks.figures import Figure, Findings
@@ -19,10 +14,9 @@ from benchmarks.network import MAX_ROUNDS, start_rendezvous
 from kuberefit.tools.bench.method import Sides
 from kuberefit.tools.bench.pool import Pool
 from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
-from kuberefit.tools.bench.refit import Publishing, Receiving, Refit
+from kuberefit.tools.bench.refit import Publishing, Receiving, Refit, sidecar
 from kuberefit.tools.bench.rounds import Ranks, warmed
 from kuberefit.tools.bench.workload import Workload
-from tests.support.control_plane import eventually
 from tests.support.netns import Host, Network
 
 MEGABYTES, REPLICAS, ZONES = 124, 8, "abc"
@@ -101,16 +95,5 @@ def _measure(
     return seconds, entered
 
 
-@contextmanager
-def _sidecar(host: Host, rendezvous: str, location: str) -> Iterator[str]:
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        socket = Path(folder) / "agent.sock"
-        options = f"--socket={socket}", f"--pod={host.address}", f"--topology={location}"
-        command = host.command(sys.executable, "-m", "kuberefit", "agent", *options)
-        environment = os.environ | {"KUBEREFIT_RENDEZVOUS": rendezvous}
-        with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as agent:
-            try:
-                eventually(socket.exists, "a sidecar")
-                yield f"unix://{socket}"
-            finally:
-                agent.terminate()
+def _sidecar(host: Host, rendezvous: str, location: str) -> AbstractContextManager[str]:
+    return sidecar(rendezvous, host.address, f"--topology={location}", prefix=host.command())

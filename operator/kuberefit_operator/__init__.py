@@ -1,0 +1,1 @@
+"""The operator: it reconciles RefitJobs, and injects the sidecar into their pods."""

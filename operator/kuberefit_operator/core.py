@@ -11,7 +11,7 @@ from kuberefit_operator import findings
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Finding, Reason
-from kuberefit_operator.status import Condition, LastRefit, Status
+from kuberefit_operator.status import Condition, JobStatus, LastRefit
 
 # Every agent of a job hears each write, so a refit gets this many, and one more for its end.
 WRITES_DURING_A_REFIT = 3
@@ -38,7 +38,7 @@ class Survey:
 
 def next_status(
     job: RefitJob, pods: Sequence[Pod], fleet: Fleet | Finding, now: datetime, survey: Survey
-) -> Status:
+) -> JobStatus:
     """In place of the fleet, a Finding says why it is unknown."""
     store_pods, pods = [p for p in pods if p.is_store], [p for p in pods if not p.is_store]
     if isinstance(fleet, Fleet) and fleet.settling:
@@ -83,10 +83,10 @@ def _of_set(
     connected: Finding,
     trainer_finished: bool,
     now: datetime,
-    others: Sequence[Status] = (),
-) -> Status:
+    others: Sequence[JobStatus] = (),
+) -> JobStatus:
     """`pods` are those that must have a replica of the set."""
-    status = job.status.by_set.get(name) or Status(name=name)
+    status = job.status.by_set.get(name) or JobStatus(name=name)
     if commit := job.steering.new_target(name, status.target_revision or 0, fleet):
         status = replace(
             status, run=commit.run, target_revision=commit.revision, target_version=commit.version
@@ -108,7 +108,7 @@ def _is_unused(default: Fleet) -> bool:
     return not default.trainers and all(replica.name in adapted for replica in default.replicas)
 
 
-def is_due(old: Status, new: Status, writes: int, seconds: float) -> bool:
+def is_due(old: JobStatus, new: JobStatus, writes: int, seconds: float) -> bool:
     """Whether to write `new`, after `writes` for this target, the last of them `seconds` ago."""
     if new == old:
         return False
@@ -124,18 +124,18 @@ def is_due(old: Status, new: Status, writes: int, seconds: float) -> bool:
     return not orderly and seconds >= STUCK_SECONDS
 
 
-def _milestones(status: Status) -> object:
+def _milestones(status: JobStatus) -> object:
     sets = status.by_set.items()
     revisions = [(name, each.target_revision, each.current_revision) for name, each in sets]
     return status.observed_generation, revisions
 
 
-def _reasons(status: Status) -> list[str]:
+def _reasons(status: JobStatus) -> list[str]:
     conditions = (each for of_set in status.by_set.values() for each in of_set.conditions)
     return [word for each in conditions for word in (each.status, each.reason)]
 
 
-def _with_progress(status: Status, fleet: Fleet, now: datetime) -> Status:
+def _with_progress(status: JobStatus, fleet: Fleet, now: datetime) -> JobStatus:
     target = status.target_revision or 0
     served = [replica.serving for replica in fleet.replicas if replica.serving.revision]
     status = replace(
@@ -177,7 +177,7 @@ def _last_refit(commit: Commit, fleet: Fleet, now: datetime) -> LastRefit:
     )
 
 
-def _waited(status: Status, now: datetime) -> timedelta:
+def _waited(status: JobStatus, now: datetime) -> timedelta:
     """How long replicas have had a target to take, and made no progress."""
     synced = status.condition("Synced")
     if synced is None or synced.status != "False" or synced.reason in _NOT_REFITTING:
@@ -195,8 +195,8 @@ _NOT_REFITTING = (
 
 
 def _with_conditions(
-    job: RefitJob, status: Status, now: datetime, found: Mapping[str, Finding]
-) -> Status:
+    job: RefitJob, status: JobStatus, now: datetime, found: Mapping[str, Finding]
+) -> JobStatus:
     conditions = []
     for name, finding in found.items():
         word = "Unknown" if finding.holds is None else str(finding.holds)

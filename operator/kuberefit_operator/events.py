@@ -6,7 +6,7 @@ from datetime import datetime
 from kuberefit.kube import API_VERSION, Json
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.reasons import Reason
-from kuberefit_operator.status import Status, timestamp
+from kuberefit_operator.status import JobStatus, timestamp
 
 REFITTED = "Refitted"
 # An ordinary refit has one Event, at its end.
@@ -15,12 +15,12 @@ _WARNINGS = {reason.name for reason in Reason if reason.value.warning}
 _QUIET -= {Reason.Suspended.name, Reason.Pinned.name, Reason.TrainerFinished.name, *_WARNINGS}
 
 
-def events(job: RefitJob, new: Status, now: datetime) -> list[Json]:
+def events(job: RefitJob, new: JobStatus, now: datetime) -> list[Json]:
     """For the step from the job's own status to `new`."""
     found = [
         (kind, reason, f"Weight set {name}: {message}" if name else message)
         for name, status in new.by_set.items()
-        for kind, reason, message in _news(job.status.by_set.get(name, Status()), status)
+        for kind, reason, message in _news(job.status.by_set.get(name, JobStatus()), status)
     ]
     about = {"namespace": job.namespace, "name": job.name, "uid": job.uid}
     return [
@@ -39,7 +39,7 @@ def events(job: RefitJob, new: Status, now: datetime) -> list[Json]:
     ]
 
 
-def _news(old: Status, new: Status) -> Iterator[tuple[str, str, str]]:
+def _news(old: JobStatus, new: JobStatus) -> Iterator[tuple[str, str, str]]:
     """Of one weight set. Ready only repeats what another condition, or another set, has said."""
     if (refit := new.last_refit) and refit != old.last_refit:
         message = (

@@ -9,9 +9,9 @@ from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet, Replica
 from kuberefit.wire.protocol import DEFAULT_SET, pin_of
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
-from kuberefit_operator.reasons import Finding, Reason, failed, some
+from kuberefit_operator.reasons import Finding, Reason, failed, some_pods
 from kuberefit_operator.release import FIRST
-from kuberefit_operator.status import Status
+from kuberefit_operator.status import JobStatus
 
 # A process that has only just started is not yet missing.
 GRACE = timedelta(seconds=40)
@@ -43,12 +43,12 @@ def connected(
     starts += [renewed] if renewed else []
     absent = sorted((pod for pod in pods if pod.name not in present), key=lambda pod: pod.name)
     if bare := [pod.name for pod in absent if not pod.has_sidecar]:
-        return Reason.SidecarMissing(pods=some(bare), job=job.name)
+        return Reason.SidecarMissing(pods=some_pods(bare), job=job.name)
     well = {pod for each in fleet.replicas if each.ready for pod in each.pods}
     well |= {trainer.pod for trainer in fleet.trainers}
     if killed := [p for p in pods if p.has_sidecar and p.name not in well and _was_killed(p, now)]:
         limit = min(killed, key=lambda pod: pod.name).killed_at_limit
-        return Reason.SidecarOutOfMemory(pods=some([pod.name for pod in killed]), limit=limit)
+        return Reason.SidecarOutOfMemory(pods=some_pods([pod.name for pod in killed]), limit=limit)
     lost = [
         pod
         for pod in absent
@@ -56,7 +56,7 @@ def connected(
     ]
     if lost:
         state = f"is in {lost[0].trouble}" if lost[0].trouble else "cannot join the rendezvous"
-        where = some([pod.name for pod in lost])
+        where = some_pods([pod.name for pod in lost])
         return Reason.AgentNotConnected(pods=where, cause=f"its sidecar {state}")
     return Reason.AgentsConnected()
 
@@ -108,7 +108,7 @@ def trainer_finished(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> bool:
     return max(ended, key=lambda pod: pod.created).outcome == "Succeeded" if ended else said
 
 
-def published(status: Status, fleet: Fleet, finished: bool) -> Finding:
+def published(status: JobStatus, fleet: Fleet, finished: bool) -> Finding:
     for trainer in fleet.trainers:
         if trainer.HasField("failure"):
             return failed(f"Trainer rank {trainer.rank} in pod {trainer.pod}", trainer.failure)
@@ -123,7 +123,7 @@ def published(status: Status, fleet: Fleet, finished: bool) -> Finding:
 
 
 def synced(
-    job: RefitJob, status: Status, pods: Sequence[Pod], fleet: Fleet, waited: timedelta
+    job: RefitJob, status: JobStatus, pods: Sequence[Pod], fleet: Fleet, waited: timedelta
 ) -> Finding:
     target, version = status.target_revision, status.target_version
     pin = pin_of(job.steering.policy, status.name or DEFAULT_SET)
@@ -153,7 +153,7 @@ def synced(
     registered |= {pod.name for pod in pods if pod.is_rendezvous}
     idle = [p.name for p in pods if job.role(p.labels) == "inference" and p.name not in registered]
     if idle or not replicas:
-        return Reason.WaitingForEngine(pods=some(idle) if idle else "any pod")
+        return Reason.WaitingForEngine(pods=some_pods(idle) if idle else "any pod")
     if pin:
         return Reason.Pinned(revision=pin)
     return Reason.Suspended() if job.policy.suspend else Reason.UpToDate(version=version)
@@ -166,11 +166,11 @@ def ready(fleet: Fleet, connected: Finding, published: Finding, synced: Finding)
     story = published if synced.reason == Reason.NoTarget.name else synced
     unready = [pod for replica in fleet.replicas if not replica.ready for pod in replica.pods]
     if unready and story.holds:
-        return Reason.ReplicaNotReady(pods=some(unready))
+        return Reason.ReplicaNotReady(pods=some_pods(unready))
     return replace(story, holds=bool(fleet.replicas) and not unready)
 
 
-def ready_by_other_sets(others: Sequence[Status]) -> Finding:
+def ready_by_other_sets(others: Sequence[JobStatus]) -> Finding:
     """For a job that does not use its default set: the first that is not ready, if any is."""
     stories = [(each.name, ready) for each in others if (ready := each.condition("Ready"))]
     name, story = min(stories, key=lambda pair: pair[1].status == "True")
@@ -183,4 +183,4 @@ def _has_staged(replica: Replica, revision: int) -> bool:
 
 def _who(replica: Replica) -> str:
     pods = [replica.failed_pod] if replica.failed_pod else replica.pods
-    return f"Replica {replica.name}" + (f" in {some(pods)}" if pods else "")
+    return f"Replica {replica.name}" + (f" in {some_pods(pods)}" if pods else "")

@@ -10,7 +10,7 @@ from kuberefit.kube import Json
 from kuberefit.spec.steering import Steering
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator import names
-from kuberefit_operator.status import Status
+from kuberefit_operator.status import JobStatus
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class RefitJob:
     release: str | None
     # The value of the annotation that asks for new credentials.
     rotation: str
-    status: Status
+    status: JobStatus
 
     @classmethod
     def parse(cls, body: Json) -> "RefitJob":
@@ -134,7 +134,7 @@ class RefitJob:
             label_pods=inference.get("labelPods", False),
             release=spec.get("release"),
             rotation=metadata.get("annotations", {}).get(names.ROTATE, ""),
-            status=Status.parse(body.get("status", {})),
+            status=JobStatus.parse(body.get("status", {})),
         )
 
     @property

@@ -11,7 +11,7 @@ from kuberefit.wire.address import Address
 RETRY_SECONDS = 0.5
 
 
-class Link:
+class RendezvousLink:
     """Follows the fleet on a thread of its own, and calls `changed` there."""
 
     def __init__(self, address: Address, changed: Callable[[], object]) -> None:

@@ -104,6 +104,6 @@ def failed(who: str, failure: Failure) -> Finding:
     return Finding(False, reason, f"{who}: {failure.message}"[:MAX_MESSAGE], fault=True)
 
 
-def some(pods: Sequence[str]) -> str:
+def some_pods(pods: Sequence[str]) -> str:
     """Names one pod, so that a message does not grow with the job."""
     return f"pod {min(pods)}" + (f" and {len(pods) - 1} more" if len(pods) > 1 else "")

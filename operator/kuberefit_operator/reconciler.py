@@ -22,7 +22,7 @@ from kuberefit.wire.address import Address
 from kuberefit_operator import core, findings, metrics, names, release, steps
 from kuberefit_operator.events import REFITTED, events
 from kuberefit_operator.job import RefitJob
-from kuberefit_operator.link import Link
+from kuberefit_operator.link import RendezvousLink
 from kuberefit_operator.nodes import Nodes
 from kuberefit_operator.patcher import Patcher
 from kuberefit_operator.pod import Pod
@@ -30,7 +30,7 @@ from kuberefit_operator.provisioner import Provisioner
 from kuberefit_operator.reasons import Finding, Reason
 from kuberefit_operator.refusals import find_refusal
 from kuberefit_operator.settings import Settings
-from kuberefit_operator.status import Status
+from kuberefit_operator.status import JobStatus
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Reconciler:
         self._sets_pruned_at = -math.inf
         # It has dropped status.release, so the CRD is that of the first release.
         self._release_pruned = False
-        self._link: Link | None = None
+        self._link: RendezvousLink | None = None
         self._last_fleet = datetime.now(UTC)
         # As if just written, so that a restart of the operator finds the fleet before it reports.
         self._writes, self._written = 0, time.monotonic()
@@ -189,9 +189,9 @@ class Reconciler:
             self._link.close()
             self._link = None
         if address and not self._link:
-            self._link = Link(address, self._changed.set)
+            self._link = RendezvousLink(address, self._changed.set)
 
-    def _write(self, job: RefitJob, status: Status, now: datetime, started: float) -> None:
+    def _write(self, job: RefitJob, status: JobStatus, now: datetime, started: float) -> None:
         # The resource version keeps an operator that is being replaced from undoing a newer write.
         metadata = {"name": job.name, "resourceVersion": str(job.resource_version)}
         body = {"apiVersion": API_VERSION, "kind": "RefitJob", "metadata": metadata}

@@ -34,7 +34,7 @@ class LastRefit:
 
 
 @dataclass(frozen=True)
-class Status:
+class JobStatus:
     """Of the job and its default weight set. Each of `weight_sets` is one too, with a `name`."""
 
     observed_generation: int | None = None
@@ -51,10 +51,10 @@ class Status:
     updated_replicas: int = 0
     last_refit: LastRefit | None = None
     name: str | None = None
-    weight_sets: tuple["Status", ...] | None = None
+    weight_sets: tuple["JobStatus", ...] | None = None
 
     @classmethod
-    def parse(cls, body: Json) -> "Status":
+    def parse(cls, body: Json) -> "JobStatus":
         values = _values(cls, body)
         conditions = body.get("conditions", ())
         values["conditions"] = tuple(Condition(**_values(Condition, c)) for c in conditions)
@@ -64,7 +64,7 @@ class Status:
         return cls(**values)
 
     @property
-    def by_set(self) -> dict[str, "Status"]:
+    def by_set(self) -> dict[str, "JobStatus"]:
         return {each.name or DEFAULT_SET: each for each in (self, *(self.weight_sets or ()))}
 
     @property

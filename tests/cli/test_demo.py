@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from kuberefit.tools.demo.workers import Engine
+from kuberefit.tools.demo.workers import DemoEngine
 from tests.trainers.models import tiny
 
 ROOT = Path(__file__).parents[2]
 DEMO = [sys.executable, "-m", "kuberefit", "demo"]
 
 
-class FaultyEngine(Engine):
+class FaultyEngine(DemoEngine):
     def update(self, version):
         report = super().update(version)
         if version == 2:

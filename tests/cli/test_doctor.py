@@ -12,7 +12,7 @@ import pytest
 
 from kuberefit import Rendezvous, client
 from kuberefit.tools.doctor import job, machine, transports
-from kuberefit.tools.doctor.finding import Level
+from kuberefit.tools.doctor.diagnosis import Level
 from kuberefit.transport.nixl import library
 from tests.transport.machines import IPC_LOCK, add_device
 

@@ -12,7 +12,7 @@ from kuberefit import RefitError
 from kuberefit.kernels import device as device_kernels
 from kuberefit.memory import installs, pinning
 from kuberefit.memory.waves import SCRATCH_BYTES
-from kuberefit.rank.in_place import Reason
+from kuberefit.rank.in_place import WhyWhole
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
 from tests.device.simulated import driver, interpreter, machine, network
 from tests.refit.rig import WAIT, eventually
@@ -228,7 +228,7 @@ def test_without_triton_refits_are_whole_and_exact(
     rank = engine(job, device, mode=mode, **NIXL)
     with caplog.at_level(logging.WARNING):
         reports = [refit(trainer, [rank], share) for share in (1, 0.01)]
-    assert reports[1].rewrite_reason == Reason.NO_KERNELS
+    assert reports[1].rewrite_reason == WhyWhole.NO_KERNELS
     assert "It does not compile" in caplog.text
 
 

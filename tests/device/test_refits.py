@@ -10,7 +10,7 @@ from kuberefit.agent.jobs import StillServing
 from kuberefit.capture import capture
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.rank.engine import EngineRank
-from kuberefit.rank.in_place import Reason
+from kuberefit.rank.in_place import WhyWhole
 from kuberefit.transfer import fetch
 from kuberefit.transport.nixl.agent import NixlAgent
 from kuberefit.wire.patience import Silent
@@ -59,7 +59,7 @@ def test_parameters_that_something_else_wrote_to_are_mended(job, device, mode):
     trainer, rank = warm(job, device, mode=mode)
     rank[0].rows[3].fill_(9)
     report = refit(trainer, [rank])
-    assert (report.rewrite_reason, report.rewritten_bytes) == (Reason.MENDED, rank[0].rows.nbytes)
+    assert (report.rewrite_reason, report.rewritten_bytes) == (WhyWhole.MENDED, rank[0].rows.nbytes)
 
 
 @pytest.mark.parametrize("mode", MODES)

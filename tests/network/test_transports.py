@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from kuberefit.transport.host import address_of
 from kuberefit.v1.documents_pb2 import Endpoint
 from tests.support.netns import Network
 from tests.transport.peers import MIB, PATIENCE, new_switch, noise, peer, registered, start_copy
@@ -16,7 +17,7 @@ SIZE = 8 * MIB
 
 def hold(pipe, host, choice):
     host.enter()
-    with closing(new_switch(choice, interface="eth0")) as switch:
+    with closing(new_switch(choice, host=address_of("eth0"))) as switch:
         data = registered(switch, noise(SIZE))
         pipe.send((switch.endpoint().SerializeToString(), data.ctypes.data))
         pipe.recv()

@@ -9,7 +9,7 @@ import yaml
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
-from kuberefit_operator.status import Status
+from kuberefit_operator.status import JobStatus
 from tests.support.programs import ROOT
 
 CRD = yaml.safe_load((ROOT / "crds/refitjobs.yaml").read_text())
@@ -35,7 +35,7 @@ def job(status=None, **spec):
         "resourceVersion": "1",
     }
     parsed = RefitJob.parse(defaulted({"metadata": metadata, "spec": spec}, SCHEMA))
-    return replace(parsed, status=status or Status())
+    return replace(parsed, status=status or JobStatus())
 
 
 def pod(name, labels=(), **fields):

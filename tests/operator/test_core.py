@@ -14,7 +14,7 @@ from kuberefit_operator import findings
 from kuberefit_operator.core import Survey, is_due, next_status
 from kuberefit_operator.events import events
 from kuberefit_operator.job import Selector
-from kuberefit_operator.status import Status
+from kuberefit_operator.status import JobStatus
 from tests.operator.builders import NOW, commit, fleet, job, pod, replica
 
 TRAINER = {"selector": {"matchLabels": {"trains": "yes"}}}
@@ -216,7 +216,7 @@ def test_a_version_takes_at_most_four_writes_however_its_replicas_fare(data, cou
 
 
 def test_the_status_survives_json():
-    assert Status.parse(serving(3).to_json()) == serving(3)
+    assert JobStatus.parse(serving(3).to_json()) == serving(3)
     assert serving(3).to_json()["targetVersion"] == commit(3).version
 
 

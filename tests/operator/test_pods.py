@@ -11,7 +11,7 @@ from kuberefit_operator.core import Survey, next_status
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Reason
 from kuberefit_operator.release import recorded_in, release_of
-from kuberefit_operator.status import Status, timestamp
+from kuberefit_operator.status import JobStatus, timestamp
 from tests.operator import charts
 from tests.operator.builders import NOW, fleet, job, replica
 
@@ -114,5 +114,5 @@ def test_a_job_keeps_its_release_and_its_images_until_its_spec_names_another():
     assert (current.version, current.agent_image) == (settings.release, settings.agent_image)
     assert release_of(job(release=settings.release), first, settings) == current
     assert release_of(job(), replace(current, agent_image="typo"), settings) == current
-    for lost in (job(release="0.1.0"), job(Status(release="0.1.0"))):
+    for lost in (job(release="0.1.0"), job(JobStatus(release="0.1.0"))):
         assert release_of(lost, None, settings).agent_image == "new/kuberefit-agent:0.1.0"

@@ -8,7 +8,7 @@ from kuberefit.kube import job_path
 from kuberefit_operator.core import is_due
 from kuberefit_operator.events import events
 from kuberefit_operator.metrics import JobCollector
-from kuberefit_operator.status import Status
+from kuberefit_operator.status import JobStatus
 from tests.operator.builders import NOW, SCHEMA, fleet, job, replica
 from tests.operator.ranks import Engine, Trainer
 from tests.operator.test_core import after, serving, story
@@ -32,7 +32,7 @@ def test_a_set_has_its_own_revisions_and_the_other_fields_stay_the_default_sets(
     )
     assert (status.target_revision, status.replicas) == (1, 2)
     assert story(math, "Synced") == ("False", "Refitting") and story(status) == ("True", "UpToDate")
-    assert Status.parse(status.to_json()) == status
+    assert JobStatus.parse(status.to_json()) == status
     assert is_due(serving(1), status, writes=9, seconds=0)
     registry = CollectorRegistry()
     registry.register(JobCollector(lambda: [job(status)]))

@@ -17,7 +17,7 @@ from kuberefit.store.files import Folder
 from kuberefit.store.history import History
 from kuberefit.store.service import Store
 from kuberefit.store.tiling import Cut
-from kuberefit.store.writing import Version
+from kuberefit.store.writing import TakenVersion
 from kuberefit.transfer.holders import VersionIndex
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit
@@ -73,7 +73,7 @@ class Disk:
         for name, place, tile in _tiles(known.tiling, arena):
             tile[...] = tensors[name][place]
         commit = Commit(revision=number, run_id="a", version=number, manifest=index.manifest.id)
-        self.history.add(Version(commit, known, arena, arena.digest(known.tiling.places)))
+        self.history.add(TakenVersion(commit, known, arena, arena.digest(known.tiling.places)))
 
     @property
     def revisions(self):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
+from kuberefit.transfer.mover import Mover
 from kuberefit.transport import host
 from kuberefit.transport.nixl import library
 from kuberefit.v1.documents_pb2 import Endpoint
@@ -81,12 +82,13 @@ def test_an_unknown_transport_or_interface_is_named():
     with closing(new_switch()) as switch, pytest.raises(RefitError, match=r"'nccl'.*sendrecv"):
         switch.serve("nccl")
     with pytest.raises(RefitError, match=r"'nope0'.*lo"):
-        new_switch(interface="nope0")
+        Mover("holder", interface="nope0", host="127.0.0.1", folder=None)
 
 
 def test_a_named_interface_wins_over_the_host():
-    with closing(new_switch("sendrecv", interface="lo", host="127.0.0.9")) as switch:
-        assert switch.endpoint().sendrecv.host == "127.0.0.1"
+    with closing(Mover("holder", interface="lo", host="127.0.0.9", folder=None)) as mover:
+        mover.serve("sendrecv")
+        assert mover.contact.host == mover._switch.endpoint().sendrecv.host == "127.0.0.1"
 
 
 @pytest.mark.parametrize("regions", [b"\0" * 31, ints(1, 0, -1, -1), ints(1, 2**62, 2**62, -1)])

@@ -51,7 +51,7 @@ class Driver(Protocol):
 MakeDriver = Callable[[str, str], Driver]
 
 
-class _Engine:
+class _SharedDriver:
     """One engine's driver. The jobs of all its weight sets share it, and install one at a time."""
 
     def __init__(self, driver: Driver) -> None:
@@ -83,7 +83,7 @@ class Queue(Enum):
 
 
 @dataclass
-class _Steering:
+class _RunningJob:
     """What the loop can change about a job that has begun."""
 
     route: Route = field(default_factory=Route)
@@ -109,26 +109,26 @@ class JobRunner:
         self._mover, self._lookup, self._metrics = mover, lookup, metrics
         self._make_driver, self._on_end, self._on_progress = make_driver, on_end, on_progress
         self._queues = WorkQueues()
-        self._running: dict[do.Job, _Steering] = {}
+        self._running: dict[do.Job, _RunningJob] = {}
         # By owner. Each entry is used by its owner's jobs alone.
         self._snapshots: dict[str, ServedSnapshots] = {}
         self._copies: dict[str, Copies] = {}
         self._stagings: dict[str, Staging] = {}
         # By the engine's kind and URL.
-        self._engines: dict[tuple[str, str], _Engine] = {}
+        self._engines: dict[tuple[str, str], _SharedDriver] = {}
 
     def start(self, job: do.Job) -> None:
-        self._running[job] = _Steering(job.route if isinstance(job, do.FetchTiles) else Route())
+        self._running[job] = _RunningJob(job.route if isinstance(job, do.FetchTiles) else Route())
         asks_peers = isinstance(job, do.Prove | do.CompareCopies | do.FetchEdges)
         queue = Queue.PEERS if asks_peers else Queue.STORE
         queue = Queue.ENGINE if isinstance(job, do.EngineJob) else queue
         self._queues.add((job.owner, queue), lambda: self._run(job))
 
     def cancel(self, job: do.Job) -> None:
-        self._running.get(job, _Steering()).cancelled = True
+        self._running.get(job, _RunningJob()).cancelled = True
 
     def reroute(self, job: do.Job, route: Route) -> None:
-        self._running.get(job, _Steering()).route = route
+        self._running.get(job, _RunningJob()).route = route
 
     def awake(self, engine: tuple[str, str]) -> bool:
         """It asks the engine, so it is slow."""
@@ -155,7 +155,7 @@ class JobRunner:
         match job:
             case do.ServeTransport():
                 self._mover.serve(job.transport)
-            case do.Release():
+            case do.LetGo():
                 self._release(job.owner)
             case do.ServeSnapshot():
                 if job.owner not in self._snapshots:
@@ -210,11 +210,11 @@ class JobRunner:
             self._stagings[job.owner] = Staging(self._mover, self._lookup, job.owner)
         return self._stagings[job.owner]
 
-    def _engine(self, job: do.EngineJob) -> _Engine:
+    def _engine(self, job: do.EngineJob) -> _SharedDriver:
         assert self._make_driver is not None
         known = self._engines.get(job.engine)
         return known or self._engines.setdefault(
-            job.engine, _Engine(self._make_driver(*job.engine))
+            job.engine, _SharedDriver(self._make_driver(*job.engine))
         )
 
     def _plan(self, job: do.MakePlan) -> do.PlanSummary:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kuberefit.capture.isolation import fsdp
-from kuberefit.capture.pretrained import Checkpoint
+from kuberefit.capture.pretrained import SavedNames
 from kuberefit.capture.weights import Load
 from kuberefit.geometry.catalog import Catalog
 
@@ -20,11 +20,11 @@ def default_loader(model: nn.Module, catalog: Catalog) -> Load:
     if callable(own):
         return own
     model = getattr(model, "_orig_mod", model)
-    return partial(_load_state, model, Checkpoint(model, dict(_persistent(model)), catalog))
+    return partial(_load_state, model, SavedNames(model, dict(_persistent(model)), catalog))
 
 
 def _load_state(
-    model: nn.Module, checkpoint: Checkpoint, weights: Iterable[tuple[str, Tensor]]
+    model: nn.Module, checkpoint: SavedNames, weights: Iterable[tuple[str, Tensor]]
 ) -> None:
     """`load_state_dict`, without holding every tensor at once where the model allows it."""
     weights = checkpoint.load(dict(_persistent(model)), weights)

@@ -18,7 +18,7 @@ from kuberefit.geometry.catalog import Catalog
 from kuberefit.geometry.view import Lattice, View, place
 
 
-class _Saved(NamedTuple):
+class _SavedTensor(NamedTuple):
     shape: tuple[int, ...]
     # Elements of the model's tensors, by name, each paired with its place in the saved tensor.
     parts: list[tuple[str, Lattice]]
@@ -26,10 +26,10 @@ class _Saved(NamedTuple):
     renamed: str | None
 
 
-class Checkpoint:
+class SavedNames:
     def __init__(self, model: nn.Module, state: Mapping[str, Tensor], catalog: Catalog) -> None:
         """`state` has the model's tensors. Its own state_dict() may disturb a forward pass."""
-        self._saved: dict[str, _Saved] = {}
+        self._saved: dict[str, _SavedTensor] = {}
         if not any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
             return
         saved = _convert(model, state)
@@ -70,7 +70,7 @@ def _held(target: Any) -> tuple[Tensor, Box]:
     return target.to_local(), Box(tuple(chunk.offsets), tuple(chunk.sizes))
 
 
-def _convert(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, _Saved | None]:
+def _convert(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, _SavedTensor | None]:
     trace = Trace()
     own = {n: placeholder.source(trace, n, tuple(t.shape), t.dtype) for n, t in state.items()}
     try:
@@ -83,7 +83,7 @@ def _convert(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, _Saved 
     return {name: _follow(tensor) for name, tensor in saved.items()}
 
 
-def _follow(tensor: Tensor) -> _Saved | None:
+def _follow(tensor: Tensor) -> _SavedTensor | None:
     """None unless the tensor is only elements of the model's, moved."""
     if not isinstance(tensor, placeholder.Placeholder):
         return None
@@ -99,4 +99,4 @@ def _follow(tensor: Tensor) -> _Saved | None:
         parts += [(flow.name, lattice) for lattice in lattices]
     memory, view, _ = found[0].source
     same = len(found) == 1 and view == found[0].target and memory.shape == dense.shape
-    return _Saved(dense.shape, parts, found[0].name if same else None)
+    return _SavedTensor(dense.shape, parts, found[0].name if same else None)

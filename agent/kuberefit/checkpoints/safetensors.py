@@ -4,7 +4,6 @@ The safetensors library tells no offsets, and tiles are served from where they l
 """
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,10 +45,6 @@ class Stored(NamedTuple):
     offset: int
 
 
-def nbytes(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * ITEM_SIZES[spec.dtype]
-
-
 def read_header(path: Path) -> dict[str, Stored]:
     """In the order of their bytes. Raises unless they make up the rest of the file exactly."""
     try:
@@ -63,10 +58,10 @@ def read_header(path: Path) -> dict[str, Stored]:
         tensors, end = {}, 0
         for name, entry in sorted(entries.items(), key=lambda each: each[1]["data_offsets"]):
             spec = _spec(name, entry)
-            if entry["data_offsets"] != [end, end + nbytes(spec)]:
+            if entry["data_offsets"] != [end, end + spec.nbytes]:
                 raise ValueError(f"the offsets of {name!r:.200} do not fit its shape and its place")
             tensors[name] = Stored(spec, path, _LENGTH_BYTES + length + end)
-            end += nbytes(spec)
+            end += spec.nbytes
     except OSError as error:
         raise BadModel(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -101,7 +96,7 @@ def make_header(path: Path, tensors: Mapping[str, TensorSpec]) -> tuple[bytes, d
         code, shape = _CODES[spec.dtype], list(spec.shape)
         if code == _PAIRED and shape:
             shape[-1] *= 2
-        starts[name], end = end, end + nbytes(spec)
+        starts[name], end = end, end + spec.nbytes
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": [starts[name], end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 
-class Transport(StrEnum):
+class TransportChoice(StrEnum):
     """The choices of --transport."""
 
     AUTO = "auto"
@@ -41,7 +41,9 @@ def command(
         ),
     ] = 100,
     rounds: Annotated[int, typer.Option(min=1, help="Refits to take the median of.")] = 5,
-    transport: Annotated[Transport, typer.Option(help="For kuberefit's reads.")] = Transport.AUTO,
+    transport: Annotated[
+        TransportChoice, typer.Option(help="For kuberefit's reads.")
+    ] = TransportChoice.AUTO,
     device: Annotated[Device, typer.Option(help="Where the weights are.")] = Device.CPU,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from kuberefit.errors import RefitError
+from kuberefit.transport import tcp
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def serve_http(
             pass
 
     class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address_family = tcp.family(host)
 
     try:
         server = Server((host, port), Handler)

@@ -22,13 +22,13 @@ def command(
     Example: kubectl exec POD -c CONTAINER -- kuberefit doctor
     """
     from kuberefit.tools.doctor import job, machine, transports
-    from kuberefit.tools.doctor.finding import Finding, Level
+    from kuberefit.tools.doctor.diagnosis import Diagnosis, Level
     from kuberefit.wire.address import Address
 
     # In a sidecar, the file has the address as it is now, and the variable as it was at the start.
     if not rendezvous and (file := os.environ.get("KUBEREFIT_RENDEZVOUS_FILE")):
         rendezvous = Address.read(Path(file)).reveal()
-    checks: dict[str, Callable[[], Finding]] = {
+    checks: dict[str, Callable[[], Diagnosis]] = {
         "Kernels": machine.passes,
         "NIXL": transports.nixl,
         "sendrecv": transports.sendrecv,
@@ -43,10 +43,10 @@ def command(
     colours = {Level.OK: "green", Level.WARNING: "yellow", Level.FAILED: "red"}
     levels = set()
     for name, check in checks.items():
-        finding = check()
-        levels.add(finding.level)
-        lines = textwrap.wrap(finding.text, 76) + textwrap.wrap(finding.remedy, 76)
-        level = typer.style(f"{finding.level:8}", colours[finding.level])
+        diagnosis = check()
+        levels.add(diagnosis.level)
+        lines = textwrap.wrap(diagnosis.text, 76) + textwrap.wrap(diagnosis.remedy, 76)
+        level = typer.style(f"{diagnosis.level:8}", colours[diagnosis.level])
         typer.echo(f"{level} {name:14} " + f"\n{'':24}".join(lines))
     if Level.FAILED in levels:
         raise typer.Exit(1)

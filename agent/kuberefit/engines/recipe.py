@@ -18,7 +18,7 @@ from kuberefit.geometry.catalog import Catalog
 
 
 @dataclass
-class _Switch:
+class _SwappableLoad:
     to: Load
 
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -37,7 +37,7 @@ class EngineRecipe:
         twin = make_twin(
             engine.model, engine.blueprint, in_place=engine.in_place, substitute=engine.substitute
         )
-        load = _Switch(engine.loader(twin))
+        load = _SwappableLoad(engine.loader(twin))
         frozen = [*engine.frozen, *engine.optional(twin)]
         recipe = capture(twin, load, catalog, frozen=frozen, bookkeeping=engine.bookkeeping)
         self._recipe = recipe

@@ -36,7 +36,7 @@ _NOT_IN_A_SESSION = (
 
 
 @dataclass
-class _Session:
+class _WeightUpdate:
     """SGLang unpacks its weights when a session begins, and processes them when it ends."""
 
     rebuild: Rebuild | None = None
@@ -55,7 +55,7 @@ class SglangEngine(SglangModel, Engine):
         self._drafts = [SglangDraft(draft, self.model) for draft in drafts]
         manager = getattr(runner, "lora_manager", None)
         self._adapters = None if manager is None else SglangAdapters(manager)
-        self._session: _Session | None = None
+        self._session: _WeightUpdate | None = None
 
     def start(self) -> None:
         if releases.setting("dp_size") > 1:
@@ -168,7 +168,7 @@ class SglangEngine(SglangModel, Engine):
     # In a session
 
     def begin_session(self) -> None:
-        self._session = _Session()
+        self._session = _WeightUpdate()
 
     @contextmanager
     def reloading(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from kuberefit.errors import RefitTimeout
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.v1.rendezvous_pb2 import Hello, View
-from kuberefit.wire.protocol import DEFAULT_TIMEOUT
+from kuberefit.wire.protocol import DEFAULT_TIMEOUT, sidecars_install
 
 
 class PolicyWatch:
@@ -32,9 +32,7 @@ class PolicyWatch:
 
     @property
     def automatic(self) -> bool:
-        """Whether sidecars pause the engines, have them install, and resume them."""
-        policy = self.policy
-        return policy.engine not in ("", "custom") and not policy.manual_install
+        return sidecars_install(self.policy)
 
     def close(self) -> None:
         self._session.close()

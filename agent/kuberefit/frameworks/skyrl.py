@@ -97,10 +97,10 @@ def _build(
     source = source_factory(dtype, InitInfo.backend)
     client = control_plane.SkyrlWeightSyncClient(server_urls, data_parallel_size)
     info = InitInfo({"dtype": dtype, **options}, rank=rank)
-    return _Engine.trainer_init(info, client=client, source=source)
+    return _SkyrlTrainerEngine.trainer_init(info, client=client, source=source)
 
 
-class _Engine(weight_senders.SkyrlTrainerCapabilities, TrainerEngine):  # type: ignore[misc]
+class _SkyrlTrainerEngine(weight_senders.SkyrlTrainerCapabilities, TrainerEngine):  # type: ignore[misc]
     def _weights(self, rank: int) -> tuple[Weights, dict[str, Any]]:
         source = self.source
         if not isinstance(source, sources.FsdpWeightSource):

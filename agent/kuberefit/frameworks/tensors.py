@@ -1,7 +1,6 @@
 """For a framework that wants whole tensors back, to load them by itself."""
 
 import asyncio
-import math
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
@@ -13,7 +12,7 @@ from torch import Tensor
 from kuberefit.capture.recipes.recipe import Fetch
 from kuberefit.errors import RefitError
 from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import ITEM_SIZES, Catalog
+from kuberefit.geometry.catalog import Catalog
 from kuberefit.rank.engine import EngineRank
 from kuberefit.rank.installer import Mode
 
@@ -102,7 +101,7 @@ class _EveryTensor:
     def __init__(self, catalog: Catalog, batch_bytes: int, give: Callable[[Batch], None]) -> None:
         self._catalog, self._batch_bytes, self._give = catalog, batch_bytes, give
         specs = catalog.tensors.items()
-        self._sizes = {name: math.prod(shape) * ITEM_SIZES[dtype] for name, (dtype, shape) in specs}
+        self._sizes = {name: spec.nbytes for name, spec in specs}
         self.needs = {name: [Box.whole(spec.shape)] for name, spec in specs if self._sizes[name]}
         self.needed_bytes = sum(self._sizes.values())
 
@@ -119,9 +118,7 @@ class _EveryTensor:
         return []
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
-        names = {name: [name] for name in self._catalog.tensors}
-        for alias, name in self._catalog.aliases.items():
-            names[name].append(alias)
+        names = self._catalog.every_name
         batch: Batch = []
         held = 0
         for name, (dtype, shape) in self._catalog.tensors.items():

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _init_vllm = vllm_generation.VLLMGeneration._init_vllm
 _sync_weights = vllm_generation.VLLMGeneration.sync_weights
 # The last trainer of each weight set. A job follows one run, so an earlier one's snapshots can go.
-_newest: dict[str, "_Link"] = {}
+_newest: dict[str, "_ServerSync"] = {}
 
 
 def enable(**options: Any) -> None:
@@ -49,7 +49,7 @@ def enable(**options: Any) -> None:
         name = options.get("name", DEFAULT_NAME)
         if earlier := _newest.pop(name, None):
             earlier.close()
-        _newest[name] = generation._kuberefit = _Link(generation, options)
+        _newest[name] = generation._kuberefit = _ServerSync(generation, options)
 
     def sync_weights(generation: Any) -> None:
         link = getattr(generation, "_kuberefit", None)
@@ -65,7 +65,7 @@ class _ClientWithoutNccl(vllm_generation.VLLMClient):  # type: ignore[misc]
         pass
 
 
-class _Link:
+class _ServerSync:
     """Between one trainer and its server. Only rank 0 talks to the server."""
 
     def __init__(self, generation: Any, options: Mapping[str, Any]) -> None:

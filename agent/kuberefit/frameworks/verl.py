@@ -97,7 +97,7 @@ def _holds_plain_shards(engine: Any) -> bool:
     return fsdp and not getattr(engine, "_qat_enabled", False)
 
 
-class _Sync:
+class _DriverSync:
     """One sync, in the driver. The engines serve until the trainer has published."""
 
     def __init__(self, manager: Any, global_steps: int | None) -> None:
@@ -219,7 +219,7 @@ def _on(settings: Any) -> bool:
 async def _sync(manager: Any, global_steps: int | None = None) -> Any:
     if manager.backend != NAME:
         return await OWN_SYNC(manager, global_steps)
-    return await _Sync(manager, global_steps).run()
+    return await _DriverSync(manager, global_steps).run()
 
 
 CheckpointEngineRegistry.register(NAME)(Backend)

@@ -7,11 +7,13 @@ from typing import Any, ClassVar, Self
 import torch.distributed as dist
 import vllm
 
+from kuberefit.agent.drivers.base import order
 from kuberefit.engines.plugins import register_vllm
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.frameworks.sync import Sync, together
 from kuberefit.trainers.source import Weights
 from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.wire.protocol import is_the_model
 
 try:
     from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
@@ -24,9 +26,6 @@ except ImportError as error:
     ) from error
 
 __all__ = ["InitInfo", "TrainerEngine"]
-
-# The engine's ranks give up before the client does, so that the error names what they waited for.
-_RANKS_SHARE = 0.9
 
 
 @dataclass
@@ -76,11 +75,9 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             _call(self.client.init_weight_transfer_engine, {})
 
     def _install(self, commit: Commit, timeout: float) -> None:
-        order = {"version": commit.version, "run": commit.run, "timeout": timeout * _RANKS_SHARE}
-        named = {"name": commit.weight_set} if commit.weight_set else {}
         _call(self.client.start_weight_update)
-        _call(self.client.update_weights, order | named)
-        label = () if named or commit.adapter else (str(commit.version),)
+        _call(self.client.update_weights, order(commit, timeout) | {"run": commit.run})
+        label = (str(commit.version),) if is_the_model(commit) else ()
         _call(self.client.finish_weight_update, *label)
 
 

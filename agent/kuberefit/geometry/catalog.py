@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,10 @@ class TensorSpec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
@@ -55,6 +60,14 @@ class Catalog:
     @cached_property
     def names(self) -> list[str]:
         return list(self.tensors)
+
+    @cached_property
+    def every_name(self) -> dict[str, list[str]]:
+        """By each tensor's name, that name and then its aliases."""
+        names = {name: [name] for name in self.tensors}
+        for alias, name in self.aliases.items():
+            names[name].append(alias)
+        return names
 
     @cached_property
     def index(self) -> dict[str, int]:

@@ -74,3 +74,7 @@ class Arena(ABC):
     @abstractmethod
     def patch(self, places: Places, patches: PatchPlaces, threads: int = 1) -> Ints:
         """Write the patches, which may be malformed. Returns what each adds to its digest."""
+
+
+def lie_within(offsets: Ints, sizes: Ints, nbytes: int) -> bool:
+    return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= nbytes - sizes)).all())

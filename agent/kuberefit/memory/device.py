@@ -11,7 +11,7 @@ import torch
 from kuberefit import accelerators, kernels
 from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels.device import DevicePasses, passes_on
-from kuberefit.memory.arena import ABSENT, Arena, PatchPlaces, Places
+from kuberefit.memory.arena import ABSENT, Arena, PatchPlaces, Places, lie_within
 from kuberefit.transport.base import Region
 
 # Longer than a reader waits for a holder that has fallen silent.
@@ -37,7 +37,7 @@ class DeviceArena(Arena):
         return np.where(offsets == ABSENT, 0, offsets + self.address)
 
     def contains(self, offsets: Ints, sizes: Ints) -> bool:
-        return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= self.nbytes - sizes)).all())
+        return lie_within(offsets, sizes, self.nbytes)
 
     def digest(self, places: Places, threads: int = 1) -> Ints:
         return self.passes.digest(self._tiles(places))

@@ -26,7 +26,7 @@ from kuberefit import kernels
 from kuberefit.errors import InvalidMessage, OutOfSharedMemory, RefitError
 from kuberefit.geometry.catalog import Ints
 from kuberefit.memory import limit
-from kuberefit.memory.arena import ABSENT, Arena, Mask, PatchPlaces, Places
+from kuberefit.memory.arena import ABSENT, Arena, Mask, PatchPlaces, Places, lie_within
 from kuberefit.transport.base import Region
 from kuberefit.v1.sidecar_pb2 import ArenaHandle
 
@@ -190,7 +190,7 @@ class HostArena(Addressable):
         return (Region(self.address, self._mapped, owner=self),)
 
     def contains(self, offsets: Ints, sizes: Ints) -> bool:
-        return bool(((offsets >= 0) & (sizes >= 0) & (offsets <= self.nbytes - sizes)).all())
+        return lie_within(offsets, sizes, self.nbytes)
 
     def shrink(self, nbytes: int) -> None:
         """Give back the pages past `nbytes`, in every process that maps it."""

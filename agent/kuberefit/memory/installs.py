@@ -26,7 +26,7 @@ AHEAD_SHARE, MAX_AHEAD_BYTES = 1 / 16, 512 << 20
 MIN_AHEAD_BYTES = 1 << 20
 
 
-class Order(NamedTuple):
+class TileWrites(NamedTuple):
     """What is to become of each of some live tiles."""
 
     # The patches that lead from what it should hold now, oldest first. They are in host memory.
@@ -38,9 +38,9 @@ class Order(NamedTuple):
     staging: Arena | None
     offsets: Ints
 
-    def take(self, rows: Rows) -> Order:
+    def take(self, rows: Rows) -> TileWrites:
         steps = [step.take(rows) for step in self.steps]
-        return Order(
+        return TileWrites(
             steps, self.to_patch[rows], self.digests[rows], self.staging, self.offsets[rows]
         )
 
@@ -55,13 +55,13 @@ class OnHost:
     def __init__(self, tiles: Tiles) -> None:
         self._tiles = tiles
 
-    def send_ahead(self, order: Order, name: object, threads: int) -> None:
+    def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """The patches are in reach already."""
 
     def digest(self, rows: Ints) -> Ints:
         return kernels.digest(self._tiles.take(rows))
 
-    def install(self, rows: Ints, order: Order, name: object, threads: int) -> Ints:
+    def install(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
         tiles = self._tiles.take(rows)
         *earlier, last = order.steps or [PatchPlaces.none(len(rows))]
         for step in earlier:
@@ -84,7 +84,7 @@ class OnGpu:
         # The name of the steps whose patches are in that room, and where each tile's is.
         self._ahead: tuple[object, Patches] | None = None
 
-    def send_ahead(self, order: Order, name: object, threads: int) -> None:
+    def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """For all of its tiles. An install that gives the same `name` finds the patches there."""
         self._ahead = None
         if not order.steps:
@@ -100,7 +100,7 @@ class OnGpu:
     def digest(self, rows: Ints) -> Ints:
         return self._passes.digest(self._tiles.take(rows))
 
-    def install(self, rows: Ints, order: Order, name: object, threads: int) -> Ints:
+    def install(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
         tiles, outcomes = self._tiles.take(rows), np.full(len(rows), Installed.WRONG.value)
         # Staging on the device is within the pass's own reach.
         staged = order.staged * isinstance(order.staging, DeviceArena)

@@ -16,8 +16,8 @@ from kuberefit.geometry.table import expand
 from kuberefit.kernels.device import passes_on
 from kuberefit.memory.arena import Mask, Places
 from kuberefit.memory.device import region_of
-from kuberefit.memory.installs import OnGpu, OnHost, Order
-from kuberefit.memory.strides import Runs, is_plain_memory, padded
+from kuberefit.memory.installs import OnGpu, OnHost, TileWrites
+from kuberefit.memory.strides import EvenSpacing, is_plain_memory, padded
 from kuberefit.transport.base import Region
 
 # A cached copy, as (destination, source).
@@ -41,9 +41,9 @@ class LiveTiles:
         order = np.argsort(-read, axis=1, kind="stable")
         shapes, read, written = (np.take_along_axis(t, order, 1) for t in (shapes, read, written))
         items = np.array([source.element_size() for _, source in copies], np.int64)
-        volumes, runs = shapes.prod(axis=1), Runs.of(shapes, written, items)
+        volumes, runs = shapes.prod(axis=1), EvenSpacing.of(shapes, written, items)
         plain = np.array([_is_plain(*copy) for copy in copies], bool)
-        plain &= runs.walkable & (Runs.of(shapes, read, items).lengths == volumes)
+        plain &= runs.walkable & (EvenSpacing.of(shapes, read, items).lengths == volumes)
 
         by_offset = np.argsort(places.offsets)
         ends = starts + volumes * items
@@ -105,12 +105,12 @@ class LiveTiles:
             digests[which] = on.digest(rows)
         return digests
 
-    def send_ahead(self, order: Order, name: object, threads: int) -> None:
+    def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """Bring all entries' patches to their GPUs, for an install that gives the same `name`."""
         for entries, on in self._devices:
             on.send_ahead(order.take(entries), name, threads)
 
-    def install(self, entries: Ints, order: Order, name: object, threads: int) -> Ints:
+    def install(self, entries: Ints, order: TileWrites, name: object, threads: int) -> Ints:
         """Patch and digest each entry, and copy it from staging if it then differs.
 
         Returns a `kernels.Installed` for each.

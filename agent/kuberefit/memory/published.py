@@ -15,7 +15,7 @@ from kuberefit.memory.arena import ABSENT, Arena, Mask, PatchPlaces
 from kuberefit.memory.device import DeviceArena, region_of
 from kuberefit.memory.device_publish import DevicePublish
 from kuberefit.memory.host import BorrowedArena, HostArena
-from kuberefit.memory.strides import Runs, is_plain_memory, padded
+from kuberefit.memory.strides import EvenSpacing, is_plain_memory, padded
 from kuberefit.memory.tensors import as_tensor, blocks_in, new_scratch
 from kuberefit.planning.packing import ALIGNMENT
 from kuberefit.planning.tiling import Layout
@@ -77,7 +77,7 @@ class PublishedTiles:
         strides = padded([tensor.stride() for tensor in tensors], catalog.dims, 0)[shards]
         items = catalog.item_sizes[tiles.tensor]
         own_items = np.where(narrow[shards], 4, items)
-        runs = Runs.of(tiles.high - tiles.low, strides, items)
+        runs = EvenSpacing.of(tiles.high - tiles.low, strides, items)
         starts = ((tiles.low - layout.shards.low[shards]) * strides).sum(axis=1) * own_items
         # Its addresses count from the start of each tile's own tensor.
         self._tiles = kernels.Tiles(

@@ -12,7 +12,7 @@ from kuberefit.memory.arena import Mask
 MIN_RUN_BYTES = 16
 
 
-class Runs(NamedTuple):
+class EvenSpacing(NamedTuple):
     """For each of some views: whether it has that form, and its runs' length and spacing."""
 
     walkable: Mask
@@ -21,7 +21,7 @@ class Runs(NamedTuple):
     pitches: Ints
 
     @classmethod
-    def of(cls, shapes: Ints, strides: Ints, item_sizes: Ints) -> "Runs":
+    def of(cls, shapes: Ints, strides: Ints, item_sizes: Ints) -> "EvenSpacing":
         """`shapes` and `strides` have a row for each view."""
         walkable = np.ones(len(shapes), bool)
         lengths, counts = np.ones((2, len(shapes)), np.int64)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from kuberefit.geometry.catalog import ITEM_SIZES, Catalog, Ints, TensorSpec
+from kuberefit.geometry.catalog import Catalog, Ints, TensorSpec
 from kuberefit.geometry.table import SPAN, BoxTable
 
 # Below this a tile costs more to post than its spare bytes would to read.
@@ -59,7 +58,7 @@ class Edges:
         return self._axes[catalog.key]
 
     def _affordable(self, name: str, spec: TensorSpec) -> Iterable[tuple[int, list[int]]]:
-        nbytes = math.prod(spec.shape) * ITEM_SIZES[spec.dtype]
+        nbytes = spec.nbytes
         budget = max(FREE_TILES, nbytes // MIN_TILE_BYTES)
         for dim, size in enumerate(spec.shape):
             at = [point for point in self.cuts.get((name, dim), ()) if 0 < point < size]

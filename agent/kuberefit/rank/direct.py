@@ -22,11 +22,11 @@ from kuberefit.kernels import Installed
 from kuberefit.memory.arena import Mask, Places
 from kuberefit.memory.device import DeviceArena
 from kuberefit.memory.host import HostArena
-from kuberefit.memory.installs import Order
+from kuberefit.memory.installs import TileWrites
 from kuberefit.memory.live import Copy
 from kuberefit.memory.tensors import as_tensor, blocks_in, new_scratch
 from kuberefit.memory.waves import SCRATCH_BYTES, Waves
-from kuberefit.rank.in_place import Delivery, InPlace, Reason, Written
+from kuberefit.rank.in_place import Delivery, InPlace, InstalledBytes, WhyWhole
 from kuberefit.rank.reader import TileReader
 from kuberefit.rank.tiles import OwnTiles
 from kuberefit.v1.fleet_pb2 import Commit
@@ -86,7 +86,7 @@ class DirectInstall:
     def prove(self, delivery: Delivery) -> None:
         self._recipe.prove(partial(self._fetch, delivery=delivery))
 
-    def install(self, delivery: Delivery, holds: Commit, written: Written) -> None:
+    def install(self, delivery: Delivery, holds: Commit, written: InstalledBytes) -> None:
         def copy() -> None:
             wrong = self.in_place.install(delivery, holds, None, written)
             self._land(wrong[self._landing[wrong]], delivery)
@@ -96,7 +96,7 @@ class DirectInstall:
 
         def fetch(name: str, box: Box, into: Tensor) -> None:
             self._fetch(name, box, into, delivery)
-            written.whole[Reason.LOADED] += into.nbytes
+            written.whole[WhyWhole.LOADED] += into.nbytes
 
         self._recipe.install(copy, fetch)
 
@@ -120,7 +120,7 @@ class DirectInstall:
         def use(rows: Ints) -> None:
             own = entries[np.isin(live.rows[entries], rows)]
             digests, offsets = delivery.digests[live.rows[own]], self._waves.offsets[live.rows[own]]
-            whole = Order([], np.zeros(len(own), bool), digests, self._scratch, offsets)
+            whole = TileWrites([], np.zeros(len(own), bool), digests, self._scratch, offsets)
             if (live.install(own, whole, None, 1) == Installed.WRONG).any():
                 raise TransferFailed("A tile changed between its check and its copy.")
             accelerators.copy_all([c for row in rows.tolist() for c in self._copies.get(row, ())])

@@ -41,7 +41,7 @@ MAX_REPAIRS = 2
 
 
 @dataclass
-class _Call:
+class _UpdateCall:
     """One call of update()."""
 
     polls: bool
@@ -139,7 +139,7 @@ class EngineRank:
         if (run := arguments.text("run", run)) and version is None:
             raise ValueError("run says which run a version is of, so pass a version too.")
         limit = arguments.seconds(timeout, self._view.timeout_seconds, MAX_SECONDS)
-        call, at_hand = _Call(version is None, limit), self._preparer.delivery
+        call, at_hand = _UpdateCall(version is None, limit), self._preparer.delivery
         self._connection.check_open()
         # A version that is handed over later brings an inspection of its own.
         likely = self._agreement.ready if call.polls else self._agreement.handed.version == version
@@ -190,7 +190,7 @@ class EngineRank:
 
     # Installing
 
-    def _ask(self, call: _Call, version: int | None, run: str) -> None:
+    def _ask(self, call: _UpdateCall, version: int | None, run: str) -> None:
         calls = self._calls
         with self._connection.lock:
             needs = self._preparer.needs
@@ -204,7 +204,7 @@ class EngineRank:
             ):
                 call.delivery = self._preparer.delivery
 
-    def _install(self, call: _Call, delivery: Delivery, paused_at: float) -> Refit:
+    def _install(self, call: _UpdateCall, delivery: Delivery, paused_at: float) -> Refit:
         state, refit = self._state, copy(delivery.handover.pull)
         refit.commit.CopyFrom(state.taken.commit)
 
@@ -254,7 +254,7 @@ class EngineRank:
         refit.wire_bytes += repair.wire_bytes
         refit.stages["pull"] += time.monotonic() - began
 
-    def _fail(self, cause: BaseException, call: _Call, commit: Commit) -> RefitError:
+    def _fail(self, cause: BaseException, call: _UpdateCall, commit: Commit) -> RefitError:
         if isinstance(cause, IncompleteRefit | UnsupportedReshard) and not call.began_to_write:
             with self._connection.lock:
                 self._preparer.set_delivery(None)

@@ -14,7 +14,7 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import WHOLE, Installed
 from kuberefit.kernels.device import passes_on
 from kuberefit.memory.arena import Arena, Mask, Places
-from kuberefit.memory.installs import Order
+from kuberefit.memory.installs import TileWrites
 from kuberefit.memory.live import Copy, LiveTiles
 from kuberefit.transfer.mover import THREADS
 from kuberefit.transfer.patch_log import PatchLog, Step
@@ -27,7 +27,7 @@ MAX_MENDS = 2
 RETRY_INSTALLS = 16
 
 
-class Reason(StrEnum):
+class WhyWhole(StrEnum):
     """Why bytes were written whole. Users read these in the status."""
 
     NOTHING_HELD = "the engine held no version of this run"
@@ -41,16 +41,16 @@ class Reason(StrEnum):
 
 
 @dataclass
-class Written:
+class InstalledBytes:
     """How many bytes one install wrote in each way."""
 
     patched: int = 0
-    whole: Counter[Reason] = field(default_factory=Counter)
+    whole: Counter[WhyWhole] = field(default_factory=Counter)
 
     def add_copies(self, copies: Iterable[Copy]) -> None:
         for destination, source in copies:
             has_kernels = destination.is_cpu or passes_on(destination.device)
-            self.whole[Reason.CONVERTED if has_kernels else Reason.NO_KERNELS] += source.nbytes
+            self.whole[WhyWhole.CONVERTED if has_kernels else WhyWhole.NO_KERNELS] += source.nbytes
 
     def record(self, refit: Refit) -> None:
         refit.patched_bytes, refit.rewritten_bytes = self.patched, self.whole.total()
@@ -65,14 +65,14 @@ class Delivery(NamedTuple):
     digests: Ints
     log: PatchLog
 
-    def steps_from(self, holds: Commit) -> list[Step] | Reason:
+    def steps_from(self, holds: Commit) -> list[Step] | WhyWhole:
         commit = self.handover.commit
         if self.handover.no_delta:
-            return Reason.NO_DELTA
+            return WhyWhole.NO_DELTA
         if holds.run_id != commit.run_id:
-            return Reason.NOTHING_HELD
+            return WhyWhole.NOTHING_HELD
         steps = self.log.between(holds.version, commit.version)
-        return Reason.OUT_OF_REACH if steps is None else steps
+        return WhyWhole.OUT_OF_REACH if steps is None else steps
 
 
 class InPlace:
@@ -91,9 +91,9 @@ class InPlace:
         tried: Mask = self._has_patch(delivery.steps_from(holds)) & hopeful
         return tried
 
-    def _has_patch(self, steps: list[Step] | Reason) -> Mask:
-        has_patch = np.full(len(self.live.rows), not isinstance(steps, Reason))
-        for step in () if isinstance(steps, Reason) else steps:
+    def _has_patch(self, steps: list[Step] | WhyWhole) -> Mask:
+        has_patch = np.full(len(self.live.rows), not isinstance(steps, WhyWhole))
+        for step in () if isinstance(steps, WhyWhole) else steps:
             has_patch &= step.sizes[self.live.rows] != WHOLE
         return has_patch
 
@@ -102,21 +102,23 @@ class InPlace:
 
     def _order(
         self, delivery: Delivery, holds: Commit, staging: Arena | None
-    ) -> tuple[Order, object]:
+    ) -> tuple[TileWrites, object]:
         """With a name for its patches."""
         found, rows = delivery.steps_from(holds), self.live.rows
-        steps = [] if isinstance(found, Reason) else found
+        steps = [] if isinstance(found, WhyWhole) else found
         patches, tried = [step.patches.take(rows) for step in steps], self.to_patch(delivery, holds)
-        return Order(patches, tried, delivery.digests[rows], staging, self._places.offsets), steps
+        return TileWrites(
+            patches, tried, delivery.digests[rows], staging, self._places.offsets
+        ), steps
 
     def install(
-        self, delivery: Delivery, holds: Commit, staging: Arena | None, written: Written
+        self, delivery: Delivery, holds: Commit, staging: Arena | None, written: InstalledBytes
     ) -> Ints:
         """Returns the entries that are still wrong. With no staging, those are to be pulled."""
         self.live.check_unmoved()
         steps, (order, name) = delivery.steps_from(holds), self._order(delivery, holds, staging)
         has_patch, tried = self._has_patch(steps), order.to_patch
-        missing = steps if isinstance(steps, Reason) else Reason.NO_PATCH
+        missing = steps if isinstance(steps, WhyWhole) else WhyWhole.NO_PATCH
         self._installs += 1
         outcomes = self.live.install(np.arange(len(tried)), order, name, THREADS)
 
@@ -124,5 +126,5 @@ class InPlace:
         self._mends = np.where(patched, 0, self._mends + tried)
         written.patched += int(sizes[patched].sum())
         written.whole[missing] += int(sizes[~has_patch].sum())
-        written.whole[Reason.MENDED] += int(sizes[has_patch & ~patched].sum())
+        written.whole[WhyWhole.MENDED] += int(sizes[has_patch & ~patched].sum())
         return np.flatnonzero(outcomes == Installed.WRONG)

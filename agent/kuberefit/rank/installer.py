@@ -18,7 +18,7 @@ from kuberefit.memory.device import DeviceArena, can_hold_tiles
 from kuberefit.memory.host import HostArena
 from kuberefit.rank.device_staging import DeviceStaging
 from kuberefit.rank.direct import DirectInstall, Scratch
-from kuberefit.rank.in_place import Delivery, Written
+from kuberefit.rank.in_place import Delivery, InstalledBytes
 from kuberefit.rank.reader import Limits, TileReader
 from kuberefit.rank.staged import StagedInstall, StagingDamaged
 from kuberefit.rank.tiles import OwnTiles
@@ -161,7 +161,7 @@ class Installer:
     def install(self, delivery: Delivery, holds: Commit, refit: Refit) -> None:
         """After check(). Adds its figures to `refit`."""
         assert self.recipe and self._bound
-        began, pulled, written = time.perf_counter(), refit.stages["pull"], Written()
+        began, pulled, written = time.perf_counter(), refit.stages["pull"], InstalledBytes()
         devices = self.devices()
         accelerators.synchronize(devices)
         self._bound.install(delivery, holds, written)

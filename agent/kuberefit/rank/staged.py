@@ -23,7 +23,7 @@ from kuberefit.memory.device import DeviceArena
 from kuberefit.memory.host import HostArena
 from kuberefit.memory.tensors import as_tensor, blocks_in
 from kuberefit.rank.carried import CarriedCopies
-from kuberefit.rank.in_place import Delivery, InPlace, Reason, Written
+from kuberefit.rank.in_place import Delivery, InPlace, InstalledBytes, WhyWhole
 from kuberefit.rank.tiles import OwnTiles
 from kuberefit.transfer.mover import THREADS
 from kuberefit.v1.fleet_pb2 import Commit
@@ -79,10 +79,10 @@ class StagedInstall:
             raise InstallFailed(f"Version {version} is no longer in the staging buffer.")
 
     def prove(self, delivery: Delivery) -> None:
-        with self._reading(delivery, Written()) as (fetch, _):
+        with self._reading(delivery, InstalledBytes()) as (fetch, _):
             self._recipe.prove(fetch)
 
-    def install(self, delivery: Delivery, holds: Commit, written: Written) -> None:
+    def install(self, delivery: Delivery, holds: Commit, written: InstalledBytes) -> None:
         with self._reading(delivery, written) as (fetch, damaged):
 
             def copy() -> None:
@@ -101,7 +101,7 @@ class StagedInstall:
         """It holds nothing but references."""
 
     @contextmanager
-    def _reading(self, delivery: Delivery, written: Written) -> Iterator[tuple[Fetch, Mask]]:
+    def _reading(self, delivery: Delivery, written: InstalledBytes) -> Iterator[tuple[Fetch, Mask]]:
         """It raises for damaged tiles only at the end, since an engine cannot stop in mid-load."""
         tiles, fetched = self._tiles, set()
         damaged = np.zeros(len(tiles.boxes), bool)
@@ -111,7 +111,7 @@ class StagedInstall:
                 fetched.add(name)
                 rows = tiles.rows_of(name)
                 damaged[self._wrong(rows, delivery)] = True
-                written.whole[Reason.LOADED] += int(tiles.places.sizes[rows].sum())
+                written.whole[WhyWhole.LOADED] += int(tiles.places.sizes[rows].sum())
             self._blocks.fetch(name, box, into)
 
         try:

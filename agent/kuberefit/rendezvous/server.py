@@ -16,6 +16,7 @@ from kuberefit.rendezvous import grpc_process
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.service import Service
+from kuberefit.transport import tcp
 from kuberefit.v1.fleet_pb2 import Fleet
 from kuberefit.wire import arguments, protocol
 from kuberefit.wire.address import Address
@@ -47,7 +48,7 @@ class RendezvousServer:
         grpc_process.start_for_server()
         # gRPC's own error does not say why an address cannot be bound.
         try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            family = tcp.family(host)
             socket.create_server((host, port), family=family).close()
         except (OSError, OverflowError) as error:
             raise RefitError(f"The rendezvous cannot listen on {host}:{port}: {error}") from None

@@ -13,7 +13,7 @@ from kuberefit.spec.steering import Steering
 MAX_FILE_BYTES = 1 << 20
 
 
-class _Loader(Composer, yaml.CSafeLoader):
+class _YamlLoader(Composer, yaml.CSafeLoader):
     """libyaml's parser takes tabs where kubectl does. Its composer would crash on deep nesting."""
 
     def __init__(self, content: bytes) -> None:
@@ -43,7 +43,7 @@ def parse(content: bytes) -> Steering:
     if len(content) > MAX_FILE_BYTES:
         raise RefitError("it has over 1 MiB")
     try:
-        documents = [each for each in yaml.load_all(content, _Loader) if isinstance(each, dict)]
+        documents = [each for each in yaml.load_all(content, _YamlLoader) if isinstance(each, dict)]
     except RefitError:
         raise
     except Exception as error:  # A value with a wrong tag can raise anything.

@@ -19,9 +19,9 @@ from kuberefit.store.files import (
     write_message,
 )
 from kuberefit.store.reading import Chain, Reader
-from kuberefit.store.record import Kind, Record, numbered, tiling_file
+from kuberefit.store.record import FileKind, Record, numbered, tiling_file
 from kuberefit.store.tiling import Cut, stretches
-from kuberefit.store.writing import DoesNotPay, Version
+from kuberefit.store.writing import DoesNotPay, TakenVersion
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.store_pb2 import StoredChanges, StoredRecord, StoredTiling
 from kuberefit.wire import codec
@@ -31,7 +31,7 @@ from kuberefit.wire.protocol import Key, copy
 # The changes of dropped revisions are folded into the whole copy when they take this share of it,
 # or are this many. Folding rewrites all of the copy, so it is not done for each one.
 FOLD_SHARE, FOLD_COUNT = 0.04, 64
-_NUMBERED = re.compile(rf"(\d+)\.({'|'.join(Kind)})")
+_NUMBERED = re.compile(rf"(\d+)\.({'|'.join(FileKind)})")
 
 
 class History:
@@ -47,7 +47,7 @@ class History:
         # The newest commit that was written, whether or not it can be served.
         self.last: Commit | None = None
         for number, kind in sorted(self._numbered_files().values()):
-            if kind in (Kind.RECORD, Kind.DROPPED):
+            if kind in (FileKind.RECORD, FileKind.DROPPED):
                 try:
                     self._records[number] = record = self._read_record(number, kind)
                     if not record.begins_chain:
@@ -58,13 +58,13 @@ class History:
     @property
     def sound(self) -> list[Record]:
         """The revisions that are kept and not known to be damaged, oldest first."""
-        kept = (each for each in self._records.values() if each.kind is Kind.RECORD)
+        kept = (each for each in self._records.values() if each.kind is FileKind.RECORD)
         return [record for record in kept if record.number not in self.damage]
 
     @property
     def lost(self) -> dict[int, Damaged]:
         """The damage that costs a revision which would be kept."""
-        dropped = {n for n, record in self._records.items() if record.kind is Kind.DROPPED}
+        dropped = {n for n, record in self._records.items() if record.kind is FileKind.DROPPED}
         return {number: error for number, error in self.damage.items() if number not in dropped}
 
     def record(self, number: int) -> Record | None:
@@ -92,7 +92,7 @@ class History:
             for tensors in stretches(last.cut.tiling.catalog):
                 chain = chain and self._check_stretch(chain, tensors)
 
-    def add(self, version: Version) -> None:
+    def add(self, version: TakenVersion) -> None:
         """The record is written last, so until then nothing names the other files."""
         writing.require_one_value(version)
         self._mend()
@@ -123,9 +123,9 @@ class History:
         oldest = sound[-count].number if len(sound) >= count else 0
         for record in self._records.values():
             stays = record.key in spared and record.number not in self.damage
-            if record.number < oldest and record.kind is Kind.RECORD and not stays:
-                record.path.rename(numbered(self._folder, record.number, Kind.DROPPED))
-                record.kind = Kind.DROPPED
+            if record.number < oldest and record.kind is FileKind.RECORD and not stays:
+                record.path.rename(numbered(self._folder, record.number, FileKind.DROPPED))
+                record.kind = FileKind.DROPPED
         flush_folder(self._folder)
         self.damage = {number: error for number, error in self.damage.items() if number >= oldest}
         self._delete_unneeded()
@@ -135,11 +135,11 @@ class History:
             if len(chain) > 1 and worth and not any(r.number in self.damage for r in chain):
                 self._fold(chain)
 
-    def _numbered_files(self) -> dict[Path, tuple[int, Kind]]:
+    def _numbered_files(self) -> dict[Path, tuple[int, FileKind]]:
         matches = ((path, _NUMBERED.fullmatch(path.name)) for path in self._folder.glob("*.*"))
-        return {path: (int(match[1]), Kind(match[2])) for path, match in matches if match}
+        return {path: (int(match[1]), FileKind(match[2])) for path, match in matches if match}
 
-    def _read_record(self, number: int, kind: Kind) -> Record:
+    def _read_record(self, number: int, kind: FileKind) -> Record:
         if self.last:
             self.last.revision += 1  # At least, if this one cannot be read.
         message = StoredRecord.FromString(read_message(numbered(self._folder, number, kind)))
@@ -153,7 +153,9 @@ class History:
         if error := self.damage.get(record.number - 1):
             raise error
         if record.number - 1 not in self._records:
-            raise Damaged(numbered(self._folder, record.number - 1, Kind.RECORD), "it is missing")
+            raise Damaged(
+                numbered(self._folder, record.number - 1, FileKind.RECORD), "it is missing"
+            )
 
     def _mend(self) -> None:
         """Records and tilings are in memory too, so one that has gone bad is written again."""
@@ -169,7 +171,7 @@ class History:
         reader, reached = Reader(chain), 0
         try:
             for record in reader.replay(tensors):
-                judged = record.kind is Kind.RECORD and record.number not in self.damage
+                judged = record.kind is FileKind.RECORD and record.number not in self.damage
                 if judged and not reader.window.matches(record.digests):
                     self.damage[record.number] = reader.blame(record)
                 reached += 1
@@ -177,7 +179,7 @@ class History:
             self.damage.update({record.number: error for record in chain[reached:]})
         return chain[:reached]
 
-    def _write_changes(self, record: Record, version: Version) -> StoredChanges | None:
+    def _write_changes(self, record: Record, version: TakenVersion) -> StoredChanges | None:
         """None if the version is to begin a new chain."""
         last = self._records.get(record.number - 1)
         if last is None or last not in self.sound[-1:]:
@@ -185,7 +187,7 @@ class History:
         chain, catalog = self.chain(last), version.cut.tiling.catalog
         same = list(last.cut.tiling.catalog.tensors.items()) == list(catalog.tensors.items())
         # Behind a pinned revision nothing can be folded, so dropped ones pile up.
-        dropped = [each for each in chain if each.kind is Kind.DROPPED]
+        dropped = [each for each in chain if each.kind is FileKind.DROPPED]
         if same and not self._is_heavy(dropped, 1, 4 * FOLD_COUNT):
             # Patches that came over the network are stored with no look at what they build on.
             require_size(last.whole_file, chain[0].cut.tiling.catalog.sizes.sum())
@@ -218,12 +220,12 @@ class History:
         needed |= {r.whole_file if r.begins_chain else r.changes_file for r in records.values()}
         # Records go before what they name, and the newest first. So a kill leaves no broken chain.
         files = sorted(self._numbered_files().items(), key=lambda each: each[1][0], reverse=True)
-        copies = [number for _, (number, kind) in files if kind is Kind.WHOLE]
+        copies = [number for _, (number, kind) in files if kind is FileKind.WHOLE]
         doubtful: set[int] = set()
         for damaged in self.damage:
             start = next((number for number in copies if number <= damaged), 0)
             doubtful.update(range(start, damaged + 1))
-        for path, (number, _) in sorted(files, key=lambda each: each[1][1] is not Kind.DROPPED):
+        for path, (number, _) in sorted(files, key=lambda each: each[1][1] is not FileKind.DROPPED):
             if path not in needed and number not in doubtful:
                 path.unlink()
         self._records = {n: r for n, r in self._records.items() if n in records or n in doubtful}

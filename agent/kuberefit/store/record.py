@@ -18,7 +18,7 @@ from kuberefit.wire import codec
 from kuberefit.wire.protocol import Key
 
 
-class Kind(StrEnum):
+class FileKind(StrEnum):
     """What a numbered file holds."""
 
     RECORD = "record"
@@ -28,7 +28,7 @@ class Kind(StrEnum):
     CHANGES = "changes"
 
 
-def numbered(folder: Path, number: int, kind: Kind) -> Path:
+def numbered(folder: Path, number: int, kind: FileKind) -> Path:
     return folder / f"{number:08d}.{kind}"
 
 
@@ -44,7 +44,7 @@ class Record:
     number: int
     message: StoredRecord
     cut: Cut
-    kind: Kind = Kind.RECORD
+    kind: FileKind = FileKind.RECORD
 
     @property
     def commit(self) -> Commit:
@@ -64,11 +64,11 @@ class Record:
 
     @property
     def whole_file(self) -> Path:
-        return numbered(self.folder, self.message.whole, Kind.WHOLE)
+        return numbered(self.folder, self.message.whole, FileKind.WHOLE)
 
     @property
     def changes_file(self) -> Path:
-        return numbered(self.folder, self.number, Kind.CHANGES)
+        return numbered(self.folder, self.number, FileKind.CHANGES)
 
     @cached_property
     def digests(self) -> Ints:

@@ -5,7 +5,7 @@ from kuberefit.memory.arena import PatchPlaces
 from kuberefit.memory.host import HostArena
 from kuberefit.store.history import History
 from kuberefit.store.tiling import Cut
-from kuberefit.store.writing import Version
+from kuberefit.store.writing import TakenVersion
 from kuberefit.transfer.holders import Lookup
 from kuberefit.transfer.mover import Mover
 from kuberefit.transfer.sources import Attempt
@@ -26,7 +26,7 @@ class Taker:
         # What all its tiles hold, while they hold one version.
         self.holds: Commit | None = None
 
-    def take(self, attempt: Attempt) -> Version:
+    def take(self, attempt: Attempt) -> TakenVersion:
         commit, held, self.holds = attempt.commit, self.holds, None
         if self._cut is None or self._cut.index.manifest.id != commit.manifest:
             self._cut = None
@@ -38,7 +38,7 @@ class Taker:
         self.holds, store = commit, self.staging.store
         assert isinstance(store.arena, HostArena)
         cut = self._history.cuts.get(commit.manifest, self._cut)
-        return Version(commit, cut, store.arena, store.digests, self._patches(held, commit))
+        return TakenVersion(commit, cut, store.arena, store.digests, self._patches(held, commit))
 
     def _patches(self, held: Commit | None, commit: Commit) -> PatchPlaces | None:
         """A patch was checked on the staged tile, so it counts only if the disk has the same."""

@@ -21,7 +21,7 @@ from kuberefit.wire.documents import Library
 STRETCH_BYTES = 64 << 20
 
 
-class Part(NamedTuple):
+class Stretch(NamedTuple):
     """What a tiling has of some consecutive tensors. Its offsets count from `start`."""
 
     rows: slice
@@ -55,7 +55,7 @@ class Tiling:
         packing = Packing(order, offsets, sizes, boxes, offsets, int(sizes.sum()))
         return cls.of(catalog, boxes, packing)
 
-    def part(self, tensors: range) -> Part:
+    def part(self, tensors: range) -> Stretch:
         ends, packing = [tensors.start, tensors.stop], self.packing
         rows = slice(*self.tiles.tensor.searchsorted(ends))
         blocks = slice(*packing.blocks.tensor.searchsorted(ends))
@@ -64,7 +64,7 @@ class Tiling:
         offsets = offsets - start
         own = packing.blocks[blocks], packing.block_offsets[blocks] - start
         packed = Packing(np.arange(len(sizes)), offsets, sizes, *own, int((offsets + sizes).max()))
-        return Part(rows, start, Places(offsets, sizes, item_sizes), packed)
+        return Stretch(rows, start, Places(offsets, sizes, item_sizes), packed)
 
 
 class Cut:

@@ -26,7 +26,7 @@ from kuberefit.wire import codec
 UNCOMPARED_SHARE = 0.01
 
 
-class Version(NamedTuple):
+class TakenVersion(NamedTuple):
     """All tiles of a commit, verified, where `cut` puts them in `arena`."""
 
     commit: Commit
@@ -41,7 +41,7 @@ class DoesNotPay(Exception):
     """So much has changed that a new whole copy is better."""
 
 
-def require_one_value(version: Version) -> None:
+def require_one_value(version: TakenVersion) -> None:
     """A whole copy has room for one value of each element, and shards may overlap."""
     tiling = version.cut.tiling
     if tiling.places.sizes.sum() > tiling.catalog.sizes.sum():
@@ -51,7 +51,7 @@ def require_one_value(version: Version) -> None:
                 raise UnsupportedReshard("Trainer ranks' shards overlap, and differ where they do.")
 
 
-def write_whole(path: Path, version: Version) -> None:
+def write_whole(path: Path, version: TakenVersion) -> None:
     with replacing(path) as file:
         # So that a full disk shows at once.
         os.posix_fallocate(file.fileno(), 0, max(int(version.cut.tiling.catalog.sizes.sum()), 1))
@@ -59,7 +59,7 @@ def write_whole(path: Path, version: Version) -> None:
             file.write(window.bytes.data)
 
 
-def write_changes(path: Path, version: Version, previous: Chain) -> StoredChanges:
+def write_changes(path: Path, version: TakenVersion, previous: Chain) -> StoredChanges:
     tiling, reader, checksum = version.cut.tiling, Reader(previous), xxhash.xxh3_128()
     places = tiling.places
     known = version.patches or PatchPlaces.none(len(places.sizes), WHOLE)
@@ -106,7 +106,7 @@ def fold(chain: Chain) -> None:
         flush(file)
 
 
-def _compare(version: Version, previous: Reader, tensors: range, chosen: Mask) -> PatchPlaces:
+def _compare(version: TakenVersion, previous: Reader, tensors: range, chosen: Mask) -> PatchPlaces:
     """Patches for the chosen tiles of a stretch."""
     tiling = version.cut.tiling
     every = tiling.places.take(tiling.part(tensors).rows)
@@ -119,7 +119,7 @@ def _compare(version: Version, previous: Reader, tensors: range, chosen: Mask) -
     return version.arena.differences(places, older.arena, older.part.places.take(chosen), limits)
 
 
-def _uncut(version: Version) -> Iterator[Window]:
+def _uncut(version: TakenVersion) -> Iterator[Window]:
     window, tiling = Window(), version.cut.tiling
     uncut = Tiling.uncut(tiling.catalog)
     for tensors in stretches(tiling.catalog):

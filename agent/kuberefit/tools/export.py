@@ -8,7 +8,7 @@ from statistics import mode
 from typing import Any
 
 from kuberefit.checkpoints import files
-from kuberefit.checkpoints.safetensors import Stored, make_header, nbytes
+from kuberefit.checkpoints.safetensors import Stored, make_header
 from kuberefit.errors import RefitError
 from kuberefit.geometry.catalog import Catalog, TensorSpec
 from kuberefit.store.files import BadStore, Folder, replacing
@@ -72,9 +72,7 @@ def _write(
 ) -> None:
     """No file takes its name until every tensor has been read and checked."""
     # A tied tensor is written under each of its names, since any loader takes that.
-    names = {name: [name] for name in catalog.names}
-    for alias, name in catalog.aliases.items():
-        names[name].append(alias)
+    names = catalog.every_name
     tensors = {each: catalog.tensors[name] for name in names for each in names[name]}
     placed: dict[str, Stored] = {}
     with ExitStack() as stack:
@@ -104,10 +102,10 @@ def _split(tensors: dict[str, TensorSpec], adapter: bool) -> dict[str, dict[str,
     groups: list[dict[str, TensorSpec]] = [{}]
     size = 0
     for name, spec in tensors.items():
-        size += nbytes(spec)
+        size += spec.nbytes
         if size > FILE_BYTES and groups[-1] and not adapter:
             groups.append({})
-            size = nbytes(spec)
+            size = spec.nbytes
         groups[-1][name] = spec
     if len(groups) == 1:
         return {files.ADAPTER_WEIGHTS if adapter else files.WEIGHTS: tensors}
@@ -127,6 +125,6 @@ def _configs(catalog: Catalog) -> Iterator[tuple[str, Any]]:
 
 def _index(placed: dict[str, Stored]) -> Iterator[tuple[str, Any]]:
     if len({each.path for each in placed.values()}) > 1:
-        metadata = {"total_size": sum(nbytes(each.spec) for each in placed.values())}
+        metadata = {"total_size": sum(each.spec.nbytes for each in placed.values())}
         weight_map = {name: each.path.name for name, each in placed.items()}
         yield files.INDEX, {"metadata": metadata, "weight_map": weight_map}

@@ -23,7 +23,7 @@ class _Boxes(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
 
-class _Run(NamedTuple):
+class _FlatRange(NamedTuple):
     """Where a FlatShard lies."""
 
     first: int
@@ -53,7 +53,7 @@ class Reading:
             local = self.locals[numbers[0]]
             if isinstance(where, _Boxes):
                 layout = self._of_shards(name, where, numbers)
-            elif isinstance(where, _Run):
+            elif isinstance(where, _FlatRange):
                 layout = LocalParts(local.dtype, where.shape, flat.parts(*where, local, numbers[0]))
             else:
                 layout = self._of_tensor(name, where, numbers[0])
@@ -73,7 +73,7 @@ class Reading:
             self._entries.append((name, None, (self._number(name, value),)))
             return
         if isinstance(value, FlatShard):
-            tensors, where = [value.tensor], _Run(value.first, value.shape)
+            tensors, where = [value.tensor], _FlatRange(value.first, value.shape)
         elif not isinstance(value, Tensor) or hasattr(value, "local_shards"):
             shards = _shards(name, value)
             tensors = [shard.tensor for shard in shards]

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kuberefit.accelerators import CPU
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.geometry.box import Box
 from kuberefit.trainers.layout import LocalParts, Part
 from kuberefit.trainers.operations import NeedsGather, apply
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
-
-_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -59,7 +58,7 @@ class SourcePlaceholder(Tensor):
     def __new__(
         cls, held: LocalParts, origins: frozenset[str], within: Conversion
     ) -> SourcePlaceholder:
-        self = Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=_CPU)
+        self = Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=CPU)
         self.held, self.origins, self.within = held, origins, within
         return self
 

@@ -13,7 +13,7 @@ from kuberefit.geometry.catalog import Ints
 from kuberefit.transport.backend import Backend, Channel
 from kuberefit.transport.base import Link, Region, Transfer
 from kuberefit.transport.fallback import FallbackLink
-from kuberefit.transport.host import address_of, interface_of
+from kuberefit.transport.host import interface_of
 from kuberefit.transport.inprocess import InProcessBackend
 from kuberefit.transport.nixl.backend import NixlBackend
 from kuberefit.transport.nixl.library import is_installed
@@ -31,13 +31,12 @@ log = logging.getLogger(__name__)
 class Switch:
     """An agent's registered memory and its links to holders. Several threads may use it.
 
-    It listens on `interface` if one is named, else on `host`. Each span of a read must lie within
-    one region, at both ends.
+    It listens on `host`. Each span of a read must lie within one region, at both ends.
     """
 
-    def __init__(self, agent: str, *, interface: str = "", host: str = "127.0.0.1") -> None:
+    def __init__(self, agent: str, *, host: str = "127.0.0.1") -> None:
         self._agent = agent
-        self._host = address_of(interface) if interface else host
+        self._host = host
         self._lock = threading.RLock()
         self._closed = False
         self._registry = Registry(agent)

@@ -9,8 +9,9 @@ from google.protobuf.message import DecodeError
 from kuberefit.errors import InvalidMessage
 from kuberefit.geometry.catalog import ITEM_SIZES, Catalog, Ints, TensorSpec
 from kuberefit.geometry.table import BoxTable
+from kuberefit.kernels.tiles import MAX_TILE_BYTES
 from kuberefit.planning.edges import Edges
-from kuberefit.planning.tiling import TILE_BYTES, Layout
+from kuberefit.planning.tiling import Layout
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.wire.protocol import (
     MAX_DIMS,
@@ -22,7 +23,6 @@ from kuberefit.wire.protocol import (
 )
 
 # Leaves room for a later release to choose larger tiles.
-MAX_TILE_BYTES = 8 * TILE_BYTES
 
 
 def encode_ints(values: Ints) -> bytes:

@@ -19,6 +19,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf.message import DecodeError
 
 from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
+from kuberefit.transport import tcp
 from kuberefit.v1.peer_pb2 import Contact, PeerRequest, PeerResponse
 from kuberefit.wire.failures import to_failure
 from kuberefit.wire.frames import receive_frame, send_frame
@@ -41,11 +42,7 @@ class _Line:
     def __init__(self, connected: socket.socket, secret: bytes) -> None:
         self.socket, self._cipher = connected, AESGCM(secret)
         connected.settimeout(PATIENCE)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # An idle connection to a machine that is gone ends within two minutes.
-        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+        tcp.tune(connected)
 
     def send(self, data: bytes, answering: bytes = b"") -> bytes:
         """Returns the nonce, which an answer must name."""
@@ -78,7 +75,7 @@ class PeerServer:
     def __init__(
         self, agent: str, host: str, answer: Callable[[PeerRequest], PeerResponse]
     ) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        family = tcp.family(host)
         try:
             self._listener = socket.create_server((host, 0), family=family, backlog=MAX_READERS)
         except OSError as error:

@@ -126,6 +126,16 @@ def is_held(policy: Policy, weight_set: str) -> bool:
     return policy.hold_target if weight_set == DEFAULT_SET else policy.suspend
 
 
+def sidecars_install(policy: Policy) -> bool:
+    """Whether they pause the engines, have them install, and resume them."""
+    return policy.engine not in ("", "custom") and not policy.manual_install
+
+
+def is_the_model(commit: Commit) -> bool:
+    """Only such a version becomes an engine's label. An adapter's or a draft's does not."""
+    return commit.weight_set == DEFAULT_SET and not commit.adapter
+
+
 def timeout_of(policy: Policy) -> float:
     return policy.timeout_seconds or DEFAULT_TIMEOUT
 

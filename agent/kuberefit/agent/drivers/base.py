@@ -71,7 +71,7 @@ class Pausing(HttpDriver):
     def _resume(self, deadline: Deadline) -> None: ...
 
 
-def order(commit: Commit, deadline: Deadline) -> dict[str, object]:
+def order(commit: Commit, seconds: float) -> dict[str, object]:
     """What the engine's plugin reads as an `Order`."""
     named = {"name": commit.weight_set} if commit.weight_set else {}
-    return {"version": commit.version, "timeout": deadline.left * _RANKS_SHARE, **named}
+    return {"version": commit.version, "timeout": seconds * _RANKS_SHARE, **named}

@@ -8,6 +8,7 @@ from kuberefit.agent.drivers.http import Control, Deadline
 from kuberefit.errors import RefitError
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.wire.engine_words import ASLEEP, DRAIN, NAME, NO_SESSIONS
+from kuberefit.wire.protocol import is_the_model
 
 # Every release has this route. The plugin answers it for its own load formats, and reads no disk.
 _ONE_CALL = "/update_weights_from_disk"
@@ -41,8 +42,7 @@ class Sglang(Pausing):
         self._engine.post("/pause_generation", deadline, mode=mode, **control)
 
     def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
-        is_the_model = not commit.weight_set and not commit.adapter
-        if is_the_model and self._sessions:
+        if is_the_model(commit) and self._sessions:
             self._update_in_a_session(commit, policy, deadline)
             return
         self._engine.post(
@@ -50,9 +50,9 @@ class Sglang(Pausing):
             deadline,
             model_path="",
             load_format=NAME,
-            manifest=order(commit, deadline),
+            manifest=order(commit, deadline.left),
             flush_cache=not policy.keep_cache,
-            weight_version=str(commit.version) if is_the_model else None,
+            weight_version=str(commit.version) if is_the_model(commit) else None,
         )
 
     def _update_in_a_session(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
@@ -63,7 +63,7 @@ class Sglang(Pausing):
                 deadline,
                 handler=NAME,
                 selector="target",
-                payload=order(commit, deadline),
+                payload=order(commit, deadline.left),
                 flush_cache=not policy.keep_cache,
                 weight_version=str(commit.version),
             )

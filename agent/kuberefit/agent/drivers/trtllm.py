@@ -32,7 +32,11 @@ class Trtllm(HttpDriver):
         deadline = Deadline(timeout)
         # A request that went on would put blocks of the old version into the cleared cache.
         drain = not policy.keep_cache or policy.in_flight not in ("", "Keep")
-        fields = {**order(commit, deadline), "drain": drain, "reset_cache": not policy.keep_cache}
+        fields = {
+            **order(commit, deadline.left),
+            "drain": drain,
+            "reset_cache": not policy.keep_cache,
+        }
         self._engine.post("/update_weights", deadline, weights={NAME: json.dumps(fields)})
 
 

@@ -6,6 +6,7 @@ from kuberefit.agent.drivers.base import Pausing, order
 from kuberefit.agent.drivers.http import Control, Deadline
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.wire.engine_words import ASLEEP
+from kuberefit.wire.protocol import is_the_model
 
 
 class Vllm(Pausing):
@@ -32,9 +33,8 @@ class Vllm(Pausing):
 
     def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
         self._engine.post("/start_weight_update", deadline)
-        self._engine.post("/update_weights", deadline, update_info=order(commit, deadline))
-        is_the_model = not commit.weight_set and not commit.adapter
-        label = {"weight_version": str(commit.version)} if is_the_model else {}
+        self._engine.post("/update_weights", deadline, update_info=order(commit, deadline.left))
+        label = {"weight_version": str(commit.version)} if is_the_model(commit) else {}
         self._engine.post("/finish_weight_update", deadline, **label)
 
     def _resume(self, deadline: Deadline) -> None:

@@ -55,7 +55,7 @@ class ServeTransport(Job):
 
 
 @dataclass(frozen=True, eq=False)
-class Release(Job):
+class LetGo(Job):
     """Let go of all that the owner has in the mover."""
 
 

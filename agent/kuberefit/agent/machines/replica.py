@@ -11,7 +11,15 @@ from kuberefit.agent.machines.stager import Stager
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState
-from kuberefit.wire.protocol import DEFAULT_SET, is_held, key, replica_store, require, target_of
+from kuberefit.wire.protocol import (
+    DEFAULT_SET,
+    is_held,
+    key,
+    replica_store,
+    require,
+    sidecars_install,
+    target_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +119,7 @@ class LocalReplica:
 
     def close(self) -> None:
         self.stager.close()
-        self._effects.append(do.Release(self.name))
+        self._effects.append(do.LetGo(self.name))
 
     @property
     def _taken_turn(self) -> int:
@@ -167,8 +175,8 @@ class LocalReplica:
 
     def _appoint_driver(self, policy: Policy) -> None:
         control = next((rank.control for rank in self.ranks if rank.control), "")
-        automatic = policy.engine not in ("", "custom") and not policy.manual_install
-        wanted = (policy.engine, control) if control and automatic and self._drives else None
+        needed = control and sidecars_install(policy) and self._drives
+        wanted = (policy.engine, control) if needed else None
         if self.driver and self.driver.engine != wanted:
             self.driver = None
         if wanted and not self.driver:

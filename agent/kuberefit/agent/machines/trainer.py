@@ -86,7 +86,7 @@ class TrainerMachine:
         self._slots = {n: slot for n, slot in self._slots.items() if slot.job.offer.arena}
 
     def close(self) -> None:
-        self._effects.append(do.Release(self._name))
+        self._effects.append(do.LetGo(self._name))
 
     def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
         failure = result if isinstance(result, Failure) else None

@@ -20,7 +20,7 @@ from kuberefit.capture.isolation.watch import Watch
 from kuberefit.capture.messages import loader_failed
 from kuberefit.capture.tracing import operators, placeholder
 from kuberefit.capture.tracing.memory import Area
-from kuberefit.capture.tracing.trace import MARK, Effect, Step, Trace, plain_parts
+from kuberefit.capture.tracing.trace import MARK, Effect, Trace, TracedStep, plain_parts
 from kuberefit.capture.weights import Load, Weights
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.geometry.catalog import ORIGINAL, Catalog
@@ -179,7 +179,7 @@ class DryRun:
         """An assignment is installed as a copy into the tensor that was there."""
         for given in shadow.rebound():
             self.changed = True
-            self.trace.record(Step(Effect.COMPUTE, (given,), ()))
+            self.trace.record(TracedStep(Effect.COMPUTE, (given,), ()))
         for slot, own in before:
             new = slot.now()
             put = operators.area_of(self.trace, new) if isinstance(new, Tensor) else None
@@ -187,7 +187,9 @@ class DryRun:
                 continue
             if fits(new, own.live()):
                 reads = (put,) if put else ()
-                self.trace.record(Step(Effect.COMPUTE, reads, (own,), replaces=slot.parameter))
+                self.trace.record(
+                    TracedStep(Effect.COMPUTE, reads, (own,), replaces=slot.parameter)
+                )
             elif slot.parameter and not self.error:
                 self.error = UnsupportedReshard(
                     f"The loader replaces {slot.name}, which is {_describe(own.live())}, with "
@@ -203,7 +205,7 @@ class DryRun:
             span = slice(area.bytes.offset, area.bytes.end)
             table = self.trace.tables.get(area.memory)
             if (lent[span] != (MARK if table is None else table[span])).any():
-                self.trace.record(Step(Effect.COMPUTE, (), (area,)))
+                self.trace.record(TracedStep(Effect.COMPUTE, (), (area,)))
 
     def _kept(self) -> list[Area]:
         """What the loader still holds of the sources, which it may read at any time."""

@@ -11,7 +11,7 @@ from kuberefit.capture import messages
 from kuberefit.capture.isolation.dryrun import DryRun
 from kuberefit.capture.isolation.slots import saved_buffers
 from kuberefit.capture.tracing.casts import lossless
-from kuberefit.capture.tracing.memory import Flow, Kind, Memory, flows
+from kuberefit.capture.tracing.memory import Flow, Memory, MemoryKind, flows
 from kuberefit.capture.tracing.trace import Effect
 
 
@@ -23,9 +23,9 @@ def give(run: DryRun) -> None:
 def casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
     """What the loader copies into the model and may cast on the way, with the dtype it ends in."""
     for step in run.trace.steps:
-        if step.effect is Effect.COPY and step.writes[0].memory.kind is Kind.MODEL:
+        if step.effect is Effect.COPY and step.writes[0].memory.kind is MemoryKind.MODEL:
             (source,), (target,) = step.reads, step.writes
-            if source.memory.kind is not Kind.SOURCE or source.dtype != target.dtype:
+            if source.memory.kind is not MemoryKind.SOURCE or source.dtype != target.dtype:
                 yield from ((flow, target.dtype) for flow in flows(source, target.view) or ())
 
 
@@ -75,7 +75,7 @@ def _destinations(run: DryRun, sources: Set[str]) -> Iterator[tuple[str, torch.d
     for step in run.trace.steps:
         names = set[str]().union(*(origins_of(area.memory) for area in step.reads))
         for area in step.writes:
-            if area.memory.kind is Kind.MODEL:
+            if area.memory.kind is MemoryKind.MODEL:
                 yield from ((name, area.dtype) for name in sorted(names))
             else:
                 origins_of(area.memory).update(names)

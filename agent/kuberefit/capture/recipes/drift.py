@@ -52,7 +52,7 @@ class Drift:
         slots = [
             (slot, layout) for slot, layout in run.layouts if slot.parameter or layout[0] in written
         ]
-        self._places = [_Places(part) for part in _in_parts(slots, _GLANCE_TENSORS)]
+        self._places = [_TensorAddresses(part) for part in _in_parts(slots, _GLANCE_TENSORS)]
         self.tensors = [t for t in run.tensors if t.untyped_storage()._cdata in written]
         self.devices = {tensor.device for tensor in self.tensors}
 
@@ -77,7 +77,7 @@ class Drift:
         return any(watch.changes() for watch in watches) or _differ(next(self._next_tables, ()))
 
 
-class _Places:
+class _TensorAddresses:
     """Where some of the model's tensors lay. It checks them with map(), which is far quicker."""
 
     def __init__(self, slots: Sequence[tuple[TensorSlot, tuple[object, ...]]]) -> None:
@@ -105,7 +105,7 @@ class _Places:
             return False
 
 
-class Tree:
+class ModulePaths:
     """The modules on the way to a model's parameters, for a recipe that watches no other state."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -5,19 +5,17 @@ proved for each version instead, by a rehearsal on the shadow with the real sour
 """
 
 import logging
-import math
 
 from torch import Tensor
 
 from kuberefit import accelerators
 from kuberefit.capture.isolation.dryrun import DryRun, Loading
 from kuberefit.capture.recipes import refusals, ties
-from kuberefit.capture.recipes.drift import Drift, Tree
+from kuberefit.capture.recipes.drift import Drift, ModulePaths
 from kuberefit.capture.recipes.recipe import Fetch, Recipe
 from kuberefit.capture.tracing.trace import Trace
 from kuberefit.errors import RefitError
 from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import ITEM_SIZES
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +28,11 @@ class Opaque(Recipe):
             n: spec for n, spec in run.loading.catalog.tensors.items() if 0 not in spec.shape
         }
         self.needs = {name: [Box.whole(spec.shape)] for name, spec in tensors.items()}
-        self.needed_bytes = sum(math.prod(s.shape) * ITEM_SIZES[s.dtype] for s in tensors.values())
+        self.needed_bytes = sum(spec.nbytes for spec in tensors.values())
         self.replayed = frozenset(tensors)
         self.unused: tuple[str, ...] = ()
         self._mutated = set(run.loading.names)
-        self._drift, self._tree = Drift(run), Tree(run.loading.model)
+        self._drift, self._tree = Drift(run), ModulePaths(run.loading.model)
         self._devices = {held.area.live().device for held in run.held if held.parameter}
         log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
 

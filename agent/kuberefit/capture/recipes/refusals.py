@@ -10,7 +10,7 @@ import torch
 from kuberefit.capture import messages
 from kuberefit.capture.isolation.dryrun import DryRun
 from kuberefit.capture.recipes import cautions, ties
-from kuberefit.capture.tracing.memory import Area, Kind, Memory
+from kuberefit.capture.tracing.memory import Area, Memory, MemoryKind
 from kuberefit.capture.tracing.overlap import unfilled
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.geometry.view import View
@@ -45,7 +45,7 @@ def _check_coverage(run: DryRun, unused: Sequence[str]) -> None:
     writes: dict[Memory, list[View]] = defaultdict(list)
     for step in run.trace.steps:
         for area in step.writes if step.replaces else ():
-            if area.memory.kind is Kind.MODEL and not area.view.empty:
+            if area.memory.kind is MemoryKind.MODEL and not area.view.empty:
                 writes[area.memory].append(area.bytes)
     stale, partly = [], []
     for area, names in run.parameters().items():

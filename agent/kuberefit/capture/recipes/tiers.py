@@ -15,14 +15,14 @@ from kuberefit.capture.tracing.casts import collapses
 from kuberefit.capture.tracing.memory import (
     Area,
     Flow,
-    Kind,
     Memory,
+    MemoryKind,
     boxes_of,
     flows,
     sources_under,
 )
 from kuberefit.capture.tracing.overlap import meetings
-from kuberefit.capture.tracing.trace import Effect, Step
+from kuberefit.capture.tracing.trace import Effect, TracedStep
 from kuberefit.geometry.box import Box, disjoint
 from kuberefit.geometry.view import Lattice, View, place
 
@@ -52,16 +52,16 @@ def key_of(target: Area) -> tuple[int, View, torch.dtype]:
     return target.memory.storage._cdata, target.view, target.dtype
 
 
-def is_idle(step: Step) -> bool:
+def is_idle(step: TracedStep) -> bool:
     """Whether the step copies or fills no element of the model."""
     if step.effect is Effect.COMPUTE and (step.reads or len(step.writes) != 1):
         return False
-    return step.writes[0].memory.kind is Kind.MODEL and step.writes[0].view.empty
+    return step.writes[0].memory.kind is MemoryKind.MODEL and step.writes[0].view.empty
 
 
-def moves_of(step: Step) -> list[Move] | None:
+def moves_of(step: TracedStep) -> list[Move] | None:
     """None if the step is more than a copy from sources into the model."""
-    if step.effect is not Effect.COPY or step.writes[0].memory.kind is not Kind.MODEL:
+    if step.effect is not Effect.COPY or step.writes[0].memory.kind is not MemoryKind.MODEL:
         return None
     (source,), (target,) = step.reads, step.writes
     found = flows(source, target.view)
@@ -101,7 +101,7 @@ class Tiers:
             self.needs[name], nbytes = _need(reads)
             self.needed_bytes += nbytes
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: TracedStep) -> None:
         if is_idle(step):
             return
         moves = moves_of(step)
@@ -112,14 +112,14 @@ class Tiers:
                 self._moves[name][move] = None
                 self._touches[move.target.memory].append((move.target, move))
             return
-        if step.effect is Effect.ZERO and step.writes[0].memory.kind is Kind.MODEL:
+        if step.effect is Effect.ZERO and step.writes[0].memory.kind is MemoryKind.MODEL:
             self.zeroed.append(step.writes[0])
         else:
             self.rerun = True
             self._replay(step.reads)
             self.replayed.update(name for write in step.writes for name in write.memory.sources)
         for area in (*step.reads, *step.writes):
-            if area.memory.kind is Kind.MODEL and not area.view.empty:
+            if area.memory.kind is MemoryKind.MODEL and not area.view.empty:
                 self._touches[area.memory].append((area, None))
 
     def _replay(self, reads: Iterable[Area]) -> None:

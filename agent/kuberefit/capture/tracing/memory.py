@@ -14,7 +14,7 @@ from kuberefit.geometry.box import Box
 from kuberefit.geometry.view import View, footprint, place
 
 
-class Kind(enum.Enum):
+class MemoryKind(enum.Enum):
     SOURCE = enum.auto()  # a published tensor
     COPY = enum.auto()  # sources rearranged or cast, by clone, to, cat or a copying reshape
     MODEL = enum.auto()  # a storage of the live model
@@ -23,7 +23,7 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Memory:
-    kind: Kind
+    kind: MemoryKind
     dtype: torch.dtype
     # A source or a copy is dense in this shape.
     shape: tuple[int, ...] = ()
@@ -85,7 +85,7 @@ def flows(area: Area, target: View) -> list[Flow] | None:
     memory = area.memory
     if memory.written or not memory.sources:
         return None
-    if memory.kind is Kind.SOURCE:
+    if memory.kind is MemoryKind.SOURCE:
         return [Flow(area, target)]
     parents = _parents(area, target)
     if parents is None:
@@ -104,7 +104,7 @@ def sources_under(area: Area) -> list[Area]:
     """The areas of sources whose values can show in `area`."""
     if area.view.empty:
         return []
-    if area.memory.kind is Kind.SOURCE:
+    if area.memory.kind is MemoryKind.SOURCE:
         return [area]
     parents = _parents(area, area.view) if area.memory.parts else []
     above = [p for _, p in area.memory.parts] if parents is None else [p for p, _ in parents]

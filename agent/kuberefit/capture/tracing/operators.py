@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kuberefit.accelerators import CPU
 from kuberefit.capture.tracing import shapes
-from kuberefit.capture.tracing.memory import Area, Kind, Memory, view_of
+from kuberefit.capture.tracing.memory import Area, Memory, MemoryKind, view_of
 from kuberefit.capture.tracing.shapes import each_tensor, map_tensors
-from kuberefit.capture.tracing.tensor import CPU, TracedTensor
+from kuberefit.capture.tracing.tensor import TracedTensor
 from kuberefit.capture.tracing.trace import (
     Effect,
-    Step,
     Trace,
+    TracedStep,
     Untraceable,
     current,
     is_plain,
@@ -36,7 +37,7 @@ _SHAPED_LIKE |= {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new
 _NOTHING = View(0, (0,), (1,))
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     """One call of an operator. `first` is the first placeholder among its arguments."""
 
     first: TracedTensor
@@ -86,7 +87,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             raise Untraceable("writes to the model after its capture has ended")
         args, kwargs = map_tensors(_outlived, (args, kwargs))
         return func(*args, **kwargs)
-    call = Call(held[0], func, args, kwargs)
+    call = OperatorCall(held[0], func, args, kwargs)
     if func.is_view or func is aten._unsafe_view.default:
         return view(held[0], lambda meta: func(meta, *args[1:], **kwargs))
     if torch.Tag.inplace_view in func.tags or "c10d" in func.namespace:
@@ -119,9 +120,9 @@ def number(tensor: TracedTensor) -> Tensor:
     """What stands for the Python number that `item` returns."""
     trace, area = tensor._trace, tensor._area
     trace.numbers = True
-    upstream = trace.record(Step(Effect.COMPUTE, (area,), ()))
+    upstream = trace.record(TracedStep(Effect.COMPUTE, (area,), ()))
     dtype = torch.float64 if area.dtype.is_floating_point else torch.int64
-    memory = Memory(Kind.SCRATCH, dtype, upstream=upstream)
+    memory = Memory(MemoryKind.SCRATCH, dtype, upstream=upstream)
     return tensor._sibling(Area(memory, View.dense(()), dtype), CPU)
 
 
@@ -135,20 +136,20 @@ def copy(trace: Trace, target: Area, source: Area) -> None:
                 f"{list(target.view.shape)}"
             )
         source = source._replace(view=spread)
-    trace.record(Step(Effect.COPY, (source,), (target,)))
+    trace.record(TracedStep(Effect.COPY, (source,), (target,)))
 
 
 def fill(trace: Trace, target: Area, value: complex) -> None:
     """Only zero is taken for a constant. Another number may be different at the next load."""
     zero = value == 0 and math.copysign(1, value.real) > 0
-    trace.record(Step(Effect.ZERO if zero else Effect.COMPUTE, (), (target,)))
+    trace.record(TracedStep(Effect.ZERO if zero else Effect.COMPUTE, (), (target,)))
 
 
 def _outlived(tensor: Tensor) -> Tensor:
     """A loader that cached a stand-in for a parameter gets the parameter."""
     if not isinstance(tensor, TracedTensor) or not tensor._trace.finished:
         return tensor
-    if tensor._area.memory.kind is not Kind.MODEL:
+    if tensor._area.memory.kind is not MemoryKind.MODEL:
         raise Untraceable("keeps a tensor from one load for the next")
     live, trace = tensor._area.live(), current()
     return live if trace is None else tensor._for_model(trace, live)
@@ -171,7 +172,7 @@ def view(base: TracedTensor, take: Callable[[Tensor], Any]) -> Any:
     return map_tensors(wrap, take(shapes.meta_at(own, dtype)))
 
 
-def _on_values(call: Call) -> Any:
+def _on_values(call: OperatorCall) -> Any:
     def real(tensor: Tensor) -> Tensor:
         what = f"calls {_facts(call.func).name}, whose result depends on values"
         return values(tensor, what) if isinstance(tensor, TracedTensor) else tensor
@@ -180,7 +181,7 @@ def _on_values(call: Call) -> Any:
     return call.func(*args, **kwargs)
 
 
-def _compute(call: Call, reads: Sequence[Area] | None = None) -> Any:
+def _compute(call: OperatorCall, reads: Sequence[Area] | None = None) -> Any:
     trace, facts, named = call.trace, _facts(call.func), call.named
     mutated = list(each_tensor([named.get(name) for name in facts.mutated]))
     in_place = facts.mutated == ("self",) and call.func.namespace == "aten"
@@ -200,7 +201,7 @@ def _compute(call: Call, reads: Sequence[Area] | None = None) -> Any:
         writes = tuple(_target(trace, tensor) for tensor in mutated)
         if any(area.view.empty for area in writes) and "out" in facts.mutated:
             raise trace.refuse(f"has {facts.name} resize its output")
-        trace.record(Step(Effect.COMPUTE, tuple(reads), writes, replaces))
+        trace.record(TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces))
         results = tuple(named[name] for name in facts.mutated)[: len(call.func._schema.returns)]
         return results[0] if len(results) == 1 else results or None
     try:
@@ -211,12 +212,12 @@ def _compute(call: Call, reads: Sequence[Area] | None = None) -> Any:
             raise trace.refuse(f"calls {facts.name}") from None
         return _on_values(call)
     writes = tuple(_target(trace, tensor) for tensor in mutated)
-    upstream = trace.record(Step(Effect.COMPUTE, tuple(reads), writes, replaces))
+    upstream = trace.record(TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces))
     devices = [tensor.device for tensor in each_tensor(list(named.values()))]
     device = named.get("device") or next((d for d in devices if d.type != "cpu"), devices[0])
 
     def wrap(result: Tensor) -> Tensor:
-        memory = Memory(Kind.SCRATCH, result.dtype, upstream=upstream, operands=tuple(reads))
+        memory = Memory(MemoryKind.SCRATCH, result.dtype, upstream=upstream, operands=tuple(reads))
         return call.first._sibling(Area(memory, view_of(result), result.dtype), device)
 
     return map_tensors(wrap, results)
@@ -230,26 +231,26 @@ def _target(trace: Trace, tensor: Tensor) -> Area:
     return area_of(trace, tensor) or trace.adopt(tensor)
 
 
-def _copy(call: Call) -> Any:
+def _copy(call: OperatorCall) -> Any:
     target, source = call.args[:2]
     if not isinstance(source, Tensor):
         return NotImplemented
     area = area_of(call.trace, source)
     if area is None:
-        memory = Memory(Kind.SCRATCH, source.dtype)
+        memory = Memory(MemoryKind.SCRATCH, source.dtype)
         if is_plain(source) and (name := call.trace.real.get(source.untyped_storage())):
-            memory = Memory(Kind.SOURCE, source.dtype, sources=(name,))
+            memory = Memory(MemoryKind.SOURCE, source.dtype, sources=(name,))
         area = Area(memory, view_of(source), source.dtype)
     copy(call.trace, _target(call.trace, target), area)
     return target
 
 
-def _copy_each(call: Call) -> None:
+def _copy_each(call: OperatorCall) -> None:
     for pair in zip(*call.args[:2], strict=True):
         _copy(call._replace(args=pair))
 
 
-def _fill(call: Call) -> Any:
+def _fill(call: OperatorCall) -> Any:
     target, value = call.args[0], call.named.get("value", 0)
     if isinstance(value, Tensor):
         if value.ndim or area_of(call.trace, value):
@@ -259,7 +260,7 @@ def _fill(call: Call) -> Any:
     return target
 
 
-def _rearrange(call: Call) -> Any:
+def _rearrange(call: OperatorCall) -> Any:
     """`clone` and `to`. Nothing is read until the result is, and then only that part."""
     (base,), options = call.args, call.kwargs
     area, dtype = base._area, options.get("dtype") or base.dtype
@@ -269,13 +270,15 @@ def _rearrange(call: Call) -> Any:
     order = shapes.order(area.view) if layout == torch.preserve_format else range(base.ndim)
     parent = area._replace(view=area.view.permute(order))
     shape = parent.view.shape
-    memory = Memory(Kind.COPY, dtype, shape, area.memory.sources, ((Box.whole(shape), parent),))
+    memory = Memory(
+        MemoryKind.COPY, dtype, shape, area.memory.sources, ((Box.whole(shape), parent),)
+    )
     dense = shapes.dense_in(area.view.shape, order)
     device = options.get("device") or base.device
     return call.first._sibling(Area(memory, dense, dtype), device)
 
 
-def _join(call: Call) -> Any:
+def _join(call: OperatorCall) -> Any:
     """`cat` and `stack` of sources."""
     tensors, dim = call.args[0], call.named.get("dim", 0)
     if call.func is aten.stack.default:
@@ -295,11 +298,11 @@ def _join(call: Call) -> Any:
     shape = (*first.shape[:dim], length, *first.shape[dim + 1 :])
     sources = tuple(dict.fromkeys(name for area in areas for name in area.memory.sources))
     call.trace.joined.append(sources)
-    memory = Memory(Kind.COPY, first.dtype, shape, sources, tuple(parts))
+    memory = Memory(MemoryKind.COPY, first.dtype, shape, sources, tuple(parts))
     return call.first._sibling(Area(memory, View.dense(shape), first.dtype), first.device)
 
 
-def _picked(call: Call) -> list[Area] | None:
+def _picked(call: OperatorCall) -> list[Area] | None:
     """The slices of the first argument that one index tensor of known values picks."""
     named = call.named
     indices = named.get("indices") or [None] * (named["dim"] % call.args[0].ndim) + [named["index"]]
@@ -336,21 +339,21 @@ def _picked(call: Call) -> list[Area] | None:
     return [area._replace(view=area.view.narrow(dim, a, b - a)) for a, b in spans]
 
 
-def _gather(call: Call) -> Any:
+def _gather(call: OperatorCall) -> Any:
     picked = _picked(call) if call.args[0].ndim else None
     return NotImplemented if picked is None else _compute(call, picked)
 
 
-def _scatter(call: Call) -> Any:
+def _scatter(call: OperatorCall) -> Any:
     picked = _picked(call) if call.args[0].ndim and not call.named.get("accumulate") else None
-    if picked is None or picked[0].memory.kind is not Kind.MODEL:
+    if picked is None or picked[0].memory.kind is not MemoryKind.MODEL:
         return NotImplemented
     reads = _areas(call.trace, [call.named.get("values"), call.named.get("source")])
-    call.trace.record(Step(Effect.COMPUTE, tuple(reads), tuple(picked)))
+    call.trace.record(TracedStep(Effect.COMPUTE, tuple(reads), tuple(picked)))
     return call.args[0]
 
 
-_SPECIAL: dict[Any, Callable[[Call], Any]] = {
+_SPECIAL: dict[Any, Callable[[OperatorCall], Any]] = {
     aten.copy_.default: _copy,
     aten._foreach_copy_.default: _copy_each,
     aten.fill_.Scalar: _fill,

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kuberefit.accelerators import CPU
 from kuberefit.capture.tracing import operators
-from kuberefit.capture.tracing.memory import Area, Kind, Memory, over
-from kuberefit.capture.tracing.tensor import CPU, TracedTensor
+from kuberefit.capture.tracing.memory import Area, Memory, MemoryKind, over
+from kuberefit.capture.tracing.tensor import TracedTensor
 from kuberefit.capture.tracing.trace import Trace, bytes_of
 from kuberefit.geometry.view import View
 
@@ -155,7 +156,9 @@ class Placeholder(TracedTensor):
             return over(trace.lent[memory].untyped_storage(), view, dtype)
 
     def _may_be_a_number(self) -> bool:
-        return self._trace.numbers and self._area.memory.kind is Kind.SCRATCH and not self.ndim
+        return (
+            self._trace.numbers and self._area.memory.kind is MemoryKind.SCRATCH and not self.ndim
+        )
 
     def __hash__(self) -> int:
         if self._may_be_a_number():
@@ -219,7 +222,7 @@ def source(trace: Trace, name: str, shape: tuple[int, ...], dtype: torch.dtype) 
     """The whole of a published tensor. Those of one name share their memory."""
     area = trace.sources.get(name)
     if area is None:
-        memory = Memory(Kind.SOURCE, dtype, shape, (name,))
+        memory = Memory(MemoryKind.SOURCE, dtype, shape, (name,))
         area = trace.sources[name] = Area(memory, View.dense(shape), dtype)
     return make(trace, area, CPU)
 

@@ -8,8 +8,6 @@ from torch import Tensor
 from kuberefit.capture.tracing.memory import Area
 from kuberefit.capture.tracing.trace import Trace
 
-CPU = torch.device("cpu")
-
 
 class TracedTensor(Tensor):
     """A tensor that stands for an area of a trace's memory. `Placeholder` is the one subclass."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kuberefit.capture.tracing.memory import Area, Kind, Memory, view_of
+from kuberefit.capture.tracing.memory import Area, Memory, MemoryKind, view_of
 from kuberefit.capture.tracing.overlap import meetings
 
 # Integer tensors up to this size are taken to be tables that steer the loader, like expert maps.
@@ -21,6 +21,9 @@ MARK = 0x3D
 
 _thread = threading.local()
 _installs: list[None] = []
+
+# A loader that asks for more values than this is taken to be looping on a guess.
+MAX_GUESSES = 100_000
 
 
 class Untraceable(Exception):
@@ -33,7 +36,7 @@ class Effect(enum.Enum):
     COMPUTE = enum.auto()
 
 
-class Step(NamedTuple):
+class TracedStep(NamedTuple):
     effect: Effect
     reads: tuple[Area, ...]
     writes: tuple[Area, ...]
@@ -45,7 +48,7 @@ class Trace:
     """Any thread may add to it. `guess` answers for unknown values; with None, asking raises."""
 
     def __init__(self, guess: int | None = None) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[TracedStep] = []
         self.guess = guess
         # Why the steps may not be those that real values lead to.
         self.doubt: str | None = None
@@ -81,7 +84,9 @@ class Trace:
         storage = tensor.untyped_storage()
         memory = self.model.get(storage._cdata)
         if memory is None:
-            memory = self.model[storage._cdata] = Memory(Kind.MODEL, tensor.dtype, storage=storage)
+            memory = self.model[storage._cdata] = Memory(
+                MemoryKind.MODEL, tensor.dtype, storage=storage
+            )
         return Area(memory, view_of(tensor), tensor.dtype)
 
     def find(self, tensor: Tensor) -> Area | None:
@@ -98,14 +103,14 @@ class Trace:
         """Stop trusting the values of a real tensor, since a write to it is only recorded."""
         if current() is not self:
             self.doubt = self.doubt or "fills a tensor of its own on another thread"
-        self._scratch[tensor.untyped_storage()] = memory = Memory(Kind.SCRATCH, tensor.dtype)
+        self._scratch[tensor.untyped_storage()] = memory = Memory(MemoryKind.SCRATCH, tensor.dtype)
         return Area(memory, view_of(tensor), tensor.dtype)
 
-    def record(self, step: Step) -> frozenset[Area]:
+    def record(self, step: TracedStep) -> frozenset[Area]:
         """Add a step. Returns the areas of the model that its results come from."""
         upstream: frozenset[Area] = frozenset()
         for read in step.reads:
-            if read.memory.kind is Kind.MODEL and not read.view.empty:
+            if read.memory.kind is MemoryKind.MODEL and not read.view.empty:
                 upstream |= {read}
             elif read.memory.upstream:
                 upstream |= read.memory.upstream
@@ -114,7 +119,7 @@ class Trace:
             memory.written = True
             if memory in self.tables:
                 self.doubt = self.doubt or "looks up a table that it also changes"
-            if upstream and memory.kind is not Kind.MODEL:
+            if upstream and memory.kind is not MemoryKind.MODEL:
                 memory.upstream |= upstream
             elif upstream and any(_near(write, earlier) for earlier in upstream):
                 step = step._replace(replaces=False)
@@ -144,7 +149,7 @@ class Trace:
         self.guesses += 1
         # An exception could strand whoever waits for a worker, and guesses could loop for ever.
         at_home = threading.get_ident() == self.home
-        if (self.guess is None and at_home) or self.guesses > 100_000:
+        if (self.guess is None and at_home) or self.guesses > MAX_GUESSES:
             raise Untraceable(what)
         return self.guess or 0
 

@@ -23,7 +23,7 @@ NO_PATH = "/kuberefit"
 _TRIAL_ID = 2**31 - 1
 
 
-class _Saved:
+class _AdapterFiles:
     """An adapter's two files. The weights' is in memory, and goes with the process."""
 
     def __init__(self, adapter: Adapter) -> None:
@@ -53,7 +53,7 @@ class VllmAdapters(AdapterSlots):
     def __init__(self, loras: Any, config: Any) -> None:
         self._loras = loras
         self._checks = AdapterChecks(loras._adapter_manager, config)
-        self._saved: dict[str, _Saved] = {}
+        self._saved: dict[str, _AdapterFiles] = {}
         # vLLM's caches know an adapter only by the number in its requests.
         self._names: dict[int, str] = {}
         self._read_from_disk, loras._load_adapter = loras._load_adapter, self._read
@@ -66,7 +66,7 @@ class VllmAdapters(AdapterSlots):
         self._checks.check(adapter)
 
     def load(self, adapter: Adapter) -> None:
-        old, self._saved[adapter.name] = self._saved.get(adapter.name), _Saved(adapter)
+        old, self._saved[adapter.name] = self._saved.get(adapter.name), _AdapterFiles(adapter)
         if old is not None:
             old.close()
         numbers = [number for number, name in self._names.items() if name == adapter.name]

@@ -12,7 +12,7 @@ from kuberefit.engines.vllm.loader import VllmModel
 from kuberefit.errors import UnsupportedReshard
 
 
-class _Sink(nn.Module):
+class _Borrowed(nn.Module):
     """Has a borrowed module's names, for the draft's loader to find, and drops what it is given."""
 
     def __init__(self, like: nn.Module, device: torch.device) -> None:
@@ -24,7 +24,7 @@ class _Sink(nn.Module):
             vars(parameter)["weight_loader"] = _dropper(rows)
             self.register_parameter(name, parameter)
         for name, child in like.named_children():
-            self.add_module(name, _Sink(child, device))
+            self.add_module(name, _Borrowed(child, device))
 
 
 def _dropper(rows: int | None) -> Any:
@@ -64,7 +64,7 @@ class VllmDraft(VllmModel):
             own = {id(parameter) for parameter in module.parameters()}
             return id(module) in theirs or (bool(own) and own <= theirs)
 
-        self._sinks = {m: _Sink(m, device) for m in model.modules() if borrowed(m)}
+        self._sinks = {m: _Borrowed(m, device) for m in model.modules() if borrowed(m)}
 
     def substitute(self, module: nn.Module) -> nn.Module:
         return self._sinks.get(module, module)

@@ -36,7 +36,7 @@ MAX_DEPARTURES = 4096
 SLOW_LINK = 1e9
 
 
-class Job(Protocol):
+class RestOfDirectory(Protocol):
     """The rest of the directory, as a weight set sees it."""
 
     clock: Callable[[], float]
@@ -55,7 +55,7 @@ class Job(Protocol):
 class WeightSet:
     """The directory hands it each agent's new state, and it picks out what concerns it."""
 
-    def __init__(self, name: str, job: Job) -> None:
+    def __init__(self, name: str, job: RestOfDirectory) -> None:
         self.name, self._job = name, job
         self.runs = Runs(job.calendar)
         self.ledger = Ledger(name, job.library)

@@ -76,7 +76,7 @@ def _busy(start: float, wire_bytes: int = 0, transport: str = "") -> Sample:
     return Sample(since(start), 0, since(start), wire_bytes, transport)
 
 
-class _Gatherer(_InGroup):
+class _BroadcastTrainer(_InGroup):
     """A trainer rank that helps to gather each full tensor, which rank 0 then broadcasts."""
 
     def meet(self, cards: list[Boxes]) -> None:
@@ -97,7 +97,7 @@ class _Gatherer(_InGroup):
         return Sample(trainer_wait=since(start))
 
 
-class _Listener(_InGroup):
+class _BroadcastEngine(_InGroup):
     """An engine rank that loads each full tensor as the broadcast brings it."""
 
     own: ShardedEngine
@@ -121,7 +121,7 @@ class _Listener(_InGroup):
         yield from arrived
 
 
-class _Saver(_InGroup):
+class _FileTrainer(_InGroup):
     """A trainer rank that saves its shards to a safetensors file."""
 
     def refit(self, version: int, start: float) -> Sample:
@@ -134,7 +134,7 @@ class _Saver(_InGroup):
         return Sample(trainer_wait=waited)
 
 
-class _Loader(_InGroup):
+class _FileEngine(_InGroup):
     """An engine rank that copies its slices out of the trainer's safetensors files."""
 
     def refit(self, version: int, start: float) -> Sample:
@@ -272,8 +272,8 @@ class _Copier(Side):
         return _busy(start)
 
 
-BROADCAST = WithFolder("all-gather, broadcast", (_Gatherer, _Listener))
-SAFETENSORS = WithFolder("safetensors in memory", (_Saver, _Loader))
+BROADCAST = WithFolder("all-gather, broadcast", (_BroadcastTrainer, _BroadcastEngine))
+SAFETENSORS = WithFolder("safetensors in memory", (_FileTrainer, _FileEngine))
 BARE_GLOO = WithFolder("bare gloo", (_BareGloo, _BareGloo), floor=True)
 TRAINER_COPY = Method("plain copy, trainer", (_Copier, Side), floor=True)
 ENGINE_COPY = Method("plain copy, engine", (Side, _Copier), floor=True)

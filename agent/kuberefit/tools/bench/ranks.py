@@ -92,7 +92,7 @@ class ShardedEngine(Rank):
         return ShardedEngine(self.replica * self.size + self.rank, 0, self.workload, self.size)
 
 
-class _Slot(NamedTuple):
+class _Destination(NamedTuple):
     """Which box of a weight an engine rank needs, and the parameter's rows that take it."""
 
     box: Box
@@ -105,13 +105,13 @@ class Model(torch.nn.Module):
 
     def __init__(self, workload: Workload, rank: int, size: int) -> None:
         super().__init__()
-        self.slots: dict[str, _Slot] = {}
+        self.slots: dict[str, _Destination] = {}
         rows: dict[str, int] = defaultdict(int)
         shapes = {}
         for name, (shape, parameter, split) in workload.weights.items():
             box, start = share(shape, split, rank, size), rows[parameter]
             rows[parameter] += box.shape[0]
-            self.slots[name] = _Slot(box, parameter, slice(start, rows[parameter]))
+            self.slots[name] = _Destination(box, parameter, slice(start, rows[parameter]))
             shapes[parameter] = (rows[parameter], *box.shape[1:])
         for name, shape in shapes.items():
             zeros = torch.zeros(shape, dtype=torch.bfloat16, device=workload.device)
@@ -126,7 +126,7 @@ class Model(torch.nn.Module):
             parameter.weight_loader(parameter, tensor, slot)
 
 
-def _load(parameter: torch.Tensor, tensor: torch.Tensor, slot: _Slot) -> None:
+def _load(parameter: torch.Tensor, tensor: torch.Tensor, slot: _Destination) -> None:
     for dim, (start, length) in enumerate(zip(*slot.box, strict=True)):
         tensor = tensor.narrow(dim, start, length)
     parameter.data[slot.rows].copy_(tensor)

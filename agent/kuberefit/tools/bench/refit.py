@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,26 +46,19 @@ class Refit(Method):
         with ExitStack() as stack:
             address = self.rendezvous or stack.enter_context(kuberefit.Rendezvous()).address
             sender, receiver = (
-                stack.enter_context(_sidecar(address, pod)) if self.sidecars else address
+                stack.enter_context(sidecar(address, pod)) if self.sidecars else address
                 for pod in ("trainer", "engine")
             )
             yield Sides((Publishing, self, sender), (Receiving, self, receiver))
 
 
 @contextmanager
-def _sidecar(rendezvous: str, pod: str) -> Iterator[str]:
+def sidecar(rendezvous: str, pod: str, *options: str, prefix: Sequence[str] = ()) -> Iterator[str]:
+    """Gives the address of a `kuberefit agent`, which the command `prefix` runs."""
     with tempfile.TemporaryDirectory(prefix="kuberefit-bench-", dir="/dev/shm") as folder:
         socket = Path(folder) / "agent.sock"
-        command = [
-            sys.executable,
-            "-m",
-            "kuberefit",
-            "agent",
-            "--socket",
-            str(socket),
-            "--pod",
-            pod,
-        ]
+        command = [*prefix, sys.executable, "-m", "kuberefit", "agent", *options]
+        command += [f"--socket={socket}", f"--pod={pod}"]
         environment = {**os.environ, "KUBEREFIT_RENDEZVOUS": rendezvous}
         with (
             tempfile.TemporaryFile("w+") as log,

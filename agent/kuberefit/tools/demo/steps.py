@@ -18,8 +18,8 @@ from kuberefit import kernels
 from kuberefit.tools.demo.processes import Processes
 from kuberefit.tools.demo.text import QUESTION
 
-TRAINER = "kuberefit.tools.demo.workers:Trainer"
-ENGINE = "kuberefit.tools.demo.workers:Engine"
+TRAINER = "kuberefit.tools.demo.workers:DemoTrainer"
+ENGINE = "kuberefit.tools.demo.workers:DemoEngine"
 TRAINERS = ["trainer-0", "trainer-1"]
 ENGINES = ["engine-0", "engine-1"]
 # Both trainer ranks share a pod, and so a sidecar.

@@ -21,7 +21,7 @@ NEW_TOKENS = 16
 OPTIONS = {"experts_implementation": "eager", "trust_remote_code": False}
 
 
-class Trainer:
+class DemoTrainer:
     def load(self, name: str, store: str) -> int:
         """Returns the bytes of one version."""
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -70,7 +70,7 @@ class Trainer:
         return digests
 
 
-class Engine:
+class DemoEngine:
     def load(self, name: str) -> None:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         torch.manual_seed(0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kuberefit.errors import RefitError, TransferFailed
-from kuberefit.tools.doctor.finding import Finding, Level
+from kuberefit.tools.doctor.diagnosis import Diagnosis, Level
 from kuberefit.transport import host
 from kuberefit.transport.base import Region
 from kuberefit.transport.nixl import library, rdma
@@ -21,34 +21,34 @@ _INSTALL = "Install kuberefit's agent extra wherever an agent runs."
 
 
 @cache
-def nixl() -> Finding:
+def nixl() -> Diagnosis:
     if not library.is_installed():
-        return Finding(Level.WARNING, "Not installed, so every read takes sendrecv.", _INSTALL)
+        return Diagnosis(Level.WARNING, "Not installed, so every read takes sendrecv.", _INSTALL)
     settings = ", ".join(name for name in os.environ if name.startswith(("UCX_", "NIXL_")))
     remedy = f"Check these variables: {settings}." if settings else "Install nixl again."
     return _trial("nixl", Level.WARNING, f"Until then, reads take sendrecv. {remedy}")
 
 
-def sendrecv() -> Finding:
+def sendrecv() -> Diagnosis:
     level = Level.WARNING if nixl().level == Level.OK else Level.FAILED
     return _trial(
         "sendrecv", level, "Check that this process may listen on and connect to a TCP port."
     )
 
 
-def on_this_host() -> Finding:
+def on_this_host() -> Diagnosis:
     if nixl().level != Level.OK:
-        return Finding(Level.WARNING, "auto takes sendrecv, because NIXL does not work.")
+        return Diagnosis(Level.WARNING, "auto takes sendrecv, because NIXL does not work.")
     if obstacle := host.attach_obstacle():
-        return Finding(
+        return Diagnosis(
             Level.WARNING,
             f"auto cannot read another agent's memory directly, because {obstacle}.",
             "Change that if agents on one host share a PID namespace and a user.",
         )
-    return Finding(Level.OK, "auto takes nixl between agents of one PID namespace and user.")
+    return Diagnosis(Level.OK, "auto takes nixl between agents of one PID namespace and user.")
 
 
-def between_hosts(root: Path = Path("/")) -> Finding:
+def between_hosts(root: Path = Path("/")) -> Diagnosis:
     present = rdma.survey(root).devices
     if present and nixl().level != Level.OK:
         problem, remedy = f"{', '.join(present)} would need NIXL", "Mend NIXL first."
@@ -56,18 +56,18 @@ def between_hosts(root: Path = Path("/")) -> Finding:
         devices, problem, remedy = rdma.probe(root)
         if devices:
             works = f"UCX starts on {', '.join(devices)} without TCP."
-            return Finding(Level.OK, f"{works} auto takes nixl with peers that have RDMA too.")
+            return Diagnosis(Level.OK, f"{works} auto takes nixl with peers that have RDMA too.")
         if not problem:
-            return Finding(Level.OK, "No device, so between hosts auto takes sendrecv, over TCP.")
-    return Finding(Level.WARNING, f"{problem}, so between hosts auto takes sendrecv.", remedy)
+            return Diagnosis(Level.OK, "No device, so between hosts auto takes sendrecv, over TCP.")
+    return Diagnosis(Level.WARNING, f"{problem}, so between hosts auto takes sendrecv.", remedy)
 
 
-def _trial(transport: str, level: Level, remedy: str) -> Finding:
+def _trial(transport: str, level: Level, remedy: str) -> Diagnosis:
     try:
         rate = _read_through(transport)
     except RefitError as error:
-        return Finding(level, str(error), remedy)
-    return Finding(Level.OK, f"A read within this process ran at {rate / 1e9:.1f} GB/s.")
+        return Diagnosis(level, str(error), remedy)
+    return Diagnosis(Level.OK, f"A read within this process ran at {rate / 1e9:.1f} GB/s.")
 
 
 def _read_through(transport: str) -> float:

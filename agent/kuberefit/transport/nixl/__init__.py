@@ -1,0 +1,1 @@
+"""One-sided reads through NIXL, over RDMA or within a host."""

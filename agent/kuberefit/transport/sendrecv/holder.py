@@ -12,6 +12,7 @@ import numpy as np
 
 from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
 from kuberefit.geometry.catalog import Ints
+from kuberefit.transport import tcp
 from kuberefit.transport.regions import Spans
 from kuberefit.transport.registry import Registry
 from kuberefit.transport.sendrecv import wire
@@ -36,7 +37,7 @@ class Listener:
         self._registry = registry
         try:
             self._socket = socket.create_server(
-                (host, 0), family=wire.family(host), backlog=MAX_CALLERS
+                (host, 0), family=tcp.family(host), backlog=MAX_CALLERS
             )
         except OSError as error:
             raise TransferFailed(f"The sendrecv transport cannot listen: {error}") from None

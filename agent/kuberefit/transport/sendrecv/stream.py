@@ -7,6 +7,7 @@ import socket
 import threading
 from contextlib import ExitStack
 
+from kuberefit.transport import tcp
 from kuberefit.transport.regions import HOST
 from kuberefit.transport.sendrecv import wire
 from kuberefit.transport.sendrecv.carrier import Carrier
@@ -32,7 +33,7 @@ class ReaderStream:
         with ExitStack() as opened:
             self._bell = os.eventfd(0)
             opened.callback(os.close, self._bell)
-            self._connection = opened.enter_context(socket.socket(wire.family(holder.host)))
+            self._connection = opened.enter_context(socket.socket(tcp.family(holder.host)))
             self._socket = wire.FramedSocket(self._connection)
             self._opened = opened.pop_all()
         self._events = select.poll()

@@ -12,6 +12,7 @@ from contextlib import suppress
 from google.protobuf.message import DecodeError
 
 from kuberefit.errors import InvalidMessage, TransferFailed
+from kuberefit.transport import tcp
 from kuberefit.v1.sendrecv_pb2 import Frame
 
 # What one request may ask for. A reader cuts a larger read into several.
@@ -31,10 +32,6 @@ def proof(secret: bytes, challenge: bytes) -> bytes:
     return hmac.digest(secret, challenge, "sha256")
 
 
-def family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
-
-
 class FramedSocket:
     """One end of a TCP stream. One thread uses it, and any other may interrupt it.
 
@@ -47,11 +44,7 @@ class FramedSocket:
         self._ticking = False
         connection.setblocking(True)
         self._set_timeout(socket.SO_SNDTIMEO, PATIENCE)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # An idle connection to a machine that is gone ends within two minutes.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+        tcp.tune(connection)
 
     @property
     def within_host(self) -> bool:
