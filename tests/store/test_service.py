@@ -136,6 +136,16 @@ def test_it_leaves_the_links_to_the_replicas_until_the_next_version_comes(job, p
     eventually(lambda: stored(job) == (1, 2))
 
 
+def test_replicas_that_are_always_busy_do_not_starve_it(job, path):
+    store = RunningStore(job, path).store
+    engine(job, rendezvous=job.pod("slow", trigger=0).address)
+    steps = Steps(job.trainer(1, ROWS, transport="auto", retain=1))
+    steps.take()
+    eventually(lambda: "" in store._sets and store._sets[""].yielding)
+    steps.take()
+    eventually(lambda: stored(job) == (2,))
+
+
 def test_a_nearer_holder_goes_first_and_a_replica_says_when_it_waits_for_the_disk(
     job, path, monkeypatch
 ):

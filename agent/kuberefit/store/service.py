@@ -62,8 +62,9 @@ class _Kept:
     # The revision that was read from the disk for a replica, and when it was last wanted.
     recalled: tuple[Commit, TileStore] | None = None
     wanted_at: float = 0
-    # The version that it lets the replicas pull first, and since when.
-    yielding: tuple[Key | None, float] = None, 0
+    # The version that it lets the replicas pull first, and since when. It does so for only one
+    # between two that it stores, or replicas that are always busy would starve it.
+    yielding: tuple[Key, float] | None = None
     # Of the attempts since it last stored a version.
     failures: int = 0
     failure: StoreFailure | None = None
@@ -154,10 +155,9 @@ class Store:
         stored = [record.key for record in kept.history.sound[-1:]]
         if (at := key(commit)) is None or [at] <= stored or now < kept.retry_at:
             return None
-        if kept.yielding[0] != at:
-            kept.yielding = at, now
-        in_time = now < kept.yielding[1] + timeout_of(self._view.policy)
-        return None if view.replicas_first and at == key(view.newest) and in_time else commit
+        yielded, since = kept.yielding = kept.yielding or (at, now)
+        patient = at == yielded == key(view.newest) and now < since + timeout_of(self._view.policy)
+        return None if view.replicas_first and patient else commit
 
     def _try(self, task: Callable[[_Kept, Commit], None], kept: _Kept, commit: Commit) -> None:
         try:
@@ -182,7 +182,7 @@ class Store:
         finally:
             kept.suspects = frozenset(attempt.tally.failed)
         kept.history.add(version)
-        kept.failures, kept.failure = 0, None
+        kept.failures, kept.failure, kept.yielding = 0, None, None
         fields = {"version": commit.version, "revision": commit.revision}
         log.info("Stored, after pulling %d bytes", attempt.tally.nbytes, extra=fields)
         self._report()
