@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+WORKERS ?= 4
 BIN := .venv/bin
 # In a folder of its own, or transformers would find it and import it in every program.
 DEEPSPEED := --no-build-isolation --no-deps --upgrade --target .venv/deepspeed deepspeed==0.20.3
@@ -9,7 +10,7 @@ TRITON := --no-deps --upgrade --target .venv/triton triton==3.9.0
 # Tests start many short processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-host lint stubs
+.PHONY: setup demo test test-host lint stubs dist
 
 setup: .venv/.ready
 
@@ -29,7 +30,7 @@ test: setup
 	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-host test-device
 
 test-host: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 lint: setup .tools/protoc/.ready
 	$(BIN)/ruff check .
@@ -51,5 +52,17 @@ PROTOC := .tools/protoc/bin/python -m grpc_tools.protoc -Iprotos protos/kuberefi
 
 stubs: .tools/protoc/.ready
 	$(PROTOC) --python_out=agent --pyi_out=agent
+
+.tools/build/.ready:
+	$(PYTHON) -m venv .tools/build
+	.tools/build/bin/pip install --quiet build py-rattler
+	touch $@
+
+# The wheel is built from the source package. A user's install may go without the C, but not this.
+dist: .tools/build/.ready
+	rm -rf dist
+	.tools/build/bin/python -m build --quiet
+	$(PYTHON) -m zipfile --list dist/*.whl | grep '_passes.*\.so'
+	$$(.tools/build/bin/python -m tests.support.programs helm) package charts/kuberefit --destination dist
 
 include $(wildcard tests/*/targets.mk)

@@ -16,6 +16,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# These folders take longest, so they begin first. The tests of each share processes.
+SHARING = ("operator", "chaos", "trainers", "cli")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For pytest-xdist, which gives each group to one worker. Any other file is a group."""
+
+    def place(item):
+        folder = item.path.parent.name
+        return SHARING.index(folder) if folder in SHARING else len(SHARING)
+
+    items.sort(key=place)
+    for item in items:
+        folder = item.path.parent.name
+        group = folder if folder in SHARING else f"{folder}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -1,7 +1,6 @@
 """A job of real processes, each of which can be killed, stopped or cut off."""
 
 import itertools
-import multiprocessing
 import os
 import signal
 import tempfile
@@ -16,9 +15,7 @@ from kuberefit.wire.address import Address
 from tests.chaos import driven, members
 from tests.chaos.cable import Cable, Valve
 from tests.refit.rig import eventually
-
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tests.chaos.driven", "torch._dynamo", "kuberefit.receiver"])
+from tests.support.forks import FORKS, preload
 
 # Each replica's mode, and the sidecar of each of its ranks. "" embeds the agent.
 REPLICAS = {
@@ -52,6 +49,7 @@ class Fleet(ExitStack):
         self.strikes = defaultdict(lambda: FORKS.RawValue("q", 0))
 
     def start_all(self):
+        preload("tests.chaos.driven", "torch._dynamo", "kuberefit.receiver")
         self.start("rendezvous")
         eventually((self.folder / "address").exists)
         self.address = Address.parse((self.folder / "address").read_text())

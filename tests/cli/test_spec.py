@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -182,7 +182,12 @@ def test_a_sidecar_installs_by_itself_and_the_file_suspends_and_pins():
         machine.write(inference={"engine": "vllm"}, suspend=True)
         machine.rendezvous.kill(), machine.rendezvous.wait()
         machine.start_rendezvous()
-        eventually(lambda: len(client.status().replicas) == 2)
+
+        def have_rejoined():
+            with suppress(kuberefit.Unreachable):
+                return len(client.status().replicas) == 2
+
+        eventually(have_rejoined)
         assert client.wait(1, WAIT, min_replicas=2).version == 1
         stay_at(1)
 

@@ -109,6 +109,7 @@ def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
 
 def test_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidecar(example):
     example.kubectl("scale", "deployment/engine", "--replicas=3")
+    example.kubectl("apply", "--dry-run=server", "-f", EXAMPLES / "network-policy.yaml")
     example.kubectl("apply", "-f", EXAMPLES / "hand-written-sidecar.yaml")
 
     def check_while_they_start():

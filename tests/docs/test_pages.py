@@ -37,7 +37,7 @@ def shell(script, folder):
 
 
 # The tests of the engines and the frameworks have the calls that need those.
-ELSEWHERE = re.compile(r"^(from|import) (vllm|sglang|trl|ray)\b", re.M)
+ELSEWHERE = re.compile(r"^(from|import) (vllm|sglang|trl|ray|kuberefit.frameworks)\b", re.M)
 
 
 @pytest.mark.parametrize("code", [b for b in blocks("python") if not ELSEWHERE.search(b.values[0])])
@@ -49,10 +49,13 @@ def test_python_runs(code, monkeypatch):
     with ExitStack() as stack:
         rendezvous = stack.enter_context(kuberefit.Rendezvous())
         monkeypatch.setenv("KUBEREFIT_RENDEZVOUS", rendezvous.address)
-        if "publisher.wait(" in code:
-            receiver = stack.enter_context(kuberefit.Receiver(torch.nn.Linear(2, 2)))
-            stack.enter_context(ThreadPoolExecutor()).submit(receiver.update, 3, 60)
+        engine, taken = torch.nn.Linear(2, 2, dtype=torch.bfloat16), None
+        if "publisher.wait(" in code and "Receiver" not in code:
+            receiver = stack.enter_context(kuberefit.Receiver(engine))
+            taken = stack.enter_context(ThreadPoolExecutor()).submit(receiver.update, 3, 60)
         exec(code, names)
+        if taken:
+            assert taken.result() and torch.equal(engine.weight, names["model"].weight.bfloat16())
         for name in names.keys() & {"publisher", "receiver"}:
             names[name].close()
 

@@ -173,6 +173,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
     policy = admit(platform, spec).steering.policy_for({"": 41, "math": 3})
     assert policy == Policy(
         target_revision=41,
+        pin_revision=41,
         target_revisions={"math": 3},
         suspend=True,
         hold_target=True,

@@ -169,6 +169,8 @@ class ControlPlane:
         write_kubeconfig(self.kubeconfig, self.server, token, self.authority)
         eventually((self.folder / "apiserver.key").exists, "the API server's certificate")
         self.api = Api.from_kubeconfig(str(self.kubeconfig))
+        # It walks os.environ at each request, which fails in a thread while pytest changes that.
+        self.api.configuration.refresh_api_key_hook = None
         eventually(self._is_ready, "the API server")
 
     def _is_ready(self) -> bool:

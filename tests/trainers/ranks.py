@@ -2,12 +2,13 @@
 
 import contextlib
 import datetime
-import multiprocessing
 import pickle
 import traceback
 import warnings
 
 import torch.distributed as dist
+
+from tests.support.forks import FORKS, preload
 
 WORLD = 4
 TIMEOUT = 200
@@ -49,11 +50,9 @@ class Ranks:
 
 @contextlib.contextmanager
 def started(store):
-    # The ranks fork from one process that has done the slow imports.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.trainers.layouts", "tests.trainers.megatron"])
-    ours, theirs = zip(*(context.Pipe() for _ in range(WORLD)), strict=True)
-    processes = [context.Process(target=_serve, args=(n, store, theirs[n])) for n in range(WORLD)]
+    preload("tests.trainers.adapters", "tests.trainers.megatron")
+    ours, theirs = zip(*(FORKS.Pipe() for _ in range(WORLD)), strict=True)
+    processes = [FORKS.Process(target=_serve, args=(n, store, theirs[n])) for n in range(WORLD)]
     for process in processes:
         process.start()
     try:

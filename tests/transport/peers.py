@@ -1,7 +1,6 @@
 """Agents for the transport tests, in this process or in one of their own."""
 
 import itertools
-import multiprocessing
 import os
 import signal
 import time
@@ -12,13 +11,12 @@ import numpy as np
 from kuberefit.transport.base import Region
 from kuberefit.transport.switch import Switch
 from kuberefit.v1.documents_pb2 import Endpoint
+from tests.support.forks import FORKS
 
 MIB = 1 << 20
 PATIENCE = 60
 
 _numbers = itertools.count()
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["numpy"])
 
 
 def new_switch(choice=None, **options):
@@ -60,10 +58,8 @@ class Peer:
     """A process that runs `main(pipe, *args)`."""
 
     def __init__(self, main, args):
-        self.pipe, theirs = _processes.Pipe()
-        self.process = _processes.Process(
-            target=_enter, args=(dict(os.environ), main, theirs, args)
-        )
+        self.pipe, theirs = FORKS.Pipe()
+        self.process = FORKS.Process(target=_enter, args=(dict(os.environ), main, theirs, args))
         self.process.start()
         theirs.close()
 
