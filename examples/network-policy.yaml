@@ -1,0 +1,19 @@
+# Weights travel unencrypted, on ports that each agent chooses when it starts. This lets only the
+# job's own pods reach those. It limits no outgoing traffic, and does not apply to RDMA.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: grpo-pods
+spec:
+  podSelector:
+    matchLabels: {kuberefit.dev/job: grpo}
+    # The rendezvous has a policy of its own, which the operator makes.
+    matchExpressions: [{key: kuberefit.dev/rendezvous, operator: DoesNotExist}]
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {kuberefit.dev/job: grpo}
+    - ports:
+        - port: 8000  # Your engine's clients.
+        - port: 7631  # The sidecar's probes and metrics.
