@@ -10,7 +10,7 @@ TRITON := --no-deps --upgrade --target .venv/triton triton==3.9.0
 # Tests start many short processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-host lint stubs dist
+.PHONY: setup demo test lint stubs dist
 
 setup: .venv/.ready
 
@@ -25,11 +25,8 @@ setup: .venv/.ready
 demo: setup
 	$(BIN)/kuberefit demo
 
-# Side by side, since the tests on the host spend much of their time waiting.
+# More workers than cores, since the tests spend much of their time waiting.
 test: setup
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-host test-device
-
-test-host: setup
 	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 lint: setup .tools/protoc/.ready

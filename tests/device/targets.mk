@@ -4,9 +4,9 @@
 GPU_PYTHON_VERSION ?= 3.12
 GPU_CUDA ?= 13
 
-# The interpreter takes all the time that it gets, and the tests beside it have deadlines.
+# The simulated GPU changes torch for the whole process, so these have a run of pytest to themselves.
 test-device: setup
-	nice $(BIN)/pytest $(filter-out %/test_kernels.py,$(wildcard tests/device/test_*.py))
+	$(BIN)/pytest $(filter-out %/test_kernels.py,$(wildcard tests/device/test_*.py))
 
 gpu-wheels:
 	$(PYTHON) -m tests.device.wheels --python-version=$(GPU_PYTHON_VERSION) --cuda=$(GPU_CUDA)

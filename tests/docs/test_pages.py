@@ -41,7 +41,7 @@ ELSEWHERE = re.compile(r"^(from|import) (vllm|sglang|trl|ray|kuberefit.framework
 
 
 @pytest.mark.parametrize("code", [b for b in blocks("python") if not ELSEWHERE.search(b.values[0])])
-def test_python_runs(code, monkeypatch):
+def test_a_python_block_runs_as_written(code, monkeypatch):
     names = {"kuberefit": kuberefit, "model": torch.nn.Linear(2, 2), "train_step": lambda: None}
     names["step"], names["draft_model"] = 1, names["model"]
     if "peft_model" in code:
@@ -63,7 +63,7 @@ def test_python_runs(code, monkeypatch):
 @pytest.mark.parametrize(
     ("beginning", "says"), [("cat > refitjob.yaml", "trainer"), ("kuberefit plan", "link")]
 )
-def test_commands_run(beginning, says, tmp_path):
+def test_a_shell_block_runs_as_written(beginning, says, tmp_path):
     (script,) = (b.values[0] for b in blocks("sh") if b.values[0].startswith(beginning))
     assert says in shell(script, tmp_path).lower()
 

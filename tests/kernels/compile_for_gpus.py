@@ -43,7 +43,7 @@ def build(tmp_path_factory):
 
 @pytest.mark.parametrize("generation", [80, 90, 100])
 @pytest.mark.parametrize("name", KERNELS)
-def test_it_compiles(build, name, generation):
+def test_each_kernel_compiles_for_each_gpu(build, name, generation):
     for constants in KERNELS[name]:
         assert build(name, constants, generation)["cubin"].startswith(b"\x7fELF")
 

@@ -234,7 +234,7 @@ def refit_from(address, held, engine):
 
 
 @pytest.mark.parametrize(("height", "count"), [(7, 3), (2, 4)])
-def test_uneven_and_empty_shards(address, height, count):
+def test_uneven_and_empty_shards_arrive_exactly(address, height, count):
     full, engine = numbered(height, 3), holding(w=(height, 3))
     refit_from(address, [{"w": rows(full, rank, count)} for rank in range(count)], engine)
     assert_same(engine.state_dict(), {"w": full})
