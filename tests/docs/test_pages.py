@@ -11,9 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import kuberefit
 from kuberefit.cli import COMMANDS
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.wire.address import Address
+from tests.refit.rig import eventually
 from tests.support.programs import ROOT
 from tests.trainers import adapters
 
@@ -28,6 +32,11 @@ def blocks(language):
             re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)
         )
     ]
+
+
+def script(beginning):
+    (found,) = {b.values[0] for b in blocks("sh") if b.values[0].startswith(beginning)}
+    return found
 
 
 def shell(script, folder):
@@ -64,8 +73,28 @@ def test_a_python_block_runs_as_written(code, monkeypatch):
     ("beginning", "says"), [("cat > refitjob.yaml", "trainer"), ("kuberefit plan", "link")]
 )
 def test_a_shell_block_runs_as_written(beginning, says, tmp_path):
-    (script,) = (b.values[0] for b in blocks("sh") if b.values[0].startswith(beginning))
-    assert says in shell(script, tmp_path).lower()
+    assert says in shell(script(beginning), tmp_path).lower()
+
+
+def test_the_commands_of_the_store_move_a_checkpoint_to_an_engine_and_back(tmp_path):
+    trained, engine = torch.nn.Linear(64, 64).state_dict(), torch.nn.Linear(64, 64)
+    (folder := tmp_path / "checkpoints/step-400").mkdir(parents=True)
+    save_file(trained, folder / "model.safetensors")
+    with ExitStack() as stack:
+        address = stack.enter_context(kuberefit.Rendezvous()).address
+        (tmp_path / "job.address").write_text(address)
+        command = [sys.executable, "-m", *shlex.split(script("kuberefit store"))]
+        stack.callback(stack.enter_context(subprocess.Popen(command, cwd=tmp_path)).terminate)
+        client = stack.enter_context(RendezvousClient(Address.parse(address)))
+        eventually(lambda: client.fleet().stores)
+        receiver = stack.enter_context(kuberefit.Receiver(engine, rendezvous=address))
+        stack.enter_context(ThreadPoolExecutor()).submit(receiver.update, 1, 120)
+        for beginning in ("kuberefit push", "kuberefit export", "flock"):
+            shell(script(beginning), tmp_path)
+    shell("kuberefit export backup again", tmp_path)
+    files = (tmp_path / each / "model.safetensors" for each in ("checkpoints/best", "again"))
+    for weights in (engine.state_dict(), *map(load_file, files)):
+        torch.testing.assert_close(weights, trained, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
