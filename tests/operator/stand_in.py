@@ -112,7 +112,7 @@ class Kubelet:
                 except (ApiError, KeyError):
                     continue  # A Secret is not there yet, or is still empty.
             since = listed["metadata"]["resourceVersion"]
-            next(self._api.watch("/api/v1/pods", 1, 2, resourceVersion=since), None)
+            next(self._api.watch("/api/v1/pods", 1, 120, resourceVersion=since), None)
 
     def _start(self, uid: str, body: Json) -> None:
         metadata, container = body["metadata"], _container(body)
