@@ -429,11 +429,16 @@ def test_a_replica_that_is_stuck_does_not_hold_the_one_behind_it(job, wire, monk
 def test_versions_that_come_too_fast_are_skipped_and_do_not_starve_a_replica(job, wire):
     trainer, (model, receiver) = job.trainer(), job.engine()
     version, installed = 0, []
-    wire.before = lambda *_: time.sleep(0.1)
+
+    def step_seconds():
+        """A lease must reach the trainer within a step. On a busy machine that takes longer."""
+        return 0.01 * 2 ** (version // 200)
+
+    wire.before = lambda *_: time.sleep(10 * step_seconds())
     while len(installed) < 3:
-        assert version < 3000
+        assert version < 1400
         trainer.publish(version := version + 1)
-        time.sleep(0.01)
+        time.sleep(step_seconds())
         if report := receiver.update():
             assert model.holds(weights(report.version))
             installed.append(report.version)

@@ -97,7 +97,8 @@ def test_it_pulls_and_writes_what_changed_also_when_the_cut_or_the_run_changes(j
     later.step()
 
     disk, nbytes = Disk(path / "sets/default").reopened(), 2 * ROWS * 16 * 4
-    assert len(disk.history.cuts) == 3 and len(disk.files("whole")) == 1
+    # The two ranks' edges may reach the trainer one after the other, which makes one more cut.
+    assert len(disk.history.cuts) >= 3 and len(disk.files("whole")) == 1
     assert max(each.stat().st_size for each in disk.files("changes")) < 0.015 * nbytes
     pulled = [r.args[0] for r in caplog.records if r.getMessage().startswith("Stored")]
     assert pulled[0] > nbytes and max(pulled[1:5]) < 0.015 * nbytes
