@@ -40,6 +40,7 @@ def test_comes_last():
 def test_a_thread_that_dies_fails_those_tests_that_need_it_with_the_cause(tmp_path):
     (file := tmp_path / "test_inner.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "-p", "no:cacheprovider"]
+    command.append("-rN")  # In CI the summary would repeat each cause.
     done = subprocess.run([*command, file], cwd=ROOT, capture_output=True, text=True)
     assert "2 failed, 2 passed, 1 error" in done.stdout
     assert done.stdout.count("\nKeyError: 'NO_SUCH_NAME'") == 2
