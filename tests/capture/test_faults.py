@@ -210,6 +210,17 @@ def test_an_engine_that_repacks_is_exact_after_three_refits(job):
     exact(job, [repacking], lambda n: version(n, {"w": (6, 4)}), True, self_check=True)
 
 
+def test_experts_that_move_after_a_version_is_staged_get_their_own_bytes_of_it(job):
+    model, load = experts(only(0))
+    receiver = job.receiver(model, load)
+    tensors = version(0, {"gate_up": (4, 8, 3)})
+    job.refit(receiver, tensors)
+    for expert in (3, 1):
+        model.expert_map[:] = only(expert)
+        job.update(receiver)
+        assert same(model.w13[0], tensors["gate_up"][expert])
+
+
 @pytest.mark.parametrize("table", [list, torch.tensor], ids=["list", "tensor"])
 @pytest.mark.parametrize("in_place", [True, False])
 def test_experts_that_move_are_captured_again(job, table, in_place):
