@@ -160,22 +160,28 @@ def _export(image: str, archive: Path) -> None:
         exported.write_text(identity)
 
 
+def _build(source: Path, target: str, tag: str) -> str:
+    image = f"localhost/kuberefit-{target}:{tag}"
+    progress(f"Building {image}")
+    options = [
+        "--layers",
+        "--pull-never",
+        "--isolation=chroot",
+        f"--volume={WHEELS}:/wheels:ro",
+        f"--build-arg=BASE={BASE}",
+        f"--build-arg=BUILDER={BUILDER}",
+    ]
+    _buildah("bud", *options, f"--target={target}", "-t", image, source)
+    return image
+
+
 if __name__ == "__main__":
     _shield_host()
     _build_bases_and_pause()
     _export(PAUSE, archive_of("pause", "test"))
+    # Pruning keeps only named stages, and a wheel that is built again outdates every image.
+    _build(ROOT, "wheel", VERSION)
+    _build(OLD_SOURCE, "wheel", OLD_VERSION)
     for source, target, tag in IMAGES:
-        image = f"localhost/kuberefit-{target}:{tag}"
-        progress(f"Building {image}")
-        options = [
-            "--layers",
-            "--pull-never",
-            "--isolation=chroot",
-            f"--volume={WHEELS}:/wheels:ro",
-            f"--build-arg=BASE={BASE}",
-            f"--build-arg=BUILDER={BUILDER}",
-        ]
-        _buildah("bud", *options, f"--target={target}", "-t", image, source)
-        _export(image, archive_of(target, tag))
-    # The layers that the next build can use again are those under the images just built.
+        _export(_build(source, target, tag), archive_of(target, tag))
     _buildah("rmi", "--prune")
