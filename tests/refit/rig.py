@@ -73,9 +73,11 @@ def row_shards(full, rank, size):
 class Trainer:
     def __init__(self, job, size, rows, seed, options):
         self.rows, self.seed, self.full = rows, seed, weights(0, rows, seed)
+        # The part of the rows that each rank publishes.
+        self.parts = list(range(size))
         self.ranks = [
             job.publisher(
-                lambda rank=rank: row_shards(self.full, rank, size),
+                lambda rank=rank: row_shards(self.full, self.parts[rank], size),
                 rank=rank,
                 world_size=size,
                 **options,

@@ -10,6 +10,7 @@ import pytest
 from kuberefit import RefitError, RefitTimeout
 from kuberefit.errors import CorruptTransfer, InstallFailed, TransferFailed
 from kuberefit.transfer import pace, traffic
+from kuberefit.transfer.mover import Mover
 from kuberefit.transport.inprocess import InProcessChannel
 from tests.refit.rig import WAIT, DrivenEngine, Gate, eventually, flip, row_shards, weights
 
@@ -204,6 +205,34 @@ def test_a_relay_that_moves_on_under_its_reader_is_not_called_corrupt(job, wire)
     second.update(1, WAIT)
     assert model.holds(weights(1))
     assert behind.failures("CorruptTransfer") == 0
+
+
+def test_a_relay_that_plans_the_next_version_passes_on_no_tile_as_the_last_one(job, monkeypatch):
+    relay, behind = job.pod("relay"), job.pod("behind", trigger=1)
+    trainer, (_, first) = job.trainer(2), job.engine(rendezvous=relay.address)
+    trainer.publish(1)
+    first.update(1, WAIT)
+    asking, planned, query = Gate(job), threading.Event(), Mover.query
+
+    def held_up(mover, holding, commit, *rest):
+        if holding.contact.agent == relay.agent.id:
+            asking()
+        elif commit.version == 2:
+            planned.set()
+            assert done.wait(WAIT)
+        return query(mover, holding, commit, *rest)
+
+    job.callback((done := threading.Event()).set)
+    monkeypatch.setattr(Mover, "query", held_up)
+    model, second = job.engine(rendezvous=behind.address)
+    assert asking.reached.wait(WAIT)
+    # The ranks swap their halves, so each tile's number comes to mean other rows.
+    trainer.parts.reverse()
+    trainer.publish(2)
+    assert planned.wait(WAIT)
+    asking.opened.set()
+    second.update(1, WAIT)
+    assert model.holds(weights(1))
 
 
 def test_a_holder_that_hangs_holds_up_no_read_from_the_others(job, wire):

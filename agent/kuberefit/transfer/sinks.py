@@ -43,8 +43,8 @@ class PatchSink:
         self._mover, self._name, self._store, self._log = mover, name, store, store.log
         self._version, self._on_progress = commit.version, on_progress
         with store.lock:
-            if store.run_id != commit.run_id:
-                store.run_id, store.versions[:] = commit.run_id, UNKNOWN
+            if store.run_id != commit.run_id or store.assumed == commit.version:
+                store.run_id, store.versions[:], store.assumed = commit.run_id, UNKNOWN, UNKNOWN
                 self._log.clear()
             self._step = self._log.begin(int(store.versions.max(initial=UNKNOWN)), commit.version)
         self._wanted, self._offsets, self._sizes = np.zeros((3, len(store.tiles)), np.int64)

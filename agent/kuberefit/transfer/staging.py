@@ -55,9 +55,6 @@ class Staging:
         self._arena: HostArena | None = None
         self._store: TileStore | None = None
         self._stamps = itertools.count(1)
-        # The version that a new plan's tiles are taken to hold, so that patches can lead on from
-        # it. Some may hold other bytes, so no tile counts as staged for that version itself.
-        self._assumed: tuple[str, int] | None = None
 
     @property
     def store(self) -> TileStore:
@@ -83,22 +80,19 @@ class Staging:
         ranks = [self._rank_tiles(index, chosen, each) for each in boxes]
         planned = Planned(index, chosen, direct, name, sealed, ranks)
         if self._planned is None or self._planned.id != name:
-            self._make_store(planned, commit)
+            self._make_store(planned)
         self._planned = planned
         return planned
 
     def fetch(self, attempt: Attempt, on_progress: Callable[[int], None]) -> None:
         """Bring the store to the attempt's commit, whose manifest must be that of the plan."""
         assert self._planned is not None
-        commit = attempt.commit
-        store = self._store or self._make_store(self._planned, commit)
-        if self._assumed == (commit.run_id, commit.version):
-            store.versions[:], self._assumed = UNKNOWN, None
+        store, commit = self._store or self._make_store(self._planned), attempt.commit
         stale = store.run_id != commit.run_id or (store.versions != commit.version).any()
         if self._arena and stale:
             self._arena.stamp = 0
         self._fill(store, attempt, on_progress)
-        self._assumed = None
+        store.assumed = UNKNOWN
         if self._arena and not self._arena.stamp:
             self._arena.stamp = next(self._stamps)
 
@@ -148,7 +142,7 @@ class Staging:
                 arena.abandon()
             raise
 
-    def _make_store(self, planned: Planned, commit: Commit) -> TileStore:
+    def _make_store(self, planned: Planned) -> TileStore:
         index, packing = planned.index, planned.plan.packing
         catalog = index.assembly.catalog
         items = catalog.item_sizes[index.assembly.tiles.tensor[planned.plan.tiles]]
@@ -166,14 +160,13 @@ class Staging:
         if was and self._arena and old:
             staged = was.plan.packing.carried_over(was.index.assembly.catalog, catalog)
             repack(catalog, self._arena, staged, self._arena, packing)
-        same_tensors = was is not None and was.index.assembly.catalog.key == catalog.key
-        if not same_tensors or (run_id, version) == (commit.run_id, commit.version):
+        if was is None or was.index.assembly.catalog.key != catalog.key:
             version = UNKNOWN
         if not (planned.direct or self._arena):
             self._arena, version, old = self._mover.allocate(packing.nbytes), UNKNOWN, None
         log = PatchWriter(packing.sizes, self._mover.allocate_for_patches)
         store = TileStore(index.numbers(planned.plan.tiles), places, self._arena, log)
-        store.run_id, store.versions[:] = self._assumed = run_id, version
+        store.run_id, store.versions[:], store.assumed = run_id, version, version
         if self._arena and self._arena.nbytes > packing.nbytes * 9 // 8:
             self._arena.shrink(packing.nbytes)  # A first plan also pulls bytes that it never needs.
         if self._arena and old:

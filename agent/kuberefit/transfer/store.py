@@ -61,6 +61,9 @@ class TileStore:
         self.run_id: str | None = None
         self.versions = np.full(len(tiles), UNKNOWN)
         self.digests = np.zeros(len(tiles), np.int64)
+        # A version that `versions` names only so that patches can lead on from it. Those tiles may
+        # hold other bytes, so none counts as held for that version, here or for a peer.
+        self.assumed = UNKNOWN
         # Readers are to pull even the tiles that have not changed.
         self.no_delta = False
         self._index = _Index(tiles)
@@ -81,7 +84,7 @@ class TileStore:
         rows = self._index.rows(tiles)
         known = self.tiles[rows] == tiles
         with self.lock:
-            if self.run_id not in (None, commit.run_id):
+            if self.run_id not in (None, commit.run_id) or self.assumed == commit.version:
                 return None
             held = known & (self.versions[rows] == commit.version)
             if not held.any():
