@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Write a stored revision as a safetensors checkpoint.
 
-    Example: kuberefit export /data/grpo checkpoints/best --revision 412
+    Example: kuberefit export versions/grpo checkpoints/best --revision 412
     """
     from kuberefit.cli.progress import showing
     from kuberefit.tools.export import export

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from kuberefit.cli import options
+from kuberefit.wire.protocol import MAX_VERSION
 
 
 def command(
@@ -10,7 +11,7 @@ def command(
         str, typer.Argument(metavar="FOLDER", help="A folder, a hub name, or a safetensors file.")
     ],
     version: Annotated[
-        int | None, typer.Option(min=0, max=(1 << 63) - 1, help="Default: the next number.")
+        int | None, typer.Option(min=0, max=MAX_VERSION, help="Default: the next number.")
     ] = None,
     name: options.Name = "default",
     rendezvous: options.Rendezvous = "",

@@ -6,6 +6,7 @@ import typer
 
 from kuberefit.cli import logs, options
 from kuberefit.errors import RefitError
+from kuberefit.wire.protocol import MAX_STORED_REVISIONS
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +14,8 @@ log = logging.getLogger(__name__)
 def command(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="It is made if it is missing.")],
     revisions: Annotated[
-        int, typer.Option(min=1, max=1000, help="How many to keep of each weight set.")
+        int,
+        typer.Option(min=1, max=MAX_STORED_REVISIONS, help="How many to keep of each weight set."),
     ] = 10,
     rendezvous: options.Rendezvous = "",
     rendezvous_file: options.RendezvousFile = None,
@@ -24,7 +26,7 @@ def command(
 ) -> None:
     """Keep a job's versions on disk, and serve them when no other holder has them.
 
-    Example: kuberefit store /data/grpo --rendezvous-file job.address
+    Example: kuberefit store versions/grpo --rendezvous-file job.address
     """
     from kuberefit.agent.machines.pod import AgentSettings
     from kuberefit.cli.daemon import Followed, StopSignal

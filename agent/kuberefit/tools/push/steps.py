@@ -18,7 +18,7 @@ from kuberefit.v1.fleet_pb2 import Commit, Fleet
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
 from kuberefit.wire import arguments
 from kuberefit.wire.failures import to_error
-from kuberefit.wire.protocol import DEFAULT_NAME
+from kuberefit.wire.protocol import DEFAULT_NAME, MAX_VERSION
 from kuberefit.wire.words import store_problem
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Push:
         if any(each.HasField("trainer_rank") for each in self._client.find_holders(latest)):
             log.warning("This replaces the run %s, whose trainer can publish no more.", latest.run)
         version = latest.version + 1 if version is None else version
-        if version >= 1 << 63:
+        if version > MAX_VERSION:
             raise RefitError(f"No number follows version {latest.version}. Give a --version.")
         catalog = catalog_of(checkpoint, self._names_in(latest))
         total = int(catalog.sizes.sum())
