@@ -27,7 +27,7 @@ def node(images: list[Path]) -> Iterator[Clients]:
     if os.geteuid() or (CGROUPS / "cgroup.controllers").exists():
         raise RuntimeError(
             "The built-in node needs root and cgroup v1. To use another cluster, such as kind, "
-            "see docs/kubernetes.md."
+            "see CONTRIBUTING.md."
         )
     for name in PACKAGES:
         if name.startswith("kube") or name in ("etcd", "coredns"):

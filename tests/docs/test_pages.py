@@ -8,14 +8,17 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 
 import kuberefit
 from kuberefit.cli import COMMANDS
 from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.spec.schema import admit
 from kuberefit.wire.address import Address
 from tests.refit.rig import eventually
 from tests.support.programs import ROOT
@@ -69,11 +72,19 @@ def test_a_python_block_runs_as_written(code, monkeypatch):
             names[name].close()
 
 
-@pytest.mark.parametrize(
-    ("beginning", "says"), [("cat > refitjob.yaml", "trainer"), ("kuberefit plan", "link")]
-)
-def test_a_shell_block_runs_as_written(beginning, says, tmp_path):
-    assert says in shell(script(beginning), tmp_path).lower()
+def test_the_commands_for_no_cluster_start_a_job(tmp_path):
+    with TemporaryDirectory(dir="/dev/shm") as own:
+        commands = script("cat > refitjob.yaml").replace("/dev/shm", own) + "kill %1 %2"
+        assert "trainer" in shell(commands, tmp_path).lower()
+
+
+def test_the_refitjob_of_the_readme_is_admitted():
+    (manifest,) = re.findall("<<END\n(.*?)END\n", PAGES[0].read_text(), re.S)
+    assert admit(yaml.safe_load(manifest))["inference"]["engine"] == "vllm"
+
+
+def test_the_command_for_a_plan_gives_one(tmp_path):
+    assert "link" in shell(script("kuberefit plan"), tmp_path).lower()
 
 
 def test_the_commands_of_the_store_move_a_checkpoint_to_an_engine_and_back(tmp_path):

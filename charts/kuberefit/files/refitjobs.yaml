@@ -52,7 +52,7 @@ spec:
             spec:
               type: object
               default: {}
-              description: What the job should do. Every field is optional.
+              description: What the job should do. Every field is optional, except that a store needs its claimName.
               properties:
                 trainer:
                   type: object
@@ -344,8 +344,9 @@ spec:
             status:
               type: object
               description: >-
-                What the operator last saw. It is written at the start and the end of a refit, not during
-                it. Outside weightSets it is about the default weight set.
+                What the operator last saw. It is written at the start and the end of a refit, and in
+                between if something fails or is stuck. Outside weightSets it is about the default
+                weight set.
               properties:
                 observedGeneration:
                   type: integer
