@@ -70,6 +70,21 @@ def test_a_replica_that_skipped_versions_catches_up_by_patches(job, device, mode
     assert refit(trainer, [rank]).rewritten_bytes == 0
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_trainer_ranks_that_swap_their_rows_still_give_the_right_weights(job, device, mode):
+    trainer = Trainer(job, device, 2, shapes=PLAIN, **NIXL)
+    ranks = [engine(job, device, shapes=PLAIN, mode=mode, **NIXL)]
+    for _ in range(2):
+        refit(trainer, ranks)
+    first, second = trainer.shards
+    numbers = ranks[0][1]._rank._installer._tiles.numbers.tolist()
+    for name in PLAIN:
+        first[name], second[name] = second[name], first[name]
+    for _ in range(2):
+        refit(trainer, ranks)
+    assert ranks[0][1]._rank._installer._tiles.numbers.tolist() != numbers
+
+
 @pytest.mark.parametrize("mode", ["staged", "device"])
 def test_an_engine_that_slept_is_filled_from_staging(job, device, mode):
     trainer, rank = warm(job, device, mode=mode)

@@ -46,7 +46,7 @@ class DeviceStaging:
             if not (
                 old
                 and np.array_equal(old.tiles, tiles.numbers)
-                and np.array_equal(old.places.sizes, places.sizes)
+                and all(map(np.array_equal, old.places, places))
             ):
                 self._make_room(packing.nbytes)
                 self._store = TileStore(tiles.numbers, places, self.arena, PatchLog())
