@@ -33,6 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.routes += [] if route in AWAKE else [route]
         self.server.paths[route] = self.path
         self.server.bodies[route] = json.loads(body or "null")
+        self.server.calls.append((route, self.server.bodies[route]))
         self.server.authorization = self.headers["Authorization"]
         self.server.last_request = self.headers, body
         answer = (AWAKE | self.server.answers).get(route, (200, {}))
@@ -53,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
 def engine():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.routes, server.paths, server.bodies, server.answers = [], {}, {}, {}
-        server.released = threading.Event()
+        server.calls, server.released = [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -85,7 +86,6 @@ def test_vllm_is_paused_updated_labelled_and_resumed(engine, policy, query):
         (Policy(), "retract", None),
         (Policy(keep_cache=True), "in_place", None),
         (Policy(in_flight="Wait"), "retract", DRAIN),
-        (Policy(in_flight="Abort"), "abort", None),
     ],
 )
 def test_sglang_is_paused_updated_labelled_and_resumed(engine, policy, mode, control_id):

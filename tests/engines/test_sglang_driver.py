@@ -44,6 +44,15 @@ def test_a_release_with_no_sessions_is_drained_before_it_is_paused(older):
     assert older.bodies[ONE_CALL]["load_format"] == DRAIN
 
 
+@pytest.mark.parametrize(("keep_cache", "mode"), [(False, "retract"), (True, "in_place")])
+def test_after_an_abort_the_scheduler_is_paused_too(server, keep_cache, mode):
+    policy = Policy(in_flight="Abort", keep_cache=keep_cache)
+    make("sglang", server.url).install(Commit(version=7), policy, 30)
+    assert server.routes[:3] == ["/pause_generation", "/pause_generation", "/begin_weight_update"]
+    modes = [body["mode"] for route, body in server.calls if route == "/pause_generation"]
+    assert modes == ["abort", mode]
+
+
 @pytest.mark.parametrize(
     ("name", "adapter"), [("math", True), ("draft", False), ("", True)], ids=str
 )

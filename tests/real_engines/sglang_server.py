@@ -11,7 +11,9 @@ class Sglang(Server):
     command = (python("sglang"), "-m", "tests.real_engines.sglang_cpu")
     environment = {"SGLANG_ADMIN_API_KEY": "admin:key"}  # noqa: RUF012
     refit_flags = ("--custom-weight-loader=kuberefit", "--api-key=user/key")
-    status_route, flush_route = "/model_info", "/flush_cache"
+    status_route = "/model_info"
+    # It waits, since the scheduler holds a request for a moment after it has answered it.
+    flush_route = "/flush_cache?timeout=60"
 
     def flags(self, folder):
         return [

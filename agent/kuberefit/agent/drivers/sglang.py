@@ -35,9 +35,11 @@ class Sglang(Pausing):
         drain = DRAIN if policy.in_flight == "Wait" else None
         if drain and not self._sessions:
             self._engine.post(_ONE_CALL, deadline, model_path="", load_format=drain)
-        # The cache can only be flushed once running requests have given theirs back.
-        keep = "in_place" if policy.keep_cache else "retract"
-        mode = "abort" if policy.in_flight == "Abort" else keep
+        if policy.in_flight == "Abort":
+            # This does not pause the scheduler, which may still hold the batch that has just ended.
+            self._engine.post("/pause_generation", deadline, mode="abort")
+        # The cache can only be flushed once the scheduler's requests have given theirs back.
+        mode = "in_place" if policy.keep_cache else "retract"
         control = {"control_id": drain} if self._sessions else {}
         self._engine.post("/pause_generation", deadline, mode=mode, **control)
 
