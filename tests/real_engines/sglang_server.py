@@ -46,6 +46,7 @@ class Sglang(Server):
         return "user/key" if route.startswith("/v1/") else super().key(route)
 
     def sleep(self):
+        self.call(self.flush_route)  # Only an idle server goes to sleep.
         self.call("/release_memory_occupation")
         self.call("/weights_checker", action="reset_tensors")  # A CPU's sleep discards nothing.
 
