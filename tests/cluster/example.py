@@ -1,6 +1,7 @@
 """Drives the example workloads, and checks what they serve."""
 
 import json
+from contextlib import suppress
 
 from tests.operator.toy import cold_logits
 from tests.support.control_plane import Clients, CommandFailed, eventually
@@ -15,6 +16,16 @@ import sys, urllib.request
 for _ in range(20):
     sys.stdout.buffer.write(urllib.request.urlopen("http://engine:8000/", timeout=20).read())
 """
+
+
+def remove_the_chart(cluster: Clients, namespace: str) -> None:
+    """Also what an uninstall keeps."""
+    with suppress(CommandFailed):
+        cluster.helm("uninstall", "kuberefit", "-n", namespace, "--ignore-not-found")
+    cluster.kubectl("delete", "namespace", namespace, "--wait=false")
+    cluster.kubectl("delete", "crd/refitjobs.kuberefit.dev", "--ignore-not-found")
+    kept = "clusterroles,validatingadmissionpolicies,validatingadmissionpolicybindings"
+    cluster.kubectl("delete", kept, "--selector=app.kubernetes.io/name=kuberefit")
 
 
 class Example:

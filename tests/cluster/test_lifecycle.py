@@ -11,16 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.cluster import images
-from tests.cluster.example import NAMESPACE, SYSTEM, Example
+from tests.cluster.example import NAMESPACE, SYSTEM, Example, remove_the_chart
+from tests.docs.pages import block
 from tests.operator.platform import CHART
 from tests.support.control_plane import CommandFailed, eventually
 from tests.support.programs import ROOT
 
 EXAMPLES = ROOT / "examples"
 CHILDREN = "secrets,serviceaccounts,roles,rolebindings,networkpolicies,services,deployments,pods"
-KEPT = "clusterroles,validatingadmissionpolicies,validatingadmissionpolicybindings"
 OURS = "--selector=app.kubernetes.io/managed-by=kuberefit"
 RELEASE = ["kuberefit", CHART, "-n", SYSTEM, "--wait"]
 
@@ -32,11 +33,8 @@ def example(cluster):
         enforce = "pod-security.kubernetes.io/enforce=restricted"
         cluster.kubectl("label", "namespace", namespace, enforce)
     yield Example(cluster)
-    with suppress(CommandFailed):
-        cluster.helm("uninstall", "kuberefit", "-n", SYSTEM, "--ignore-not-found")
-    cluster.kubectl("delete", "namespace", SYSTEM, NAMESPACE, "--wait=false")
-    cluster.kubectl("delete", "crd/refitjobs.kuberefit.dev", "--ignore-not-found", "--wait=false")
-    cluster.kubectl("delete", KEPT, "--selector=app.kubernetes.io/name=kuberefit")
+    cluster.kubectl("delete", "namespace", NAMESPACE, "--wait=false")
+    remove_the_chart(cluster, SYSTEM)
 
 
 def rendezvous(example):
@@ -307,8 +305,11 @@ def test_a_finished_trainers_versions_outlive_every_pod_and_the_job(example, tmp
     pin(4)
     await_served(4)
 
-    inside = "exec", "deployment/refitstore-kept", "--", "kuberefit"
-    example.kubectl(*inside, "export", "/var/lib/kuberefit", "/var/lib/kuberefit/best")
+    export = block("kubectl exec").replace("refitstore-grpo", f"refitstore-kept -n {NAMESPACE}")
+    example.cluster.shell(export, tmp_path)
+    copied = load_file(tmp_path / "best/model.safetensors")
+    in_order = b"".join(copied[f"{name}.weight"].tobytes() for name in ("embed", "up", "down"))
+    assert hashlib.sha256(in_order).hexdigest() == checksum(12)
     scale(0)
     example.kubectl("delete", "job/kept", "refitjob/kept", "--cascade=foreground")
     eventually(lambda: not example.get("pods", "-l", "kuberefit.dev/job=kept")["items"])

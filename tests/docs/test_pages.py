@@ -20,26 +20,10 @@ from kuberefit.cli import COMMANDS
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.spec.schema import admit
 from kuberefit.wire.address import Address
+from tests.docs.pages import PAGES, block, blocks
 from tests.refit.rig import eventually
 from tests.support.programs import ROOT
 from tests.trainers import adapters
-
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(language):
-    return [
-        pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, code in enumerate(
-            re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)
-        )
-    ]
-
-
-def script(beginning):
-    (found,) = {b.values[0] for b in blocks("sh") if b.values[0].startswith(beginning)}
-    return found
 
 
 def shell(script, folder):
@@ -74,7 +58,7 @@ def test_a_python_block_runs_as_written(code, monkeypatch):
 
 def test_the_commands_for_no_cluster_start_a_job(tmp_path):
     with TemporaryDirectory(dir="/dev/shm") as own:
-        commands = script("cat > refitjob.yaml").replace("/dev/shm", own) + "kill %1 %2"
+        commands = block("cat > refitjob.yaml").replace("/dev/shm", own) + "kill %1 %2"
         assert "trainer" in shell(commands, tmp_path).lower()
 
 
@@ -83,8 +67,15 @@ def test_the_refitjob_of_the_readme_is_admitted():
     assert admit(yaml.safe_load(manifest))["inference"]["engine"] == "vllm"
 
 
+@pytest.mark.parametrize("code", [b for b in blocks("yaml") if b.values[0].startswith("spec:")])
+def test_a_part_of_a_refitjob_is_admitted(code):
+    part = yaml.safe_load(code)
+    spec = admit({"apiVersion": "kuberefit.dev/v1alpha1", "kind": "RefitJob", **part})
+    assert spec.keys() >= part["spec"].keys()
+
+
 def test_the_command_for_a_plan_gives_one(tmp_path):
-    assert "link" in shell(script("kuberefit plan"), tmp_path).lower()
+    assert "link" in shell(block("kuberefit plan"), tmp_path).lower()
 
 
 def test_the_commands_of_the_store_move_a_checkpoint_to_an_engine_and_back(tmp_path):
@@ -94,14 +85,14 @@ def test_the_commands_of_the_store_move_a_checkpoint_to_an_engine_and_back(tmp_p
     with ExitStack() as stack:
         address = stack.enter_context(kuberefit.Rendezvous()).address
         (tmp_path / "job.address").write_text(address)
-        command = [sys.executable, "-m", *shlex.split(script("kuberefit store"))]
+        command = [sys.executable, "-m", *shlex.split(block("kuberefit store"))]
         stack.callback(stack.enter_context(subprocess.Popen(command, cwd=tmp_path)).terminate)
         client = stack.enter_context(RendezvousClient(Address.parse(address)))
         eventually(lambda: client.fleet().stores)
         receiver = stack.enter_context(kuberefit.Receiver(engine, rendezvous=address))
         stack.enter_context(ThreadPoolExecutor()).submit(receiver.update, 1, 120)
         for beginning in ("kuberefit push", "kuberefit export", "flock"):
-            shell(script(beginning), tmp_path)
+            shell(block(beginning), tmp_path)
     shell("kuberefit export backup again", tmp_path)
     files = (tmp_path / each / "model.safetensors" for each in ("checkpoints/best", "again"))
     for weights in (engine.state_dict(), *map(load_file, files)):

@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -70,6 +71,11 @@ class Clients:
 
     def helm(self, *arguments: str | Path) -> str:
         return self.run(program("helm"), *arguments).decode()
+
+    def shell(self, script: str, folder: Path) -> str:
+        start = 'cd "$1"; PATH="$2:$PATH"; set -eo pipefail'
+        path = f"{Path(sys.executable).parent}:{program('helm').parent}"
+        return self.run("bash", "-c", f"{start}\n{script}", "bash", folder, path).decode()
 
     def get(self, *arguments: str) -> Any:
         return json.loads(self.kubectl("get", "--output=json", *arguments))
