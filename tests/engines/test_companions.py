@@ -106,7 +106,7 @@ def test_an_engine_leaves_a_teacher_alone(job, serve):
     teacher.publish()
     Trainer(job).refit()
     assert job.client.status().weight_sets["teacher"].replicas == ()
-    assert server.pod.ready
+    eventually(lambda: server.pod.ready)
 
 
 def test_an_adapter_on_dummy_weights_is_not_served_until_the_base_has_come(job, serve):
@@ -153,7 +153,7 @@ def test_a_new_adapter_takes_no_pod_out_of_service_and_a_new_pod_waits_for_it(jo
     new = serve("new")
     new.update(Order(1, WAIT))
     eventually(lambda: job.replica("new/toy").ready)
-    assert "math" in new.pod.agent.why_not_ready("inference")
+    eventually(lambda: "math" in new.pod.agent.why_not_ready("inference"))
     new.update(Order.parse({"version": 1, "name": "math"}))
     eventually(lambda: new.pod.ready)
 

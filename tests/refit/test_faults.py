@@ -544,6 +544,7 @@ def test_a_pinned_revision_is_kept_and_a_lagging_replica_is_not_ready(job):
     model, receiver = job.engine(rendezvous=pod.address)
     trainer.publish(1)
     receiver.update(1, WAIT)
+    eventually(lambda: pod.ready)
     job.set_policy(target_revision=1, hold_target=True, max_version_lag=2)
     eventually(lambda: trainer.view.HasField("target"))
     for version in (2, 3, 4):

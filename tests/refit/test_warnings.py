@@ -104,13 +104,21 @@ def test_more_copies_than_one_version_compares_are_all_reached_in_turn(job, monk
     own = [weights(1) for _ in range(3)]
     own[2]["norm"][0] += 1
     ranks = [job.publisher(own[rank], rank=rank, world_size=3) for rank in range(3)]
-    versions = iter(range(1, 100))
+    versions, compared, compare = iter(range(1, 100)), [], copies.Copies.compare
+
+    def note(self, commit):
+        warning = compare(self, commit)
+        compared.append(commit.version)
+        return warning
+
+    monkeypatch.setattr(copies.Copies, "compare", note)
 
     def found():
         version = next(versions)
         for rank in ranks:
             rank.publish(version)
-        job.client.wait(version, WAIT, state="committed")
+        # Ranks that have moved on can no longer be asked about this version.
+        eventually(lambda: version in compared)
         return job.client.status().warning
 
     assert "elements of norm," in eventually(found)
