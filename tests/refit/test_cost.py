@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from kuberefit.agent.loop import Agent
 from kuberefit.agent.machines.pod import PodMachine
+from kuberefit.rank.preparer import Preparer
 from kuberefit.rendezvous.directory import observe
 from kuberefit.transfer import backlog
 from kuberefit.transfer.sinks import PatchSink
@@ -92,3 +94,26 @@ def test_only_an_agents_loop_changes_its_machines_so_they_need_no_lock(job, monk
     trainer.publish(1)
     receiver.update(1, WAIT)
     assert threads == {"kuberefit-agent"}
+
+
+def test_a_rank_whose_greeting_is_heard_late_is_captured_once(job, monkeypatch):
+    asked, captures = threading.Event(), []
+    ask, capture = Agent._ask, Preparer.capture
+
+    def held(agent, question):
+        from_a_rank = threading.current_thread().name == "kuberefit-rank"
+        if from_a_rank and question.args[1].HasField("needs"):
+            assert asked.wait(WAIT)
+        return ask(agent, question)
+
+    def noted(preparer, request):
+        captures.append(request.key)
+        asked.set()
+        capture(preparer, request)
+
+    monkeypatch.setattr(Agent, "_ask", held)
+    monkeypatch.setattr(Preparer, "capture", noted)
+    job.trainer().publish(1)
+    _, receiver = job.engine()
+    receiver.update(1, WAIT)
+    assert len(captures) == 1

@@ -67,7 +67,9 @@ class LocalReplica:
 
     def hear(self, rank: EngineRankRecord, message: pb.ToAgent, news: News) -> None:
         if message.HasField("needs"):
-            rank.needs, rank.capturing, rank.failure_reported = message.needs, "", False
+            rank.needs, rank.failure_reported = message.needs, False
+            if rank.needs.serial:  # Else it is a new rank's greeting, which answers no request.
+                rank.capturing = ""
             if not rank.needs.catalog:
                 self.stager.forget_failure()
         elif message.HasField("damage"):
