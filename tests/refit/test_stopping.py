@@ -2,14 +2,19 @@
 
 import shutil
 import subprocess
+import threading
+import time
 
 import pytest
 
 from kuberefit import Client
+from kuberefit.agent.linger import linger
+from kuberefit.agent.loop import Agent
 from kuberefit.errors import OutOfSharedMemory, UnsupportedReshard
 from kuberefit.memory import limit
 from kuberefit.rendezvous.identity import Identity
-from tests.refit.rig import WAIT, eventually
+from kuberefit.transfer.snapshots import ServedSnapshots
+from tests.refit.rig import WAIT, Gate, eventually
 
 
 def sidecar(job, program, name, *options):
@@ -37,6 +42,66 @@ def test_a_stopped_sidecar_serves_the_last_version_until_a_replica_has_it(job, p
     receiver.update(2, WAIT)
     assert model.holds(trainer.full)
     assert agent.wait(WAIT) == 0
+
+
+def hold_ranks_messages(monkeypatch, gate):
+    """They wait between the socket and the agent's loop."""
+    ask = Agent._ask
+
+    def held(agent, question):
+        if threading.current_thread().name == "kuberefit-rank":
+            gate()
+        return ask(agent, question)
+
+    monkeypatch.setattr(Agent, "_ask", held)
+
+
+def hold_registration(monkeypatch, gate):
+    serve = ServedSnapshots.serve
+    monkeypatch.setattr(ServedSnapshots, "serve", lambda *arguments: gate() or serve(*arguments))
+
+
+@pytest.mark.parametrize("hold", [hold_ranks_messages, hold_registration])
+def test_a_sidecar_that_is_stopped_while_it_takes_in_the_last_version_still_serves_it(
+    job, monkeypatch, hold
+):
+    pod, gate = job.pod("t"), Gate(job)
+    trainer = job.trainer(rendezvous=pod.address)
+    trainer.publish(1)
+    model, receiver = job.engine()
+    job.client.wait(1, WAIT, state="staged")
+    eventually(lambda: not any(each.leased for each in pod.agent.view().publishers.values()))
+    hold(monkeypatch, gate)
+    trainer.publish(2)
+    trainer.close()
+    assert gate.reached.wait(WAIT)
+    if hold is hold_registration:
+        eventually(lambda: pod.agent.state().publishers[0].detached)
+    linger(pod.agent, lambda seconds: gate.opened.set() or time.sleep(seconds))
+    assert gate.opened.is_set()
+    pod.close()
+    receiver.update(2, WAIT)
+    assert model.holds(trainer.full)
+
+
+def test_a_trainer_that_stays_does_not_keep_its_stopped_sidecar(job, program):
+    agent, options = sidecar(job, program, "t", "--rendezvous", job.address, "--linger")
+    job.trainer(**options)
+    agent.terminate()
+    assert agent.wait(WAIT) == 0
+
+
+def test_closing_a_rank_whose_agent_has_yet_to_hear_it_logs_no_refusal(job, monkeypatch, caplog):
+    others = set(threading.enumerate())
+    trainer, gate = job.trainer(), Gate(job)
+    (listener,) = (t for t in set(threading.enumerate()) - others if t.name == "kuberefit-rank")
+    hold_ranks_messages(monkeypatch, gate)
+    trainer.publish(1)
+    assert gate.reached.wait(WAIT)
+    trainer.close()
+    gate.opened.set()
+    listener.join(WAIT)
+    assert not listener.is_alive() and "Refused" not in caplog.text
 
 
 def test_a_replica_that_cannot_take_the_version_does_not_cost_the_others_it(job, program):

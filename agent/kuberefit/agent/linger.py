@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
 # A rendezvous that is away for longer has probably been deleted with its job.
 UNREACHABLE_SECONDS = 60.0
+# What a trainer sent just before it exited may be unread. One that stays this long has not exited.
+HANG_UP_SECONDS = 2.0
 
 
 def linger(agent: Agent, interrupted: Callable[[float], bool]) -> None:
@@ -22,10 +24,12 @@ def linger(agent: Agent, interrupted: Callable[[float], bool]) -> None:
 
     In a pod, the kubelet ends it with the grace period.
     """
-    answered, logged = time.monotonic(), ""
+    began = answered = time.monotonic()
+    logged = ""
     while time.monotonic() - answered < UNREACHABLE_SECONDS and not agent.why_unhealthy():
         try:
-            if not (awaited := _awaited(agent)):
+            awaited = _arriving(agent, time.monotonic() - began) or _awaited(agent)
+            if not awaited:
                 return
             answered = time.monotonic()
         except RefitError as error:
@@ -35,6 +39,13 @@ def linger(agent: Agent, interrupted: Callable[[float], bool]) -> None:
             logged = awaited
         if interrupted(POLL_SECONDS):
             return
+
+
+def _arriving(agent: Agent, waited: float) -> str:
+    """Empty once the agent's state lists the trainer's last version."""
+    if waited < HANG_UP_SECONDS and not all(each.detached for each in agent.state().publishers):
+        return "the trainer to hang up"
+    return "its memory to be registered" if agent.registering() else ""
 
 
 def _awaited(agent: Agent) -> str:

@@ -111,6 +111,10 @@ class Agent:
         """What it tells the rendezvous."""
         return self._ask(self._pod.state)
 
+    def registering(self) -> bool:
+        """Whether a trainer has offered a snapshot that state() does not list yet."""
+        return self._ask(lambda: any(each.registering for each in self._pod.trainers.values()))
+
     def view(self) -> View:
         """What the rendezvous has last told it."""
         return self._ask(lambda: self._pod.news.view)
@@ -195,7 +199,8 @@ class Agent:
             while self._pass_on(connection, pipe):
                 pass
         except RefitError as error:
-            log.warning("Refused a rank: %s", error)
+            if not self._ended:
+                log.warning("Refused a rank: %s", error)
             pipe.send(pb.ToRank(refusal=to_failure(error)))
         finally:
             del self._pipes[connection]

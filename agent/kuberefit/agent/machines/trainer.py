@@ -52,6 +52,11 @@ class TrainerMachine:
         # When advance() has to run again even if nothing happens.
         self.alarm = math.inf
 
+    @property
+    def registering(self) -> bool:
+        """Whether it has been offered a snapshot that state() does not list yet."""
+        return any(slot.state is SlotState.OFFERED for slot in self._slots.values())
+
     def state(self) -> PublisherState:
         state = copy(self.identity)
         readable = (slot for slot in self._slots.values() if slot.state is SlotState.READABLE)
