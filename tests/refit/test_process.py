@@ -78,6 +78,25 @@ def test_forked_children_live_and_exit_and_leave_their_parents_job_alone():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=2 * WAIT)
 
 
+def test_a_forked_child_never_finalises_its_parents_channel():
+    """gRPC's finaliser hangs there only now and then, so this looks at whether it would run."""
+    script = """
+import gc, os, weakref, kuberefit
+
+with kuberefit.Rendezvous() as rendezvous:
+    client = kuberefit.Client(rendezvous.address)
+    channel = weakref.ref(client._connection._channel)
+    pid = os.fork()
+    client.close()
+    del client
+    gc.collect()
+    if not pid:
+        os._exit(channel() is None)
+    assert os.waitpid(pid, 0)[1] == 0 and channel() is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=WAIT)
+
+
 def test_ctrl_c_in_a_direct_update_arrives_as_itself_and_stops_the_writes(job, wire):
     rows, reads = 8 * MAX_BATCH_BYTES // 64, []
     trainer, (model, receiver) = job.trainer(rows=rows), job.engine(rows=rows, mode="direct")

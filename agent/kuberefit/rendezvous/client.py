@@ -109,11 +109,13 @@ class RendezvousClient:
             return self._call("unary_unary", name, request, timeout)
 
     def _open_channel(self) -> Any:
-        if not self.address.certificate:
-            return self._grpc.insecure_channel(self.address.target, OPTIONS)
-        options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
-        credentials = self._grpc.ssl_channel_credentials(self.address.certificate)
-        return self._grpc.secure_channel(self.address.target, credentials, options)
+        if self.address.certificate:
+            options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
+            credentials = self._grpc.ssl_channel_credentials(self.address.certificate)
+            channel = self._grpc.secure_channel(self.address.target, credentials, options)
+        else:
+            channel = self._grpc.insecure_channel(self.address.target, OPTIONS)
+        return grpc_process.spare_in_children(channel)
 
     def _call(self, kind: str, name: str, request: object, timeout: float | None) -> Any:
         self._birthplace.check()

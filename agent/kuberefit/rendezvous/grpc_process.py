@@ -4,6 +4,7 @@ By default gRPC restarts its threads in a forked child. They then finish the par
 state that lay on the stacks of the parent's threads, which aborts about one child in a hundred.
 """
 
+import ctypes
 import importlib
 import os
 import shutil
@@ -12,6 +13,7 @@ import tempfile
 import threading
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import grpc
 
@@ -24,6 +26,7 @@ _lock = threading.Lock()
 _started: dict[int, Any] = {}
 # The parent's modules, which must not be finalised in a child.
 _inherited: dict[str, ModuleType] = {}
+_channels: WeakSet[Any] = WeakSet()
 
 
 def for_clients() -> Any:
@@ -49,6 +52,21 @@ def start_for_server() -> None:
             "A Rendezvous cannot start in a process that was forked after its parent had used "
             "kuberefit. Start the process with the method 'spawn'."
         )
+
+
+def spare_in_children(channel: Any) -> Any:
+    """A child that finalised it, as one does when it exits, could wait for ever inside gRPC."""
+    _channels.add(channel)
+    return channel
+
+
+def _leak_channels() -> None:
+    # A reference in a module would not do, since the interpreter clears those as it exits.
+    for channel in _channels:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
+
+
+os.register_at_fork(after_in_child=_leak_channels)
 
 
 def _import_again() -> Any:
