@@ -23,9 +23,9 @@ from benchmarks import footprint, network, plot, refit, store, sweep, tensors, z
 from benchmarks.bookkeeping import rows as bookkeeping
 from benchmarks.figures import Findings
 from benchmarks.fleet import rows as fleet
-from kuberefit.tools.bench import suite
-from kuberefit.tools.bench.method import Sample
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench import suite
+from kuberefit.cli.bench.rounds import Sample
+from kuberefit.cli.bench.workload import Workload
 
 REFIT_ROWS = ("sparse", "medium", "dense", "peers")
 VERDICTS = {True: "yes", False: "**no**", None: ""}

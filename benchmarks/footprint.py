@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.figures import Figure, Findings
-from kuberefit.tools.bench.refit import Refit
-from kuberefit.tools.bench.rounds import Ranks, local_ranks, warmed
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench.refit import Refit
+from kuberefit.cli.bench.rounds import Ranks, local_ranks, warmed
+from kuberefit.cli.bench.workload import Workload
 
 MIB = 1 << 20
 REFITS = 200

@@ -14,11 +14,11 @@ import torch
 import kuberefit
 from benchmarks import training
 from benchmarks.figures import Figure, Findings
-from kuberefit.tools.bench.pool import Pool
-from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
-from kuberefit.tools.bench.refit import Refit
-from kuberefit.tools.bench.rounds import Ranks, warmed
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench.pool import Pool
+from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
+from kuberefit.cli.bench.refit import Refit
+from kuberefit.cli.bench.rounds import Ranks, warmed
+from kuberefit.cli.bench.workload import Workload
 from tests.support.netns import Host, Network
 
 # A refit here takes seconds, and varies little.

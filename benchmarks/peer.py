@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from kuberefit.tools.bench.baselines import BareReader, Exposed, OverTransport
-from kuberefit.tools.bench.method import Sample
-from kuberefit.tools.bench.ranks import Model, ShardedEngine
+from kuberefit.cli.bench.baselines import BareReader, Exposed, OverTransport
+from kuberefit.cli.bench.ranks import Model, ShardedEngine
+from kuberefit.cli.bench.rounds import Sample
 
 RELEASE = "0.7.0"
 FOLDER = Path(__file__).resolve().parents[1] / ".tools" / f"modelexpress-{RELEASE}"

@@ -17,9 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from kuberefit.planning.assembly import assemble
-from kuberefit.tools.plan import estimate
-from kuberefit.tools.plan.degrees import Degrees
+from kuberefit.cli.plan import Degrees, estimate
+from kuberefit.tiles.layout import assemble
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -80,9 +79,10 @@ def measure(engine, catalog, layouts):
 
 
 def run(label, settings, trainers):
-    from kuberefit.tools.plan import ranks, skeleton
+    from kuberefit.cli.plan import ranks
+    from kuberefit.cli.plan.ranks import build
 
-    model = skeleton.build(settings)
+    model = build(settings)
     laid_out = ranks.lay_out(model, Degrees(fsdp=trainers), Degrees(tp=8, ep=8))
     catalog = laid_out.catalog
     layouts = estimate.cut_all(laid_out, [estimate.needs_of(e, catalog) for e in laid_out.engines])

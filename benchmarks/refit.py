@@ -8,11 +8,10 @@ from dataclasses import asdict, replace
 
 from benchmarks import peer
 from benchmarks.figures import Figure, Findings
-from kuberefit.tools.bench import baselines
-from kuberefit.tools.bench.method import Method, Sample
-from kuberefit.tools.bench.refit import Refit
-from kuberefit.tools.bench.rounds import local_ranks, take_turns
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench import baselines
+from kuberefit.cli.bench.refit import Refit
+from kuberefit.cli.bench.rounds import Method, Sample, local_ranks, take_turns
+from kuberefit.cli.bench.workload import Workload
 
 DIRECT = Refit("kuberefit, direct", mode="direct")
 STAGED = [Refit("kuberefit, staged"), Refit("kuberefit, sidecars", sidecars=True)]

@@ -18,13 +18,13 @@ import numpy as np
 import kuberefit
 from benchmarks.figures import Figure, Findings
 from benchmarks.network import start_rendezvous
-from kuberefit.checkpoints.safetensors import make_header
-from kuberefit.geometry.catalog import TensorSpec
-from kuberefit.tools.bench.pool import PATIENCE, Objects, Pool
-from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
-from kuberefit.tools.bench.refit import Refit
-from kuberefit.tools.bench.rounds import Ranks, local_ranks, warmed
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench.pool import PATIENCE, Objects, Pool
+from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
+from kuberefit.cli.bench.refit import Refit
+from kuberefit.cli.bench.rounds import Ranks, local_ranks, warmed
+from kuberefit.cli.bench.workload import Workload
+from kuberefit.store.checkpoints import make_header
+from kuberefit.tiles.catalog import TensorSpec
 from tests.support.control_plane import eventually
 from tests.support.netns import Network
 

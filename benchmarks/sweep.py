@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 
 from benchmarks import peer
 from benchmarks.figures import Figure, Findings
-from kuberefit.tools.bench.refit import Refit
-from kuberefit.tools.bench.rounds import local_ranks, take_turns
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench.refit import Refit
+from kuberefit.cli.bench.rounds import local_ranks, take_turns
+from kuberefit.cli.bench.workload import Workload
 
 PERCENTS = (0.1, 0.5, 1, 3, 6, 10, 15, 30, 100)
 DEFAULTS, WHOLE = Refit("kuberefit"), Refit("kuberefit, delta=False", delta=False)

@@ -2,8 +2,8 @@
 
 import torch
 
-from kuberefit.geometry.box import Box
-from kuberefit.tools.bench.ranks import OwnPart, Rank
+from kuberefit.cli.bench.ranks import OwnPart, Rank
+from kuberefit.tiles.boxes import Box
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64

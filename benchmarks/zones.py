@@ -11,12 +11,11 @@ from statistics import median
 
 from benchmarks.figures import Figure, Findings
 from benchmarks.network import MAX_ROUNDS, start_rendezvous
-from kuberefit.tools.bench.method import Sides
-from kuberefit.tools.bench.pool import Pool
-from kuberefit.tools.bench.ranks import ShardedEngine, ShardedTrainer
-from kuberefit.tools.bench.refit import Publishing, Receiving, Refit, sidecar
-from kuberefit.tools.bench.rounds import Ranks, warmed
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench.pool import Pool
+from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
+from kuberefit.cli.bench.refit import Publishing, Receiving, Refit, sidecar
+from kuberefit.cli.bench.rounds import Ranks, Sides, warmed
+from kuberefit.cli.bench.workload import Workload
 from tests.support.netns import Host, Network
 
 MEGABYTES, REPLICAS, ZONES = 124, 8, "abc"

@@ -28,9 +28,8 @@ if TYPE_CHECKING:
     from kuberefit.publisher import Publisher
     from kuberefit.receiver import Receiver
     from kuberefit.rendezvous.server import Rendezvous
-    from kuberefit.report import Outcome, Report
-    from kuberefit.status import Status
-    from kuberefit.trainers.shard import Shard
+    from kuberefit.reports import Outcome, Report, Status
+    from kuberefit.trainer.sources.shard import Shard
 
 __all__ = [
     "Client",
@@ -58,13 +57,13 @@ __all__ = [
 
 _MODULES = {
     "Client": "client",
-    "Outcome": "report",
+    "Outcome": "reports",
     "Publisher": "publisher",
     "Receiver": "receiver",
     "Rendezvous": "rendezvous.server",
-    "Report": "report",
-    "Shard": "trainers.shard",
-    "Status": "status",
+    "Report": "reports",
+    "Shard": "trainer.sources.shard",
+    "Status": "reports",
 }
 
 

@@ -4,22 +4,20 @@ import time
 from pathlib import Path
 from typing import Literal, Self
 
-from kuberefit.errors import RefitTimeout, Unreachable
-from kuberefit.rank.connection import (
+from kuberefit import arguments
+from kuberefit.agent.connection import (
     CONNECT_SECONDS,
     RETRY_SECONDS,
     AgentConnection,
     dial_sidecar,
     locate,
 )
+from kuberefit.errors import RefitTimeout, Unreachable
+from kuberefit.net.address import Address
+from kuberefit.net.protocol import MAX_REPLICAS, to_error
 from kuberefit.rendezvous.client import RendezvousClient
-from kuberefit.report import Outcome
-from kuberefit.status import Status
+from kuberefit.reports import Outcome, Status
 from kuberefit.v1.rendezvous_pb2 import WaitRequest
-from kuberefit.wire import arguments
-from kuberefit.wire.address import Address
-from kuberefit.wire.failures import to_error
-from kuberefit.wire.protocol import MAX_REPLICAS
 
 STATES = ("committed", "staged", "serving")
 # A long wait is a series of calls, so that a rendezvous that has stopped is noticed.

@@ -5,15 +5,14 @@ from typing import Any, Literal, Self
 
 import torch
 
+from kuberefit import arguments
 from kuberefit.client import wait_for
-from kuberefit.rank.snapshots import Keep
-from kuberefit.rank.trainer import PublishOptions, TrainerRank
-from kuberefit.report import Outcome
-from kuberefit.trainers.identity import resolve
-from kuberefit.trainers.source import Convert, Source, Weights, WireDtype
+from kuberefit.net.protocol import MAX_RETAIN
+from kuberefit.reports import Outcome
+from kuberefit.trainer.rank import PublishOptions, TrainerRank, resolve
+from kuberefit.trainer.snapshots import Keep
+from kuberefit.trainer.sources.source import Convert, Source, Weights, WireDtype
 from kuberefit.v1.rendezvous_pb2 import PublisherState, WaitRequest
-from kuberefit.wire import arguments
-from kuberefit.wire.protocol import MAX_RETAIN
 
 
 class Publisher:

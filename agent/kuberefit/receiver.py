@@ -7,16 +7,16 @@ from typing import Any, Self, overload
 
 import torch
 
-from kuberefit.capture import Recipe, capture
-from kuberefit.capture.adapters import adapter_loader
-from kuberefit.capture.isolation.slots import slots
+from kuberefit import arguments
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.geometry.catalog import Catalog
-from kuberefit.rank.engine import EngineRank
-from kuberefit.rank.installer import Mode
-from kuberefit.report import Report
-from kuberefit.wire import arguments
-from kuberefit.wire.words import some
+from kuberefit.inference.capture import Recipe, capture
+from kuberefit.inference.capture.adapters import adapter_loader
+from kuberefit.inference.capture.slots import slots
+from kuberefit.inference.installer import Mode
+from kuberefit.inference.rank import EngineRank
+from kuberefit.net.protocol import some
+from kuberefit.reports import Report
+from kuberefit.tiles.catalog import Catalog
 
 
 class Receiver:

@@ -13,18 +13,17 @@ from unittest.mock import patch
 import numpy as np
 
 from kuberefit import kernels
-from kuberefit.geometry.catalog import Ints
-from kuberefit.memory.arena import Places
-from kuberefit.memory.host import HEADER, HostArena
-from kuberefit.transfer.fetch import fetch
-from kuberefit.transfer.holders import Holders, VersionIndex
-from kuberefit.transfer.mover import Mover
-from kuberefit.transfer.patch_log import PatchLog, PatchWriter
-from kuberefit.transfer.sinks import StagingSink
-from kuberefit.transfer.sources import Attempt, Sources
-from kuberefit.transfer.store import TileStore, tile_numbers
-from kuberefit.transport.nixl import rdma
-from kuberefit.transport.nixl.agent import NixlAgent
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.fetch import StagingSink, fetch
+from kuberefit.net.holders import Holders, VersionIndex
+from kuberefit.net.mover import Mover
+from kuberefit.net.patch_log import PatchLog, PatchWriter
+from kuberefit.net.sources import Attempt, Sources
+from kuberefit.net.tileset import TileStore, tile_numbers
+from kuberefit.net.transports.nixl import rdma
+from kuberefit.net.transports.nixl.agent import NixlAgent
+from kuberefit.tiles.arena import Places
+from kuberefit.tiles.host import HEADER, HostArena
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import Holding, Route

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
+from kuberefit.net import protocol
+from kuberefit.net.documents import Document
 from kuberefit.rendezvous import client
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.peer_pb2 import Contact
-from kuberefit.wire import protocol
-from kuberefit.wire.documents import Document
 from tests.simulation.pod import Pod
 
 if TYPE_CHECKING:

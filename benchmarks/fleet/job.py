@@ -12,11 +12,11 @@ from typing import Any
 from benchmarks.fleet.calls import Channel, Session
 from benchmarks.fleet.model import Model
 from kuberefit.client import CALL_SECONDS
+from kuberefit.net.address import Address
+from kuberefit.net.documents import encode_edges
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Document
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from kuberefit.wire import codec
-from kuberefit.wire.address import Address
 from tests.simulation.engines import Driven, Place
 from tests.simulation.pod import Pod
 from tests.simulation.ranks import TrainerRank
@@ -64,7 +64,7 @@ class Job:
     ) -> None:
         self.address, self.exits, self._shape, self._tasks = address, exits, shape, tasks
         self.clock, self.numbers, self._random = Clock(), itertools.count(), random.Random(0)
-        self.edges = Document(edges=codec.encode_edges(shape.model.edges(RANKS_PER_REPLICA)))
+        self.edges = Document(edges=encode_edges(shape.model.edges(RANKS_PER_REPLICA)))
         # The bytes that the rendezvous has sent, by call.
         self.received: Counter[str] = Counter()
         self._running: list[asyncio.Task[None]] = []

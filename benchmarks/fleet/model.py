@@ -6,11 +6,9 @@ from itertools import product
 
 import numpy as np
 
-from kuberefit.geometry.catalog import Catalog, TensorSpec
-from kuberefit.geometry.table import BoxTable
-from kuberefit.planning.assembly import assemble
-from kuberefit.planning.edges import Edges
-from kuberefit.planning.tiling import cut
+from kuberefit.tiles.boxes import BoxTable
+from kuberefit.tiles.catalog import Catalog, TensorSpec
+from kuberefit.tiles.layout import Edges, assemble, cut
 
 EXPERTS = 384
 # Each one's shape, and the dim along which an engine's ranks share it.

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kuberefit.wire.address import Address
+from kuberefit.net.address import Address
 
 PROBE_SECONDS = 0.02
 

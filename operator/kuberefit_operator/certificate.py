@@ -11,7 +11,7 @@ from pathlib import Path
 from cryptography import x509
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import Api, ApiError, Json, path
+from kuberefit.net.kube import Api, ApiError, Json, path
 from kuberefit.rendezvous.identity import self_signed
 from kuberefit_operator import metrics
 from kuberefit_operator.settings import Settings

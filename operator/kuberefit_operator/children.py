@@ -5,9 +5,9 @@ import hashlib
 
 from kubernetes.utils import parse_quantity
 
-from kuberefit.kube import API_VERSION, Json
+from kuberefit.net.address import Address
+from kuberefit.net.kube import API_VERSION, Json
 from kuberefit.rendezvous.identity import Identity
-from kuberefit.wire.address import Address
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.release import FIRST, Release

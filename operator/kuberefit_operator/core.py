@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from kuberefit.net.protocol import DEFAULT_SET, DRAFT_SET, install_path
 from kuberefit.v1.fleet_pb2 import Commit, Fleet
-from kuberefit.wire.protocol import DEFAULT_SET, DRAFT_SET
-from kuberefit.wire.words import install_path
 from kuberefit_operator import findings
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from kuberefit.kube import API_VERSION, Json
+from kuberefit.net.kube import API_VERSION, Json
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.reasons import Reason
 from kuberefit_operator.status import JobStatus, timestamp

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from kuberefit.spec.steering import by_set
+from kuberefit.net.protocol import DEFAULT_SET, pin_of
+from kuberefit.rendezvous.steering import by_set
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet, Replica
-from kuberefit.wire.protocol import DEFAULT_SET, pin_of
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Finding, Reason, failed, some_pods

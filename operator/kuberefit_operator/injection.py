@@ -3,7 +3,7 @@
 import zlib
 
 from kuberefit.agent.trigger import CREDENTIALS
-from kuberefit.kube import Json
+from kuberefit.net.kube import Json
 from kuberefit_operator import names
 from kuberefit_operator.children import IMAGE_USER, address_volume, field, fitted, probe, restricted
 from kuberefit_operator.job import RefitJob

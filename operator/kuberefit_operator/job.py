@@ -6,8 +6,8 @@ The CRD may be that of release 0.1.0, so a field that is newer than that can be 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kuberefit.kube import Json
-from kuberefit.spec.steering import Steering
+from kuberefit.net.kube import Json
+from kuberefit.rendezvous.steering import Steering
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator import names
 from kuberefit_operator.status import JobStatus

@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from kuberefit.kube import Api
+from kuberefit.net.kube import Api
 from kuberefit_operator import metrics, names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.nodes import Nodes

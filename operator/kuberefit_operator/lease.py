@@ -4,7 +4,7 @@ import math
 import time
 from datetime import UTC, datetime
 
-from kuberefit.kube import Api, ApiError, Json, path
+from kuberefit.net.kube import Api, ApiError, Json, path
 from kuberefit_operator.settings import Settings
 
 POLL_SECONDS = 1.0

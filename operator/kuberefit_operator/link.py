@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 
 from kuberefit.errors import RefitError
+from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Fleet, Policy
-from kuberefit.wire.address import Address
 
 RETRY_SECONDS = 0.5
 

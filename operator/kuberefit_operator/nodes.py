@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from kuberefit.kube import Api, ApiError, path
-from kuberefit.wire.location import Location
+from kuberefit.net.kube import Api, ApiError, path
+from kuberefit.rendezvous.location import Location
 from kuberefit_operator import names
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Finding, Reason

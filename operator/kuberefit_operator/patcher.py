@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
-from kuberefit.kube import Api, ApiError, Json, path
+from kuberefit.net.kube import Api, ApiError, Json, path
 from kuberefit.v1.fleet_pb2 import Fleet
 from kuberefit_operator import labels, names
 from kuberefit_operator.job import RefitJob

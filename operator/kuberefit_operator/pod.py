@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from kuberefit.kube import Json
+from kuberefit.net.kube import Json
 from kuberefit_operator import names
 
 _STARTING = ("ContainerCreating", "PodInitializing")

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import Api, Json, path
+from kuberefit.net.kube import Api, Json, path
 from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
 from kuberefit_operator.children import children, identity_in, store

@@ -15,10 +15,10 @@ from datetime import UTC, datetime
 from functools import partial
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import API_VERSION, Api, ApiError, Json, job_path, path
+from kuberefit.net.address import Address
+from kuberefit.net.kube import API_VERSION, Api, ApiError, Json, job_path, path
+from kuberefit.rendezvous import location
 from kuberefit.v1.fleet_pb2 import Fleet
-from kuberefit.wire import location
-from kuberefit.wire.address import Address
 from kuberefit_operator import core, findings, metrics, names, release, steps
 from kuberefit_operator.events import REFITTED, events
 from kuberefit_operator.job import RefitJob

@@ -3,7 +3,7 @@
 Such a pod never exists. Only an Event of its controller tells of it.
 """
 
-from kuberefit.kube import Api, Json, path
+from kuberefit.net.kube import Api, Json, path
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.reasons import Finding, Reason

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kuberefit.kube import Json
+from kuberefit.net.kube import Json
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.settings import Settings
 

@@ -14,7 +14,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import Api, ApiError
+from kuberefit.net.kube import Api, ApiError
 from kuberefit_operator import certificate, lease, metrics, steps, webhook
 from kuberefit_operator.jobs import Jobs
 from kuberefit_operator.settings import Settings

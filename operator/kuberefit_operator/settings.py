@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import Api, Json, path
+from kuberefit.net.kube import Api, Json, path
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, is_dataclass
 from datetime import datetime
 from typing import Any
 
-from kuberefit.kube import Json
-from kuberefit.wire.protocol import DEFAULT_SET
+from kuberefit.net.kube import Json
+from kuberefit.net.protocol import DEFAULT_SET
 
 
 @dataclass(frozen=True)

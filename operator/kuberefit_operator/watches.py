@@ -13,7 +13,7 @@ from typing import Any
 import kopf
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import API_VERSION, Api, ApiError, job_path, path
+from kuberefit.net.kube import API_VERSION, Api, ApiError, job_path, path
 from kuberefit_operator import metrics, names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.jobs import Jobs

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from kuberefit.kube import Api, ApiError, Json, job_path, path
+from kuberefit.net.kube import Api, ApiError, Json, job_path, path
 from kuberefit_operator import injection, metrics, names
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.release import Release, recorded_in, release_of

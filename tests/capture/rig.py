@@ -7,11 +7,11 @@ import resource
 import torch
 from torch import nn
 
-from kuberefit import accelerators
-from kuberefit.capture import capture
-from kuberefit.capture.recipes.blocks import Blocks
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog, TensorSpec
+from kuberefit.inference.capture import capture
+from kuberefit.inference.capture.recipe import Blocks
+from kuberefit.tiles import accelerators
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.catalog import Catalog, TensorSpec
 
 POISON = 0x7B
 

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from kuberefit import RefitError
-from kuberefit.capture import capture
-from kuberefit.geometry.box import Box
+from kuberefit.inference.capture import capture
+from kuberefit.tiles.boxes import Box
 from tests.capture.rig import (
     Staged,
     addresses_of,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from kuberefit.geometry.box import Box
+from kuberefit.tiles.boxes import Box
 from tests.capture.rig import assert_exact, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The engine's loader makes a lossy cast")

@@ -7,9 +7,9 @@ import weakref
 import pytest
 import torch
 
-from kuberefit.capture import capture
-from kuberefit.capture.recipes import pool
-from kuberefit.capture.recipes.pool import TensorPool
+from kuberefit.inference.capture import capture
+from kuberefit.inference.capture import weights as pool
+from kuberefit.inference.capture.weights import TensorPool
 from tests.capture.rig import assert_exact, bind, catalog_of, model_of, page_faults
 
 # Too large for malloc to keep when it is freed.

@@ -7,9 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kuberefit.capture.tracing.overlap import in_bytes, meetings, unfilled
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.view import View, footprint
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.views import View, footprint, in_bytes, meetings, unfilled
 from tests.capture.rig import Staged, bits, model_of
 
 shapes = st.lists(st.integers(1, 7), min_size=1, max_size=4).map(tuple)

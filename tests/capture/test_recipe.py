@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from kuberefit import IncompleteRefit, UnsupportedReshard
-from kuberefit.capture import capture
-from kuberefit.capture.recipes.blocks import Blocks
 from kuberefit.errors import InstallFailed
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog, TensorSpec
+from kuberefit.inference.capture import capture
+from kuberefit.inference.capture.recipe import Blocks
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.catalog import Catalog, TensorSpec
 from tests.capture.rig import (
     Staged,
     assert_exact,
@@ -265,7 +265,7 @@ def test_a_model_on_the_meta_device_is_captured_at_any_size():
 def test_a_plain_loader_imports_no_compiler():
     program = """
 import sys, torch
-from kuberefit.capture.recipes.blocks import Blocks
+from kuberefit.inference.capture.recipe import Blocks
 from tests.capture.rig import bind
 from tests.capture.rig import *
 model = model_of(p=(3, 4))

@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 from functools import cache
 
-from kuberefit.transport.sendrecv.backend import SendRecvBackend
-from kuberefit.wire.peers import PeerClient
-from kuberefit.wire.protocol import copy
+from kuberefit.net.peers import PeerClient
+from kuberefit.net.protocol import copy
+from kuberefit.net.transports.sendrecv.holder import SendRecvBackend
 
 
 class Valve:

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from kuberefit.memory.host import HEADER
+from kuberefit.tiles.host import HEADER
 
 SPOIL_SECONDS = 0.01
 # The patches of a step begin at the start of its arena, and take more than this.

@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 from kuberefit import RefitError
-from kuberefit.capture import capture
-from kuberefit.rank.engine import EngineRank
-from kuberefit.wire.engine_words import ASLEEP, UNTOUCHED
+from kuberefit.inference.capture import capture
+from kuberefit.inference.rank import EngineRank
+from kuberefit.net.protocol import ASLEEP, UNTOUCHED
 from tests.chaos.damage import Parameters
 from tests.chaos.members import ROWS, STEP_SECONDS, Sample, digest, patiently
 from tests.refit.rig import Engine

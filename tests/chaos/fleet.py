@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Policy
-from kuberefit.wire.address import Address
 from tests.chaos import driven, members
 from tests.chaos.cable import Cable, Valve
 from tests.refit.rig import eventually

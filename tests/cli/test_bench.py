@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from benchmarks import plot
+from kuberefit.cli.bench import baselines, suite
+from kuberefit.cli.bench.ranks import ShardedTrainer
+from kuberefit.cli.bench.rounds import Method, Sample, Side, local_ranks, take_turns
+from kuberefit.cli.bench.workload import Workload
 from kuberefit.errors import RefitError
-from kuberefit.tools.bench import baselines, suite
-from kuberefit.tools.bench.method import Method, Sample, Side
-from kuberefit.tools.bench.ranks import ShardedTrainer
-from kuberefit.tools.bench.rounds import local_ranks, take_turns
-from kuberefit.tools.bench.workload import Workload
 
 
 def bench(*arguments):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kuberefit.tools.demo.workers import DemoEngine
+from kuberefit.cli.demo.workers import DemoEngine
 from tests.trainers.models import tiny
 
 ROOT = Path(__file__).parents[2]

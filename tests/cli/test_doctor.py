@@ -11,9 +11,18 @@ from pathlib import Path
 import pytest
 
 from kuberefit import Rendezvous, client
-from kuberefit.tools.doctor import job, machine, transports
-from kuberefit.tools.doctor.diagnosis import Level
-from kuberefit.transport.nixl import library
+from kuberefit.cli.doctor.checks import (
+    SUPPORTED,
+    Level,
+    between_hosts,
+    buffer_folder,
+    engines,
+    locked_memory,
+    nixl,
+    shared_memory,
+    way_to,
+)
+from kuberefit.net.transports.nixl import library
 from tests.transport.machines import IPC_LOCK, add_device
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -56,13 +65,13 @@ def test_each_fault_is_named_with_its_remedy():
 
 
 def test_a_rendezvous_that_is_missing_malformed_or_down(monkeypatch):
-    assert job.way_to(None).level == Level.WARNING
-    malformed = job.way_to("http://s3cret@localhost")
+    assert way_to(None).level == Level.WARNING
+    malformed = way_to("http://s3cret@localhost")
     assert malformed.level == Level.FAILED and "s3cret" not in malformed.text
     monkeypatch.setattr(client, "CONNECT_SECONDS", 0)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        down = job.way_to(f"kuberefit://token@127.0.0.1:{unused.getsockname()[1]}")
+        down = way_to(f"kuberefit://token@127.0.0.1:{unused.getsockname()[1]}")
     assert down.level == Level.FAILED and "unreachable" in down.text and "running" in down.remedy
 
 
@@ -77,15 +86,15 @@ def test_a_rendezvous_that_is_missing_malformed_or_down(monkeypatch):
     ],
 )
 def test_rdma_devices_that_cannot_be_used_are_explained(tmp_path, device, problem, remedy):
-    finding = transports.between_hosts(add_device(tmp_path, **device))
+    finding = between_hosts(add_device(tmp_path, **device))
     assert finding.level == Level.WARNING and "auto takes sendrecv" in finding.text
     assert problem in finding.text and remedy in finding.remedy
 
 
 def test_no_rdma_device_is_fine_and_so_is_one_that_starts(tmp_path, monkeypatch):
-    assert transports.between_hosts(tmp_path).level == transports.nixl().level == Level.OK
+    assert between_hosts(tmp_path).level == nixl().level == Level.OK
     monkeypatch.setattr(library, "start", lambda *_, **__: None)
-    finding = transports.between_hosts(add_device(tmp_path))
+    finding = between_hosts(add_device(tmp_path))
     assert finding.level == Level.OK and "starts on mlx5_0" in finding.text
 
 
@@ -103,19 +112,19 @@ def test_the_locked_memory_limit_matters_with_rdma(
 ):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
     add_device(tmp_path, given=rdma, capabilities=capabilities)
-    assert machine.locked_memory(tmp_path).level == level
+    assert locked_memory(tmp_path).level == level
 
 
 def test_the_sidecars_folder_must_exist_and_have_room(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
-        folder = job.buffer_folder(f"unix://{name}/agent.sock")
+        folder = buffer_folder(f"unix://{name}/agent.sock")
         assert folder == Path(name)
         usage = shutil.disk_usage(folder)
         for total, level in [(64 << 20, Level.WARNING), (64 << 30, Level.OK)]:
             sized = usage._replace(total=total, free=total)
             monkeypatch.setattr(shutil, "disk_usage", lambda _, sized=sized: sized)
-            assert machine.shared_memory(folder).level == level
-    assert machine.shared_memory(folder).level == Level.FAILED
+            assert shared_memory(folder).level == level
+    assert shared_memory(folder).level == Level.FAILED
 
 
 @pytest.mark.parametrize(
@@ -136,12 +145,12 @@ def test_an_engine_release_that_is_not_tested_is_pointed_out(
     fields = f"Metadata-Version: 2.1\nName: {name}\nVersion: {release}\n"
     (tmp_path / f"{name}-{release}.dist-info/METADATA").write_text(fields)
     monkeypatch.syspath_prepend(tmp_path)
-    finding = job.engines()
+    finding = engines()
     assert finding.level == level and release in finding.text
 
 
 def test_the_releases_called_tested_are_those_that_the_tests_install():
     targets = (ROOT / "tests/real_engines/targets.mk").read_text()
-    for name, (oldest, newest) in job.SUPPORTED.items():
+    for name, (oldest, newest) in SUPPORTED.items():
         tested = re.search(rf"addprefix test-{name}-,(.*?)\)", targets)[1].split()
         assert tested[0].startswith(newest) and tested[-1].startswith(oldest)

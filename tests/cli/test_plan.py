@@ -9,8 +9,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.distributed import DistributedConfig
 
 from kuberefit.cli import main
-from kuberefit.tools.plan import degrees, skeleton
-from kuberefit.trainers import dtensor
+from kuberefit.cli.plan import parse, ranks
+from kuberefit.trainer.sources import sharding
 from tests.trainers.models import config, tiny
 
 SPLIT = ["--trainer", "fsdp=3", "--inference", "tp=2"]
@@ -90,8 +90,8 @@ def test_a_tied_head_is_counted_once(plan, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "deepseek_v3"])
 def test_shares_are_those_that_transformers_gives_a_rank(kind):
-    model = skeleton.build(config(kind, vocab_size=40).to_dict())
-    ours = skeleton.Sharding(model, degrees.parse("tp=2", "", ["tp"]), "")
+    model = ranks.build(config(kind, vocab_size=40).to_dict())
+    ours = ranks.Sharding(model, parse("tp=2", "", ["tp"]), "")
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
     try:
         wanted = DistributedConfig(tp_size=2, ep_size=2 if model.ep_plan else 1)
@@ -100,9 +100,11 @@ def test_shares_are_those_that_transformers_gives_a_rank(kind):
             theirs = model.maybe_distribute_model(model, wanted, meshes).state_dict()
         assert any(hasattr(tensor, "placements") for tensor in theirs.values())
         for name, tensor in theirs.items():
-            real = dtensor.splits_of(name, tensor) if hasattr(tensor, "placements") else []
+            real = sharding.splits_of(name, tensor) if hasattr(tensor, "placements") else []
             planned = dict(ours.splits(name, tensor.shape))[1]
-            assert dtensor.parts(tensor.shape, planned, 0) == dtensor.parts(tensor.shape, real, 0)
+            assert sharding.dtensor_parts(tensor.shape, planned, 0) == sharding.dtensor_parts(
+                tensor.shape, real, 0
+            )
     finally:
         dist.destroy_process_group()
 

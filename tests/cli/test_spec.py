@@ -17,7 +17,7 @@ from kuberefit.cli.rendezvous import SPEC_SECONDS
 from kuberefit.errors import RefitError
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.follower import SpecFollower
-from kuberefit.spec import file
+from kuberefit.rendezvous.spec import parse
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.rendezvous_pb2 import Hello
 from tests.operator.ranks import Engine, ScriptedVllm, Trainer
@@ -44,14 +44,14 @@ SAVED = {
 
 @pytest.mark.parametrize("way", SAVED)
 def test_a_file_as_people_save_it_means_the_same(way):
-    steering = file.parse(SAVED[way])
-    assert steering == file.parse(CLEAN.encode())
+    steering = parse(SAVED[way])
+    assert steering == parse(CLEAN.encode())
     assert (steering.policy.suspend, steering.policy.max_unavailable) == (True, "25%")
 
 
 @pytest.mark.parametrize("path", [ROOT / "examples/refitjob.yaml", ROOT / "examples/vllm.yaml"])
 def test_the_examples_are_good_files(path):
-    assert file.parse(path.read_bytes()).policy.timeout_seconds
+    assert parse(path.read_bytes()).policy.timeout_seconds
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_the_examples_are_good_files(path):
 )
 def test_a_bad_file_is_refused_with_its_fault(content, complaint):
     with pytest.raises(RefitError, match=complaint):
-        file.parse(content.encode())
+        parse(content.encode())
 
 
 def test_half_a_file_is_not_taken_for_an_edit(tmp_path):

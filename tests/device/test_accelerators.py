@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from kuberefit import RefitError
-from kuberefit.accelerators import copy_all, gpu_at, synchronize
-from kuberefit.memory import pinning
-from kuberefit.memory.device import DeviceArena
-from kuberefit.memory.host import HostArena
+from kuberefit.tiles import pinning
+from kuberefit.tiles.accelerators import copy_all, gpu_at, synchronize
+from kuberefit.tiles.device import DeviceArena
+from kuberefit.tiles.host import HostArena
 from tests.device.simulated import driver, machine
 from tests.kernels.cases import ints
 from tests.support.programs import ROOT
@@ -95,7 +95,7 @@ def test_spans_cross_whole_wherever_the_pinned_pieces_end(device):
 def test_a_buffer_bypasses_expandable_segments_which_no_transport_gets():
     check = """
 import torch
-from kuberefit.accelerators import gpu_at
+from kuberefit.tiles.accelerators import gpu_at
 gpu = gpu_at(torch.device("cuda"))
 buffer = gpu.allocate(1 << 30)
 assert torch.cuda.memory_reserved() == 0 and gpu.can_register(buffer.data_ptr())

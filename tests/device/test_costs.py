@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from kuberefit import RefitError
+from kuberefit.inference import live
+from kuberefit.inference.in_place import WhyWhole
 from kuberefit.kernels import device as device_kernels
-from kuberefit.memory import installs, pinning
-from kuberefit.memory.waves import SCRATCH_BYTES
-from kuberefit.rank.in_place import WhyWhole
+from kuberefit.tiles import pinning
+from kuberefit.tiles.uploader import SCRATCH_BYTES
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
 from tests.device.simulated import driver, interpreter, machine, network
 from tests.refit.rig import WAIT, eventually
@@ -93,7 +94,7 @@ def test_where_nccl_makes_no_group_tiles_go_through_the_host(job, device, monkey
 
 
 def test_a_group_that_is_slow_to_form_is_waited_for(job, device, monkeypatch, caplog):
-    monkeypatch.setattr("kuberefit.transfer.traffic.STALL_SECONDS", 0.3)
+    monkeypatch.setattr("kuberefit.net.traffic.STALL_SECONDS", 0.3)
     machine.settings.shared_gpu, machine.settings.nccl_seconds = False, 1
     trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, transport="sendrecv")
     refit(trainer, [engine(job, device, shapes=PLAIN, mode="direct", transport="sendrecv")])
@@ -133,7 +134,7 @@ def test_device_memory_stays_within_its_bound_and_is_given_back(job, device, mod
     trainer, rank = warm(job, device, snapshot=True, mode=mode)
     refit(trainer, [rank])
     staging = 5120 if mode == "device" else 0
-    assert driver.taken() - before == scratches * SCRATCH_BYTES + installs.MIN_AHEAD_BYTES + staging
+    assert driver.taken() - before == scratches * SCRATCH_BYTES + live.MIN_AHEAD_BYTES + staging
     rank[1].close()
     gc.collect()
     assert driver.taken() == before
@@ -141,8 +142,8 @@ def test_device_memory_stays_within_its_bound_and_is_given_back(job, device, mod
 
 @pytest.mark.parametrize("room", [0, 1200])
 def test_patches_that_find_no_room_cross_in_the_pause(job, device, monkeypatch, room):
-    monkeypatch.setattr(installs, "MIN_AHEAD_BYTES", room)
-    monkeypatch.setattr(installs, "MAX_AHEAD_BYTES", room)
+    monkeypatch.setattr(live, "MIN_AHEAD_BYTES", room)
+    monkeypatch.setattr(live, "MAX_AHEAD_BYTES", room)
     trainer, rank = warm(job, device, snapshot=True, shapes=LARGER)
     version = staged_next(job, trainer, rank, 0.008)
     with counting() as pause:
@@ -153,9 +154,9 @@ def test_patches_that_find_no_room_cross_in_the_pause(job, device, monkeypatch, 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_many_waves_pass_through_the_scratch_arena(job, device, monkeypatch, mode):
-    monkeypatch.setattr("kuberefit.memory.waves.WAVE_BYTES", 128)
-    monkeypatch.setattr("kuberefit.memory.device_publish.LAUNCH_BYTES", 128)
-    monkeypatch.setattr("kuberefit.memory.published.SCRATCH_BYTES", 128)
+    monkeypatch.setattr("kuberefit.tiles.uploader.WAVE_BYTES", 128)
+    monkeypatch.setattr("kuberefit.trainer.publish_pass.LAUNCH_BYTES", 128)
+    monkeypatch.setattr("kuberefit.trainer.publish_pass.SCRATCH_BYTES", 128)
     trainer = Trainer(job, device, 2, snapshot="device", **NIXL)
     rank = engine(job, device, mode=mode, **NIXL)
     dense, sparse = (refit(trainer, [rank], share) for share in (1, 0.02))
@@ -233,7 +234,7 @@ def test_without_triton_refits_are_whole_and_exact(
 
 
 def test_a_trainer_that_offloads_frees_its_copy_and_goes_on_with_patches(job, device, monkeypatch):
-    monkeypatch.setattr("kuberefit.memory.device.LINGER_SECONDS", 0)
+    monkeypatch.setattr("kuberefit.tiles.device.LINGER_SECONDS", 0)
     trainer, rank = warm(job, device)
     copy = trainer.ranks[0]._rank._writer._copy.arena.address
     for place in (torch.device("cpu"), device):
@@ -245,7 +246,7 @@ def test_a_trainer_that_offloads_frees_its_copy_and_goes_on_with_patches(job, de
 
 
 def test_staging_that_a_new_plan_replaces_outlasts_a_peers_read(job, device, monkeypatch):
-    monkeypatch.setattr("kuberefit.memory.device.LINGER_SECONDS", 3)
+    monkeypatch.setattr("kuberefit.tiles.device.LINGER_SECONDS", 3)
     trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
     ranks = [engine(job, device, n, 2, PLAIN, mode="device", group="g", **NIXL) for n in range(2)]
     refit(trainer, ranks)

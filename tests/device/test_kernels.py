@@ -6,9 +6,9 @@ import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from kuberefit.geometry.catalog import ITEM_SIZES
 from kuberefit.kernels import WHOLE, Patches, Tiles, reference
 from kuberefit.kernels.device import passes_on
+from kuberefit.tiles.catalog import ITEM_SIZES
 from tests.kernels.cases import Memory, Shape, columns, encode, formats_of, tile_of
 
 dtypes = st.sampled_from(["bfloat16"] * 8 + list(ITEM_SIZES))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from kuberefit import Publisher
-from kuberefit.tools.bench import on_device
-from kuberefit.tools.bench.rounds import local_ranks
-from kuberefit.tools.bench.workload import Workload
+from kuberefit.cli.bench import on_device
+from kuberefit.cli.bench.rounds import local_ranks
+from kuberefit.cli.bench.workload import Workload
 from tests.device.choice import chosen_device
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install
 from tests.refit.rig import WAIT, eventually

@@ -7,13 +7,13 @@ import torch
 
 from kuberefit import NotFinite
 from kuberefit.agent.jobs import StillServing
-from kuberefit.capture import capture
 from kuberefit.errors import RefitError, TransferFailed
-from kuberefit.rank.engine import EngineRank
-from kuberefit.rank.in_place import WhyWhole
-from kuberefit.transfer import fetch
-from kuberefit.transport.nixl.agent import NixlAgent
-from kuberefit.wire.patience import Silent
+from kuberefit.inference.capture import capture
+from kuberefit.inference.in_place import WhyWhole
+from kuberefit.inference.rank import EngineRank
+from kuberefit.net import fetch
+from kuberefit.net.timing import Silent
+from kuberefit.net.transports.nixl.agent import NixlAgent
 from tests.device.rig import (
     MODES,
     NIXL,
@@ -64,7 +64,7 @@ def test_parameters_that_something_else_wrote_to_are_mended(job, device, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_replica_that_skipped_versions_catches_up_by_patches(job, device, mode, monkeypatch):
-    monkeypatch.setattr("kuberefit.transfer.patch_log.MIN_ARENA_BYTES", 128)
+    monkeypatch.setattr("kuberefit.net.patch_log.MIN_ARENA_BYTES", 128)
     trainer, rank = warm(job, device, mode=mode)
     trainer.step(), trainer.step()
     assert refit(trainer, [rank]).rewritten_bytes == 0
@@ -117,7 +117,7 @@ def test_the_sidecar_has_the_last_version_after_the_trainer_has_gone(job, device
 
 
 def test_a_fault_in_the_hosts_snapshot_does_not_stay(job, device, monkeypatch):
-    monkeypatch.setattr("kuberefit.rank.device_copy.SCRUB_VERSIONS", 3)
+    monkeypatch.setattr("kuberefit.trainer.snapshots.SCRUB_VERSIONS", 3)
     trainer = Trainer(job, device, shapes=PLAIN, snapshot="device", retain=1, **NIXL)
     job.client.wait(trainer.step(), state="committed", timeout=WAIT)
     trainer.ranks[0]._rank._slots[0].arena.array()[10] ^= 1

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from kuberefit.accelerators import gpu_at, nccl
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.base import Region
-from kuberefit.transport.sendrecv import paired, wire
+from kuberefit.net.transports.sendrecv import gpu, nccl, wire
+from kuberefit.tiles.accelerators import gpu_at
+from kuberefit.tiles.arena import Region
 from kuberefit.v1.sendrecv_pb2 import Frame
 from tests.device.simulated import machine, network
 from tests.transport.peers import MIB, PATIENCE, eventually, ints, new_switch, noise
@@ -112,6 +112,6 @@ def test_a_member_of_the_group_that_lacks_the_proof_is_refused(pair):
         stream.send(Frame(hello=Frame.Hello(proof=proof, device=0, gpu="another")))
         stream.await_acceptance()
         assert stream.receive("paired", PATIENCE).paired
-        paired.PairedCarrier(stream, paired.READER, 0, bytes(32))
+        gpu.PairedCarrier(stream, gpu.READER, 0, bytes(32))
         with pytest.raises(TransferFailed, match="another process"):
             stream.await_acceptance()

@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import kuberefit
 from kuberefit.cli import COMMANDS
+from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
-from kuberefit.spec.schema import admit
-from kuberefit.wire.address import Address
+from kuberefit.rendezvous.spec import admit
 from tests.docs.pages import PAGES, block, blocks
 from tests.refit.rig import eventually
 from tests.support.programs import ROOT

@@ -1,6 +1,6 @@
 import pytest
 
-from kuberefit.engines.address import server_name, vllm_url
+from kuberefit.engines.base import server_name, vllm_url
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kuberefit.agent.drivers import base as drivers
-from kuberefit.agent.drivers.engines import make
+from kuberefit.agent import drivers
+from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
+from kuberefit.net.protocol import ASLEEP, DRAIN, UNTOUCHED
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from kuberefit.wire.engine_words import ASLEEP, DRAIN, UNTOUCHED
 
 HANG = object()
 SEVEN = Commit(version=7)
@@ -258,8 +258,7 @@ def test_an_unknown_engine_or_address_is_refused(name, url, message):
 
 def test_drivers_and_entry_points_import_no_torch():
     modules = ", ".join(
-        f"kuberefit.{m}"
-        for m in ("agent.drivers.engines", "engines.plugins", "engines.sglang_hooks")
+        f"kuberefit.{m}" for m in ("agent.drivers", "engines.plugins", "engines.sglang.hooks")
     )
     check = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -13,8 +13,8 @@ from torch import nn
 
 import kuberefit
 from kuberefit.engines.base import Engine, Order
+from kuberefit.engines.model import Rebuild
 from kuberefit.engines.plugins import register_vllm
-from kuberefit.engines.rebuild import Rebuild
 from kuberefit.engines.twin import blank, own_parameters
 from kuberefit.errors import IncompleteRefit, InstallFailed, RefitError
 from tests.capture.rig import page_faults

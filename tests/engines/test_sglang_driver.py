@@ -5,12 +5,12 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from kuberefit.agent.drivers.engines import make
+from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
-from kuberefit.engines import sglang_hooks
+from kuberefit.engines.sglang import hooks as sglang_hooks
 from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.net.protocol import DRAIN, NO_SESSIONS, UNTOUCHED
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from kuberefit.wire.engine_words import DRAIN, NO_SESSIONS, UNTOUCHED
 from tests.engines.test_drivers import engine  # noqa: F401
 
 ONE_CALL = "/update_weights_from_disk"

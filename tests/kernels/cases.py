@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kuberefit.geometry.catalog import ITEM_SIZES
 from kuberefit.kernels import Patches, Tiles, float_format, native, reference
+from kuberefit.tiles.catalog import ITEM_SIZES
 
 NATIVE_BODIES = {variant.name: variant for variant in native.variants()}
 BODIES = {"NumPy": reference, **NATIVE_BODIES}

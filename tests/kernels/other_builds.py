@@ -14,8 +14,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from kuberefit.geometry.catalog import ITEM_SIZES
 from kuberefit.kernels import Patches, Tiles, float_format, reference
+from kuberefit.tiles.catalog import ITEM_SIZES
 from tests.kernels.cases import Memory, Shape, ints
 from tests.support.programs import ROOT
 

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kuberefit.geometry.catalog import ITEM_SIZES
 from kuberefit.kernels import WHOLE, Installed, Patches, Tiles, reference
+from kuberefit.tiles.catalog import ITEM_SIZES
 from tests.kernels.cases import Memory, Shape, columns, encode, formats_of, tile_of
 
 dtypes = st.sampled_from(["bfloat16"] * 8 + list(ITEM_SIZES))

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from kuberefit import kernels
-from kuberefit.geometry.catalog import ITEM_SIZES
 from kuberefit.kernels import WHOLE, Installed, Patches, Tiles
+from kuberefit.tiles.catalog import ITEM_SIZES
 from tests.kernels.cases import BODIES, NATIVE_BODIES, chunk, ints, patch_of, tile_of
 
 NO_PATCH = Patches(ints(0), ints(0))

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import kuberefit
-from kuberefit.wire.address import Address
+from kuberefit.net.address import Address
 from tests.support.netns import Network
 from tests.transport.peers import PATIENCE, eventually, peer
 

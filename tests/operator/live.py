@@ -4,7 +4,7 @@ import secrets
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kuberefit.kube import job_path
+from kuberefit.net.kube import job_path
 from tests.operator.platform import probe
 from tests.operator.ranks import Engine, ScriptedVllm, Trainer
 from tests.support.control_plane import eventually

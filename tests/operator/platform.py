@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
-from kuberefit.kube import API_VERSION, Api, Json, job_path, path
+from kuberefit.net.address import Address
+from kuberefit.net.kube import API_VERSION, Api, Json, job_path, path
 from kuberefit.rendezvous.client import RendezvousClient
-from kuberefit.wire.address import Address
 from kuberefit_operator import names
 from tests.operator.stand_in import Kubelet, RunningPod
 from tests.support.control_plane import Clients, ControlPlane, eventually

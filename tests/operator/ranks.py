@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 
 import kuberefit
-from kuberefit.capture import capture
-from kuberefit.rank.engine import EngineRank
+from kuberefit.inference.capture import capture
+from kuberefit.inference.rank import EngineRank
 
 
 def weights(version):

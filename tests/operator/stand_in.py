@@ -19,8 +19,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kuberefit.kube import ApiError, Json, path
-from kuberefit.wire.address import Address
+from kuberefit.net.address import Address
+from kuberefit.net.kube import ApiError, Json, path
 from tests.support.control_plane import ControlPlane, eventually, write_kubeconfig
 from tests.support.programs import ROOT
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kuberefit.errors import Unauthorized, Unreachable
-from kuberefit.kube import Api, ApiError, job_path, path
+from kuberefit.net.kube import Api, ApiError, job_path, path
 from kuberefit.rendezvous.client import RendezvousClient
 from tests.operator.platform import OPERATOR, SYSTEM
 from tests.support.control_plane import Clients, eventually, write_kubeconfig

@@ -3,8 +3,8 @@
 import pytest
 
 from kuberefit.errors import RefitError
-from kuberefit.kube import API_VERSION, ApiError, job_path
-from kuberefit.spec import schema
+from kuberefit.net.kube import API_VERSION, ApiError, job_path
+from kuberefit.rendezvous import spec as schema
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator.job import RefitJob
 

@@ -7,7 +7,7 @@ import pytest
 
 import kuberefit
 from kuberefit.errors import Unreachable
-from kuberefit.kube import job_path, path
+from kuberefit.net.kube import job_path, path
 from kuberefit.rendezvous.client import RendezvousClient
 from tests.operator.ranks import Engine, Trainer
 from tests.support.control_plane import eventually

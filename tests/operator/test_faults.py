@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from kuberefit.agent import trigger
-from kuberefit.kube import ApiError, job_path, path
+from kuberefit.net.kube import ApiError, job_path, path
 from tests.operator.platform import pod_manifest, probe
 from tests.support.control_plane import eventually, write_kubeconfig
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from kuberefit.kube import job_path, path
+from kuberefit.net.kube import job_path, path
 from tests.operator.builders import SCHEMA
 from tests.operator.platform import probe
 from tests.support.control_plane import eventually

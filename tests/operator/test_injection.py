@@ -5,7 +5,7 @@ import copy
 import jsonpatch
 import pytest
 
-from kuberefit.kube import ApiError, path
+from kuberefit.net.kube import ApiError, path
 from kuberefit_operator.injection import inject, warnings
 from tests.operator import charts
 from tests.operator.builders import job

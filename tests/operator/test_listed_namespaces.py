@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kuberefit.kube import ApiError, job_path, path
+from kuberefit.net.kube import ApiError, job_path, path
 from kuberefit.rendezvous.identity import self_signed
 from tests.operator import charts
 from tests.operator.live import scrape

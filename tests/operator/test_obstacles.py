@@ -2,7 +2,7 @@
 
 import pytest
 
-from kuberefit.kube import path
+from kuberefit.net.kube import path
 from tests.operator.platform import pod_manifest
 
 LABELS = {"kuberefit.dev/job": "grpo"}

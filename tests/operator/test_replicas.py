@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 
-from kuberefit.kube import job_path, path
+from kuberefit.net.kube import job_path, path
 from kuberefit.rendezvous.identity import self_signed
 from tests.operator.live import scrape
 from tests.operator.platform import OPERATOR, SYSTEM, pod_manifest

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kuberefit.kube import ApiError, path
+from kuberefit.net.kube import ApiError, path
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit_operator.core import Survey, next_status
 from kuberefit_operator.events import events

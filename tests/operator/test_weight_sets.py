@@ -4,7 +4,7 @@ from contextlib import closing
 
 from prometheus_client import CollectorRegistry
 
-from kuberefit.kube import job_path
+from kuberefit.net.kube import job_path
 from kuberefit_operator.core import is_due
 from kuberefit_operator.events import events
 from kuberefit_operator.metrics import JobCollector

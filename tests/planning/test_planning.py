@@ -6,13 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kuberefit import IncompleteRefit, UnsupportedReshard
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog, TensorSpec
-from kuberefit.geometry.table import BoxTable
-from kuberefit.planning import tiling
-from kuberefit.planning.assembly import assemble
-from kuberefit.planning.edges import Edges
-from kuberefit.planning.plan import plan
+from kuberefit.tiles import layout as tiling
+from kuberefit.tiles.boxes import Box, BoxTable
+from kuberefit.tiles.catalog import Catalog, TensorSpec
+from kuberefit.tiles.layout import Edges, assemble
+from kuberefit.tiles.tiling import plan
 
 
 def layout(catalog, boxes, edges=None):

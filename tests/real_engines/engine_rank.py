@@ -5,7 +5,7 @@ import hashlib
 import torch
 from safetensors import safe_open
 
-from kuberefit.geometry.catalog import Catalog, TensorSpec
+from kuberefit.tiles.catalog import Catalog, TensorSpec
 
 
 def tensors(model):

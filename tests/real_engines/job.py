@@ -12,9 +12,9 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import kuberefit
+from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Replica
-from kuberefit.wire.address import Address
 from tests.real_engines.ranks import Ranks
 
 PULLED = "kuberefit_pulled_bytes_total"

@@ -19,8 +19,8 @@ from sglang.srt.model_loader import get_model
 from sglang.srt.plugins import load_plugins
 from torch import nn
 
-from kuberefit.engines import sglang_hooks
-from kuberefit.engines.sglang_releases import UPDATER, find, has_sessions, updates_class
+from kuberefit.engines.sglang import hooks
+from kuberefit.engines.sglang.releases import UPDATER, find, has_sessions, updates_class
 from tests.real_engines import sglang_cpu  # noqa: F401
 from tests.real_engines.engine_rank import EngineRank, digests
 from tests.real_engines.ranks import serve
@@ -124,7 +124,7 @@ class SglangRank(EngineRank):
                 is_fully_idle=None,
                 scheduler=self.scheduler,
             )
-        return sglang_hooks.attach(self.scheduler, drafts)
+        return hooks.attach(self.scheduler, drafts)
 
     def update(self, version):
         """The way in which the sidecar would have it done."""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kuberefit.transport.inprocess import InProcessChannel
+from kuberefit.net.transports.inprocess import InProcessChannel
 from tests.refit.rig import Job
 
 

@@ -12,12 +12,12 @@ from kuberefit.agent.jobs import StillServing
 from kuberefit.agent.loop import Agent
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.agent.sidecar import Sidecar
-from kuberefit.capture import capture
-from kuberefit.rank.engine import EngineRank
+from kuberefit.inference.capture import capture
+from kuberefit.inference.rank import EngineRank
+from kuberefit.net.address import Address
+from kuberefit.net.protocol import DEFAULT_SET
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Policy
-from kuberefit.wire.address import Address
-from kuberefit.wire.protocol import DEFAULT_SET
 
 POISON = -1.0
 WAIT = 60

@@ -18,14 +18,14 @@ from kuberefit import (
     Shard,
     errors,
 )
+from kuberefit.agent.pipe import SocketPipe
 from kuberefit.errors import OutOfSharedMemory, Unauthorized, Unreachable
+from kuberefit.net import protocol
+from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.sidecar_pb2 import ToRank
-from kuberefit.wire import protocol
-from kuberefit.wire.address import Address
-from kuberefit.wire.pipe import SocketPipe
 from tests.refit.rig import WAIT, Engine, eventually, known_failure, weights
 
 CONNECT = {
@@ -87,7 +87,7 @@ def test_a_wrong_token_is_named_and_not_repeated(connect):
 
 @pytest.mark.parametrize("connect", CONNECT.values(), ids=CONNECT)
 def test_an_unreachable_rendezvous_or_sidecar_is_named(connect, monkeypatch, job):
-    for module in ("rank.connection", "rank.attachment", "client"):
+    for module in ("agent.connection", "agent.attachment", "client"):
         monkeypatch.setattr(f"kuberefit.{module}.CONNECT_SECONDS", 0.3)
     job.rendezvous.close()
     with pytest.raises(Unreachable, match=Address.parse(job.address).target):
@@ -118,7 +118,7 @@ def test_every_call_needs_the_token_but_health_does_not(job):
 
 @pytest.mark.parametrize(
     ("module", "sidecar", "other"),
-    [("rendezvous.client", False, "the rendezvous"), ("rank.connection", True, "the sidecar")],
+    [("rendezvous.client", False, "the rendezvous"), ("agent.connection", True, "the sidecar")],
 )
 def test_another_protocol_is_refused_at_once_with_both_releases(
     job, monkeypatch, module, sidecar, other

@@ -9,10 +9,10 @@ import torch
 
 from kuberefit.agent.loop import Agent
 from kuberefit.agent.machines.pod import PodMachine
-from kuberefit.rank.preparer import Preparer
+from kuberefit.inference.preparer import Preparer
+from kuberefit.net import offers
+from kuberefit.net.fetch import PatchSink
 from kuberefit.rendezvous.directory import observe
-from kuberefit.transfer import backlog
-from kuberefit.transfer.sinks import PatchSink
 from tests.refit.rig import WAIT, eventually
 
 
@@ -48,7 +48,7 @@ def test_all_ranks_that_wait_share_each_look_at_the_fleet(job, monkeypatch):
 def test_a_relays_reader_looks_at_each_tile_a_few_times_however_many_rounds_it_takes(
     job, monkeypatch
 ):
-    monkeypatch.setattr(backlog, "HEAD_TILES", 4)
+    monkeypatch.setattr(offers, "HEAD_TILES", 4)
     trainer, first, second = layers(400), layers(400), layers(400)
     job.publisher(trainer).publish(1)
     job.receiver(first).update(1, WAIT)
@@ -75,7 +75,7 @@ def test_direct_mode_plans_nothing_in_its_pause_for_a_loader_that_computes(job, 
     publisher, receiver = job.publisher(trainer), job.receiver(engine, load=load, mode="direct")
     publisher.publish(1)
     job.client.wait(1, WAIT, state="staged")
-    for name in ("transfer.staging.plan", "planning.plan.pack", "transfer.holders.assemble"):
+    for name in ("net.staging.plan", "tiles.tiling.pack", "net.holders.assemble"):
         monkeypatch.setattr(f"kuberefit.{name}", lambda *_: pytest.fail("it has planned"))
     receiver.update(1, WAIT)
     assert all(map(torch.equal, (2 * p for p in trainer.parameters()), engine.parameters()))

@@ -6,15 +6,15 @@ import pytest
 from benchmarks.bookkeeping import rows
 from benchmarks.bookkeeping.pods import Tiling
 from kuberefit.errors import TransferFailed
-from kuberefit.memory.arena import Places
-from kuberefit.transfer import backlog, sinks, traffic
-from kuberefit.transfer.offers import Lacking
-from kuberefit.transfer.patch_log import PatchLog
-from kuberefit.transfer.store import TileStore, tile_numbers
-from kuberefit.transport.regions import FEW_SPANS, HOST, RegionTable, Spans
+from kuberefit.net import fetch, offers, traffic
+from kuberefit.net.documents import decode_ints
+from kuberefit.net.offers import Lacking
+from kuberefit.net.patch_log import PatchLog
+from kuberefit.net.tileset import TileStore, tile_numbers
+from kuberefit.net.transports.regions import FEW_SPANS, HOST, RegionTable, Spans
+from kuberefit.tiles.arena import Places
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import Holding
-from kuberefit.wire import codec
 from tests.refit.rig import WAIT
 from tests.transport.machines import pretend_rdma
 
@@ -48,11 +48,11 @@ def test_batches_outgrow_a_cache_only_where_their_bytes_pass_none(offloaded):
 
 def test_a_large_batch_over_rdma_is_digested_on_several_threads(job, monkeypatch):
     pretend_rdma(monkeypatch)
-    monkeypatch.setattr(sinks, "BYTES_PER_DIGEST_THREAD", 64)
-    monkeypatch.setattr(sinks, "MAX_DIGEST_THREADS", 5)
+    monkeypatch.setattr(fetch, "BYTES_PER_DIGEST_THREAD", 64)
+    monkeypatch.setattr(fetch, "MAX_DIGEST_THREADS", 5)
     trainer = job.trainer(transport="auto")
     trainer.publish(1)
-    threads, digest = set(), sinks.StagingSink.take_tiles
+    threads, digest = set(), fetch.StagingSink.take_tiles
 
     def noting(sink, rows):
         arena = sink._arena
@@ -61,22 +61,22 @@ def test_a_large_batch_over_rdma_is_digested_on_several_threads(job, monkeypatch
         )
         return digest(sink, rows)
 
-    monkeypatch.setattr(sinks.StagingSink, "take_tiles", noting)
+    monkeypatch.setattr(fetch.StagingSink, "take_tiles", noting)
     model, receiver = job.engine(transport="auto")
     receiver.update(1, WAIT)
     assert model.holds(trainer.full) and 5 in threads
 
 
 def test_a_fast_follower_asks_for_more_tiles_at_a_time_and_misses_none():
-    lacks, numbers = np.ones(100 * backlog.HEAD_TILES, bool), np.arange(100 * backlog.HEAD_TILES)
-    left = backlog.Backlog(lambda among: Lacking(*[numbers[among][lacks[among]]] * 4))
+    lacks, numbers = np.ones(100 * offers.HEAD_TILES, bool), np.arange(100 * offers.HEAD_TILES)
+    left = offers.Backlog(lambda among: Lacking(*[numbers[among][lacks[among]]] * 4))
     heads = []
     while left.next_round(400e9 * (len(heads) % 2)):
         heads.append(len(left.head.rows))
         assert left.nbytes == numbers[lacks].sum()
         lacks[left.head.rows[-(len(left.head.rows) + 1) // 2 :]] = False
     assert not lacks.any()
-    assert heads[0] == backlog.HEAD_TILES and heads[1] > 30 * backlog.HEAD_TILES
+    assert heads[0] == offers.HEAD_TILES and heads[1] > 30 * offers.HEAD_TILES
 
 
 def test_a_store_offers_no_tile_for_a_number_that_it_does_not_have():
@@ -85,8 +85,8 @@ def test_a_store_offers_no_tile_for_a_number_that_it_does_not_have():
     store.versions[:], store.digests[:] = 1, [10, 11, 12]
     asked = np.array([-1, tiles[2], 0, tiles[1] + 1, tiles[0] + 1, 2**63 - 1, tiles[0], -(2**63)])
     offer = store.offer(Commit(version=1), asked, np.zeros_like(asked))
-    assert codec.decode_ints(offer.rows).tolist() == [1, 6]
-    assert codec.decode_ints(offer.digests).tolist() == [12, 10]
+    assert decode_ints(offer.rows).tolist() == [1, 6]
+    assert decode_ints(offer.digests).tolist() == [12, 10]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 
 from kuberefit import RefitError, RefitTimeout
 from kuberefit.errors import CorruptTransfer, InstallFailed, TransferFailed
-from kuberefit.transfer import pace, traffic
-from kuberefit.transfer.mover import Mover
-from kuberefit.transport.inprocess import InProcessChannel
+from kuberefit.net import sources, traffic
+from kuberefit.net.mover import Mover
+from kuberefit.net.transports.inprocess import InProcessChannel
 from tests.refit.rig import WAIT, DrivenEngine, Gate, eventually, flip, row_shards, weights
 
 LARGE = 200_000
@@ -97,7 +97,7 @@ def test_a_leased_snapshot_survives_the_trainers_steps(job, wire):
 
 
 def test_a_reader_whose_lease_ends_half_way_discards_what_it_has(job, wire, monkeypatch):
-    monkeypatch.setattr("kuberefit.rank.trainer.LEASE_SECONDS", 0.1)
+    monkeypatch.setattr("kuberefit.trainer.rank.LEASE_SECONDS", 0.1)
     gate = wire.before = Gate(job, nth=2)
     trainer, (model, receiver) = job.trainer(rows=LARGE, retain=1), job.engine(rows=LARGE)
     trainer.publish(1)
@@ -114,7 +114,7 @@ def test_a_reader_whose_lease_ends_half_way_discards_what_it_has(job, wire, monk
 
 
 def test_a_reader_that_is_not_told_of_the_overwrite_discards_what_it_has(job, wire, monkeypatch):
-    monkeypatch.setattr("kuberefit.rank.trainer.LEASE_SECONDS", 0.1)
+    monkeypatch.setattr("kuberefit.trainer.rank.LEASE_SECONDS", 0.1)
     trainer, (model, receiver) = job.trainer(rows=LARGE, retain=1), job.engine(rows=LARGE)
     # After the first refit, the tiles stay where they are.
     for version in (1, 2):
@@ -442,7 +442,7 @@ def test_direct_mode_does_not_retry_while_an_abandoned_read_could_land(job, wire
 
 
 def test_a_replica_that_is_stuck_does_not_hold_the_one_behind_it(job, wire, monkeypatch):
-    monkeypatch.setattr(pace, "PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(sources, "PROBE_SECONDS", 0.1)
     gate = wire.before = Gate(job, nth=2)
     trainer, _ = job.trainer(rows=LARGE), job.engine(rows=LARGE, group="stuck")
     trainer.publish(1)

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from kuberefit.transfer import patch_log
-from kuberefit.transfer.patch_log import KEPT_VERSIONS
+from kuberefit.net import patch_log
+from kuberefit.net.patch_log import KEPT_VERSIONS
 from tests.refit.rig import WAIT, Steps, eventually, flip, weights
 
 ROWS = 100_000
@@ -121,7 +121,7 @@ def test_an_engine_that_was_written_behind_our_back_is_exact_after_its_next_upda
 
 
 def test_tiles_that_the_engine_always_rewrites_are_not_patched_in_vain(job, monkeypatch):
-    monkeypatch.setattr("kuberefit.rank.in_place.RETRY_INSTALLS", 8)
+    monkeypatch.setattr("kuberefit.inference.in_place.RETRY_INSTALLS", 8)
     steps, (model, receiver) = Steps(job.trainer(rows=1000)), job.engine(rows=1000)
     warm(steps, receiver)
     paths = []

@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.memory.host import HostArena
-from kuberefit.transfer import fetch, traffic
-from kuberefit.transfer.mover import Mover
-from kuberefit.transport.nixl.agent import NixlAgent
-from kuberefit.transport.regions import TRIAL_KEY
+from kuberefit.net import fetch, traffic
+from kuberefit.net.mover import Mover
+from kuberefit.net.transports.nixl.agent import NixlAgent
+from kuberefit.net.transports.regions import TRIAL_KEY
+from kuberefit.tiles.host import HostArena
 from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.v1.rendezvous_pb2 import Holding
 from tests.refit.rig import WAIT, weights

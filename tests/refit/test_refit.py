@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kuberefit import RefitTimeout, Shard
-from kuberefit.transport.switch import Switch
+from kuberefit.net.transports.selector import Switch
 from tests.refit.rig import WAIT, Engine, eventually, weights
 
 LARGE = 100_000  # Rows. Each matrix then has several tiles.
@@ -114,7 +114,7 @@ def test_overlapping_strided_and_empty_shards_are_put_together(job):
 
 
 def test_direct_mode_takes_a_tensor_larger_than_its_scratch(job, monkeypatch):
-    monkeypatch.setattr("kuberefit.memory.waves.WAVE_BYTES", 3 << 20)
+    monkeypatch.setattr("kuberefit.tiles.uploader.WAVE_BYTES", 3 << 20)
     model = torch.nn.ParameterDict(
         {"cast": torch.zeros(LARGE, 16).double(), "computed": torch.zeros(LARGE, 8)}
     )
@@ -180,11 +180,11 @@ def test_a_warm_refit_allocates_registers_captures_and_plans_nothing(job, monkey
         refit(version)
     calls = Counter()
     for owner, name in [
-        ("kuberefit.memory.host.HostArena", "__init__"),
+        ("kuberefit.tiles.host.HostArena", "__init__"),
         ("kuberefit.receiver", "capture"),
-        ("kuberefit.transfer.staging", "plan"),
-        ("kuberefit.rank.arrangement", "cut"),
-        ("kuberefit.transfer.holders", "assemble"),
+        ("kuberefit.net.staging", "plan"),
+        ("kuberefit.trainer.snapshots", "cut"),
+        ("kuberefit.net.holders", "assemble"),
         ("kuberefit.rendezvous.client.RendezvousClient", "find_holders"),
         ("kuberefit.rendezvous.client.RendezvousClient", "fetch"),
     ]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from kuberefit import RefitError
-from kuberefit.transfer.mover import Mover
+from kuberefit.net.mover import Mover
 from tests.refit.rig import WAIT, Engine, Steps
 
 ROWS = 48

@@ -17,14 +17,14 @@ from kuberefit import (
     UnsupportedReshard,
 )
 from kuberefit.agent.machines.pod import PodMachine
-from kuberefit.agent.session import RendezvousSession
-from kuberefit.rank.engine import EngineRank
-from kuberefit.rank.installer import Installer
-from kuberefit.rank.reader import TRIES
+from kuberefit.inference.installer import Installer
+from kuberefit.inference.rank import EngineRank
+from kuberefit.inference.reader import TRIES
+from kuberefit.net.mover import Mover
+from kuberefit.net.timing import Silent
+from kuberefit.rendezvous.client import RendezvousSession
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.relay import Relay
-from kuberefit.transfer.mover import Mover
-from kuberefit.wire.patience import Silent
 from tests.refit.rig import WAIT, DrivenEngine, Engine, Gate, eventually, is_waiting, weights
 
 

@@ -8,12 +8,12 @@ import time
 import pytest
 
 from kuberefit import Client
-from kuberefit.agent.linger import linger
 from kuberefit.agent.loop import Agent
+from kuberefit.agent.sidecar import linger
 from kuberefit.errors import OutOfSharedMemory, UnsupportedReshard
-from kuberefit.memory import limit
+from kuberefit.net.snapshots import ServedSnapshots
 from kuberefit.rendezvous.identity import Identity
-from kuberefit.transfer.snapshots import ServedSnapshots
+from kuberefit.tiles import host
 from tests.refit.rig import WAIT, Gate, eventually
 
 
@@ -160,7 +160,7 @@ def test_new_identity_files_reach_the_rendezvous_and_through_its_file_the_sideca
 def test_a_buffer_past_the_memory_limit_is_refused_with_the_size_needed(
     job, tmp_path, monkeypatch, file, private
 ):
-    monkeypatch.setattr(limit, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
     (tmp_path / file).parent.mkdir(exist_ok=True)
     stat = f"{private} {90 << 20}\nfile {1 << 30}\nshmem {10 << 20}\n"
     (tmp_path / file).with_name("memory.stat").write_text(stat)

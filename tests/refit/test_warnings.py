@@ -8,8 +8,8 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from kuberefit import NotFinite, UnsupportedReshard
+from kuberefit.agent import copies
 from kuberefit.rendezvous.metrics import FleetCollector
-from kuberefit.transfer import copies
 from tests.refit.rig import WAIT, eventually, weights
 
 

@@ -11,16 +11,15 @@ from collections import deque
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.pod import AgentSettings, PodMachine
 from kuberefit.errors import Unreachable, VersionGone
-from kuberefit.rank.agreement import Agreement
+from kuberefit.inference.agreement import Agreement
+from kuberefit.net.address import Address
+from kuberefit.net.documents import Library
+from kuberefit.net.protocol import DEFAULT_SET, PROTOCOL, copy, key, to_failure
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import documents_pb2 as documents
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1 import sidecar_pb2 as local
 from kuberefit.v1.fleet_pb2 import Failure, Policy, Refit
-from kuberefit.wire.address import Address
-from kuberefit.wire.documents import Library
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import DEFAULT_SET, PROTOCOL, copy, key
 
 NUMBERS = itertools.count()
 # The trainers' tiles are cut anew after this many versions.

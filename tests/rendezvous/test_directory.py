@@ -12,8 +12,8 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from kuberefit.net.protocol import LEASE_SECONDS, key
 from kuberefit.rendezvous.directory.directory import SETTLE_SECONDS
-from kuberefit.wire.protocol import LEASE_SECONDS, key
 from tests.rendezvous.agents import RECUT_VERSIONS, Engine, Server, TrainerRank
 
 ANYONE = st.integers(0, 11)

@@ -6,23 +6,23 @@ import numpy as np
 import pytest
 
 from kuberefit import InvalidMessage, Rendezvous
-from kuberefit.planning.edges import Edges
+from kuberefit.net import documents, protocol
+from kuberefit.net.address import Address
+from kuberefit.net.documents import Library
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.directory.directory import Directory
+from kuberefit.tiles.layout import Edges
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest
-from kuberefit.wire import codec, protocol
-from kuberefit.wire.address import Address
-from kuberefit.wire.documents import Library
 
 
 def catalog(*tensors, **aliases):
     listed = [{"name": name, "dtype": dtype, "shape": shape} for name, dtype, shape in tensors]
-    return codec.decode_catalog(pb.Catalog(tensors=listed, aliases=aliases))
+    return documents.decode_catalog(pb.Catalog(tensors=listed, aliases=aliases))
 
 
 def boxes(*rows):
-    columns = (codec.encode_ints(np.array(column)) for column in zip(*rows, strict=True))
+    columns = (documents.encode_ints(np.array(column)) for column in zip(*rows, strict=True))
     return pb.Boxes(dims=1, **dict(zip(("tensors", "low", "high"), columns, strict=True)))
 
 
@@ -58,10 +58,12 @@ def test_a_bad_catalog_is_refused(tensors, aliases, cause):
 )
 def test_a_bad_layout_is_refused(tiles, parents, cause):
     layout = pb.Layout(
-        shards=boxes((0, 0, 8)), tiles=boxes(*tiles), parents=codec.encode_ints(np.array(parents))
+        shards=boxes((0, 0, 8)),
+        tiles=boxes(*tiles),
+        parents=documents.encode_ints(np.array(parents)),
     )
     with pytest.raises(InvalidMessage, match=cause):
-        codec.decode_layout(layout, catalog(("w", "int8", [1 << 30])))
+        documents.decode_layout(layout, catalog(("w", "int8", [1 << 30])))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_a_document_must_match_its_name():
 def test_a_catalog_with_too_many_tensors_is_refused():
     one = pb.Catalog(tensors=[{}]).SerializeToString()
     with pytest.raises(InvalidMessage, match="over 2097152 tensors"):
-        codec.decode_catalog(pb.Catalog.FromString(one * (protocol.MAX_TENSORS + 1)))
+        documents.decode_catalog(pb.Catalog.FromString(one * (protocol.MAX_TENSORS + 1)))
 
 
 def test_a_message_that_is_too_large_is_refused():
@@ -102,19 +104,19 @@ def test_a_message_that_is_too_large_is_refused():
 def test_edges_take_a_few_bytes_for_each_tensor():
     names = (f"model.layers.{n // 256}.mlp.experts.{n % 256}.weight" for n in range(10_000))
     edges = Edges({(name, 1): range(256, 2048, 256) for name in names})
-    message = codec.encode_edges(edges)
-    assert codec.decode_edges(message).cuts == edges.cuts
+    message = documents.encode_edges(edges)
+    assert documents.decode_edges(message).cuts == edges.cuts
     assert message.ByteSize() < 5 * len(edges.cuts)
 
 
 @pytest.mark.parametrize("compressed", [b"text", zlib.compress(b"\xff"), zlib.compress(b"")[:-1]])
 def test_damaged_edges_are_refused(compressed):
     with pytest.raises(InvalidMessage):
-        codec.decode_edges(pb.Edges(compressed=compressed))
+        documents.decode_edges(pb.Edges(compressed=compressed))
 
 
 def test_edges_are_not_unpacked_past_the_limit_of_a_message(monkeypatch):
-    message = codec.encode_edges(Edges({(f"{n:08}", 0): [1] for n in range(1000)}))
-    monkeypatch.setattr(codec, "MAX_MESSAGE_BYTES", 10_000)
+    message = documents.encode_edges(Edges({(f"{n:08}", 0): [1] for n in range(1000)}))
+    monkeypatch.setattr(documents, "MAX_MESSAGE_BYTES", 10_000)
     with pytest.raises(InvalidMessage):
-        codec.decode_edges(message)
+        documents.decode_edges(message)

@@ -8,8 +8,8 @@ import pytest
 from kuberefit.errors import RefitError
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.tree import MAX_DEPTH, Node, Tree
+from kuberefit.rendezvous.location import nearness, parse
 from kuberefit.v1.rendezvous_pb2 import LocalReplicaState
-from kuberefit.wire.location import nearness, parse
 
 COMMIT, BASE = ("run", 2), ("run", 1)
 

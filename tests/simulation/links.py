@@ -5,8 +5,8 @@
 
 from collections import Counter
 
+from kuberefit.rendezvous import location
 from kuberefit.v1.fleet_pb2 import Policy
-from kuberefit.wire import location
 from tests.simulation.steady import Job
 
 ZONES = 3

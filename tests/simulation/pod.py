@@ -13,12 +13,11 @@ from functools import partial
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.pod import AgentSettings, PodMachine
 from kuberefit.errors import TransferFailed
+from kuberefit.net.address import Address
+from kuberefit.net.documents import Library
+from kuberefit.net.protocol import key, to_failure
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure, Refit, TrainerWarning
-from kuberefit.wire.address import Address
-from kuberefit.wire.documents import Library
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import key
 
 
 @dataclass(eq=False)

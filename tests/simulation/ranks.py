@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from kuberefit.rank.agreement import Agreement
+from kuberefit.inference.agreement import Agreement
+from kuberefit.net.protocol import PROTOCOL, copy, key
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_VERSION, Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import PublisherState, PublisherView, RankState, Snapshot
-from kuberefit.wire.protocol import PROTOCOL, copy, key
 from tests.simulation.clock import Wire
 
 # The trainers' tiles are cut anew after this many versions.

@@ -3,11 +3,10 @@
 from functools import partial
 
 from kuberefit.errors import Unreachable, VersionGone
+from kuberefit.net.protocol import LEASE_SECONDS, copy, to_failure
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.peer_pb2 import Contact
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import LEASE_SECONDS, copy
 from tests.simulation.clock import Wire
 
 RETRY_SECONDS = 0.5

@@ -7,7 +7,7 @@ import pytest
 from kuberefit.agent.machines.driver import DriverMachine
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.stager import Stager
-from kuberefit.wire.protocol import LEASE_SECONDS
+from kuberefit.net.protocol import LEASE_SECONDS
 from tests.simulation.engines import Violation
 from tests.simulation.world import FAULTS, World, run
 

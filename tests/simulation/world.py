@@ -5,10 +5,10 @@ import random
 from collections import Counter
 from functools import partial
 
-from kuberefit.agent.machines.readiness import why_not_ready
+from kuberefit.agent.machines.pod import why_not_ready
+from kuberefit.net.protocol import key
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import Policy
-from kuberefit.wire.protocol import key
 from tests.simulation.clock import Clock
 from tests.simulation.engines import TIMEOUT_SECONDS, Driven, Place, Polling, Violation
 from tests.simulation.ranks import TrainerRank

@@ -1,6 +1,6 @@
 import pytest
 
-from kuberefit.store import tiling
+from kuberefit.store import record
 from tests.refit.conftest import job, program  # noqa: F401
 from tests.store.rig import Disk
 
@@ -8,7 +8,7 @@ from tests.store.rig import Disk
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
     """So that a small model takes several."""
-    monkeypatch.setattr(tiling, "STRETCH_BYTES", 4096)
+    monkeypatch.setattr(record, "STRETCH_BYTES", 4096)
 
 
 @pytest.fixture

@@ -5,24 +5,21 @@ from contextlib import ExitStack
 import numpy as np
 
 from kuberefit.agent.machines.pod import AgentSettings
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog, TensorSpec
-from kuberefit.geometry.table import BoxTable
-from kuberefit.memory.host import HostArena
-from kuberefit.planning.assembly import assemble
-from kuberefit.planning.edges import Edges
-from kuberefit.planning.plan import plan
-from kuberefit.planning.tiling import cut
+from kuberefit.net.address import Address
+from kuberefit.net.documents import Library
+from kuberefit.net.holders import VersionIndex
 from kuberefit.store.files import Folder
 from kuberefit.store.history import History
+from kuberefit.store.record import Cut
 from kuberefit.store.service import Store
-from kuberefit.store.tiling import Cut
 from kuberefit.store.writing import TakenVersion
-from kuberefit.transfer.holders import VersionIndex
+from kuberefit.tiles.boxes import Box, BoxTable
+from kuberefit.tiles.catalog import Catalog, TensorSpec
+from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.layout import Edges, assemble, cut
+from kuberefit.tiles.tiling import plan
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.wire.address import Address
-from kuberefit.wire.documents import Library
 
 SPECS = {
     "../embed": ("float32", (40, 64)),

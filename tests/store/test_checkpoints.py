@@ -16,14 +16,13 @@ import torch
 import transformers
 
 from kuberefit import RefitError
-from kuberefit.checkpoints import safetensors as headers
-from kuberefit.checkpoints.checkpoint import open_checkpoint
-from kuberefit.checkpoints.files import INDEX, BadModel
-from kuberefit.planning import tiling
-from kuberefit.rank.attachment import Attachment
+from kuberefit.agent.attachment import Attachment
+from kuberefit.cli.push.steps import Push
+from kuberefit.store import checkpoints as headers
+from kuberefit.store import export as exporting
+from kuberefit.store.checkpoints import INDEX, BadModel, open_checkpoint
 from kuberefit.store.files import BadStore
-from kuberefit.tools import export as exporting
-from kuberefit.tools.push.steps import Push
+from kuberefit.tiles import layout
 from tests.refit.rig import WAIT, Engine, eventually, weights
 from tests.store.rig import RunningStore, arrays, flip, same
 
@@ -127,7 +126,7 @@ def test_tiles_that_the_fleet_holds_from_a_trainer_are_not_sent_again(job, tmp_p
 
 
 def test_ranks_of_any_cut_take_tiles_that_are_smaller_than_a_row(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(tiling, "TILE_BYTES", 24)
+    monkeypatch.setattr(layout, "TILE_BYTES", 24)
     engines = [Engine(rank, 2) for rank in range(2)]
     for rank, engine in enumerate(engines):
         follow(job, engine, rank=rank, world_size=2, group="tp")

@@ -11,11 +11,12 @@ import torch
 import yaml
 
 from kuberefit import Client, RefitTimeout, Shard
-from kuberefit.agent import linger
-from kuberefit.agent.session import RendezvousSession
-from kuberefit.store import reading, service, taker
+from kuberefit.agent import sidecar
+from kuberefit.net import protocol
+from kuberefit.rendezvous.client import RendezvousSession
+from kuberefit.store import reading, service
 from kuberefit.store.files import Folder
-from kuberefit.wire import protocol
+from kuberefit.store.service import Taker
 from tests.refit.rig import WAIT, Engine, Gate, Steps, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
 
@@ -110,8 +111,8 @@ def test_a_store_that_hangs_holds_up_neither_the_trainer_nor_the_replicas(job, p
     RunningStore(job, path)
     training, (model, receiver) = Training(job), engine(job)
     training.step(engines=[receiver])
-    gate, take = Gate(job), taker.Taker.take
-    monkeypatch.setattr(taker.Taker, "take", lambda *arguments: gate() or take(*arguments))
+    gate, take = Gate(job), Taker.take
+    monkeypatch.setattr(Taker, "take", lambda *arguments: gate() or take(*arguments))
     for _ in range(5):
         receiver.update(training.steps.take(), WAIT)
         assert training.trainer.wait(training.steps.version).serving
@@ -348,16 +349,16 @@ def test_a_trainers_sidecar_lingers_until_the_store_has_its_last_version(
                 ranks.enter_context(job.publisher({"w": shard}, **options)).publish(1)
             status = job.client.status
             eventually(lambda: status().weight_sets.get(failed, status()).warning)
-    gate, take = Gate(job), taker.Taker.take
-    monkeypatch.setattr(taker.Taker, "take", lambda *arguments: gate() or take(*arguments))
+    gate, take = Gate(job), Taker.take
+    monkeypatch.setattr(Taker, "take", lambda *arguments: gate() or take(*arguments))
     pod = job.pod("t")
     trainer = job.trainer(rendezvous=pod.address, transport="auto")
     trainer.publish(1)
     trainer.close()
     eventually(lambda: job.client.status().revision == 1 + (failed == "default"))
-    assert gate.reached.wait(WAIT) and linger._awaited(pod.agent) == "the store"
+    assert gate.reached.wait(WAIT) and sidecar._awaited(pod.agent) == "the store"
     gate.opened.set()
-    eventually(lambda: not linger._awaited(pod.agent))
+    eventually(lambda: not sidecar._awaited(pod.agent))
     assert stored(job) == (job.client.status().revision,)
 
 

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kuberefit.kube import Api, ApiError
+from kuberefit.net.kube import Api, ApiError
 from tests.support.programs import program
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import kuberefit
-from kuberefit.trainers import identity
-from kuberefit.trainers.source import Source
+from kuberefit.trainer import rank
+from kuberefit.trainer.sources.source import Source
 from tests.trainers.models import tiny
 from tests.trainers.whole import numbered
 
@@ -211,4 +211,4 @@ def close():
 
 def run_name(attempt):
     with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=attempt):
-        return identity.resolve(None, None, None)
+        return rank.resolve(None, None, None)

@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 
 from kuberefit import IncompleteRefit, Publisher, Receiver, UnsupportedReshard
-from kuberefit.trainers.source import Source
+from kuberefit.trainer.sources.source import Source
 from tests.trainers import adapters
 from tests.trainers.models import tiny
 from tests.trainers.whole import assert_same, put_together

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from kuberefit import Publisher, Receiver, UnsupportedReshard
-from kuberefit.trainers.source import Source
+from kuberefit.trainer.sources.source import Source
 from tests.trainers import adapters, layouts
 from tests.trainers.models import tiny
 from tests.trainers.whole import assert_same, put_together

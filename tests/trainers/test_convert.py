@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from kuberefit import UnsupportedReshard
-from kuberefit.trainers.source import Source
+from kuberefit.trainer.sources.source import Source
 from tests.trainers.whole import assert_same, numbered, put_together, rows, shardings
 
 

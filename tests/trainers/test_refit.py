@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from kuberefit import IncompleteRefit, Publisher, Receiver, RefitError, Rendezvous, Shard
-from kuberefit.geometry.table import BoxTable
-from kuberefit.planning.assembly import assemble
-from kuberefit.planning.edges import Edges
-from kuberefit.planning.tiling import cut
+from kuberefit.tiles.boxes import BoxTable
+from kuberefit.tiles.layout import Edges, assemble, cut
 from tests.trainers import layouts, megatron
 from tests.trainers.models import checkpoint, tiny
 from tests.trainers.ranks import WORLD

@@ -8,8 +8,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kuberefit import Shard, UnsupportedReshard
-from kuberefit.trainers.identity import resolve
-from kuberefit.trainers.source import Source
+from kuberefit.trainer.rank import resolve
+from kuberefit.trainer.sources.source import Source
 from tests.trainers.whole import assert_same, numbered, put_together, rows
 
 

@@ -2,8 +2,8 @@ import pytest
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from kuberefit import Publisher, Receiver
-from kuberefit.trainers import huggingface
-from kuberefit.trainers.source import Source
+from kuberefit.trainer.sources import pretrained
+from kuberefit.trainer.sources.source import Source
 from tests.trainers.models import SIZES, checkpoint, tiny
 from tests.trainers.whole import assert_same, put_together, rows
 
@@ -20,7 +20,7 @@ def test_fused_experts_come_apart_however_they_are_sharded(dim, tmp_path):
     helds = []
     for rank in range(3):
         shards = {n: rows(t, rank, 3, dim % t.ndim) for n, t in model.state_dict().items()}
-        helds.append(Source(shards, convert=huggingface.converter(model)).read())
+        helds.append(Source(shards, convert=pretrained.converter(model)).read())
     assert_same(put_together(helds), checkpoint(model, tmp_path))
 
 

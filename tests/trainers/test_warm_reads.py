@@ -7,7 +7,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.parametrize import register_parametrization
 
 from kuberefit import UnsupportedReshard
-from kuberefit.trainers.source import Source
+from kuberefit.trainer.sources.source import Source
 from tests.trainers.whole import assert_same, numbered, put_together, rows
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from kuberefit import Receiver, UnsupportedReshard
-from kuberefit.trainers.source import Source
+from kuberefit.trainer.sources.source import Source
 from tests.trainers import adapters, zero3
 from tests.trainers.models import tiny
 from tests.trainers.ranks import WORLD, started

@@ -7,8 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 from kuberefit import Shard
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.catalog import Catalog
 
 
 def numbered(*shape, first=1):

@@ -4,7 +4,7 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
-from kuberefit.transport.nixl import rdma
+from kuberefit.net.transports.nixl import rdma
 
 NO_GID = ":".join(["0000"] * 8)
 IPC_LOCK = 1 << 14
@@ -48,7 +48,7 @@ def pretend_gpus(monkeypatch) -> threading.local:
         yield
         del visit.devices
 
-    monkeypatch.setattr("kuberefit.accelerators.visiting", visiting)
+    monkeypatch.setattr("kuberefit.tiles.accelerators.visiting", visiting)
     return visit
 
 

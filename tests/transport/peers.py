@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from kuberefit.transport.base import Region
-from kuberefit.transport.switch import Switch
+from kuberefit.net.transports.selector import Switch
+from kuberefit.tiles.arena import Region
 from kuberefit.v1.documents_pb2 import Endpoint
 from tests.support.forks import FORKS
 

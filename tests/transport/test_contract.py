@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.base import Region
+from kuberefit.tiles.arena import Region
 from tests.transport.peers import (
     MIB,
     PATIENCE,

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport import fallback
-from kuberefit.transport.base import Region
-from kuberefit.transport.nixl.agent import NixlAgent
-from kuberefit.transport.regions import TRIAL_KEY
+from kuberefit.net.transports import selector
+from kuberefit.net.transports.nixl.agent import NixlAgent
+from kuberefit.net.transports.regions import TRIAL_KEY
+from kuberefit.tiles.arena import Region
 from kuberefit.v1.documents_pb2 import Endpoint
 from tests.transport.machines import pretend_gpus
 from tests.transport.peers import (
@@ -55,14 +55,14 @@ def test_a_holder_that_nixl_cannot_connect_to_is_read_by_sendrecv_for_some_minut
     assert carrier(reader, holder, broken) == "sendrecv"
     assert carrier(reader, holder) == "sendrecv"
     assert caplog.text.count(f"Reads from {broken.agent} take sendrecv") == 1
-    monkeypatch.setattr(fallback, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(selector, "RETRY_SECONDS", 0)
     assert carrier(reader, holder) == "nixl"
 
 
 def test_where_nixl_hangs_no_read_is_left_open_and_it_is_taken_once_it_answers(
     reader, holder, monkeypatch, caplog
 ):
-    monkeypatch.setattr(fallback, "TRIAL_SECONDS", 0.1)
+    monkeypatch.setattr(selector, "TRIAL_SECONDS", 0.1)
     with monkeypatch.context() as theirs:
         theirs.setenv("UCX_TLS", "tcp")
         with holder_process("nixl", SIZE) as silent:

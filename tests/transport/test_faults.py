@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.base import Region
-from kuberefit.transport.nixl.agent import NixlAgent
-from kuberefit.transport.nixl.backend import TCP_WINDOW
+from kuberefit.net.transports.nixl.agent import NixlAgent
+from kuberefit.net.transports.nixl.backend import TCP_WINDOW
+from kuberefit.tiles.arena import Region
 from tests.transport.peers import (
     MIB,
     PATIENCE,

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.base import Region
-from kuberefit.transport.nixl import library, rdma
-from kuberefit.transport.nixl.agent import NixlAgent
-from kuberefit.transport.nixl.backend import TCP_WINDOW
-from kuberefit.transport.regions import HOST
+from kuberefit.net.transports.nixl import library, rdma
+from kuberefit.net.transports.nixl.agent import NixlAgent
+from kuberefit.net.transports.nixl.backend import TCP_WINDOW
+from kuberefit.net.transports.regions import HOST
+from kuberefit.tiles.arena import Region
 from tests.transport.machines import add_device, pretend_gpus, pretend_rdma
 from tests.transport.peers import (
     MIB,

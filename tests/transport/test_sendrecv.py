@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.base import Region
-from kuberefit.transport.sendrecv import holder as holder_module
-from kuberefit.transport.sendrecv import wire
+from kuberefit.net.transports.sendrecv import holder as holder_module
+from kuberefit.net.transports.sendrecv import wire
+from kuberefit.tiles.arena import Region
 from kuberefit.v1.documents_pb2 import Endpoint
 from kuberefit.v1.sendrecv_pb2 import Frame
 from tests.transport.peers import PATIENCE, ints, new_switch, noise, region, registered, start_copy

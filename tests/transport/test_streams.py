@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.transport.sendrecv import holder as holder_module
-from kuberefit.transport.sendrecv import pool, wire
+from kuberefit.net.transports.sendrecv import holder as holder_module
+from kuberefit.net.transports.sendrecv import wire
+from kuberefit.net.transports.sendrecv.reader import MAX_STREAMS
 from kuberefit.v1.documents_pb2 import Endpoint
 from kuberefit.v1.sendrecv_pb2 import Frame
 from tests.transport.peers import (
@@ -88,7 +89,7 @@ def test_reads_in_turn_share_one_stream(holder, reader, new_threads):
     assert len(new_threads("receive")) == len(new_threads("send")) == 1
 
 
-@pytest.mark.parametrize(("cores", "streams"), [(1, 1), (4, 2), (64, pool.MAX_STREAMS)])
+@pytest.mark.parametrize(("cores", "streams"), [(1, 1), (4, 2), (64, MAX_STREAMS)])
 def test_a_large_read_uses_as_many_streams_as_the_cores_and_the_limit_allow(
     holder, reader, new_threads, monkeypatch, cores, streams
 ):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
-from kuberefit.transfer.mover import Mover
-from kuberefit.transport import host
-from kuberefit.transport.nixl import library
+from kuberefit.net.mover import Mover
+from kuberefit.net.transports import host
+from kuberefit.net.transports.nixl import library
 from kuberefit.v1.documents_pb2 import Endpoint
 from tests.transport.machines import pretend_rdma
 from tests.transport.peers import PATIENCE, eventually, ints, new_switch, registered, start_copy
@@ -138,7 +138,7 @@ handler = logging.FileHandler(sys.argv[1], mode="w")
 logging.basicConfig(handlers=[handler], level="INFO")
 environment = dict(os.environ)
 
-from kuberefit.transport.switch import Switch
+from kuberefit.net.transports.selector import Switch
 switch = Switch("agent")
 switch.endpoint()
 assert "nixl" not in sys.modules

@@ -5,29 +5,62 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
+from kuberefit.agent.copies import Copies
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.metrics import Metrics
-from kuberefit.agent.queues import WorkQueues
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.transfer.copies import Copies
-from kuberefit.transfer.holders import Holders, Lookup
-from kuberefit.transfer.mover import Mover
-from kuberefit.transfer.snapshots import ServedSnapshots
-from kuberefit.transfer.sources import Attempt
-from kuberefit.transfer.staging import Staging
+from kuberefit.net.documents import decode_ints, encode_catalog
+from kuberefit.net.holders import Holders, Lookup
+from kuberefit.net.mover import Mover
+from kuberefit.net.protocol import timeout_of, to_failure
+from kuberefit.net.snapshots import ServedSnapshots
+from kuberefit.net.sources import Attempt
+from kuberefit.net.staging import Staging
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Policy, Refit, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Route
-from kuberefit.wire import codec
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import timeout_of
 
 log = logging.getLogger(__name__)
+
+
+class WorkQueues:
+    """Work under one key runs in order, on a thread that ends when there is none left."""
+
+    def __init__(self) -> None:
+        self._idle = threading.Condition()
+        self._queues: dict[Hashable, deque[Callable[[], None]]] = {}
+
+    def add(self, key: Hashable, work: Callable[[], None]) -> None:
+        """`work` must not raise."""
+        with self._idle:
+            running = key in self._queues
+            self._queues.setdefault(key, deque()).append(work)
+        if not running:
+            threading.Thread(
+                target=self._run, args=(key,), name="kuberefit-job", daemon=True
+            ).start()
+
+    def wait(self, keys: Callable[[Hashable], bool], timeout: float) -> None:
+        """Until the work under those keys is done."""
+        with self._idle:
+            self._idle.wait_for(lambda: not any(map(keys, self._queues)), timeout)
+
+    def _run(self, key: Hashable) -> None:
+        while True:
+            with self._idle:
+                if not self._queues[key]:
+                    del self._queues[key]
+                    self._idle.notify_all()
+                    return
+                work = self._queues[key].popleft()
+            work()
+
 
 PROGRESS_SECONDS = 1.0
 CLOSE_SECONDS = 10.0
@@ -170,14 +203,14 @@ class JobRunner:
                 return self._compare_copies(job.owner, job.commit)
             case do.OpenVersion():
                 catalog = self._staging(job).open(job.commit).assembly.catalog
-                return pb.Capture(key=catalog.key, catalog=codec.encode_catalog(catalog))
+                return pb.Capture(key=catalog.key, catalog=encode_catalog(catalog))
             case do.MakePlan():
                 return self._plan(job)
             case do.FetchTiles():
                 return self._fetch(job)
             case do.RepairTiles():
                 attempt = Attempt(job.damage.commit, job.transport, self._running[job].check)
-                rows = codec.decode_ints(job.damage.rows)
+                rows = decode_ints(job.damage.rows)
                 return self._pull(attempt, lambda: self._staging(job).repair(attempt, rows))
             case do.ProbeEngine():
                 return self._engine(job).awake()

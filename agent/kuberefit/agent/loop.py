@@ -18,21 +18,18 @@ from typing import TypeVar
 from kuberefit.agent.jobs import JobRunner, MakeDriver
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverPhase
-from kuberefit.agent.machines.pod import AgentSettings, PodMachine
-from kuberefit.agent.machines.readiness import why_not_ready
+from kuberefit.agent.machines.pod import AgentSettings, PodMachine, why_not_ready
 from kuberefit.agent.metrics import Metrics
-from kuberefit.agent.session import RendezvousSession
+from kuberefit.agent.pipe import AgentEnd, Arenas
 from kuberefit.errors import RefitError
-from kuberefit.rendezvous.client import RendezvousClient
-from kuberefit.transfer.mover import Mover
+from kuberefit.net.address import Address, facing
+from kuberefit.net.mover import Mover
+from kuberefit.net.protocol import DEFAULT_SET, to_failure
+from kuberefit.net.timing import Patience
+from kuberefit.rendezvous import location
+from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, View
-from kuberefit.wire import location
-from kuberefit.wire.address import Address, facing
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.patience import Patience
-from kuberefit.wire.pipe import AgentEnd, Arenas
-from kuberefit.wire.protocol import DEFAULT_SET
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from kuberefit.kube import Api, ApiError, Json, job_path
-from kuberefit.wire.protocol import DEFAULT_SET
+from kuberefit.net.kube import Api, ApiError, Json, job_path
+from kuberefit.net.protocol import DEFAULT_SET
 
 log = logging.getLogger(__name__)
 

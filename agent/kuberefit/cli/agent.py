@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kuberefit.cli import logs, options
+from kuberefit.cli import daemon, options
 
 log = logging.getLogger(__name__)
 
@@ -46,25 +46,24 @@ def command(
         int | None, typer.Option(min=1, max=65535, help="Serve /healthz, /readyz and /metrics.")
     ] = None,
     http_host: Annotated[str, typer.Option(help="The address for those.")] = "127.0.0.1",
-    log_format: logs.FormatOption = logs.Format.text,
+    log_format: daemon.FormatOption = daemon.Format.text,
 ) -> None:
     """Run the sidecar that holds, pulls and stages weights for a pod's ranks.
 
     Example: kuberefit agent --rendezvous-file job.address --socket /dev/shm/j/agent.sock
     """
-    from kuberefit.agent import linger as lingering
-    from kuberefit.agent.drivers.engines import make
+    from kuberefit.agent.drivers import make
     from kuberefit.agent.loop import Agent
     from kuberefit.agent.machines.pod import AgentSettings
-    from kuberefit.agent.sidecar import Sidecar
+    from kuberefit.agent.sidecar import Sidecar, linger
     from kuberefit.cli.daemon import Followed, StopSignal, serve_http
-    from kuberefit.wire.protocol import DEFAULT_SET
+    from kuberefit.net.protocol import DEFAULT_SET
 
     namespace, _, name = job.partition("/")
     if job and not (namespace and name):
         raise typer.BadParameter("it has the form NAMESPACE/NAME", param_hint="--job")
     where = options.location(topology)
-    logs.configure(log_format, job=job, pod=pod)
+    daemon.configure(log_format, job=job, pod=pod)
     address = Followed(options.address_source(rendezvous, rendezvous_file))
     stop = StopSignal()
     agent = Agent(
@@ -104,7 +103,7 @@ def command(
         while not stopped(options.FILE_SECONDS):
             pass
         if bool(job) if linger is None else linger:
-            lingering.linger(agent, stopped)
+            linger(agent, stopped)
         sidecar.close()
     finally:
         agent.close()

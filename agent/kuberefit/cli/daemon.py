@@ -1,20 +1,56 @@
 """What the long-running commands share: probes, metrics, files that change, and a clean end."""
 
+import json
 import logging
 import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping
+from enum import StrEnum
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 from urllib.parse import urlsplit
 
+import typer
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from kuberefit.errors import RefitError
-from kuberefit.transport import tcp
+from kuberefit.net import peers
 
 log = logging.getLogger(__name__)
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+
+
+FormatOption = Annotated[Format, typer.Option(help="How to write log lines.")]
+# What the library passes as `extra`.
+RECORD_FIELDS = ("job", "version", "revision", "replica", "rank")
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, style: str, fields: dict[str, str]) -> None:
+        super().__init__()
+        self._json = style == Format.json
+        self._fields = {name: value for name, value in fields.items() if value}
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = self._fields | {n: vars(record)[n] for n in RECORD_FIELDS if n in vars(record)}
+        time, message = self.formatTime(record), super().format(record)
+        if self._json:
+            line = {"time": time, "level": record.levelname, "logger": record.name}
+            return json.dumps(line | {"message": message} | fields)
+        context = "".join(f" {name}={value}" for name, value in fields.items())
+        return f"{time} {record.levelname}{context} {message}"
+
+
+def configure(style: str, **fields: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(style, fields))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
+
 
 T = TypeVar("T")
 
@@ -51,7 +87,7 @@ def serve_http(
             pass
 
     class Server(ThreadingHTTPServer):
-        address_family = tcp.family(host)
+        address_family = peers.family(host)
 
     try:
         server = Server((host, port), Handler)

@@ -19,8 +19,8 @@ def command(
 
     Example: kuberefit export versions/grpo checkpoints/best --revision 412
     """
-    from kuberefit.cli.progress import showing
-    from kuberefit.tools.export import export
+    from kuberefit.cli.options import showing
+    from kuberefit.store.export import export
 
     weight_set = options.weight_set(name)
     with showing() as show:

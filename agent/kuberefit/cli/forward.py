@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from kuberefit.errors import RefitError, Unreachable
-from kuberefit.wire.address import Address
+from kuberefit.net.address import Address
 from kuberefit_operator import names
 
 REQUEST_TIMEOUT = "--request-timeout=10s"

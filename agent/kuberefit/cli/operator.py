@@ -23,13 +23,13 @@ def command(
     import logging
     import socket
 
-    from kuberefit.cli import logs
-    from kuberefit.kube import Api
+    from kuberefit.cli import daemon
+    from kuberefit.net.kube import Api
     from kuberefit_operator.server import Operator
     from kuberefit_operator.settings import Settings
 
     chosen = Settings.read(settings)
-    logs.configure(chosen.log_format)
+    daemon.configure(chosen.log_format)
     # kopf reports each event that a handler has seen.
     logging.getLogger("kopf").setLevel(logging.WARNING)
     operator = Operator(Api.from_kubeconfig(), chosen, pod or socket.gethostname(), webhook_tls)

@@ -1,19 +1,22 @@
-"""Arguments that several commands share."""
+"""What several commands share: their arguments, and a progress bar."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from kuberefit.errors import RefitError
 
 if TYPE_CHECKING:
-    from kuberefit.wire.address import Address
-    from kuberefit.wire.location import Location
+    from kuberefit.net.address import Address
+    from kuberefit.rendezvous.location import Location
 
 # How often the address's file is read.
 FILE_SECONDS = 1.0
@@ -43,7 +46,7 @@ Name = Annotated[str, typer.Option(help="The weight set.")]
 
 
 def location(topology: str) -> Location:
-    from kuberefit.wire.location import parse
+    from kuberefit.rendezvous.location import parse
 
     try:
         return parse(topology)
@@ -52,7 +55,7 @@ def location(topology: str) -> Location:
 
 
 def weight_set(name: str) -> str:
-    from kuberefit.wire import arguments
+    from kuberefit import arguments
 
     try:
         return arguments.weight_set(name)
@@ -63,8 +66,33 @@ def weight_set(name: str) -> str:
 def address_source(rendezvous: str, file: Path | None) -> Callable[[], Address]:
     """A function that gives the rendezvous's address as it is now."""
     from kuberefit.client import FollowedAddress
-    from kuberefit.wire.address import Address
+    from kuberefit.net.address import Address
 
     if not (rendezvous or file):
         raise typer.BadParameter("give --rendezvous or --rendezvous-file, or set its variable")
     return partial(Address.read, file) if file else FollowedAddress(rendezvous)
+
+
+# Where there is no terminal to draw a bar on, a line is written for each such share of a step.
+LINES_PER_STEP = 10
+
+
+@contextmanager
+def showing() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function that takes what is going on, the bytes that are done, and their total."""
+    console, written = Console(stderr=True), None
+    columns = BarColumn(), DownloadColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("")
+
+        def show(step: str, done: int, total: int) -> None:
+            nonlocal written
+            bar.update(task, description=step, completed=done, total=total)
+            reached = step, LINES_PER_STEP * done // max(total, 1)
+            if not console.is_terminal and reached != written:
+                console.out(f"{step}: {100 * done // total}%" if total else step, highlight=False)
+                written = reached
+
+        yield show

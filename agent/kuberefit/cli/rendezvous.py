@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kuberefit.cli import logs
+from kuberefit.cli import daemon
 from kuberefit.errors import RefitError
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def command(
         int | None, typer.Option(min=1, max=65535, help="Serve /metrics and /healthz on this port.")
     ] = None,
     metrics_host: Annotated[str, typer.Option(help="The address for those. Default: --host.")] = "",
-    log_format: logs.FormatOption = logs.Format.text,
+    log_format: daemon.FormatOption = daemon.Format.text,
 ) -> None:
     """Run the directory that a job's agents meet in, with TLS.
 
@@ -54,15 +54,15 @@ def command(
     from prometheus_client import CollectorRegistry
 
     from kuberefit.cli.daemon import Followed, StopSignal, serve_http
+    from kuberefit.net.address import Address
     from kuberefit.rendezvous.follower import SpecFollower
     from kuberefit.rendezvous.identity import Identity
     from kuberefit.rendezvous.metrics import FleetCollector
     from kuberefit.rendezvous.server import RendezvousServer
-    from kuberefit.wire.address import Address
 
     if spec and managed:
         raise typer.BadParameter("give --spec or --managed, since only one can steer a job")
-    logs.configure(log_format)
+    daemon.configure(log_format)
     follower = SpecFollower(spec) if spec else None
     stop = StopSignal()
     if identity is None:

@@ -1,3 +1,5 @@
+"""`kuberefit status`: a job's trainers and replicas, and who pulls from whom."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -13,6 +15,40 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
+
+from kuberefit.v1.fleet_pb2 import Fleet, Link, Replica
+
+
+def draw(fleet: Fleet) -> Iterator[list[str]]:
+    """A row for each agent of a replica, under the one that it follows."""
+    links = [(replica, link) for replica in fleet.replicas for link in replica.links]
+    present = {(replica.name, link.pod) for replica, link in links}
+    children: dict[tuple[str, str] | None, list[tuple[Replica, Link]]] = defaultdict(list)
+    for replica, link in links:
+        parent = link.parent, link.parent_pod
+        children[parent if parent in present else None].append((replica, link))
+
+    def rows(parent: tuple[str, str] | None, indent: str) -> Iterator[list[str]]:
+        below = children.pop(parent, [])
+        for replica, link in below:
+            last = link is below[-1][1]
+            name = replica.name + (f" in {link.pod}" if len(replica.links) > 1 else "")
+            name += f" (from {link.parent}, now gone)" if link.parent and not parent else ""
+            yield [
+                indent + ("└ " if last else "├ ") + name,
+                "/".join(domain.value or "?" for domain in link.location.domains),
+                link.crosses.rpartition("/")[2],
+                f"{decimal(int(link.bytes_per_second))}/s" if link.bytes_per_second else "",
+            ]
+            yield from rows((replica.name, link.pod), indent + ("  " if last else "│ "))
+
+    yield ["trainers", "", "", ""]
+    yield from rows(None, "")
+    # A replica that has restarted may now follow one that once followed it.
+    while children:
+        yield from rows(next(iter(children)), "")
+
 
 if TYPE_CHECKING:
     from kuberefit.cli.forward import RemoteJob
@@ -50,7 +86,7 @@ def command(
     from kuberefit.cli.forward import RemoteJob
     from kuberefit.client import FollowedAddress
     from kuberefit.rendezvous.client import RendezvousClient
-    from kuberefit.status import Status
+    from kuberefit.reports import Status
 
     if not job:
         rendezvous = rendezvous or os.environ.get("KUBEREFIT_RENDEZVOUS")
@@ -99,7 +135,7 @@ def _show(read: Callable[[], str], watch: bool, redraw: bool) -> None:
 
 
 def render(fleet: Fleet) -> Iterator[str]:
-    from kuberefit.wire.words import store_problem
+    from kuberefit.net.protocol import store_problem
 
     if fleet.settling:
         yield "The rendezvous has just started, and agents may still be rejoining."
@@ -116,8 +152,8 @@ def render(fleet: Fleet) -> Iterator[str]:
 
 
 def _weight_set(fleet: Fleet) -> Iterator[str]:
-    from kuberefit.cli import tree
-    from kuberefit.wire.words import some
+
+    from kuberefit.net.protocol import some
 
     if fleet.latest.revision:
         retained = ", ".join(f"{c.revision} (version {c.version})" for c in fleet.retained)
@@ -142,7 +178,7 @@ def _weight_set(fleet: Fleet) -> Iterator[str]:
     heading = "REPLICA RANKS READY VERSION STATE PROGRESS TRANSPORT RATE PAUSE INSTALL WAITING-FOR"
     yield from _table(heading, map(_replica_row, fleet.replicas))
     if fleet.latest.revision and any(replica.links for replica in fleet.replicas):
-        yield from _table("PULLS LOCATION CROSSES RATE", tree.draw(fleet))
+        yield from _table("PULLS LOCATION CROSSES RATE", draw(fleet))
     reasons = defaultdict(list)
     for replica in fleet.replicas:
         if reason := replica.last_refit.rewrite_reason:
@@ -163,7 +199,7 @@ def _trainer_row(trainer: Trainer) -> list[object]:
 def _replica_row(replica: Replica) -> list[object]:
     from rich.filesize import decimal
 
-    from kuberefit.wire.words import install_path, state_name
+    from kuberefit.net.protocol import install_path, state_name
 
     state, progress, refit = state_name(replica.state), "", replica.last_refit
     if replica.target.revision not in (0, replica.serving.revision):

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from kuberefit.cli import logs, options
+from kuberefit.cli import daemon, options
 from kuberefit.errors import RefitError
-from kuberefit.wire.protocol import MAX_STORED_REVISIONS
+from kuberefit.net.protocol import MAX_STORED_REVISIONS
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def command(
     pod: options.Pod = "",
     interface: options.Interface = "",
     topology: options.Topology = "",
-    log_format: logs.FormatOption = logs.Format.text,
+    log_format: daemon.FormatOption = daemon.Format.text,
 ) -> None:
     """Keep a job's versions on disk, and serve them when no other holder has them.
 
@@ -34,7 +34,7 @@ def command(
     from kuberefit.store.service import Store
 
     where = options.location(topology)
-    logs.configure(log_format, pod=pod)
+    daemon.configure(log_format, pod=pod)
     address, stop = Followed(options.address_source(rendezvous, rendezvous_file)), StopSignal()
     with Folder.owned(folder) as owned:
         settings = AgentSettings(address.value, pod, interface=interface, location=where)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kuberefit.capture import capture
-from kuberefit.capture.recipes.recipe import Fetch
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
-from kuberefit.geometry.box import Box
-from kuberefit.geometry.catalog import Catalog
+from kuberefit.inference.capture import capture
+from kuberefit.inference.capture.recipe import Fetch
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.catalog import Catalog
 
 # These ways to start an adapter take what it holds out of the base's weights.
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")

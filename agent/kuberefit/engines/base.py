@@ -1,24 +1,114 @@
 """What the plugins share: one rank of a stock engine, as a receiver."""
 
+import argparse
+import logging
 import os
-from collections.abc import Mapping
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from torch import nn
 
-from kuberefit.capture import Installable
+from kuberefit import arguments
 from kuberefit.engines.adapters import AdapterRecipe, AdapterSlots
-from kuberefit.engines.model import EngineModel
-from kuberefit.engines.recipe import EngineRecipe
-from kuberefit.engines.sets import Follow, SetRanks
+from kuberefit.engines.model import EngineModel, EngineRecipe
 from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError, UnsupportedReshard
-from kuberefit.geometry.catalog import Catalog
-from kuberefit.rank.engine import EngineRank
-from kuberefit.rank.installer import Mode
-from kuberefit.wire import arguments
-from kuberefit.wire.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
+from kuberefit.inference.capture import Installable
+from kuberefit.inference.installer import Mode
+from kuberefit.inference.rank import EngineRank
+from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
+from kuberefit.tiles.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+
+def configured_url() -> str:
+    return os.environ.get("KUBEREFIT_ENGINE_URL", "")
+
+
+def server_name(url: str) -> str:
+    """Outlives a restart, so that the engine can take its weights back from the sidecar."""
+    return f"{socket.gethostname()}-{urlsplit(url).port}"
+
+
+def vllm_url(arguments: Sequence[str]) -> str:
+    """From the command line, which workers inherit. Empty if that does not tell of a server."""
+    if "serve" not in arguments[1:2] and not arguments[0].endswith("api_server.py"):
+        return ""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--host", "--port", "--config", "--uds", "--ssl-certfile"):
+        parser.add_argument(flag)
+    flags, _ = parser.parse_known_args(arguments[1:])
+    if flags.uds or flags.ssl_certfile or (flags.config and not flags.port):
+        log.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
+        return ""
+    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"
+
+
+RETRY_SECONDS = 1.0
+
+Follow = Callable[[Sequence[str]], None]
+
+
+class SetRanks:
+    """Any thread may call it. `make` gives a set's rank, which calls the function with the sets."""
+
+    def __init__(self, make: Callable[[str, Follow], EngineRank]) -> None:
+        self._make = make
+        self._wanted: Sequence[str] = ()
+        self._news, self._closed = threading.Event(), threading.Event()
+        # Held while a rank is made or closed. Readers need none, since `ranks` is only replaced.
+        self._changing = threading.Lock()
+        self.ranks = {DEFAULT_SET: make(DEFAULT_SET, self._follow)}
+        threading.Thread(target=self._register, name="kuberefit-sets", daemon=True).start()
+
+    def rank(self, weight_set: str) -> EngineRank:
+        """An update can name a set before the rendezvous has told of it."""
+        if weight_set not in self.ranks:
+            with self._changing:
+                if self._closed.is_set():
+                    raise RefitError("The engine is not connected to a kuberefit agent.")
+                if weight_set not in self.ranks:
+                    self.ranks = self.ranks | {weight_set: self._make(weight_set, self._follow)}
+        return self.ranks[weight_set]
+
+    def drop_if_unwanted(self, weight_set: str) -> None:
+        """After an update, whose name may have been mistyped."""
+        with self._changing:
+            rank = self.ranks.get(weight_set)
+            if rank and weight_set not in (DEFAULT_SET, *self._wanted) and rank.holds is None:
+                self.ranks = {name: each for name, each in self.ranks.items() if each is not rank}
+                rank.close()
+                self._news.set()  # In case it has just become wanted.
+
+    def close(self) -> None:
+        self._closed.set()
+        self._news.set()
+        with self._changing:
+            for rank in self.ranks.values():
+                rank.close()
+
+    def _follow(self, names: Sequence[str]) -> None:
+        if names != self._wanted:
+            self._wanted = list(names)
+            self._news.set()
+
+    def _register(self) -> None:
+        while self._news.wait() and not self._closed.is_set():
+            self._news.clear()
+            for name in self._wanted:
+                try:
+                    self.rank(name)
+                except Exception as error:  # If this thread ended, later sets would never come.
+                    if not self._closed.wait(RETRY_SECONDS):
+                        log.warning("Cannot register for the weight set %s: %s", name, error)
+                    self._news.set()
+
 
 _FIELDS = {"version": (int,), "timeout": (int, float), "name": (str,), "run": (str,)}
 

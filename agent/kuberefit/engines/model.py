@@ -1,12 +1,26 @@
-"""What a plugin says about its engine's model, so that it can be captured and reloaded."""
+"""Captures an engine's model, and installs into it between the engine's own reload steps."""
+
+from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
+
+from kuberefit.engines.twin import Blueprint, TensorForm, make_twin, own_parameters, stand_in
+from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
+from kuberefit.inference.capture import capture
+from kuberefit.inference.capture.recipe import Fetch
+from kuberefit.inference.capture.weights import TensorPool
+from kuberefit.tiles.accelerators import copy_all
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.catalog import Catalog
 
 Load = Callable[[Iterable[tuple[str, Tensor]]], object]
 
@@ -51,3 +65,142 @@ class EngineModel(ABC):
     def placement(self) -> Hashable:
         """Changes when the loader would put the same tensors elsewhere."""
         return None
+
+
+# For each model, the host memory of its last rebuild, which the next one uses again.
+_POOLS: WeakKeyDictionary[nn.Module, TensorPool] = WeakKeyDictionary()
+
+
+class Rebuild:
+    """Gives such modules fresh parameters in host memory, for the engine to load and process.
+
+    `finish` then copies what came of them into the old tensors, which CUDA graphs still point to.
+    """
+
+    def __init__(self, model: nn.Module, blueprint: Blueprint) -> None:
+        self._old: dict[nn.Module, dict[str, Tensor]] = {}
+        pool = _POOLS.setdefault(model, TensorPool())
+        for path, module in model.named_modules():
+            live, wanted = own_parameters(module), blueprint(module)
+            changed = [name for name in wanted if not _loads_like(live.get(name), wanted[name])]
+            if changed:
+                self._old[module] = _tensors(module)
+            for name in changed:
+                like = wanted[name]
+                data = pool.empty((path, name), like.shape, like.dtype, stride=like.stride())
+                # What the loader leaves out, such as padding, must not hold the last rebuild's.
+                setattr(module, name, stand_in(like, data.zero_()))
+
+    def finish(self) -> None:
+        for module, old in self._old.items():
+            new = _tensors(module)
+            for name, tensor in old.items():
+                if name not in new or (new[name].shape, new[name].dtype) != (
+                    tensor.shape,
+                    tensor.dtype,
+                ):
+                    raise InstallFailed(
+                        f"The engine's post-load step did not remake {name} of "
+                        f"{type(module).__name__} as it did at the start."
+                    )
+            copy_all([(tensor, new[name]) for name, tensor in old.items()])
+            self._put_back(module)
+
+    def abandon(self) -> None:
+        for module in self._old:
+            self._put_back(module)
+
+    def _put_back(self, module: nn.Module) -> None:
+        for name, tensor in self._old[module].items():
+            setattr(module, name, tensor)
+
+
+def _loads_like(live: Tensor | None, wanted: Tensor) -> bool:
+    return (
+        live is not None
+        and TensorForm.of(live) == TensorForm.of(wanted)
+        and isinstance(live, type(wanted))
+        and hasattr(live, "weight_loader") >= hasattr(wanted, "weight_loader")
+    )
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    attributes = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+    return attributes | dict(module.named_buffers(recurse=False)) | own_parameters(module)
+
+
+@dataclass
+class _SwappableLoad:
+    to: Load
+
+    def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.to(weights)
+
+
+class EngineRecipe:
+    """Uses the cached copies only if the model, once ready to load, lies exactly as the twin does.
+
+    Otherwise the engine's loader does all the work, which is slower and always right.
+    """
+
+    def __init__(self, engine: EngineModel, catalog: Catalog, on_write: Callable[[], None]) -> None:
+        self._engine, self._on_write = engine, on_write
+        self._placement = engine.placement()
+        twin = make_twin(
+            engine.model, engine.blueprint, in_place=engine.in_place, substitute=engine.substitute
+        )
+        load = _SwappableLoad(engine.loader(twin))
+        frozen = [*engine.frozen, *engine.optional(twin)]
+        recipe = capture(twin, load, catalog, frozen=frozen, bookkeeping=engine.bookkeeping)
+        self._recipe = recipe
+        self.needs, self.unused = recipe.needs, recipe.unused
+        self.needed_bytes = recipe.needed_bytes
+        self._places = _places(twin)
+        on_the_model = not any(parameter.is_meta for parameter in twin.parameters())
+        self._copies = on_the_model and not recipe.replayed.issuperset(recipe.read)
+        if self._copies:
+            # What is more than a copy goes through the model's own loader, not the twin's.
+            load.to = engine.loader(engine.model)
+
+    def stale(self) -> bool:
+        # A twin that the model has moved away from holds on to memory for nothing.
+        abandoned = self._copies and not self._engine.in_place
+        return abandoned or self._engine.placement() != self._placement
+
+    def stale_at_a_glance(self) -> bool:
+        return self.stale()
+
+    def prove(self, fetch: Fetch) -> None:
+        self._recipe.prove(fetch)
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return self._recipe.copies(name, box, data) if self._copies else []
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        self._on_write()
+        try:
+            try:
+                self._reload(copy, fetch)
+            except LoadAgain:
+                self._reload(copy, fetch)
+        except (IncompleteRefit, UnsupportedReshard) as refusal:
+            # A refusal would mean an untouched model, but the engine has begun to unpack it.
+            raise InstallFailed(str(refusal)) from refusal
+
+    def _reload(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        engine = self._engine
+        with torch.no_grad(), engine.reloading():
+            if self._copies and self._places.items() <= _places(engine.model).items():
+                self._recipe.install(copy, fetch)
+            else:
+                engine.in_place = False
+                self._recipe.replay(fetch, engine.loader(engine.model))
+
+
+def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, TensorForm]]:
+    return {
+        (prefix, name): (tensor.data_ptr(), TensorForm.of(tensor))
+        for prefix, module in model.named_modules()
+        for name, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }

@@ -28,7 +28,7 @@ def register_vllm() -> None:
 
 
 def register_sglang() -> None:
-    from kuberefit.engines.sglang_hooks import register
+    from kuberefit.engines.sglang.hooks import register
 
     register()
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from kuberefit.publisher import Publisher
-from kuberefit.trainers.identity import resolve
-from kuberefit.trainers.shard import Shard
+from kuberefit.trainer.rank import resolve
+from kuberefit.trainer.sources.shard import Shard
 
 Pairs = Iterable[tuple[str, Tensor]]
 

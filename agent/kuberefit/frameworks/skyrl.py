@@ -14,7 +14,7 @@ from kuberefit.engines.releases import check_release
 from kuberefit.errors import RefitError
 from kuberefit.frameworks.sync import check_options
 from kuberefit.frameworks.vllm import InitInfo, TrainerEngine
-from kuberefit.trainers.source import Weights
+from kuberefit.trainer.sources.source import Weights
 
 check_release("SkyRL", skyrl.__version__, "0.4", "0.4")
 

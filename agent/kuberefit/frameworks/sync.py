@@ -2,20 +2,77 @@
 
 import inspect
 import secrets
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from kuberefit.client import Client
+from kuberefit import arguments
+from kuberefit.client import Client, FollowedAddress
 from kuberefit.errors import RefitError, RefitTimeout
-from kuberefit.frameworks.policy import PolicyWatch
+from kuberefit.net.protocol import (
+    DEFAULT_NAME,
+    DEFAULT_TIMEOUT,
+    sidecars_install,
+    to_error,
+    to_failure,
+)
 from kuberefit.publisher import Publisher
-from kuberefit.trainers.source import Weights
-from kuberefit.v1.fleet_pb2 import Commit, Failure
-from kuberefit.wire import arguments
-from kuberefit.wire.failures import to_error, to_failure
-from kuberefit.wire.protocol import DEFAULT_NAME
+from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
+from kuberefit.trainer.sources.source import Weights
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.rendezvous_pb2 import Hello, View
+
+# Parts of the names of tensors that engines hold in float32, whatever the model's dtype.
+_WIDE = ("e_score_correction_bias", "expert_bias", "A_log")
+
+
+def narrowed(
+    model: torch.nn.Module, engine: torch.dtype | None
+) -> Callable[[str], torch.dtype | None]:
+    """Publisher's `dtype=`. What is left uncast is still exact, since the engine's loader casts."""
+    declared = (
+        getattr(type(module), field, None) or ()
+        for module in model.modules()
+        for field in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    )
+    wide = set(_WIDE).union(*declared)
+    return lambda name: None if any(part in name for part in wide) else engine
+
+
+class PolicyWatch:
+    """Joins as an agent that has no ranks. Any thread may read it."""
+
+    def __init__(self, rendezvous: str | None) -> None:
+        self._address = FollowedAddress(rendezvous)
+        self._policy, self._known = Policy(), threading.Event()
+        hello = Hello(agent=secrets.token_hex(8))
+        self._session = RendezvousSession(
+            RendezvousClient(self._address), hello, self._hear, lambda failure: None
+        )
+        self._session.thread.start()
+
+    @property
+    def policy(self) -> Policy:
+        if not self._known.wait(DEFAULT_TIMEOUT):
+            raise RefitTimeout("The rendezvous has not been told the job's spec by the operator.")
+        return self._policy
+
+    @property
+    def automatic(self) -> bool:
+        return sidecars_install(self.policy)
+
+    def close(self) -> None:
+        self._session.close()
+        self._address.close()
+
+    def _hear(self, view: View) -> None:
+        if view.HasField("policy"):
+            self._policy = view.policy
+            self._known.set()
+
 
 T = TypeVar("T")
 

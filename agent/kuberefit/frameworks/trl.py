@@ -7,16 +7,14 @@ from typing import Any
 import torch
 import trl
 
-from kuberefit.agent.drivers.http import Control, Deadline
-from kuberefit.agent.drivers.vllm import Vllm
+from kuberefit.agent.drivers import Control, Deadline, Vllm
 from kuberefit.client import Client
 from kuberefit.engines.releases import check_release
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.frameworks.dtypes import narrowed
-from kuberefit.frameworks.sync import Sync, check_options, together
-from kuberefit.trainers.wrappers import innermost
+from kuberefit.frameworks.sync import Sync, check_options, narrowed, together
+from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_TIMEOUT
+from kuberefit.trainer.sources.wrappers import innermost
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from kuberefit.wire.protocol import DEFAULT_NAME, DEFAULT_TIMEOUT
 
 check_release("TRL", trl.__version__, "1.20", "1.20")
 

@@ -20,9 +20,9 @@ from verl.utils.ray_utils import auto_await
 from verl.utils.torch_dtypes import PrecisionType
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.frameworks.dtypes import narrowed
+from kuberefit.frameworks.sync import narrowed
 from kuberefit.frameworks.verl_vllm import METHOD
-from kuberefit.wire.engine_words import NAME
+from kuberefit.net.protocol import NAME
 
 if TYPE_CHECKING:
     from kuberefit.frameworks.workers import Note

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Self
 import torch.distributed as dist
 import vllm
 
-from kuberefit.agent.drivers.base import order
+from kuberefit.agent.drivers import order
 from kuberefit.engines.plugins import register_vllm
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.frameworks.sync import Sync, together
-from kuberefit.trainers.source import Weights
+from kuberefit.net.protocol import is_the_model
+from kuberefit.trainer.sources.source import Weights
 from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.wire.protocol import is_the_model
 
 try:
     from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine

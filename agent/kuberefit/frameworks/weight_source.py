@@ -9,8 +9,8 @@ from vllm.distributed.weight_transfer.base import ModuleSource
 
 from kuberefit.frameworks.gathered import part_of
 from kuberefit.frameworks.sync import together
-from kuberefit.trainers.shard import Shard
-from kuberefit.trainers.source import Weights
+from kuberefit.trainer.sources.shard import Shard
+from kuberefit.trainer.sources.source import Weights
 
 Pairs = Iterator[tuple[str, Any]]
 

@@ -13,10 +13,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import reference
-from kuberefit.kernels.floats import FORMATS, float_format
-from kuberefit.kernels.tiles import MAX_TILE_BYTES, WHOLE, Installed, Patches, Published, Tiles
+from kuberefit.kernels.tiles import (
+    FORMATS,
+    MAX_TILE_BYTES,
+    WHOLE,
+    Installed,
+    Ints,
+    Patches,
+    Published,
+    Tiles,
+    float_format,
+)
 
 __all__ = [
     "MAX_TILE_BYTES",

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import _passes
-from kuberefit.kernels.tiles import Patches, Published, Tiles
+from kuberefit.kernels.tiles import Ints, Patches, Published, Tiles
 
 
 class Native:

@@ -13,9 +13,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kuberefit.geometry.catalog import Ints
-from kuberefit.kernels.floats import FORMATS
-from kuberefit.kernels.tiles import MAX_TILE_BYTES, WHOLE, Installed, Patches, Published, Tiles
+from kuberefit.kernels.tiles import (
+    FORMATS,
+    MAX_TILE_BYTES,
+    WHOLE,
+    Installed,
+    Ints,
+    Patches,
+    Published,
+    Tiles,
+)
 
 # Unsigned integers as wide as a tile's items, or two for each item of 16 bytes.
 Units = NDArray[Any]

@@ -1,18 +1,26 @@
-"""A blocking client of the rendezvous. Its failures are kuberefit's errors, not gRPC's."""
+"""A blocking client of the rendezvous, and an agent's session, which reopens whenever it breaks."""
 
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable
-from kuberefit.rendezvous import grpc_process
+from kuberefit.net import protocol
+from kuberefit.net.address import Address
+from kuberefit.net.documents import Document
+from kuberefit.net.protocol import HEARTBEAT_SECONDS, LEASE_SECONDS, copy, to_failure
+from kuberefit.net.timing import Patience
+from kuberefit.rendezvous import forks
+from kuberefit.rendezvous.forks import Birthplace
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
-from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
-from kuberefit.wire import protocol
-from kuberefit.wire.address import Address
-from kuberefit.wire.forks import Birthplace
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Fleet, Policy
+from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest, View
+
+log = logging.getLogger(__name__)
 
 CALL_SECONDS = 10.0
 FETCH_SECONDS = 60.0
@@ -50,7 +58,7 @@ class RendezvousClient:
     def __init__(self, address: Address | Callable[[], Address], agent: str = "") -> None:
         self._locate = address if callable(address) else lambda: address
         self._agent, self._release, self._birthplace = agent, protocol.release(), Birthplace()
-        self._grpc = grpc_process.for_clients()
+        self._grpc = forks.for_clients()
         # Guards the three fields that follow it.
         self._lock = threading.Lock()
         self.address, self._closed = self._locate(), False
@@ -115,7 +123,7 @@ class RendezvousClient:
             channel = self._grpc.secure_channel(self.address.target, credentials, options)
         else:
             channel = self._grpc.insecure_channel(self.address.target, OPTIONS)
-        return grpc_process.spare_in_children(channel)
+        return forks.spare_in_children(channel)
 
     def _call(self, kind: str, name: str, request: object, timeout: float | None) -> Any:
         self._birthplace.check()
@@ -160,3 +168,102 @@ class RendezvousClient:
             ) from None
         except ValueError as error:  # How gRPC says that the channel has been closed.
             raise Unreachable(f"The connection to the rendezvous is closed: {error}") from None
+
+
+RETRY_SECONDS = 0.2
+
+
+class RendezvousSession:
+    """It sends the newest state that it has been given. Its own thread calls the two functions."""
+
+    def __init__(
+        self,
+        client: RendezvousClient,
+        hello: Hello,
+        on_view: Callable[[View], None],
+        on_loss: Callable[[Failure], None],
+    ) -> None:
+        self._client, self._hello, self._on_view, self._on_loss = client, hello, on_view, on_loss
+        self._newest: tuple[AgentState, dict[str, Document]] = AgentState(), {}
+        self._changed = threading.Event()
+        self._closed = threading.Event()
+        self._patience = Patience()
+        # The kind of error that was last logged, while there is no session.
+        self._logged: type[Exception] | None = Unreachable
+        self._cancel: Callable[[], object] = lambda: None
+        self.thread = threading.Thread(target=self._run, name="kuberefit-session", daemon=True)
+
+    def tell(self, state: AgentState, documents: dict[str, Document]) -> None:
+        self._newest = state, documents
+        self._changed.set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+        self.thread.join(LEASE_SECONDS)
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._converse()
+                raise Unreachable("The rendezvous has ended the session.")
+            except Exception as error:
+                # One that is no RefitError is our own fault. Ranks that wait are given it.
+                if type(error) is not self._logged and not self._closed.is_set():
+                    log.warning("%s", error, exc_info=not isinstance(error, RefitError))
+                self._logged = type(error)
+                self._on_loss(to_failure(error))
+            self._closed.wait(RETRY_SECONDS)
+
+    def _converse(self) -> None:
+        # Each stream has its own event, so that the sender of an old one cannot take a wake-up.
+        changed = self._changed = threading.Event()
+        over = threading.Event()
+        self._patience.renew()
+        responses, self._cancel = self._client.join(
+            self._requests(copy(self._hello), changed, over)
+        )
+        try:
+            for response in responses:
+                self._patience.renew()
+                if response.HasField("view"):
+                    self._take(response.view)
+        finally:
+            over.set()
+            changed.set()
+            self._cancel()
+
+    def _take(self, view: View) -> None:
+        if self._logged:
+            log.info("Joined the rendezvous at %s", self._client.address)
+        self._logged = None
+        # The next hello tells a restarted rendezvous what this one has told us.
+        del self._hello.commits[:]
+        self._hello.commits.extend(view.commits)
+        self._hello.told_by = view.life
+        if view.HasField("policy"):
+            self._hello.policy.CopyFrom(view.policy)
+        self._on_view(view)
+
+    def _requests(
+        self, hello: Hello, changed: threading.Event, over: threading.Event
+    ) -> Iterator[JoinRequest]:
+        """gRPC runs it on a thread of its own."""
+        told: AgentState | None = None
+        sent: set[str] = set()
+        sent_at = 0.0
+        while not over.is_set():
+            changed.clear()
+            request, (state, documents) = JoinRequest(hello=None if told else hello), self._newest
+            if state is not told:
+                request.state.CopyFrom(state)
+                request.state.SetInParent()
+                request.documents.extend(d.sealed for d in documents.values() if d.id not in sent)
+                told, sent = state, set(documents)
+            now = time.monotonic()
+            if self._patience.waited() > LEASE_SECONDS:
+                self._cancel()
+            if request.HasField("state") or now - sent_at >= HEARTBEAT_SECONDS:
+                sent_at = now
+                yield request
+            changed.wait(sent_at + HEARTBEAT_SECONDS - time.monotonic())

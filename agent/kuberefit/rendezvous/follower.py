@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 
 from kuberefit.errors import RefitError
+from kuberefit.net.protocol import DEFAULT_SET, is_held, target_of
+from kuberefit.rendezvous import spec
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.spec import file
-from kuberefit.spec.steering import by_set
-from kuberefit.wire.protocol import DEFAULT_SET, is_held, target_of
+from kuberefit.rendezvous.steering import by_set
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ class SpecFollower:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            content = file.read(path)
-            self._steering = self._applied = file.parse(content)
+            content = spec.read(path)
+            self._steering = self._applied = spec.parse(content)
         except RefitError as error:
             raise RefitError(f"Cannot use {path}: {error}.") from None
         # What the file had at the last look, or why it could not be read.
@@ -39,7 +39,7 @@ class SpecFollower:
         """An edit counts once the file has stood still, since half a file can be a valid one."""
         before = self._seen
         try:
-            self._seen = file.read(self._path)
+            self._seen = spec.read(self._path)
         except RefitError as error:
             self._seen = str(error)
         if self._seen != before or self._seen == self._taken:
@@ -48,7 +48,7 @@ class SpecFollower:
         try:
             if isinstance(self._taken, str):
                 raise RefitError(self._taken)
-            self._steering, self._refusal = file.parse(self._taken), ""
+            self._steering, self._refusal = spec.parse(self._taken), ""
             log.info("Following the new spec in %s", self._path)
         except RefitError as error:
             self._refusal = f"Cannot use {self._path}: {error}. The last good spec still holds."

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from kuberefit.errors import RefitError
-from kuberefit.wire.protocol import SERVER_NAME
+from kuberefit.net.protocol import SERVER_NAME
 
 FILES = ("token", "tls.crt", "tls.key")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kuberefit.net.protocol import state_name
 from kuberefit.v1.fleet_pb2 import Fleet, ReplicaState
-from kuberefit.wire.words import state_name
 
 # A gauge's values in one weight set, by the values of its own labels.
 Samples = Callable[[Fleet], Mapping[tuple[str, ...], float]]

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
+from kuberefit import arguments
 from kuberefit.errors import RefitError
-from kuberefit.rendezvous import grpc_process
+from kuberefit.net import peers, protocol
+from kuberefit.net.address import Address
+from kuberefit.rendezvous import forks
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
+from kuberefit.rendezvous.forks import Birthplace
 from kuberefit.rendezvous.service import Service
-from kuberefit.transport import tcp
 from kuberefit.v1.fleet_pb2 import Fleet
-from kuberefit.wire import arguments, protocol
-from kuberefit.wire.address import Address
-from kuberefit.wire.forks import Birthplace
 
 if TYPE_CHECKING:
     from kuberefit.rendezvous.identity import Identity
@@ -45,10 +45,10 @@ class RendezvousServer:
     def __init__(
         self, host: str, port: int, token: str, tls: "Identity | None" = None, managed: bool = False
     ) -> None:
-        grpc_process.start_for_server()
+        forks.start_for_server()
         # gRPC's own error does not say why an address cannot be bound.
         try:
-            family = tcp.family(host)
+            family = peers.family(host)
             socket.create_server((host, port), family=family).close()
         except (OSError, OverflowError) as error:
             raise RefitError(f"The rendezvous cannot listen on {host}:{port}: {error}") from None

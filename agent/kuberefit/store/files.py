@@ -16,7 +16,7 @@ import xxhash
 from google.protobuf.message import Message
 
 from kuberefit.errors import RefitError
-from kuberefit.wire.protocol import DEFAULT_NAME, release
+from kuberefit.net.protocol import DEFAULT_NAME, release
 
 FORMAT = 1
 MARKER = "kuberefit-store.json"

@@ -7,7 +7,8 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
-from kuberefit.memory.host import HostArena
+from kuberefit.net.documents import Library, encode_ints
+from kuberefit.net.protocol import Key, copy
 from kuberefit.store import writing
 from kuberefit.store.files import (
     PARTIAL,
@@ -19,14 +20,11 @@ from kuberefit.store.files import (
     write_message,
 )
 from kuberefit.store.reading import Chain, Reader
-from kuberefit.store.record import FileKind, Record, numbered, tiling_file
-from kuberefit.store.tiling import Cut, stretches
+from kuberefit.store.record import Cut, FileKind, Record, numbered, stretches, tiling_file
 from kuberefit.store.writing import DoesNotPay, TakenVersion
+from kuberefit.tiles.host import HostArena
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.store_pb2 import StoredChanges, StoredRecord, StoredTiling
-from kuberefit.wire import codec
-from kuberefit.wire.documents import Library
-from kuberefit.wire.protocol import Key, copy
 
 # The changes of dropped revisions are folded into the whole copy when they take this share of it,
 # or are this many. Folding rewrites all of the copy, so it is not done for each one.
@@ -104,7 +102,7 @@ class History:
         manifest = version.cut.index.manifest.id
         if manifest not in self.cuts:
             write_message(tiling_file(self._folder, manifest), version.cut.encode())
-        message = StoredRecord(commit=version.commit, digests=codec.encode_ints(version.digests))
+        message = StoredRecord(commit=version.commit, digests=encode_ints(version.digests))
         record = Record(self._folder, number, message, version.cut)
         if changes := self._write_changes(record, version):
             message.whole = self._records[number - 1].message.whole

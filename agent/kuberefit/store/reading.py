@@ -8,15 +8,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import WHOLE
-from kuberefit.memory.arena import PatchPlaces
-from kuberefit.memory.host import HostArena
-from kuberefit.memory.repack import repack
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.mover import THREADS
 from kuberefit.store.files import Damaged, checksum_of, opened
-from kuberefit.store.record import Record
-from kuberefit.store.tiling import Tiling
-from kuberefit.transfer.mover import THREADS
+from kuberefit.store.record import Record, Tiling
+from kuberefit.tiles.arena import PatchPlaces
+from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.tiling import repack
 
 # A record that a whole copy holds, and then each that follows it, up to the one that is meant.
 Chain = Sequence[Record]

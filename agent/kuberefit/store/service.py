@@ -13,33 +13,76 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kuberefit.agent.machines.pod import AgentSettings
-from kuberefit.agent.session import RendezvousSession
 from kuberefit.errors import RefitError, TransferFailed
-from kuberefit.rendezvous.client import RendezvousClient
-from kuberefit.store.files import BadStore, Damaged, Folder
-from kuberefit.store.history import History
-from kuberefit.store.taker import Taker
-from kuberefit.transfer.mover import Mover
-from kuberefit.transfer.patch_log import PatchLog
-from kuberefit.transfer.sources import Attempt
-from kuberefit.transfer.store import TileStore
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
-from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreFailure, StoreView, View
-from kuberefit.wire import location
-from kuberefit.wire.address import facing
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import (
+from kuberefit.net.address import facing
+from kuberefit.net.documents import encode_boxes
+from kuberefit.net.holders import Lookup
+from kuberefit.net.mover import Mover
+from kuberefit.net.patch_log import PatchLog
+from kuberefit.net.protocol import (
     MAX_NAME_LENGTH,
     MAX_STORED_REVISIONS,
     Key,
     key,
     loaded_tiles,
     pin_of,
+    replica_store,
+    some,
     timeout_of,
+    to_failure,
 )
-from kuberefit.wire.words import some
+from kuberefit.net.sources import Attempt
+from kuberefit.net.staging import Staging
+from kuberefit.net.tileset import TileStore
+from kuberefit.rendezvous import location
+from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
+from kuberefit.store.files import BadStore, Damaged, Folder
+from kuberefit.store.history import History
+from kuberefit.store.record import Cut
+from kuberefit.store.writing import TakenVersion
+from kuberefit.tiles.arena import PatchPlaces
+from kuberefit.tiles.boxes import BoxTable
+from kuberefit.tiles.host import HostArena
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
+from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreFailure, StoreView, View
+from kuberefit.v1.sidecar_pb2 import Needs
 
 log = logging.getLogger(__name__)
+
+
+class Taker:
+    """Only the store's working thread calls it."""
+
+    def __init__(self, weight_set: str, mover: Mover, lookup: Lookup, history: History) -> None:
+        self.staging = Staging(mover, lookup, replica_store(weight_set, "taken"))
+        self._history = history
+        self._cut: Cut | None = None
+        # What all its tiles hold, while they hold one version.
+        self.holds: Commit | None = None
+
+    def take(self, attempt: Attempt) -> TakenVersion:
+        commit, held, self.holds = attempt.commit, self.holds, None
+        if self._cut is None or self._cut.index.manifest.id != commit.manifest:
+            self._cut = None
+            index = self.staging.open(commit)
+            everything = Needs(boxes=encode_boxes(BoxTable.whole(index.assembly.catalog)))
+            self.staging.plan(commit, [everything], direct=False)
+            self._cut = Cut(index, self.staging.store.tiles)
+        self.staging.fetch(attempt, lambda nbytes: None)
+        self.holds, store = commit, self.staging.store
+        assert isinstance(store.arena, HostArena)
+        cut = self._history.cuts.get(commit.manifest, self._cut)
+        return TakenVersion(commit, cut, store.arena, store.digests, self._patches(held, commit))
+
+    def _patches(self, held: Commit | None, commit: Commit) -> PatchPlaces | None:
+        """A patch was checked on the staged tile, so it counts only if the disk has the same."""
+        stored = [record.key for record in self._history.sound[-1:]]
+        if held is None or [key(held)] != stored or held.manifest != commit.manifest:
+            return None
+        step = self.staging.store.log.steps[-1]
+        leads = (held.run_id, held.version) == (commit.run_id, step.since)
+        return step.patches if leads and step.version == commit.version else None
+
 
 TICK_SECONDS = 0.1
 # A failed pull is tried again ever more slowly. A failed write may have cost a whole model's I/O.

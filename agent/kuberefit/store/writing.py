@@ -9,17 +9,17 @@ import numpy as np
 import xxhash
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.geometry.catalog import Ints
 from kuberefit.kernels import WHOLE
-from kuberefit.memory.arena import Arena, Mask, PatchPlaces
-from kuberefit.memory.host import HostArena
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.documents import encode_ints
+from kuberefit.net.patch_log import MAX_SHARE
 from kuberefit.store.files import flush, replacing
 from kuberefit.store.reading import Chain, Reader, Window
-from kuberefit.store.tiling import Cut, Tiling, stretches
-from kuberefit.transfer.patch_log import MAX_SHARE
+from kuberefit.store.record import Cut, Tiling, stretches
+from kuberefit.tiles.arena import Arena, Mask, PatchPlaces
+from kuberefit.tiles.host import HostArena
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.store_pb2 import StoredChanges
-from kuberefit.wire import codec
 
 # Tiles that came with no patch are compared with the last revision, which has to be read for it.
 # That does not pay where they are at most this share of a stretch.
@@ -87,7 +87,7 @@ def write_changes(path: Path, version: TakenVersion, previous: Chain) -> StoredC
             raise DoesNotPay
         for offset, size in zip(whole.offsets, whole.sizes, strict=True):
             write(version.arena, offset, size)
-    return StoredChanges(sizes=codec.encode_ints(sizes), checksum=checksum.digest())
+    return StoredChanges(sizes=encode_ints(sizes), checksum=checksum.digest())
 
 
 def fold(chain: Chain) -> None:

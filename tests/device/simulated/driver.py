@@ -2,26 +2,26 @@
 
 import weakref
 
-from kuberefit import accelerators
-from kuberefit.accelerators import cuda
+from kuberefit.tiles import accelerators
+from kuberefit.tiles.accelerators import Cuda
 from tests.device.simulated import interpreter, machine, operators
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _ALREADY_REGISTERED = 1, 2, 201, 712
 
 
 def install():
-    cuda._library = Driver
+    accelerators._library = Driver
     accelerators.KINDS["sim"] = Simulated
 
 
-class Simulated(cuda.Cuda):
+class Simulated(Cuda):
     """Only what goes through torch's own CUDA code differs."""
 
     launch = staticmethod(interpreter.launch)
 
     @property
     def uuid(self):
-        return cuda.Cuda.uuid.func(self)
+        return Cuda.uuid.func(self)
 
     def view(self, block):
         layout = block.__cuda_array_interface__

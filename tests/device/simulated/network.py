@@ -11,9 +11,9 @@ from functools import cache
 
 import torch.distributed
 
-from kuberefit.accelerators import nccl
-from kuberefit.transport.nixl.agent import NixlAgent
-from kuberefit.transport.regions import HOST, device_number
+from kuberefit.net.transports.nixl.agent import NixlAgent
+from kuberefit.net.transports.regions import HOST, device_number
+from kuberefit.net.transports.sendrecv import nccl
 from tests.device.simulated import machine
 
 _PATIENCE = timedelta(seconds=20)

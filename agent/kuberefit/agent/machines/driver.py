@@ -5,9 +5,9 @@ import math
 from enum import Enum, auto
 
 from kuberefit.agent.machines import effects as do
+from kuberefit.net.protocol import copy
 from kuberefit.v1.fleet_pb2 import Failure, Policy
 from kuberefit.v1.rendezvous_pb2 import DriverState, LocalReplicaView
-from kuberefit.wire.protocol import copy
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kuberefit.memory.arena import Arena
+from kuberefit.agent.pipe import Arenas
+from kuberefit.net.documents import Document
+from kuberefit.net.protocol import DEFAULT_SET
+from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit, TrainerWarning
-from kuberefit.v1.rendezvous_pb2 import Route
-from kuberefit.wire.documents import Document
-from kuberefit.wire.pipe import Arenas
-from kuberefit.wire.protocol import DEFAULT_SET
+from kuberefit.v1.rendezvous_pb2 import Route, View
+
+
+@dataclass(frozen=True)
+class News:
+    """The last view stays while the rendezvous is away."""
+
+    # Why the rendezvous cannot be reached, while it cannot.
+    offline: Failure | None
+    view: View = field(default_factory=View)
+    has_view: bool = False
+    # The RefitJob's target revision for each weight set. Empty outside a cluster.
+    triggers: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def policy(self) -> Policy:
+        return self.view.policy
+
+    def transport(self, asked: str) -> str:
+        """A rank's own choice goes before the RefitJob's."""
+        return (self.policy.transport or "auto") if asked == "auto" else asked
 
 
 @dataclass(frozen=True)

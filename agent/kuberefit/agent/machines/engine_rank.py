@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kuberefit.net.protocol import asks_for, copy, key
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit
 from kuberefit.v1.rendezvous_pb2 import Answer, Decision, LocalReplicaView, RankState
-from kuberefit.wire.protocol import asks_for, copy, key
 
 
 class Handed(Enum):

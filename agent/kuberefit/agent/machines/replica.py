@@ -5,13 +5,10 @@ import math
 
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverMachine, DriverPhase
+from kuberefit.agent.machines.effects import News
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
-from kuberefit.agent.machines.news import News
 from kuberefit.agent.machines.stager import Stager
-from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Policy
-from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState
-from kuberefit.wire.protocol import (
+from kuberefit.net.protocol import (
     DEFAULT_SET,
     is_held,
     key,
@@ -20,6 +17,9 @@ from kuberefit.wire.protocol import (
     sidecars_install,
     target_of,
 )
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from kuberefit.agent.machines import effects as do
+from kuberefit.agent.machines.effects import News
 from kuberefit.agent.machines.engine_rank import EngineRankRecord, Handed
-from kuberefit.agent.machines.news import News
 from kuberefit.errors import RefitTimeout, TransferFailed
-from kuberefit.memory.arena import Arena
+from kuberefit.net.protocol import copy, key, pulls_itself, replica_store, timeout_of, to_failure
+from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState, Route
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import copy, key, pulls_itself, replica_store, timeout_of
 
 log = logging.getLogger(__name__)
 

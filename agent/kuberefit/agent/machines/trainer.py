@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from kuberefit.agent.machines import effects as do
-from kuberefit.agent.machines.news import News
+from kuberefit.agent.machines.effects import News
+from kuberefit.agent.pipe import Arenas
+from kuberefit.net.protocol import MAX_RETAIN, copy, require
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Failure, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Proof, PublisherState, PublisherView
-from kuberefit.wire.pipe import Arenas
-from kuberefit.wire.protocol import MAX_RETAIN, copy, require
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,9 @@
-"""How one rank's model is captured and reloaded in vLLM."""
+"""Captures and reloads one rank's model in vLLM, and its draft model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -13,16 +15,82 @@ from vllm.model_executor.layers.quantization.kv_cache import (
     BaseKVCacheMethod,
     KVCacheScaleParameter,
 )
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.layerwise import (
+    _layerwise_process,
+    _place_kernel_tensors,
+    get_layerwise_info,
+)
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kuberefit.engines.base import parameters_of
-from kuberefit.engines.model import EngineModel, Load
-from kuberefit.engines.twin import blank, own_parameters
+from kuberefit.engines.model import EngineModel, Load, LoadAgain
+from kuberefit.engines.twin import blank, own_parameters, stand_in, substituted
 from kuberefit.engines.vllm import releases
-from kuberefit.engines.vllm.layerwise import DirectWrites, drop_unfinished_layers
+from kuberefit.errors import UnsupportedReshard
+
+
+class DirectWrites:
+    """The parameters that a loader writes by itself, as that of gpt-oss does with its experts.
+
+    In such a reload a parameter has no memory, and vLLM keeps only what its `weight_loader` is
+    given. So these are loaded in host memory. The first reload shows which they are.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._names: dict[nn.Module, list[str]] = {}
+
+    def give_memory(self) -> None:
+        for module, names in self._names.items():
+            for name in names:
+                blank = getattr(module, name)
+                setattr(module, name, stand_in(blank, torch.zeros_like(blank.data, device="cpu")))
+
+    def finish(self, not_published: Sequence[str]) -> None:
+        """Raises LoadAgain if it finds more of them."""
+        if missed := self._missed(not_published):
+            for module, name in missed:
+                self._names.setdefault(module, []).append(name)
+            raise LoadAgain
+        for module, names in self._names.items():
+            info = get_layerwise_info(module)
+            for name in names:
+                loaded = getattr(module, name)
+                setattr(module, name, stand_in(loaded, loaded.data.to(info.restore_device)))
+            _layerwise_process(module, info)
+
+    def _missed(self, not_published: Sequence[str]) -> list[tuple[nn.Module, str]]:
+        """The capture has shown that the loader writes each parameter, under one of its names."""
+        layers = [(p, m, get_layerwise_info(m)) for p, m in self._model.named_modules()]
+        serving = {
+            module: info.kernel_tensors[0] if info.kernel_tensors else own_parameters(module)
+            for _, module, info in layers
+        }
+        uses = Counter(id(tensor) for tensors in serving.values() for tensor in tensors.values())
+        missed = []
+        for path, module, info in layers:
+            handed = {name for name, _ in info.loaded_weights}
+            for name, parameter in own_parameters(module).items():
+                if not info.can_load() or not parameter.is_meta or name in handed:
+                    continue
+                whole_name = f"{path}.{name}".lstrip(".")
+                optional = any(fnmatchcase(whole_name, glob) for glob in not_published)
+                tied = uses[id(serving[module].get(name))] > 1
+                if parameter.numel() and not optional and not tied:
+                    missed.append((module, name))
+        return missed
+
+
+def drop_unfinished_layers(model: nn.Module) -> None:
+    """The next reload would count what they have buffered, and finish them before they are full."""
+    for module in model.modules():
+        info = get_layerwise_info(module)
+        if info.kernel_tensors is not None:
+            _place_kernel_tensors(module, info)
+        info.reset()
+
 
 _SCALES = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
 _EXPERT_MAPS = "*._expert_map", "*.expert_mask", "*.expert_*_to_*"
@@ -122,3 +190,76 @@ def route_to_initial_slots(balancer: Any, model: nn.Module) -> None:
             )
             layers = state.model.num_moe_layers
             releases.commit_expert_slots(state, torch.tensor(slots).repeat(layers, 1))
+
+
+class _Borrowed(nn.Module):
+    """Has a borrowed module's names, for the draft's loader to find, and drops what it is given."""
+
+    def __init__(self, like: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        like = getattr(like, "base_layer", like)
+        for name in own_parameters(like):
+            parameter = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+            rows = getattr(like, "org_vocab_size", None) if name == "weight" else None
+            vars(parameter)["weight_loader"] = _dropper(rows)
+            self.register_parameter(name, parameter)
+        for name, child in like.named_children():
+            self.add_module(name, _Borrowed(child, device))
+
+
+def _dropper(rows: int | None) -> Any:
+    def drop(param: Tensor, loaded_weight: Tensor, *_: Any, **__: Any) -> None:
+        if rows is not None and len(loaded_weight) < rows:
+            raise UnsupportedReshard(
+                f"The draft has a vocabulary of its own, of {len(loaded_weight)} tokens, and vLLM "
+                f"has given it the target's, of {rows}. It does so on dummy weights, so start it "
+                "from the draft's checkpoint."
+            )
+
+    return drop
+
+
+class OnAnotherStage(nn.Module):
+    """The draft of a rank that is not in a pipeline's last stage, and so holds none of it."""
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for _ in weights:
+            pass
+
+
+class VllmDraft(VllmModel):
+    """Make it while the target is at rest, since a reload swaps the target's parameters."""
+
+    bookkeeping = (*VllmModel.bookkeeping, "has_own_embed_tokens", "has_own_lm_head")
+
+    def __init__(
+        self, model: nn.Module, target: nn.Module, config: Any, device: torch.device
+    ) -> None:
+        speculation = config.speculative_config
+        load_config = speculation.draft_load_config or config.load_config
+        super().__init__(model, config, speculation.draft_model_config, load_config, device)
+        theirs = {*map(id, target.modules()), *map(id, target.parameters())}
+
+        def borrowed(module: nn.Module) -> bool:
+            own = {id(parameter) for parameter in module.parameters()}
+            return id(module) in theirs or (bool(own) and own <= theirs)
+
+        self._sinks = {m: _Borrowed(m, device) for m in model.modules() if borrowed(m)}
+
+    def substitute(self, module: nn.Module) -> nn.Module:
+        return self._sinks.get(module, module)
+
+    def optional(self, twin: nn.Module) -> Sequence[str]:
+        # EAGLE-3 has this only with a vocabulary of its own.
+        return [*super().optional(twin), "draft_id_to_target_id"]
+
+    def start_reload(self) -> None:
+        # A reload would take the sinks' parameters away, and the target's apart.
+        with substituted(self.model, lambda m: nn.Module() if m in self._sinks else m):
+            super().start_reload()
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        # The steps after a load may derive tensors from the borrowed ones.
+        with super().reloading(), substituted(self.model, self.substitute):
+            yield

@@ -13,12 +13,10 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from kuberefit.engines.base import Engine
 from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
-from kuberefit.engines.vllm.adapter_checks import MERGE
-from kuberefit.engines.vllm.adapters import VllmAdapters
-from kuberefit.engines.vllm.draft import OnAnotherStage, VllmDraft
-from kuberefit.engines.vllm.loader import VllmModel
+from kuberefit.engines.vllm.adapters import MERGE, VllmAdapters
+from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.wire.protocol import DRAFT_SET
+from kuberefit.net.protocol import DRAFT_SET
 
 
 class VllmEngine(VllmModel, Engine):

@@ -12,14 +12,12 @@ from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group, get_worl
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kuberefit.engines.address import configured_url, server_name, vllm_url
-from kuberefit.engines.base import Order
+from kuberefit.engines.base import Order, configured_url, server_name, vllm_url
 from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS
 from kuberefit.engines.vllm.model import VllmEngine
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.wire.engine_words import ASLEEP, UNTOUCHED
-from kuberefit.wire.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
+from kuberefit.net.protocol import ASLEEP, DEFAULT_NAME, DEFAULT_SET, DRAFT_SET, UNTOUCHED
 
 log = logging.getLogger(__name__)
 

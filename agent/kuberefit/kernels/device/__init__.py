@@ -15,13 +15,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kuberefit import accelerators, kernels
-from kuberefit.accelerators import Gpu
-from kuberefit.geometry.catalog import Ints
+from kuberefit import kernels
 from kuberefit.kernels import reference
 from kuberefit.kernels.device.columns import WIDTH, Column
-from kuberefit.kernels.floats import FORMATS
-from kuberefit.kernels.tiles import WHOLE, Installed, Patches, Published, Tiles
+from kuberefit.kernels.tiles import FORMATS, WHOLE, Installed, Ints, Patches, Published, Tiles
+from kuberefit.tiles import accelerators
+from kuberefit.tiles.accelerators import Gpu
 
 log = logging.getLogger(__name__)
 

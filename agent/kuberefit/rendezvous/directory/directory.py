@@ -4,15 +4,8 @@ import logging
 import math
 from collections.abc import Callable
 
-from kuberefit.rendezvous.directory.ledger import Entry
-from kuberefit.rendezvous.directory.session import Session, check, sets_in
-from kuberefit.rendezvous.directory.turns import Turns
-from kuberefit.rendezvous.directory.weight_set import WeightSet
-from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Policy
-from kuberefit.wire import location
-from kuberefit.wire.documents import Library
-from kuberefit.wire.protocol import (
+from kuberefit.net.documents import Library
+from kuberefit.net.protocol import (
     DEFAULT_SET,
     LEASE_SECONDS,
     MAX_RETAIN,
@@ -21,6 +14,13 @@ from kuberefit.wire.protocol import (
     require,
     require_names,
 )
+from kuberefit.rendezvous import location
+from kuberefit.rendezvous.directory.ledger import Entry
+from kuberefit.rendezvous.directory.replica import Turns
+from kuberefit.rendezvous.directory.session import Session, check, sets_in
+from kuberefit.rendezvous.directory.weight_set import WeightSet
+from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Policy
 
 log = logging.getLogger(__name__)
 

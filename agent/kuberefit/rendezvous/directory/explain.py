@@ -1,11 +1,10 @@
 """What a stalled version is waiting for, in words."""
 
+from kuberefit.net.protocol import some
 from kuberefit.rendezvous.directory.ledger import Ledger
-from kuberefit.rendezvous.directory.replica import Replica
+from kuberefit.rendezvous.directory.replica import Replica, Turns
 from kuberefit.rendezvous.directory.runs import Run, Runs
-from kuberefit.rendezvous.directory.turns import Turns
 from kuberefit.v1.fleet_pb2 import TrainerWarning
-from kuberefit.wire.words import some
 
 
 def next_commit(runs: Runs, ledger: Ledger) -> str:

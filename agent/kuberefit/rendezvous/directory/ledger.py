@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from kuberefit.net.documents import Document, Library
+from kuberefit.net.protocol import Key, copy, key
 from kuberefit.rendezvous.directory.runs import Run
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
 from kuberefit.v1.rendezvous_pb2 import Proof
-from kuberefit.wire.documents import Document, Library
-from kuberefit.wire.protocol import Key, copy, key
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,17 @@
 from functools import partial
 
 from kuberefit.errors import RefitError
+from kuberefit.net.protocol import (
+    DEFAULT_SET,
+    Key,
+    copy,
+    install_path,
+    needs_remedy,
+    some,
+    target_of,
+    to_failure,
+)
+from kuberefit.rendezvous import location
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.explain import next_commit, next_step, warning, why_held
 from kuberefit.rendezvous.directory.ledger import Entry
@@ -10,13 +21,9 @@ from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.runs import Member
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.weight_set import WeightSet
+from kuberefit.rendezvous.location import Location
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
-from kuberefit.wire import location
-from kuberefit.wire.failures import needs_remedy, to_failure
-from kuberefit.wire.location import Location
-from kuberefit.wire.protocol import DEFAULT_SET, Key, copy, target_of
-from kuberefit.wire.words import install_path, some
 
 _BASE = "a version of the default set, since the engine has no weights of its own"
 

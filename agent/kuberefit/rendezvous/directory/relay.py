@@ -1,18 +1,20 @@
-"""Which replicas hold each commit, and each reader's place in a tree of those that pull it.
+"""Which replicas and stores hold each commit, and each reader's place among those that pull it.
 
 An agent gets its place along with its target, so it never has to choose between waiting and going
 to the trainers.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from kuberefit.net.protocol import Key, key, loaded_tiles, own_store, replica_store
+from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.tree import Node, Tree
+from kuberefit.rendezvous.location import Location, crossed, nearness
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import Holding, LocalReplicaState, RankState, Route
-from kuberefit.wire.location import Location, crossed, nearness
-from kuberefit.wire.protocol import Key, key, own_store, replica_store
 
 # How many replicas of one plan a reader is told about, to fall back on.
 SPARE_HOLDERS = 3
@@ -149,3 +151,54 @@ def _holding(session: Session, local: LocalReplicaState, reader: Location) -> Ho
         store=replica_store(local.weight_set, local.group),
         crosses=crossed(session.location, reader),
     )
+
+
+class Stock(NamedTuple):
+    """What one store has."""
+
+    stored: frozenset[Key] = frozenset()
+    loaded: frozenset[Key] = frozenset()
+
+    def lacks(self, entry: Entry) -> bool:
+        """Whether it has yet to take that commit. It takes none that is older than its newest."""
+        return not self.stored or entry.key > max(self.stored)
+
+
+class Stores:
+    """A store takes no lease and no turn, so nobody waits for one unless it is the last holder."""
+
+    def __init__(self, weight_set: str) -> None:
+        self._weight_set = weight_set
+        self.stocks: dict[Session, Stock] = {}
+
+    def note(self, session: Session) -> frozenset[Key]:
+        """Its state has changed. Returns the commits that it has newly stored or loaded."""
+        old, state = self.stocks.pop(session, Stock()), session.state
+        if not state.HasField("store"):
+            return frozenset()
+        new = Stock(self._keys(state.store.stored), self._keys(state.store.loaded))
+        self.stocks[session] = new
+        return (new.stored - old.stored) | (new.loaded - old.loaded)
+
+    def has_stored(self, at: Key) -> bool:
+        return any(at in stock.stored for stock in self.stocks.values())
+
+    def has_loaded(self, at: Key) -> bool:
+        return any(at in stock.loaded for stock in self.stocks.values())
+
+    def holdings(self, at: Key, reader: Location) -> list[Holding]:
+        """The nearest first."""
+        sessions = [session for session, stock in self.stocks.items() if at in stock.loaded]
+        return [
+            Holding(
+                contact=session.contact,
+                label=session.label("the store"),
+                store=loaded_tiles(self._weight_set),
+                crosses=crossed(session.location, reader),
+                stored=True,
+            )
+            for session in sorted(sessions, key=lambda each: -nearness(each.location, reader))
+        ]
+
+    def _keys(self, commits: Iterable[Commit]) -> frozenset[Key]:
+        return frozenset((c.run_id, c.version) for c in commits if c.weight_set == self._weight_set)

@@ -1,4 +1,4 @@
-"""What one replica stages, and when its ranks install it.
+"""What one replica stages, when its ranks install it, and how many replicas pause at once.
 
 All ranks must install in the same call of update(). A rank that has a version ready says so along
 with the number of its next call, and from then on asks in every call. The first ask that finds the
@@ -7,11 +7,23 @@ anything is owed the target stays, so no staging buffer is overwritten under a s
 """
 
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
-from kuberefit.errors import RefitError, VersionGone
+from kuberefit.errors import InvalidMessage, RefitError, VersionGone
+from kuberefit.net.protocol import (
+    LEASE_SECONDS,
+    NEXT_CALL,
+    Key,
+    asks_for,
+    copy,
+    key,
+    timeout_of,
+    to_failure,
+)
 from kuberefit.rendezvous.directory.ledger import Entry, Ledger
 from kuberefit.rendezvous.directory.relay import has_staged
 from kuberefit.rendezvous.directory.session import Session
@@ -24,8 +36,6 @@ from kuberefit.v1.rendezvous_pb2 import (
     LocalReplicaState,
     RankState,
 )
-from kuberefit.wire.failures import to_failure
-from kuberefit.wire.protocol import LEASE_SECONDS, NEXT_CALL, Key, asks_for, copy, key, timeout_of
 
 # How long a version may have no holder before a caller who waits for it is told so. It covers a
 # sidecar's restart.
@@ -460,3 +470,60 @@ class Replica:
 
 def _wants_another(rank: RankState, commit: Commit) -> bool:
     return rank.ask.HasField("version") and not asks_for(rank.ask, commit)
+
+
+class Turns:
+    """Which of one weight set's replicas are pausing, and which wait for one of those to finish.
+
+    Replicas of one name in several sets are one engine, whose pause stops them all. So `every`
+    has the turns of all the job's sets, these among them.
+    """
+
+    def __init__(self, replicas: dict[str, Replica], every: list["Turns"]) -> None:
+        self._replicas, self._every = replicas, every
+        every.append(self)
+        self._pausing: set[str] = set()
+        self.waiting: dict[Replica, None] = {}
+
+    @staticmethod
+    def limit(policy: Policy, replicas: int) -> int:
+        match = re.fullmatch(r"(\d{1,9})(%?)", policy.max_unavailable or "100%")
+        if match is None:
+            raise InvalidMessage("maxUnavailable must be a count or a percentage.")
+        return max(int(match[1]) * replicas // 100 if match[2] else int(match[1]), 1)
+
+    def take(self, replica: Replica, policy: Policy) -> bool:
+        stopped = self._stopped()
+        full = len(stopped) - (replica.name in stopped) >= self.limit(policy, len(self._replicas))
+        # A replica that takes no traffic costs nothing to pause.
+        if full and self._takes_traffic(replica.name):
+            self.waiting[replica] = None
+            return False
+        self.waiting.pop(replica, None)
+        return True
+
+    def note(self, replica: Replica) -> None:
+        """How a replica stands now. One that has failed or is overdue does not hold up the rest."""
+        if not replica.due:
+            self.waiting.pop(replica, None)
+        if replica.installing_in_time and self._takes_traffic(replica.name):
+            self._pausing.add(replica.name)
+        else:
+            self._pausing.discard(replica.name)
+
+    def next_in_line(self, policy: Policy) -> Iterator[Replica]:
+        """For as long as there is room. The caller gives each its chance before it asks again."""
+        while self.waiting and len(self._stopped()) < self.limit(policy, len(self._replicas)):
+            first = next(iter(self.waiting))
+            del self.waiting[first]
+            yield first
+
+    def _stopped(self) -> set[str]:
+        """Those of this set's replicas whose engines pause, for whichever set."""
+        others = (turns._pausing for turns in self._every if turns is not self)
+        elsewhere = {name for pausing in others for name in pausing if name in self._replicas}
+        return self._pausing | elsewhere if elsewhere else self._pausing
+
+    def _takes_traffic(self, name: str) -> bool:
+        replicas = (turns._replicas.get(name) for turns in self._every)
+        return any(replica.ready for replica in replicas if replica)

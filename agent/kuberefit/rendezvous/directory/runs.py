@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import xxhash
 
+from kuberefit.net.protocol import require
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal, Snapshot
-from kuberefit.wire.protocol import require
 
 
 @dataclass(eq=False)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kuberefit.net import protocol
+from kuberefit.net.documents import Document
+from kuberefit.net.protocol import require, require_names, require_rank
+from kuberefit.rendezvous.location import Location
 from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.v1.rendezvous_pb2 import AgentState
-from kuberefit.wire import protocol
-from kuberefit.wire.documents import Document
-from kuberefit.wire.location import Location
-from kuberefit.wire.protocol import require, require_names, require_rank
 
 
 @dataclass(eq=False)

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from kuberefit.net.protocol import Key, key
 from kuberefit.rendezvous.directory.session import Session
+from kuberefit.rendezvous.location import Location, nearness
 from kuberefit.v1.rendezvous_pb2 import LocalReplicaState
-from kuberefit.wire.location import Location, nearness
-from kuberefit.wire.protocol import Key, key
 
 # A chain uses each link once but adds a tile's latency with each hop. When it is this many hops
 # from where it entered a domain, it branches.

@@ -6,19 +6,8 @@ from collections.abc import Callable, Iterable
 from itertools import chain, takewhile
 from typing import Protocol, TypeVar
 
-from kuberefit.rendezvous.directory.explain import lost_versions, next_commit, next_step, why_held
-from kuberefit.rendezvous.directory.ledger import Entry, Ledger
-from kuberefit.rendezvous.directory.relay import Relay
-from kuberefit.rendezvous.directory.replica import Replica
-from kuberefit.rendezvous.directory.runs import Runs
-from kuberefit.rendezvous.directory.session import Session
-from kuberefit.rendezvous.directory.stores import Stock, Stores
-from kuberefit.rendezvous.directory.turns import Turns
-from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
-from kuberefit.wire.documents import Library
-from kuberefit.wire.location import Location, common, crossed
-from kuberefit.wire.protocol import (
+from kuberefit.net.documents import Library
+from kuberefit.net.protocol import (
     DEFAULT_SET,
     DRAFT_SET,
     Key,
@@ -28,6 +17,15 @@ from kuberefit.wire.protocol import (
     require_names,
     target_of,
 )
+from kuberefit.rendezvous.directory.explain import lost_versions, next_commit, next_step, why_held
+from kuberefit.rendezvous.directory.ledger import Entry, Ledger
+from kuberefit.rendezvous.directory.relay import Relay, Stock, Stores
+from kuberefit.rendezvous.directory.replica import Replica, Turns
+from kuberefit.rendezvous.directory.runs import Runs
+from kuberefit.rendezvous.directory.session import Session
+from kuberefit.rendezvous.location import Location, common, crossed
+from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 
 T = TypeVar("T")
 

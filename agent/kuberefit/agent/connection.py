@@ -1,0 +1,173 @@
+"""A rank's end of the line to its agent, which it opens again whenever it breaks."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kuberefit.agent.pipe import Arenas, RankEnd, SocketPipe
+from kuberefit.errors import RefitError, Unreachable
+from kuberefit.net.address import Address
+from kuberefit.net.protocol import PROTOCOL, release, to_error, to_failure
+from kuberefit.rendezvous.forks import Birthplace
+from kuberefit.tiles.arena import Arena
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Failure
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SOCKET = Path("/run/kuberefit/agent.sock")
+# How long a constructor waits for a peer that may be starting.
+CONNECT_SECONDS = 5.0
+RETRY_SECONDS = 0.1
+
+
+def locate(rendezvous: str | None) -> Address | Path:
+    """A rendezvous's address, or a sidecar's socket."""
+    if not isinstance(rendezvous, str | None):
+        raise TypeError("rendezvous must be an address, such as Rendezvous().address.")
+    text = rendezvous or os.environ.get("KUBEREFIT_RENDEZVOUS")
+    if text:
+        return (
+            Path(text.removeprefix("unix://"))
+            if text.startswith("unix://")
+            else Address.parse(text)
+        )
+    if DEFAULT_SOCKET.parent.is_dir():
+        return DEFAULT_SOCKET
+    raise Unreachable(
+        "There is no rendezvous to connect to. Pass rendezvous= (to a command, --rendezvous), "
+        "set KUBEREFIT_RENDEZVOUS, or label the pod with kuberefit.dev/job to get a sidecar."
+    )
+
+
+def dial_sidecar(path: Path) -> RankEnd:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(str(path))
+    except OSError as error:
+        connection.close()
+        raise Unreachable(f"The sidecar at {path} is unreachable: {error}.") from None
+    return SocketPipe(connection, pb.ToRank.FromString)
+
+
+def is_refusal(offline: Failure | None) -> bool:
+    """Whether the other end has answered and said no, so that waiting does not help."""
+    return offline is not None and offline.reason not in ("", "Unreachable")
+
+
+class AgentConnection:
+    """`lock` also guards the state of whoever owns it, and is notified when the line changes."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Condition()
+        self.welcome: pb.Welcome | None = None
+        # Set while there is no line to the agent.
+        self.offline: Failure | None = None
+        self.closed, self.birthplace = False, Birthplace()
+        self._pipe: RankEnd | None = None
+        self._thread: threading.Thread | None = None
+
+    @property
+    def address(self) -> Address:
+        """The rendezvous's."""
+        assert self.welcome is not None
+        return Address.parse(self.welcome.rendezvous)
+
+    def open(
+        self,
+        dial: Callable[[], RankEnd],
+        transport: str = "auto",
+        greet: Callable[[pb.Attach], None] | None = None,
+        hear: Callable[[pb.ToRank, Arenas], None] = lambda message, arenas: None,
+    ) -> None:
+        """Returns once the agent has answered.
+
+        On each new line, `greet` sends the Attach and the owner's whole state, with `lock` held.
+        `hear` is called without it. Both run on the connection's thread.
+        """
+        self._dial, self._transport, self._hear = dial, transport, hear
+        self._greet = greet or (lambda attach: self.send(pb.ToAgent(attach=attach)))
+        atexit.register(self.close)
+        self._thread = threading.Thread(target=self._run, name="kuberefit-connection", daemon=True)
+        self._thread.start()
+        with self.lock:
+            self.lock.wait_for(lambda: self.welcome or is_refusal(self.offline), CONNECT_SECONDS)
+            if self.welcome is None:
+                raise (
+                    to_error(self.offline)
+                    if self.offline
+                    else Unreachable("The agent does not answer.")
+                )
+
+    def send(self, message: pb.ToAgent, arenas: Sequence[Arena] = ()) -> None:
+        """Call with the lock held. With no line it is dropped, and `greet` makes up for that."""
+        if self._pipe:
+            self._pipe.send(message, arenas)
+
+    def check_open(self) -> None:
+        self.birthplace.check()
+        if self.closed:
+            raise RefitError("It has been closed.")
+
+    def close(self) -> None:
+        if not self.birthplace.here:
+            return
+        with self.lock:
+            self.closed, pipe, self._pipe = True, self._pipe, None
+            self.lock.notify_all()
+        atexit.unregister(self.close)
+        if pipe:
+            pipe.close()
+        if self._thread:
+            self._thread.join(CONNECT_SECONDS)
+
+    def _run(self) -> None:
+        while not self.closed:
+            try:
+                self._converse(self._dial())
+                raise Unreachable("The agent has hung up.")
+            except Exception as error:
+                # One that is no RefitError is our own fault. Callers who wait are given it.
+                with self.lock:
+                    if self.offline is None and self.welcome and not self.closed:
+                        unexpected = not isinstance(error, RefitError)
+                        log.warning("%s Trying again.", error, exc_info=unexpected)
+                    self.offline = to_failure(error)
+                    self.lock.notify_all()
+                    self.lock.wait_for(lambda: self.closed, RETRY_SECONDS)
+
+    def _converse(self, pipe: RankEnd) -> None:
+        try:
+            with self.lock:
+                if self.closed:
+                    return
+                self._pipe = pipe
+                self._greet(
+                    pb.Attach(protocol=PROTOCOL, release=release(), transport=self._transport)
+                )
+            while self._take_one(pipe):
+                pass
+        finally:
+            with self.lock:
+                self._pipe = None
+            pipe.close()
+
+    def _take_one(self, pipe: RankEnd) -> bool:
+        """It is a method of its own so that no variable keeps the last arenas alive."""
+        if (item := pipe.receive()) is None:
+            return False
+        message, arenas = item
+        if message.HasField("refusal"):
+            raise to_error(message.refusal)
+        if message.HasField("welcome"):
+            with self.lock:
+                self.welcome, self.offline = message.welcome, None
+                self.lock.notify_all()
+        self._hear(message, arenas)
+        return True

@@ -1,0 +1,302 @@
+"""How a sidecar pauses an engine, has it install a version and resumes it."""
+
+import hmac
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import unquote, urlsplit
+from urllib.request import ProxyHandler, Request, build_opener
+
+from kuberefit.agent.jobs import Driver, StillServing
+from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
+from kuberefit.net.protocol import ASLEEP, DRAIN, NAME, NO_SESSIONS, UNTOUCHED, is_the_model
+from kuberefit.v1.fleet_pb2 import Commit, Policy
+
+_LONGEST_ANSWER = 1 << 24
+_LONGEST_ERROR = 2000
+
+
+class Deadline:
+    """The moment by which a series of calls must be over."""
+
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return max(self._end - time.monotonic(), 0.001)
+
+
+def _bearer(key: str, body: bytes) -> tuple[str, str]:
+    return "Authorization", f"Bearer {key}"
+
+
+class Control:
+    """`url` may carry a key for posts as its user name, and one for gets as its password.
+
+    `advice` gives the way out for an HTTP status. `credential` makes a request's header, as a name
+    and a value, from the key and the body.
+    """
+
+    def __init__(
+        self,
+        engine: str,
+        url: str,
+        advice: Mapping[int, str],
+        credential: Callable[[str, bytes], tuple[str, str]] = _bearer,
+    ) -> None:
+        parts = urlsplit(url)
+        self._url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
+        self._who = f"{engine} at {self._url}"
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise Unreachable(f"{engine}'s address must be like http://HOST:PORT, not {self._url}.")
+        self._advice, self._credential = advice, credential
+        self._post_key, self._get_key = parts.username, parts.password
+        # The engine is in this pod, whatever HTTP_PROXY says.
+        self._opener = build_opener(ProxyHandler({}))
+
+    def get(self, route: str, deadline: Deadline) -> Any:
+        return self._call(route, None, deadline)
+
+    def post(self, route: str, deadline: Deadline, **body: object) -> Any:
+        return self._call(route, json.dumps(body).encode(), deadline)
+
+    def _call(self, route: str, body: bytes | None, deadline: Deadline) -> Any:
+        request = Request(self._url + route, body, {"Content-Type": "application/json"})
+        if key := self._post_key if body else self._get_key:
+            request.add_unredirected_header(*self._credential(unquote(key), body or b""))
+        try:
+            with self._opener.open(request, timeout=deadline.left) as response:
+                return json.loads(response.read(_LONGEST_ANSWER) or "null")
+        except HTTPError as error:
+            with error:
+                said = error.read(_LONGEST_ERROR).decode(errors="replace")
+            cause = self._advice.get(error.code, said)
+            raise InstallFailed(
+                f"{self._who} answered {route} with {error.code}. {cause}"
+            ) from None
+        except (OSError, HTTPException, ValueError) as error:
+            if isinstance(getattr(error, "reason", error), TimeoutError):
+                raise RefitTimeout(f"{self._who} did not answer {route} in time.") from None
+            raise Unreachable(f"{self._who} gave no answer to {route}: {error}") from None
+
+
+# For calls that do no work, and for clearing up once the install's own deadline has passed.
+BRIEF_SECONDS = 5.0
+# Less than the sidecar's readiness probe waits.
+_PROBE_SECONDS = 3.0
+# The ranks give up before the call does, so that the error names what they waited for.
+_RANKS_SHARE = 0.9
+
+
+class HttpDriver(ABC):
+    """A driver for an engine that is steered through its HTTP server."""
+
+    def awake(self) -> bool:
+        try:
+            return not self._asleep(Deadline(_PROBE_SECONDS))
+        except Unreachable:
+            return False
+        except RefitTimeout:
+            return True  # It is in a long step, which must not cost it its readiness.
+
+    @abstractmethod
+    def _asleep(self, deadline: Deadline) -> bool: ...
+
+
+class Pausing(HttpDriver):
+    """An engine that may hold a part of a version stays paused until an install succeeds."""
+
+    def __init__(self) -> None:
+        self._whole = True
+
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
+        deadline = Deadline(timeout)
+        was_whole = self._whole
+        try:
+            self._pause(policy, deadline)
+            self._whole = False
+            self._update(commit, policy, deadline)
+        except RefitError as error:
+            self._whole = self._whole or (was_whole and UNTOUCHED in str(error))
+            # Also after a pause that timed out, since that may yet take effect.
+            if self._whole and self._resumed() and isinstance(error, InstallFailed):
+                raise StillServing(error) from None
+            raise
+        self._whole = True
+        self._resume(Deadline(max(deadline.left, BRIEF_SECONDS)))
+
+    def _resumed(self) -> bool:
+        with suppress(RefitError):
+            if not self._asleep(Deadline(BRIEF_SECONDS)):
+                self._resume(Deadline(BRIEF_SECONDS))
+                return True
+        return False
+
+    @abstractmethod
+    def _pause(self, policy: Policy, deadline: Deadline) -> None: ...
+
+    @abstractmethod
+    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None: ...
+
+    @abstractmethod
+    def _resume(self, deadline: Deadline) -> None: ...
+
+
+def order(commit: Commit, seconds: float) -> dict[str, object]:
+    """What the engine's plugin reads as an `Order`."""
+    named = {"name": commit.weight_set} if commit.weight_set else {}
+    return {"version": commit.version, "timeout": seconds * _RANKS_SHARE, **named}
+
+
+class Vllm(Pausing):
+    """Uses the routes of vLLM's dev mode."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._engine = Control(
+            "vLLM", url, {404: "Start it with VLLM_SERVER_DEV_MODE=1, or set install: Manual."}
+        )
+
+    def _asleep(self, deadline: Deadline) -> bool:
+        if not self._engine.get("/is_sleeping", deadline)["is_sleeping"]:
+            return False
+        # vLLM also calls itself asleep when it is only paused, as after an install that failed.
+        ranks = self._engine.post("/collective_rpc", deadline, method=ASLEEP)["results"]
+        return any(rank[ASLEEP] for rank in ranks)
+
+    def _pause(self, policy: Policy, deadline: Deadline) -> None:
+        # Nothing runs between this and the resume, so the caches are still empty then.
+        mode = (policy.in_flight or "Keep").lower()
+        clear_cache = json.dumps(not policy.keep_cache)
+        self._engine.post(f"/pause?mode={mode}&clear_cache={clear_cache}", deadline)
+
+    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
+        self._engine.post("/start_weight_update", deadline)
+        self._engine.post("/update_weights", deadline, update_info=order(commit, deadline.left))
+        label = {"weight_version": str(commit.version)} if is_the_model(commit) else {}
+        self._engine.post("/finish_weight_update", deadline, **label)
+
+    def _resume(self, deadline: Deadline) -> None:
+        self._engine.post("/resume", deadline)
+
+
+# Every release has this route. The plugin answers it for its own load formats, and reads no disk.
+_ONE_CALL = "/update_weights_from_disk"
+
+
+class Sglang(Pausing):
+    """From SGLang 1.0 a whole model goes through SGLang's sessions. All else takes one call."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._engine = Control("SGLang", url, {404: "Refits need SGLang 0.5.12 or later."})
+        self._sessions = True
+
+    def _asleep(self, deadline: Deadline) -> bool:
+        return self._reports(ASLEEP, deadline)
+
+    def _reports(self, field: str, deadline: Deadline) -> bool:
+        ranks: list[dict[str, Any]] = self._engine.get("/server_info", deadline)["internal_states"]
+        return any(rank.get(field) for rank in ranks)
+
+    def _pause(self, policy: Policy, deadline: Deadline) -> None:
+        # Asked each time, since the engine's container may have restarted on another release.
+        self._sessions = not self._reports(NO_SESSIONS, deadline)
+        drain = DRAIN if policy.in_flight == "Wait" else None
+        if drain and not self._sessions:
+            self._engine.post(_ONE_CALL, deadline, model_path="", load_format=drain)
+        if policy.in_flight == "Abort":
+            # This does not pause the scheduler, which may still hold the batch that has just ended.
+            self._engine.post("/pause_generation", deadline, mode="abort")
+        # The cache can only be flushed once the scheduler's requests have given theirs back.
+        mode = "in_place" if policy.keep_cache else "retract"
+        control = {"control_id": drain} if self._sessions else {}
+        self._engine.post("/pause_generation", deadline, mode=mode, **control)
+
+    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
+        if is_the_model(commit) and self._sessions:
+            self._update_in_a_session(commit, policy, deadline)
+            return
+        self._engine.post(
+            _ONE_CALL,
+            deadline,
+            model_path="",
+            load_format=NAME,
+            manifest=order(commit, deadline.left),
+            flush_cache=not policy.keep_cache,
+            weight_version=str(commit.version) if is_the_model(commit) else None,
+        )
+
+    def _update_in_a_session(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
+        try:
+            self._engine.post("/begin_weight_update", deadline, selector="target")
+            self._engine.post(
+                "/plugin_weight_update",
+                deadline,
+                handler=NAME,
+                selector="target",
+                payload=order(commit, deadline.left),
+                flush_cache=not policy.keep_cache,
+                weight_version=str(commit.version),
+            )
+        except RefitError:
+            # An open session, ours or an earlier sidecar's, would refuse the next attempt.
+            with suppress(RefitError):
+                self._engine.post("/end_weight_update", Deadline(BRIEF_SECONDS))
+            raise
+        self._engine.post("/end_weight_update", deadline)
+
+    def _resume(self, deadline: Deadline) -> None:
+        self._engine.post("/continue_generation", deadline, torch_empty_cache=False)
+
+
+class Trtllm(HttpDriver):
+    """Written against TensorRT-LLM's source, and not run on it. Its workers pause themselves."""
+
+    def __init__(self, url: str) -> None:
+        advice = {
+            401: "Set KUBEREFIT_ENGINE_KEY in its container to the server's rl_control_api_key.",
+            404: (
+                "The trtllm-serve command leaves that route off. Serve an AsyncLLM with "
+                "OpenAIServer(enable_rl_control_endpoints=True, rl_control_api_key=...), "
+                "or set install: Manual."
+            ),
+        }
+        self._engine = Control("TensorRT-LLM", url, advice, _trtllm_signature)
+
+    def _asleep(self, deadline: Deadline) -> bool:
+        # No route tells of sleep, so a sleeping worker refuses the install instead.
+        self._engine.get("/health", deadline)
+        return False
+
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
+        deadline = Deadline(timeout)
+        # A request that went on would put blocks of the old version into the cleared cache.
+        drain = not policy.keep_cache or policy.in_flight not in ("", "Keep")
+        fields = {
+            **order(commit, deadline.left),
+            "drain": drain,
+            "reset_cache": not policy.keep_cache,
+        }
+        self._engine.post("/update_weights", deadline, weights={NAME: json.dumps(fields)})
+
+
+def _trtllm_signature(key: str, body: bytes) -> tuple[str, str]:
+    return "x-trtllm-rl-control-auth", "sha256=" + hmac.digest(key.encode(), body, "sha256").hex()
+
+
+def make(engine: str, control: str) -> Driver:
+    drivers: dict[str, type[Vllm | Sglang | Trtllm]] = {
+        "vllm": Vllm,
+        "sglang": Sglang,
+        "trtllm": Trtllm,
+    }
+    if engine not in drivers:
+        raise RefitError(f"There is no driver for {engine!r}, only for {', '.join(drivers)}.")
+    return drivers[engine](control)

@@ -1,1 +1,0 @@
-"""How a sidecar pauses an engine, has it install a version and resumes it."""

@@ -1,0 +1,158 @@
+"""The line between a rank and its agent: a pair of queues, or the sidecar's Unix socket.
+
+Sending never blocks, so a peer that has stopped holds nobody up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from queue import SimpleQueue
+from typing import Generic, Protocol, TypeVar
+from weakref import WeakSet, WeakValueDictionary
+
+from google.protobuf.message import DecodeError
+
+from kuberefit.errors import InvalidMessage
+from kuberefit.net.peers import LENGTH, receive_frame, send_frame
+from kuberefit.net.protocol import require
+from kuberefit.tiles.arena import Arena
+from kuberefit.tiles.host import HostArena
+from kuberefit.v1.sidecar_pb2 import ToAgent, ToRank
+
+Out = TypeVar("Out", ToAgent, ToRank, contravariant=True)
+In = TypeVar("In", ToAgent, ToRank, covariant=True)
+# The arenas that came with a message, by id.
+Arenas = Mapping[str, Arena]
+
+FLUSH_SECONDS = 2.0
+# A peer that is this many messages behind has stopped. It is cut off, and gets the whole state
+# again when it reconnects.
+MAX_BACKLOG = 4096
+MAX_ARENAS = 64
+
+
+class Pipe(Protocol[Out, In]):
+    """One end of the line."""
+
+    def send(self, message: Out, arenas: Sequence[Arena] = ()) -> None:
+        """The message is the pipe's from now on. Only shared arenas can cross a socket."""
+
+    def receive(self) -> tuple[In, Arenas] | None:
+        """None once either end has closed."""
+
+    def close(self) -> None: ...
+
+
+RankEnd = Pipe[ToAgent, ToRank]
+AgentEnd = Pipe[ToRank, ToAgent]
+
+
+class LocalPipe(Generic[Out, In]):
+    """To or from an agent in the same process."""
+
+    def __init__(
+        self,
+        outbox: SimpleQueue[tuple[Out, Arenas] | None],
+        inbox: SimpleQueue[tuple[In, Arenas] | None],
+    ) -> None:
+        self._outbox: SimpleQueue[tuple[Out, Arenas] | None] = outbox
+        self._inbox: SimpleQueue[tuple[In, Arenas] | None] = inbox
+
+    def send(self, message: Out, arenas: Sequence[Arena] = ()) -> None:
+        self._outbox.put((message, {arena.id: arena for arena in arenas}))
+
+    def receive(self) -> tuple[In, Arenas] | None:
+        return self._inbox.get()
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._inbox.put(None)
+
+
+def local_pair() -> tuple[RankEnd, AgentEnd]:
+    up: SimpleQueue[tuple[ToAgent, Arenas] | None] = SimpleQueue()
+    down: SimpleQueue[tuple[ToRank, Arenas] | None] = SimpleQueue()
+    return LocalPipe(up, down), LocalPipe(down, up)
+
+
+class SocketPipe(Generic[Out, In]):
+    """Every message brings its arenas' descriptors. An arena is mapped only once at a time."""
+
+    def __init__(self, connected: socket.socket, parse: Callable[[bytes], In]) -> None:
+        self._socket = connected
+        self._parse: Callable[[bytes], In] = parse
+        _sockets.add(connected)
+        self._mapped: WeakValueDictionary[str, HostArena] = WeakValueDictionary()
+        self._outbox: SimpleQueue[tuple[Out, Sequence[Arena]] | None] = SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="kuberefit-pipe", daemon=True)
+        self._writer.start()
+
+    def send(self, message: Out, arenas: Sequence[Arena] = ()) -> None:
+        if self._outbox.qsize() > MAX_BACKLOG:
+            self._hang_up()
+        else:
+            self._outbox.put((message, arenas))
+
+    def receive(self) -> tuple[In, Arenas] | None:
+        descriptors: list[int] = []
+        try:
+            head, descriptors, _, _ = socket.recv_fds(self._socket, LENGTH.size, MAX_ARENAS)
+            message = self._parse(receive_frame(self._socket, head=head))
+            require(len(descriptors) == len(message.arenas), "an arena came with no descriptor")
+            arenas = {
+                handle.id: self._mapped.get(handle.id) or HostArena.adopt(handle, descriptor)
+                for handle, descriptor in zip(message.arenas, descriptors, strict=True)
+            }
+            self._mapped.update(arenas)
+            return message, arenas
+        except DecodeError as error:
+            raise InvalidMessage(f"Refused a message: {error}.") from None
+        except (OSError, EOFError):
+            return None
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._writer.join(FLUSH_SECONDS)
+        self._hang_up()
+        self._socket.close()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while self._write_one(self._outbox.get()):
+                pass
+        self._hang_up()
+
+    def _write_one(self, item: tuple[Out, Sequence[Arena]] | None) -> bool:
+        """It is a method of its own so that no variable keeps the last arenas alive."""
+        if item is None:
+            return False
+        message, descriptors = item[0], []
+        for arena in item[1]:
+            assert isinstance(arena, HostArena) and arena.descriptor is not None
+            message.arenas.append(arena.handle)
+            descriptors.append(arena.descriptor)
+        send_frame(self._socket, message.SerializeToString(), descriptors)
+        return True
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+
+_sockets: WeakSet[socket.socket] = WeakSet()
+
+
+def _close_in_child() -> None:
+    """A forked child that kept the socket open would hide its parent's death from the agent."""
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

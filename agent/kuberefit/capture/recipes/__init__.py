@@ -1,1 +1,0 @@
-"""From the record of a loader's run to a way of installing each version."""

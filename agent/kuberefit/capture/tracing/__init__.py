@@ -1,1 +1,0 @@
-"""Placeholders, and the record of what a function does with them."""

@@ -1,1 +1,0 @@
-"""Safetensors checkpoints as transformers and PEFT save them. Nothing here needs torch."""

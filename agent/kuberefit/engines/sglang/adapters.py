@@ -1,0 +1,157 @@
+"""Adapters in SGLang's LoRA manager, which keeps each in host memory and some in a device pool."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from sglang.srt.lora.lora import LoRAAdapter
+from sglang.srt.lora.lora_config import LoRAConfig
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.lora.utils import get_normalized_target_modules, get_target_module_name
+from torch import Tensor
+
+from kuberefit.engines.adapters import Adapter, AdapterSlots
+from kuberefit.engines.sglang import releases
+from kuberefit.errors import InstallFailed, UnsupportedReshard
+from kuberefit.net.protocol import NAME
+
+_MATRIX = re.compile(r"(?P<module>.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
+_EXPERT = re.compile(r"experts\.\d+\.")
+# Settings that change what PEFT computes, and that SGLang ignores or refuses.
+_DECISIVE = re.compile(
+    r"use_.*|.*_pattern(?<!layers_pattern)|bias|lora_bias|modules_to_save|alora_.*|arrow_config"
+    r"|layer_replication|trainable_token_indices"
+)
+_MERGE = "or leave out adapter= to have Publisher merge it."
+
+
+class SglangAdapters(AdapterSlots):
+    """An adapter keeps its id from version to version, since requests in flight carry it."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        # The ids of those that came from weight sets, by name.
+        self.ids: dict[str, str] = {}
+
+    def check(self, adapter: Adapter) -> None:
+        _check_settings(adapter)
+        config, pool = _config(adapter), self._manager.memory_pool
+        if config["r"] > pool.max_lora_rank:
+            raise UnsupportedReshard(
+                f"The adapter {adapter.name} has rank {config['r']}, and SGLang has room for "
+                f"{pool.max_lora_rank}. Start it with --max-lora-rank {config['r']}."
+            )
+        if outside := get_normalized_target_modules(config["target_modules"]) - pool.target_modules:
+            raise UnsupportedReshard(
+                f"The adapter {adapter.name} changes {', '.join(sorted(outside))}, where SGLang "
+                f"has no LoRA. Add that to --lora-target-modules, {_MERGE}"
+            )
+        try:
+            self._rehearse(adapter, LoRAConfig.from_dict(config))
+        except Exception as error:
+            raise UnsupportedReshard(
+                f"SGLang cannot load the adapter {adapter.name}. {type(error).__name__}: "
+                f"{error!s:.300}. It takes q_proj only with v_proj, k_proj only with both, and "
+                f"up_proj only with gate_proj. Change the adapter's target_modules, {_MERGE}"
+            ) from error
+
+    def load(self, adapter: Adapter) -> None:
+        manager, pool = self._manager, self._manager.memory_pool
+        old = next((r for r in manager.lora_refs.values() if r.lora_name == adapter.name), None)
+        known = self.ids.get(adapter.name)
+        lora_id = old.lora_id if old else known or LoRARef.deterministic_id(adapter.name, NAME)
+        self.ids[adapter.name] = lora_id
+        on_the_device = lora_id in pool.uid_to_buffer_id
+        if old:
+            _succeed(adapter, manager.unload_lora_adapter(old))
+        releases.free_slot(pool, lora_id)
+        new = reference(adapter.name, lora_id, pinned=bool(old and old.pinned))
+        _succeed(
+            adapter, manager.load_lora_adapter_from_tensors(new, adapter.tensors, _config(adapter))
+        )
+        if on_the_device:
+            # With overlapped loading, requests that were paused in place do not fetch it again.
+            manager.fetch_new_loras({lora_id})
+
+    def _rehearse(self, adapter: Adapter, config: Any) -> None:
+        """SGLang fills the pool when a request comes, and an error then ends the scheduler."""
+        manager = self._manager
+        manager.validate_new_adapter(config, LoRARef(lora_name="", lora_path="", pinned=False))
+        trial = LoRAAdapter(
+            "trial",
+            config,
+            manager.base_hf_config,
+            manager.load_config,
+            manager.lora_backend,
+            base_model=manager.base_model,
+        )
+        zeros = {
+            n: torch.zeros((), dtype=t.dtype).expand(t.shape) for n, t in adapter.tensors.items()
+        }
+        trial.initialize_weights_from_tensors(zeros)
+        self._check_places(trial, zeros)
+        pool = copy.copy(manager.memory_pool)
+        vars(pool).update(_without_memory(vars(pool)), pin_memory_available=False)
+        ends = manager.embed_tokens_module, manager.lm_head_module
+        pool.load_lora_weight_to_buffer("trial", 0, trial, manager.lora_modules, *ends)
+
+    def _check_places(self, trial: Any, tensors: dict[str, Tensor]) -> None:
+        """SGLang drops without a word what is outside its layers, or has another's place."""
+        manager, targets = self._manager, self._manager.memory_pool.target_modules
+        lost = [
+            name for name in tensors if not re.search(r"layers\.\d+\.|embed_tokens|lm_head", name)
+        ]
+        for layer, modules in zip(trial.layers, manager.lora_modules, strict=False):
+            wrapped = {target for target in targets if any(target in path for path in modules)}
+            taken = set()
+            # A layer with no modules is in another pipeline stage.
+            for name in layer.weights if modules else ():
+                if not _EXPERT.search(name) and layer.weights[name].dim() == 2:
+                    place = get_target_module_name(name, targets), "lora_A" in name
+                    if place in taken or place[0] not in wrapped:
+                        lost.append(name)
+                    taken.add(place)
+        if lost:
+            raise ValueError(f"it has no place for {lost[0]}")
+
+
+def reference(name: str, lora_id: str, *, pinned: bool = False) -> Any:
+    return LoRARef(lora_id=lora_id, lora_name=name, lora_path=f"{NAME}:{name}", pinned=pinned)
+
+
+def _check_settings(adapter: Adapter) -> None:
+    for key, value in adapter.config.items():
+        if _DECISIVE.fullmatch(key) and value and value != "none":
+            raise UnsupportedReshard(
+                f"The adapter {adapter.name} has {key}={value!r:.100}, which SGLang does not "
+                f"compute as PEFT does. Train without it, {_MERGE}"
+            )
+    for name in adapter.tensors:
+        if not _MATRIX.fullmatch(name):
+            raise UnsupportedReshard(
+                f"The adapter {adapter.name} holds {name}, and SGLang takes only LoRA's two "
+                f"matrices. Freeze it, {_MERGE}"
+            )
+
+
+def _config(adapter: Adapter) -> dict[str, Any]:
+    """PEFT's target_modules may be a pattern, which SGLang cannot read. The tensors tell."""
+    modules = {match["module"] for name in adapter.tensors if (match := _MATRIX.fullmatch(name))}
+    targets = {".".join(module.split(".")[-2:]) for module in modules}
+    return {"peft_type": "LORA", **adapter.config, "target_modules": sorted(targets)}
+
+
+def _without_memory(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty_like(value, device="meta")
+    if type(value) is dict:
+        return {key: _without_memory(item) for key, item in value.copy().items()}
+    return [_without_memory(item) for item in value] if type(value) is list else value
+
+
+def _succeed(adapter: Adapter, result: Any) -> None:
+    if not result.success:
+        raise InstallFailed(
+            f"SGLang did not take the adapter {adapter.name}. {result.error_message}"
+        )

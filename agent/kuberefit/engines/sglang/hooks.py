@@ -1,0 +1,190 @@
+"""Hooks into SGLang. They do nothing unless it runs with `--custom-weight-loader kuberefit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kuberefit.engines.sglang import releases, tokenizer
+from kuberefit.errors import RefitError
+from kuberefit.net.protocol import ASLEEP, NAME, NO_SESSIONS
+
+if TYPE_CHECKING:
+    from kuberefit.engines.sglang.plugin import SglangEngine
+
+Hook = Callable[..., Any]
+
+_WEIGHTS = "weights"
+
+# A scheduler has a process to itself.
+_engine: SglangEngine | None = None
+_drafts: list[Any] = []
+# The targets of hooks that this release lacks. That is an error only once refits are asked for.
+_missing: list[str] = []
+
+
+def hooks() -> dict[str, Hook]:
+    updates = releases.updates_class()
+    sessions: dict[str, Hook] = {
+        f"{updates}.begin_weight_update": _begin_session,
+        f"{releases.UPDATER}.end_weight_update": _process,
+        f"{updates}.end_weight_update": _end_session,
+    }
+    return {
+        "sglang.srt.model_loader.loader._initialize_model": _initialize_model,
+        "sglang.srt.model_executor.model_runner.ModelRunner.load_model": _load_model,
+        f"{releases.SCHEDULER}.__init__": _start_scheduler,
+        f"{releases.SCHEDULER}.get_internal_state": _internal_state,
+        f"{releases.SCHEDULER}.unload_lora_adapter": _unload_adapter,
+        f"{updates}.update_weights_from_disk": _install,
+        f"{updates}.release_memory_occupation": _release_memory,
+        f"{updates}.resume_memory_occupation": _resume_memory,
+        **(sessions if releases.has_sessions() else {}),
+        **tokenizer.HOOKS,
+    }
+
+
+def register() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for target, hook in hooks().items():
+        if releases.find(target) is None:
+            _missing.append(target)
+        else:
+            HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def attach(scheduler: Any, drafts: Sequence[Any]) -> SglangEngine:
+    from sglang.srt.platforms import current_platform
+
+    from kuberefit.engines.sglang.plugin import SglangEngine
+
+    global _engine
+    _engine = SglangEngine(scheduler, drafts)
+    if releases.has_sessions():
+        handlers = {**current_platform.get_weight_update_handlers(), NAME: _engine.handle}
+        current_platform.get_weight_update_handlers = lambda: handlers
+    _engine.start()
+    return _engine
+
+
+def _enabled() -> bool:
+    """Raises if refits are asked for and this release cannot take them."""
+    try:
+        loaders = releases.setting("custom_weight_loader")
+    except Exception:  # Tools build SGLang's models with no server's settings.
+        return False
+    if NAME not in (loaders or ()):
+        return False
+    releases.check()
+    if _missing:
+        raise RefitError(
+            f"kuberefit works with SGLang {releases.OLDEST} to {releases.NEWEST}, and this one "
+            f"has no {_missing[0]}."
+        )
+    return True
+
+
+def _initialize_model(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    enabled = _enabled()
+    model = original(*args, **kwargs)
+    if enabled:
+        from kuberefit.engines.sglang.model import record_blueprint
+
+        record_blueprint(model)
+    return model
+
+
+def _load_model(original: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+    # Each kind of speculation keeps its runners in a place of its own.
+    if _enabled() and self.is_draft_worker:
+        _drafts.append(self)
+    return original(self, *args, **kwargs)
+
+
+def _start_scheduler(original: Hook, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    # Only now, since a capture or a pinning would break the recording of CUDA graphs.
+    if _enabled():
+        attach(self, _drafts)
+
+
+def _internal_state(original: Hook, self: Any, request: Any) -> Any:
+    answer = original(self, request)
+    if _engine is not None:
+        answer.internal_state.update(
+            {
+                ASLEEP: bool(releases.released_memory(self)),
+                NO_SESSIONS: not releases.has_sessions(),
+                tokenizer.ADAPTERS: _engine.adapter_ids,
+                tokenizer.WHY_PAUSED: _engine.why_paused(),
+            }
+        )
+    return answer
+
+
+def _unload_adapter(original: Hook, self: Any, request: Any) -> Any:
+    answer = original(self, request)
+    if _engine is not None:
+        _engine.lose_adapter(request.lora_id)
+    return answer
+
+
+def _install(original: Hook, self: Any, request: Any) -> Any:
+    if request.load_format != NAME:
+        return original(self, request)
+    from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqOutput
+
+    error = f"SGLang takes no refits. Start it with --custom-weight-loader {NAME}."
+    if _engine is not None:
+        error = _engine.install(
+            request.manifest or {}, flush_cache=request.flush_cache, label=request.weight_version
+        )
+    return UpdateWeightFromDiskReqOutput(success=not error, message=error or "Success.")
+
+
+def _release_memory(original: Hook, self: Any, request: Any) -> Any:
+    if _engine is None or _WEIGHTS not in (request.tags or [_WEIGHTS]):
+        return original(self, request)
+    arguments = releases.server_args()
+    _engine.sleep(
+        discards=arguments.enable_memory_saver and not arguments.enable_weights_cpu_backup
+    )
+    try:
+        return original(self, request)
+    finally:
+        if _WEIGHTS not in self.offload_tags:
+            _engine.wake()
+
+
+def _resume_memory(original: Hook, self: Any, request: Any) -> Any:
+    answer = original(self, request)
+    if _engine is not None and _WEIGHTS not in self.offload_tags:
+        _engine.wake()
+    return answer
+
+
+def _begin_session(original: Hook, self: Any, request: Any) -> Any:
+    if _engine is None or request.selector == "draft":
+        return original(self, request)
+    with _engine.loadable():
+        answer = original(self, request)
+    if answer.success:
+        _engine.begin_session()
+    return answer
+
+
+def _process(original: Hook, self: Any, **kwargs: Any) -> Any:
+    if _engine is None or self.get_model() is not _engine.model:
+        return original(self, **kwargs)
+    return _engine.process(lambda: original(self, **kwargs))
+
+
+def _end_session(original: Hook, self: Any, request: Any) -> Any:
+    answer = original(self, request)
+    if _engine is None:
+        return answer
+    refitted = _engine.end_session(whole=answer.success)
+    if refitted and (reason := _engine.why_paused()):
+        return type(answer)(success=False, message=reason)
+    return answer

@@ -1,0 +1,124 @@
+"""The models of an SGLang scheduler, the target and the draft, as their loaders must see them."""
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
+from sglang.srt.model_loader.utils import set_default_torch_dtype
+from torch import Tensor, nn
+
+from kuberefit.engines.base import parameters_of
+from kuberefit.engines.model import EngineModel, Load, Rebuild
+from kuberefit.engines.sglang import releases
+from kuberefit.engines.twin import blank, own_parameters, substituted
+
+_BLUEPRINT = "_kuberefit_blueprint"
+_UNSET_SCALE = -1.0
+# EAGLE3's maps between the two vocabularies, which SGLang's worker reads only at the start.
+TOKEN_MAPS = ("d2t", "t2d")
+
+
+def record_blueprint(model: nn.Module) -> None:
+    """Call before the model is loaded."""
+    for module in model.modules():
+        blanks = {name: blank(like) for name, like in own_parameters(module).items()}
+        setattr(module, _BLUEPRINT, blanks)
+
+
+def has_dummy_weights(runner: Any) -> bool:
+    return bool(runner.load_config.load_format == "dummy")
+
+
+class SglangModel(EngineModel):
+    """The model of one of SGLang's runners."""
+
+    def __init__(self, runner: Any, **options: Any) -> None:
+        super().__init__(runner.model, **options)
+        self.runner = runner
+        if has_dummy_weights(runner):
+            # Most trainers publish no cache scales, so these must not stay random.
+            for name in parameters_of(self.model, BaseKVCacheMethod):
+                self.model.get_parameter(name).data.fill_(_UNSET_SCALE)
+
+    def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
+        recorded: Mapping[str, Tensor] = getattr(module, _BLUEPRINT, None) or own_parameters(module)
+        return recorded
+
+    def substitute(self, module: nn.Module) -> nn.Module:
+        """--enable-lora wraps layers after the load, and the loader knows nothing of wrappers."""
+        wrapper = type(module).__module__.startswith("sglang.srt.lora")
+        return getattr(module, "base_layer", module) if wrapper else module
+
+    def optional(self, twin: nn.Module) -> Sequence[str]:
+        return parameters_of(twin, BaseKVCacheMethod)
+
+    def placement(self) -> Hashable:
+        experts = get_global_expert_location_metadata()
+        return None if experts is None else bytes(experts.physical_to_logical_map_cpu.numpy())
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        rebuild = None
+        with self.loadable():
+            try:
+                with releases.reloading(self.runner):
+                    rebuild = self.rebuild()
+                    yield
+                if rebuild is not None:
+                    rebuild.finish()
+            except BaseException:
+                if rebuild is not None:
+                    rebuild.abandon()
+                raise
+
+    def rebuild(self) -> Rebuild | None:
+        needless = releases.quantises_in_its_loader(self.model)
+        return None if needless else Rebuild(self.model, self.blueprint)
+
+    @contextmanager
+    def loadable(self) -> Iterator[None]:
+        """The model and its surroundings as at the first load. It cannot serve meanwhile."""
+        with (
+            substituted(self.model, self.substitute),
+            releases.weight_scope(self.runner),
+            set_default_torch_dtype(self.runner.model_config.dtype),
+        ):
+            yield
+
+
+class SglangDraft(SglangModel):
+    """What it borrows from the target, usually the embeddings and the head, it leaves alone."""
+
+    def __init__(self, runner: Any, target: nn.Module) -> None:
+        super().__init__(runner)
+        self._lent = {_memory(parameter) for parameter in target.parameters() if parameter.numel()}
+
+    def loader(self, model: Any) -> Load:
+        load = super().loader(model)
+        return lambda weights: load(pair for pair in weights if not pair[0].endswith(TOKEN_MAPS))
+
+    def substitute(self, module: nn.Module) -> nn.Module:
+        module = super().substitute(module)
+        borrowed = [name for name, p in own_parameters(module).items() if _memory(p) in self._lent]
+        if not borrowed:
+            return module
+        hollow = copy.copy(module)
+        parameters = module._parameters | {name: _sink() for name in borrowed}
+        vars(hollow).update(_parameters=parameters, _modules={}, quant_method=None)
+        vars(hollow).pop(_BLUEPRINT, None)
+        return hollow
+
+
+def _memory(tensor: Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _sink() -> nn.Parameter:
+    """A parameter that needs nothing, and whose loader drops what it is given."""
+    sink = nn.Parameter(torch.empty(0), requires_grad=False)
+    vars(sink)["weight_loader"] = lambda *args, **kwargs: None
+    return sink

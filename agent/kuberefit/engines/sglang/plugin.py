@@ -1,0 +1,234 @@
+"""One of SGLang's schedulers as a receiver.
+
+Every release takes any weight set in one call, `install`. From 1.0 the default set's whole model
+can also come within one of SGLang's own sessions, through the handler "kuberefit".
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from sglang.srt.distributed.parallel_state import get_world_group
+from torch import Tensor
+
+from kuberefit.engines.base import Engine, Order, configured_url, server_name
+from kuberefit.engines.model import Rebuild
+from kuberefit.engines.sglang import releases
+from kuberefit.engines.sglang.adapters import SglangAdapters
+from kuberefit.engines.sglang.model import TOKEN_MAPS, SglangDraft, SglangModel, has_dummy_weights
+from kuberefit.errors import RefitError, UnsupportedReshard
+from kuberefit.inference.capture import Installable
+from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET, UNTOUCHED
+from kuberefit.tiles.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+_NOT_IN_A_SESSION = (
+    "A session takes only the default set's whole model. Post an adapter or a draft to "
+    '/update_weights_from_disk, with "load_format": "kuberefit".'
+)
+
+
+@dataclass
+class _WeightUpdate:
+    """SGLang unpacks its weights when a session begins, and processes them when it ends."""
+
+    rebuild: Rebuild | None = None
+    loaded: bool = False
+    # Whether its refit succeeded on this rank. None if it has had none.
+    succeeded: bool | None = None
+
+
+class SglangEngine(SglangModel, Engine):
+    """`drafts` are the runners of the scheduler's draft models."""
+
+    def __init__(self, scheduler: Any, drafts: Sequence[Any]) -> None:
+        runner = scheduler.tp_worker.model_runner
+        super().__init__(runner, initial_weights=not has_dummy_weights(runner))
+        self.scheduler = scheduler
+        self._drafts = [SglangDraft(draft, self.model) for draft in drafts]
+        manager = getattr(runner, "lora_manager", None)
+        self._adapters = None if manager is None else SglangAdapters(manager)
+        self._session: _WeightUpdate | None = None
+
+    def start(self) -> None:
+        if releases.setting("dp_size") > 1:
+            raise RefitError(
+                "SGLang has no plugin updates for data-parallel replicas in one server. "
+                "Run a server for each replica."
+            )
+        admin_key, key = releases.setting("admin_api_key"), releases.setting("api_key")
+        keys = ":".join(quote(each or "", safe="") for each in (admin_key or key, key))
+        url, world = configured_url() or releases.server_args().url(), get_world_group()
+        self.connect(
+            group=world.broadcast_object(f"sglang-{server_name(url)}"),
+            rank=world.rank_in_group,
+            world_size=world.world_size,
+            control=url.replace("://", f"://{keys}@"),
+        )
+
+    def adapters(self) -> SglangAdapters:
+        if self._adapters is None:
+            raise UnsupportedReshard(
+                "SGLang serves no adapters. Start it with --enable-lora, --max-lora-rank and "
+                "--lora-target-modules, or leave out adapter= to have Publisher merge it."
+            )
+        if releases.setting("tokenizer_worker_num") > 1:
+            raise UnsupportedReshard(
+                "Only one of SGLang's tokenizer workers would learn of a new adapter. Start it "
+                "with --tokenizer-worker-num 1."
+            )
+        return self._adapters
+
+    def draft(self) -> SglangDraft:
+        if not self._drafts:
+            raise UnsupportedReshard(
+                f"SGLang has no draft model for the weight set {DRAFT_SET}. Start it with a "
+                "--speculative-algorithm that has one, or give the set another name."
+            )
+        if len(self._drafts) > 1:
+            raise UnsupportedReshard(
+                f"SGLang has {len(self._drafts)} draft models, and the weight set {DRAFT_SET} "
+                "refits one. Start it without --enable-multi-layer-eagle."
+            )
+        if releases.server_args().speculative_token_map:
+            raise UnsupportedReshard(
+                "SGLang has cut the draft's head out of the target's, and cannot load it again. "
+                "Start it without --speculative-token-map."
+            )
+        return self._drafts[0]
+
+    def capture(self, catalog: Catalog, weight_set: str = DEFAULT_SET) -> Installable:
+        if not catalog.adapter:
+            runner = self.draft().runner if weight_set == DRAFT_SET else self.runner
+            if objection := releases.objection(runner):
+                raise UnsupportedReshard(objection)
+            mapped = weight_set == DRAFT_SET and any(
+                n.endswith(TOKEN_MAPS) for n in catalog.tensors
+            )
+            if mapped and has_dummy_weights(runner):
+                raise UnsupportedReshard(
+                    "The draft has a vocabulary of its own, whose map SGLang reads only at the "
+                    "start. Start it with --speculative-draft-load-format auto."
+                )
+        return super().capture(catalog, weight_set)
+
+    @property
+    def adapter_ids(self) -> dict[str, str]:
+        return {} if self._adapters is None else dict(self._adapters.ids)
+
+    def lose_adapter(self, lora_id: str) -> None:
+        """SGLang has unloaded it, so the sidecar may install it again."""
+        for name in [name for name, known in self.adapter_ids.items() if known == lora_id]:
+            del self.adapters().ids[name]
+            self.forget(DEFAULT_SET if name == DEFAULT_NAME else name)
+
+    def why_paused(self) -> str:
+        """Empty if the engine may serve."""
+        if not self.unsettled:
+            return ""
+        names = ", ".join(sorted(name or DEFAULT_NAME for name in self.unsettled))
+        return f"The engine must stay paused until an install of {names} succeeds."
+
+    # In one call
+
+    def install(self, fields: Mapping[str, Any], *, flush_cache: bool, label: str | None) -> str:
+        """All ranks call it together. Returns why it has failed on any of them, if it has."""
+        installs, order, error = self.installs, Order(), ""
+        try:
+            order = Order.parse(fields)
+            if self._session is not None:
+                raise RefitError("A session is open. Post to /end_weight_update first.")
+            # A step that was launched before the pause may still be reading the weights.
+            torch.get_device_module(self.runner.device).synchronize()
+            self.update(order)
+        except Exception as cause:  # It would end the scheduler.
+            log.exception("The install failed.")
+            error = f"{type(cause).__name__}: {cause}"
+        outcomes = releases.gather(self.scheduler, (error, self.installs > installs))
+        error = " | ".join(dict.fromkeys(error for error, _ in outcomes if error))
+        if any(wrote for _, wrote in outcomes):
+            self.unsettled.add(order.weight_set)
+            if not error and flush_cache and not releases.flush_cache(self.scheduler):
+                error = "The cache cannot be flushed while requests run. Pause with mode retract."
+            if not error:
+                self.unsettled.discard(order.weight_set)
+                releases.label(self.scheduler, label)
+        all_heard = len(outcomes) == get_world_group().world_size
+        if error and all_heard and not self.unsettled and self._session is None:
+            return f"{UNTOUCHED} {error}"
+        return error
+
+    # In a session
+
+    def begin_session(self) -> None:
+        self._session = _WeightUpdate()
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        if (session := self._session) is None:
+            with super().reloading():
+                yield
+            return
+        with self.loadable():
+            if not session.loaded:
+                session.loaded, session.rebuild = True, self.rebuild()
+            yield
+
+    def handle(self, context: Any, payload: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+        if (session := self._session) is None:
+            raise RefitError(_NOT_IN_A_SESSION)
+        session.succeeded = False
+        installs = self.installs
+        order = Order.parse(payload)
+        if order.weight_set != DEFAULT_SET:
+            raise RefitError(_NOT_IN_A_SESSION)
+        self.update(order)
+        if self.installs == installs:
+            # The session's end would process weights that have been processed already.
+            again = Order(self.version(), order.timeout)
+            if again.version is None:
+                raise RefitError("No version is staged yet. Name the version to wait for.")
+            self.forget()
+            self.update(again)
+        if not session.loaded:
+            raise RefitError(_NOT_IN_A_SESSION)
+        session.succeeded = True
+        return []  # So SGLang derives its own tensors from the parameters when the session ends.
+
+    def process(self, post_load: Callable[[], str | None]) -> str | None:
+        """Runs SGLang's post-load step. Returns why the weights are not whole, if they are not."""
+        if (session := self._session) is None:
+            return post_load()
+        rebuild = session.rebuild
+        error: str | None = "The refit failed, so the engine must not serve until one succeeds."
+        try:
+            if session.succeeded is not False:
+                with self.loadable():
+                    error = post_load()
+            if rebuild is not None and error is None:
+                rebuild.finish()
+        except Exception as cause:
+            # An exception would end the scheduler, and a later refit can still repair the model.
+            error = f"{type(cause).__name__}: {cause}"
+        if error is not None and rebuild is not None:
+            rebuild.abandon()
+        return error
+
+    def end_session(self, *, whole: bool) -> bool:
+        """`whole` tells whether all ranks have processed their weights. True if it was a refit."""
+        session, self._session = self._session, None
+        if session is None:
+            return False
+        if whole and session.succeeded:
+            self.unsettled.discard(DEFAULT_SET)
+            return True
+        # A session with no refit may have loaded other weights, or processed these a second time.
+        self.forget()
+        if session.succeeded is not None:
+            self._note_model_write(DEFAULT_SET)
+        return False

@@ -1,0 +1,148 @@
+"""A worker extension for TensorRT-LLM's PyTorch backend: written against its source, not run on it.
+
+Give `ray_worker_extension_cls="kuberefit.engines.trtllm.WorkerExtension"`.
+"""
+
+import copy
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from tensorrt_llm.llmapi import rlhf_utils
+from torch import Tensor, nn
+
+from kuberefit.engines.base import Engine, Order, configured_url, server_name
+from kuberefit.engines.model import Load
+from kuberefit.engines.twin import own_parameters, stand_in
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.net.protocol import NAME
+
+_GROUP_KEY = "kuberefit/group"
+
+
+class TrtllmEngine(Engine):
+    def __init__(self, model_engine: Any) -> None:
+        super().__init__(model_engine.model)
+        if getattr(model_engine, "moe_load_balancer", None) is not None:
+            raise UnsupportedReshard("TensorRT-LLM cannot reload under its MoE load balancer.")
+        # Its loader keeps state that the post-load step needs, so every install goes through it.
+        self.in_place = False
+        self._loader = model_engine.model_loader
+
+    def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
+        parameters = own_parameters(module)
+        for name, was in getattr(module, "rebuild_tensor_metadata", {}).items():
+            if name in parameters:
+                meta = was["meta"] if isinstance(was, dict) else was
+                parameters[name] = stand_in(parameters[name], meta)
+        return parameters
+
+    def loader(self, model: nn.Module) -> Load:
+        loader = self._loader
+        if model is not self.model:
+            loader = copy.copy(loader)
+            loader.weight_mapper = type(loader.weight_mapper)()
+            loader.weight_mapper.init_model_and_config(model, self._loader.weight_mapper.config)
+        return lambda weights: loader.reload(model, dict(weights), allow_partial_loading=True)
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        self._each_module("check_reload_capability")
+        _call(self._loader, "begin_update_weights")
+        try:
+            self._each_module("pre_reload_weights")
+            yield
+            _call(self._loader, "finalize_update_weights")
+            self._each_module("process_weights_after_loading", "post_load_weights")
+        except BaseException:
+            _call(self._loader, "abort_update_weights")
+            raise
+
+    def _each_module(self, *hooks: str) -> None:
+        for module in self.model.modules():
+            if not getattr(module, "_weights_removed", False):
+                for hook in hooks:
+                    _call(module, hook)
+
+
+class WorkerExtension(rlhf_utils.WorkerExtension):  # type: ignore[misc]
+    engine: Any
+    _kuberefit: TrtllmEngine
+
+    def __init_subclass__(cls) -> None:
+        """An extension may not define what the worker has, so those methods are wrapped here."""
+        super().__init_subclass__()
+        _wrap(cls, "setup_engine", before=_name_the_group, after=_connect)
+        _wrap(cls, "sleep", before=lambda worker: worker._kuberefit.sleep())
+        _wrap(cls, "wakeup", after=lambda worker: worker._kuberefit.wake())
+
+    def update_weights(self, ipc_handles: Mapping[str, Any] | None = None) -> None:
+        """`{"kuberefit": '{"version": 7}'}` installs a version. All else is TensorRT-LLM's own."""
+        if ipc_handles is None or NAME not in ipc_handles:
+            self._kuberefit.forget()
+            super().update_weights(ipc_handles)
+            return
+        fields = json.loads(ipc_handles[NAME])
+        drain, reset_cache = fields.pop("drain", True), fields.pop("reset_cache", True)
+        order = Order.parse(fields)
+        with self.engine.control_action(drain=drain):
+            self._kuberefit.update(order)
+            if reset_cache:
+                self.engine.reset_prefix_cache()
+
+
+def _name_the_group(worker: Any) -> None:
+    """Rank 0 leaves the name in the process group's store, where the others find it.
+
+    A collective would not do: once the engine is set up, its own thread waits in one on that group.
+    """
+    if torch.distributed.get_rank() == 0:
+        _store().set(_GROUP_KEY, f"trtllm-{server_name(_url())}")
+
+
+def _connect(worker: Any) -> None:
+    url = _url()
+    if key := os.environ.get("KUBEREFIT_ENGINE_KEY"):
+        url = url.replace("://", f"://{quote(key, safe='')}@", 1)
+    worker._kuberefit = TrtllmEngine(worker.engine.model_engine)
+    worker._kuberefit.connect(
+        group=_store().get(_GROUP_KEY).decode(),
+        rank=torch.distributed.get_rank(),
+        world_size=torch.distributed.get_world_size(),
+        control=url,
+    )
+
+
+def _url() -> str:
+    return configured_url() or "http://127.0.0.1:8000"
+
+
+def _store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def _wrap(
+    cls: type,
+    method: str,
+    before: Callable[[Any], None] = lambda worker: None,
+    after: Callable[[Any], None] = lambda worker: None,
+) -> None:
+    original = getattr(cls, method)
+
+    def wrapper(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        before(worker)
+        result = original(worker, *args, **kwargs)
+        after(worker)
+        return result
+
+    setattr(cls, method, wrapper)
+
+
+def _call(target: object, hook: str) -> None:
+    """Modules have only the hooks that they need, and releases differ in the loader's."""
+    if hasattr(target, hook):
+        getattr(target, hook)()

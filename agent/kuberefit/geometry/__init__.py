@@ -1,1 +1,0 @@
-"""Boxes of named tensors, one at a time and in NumPy tables."""

@@ -1,0 +1,231 @@
+"""Makes all ranks of a replica install in the same call of update().
+
+It is pure: `Calls` feeds it under a lock, and sends each new report to the agent. The other
+half of the agreement is rendezvous/directory/replica.py.
+"""
+
+import time
+from collections.abc import Callable
+
+from kuberefit.agent.connection import AgentConnection, is_refusal
+from kuberefit.errors import InstallFailed, RefitTimeout
+from kuberefit.net.protocol import NEXT_CALL, Key, copy, key, needs_remedy, to_error
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
+from kuberefit.v1.rendezvous_pb2 import Answer, Ask, Decision, RankState
+from kuberefit.v1.sidecar_pb2 import EngineRankView
+
+
+class Agreement:
+    """A call of update() goes through begin_call(), end_ask(), take(), and one of the endings."""
+
+    def __init__(self, identity: RankState) -> None:
+        self.state = identity
+        self.view = EngineRankView()
+        # The version that the agent has handed over, and that the rank has prepared.
+        self.handed = Commit()
+        # Of the last ask.
+        self.serial = 0
+
+    def report(self) -> RankState:
+        state = copy(self.state)
+        if self.ready:
+            state.ready.CopyFrom(self.handed)
+        return state
+
+    def see(self, view: EngineRankView) -> None:
+        self.view = copy(view)
+        self.state.finished_turn = max(self.state.finished_turn, view.finished_turn)
+
+    @property
+    def in_call(self) -> bool:
+        return self.state.HasField("ask") or self.state.installing
+
+    def begin_call(self, version: int | None, run: str = "") -> bool:
+        """Returns whether the call has to wait for an answer. Its ask replaces any other."""
+        call = self.state.next_call
+        self.skip_call()
+        if version is None and not self.ready:
+            return False
+        self.serial += 1
+        self.state.ask.CopyFrom(Ask(serial=self.serial, call=call, version=version, run=run))
+        return True
+
+    def skip_call(self) -> None:
+        self.state.next_call += 1
+
+    @property
+    def answer(self) -> Answer | None:
+        """To the call that is waiting, once it has come."""
+        answered = self.state.HasField("ask") and self.view.answer.serial == self.serial
+        return self.view.answer if answered else None
+
+    def end_ask(self) -> None:
+        self.state.ClearField("ask")
+
+    def give_up(self) -> None:
+        """No answer has come. The other ranks' polls may have had one, and have installed."""
+        if not self.state.ask.HasField("version"):
+            self._fall_behind()
+        self.end_ask()
+
+    def take(self, decision: Decision) -> bool:
+        """Returns whether it has that version, and so begins to install it."""
+        self.state.taken.CopyFrom(decision)
+        # After a poll that timed out, it comes late, and the others have counted calls since.
+        counted = decision.call != NEXT_CALL and not self.state.ask.HasField("version")
+        self.state.next_call = self.state.ask.call - decision.call if counted else 0
+        self.view.due = False
+        self.state.installing = key(self.handed) == key(decision.commit)
+        if not self.state.installing:
+            self._fall_behind()
+        return self.state.installing
+
+    # The endings of an install
+
+    def installed(self, refit: Refit) -> None:
+        self.state.holds.CopyFrom(self.state.taken.commit)
+        self.state.last_refit.CopyFrom(refit)
+        self.state.ClearField("failure")
+        self.state.installing = False
+
+    def refused(self) -> None:
+        """The loader cannot take this version, and nothing was written."""
+        self._fall_behind()
+        self.state.installing = False
+
+    def failed(self, failure: Failure, *, began_to_write: bool) -> None:
+        if began_to_write:
+            self.lose_weights()
+        else:
+            self._fall_behind()
+        self.state.failure.CopyFrom(failure)
+        self.state.installing = False
+
+    def lose_weights(self) -> None:
+        self.state.ClearField("holds")
+
+    def _fall_behind(self) -> None:
+        """It has written nothing. If other ranks go ahead, its version is not the replica's."""
+        if self.state.world_size > 1:
+            self.lose_weights()
+
+    @property
+    def ready(self) -> bool:
+        """Whether it has been handed a version that it is to install."""
+        at = key(self.handed)
+        if at is None or self.state.installing or key(self.view.target) not in (None, at):
+            return False
+        return self.view.due or at != key(self.state.holds)
+
+
+# A rank that is a whole replica owes nobody an answer, so it waits no longer than this for one.
+# A rank of a group loses its version if it gives up, so it waits at least this long.
+POLL_SECONDS = 2.0
+
+
+class Calls:
+    """Any thread may call it, with the connection's lock held. One call asks at a time.
+
+    poll() and wait_for() return True once the rank has begun an install, which the caller must end.
+    """
+
+    def __init__(self, agreement: Agreement, connection: AgentConnection) -> None:
+        self._agreement, self._connection = agreement, connection
+        self._reported = RankState()
+        # The target whose refusal a caller has been given.
+        self.raised: Key | None = None
+
+    @property
+    def lone(self) -> bool:
+        return self._agreement.state.world_size == 1
+
+    def report_anew(self) -> RankState:
+        self._reported = self._agreement.report()
+        return self._reported
+
+    def report(self) -> None:
+        """Call it after each change of the agreement."""
+        if (state := self._agreement.report()) != self._reported:
+            self._reported = state
+            self._connection.send(pb.ToAgent(rank=state))
+        self._connection.lock.notify_all()
+
+    def poll(self, limit: float) -> bool:
+        """It waits for no other thread's call. On a lone rank it goes before one that waits."""
+        agreement = self._agreement
+        if self.lone:
+            self._raise_refusal()
+            if self._offline():
+                return False
+        waiting = agreement.state.ask.HasField("version") and agreement.answer is None
+        if agreement.in_call and not (self.lone and waiting):
+            agreement.skip_call()
+            return False
+        if not agreement.begin_call(None):
+            return False
+        limit = POLL_SECONDS if self.lone else max(limit, POLL_SECONDS)
+        outcome = self._ask(time.monotonic() + limit)
+        if outcome is None and not self.lone:
+            raise self._timeout("The group's decision", limit)
+        return bool(outcome)
+
+    def wait_for(self, version: int, run: str, limit: float) -> bool:
+        deadline = time.monotonic() + limit
+        while self._wait(lambda: not self._agreement.in_call, deadline):
+            self._agreement.begin_call(version, run)
+            if self._ask(deadline):
+                return True
+            if time.monotonic() >= deadline:
+                break
+        raise self._timeout(f"Version {version}" + (f" of run {run}" if run else ""), limit)
+
+    def _ask(self, deadline: float) -> bool | None:
+        """None if no answer has come, in time or before a poll took the call's place."""
+        agreement, serial, answer = self._agreement, self._agreement.serial, None
+        try:
+            self.report()
+            self._wait(lambda: agreement.serial != serial or agreement.answer is not None, deadline)
+            answer = agreement.answer if agreement.serial == serial else None
+            return None if answer is None else self._take(answer)
+        finally:
+            if agreement.serial == serial:
+                agreement.give_up() if answer is None else agreement.end_ask()
+                self.report()
+
+    def _take(self, answer: Answer) -> bool:
+        if answer.failure.reason:
+            self.raised = key(self._agreement.view.target)
+            raise to_error(answer.failure)
+        if answer.HasField("decision") and not self._agreement.take(answer.decision):
+            lost = answer.decision.commit.version
+            raise InstallFailed(f"Version {lost} was lost as its install began.")
+        return answer.HasField("decision")
+
+    def _wait(self, condition: Callable[[], bool], deadline: float) -> bool:
+        def holds() -> bool:
+            self._connection.check_open()
+            if (offline := self._offline()) and is_refusal(offline):
+                raise to_error(offline)
+            return condition()
+
+        return self._connection.lock.wait_for(holds, deadline - time.monotonic())
+
+    def _raise_refusal(self) -> None:
+        """Once for each version. A rank of a larger group cannot: its answer is the group's."""
+        view = self._agreement.view
+        if view.failure.reason and needs_remedy(view.failure) and self.raised != key(view.target):
+            self.raised = key(view.target)
+            raise to_error(view.failure)
+
+    def _offline(self) -> Failure | None:
+        reported = self._agreement.view.offline
+        return self._connection.offline or (reported if reported.reason else None)
+
+    def _timeout(self, what: str, limit: float) -> RefitTimeout:
+        waiting_for = self._agreement.view.waiting_for or "the rendezvous"
+        if self._agreement.in_call:
+            waiting_for = "another thread's call of update()"
+        offline = self._offline()
+        cause = offline.message if offline else f"Still waiting for {waiting_for}."
+        return RefitTimeout(f"{what} did not come within {limit:g} s. {cause}")

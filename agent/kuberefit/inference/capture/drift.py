@@ -1,0 +1,141 @@
+"""Notices when a model is no longer the one that was captured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
+from operator import attrgetter, eq, getitem, is_
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from kuberefit.inference.capture.dryrun import DryRun
+from kuberefit.inference.capture.reach import PART_ENTRIES, Change, Watch
+from kuberefit.inference.capture.slots import TensorSlot, layout_of
+from kuberefit.inference.capture.trace import Memory, bytes_of, is_plain
+
+T = TypeVar("T")
+
+# State that changes this often to no effect on the loader is the forward pass's, and is let be.
+_STRIKES = 3
+# How much one glance takes in.
+_GLANCE_TENSORS = 256
+_GLANCE_TABLES = 4
+# In the order of layout_of(). A captured storage stays alive, so its address is enough to tell it.
+_LAYOUT: tuple[Callable[[Any], object], ...] = (
+    Tensor.data_ptr,
+    attrgetter("shape"),
+    Tensor.stride,
+    attrgetter("dtype"),
+)
+
+
+class Drift:
+    """`after` is the drift that led to `run`, in which the loader did the same as before.
+
+    A glance costs the same for any model: it takes in one part, and the next glance the next.
+    """
+
+    def __init__(self, run: DryRun, after: Drift | None = None) -> None:
+        self._watches = [watch for watches in run.consulted for watch in watches]
+        self._tables = list(run.trace.tables.items())
+        self._last: set[Change] = set()
+        self._strikes: Counter[Change] = Counter()
+        if after is not None:
+            self._strikes = after._strikes + Counter(c for c in after._last if not c.rewritten)
+        for watch in self._watches:
+            watch.ignore(change for change, n in self._strikes.items() if n >= _STRIKES)
+        written = {key for key, memory in run.trace.model.items() if memory.written}
+        slots = [
+            (slot, layout) for slot, layout in run.layouts if slot.parameter or layout[0] in written
+        ]
+        self._places = [_TensorAddresses(part) for part in _in_parts(slots, _GLANCE_TENSORS)]
+        self.tensors = [t for t in run.tensors if t.untyped_storage()._cdata in written]
+        self.devices = {tensor.device for tensor in self.tensors}
+
+        self._next_places = cycle(self._places)
+        self._next_tables = cycle(_in_parts(self._tables, _GLANCE_TABLES))
+        self._next_watches = [cycle(_turns(watches)) for watches in run.consulted]
+
+    def moved(self) -> bool:
+        """Whether a tensor that the loader writes has been replaced, moved or reshaped."""
+        return any(places.moved() for places in self._places)
+
+    def moved_at_a_glance(self) -> bool:
+        return any(places.moved() for places in islice(self._next_places, 1))
+
+    def changed(self) -> bool:
+        """Whether anything else that the loader can consult has changed."""
+        self._last = {change for watch in self._watches for change in watch.changes()}
+        return bool(self._last) or _differ(self._tables)
+
+    def changed_at_a_glance(self) -> bool:
+        watches = [watch for turns in self._next_watches for watch in islice(turns, 1) if watch]
+        return any(watch.changes() for watch in watches) or _differ(next(self._next_tables, ()))
+
+
+class _TensorAddresses:
+    """Where some of the model's tensors lay. It checks them with map(), which is far quicker."""
+
+    def __init__(self, slots: Sequence[tuple[TensorSlot, tuple[object, ...]]]) -> None:
+        self._slots = slots
+        simple = all(is_plain(slot.tensor) and type(slot.holder) is dict for slot, _ in slots)
+        self._tensors = [slot.tensor for slot, _ in slots] if simple else None
+        self._holders, self._keys = [s.holder for s, _ in slots], [s.key for s, _ in slots]
+        self._layouts = list(zip(*(layout[1:] for _, layout in slots), strict=False))
+
+    def moved(self) -> bool:
+        return not self._untouched() and any(
+            not isinstance(now := slot.now(), Tensor) or layout_of(now) != layout
+            for slot, layout in self._slots
+        )
+
+    def _untouched(self) -> bool:
+        if (tensors := self._tensors) is None:
+            return False
+        try:
+            return all(map(is_, map(getitem, self._holders, self._keys), tensors)) and all(
+                all(map(eq, map(question, tensors), answers))
+                for question, answers in zip(_LAYOUT, self._layouts, strict=True)
+            )
+        except KeyError:
+            return False
+
+
+class ModulePaths:
+    """The modules on the way to a model's parameters, for a recipe that watches no other state."""
+
+    def __init__(self, model: nn.Module) -> None:
+        links = [
+            (parent._modules, key, child)
+            for parent in model.modules()
+            if type(parent._modules) is dict
+            for key, child in parent._modules.items()
+            if child is not None and next(child.parameters(), None) is not None
+        ]
+        self._parts = _in_parts(links, _GLANCE_TENSORS)
+        self._next_parts = cycle(self._parts)
+
+    def replaced(self, at_a_glance: bool) -> bool:
+        parts = islice(self._next_parts, 1) if at_a_glance else self._parts
+        return any(holder.get(key) is not child for part in parts for holder, key, child in part)
+
+
+def _turns(watches: Sequence[Watch]) -> Iterator[Watch | None]:
+    """A container that is as large as several parts takes one turn, and skips that many."""
+    for watch in watches:
+        yield watch
+        yield from [None] * ((watch.entries - 1) // PART_ENTRIES)
+
+
+def _in_parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]
+
+
+def _differ(tables: Sequence[tuple[Memory, Tensor]]) -> bool:
+    return any(
+        memory.storage is not None and not torch.equal(bytes_of(memory.storage), values)
+        for memory, values in tables
+    )

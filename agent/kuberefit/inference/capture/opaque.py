@@ -1,0 +1,86 @@
+"""The recipe for a loader whose steps depend on values: all of every source, and the real loader.
+
+Any later step could hang on a value, so no slice and no skipped name can be trusted. Coverage is
+proved for each version instead, by a rehearsal on the shadow with the real sources.
+"""
+
+import logging
+
+from torch import Tensor
+
+from kuberefit.errors import RefitError
+from kuberefit.inference.capture import refusals
+from kuberefit.inference.capture.drift import Drift, ModulePaths
+from kuberefit.inference.capture.dryrun import DryRun, Loading
+from kuberefit.inference.capture.recipe import Fetch, Recipe
+from kuberefit.inference.capture.refusals import check_ties
+from kuberefit.inference.capture.trace import Trace
+from kuberefit.tiles import accelerators
+from kuberefit.tiles.boxes import Box
+
+log = logging.getLogger(__name__)
+
+
+class Opaque(Recipe):
+    def __init__(self, run: DryRun) -> None:
+        super().__init__(run)
+        check_ties(run)
+        tensors = {
+            n: spec for n, spec in run.loading.catalog.tensors.items() if 0 not in spec.shape
+        }
+        self.needs = {name: [Box.whole(spec.shape)] for name, spec in tensors.items()}
+        self.needed_bytes = sum(spec.nbytes for spec in tensors.values())
+        self.replayed = frozenset(tensors)
+        self.unused: tuple[str, ...] = ()
+        self._mutated = set(run.loading.names)
+        self._drift, self._tree = Drift(run), ModulePaths(run.loading.model)
+        self._devices = {held.area.live().device for held in run.held if held.parameter}
+        log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
+
+    def stale(self) -> bool:
+        return self._drift.moved() or self._tree.replaced(at_a_glance=False)
+
+    def stale_at_a_glance(self) -> bool:
+        return self._drift.moved_at_a_glance() or self._tree.replaced(at_a_glance=True)
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return []
+
+    def _finish(self, fetch: Fetch) -> None:
+        self._load(lambda name: self._assemble(name, fetch))
+        accelerators.synchronize(self._devices)
+
+    def prove(self, fetch: Fetch) -> None:
+        """It also finds the way of handing over the tensors that makes a whole refit."""
+        super().prove(fetch)
+        errors = []
+        for way in (self._loading, *(w for w in self._loading.variants() if w != self._loading)):
+            if (error := self._rehearse(way, fetch)) is None:
+                self._loading = way
+                return
+            errors.append(error)
+        raise errors[0]
+
+    def _rehearse(self, loading: Loading, fetch: Fetch) -> RefitError | None:
+        """Only values that the loader reads back from the model are unknown, and are guessed."""
+        refusal = None
+        for guess in (1, 0):
+            trace = Trace(guess)
+            run = DryRun(loading, trace, lambda name: self._assemble(name, fetch))
+            if run.error and self._pool and (trace.doubt or "not resizable" in str(run.error)):
+                # It resizes a storage, or may do so past the point where the rehearsal stopped.
+                self._pool = None
+                return self._rehearse(loading, fetch)
+            if not run.error:
+                try:
+                    self.unused = refusals.check(run, trace.touched)
+                    return None
+                except RefitError as error:
+                    refusal = error
+            elif not trace.doubt or trace.misfit:
+                refusal = run.error
+            if not trace.guesses:
+                break
+        if refusal is None:
+            log.warning("The loader %s, so its coverage cannot be proved.", trace.doubt)
+        return refusal

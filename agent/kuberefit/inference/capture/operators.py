@@ -1,0 +1,373 @@
+"""What each of torch's operators does to placeholders: a new view, a lazy copy, or a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kuberefit.inference.capture import shapes
+from kuberefit.inference.capture.shapes import each_tensor, map_tensors
+from kuberefit.inference.capture.trace import (
+    Area,
+    Effect,
+    Memory,
+    MemoryKind,
+    Trace,
+    TracedStep,
+    TracedTensor,
+    Untraceable,
+    current,
+    is_plain,
+    is_straggler,
+    view_of,
+)
+from kuberefit.tiles.accelerators import CPU
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.views import MAX_PIECES, View
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# In-place operators that do not read what they overwrite.
+_REPLACING = {"copy_", "fill_", "zero_", "index_put_", "index_copy_", "index_fill_", "scatter_"}
+_REPLACING |= {"masked_scatter_", "put_", "normal_", "uniform_"}
+_SHAPED_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
+_SHAPED_LIKE |= {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
+_NOTHING = View(0, (0,), (1,))
+
+
+class OperatorCall(NamedTuple):
+    """One call of an operator. `first` is the first placeholder among its arguments."""
+
+    first: TracedTensor
+    func: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    @property
+    def trace(self) -> Trace:
+        return self.first._trace
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return dict(zip(_facts(self.func).names, self.args, strict=False)) | self.kwargs
+
+
+class _Facts(NamedTuple):
+    name: str
+    names: tuple[str, ...]
+    mutated: tuple[str, ...]
+    composite: bool
+    returns_tensors: bool
+
+
+@cache
+def _facts(func: Any) -> _Facts:
+    schema = func._schema
+    return _Facts(
+        schema.name.removeprefix("aten::"),
+        tuple(argument.name for argument in schema.arguments),
+        tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
+        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE),
+        all("Tensor" in str(result.type) for result in schema.returns),
+    )
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    facts = _facts(func)
+    if facts.composite:  # these arrive whole in inference mode
+        return func._op_dk(_COMPOSITE, *args, **kwargs)
+    tensors = list(each_tensor((args, kwargs)))
+    held = [tensor for tensor in tensors if isinstance(tensor, TracedTensor)]
+    if any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors):
+        return NotImplemented  # the wrapper goes first, and comes back with what it holds
+    if any(tensor._trace.finished for tensor in held):
+        if facts.mutated and is_straggler():
+            raise Untraceable("writes to the model after its capture has ended")
+        args, kwargs = map_tensors(_outlived, (args, kwargs))
+        return func(*args, **kwargs)
+    call = OperatorCall(held[0], func, args, kwargs)
+    if func.is_view or func is aten._unsafe_view.default:
+        return view(held[0], lambda meta: func(meta, *args[1:], **kwargs))
+    if torch.Tag.inplace_view in func.tags or "c10d" in func.namespace:
+        raise call.trace.refuse(f"calls {facts.name}")
+    if not facts.mutated and all(call.trace.known(tensor._area) for tensor in held):
+        return _on_values(call)
+    result = _SPECIAL[func](call) if func in _SPECIAL else NotImplemented
+    return _compute(call) if result is NotImplemented else result
+
+
+def area_of(trace: Trace, tensor: Tensor) -> Area | None:
+    """None for a real tensor whose values are what they seem."""
+    if isinstance(tensor, TracedTensor):
+        return tensor._area
+    return trace.find(tensor)
+
+
+def values(tensor: TracedTensor, what: str) -> Tensor:
+    """A real tensor to read: the true values where they are known, or else a guess."""
+    trace, area = tensor._trace, tensor._area
+    if trace.finished:
+        revived = _outlived(tensor)
+        return values(revived, what) if isinstance(revived, TracedTensor) else revived
+    if trace.known(area):
+        return area.live()
+    return torch.tensor(trace.unknown(what)).to(area.dtype).expand(area.view.shape)
+
+
+def number(tensor: TracedTensor) -> Tensor:
+    """What stands for the Python number that `item` returns."""
+    trace, area = tensor._trace, tensor._area
+    trace.numbers = True
+    upstream = trace.record(TracedStep(Effect.COMPUTE, (area,), ()))
+    dtype = torch.float64 if area.dtype.is_floating_point else torch.int64
+    memory = Memory(MemoryKind.SCRATCH, dtype, upstream=upstream)
+    return tensor._sibling(Area(memory, View.dense(()), dtype), CPU)
+
+
+def copy(trace: Trace, target: Area, source: Area) -> None:
+    if source.view.shape != target.view.shape:
+        spread = source.view.broadcast(target.view.shape)
+        if spread is None:
+            trace.misfit = source, target
+            raise RuntimeError(
+                f"a tensor of shape {list(source.view.shape)} does not fit one of shape "
+                f"{list(target.view.shape)}"
+            )
+        source = source._replace(view=spread)
+    trace.record(TracedStep(Effect.COPY, (source,), (target,)))
+
+
+def fill(trace: Trace, target: Area, value: complex) -> None:
+    """Only zero is taken for a constant. Another number may be different at the next load."""
+    zero = value == 0 and math.copysign(1, value.real) > 0
+    trace.record(TracedStep(Effect.ZERO if zero else Effect.COMPUTE, (), (target,)))
+
+
+def _outlived(tensor: Tensor) -> Tensor:
+    """A loader that cached a stand-in for a parameter gets the parameter."""
+    if not isinstance(tensor, TracedTensor) or not tensor._trace.finished:
+        return tensor
+    if tensor._area.memory.kind is not MemoryKind.MODEL:
+        raise Untraceable("keeps a tensor from one load for the next")
+    live, trace = tensor._area.live(), current()
+    return live if trace is None else tensor._for_model(trace, live)
+
+
+def view(base: TracedTensor, take: Callable[[Tensor], Any]) -> Any:
+    """The views that `take` makes of a meta tensor, as views of `base`."""
+    trace, (memory, own, dtype) = base._trace, base._area
+
+    def wrap(taken: Tensor) -> Tensor:
+        area = Area(memory, view_of(taken), taken.dtype)
+        if taken.is_conj() or taken.is_neg():
+            raise trace.refuse("takes a conjugate view")
+        if memory.sources and not area.view.empty:
+            size = math.prod(memory.shape) * memory.dtype.itemsize
+            if area.view.end * area.dtype.itemsize > size:
+                raise RuntimeError("a view is out of bounds for the tensor's storage")
+        return base._sibling(area, base.device)
+
+    return map_tensors(wrap, take(shapes.meta_at(own, dtype)))
+
+
+def _on_values(call: OperatorCall) -> Any:
+    def real(tensor: Tensor) -> Tensor:
+        what = f"calls {_facts(call.func).name}, whose result depends on values"
+        return values(tensor, what) if isinstance(tensor, TracedTensor) else tensor
+
+    args, kwargs = map_tensors(real, (call.args, call.kwargs))
+    return call.func(*args, **kwargs)
+
+
+def _compute(call: OperatorCall, reads: Sequence[Area] | None = None) -> Any:
+    trace, facts, named = call.trace, _facts(call.func), call.named
+    mutated = list(each_tensor([named.get(name) for name in facts.mutated]))
+    in_place = facts.mutated == ("self",) and call.func.namespace == "aten"
+    replaces = not in_place or (facts.name in _REPLACING and not named.get("accumulate"))
+    if reads is None:
+        inputs = [value for name, value in named.items() if name not in facts.mutated]
+        reads = _areas(trace, inputs)
+        # Reading more than the operator does costs little, and `replaces` says that it is not so.
+        reads += [r for r in _areas(trace, mutated) if not replaces or r.memory.sources]
+    if facts.name in _SHAPED_LIKE:
+        reads = [area._replace(view=_NOTHING) for area in reads]
+    if not facts.returns_tensors:
+        if mutated:
+            raise trace.refuse(f"calls {facts.name}")
+        return _on_values(call)
+    if all(result.alias_info for result in call.func._schema.returns):
+        writes = tuple(_target(trace, tensor) for tensor in mutated)
+        if any(area.view.empty for area in writes) and "out" in facts.mutated:
+            raise trace.refuse(f"has {facts.name} resize its output")
+        trace.record(TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces))
+        results = tuple(named[name] for name in facts.mutated)[: len(call.func._schema.returns)]
+        return results[0] if len(results) == 1 else results or None
+    try:
+        results = shapes.results(call.func, call.args, call.kwargs)
+    except Exception:
+        # Whether the operator or its arguments are at fault shows on real values.
+        if mutated:
+            raise trace.refuse(f"calls {facts.name}") from None
+        return _on_values(call)
+    writes = tuple(_target(trace, tensor) for tensor in mutated)
+    upstream = trace.record(TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces))
+    devices = [tensor.device for tensor in each_tensor(list(named.values()))]
+    device = named.get("device") or next((d for d in devices if d.type != "cpu"), devices[0])
+
+    def wrap(result: Tensor) -> Tensor:
+        memory = Memory(MemoryKind.SCRATCH, result.dtype, upstream=upstream, operands=tuple(reads))
+        return call.first._sibling(Area(memory, view_of(result), result.dtype), device)
+
+    return map_tensors(wrap, results)
+
+
+def _areas(trace: Trace, value: object) -> list[Area]:
+    return [area for tensor in each_tensor(value) if (area := area_of(trace, tensor))]
+
+
+def _target(trace: Trace, tensor: Tensor) -> Area:
+    return area_of(trace, tensor) or trace.adopt(tensor)
+
+
+def _copy(call: OperatorCall) -> Any:
+    target, source = call.args[:2]
+    if not isinstance(source, Tensor):
+        return NotImplemented
+    area = area_of(call.trace, source)
+    if area is None:
+        memory = Memory(MemoryKind.SCRATCH, source.dtype)
+        if is_plain(source) and (name := call.trace.real.get(source.untyped_storage())):
+            memory = Memory(MemoryKind.SOURCE, source.dtype, sources=(name,))
+        area = Area(memory, view_of(source), source.dtype)
+    copy(call.trace, _target(call.trace, target), area)
+    return target
+
+
+def _copy_each(call: OperatorCall) -> None:
+    for pair in zip(*call.args[:2], strict=True):
+        _copy(call._replace(args=pair))
+
+
+def _fill(call: OperatorCall) -> Any:
+    target, value = call.args[0], call.named.get("value", 0)
+    if isinstance(value, Tensor):
+        if value.ndim or area_of(call.trace, value):
+            return _copy(call)
+        value = value.item()
+    fill(call.trace, _target(call.trace, target), value)
+    return target
+
+
+def _rearrange(call: OperatorCall) -> Any:
+    """`clone` and `to`. Nothing is read until the result is, and then only that part."""
+    (base,), options = call.args, call.kwargs
+    area, dtype = base._area, options.get("dtype") or base.dtype
+    layout = options.get("memory_format") or torch.preserve_format
+    if not area.memory.sources or layout not in (torch.preserve_format, torch.contiguous_format):
+        return NotImplemented
+    order = shapes.order(area.view) if layout == torch.preserve_format else range(base.ndim)
+    parent = area._replace(view=area.view.permute(order))
+    shape = parent.view.shape
+    memory = Memory(
+        MemoryKind.COPY, dtype, shape, area.memory.sources, ((Box.whole(shape), parent),)
+    )
+    dense = shapes.dense_in(area.view.shape, order)
+    device = options.get("device") or base.device
+    return call.first._sibling(Area(memory, dense, dtype), device)
+
+
+def _join(call: OperatorCall) -> Any:
+    """`cat` and `stack` of sources."""
+    tensors, dim = call.args[0], call.named.get("dim", 0)
+    if call.func is aten.stack.default:
+        tensors = [tensor.unsqueeze(dim) for tensor in tensors]
+    first, areas = tensors[0], _areas(call.trace, tensors)
+    if not -first.ndim <= dim < first.ndim or len(areas) < len(tensors):
+        return NotImplemented
+    dim %= first.ndim
+    kinds = {(t.dtype, t.device, t.ndim, t.shape[:dim], t.shape[dim + 1 :]) for t in tensors}
+    if len(kinds) > 1 or not all(area.memory.sources for area in areas):
+        return NotImplemented
+    parts, length = [], 0
+    for area in areas:
+        corner = tuple(length if d == dim else 0 for d in range(first.ndim))
+        parts.append((Box(corner, area.view.shape), area))
+        length += area.view.shape[dim]
+    shape = (*first.shape[:dim], length, *first.shape[dim + 1 :])
+    sources = tuple(dict.fromkeys(name for area in areas for name in area.memory.sources))
+    call.trace.joined.append(sources)
+    memory = Memory(MemoryKind.COPY, first.dtype, shape, sources, tuple(parts))
+    return call.first._sibling(Area(memory, View.dense(shape), first.dtype), first.device)
+
+
+def _picked(call: OperatorCall) -> list[Area] | None:
+    """The slices of the first argument that one index tensor of known values picks."""
+    named = call.named
+    indices = named.get("indices") or [None] * (named["dim"] % call.args[0].ndim) + [named["index"]]
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    area = area_of(call.trace, call.args[0])
+    if len(given) != 1 or area is None:
+        return None
+    ((dim, index),) = given
+    if (table := area_of(call.trace, index)) is not None:
+        if not call.trace.known(table):
+            return None
+        index = table.live()
+    if (
+        index.is_meta
+        or index.dtype == torch.uint8
+        or (index.dtype == torch.bool and index.ndim > 1)
+    ):
+        return None
+    size = area.view.shape[dim]
+    picks = (index.nonzero() if index.dtype == torch.bool else index).flatten().cpu()
+    if not picks.numel():
+        return [area._replace(view=_NOTHING)]
+    if not -size <= picks.min() <= picks.max() < size:
+        raise IndexError(f"an index is out of bounds for dimension {dim} with size {size}")
+    picks = (picks % size).unique()
+    breaks = picks.diff() > 1
+    starts, stops = (
+        torch.cat([picks[:1], picks[1:][breaks]]),
+        torch.cat([picks[:-1][breaks], picks[-1:]]) + 1,
+    )
+    if len(starts) > MAX_PIECES and not _facts(call.func).mutated:
+        starts, stops = starts[:1], stops[-1:]
+    spans = zip(starts.tolist(), stops.tolist(), strict=True)
+    return [area._replace(view=area.view.narrow(dim, a, b - a)) for a, b in spans]
+
+
+def _gather(call: OperatorCall) -> Any:
+    picked = _picked(call) if call.args[0].ndim else None
+    return NotImplemented if picked is None else _compute(call, picked)
+
+
+def _scatter(call: OperatorCall) -> Any:
+    picked = _picked(call) if call.args[0].ndim and not call.named.get("accumulate") else None
+    if picked is None or picked[0].memory.kind is not MemoryKind.MODEL:
+        return NotImplemented
+    reads = _areas(call.trace, [call.named.get("values"), call.named.get("source")])
+    call.trace.record(TracedStep(Effect.COMPUTE, tuple(reads), tuple(picked)))
+    return call.args[0]
+
+
+_SPECIAL: dict[Any, Callable[[OperatorCall], Any]] = {
+    aten.copy_.default: _copy,
+    aten._foreach_copy_.default: _copy_each,
+    aten.fill_.Scalar: _fill,
+    aten.fill_.Tensor: _fill,
+    aten.zero_.default: _fill,
+    aten.clone.default: _rearrange,
+    aten._to_copy.default: _rearrange,
+    aten.cat.default: _join,
+    aten.stack.default: _join,
+    aten.index.Tensor: _gather,
+    aten.index_select.default: _gather,
+    aten.index_put_.default: _scatter,
+    aten.index_copy_.default: _scatter,
+}

@@ -1,0 +1,150 @@
+"""What an engine rank needs of a version, and how it installs that."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
+from kuberefit.inference.capture import refusals, slots
+from kuberefit.inference.capture.dryrun import DryRun, Loading
+from kuberefit.inference.capture.slots import addresses_kept
+from kuberefit.inference.capture.trace import MARK, bytes_of, installing
+from kuberefit.inference.capture.weights import Load, TensorPool, Weights
+from kuberefit.tiles.boxes import Box, BoxIndex, subtract
+
+# Writes the values of a box of a source into a tensor of that box's shape.
+Fetch = Callable[[str, Box, Tensor], None]
+
+
+class Installable(Protocol):
+    """What an engine rank uses of a recipe. An engine's plugin wraps its own steps around one."""
+
+    # Disjoint boxes for each source, under the names in `Catalog.tensors`.
+    needs: dict[str, list[Box]]
+    # The distinct source bytes that the loader reads.
+    needed_bytes: int
+    # The published names that the loader ignored.
+    unused: tuple[str, ...]
+
+    def stale(self) -> bool:
+        """Whether the model has changed so that it must be captured again."""
+
+    def stale_at_a_glance(self) -> bool:
+        """As stale(), for a part of a large model. Each call takes the next part."""
+
+    def prove(self, fetch: Fetch) -> None:
+        """Raise if these values make no whole refit. It writes nothing, so the model may serve."""
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The cached copies from `data`, which is `box` of a source, as (destination, source)."""
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        """Call `copy`, which does all the cached copies, and do whatever else the loader does."""
+
+
+class Recipe(Installable, ABC):
+    """What a loader was seen to do."""
+
+    # The sources that go through the real loader.
+    replayed: frozenset[str]
+    # The names whose tensors the loader may change, and then ask for again.
+    _mutated: Collection[str]
+
+    def __init__(self, run: DryRun) -> None:
+        self._loading: Loading = run.loading
+        self._inference = any(tensor.is_inference() for tensor in run.tensors)
+        self._sharded = slots.parameter_groups(run.loading.model)
+        # None for a loader that may resize a tensor's storage, which a pool's does not allow.
+        self._pool: TensorPool | None = TensorPool()
+
+    @property
+    def read(self) -> list[str]:
+        """The sources that the loader reads. Any other in `needs` is only compared with one."""
+        return [name for name in self.needs if name not in self._loading.equal]
+
+    @abstractmethod
+    def _finish(self, fetch: Fetch) -> None: ...
+
+    def prove(self, fetch: Fetch) -> None:
+        refusals.prove(self._loading, self.needs, fetch)
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        for group in self._sharded:
+            group.reshard()
+        copy()
+        self._finish(fetch)
+
+    def replay(self, fetch: Fetch, load: Load) -> None:
+        """The whole install through `load` alone, which must read what the captured loader does.
+
+        It is for an engine that swaps its parameters while it loads, and was captured on a twin.
+        """
+        self._call(load, lambda name: self._assemble(name, fetch))
+
+    def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
+        """A full tensor of the loader's own. Only the parts that it reads take up memory."""
+        source = self._loading.resolve(name)
+        dtype, shape = self._loading.catalog.tensors[source]
+        boxes = tuple(self.needs.get(source, ()))
+        with torch.inference_mode(False):
+            # Filling touches every page, and the pool must not hold on to all those.
+            if fill or self._pool is None:
+                full = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            else:
+                full = self._pool.empty(name, shape, getattr(torch, dtype), written=boxes)
+        if fill:
+            bytes_of(full.untyped_storage()).fill_(MARK)
+        for box in boxes:
+            fetch(source, box, full[box.within(Box.whole(shape))])
+        return full
+
+    def _load(self, make: Callable[[str], Tensor]) -> None:
+        """Run the real loader on the live model."""
+        inference = self._inference or torch.is_inference_mode_enabled()
+        with torch.inference_mode(inference), torch.no_grad(), addresses_kept(self._loading.model):
+            self._call(self._loading.load, make)
+
+    def _call(self, load: Load, make: Callable[[str], Tensor]) -> None:
+        try:
+            with installing():
+                load(Weights(self._loading.names, make, self._loading.paired, self._mutated))
+        except (IncompleteRefit, UnsupportedReshard) as error:
+            # To callers, these two mean that nothing was written.
+            raise InstallFailed(f"The model may hold a part of the version. {error}") from error
+
+
+class Blocks:
+    """Disjoint boxes for each source, each with the tensor that holds its values."""
+
+    def __init__(self, by_name: Mapping[str, Sequence[tuple[Box, Tensor]]]) -> None:
+        self._by_name = by_name
+        self._indexes = {name: BoxIndex([box for box, _ in own]) for name, own in by_name.items()}
+
+    def copies(self, recipe: Installable) -> list[tuple[Tensor, Tensor]]:
+        """All the recipe's cached copies. Raises unless the blocks cover what it needs."""
+        pairs = []
+        for name, needs in recipe.needs.items():
+            for need in needs:
+                self._check_covered(name, need)
+            own = self._by_name.get(name, ())
+            pairs += [pair for box, data in own for pair in recipe.copies(name, box, data)]
+        return pairs
+
+    def fetch(self, name: str, box: Box, into: Tensor) -> None:
+        for held, data in self._meeting(name, box):
+            if (common := box.intersect(held)) is not None:
+                into[common.within(box)].copy_(data[common.within(held)])
+
+    def _meeting(self, name: str, box: Box) -> list[tuple[Box, Tensor]]:
+        numbers = self._indexes[name].meeting(box) if name in self._indexes else []
+        return [self._by_name[name][number] for number in numbers]
+
+    def _check_covered(self, name: str, need: Box) -> None:
+        held = [box for box, _ in self._meeting(name, need)]
+        if sum(common.volume for box in held if (common := need.intersect(box))) < need.volume:
+            raise IncompleteRefit(f"{name}{subtract([need], held)[0]} was not staged.")

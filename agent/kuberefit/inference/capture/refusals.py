@@ -1,0 +1,261 @@
+"""What must hold of a loader's run before anything is written."""
+
+import math
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.inference.capture import messages
+from kuberefit.inference.capture.dryrun import DryRun, Loading
+from kuberefit.inference.capture.slots import saved_buffers
+from kuberefit.inference.capture.trace import (
+    Area,
+    Effect,
+    Flow,
+    Memory,
+    MemoryKind,
+    flows,
+    lossless,
+)
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.views import View, unfilled
+
+# How much of each tensor is compared at a time.
+_STEP_ELEMENTS = 1 << 24
+
+
+def to_prove(run: DryRun) -> dict[str, str]:
+    """The sources that the engine ties to another of their shape and dtype, with that one."""
+    tensors, equal = run.loading.catalog.tensors, dict[str, str]()
+    for first, *others in _tied_sources(run):
+        first = equal.get(first, first)
+        taken = {first, *equal.values()}
+        equal |= {n: first for n in others if n not in taken and tensors[n] == tensors[first]}
+    return equal
+
+
+def check_ties(run: DryRun) -> None:
+    """Refuses the ties that are left once those in `to_prove` count as one."""
+    for first, second, *_ in _tied_sources(run):
+        raise _refusal(first, second, "are published as different tensors")
+
+
+def prove(
+    loading: Loading, needs: Mapping[str, list[Box]], fetch: Callable[[str, Box, Tensor], None]
+) -> None:
+    for second, first in loading.equal.items():
+        dtype = getattr(torch, loading.catalog.tensors[first].dtype)
+        for box in (part for need in needs.get(second, ()) for part in _steps(need)):
+            both = torch.empty((2, *box.shape), dtype=dtype, device="cpu")
+            fetch(first, box, both[0])
+            fetch(second, box, both[1])
+            if not torch.equal(*both.view(2, -1).view(torch.uint8)):
+                raise _refusal(first, second, f"differ within {box} in this version")
+
+
+def _steps(box: Box) -> Iterator[Box]:
+    if not box.shape:
+        yield box
+        return
+    rows = max(_STEP_ELEMENTS // math.prod(box.shape[1:]), 1)
+    for low in range(box.offset[0], box.end[0], rows):
+        yield Box((low, *box.offset[1:]), (min(rows, box.end[0] - low), *box.shape[1:]))
+
+
+def _refusal(first: str, second: str, fault: str) -> UnsupportedReshard:
+    return UnsupportedReshard(
+        f"The engine ties {first} and {second}, but they {fault}, so one would be lost. Untie them "
+        "in the engine (tie_word_embeddings), or tie them in the trainer or publish only one."
+    )
+
+
+def _tied_sources(run: DryRun) -> Iterator[list[str]]:
+    loading, names = run.loading, run.parameters()
+    groups = [own for own in names.values() if len(own) > 1]
+    for group in (*groups, *_by_config(run), *_by_writes(run, names)):
+        sources = dict.fromkeys(loading.resolve(n) for n in group if n not in loading.hidden)
+        if len(tied := [name for name in sources if name in loading.catalog.tensors]) > 1:
+            yield tied
+
+
+def _by_config(run: DryRun) -> list[list[str]]:
+    """Some engines have no head at all when it is tied, and skip its name."""
+    config, published = getattr(run.loading.model, "config", None), run.loading.names
+    if getattr(config, "tie_word_embeddings", False) is not True:
+        return []
+    heads = [name for name in published if name.endswith("lm_head.weight")]
+    tables = [name for name in published if name.endswith(("embed_tokens.weight", "wte.weight"))]
+    has_head = any(held.name.endswith("lm_head.weight") for held in run.held)
+    return [tables + heads] if len(heads) == len(tables) == 1 and not has_head else []
+
+
+def _by_writes(run: DryRun, names: dict[Area, list[str]]) -> list[list[str]]:
+    """Under other names, the sign is that two sources go to one place that has two names."""
+    tied = {area.memory for area, own in names.items() if len(own) > 1}
+    writers: dict[Area, list[str]] = defaultdict(list)
+    for step in run.trace.steps if tied else ():
+        if step.effect is Effect.COPY and step.writes[0].memory in tied:
+            writers[step.writes[0]] += step.reads[0].memory.sources[:1]
+    return [own for target, own in writers.items() if not target.view.empty]
+
+
+def give(run: DryRun) -> None:
+    for caution in (*_of_the_loaders_casts(run), *_of_the_wires_casts(run), *_of_buffers(run)):
+        warnings.warn(caution, stacklevel=1)
+
+
+def casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
+    """What the loader copies into the model and may cast on the way, with the dtype it ends in."""
+    for step in run.trace.steps:
+        if step.effect is Effect.COPY and step.writes[0].memory.kind is MemoryKind.MODEL:
+            (source,), (target,) = step.reads, step.writes
+            if source.memory.kind is not MemoryKind.SOURCE or source.dtype != target.dtype:
+                yield from ((flow, target.dtype) for flow in flows(source, target.view) or ())
+
+
+def short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _of_the_loaders_casts(run: DryRun) -> Iterator[str]:
+    lossy: dict[str, dict[str, None]] = defaultdict(dict)
+    for flow, target in casts(run):
+        first = flow.source.dtype
+        if worst := next((d for d in (*flow.casts, target) if not lossless(first, d)), None):
+            lossy[f"{short(first)} to {short(worst)}"][flow.name] = None
+    for cast, names in lossy.items():
+        yield f"The engine's loader makes a lossy cast from {cast} of {_named(list(names))}."
+
+
+def _of_the_wires_casts(run: DryRun) -> Iterator[str]:
+    """A cast to the dtype that the engine holds is none of ours: its loader would make the same."""
+    catalog = run.loading.catalog
+    wires = {name: getattr(torch, catalog.tensors[name].dtype) for name in catalog.cast_from}
+    wires = {
+        n: w for n, w in wires.items() if not lossless(getattr(torch, catalog.cast_from[n]), w)
+    }
+    lossy: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, held in _destinations(run, wires.keys()) if wires else ():
+        if held.is_floating_point and not lossless(held, wires[name]):
+            cast = f"{catalog.cast_from[name]} to {short(wires[name])}"
+            lossy[f"from {cast}, which the engine holds as {short(held)}"][name] = None
+    for cast, names in lossy.items():
+        yield (
+            f"The Publisher's dtype= makes a lossy cast {cast}, of {_named(list(names))}. Give it "
+            "a function that returns None for them."
+        )
+
+
+def _destinations(run: DryRun, sources: Set[str]) -> Iterator[tuple[str, torch.dtype]]:
+    """Each of these sources with the dtypes of the model's tensors that it goes into."""
+    origins: dict[Memory, set[str]] = {}
+
+    def origins_of(memory: Memory) -> set[str]:
+        if memory not in origins:
+            inputs = (origins_of(operand.memory) for operand in memory.operands)
+            origins[memory] = set(filter(sources.__contains__, memory.sources)).union(*inputs)
+        return origins[memory]
+
+    for step in run.trace.steps:
+        names = set[str]().union(*(origins_of(area.memory) for area in step.reads))
+        for area in step.writes:
+            if area.memory.kind is MemoryKind.MODEL:
+                yield from ((name, area.dtype) for name in sorted(names))
+            else:
+                origins_of(area.memory).update(names)
+
+
+def _of_buffers(run: DryRun) -> Iterator[str]:
+    saved, frozen = saved_buffers(run.loading.model), run.loading.frozen
+    written = {area.memory for step in run.trace.steps for area in step.writes}
+    if stale := [
+        name
+        for name, area, _ in run.held
+        if name in saved and area.memory not in written and not area.view.empty
+        if not any(fnmatchcase(name, glob) for glob in frozen)
+    ]:
+        yield (
+            f"Refits leave {messages.counted(stale, 'persistent buffer')} stale: "
+            f"{messages.listing(stale)}. Publish those that training changes, as state_dict() "
+            "does, and list the others in frozen=."
+        )
+
+
+def _named(names: list[str]) -> str:
+    return f"{messages.counted(names, 'tensor')}: {messages.listing(names)}"
+
+
+_LORA = re.compile(r"(^|\.)lora_(embedding_)?[AaBb](\.|$)")
+
+
+def check(run: DryRun, used: Collection[str], warn: bool = True) -> tuple[str, ...]:
+    """Raises unless the run is a whole refit. Returns the published names that it ignored."""
+    catalog = run.loading.catalog
+    withheld = run.loading.hidden | run.loading.equal.keys()
+    unused = [name for name in catalog.tensors if name not in used and name not in withheld]
+    unused = [name for name in unused if 0 not in catalog.tensors[name].shape]
+    check_ties(run)
+    _check_adapters(unused)
+    _check_coverage(run, unused)
+    _check_scales(run, unused)
+    if warn:
+        give(run)
+    return tuple(unused)
+
+
+def _check_adapters(unused: Sequence[str]) -> None:
+    if adapters := [name for name in unused if _LORA.search(name)]:
+        raise UnsupportedReshard(
+            f"The loader ignored {messages.counted(adapters, 'LoRA tensor')}: "
+            f"{messages.listing(adapters)}. Pass Publisher the PEFT model, which it merges."
+        )
+
+
+def _check_coverage(run: DryRun, unused: Sequence[str]) -> None:
+    writes: dict[Memory, list[View]] = defaultdict(list)
+    for step in run.trace.steps:
+        for area in step.writes if step.replaces else ():
+            if area.memory.kind is MemoryKind.MODEL and not area.view.empty:
+                writes[area.memory].append(area.bytes)
+    stale, partly = [], []
+    for area, names in run.parameters().items():
+        whole, parts = area.bytes, writes[area.memory]
+        missing = 0 if whole in parts else unfilled(whole, parts)
+        if not missing or any(fnmatchcase(n, glob) for n in names for glob in run.loading.frozen):
+            continue
+        if missing < unfilled(whole, []):
+            if _only_padding_is_left(area, parts):
+                continue
+            partly.append(names[0])
+        stale.append(names[0])
+    if stale:
+        raise messages.incomplete(stale, partly, unused)
+
+
+def _only_padding_is_left(area: Area, parts: Sequence[View]) -> bool:
+    """Whether one write leaves a short tail, which holds zeros while the rows before it do not."""
+    whole, live = area.bytes, area.live()
+    if len(set(parts)) > 1 or live.is_meta or len(whole.shape) > 1 or len(parts[0].shape) > 1:
+        return False
+    written = parts[0].end - whole.offset
+    if parts[0].offset != whole.offset or written * 2 <= whole.shape[0] or not live.is_contiguous():
+        return False
+    data = live.reshape(-1).view(torch.uint8)
+    last_row = data[max(0, written - len(data) // len(live)) : written]
+    return bool(last_row.any()) and not data[written:].any()
+
+
+def _check_scales(run: DryRun, unused: Sequence[str]) -> None:
+    scales = {name.rpartition("_scale")[0]: name for name in unused if "_scale" in name}
+    for flow, target in casts(run) if scales else ():
+        if flow.name in scales and flow.source.dtype.itemsize < target.itemsize:
+            raise UnsupportedReshard(
+                f"{flow.name} is quantised, and the loader casts it to {short(target)} "
+                f"without {scales[flow.name]}. Publish it unquantised, or quantise the engine."
+            )

@@ -1,0 +1,124 @@
+"""Keeps a model's tensors at their addresses when a loader assigns where it could have copied.
+
+A refit writes the shards, which FSDP2 keeps aside meanwhile, and drops the gathered copies.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from kuberefit.inference.capture.trace import is_plain, plain_parts
+
+
+def parameter_groups(model: nn.Module) -> list[Any]:
+    groups: list[Any] = []
+    for module in model.modules():
+        if hasattr(type(module), "_get_fsdp_state"):
+            from torch.distributed._composable_state import _get_module_state
+
+            # A shadow's modules have the class, but no state. Older torch has a single group.
+            state = _get_module_state(module)
+            one = vars(state).get("_fsdp_param_group") if state else None
+            groups += getattr(state, "_fsdp_param_groups", [one] if one else [])
+    return groups
+
+
+def fsdp_keepers(model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    """For each module and name, the object whose `sharded_param` is that parameter's shard."""
+    found: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
+    for keeper in (each for group in parameter_groups(model) for each in group.fsdp_params):
+        where = keeper._module_info
+        found[where.module][where.param_name] = keeper
+        for module, name in zip(where.shared_modules, where.shared_param_names, strict=True):
+            found[module][name] = keeper
+    return dict(found)
+
+
+def is_own_hook(hook: Any) -> bool:
+    """FSDP2's hooks around load_state_dict only put the shards in place."""
+    function = getattr(hook, "hook", hook)
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp._fully")
+
+
+class TensorSlot(NamedTuple):
+    """A place where a module holds a tensor."""
+
+    name: str
+    holder: dict[str, Any]
+    key: str
+    tensor: Tensor
+    parameter: bool
+
+    def now(self) -> object:
+        # A scripted module's holders have no `get`.
+        return self.holder[self.key] if self.key in self.holder else None  # noqa: SIM401
+
+
+def slots(model: nn.Module) -> Iterator[TensorSlot]:
+    sharded = fsdp_keepers(model)
+    for path, module in model.named_modules(remove_duplicate=False):
+        holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        keepers = sharded.get(module, {})
+        for holder in holders:
+            for key, value in list(holder.items()):
+                if type(value) is dict or not isinstance(value, Tensor):
+                    continue
+                name = f"{path}.{key}" if path else key
+                if keeper := keepers.get(key):
+                    yield TensorSlot(
+                        name, vars(keeper), "sharded_param", keeper.sharded_param, True
+                    )
+                else:
+                    yield TensorSlot(name, holder, key, value, holder is holders[0])
+
+
+def saved_buffers(model: nn.Module) -> set[str]:
+    """The names of the buffers that a checkpoint of the model has."""
+    return {
+        f"{path}.{key}" if path else key
+        for path, module in model.named_modules(remove_duplicate=False)
+        for key, _ in module._buffers.items()
+        if key not in module._non_persistent_buffers_set
+    }
+
+
+def fits(new: object, old: Tensor) -> bool:
+    return isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+
+
+def layout_of(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for tensors that are the same elements of the same memory. The storage comes first."""
+    if not is_plain(tensor):
+        parts = [part for part in plain_parts(tensor) if is_plain(part)]
+        return tuple(item for part in parts for item in layout_of(part)) or (id(tensor),)
+    storage = tensor.untyped_storage()
+    return storage._cdata, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+@contextmanager
+def addresses_kept(model: nn.Module) -> Iterator[None]:
+    """Afterwards, each tensor that was replaced is back, with the values of its replacement."""
+    before = [(slot, slot.tensor.data) for slot in slots(model) if is_plain(slot.tensor)]
+    try:
+        yield
+    finally:
+        storages = Counter(old.untyped_storage()._cdata for _, old in before)
+        moved = []
+        for slot, old in before:
+            new = slot.now()
+            if not (isinstance(new, Tensor) and fits(new, old) and is_plain(new)):
+                continue
+            # What was only a view of a parameter has no address of its own to keep.
+            own = slot.parameter or storages[old.untyped_storage()._cdata] == 1
+            if own and layout_of(new) != layout_of(old):
+                # One tensor may have been given another's memory, or a view of its own.
+                shared = new.untyped_storage()._cdata in storages
+                moved.append((slot, old, new.data.clone() if shared else new.data))
+        for slot, old, values in moved:
+            slot.tensor.data = old
+            slot.holder[slot.key] = slot.tensor
+            once = tuple(slice(None if stride else 1) for stride in old.stride())  # if expanded
+            old[once].copy_(values[once])

@@ -1,0 +1,331 @@
+"""The recipe for a loader whose every step was seen.
+
+Cached copies run first, and all else after them in the loader's own order. So a copy may be cached
+only if nothing that the loader does before it touches the same bytes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.inference.capture import messages, refusals
+from kuberefit.inference.capture.drift import Drift
+from kuberefit.inference.capture.dryrun import DryRun
+from kuberefit.inference.capture.recipe import Fetch, Recipe
+from kuberefit.inference.capture.trace import (
+    Area,
+    Effect,
+    Flow,
+    Memory,
+    MemoryKind,
+    Trace,
+    TracedStep,
+    Untraceable,
+    boxes_of,
+    bytes_of,
+    collapses,
+    flows,
+    over,
+    sources_under,
+    strided,
+    view_of,
+)
+from kuberefit.tiles import accelerators
+from kuberefit.tiles.boxes import Box, BoxIndex, disjoint
+from kuberefit.tiles.views import Lattice, View, meetings, place
+
+
+class Move(NamedTuple):
+    """A copy from a source into the model."""
+
+    source: Area
+    target: Area
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The same for the same copy in another trace."""
+        return self.source.memory.sources, *self.source[1:], *key_of(self.target)
+
+    def lattices(self) -> list[Lattice] | None:
+        """In units of the source's dtype, or of the dtype it is viewed as if that is smaller."""
+        (memory, view, dtype), target = self.source, self.target.view
+        own, seen = memory.dtype.itemsize, dtype.itemsize
+        if seen > own:
+            return place(view.subdivide(seen // own), memory.shape, target.subdivide(seen // own))
+        return place(view, (*memory.shape, own // seen) if seen < own else memory.shape, target)
+
+
+def key_of(target: Area) -> tuple[int, View, torch.dtype]:
+    assert target.memory.storage is not None
+    return target.memory.storage._cdata, target.view, target.dtype
+
+
+def is_idle(step: TracedStep) -> bool:
+    """Whether the step copies or fills no element of the model."""
+    if step.effect is Effect.COMPUTE and (step.reads or len(step.writes) != 1):
+        return False
+    return step.writes[0].memory.kind is MemoryKind.MODEL and step.writes[0].view.empty
+
+
+def moves_of(step: TracedStep) -> list[Move] | None:
+    """None if the step is more than a copy from sources into the model."""
+    if step.effect is not Effect.COPY or step.writes[0].memory.kind is not MemoryKind.MODEL:
+        return None
+    (source,), (target,) = step.reads, step.writes
+    found = flows(source, target.view)
+    if found is None or not all(_direct(flow, target.dtype) for flow in found):
+        return None
+    return [Move(f.source, Area(target.memory, f.target, target.dtype)) for f in found]
+
+
+def _direct(flow: Flow, dtype: torch.dtype) -> bool:
+    memory, _, seen = flow.source
+    if seen.itemsize > memory.dtype.itemsize and (seen != dtype or memory.dtype == torch.bool):
+        return False
+    return not flow.casts or collapses(seen, flow.casts, dtype)
+
+
+class Tiers:
+    def __init__(self, run: DryRun) -> None:
+        # The inner dictionaries are ordered sets, since tied names give the same move twice.
+        self._moves: dict[str, dict[Move, None]] = defaultdict(dict)
+        self.zeroed: list[Area] = []
+        self.replayed: set[str] = set()
+        # Whether there is more to do than to move and to zero.
+        self.rerun = run.changed or bool(run.kept)
+        self._reads: dict[str, list[Area]] = defaultdict(list)
+        self._touches: dict[Memory, list[tuple[Area, Move | None]]] = defaultdict(list)
+        for step in run.trace.steps:
+            self._add(step)
+        self._replay(run.kept)
+        self._keep_order()
+        self._keep_together(run.trace.joined)
+        self.rerun |= bool(self.replayed)
+        self.moves = {n: list(own) for n, own in self._moves.items() if n not in self.replayed}
+        self.mutated = {n for n, area in run.trace.sources.items() if area.memory.written}
+        self.needs: dict[str, list[Box]] = {}
+        self.needed_bytes = 0
+        for name, reads in self._reads.items():
+            self.needs[name], nbytes = _need(reads)
+            self.needed_bytes += nbytes
+
+    def _add(self, step: TracedStep) -> None:
+        if is_idle(step):
+            return
+        moves = moves_of(step)
+        if moves is not None and all(move.lattices() is not None for move in moves):
+            for move in moves:
+                name = move.source.memory.sources[0]
+                self._reads[name].append(move.source)
+                self._moves[name][move] = None
+                self._touches[move.target.memory].append((move.target, move))
+            return
+        if step.effect is Effect.ZERO and step.writes[0].memory.kind is MemoryKind.MODEL:
+            self.zeroed.append(step.writes[0])
+        else:
+            self.rerun = True
+            self._replay(step.reads)
+            self.replayed.update(name for write in step.writes for name in write.memory.sources)
+        for area in (*step.reads, *step.writes):
+            if area.memory.kind is MemoryKind.MODEL and not area.view.empty:
+                self._touches[area.memory].append((area, None))
+
+    def _replay(self, reads: Iterable[Area]) -> None:
+        for read in reads:
+            self.replayed.update(read.memory.sources)
+            for area in sources_under(read):
+                self._reads[area.memory.sources[0]].append(area)
+
+    def _keep_order(self) -> None:
+        for touches in self._touches.values():
+            if len(touches) > 1 and any(move for _, move in touches[1:]):
+                for first, second in meetings([area.bytes for area, _ in touches]):
+                    if (move := touches[second][1]) and move != touches[first][1]:
+                        self.replayed.update(move.source.memory.sources)
+
+    def _keep_together(self, joined: list[tuple[str, ...]]) -> None:
+        while mixed := [
+            group
+            for group in joined
+            if not self.replayed.isdisjoint(group) and not self.replayed.issuperset(group)
+        ]:
+            self.replayed.update(name for group in mixed for name in group)
+
+
+def _need(reads: list[Area]) -> tuple[list[Box], int]:
+    """Disjoint boxes around what is read of one source, and the distinct bytes read."""
+    if len(reads) == 1 and len((found := boxes_of(reads[0]))[0]) == 1:
+        return [*found[0]], found[1]
+    memory, distinct = reads[0].memory, [boxes_of(read) for read in dict.fromkeys(reads)]
+    wanted = sorted({box for own, _ in distinct for box in own}, key=lambda box: -box.volume)
+    boxes = [box for fresh in disjoint(wanted) for box in fresh]
+    volume = sum(box.volume for box in boxes)
+    nbytes = min(volume * memory.dtype.itemsize, sum(nbytes for _, nbytes in distinct))
+    whole = Box.whole(memory.shape)
+    return [whole] if volume == whole.volume else boxes, nbytes
+
+
+class Traced(Recipe):
+    def __init__(self, run: DryRun, self_check: bool) -> None:
+        super().__init__(run)
+        self._tiers = tiers = Tiers(run)
+        self.unused = refusals.check(run, tiers.needs.keys() | tiers.replayed)
+        equal = run.loading.equal.items()
+        self.needs = tiers.needs | {
+            name: tiers.needs[to] for name, to in equal if to in tiers.needs
+        }
+        self.needed_bytes = tiers.needed_bytes
+        self.replayed = frozenset(tiers.replayed)
+        self._mutated = tiers.mutated
+        self._drift = Drift(run)
+        self._strayed = False
+        # For a source with several moves: the boxes that they read, and each one's move.
+        self._reads: dict[str, tuple[list[int], BoxIndex]] = {}
+        self._checked = _checkable(run) if self_check else {}
+        self._whole: Callable[[Memory, torch.dtype], Tensor] = cache(_whole)
+
+    def stale(self) -> bool:
+        self._strayed = self._strayed or self._drift.moved()
+        if not self._strayed and self._drift.changed():
+            self._strayed = not self._still_holds()
+        return self._strayed
+
+    def stale_at_a_glance(self) -> bool:
+        drift = self._drift
+        doubt = self._strayed or drift.moved_at_a_glance() or drift.changed_at_a_glance()
+        return doubt and self.stale()
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        pairs = []
+        for move in self._moves_from(name, box):
+            holder, within, values = view_of(data), box, data
+            seen, dtype = move.source.dtype, move.target.dtype
+            if seen.itemsize > data.dtype.itemsize:
+                dtype = data.dtype
+            elif seen != data.dtype:
+                values = over(data.untyped_storage(), View(0, (0,), (1,)), seen)
+                if (parts := data.dtype.itemsize // seen.itemsize) > 1:
+                    holder = holder.subdivide(parts)
+                    within = Box((*box.offset, 0), (*box.shape, parts))
+            target = self._whole(move.target.memory, dtype)
+            for lattice in move.lattices() or ():
+                for part in lattice.clip(within):
+                    source, to = part.views(holder, within.offset)
+                    pairs.append((strided(target, to), strided(values, source)))
+        return pairs
+
+    def _moves_from(self, name: str, box: Box) -> list[Move]:
+        """At least those that read from that box of a source."""
+        moves = self._tiers.moves.get(name, [])
+        if len(moves) < 2:
+            return moves
+        if name not in self._reads:
+            read = [(n, own) for n, move in enumerate(moves) for own in boxes_of(move.source)[0]]
+            self._reads[name] = [n for n, _ in read], BoxIndex([own for _, own in read])
+        readers, index = self._reads[name]
+        return [moves[n] for n in dict.fromkeys(readers[found] for found in index.meeting(box))]
+
+    def _finish(self, fetch: Fetch) -> None:
+        tiers = self._tiers
+        if tiers.rerun:
+            self._rerun(fetch)
+        elif tiers.zeroed:
+            with torch.inference_mode():
+                for area in tiers.zeroed:
+                    area.live().zero_()
+        if tiers.rerun or tiers.zeroed:
+            accelerators.synchronize(self._drift.devices)
+        if self._checked:
+            self._self_check(fetch)
+
+    def _rerun(self, fetch: Fetch) -> None:
+        """The real loader, with every name. What is copied already arrives as a placeholder."""
+        loading, trace = self._loading, Trace()
+        for tensor in self._drift.tensors:
+            trace.own(tensor)
+
+        def make(name: str) -> Tensor:
+            if loading.resolve(name) in self.replayed:
+                return self._assemble(name, fetch)
+            return loading.placeholder(trace, name)
+
+        try:
+            self._load(make)
+        except Untraceable as error:
+            trace.doubt = str(error)
+        finally:
+            trace.finished = True
+        done = [moves_of(step) for step in trace.steps if not is_idle(step)]
+        if trace.doubt or None in done or _keys(done) != _keys(self._tiers.moves.values()):
+            self._strayed = True
+            raise InstallFailed(
+                "The loader did not do what it did when it was captured, so the model may hold "
+                "a part of the version. It will be captured again."
+            )
+
+    def _still_holds(self) -> bool:
+        """Whether the loader does as before, now that state which it can see has changed."""
+        run = DryRun(self._loading, Trace())
+        if run.error or run.trace.doubt:
+            return False
+        tiers, before = Tiers(run), self._tiers
+        try:
+            refusals.check(run, tiers.needs.keys() | tiers.replayed, warn=False)
+        except RefitError:
+            return False
+        if _outline(tiers) != _outline(before):
+            return False
+        before.rerun |= tiers.rerun
+        self._drift = Drift(run, after=self._drift)
+        return True
+
+    def _self_check(self, fetch: Fetch) -> None:
+        installed = {name: _digest(area) for name, area in self._checked.items()}
+        self._load(lambda name: self._assemble(name, fetch, fill=True))
+        if wrong := [n for n, area in self._checked.items() if _digest(area) != installed[n]]:
+            self._strayed = True
+            raise InstallFailed(
+                f"The self-check failed: the loader gives other values than the install did for "
+                f"{messages.counted(wrong, 'tensor')}: {messages.listing(wrong)}. It acts "
+                "differently on placeholders and on real tensors, or from one call to the next."
+            )
+
+
+def _whole(memory: Memory, dtype: torch.dtype) -> Tensor:
+    assert memory.storage is not None
+    return over(memory.storage, View(0, (0,), (1,)), dtype)
+
+
+def _keys(groups: Iterable[list[Move] | None]) -> set[object]:
+    return {move.key for moves in groups for move in moves or ()}
+
+
+def _outline(tiers: Tiers) -> object:
+    zeroed = set(map(key_of, tiers.zeroed))
+    return tiers.needs, tiers.replayed, tiers.mutated, _keys(tiers.moves.values()), zeroed
+
+
+def _checkable(run: DryRun) -> dict[str, Area]:
+    """The model's tensors that a second load must leave as they are, which a counter is not."""
+    first: dict[Memory, bool] = {}
+    for step in run.trace.steps:
+        for area in step.writes:
+            first.setdefault(area.memory, step.replaces)
+    return {
+        name: area
+        for name, area, parameter in run.held
+        if first.get(area.memory, parameter) and not area.view.empty
+    }
+
+
+def _digest(area: Area) -> int:
+    data = area.live().cpu().clone(memory_format=torch.contiguous_format)
+    return xxhash.xxh3_128_intdigest(bytes_of(data.untyped_storage()).numpy().data)

@@ -1,0 +1,129 @@
+"""Patches in live parameters, and the account of what was written whole instead."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from kuberefit.inference.live import Copy, LiveTiles, TileWrites
+from kuberefit.kernels import WHOLE, Installed
+from kuberefit.kernels.device import passes_on
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.mover import THREADS
+from kuberefit.net.patch_log import PatchLog, Step
+from kuberefit.tiles.arena import Arena, Mask, Places
+from kuberefit.v1.fleet_pb2 import Commit, Refit
+from kuberefit.v1.sidecar_pb2 import Handover
+
+# A tile that had to be mended this many times in a row is probably one that the engine rewrites
+# after each load. It is then copied whole at once, but for one install in every RETRY_INSTALLS.
+MAX_MENDS = 2
+RETRY_INSTALLS = 16
+
+
+class WhyWhole(StrEnum):
+    """Why bytes were written whole. Users read these in the status."""
+
+    NOTHING_HELD = "the engine held no version of this run"
+    OUT_OF_REACH = "no patches lead from the version that the engine held"
+    NO_DELTA = "the trainer has delta=False"
+    NO_PATCH = "too much changed for patches to pay, or the trainer keeps no snapshot"
+    MENDED = "the parameters had changed since the last install"
+    CONVERTED = "the loader casts or transposes the weights"
+    NO_KERNELS = "kuberefit's kernels do not run on the parameters' device"
+    LOADED = "the loader computes on the weights, or the engine repacks them"
+
+
+@dataclass
+class InstalledBytes:
+    """How many bytes one install wrote in each way."""
+
+    patched: int = 0
+    whole: Counter[WhyWhole] = field(default_factory=Counter)
+
+    def add_copies(self, copies: Iterable[Copy]) -> None:
+        for destination, source in copies:
+            has_kernels = destination.is_cpu or passes_on(destination.device)
+            self.whole[WhyWhole.CONVERTED if has_kernels else WhyWhole.NO_KERNELS] += source.nbytes
+
+    def record(self, refit: Refit) -> None:
+        refit.patched_bytes, refit.rewritten_bytes = self.patched, self.whole.total()
+        if refit.rewritten_bytes:
+            refit.rewrite_reason = self.whole.most_common(1)[0][0]
+
+
+class Delivery(NamedTuple):
+    """A Handover, decoded. Its columns have a number for each of the rank's tiles."""
+
+    handover: Handover
+    digests: Ints
+    log: PatchLog
+
+    def steps_from(self, holds: Commit) -> list[Step] | WhyWhole:
+        commit = self.handover.commit
+        if self.handover.no_delta:
+            return WhyWhole.NO_DELTA
+        if holds.run_id != commit.run_id:
+            return WhyWhole.NOTHING_HELD
+        steps = self.log.between(holds.version, commit.version)
+        return WhyWhole.OUT_OF_REACH if steps is None else steps
+
+
+class InPlace:
+    """The cached copies that the install pass can do. `places` are those of the rank's tiles."""
+
+    def __init__(self, copies: Sequence[Copy], starts: Ints, places: Places) -> None:
+        self.live = LiveTiles(copies, starts, places)
+        self._places = places.take(self.live.rows)
+        # For each entry of `live`, how many installs in a row have had to mend it.
+        self._mends = np.zeros(len(self.live.rows), np.int64)
+        self._installs = 0
+
+    def to_patch(self, delivery: Delivery, holds: Commit) -> Mask:
+        """The entries that the next install tries to patch. It writes the others whole."""
+        hopeful = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
+        tried: Mask = self._has_patch(delivery.steps_from(holds)) & hopeful
+        return tried
+
+    def _has_patch(self, steps: list[Step] | WhyWhole) -> Mask:
+        has_patch = np.full(len(self.live.rows), not isinstance(steps, WhyWhole))
+        for step in () if isinstance(steps, WhyWhole) else steps:
+            has_patch &= step.sizes[self.live.rows] != WHOLE
+        return has_patch
+
+    def send_ahead(self, delivery: Delivery, holds: Commit) -> None:
+        self.live.send_ahead(*self._order(delivery, holds, None), THREADS)
+
+    def _order(
+        self, delivery: Delivery, holds: Commit, staging: Arena | None
+    ) -> tuple[TileWrites, object]:
+        """With a name for its patches."""
+        found, rows = delivery.steps_from(holds), self.live.rows
+        steps = [] if isinstance(found, WhyWhole) else found
+        patches, tried = [step.patches.take(rows) for step in steps], self.to_patch(delivery, holds)
+        return TileWrites(
+            patches, tried, delivery.digests[rows], staging, self._places.offsets
+        ), steps
+
+    def install(
+        self, delivery: Delivery, holds: Commit, staging: Arena | None, written: InstalledBytes
+    ) -> Ints:
+        """Returns the entries that are still wrong. With no staging, those are to be pulled."""
+        self.live.check_unmoved()
+        steps, (order, name) = delivery.steps_from(holds), self._order(delivery, holds, staging)
+        has_patch, tried = self._has_patch(steps), order.to_patch
+        missing = steps if isinstance(steps, WhyWhole) else WhyWhole.NO_PATCH
+        self._installs += 1
+        outcomes = self.live.install(np.arange(len(tried)), order, name, THREADS)
+
+        patched, sizes = outcomes == Installed.PATCHED, self._places.sizes
+        self._mends = np.where(patched, 0, self._mends + tried)
+        written.patched += int(sizes[patched].sum())
+        written.whole[missing] += int(sizes[~has_patch].sum())
+        written.whole[WhyWhole.MENDED] += int(sizes[has_patch & ~patched].sum())
+        return np.flatnonzero(outcomes == Installed.WRONG)

@@ -1,0 +1,218 @@
+"""An engine rank's work on its model: capture, bind to what the agent hands over, install."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from enum import StrEnum
+
+import torch
+
+from kuberefit.agent.pipe import Arenas
+from kuberefit.errors import InstallFailed
+from kuberefit.inference.capture import Installable
+from kuberefit.inference.device_staging import DeviceStaging
+from kuberefit.inference.direct import DirectInstall, Scratch
+from kuberefit.inference.in_place import Delivery, InstalledBytes
+from kuberefit.inference.reader import Limits, OwnTiles, TileReader
+from kuberefit.inference.staged import StagedInstall, StagingDamaged
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.documents import decode_catalog, decode_ints, encode_boxes
+from kuberefit.net.patch_log import PatchLog, Step
+from kuberefit.net.protocol import require, some
+from kuberefit.tiles import accelerators, pinning
+from kuberefit.tiles.boxes import BoxTable
+from kuberefit.tiles.catalog import Catalog
+from kuberefit.tiles.device import DeviceArena, can_hold_tiles
+from kuberefit.tiles.host import HostArena
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Commit, Refit
+from kuberefit.v1.peer_pb2 import Contact
+
+log = logging.getLogger(__name__)
+
+
+class Mode(StrEnum):
+    """Where a version waits for the pause."""
+
+    STAGED = "staged"
+    DIRECT = "direct"
+    DEVICE = "device"
+
+    @classmethod
+    def named(cls, name: object) -> "Mode":
+        if name not in list(cls):
+            raise ValueError(f"mode must be one of {', '.join(cls)}, not {name!r}.")
+        return cls(str(name))
+
+
+class Installer:
+    """Its methods are never called at the same time, but for bring_near() and repair().
+
+    `reader` gives the rank's own, and `store` is the name under which it would serve tiles.
+    """
+
+    def __init__(
+        self,
+        capture: Callable[[Catalog], Installable],
+        devices: Callable[[], set[torch.device]],
+        reader: Callable[[], TileReader],
+        store: str,
+    ) -> None:
+        self._capture, self.devices = capture, devices
+        self._make_reader, self._store = reader, store
+        self._catalog = Catalog({})
+        self.recipe: Installable | None = None
+        self._tiles: OwnTiles | None = None
+        self._bound: StagedInstall | DirectInstall | None = None
+        self._reader: TileReader | None = None
+        # Direct mode has the first, and device mode the second unless the model is on no GPU.
+        self._scratch: Scratch | None = None
+        self._staging: DeviceStaging | None = None
+        # Where the version lies whole. Direct mode has none.
+        self._arena: HostArena | DeviceArena | None = None
+        # The last delivery whose values were found to make a whole refit.
+        self._proved: Delivery | None = None
+        # Those of the last handover. An arena that stays mapped costs no page faults next time.
+        self._arenas: Arenas = {}
+
+    @property
+    def mover(self) -> Contact | None:
+        """Where it serves its tiles, if it stages them on its GPU."""
+        return self._reader.mover.contact if self._reader and self._staging else None
+
+    def capture(self, request: pb.Capture, mode: Mode) -> pb.Needs:
+        self.forget_recipe()
+        catalog = self._catalog = decode_catalog(request.catalog)
+        recipe = self._capture(catalog)
+        if recipe.unused:
+            log.info("The loader ignores %d tensors: %s", len(recipe.unused), some(recipe.unused))
+        needs = ((name, box) for name, boxes in recipe.needs.items() for box in boxes)
+        boxes = encode_boxes(BoxTable.of(catalog, needs))
+        self._equip(mode)
+        self.recipe = recipe
+        return pb.Needs(boxes=boxes)
+
+    # A handover goes through these in order, while the engine serves
+
+    def receive(self, handover: pb.Handover, arenas: Arenas) -> Delivery:
+        if handover.HasField("tiles"):
+            self._unbind()
+            self._tiles = self._arena = None
+            tiles = OwnTiles.decode(handover.tiles, self._catalog)
+            self._tiles = self._staging.arrange(tiles) if self._staging else tiles
+        require(self._tiles, "a version was handed over with no tiles")
+        assert self._tiles is not None
+        arena = self._arena_of(self._tiles, arenas.get(handover.arena))
+        if arena is not self._arena:
+            self._unbind()
+        self._arena, count = arena, len(self._tiles.boxes)
+        steps = [Step.decode(changes, count, arenas) for changes in handover.changes]
+        for step in steps:
+            if step.arena and step.arena.id not in self._arenas:
+                step.arena.populate()
+        self._arenas = arenas
+        return Delivery(handover, decode_ints(handover.digests, count), PatchLog(steps))
+
+    def bring_near(self, delivery: Delivery, limits: Limits) -> None:
+        """The slow part. It does not look at the model, which others may meanwhile."""
+        tiles, arena, staging, reader = self._tiles, self._arena, self._staging, self._reader
+        if reader:
+            reader.get_ready(delivery.handover)
+        if tiles and staging:
+            staging.fill(tiles, delivery, limits)
+        elif tiles and isinstance(arena, HostArena) and self._bound is None:
+            gpu = next(iter(accelerators.gpus(self.devices())), None)
+            pinning.unpin_all_but(arena, *tiles.places[:2])
+            pinning.pin(arena, *tiles.places[:2], gpu, paced=True)
+
+    def prepare(self, delivery: Delivery, holds: Commit) -> None:
+        assert self._tiles and self.recipe
+        if self._bound is None and self._arena:
+            self._bound = StagedInstall(self.recipe, self._tiles, self._arena)
+        elif self._bound is None:
+            assert self._reader and self._scratch
+            self._bound = DirectInstall(self.recipe, self._tiles, self._reader, self._scratch)
+        self._bound.in_place.send_ahead(delivery, holds)
+
+    def prove_early(self, delivery: Delivery) -> None:
+        """If the values are at hand. Else check() does it."""
+        if isinstance(self._bound, StagedInstall):
+            with suppress(StagingDamaged):
+                self._bound.prove(delivery)
+                self._proved = delivery
+
+    # In the pause
+
+    def check(self, delivery: Delivery, holds: Commit, refit: Refit, limits: Limits) -> None:
+        """Raises if an install must not start. Its pulls, and the install's, go into `refit`."""
+        if self._bound is None:
+            version = delivery.handover.commit.version
+            raise InstallFailed(f"The model changed as the install of version {version} began.")
+        if self._reader and self._scratch:
+            self._reader.begin(delivery.handover, refit, limits)
+        self._bound.check(delivery, holds)
+        if self._proved is not delivery:
+            self._bound.prove(delivery)
+            self._proved = delivery
+
+    def install(self, delivery: Delivery, holds: Commit, refit: Refit) -> None:
+        """After check(). Adds its figures to `refit`."""
+        assert self.recipe and self._bound
+        began, pulled, written = time.perf_counter(), refit.stages["pull"], InstalledBytes()
+        devices = self.devices()
+        accelerators.synchronize(devices)
+        self._bound.install(delivery, holds, written)
+        accelerators.synchronize(devices)
+        written.record(refit)
+        refit.needed_bytes = self.recipe.needed_bytes
+        refit.stages["install"] += time.perf_counter() - began - (refit.stages["pull"] - pulled)
+
+    def repair(self, rows: Ints, delivery: Delivery, refit: Refit, limits: Limits) -> bool:
+        """Pulls damaged tiles again. Returns False if they are the agent's to repair."""
+        tiles, staging = self._tiles, self._staging
+        if tiles and staging:
+            staging.repair(rows, tiles, delivery, refit, limits)
+        return staging is not None
+
+    def forget_recipe(self) -> None:
+        self._unbind()
+        self.recipe = self._tiles = None
+
+    def close(self) -> None:
+        self.forget_recipe()
+        self._equip(Mode.STAGED)
+        self._reader, self._scratch, self._arena, self._arenas = None, None, None, {}
+
+    def _equip(self, mode: Mode) -> None:
+        """With what that mode needs where the model is now."""
+        devices = set() if mode is Mode.STAGED else self.devices()
+        usable = (gpu.device for gpu in accelerators.gpus(devices) if can_hold_tiles(gpu.device))
+        device = next(usable, accelerators.CPU)
+        if self._staging and self._staging.device != device:
+            self._staging.close()
+            self._staging = None
+        if mode is Mode.DIRECT and not (self._scratch and self._scratch.device == device):
+            self._reader = self._reader or self._make_reader()
+            if self._scratch:
+                self._reader.mover.deregister(self._scratch.arena.regions)
+            self._scratch = Scratch.on(device, devices)
+            self._reader.mover.register(self._scratch.arena.regions)
+        elif mode is Mode.DEVICE and device != accelerators.CPU and not self._staging:
+            self._reader = self._reader or self._make_reader()
+            self._staging = DeviceStaging(device, self._reader, self._store)
+
+    def _arena_of(self, tiles: OwnTiles, handed: object) -> HostArena | DeviceArena | None:
+        if self._staging or self._scratch:
+            return self._staging.arena if self._staging else None
+        require(isinstance(handed, HostArena), "a version was handed over with no arena")
+        assert isinstance(handed, HostArena)
+        if handed is not self._arena:
+            inside = handed.contains(tiles.block_offsets, tiles.blocks.nbytes(tiles.catalog))
+            require(inside and handed.contains(*tiles.places[:2]), "a tile lies outside its arena")
+        return handed
+
+    def _unbind(self) -> None:
+        bound, self._bound, self._proved = self._bound, None, None
+        if bound:
+            bound.close()

@@ -1,0 +1,273 @@
+"""Keeps an engine rank's model captured, and the version that its agent hands over ready."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from kuberefit import arguments
+from kuberefit.agent.connection import AgentConnection
+from kuberefit.agent.pipe import Arenas
+from kuberefit.errors import IncompleteRefit, RefitError, RefitTimeout, UnsupportedReshard
+from kuberefit.inference.agreement import Agreement, Calls
+from kuberefit.inference.in_place import Delivery
+from kuberefit.inference.installer import Installer, Mode
+from kuberefit.inference.reader import Limits
+from kuberefit.net.protocol import to_failure
+from kuberefit.tiles import accelerators
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_VERSION, Commit, Scope
+from kuberefit.v1.rendezvous_pb2 import RankState
+
+log = logging.getLogger(__name__)
+
+
+class Errand:
+    """The work must call check() often."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._thread: threading.Thread | None = None
+        self._cancelled: threading.Thread | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=work, name=self._name, daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def cancel(self) -> None:
+        """Returns once the work has ended."""
+        if thread := self._thread:
+            self._cancelled = thread
+            thread.join()
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the work that is running is to stop."""
+        return self._cancelled is not None and self._cancelled.is_alive()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise RefitError("The work is no longer wanted.")
+
+
+# Python's locks take no longer timeout.
+MAX_SECONDS = 9e9
+
+
+class Preparer:
+    """The connection's thread calls capture() and receive(), and the engine's threads the rest.
+
+    While `asleep()`, the model's memory may be unmapped, and nothing here looks at it. With no
+    `mode`, it takes the RefitJob's at its first capture.
+    """
+
+    def __init__(
+        self,
+        installer: Installer,
+        mode: Mode | None,
+        asleep: Callable[[], bool],
+        connection: AgentConnection,
+        agreement: Agreement,
+        calls: Calls,
+    ) -> None:
+        self._installer, self._mode, self._asleep = installer, mode, asleep
+        self._connection, self._agreement, self._calls = connection, agreement, calls
+        # Held while a handover is prepared or installed. It is taken before the other two.
+        self._handling = threading.Lock()
+        # Held while the model is captured or written. It is taken before the connection's lock.
+        self._model = threading.RLock()
+        # When the whole model was last compared with its capture.
+        self._inspected = 0.0
+        # A capture was asked for while the engine slept.
+        self._postponed = False
+        self._pull_to_gpu = Errand("kuberefit-stage")
+        # These two are under the connection's lock.
+        self.needs = pb.Needs()
+        self.delivery: Delivery | None = None
+
+    # On the engine's threads
+
+    @contextmanager
+    def model(self) -> Iterator[None]:
+        """Nobody else looks at the model meanwhile."""
+        with _holding(self._model, self._timeout):
+            yield
+
+    @contextmanager
+    def installing(self, began: float, deadline: float) -> Iterator[None]:
+        """As model(), once any handover is prepared and the model has been inspected."""
+        left = deadline - time.monotonic()
+        with _holding(self._handling, left), _holding(self._model, left):
+            if self._inspected < began:
+                self._inspect(thorough=True)
+            yield
+
+    def notice_change(self, thorough: bool) -> None:
+        self._connection.birthplace.check()
+        if self._model.acquire(blocking=False):
+            try:
+                if not self._agreement.state.installing:
+                    self._inspect(thorough)
+            finally:
+                self._model.release()
+
+    def wake(self) -> None:
+        with self.model(), self._connection.lock:
+            if self._postponed:
+                self._postponed = False
+                self.ask_for_capture()
+
+    def stop_pulling(self) -> None:
+        self._pull_to_gpu.cancel()
+
+    def check_in_time(self, commit: Commit, deadline: float) -> None:
+        self._connection.check_open()
+        if time.monotonic() > deadline:
+            raise RefitTimeout(f"Version {commit.version} did not arrive in time.")
+
+    # On any thread
+
+    def ask_for_capture(self) -> None:
+        self._send_needs(pb.Needs())
+
+    def set_delivery(self, delivery: Delivery | None) -> None:
+        """The caller reports the change."""
+        self.delivery = delivery
+        self._agreement.handed = delivery.handover.commit if delivery else Commit()
+
+    def refuse(
+        self, error: Exception, catalog: str, commit: Commit, scope: Scope | None = None
+    ) -> None:
+        unexpected = not isinstance(error, RefitError)
+        log.error("%s", error, exc_info=unexpected, extra={"rank": self._agreement.state.rank})
+        with self._connection.lock:
+            failure = to_failure(error, scope)
+            self._send_needs(pb.Needs(catalog=catalog, failure=failure, commit=commit))
+            self._calls.report()
+
+    # On the connection's thread, or on that of a pull to the GPU
+
+    def capture(self, request: pb.Capture) -> None:
+        self.stop_pulling()
+        with self._model:
+            try:
+                needs = self._capture(request)
+            except Exception as error:
+                self.refuse(error, request.key, request.commit)
+                return
+            if needs is None:
+                self._postponed = True
+                return
+            needs.catalog, state = request.key, self._agreement.state
+            with self._connection.lock:
+                # The agent plans by these two, so it hears of them first.
+                state.direct = self._mode is Mode.DIRECT
+                state.ClearField("mover")
+                state.MergeFrom(RankState(mover=self._installer.mover))
+                self._calls.report()
+                self._send_needs(needs)
+
+    def receive(self, handover: pb.Handover, arenas: Arenas) -> None:
+        self.stop_pulling()
+        if self._installer.mover:
+            # A pull can take long, and this thread must hear that it is no longer wanted.
+            self._pull_to_gpu.start(partial(self._receive, handover, arenas))
+        else:
+            self._receive(handover, arenas)
+
+    def _capture(self, request: pb.Capture) -> pb.Needs | None:
+        """None if the engine sleeps."""
+        self._mode = self._mode or Mode.named(request.mode.lower() or Mode.STAGED)
+        with accelerators.visiting(self._installer.devices()):
+            self._inspect(thorough=True)
+            self._offer(None)
+            return None if self._asleep() else self._installer.capture(request, self._mode)
+
+    def _receive(self, handover: pb.Handover, arenas: Arenas) -> None:
+        try:
+            with self._handling, accelerators.visiting(self._installer.devices()):
+                if not self._prepare(handover, arenas):
+                    self._offer(None)
+        except Exception as error:
+            scope = None if isinstance(error, RefitError) else SCOPE_ATTEMPT
+            if isinstance(error, IncompleteRefit | UnsupportedReshard):
+                scope = SCOPE_VERSION
+            if not (self._connection.closed or self._pull_to_gpu.cancelled):
+                self.refuse(error, self.needs.catalog, handover.commit, scope)
+            self._offer(None)
+
+    def _prepare(self, handover: pb.Handover, arenas: Arenas) -> bool:
+        """It lets go of the model for the slow part, so that a sleep need not wait for that.
+
+        Returns False if the handover is for a capture that no longer holds.
+        """
+        deadline = time.monotonic() + self._timeout
+
+        def outdated() -> bool:
+            return handover.serial != self.needs.serial or self._connection.closed
+
+        def in_time() -> None:
+            self._pull_to_gpu.check()
+            self.check_in_time(handover.commit, deadline)
+
+        with self._model:
+            self._inspect(thorough=True)
+            if outdated():
+                return False
+            delivery = self._installer.receive(handover, arenas)
+        # The engine serves meanwhile, so it can wait for a holder that has fallen silent.
+        self._installer.bring_near(delivery, Limits(in_time, patient=lambda: True))
+        with self._model:
+            if outdated():
+                return False
+            self._installer.prepare(delivery, self._agreement.state.holds)
+            if not self._asleep():
+                self._installer.prove_early(delivery)
+            self._offer(delivery)
+        return True
+
+    def _inspect(self, thorough: bool) -> None:
+        """With the model's lock held. A model that has changed is captured again."""
+        if (recipe := self._installer.recipe) is None or self._asleep():
+            return
+        began = time.monotonic()
+        if recipe.stale() if thorough else recipe.stale_at_a_glance():
+            self._installer.forget_recipe()
+            with self._connection.lock:
+                self._agreement.lose_weights()
+                self.set_delivery(None)
+                self.ask_for_capture()
+                self._calls.report()
+        elif thorough:
+            self._inspected = began
+
+    def _offer(self, delivery: Delivery | None) -> None:
+        with self._connection.lock:
+            self.set_delivery(delivery)
+            self._calls.report()
+
+    def _send_needs(self, needs: pb.Needs) -> None:
+        with self._connection.lock:
+            needs.serial = self.needs.serial + 1
+            self.needs = needs
+            self._connection.send(pb.ToAgent(needs=needs))
+
+    @property
+    def _timeout(self) -> float:
+        return arguments.seconds(None, self._agreement.view.timeout_seconds, MAX_SECONDS)
+
+
+@contextmanager
+def _holding(lock: threading.Lock | threading.RLock, limit: float) -> Iterator[None]:
+    """Another thread's look at the model is waited for, however little time is left."""
+    if not lock.acquire(timeout=max(limit, 1.0)):
+        raise RefitTimeout("The model's loader is still being captured, or is installing.")
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,311 @@
+"""An engine rank's conversation with its agent. `Receiver` and the engines' plugins wrap it."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from kuberefit import arguments
+from kuberefit.agent.attachment import Attachment
+from kuberefit.agent.pipe import Arenas
+from kuberefit.errors import (
+    CorruptTransfer,
+    IncompleteRefit,
+    InstallFailed,
+    RefitError,
+    RefitTimeout,
+    Unreachable,
+    UnsupportedReshard,
+)
+from kuberefit.inference.agreement import Agreement, Calls
+from kuberefit.inference.capture import Installable
+from kuberefit.inference.in_place import Delivery
+from kuberefit.inference.installer import Installer, Mode
+from kuberefit.inference.preparer import MAX_SECONDS, Preparer
+from kuberefit.inference.reader import Limits, TileReader
+from kuberefit.inference.staged import StagingDamaged
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.documents import encode_ints
+from kuberefit.net.protocol import DEFAULT_SET, copy, key, own_store, to_failure
+from kuberefit.tiles.catalog import Catalog
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import SCOPE_VERSION, Commit, Failure, Refit
+from kuberefit.v1.rendezvous_pb2 import RankState
+
+# How often one install has damaged staging pulled again before it gives up.
+MAX_REPAIRS = 2
+
+
+@dataclass
+class _UpdateCall:
+    """One call of update()."""
+
+    polls: bool
+    limit: float
+    began: float = field(default_factory=time.monotonic)
+    # Set once it has taken up a decision.
+    delivery: Delivery | None = None
+    began_to_write: bool = False
+
+    @property
+    def deadline(self) -> float:
+        return self.began + self.limit
+
+
+class EngineRank:
+    """The engine's threads call it. `Preparer` describes `mode` and `asleep`.
+
+    An engine's plugin gives `follow`, which the connection's thread calls with the companion sets.
+    """
+
+    def __init__(
+        self,
+        capture: Callable[[Catalog], Installable],
+        *,
+        rendezvous: str | None = None,
+        weight_set: str = DEFAULT_SET,
+        mode: str | None = "staged",
+        group: str | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        transport: str = "auto",
+        control: str = "",
+        devices: Callable[[], set[torch.device]] = set,
+        asleep: Callable[[], bool] = bool,
+        follow: Callable[[Sequence[str]], None] | None = None,
+        initial_weights: bool = False,
+    ) -> None:
+        chosen = None if mode is None else Mode.named(mode)
+        rank, world_size = arguments.ranks(rank, world_size)
+        self._group, self._control = arguments.text("group", group), control
+        self._weight_set, self._follow = weight_set, follow
+        if world_size > 1 and not group:
+            raise ValueError("With world_size over 1, pass group= to name the replica.")
+        self._attachment = attachment = Attachment(rendezvous, transport)
+        self._connection = self._attachment.connection
+        instance = secrets.token_hex(8)
+        self._installer = Installer(
+            capture,
+            devices,
+            lambda: TileReader(attachment.mover(), attachment.client()),
+            own_store(instance),
+        )
+        # The rest is under the connection's lock.
+        identity = RankState(instance=instance, rank=rank, world_size=world_size)
+        identity.direct = chosen is Mode.DIRECT
+        identity.plugin, identity.initial_weights = follow is not None, initial_weights
+        self._agreement = Agreement(identity)
+        self._calls = Calls(self._agreement, self._connection)
+        self._preparer = Preparer(
+            self._installer, chosen, asleep, self._connection, self._agreement, self._calls
+        )
+        self._repair: pb.Repair | None = None
+        try:
+            self._attachment.open(self._greet, self._hear)
+            self._attachment.await_registration(
+                lambda: self._view.registered, lambda: self._view.offline
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def _state(self) -> RankState:
+        return self._agreement.state
+
+    @property
+    def _view(self) -> pb.EngineRankView:
+        return self._agreement.view
+
+    @property
+    def holds(self) -> Commit | None:
+        self._preparer.notice_change(thorough=False)
+        with self._connection.lock:
+            state = self._state
+            return copy(state.holds) if key(state.holds) and not state.installing else None
+
+    @property
+    def version(self) -> int | None:
+        return None if (holds := self.holds) is None else holds.version
+
+    def update(
+        self, version: int | None = None, timeout: float | None = None, run: str | None = None
+    ) -> Refit | None:
+        version = None if version is None else arguments.integer("version", version)
+        if (run := arguments.text("run", run)) and version is None:
+            raise ValueError("run says which run a version is of, so pass a version too.")
+        limit = arguments.seconds(timeout, self._view.timeout_seconds, MAX_SECONDS)
+        call, at_hand = _UpdateCall(version is None, limit), self._preparer.delivery
+        self._connection.check_open()
+        # A version that is handed over later brings an inspection of its own.
+        likely = self._agreement.ready if call.polls else self._agreement.handed.version == version
+        self._preparer.notice_change(thorough=likely)
+        try:
+            self._ask(call, version, run)
+            if call.delivery is None:
+                return None
+            # A caller that comes before the version does waits by choice, which is no pause.
+            paused_at = call.began if call.delivery is at_hand else time.monotonic()
+            return self._install(call, call.delivery, paused_at)
+        except BaseException as cause:
+            if call.delivery is None:
+                raise
+            error = self._fail(cause, call, call.delivery.handover.commit)
+            if error is cause or not isinstance(cause, Exception):
+                raise
+            raise error from cause
+
+    def invalidate(self) -> None:
+        """The model has lost its weights. If it refused a version, it is asked again."""
+        self._connection.birthplace.check()
+        with self._preparer.model(), self._connection.lock:
+            self._agreement.lose_weights()
+            if self._preparer.needs.failure.reason:
+                self._preparer.ask_for_capture()
+            self._calls.report()
+
+    def lose_initial_weights(self) -> None:
+        with self._connection.lock:
+            self._state.initial_weights = False
+            self._calls.report()
+
+    def wake(self) -> None:
+        self._preparer.wake()
+
+    def close(self) -> None:
+        if not self._connection.birthplace.here:
+            return
+        self._connection.close()
+        self._preparer.stop_pulling()
+        with suppress(RefitTimeout), self._preparer.model():
+            # First, so that no peer reads what the installer frees.
+            self._attachment.close()
+            self._installer.close()
+            self._preparer.delivery = None
+        self._attachment.close()
+
+    # Installing
+
+    def _ask(self, call: _UpdateCall, version: int | None, run: str) -> None:
+        calls = self._calls
+        with self._connection.lock:
+            needs = self._preparer.needs
+            again = calls.raised == key(needs.commit) and needs.failure.reason
+            if version is not None and again and calls.lone:
+                self._preparer.ask_for_capture()  # The caller may have mended what was refused.
+            if (
+                calls.poll(call.limit)
+                if version is None
+                else calls.wait_for(version, run, call.limit)
+            ):
+                call.delivery = self._preparer.delivery
+
+    def _install(self, call: _UpdateCall, delivery: Delivery, paused_at: float) -> Refit:
+        state, refit = self._state, copy(delivery.handover.pull)
+        refit.commit.CopyFrom(state.taken.commit)
+
+        def patient() -> bool:
+            free_to_serve = call.polls and self._calls.lone and not call.began_to_write
+            return not (free_to_serve or self._view.superseded)
+
+        limits = Limits(partial(self._preparer.check_in_time, refit.commit, call.deadline), patient)
+        for repairs_left in range(MAX_REPAIRS, -1, -1):
+            try:
+                with self._preparer.installing(call.began, call.deadline):
+                    self._installer.check(delivery, state.holds, refit, limits)
+                    call.began_to_write = True
+                    self._installer.install(delivery, state.holds, refit)
+                break
+            except StagingDamaged as damage:
+                if not repairs_left:
+                    raise
+                if not self._installer.repair(damage.rows, delivery, refit, limits):
+                    self._have_repaired(damage.rows, refit, call.deadline)
+        refit.seconds = sum(refit.stages.values())
+        refit.pause_seconds = time.monotonic() - paused_at
+        with self._connection.lock:
+            self._agreement.installed(refit)
+            call.delivery = None
+            # Installing it again pulls nothing.
+            delivery.handover.pull.CopyFrom(Refit(transport=refit.transport))
+            self._calls.report()
+        return refit
+
+    def _have_repaired(self, rows: Ints, refit: Refit, deadline: float) -> None:
+        """Without the model's lock, for which the connection's thread may be waiting."""
+        connection, began = self._connection, time.monotonic()
+        with connection.lock:
+            self._repair = None
+            damage = pb.Damage(commit=refit.commit, rows=encode_ints(rows))
+            connection.send(pb.ToAgent(damage=damage))
+            connection.lock.wait_for(
+                lambda: self._repair or connection.offline or connection.closed, deadline - began
+            )
+            repair = self._repair or pb.Repair(failure=connection.offline or Failure())
+        if repair.HasField("failure"):
+            raise CorruptTransfer(
+                f"Version {refit.commit.version} has changed in staging, and could not be pulled "
+                f"again. {repair.failure.message or 'The agent did not answer in time.'}"
+            )
+        refit.wire_bytes += repair.wire_bytes
+        refit.stages["pull"] += time.monotonic() - began
+
+    def _fail(self, cause: BaseException, call: _UpdateCall, commit: Commit) -> RefitError:
+        if isinstance(cause, IncompleteRefit | UnsupportedReshard) and not call.began_to_write:
+            with self._connection.lock:
+                self._preparer.set_delivery(None)
+                self._agreement.refused()
+                self._calls.raised = key(commit)
+                self._preparer.refuse(cause, self._preparer.needs.catalog, commit, SCOPE_VERSION)
+            return cause
+        if isinstance(cause, RefitError):
+            error = cause
+        else:
+            left = (
+                "may hold a part of it until one succeeds" if call.began_to_write else "is intact"
+            )
+            error = InstallFailed(
+                f"The install of version {commit.version} failed, and the model {left}. "
+                f"{type(cause).__name__}: {cause}"
+            )
+        with self._connection.lock:
+            self._agreement.failed(to_failure(error), began_to_write=call.began_to_write)
+            self._calls.report()
+        return error
+
+    # On the connection's thread
+
+    def _greet(self, attach: pb.Attach) -> None:
+        state = self._calls.report_anew()
+        attach.receiver.CopyFrom(
+            pb.ReceiverAttach(
+                group=self._group, state=state, control=self._control, weight_set=self._weight_set
+            )
+        )
+        self._connection.send(pb.ToAgent(attach=attach))
+        self._connection.send(pb.ToAgent(needs=self._preparer.needs))
+        # A repair that was asked for on the last line will never come.
+        self._repair = pb.Repair(failure=to_failure(Unreachable("The agent has restarted.")))
+
+    def _hear(self, message: pb.ToRank, arenas: Arenas) -> None:
+        if message.HasField("engine"):
+            self._see(message.engine)
+        elif message.HasField("repair"):
+            with self._connection.lock:
+                self._repair = message.repair
+                self._connection.lock.notify_all()
+        elif message.HasField("capture"):
+            self._preparer.capture(message.capture)
+        elif message.HasField("handover"):
+            self._preparer.receive(message.handover, arenas)
+
+    def _see(self, view: pb.EngineRankView) -> None:
+        with self._connection.lock:
+            self._agreement.see(view)
+            self._calls.report()
+        if self._follow and view.companions:
+            self._follow(view.companions)

@@ -1,0 +1,182 @@
+"""Installs from a staging arena: the modes "staged" and "device".
+
+torch would first gather a strided source in pageable memory. So the tiles cross as they lie, are
+checked on the GPU, and are cast or sliced there.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kuberefit.errors import InstallFailed, TransferFailed
+from kuberefit.inference.capture import Installable
+from kuberefit.inference.capture.recipe import Blocks, Fetch
+from kuberefit.inference.in_place import Delivery, InPlace, InstalledBytes, WhyWhole
+from kuberefit.inference.live import Copy
+from kuberefit.inference.reader import OwnTiles
+from kuberefit.kernels.device import passes_on
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.mover import THREADS
+from kuberefit.tiles import accelerators
+from kuberefit.tiles.arena import Mask, Places
+from kuberefit.tiles.boxes import Box, BoxTable, subtract
+from kuberefit.tiles.device import DeviceArena
+from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.tensors import as_tensor, blocks_in
+from kuberefit.tiles.uploader import Conveyor, Waves
+from kuberefit.v1.fleet_pb2 import Commit
+
+
+class CarriedCopies:
+    """All cached copies from the tiles at `rows`. `parts` has the boxes of each that count."""
+
+    def __init__(
+        self,
+        recipe: Installable,
+        tiles: OwnTiles,
+        rows: Ints,
+        parts: Iterable[list[Box]],
+        device: torch.device,
+    ) -> None:
+        self.rows, self._places = rows, tiles.places.take(rows)
+        self._conveyor = Conveyor.to(device)
+        self._checks_there = passes_on(device) is not None
+        waves = Waves.of(self._places.sizes)
+        views = blocks_in(
+            self._conveyor.scratch.tensor, tiles.catalog, tiles.boxes[rows], waves.offsets
+        )
+        # By the tile's place in `rows`.
+        self._copies: dict[int, list[Copy]] = defaultdict(list)
+        for number, ((name, tile, data), boxes) in enumerate(zip(views, parts, strict=True)):
+            for part in filter(None, map(tile.intersect, boxes)):
+                self._copies[number] += recipe.copies(name, part, data[part.within(tile)])
+
+    def run(self, arena: HostArena, digests: Ints) -> Ints:
+        """Returns the rows of the tiles that did not match their digests."""
+        found = np.zeros(len(self.rows), np.int64)
+
+        def use(wave: Ints, there: Places) -> None:
+            if self._checks_there:
+                found[wave] = self._conveyor.scratch.digest(there)
+            else:
+                found[wave] = arena.digest(self._places.take(wave), THREADS)
+            accelerators.copy_all([copy for n in wave.tolist() for copy in self._copies[n]])
+
+        self._conveyor.carry_tiles(arena, self._places, use)
+        wrong: Ints = self.rows[found != digests[self.rows]]
+        return wrong
+
+
+class StagingDamaged(TransferFailed):
+    """Staged tiles have changed since they were verified. `rows` are those of their store."""
+
+    def __init__(self, rows: Ints) -> None:
+        super().__init__("Staged tiles no longer match their digests.")
+        self.rows = rows
+
+
+class StagedInstall:
+    """A recipe, bound to one arena and one plan. Every byte is verified as it is used."""
+
+    def __init__(
+        self, recipe: Installable, tiles: OwnTiles, arena: HostArena | DeviceArena
+    ) -> None:
+        self._recipe, self._tiles, self.arena = recipe, tiles, arena
+        offsets, places = tiles.block_offsets, tiles.places
+        blocks = blocks_in(as_tensor(arena), tiles.catalog, tiles.blocks, offsets)
+        parts = _disjoint_parts([box for _, box, _ in blocks], tiles.blocks)
+        by_name: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
+        for (name, box, data), own in zip(blocks, parts, strict=True):
+            by_name[name] += [(p, data if p == box else data[p.within(box)]) for p in own]
+        self._blocks = Blocks(by_name)
+        copies = self._blocks.copies(recipe)
+        starts = np.array([accelerators.address_of(source) for _, source in copies], np.int64)
+        starts -= arena.address
+        self.in_place = InPlace(copies, starts, places)
+
+        # What is left to torch. A block that is read for a GPU crosses to it first.
+        left = ~self.in_place.live.taken
+        self._left = list(compress(copies, left))
+        read = offsets.searchsorted(starts[left], "right") - 1
+        crosses = np.array([s.is_cpu and not d.is_cpu for d, s in self._left], bool)
+        blocks_of_tiles = offsets.searchsorted(places.offsets, "right") - 1
+        self._carried: CarriedCopies | None = None
+        if crosses.any():
+            rows = np.flatnonzero(np.isin(blocks_of_tiles, read[crosses]))
+            boxes = (parts[block] for block in blocks_of_tiles[rows].tolist())
+            device = self._left[int(crosses.argmax())][0].device
+            self._carried = CarriedCopies(recipe, tiles, rows, boxes, device)
+        # The copies that read the arena itself, and the tiles in their blocks.
+        stays = ~np.isin(read, read[crosses])
+        self._copies = list(compress(self._left, stays))
+        self._copied = np.flatnonzero(np.isin(blocks_of_tiles, read[stays]))
+
+    def check(self, delivery: Delivery, holds: Commit) -> None:
+        if self.arena.stamp != delivery.handover.stamp:
+            version = delivery.handover.commit.version
+            raise InstallFailed(f"Version {version} is no longer in the staging buffer.")
+
+    def prove(self, delivery: Delivery) -> None:
+        with self._reading(delivery, InstalledBytes()) as (fetch, _):
+            self._recipe.prove(fetch)
+
+    def install(self, delivery: Delivery, holds: Commit, written: InstalledBytes) -> None:
+        with self._reading(delivery, written) as (fetch, damaged):
+
+            def copy() -> None:
+                wrong = self.in_place.install(delivery, holds, self.arena, written)
+                damaged[self.in_place.live.rows[wrong]] = True
+                damaged[self._wrong(self._copied, delivery)] = True
+                accelerators.copy_all(self._copies)
+                if self._carried and isinstance(self.arena, HostArena):
+                    damaged[self._carried.run(self.arena, delivery.digests)] = True
+                written.add_copies(self._left)
+
+            self._recipe.install(copy, fetch)
+        self.check(delivery, holds)
+
+    def close(self) -> None:
+        """It holds nothing but references."""
+
+    @contextmanager
+    def _reading(self, delivery: Delivery, written: InstalledBytes) -> Iterator[tuple[Fetch, Mask]]:
+        """It raises for damaged tiles only at the end, since an engine cannot stop in mid-load."""
+        tiles, fetched = self._tiles, set()
+        damaged = np.zeros(len(tiles.boxes), bool)
+
+        def fetch(name: str, box: Box, into: Tensor) -> None:
+            if name not in fetched:
+                fetched.add(name)
+                rows = tiles.rows_of(name)
+                damaged[self._wrong(rows, delivery)] = True
+                written.whole[WhyWhole.LOADED] += int(tiles.places.sizes[rows].sum())
+            self._blocks.fetch(name, box, into)
+
+        try:
+            yield fetch, damaged
+        except Exception:
+            if not damaged.any():
+                raise
+        if damaged.any():
+            raise StagingDamaged(tiles.store_rows[damaged])
+
+    def _wrong(self, rows: Ints, delivery: Delivery) -> Ints:
+        found = self.arena.digest(self._tiles.places.take(rows), THREADS)
+        wrong: Ints = rows[found != delivery.digests[rows]]
+        return wrong
+
+
+def _disjoint_parts(boxes: list[Box], table: BoxTable) -> list[list[Box]]:
+    """Of each block. Where trainer shards partly overlap, the earlier gives the common part."""
+    earlier = defaultdict(list)
+    for mine, theirs in zip(*(rows.tolist() for rows in table.overlaps(table)), strict=True):
+        if theirs < mine:
+            earlier[mine].append(boxes[theirs])
+    return [subtract([box], earlier.get(number, ())) for number, box in enumerate(boxes)]

@@ -1,0 +1,1 @@
+"""All that crosses the network: the protocol, a listener, the transports and the fetch."""

@@ -1,0 +1,218 @@
+"""Large immutable messages, named by their content and decoded once."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterable
+from functools import cached_property
+from weakref import WeakValueDictionary
+
+import numpy as np
+import xxhash
+from google.protobuf.message import DecodeError
+
+from kuberefit.errors import InvalidMessage
+from kuberefit.kernels.tiles import MAX_TILE_BYTES, Ints
+from kuberefit.net.protocol import (
+    MAX_DIMS,
+    MAX_MESSAGE_BYTES,
+    MAX_TENSOR_BYTES,
+    MAX_TENSORS,
+    require,
+    require_names,
+)
+from kuberefit.tiles.boxes import BoxTable
+from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
+from kuberefit.tiles.layout import Edges, Layout
+from kuberefit.v1 import documents_pb2 as pb
+from kuberefit.v1.rendezvous_pb2 import AgentState
+
+# Leaves room for a later release to choose larger tiles.
+
+
+def encode_ints(values: Ints) -> bytes:
+    return np.asarray(values, "<i8").tobytes()
+
+
+def decode_ints(data: bytes, count: int | None = None) -> Ints:
+    whole = len(data) % 8 == 0 if count is None else len(data) == 8 * count
+    require(whole, "a column has the wrong length")
+    return np.frombuffer(data, "<i8")
+
+
+def encode_catalog(catalog: Catalog) -> pb.Catalog:
+    tensors = (
+        pb.Catalog.Tensor(
+            name=name, dtype=dtype, shape=shape, cast_from=catalog.cast_from.get(name)
+        )
+        for name, (dtype, shape) in catalog.tensors.items()
+    )
+    return pb.Catalog(
+        tensors=tensors, aliases=catalog.aliases, adapter=catalog.adapter, config=catalog.config
+    )
+
+
+def decode_catalog(message: pb.Catalog) -> Catalog:
+    count = len(message.tensors)
+    require(count + len(message.aliases) <= MAX_TENSORS, f"it has over {MAX_TENSORS} tensors")
+    tensors = {t.name: TensorSpec(t.dtype, tuple(t.shape)) for t in message.tensors}
+    require(len(tensors) == count, "a tensor is named twice")
+    require_names("", *tensors, *message.aliases)
+    for dtype, shape in set(tensors.values()):
+        require(dtype in ITEM_SIZES, f"the dtype {dtype[:40]!r} is unknown")
+        require(len(shape) <= MAX_DIMS, f"a tensor has over {MAX_DIMS} dims")
+        nbytes = math.prod(n or 1 for n in shape) * ITEM_SIZES[dtype]
+        require(min(shape, default=0) >= 0, "a shape is negative")
+        require(nbytes < MAX_TENSOR_BYTES, "a tensor has 1 TiB or more")
+    require(set(message.aliases.values()) <= tensors.keys(), "an alias names no tensor")
+    cast_from = {t.name: t.cast_from for t in message.tensors if t.cast_from}
+    require(set(cast_from.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
+    aliases = dict(sorted(message.aliases.items()))
+    return Catalog(tensors, aliases, cast_from, message.adapter, message.config)
+
+
+def encode_boxes(boxes: BoxTable) -> pb.Boxes:
+    return pb.Boxes(
+        dims=boxes.low.shape[1],
+        tensors=encode_ints(boxes.tensor),
+        low=encode_ints(boxes.low),
+        high=encode_ints(boxes.high),
+    )
+
+
+def decode_boxes(message: pb.Boxes, catalog: Catalog) -> BoxTable:
+    require(message.dims == catalog.dims, "its boxes have the wrong number of dims")
+    tensor = decode_ints(message.tensors)
+    low, high = (
+        decode_ints(column, len(tensor) * catalog.dims).reshape(-1, catalog.dims)
+        for column in (message.low, message.high)
+    )
+    require(in_range(tensor, len(catalog.tensors)), "a box names no tensor")
+    inside = (low >= 0) & (low < high) & (high <= catalog.shapes[tensor])
+    require(inside.all(), "a box is empty or lies outside its tensor")
+    return BoxTable(tensor, low, high)
+
+
+def encode_layout(layout: Layout, catalog_id: str) -> pb.Layout:
+    return pb.Layout(
+        catalog=catalog_id,
+        shards=encode_boxes(layout.shards),
+        tiles=encode_boxes(layout.tiles),
+        parents=encode_ints(layout.parents),
+    )
+
+
+def decode_layout(message: pb.Layout, catalog: Catalog) -> Layout:
+    shards, tiles = decode_boxes(message.shards, catalog), decode_boxes(message.tiles, catalog)
+    parents = decode_ints(message.parents, len(tiles))
+    require(in_range(parents, len(shards)), "a tile names no shard")
+    require((tiles.nbytes(catalog) <= MAX_TILE_BYTES).all(), "a tile is too large")
+    around = shards[parents]
+    filled = np.zeros(len(shards), np.int64)
+    np.add.at(filled, parents, tiles.volumes())
+    require(
+        (tiles.tensor == around.tensor).all()
+        and (tiles.low >= around.low).all()
+        and (tiles.high <= around.high).all()
+        and (filled == shards.volumes()).all(),
+        "its tiles do not make up its shards",
+    )
+    return Layout(catalog, shards, tiles, parents)
+
+
+def encode_edges(edges: Edges) -> pb.Edges:
+    cuts = (pb.Edges.Cuts(name=n, dim=dim, at=at) for (n, dim), at in sorted(edges.cuts.items()))
+    return pb.Edges(compressed=zlib.compress(pb.Edges.List(cuts=cuts).SerializeToString()))
+
+
+def decode_edges(message: pb.Edges) -> Edges:
+    stream = zlib.decompressobj()
+    try:
+        listed = pb.Edges.List.FromString(stream.decompress(message.compressed, MAX_MESSAGE_BYTES))
+    except (zlib.error, DecodeError) as error:
+        raise InvalidMessage(f"Refused a message: {error}.") from None
+    require(stream.eof and len(listed.cuts) <= MAX_TENSORS, "its cuts are too many or cut short")
+    return Edges({(cuts.name, cuts.dim): cuts.at for cuts in listed.cuts})
+
+
+def in_range(values: Ints, stop: int) -> bool:
+    return bool(((values >= 0) & (values < stop)).all())
+
+
+class Document:
+    """One such message. Its id is the hash of its bytes."""
+
+    def __init__(self, data: bytes, library: Library) -> None:
+        self.id = xxhash.xxh3_128_hexdigest(data)
+        self.data = data
+        self._library = library
+
+    @property
+    def sealed(self) -> pb.Sealed:
+        return pb.Sealed(id=self.id, document=self.data)
+
+    @cached_property
+    def body(self) -> pb.Document:
+        try:
+            return pb.Document.FromString(self.data)
+        except DecodeError as error:
+            raise InvalidMessage(f"Refused a message: {error}.") from None
+
+    @cached_property
+    def catalog_document(self) -> Document:
+        """The one that this layout names. From the first use on, the layout keeps it alive."""
+        require(self.body.HasField("layout"), "a document is not a layout")
+        return self._library[self.body.layout.catalog]
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return decode_catalog(self.body.catalog)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return decode_layout(self.body.layout, self.catalog_document.catalog)
+
+
+class Library:
+    """Finds documents by name, for as long as something else holds them."""
+
+    def __init__(self) -> None:
+        self._documents: WeakValueDictionary[str, Document] = WeakValueDictionary()
+
+    def seal(self, body: pb.Document) -> Document:
+        document = Document(body.SerializeToString(deterministic=True), self)
+        return self._documents.setdefault(document.id, document)
+
+    def seal_layout(self, layout: Layout) -> Document:
+        """Raises if the catalog is past a limit, where a reader would refuse it only later."""
+        catalog = self.seal(pb.Document(catalog=encode_catalog(layout.catalog)))
+        decode_catalog(catalog.body.catalog)
+        sealed = self.seal(pb.Document(layout=encode_layout(layout, catalog.id)))
+        sealed.catalog_document = catalog
+        return sealed
+
+    def admit(self, sealed: Iterable[pb.Sealed]) -> list[Document]:
+        admitted = []
+        for item in sealed:
+            document = Document(item.document, self)
+            require(document.id == item.id, "a document does not match its name")
+            admitted.append(self._documents.setdefault(document.id, document))
+        return admitted
+
+    def get(self, name: str) -> Document | None:
+        return self._documents.get(name)
+
+    def __getitem__(self, name: str) -> Document:
+        document = self.get(name)
+        if document is None:
+            raise InvalidMessage("Refused a message: it names a document that was not sent.")
+        return document
+
+    def named_by(self, state: AgentState) -> dict[str, Document]:
+        """What the rendezvous keeps for an agent in this state. The agent sends what is new."""
+        found = {replica.edges: self[replica.edges] for replica in state.replicas if replica.edges}
+        # With these, a new rendezvous can lead readers here even if the trainer is gone.
+        held = *(replica.commit for replica in state.replicas), *state.store.stored
+        manifests = (self.get(commit.manifest) for commit in held)
+        return found | {manifest.id: manifest for manifest in manifests if manifest}

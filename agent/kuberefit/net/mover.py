@@ -1,0 +1,179 @@
+"""One process's stores and transports."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from kuberefit.errors import TransferFailed
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.documents import Document, Library, decode_ints, encode_ints
+from kuberefit.net.peers import PeerClient, PeerServer
+from kuberefit.net.protocol import require
+from kuberefit.net.tileset import TileStore
+from kuberefit.net.transports.base import Link
+from kuberefit.net.transports.host import address_of
+from kuberefit.net.transports.selector import Switch
+from kuberefit.tiles.arena import Arena, Region
+from kuberefit.tiles.host import HostArena
+from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.v1.peer_pb2 import Contact, PeerRequest, PeerResponse, TileOffer, TileQuery
+from kuberefit.v1.rendezvous_pb2 import Holding
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# How many threads work on tiles at once. More would only wait for memory.
+THREADS = min(8, len(os.sched_getaffinity(0)))
+MAX_WAIT_SECONDS = 1.0
+MAX_CALLS_AT_ONCE = 16
+
+
+class Mover:
+    """Serves this process's tile stores to peers, and reaches theirs. Any thread may call it.
+
+    `folder` is where to make arenas that other processes map. With none, they are private.
+    """
+
+    def __init__(self, agent: str, *, interface: str, host: str, folder: Path | None) -> None:
+        host = address_of(interface) if interface else host
+        self._folder = folder
+        self.library = Library()
+        self._switch = Switch(agent, host=host)
+        self._client = PeerClient()
+        self._endpoints: dict[str, Endpoint] = {}
+        # Guards `_stores`, and is notified whenever one of them has gained tiles.
+        self._gained = threading.Condition()
+        self._stores: dict[str, Sequence[TileStore]] = {}
+        self._registering = threading.Lock()
+        self._arenas: dict[str, set[Arena]] = {}
+        self._server = PeerServer(agent, host, self._answer)
+
+    @property
+    def contact(self) -> Contact:
+        return self._server.contact
+
+    @property
+    def listening(self) -> bool:
+        return self._server.listening
+
+    def close(self) -> None:
+        self._server.close()
+        self._client.close()
+        self._switch.close()
+        self._stores, self._arenas = {}, {}
+
+    # Its own memory
+
+    def allocate(self, nbytes: int) -> HostArena:
+        self._switch.sweep()  # Or the pod might hold an abandoned arena's pages beside these.
+        return HostArena.allocate(nbytes, self._folder)
+
+    def allocate_for_patches(self, nbytes: int) -> HostArena:
+        return HostArena.for_patches(nbytes, shared=self._folder is not None)
+
+    def serve(self, transport: str) -> None:
+        """Let peers read by that choice of transport."""
+        self._switch.serve(transport)
+
+    def expose(self, name: str, stores: Sequence[TileStore]) -> None:
+        """From now on these are the stores of that name. Call it again when their arenas change."""
+        arenas = {arena for store in stores for arena in store.arenas}
+        with self._registering:
+            registered = self._arenas.setdefault(name, set())
+            # A borrowed arena shares most regions with the one before it, so new ones come first.
+            for arena in arenas - registered:
+                self.register(arena.regions)
+                registered.add(arena)
+            with self._gained:
+                self._stores[name] = stores
+                self._gained.notify_all()
+            for arena in registered - arenas:
+                registered.remove(arena)
+                self.deregister(arena.regions)
+            if not stores:
+                del self._arenas[name], self._stores[name]
+
+    def announce(self) -> None:
+        """A store has gained tiles, for which peers may be waiting."""
+        with self._gained:
+            self._gained.notify_all()
+
+    def register(self, regions: Iterable[Region]) -> None:
+        for region in regions:
+            self._switch.register(region)
+
+    def deregister(self, regions: Iterable[Region]) -> None:
+        for region in regions:
+            self._switch.deregister(region)
+
+    # Its peers' memory
+
+    def documents(self, holding: Holding, names: Iterable[str]) -> list[Document]:
+        """Those of the documents that this holder has."""
+        response = self._client.call(holding.contact, PeerRequest(documents=names))
+        return self.library.admit(response.documents)
+
+    def query(
+        self, holding: Holding, commit: Commit, tiles: Ints, versions: Ints, wait: float
+    ) -> TileOffer:
+        known = self._endpoints.get(holding.contact.agent)
+        query = TileQuery(store=holding.store, commit=commit, wait_seconds=wait)
+        query.tiles, query.versions = encode_ints(tiles), encode_ints(versions)
+        query.generation = known.generation if known else 0
+        offer = self._client.call(holding.contact, PeerRequest(query=query)).offer
+        if offer.HasField("endpoint"):
+            self._endpoints[holding.contact.agent] = offer.endpoint
+        return offer
+
+    def link(self, holding: Holding, transport: str) -> Link:
+        """The way to the tiles that this holder has offered."""
+        if (endpoint := self._endpoints.get(holding.contact.agent)) is None:
+            raise TransferFailed("The link to it is closed.")
+        return self._switch.link(endpoint, transport)
+
+    def disconnect(self, agent: str) -> None:
+        self._endpoints.pop(agent, None)
+        self._switch.forget(agent)
+
+    def drop_departed_peers(self) -> None:
+        for agent in self._client.departed():
+            self.disconnect(agent)
+
+    def _answer(self, request: PeerRequest) -> PeerResponse:
+        found = (self.library.get(name) for name in request.documents)
+        response = PeerResponse(documents=[document.sealed for document in found if document])
+        if request.HasField("query") and (offer := self._await_offer(request.query)):
+            response.offer.CopyFrom(offer)
+            endpoint = self._switch.endpoint()
+            if endpoint.generation != request.query.generation:
+                response.offer.endpoint.CopyFrom(endpoint)
+        return response
+
+    def _await_offer(self, query: TileQuery) -> TileOffer | None:
+        tiles = decode_ints(query.tiles)
+        versions = decode_ints(query.versions, len(tiles))
+        require(query.commit.version >= 0 and query.wait_seconds >= 0, "a number is negative")
+        deadline = time.monotonic() + min(query.wait_seconds, MAX_WAIT_SECONDS)
+        with self._gained:
+            while True:
+                for store in self._stores.get(query.store, ()):
+                    if offer := store.offer(query.commit, tiles, versions):
+                        return offer
+                if (left := deadline - time.monotonic()) <= 0:
+                    return None
+                self._gained.wait(left)
+
+
+def at_once(call: Callable[[T], R], holders: Sequence[T]) -> list[R]:
+    """Ask several holders side by side, so that those that do not answer cost one wait."""
+    if len(holders) < 2:
+        return list(map(call, holders))
+    with ThreadPoolExecutor(MAX_CALLS_AT_ONCE, "kuberefit-ask") as pool:
+        return list(pool.map(call, holders))

@@ -1,0 +1,179 @@
+"""The recent patches of a tile store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kuberefit.errors import OutOfSharedMemory
+from kuberefit.kernels import WHOLE
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.documents import decode_ints, encode_ints
+from kuberefit.net.protocol import require
+from kuberefit.tiles.arena import Arena, PatchPlaces, Rows
+from kuberefit.tiles.host import HostArena
+from kuberefit.v1.sidecar_pb2 import Changes
+
+# How many versions' patches are kept, beside those of the version that is being written.
+KEPT_VERSIONS = 8
+# Past this share of a tile, patches save too little. For the same reason, all of a store's patches
+# together take no more than this share of its size.
+MAX_SHARE = 0.5
+MIN_ARENA_BYTES = 64 << 10
+
+
+@dataclass(eq=False)
+class Step:
+    """How each tile changed after version `since`, up to `version`.
+
+    A patch holds new values, not differences, so it also applies to any version in between.
+    """
+
+    since: int
+    version: int
+    offsets: Ints
+    # 0 where the tile did not change, and WHOLE where it has no patch.
+    sizes: Ints
+    arena: HostArena | None = None
+    # The bytes of the arena that are taken.
+    used: int = 0
+
+    @property
+    def patches(self) -> PatchPlaces:
+        return PatchPlaces(self.arena, self.offsets, self.sizes)
+
+    def encode(self, rows: Rows = slice(None)) -> Changes:
+        return Changes(
+            since=self.since,
+            version=self.version,
+            arena=self.arena.id if self.arena else "",
+            offsets=encode_ints(self.offsets[rows]),
+            sizes=encode_ints(self.sizes[rows]),
+        )
+
+    @classmethod
+    def decode(cls, changes: Changes, count: int, arenas: Mapping[str, Arena]) -> Step:
+        offsets, sizes = (decode_ints(c, count) for c in (changes.offsets, changes.sizes))
+        arena, patched = arenas.get(changes.arena), sizes > 0
+        host = arena if isinstance(arena, HostArena) else None
+        inside = host.contains(offsets[patched], sizes[patched]) if host else not patched.any()
+        require(inside and (sizes >= WHOLE).all(), "a patch lies outside its arena")
+        return cls(changes.since, changes.version, offsets, sizes, host)
+
+
+class Chains(NamedTuple):
+    """The patches that bring each of some tiles to a version."""
+
+    # For each tile. WHOLE if patches do not reach back far enough, or do not pay.
+    counts: Ints
+    # Tile by tile, oldest first.
+    addresses: Ints
+    sizes: Ints
+
+
+class PatchLog:
+    """The steps that led to a store's version, oldest first, each starting where the last ended.
+
+    Nothing rests on it: whoever applies a patch checks the result against the tile's digest.
+    """
+
+    def __init__(self, steps: Iterable[Step] = ()) -> None:
+        self.steps = list(steps)
+
+    @property
+    def arenas(self) -> list[HostArena]:
+        return [step.arena for step in self.steps if step.arena]
+
+    def between(self, since: int, version: int) -> list[Step] | None:
+        """The steps from one version to another. None if the log does not have them all."""
+        steps = [step for step in self.steps if since < step.version <= version]
+        whole = steps and steps[0].since <= since and steps[-1].version == version
+        return steps if whole or since == version else None
+
+    def chains(self, rows: Ints, versions: Ints, version: int, tile_sizes: Ints) -> Chains:
+        """For tiles that are each at their one of `versions`."""
+        oldest = int(versions.min(initial=version))
+        steps = [step for step in self.steps if oldest < step.version <= version]
+        nothing = np.zeros(0, np.int64)
+        if not steps or steps[-1].version != version:
+            return Chains(np.where(versions == version, 0, WHOLE), nothing, nothing)
+        # A row for each step, and a column for each tile.
+        sizes = np.stack([np.where(versions < s.version, s.sizes[rows], 0) for s in steps])
+        whole = (versions < steps[0].since) | (versions > version) | (sizes == WHOLE).any(axis=0)
+        if whole.all():
+            return Chains(np.full(len(rows), WHOLE), nothing, nothing)
+        whole |= sizes.sum(axis=0) > MAX_SHARE * tile_sizes
+        addresses = np.stack([s.patches.take(rows).for_kernels().addresses for s in steps])
+        taken = (sizes > 0) & ~whole
+        counts = np.where(whole, WHOLE, taken.sum(axis=0))
+        return Chains(counts, addresses.T[taken.T], sizes.T[taken.T])
+
+
+class PatchWriter(PatchLog):
+    """The log of the process that makes or pulls the patches. Once warm, it allocates nothing."""
+
+    def __init__(self, tile_sizes: Ints, allocate: Callable[[int], HostArena]) -> None:
+        super().__init__()
+        self._count, self._allocate = len(tile_sizes), allocate
+        self._budget = max(int(MAX_SHARE * tile_sizes.sum()), MIN_ARENA_BYTES)
+        # The arena of the last step that was dropped, for the next step to use.
+        self._spare: HostArena | None = None
+
+    @property
+    def arenas(self) -> list[HostArena]:
+        return [*super().arenas, *filter(None, [self._spare])]
+
+    def begin(self, held: int, version: int) -> Step:
+        """The step to `version`. A log that does not lead there starts anew from `held`."""
+        newest = self.steps[-1].version if self.steps else None
+        if newest == version:
+            return self.steps[-1]
+        if newest is None or newest > version:
+            self.clear()
+            newest = held if 0 <= held < version else version
+        elif len(self.steps) > KEPT_VERSIONS:
+            self._drop_oldest()
+        self.steps.append(Step(newest, version, *np.zeros((2, self._count), np.int64)))
+        return self.steps[-1]
+
+    def clear(self) -> None:
+        while self.steps:
+            self._drop_oldest()
+
+    def reserve(self, nbytes: int) -> int | None:
+        """An offset in the newest step's arena, which may be replaced. None if there is no room."""
+        step = self.steps[-1]
+        start, needed = step.used, step.used + nbytes
+        if step.arena is None or step.arena.nbytes < needed:
+            if (arena := self._larger_arena(needed)) is None:
+                return None
+            if step.arena:
+                arena.array()[:start] = step.arena.array()[:start]
+            step.arena = arena
+        step.used = needed
+        return start
+
+    def _larger_arena(self, needed: int) -> HostArena | None:
+        if needed > self._budget:
+            return None
+        # A relayed step comes in pieces, and is likely to end as large as the one before it.
+        expected = max(needed, 2 * self.steps[-1].used, *(s.used for s in self.steps[-2:-1]))
+        size = min(max(expected + expected // 4, MIN_ARENA_BYTES), self._budget)
+        while True:
+            spare, self._spare = self._spare, None
+            if spare and needed <= spare.nbytes <= 4 * size:
+                return spare
+            earlier = sum(step.arena.nbytes for step in self.steps[:-1] if step.arena)
+            if earlier + size <= self._budget:
+                break
+            self._drop_oldest()
+        try:
+            return self._allocate(size)
+        except OutOfSharedMemory:
+            return None
+
+    def _drop_oldest(self) -> None:
+        self._spare = self.steps.pop(0).arena or self._spare

@@ -1,0 +1,239 @@
+"""What both ends of a connection agree on: the handshake, the clocks, the limits and failures."""
+
+from collections.abc import Iterable
+from importlib import metadata
+from itertools import islice
+from typing import TypeVar
+from urllib.parse import quote
+
+from google.protobuf.message import Message
+
+from kuberefit import errors
+from kuberefit.v1.fleet_pb2 import (
+    SCOPE_ATTEMPT,
+    SCOPE_LAYOUTS,
+    SCOPE_VERSION,
+    Commit,
+    Failure,
+    Fleet,
+    Policy,
+    Refit,
+    ReplicaState,
+    Scope,
+)
+from kuberefit.v1.rendezvous_pb2 import Ask, RankState
+
+# Ranks, agents and the rendezvous must all speak the same. There is no 2, because the releases that
+# speak 1 let it pass.
+PROTOCOL = 3
+# Watch, Wait and SetPolicy are the same in every release, so an operator or a client can use any.
+OBSERVER_PROTOCOL = 1
+SERVICE = "kuberefit.v1.RendezvousService"
+SERVER_NAME = "kuberefit-rendezvous"
+
+HEARTBEAT_SECONDS = 1.5
+# An agent that is silent for this long has lost its session and its leases.
+LEASE_SECONDS = 8.0
+DEFAULT_TIMEOUT = 300.0
+# The name of the default weight set in messages.
+DEFAULT_SET = ""
+# What users call that set, and the set that engines take into their draft models.
+DEFAULT_NAME, DRAFT_SET = "default", "draft"
+# As a decision's call: whichever each rank makes next.
+NEXT_CALL = -1
+
+MAX_MESSAGE_BYTES = 256 << 20
+MAX_VERSION = (1 << 63) - 1
+MAX_WORLD_SIZE = 1 << 16
+MAX_REPLICAS = (1 << 32) - 1
+MAX_RANKS_PER_AGENT = 1024
+MAX_RETAIN = 64
+MAX_TENSORS = 1 << 21
+MAX_DIMS = 8
+MAX_TENSOR_BYTES = 1 << 40
+MAX_NAME_LENGTH = 1024
+MAX_FAILURE_LENGTH = 4096
+MAX_WEIGHT_SETS = 1024
+# For each weight set of a store.
+MAX_STORED_REVISIONS = 1000
+
+GRPC_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # A peer that has vanished must not leave a stream open for ever.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+# Identifies a commit, and sorts commits in time. Its revision does neither: a restarted rendezvous
+# may have to raise it.
+Key = tuple[str, int]
+
+M = TypeVar("M", bound=Message)
+
+
+def release() -> str:
+    return metadata.version("kuberefit")
+
+
+def mismatch(us: str, them: str, their_release: str, their_protocol: object) -> str:
+    return (
+        f"kuberefit {release()} (protocol {PROTOCOL}) in {us} cannot work with kuberefit "
+        f"{their_release:.40} (protocol {their_protocol!s:.10}) in {them}. Install the same "
+        "release in both."
+    )
+
+
+def bearer(token: str) -> str:
+    return f"Bearer {quote(token, safe='')}"
+
+
+def key(commit: Commit) -> Key | None:
+    return (commit.run_id, commit.version) if commit.run_id else None
+
+
+def asks_for(ask: Ask, commit: Commit) -> bool:
+    """Whether a call of update() that names a version may be given that commit."""
+    return ask.version == commit.version and ask.run in ("", commit.run)
+
+
+def replica_store(weight_set: str, group: str) -> str:
+    """The name by which peers ask for a local replica's tiles. A trainer's is its instance."""
+    return f"{quote(weight_set, safe='')}/{group}"
+
+
+def loaded_tiles(weight_set: str) -> str:
+    """The name by which peers ask `kuberefit store` for the revisions that it has in memory."""
+    return replica_store(weight_set, "loaded")
+
+
+def pulls_itself(rank: RankState) -> bool:
+    """Whether it pulls its whole tiles, and needs only patches of its agent."""
+    return rank.direct or rank.HasField("mover")
+
+
+def own_store(instance: str) -> str:
+    """The name of the store that a rank serves itself."""
+    return f"{instance}.own"
+
+
+def copy(message: M) -> M:
+    clone = type(message)()
+    clone.CopyFrom(message)
+    return clone
+
+
+def target_of(policy: Policy, weight_set: str) -> int:
+    if weight_set == DEFAULT_SET:
+        return policy.target_revision
+    return policy.target_revisions.get(weight_set, 0)
+
+
+def pin_of(policy: Policy, weight_set: str) -> int | None:
+    return policy.pin_revision or None if weight_set == DEFAULT_SET else None
+
+
+def is_held(policy: Policy, weight_set: str) -> bool:
+    """Whether the set's target stays where it is. A pin concerns only the default set."""
+    return policy.hold_target if weight_set == DEFAULT_SET else policy.suspend
+
+
+def sidecars_install(policy: Policy) -> bool:
+    """Whether they pause the engines, have them install, and resume them."""
+    return policy.engine not in ("", "custom") and not policy.manual_install
+
+
+def is_the_model(commit: Commit) -> bool:
+    """Only such a version becomes an engine's label. An adapter's or a draft's does not."""
+    return commit.weight_set == DEFAULT_SET and not commit.adapter
+
+
+def timeout_of(policy: Policy) -> float:
+    return policy.timeout_seconds or DEFAULT_TIMEOUT
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise errors.InvalidMessage(f"Refused a message: {problem}.")
+
+
+def require_names(*names: str) -> None:
+    require(max(map(len, names)) <= MAX_NAME_LENGTH, f"a name is over {MAX_NAME_LENGTH} characters")
+
+
+def require_rank(rank: int, world_size: int) -> None:
+    require(
+        0 <= rank < world_size <= MAX_WORLD_SIZE,
+        f"rank {rank} of {world_size} is not valid (the limit is {MAX_WORLD_SIZE} ranks)",
+    )
+
+
+_OF_AN_ATTEMPT = (
+    errors.TransferFailed,
+    errors.VersionGone,
+    errors.Unreachable,
+    errors.RefitTimeout,
+    errors.OutOfSharedMemory,
+)
+_OF_THE_LAYOUTS = (errors.IncompleteRefit, errors.UnsupportedReshard)
+
+
+def to_failure(error: BaseException, scope: Scope | None = None) -> Failure:
+    """The scope follows from the error's class, unless the caller knows better."""
+    public = [kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__]
+    if not public:
+        return to_failure(errors.RefitError(f"{type(error).__name__}: {error}"), scope)
+    if scope is None:
+        scope = SCOPE_ATTEMPT if isinstance(error, _OF_AN_ATTEMPT) else SCOPE_VERSION
+        scope = SCOPE_LAYOUTS if isinstance(error, _OF_THE_LAYOUTS) else scope
+    return Failure(reason=public[0].__name__, message=str(error)[:MAX_FAILURE_LENGTH], scope=scope)
+
+
+def to_error(failure: Failure) -> errors.RefitError:
+    kind = getattr(errors, failure.reason, None)
+    if isinstance(kind, type) and issubclass(kind, errors.RefitError):
+        return kind(failure.message)
+    return errors.RefitError(failure.message)
+
+
+def needs_remedy(failure: Failure) -> bool:
+    """Whether somebody has to change something, so that callers should not go on waiting."""
+    return isinstance(to_error(failure), (*_OF_THE_LAYOUTS, errors.OutOfSharedMemory))
+
+
+NAME = "kuberefit"
+# Begins an error after which the engine may serve again. A driver reads only the start of one.
+UNTOUCHED = "The engine kept the weights it had."
+# A method of vLLM's workers, and a field of SGLang's internal state.
+ASLEEP = "kuberefit_asleep"
+# Asks SGLang, which has no such mode, to pause once the running requests have finished.
+DRAIN = "kuberefit-drain"
+# A field of SGLang's internal state, true on a release that has no sessions for plugins.
+NO_SESSIONS = "kuberefit_no_sessions"
+
+
+SHOWN = 5
+
+
+def state_name(state: int) -> str:
+    return ReplicaState.Name(state).removeprefix("REPLICA_STATE_").lower()
+
+
+def some(items: Iterable[object]) -> str:
+    first = [str(item) for item in islice(items, SHOWN + 1)]
+    return ", ".join(first[:SHOWN]) + (" and more" if len(first) > SHOWN else "")
+
+
+def install_path(refits: Iterable[Refit]) -> tuple[str, str]:
+    """How these installs wrote their tiles, "patch", "whole" or "mixed", and why not as patches."""
+    refits = list(refits)
+    worst = max(refits, key=lambda refit: refit.rewritten_bytes, default=Refit())
+    if not worst.rewritten_bytes:
+        return "patch" if any(refit.patched_bytes for refit in refits) else "", ""
+    return "mixed" if any(r.patched_bytes for r in refits) else "whole", worst.rewrite_reason
+
+
+def store_problem(fleet: Fleet) -> str:
+    return next(filter(None, (each.failure.message or each.damage for each in fleet.stores)), "")

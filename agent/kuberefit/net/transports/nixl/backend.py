@@ -1,0 +1,221 @@
+"""One-sided READs over NIXL. The holder's Python code takes no part in them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from contextlib import suppress
+from typing import NamedTuple
+
+from kuberefit.errors import TransferFailed
+from kuberefit.net.transports.host import Domains
+from kuberefit.net.transports.nixl import rdma
+from kuberefit.net.transports.nixl.agent import NixlAgent, NixlTransfer, ReadQueue
+from kuberefit.net.transports.regions import HOST, Read, Registered
+from kuberefit.tiles.arena import Region
+from kuberefit.v1.documents_pb2 import Endpoint
+
+log = logging.getLogger(__name__)
+
+# Over TCP, a reader that dies with 16 MiB in flight often crashes the holder. With 1 MiB none has.
+TCP_WINDOW = 1 << 20
+# NIXL keeps every region that a holder ever had, until the two disconnect.
+_MAX_GENERATIONS = 4096
+
+
+_DEVICE_REMEDY = (
+    "UCX needs cuda_copy, which UCX_TLS may leave out, and over RDMA also GPUDirect: the "
+    "nvidia-peermem module or dma-buf."
+)
+
+
+class Paths(NamedTuple):
+    """The ways other than TCP by which UCX reaches one holder."""
+
+    rdma: bool
+    cma: bool
+    cuda_ipc: bool
+
+    def avoid_tcp(self, remote: int, local: int) -> bool:
+        """For a read between these devices. Between a host and a device there is only RDMA."""
+        if (remote == HOST) != (local == HOST):
+            return self.rdma
+        return self.rdma or (self.cma if local == HOST else self.cuda_ipc)
+
+
+class NixlBackend:
+    """The NIXL transport of one agent: its registrations, and a channel to each holder.
+
+    With RDMA and without `tcp`, a read that RDMA cannot carry fails, and does not go by TCP.
+    """
+
+    def __init__(self, agent: str, interface: str, registered: Registered, *, tcp: bool) -> None:
+        found = rdma.probe()
+        if found.problem:
+            log.warning("%s, so reads between hosts go over TCP. %s", found.problem, found.remedy)
+        self._rdma = bool(found.devices)
+        self._domains = Domains.here()
+        if self._rdma:
+            self._agent = NixlAgent(agent, "", rails=max(len(found.devices), 2), tcp=tcp)
+        else:
+            self._agent = NixlAgent(agent, interface)
+        self._lock = threading.Lock()
+        self._regions: dict[int, Region] = {}
+        self._leaving: set[int] = set()
+        self._channels: dict[str, NixlChannel] = {}
+        try:
+            for key, region in registered.regions.items():
+                self.register(key, region)
+        except TransferFailed:
+            self.close()
+            raise
+
+    def register(self, key: int, region: Region) -> None:
+        with self._lock:
+            self._sweep()
+            try:
+                self._agent.register(key, region)
+            except TransferFailed as error:
+                remedy = rdma.LOCK_REMEDY if region.device == "cpu" else _DEVICE_REMEDY
+                raise TransferFailed(
+                    f"{error} {remedy} The sendrecv transport registers nothing."
+                ) from None
+            self._regions[key] = region
+
+    def deregister(self, key: int) -> None:
+        with self._lock:
+            self._leaving.add(key)
+            self._sweep()
+
+    def sweep(self) -> None:
+        with self._lock:
+            self._sweep()
+
+    def describe(self, endpoint: Endpoint) -> None:
+        endpoint.nixl.metadata = self._agent.metadata()
+        endpoint.rdma = self._rdma
+        endpoint.memory_domain = self._domains.encode()
+
+    def paths(self, endpoint: Endpoint) -> Paths:
+        ours, theirs = self._domains, Domains.decode(endpoint.memory_domain)
+        return Paths(
+            rdma=self._rdma and endpoint.rdma,
+            cma=bool(ours.host) and ours.host == theirs.host,
+            cuda_ipc=bool(ours.device) and ours.device == theirs.device,
+        )
+
+    def connect(self, endpoint: Endpoint) -> NixlChannel:
+        if not endpoint.nixl.metadata:
+            raise TransferFailed(f"{endpoint.agent} does not serve the nixl transport.")
+        with self._lock:
+            self._sweep()
+            # A closed channel is still here if it has a stuck read, which only it can see settle.
+            channel = self._channels.get(endpoint.agent)
+            channel = channel or NixlChannel(self._agent, endpoint, self.paths(endpoint))
+            channel.update(endpoint)
+            self._channels[endpoint.agent] = channel
+            return channel
+
+    def close(self) -> None:
+        with self._lock:
+            for channel in self._channels.values():
+                channel.close()
+            self._leaving.clear()
+            self._sweep()
+            if self._channels:
+                self._agent.abandon(self._regions)
+            else:
+                self._agent.close()
+            self._regions, self._channels = {}, {}
+
+    def _sweep(self) -> None:
+        """Let go of the channels and regions that were kept only for a read in flight."""
+        self._channels = {
+            name: channel for name, channel in self._channels.items() if not channel.over()
+        }
+        if self._leaving:
+            for key in self._leaving.difference(*(r.landing() for r in self._channels.values())):
+                self._leaving.remove(key)
+                self._agent.deregister(key, self._regions.pop(key))
+
+
+class NixlChannel:
+    """The NIXL connection to one holder. All of its reads over TCP share one queue."""
+
+    def __init__(self, agent: NixlAgent, endpoint: Endpoint, paths: Paths) -> None:
+        self._agent = agent
+        self._holder = endpoint.agent
+        self._endpoint = endpoint
+        self._lock = threading.Lock()
+        self._closed = False
+        self._failed = False
+        self._connected_at = endpoint.generation
+        self._queues: set[ReadQueue] = set()
+        self._paths = paths
+        self._narrow = self._new_queue()
+
+    def update(self, endpoint: Endpoint) -> None:
+        with self._lock:
+            self._endpoint = endpoint
+            self._meet()
+            self._closed = False
+
+    def start(self, read: Read) -> NixlTransfer:
+        steps: list[Read] = []
+        queue = self._new_queue()
+        for remote, local, part in read.by_devices():
+            if self._paths.avoid_tcp(remote, local):
+                steps.append(part)
+            else:
+                steps += part.windows(TCP_WINDOW)
+                queue = self._narrow
+        with self._lock:
+            if self._closed:
+                raise TransferFailed(f"The link to {self._holder} is closed.")
+            if self._failed:
+                self._meet()
+            transfer = queue.add(steps)
+            self._queues = {queue, *(other for other in self._queues if other.transfers)}
+        queue.advance()
+        return transfer
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for queue in self._queues:
+                queue.cancel(f"The link to {self._holder} was closed during a read.")
+        self.over()
+
+    def over(self) -> bool:
+        """Whether it is closed and has settled, in which case it has disconnected."""
+        with self._lock:
+            if not self._closed or self._busy():
+                return False
+            with suppress(TransferFailed):
+                self._agent.part(self._holder)
+            return True
+
+    def landing(self) -> set[int]:
+        """The keys of the local regions that a read could still write to."""
+        transfers = [each for queue in self._queues for each in list(queue.transfers)]
+        return {key for each in transfers for step in list(each.steps) for key in step.landing}
+
+    def _meet(self) -> None:
+        # Disconnecting would hide a read from us without stopping it.
+        worn = self._endpoint.generation - self._connected_at > _MAX_GENERATIONS
+        if (self._failed or worn) and not self._busy():
+            self._agent.part(self._holder)
+            self._connected_at = self._endpoint.generation
+        self._agent.meet(self._holder, self._endpoint.nixl.metadata)
+        self._failed = False
+
+    def _busy(self) -> bool:
+        for queue in self._queues:
+            queue.advance()
+        return any(queue.transfers for queue in self._queues)
+
+    def _new_queue(self) -> ReadQueue:
+        return ReadQueue(self._agent, self._holder, self._fail)
+
+    def _fail(self) -> None:
+        self._failed = True

@@ -1,0 +1,377 @@
+"""An agent's one door to the transports: it starts them when needed and picks one per holder."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import time
+from contextlib import suppress
+
+import numpy as np
+
+from kuberefit.errors import RefitError, TransferFailed
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.transports.base import Link, Transfer
+from kuberefit.net.transports.host import interface_of
+from kuberefit.net.transports.inprocess import InProcessBackend
+from kuberefit.net.transports.nixl.backend import NixlBackend
+from kuberefit.net.transports.nixl.library import is_installed
+from kuberefit.net.transports.regions import (
+    HOST,
+    TRIAL_KEY,
+    Backend,
+    Channel,
+    Read,
+    RegionTable,
+    Registry,
+)
+from kuberefit.net.transports.sendrecv.holder import SendRecvBackend
+from kuberefit.tiles.arena import Region
+from kuberefit.v1.documents_pb2 import Endpoint
+
+log = logging.getLogger(__name__)
+
+# How long the trial read may take. Over a fabric that drops its packets, it fails only much later.
+TRIAL_SECONDS = 4.0
+RETRY_SECONDS = 300.0
+
+
+class FallbackLink:
+    """Reads by NIXL, and turns to sendrecv if that fails before it has brought a byte.
+
+    Nothing cancels a NIXL read, so one that hangs would cost its destination. Real reads therefore
+    wait for `trial`, a read of a few bytes into memory that has no other use.
+    """
+
+    def __init__(self, holder: str, sendrecv: Link) -> None:
+        self._holder, self._sendrecv = holder, sendrecv
+        self._link = sendrecv
+        self._lock = threading.Lock()
+        self._trial: Transfer | None = None
+        self._trial_ends = 0.0
+        self._proven = False
+        self._turned_at: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self._link.name
+
+    @property
+    def rdma(self) -> bool:
+        return self._link.rdma
+
+    def offloaded(self, local: int) -> bool:
+        return self._link.offloaded(local)
+
+    @property
+    def turned(self) -> bool:
+        return self._turned_at is not None
+
+    @property
+    def due(self) -> bool:
+        """Whether to try NIXL again: some minutes have passed, or the trial was only slow."""
+        if self._turned_at is None:
+            return False
+        with suppress(TransferFailed):
+            if (trial := self._trial) and trial.wait(0):
+                return True
+        return time.monotonic() - self._turned_at >= RETRY_SECONDS
+
+    def begin(self, nixl: Link, trial: Transfer) -> None:
+        self._link, self._trial, self._trial_ends = nixl, trial, time.monotonic() + TRIAL_SECONDS
+
+    def turn(self, error: TransferFailed | None = None) -> None:
+        """Reads take sendrecv from now on. Given the cause, it warns."""
+        with self._lock:
+            if self._turned_at is not None:
+                return
+            self._link, self._turned_at = self._sendrecv, time.monotonic()
+        if error:
+            log.warning(
+                "Reads from %s take sendrecv for the next %.0f minutes. %s Check that the two "
+                "agents are on one RDMA network, and run `kuberefit doctor` beside each.",
+                self._holder,
+                RETRY_SECONDS / 60,
+                error,
+            )
+
+    def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
+        if not (self._proven or self.turned):
+            try:
+                self._await_trial()
+                first = self._link.read(remote, local, sizes)
+            except TransferFailed as error:
+                self.turn(error)
+            else:
+                return _EarlyTransfer(self, first, (remote, local, sizes))
+        return self._link.read(remote, local, sizes)
+
+    def prove(self) -> None:
+        self._proven = True
+
+    def read_again(self, error: TransferFailed, spans: tuple[Ints, Ints, Ints]) -> Transfer:
+        """For a NIXL read that has failed. Once NIXL has worked, the fault is the holder's."""
+        if self._proven and not self.turned:
+            raise error
+        self.turn(error)
+        return self._sendrecv.read(*spans)
+
+    def _await_trial(self) -> None:
+        if trial := self._trial:
+            if not trial.wait(max(self._trial_ends - time.monotonic(), 0)):
+                raise TransferFailed(f"NIXL has brought nothing in {TRIAL_SECONDS:g} s.")
+            self._trial = None
+
+
+class _EarlyTransfer:
+    """A read that began before NIXL had brought a byte. If it fails, sendrecv repeats it."""
+
+    def __init__(self, link: FallbackLink, first: Transfer, spans: tuple[Ints, Ints, Ints]) -> None:
+        self._link, self._spans = link, spans
+        self._first = self._current = first
+
+    @property
+    def settled(self) -> bool:
+        return self._current.settled
+
+    @property
+    def connecting(self) -> bool:
+        return self._current.connecting
+
+    @property
+    def landed_bytes(self) -> int:
+        return max(self._first.landed_bytes, self._current.landed_bytes)
+
+    def wait(self, timeout: float) -> bool:
+        if self._current is self._first:
+            try:
+                if landed := self._first.wait(timeout):
+                    self._link.prove()
+                return landed
+            except TransferFailed as error:
+                if not self._first.settled:
+                    raise
+                self._current = self._link.read_again(error, self._spans)
+        return self._current.wait(timeout)
+
+
+CHOICES = ("auto", "nixl", "sendrecv", "memory")
+_TRIAL_BYTES = 8
+
+
+class Switch:
+    """An agent's registered memory and its links to holders. Several threads may use it.
+
+    It listens on `host`. Each span of a read must lie within one region, at both ends.
+    """
+
+    def __init__(self, agent: str, *, host: str = "127.0.0.1") -> None:
+        self._agent = agent
+        self._host = host
+        self._lock = threading.RLock()
+        self._closed = False
+        self._registry = Registry(agent)
+        self._generations = itertools.count(1)
+        self._endpoint: Endpoint | None = None
+        self._backends: dict[str, Backend] = {}
+        self._served: set[str] = set()
+        self._tried_nixl = False
+        self._links: dict[tuple[str, str], _CheckedLink] = {}
+        self._fallbacks: dict[str, FallbackLink] = {}
+        # Somebody has chosen "nixl" by name, so it may use TCP and is never dropped.
+        self._nixl_is_required = False
+        # Peers read its first half, and our own trial reads land in its second.
+        self._trial_memory = np.zeros(2 * _TRIAL_BYTES, np.uint8)
+
+    def serve(self, choice: str) -> None:
+        """Let peers read this agent's regions by that choice of transport."""
+        with self._lock:
+            if choice in self._served and not self._closed:
+                return
+            self._nixl_is_required |= choice == "nixl"
+            if choice == "auto":
+                self._nixl_if_usable()
+            self._backend("sendrecv" if choice == "auto" else choice)
+            self._served.add(choice)
+
+    def register(self, region: Region) -> None:
+        """Regions may overlap. One that is registered twice must be deregistered twice."""
+        with self._lock:
+            if region.nbytes and not self._closed and (key := self._registry.add(region)):
+                self._endpoint = None
+                try:
+                    if nixl := self._nixl:
+                        nixl.register(key, region)
+                except TransferFailed as error:
+                    if self._nixl_is_required:
+                        self._registry.remove(region)
+                        raise
+                    self._drop_nixl(error)
+
+    def deregister(self, region: Region) -> None:
+        """The region's owner is kept for as long as a read of ours could land in it."""
+        with self._lock:
+            if key := self._registry.remove(region):
+                self._endpoint = None
+                if nixl := self._nixl:
+                    nixl.deregister(key)
+
+    def sweep(self) -> None:
+        """Release what was deregistered under a read that has settled since. RDMA pins it."""
+        with self._lock:
+            if nixl := self._nixl:
+                nixl.sweep()
+
+    def endpoint(self) -> Endpoint:
+        with self._lock:
+            if self._endpoint is None:
+                self._endpoint = Endpoint(
+                    agent=self._agent,
+                    regions=self._registry.table().encode(),
+                    generation=next(self._generations),
+                )
+                for backend in self._backends.values():
+                    backend.describe(self._endpoint)
+            return self._endpoint
+
+    def link(self, endpoint: Endpoint, choice: str) -> Link:
+        """The way to a holder. It knows the regions of the newest endpoint that it was given."""
+        with self._lock:
+            self._nixl_is_required |= choice == "nixl"
+            name = self._choose(endpoint) if choice == "auto" else choice
+            if choice == "auto" and name == "nixl" and endpoint.sendrecv.port:
+                return self._link_with_fallback(endpoint)
+            return self._link(endpoint, name)
+
+    def forget(self, agent: str) -> None:
+        """Fail the reads from a holder and disconnect. Over NIXL they may settle only later."""
+        with self._lock:
+            if fallback := self._fallbacks.pop(agent, None):
+                fallback.turn()
+            for name in self._backends:
+                if link := self._links.pop((agent, name), None):
+                    link.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for agent, _ in list(self._links):
+                self.forget(agent)
+            while self._backends:
+                self._backends.popitem()[1].close()
+            self._registry.clear()
+            self._endpoint = None
+
+    @property
+    def _nixl(self) -> NixlBackend | None:
+        """The one transport that has to be told of each region."""
+        backend = self._backends.get("nixl")
+        return backend if isinstance(backend, NixlBackend) else None
+
+    def _link(self, endpoint: Endpoint, name: str) -> _CheckedLink:
+        backend = self._backend(name)
+        if link := self._links.get((endpoint.agent, name)):
+            link.update(endpoint)
+        else:
+            link = _CheckedLink(self._registry, name, backend, endpoint)
+            self._links[endpoint.agent, name] = link
+        return link
+
+    def _link_with_fallback(self, endpoint: Endpoint) -> FallbackLink:
+        sendrecv = self._link(endpoint, "sendrecv")
+        link = known = self._fallbacks.get(endpoint.agent)
+        if link is None or link.due:
+            link = self._fallbacks[endpoint.agent] = FallbackLink(endpoint.agent, sendrecv)
+        try:
+            if not link.turned:
+                nixl = self._link(endpoint, "nixl")
+                if link is not known:
+                    link.begin(nixl, nixl.start_trial())
+        except TransferFailed as error:
+            link.turn(error)
+        return link
+
+    def _drop_nixl(self, error: TransferFailed) -> None:
+        log.warning("Reads from and by this agent take sendrecv from now on. %s", error)
+        while self._fallbacks:
+            self._fallbacks.popitem()[1].turn()
+        for agent, name in list(self._links):
+            if name == "nixl":
+                self._links.pop((agent, name)).close()
+        self._backends.pop("nixl").close()
+
+    def _choose(self, endpoint: Endpoint) -> str:
+        nixl = self._nixl_if_usable() if endpoint.nixl.metadata else None
+        if nixl and (nixl.paths(endpoint).avoid_tcp(HOST, HOST) or not endpoint.sendrecv.port):
+            return "nixl"
+        return "sendrecv"
+
+    def _nixl_if_usable(self) -> NixlBackend | None:
+        if not self._tried_nixl and not self._closed and is_installed():
+            self._tried_nixl = True
+            try:
+                self._backend("nixl")
+            except TransferFailed as error:
+                log.warning("Reads will go through sendrecv. %s", error)
+        return self._nixl
+
+    def _backend(self, name: str) -> Backend:
+        if self._closed:
+            raise TransferFailed(f"The transports of {self._agent} are closed.")
+        if name not in self._backends:
+            self._backends[name] = self._start(name)
+            self._endpoint = None
+        return self._backends[name]
+
+    def _start(self, name: str) -> Backend:
+        if name == "nixl":
+            memory = self._trial_memory
+            self._registry.add(Region(memory.ctypes.data, memory.nbytes, owner=memory), TRIAL_KEY)
+            interface, regions = interface_of(self._host), self._registry.table()
+            return NixlBackend(self._agent, interface, regions, tcp=self._nixl_is_required)
+        if name == "sendrecv":
+            return SendRecvBackend(self._host, self._registry)
+        if name == "memory":
+            return InProcessBackend(self._agent, self._registry)
+        raise RefitError(f"There is no transport {name!r}. Choose from {', '.join(CHOICES)}.")
+
+
+class _CheckedLink:
+    """A channel behind a check that every span lies in registered memory, at both ends."""
+
+    def __init__(self, registry: Registry, name: str, backend: Backend, endpoint: Endpoint) -> None:
+        self.name = name
+        self.rdma = isinstance(backend, NixlBackend) and backend.paths(endpoint).rdma
+        self._registry = registry
+        self._holder = endpoint.agent
+        self._generation = endpoint.generation
+        self._regions = RegionTable.decode(endpoint.agent, endpoint.regions)
+        self._channel: Channel | None = backend.connect(endpoint)
+
+    def update(self, endpoint: Endpoint) -> None:
+        if self._channel and endpoint.generation > self._generation:
+            regions = RegionTable.decode(endpoint.agent, endpoint.regions)
+            self._channel.update(endpoint)
+            self._generation, self._regions = endpoint.generation, regions
+
+    def offloaded(self, local: int) -> bool:
+        ours = self._registry.table()
+        return self.rdma or bool(ours.devices[ours.locate(*np.array([[local], [1]]))[0]] != HOST)
+
+    def start_trial(self) -> Transfer:
+        remote = self._regions.address_of(TRIAL_KEY)
+        local = self._registry.table().address_of(TRIAL_KEY) + _TRIAL_BYTES
+        return self.read(*np.array([[remote], [local], [_TRIAL_BYTES]]))
+
+    def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
+        if (channel := self._channel) is None:
+            raise TransferFailed(f"The link to {self._holder} is closed.")
+        ours = self._registry.table()
+        columns = (np.asarray(column, np.int64) for column in (remote, local, sizes))
+        return channel.start(Read.checked(self._regions, ours, *columns))
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()

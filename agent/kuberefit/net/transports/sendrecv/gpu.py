@@ -1,0 +1,148 @@
+"""How a GPU's memory travels: by paired send and receive on NCCL, or through a pinned buffer.
+
+The other end need not know, so a sidecar with no torch can serve a GPU, and read from one.
+
+It has run only with gloo in NCCL's place, since NCCL needs two GPUs.
+"""
+
+from __future__ import annotations
+
+import hmac
+import mmap
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from kuberefit.errors import InvalidMessage
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.transports.regions import HOST, Spans
+from kuberefit.net.transports.sendrecv import nccl, wire
+from kuberefit.net.transports.sendrecv.wire import HostCarrier
+from kuberefit.tiles import accelerators
+from kuberefit.tiles.accelerators import Block, Cuda
+from kuberefit.v1.sendrecv_pb2 import Frame
+
+
+def pack(gpu: Cuda, spans: Spans, sizes: Ints, packed: torch.Tensor) -> None:
+    if (spans.devices != gpu.device.index).any():
+        raise InvalidMessage(f"this stream reads only from device {gpu.device.index}")
+    with gpu.working():
+        for rows, place in _runs(gpu, spans, sizes, packed):
+            place.copy_(rows, non_blocking=True)
+
+
+def unpack(gpu: Cuda, spans: Spans, sizes: Ints, packed: torch.Tensor) -> None:
+    with gpu.working():
+        for rows, place in _runs(gpu, spans, sizes, packed):
+            rows.copy_(place, non_blocking=True)
+
+
+def _runs(
+    gpu: Cuda, spans: Spans, sizes: Ints, packed: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Evenly spaced spans of one size, such as the rows of a column slice, make a single copy."""
+    steps = np.diff(spans.addresses)
+    breaks = (np.diff(sizes) != 0) | (np.diff(spans.keys) != 0) | (steps < sizes[1:])
+    breaks[1:] |= (np.diff(steps) != 0) & ~breaks[:-1]
+    offset = 0
+    for first, end in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(sizes)]):
+        count, size = end - first, int(sizes[first])
+        step = int(steps[first]) if count > 1 else size
+        extent = step * (count - 1) + size
+        memory = gpu.view(Block(int(spans.addresses[first]), extent))
+        place = packed.as_strided((count, size), (size, 1), offset)
+        yield memory.as_strided((count, size), (step, 1)), place
+        offset += count * size
+
+
+# The buffers that no stream is using. They stay pinned for the life of the process.
+_idle: list[torch.Tensor] = []
+
+
+class BounceCarrier:
+    """This end's spans are all on one GPU."""
+
+    def __init__(self, stream: wire.FramedSocket, device: int) -> None:
+        self._host, self._gpu = HostCarrier(stream), accelerators.numbered(device)
+
+    def send(self, spans: Spans, sizes: Ints) -> None:
+        with self._buffer(sizes) as (buffer, span, size):
+            pack(self._gpu, spans, sizes, buffer)
+            self._host.send(span, size)
+
+    def receive(self, spans: Spans, sizes: Ints, landed: Callable[[int], None]) -> None:
+        with self._buffer(sizes) as (buffer, span, size):
+            self._host.receive(span, size, landed)
+            unpack(self._gpu, spans, sizes, buffer)
+
+    @contextmanager
+    def _buffer(self, sizes: Ints) -> Iterator[tuple[torch.Tensor, Spans, Ints]]:
+        try:
+            buffer = _idle.pop()
+        except IndexError:
+            buffer = torch.frombuffer(mmap.mmap(-1, wire.MAX_BYTES), dtype=torch.uint8)
+            self._gpu.pin(buffer.data_ptr(), buffer.nbytes)
+        try:
+            span = Spans(*np.array([[buffer.data_ptr()], [0], [HOST]]))
+            yield buffer, span, sizes.sum(keepdims=True)
+        finally:
+            _idle.append(buffer)
+
+
+HOLDER, READER = 0, 1
+# A process's first group takes seconds, in which NCCL looks at every network card.
+FORMING_SECONDS = 30.0
+
+
+class PairedCarrier:
+    """Packs each request into one message of the group. The stream carries only frames."""
+
+    def __init__(self, stream: wire.FramedSocket, rank: int, device: int, proof: bytes) -> None:
+        self._stream, self._gpu = stream, accelerators.numbered(device)
+        self._packed = self._gpu.allocate(wire.MAX_BYTES)
+        check = self._until(FORMING_SECONDS)
+        if rank == HOLDER:
+            name = nccl.new_id(self._gpu)
+            stream.send(Frame(group=name))
+        elif len(name := stream.receive("group", FORMING_SECONDS).group) != nccl.ID_BYTES:
+            raise InvalidMessage("the group's id has the wrong size")
+        self._pair = nccl.Pair(self._gpu, name, rank, check)
+
+        # The group's own port takes anyone's call, so the reader proves itself there too.
+        message = self._packed[: len(proof)]
+        if rank == READER:
+            with self._gpu.working():
+                message.copy_(torch.tensor(list(proof), dtype=torch.uint8))
+            self._pair.send(message, check)
+            return
+        self._pair.receive(message, check)
+        with self._gpu.working():
+            if not hmac.compare_digest(bytes(message.cpu().tolist()), proof):
+                raise InvalidMessage("another process has joined the group")
+
+    def send(self, spans: Spans, sizes: Ints) -> None:
+        pack(self._gpu, spans, sizes, self._packed)
+        self._stream.accept()
+        self._pair.send(self._packed[: int(sizes.sum())], self._until(wire.PATIENCE))
+
+    def receive(self, spans: Spans, sizes: Ints, landed: Callable[[int], None]) -> None:
+        nbytes = int(sizes.sum())
+        self._pair.receive(self._packed[:nbytes], self._until(wire.PATIENCE))
+        unpack(self._gpu, spans, sizes, self._packed)
+        landed(nbytes)
+
+    def _until(self, seconds: float) -> Callable[[], None]:
+        return partial(_check_peer, self._stream, time.monotonic() + seconds)
+
+
+def _check_peer(stream: wire.FramedSocket, deadline: float) -> None:
+    """NCCL does not notice that a peer has gone, but the stream does."""
+    if stream.hung_up:
+        raise ConnectionResetError("the connection was closed")
+    if time.monotonic() > deadline:
+        raise TimeoutError("NCCL did not finish in time")

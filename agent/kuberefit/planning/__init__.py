@@ -1,1 +1,0 @@
-"""From shard tables and needs to tiles and reads."""

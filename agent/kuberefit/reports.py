@@ -1,0 +1,188 @@
+"""What update(), wait() and Client.status() return, in plain dataclasses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kuberefit.net.protocol import install_path, state_name, store_problem
+from kuberefit.v1 import fleet_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Refit
+
+
+@dataclass(frozen=True)
+class Report:
+    """How one install went."""
+
+    version: int
+    run: str
+    revision: int
+    transport: str
+    # The distinct source bytes that the loader reads.
+    needed_bytes: int
+    # What the agent pulled, once for all of this replica's ranks that it serves.
+    wire_bytes: int
+    # The sum of the stages. The time that a staged version waited for update() is not in it.
+    seconds: float
+    pause_seconds: float
+    stages: dict[str, float]
+    # How the parameters were written: "patch", "whole" or "mixed", and why not all as patches.
+    install_path: str = ""
+    install_reason: str = ""
+
+    @classmethod
+    def _of(cls, refit: Refit) -> Report:
+        path, reason = install_path([refit])
+        return cls(
+            version=refit.commit.version,
+            run=refit.commit.run,
+            revision=refit.commit.revision,
+            transport=refit.transport,
+            needed_bytes=refit.needed_bytes,
+            wire_bytes=refit.wire_bytes,
+            seconds=refit.seconds,
+            pause_seconds=refit.pause_seconds,
+            stages=dict(sorted(refit.stages.items())),
+            install_path=path,
+            install_reason=reason,
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a wait ended. The version is the one waited for, or a later one if that was skipped."""
+
+    version: int
+    run: str
+    revision: int
+    # The replicas that serve it or a later version.
+    serving: tuple[str, ...]
+    # The replicas that have died or fallen silent since the version before it was committed.
+    dropped: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrainerStatus:
+    rank: int
+    world_size: int
+    pod: str
+    version: int | None
+    # False once the rank has gone and only its sidecar holds its snapshots.
+    attached: bool
+    error: str | None
+
+
+@dataclass(frozen=True)
+class LinkStatus:
+    """Where one pod of a replica pulls from."""
+
+    pod: str
+    # Topology keys and their values, widest first.
+    location: dict[str, str] = field(hash=False)
+    # The replica that it follows, and that one's pod. None means the trainers.
+    parent: str | None
+    parent_pod: str | None
+    # The key of the widest domain that the link enters.
+    crosses: str | None
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    name: str
+    pods: tuple[str, ...]
+    # forming, waiting, pulling, staged, installing, serving or failed.
+    state: str
+    ready: bool
+    version: int | None
+    revision: int | None
+    target_version: int | None
+    pulled_bytes: int
+    total_bytes: int
+    last_refit: Report | None
+    waiting_for: str
+    error: str | None
+    links: tuple[LinkStatus, ...] = ()
+
+
+@dataclass(frozen=True)
+class Status:
+    """Of the default weight set. `weight_sets` has one of these for each other set, by name."""
+
+    run: str | None
+    # Of the newest commit.
+    version: int | None
+    revision: int | None
+    retained_revisions: tuple[int, ...]
+    trainers: tuple[TrainerStatus, ...]
+    replicas: tuple[ReplicaStatus, ...]
+    waiting_for: str
+    error: str | None
+    # What is wrong with the versions, the spec's file or the store, though refits may go on.
+    warning: str | None = None
+    weight_sets: dict[str, Status] = field(default_factory=dict, hash=False)
+    # Those of the retained revisions that a store has on its disk.
+    stored_revisions: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, fleet: pb.Fleet) -> Status:
+        return cls(
+            run=fleet.run or fleet.latest.run or None,
+            version=_version(fleet.latest),
+            revision=fleet.latest.revision or None,
+            retained_revisions=tuple(commit.revision for commit in fleet.retained),
+            trainers=tuple(map(_trainer, fleet.trainers)),
+            replicas=tuple(map(_replica, fleet.replicas)),
+            waiting_for=fleet.waiting_for,
+            error=_error(fleet.refusal),
+            warning=_error(fleet.warning) or fleet.spec_problem or store_problem(fleet) or None,
+            weight_sets={name: cls.of(each) for name, each in sorted(fleet.weight_sets.items())},
+            stored_revisions=tuple(sorted({n for each in fleet.stores for n in each.revisions})),
+        )
+
+
+def _trainer(trainer: pb.Trainer) -> TrainerStatus:
+    return TrainerStatus(
+        rank=trainer.rank,
+        world_size=trainer.world_size,
+        pod=trainer.pod,
+        version=trainer.version if trainer.HasField("version") else None,
+        attached=trainer.attached,
+        error=_error(trainer.failure),
+    )
+
+
+def _replica(replica: pb.Replica) -> ReplicaStatus:
+    return ReplicaStatus(
+        name=replica.name,
+        pods=tuple(replica.pods),
+        state=state_name(replica.state),
+        ready=replica.ready,
+        version=_version(replica.serving),
+        revision=replica.serving.revision or None,
+        target_version=_version(replica.target),
+        pulled_bytes=replica.pulled_bytes,
+        total_bytes=replica.total_bytes,
+        last_refit=Report._of(replica.last_refit) if replica.HasField("last_refit") else None,
+        waiting_for=replica.waiting_for,
+        error=_error(replica.failure),
+        links=tuple(map(_link, replica.links)),
+    )
+
+
+def _link(link: pb.Link) -> LinkStatus:
+    return LinkStatus(
+        pod=link.pod,
+        location={domain.key: domain.value for domain in link.location.domains},
+        parent=link.parent or None,
+        parent_pod=link.parent_pod or None,
+        crosses=link.crosses or None,
+        bytes_per_second=link.bytes_per_second,
+    )
+
+
+def _version(commit: pb.Commit) -> int | None:
+    return commit.version if commit.revision else None
+
+
+def _error(failure: pb.Failure | pb.TrainerWarning) -> str | None:
+    return f"{failure.reason}: {failure.message}" if failure.reason else None

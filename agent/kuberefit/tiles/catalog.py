@@ -1,0 +1,126 @@
+"""What a version contains, without saying who holds it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.kernels.tiles import Ints
+
+# By torch's names, so that the control plane can size tensors without importing torch.
+ITEM_SIZES = {
+    **dict.fromkeys(["bool", "int8", "uint8", "float4_e2m1fn_x2", "float8_e8m0fnu"], 1),
+    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"], 1),
+    **dict.fromkeys(["bfloat16", "float16", "int16", "uint16"], 2),
+    **dict.fromkeys(["float32", "int32", "uint32"], 4),
+    **dict.fromkeys(["complex64", "float64", "int64", "uint64"], 8),
+    "complex128": 16,
+}
+
+# The name of a tensor from which one of torch's parametrizations computes a weight.
+ORIGINAL = re.compile(r"(?P<owner>(.*\.)?)parametrizations\.(?P<weight>\w+)\.(?P<key>.+)")
+
+
+class TensorSpec(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Full tensors by name. `aliases` maps further names of a tied tensor to one in `tensors`."""
+
+    tensors: Mapping[str, TensorSpec]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # The trainer's own dtype, for each tensor that is sent in another.
+    cast_from: Mapping[str, str] = field(default_factory=dict)
+    # Set if the tensors are a PEFT adapter's: its configuration, as JSON.
+    adapter: str = ""
+    # Set if they are a transformers model's: its config.json. Only an export reads it, so it is
+    # no part of `key`.
+    config: str = ""
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.tensors)
+
+    @cached_property
+    def every_name(self) -> dict[str, list[str]]:
+        """By each tensor's name, that name and then its aliases."""
+        names = {name: [name] for name in self.tensors}
+        for alias, name in self.aliases.items():
+            names[name].append(alias)
+        return names
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.tensors)}
+
+    @cached_property
+    def item_sizes(self) -> Ints:
+        return np.array([ITEM_SIZES[spec.dtype] for spec in self.tensors.values()], np.int64)
+
+    @cached_property
+    def dims(self) -> int:
+        """The width of a table that can hold boxes of any of these tensors."""
+        return max([1, *(len(spec.shape) for spec in self.tensors.values())])
+
+    @cached_property
+    def shapes(self) -> Ints:
+        """A row for each tensor, padded at the end with ones."""
+        rows = [shape + (1,) * (self.dims - len(shape)) for _, shape in self.tensors.values()]
+        return np.array(rows, np.int64).reshape(-1, self.dims)
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The bytes of each tensor."""
+        sizes: Ints = self.shapes.prod(axis=1) * self.item_sizes
+        return sizes
+
+    @cached_property
+    def key(self) -> str:
+        notes = sorted(self.aliases.items()), sorted(self.cast_from.items()), self.adapter
+        content = list(self.tensors.items()), notes
+        return xxhash.xxh3_128_hexdigest(repr(content).encode())
+
+    @classmethod
+    def merge(cls, parts: Iterable[Catalog]) -> Catalog:
+        """The union of the ranks' catalogs, which must agree wherever they share a name."""
+        tensors: dict[str, TensorSpec] = {}
+        aliases: dict[str, str] = {}
+        cast_from: dict[str, str] = {}
+        adapters: set[str] = set()
+        config = ""
+        for part in {id(part): part for part in parts}.values():
+            config = config or part.config
+            adapters.add(part.adapter)
+            aliases.update(part.aliases)
+            cast_from.update(part.cast_from)
+            for name, spec in part.tensors.items():
+                if tensors.setdefault(name, spec) != spec:
+                    raise UnsupportedReshard(
+                        f"Trainer ranks disagree on {name}: one publishes {tensors[name]} and "
+                        f"another {spec}. A Shard's shape is that of the full tensor."
+                    )
+        aliases = {name: to for name, to in aliases.items() if name not in tensors}
+        if len(adapters) > 1:
+            raise UnsupportedReshard(
+                "Trainer ranks disagree on the adapter's configuration, or on whether they publish "
+                "an adapter. Pass the same adapter= on every rank."
+            )
+        return cls(tensors, aliases, cast_from, max(adapters, default=""), config)

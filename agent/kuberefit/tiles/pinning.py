@@ -1,0 +1,105 @@
+"""Pins the parts of a host arena that a GPU copies from or to, and makes those copies.
+
+Pinning holds a lock of the driver's that stalls the engine's own calls, for about 0.1 s a GB. So
+it is done in small pieces with pauses between, and a piece stays pinned for as long as it is used.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from kuberefit.kernels.tiles import Ints
+from kuberefit.tiles.accelerators import Gpu
+from kuberefit.tiles.arena import Mask
+from kuberefit.tiles.device import DeviceArena
+from kuberefit.tiles.host import HostArena
+
+# Pieces are made of whole grains.
+GRAIN = 256 << 10
+PIECE_GRAINS = 32
+
+# For each arena, by a piece's first grain: the grain past it, and how to unpin it.
+_Pieces = dict[int, tuple[int, Callable[[], None] | None]]
+_pieces: WeakKeyDictionary[HostArena, _Pieces] = WeakKeyDictionary()
+
+
+def pin(arena: HostArena, offsets: Ints, sizes: Ints, gpu: Gpu | None, paced: bool) -> None:
+    """Also takes the page faults of these spans, which is all that it does with no GPU."""
+    if arena not in _pieces:
+        _pieces[arena] = {}
+        arena.before_release.append(partial(_unpin_all, _pieces[arena]))
+    pieces, wanted = _pieces[arena], _grains(arena, offsets, sizes)
+    for first, (past, _) in pieces.items():
+        wanted[first:past] = False
+    for first, past in _cut(wanted):
+        offset, nbytes = first * GRAIN, min(past * GRAIN, arena.nbytes) - first * GRAIN
+        arena.populate(offset, nbytes)
+        if gpu:
+            began = time.monotonic()
+            pieces[first] = past, gpu.pin(arena.address + offset, nbytes)
+            if paced:
+                time.sleep(time.monotonic() - began)
+
+
+def unpin_all_but(arena: HostArena, offsets: Ints, sizes: Ints) -> None:
+    """Pinned pages take up memory even after the arena's owner has given them back."""
+    pieces, wanted = _pieces.get(arena, {}), _grains(arena, offsets, sizes)
+    unused = [first for first, (past, _) in pieces.items() if not wanted[first:past].any()]
+    _unpin_all({first: pieces.pop(first) for first in unused})
+
+
+def upload(host: HostArena, offsets: Ints, sizes: Ints, to: DeviceArena, at: Ints) -> None:
+    with to.gpu.working():
+        for here, there in _stretches(host, offsets, sizes, to, at):
+            there.copy_(here, non_blocking=True)
+
+
+def download(host: HostArena, offsets: Ints, sizes: Ints, source: DeviceArena, at: Ints) -> None:
+    with source.gpu.working():
+        for here, there in _stretches(host, offsets, sizes, source, at):
+            here.copy_(there, non_blocking=True)
+
+
+def _stretches(
+    host: HostArena, offsets: Ints, sizes: Ints, device: DeviceArena, at: Ints
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Neighbours make one copy. CUDA refuses one that reaches across the edge of a piece."""
+    if not len(sizes):
+        return
+    pieces = _pieces.get(host, {})
+    edges = GRAIN * np.unique([0, *pieces, *(past for past, _ in pieces.values())])
+    apart = (np.diff(offsets) != sizes[:-1]) | (np.diff(at) != sizes[:-1])
+    firsts = np.append(0, np.flatnonzero(apart) + 1)
+    spans = offsets[firsts], np.add.reduceat(sizes, firsts), at[firsts] - offsets[firsts]
+    memory = torch.from_numpy(host.array())
+    for start, size, shift in zip(*(column.tolist() for column in spans), strict=True):
+        cuts = edges[edges.searchsorted(start, "right") : edges.searchsorted(start + size)].tolist()
+        for low, high in zip([start, *cuts], [*cuts, start + size], strict=True):
+            yield memory[low:high], device.tensor[low + shift : high + shift]
+
+
+def _grains(arena: HostArena, offsets: Ints, sizes: Ints) -> Mask:
+    """Those that the spans touch."""
+    count, used = -(-arena.nbytes // GRAIN) + 1, sizes > 0
+    begun = np.bincount(offsets[used] // GRAIN, minlength=count)
+    ended = np.bincount(-(-(offsets + sizes)[used] // GRAIN), minlength=count)
+    touched: Mask = np.cumsum(begun - ended) > 0
+    return touched
+
+
+def _cut(grains: Mask) -> Iterator[tuple[int, int]]:
+    for start, end in np.flatnonzero(np.diff(grains, prepend=False)).reshape(-1, 2).tolist():
+        for first in range(start, end, PIECE_GRAINS):
+            yield first, min(first + PIECE_GRAINS, end)
+
+
+def _unpin_all(pieces: _Pieces) -> None:
+    for _, unpin in pieces.values():
+        if unpin:
+            unpin()

@@ -1,0 +1,111 @@
+"""Brings tiles and patches from the host to a GPU, through a scratch arena of a fixed size."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from kuberefit import kernels
+from kuberefit.kernels import MAX_TILE_BYTES
+from kuberefit.kernels.tiles import Ints
+from kuberefit.tiles import pinning
+from kuberefit.tiles.arena import PatchPlaces, Places, Rows
+from kuberefit.tiles.device import DeviceArena
+from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.tiling import ALIGNMENT
+
+# A wave is the tiles that start within this many bytes, so its last one may reach past them.
+WAVE_BYTES = 3 * MAX_TILE_BYTES
+SCRATCH_BYTES = WAVE_BYTES + MAX_TILE_BYTES
+
+
+class Waves(NamedTuple):
+    """For each tile, the number of its wave and its offset in the scratch arena."""
+
+    numbers: Ints
+    offsets: Ints
+
+    @classmethod
+    def of(cls, sizes: Ints) -> Waves:
+        sizes = sizes + -sizes % ALIGNMENT
+        return cls(*np.divmod(np.cumsum(sizes) - sizes, WAVE_BYTES))
+
+    def take(self, rows: Rows) -> Waves:
+        return Waves(self.numbers[rows], self.offsets[rows])
+
+    def split(self) -> list[Ints]:
+        """The tiles of each wave."""
+        return split_at_changes(self.numbers)
+
+
+def split_at_changes(numbers: Ints) -> list[Ints]:
+    """The places of each run of equal numbers."""
+    runs = np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1)
+    return runs if len(numbers) else []
+
+
+_conveyors: WeakValueDictionary[torch.device, Conveyor] = WeakValueDictionary()
+_making = threading.Lock()
+
+
+class Conveyor:
+    """A process has one for each GPU that it installs on. Threads take turns with it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.scratch = DeviceArena(SCRATCH_BYTES, device)
+        # Patches are many and small, so they are gathered here and cross in one copy.
+        self._gathered = HostArena(SCRATCH_BYTES)
+        self._lock = threading.RLock()
+
+    @staticmethod
+    def to(device: torch.device) -> Conveyor:
+        with _making:
+            conveyor = _conveyors[device] = _conveyors.get(device) or Conveyor(device)
+            return conveyor
+
+    def carry_tiles(
+        self, arena: HostArena, places: Places, use: Callable[[Ints, Places], None]
+    ) -> None:
+        """`use` is told which of the tiles are in the scratch arena, and where: as in `Waves`."""
+        waves = Waves.of(places.sizes)
+        with self._lock:
+            for wave in waves.split():
+                offsets, sizes, items = places.take(wave)
+                pinning.upload(arena, offsets, sizes, self.scratch, waves.offsets[wave])
+                use(wave, Places(waves.offsets[wave], sizes, items))
+
+    def carry_patches(
+        self, steps: Sequence[PatchPlaces], use: Callable[[Ints, PatchPlaces], None], threads: int
+    ) -> None:
+        """`use` is told which tiles' joined patches are in the scratch arena, and where."""
+        with self._lock:
+            for wave in Waves.of(joined_sizes(steps)).split():
+                use(wave, self.join([step.take(wave) for step in steps], self.scratch, threads))
+
+    def join(self, steps: Sequence[PatchPlaces], into: DeviceArena, threads: int) -> PatchPlaces:
+        """Puts each tile's patches end to end, which makes them one. They must fit."""
+        totals = joined_sizes(steps)
+        offsets, waves = np.cumsum(totals) - totals, Waves.of(totals)
+        sources = np.column_stack([step.for_kernels().addresses for step in steps])
+        sizes = np.column_stack([step.sizes for step in steps])
+        with self._lock:
+            for wave in waves.split():
+                taken = (sizes[wave] > 0) & (totals[wave, None] > 0)
+                own, gathered = sizes[wave][taken], self._gathered
+                span = np.array([0]), own.sum(keepdims=True)
+                pinning.pin(gathered, *span, into.gpu, paced=False)
+                targets = gathered.addresses(np.cumsum(own) - own)
+                kernels.copy(sources[wave][taken], targets, own, threads)
+                pinning.upload(gathered, *span, into, offsets[wave[:1]])
+        return PatchPlaces(into, offsets, totals)
+
+
+def joined_sizes(steps: Sequence[PatchPlaces]) -> Ints:
+    """Patches that outgrow the largest tile are left out, and the tile's digest then tells."""
+    totals = np.sum([np.maximum(step.sizes, 0) for step in steps], axis=0)
+    return np.where(totals > kernels.MAX_TILE_BYTES, 0, totals)

@@ -1,1 +1,0 @@
-"""What the commands bench, demo, doctor and plan do."""

@@ -1,1 +1,0 @@
-"""Times refits beside the usual ways and the floors."""

@@ -1,1 +1,0 @@
-"""A whole refit on one machine, for `kuberefit demo`."""

@@ -1,1 +1,0 @@
-"""Checks whether refits can be fast and safe here."""

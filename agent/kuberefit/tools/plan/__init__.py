@@ -1,1 +1,0 @@
-"""A refit planned from a model's config alone, for `kuberefit plan`."""

@@ -1,0 +1,247 @@
+"""A trainer's tensors as tiles, and the publish pass over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kuberefit import kernels
+from kuberefit.kernels.tiles import Ints
+from kuberefit.tiles import accelerators, pinning
+from kuberefit.tiles.arena import ABSENT, Arena, Mask, PatchPlaces
+from kuberefit.tiles.device import DeviceArena, region_of
+from kuberefit.tiles.host import BorrowedArena, HostArena
+from kuberefit.tiles.layout import Layout
+from kuberefit.tiles.tensors import (
+    EvenSpacing,
+    as_tensor,
+    blocks_in,
+    is_plain_memory,
+    new_scratch,
+    padded,
+)
+from kuberefit.tiles.tiling import ALIGNMENT
+from kuberefit.tiles.uploader import split_at_changes
+
+# One launch takes the tiles whose limits start within this many bytes. The device needs twice as
+# much, and a launch of far fewer tiles would leave much of it idle.
+LAUNCH_BYTES = 128 << 20
+
+
+class DevicePublish:
+    """Has the device memory in which patches are made. One thread at a time calls it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._room = DeviceArena(0, device)
+
+    def run(
+        self,
+        sources: kernels.Tiles,
+        narrow: Mask,
+        formats: Ints,
+        snapshots: Ints,
+        limits: Ints,
+        patches: HostArena,
+        start: int,
+    ) -> kernels.Published:
+        """As `DevicePasses.publish`. The patches go to `patches`, from `start` on."""
+        wanted = np.maximum(limits, 0)
+        half = min(int(wanted.sum()), LAUNCH_BYTES + int(wanted.max(initial=0)))
+        if self._room.nbytes < 2 * half:
+            self._room = DeviceArena(2 * half, self._device)
+        room = self._room
+        room.gpu.catch_up()
+        digests, offsets, sizes = np.zeros((3, len(limits)), np.int64)
+        not_finite, used = np.zeros(len(limits), bool), 0
+        for rows in split_at_changes((np.cumsum(wanted) - wanted) // LAUNCH_BYTES):
+            arguments = narrow[rows], formats[rows], snapshots[rows], limits[rows]
+            done = room.passes.publish(
+                sources.take(rows), *arguments, room.address + half, room.address
+            )
+            digests[rows], not_finite[rows] = done.digests, done.not_finite
+            offsets[rows], sizes[rows] = done.patch_offsets + used, done.patch_sizes
+            if done.patch_bytes:
+                span = np.array([start + used]), np.array([done.patch_bytes])
+                pinning.pin(patches, *span, room.gpu, paced=False)
+                pinning.download(patches, *span, room, np.array([0]))
+            used += done.patch_bytes
+        return kernels.Published(digests, offsets, sizes, not_finite, used)
+
+
+SCRATCH_BYTES = 32 << 20
+
+
+class Previous(NamedTuple):
+    """Where the pass finds the last version of each tile."""
+
+    # The snapshot of that version.
+    arena: Arena
+    # Where this is set, the snapshot being written has that version instead, after `catch_up`.
+    in_place: Mask
+    catch_up: PatchPlaces
+
+
+class _Form(NamedTuple):
+    """All about a tensor, but its address, that decides how it is read."""
+
+    dtype: torch.dtype
+    stride: tuple[int, ...]
+    device: torch.device
+    readable: bool
+    registrable: bool
+
+
+class _Wave(NamedTuple):
+    """Tiles that torch copies into the scratch arena together, for the pass to read there."""
+
+    rows: Ints
+    offsets: Ints
+    # For each: its tensor in the scratch arena, the number of its shard, and its index in that.
+    copies: list[tuple[Tensor, int, tuple[slice, ...]]]
+
+
+class PublishedTiles:
+    """Worked out once for tensors of one form. follow() tells it of new addresses.
+
+    The pass runs on `device`, and reads most of that device's tensors where they are. The others
+    first go through a small scratch arena. With `lend`, it finds the tiles that need no copy.
+    """
+
+    def __init__(
+        self, layout: Layout, tensors: Sequence[Tensor], device: torch.device, lend: bool
+    ) -> None:
+        catalog, tiles, shards = layout.catalog, layout.tiles, layout.parents
+        self._layout, self.device, self._lend = layout, device, lend
+        self._on_gpu = None if device.type == "cpu" else DevicePublish(device)
+        self._forms = self._forms_of(tensors)
+        dtypes = [spec.dtype for spec in catalog.tensors.values()]
+        self._formats = np.array(list(map(kernels.float_format, dtypes)), np.int64)[tiles.tensor]
+        sent = [getattr(torch, dtypes[number]) for number in layout.shards.tensor.tolist()]
+        casts = [(tensor.dtype, dtype) for tensor, dtype in zip(tensors, sent, strict=True)]
+        narrow = np.array([cast == (torch.float32, torch.bfloat16) for cast in casts], bool)
+        readable = np.array([own == dtype for own, dtype in casts], bool) | narrow
+        readable &= np.array([form.readable for form in self._forms], bool)
+
+        strides = padded([tensor.stride() for tensor in tensors], catalog.dims, 0)[shards]
+        items = catalog.item_sizes[tiles.tensor]
+        own_items = np.where(narrow[shards], 4, items)
+        runs = EvenSpacing.of(tiles.high - tiles.low, strides, items)
+        starts = ((tiles.low - layout.shards.low[shards]) * strides).sum(axis=1) * own_items
+        # Its addresses count from the start of each tile's own tensor.
+        self._tiles = kernels.Tiles(
+            starts, tiles.nbytes(catalog), items, runs.lengths * items, runs.pitches * own_items
+        )
+        self._narrow = narrow[shards]
+        walkable = readable[shards] & runs.walkable
+        self._walkable = np.flatnonzero(walkable)
+        # The tiles that lie in their tensors exactly as they are sent.
+        self.lendable = walkable & ~self._narrow & (self._tiles.row_sizes == self._tiles.sizes)
+        self.lendable &= np.array([form.registrable for form in self._forms], bool)[shards]
+        self._located = self._locate(tensors)
+        self._waves: list[_Wave] = []
+        if not walkable.all():
+            self._cut_waves(np.flatnonzero(~walkable), {tensor.device for tensor in tensors})
+
+    def follow(self, tensors: Sequence[Tensor]) -> bool:
+        """From now on it reads these tensors, unless they have another form."""
+        if same := self._forms_of(tensors) == self._forms:
+            self._located = self._locate(tensors)
+        return same
+
+    def lend(
+        self, tensors: Sequence[Tensor], rest: HostArena | DeviceArena, offsets: Ints
+    ) -> tuple[BorrowedArena, Ints]:
+        """One arena of the lendable tiles where they are, and the rest at `offsets` in `rest`."""
+        lent = np.unique(self._layout.parents[self.lendable]).tolist()
+        regions = filter(None, (region_of(tensors[shard].untyped_storage()) for shard in lent))
+        addresses = np.where(self.lendable, self._located.addresses, rest.addresses(offsets))
+        return BorrowedArena(frozenset({*regions, *rest.regions})), addresses
+
+    def publish(
+        self,
+        tensors: Callable[[], Sequence[Tensor]],
+        snapshot: Arena,
+        offsets: Ints,
+        previous: Previous | None,
+        limits: Ints,
+        patches: HostArena,
+        threads: int,
+    ) -> kernels.Published:
+        """Digest every tile, and copy it to its offset in `snapshot` unless that is ABSENT.
+
+        A tile that differs from its previous version by no more than its limit gets a patch. On
+        a GPU, that version must be the one in `snapshot`.
+        """
+        count = len(offsets)
+        snapshots = snapshot.addresses(offsets)
+        bases, catch_up = snapshot.addresses(np.full(count, ABSENT)), PatchPlaces.none(count)
+        if previous:
+            bases = np.where(previous.in_place, snapshots, previous.arena.addresses(offsets))
+            catch_up = previous.catch_up
+        digests, patch_offsets, patch_sizes = np.zeros((3, count), np.int64)
+        not_finite, used = np.zeros(count, bool), 0
+        for rows, sources, narrow in self._sources(tensors):
+            tiles = sources, narrow, self._formats[rows], snapshots[rows]
+            if self._on_gpu:
+                own = np.where(bases[rows], limits[rows], kernels.WHOLE)
+                done = self._on_gpu.run(*tiles, own, patches, used)
+            else:
+                earlier = bases[rows], catch_up.take(rows).for_kernels()
+                done = kernels.publish(
+                    *tiles, *earlier, limits[rows], patches.address + used, threads
+                )
+            digests[rows], not_finite[rows] = done.digests, done.not_finite
+            patch_offsets[rows], patch_sizes[rows] = done.patch_offsets + used, done.patch_sizes
+            used += done.patch_bytes
+        return kernels.Published(digests, patch_offsets, patch_sizes, not_finite, used)
+
+    def _locate(self, tensors: Sequence[Tensor]) -> kernels.Tiles:
+        used = np.unique(self._layout.parents[self._walkable])
+        starts = np.zeros(len(tensors), np.int64)
+        starts[used] = [accelerators.address_of(tensors[shard]) for shard in used.tolist()]
+        return self._tiles._replace(addresses=starts[self._layout.parents] + self._tiles.addresses)
+
+    def _sources(
+        self, tensors: Callable[[], Sequence[Tensor]]
+    ) -> Iterator[tuple[Ints, kernels.Tiles, Mask]]:
+        rows = self._walkable
+        yield rows, self._located.take(rows), self._narrow[rows]
+        shards = tensors() if self._waves else ()
+        for rows, offsets, copies in self._waves:
+            accelerators.copy_all([(to, shards[n].detach()[index]) for to, n, index in copies])
+            sizes, items = self._tiles.sizes[rows], self._tiles.item_sizes[rows]
+            copied = kernels.Tiles.dense(self._scratch.addresses(offsets), sizes, items)
+            yield rows, copied, np.zeros(len(rows), bool)
+
+    def _cut_waves(self, rows: Ints, devices: set[torch.device]) -> None:
+        layout, sizes = self._layout, self._tiles.sizes[rows]
+        sizes = sizes + -sizes % ALIGNMENT
+        starts = np.cumsum(sizes) - sizes
+        # A wave has the tiles that start within one stretch, so its last one may reach past that.
+        nbytes = min(int(sizes.sum()), SCRATCH_BYTES + int(sizes.max()))
+        self._scratch = new_scratch(nbytes, self.device, devices)
+        memory = as_tensor(self._scratch)
+        shards = [box for _, box in layout.shards.boxes(layout.catalog)]
+        breaks = np.flatnonzero(np.diff(starts // SCRATCH_BYTES)) + 1
+        for wave, at in zip(np.split(rows, breaks), np.split(starts, breaks), strict=True):
+            views = blocks_in(memory, layout.catalog, layout.tiles[wave], at - at[0])
+            copies = [
+                (view, shard, box.within(shards[shard]))
+                for (_, box, view), shard in zip(views, layout.parents[wave].tolist(), strict=True)
+            ]
+            self._waves.append(_Wave(wave, at - at[0], copies))
+
+    def _forms_of(self, tensors: Sequence[Tensor]) -> list[_Form]:
+        forms = []
+        for tensor in tensors:
+            # Sharded trainers free the storages of some tensors, and leave the tensors in place.
+            plain = is_plain_memory(tensor) and tensor.untyped_storage().nbytes() > 0
+            readable = plain and tensor.device == self.device
+            registrable = readable and self._lend and bool(region_of(tensor.untyped_storage()))
+            forms.append(_Form(tensor.dtype, tensor.stride(), tensor.device, readable, registrable))
+        return forms

@@ -1,0 +1,371 @@
+"""A trainer rank's conversation with its agent. `Publisher` wraps it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from kuberefit import arguments
+from kuberefit.agent.attachment import Attachment
+from kuberefit.agent.pipe import Arenas
+from kuberefit.errors import NotFinite, RefitError
+from kuberefit.net.documents import decode_edges
+from kuberefit.net.mover import Mover
+from kuberefit.net.protocol import LEASE_SECONDS, own_store, some, to_failure
+from kuberefit.net.snapshots import ServedSnapshots
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.tiles.host import BorrowedArena
+from kuberefit.tiles.layout import Edges
+from kuberefit.trainer.snapshots import Arrangement, Contents, Keep, Slot, SnapshotWriter
+from kuberefit.trainer.sources.source import Source
+from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.peer_pb2 import Contact
+from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal
+
+log = logging.getLogger(__name__)
+
+
+def resolve(rank: int | None, world_size: int | None, run: str | None) -> tuple[int, int, str]:
+    """Fill in the defaults. The run is "" where the ranks have no way to agree on a name."""
+    grouped = dist.is_available() and dist.is_initialized()
+    default = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
+    rank, world_size = arguments.ranks(
+        default[0] if rank is None else rank, default[1] if world_size is None else world_size
+    )
+    if run is None:
+        # A Publisher with another numbering may have peers that this store does not reach.
+        run = _agree(rank) if grouped and (rank, world_size) == default else ""
+    return rank, world_size, arguments.text("run", run)
+
+
+def _agree(rank: int) -> str:
+    """One name for every rank's Nth Publisher: the first to ask proposes it, and nobody waits."""
+    store = dist.distributed_c10d._get_default_store()
+    # The store of an elastic agent can outlive the workers that it restarts.
+    attempt = f"kuberefit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    nth = store.add(f"{attempt}/publishers/{rank}", 1)
+    return store.compare_set(f"{attempt}/run/{nth}", "", secrets.token_hex(6)).decode()
+
+
+class OwnSnapshot:
+    """It asks for the rank's mover only once it has something to serve. Any thread may call it."""
+
+    def __init__(self, mover: Callable[[], Mover], rank: PublisherState, no_delta: bool) -> None:
+        self._make_mover, self._rank, self._no_delta = mover, rank, no_delta
+        self._lock = threading.Lock()
+        self._mover: Mover | None = None
+        self._served: ServedSnapshots | None = None
+        # The id of the layout that the mover has.
+        self._layout = ""
+        self._lends_gpu_memory = False
+
+    @property
+    def contact(self) -> Contact | None:
+        return self._mover.contact if self._mover else None
+
+    def serve(self, contents: Contents, transport: str) -> None:
+        with self._lock:
+            if (arena := contents.own) is None:
+                self._stop_serving()
+                return
+            self._mover = self._mover or self._make_mover()
+            if self._served is None:
+                name = own_store(self._rank.instance)
+                self._served, self._layout = ServedSnapshots(self._mover, name, self._rank.rank), ""
+            offer = contents.offer(arena, with_documents=contents.arrangement.id != self._layout)
+            offer.no_delta = self._no_delta
+            self._served.serve(offer, {arena.id: arena}, transport)
+            self._layout = contents.arrangement.id
+            on_gpu = contents.arrangement.tiles.device.type != "cpu"
+            self._lends_gpu_memory = on_gpu and isinstance(arena, BorrowedArena)
+
+    def use(self, transport: str) -> None:
+        """The RefitJob has chosen another."""
+        try:
+            if self._mover:
+                self._mover.serve(transport)
+        except RefitError as error:
+            log.error("%s", error)
+
+    def withdraw(self) -> None:
+        """The trainer may free its GPU memory for the engine, so none of it stays registered."""
+        with self._lock:
+            if self._served and self._lends_gpu_memory:
+                self._stop_serving()
+            elif self._served:
+                self._served.withdraw(0)
+
+    def _stop_serving(self) -> None:
+        served, self._served = self._served, None
+        if served:
+            served.close()
+
+    def close(self) -> None:
+        """After the mover has been closed."""
+        with self._lock:
+            self._served = self._mover = None
+
+
+# The largest patch that is made, as a share of its tile. A patch is written three times, at the
+# trainer, in staging and in the engine, so on a fast link a larger one costs more than it saves.
+FAST_LINK_SHARE = 0.07
+SLOW_LINK_SHARE = 0.4
+# How long a publish waits for the rendezvous to hear of a refusal, or of its end.
+REFUSAL_SECONDS = 2.0
+
+
+class PublishOptions(NamedTuple):
+    """What a Publisher's arguments say about its snapshots."""
+
+    keep: Keep
+    retain: int
+    delta: bool | None
+    require_finite: bool
+
+
+class TrainerRank:
+    """The trainer's thread calls it, and the connection's thread tells it what the agent says."""
+
+    def __init__(
+        self,
+        source: Source,
+        identity: PublisherState,
+        options: PublishOptions,
+        rendezvous: str | None,
+        transport: str,
+    ) -> None:
+        self._source, self._identity, self._transport = source, identity, transport
+        self._lend, self._delta = options.keep is Keep.LENT, options.delta
+        identity.instance = self.instance = secrets.token_hex(8)
+        self._attachment = Attachment(rendezvous, transport)
+        self._connection = self._attachment.connection
+        # Held for a whole publish. It is taken before the connection's lock.
+        self._publishing = threading.Lock()
+        folder = None if self._lend else self._attachment.folder
+        self._writer = SnapshotWriter(options.keep, folder, options.require_finite)
+        self._own = OwnSnapshot(self._attachment.mover, identity, no_delta=self._delta is False)
+        # It brings the last version from the GPU to its slot, and offers it.
+        self._finishing: threading.Thread | None = None
+        self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
+        self._last = -1
+        # Tensors that have had a NaN or an Inf, and failures to serve from the GPU.
+        self._warned_of: set[str] = set()
+        # The rendezvous's warnings, by reason and tensor.
+        self._logged: set[tuple[str, str]] = set()
+        # The rest is under the connection's lock.
+        self._edges = Edges()
+        self._view = pb.TrainerRankView()
+        # What readers may pull, by slot.
+        self._offered: dict[int, Contents] = {}
+        # What the agent on this line was last offered in each slot, even if withdrawn since.
+        self._told: dict[int, tuple[Arrangement, int]] = {}
+        try:
+            self._attachment.open(self._greet, self._hear)
+            self._attachment.await_registration(
+                lambda: self._view.HasField("publisher"), lambda: self._view.offline
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def client(self) -> RendezvousClient:
+        return self._attachment.client()
+
+    @property
+    def timeout_seconds(self) -> float:
+        return self._view.timeout_seconds
+
+    def publish(self, version: int) -> None:
+        self._connection.birthplace.check()
+        with self._publishing:
+            self._await_finish()
+            self._check_can_publish(version)
+            held = self._source.read()
+            arrangement = self._writer.arrange(held, self._edges)
+            slot, began = self._claim(), time.perf_counter()
+            self._own.withdraw()
+            try:
+                contents, rest = self._writer.write(
+                    slot, version, held, arrangement, self._patch_share()
+                )
+            except NotFinite as error:
+                self._refuse(Refusal(version=version, failure=to_failure(error)))
+                raise
+            self._last = version
+            arguments = slot.number, contents, time.perf_counter() - began
+            if rest is None:
+                self._announce(*arguments)
+            else:
+                self._finishing = threading.Thread(
+                    target=self._finish, args=(rest, *arguments), name="kuberefit-snapshot"
+                )
+                self._finishing.start()
+            if new := [name for name in contents.not_finite if name not in self._warned_of]:
+                self._warned_of.update(new)
+                log.warning("Version %d has NaN or Inf in %s.", version, some(new))
+
+    def take_back_lent(self) -> None:
+        if self._lend:
+            self._own.withdraw()
+            with self._connection.lock:
+                self._withdraw(0)
+
+    def close(self) -> None:
+        if not self._connection.birthplace.here:
+            return
+        self._await_finish()
+        self._attachment.close()
+        with self._publishing, self._connection.lock:
+            self._own.close()
+            self._slots, self._offered, self._told = [], {}, {}
+            self._writer = SnapshotWriter(Keep.HOST, None, False)
+
+    def _finish(
+        self, rest: Callable[[], None], slot: int, contents: Contents, seconds: float
+    ) -> None:
+        try:
+            rest()
+            self._announce(slot, contents, seconds)
+        except Exception as error:
+            log.exception("Version %d could not be brought from the GPU", contents.version)
+            self._refuse(Refusal(version=contents.version, failure=to_failure(error)))
+
+    def _await_finish(self) -> None:
+        if finishing := self._finishing:
+            finishing.join()
+
+    def _announce(self, slot: int, contents: Contents, seconds: float) -> None:
+        try:
+            self._own.serve(contents, self._view.transport or self._transport)
+        except RefitError as error:
+            if contents.arena is None:
+                raise
+            if str(error) not in self._warned_of:
+                self._warned_of.add(str(error))
+                log.warning("Readers will take tiles from the host, and not the GPU. %s", error)
+        with self._connection.lock:
+            # The agent names the rank's mover, so nothing here needs to keep lent tensors alive.
+            self._offer(slot, contents._replace(own=None), seconds)
+            self._end_refusal(contents.version)
+
+    def _check_can_publish(self, version: int) -> None:
+        self._connection.check_open()
+        if newer := self._view.publisher.replaced_by:
+            raise RefitError(
+                f"A newer run, {newer}, has replaced this one, so version {version} would reach no "
+                "engine. A weight set has one trainer at a time, so give each model a name=."
+            )
+        if version <= self._last:
+            raise RefitError(
+                f"Version {version} cannot follow version {self._last}. To go back to an "
+                "earlier number, make a new Publisher on every rank, which starts a new run."
+            )
+
+    def _refuse(self, refusal: Refusal) -> None:
+        """So that whoever waits for the version hears why it will not come."""
+        with self._connection.lock:
+            self._identity.refusal.CopyFrom(refusal)
+            self._connection.send(pb.ToAgent(refusal=refusal))
+            self._await_refusing(True)
+
+    def _patch_share(self) -> float:
+        if self._delta is None:
+            return SLOW_LINK_SHARE if self._view.publisher.slow_link else FAST_LINK_SHARE
+        return SLOW_LINK_SHARE if self._delta else 0
+
+    def _claim(self) -> Slot:
+        """An empty slot, else the oldest that no reader needs."""
+
+        def version(slot: Slot) -> int:
+            return self._offered[slot.number].version if slot.number in self._offered else -1
+
+        def age(slot: Slot) -> tuple[bool, int]:
+            view = self._view.publisher
+            return view.HasField("target") and version(slot) == view.target, version(slot)
+
+        def spare() -> list[Slot]:
+            pinned = self._view.publisher.hold_target
+            return [slot for slot in self._slots if not (pinned and age(slot)[0])] or self._slots
+
+        def free() -> list[Slot]:
+            leased = () if self._connection.offline or self._lend else self._view.publisher.leased
+            return [slot for slot in spare() if version(slot) not in leased]
+
+        with self._connection.lock:
+            self._connection.lock.wait_for(free, LEASE_SECONDS)
+            # If all are still being read, the newest goes: its readers have lost the least, and
+            # the slowest replica gets to finish.
+            slot = min(free(), key=age) if free() else max(spare(), key=age)
+            self._withdraw(slot.number)
+            return slot
+
+    # With the connection's lock held
+
+    def _end_refusal(self, version: int) -> None:
+        if self._identity.HasField("refusal"):
+            again = version == self._identity.refusal.version
+            self._identity.ClearField("refusal")
+            self._connection.send(pb.ToAgent(refusal=Refusal()))
+            if again:  # A wait for it that follows must not be given the refusal.
+                self._await_refusing(False)
+
+    def _await_refusing(self, refusing: bool) -> None:
+        self._connection.lock.wait_for(
+            lambda: self._view.publisher.refusing == refusing, REFUSAL_SECONDS
+        )
+
+    def _withdraw(self, slot: int) -> None:
+        if self._offered.pop(slot, None):
+            self._connection.send(pb.ToAgent(withdraw=slot))
+
+    def _offer(self, slot: int, contents: Contents, seconds: float = 0) -> None:
+        arrangement, version = contents.arrangement, contents.version
+        known = [told for cut, told in self._told.values() if cut is arrangement]
+        kept = list(arrangement.log.steps)
+        steps = [step for step in kept if max(known, default=-1) < step.version <= version]
+        offer = contents.offer(contents.arena, with_documents=not known)
+        offer.MergeFrom(
+            pb.SnapshotOffer(
+                slot=slot,
+                changes=[step.encode() for step in steps],
+                oldest=kept[0].since if kept else version,
+                no_delta=self._delta is False,
+                seconds=seconds,
+                mover=self._own.contact,
+            )
+        )
+        arenas = list(filter(None, [contents.arena, *(step.arena for step in steps)]))
+        self._offered[slot], self._told[slot] = contents, (arrangement, version)
+        self._connection.send(pb.ToAgent(offer=offer), arenas)
+
+    def _greet(self, attach: pb.Attach) -> None:
+        attach.publisher.CopyFrom(self._identity)
+        self._connection.send(pb.ToAgent(attach=attach))
+        self._told = {}
+        for slot, contents in sorted(self._offered.items(), key=lambda each: each[1].version):
+            self._offer(slot, contents)
+
+    # On the connection's thread
+
+    def _hear(self, message: pb.ToRank, arenas: Arenas) -> None:
+        if message.HasField("edges"):
+            self._edges = Edges.union(map(decode_edges, message.edges.edges))
+        elif message.HasField("trainer"):
+            warning = message.trainer.publisher.warning
+            if warning.reason and (warning.reason, warning.tensor) not in self._logged:
+                self._logged.add((warning.reason, warning.tensor))
+                log.warning("%s", warning.message)
+            if message.trainer.transport != self._view.transport:
+                self._own.use(message.trainer.transport)
+            with self._connection.lock:
+                self._view = message.trainer
+                self._identity.run_id = self._identity.run_id or self._view.publisher.run_id
+                self._connection.lock.notify_all()

@@ -1,0 +1,247 @@
+"""What a Publisher reads at each publish: the rank's weights, as pieces of full tensors."""
+
+import logging
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kuberefit.errors import UnsupportedReshard
+from kuberefit.net.protocol import some
+from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
+from kuberefit.trainer.sources import megatron, pretrained, wrappers
+from kuberefit.trainer.sources.fingerprint import Glance, Listing
+from kuberefit.trainer.sources.layout import LocalParts, Part, Values, unpadded
+from kuberefit.trainer.sources.pretrained import ModelAdapter, given_configuration
+from kuberefit.trainer.sources.reading import CopiedReading, Reading
+from kuberefit.trainer.sources.tracing import Conversion, trace
+from kuberefit.trainer.sources.tracing import Convert as Convert
+
+log = logging.getLogger(__name__)
+
+Weights = (
+    nn.Module
+    | Sequence[nn.Module]
+    | Mapping[str, Any]
+    | Callable[[], Mapping[str, Any] | Iterable[tuple[str, Any]]]
+)
+WireDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
+
+
+class Piece(NamedTuple):
+    name: str
+    box: Box
+    tensor: Tensor
+
+
+class Held:
+    """A rank's weights at one moment.
+
+    Two with the same `place` object have their pieces in the same memory and form, so a caller who
+    knows that place need not ask for the pieces, which takes long for many tensors.
+    """
+
+    def __init__(self, catalog: Catalog, place: object, find: Callable[[], list[Piece]]) -> None:
+        self.catalog, self.place, self._find = catalog, place, find
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return self._find()
+
+
+class _Given(NamedTuple):
+    """The weights as they were handed over, and their framework's way to the checkpoint's names."""
+
+    names: list[str]
+    values: list[Any]
+    convert: Convert | None = None
+
+    @classmethod
+    def of(cls, weights: Mapping[str, Any], convert: Convert | None = None) -> "_Given":
+        return cls(list(weights), list(weights.values()), convert)
+
+    def reading(self) -> Reading:
+        return Reading(zip(self.names, self.values, strict=True))
+
+
+class Source:
+    """Reads the tensors afresh each time, and works out their geometry only when it changes."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        *,
+        dtype: WireDtype = None,
+        convert: Convert | None = None,
+        vocab_size: int | None = None,
+        adapter: object = None,
+    ) -> None:
+        if not (isinstance(weights, Mapping) or callable(weights) or megatron.chunks(weights)):
+            raise TypeError(
+                "weights is read afresh at each publish, so pass a module, a mapping or a "
+                f"function that returns them, not a {type(weights).__name__}."
+            )
+        self._weights, self._dtype, self._convert = weights, dtype, convert
+        self._vocab_size = vocab_size
+        self._adapter = ModelAdapter(weights, adapter) if isinstance(adapter, str) else None
+        # That of the adapter, if the weights are one.
+        self._configuration = ""
+        if adapter is not None and self._adapter is None:
+            if isinstance(weights, nn.Module):
+                raise TypeError(f"For a model, adapter must be a name, not {adapter!r:.80}.")
+            self._configuration = given_configuration(adapter)
+        # Whether `convert` adds a PEFT model's adapters to its weights. None until that is known.
+        self._convert_merges: bool | None = None if convert else False
+        self._signature: object = None
+        self._catalog = Catalog({})
+        self._parts: list[tuple[str, Part]] = []
+        self._glance: Glance | None = None
+        self._listing: Listing | None = None
+
+    @torch.no_grad()
+    def read(self) -> Held:
+        given = self._given()
+        if isinstance(given, Reading):
+            return self._held(given, None, None)
+        if self._glance and self._glance.matches(given.names, given.values):
+            parts = self._parts
+            return Held(self._catalog, self._glance, lambda: _pieces(parts, given.reading()))
+        return self._held(given.reading(), given.convert, Glance.at(given.names, given.values))
+
+    def _held(self, reading: Reading, default: Convert | None, glance: Glance | None) -> Held:
+        self._glance = None
+        if reading.signature != self._signature:
+            self._signature = None
+            layouts = wrappers.plain_names(reading.layouts())
+            convert = self._convert or default
+            traced = trace(convert, layouts) if convert else Conversion(layouts, set(layouts))
+            if dropped := wrappers.lora_names(layouts.keys() - traced.used):
+                raise UnsupportedReshard(
+                    f"convert leaves out {min(dropped)}, which belongs to a LoRA adapter. Add the "
+                    "adapter to its weight, or pass Publisher the PEFT model, which it merges."
+                )
+            tokens = self._vocab_size
+            self._arrange(unpadded(traced.layouts, tokens) if tokens else traced.layouts)
+            self._signature = reading.signature if traced.repeatable else None
+        views = all(isinstance(part.local, int) and not part.casts for _, part in self._parts)
+        self._glance = glance if views and self._signature else None
+        pieces = _pieces(self._parts, reading)
+        return Held(self._catalog, self._glance or object(), lambda: pieces)
+
+    def _given(self) -> _Given | Reading:
+        """An iterator has to be read as it goes."""
+        weights: Any = self._weights
+        if self._adapter:
+            if (configuration := self._adapter.configuration) != self._configuration:
+                self._configuration, self._signature, self._glance = configuration, None, None
+            return _Given.of(self._adapter.tensors())
+        if chunks := megatron.chunks(weights):
+            return _Given.of(megatron.shards(chunks), megatron.converter(chunks[0]))
+        if isinstance(weights, nn.Module):
+            return self._of_module(weights)
+        named = weights() if callable(weights) else weights
+        if isinstance(named, Mapping):
+            return _Given.of(named)
+        if not isinstance(named, Iterable):
+            raise UnsupportedReshard(
+                f"The weights' function must return a mapping or pairs, not {type(named).__name__}."
+            )
+        listing = getattr(weights, "__func__", None) is nn.Module.named_parameters
+        if not (listing or isinstance(named, Collection)):
+            return CopiedReading(named)
+        pairs = list(named)
+        return _Given([name for name, _ in pairs], [value for _, value in pairs])
+
+    def _of_module(self, wrapped: nn.Module) -> _Given:
+        model = wrappers.innermost(wrapped)
+        if self._listing and (values := self._listing.values(model)) is not None:
+            return _Given(self._listing.names, values, pretrained.converter(model))
+        state = wrappers.ModuleState(wrapped)
+        if state.has_adapters and self._convert_merges is None:
+            self._convert_merges = self._takes_adapters(state)
+        tensors = state.as_it_is() if self._convert_merges else state.merged()
+        self._listing = Listing.of(model, tensors) if state.is_bare else None
+        return _Given.of(tensors, pretrained.converter(model))
+
+    def _takes_adapters(self, state: wrappers.ModuleState) -> bool:
+        """Whether `convert` is written for PEFT's own names, and uses up every adapter."""
+        assert self._convert is not None
+        layouts = wrappers.plain_names(Reading(state.as_it_is().items()).layouts())
+        try:
+            traced = trace(self._convert, layouts)
+        except UnsupportedReshard as error:
+            # A name that is missing is the sign of one written for the merged weights.
+            if isinstance(error.__cause__, KeyError):
+                return False
+            raise
+        adapters = set(state.adapter_names(layouts))
+        return adapters <= traced.used and not wrappers.lora_names(traced.layouts)
+
+    def _arrange(self, layouts: Mapping[str, LocalParts]) -> None:
+        tensors: dict[str, TensorSpec] = {}
+        aliases: dict[str, str] = {}
+        cast_from: dict[str, str] = {}
+        firsts: dict[Hashable, str] = {}
+        self._parts = []
+        for name, layout in layouts.items():
+            dtype = self._wire_dtype(name, layout.dtype)
+            spec = TensorSpec(str(dtype).removeprefix("torch."), layout.shape)
+            if spec.dtype not in ITEM_SIZES:
+                raise UnsupportedReshard(f"{name} cannot be sent as {dtype}.")
+            first = firsts.setdefault((spec, layout.parts), name)
+            if first == name or 0 in layout.shape:
+                tensors[name] = spec
+                if dtype != layout.dtype:
+                    cast_from[name] = str(layout.dtype).removeprefix("torch.")
+                self._parts += ((name, _uncast(part, dtype)) for part in layout.parts)
+            elif layout.parts:
+                aliases[name] = first
+            # Else this rank holds nothing of either and cannot tell whether they are tied. It
+            # leaves the name to the ranks that can.
+        catalog = Catalog(tensors, aliases, cast_from, self._configuration)
+        if catalog.key != self._catalog.key:
+            config = "" if catalog.adapter else pretrained.saved_config(self._weights)
+            self._catalog = replace(catalog, config=config)
+            _warn_of_lost_range(catalog)
+
+    def _wire_dtype(self, name: str, own: torch.dtype) -> torch.dtype:
+        if not own.is_floating_point:
+            return own
+        dtype = (self._dtype(name) if callable(self._dtype) else self._dtype) or own
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise UnsupportedReshard(
+                f"dtype= gives {dtype!r} for {name}. Give a floating dtype, such as torch.bfloat16."
+            )
+        return dtype
+
+
+def _pieces(parts: Sequence[tuple[str, Part]], reading: Reading) -> list[Piece]:
+    values = Values(reading.locals)
+    return [Piece(name, part.box, values[part]) for name, part in parts]
+
+
+def _warn_of_lost_range(catalog: Catalog) -> None:
+    """Lost bits matter only where the engine could hold them, so its side names those."""
+
+    def largest(dtype: str) -> float:
+        return float(torch.finfo(getattr(torch, dtype)).max)
+
+    for own, wire in {(own, catalog.tensors[n].dtype) for n, own in catalog.cast_from.items()}:
+        if largest(wire) < largest(own) / 2:
+            cast = (n for n, of in catalog.cast_from.items() if of == own)
+            log.warning(
+                "dtype= casts %s from %s to %s, which holds no value beyond %g.",
+                some(name for name in cast if catalog.tensors[name].dtype == wire),
+                own,
+                wire,
+                largest(wire),
+            )
+
+
+def _uncast(part: Part, wire: torch.dtype) -> Part:
+    """The copy into the snapshot makes the last cast, and needs no memory for it."""
+    return part._replace(casts=part.casts[:-1]) if part.casts[-1:] == (wire,) else part

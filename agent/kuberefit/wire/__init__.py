@@ -1,1 +1,0 @@
-"""What crosses a socket: limits, failures and documents."""
