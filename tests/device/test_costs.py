@@ -154,7 +154,7 @@ def test_patches_that_find_no_room_cross_in_the_pause(job, device, monkeypatch, 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_many_waves_pass_through_the_scratch_arena(job, device, monkeypatch, mode):
-    monkeypatch.setattr("kuberefit.tiles.uploader.WAVE_BYTES", 128)
+    monkeypatch.setattr("kuberefit.tiles.uploader.BATCH_BYTES", 128)
     monkeypatch.setattr("kuberefit.trainer.publish_pass.LAUNCH_BYTES", 128)
     monkeypatch.setattr("kuberefit.trainer.publish_pass.SCRATCH_BYTES", 128)
     trainer = Trainer(job, device, 2, snapshot="device", **NIXL)
@@ -188,7 +188,7 @@ def test_a_trainer_with_no_room_is_refused_a_copy_but_can_still_lend(job, device
 def test_a_trainer_can_free_what_it_has_lent_once_it_has_waited(job, device):
     trainer, _ = warm(job, device, snapshot=False, mode="device")
     address = trainer.shards[0]["rows"].tensor.data_ptr()
-    regions = trainer.ranks[0]._rank._attachment.mover()._switch._registry.table().regions
+    regions = trainer.ranks[0]._rank._attachment.mover()._selector._registry.table().regions
     assert address not in [region.address for region in regions.values()]
 
 

@@ -15,7 +15,7 @@ import pytest
 from kuberefit import Client
 from kuberefit.net.address import Address
 from kuberefit.net.protocol import LEASE_SECONDS
-from kuberefit.net.timing import STALL_SECONDS, Patience
+from kuberefit.net.timing import STALL_SECONDS, SilenceTimer
 from kuberefit.net.traffic import MAX_BATCH_BYTES
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest
@@ -150,7 +150,7 @@ def test_a_rendezvous_that_was_stopped_for_longer_than_a_lease_drops_nobody(job,
 def test_a_stall_of_this_process_counts_for_little_of_its_patience(monkeypatch):
     clock = SimpleNamespace(monotonic=iter([0, 1, 61, 62]).__next__)
     monkeypatch.setattr("kuberefit.net.timing.time", clock)
-    patience = Patience()
+    patience = SilenceTimer()
     assert [patience.waited() for _ in range(3)] == [1, 1 + STALL_SECONDS, 2 + STALL_SECONDS]
 
 

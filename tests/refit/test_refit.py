@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kuberefit import RefitTimeout, Shard
-from kuberefit.net.transports.selector import Switch
+from kuberefit.net.transports.selector import TransportSelector
 from tests.refit.rig import WAIT, Engine, eventually, weights
 
 LARGE = 100_000  # Rows. Each matrix then has several tiles.
@@ -114,7 +114,7 @@ def test_overlapping_strided_and_empty_shards_are_put_together(job):
 
 
 def test_direct_mode_takes_a_tensor_larger_than_its_scratch(job, monkeypatch):
-    monkeypatch.setattr("kuberefit.tiles.uploader.WAVE_BYTES", 3 << 20)
+    monkeypatch.setattr("kuberefit.tiles.uploader.BATCH_BYTES", 3 << 20)
     model = torch.nn.ParameterDict(
         {"cast": torch.zeros(LARGE, 16).double(), "computed": torch.zeros(LARGE, 8)}
     )
@@ -189,7 +189,7 @@ def test_a_warm_refit_allocates_registers_captures_and_plans_nothing(job, monkey
         ("kuberefit.rendezvous.client.RendezvousClient", "fetch"),
     ]:
         monkeypatch.setattr(f"{owner}.{name}", lambda *_, name=name, **__: calls.update([name]))
-    monkeypatch.setattr(Switch, "register", lambda *_: calls.update(["register"]))
+    monkeypatch.setattr(TransportSelector, "register", lambda *_: calls.update(["register"]))
     for version in range(6, 9):
         refit(version)
     assert not calls

@@ -13,7 +13,7 @@ from kuberefit.agent.machines.pod import AgentSettings, PodMachine
 from kuberefit.errors import Unreachable, VersionGone
 from kuberefit.inference.agreement import Agreement
 from kuberefit.net.address import Address
-from kuberefit.net.documents import Library
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_SET, PROTOCOL, copy, key, to_failure
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import documents_pb2 as documents
@@ -105,7 +105,7 @@ class Agent:
     """A pod's machines. `job` is the test, which has the clock and the current rendezvous."""
 
     def __init__(self, job):
-        self.job, self.name, self.library = job, f"agent-{next(NUMBERS)}", Library()
+        self.job, self.name, self.library = job, f"agent-{next(NUMBERS)}", DocumentCache()
         self.pod = PodMachine(AgentSettings(Address("host", 1, "token")), self.name, drives=False)
         self.stream, self.ranks = None, {}
         self.jobs, self.cancelled = deque(), set()

@@ -8,7 +8,7 @@ import pytest
 from kuberefit import InvalidMessage, Rendezvous
 from kuberefit.net import documents, protocol
 from kuberefit.net.address import Address
-from kuberefit.net.documents import Library
+from kuberefit.net.documents import DocumentCache
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.tiles.layout import Edges
@@ -85,7 +85,7 @@ def test_a_bad_state_is_refused_and_changes_nothing(publishers, cause):
 
 def test_a_document_must_match_its_name():
     with pytest.raises(InvalidMessage, match="does not match its name"):
-        Library().admit([pb.Sealed(id="0" * 32, document=b"")])
+        DocumentCache().admit([pb.Sealed(id="0" * 32, document=b"")])
 
 
 def test_a_catalog_with_too_many_tensors_is_refused():

@@ -14,7 +14,7 @@ from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.pod import AgentSettings, PodMachine
 from kuberefit.errors import TransferFailed
 from kuberefit.net.address import Address
-from kuberefit.net.documents import Library
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import key, to_failure
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure, Refit, TrainerWarning
@@ -32,7 +32,7 @@ class Pod:
 
     def __init__(self, world, name, engine=None):
         self.world, self.name, self._engine = world, name, engine
-        self.id, self.alive, self.library = f"{name}-{next(world.numbers)}", True, Library()
+        self.id, self.alive, self.library = f"{name}-{next(world.numbers)}", True, DocumentCache()
         settings = AgentSettings(Address("host", 1, "token"), name, "fleet")
         self.machine = PodMachine(settings, name, drives=engine is not None)
         self.stagings, self._wires = defaultdict(Staging), {}

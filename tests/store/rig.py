@@ -6,7 +6,7 @@ import numpy as np
 
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.net.address import Address
-from kuberefit.net.documents import Library
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.holders import VersionIndex
 from kuberefit.store.files import Folder
 from kuberefit.store.history import History
@@ -52,7 +52,7 @@ class Disk:
     """One weight set's history, which takes arrays as a trainer of `ranks` would send them."""
 
     def __init__(self, path):
-        self.path, self.library = path, Library()
+        self.path, self.library = path, DocumentCache()
         self.history = History(path, self.library)
 
     def add(self, number, tensors=None, ranks=1, columns=()):

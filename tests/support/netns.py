@@ -54,21 +54,21 @@ class Network(ExitStack):
         super().__init__()
         _require_tools()
         self._rate, self._number, self._ports = rate, number, 0
-        self._switch = Host(self._namespace())
-        self._switch.run("ip link add bridge0 type bridge")
-        self._switch.run("ip link set bridge0 up")
+        self._selector = Host(self._namespace())
+        self._selector.run("ip link add bridge0 type bridge")
+        self._selector.run("ip link set bridge0 up")
 
     def add_zone(self, name, rate):
         """A bridge of its own, behind a link that is held to `rate` each way."""
-        self._switch.run(f"ip link add bridge{name} type bridge")
-        self._switch.run(f"ip link set bridge{name} up")
-        self._switch.run(f"ip link add into{name} type veth peer name outof{name}")
+        self._selector.run(f"ip link add bridge{name} type bridge")
+        self._selector.run(f"ip link set bridge{name} up")
+        self._selector.run(f"ip link add into{name} type veth peer name outof{name}")
         for end, bridge in ((f"into{name}", "bridge0"), (f"outof{name}", f"bridge{name}")):
-            self._switch.run(f"ip link set {end} master {bridge} up")
-            self._switch.run(f"tc qdisc add dev {end} {_limit(rate)}")
+            self._selector.run(f"ip link set {end} master {bridge} up")
+            self._selector.run(f"tc qdisc add dev {end} {_limit(rate)}")
 
     def bytes_into(self, zone):
-        return self._switch.sent_bytes(f"into{zone}")
+        return self._selector.sent_bytes(f"into{zone}")
 
     def host(self, zone="0"):
         pid = self._namespace()
@@ -79,20 +79,20 @@ class Network(ExitStack):
         """Give a host an interface on this network, and return its address."""
         self._ports += 1
         port, address = f"port{self._ports}", f"10.77.{self._number}.{self._ports}"
-        self._switch.run(f"ip link add {port} type veth peer name {interface} netns {host.pid}")
-        self._switch.run(f"ip link set {port} master bridge{zone} up")
+        self._selector.run(f"ip link add {port} type veth peer name {interface} netns {host.pid}")
+        self._selector.run(f"ip link set {port} master bridge{zone} up")
         host.run(f"ip address add {address}/24 dev {interface}")
         host.run(f"ip link set {interface} up")
         if self._rate:
             limit = _limit(self._rate)
             host.run(f"tc qdisc add dev {interface} {limit}")
-            self._switch.run(f"tc qdisc add dev {port} {limit}")
+            self._selector.run(f"tc qdisc add dev {port} {limit}")
         return address
 
     def plug(self, address, connected):
         """Pull a link's cable, or put it back. The host at its end is not told."""
         bridge = "master bridge0" if connected else "nomaster"
-        self._switch.run(f"ip link set port{address.rsplit('.', 1)[1]} {bridge}")
+        self._selector.run(f"ip link set port{address.rsplit('.', 1)[1]} {bridge}")
 
     def _namespace(self):
         command = ["unshare", "--net", "sh", "-c", "echo && exec cat"]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from kuberefit.net.transports.selector import Switch
+from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Region
 from kuberefit.v1.documents_pb2 import Endpoint
 from tests.support.forks import FORKS
@@ -20,7 +20,7 @@ _numbers = itertools.count()
 
 
 def new_switch(choice=None, **options):
-    switch = Switch(f"agent-{os.getpid()}-{next(_numbers)}", **options)
+    switch = TransportSelector(f"agent-{os.getpid()}-{next(_numbers)}", **options)
     if choice:
         switch.serve(choice)
     return switch

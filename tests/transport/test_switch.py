@@ -88,7 +88,7 @@ def test_an_unknown_transport_or_interface_is_named():
 def test_a_named_interface_wins_over_the_host():
     with closing(Mover("holder", interface="lo", host="127.0.0.9", folder=None)) as mover:
         mover.serve("sendrecv")
-        assert mover.contact.host == mover._switch.endpoint().sendrecv.host == "127.0.0.1"
+        assert mover.contact.host == mover._selector.endpoint().sendrecv.host == "127.0.0.1"
 
 
 @pytest.mark.parametrize("regions", [b"\0" * 31, ints(1, 0, -1, -1), ints(1, 2**62, 2**62, -1)])
@@ -138,8 +138,8 @@ handler = logging.FileHandler(sys.argv[1], mode="w")
 logging.basicConfig(handlers=[handler], level="INFO")
 environment = dict(os.environ)
 
-from kuberefit.net.transports.selector import Switch
-switch = Switch("agent")
+from kuberefit.net.transports.selector import TransportSelector
+switch = TransportSelector("agent")
 switch.endpoint()
 assert "nixl" not in sys.modules
 switch.serve("auto")

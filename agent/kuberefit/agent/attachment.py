@@ -85,7 +85,7 @@ class Attachment:
             return self._client
 
     def close(self) -> None:
-        if not self.connection.birthplace.here:
+        if not self.connection.fork_guard.here:
             return
         atexit.unregister(self.close)
         self.connection.close()

@@ -14,7 +14,7 @@ from kuberefit.agent.pipe import Arenas, RankEnd, SocketPipe
 from kuberefit.errors import RefitError, Unreachable
 from kuberefit.net.address import Address
 from kuberefit.net.protocol import PROTOCOL, release, to_error, to_failure
-from kuberefit.rendezvous.forks import Birthplace
+from kuberefit.rendezvous.forks import ForkGuard
 from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure
@@ -69,7 +69,7 @@ class AgentConnection:
         self.welcome: pb.Welcome | None = None
         # Set while there is no line to the agent.
         self.offline: Failure | None = None
-        self.closed, self.birthplace = False, Birthplace()
+        self.closed, self.fork_guard = False, ForkGuard()
         self._pipe: RankEnd | None = None
         self._thread: threading.Thread | None = None
 
@@ -111,12 +111,12 @@ class AgentConnection:
             self._pipe.send(message, arenas)
 
     def check_open(self) -> None:
-        self.birthplace.check()
+        self.fork_guard.check()
         if self.closed:
             raise RefitError("It has been closed.")
 
     def close(self) -> None:
-        if not self.birthplace.here:
+        if not self.fork_guard.here:
             return
         with self.lock:
             self.closed, pipe, self._pipe = True, self._pipe, None

@@ -25,7 +25,7 @@ from kuberefit.errors import RefitError
 from kuberefit.net.address import Address, facing
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import DEFAULT_SET, to_failure
-from kuberefit.net.timing import Patience
+from kuberefit.net.timing import SilenceTimer
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -178,7 +178,7 @@ class Agent:
             raise RefitError(problem)
         answer: Future[T] = Future()
         self._post(lambda: answer.set_result(question()))
-        patience = Patience()
+        patience = SilenceTimer()
         while not wait([answer], 1).done:
             if problem := self.why_unhealthy():
                 raise RefitError(problem)

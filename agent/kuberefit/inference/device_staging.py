@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import torch
 
-from kuberefit.inference.in_place import Delivery
+from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.reader import Limits, OwnTiles, TileReader
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
@@ -19,7 +19,7 @@ from kuberefit.tiles.accelerators import NoRoom
 from kuberefit.tiles.arena import Mask, PatchPlaces
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.tiling import pack
-from kuberefit.tiles.uploader import Conveyor
+from kuberefit.tiles.uploader import GpuUploader
 from kuberefit.v1.fleet_pb2 import Refit
 
 
@@ -28,7 +28,7 @@ class DeviceStaging:
 
     def __init__(self, device: torch.device, reader: TileReader, name: str) -> None:
         self.device, self._reader, self._name = device, reader, name
-        self._conveyor = Conveyor.to(device)
+        self._uploader = GpuUploader.to(device)
         self._lock = threading.Lock()
         self._stamps = itertools.count(1)
         self.arena: DeviceArena | None = None
@@ -57,7 +57,7 @@ class DeviceStaging:
             block_offsets=packing.block_offsets,
         )
 
-    def fill(self, tiles: OwnTiles, delivery: Delivery, limits: Limits) -> None:
+    def fill(self, tiles: OwnTiles, delivery: StagedVersion, limits: Limits) -> None:
         """Brings it to the delivery's version. What it pulls is added to the handover's figures."""
         with self._lock:
             store, arena, handover = self._store, self.arena, delivery.handover
@@ -85,7 +85,7 @@ class DeviceStaging:
             arena.stamp = handover.stamp = next(self._stamps)
 
     def repair(
-        self, rows: Ints, tiles: OwnTiles, delivery: Delivery, refit: Refit, limits: Limits
+        self, rows: Ints, tiles: OwnTiles, delivery: StagedVersion, refit: Refit, limits: Limits
     ) -> None:
         with self._lock:
             if self._store and self.arena and self.arena.stamp == delivery.handover.stamp:
@@ -120,7 +120,7 @@ class DeviceStaging:
             self.arena.linger()
         self._store = self.arena = None
 
-    def _patch(self, since: int, delivery: Delivery) -> None:
+    def _patch(self, since: int, delivery: StagedVersion) -> None:
         """The tiles that are at version `since`, as far as patches lead on from there."""
         store, arena = self._store, self.arena
         assert store and arena
@@ -136,9 +136,9 @@ class DeviceStaging:
             after = digests[wave] + arena.patch(store.places.take(own), patches)
             self._note(own[after == delivery.digests[own]], delivery)
 
-        self._conveyor.carry_patches([step.patches.take(rows) for step in steps], apply, THREADS)
+        self._uploader.carry_patches([step.patches.take(rows) for step in steps], apply, THREADS)
 
-    def _pull(self, tiles: OwnTiles, delivery: Delivery, refit: Refit, limits: Limits) -> None:
+    def _pull(self, tiles: OwnTiles, delivery: StagedVersion, refit: Refit, limits: Limits) -> None:
         store, arena = self._store, self.arena
         assert store and arena
         self._reader.begin(delivery.handover, refit, limits)
@@ -153,7 +153,7 @@ class DeviceStaging:
 
         self._reader.pull(tiles, rows, arena.addresses(store.places.offsets[rows]), take)
 
-    def _note(self, rows: Ints, delivery: Delivery) -> None:
+    def _note(self, rows: Ints, delivery: StagedVersion) -> None:
         """These tiles have the delivery's version, and may be passed on."""
         store = self._store
         assert store is not None

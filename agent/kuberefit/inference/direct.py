@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kuberefit.errors import TransferFailed
 from kuberefit.inference.capture import Installable
-from kuberefit.inference.in_place import Delivery, InPlace, InstalledBytes, WhyWhole
+from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.live import Copy, TileWrites
 from kuberefit.inference.reader import OwnTiles, TileReader
 from kuberefit.kernels import Installed
@@ -25,7 +25,7 @@ from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tensors import as_tensor, blocks_in, new_scratch
-from kuberefit.tiles.uploader import SCRATCH_BYTES, Waves
+from kuberefit.tiles.uploader import SCRATCH_BYTES, Batches
 from kuberefit.v1.fleet_pb2 import Commit
 
 
@@ -50,7 +50,7 @@ class DirectInstall:
         self._scratch, places = scratch.arena, tiles.places
         self._memory = as_tensor(self._scratch)
         # Where each tile lies in the scratch arena, if it has to pass through there.
-        self._waves = Waves.of(places.sizes)
+        self._waves = Batches.of(places.sizes)
         offsets = self._waves.offsets
         views = blocks_in(self._memory, tiles.catalog, tiles.boxes, offsets)
         found = [(row, copy) for row, view in enumerate(views) for copy in recipe.copies(*view)]
@@ -71,7 +71,7 @@ class DirectInstall:
         self._landing = alone & reachable & ~np.isin(live.rows, self._copied)
         reader.mover.register(self._regions)
 
-    def check(self, delivery: Delivery, holds: Commit) -> None:
+    def check(self, delivery: StagedVersion, holds: Commit) -> None:
         """A holder that is away must be found out while the engine still has a whole version."""
         self._reader.check_quiet()
         rows, patched = self.in_place.live.rows, self.in_place.to_patch(delivery, holds)
@@ -80,10 +80,10 @@ class DirectInstall:
         whole[rows[~patched]] = whole[self._copied] = True
         self._reader.check_held(self._tiles, np.flatnonzero(whole))
 
-    def prove(self, delivery: Delivery) -> None:
+    def prove(self, delivery: StagedVersion) -> None:
         self._recipe.prove(partial(self._fetch, delivery=delivery))
 
-    def install(self, delivery: Delivery, holds: Commit, written: InstalledBytes) -> None:
+    def install(self, delivery: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
         def copy() -> None:
             wrong = self.in_place.install(delivery, holds, None, written)
             self._land(wrong[self._landing[wrong]], delivery)
@@ -100,7 +100,7 @@ class DirectInstall:
     def close(self) -> None:
         self._reader.mover.deregister(self._regions)
 
-    def _land(self, entries: Ints, delivery: Delivery) -> None:
+    def _land(self, entries: Ints, delivery: StagedVersion) -> None:
         live = self.in_place.live
         rows = live.rows[entries]
 
@@ -110,7 +110,7 @@ class DirectInstall:
 
         self._reader.pull(self._tiles, rows, live.addresses(entries), take)
 
-    def _pass_through_scratch(self, entries: Ints, delivery: Delivery) -> None:
+    def _pass_through_scratch(self, entries: Ints, delivery: StagedVersion) -> None:
         """Brings these entries' tiles, and every tile that torch copies."""
         live = self.in_place.live
 
@@ -125,12 +125,12 @@ class DirectInstall:
         rows = np.union1d(live.rows[entries], self._copied)
         self._pull_waves(rows, self._waves.take(rows), delivery, lambda which: use(rows[which]))
 
-    def _fetch(self, name: str, box: Box, into: Tensor, delivery: Delivery) -> None:
+    def _fetch(self, name: str, box: Box, into: Tensor, delivery: StagedVersion) -> None:
         tiles = self._tiles
         same_tensor = tiles.rows_of(name)
         wanted = BoxTable.of(tiles.catalog, [(name, box)])
         rows = same_tensor[wanted.overlaps(tiles.boxes[same_tensor])[1]]
-        waves, copies = Waves.of(tiles.places.sizes[rows]), []
+        waves, copies = Batches.of(tiles.places.sizes[rows]), []
         views = blocks_in(self._memory, tiles.catalog, tiles.boxes[rows], waves.offsets)
         for _, tile, data in views:
             common = tile.intersect(box)
@@ -143,7 +143,7 @@ class DirectInstall:
         self._pull_waves(rows, waves, delivery, use)
 
     def _pull_waves(
-        self, rows: Ints, waves: Waves, delivery: Delivery, use: Callable[[Ints], None]
+        self, rows: Ints, waves: Batches, delivery: StagedVersion, use: Callable[[Ints], None]
     ) -> None:
         """`use` is told which of `rows` lie verified at their places in the scratch arena."""
         scratch, places = self._scratch, Places(waves.offsets, *self._tiles.places.take(rows)[1:])

@@ -57,7 +57,7 @@ class InstalledBytes:
             refit.rewrite_reason = self.whole.most_common(1)[0][0]
 
 
-class Delivery(NamedTuple):
+class StagedVersion(NamedTuple):
     """A Handover, decoded. Its columns have a number for each of the rank's tiles."""
 
     handover: Handover
@@ -84,7 +84,7 @@ class InPlace:
         self._mends = np.zeros(len(self.live.rows), np.int64)
         self._installs = 0
 
-    def to_patch(self, delivery: Delivery, holds: Commit) -> Mask:
+    def to_patch(self, delivery: StagedVersion, holds: Commit) -> Mask:
         """The entries that the next install tries to patch. It writes the others whole."""
         hopeful = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
         tried: Mask = self._has_patch(delivery.steps_from(holds)) & hopeful
@@ -96,11 +96,11 @@ class InPlace:
             has_patch &= step.sizes[self.live.rows] != WHOLE
         return has_patch
 
-    def send_ahead(self, delivery: Delivery, holds: Commit) -> None:
+    def send_ahead(self, delivery: StagedVersion, holds: Commit) -> None:
         self.live.send_ahead(*self._order(delivery, holds, None), THREADS)
 
     def _order(
-        self, delivery: Delivery, holds: Commit, staging: Arena | None
+        self, delivery: StagedVersion, holds: Commit, staging: Arena | None
     ) -> tuple[TileWrites, object]:
         """With a name for its patches."""
         found, rows = delivery.steps_from(holds), self.live.rows
@@ -111,7 +111,7 @@ class InPlace:
         ), steps
 
     def install(
-        self, delivery: Delivery, holds: Commit, staging: Arena | None, written: InstalledBytes
+        self, delivery: StagedVersion, holds: Commit, staging: Arena | None, written: InstalledBytes
     ) -> Ints:
         """Returns the entries that are still wrong. With no staging, those are to be pulled."""
         self.live.check_unmoved()

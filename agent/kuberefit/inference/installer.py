@@ -13,7 +13,7 @@ from kuberefit.errors import InstallFailed
 from kuberefit.inference.capture import Installable
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
-from kuberefit.inference.in_place import Delivery, InstalledBytes
+from kuberefit.inference.in_place import InstalledBytes, StagedVersion
 from kuberefit.inference.reader import Limits, OwnTiles, TileReader
 from kuberefit.inference.staged import StagedInstall, StagingDamaged
 from kuberefit.kernels.tiles import Ints
@@ -72,7 +72,7 @@ class Installer:
         # Where the version lies whole. Direct mode has none.
         self._arena: HostArena | DeviceArena | None = None
         # The last delivery whose values were found to make a whole refit.
-        self._proved: Delivery | None = None
+        self._proved: StagedVersion | None = None
         # Those of the last handover. An arena that stays mapped costs no page faults next time.
         self._arenas: Arenas = {}
 
@@ -95,7 +95,7 @@ class Installer:
 
     # A handover goes through these in order, while the engine serves
 
-    def receive(self, handover: pb.Handover, arenas: Arenas) -> Delivery:
+    def receive(self, handover: pb.Handover, arenas: Arenas) -> StagedVersion:
         if handover.HasField("tiles"):
             self._unbind()
             self._tiles = self._arena = None
@@ -112,9 +112,9 @@ class Installer:
             if step.arena and step.arena.id not in self._arenas:
                 step.arena.populate()
         self._arenas = arenas
-        return Delivery(handover, decode_ints(handover.digests, count), PatchLog(steps))
+        return StagedVersion(handover, decode_ints(handover.digests, count), PatchLog(steps))
 
-    def bring_near(self, delivery: Delivery, limits: Limits) -> None:
+    def bring_near(self, delivery: StagedVersion, limits: Limits) -> None:
         """The slow part. It does not look at the model, which others may meanwhile."""
         tiles, arena, staging, reader = self._tiles, self._arena, self._staging, self._reader
         if reader:
@@ -126,7 +126,7 @@ class Installer:
             pinning.unpin_all_but(arena, *tiles.places[:2])
             pinning.pin(arena, *tiles.places[:2], gpu, paced=True)
 
-    def prepare(self, delivery: Delivery, holds: Commit) -> None:
+    def prepare(self, delivery: StagedVersion, holds: Commit) -> None:
         assert self._tiles and self.recipe
         if self._bound is None and self._arena:
             self._bound = StagedInstall(self.recipe, self._tiles, self._arena)
@@ -135,7 +135,7 @@ class Installer:
             self._bound = DirectInstall(self.recipe, self._tiles, self._reader, self._scratch)
         self._bound.in_place.send_ahead(delivery, holds)
 
-    def prove_early(self, delivery: Delivery) -> None:
+    def prove_early(self, delivery: StagedVersion) -> None:
         """If the values are at hand. Else check() does it."""
         if isinstance(self._bound, StagedInstall):
             with suppress(StagingDamaged):
@@ -144,7 +144,7 @@ class Installer:
 
     # In the pause
 
-    def check(self, delivery: Delivery, holds: Commit, refit: Refit, limits: Limits) -> None:
+    def check(self, delivery: StagedVersion, holds: Commit, refit: Refit, limits: Limits) -> None:
         """Raises if an install must not start. Its pulls, and the install's, go into `refit`."""
         if self._bound is None:
             version = delivery.handover.commit.version
@@ -156,7 +156,7 @@ class Installer:
             self._bound.prove(delivery)
             self._proved = delivery
 
-    def install(self, delivery: Delivery, holds: Commit, refit: Refit) -> None:
+    def install(self, delivery: StagedVersion, holds: Commit, refit: Refit) -> None:
         """After check(). Adds its figures to `refit`."""
         assert self.recipe and self._bound
         began, pulled, written = time.perf_counter(), refit.stages["pull"], InstalledBytes()
@@ -168,7 +168,7 @@ class Installer:
         refit.needed_bytes = self.recipe.needed_bytes
         refit.stages["install"] += time.perf_counter() - began - (refit.stages["pull"] - pulled)
 
-    def repair(self, rows: Ints, delivery: Delivery, refit: Refit, limits: Limits) -> bool:
+    def repair(self, rows: Ints, delivery: StagedVersion, refit: Refit, limits: Limits) -> bool:
         """Pulls damaged tiles again. Returns False if they are the agent's to repair."""
         tiles, staging = self._tiles, self._staging
         if tiles and staging:

@@ -21,7 +21,7 @@ from kuberefit.tiles.boxes import expand
 from kuberefit.tiles.device import DeviceArena, region_of
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tensors import EvenSpacing, is_plain_memory, padded
-from kuberefit.tiles.uploader import Conveyor, joined_sizes
+from kuberefit.tiles.uploader import GpuUploader, joined_sizes
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +80,8 @@ class OnGpu:
     """Tiles on one GPU. The methods are those of OnHost."""
 
     def __init__(self, tiles: Tiles, device: torch.device) -> None:
-        self._tiles, self._conveyor = tiles, Conveyor.to(device)
-        self._passes = self._conveyor.scratch.passes
+        self._tiles, self._uploader = tiles, GpuUploader.to(device)
+        self._passes = self._uploader.scratch.passes
         self._passes.compile_install(tiles.item_sizes)
         share = int(tiles.sizes.sum() * AHEAD_SHARE)
         self._most_ahead = min(max(share, MIN_AHEAD_BYTES), MAX_AHEAD_BYTES)
@@ -98,7 +98,7 @@ class OnGpu:
         if room := self._room_for(int(ends[-1])):
             sent = order.to_patch & (ends <= room.nbytes)
             patches = _no_patches(len(sent), WHOLE)
-            there = self._conveyor.join(order.take(sent).steps, room, threads)
+            there = self._uploader.join(order.take(sent).steps, room, threads)
             patches.addresses[sent], patches.sizes[sent] = there.for_kernels()
             self._ahead = name, patches
 
@@ -124,14 +124,14 @@ class OnGpu:
         run(now, Patches(patches.addresses[now], sizes[now]), staged[now])
 
         if len(waiting := np.flatnonzero(late)):
-            self._conveyor.carry_patches(
+            self._uploader.carry_patches(
                 order.take(waiting).steps,
                 lambda wave, there: run(waiting[wave], there.for_kernels(), staged[waiting[wave]]),
                 threads,
             )
         if isinstance(order.staging, HostArena):
-            wrong, scratch = np.flatnonzero(outcomes == Installed.WRONG), self._conveyor.scratch
-            self._conveyor.carry_tiles(
+            wrong, scratch = np.flatnonzero(outcomes == Installed.WRONG), self._uploader.scratch
+            self._uploader.carry_tiles(
                 order.staging,
                 Places(order.offsets, tiles.sizes, tiles.item_sizes).take(wrong),
                 lambda wave, there: run(

@@ -14,7 +14,7 @@ from kuberefit.agent.connection import AgentConnection
 from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import IncompleteRefit, RefitError, RefitTimeout, UnsupportedReshard
 from kuberefit.inference.agreement import Agreement, Calls
-from kuberefit.inference.in_place import Delivery
+from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.installer import Installer, Mode
 from kuberefit.inference.reader import Limits
 from kuberefit.net.protocol import to_failure
@@ -26,7 +26,7 @@ from kuberefit.v1.rendezvous_pb2 import RankState
 log = logging.getLogger(__name__)
 
 
-class Errand:
+class CancellableThread:
     """The work must call check() often."""
 
     def __init__(self, name: str) -> None:
@@ -85,10 +85,10 @@ class Preparer:
         self._inspected = 0.0
         # A capture was asked for while the engine slept.
         self._postponed = False
-        self._pull_to_gpu = Errand("kuberefit-stage")
+        self._pull_to_gpu = CancellableThread("kuberefit-stage")
         # These two are under the connection's lock.
         self.needs = pb.Needs()
-        self.delivery: Delivery | None = None
+        self.delivery: StagedVersion | None = None
 
     # On the engine's threads
 
@@ -108,7 +108,7 @@ class Preparer:
             yield
 
     def notice_change(self, thorough: bool) -> None:
-        self._connection.birthplace.check()
+        self._connection.fork_guard.check()
         if self._model.acquire(blocking=False):
             try:
                 if not self._agreement.state.installing:
@@ -135,7 +135,7 @@ class Preparer:
     def ask_for_capture(self) -> None:
         self._send_needs(pb.Needs())
 
-    def set_delivery(self, delivery: Delivery | None) -> None:
+    def set_delivery(self, delivery: StagedVersion | None) -> None:
         """The caller reports the change."""
         self.delivery = delivery
         self._agreement.handed = delivery.handover.commit if delivery else Commit()
@@ -246,7 +246,7 @@ class Preparer:
         elif thorough:
             self._inspected = began
 
-    def _offer(self, delivery: Delivery | None) -> None:
+    def _offer(self, delivery: StagedVersion | None) -> None:
         with self._connection.lock:
             self.set_delivery(delivery)
             self._calls.report()

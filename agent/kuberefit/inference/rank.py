@@ -23,7 +23,7 @@ from kuberefit.errors import (
 )
 from kuberefit.inference.agreement import Agreement, Calls
 from kuberefit.inference.capture import Installable
-from kuberefit.inference.in_place import Delivery
+from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.installer import Installer, Mode
 from kuberefit.inference.preparer import MAX_SECONDS, Preparer
 from kuberefit.inference.reader import Limits, TileReader
@@ -48,7 +48,7 @@ class _UpdateCall:
     limit: float
     began: float = field(default_factory=time.monotonic)
     # Set once it has taken up a decision.
-    delivery: Delivery | None = None
+    delivery: StagedVersion | None = None
     began_to_write: bool = False
 
     @property
@@ -161,7 +161,7 @@ class EngineRank:
 
     def invalidate(self) -> None:
         """The model has lost its weights. If it refused a version, it is asked again."""
-        self._connection.birthplace.check()
+        self._connection.fork_guard.check()
         with self._preparer.model(), self._connection.lock:
             self._agreement.lose_weights()
             if self._preparer.needs.failure.reason:
@@ -177,7 +177,7 @@ class EngineRank:
         self._preparer.wake()
 
     def close(self) -> None:
-        if not self._connection.birthplace.here:
+        if not self._connection.fork_guard.here:
             return
         self._connection.close()
         self._preparer.stop_pulling()
@@ -204,7 +204,7 @@ class EngineRank:
             ):
                 call.delivery = self._preparer.delivery
 
-    def _install(self, call: _UpdateCall, delivery: Delivery, paused_at: float) -> Refit:
+    def _install(self, call: _UpdateCall, delivery: StagedVersion, paused_at: float) -> Refit:
         state, refit = self._state, copy(delivery.handover.pull)
         refit.commit.CopyFrom(state.taken.commit)
 

@@ -12,7 +12,7 @@ import numpy as np
 from kuberefit.errors import CorruptTransfer, TransferFailed, Unreachable
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import decode_boxes, decode_ints
-from kuberefit.net.fetch import Abandoned, LiveSink, RollCall, fetch
+from kuberefit.net.fetch import Abandoned, AvailabilityCheck, LiveSink, fetch
 from kuberefit.net.holders import Holders, Lookup
 from kuberefit.net.mover import Mover
 from kuberefit.net.sources import Attempt, Sources
@@ -115,7 +115,7 @@ class TileReader:
 
     def check_held(self, tiles: OwnTiles, rows: Ints) -> None:
         if len(rows):
-            self._fetch(tiles, RollCall(tiles.numbers[rows], tiles.places.sizes[rows]))
+            self._fetch(tiles, AvailabilityCheck(tiles.numbers[rows], tiles.places.sizes[rows]))
 
     def pull(
         self, tiles: OwnTiles, rows: Ints, addresses: Ints, take: Callable[[Ints], Mask]

@@ -18,7 +18,7 @@ from torch import Tensor
 from kuberefit.errors import InstallFailed, TransferFailed
 from kuberefit.inference.capture import Installable
 from kuberefit.inference.capture.recipe import Blocks, Fetch
-from kuberefit.inference.in_place import Delivery, InPlace, InstalledBytes, WhyWhole
+from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.live import Copy
 from kuberefit.inference.reader import OwnTiles
 from kuberefit.kernels.device import passes_on
@@ -30,11 +30,11 @@ from kuberefit.tiles.boxes import Box, BoxTable, subtract
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tensors import as_tensor, blocks_in
-from kuberefit.tiles.uploader import Conveyor, Waves
+from kuberefit.tiles.uploader import Batches, GpuUploader
 from kuberefit.v1.fleet_pb2 import Commit
 
 
-class CarriedCopies:
+class UploadedCopies:
     """All cached copies from the tiles at `rows`. `parts` has the boxes of each that count."""
 
     def __init__(
@@ -46,11 +46,11 @@ class CarriedCopies:
         device: torch.device,
     ) -> None:
         self.rows, self._places = rows, tiles.places.take(rows)
-        self._conveyor = Conveyor.to(device)
+        self._uploader = GpuUploader.to(device)
         self._checks_there = passes_on(device) is not None
-        waves = Waves.of(self._places.sizes)
+        waves = Batches.of(self._places.sizes)
         views = blocks_in(
-            self._conveyor.scratch.tensor, tiles.catalog, tiles.boxes[rows], waves.offsets
+            self._uploader.scratch.tensor, tiles.catalog, tiles.boxes[rows], waves.offsets
         )
         # By the tile's place in `rows`.
         self._copies: dict[int, list[Copy]] = defaultdict(list)
@@ -64,12 +64,12 @@ class CarriedCopies:
 
         def use(wave: Ints, there: Places) -> None:
             if self._checks_there:
-                found[wave] = self._conveyor.scratch.digest(there)
+                found[wave] = self._uploader.scratch.digest(there)
             else:
                 found[wave] = arena.digest(self._places.take(wave), THREADS)
             accelerators.copy_all([copy for n in wave.tolist() for copy in self._copies[n]])
 
-        self._conveyor.carry_tiles(arena, self._places, use)
+        self._uploader.carry_tiles(arena, self._places, use)
         wrong: Ints = self.rows[found != digests[self.rows]]
         return wrong
 
@@ -107,27 +107,27 @@ class StagedInstall:
         read = offsets.searchsorted(starts[left], "right") - 1
         crosses = np.array([s.is_cpu and not d.is_cpu for d, s in self._left], bool)
         blocks_of_tiles = offsets.searchsorted(places.offsets, "right") - 1
-        self._carried: CarriedCopies | None = None
+        self._carried: UploadedCopies | None = None
         if crosses.any():
             rows = np.flatnonzero(np.isin(blocks_of_tiles, read[crosses]))
             boxes = (parts[block] for block in blocks_of_tiles[rows].tolist())
             device = self._left[int(crosses.argmax())][0].device
-            self._carried = CarriedCopies(recipe, tiles, rows, boxes, device)
+            self._carried = UploadedCopies(recipe, tiles, rows, boxes, device)
         # The copies that read the arena itself, and the tiles in their blocks.
         stays = ~np.isin(read, read[crosses])
         self._copies = list(compress(self._left, stays))
         self._copied = np.flatnonzero(np.isin(blocks_of_tiles, read[stays]))
 
-    def check(self, delivery: Delivery, holds: Commit) -> None:
+    def check(self, delivery: StagedVersion, holds: Commit) -> None:
         if self.arena.stamp != delivery.handover.stamp:
             version = delivery.handover.commit.version
             raise InstallFailed(f"Version {version} is no longer in the staging buffer.")
 
-    def prove(self, delivery: Delivery) -> None:
+    def prove(self, delivery: StagedVersion) -> None:
         with self._reading(delivery, InstalledBytes()) as (fetch, _):
             self._recipe.prove(fetch)
 
-    def install(self, delivery: Delivery, holds: Commit, written: InstalledBytes) -> None:
+    def install(self, delivery: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
         with self._reading(delivery, written) as (fetch, damaged):
 
             def copy() -> None:
@@ -146,7 +146,9 @@ class StagedInstall:
         """It holds nothing but references."""
 
     @contextmanager
-    def _reading(self, delivery: Delivery, written: InstalledBytes) -> Iterator[tuple[Fetch, Mask]]:
+    def _reading(
+        self, delivery: StagedVersion, written: InstalledBytes
+    ) -> Iterator[tuple[Fetch, Mask]]:
         """It raises for damaged tiles only at the end, since an engine cannot stop in mid-load."""
         tiles, fetched = self._tiles, set()
         damaged = np.zeros(len(tiles.boxes), bool)
@@ -167,7 +169,7 @@ class StagedInstall:
         if damaged.any():
             raise StagingDamaged(tiles.store_rows[damaged])
 
-    def _wrong(self, rows: Ints, delivery: Delivery) -> Ints:
+    def _wrong(self, rows: Ints, delivery: StagedVersion) -> Ints:
         found = self.arena.digest(self._tiles.places.take(rows), THREADS)
         wrong: Ints = rows[found != delivery.digests[rows]]
         return wrong

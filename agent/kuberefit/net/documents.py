@@ -143,7 +143,7 @@ def in_range(values: Ints, stop: int) -> bool:
 class Document:
     """One such message. Its id is the hash of its bytes."""
 
-    def __init__(self, data: bytes, library: Library) -> None:
+    def __init__(self, data: bytes, library: DocumentCache) -> None:
         self.id = xxhash.xxh3_128_hexdigest(data)
         self.data = data
         self._library = library
@@ -174,7 +174,7 @@ class Document:
         return decode_layout(self.body.layout, self.catalog_document.catalog)
 
 
-class Library:
+class DocumentCache:
     """Finds documents by name, for as long as something else holds them."""
 
     def __init__(self) -> None:

@@ -187,7 +187,7 @@ class LiveSink:
         return good
 
 
-class RollCall(LiveSink):
+class AvailabilityCheck(LiveSink):
     """Takes no bytes. A fetch into it ends once some holder has offered each of the tiles."""
 
     def __init__(self, tiles: Ints, sizes: Ints) -> None:

@@ -12,13 +12,13 @@ from typing import TypeVar
 
 from kuberefit.errors import TransferFailed
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import Document, Library, decode_ints, encode_ints
+from kuberefit.net.documents import Document, DocumentCache, decode_ints, encode_ints
 from kuberefit.net.peers import PeerClient, PeerServer
 from kuberefit.net.protocol import require
 from kuberefit.net.tileset import TileStore
 from kuberefit.net.transports.base import Link
 from kuberefit.net.transports.host import address_of
-from kuberefit.net.transports.selector import Switch
+from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Arena, Region
 from kuberefit.tiles.host import HostArena
 from kuberefit.v1.documents_pb2 import Endpoint
@@ -44,8 +44,8 @@ class Mover:
     def __init__(self, agent: str, *, interface: str, host: str, folder: Path | None) -> None:
         host = address_of(interface) if interface else host
         self._folder = folder
-        self.library = Library()
-        self._switch = Switch(agent, host=host)
+        self.library = DocumentCache()
+        self._selector = TransportSelector(agent, host=host)
         self._client = PeerClient()
         self._endpoints: dict[str, Endpoint] = {}
         # Guards `_stores`, and is notified whenever one of them has gained tiles.
@@ -66,13 +66,13 @@ class Mover:
     def close(self) -> None:
         self._server.close()
         self._client.close()
-        self._switch.close()
+        self._selector.close()
         self._stores, self._arenas = {}, {}
 
     # Its own memory
 
     def allocate(self, nbytes: int) -> HostArena:
-        self._switch.sweep()  # Or the pod might hold an abandoned arena's pages beside these.
+        self._selector.sweep()  # Or the pod might hold an abandoned arena's pages beside these.
         return HostArena.allocate(nbytes, self._folder)
 
     def allocate_for_patches(self, nbytes: int) -> HostArena:
@@ -80,7 +80,7 @@ class Mover:
 
     def serve(self, transport: str) -> None:
         """Let peers read by that choice of transport."""
-        self._switch.serve(transport)
+        self._selector.serve(transport)
 
     def expose(self, name: str, stores: Sequence[TileStore]) -> None:
         """From now on these are the stores of that name. Call it again when their arenas change."""
@@ -107,11 +107,11 @@ class Mover:
 
     def register(self, regions: Iterable[Region]) -> None:
         for region in regions:
-            self._switch.register(region)
+            self._selector.register(region)
 
     def deregister(self, regions: Iterable[Region]) -> None:
         for region in regions:
-            self._switch.deregister(region)
+            self._selector.deregister(region)
 
     # Its peers' memory
 
@@ -136,11 +136,11 @@ class Mover:
         """The way to the tiles that this holder has offered."""
         if (endpoint := self._endpoints.get(holding.contact.agent)) is None:
             raise TransferFailed("The link to it is closed.")
-        return self._switch.link(endpoint, transport)
+        return self._selector.link(endpoint, transport)
 
     def disconnect(self, agent: str) -> None:
         self._endpoints.pop(agent, None)
-        self._switch.forget(agent)
+        self._selector.forget(agent)
 
     def drop_departed_peers(self) -> None:
         for agent in self._client.departed():
@@ -151,7 +151,7 @@ class Mover:
         response = PeerResponse(documents=[document.sealed for document in found if document])
         if request.HasField("query") and (offer := self._await_offer(request.query)):
             response.offer.CopyFrom(offer)
-            endpoint = self._switch.endpoint()
+            endpoint = self._selector.endpoint()
             if endpoint.generation != request.query.generation:
                 response.offer.endpoint.CopyFrom(endpoint)
         return response

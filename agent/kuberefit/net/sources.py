@@ -39,7 +39,7 @@ class Following(Enum):
     NOBODY = auto()
 
 
-class Pace:
+class ParentSpeedCheck:
     """`best_rate` is that of the reader's fastest large pull so far, in bytes a second, or 0."""
 
     def __init__(self, best_rate: float) -> None:
@@ -74,7 +74,7 @@ PROBE_BYTES = 4 << 20
 
 
 @dataclass
-class Tally:
+class PullStats:
     """What an attempt has moved, and what went wrong in it."""
 
     # By the kind of holder, "trainer", "replica" or "store", and the transport.
@@ -116,7 +116,7 @@ class Attempt:
     # Agents that failed in the last attempt. They are asked last, so they cannot stall each one.
     suspects: frozenset[str] = frozenset()
     best_rate: float = 0.0
-    tally: Tally = field(default_factory=Tally)
+    tally: PullStats = field(default_factory=PullStats)
     # Where a trainer rank has a tile both on its GPU and in its agent, it is read from the GPU.
     ranks_first: bool = False
 
@@ -134,7 +134,7 @@ class Sources:
         self._mover, self._holders, self._index, self.attempt = mover, holders, index, attempt
         self._failed = attempt.tally.failed
         self._strikes: Counter[str] = Counter()
-        self._pace = Pace(attempt.best_rate)
+        self._pace = ParentSpeedCheck(attempt.best_rate)
         self._looked_for_patches = False
 
     def offers(self, backlog: Backlog) -> list[Offer]:

@@ -13,7 +13,7 @@ class Silent(TransferFailed):
     """A holder has not answered in time. It may only be busy."""
 
 
-class Patience:
+class SilenceTimer:
     """How long a peer has been silent while this process could have heard it."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from kuberefit.errors import TransferFailed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.mover import THREADS
-from kuberefit.net.timing import Patience, Silent
+from kuberefit.net.timing import SilenceTimer, Silent
 from kuberefit.net.transports.base import Link, Transfer
 from kuberefit.v1.rendezvous_pb2 import Holding
 
@@ -144,7 +144,7 @@ class Traffic:
         self._lock = threading.Condition()
         # Of its threads.
         self._begun = self._ended = 0
-        self._patience = Patience()
+        self._patience = SilenceTimer()
         self._errors: list[BaseException] = []
 
     def run(self) -> None:

@@ -12,9 +12,9 @@ from kuberefit.net import protocol
 from kuberefit.net.address import Address
 from kuberefit.net.documents import Document
 from kuberefit.net.protocol import HEARTBEAT_SECONDS, LEASE_SECONDS, copy, to_failure
-from kuberefit.net.timing import Patience
+from kuberefit.net.timing import SilenceTimer
 from kuberefit.rendezvous import forks
-from kuberefit.rendezvous.forks import Birthplace
+from kuberefit.rendezvous.forks import ForkGuard
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Fleet, Policy
@@ -57,7 +57,7 @@ class RendezvousClient:
 
     def __init__(self, address: Address | Callable[[], Address], agent: str = "") -> None:
         self._locate = address if callable(address) else lambda: address
-        self._agent, self._release, self._birthplace = agent, protocol.release(), Birthplace()
+        self._agent, self._release, self._fork_guard = agent, protocol.release(), ForkGuard()
         self._grpc = forks.for_clients()
         # Guards the three fields that follow it.
         self._lock = threading.Lock()
@@ -101,7 +101,7 @@ class RendezvousClient:
         self._unary("SetPolicy", pb.SetPolicyRequest(policy=policy))
 
     def close(self) -> None:
-        if self._birthplace.here:
+        if self._fork_guard.here:
             with self._lock:
                 self._closed = True
             self._channel.close()
@@ -126,7 +126,7 @@ class RendezvousClient:
         return forks.spare_in_children(channel)
 
     def _call(self, kind: str, name: str, request: object, timeout: float | None) -> Any:
-        self._birthplace.check()
+        self._fork_guard.check()
         with self._lock:
             if (address := self._locate()) != self.address and not self._closed:
                 self._channel.close()
@@ -187,7 +187,7 @@ class RendezvousSession:
         self._newest: tuple[AgentState, dict[str, Document]] = AgentState(), {}
         self._changed = threading.Event()
         self._closed = threading.Event()
-        self._patience = Patience()
+        self._patience = SilenceTimer()
         # The kind of error that was last logged, while there is no session.
         self._logged: type[Exception] | None = Unreachable
         self._cancel: Callable[[], object] = lambda: None

@@ -20,7 +20,7 @@ import grpc
 from kuberefit.errors import RefitError
 
 
-class Birthplace:
+class ForkGuard:
     """The process that made an object."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from kuberefit.net.address import Address
 from kuberefit.rendezvous import forks
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.rendezvous.forks import Birthplace
+from kuberefit.rendezvous.forks import ForkGuard
 from kuberefit.rendezvous.service import Service
 from kuberefit.v1.fleet_pb2 import Fleet
 
@@ -52,7 +52,7 @@ class RendezvousServer:
             socket.create_server((host, port), family=family).close()
         except (OSError, OverflowError) as error:
             raise RefitError(f"The rendezvous cannot listen on {host}:{port}: {error}") from None
-        self._closed, self._birthplace = False, Birthplace()
+        self._closed, self._fork_guard = False, ForkGuard()
         port = self._call(self._start(Address(host, port, token), tls, managed))
         reachable = socket.getfqdn() if host in ("0.0.0.0", "::") else host
         self.address = Address(reachable, port, token, tls.certificate if tls else b"")
@@ -78,7 +78,7 @@ class RendezvousServer:
         return not self._timekeeper.done()
 
     def close(self) -> None:
-        if self._birthplace.here and not self._closed:
+        if self._fork_guard.here and not self._closed:
             self._closed = True
             atexit.unregister(self.close)
             self._call(self._stop())

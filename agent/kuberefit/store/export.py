@@ -8,7 +8,7 @@ from statistics import mode
 from typing import Any
 
 from kuberefit.errors import RefitError
-from kuberefit.net.documents import Library
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_NAME
 from kuberefit.store import checkpoints
 from kuberefit.store.checkpoints import Stored, make_header
@@ -33,9 +33,11 @@ def export(
     if present := [*out.glob("*.safetensors"), *out.glob(checkpoints.INDEX)]:
         raise RefitError(f"{min(present)} exists. Export into a folder that has no checkpoint.")
     with store.reading():
-        history = History(store.of_set(weight_set), Library())
+        history = History(store.of_set(weight_set), DocumentCache())
         if not history.last and not history.damage:
-            lasts = filter(None, (History(each, Library()).last for each in store.of_every_set()))
+            lasts = filter(
+                None, (History(each, DocumentCache()).last for each in store.of_every_set())
+            )
             sets = ", ".join(sorted(each.weight_set or DEFAULT_NAME for each in lasts)) or "none"
             raise BadStore(
                 f"{folder} has no weight set {weight_set or DEFAULT_NAME}. It has: {sets}."

@@ -7,7 +7,7 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
-from kuberefit.net.documents import Library, encode_ints
+from kuberefit.net.documents import DocumentCache, encode_ints
 from kuberefit.net.protocol import Key, copy
 from kuberefit.store import writing
 from kuberefit.store.files import (
@@ -35,7 +35,7 @@ _NUMBERED = re.compile(rf"(\d+)\.({'|'.join(FileKind)})")
 class History:
     """A revision is a whole copy and a chain of changes. Only one thread may call it."""
 
-    def __init__(self, folder: Path, library: Library) -> None:
+    def __init__(self, folder: Path, library: DocumentCache) -> None:
         self._folder, self._library = folder, library
         self._records: dict[int, Record] = {}
         # By the number of the record that cannot be read because of it.

@@ -12,7 +12,7 @@ import numpy as np
 
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import Library, decode_ints, encode_ints
+from kuberefit.net.documents import DocumentCache, decode_ints, encode_ints
 from kuberefit.net.holders import VersionIndex
 from kuberefit.net.protocol import Key
 from kuberefit.tiles.arena import Places
@@ -82,7 +82,7 @@ class Cut:
         self.tiling = Tiling.of(catalog, tiles, pack(catalog, tiles, tiles.tensor))
 
     @classmethod
-    def decode(cls, manifest: str, message: StoredTiling, library: Library) -> Cut:
+    def decode(cls, manifest: str, message: StoredTiling, library: DocumentCache) -> Cut:
         found = {document.id: document for document in library.admit(message.documents)}
         layouts = [found[name] for name in found[manifest].body.manifest.layouts]
         index = VersionIndex(found[manifest], layouts, assemble([each.layout for each in layouts]))

@@ -50,7 +50,7 @@ from kuberefit.v1.sidecar_pb2 import Needs
 log = logging.getLogger(__name__)
 
 
-class Taker:
+class StorePuller:
     """Only the store's working thread calls it."""
 
     def __init__(self, weight_set: str, mover: Mover, lookup: Lookup, history: History) -> None:
@@ -101,7 +101,7 @@ class _Kept:
 
     name: str
     history: History
-    taker: Taker
+    taker: StorePuller
     # The revision that was read from the disk for a replica, and when it was last wanted.
     recalled: tuple[Commit, TileStore] | None = None
     wanted_at: float = 0
@@ -176,7 +176,9 @@ class Store:
             path = self._folder.of_set(name)
             history = self._histories.get(path.name) or History(path, self._mover.library)
             self._histories[path.name] = history
-            self._sets[name] = _Kept(name, history, Taker(name, self._mover, self._client, history))
+            self._sets[name] = _Kept(
+                name, history, StorePuller(name, self._mover, self._client, history)
+            )
         return self._sets[name]
 
     def _attend(self, kept: _Kept, view: StoreView, now: float) -> None:

@@ -20,23 +20,23 @@ from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tiling import ALIGNMENT
 
 # A wave is the tiles that start within this many bytes, so its last one may reach past them.
-WAVE_BYTES = 3 * MAX_TILE_BYTES
-SCRATCH_BYTES = WAVE_BYTES + MAX_TILE_BYTES
+BATCH_BYTES = 3 * MAX_TILE_BYTES
+SCRATCH_BYTES = BATCH_BYTES + MAX_TILE_BYTES
 
 
-class Waves(NamedTuple):
+class Batches(NamedTuple):
     """For each tile, the number of its wave and its offset in the scratch arena."""
 
     numbers: Ints
     offsets: Ints
 
     @classmethod
-    def of(cls, sizes: Ints) -> Waves:
+    def of(cls, sizes: Ints) -> Batches:
         sizes = sizes + -sizes % ALIGNMENT
-        return cls(*np.divmod(np.cumsum(sizes) - sizes, WAVE_BYTES))
+        return cls(*np.divmod(np.cumsum(sizes) - sizes, BATCH_BYTES))
 
-    def take(self, rows: Rows) -> Waves:
-        return Waves(self.numbers[rows], self.offsets[rows])
+    def take(self, rows: Rows) -> Batches:
+        return Batches(self.numbers[rows], self.offsets[rows])
 
     def split(self) -> list[Ints]:
         """The tiles of each wave."""
@@ -49,11 +49,11 @@ def split_at_changes(numbers: Ints) -> list[Ints]:
     return runs if len(numbers) else []
 
 
-_conveyors: WeakValueDictionary[torch.device, Conveyor] = WeakValueDictionary()
+_uploaders: WeakValueDictionary[torch.device, GpuUploader] = WeakValueDictionary()
 _making = threading.Lock()
 
 
-class Conveyor:
+class GpuUploader:
     """A process has one for each GPU that it installs on. Threads take turns with it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -63,16 +63,16 @@ class Conveyor:
         self._lock = threading.RLock()
 
     @staticmethod
-    def to(device: torch.device) -> Conveyor:
+    def to(device: torch.device) -> GpuUploader:
         with _making:
-            conveyor = _conveyors[device] = _conveyors.get(device) or Conveyor(device)
+            conveyor = _uploaders[device] = _uploaders.get(device) or GpuUploader(device)
             return conveyor
 
     def carry_tiles(
         self, arena: HostArena, places: Places, use: Callable[[Ints, Places], None]
     ) -> None:
-        """`use` is told which of the tiles are in the scratch arena, and where: as in `Waves`."""
-        waves = Waves.of(places.sizes)
+        """`use` is told which of the tiles are in the scratch arena, and where: as in `Batches`."""
+        waves = Batches.of(places.sizes)
         with self._lock:
             for wave in waves.split():
                 offsets, sizes, items = places.take(wave)
@@ -84,13 +84,13 @@ class Conveyor:
     ) -> None:
         """`use` is told which tiles' joined patches are in the scratch arena, and where."""
         with self._lock:
-            for wave in Waves.of(joined_sizes(steps)).split():
+            for wave in Batches.of(joined_sizes(steps)).split():
                 use(wave, self.join([step.take(wave) for step in steps], self.scratch, threads))
 
     def join(self, steps: Sequence[PatchPlaces], into: DeviceArena, threads: int) -> PatchPlaces:
         """Puts each tile's patches end to end, which makes them one. They must fit."""
         totals = joined_sizes(steps)
-        offsets, waves = np.cumsum(totals) - totals, Waves.of(totals)
+        offsets, waves = np.cumsum(totals) - totals, Batches.of(totals)
         sources = np.column_stack([step.for_kernels().addresses for step in steps])
         sizes = np.column_stack([step.sizes for step in steps])
         with self._lock:

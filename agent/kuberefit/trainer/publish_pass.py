@@ -96,7 +96,7 @@ class _Form(NamedTuple):
     registrable: bool
 
 
-class _Wave(NamedTuple):
+class _Batch(NamedTuple):
     """Tiles that torch copies into the scratch arena together, for the pass to read there."""
 
     rows: Ints
@@ -143,7 +143,7 @@ class PublishedTiles:
         self.lendable = walkable & ~self._narrow & (self._tiles.row_sizes == self._tiles.sizes)
         self.lendable &= np.array([form.registrable for form in self._forms], bool)[shards]
         self._located = self._locate(tensors)
-        self._waves: list[_Wave] = []
+        self._waves: list[_Batch] = []
         if not walkable.all():
             self._cut_waves(np.flatnonzero(~walkable), {tensor.device for tensor in tensors})
 
@@ -234,7 +234,7 @@ class PublishedTiles:
                 (view, shard, box.within(shards[shard]))
                 for (_, box, view), shard in zip(views, layout.parents[wave].tolist(), strict=True)
             ]
-            self._waves.append(_Wave(wave, at - at[0], copies))
+            self._waves.append(_Batch(wave, at - at[0], copies))
 
     def _forms_of(self, tensors: Sequence[Tensor]) -> list[_Form]:
         forms = []

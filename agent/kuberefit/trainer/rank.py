@@ -23,7 +23,7 @@ from kuberefit.net.snapshots import ServedSnapshots
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.tiles.host import BorrowedArena
 from kuberefit.tiles.layout import Edges
-from kuberefit.trainer.snapshots import Arrangement, Contents, Keep, Slot, SnapshotWriter
+from kuberefit.trainer.snapshots import Contents, Keep, Slot, SnapshotTiling, SnapshotWriter
 from kuberefit.trainer.sources.source import Source
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.peer_pb2 import Contact
@@ -165,7 +165,7 @@ class TrainerRank:
         # What readers may pull, by slot.
         self._offered: dict[int, Contents] = {}
         # What the agent on this line was last offered in each slot, even if withdrawn since.
-        self._told: dict[int, tuple[Arrangement, int]] = {}
+        self._told: dict[int, tuple[SnapshotTiling, int]] = {}
         try:
             self._attachment.open(self._greet, self._hear)
             self._attachment.await_registration(
@@ -184,7 +184,7 @@ class TrainerRank:
         return self._view.timeout_seconds
 
     def publish(self, version: int) -> None:
-        self._connection.birthplace.check()
+        self._connection.fork_guard.check()
         with self._publishing:
             self._await_finish()
             self._check_can_publish(version)
@@ -219,7 +219,7 @@ class TrainerRank:
                 self._withdraw(0)
 
     def close(self) -> None:
-        if not self._connection.birthplace.here:
+        if not self._connection.fork_guard.here:
             return
         self._await_finish()
         self._attachment.close()

@@ -19,7 +19,7 @@ from kuberefit.errors import NotFinite
 from kuberefit.kernels import WHOLE, Published
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import Library, encode_ints
+from kuberefit.net.documents import DocumentCache, encode_ints
 from kuberefit.net.mover import THREADS
 from kuberefit.net.patch_log import MAX_SHARE, PatchWriter
 from kuberefit.net.protocol import some
@@ -33,14 +33,14 @@ from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges, cut
 from kuberefit.tiles.tiling import ALIGNMENT, pack, repack
 from kuberefit.trainer.publish_pass import Previous, PublishedTiles
-from kuberefit.trainer.sources.source import Held
+from kuberefit.trainer.sources.source import LocalShards
 from kuberefit.v1.rendezvous_pb2 import Snapshot
 from kuberefit.v1.sidecar_pb2 import SnapshotOffer
 
 log = logging.getLogger(__name__)
 
 
-class Arrangement:
+class SnapshotTiling:
     """How the shards are cut into tiles and packed, with the patches that were made for that cut.
 
     With `lend`, tiles that readers can take straight from the live tensors are not copied.
@@ -48,7 +48,7 @@ class Arrangement:
     """
 
     def __init__(
-        self, held: Held, edges: Edges, lend: bool, shared: bool, device: torch.device
+        self, held: LocalShards, edges: Edges, lend: bool, shared: bool, device: torch.device
     ) -> None:
         self.edges, self._shards = edges, _shards(held)
         catalog = held.catalog
@@ -62,14 +62,14 @@ class Arrangement:
         self.places = Places(offsets, sizes, catalog.item_sizes[layout.tiles.tensor])
         self.log = PatchWriter(sizes, partial(HostArena.for_patches, shared=shared))
 
-        sealed = Library().seal_layout(layout)
+        sealed = DocumentCache().seal_layout(layout)
         self.documents = [sealed, sealed.catalog_document]
 
     @property
     def id(self) -> str:
         return self.documents[0].id
 
-    def fits(self, held: Held) -> bool:
+    def fits(self, held: LocalShards) -> bool:
         """If so, it also notes where the tensors are now."""
         if held.place is self._place:
             return True
@@ -83,7 +83,7 @@ class Contents(NamedTuple):
     """A version, as it lies in a slot."""
 
     version: int
-    arrangement: Arrangement
+    arrangement: SnapshotTiling
     # The slot's arena, which the agent serves. None if the tiles are lent.
     arena: HostArena | None
     # What the rank serves itself: the lent tiles, or the copy on its GPU.
@@ -108,11 +108,11 @@ class Contents(NamedTuple):
         return offer
 
 
-def _shards(held: Held) -> list[tuple[str, Box]]:
+def _shards(held: LocalShards) -> list[tuple[str, Box]]:
     return [(piece.name, piece.box) for piece in held.pieces]
 
 
-def tensors_of(held: Held) -> list[Tensor]:
+def tensors_of(held: LocalShards) -> list[Tensor]:
     return [piece.tensor for piece in held.pieces]
 
 
@@ -129,11 +129,11 @@ class DeviceCopy:
     def __init__(self, arena: DeviceArena) -> None:
         self.arena = arena
         # The cut and the version that it holds. None while it is being written.
-        self._holds: tuple[Arrangement, int] | None = None
+        self._holds: tuple[SnapshotTiling, int] | None = None
         self._versions = 0
 
     def previous(
-        self, last: Contents | None, arrangement: Arrangement, spare: HostArena
+        self, last: Contents | None, arrangement: SnapshotTiling, spare: HostArena
     ) -> Previous | None:
         """For the pass that is about to write to it. A new cut of `last` is made in `spare`."""
         held, self._holds = self._holds, None
@@ -224,7 +224,7 @@ class SnapshotWriter:
 
     def __init__(self, keep: Keep, folder: Path | None, require_finite: bool) -> None:
         self._keep, self._folder, self._require_finite = keep, folder, require_finite
-        self._arrangement: Arrangement | None = None
+        self._arrangement: SnapshotTiling | None = None
         # The readers' edges that it was last found to suit.
         self._edges: Edges | None = None
         # The slot that was written last.
@@ -234,7 +234,7 @@ class SnapshotWriter:
         # Set if the pass runs on a GPU. It has what the slot would have of lent tiles, too.
         self._copy: DeviceCopy | None = None
 
-    def arrange(self, held: Held, edges: Edges) -> Arrangement:
+    def arrange(self, held: LocalShards, edges: Edges) -> SnapshotTiling:
         """The last arrangement, unless the shards have changed or a reader needs a new cut."""
         old = self._arrangement if self._arrangement and self._arrangement.fits(held) else None
         if old and (edges is self._edges or old.edges.includes(edges)):
@@ -247,7 +247,12 @@ class SnapshotWriter:
         return new
 
     def write(
-        self, slot: Slot, version: int, held: Held, arrangement: Arrangement, patch_share: float
+        self,
+        slot: Slot,
+        version: int,
+        held: LocalShards,
+        arrangement: SnapshotTiling,
+        patch_share: float,
     ) -> Written:
         """A tile gets a patch if that takes no more than `patch_share` of its bytes."""
         last = self._newest.contents if self._newest and patch_share else None
@@ -282,7 +287,9 @@ class SnapshotWriter:
             rest()
         return Written(contents, rest if copy else None)
 
-    def _lend(self, slot: Slot, version: int, held: Held, arrangement: Arrangement) -> Contents:
+    def _lend(
+        self, slot: Slot, version: int, held: LocalShards, arrangement: SnapshotTiling
+    ) -> Contents:
         rest = self._copy.arena if self._copy else self._arena_of(slot, arrangement)
         places = arrangement.places
         published, not_finite = self._run_pass(
@@ -291,12 +298,12 @@ class SnapshotWriter:
         lent, offsets = arrangement.tiles.lend(tensors_of(held), rest, places.offsets)
         return Contents(version, arrangement, None, lent, offsets, published.digests, not_finite)
 
-    def _new_arrangement(self, held: Held, edges: Edges) -> Arrangement:
+    def _new_arrangement(self, held: LocalShards, edges: Edges) -> SnapshotTiling:
         lend, shared = self._keep is Keep.LENT, self._folder is not None
         device = CPU if self._keep is Keep.HOST else _main_device(held)
         if can_hold_tiles(device) if lend else passes_on(device):
             try:
-                arrangement = Arrangement(held, edges, lend, shared, device)
+                arrangement = SnapshotTiling(held, edges, lend, shared, device)
                 copy, nbytes = self._copy, arrangement.packing.nbytes
                 if not (copy and copy.arena.gpu.device == device and copy.arena.nbytes >= nbytes):
                     self._replace_copy(DeviceCopy(DeviceArena(nbytes, device)))
@@ -306,14 +313,14 @@ class SnapshotWriter:
                     raise
                 log.warning("Tiles will pass through host memory. %s", error)
         self._replace_copy(None)
-        return Arrangement(held, edges, lend, shared, CPU)
+        return SnapshotTiling(held, edges, lend, shared, CPU)
 
     def _replace_copy(self, new: DeviceCopy | None) -> None:
         if self._copy:
             self._copy.arena.linger()
         self._copy = new
 
-    def _arena_of(self, slot: Slot, arrangement: Arrangement) -> HostArena:
+    def _arena_of(self, slot: Slot, arrangement: SnapshotTiling) -> HostArena:
         if slot.arena is None or slot.arena.nbytes < arrangement.packing.nbytes:
             nbytes = max(arrangement.packing.nbytes, ALIGNMENT)
             slot.arena = HostArena.allocate(nbytes, self._folder)
@@ -322,8 +329,8 @@ class SnapshotWriter:
     def _run_pass(
         self,
         version: int,
-        held: Held,
-        arrangement: Arrangement,
+        held: LocalShards,
+        arrangement: SnapshotTiling,
         target: HostArena | DeviceArena,
         previous: Previous | None,
         limits: Ints,
@@ -357,7 +364,7 @@ class SnapshotWriter:
 
 
 def _previous(
-    arena: HostArena, was: Contents | None, last: Contents, arrangement: Arrangement
+    arena: HostArena, was: Contents | None, last: Contents, arrangement: SnapshotTiling
 ) -> Previous | None:
     """Where the pass finds the last version. `was` is what `arena`, which it writes to, has now.
 
@@ -383,7 +390,7 @@ def _previous(
     return Previous(last.arena, in_place, steps[-1].patches if steps else nothing)
 
 
-def _main_device(held: Held) -> torch.device:
+def _main_device(held: LocalShards) -> torch.device:
     nbytes: Counter[torch.device] = Counter()
     for tensor in tensors_of(held):
         nbytes[tensor.device] += tensor.nbytes

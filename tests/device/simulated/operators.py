@@ -39,7 +39,10 @@ class _Module:
 
 def install():
     _setup_privateuseone_for_python_backend("sim", _Module())
-    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    aten, everything = (
+        torch.library.Library("aten", "IMPL"),
+        torch.library.Library("_", "IMPL"),
+    )
     _libraries.extend([aten, everything])
     for name in _VIEWS:
         aten.impl(name, _as_on_cpu(getattr(torch.ops.aten, name).default), "PrivateUse1")

@@ -14,7 +14,7 @@ from kuberefit.v1.rendezvous_pb2 import Route, View
 
 
 @dataclass(frozen=True)
-class News:
+class AgentInputs:
     """The last view stays while the rendezvous is away."""
 
     # Why the rendezvous cannot be reached, while it cannot.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from kuberefit.agent.machines import effects as do
-from kuberefit.agent.machines.effects import News
+from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.replica import LocalReplica
 from kuberefit.agent.machines.trainer import TrainerMachine
@@ -51,7 +51,7 @@ class PodMachine:
     def __init__(self, settings: AgentSettings, unnamed: str, drives: bool) -> None:
         self._settings, self._unnamed, self._drives = settings, unnamed, drives
         silent = Unreachable(f"The rendezvous at {settings.address.target} has not answered yet.")
-        self.news = News(to_failure(silent))
+        self.news = AgentInputs(to_failure(silent))
         # Both by the name of their store.
         self.trainers: dict[str, TrainerMachine] = {}
         self.replicas: dict[str, LocalReplica] = {}
@@ -213,7 +213,7 @@ def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> s
     return next(iter(problems), "")
 
 
-def _published(weight_set: str, news: News) -> bool:
+def _published(weight_set: str, news: AgentInputs) -> bool:
     committed = any(commit.weight_set == weight_set for commit in news.view.commits)
     return committed or bool(news.triggers.get(weight_set))
 
@@ -242,7 +242,7 @@ def _missing_companions(replica: LocalReplica, pod: PodMachine) -> list[str]:
     return missing
 
 
-def _of_replica(replica: LocalReplica, news: News) -> str:
+def _of_replica(replica: LocalReplica, news: AgentInputs) -> str:
     policy, group = news.policy, replica.group
     if not replica.ranks:
         return f"the engine of {group} has gone"

@@ -5,7 +5,7 @@ import math
 
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverMachine, DriverPhase
-from kuberefit.agent.machines.effects import News
+from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.stager import Stager
 from kuberefit.net.protocol import (
@@ -65,7 +65,7 @@ class LocalReplica:
     def alarm(self) -> float:
         return min(self._hold_until, *(m.alarm for m in (self.stager, self.driver) if m))
 
-    def hear(self, rank: EngineRankRecord, message: pb.ToAgent, news: News) -> None:
+    def hear(self, rank: EngineRankRecord, message: pb.ToAgent, news: AgentInputs) -> None:
         if message.HasField("needs"):
             rank.needs, rank.failure_reported = message.needs, False
             if rank.needs.serial:  # Else it is a new rank's greeting, which answers no request.
@@ -87,7 +87,7 @@ class LocalReplica:
         elif self.driver:
             self.driver.finished(job, result, self._taken_turn, now)
 
-    def advance(self, news: News, now: float) -> None:
+    def advance(self, news: AgentInputs, now: float) -> None:
         ours = (
             v
             for v in news.view.replicas
@@ -127,7 +127,7 @@ class LocalReplica:
     def _taken_turn(self) -> int:
         return max((rank.state.taken.turn for rank in self.ranks), default=0)
 
-    def _remember(self, news: News) -> None:
+    def _remember(self, news: AgentInputs) -> None:
         """What readiness needs to know of the past."""
         if not self.ranks:
             self.has_held, self.first_companions = False, None
@@ -152,7 +152,7 @@ class LocalReplica:
         if now >= self._hold_until or state == self.state or not _can_wait(state, self.state):
             self.state, self._hold_until = state, math.inf
 
-    def _tell(self, rank: EngineRankRecord, view: LocalReplicaView, news: News) -> None:
+    def _tell(self, rank: EngineRankRecord, view: LocalReplicaView, news: AgentInputs) -> None:
         stager, state = self.stager, rank.state
         owes = view.pending and state.taken.turn < view.decision.turn
         failed = stager.failure.reason and key(stager.commit) == key(view.target)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from kuberefit.agent.machines import effects as do
-from kuberefit.agent.machines.effects import News
+from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord, Handed
 from kuberefit.errors import RefitTimeout, TransferFailed
 from kuberefit.net.protocol import copy, key, pulls_itself, replica_store, timeout_of, to_failure
@@ -97,7 +97,7 @@ class Stager:
             state.manifest, state.plan = self._plan[0], self._plan[2].id
         return state
 
-    def advance(self, view: LocalReplicaView, news: News, paused: bool, now: float) -> None:
+    def advance(self, view: LocalReplicaView, news: AgentInputs, paused: bool, now: float) -> None:
         """With `paused`, a driver has stopped the engine so that it can take what is staged."""
         if self.phase in (Phase.OPENING, Phase.CAPTURING):
             self._captures = self._current_captures()
@@ -143,7 +143,7 @@ class Stager:
         if job is self._job:
             self._state.pulled_bytes = nbytes
 
-    def repair(self, rank: EngineRankRecord, damage: pb.Damage, news: News) -> None:
+    def repair(self, rank: EngineRankRecord, damage: pb.Damage, news: AgentInputs) -> None:
         log.warning("Staged bytes have changed, and are pulled again")
         self._effects.append(do.Measure("failures", "CorruptTransfer"))
         if rank.handed is Handed.VALID and key(damage.commit) == key(self.commit):
@@ -182,7 +182,7 @@ class Stager:
             for rank in self._ranks
         )
 
-    def _begin(self, target: Commit, news: News, now: float) -> None:
+    def _begin(self, target: Commit, news: AgentInputs, now: float) -> None:
         state = self._state
         if key(target) != key(state.commit):
             self._failures, state.complete, state.pulled_bytes = 0, False, 0
@@ -199,7 +199,7 @@ class Stager:
         else:
             self._enter(Phase.OPENING, now, do.OpenVersion(self._name, copy(target)))
 
-    def _capture(self, news: News, now: float) -> None:
+    def _capture(self, news: AgentInputs, now: float) -> None:
         assert self._request is not None
         request, commit = self._request[1], copy(self.commit)
         waiting = [rank for rank in self._ranks if rank.must_capture(request.key, commit)]
@@ -223,7 +223,7 @@ class Stager:
             job = do.MakePlan(self._name, commit, needs, patches_only)
             self._enter(Phase.PLANNING, now, job)
 
-    def _follow_route(self, view: LocalReplicaView, news: News, now: float) -> None:
+    def _follow_route(self, view: LocalReplicaView, news: AgentInputs, now: float) -> None:
         assert self._plan is not None
         plan = self._plan[2]
         routed = view.route.plan == plan.id

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from kuberefit.agent.machines import effects as do
-from kuberefit.agent.machines.effects import News
+from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.pipe import Arenas
 from kuberefit.net.protocol import MAX_RETAIN, copy, require
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -63,7 +63,7 @@ class TrainerMachine:
         state.snapshots.extend(slot.job.offer.snapshot for slot in readable)
         return state
 
-    def hear(self, message: pb.ToAgent, arenas: Arenas, news: News) -> None:
+    def hear(self, message: pb.ToAgent, arenas: Arenas, news: AgentInputs) -> None:
         if message.HasField("offer"):
             offer, transport = message.offer, news.transport(self._transport)
             require(offer.slot < MAX_RETAIN, "a slot's number is too high")
@@ -111,7 +111,7 @@ class TrainerMachine:
         elif isinstance(job, do.ServeTransport) and failure:
             self._fail(failure)
 
-    def advance(self, news: News, now: float) -> None:
+    def advance(self, news: AgentInputs, now: float) -> None:
         view = news.view.publishers.get(self._name)
         self.identity.run_id = self.identity.run_id or (view.run_id if view else "")
         if news.has_view and self._serving != news.transport(self._transport):
@@ -155,7 +155,7 @@ class TrainerMachine:
             self._effects.append(self._proving)
             self._compared = view.unproved.version
 
-    def _compare_copies(self, news: News) -> None:
+    def _compare_copies(self, news: AgentInputs) -> None:
         identity = self.identity
         if identity.rank or identity.world_size == 1 or self._comparing:
             return

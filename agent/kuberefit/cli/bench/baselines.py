@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 from kuberefit.cli.bench.pool import PATIENCE
 from kuberefit.cli.bench.ranks import Boxes, Rank, ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.rounds import Method, Sample, Side, Sides, since, sleep_until
-from kuberefit.net.transports.selector import Switch
+from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Region
 from kuberefit.v1.documents_pb2 import Endpoint
 
@@ -192,7 +192,7 @@ class Exposed(Side):
 
     def __init__(self, rank: Rank, name: str, transport: str) -> None:
         self.own, self.transport = rank, transport
-        self.switch = Switch(f"{name}-{type(rank).__name__}-{rank.rank}")
+        self.switch = TransportSelector(f"{name}-{type(rank).__name__}-{rank.rank}")
         for _, tensor in rank.held.values():
             self.expose(tensor)
         self.switch.serve(transport)

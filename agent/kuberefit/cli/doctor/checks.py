@@ -20,7 +20,7 @@ from kuberefit.engines.releases import SUPPORTED, is_within
 from kuberefit.errors import RefitError, TransferFailed, Unauthorized, Unreachable
 from kuberefit.net.transports import host
 from kuberefit.net.transports.nixl import library, rdma
-from kuberefit.net.transports.selector import Switch
+from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.rendezvous.client import OtherCredentials
 from kuberefit.tiles.arena import Region
 from kuberefit.tiles.host import HostArena
@@ -183,7 +183,10 @@ def _read_through(transport: str) -> float:
     """Bytes a second between two agents on loopback, once they have connected."""
     source, target = np.arange(_BYTES // 8), np.zeros(_BYTES // 8, np.int64)
     spans = np.array([[source.ctypes.data], [target.ctypes.data], [_BYTES]])
-    with closing(Switch("doctor-holder")) as holder, closing(Switch("doctor-reader")) as reader:
+    with (
+        closing(TransportSelector("doctor-holder")) as holder,
+        closing(TransportSelector("doctor-reader")) as reader,
+    ):
         holder.register(Region(source.ctypes.data, _BYTES, owner=source))
         reader.register(Region(target.ctypes.data, _BYTES, owner=target))
         holder.serve(transport)

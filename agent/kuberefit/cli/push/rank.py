@@ -9,7 +9,7 @@ import numpy as np
 from kuberefit import kernels
 from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.pipe import Arenas
-from kuberefit.net.documents import Library, decode_edges, encode_ints
+from kuberefit.net.documents import DocumentCache, decode_edges, encode_ints
 from kuberefit.net.mover import THREADS
 from kuberefit.net.protocol import own_store, some
 from kuberefit.net.snapshots import ServedSnapshots
@@ -47,7 +47,7 @@ def offer_files(
     # A tile must be contiguous in its file, so only readers' cuts between rows can be made.
     between_rows = Edges({(name, dim): at for (name, dim), at in edges.cuts.items() if dim == 0})
     layout = cut(catalog, BoxTable.whole(catalog), between_rows)
-    document, tiles = Library().seal_layout(layout), layout.tiles
+    document, tiles = DocumentCache().seal_layout(layout), layout.tiles
     stored = [checkpoint.tensors[name] for name in catalog.names]
     files = MappedFiles({each.path for each in stored})
     starts = np.array([files.starts[each.path] + each.offset for each in stored], np.int64)

@@ -160,7 +160,7 @@ CHOICES = ("auto", "nixl", "sendrecv", "memory")
 _TRIAL_BYTES = 8
 
 
-class Switch:
+class TransportSelector:
     """An agent's registered memory and its links to holders. Several threads may use it.
 
     It listens on `host`. Each span of a read must lie within one region, at both ends.

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 
-from kuberefit.net.documents import Library
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     LEASE_SECONDS,
@@ -37,7 +37,7 @@ class Directory:
         """Runs are named by the `calendar`'s seconds, so that they sort across restarts."""
         self.clock, self.calendar = clock, calendar
         self.life = calendar()
-        self.library = Library()
+        self.library = DocumentCache()
         # Agents are told the policy, so it is kept apart from the pods' locations.
         self.policy = Policy()
         self._locations: dict[str, location.Location] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from kuberefit.net.documents import Document, Library
+from kuberefit.net.documents import Document, DocumentCache
 from kuberefit.net.protocol import Key, copy, key
 from kuberefit.rendezvous.directory.runs import Run
 from kuberefit.v1 import documents_pb2
@@ -37,7 +37,7 @@ class Ledger:
     The layouts never come here, so the agent of the run's rank 0 is asked for that proof.
     """
 
-    def __init__(self, weight_set: str, library: Library) -> None:
+    def __init__(self, weight_set: str, library: DocumentCache) -> None:
         self._weight_set, self._library = weight_set, library
         # The last manifest that was proved.
         self._proved = ""

@@ -153,7 +153,7 @@ def _holding(session: Session, local: LocalReplicaState, reader: Location) -> Ho
     )
 
 
-class Stock(NamedTuple):
+class StoreContents(NamedTuple):
     """What one store has."""
 
     stored: frozenset[Key] = frozenset()
@@ -169,14 +169,14 @@ class Stores:
 
     def __init__(self, weight_set: str) -> None:
         self._weight_set = weight_set
-        self.stocks: dict[Session, Stock] = {}
+        self.stocks: dict[Session, StoreContents] = {}
 
     def note(self, session: Session) -> frozenset[Key]:
         """Its state has changed. Returns the commits that it has newly stored or loaded."""
-        old, state = self.stocks.pop(session, Stock()), session.state
+        old, state = self.stocks.pop(session, StoreContents()), session.state
         if not state.HasField("store"):
             return frozenset()
-        new = Stock(self._keys(state.store.stored), self._keys(state.store.loaded))
+        new = StoreContents(self._keys(state.store.stored), self._keys(state.store.loaded))
         self.stocks[session] = new
         return (new.stored - old.stored) | (new.loaded - old.loaded)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain, takewhile
 from typing import Protocol, TypeVar
 
-from kuberefit.net.documents import Library
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     DRAFT_SET,
@@ -19,7 +19,7 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.rendezvous.directory.explain import lost_versions, next_commit, next_step, why_held
 from kuberefit.rendezvous.directory.ledger import Entry, Ledger
-from kuberefit.rendezvous.directory.relay import Relay, Stock, Stores
+from kuberefit.rendezvous.directory.relay import Relay, StoreContents, Stores
 from kuberefit.rendezvous.directory.replica import Replica, Turns
 from kuberefit.rendezvous.directory.runs import Runs
 from kuberefit.rendezvous.directory.session import Session
@@ -39,7 +39,7 @@ class RestOfDirectory(Protocol):
 
     clock: Callable[[], float]
     calendar: Callable[[], float]
-    library: Library
+    library: DocumentCache
     policy: Policy
     has_policy: bool
     sessions: dict[str, Session]
@@ -235,7 +235,7 @@ class WeightSet:
         if session in self.stores.stocks and self.ledger.entries:
             view.store[self.name].CopyFrom(self._store_view(self.stores.stocks[session]))
 
-    def yet_to_store(self, stock: Stock) -> list[Entry]:
+    def yet_to_store(self, stock: StoreContents) -> list[Entry]:
         """Oldest first."""
         lacking = takewhile(stock.lacks, reversed(self.ledger.entries.values()))
         return list(filter(self.readable, lacking))[::-1]
@@ -310,7 +310,7 @@ class WeightSet:
             companions=sorted(each.name for each in sets if each.is_companion),
         )
 
-    def _store_view(self, stock: Stock) -> pb.StoreView:
+    def _store_view(self, stock: StoreContents) -> pb.StoreView:
         target = self.ledger.at(self._target_revision)
         view = pb.StoreView(target=target.commit if target else None)
         if due := self.yet_to_store(stock):
@@ -322,7 +322,7 @@ class WeightSet:
             view.wanted.CopyFrom(wanted.commit)
         return view
 
-    def _wanted_from(self, stock: Stock) -> Entry | None:
+    def _wanted_from(self, stock: StoreContents) -> Entry | None:
         """A store loads one revision at a time. No install is robbed of it, and else the job's
         target goes first, so that a replica that is stuck on another holds up nobody.
         """

@@ -35,7 +35,7 @@ _CONTAINERS = itemgetter(
 _SAVING = ("state_dict", "_save_to_state_dict", "get_extra_state")
 
 
-class Glance:
+class TensorFingerprint:
     """The names, addresses and forms of some weights. It holds none of their memory."""
 
     def __init__(self, names: Sequence[str], tensors: Sequence[Tensor], places: object) -> None:
@@ -43,7 +43,7 @@ class Glance:
         self._answers = [list(map(question, tensors)) for question in _QUESTIONS]
 
     @classmethod
-    def at(cls, names: Sequence[str], values: Sequence[Any]) -> Glance | None:
+    def at(cls, names: Sequence[str], values: Sequence[Any]) -> TensorFingerprint | None:
         """None unless each value is a tensor, a DTensor or a Shard."""
         found = _local_tensors(values)
         if found is None or any(hasattr(value, "ds_tensor") for value in values):

@@ -14,7 +14,7 @@ from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
 from kuberefit.trainer.sources import megatron, pretrained, wrappers
-from kuberefit.trainer.sources.fingerprint import Glance, Listing
+from kuberefit.trainer.sources.fingerprint import Listing, TensorFingerprint
 from kuberefit.trainer.sources.layout import LocalParts, Part, Values, unpadded
 from kuberefit.trainer.sources.pretrained import ModelAdapter, given_configuration
 from kuberefit.trainer.sources.reading import CopiedReading, Reading
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     tensor: Tensor
 
 
-class Held:
+class LocalShards:
     """A rank's weights at one moment.
 
     Two with the same `place` object have their pieces in the same memory and form, so a caller who
@@ -99,20 +99,24 @@ class Source:
         self._signature: object = None
         self._catalog = Catalog({})
         self._parts: list[tuple[str, Part]] = []
-        self._glance: Glance | None = None
+        self._glance: TensorFingerprint | None = None
         self._listing: Listing | None = None
 
     @torch.no_grad()
-    def read(self) -> Held:
+    def read(self) -> LocalShards:
         given = self._given()
         if isinstance(given, Reading):
             return self._held(given, None, None)
         if self._glance and self._glance.matches(given.names, given.values):
             parts = self._parts
-            return Held(self._catalog, self._glance, lambda: _pieces(parts, given.reading()))
-        return self._held(given.reading(), given.convert, Glance.at(given.names, given.values))
+            return LocalShards(self._catalog, self._glance, lambda: _pieces(parts, given.reading()))
+        return self._held(
+            given.reading(), given.convert, TensorFingerprint.at(given.names, given.values)
+        )
 
-    def _held(self, reading: Reading, default: Convert | None, glance: Glance | None) -> Held:
+    def _held(
+        self, reading: Reading, default: Convert | None, glance: TensorFingerprint | None
+    ) -> LocalShards:
         self._glance = None
         if reading.signature != self._signature:
             self._signature = None
@@ -130,7 +134,7 @@ class Source:
         views = all(isinstance(part.local, int) and not part.casts for _, part in self._parts)
         self._glance = glance if views and self._signature else None
         pieces = _pieces(self._parts, reading)
-        return Held(self._catalog, self._glance or object(), lambda: pieces)
+        return LocalShards(self._catalog, self._glance or object(), lambda: pieces)
 
     def _given(self) -> _Given | Reading:
         """An iterator has to be read as it goes."""
