@@ -11,7 +11,8 @@ from kuberefit.net.protocol import MAX_RETAIN
 from kuberefit.reports import Outcome
 from kuberefit.trainer.rank import PublishOptions, TrainerRank, resolve
 from kuberefit.trainer.snapshots import Keep
-from kuberefit.trainer.sources.source import Convert, Source, Weights, WireDtype
+from kuberefit.trainer.sources.source import Source, Weights, WireDtype
+from kuberefit.trainer.sources.tracing import Convert
 from kuberefit.v1.rendezvous_pb2 import PublisherState, WaitRequest
 
 

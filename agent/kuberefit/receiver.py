@@ -9,8 +9,9 @@ import torch
 
 from kuberefit import arguments
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference.capture import Recipe, capture
+from kuberefit.inference.capture import capture
 from kuberefit.inference.capture.adapters import adapter_loader
+from kuberefit.inference.capture.recipe import Recipe
 from kuberefit.inference.capture.slots import slots
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank

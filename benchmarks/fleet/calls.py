@@ -13,7 +13,7 @@ from kuberefit.rendezvous import client
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.v1.peer_pb2 import Contact
+from kuberefit.v1.transport_pb2 import Contact
 from tests.simulation.pod import Pod
 
 if TYPE_CHECKING:

@@ -12,7 +12,6 @@ import pytest
 
 from kuberefit import Rendezvous, client
 from kuberefit.cli.doctor.checks import (
-    SUPPORTED,
     Level,
     between_hosts,
     buffer_folder,
@@ -22,6 +21,7 @@ from kuberefit.cli.doctor.checks import (
     shared_memory,
     way_to,
 )
+from kuberefit.engines.releases import SUPPORTED
 from kuberefit.net.transports.nixl import library
 from tests.transport.machines import IPC_LOCK, add_device
 

@@ -240,10 +240,10 @@ def test_a_holder_that_falls_silent_for_a_while_fails_no_pull_to_the_gpu(job, de
     reader, silences = rank[1]._rank._installer._reader, [Silent("It is busy.")] * 4
     query = reader.mover.query
 
-    def hesitant(holding, commit, tiles, versions, wait):
+    def hesitant(*arguments):
         if threading.current_thread().name == "kuberefit-stage" and silences:
             raise silences.pop()
-        return query(holding, commit, tiles, versions, wait)
+        return query(*arguments)
 
     monkeypatch.setattr(reader.mover, "query", hesitant)
     refit(trainer, [rank], 1)

@@ -13,7 +13,7 @@ from kuberefit.errors import TransferFailed
 from kuberefit.net.transports.sendrecv import gpu, nccl, wire
 from kuberefit.tiles.accelerators import gpu_at
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.sendrecv_pb2 import Frame
+from kuberefit.v1.transport_pb2 import Frame
 from tests.device.simulated import machine, network
 from tests.transport.peers import MIB, PATIENCE, eventually, ints, new_switch, noise
 

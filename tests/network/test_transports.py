@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kuberefit.net.transports.host import address_of
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 from tests.support.netns import Network
 from tests.transport.peers import MIB, PATIENCE, new_switch, noise, peer, registered, start_copy
 

@@ -11,8 +11,8 @@ from kuberefit.net.mover import Mover
 from kuberefit.net.transports.nixl.agent import NixlAgent
 from kuberefit.net.transports.regions import TRIAL_KEY
 from kuberefit.tiles.host import HostArena
-from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.v1.rendezvous_pb2 import Holding
+from kuberefit.v1.transport_pb2 import Contact
 from tests.refit.rig import WAIT, weights
 from tests.transport.machines import pretend_rdma
 from tests.transport.peers import eventually, holder_process, ints

@@ -5,7 +5,7 @@ from functools import partial
 from kuberefit.inference.agreement import Agreement
 from kuberefit.net.protocol import PROTOCOL, copy, key
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_VERSION, Commit, Failure, Refit
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import PublisherState, PublisherView, RankState, Snapshot
 from tests.simulation.clock import Wire
 
@@ -126,8 +126,10 @@ class EngineRank(Rank):
     def _prepare(self, handover, staging):
         self.agreement.handed, commit = Commit(), handover.commit
         if self.world.is_bad(commit) or self._fails_at("prepare"):
-            scope = SCOPE_VERSION if self.world.is_bad(commit) else SCOPE_ATTEMPT
-            failure = Failure(reason="RefitError", message="It cannot be taken.", scope=scope)
+            transient = not self.world.is_bad(commit)
+            failure = Failure(
+                reason="RefitError", message="It cannot be taken.", transient=transient
+            )
             self._send_needs(catalog=self._needs.catalog, commit=commit, failure=failure)
         elif handover.serial == self._needs.serial:
             self.agreement.handed, self._staging = commit, staging

@@ -6,7 +6,7 @@ from kuberefit.errors import Unreachable, VersionGone
 from kuberefit.net.protocol import LEASE_SECONDS, copy, to_failure
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.v1.peer_pb2 import Contact
+from kuberefit.v1.transport_pb2 import Contact
 from tests.simulation.clock import Wire
 
 RETRY_SECONDS = 0.5

@@ -10,7 +10,7 @@ import numpy as np
 
 from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 from tests.support.forks import FORKS
 
 MIB = 1 << 20

@@ -10,7 +10,7 @@ from kuberefit.net.transports import selector
 from kuberefit.net.transports.nixl.agent import NixlAgent
 from kuberefit.net.transports.regions import TRIAL_KEY
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 from tests.transport.machines import pretend_gpus
 from tests.transport.peers import (
     PATIENCE,

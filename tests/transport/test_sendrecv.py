@@ -10,8 +10,7 @@ from kuberefit.errors import TransferFailed
 from kuberefit.net.transports.sendrecv import holder as holder_module
 from kuberefit.net.transports.sendrecv import wire
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.documents_pb2 import Endpoint
-from kuberefit.v1.sendrecv_pb2 import Frame
+from kuberefit.v1.transport_pb2 import Endpoint, Frame
 from tests.transport.peers import PATIENCE, ints, new_switch, noise, region, registered, start_copy
 
 SIZE = 4096

@@ -16,8 +16,7 @@ from kuberefit.errors import TransferFailed
 from kuberefit.net.transports.sendrecv import holder as holder_module
 from kuberefit.net.transports.sendrecv import wire
 from kuberefit.net.transports.sendrecv.reader import MAX_STREAMS
-from kuberefit.v1.documents_pb2 import Endpoint
-from kuberefit.v1.sendrecv_pb2 import Frame
+from kuberefit.v1.transport_pb2 import Endpoint, Frame
 from tests.transport.peers import (
     MIB,
     PATIENCE,

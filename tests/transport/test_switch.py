@@ -11,7 +11,7 @@ from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
 from kuberefit.net.mover import Mover
 from kuberefit.net.transports import host
 from kuberefit.net.transports.nixl import library
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 from tests.transport.machines import pretend_rdma
 from tests.transport.peers import PATIENCE, eventually, ints, new_switch, registered, start_copy
 

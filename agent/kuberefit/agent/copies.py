@@ -73,7 +73,7 @@ class Copies:
             own = by_rank[ranks.searchsorted(rank) : ranks.searchsorted(rank, "right")]
             asked = Lacking(own, tiles[own], 0 * own, np.full(len(own), commit.version))
             with suppress(TransferFailed, InvalidMessage):
-                message = self._mover.query(holding, commit, asked.tiles, asked.versions, 0)
+                message = self._mover.query(holding, asked.query(holding, commit, 0))
                 offer = Offer.decode(holding, asked, message)
                 digests[offer.rows], known[offer.rows] = offer.digests, True
 

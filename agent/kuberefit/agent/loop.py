@@ -86,7 +86,7 @@ class Agent:
         self._session = RendezvousSession(
             client,
             hello,
-            lambda view: self._post(partial(pod.see, view)),
+            lambda view: self._post(partial(self._see, view)),
             lambda cause: self._post(partial(pod.lose_rendezvous, cause)),
         )
         self._thread = threading.Thread(target=self._run, name="kuberefit-agent", daemon=True)
@@ -213,6 +213,10 @@ class Agent:
         return True
 
     # On the loop's thread
+
+    def _see(self, view: View) -> None:
+        self._pod.see(view)
+        self.mover.encrypt = not self._pod.news.policy.no_encrypt
 
     def _hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> RefitError | None:
         try:

@@ -17,7 +17,7 @@ from kuberefit.engines.adapters import AdapterRecipe, AdapterSlots
 from kuberefit.engines.model import EngineModel, EngineRecipe
 from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError, UnsupportedReshard
-from kuberefit.inference.capture import Installable
+from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET

@@ -160,4 +160,4 @@ class DeviceStaging:
         with store.lock:
             store.digests[rows] = delivery.digests[rows]
             store.versions[rows] = delivery.handover.commit.version
-        self._reader.mover.announce()
+        self._reader.mover.tiles.announce()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import TransferFailed
-from kuberefit.inference.capture import Installable
+from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.live import Copy, TileWrites
 from kuberefit.inference.reader import OwnTiles, TileReader

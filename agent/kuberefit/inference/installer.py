@@ -10,7 +10,7 @@ import torch
 
 from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import InstallFailed
-from kuberefit.inference.capture import Installable
+from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
 from kuberefit.inference.in_place import InstalledBytes, StagedVersion
@@ -27,7 +27,7 @@ from kuberefit.tiles.device import DeviceArena, can_hold_tiles
 from kuberefit.tiles.host import HostArena
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Refit
-from kuberefit.v1.peer_pb2 import Contact
+from kuberefit.v1.transport_pb2 import Contact
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from functools import partial
 from kuberefit import arguments
 from kuberefit.agent.connection import AgentConnection
 from kuberefit.agent.pipe import Arenas
-from kuberefit.errors import IncompleteRefit, RefitError, RefitTimeout, UnsupportedReshard
+from kuberefit.errors import RefitError, RefitTimeout
 from kuberefit.inference.agreement import Agreement, Calls
 from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.installer import Installer, Mode
@@ -20,7 +20,7 @@ from kuberefit.inference.reader import Limits
 from kuberefit.net.protocol import to_failure
 from kuberefit.tiles import accelerators
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, SCOPE_VERSION, Commit, Scope
+from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import RankState
 
 log = logging.getLogger(__name__)
@@ -141,12 +141,12 @@ class Preparer:
         self._agreement.handed = delivery.handover.commit if delivery else Commit()
 
     def refuse(
-        self, error: Exception, catalog: str, commit: Commit, scope: Scope | None = None
+        self, error: Exception, catalog: str, commit: Commit, transient: bool | None = None
     ) -> None:
         unexpected = not isinstance(error, RefitError)
         log.error("%s", error, exc_info=unexpected, extra={"rank": self._agreement.state.rank})
         with self._connection.lock:
-            failure = to_failure(error, scope)
+            failure = to_failure(error, transient)
             self._send_needs(pb.Needs(catalog=catalog, failure=failure, commit=commit))
             self._calls.report()
 
@@ -194,11 +194,9 @@ class Preparer:
                 if not self._prepare(handover, arenas):
                     self._offer(None)
         except Exception as error:
-            scope = None if isinstance(error, RefitError) else SCOPE_ATTEMPT
-            if isinstance(error, IncompleteRefit | UnsupportedReshard):
-                scope = SCOPE_VERSION
+            transient = None if isinstance(error, RefitError) else True
             if not (self._connection.closed or self._pull_to_gpu.cancelled):
-                self.refuse(error, self.needs.catalog, handover.commit, scope)
+                self.refuse(error, self.needs.catalog, handover.commit, transient)
             self._offer(None)
 
     def _prepare(self, handover: pb.Handover, arenas: Arenas) -> bool:

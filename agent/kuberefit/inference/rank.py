@@ -22,7 +22,7 @@ from kuberefit.errors import (
     UnsupportedReshard,
 )
 from kuberefit.inference.agreement import Agreement, Calls
-from kuberefit.inference.capture import Installable
+from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.installer import Installer, Mode
 from kuberefit.inference.preparer import MAX_SECONDS, Preparer
@@ -33,7 +33,7 @@ from kuberefit.net.documents import encode_ints
 from kuberefit.net.protocol import DEFAULT_SET, copy, key, own_store, to_failure
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_VERSION, Commit, Failure, Refit
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import RankState
 
 # How often one install has damaged staging pulled again before it gives up.
@@ -260,7 +260,7 @@ class EngineRank:
                 self._preparer.set_delivery(None)
                 self._agreement.refused()
                 self._calls.raised = key(commit)
-                self._preparer.refuse(cause, self._preparer.needs.catalog, commit, SCOPE_VERSION)
+                self._preparer.refuse(cause, self._preparer.needs.catalog, commit)
             return cause
         if isinstance(cause, RefitError):
             error = cause

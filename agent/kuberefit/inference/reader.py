@@ -96,6 +96,7 @@ class TileReader:
 
     def get_ready(self, handover: Handover) -> None:
         """What a pull would otherwise have to do first."""
+        self.mover.encrypt = not handover.no_encrypt
         self.mover.serve(handover.transport)
         self.mover.drop_departed_peers()
         with suppress(Unreachable):

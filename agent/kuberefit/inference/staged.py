@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import InstallFailed, TransferFailed
-from kuberefit.inference.capture import Installable
-from kuberefit.inference.capture.recipe import Blocks, Fetch
+from kuberefit.inference.capture.recipe import Blocks, Fetch, Installable
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.live import Copy
 from kuberefit.inference.reader import OwnTiles

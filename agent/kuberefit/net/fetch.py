@@ -109,7 +109,7 @@ class PatchSink:
                 self._step.offsets[rows] = self._offsets[rows]
             store.digests[rows], store.versions[rows] = self._wanted[rows], self._version
             self._done_bytes += int(store.places.sizes[rows].sum())
-        self._mover.announce()
+        self._mover.tiles.announce()
         self._on_progress(self._done_bytes)
 
 

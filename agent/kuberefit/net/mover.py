@@ -4,34 +4,30 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from kuberefit.errors import TransferFailed
-from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import Document, DocumentCache, decode_ints, encode_ints
+from kuberefit.net.documents import Document, DocumentCache
+from kuberefit.net.offers import TileServer
 from kuberefit.net.peers import PeerClient, PeerServer
-from kuberefit.net.protocol import require
 from kuberefit.net.tileset import TileStore
 from kuberefit.net.transports.base import Link
 from kuberefit.net.transports.host import address_of
 from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Arena, Region
 from kuberefit.tiles.host import HostArena
-from kuberefit.v1.documents_pb2 import Endpoint
-from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.v1.peer_pb2 import Contact, PeerRequest, PeerResponse, TileOffer, TileQuery
+from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse, TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
+from kuberefit.v1.transport_pb2 import Contact, Endpoint
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # How many threads work on tiles at once. More would only wait for memory.
 THREADS = min(8, len(os.sched_getaffinity(0)))
-MAX_WAIT_SECONDS = 1.0
 MAX_CALLS_AT_ONCE = 16
 
 
@@ -44,13 +40,13 @@ class Mover:
     def __init__(self, agent: str, *, interface: str, host: str, folder: Path | None) -> None:
         host = address_of(interface) if interface else host
         self._folder = folder
+        # Whether its reads over TCP are sealed. Its owner sets this from the job's policy.
+        self.encrypt = True
         self.library = DocumentCache()
         self._selector = TransportSelector(agent, host=host)
         self._client = PeerClient()
         self._endpoints: dict[str, Endpoint] = {}
-        # Guards `_stores`, and is notified whenever one of them has gained tiles.
-        self._gained = threading.Condition()
-        self._stores: dict[str, Sequence[TileStore]] = {}
+        self.tiles = TileServer()
         self._registering = threading.Lock()
         self._arenas: dict[str, set[Arena]] = {}
         self._server = PeerServer(agent, host, self._answer)
@@ -67,7 +63,7 @@ class Mover:
         self._server.close()
         self._client.close()
         self._selector.close()
-        self._stores, self._arenas = {}, {}
+        self.tiles, self._arenas = TileServer(), {}
 
     # Its own memory
 
@@ -91,19 +87,12 @@ class Mover:
             for arena in arenas - registered:
                 self.register(arena.regions)
                 registered.add(arena)
-            with self._gained:
-                self._stores[name] = stores
-                self._gained.notify_all()
+            self.tiles.put(name, stores)
             for arena in registered - arenas:
                 registered.remove(arena)
                 self.deregister(arena.regions)
             if not stores:
-                del self._arenas[name], self._stores[name]
-
-    def announce(self) -> None:
-        """A store has gained tiles, for which peers may be waiting."""
-        with self._gained:
-            self._gained.notify_all()
+                del self._arenas[name]
 
     def register(self, regions: Iterable[Region]) -> None:
         for region in regions:
@@ -120,12 +109,8 @@ class Mover:
         response = self._client.call(holding.contact, PeerRequest(documents=names))
         return self.library.admit(response.documents)
 
-    def query(
-        self, holding: Holding, commit: Commit, tiles: Ints, versions: Ints, wait: float
-    ) -> TileOffer:
+    def query(self, holding: Holding, query: TileQuery) -> TileOffer:
         known = self._endpoints.get(holding.contact.agent)
-        query = TileQuery(store=holding.store, commit=commit, wait_seconds=wait)
-        query.tiles, query.versions = encode_ints(tiles), encode_ints(versions)
         query.generation = known.generation if known else 0
         offer = self._client.call(holding.contact, PeerRequest(query=query)).offer
         if offer.HasField("endpoint"):
@@ -149,26 +134,12 @@ class Mover:
     def _answer(self, request: PeerRequest) -> PeerResponse:
         found = (self.library.get(name) for name in request.documents)
         response = PeerResponse(documents=[document.sealed for document in found if document])
-        if request.HasField("query") and (offer := self._await_offer(request.query)):
+        if request.HasField("query") and (offer := self.tiles.offer(request.query)):
             response.offer.CopyFrom(offer)
             endpoint = self._selector.endpoint()
             if endpoint.generation != request.query.generation:
                 response.offer.endpoint.CopyFrom(endpoint)
         return response
-
-    def _await_offer(self, query: TileQuery) -> TileOffer | None:
-        tiles = decode_ints(query.tiles)
-        versions = decode_ints(query.versions, len(tiles))
-        require(query.commit.version >= 0 and query.wait_seconds >= 0, "a number is negative")
-        deadline = time.monotonic() + min(query.wait_seconds, MAX_WAIT_SECONDS)
-        with self._gained:
-            while True:
-                for store in self._stores.get(query.store, ()):
-                    if offer := store.offer(query.commit, tiles, versions):
-                        return offer
-                if (left := deadline - time.monotonic()) <= 0:
-                    return None
-                self._gained.wait(left)
 
 
 def at_once(call: Callable[[T], R], holders: Sequence[T]) -> list[R]:

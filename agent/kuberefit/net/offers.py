@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,12 +12,15 @@ import numpy as np
 
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import decode_ints
+from kuberefit.net.documents import decode_ints, encode_ints
 from kuberefit.net.protocol import require
+from kuberefit.net.tileset import TileStore
 from kuberefit.tiles.arena import Mask, Rows
-from kuberefit.v1.peer_pb2 import TileOffer
+from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.v1.peer_pb2 import TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
 
+MAX_WAIT_SECONDS = 1.0
 _NONE = slice(0)
 
 
@@ -31,6 +36,11 @@ class Lacking(NamedTuple):
 
     def take(self, which: Rows) -> Lacking:
         return Lacking(*(column[which] for column in self))
+
+    def query(self, holding: Holding, commit: Commit, wait: float) -> TileQuery:
+        query = TileQuery(store=holding.store, commit=commit, wait_seconds=wait)
+        query.tiles, query.versions = encode_ints(self.tiles), encode_ints(self.versions)
+        return query
 
 
 @dataclass(frozen=True)
@@ -143,3 +153,37 @@ class Backlog:
         """For a round that may take any of the tiles."""
         self._stale = True
         return self._scanned or self._lacking(self._rows[self._start :])
+
+
+class TileServer:
+    """Answers readers' queries from this process's tile stores. Any thread may call it."""
+
+    def __init__(self) -> None:
+        # Guards `_stores`, and is notified whenever one of them has gained tiles.
+        self._gained = threading.Condition()
+        self._stores: dict[str, Sequence[TileStore]] = {}
+
+    def put(self, name: str, stores: Sequence[TileStore]) -> None:
+        with self._gained:
+            self._stores[name] = stores
+            if not stores:
+                del self._stores[name]
+            self._gained.notify_all()
+
+    def announce(self) -> None:
+        with self._gained:
+            self._gained.notify_all()
+
+    def offer(self, query: TileQuery) -> TileOffer | None:
+        tiles = decode_ints(query.tiles)
+        versions = decode_ints(query.versions, len(tiles))
+        require(query.commit.version >= 0 and query.wait_seconds >= 0, "a number is negative")
+        deadline = time.monotonic() + min(query.wait_seconds, MAX_WAIT_SECONDS)
+        with self._gained:
+            while True:
+                for store in self._stores.get(query.store, ()):
+                    if offer := store.offer(query.commit, tiles, versions):
+                        return offer
+                if (left := deadline - time.monotonic()) <= 0:
+                    return None
+                self._gained.wait(left)

@@ -22,7 +22,8 @@ from google.protobuf.message import DecodeError
 from kuberefit.errors import InvalidMessage, RefitError, TransferFailed
 from kuberefit.net.protocol import MAX_MESSAGE_BYTES, require, to_failure
 from kuberefit.net.timing import Silent
-from kuberefit.v1.peer_pb2 import Contact, PeerRequest, PeerResponse
+from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse
+from kuberefit.v1.transport_pb2 import Contact
 
 log = logging.getLogger(__name__)
 

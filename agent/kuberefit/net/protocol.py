@@ -9,23 +9,11 @@ from urllib.parse import quote
 from google.protobuf.message import Message
 
 from kuberefit import errors
-from kuberefit.v1.fleet_pb2 import (
-    SCOPE_ATTEMPT,
-    SCOPE_LAYOUTS,
-    SCOPE_VERSION,
-    Commit,
-    Failure,
-    Fleet,
-    Policy,
-    Refit,
-    ReplicaState,
-    Scope,
-)
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Fleet, Policy, Refit, ReplicaState
 from kuberefit.v1.rendezvous_pb2 import Ask, RankState
 
-# Ranks, agents and the rendezvous must all speak the same. There is no 2, because the releases that
-# speak 1 let it pass.
-PROTOCOL = 3
+# Ranks, agents and the rendezvous must all speak the same.
+PROTOCOL = 4
 # Watch, Wait and SetPolicy are the same in every release, so an operator or a client can use any.
 OBSERVER_PROTOCOL = 1
 SERVICE = "kuberefit.v1.RendezvousService"
@@ -170,25 +158,26 @@ def require_rank(rank: int, world_size: int) -> None:
     )
 
 
-_OF_AN_ATTEMPT = (
+_TRANSIENT = (
     errors.TransferFailed,
     errors.VersionGone,
     errors.Unreachable,
     errors.RefitTimeout,
     errors.OutOfSharedMemory,
 )
-_OF_THE_LAYOUTS = (errors.IncompleteRefit, errors.UnsupportedReshard)
+_NEED_REMEDY = (errors.IncompleteRefit, errors.UnsupportedReshard, errors.OutOfSharedMemory)
 
 
-def to_failure(error: BaseException, scope: Scope | None = None) -> Failure:
-    """The scope follows from the error's class, unless the caller knows better."""
+def to_failure(error: BaseException, transient: bool | None = None) -> Failure:
+    """Turn an error into a message. By default its class says whether it is transient."""
     public = [kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__]
     if not public:
-        return to_failure(errors.RefitError(f"{type(error).__name__}: {error}"), scope)
-    if scope is None:
-        scope = SCOPE_ATTEMPT if isinstance(error, _OF_AN_ATTEMPT) else SCOPE_VERSION
-        scope = SCOPE_LAYOUTS if isinstance(error, _OF_THE_LAYOUTS) else scope
-    return Failure(reason=public[0].__name__, message=str(error)[:MAX_FAILURE_LENGTH], scope=scope)
+        return to_failure(errors.RefitError(f"{type(error).__name__}: {error}"), transient)
+    return Failure(
+        reason=public[0].__name__,
+        message=str(error)[:MAX_FAILURE_LENGTH],
+        transient=isinstance(error, _TRANSIENT) if transient is None else transient,
+    )
 
 
 def to_error(failure: Failure) -> errors.RefitError:
@@ -200,7 +189,7 @@ def to_error(failure: Failure) -> errors.RefitError:
 
 def needs_remedy(failure: Failure) -> bool:
     """Whether somebody has to change something, so that callers should not go on waiting."""
-    return isinstance(to_error(failure), (*_OF_THE_LAYOUTS, errors.OutOfSharedMemory))
+    return isinstance(to_error(failure), _NEED_REMEDY)
 
 
 NAME = "kuberefit"

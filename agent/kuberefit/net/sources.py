@@ -245,7 +245,7 @@ class Sources:
         if holding.contact.agent not in self._failed:
             try:
                 message = self._mover.query(
-                    holding, self.attempt.commit, lacking.tiles, lacking.versions, wait
+                    holding, lacking.query(holding, self.attempt.commit, wait)
                 )
                 return Offer.decode(holding, lacking, message)
             except (TransferFailed, InvalidMessage) as error:

@@ -119,6 +119,7 @@ class Staging:
         """For the rank with these tiles, whose model has `holds`. The arenas go along with it."""
         store, rows = self.store, decode_ints(tiles.rows)
         handover = pb.Handover(commit=commit, no_delta=store.no_delta)
+        handover.no_encrypt = not self._mover.encrypt
         handover.digests = encode_ints(store.digests[rows])
         if holds.run_id == commit.run_id:
             steps = store.log.between(holds.version, commit.version) or ()

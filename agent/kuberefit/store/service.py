@@ -43,7 +43,7 @@ from kuberefit.store.writing import TakenVersion
 from kuberefit.tiles.arena import PatchPlaces
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.host import HostArena
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
+from kuberefit.v1.fleet_pb2 import Commit, Failure
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreFailure, StoreView, View
 from kuberefit.v1.sidecar_pb2 import Needs
 
@@ -150,6 +150,7 @@ class Store:
 
     def _see(self, view: View) -> None:
         self._view = view
+        self._mover.encrypt = not view.policy.no_encrypt
         self._news.set()
 
     def _run(self) -> None:
@@ -274,9 +275,9 @@ class Store:
     def _fail(self, kept: _Kept, commit: Commit, failure: Failure) -> None:
         kept.failures += 1
         delay = FIRST_RETRY_SECONDS * 2 ** min(kept.failures - 1, 16)
-        longest = LAST_RETRY_SECONDS if failure.scope == SCOPE_ATTEMPT else WRITE_RETRY_SECONDS
+        longest = LAST_RETRY_SECONDS if failure.transient else WRITE_RETRY_SECONDS
         kept.retry_at = time.monotonic() + min(delay, longest)
-        lasting = failure.scope != SCOPE_ATTEMPT or kept.failures >= PATIENCE
+        lasting = not failure.transient or kept.failures >= PATIENCE
         if lasting:
             if not kept.failure or kept.failure.failure != failure:
                 log.error("%s", failure.message)

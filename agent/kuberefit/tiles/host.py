@@ -191,8 +191,7 @@ class HostArena(Addressable):
     @classmethod
     def adopt(cls, handle: ArenaHandle, descriptor: int) -> HostArena:
         """Another process's arena. The caller keeps its own descriptor."""
-        fits = 0 <= handle.nbytes <= os.fstat(descriptor).st_size - HEADER
-        if not (handle.HasField("shared") and fits):
+        if not 0 <= handle.nbytes <= os.fstat(descriptor).st_size - HEADER:
             raise InvalidMessage("Refused a message: its descriptor is not an arena.")
         own = os.dup(descriptor)
         try:
@@ -203,7 +202,7 @@ class HostArena(Addressable):
 
     @property
     def handle(self) -> ArenaHandle:
-        return ArenaHandle(id=self.id, nbytes=self.nbytes, shared=ArenaHandle.Shared())
+        return ArenaHandle(id=self.id, nbytes=self.nbytes)
 
     @property
     def regions(self) -> tuple[Region]:

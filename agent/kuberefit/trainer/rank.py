@@ -26,8 +26,8 @@ from kuberefit.tiles.layout import Edges
 from kuberefit.trainer.snapshots import Contents, Keep, Slot, SnapshotTiling, SnapshotWriter
 from kuberefit.trainer.sources.source import Source
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal
+from kuberefit.v1.transport_pb2 import Contact
 
 log = logging.getLogger(__name__)
 

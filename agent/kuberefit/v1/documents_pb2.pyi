@@ -86,40 +86,6 @@ class Edges(_message.Message):
     compressed: bytes
     def __init__(self, compressed: _Optional[bytes] = ...) -> None: ...
 
-class Endpoint(_message.Message):
-    __slots__ = ("agent", "memory_domain", "rdma", "nixl", "sendrecv", "regions", "generation")
-    AGENT_FIELD_NUMBER: _ClassVar[int]
-    MEMORY_DOMAIN_FIELD_NUMBER: _ClassVar[int]
-    RDMA_FIELD_NUMBER: _ClassVar[int]
-    NIXL_FIELD_NUMBER: _ClassVar[int]
-    SENDRECV_FIELD_NUMBER: _ClassVar[int]
-    REGIONS_FIELD_NUMBER: _ClassVar[int]
-    GENERATION_FIELD_NUMBER: _ClassVar[int]
-    agent: str
-    memory_domain: str
-    rdma: bool
-    nixl: NixlEndpoint
-    sendrecv: SendRecvEndpoint
-    regions: bytes
-    generation: int
-    def __init__(self, agent: _Optional[str] = ..., memory_domain: _Optional[str] = ..., rdma: bool = ..., nixl: _Optional[_Union[NixlEndpoint, _Mapping]] = ..., sendrecv: _Optional[_Union[SendRecvEndpoint, _Mapping]] = ..., regions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
-
-class NixlEndpoint(_message.Message):
-    __slots__ = ("metadata",)
-    METADATA_FIELD_NUMBER: _ClassVar[int]
-    metadata: bytes
-    def __init__(self, metadata: _Optional[bytes] = ...) -> None: ...
-
-class SendRecvEndpoint(_message.Message):
-    __slots__ = ("host", "port", "secret")
-    HOST_FIELD_NUMBER: _ClassVar[int]
-    PORT_FIELD_NUMBER: _ClassVar[int]
-    SECRET_FIELD_NUMBER: _ClassVar[int]
-    host: str
-    port: int
-    secret: bytes
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
-
 class Document(_message.Message):
     __slots__ = ("layout", "manifest", "edges", "catalog")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]

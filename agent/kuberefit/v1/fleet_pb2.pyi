@@ -7,13 +7,6 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Scope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-    __slots__ = ()
-    SCOPE_UNSPECIFIED: _ClassVar[Scope]
-    SCOPE_ATTEMPT: _ClassVar[Scope]
-    SCOPE_VERSION: _ClassVar[Scope]
-    SCOPE_LAYOUTS: _ClassVar[Scope]
-
 class ReplicaState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     REPLICA_STATE_UNSPECIFIED: _ClassVar[ReplicaState]
@@ -24,10 +17,6 @@ class ReplicaState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REPLICA_STATE_INSTALLING: _ClassVar[ReplicaState]
     REPLICA_STATE_SERVING: _ClassVar[ReplicaState]
     REPLICA_STATE_FAILED: _ClassVar[ReplicaState]
-SCOPE_UNSPECIFIED: Scope
-SCOPE_ATTEMPT: Scope
-SCOPE_VERSION: Scope
-SCOPE_LAYOUTS: Scope
 REPLICA_STATE_UNSPECIFIED: ReplicaState
 REPLICA_STATE_FORMING: ReplicaState
 REPLICA_STATE_WAITING: ReplicaState
@@ -64,14 +53,14 @@ class Domain(_message.Message):
     def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("reason", "message", "scope")
+    __slots__ = ("reason", "message", "transient")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    TRANSIENT_FIELD_NUMBER: _ClassVar[int]
     reason: str
     message: str
-    scope: Scope
-    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., scope: _Optional[_Union[Scope, str]] = ...) -> None: ...
+    transient: bool
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., transient: bool = ...) -> None: ...
 
 class TrainerWarning(_message.Message):
     __slots__ = ("reason", "message", "tensor")
@@ -84,7 +73,7 @@ class TrainerWarning(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations", "suspend", "pin_revision")
+    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations", "suspend", "pin_revision", "no_encrypt")
     class TargetRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +105,7 @@ class Policy(_message.Message):
     LOCATIONS_FIELD_NUMBER: _ClassVar[int]
     SUSPEND_FIELD_NUMBER: _ClassVar[int]
     PIN_REVISION_FIELD_NUMBER: _ClassVar[int]
+    NO_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
     target_revision: int
     hold_target: bool
     max_unavailable: str
@@ -133,7 +123,8 @@ class Policy(_message.Message):
     locations: _containers.MessageMap[str, Location]
     suspend: bool
     pin_revision: int
-    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ..., pin_revision: _Optional[int] = ...) -> None: ...
+    no_encrypt: bool
+    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ..., pin_revision: _Optional[int] = ..., no_encrypt: bool = ...) -> None: ...
 
 class Location(_message.Message):
     __slots__ = ("domains",)

@@ -1,5 +1,6 @@
 from kuberefit.v1 import documents_pb2 as _documents_pb2
 from kuberefit.v1 import fleet_pb2 as _fleet_pb2
+from kuberefit.v1 import transport_pb2 as _transport_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -7,18 +8,6 @@ from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class Contact(_message.Message):
-    __slots__ = ("agent", "host", "port", "secret")
-    AGENT_FIELD_NUMBER: _ClassVar[int]
-    HOST_FIELD_NUMBER: _ClassVar[int]
-    PORT_FIELD_NUMBER: _ClassVar[int]
-    SECRET_FIELD_NUMBER: _ClassVar[int]
-    agent: str
-    host: str
-    port: int
-    secret: bytes
-    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class PeerRequest(_message.Message):
     __slots__ = ("documents", "query")
@@ -71,5 +60,5 @@ class TileOffer(_message.Message):
     patch_addresses: bytes
     patch_sizes: bytes
     no_delta: bool
-    endpoint: _documents_pb2.Endpoint
-    def __init__(self, rows: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., no_delta: bool = ..., endpoint: _Optional[_Union[_documents_pb2.Endpoint, _Mapping]] = ...) -> None: ...
+    endpoint: _transport_pb2.Endpoint
+    def __init__(self, rows: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., no_delta: bool = ..., endpoint: _Optional[_Union[_transport_pb2.Endpoint, _Mapping]] = ...) -> None: ...

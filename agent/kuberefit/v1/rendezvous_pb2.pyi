@@ -1,6 +1,6 @@
 from kuberefit.v1 import documents_pb2 as _documents_pb2
 from kuberefit.v1 import fleet_pb2 as _fleet_pb2
-from kuberefit.v1 import peer_pb2 as _peer_pb2
+from kuberefit.v1 import transport_pb2 as _transport_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -38,10 +38,10 @@ class Hello(_message.Message):
     pod: str
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
-    contact: _peer_pb2.Contact
+    contact: _transport_pb2.Contact
     location: _fleet_pb2.Location
     told_by: float
-    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ...) -> None: ...
+    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ...) -> None: ...
 
 class AgentState(_message.Message):
     __slots__ = ("triggers", "publishers", "replicas", "trigger_problem", "store")
@@ -122,8 +122,8 @@ class PublisherState(_message.Message):
     adapter: bool
     refusal: Refusal
     warning: _fleet_pb2.TrainerWarning
-    mover: _peer_pb2.Contact
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
+    mover: _transport_pb2.Contact
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("version", "failure")
@@ -236,10 +236,10 @@ class RankState(_message.Message):
     failure: _fleet_pb2.Failure
     last_refit: _fleet_pb2.Refit
     finished_turn: int
-    mover: _peer_pb2.Contact
+    mover: _transport_pb2.Contact
     plugin: bool
     initial_weights: bool
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., plugin: bool = ..., initial_weights: bool = ...) -> None: ...
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., plugin: bool = ..., initial_weights: bool = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("serial", "call", "version", "run")
@@ -416,14 +416,14 @@ class Holding(_message.Message):
     IN_RANK_FIELD_NUMBER: _ClassVar[int]
     CROSSES_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
-    contact: _peer_pb2.Contact
+    contact: _transport_pb2.Contact
     label: str
     store: str
     trainer_rank: int
     in_rank: bool
     crosses: str
     stored: bool
-    def __init__(self, contact: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ..., crosses: _Optional[str] = ..., stored: bool = ...) -> None: ...
+    def __init__(self, contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ..., crosses: _Optional[str] = ..., stored: bool = ...) -> None: ...
 
 class FindHoldersRequest(_message.Message):
     __slots__ = ("commit", "agent")

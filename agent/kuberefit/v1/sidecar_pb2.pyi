@@ -1,7 +1,7 @@
 from kuberefit.v1 import documents_pb2 as _documents_pb2
 from kuberefit.v1 import fleet_pb2 as _fleet_pb2
-from kuberefit.v1 import peer_pb2 as _peer_pb2
 from kuberefit.v1 import rendezvous_pb2 as _rendezvous_pb2
+from kuberefit.v1 import transport_pb2 as _transport_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -11,17 +11,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ArenaHandle(_message.Message):
-    __slots__ = ("id", "nbytes", "shared")
-    class Shared(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+    __slots__ = ("id", "nbytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     NBYTES_FIELD_NUMBER: _ClassVar[int]
-    SHARED_FIELD_NUMBER: _ClassVar[int]
     id: str
     nbytes: int
-    shared: ArenaHandle.Shared
-    def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ..., shared: _Optional[_Union[ArenaHandle.Shared, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ...) -> None: ...
 
 class Changes(_message.Message):
     __slots__ = ("since", "version", "arena", "offsets", "sizes")
@@ -108,8 +103,8 @@ class SnapshotOffer(_message.Message):
     oldest: int
     no_delta: bool
     seconds: float
-    mover: _peer_pb2.Contact
-    def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., no_delta: bool = ..., seconds: _Optional[float] = ..., mover: _Optional[_Union[_peer_pb2.Contact, _Mapping]] = ...) -> None: ...
+    mover: _transport_pb2.Contact
+    def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., no_delta: bool = ..., seconds: _Optional[float] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("catalog", "boxes", "serial", "failure", "commit")
@@ -214,7 +209,7 @@ class RankTiles(_message.Message):
     def __init__(self, id: _Optional[str] = ..., store: _Optional[str] = ..., tiles: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., rows: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., block_offsets: _Optional[bytes] = ..., numbers: _Optional[bytes] = ...) -> None: ...
 
 class Handover(_message.Message):
-    __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta", "transport", "parent")
+    __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta", "transport", "parent", "no_encrypt")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +221,7 @@ class Handover(_message.Message):
     NO_DELTA_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
+    NO_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
     serial: int
     arena: str
@@ -237,7 +233,8 @@ class Handover(_message.Message):
     no_delta: bool
     transport: str
     parent: _rendezvous_pb2.Holding
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., arena: _Optional[str] = ..., stamp: _Optional[int] = ..., tiles: _Optional[_Union[RankTiles, _Mapping]] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., no_delta: bool = ..., transport: _Optional[str] = ..., parent: _Optional[_Union[_rendezvous_pb2.Holding, _Mapping]] = ...) -> None: ...
+    no_encrypt: bool
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., arena: _Optional[str] = ..., stamp: _Optional[int] = ..., tiles: _Optional[_Union[RankTiles, _Mapping]] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., no_delta: bool = ..., transport: _Optional[str] = ..., parent: _Optional[_Union[_rendezvous_pb2.Holding, _Mapping]] = ..., no_encrypt: bool = ...) -> None: ...
 
 class Repair(_message.Message):
     __slots__ = ("failure", "wire_bytes")

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from kuberefit.net.protocol import asks_for, copy, key
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit
+from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import Answer, Decision, LocalReplicaView, RankState
 
 
@@ -55,7 +55,7 @@ class EngineRankRecord:
             return True
         if not failure.reason:
             return False
-        spent = failure.scope == SCOPE_ATTEMPT and self.failure_reported
+        spent = failure.transient and self.failure_reported
         return spent or key(self.needs.commit) != key(commit)
 
     def take_answer(self, view: LocalReplicaView, driven: bool) -> None:

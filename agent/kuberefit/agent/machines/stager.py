@@ -12,7 +12,7 @@ from kuberefit.errors import RefitTimeout, TransferFailed
 from kuberefit.net.protocol import copy, key, pulls_itself, replica_store, timeout_of, to_failure
 from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure, Refit
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, RankState, Route
 
 log = logging.getLogger(__name__)
@@ -307,10 +307,10 @@ class Stager:
         self._void_handovers()
         self._failures += 1
         self._state.complete = False
-        if failure.scope == SCOPE_ATTEMPT:
+        if failure.transient:
             delay = FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 8)
             self.alarm = now + min(delay, MAX_RETRY_SECONDS)
-        report |= failure.scope != SCOPE_ATTEMPT or self._failures >= PATIENCE
+        report |= not failure.transient or self._failures >= PATIENCE
         if report and failure.reason != "Unreachable" and failure != self._state.failure:
             self._state.failure.CopyFrom(failure)
             self._effects.append(do.Measure("failures", failure.reason))

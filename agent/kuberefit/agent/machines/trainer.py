@@ -10,7 +10,7 @@ from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.pipe import Arenas
 from kuberefit.net.protocol import MAX_RETAIN, copy, require
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Failure, TrainerWarning
+from kuberefit.v1.fleet_pb2 import Failure, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Proof, PublisherState, PublisherView
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class TrainerMachine:
         elif job is self._proving:
             self.identity.proof.CopyFrom(Proof(manifest=job.commit.manifest, failure=failure))
             self._proving = None
-            if failure and failure.scope == SCOPE_ATTEMPT:
+            if failure and failure.transient:
                 self.alarm = now + RETRY_SECONDS
         elif job is self._comparing:
             self._comparing = None
@@ -149,7 +149,7 @@ class TrainerMachine:
         proof, manifest = self.identity.proof, view.unproved.manifest
         if now >= self.alarm:
             self.alarm = math.inf
-        answered = proof.manifest == manifest and proof.failure.scope != SCOPE_ATTEMPT
+        answered = proof.manifest == manifest and not proof.failure.transient
         if manifest and not (answered or self._proving) and self.alarm == math.inf:
             self._proving = do.Prove(self._name, copy(view.unproved))
             self._effects.append(self._proving)

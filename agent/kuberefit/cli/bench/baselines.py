@@ -24,7 +24,7 @@ from kuberefit.cli.bench.ranks import Boxes, Rank, ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.rounds import Method, Sample, Side, Sides, since, sleep_until
 from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 
 # torch's stubs leave out the constructors of its groups.
 dist: Any = torch.distributed

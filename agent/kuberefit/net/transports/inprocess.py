@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from kuberefit.errors import TransferFailed
 from kuberefit.net.transports.regions import Read, Registry, Spans
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 
 _AGENTS: WeakValueDictionary[str, InProcessBackend] = WeakValueDictionary()
 

@@ -17,7 +17,7 @@ from kuberefit.errors import InvalidMessage, TransferFailed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.transports.base import Transfer
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 
 HOST = -1
 # The key of the few bytes that a NIXL agent registers for trial reads, its own and its peers'.

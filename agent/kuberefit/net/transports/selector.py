@@ -28,7 +28,7 @@ from kuberefit.net.transports.regions import (
 )
 from kuberefit.net.transports.sendrecv.holder import SendRecvBackend
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 
 log = logging.getLogger(__name__)
 

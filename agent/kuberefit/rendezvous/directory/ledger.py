@@ -9,7 +9,7 @@ from kuberefit.net.documents import Document, DocumentCache
 from kuberefit.net.protocol import Key, copy, key
 from kuberefit.rendezvous.directory.runs import Run
 from kuberefit.v1 import documents_pb2
-from kuberefit.v1.fleet_pb2 import SCOPE_ATTEMPT, Commit, Failure
+from kuberefit.v1.fleet_pb2 import Commit, Failure
 from kuberefit.v1.rendezvous_pb2 import Proof
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class Ledger:
                 commit.revision = max(self.floor, latest.commit.revision if latest else 0) + 1
                 self.entries[at] = Entry(commit, manifest)
                 log.info("Committed version %d as revision %d", version, commit.revision)
-            elif proof.manifest == manifest.id and proof.failure.scope != SCOPE_ATTEMPT:
+            elif proof.manifest == manifest.id and not proof.failure.transient:
                 log.warning("Version %d cannot be committed: %s", version, proof.failure.message)
                 self.refusals = dict([*self.refusals.items(), (at, copy(proof.failure))][-HISTORY:])
             else:

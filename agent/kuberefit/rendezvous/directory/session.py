@@ -7,8 +7,8 @@ from kuberefit.net import protocol
 from kuberefit.net.documents import Document
 from kuberefit.net.protocol import require, require_names, require_rank
 from kuberefit.rendezvous.location import Location
-from kuberefit.v1.peer_pb2 import Contact
 from kuberefit.v1.rendezvous_pb2 import AgentState
+from kuberefit.v1.transport_pb2 import Contact
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from kuberefit.net.transports.nixl import rdma
 from kuberefit.net.transports.nixl.agent import NixlAgent, NixlTransfer, ReadQueue
 from kuberefit.net.transports.regions import HOST, Read, Registered
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.documents_pb2 import Endpoint
+from kuberefit.v1.transport_pb2 import Endpoint
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ from kuberefit.net.transports.sendrecv import nccl, wire
 from kuberefit.net.transports.sendrecv.wire import HostCarrier
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.accelerators import Block, Cuda
-from kuberefit.v1.sendrecv_pb2 import Frame
+from kuberefit.v1.transport_pb2 import Frame
 
 
 def pack(gpu: Cuda, spans: Spans, sizes: Ints, packed: torch.Tensor) -> None:

@@ -21,8 +21,7 @@ from kuberefit.net.transports.regions import Registry, Spans
 from kuberefit.net.transports.sendrecv import wire
 from kuberefit.net.transports.sendrecv.reader import Pairings, SendRecvChannel
 from kuberefit.net.transports.sendrecv.wire import Carrier, HostCarrier
-from kuberefit.v1.documents_pb2 import Endpoint, SendRecvEndpoint
-from kuberefit.v1.sendrecv_pb2 import Frame
+from kuberefit.v1.transport_pb2 import Endpoint, Frame, SendRecvEndpoint
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,7 @@ from kuberefit.net import peers
 from kuberefit.net.transports.regions import HOST, Read
 from kuberefit.net.transports.sendrecv import wire
 from kuberefit.net.transports.sendrecv.wire import Carrier, HostCarrier
-from kuberefit.v1.documents_pb2 import Endpoint, SendRecvEndpoint
-from kuberefit.v1.sendrecv_pb2 import Frame
+from kuberefit.v1.transport_pb2 import Endpoint, Frame, SendRecvEndpoint
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ from kuberefit.errors import InvalidMessage, TransferFailed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net import peers
 from kuberefit.net.transports.regions import Spans, total
-from kuberefit.v1.sendrecv_pb2 import Frame
+from kuberefit.v1.transport_pb2 import Frame
 
 
 class Carrier(Protocol):
