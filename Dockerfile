@@ -1,7 +1,7 @@
 # The two images, and one for the workloads in examples/:
-#   docker build --target operator -t REGISTRY/kuberefit-operator:0.2.0 .   (also the rendezvous)
-#   docker build --target agent -t REGISTRY/kuberefit-agent:0.2.0 .
-#   docker build --target examples -t REGISTRY/kuberefit-examples:0.2.0 .
+#   docker build --target operator -t REGISTRY/kuberefit-operator:0.3.0 .   (also the rendezvous)
+#   docker build --target agent -t REGISTRY/kuberefit-agent:0.3.0 .
+#   docker build --target examples -t REGISTRY/kuberefit-examples:0.3.0 .
 # BASE is any image with glibc, libstdc++, and Python 3.11 or later with its venv module.
 ARG BASE=python:3.12-slim
 # BUILDER compiles the kernels. It also needs Python's headers, and either a C compiler or apt.
@@ -44,6 +44,6 @@ FROM base AS agent
 # and without its kernels for expert parallelism.
 RUN pip install --no-deps 'nixl-cu13>=1.5' && rm -r /opt/kuberefit/lib/*/site-packages/nixl_ep_cu13
 COPY --from=wheel /wheel /wheel
-RUN pip install --no-warn-conflicts /wheel/*.whl 'huggingface-hub>=0.30' 'kubernetes>=31'
+RUN pip install --no-warn-conflicts /wheel/*.whl 'huggingface-hub>=0.30' 'kubernetes>=31' 'urllib3>=1.26'
 USER 65532:65532
 CMD ["agent"]

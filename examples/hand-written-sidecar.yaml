@@ -14,7 +14,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: kuberefit-agent  # The operator knows the sidecar by this name.
-      image: localhost/kuberefit-agent:0.2.0
+      image: localhost/kuberefit-agent:0.3.0
       restartPolicy: Always
       args:
         - agent
@@ -50,7 +50,7 @@ spec:
         - {name: kuberefit-address, mountPath: /var/run/secrets/kuberefit-address, readOnly: true}
   containers:
     - name: engine
-      image: localhost/kuberefit-examples:0.2.0
+      image: localhost/kuberefit-examples:0.3.0
       command: [python, /code/engine.py]
       readinessProbe:
         tcpSocket: {port: 8000}

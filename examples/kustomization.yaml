@@ -13,4 +13,4 @@ images:
   # The Dockerfile's target `examples`, which has torch and kuberefit.
   - name: workload
     newName: localhost/kuberefit-examples
-    newTag: 0.2.0
+    newTag: 0.3.0

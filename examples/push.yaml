@@ -11,7 +11,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: push
-          image: localhost/kuberefit-agent:0.2.0
+          image: localhost/kuberefit-agent:0.3.0
           args: [push, /checkpoints/best]
           securityContext:
             runAsNonRoot: true

@@ -8,7 +8,7 @@ from kuberefit_operator.settings import Settings
 
 # It kept no record, knows no locations, and reads its credentials only as it starts.
 FIRST = "0.1.0"
-EARLIER = (FIRST,)
+EARLIER = (FIRST, "0.2.0")
 _VERSION, _AGENT_IMAGE = "kuberefit.dev/release", "kuberefit.dev/agent-image"
 
 

@@ -15,7 +15,7 @@ spec:
       terminationGracePeriodSeconds: 600
       containers:
         - name: trainer
-          image: localhost/kuberefit-examples:0.2.0
+          image: localhost/kuberefit-examples:0.3.0
           command: [python, -c]
           args:
             - |
@@ -47,7 +47,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: engine
-          image: localhost/kuberefit-examples:0.2.0
+          image: localhost/kuberefit-examples:0.3.0
           command: [python, /code/engine.py]
           securityContext:
             runAsNonRoot: true

@@ -19,7 +19,7 @@ spec:
       terminationGracePeriodSeconds: 600
       containers:
         - name: trainer
-          image: localhost/kuberefit-examples:0.2.0
+          image: localhost/kuberefit-examples:0.3.0
           command: [python, -c]
           args:
             - |
@@ -57,7 +57,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: engine
-          image: localhost/kuberefit-examples:0.2.0
+          image: localhost/kuberefit-examples:0.3.0
           command: [python, -uc]
           args:
             - |

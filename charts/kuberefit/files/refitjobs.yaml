@@ -244,7 +244,7 @@ spec:
                 release:
                   type: string
                   description: >-
-                    The release of kuberefit for the rendezvous and new pods' sidecars, such as 0.2.0. If
+                    The release of kuberefit for the rendezvous and new pods' sidecars, such as 0.3.0. If
                     unset, the job stays on the one that it runs, and a new job takes the operator's.
                   maxLength: 63
                   pattern: '^[0-9]+\.[0-9]+\.[0-9]+[A-Za-z0-9.-]*$'
