@@ -314,12 +314,12 @@ def test_glances_each_take_a_part_of_a_large_model_and_find_a_change_between_the
             layer.weight.data.copy_(weight * 2 if getattr(layer, "doubled", False) else weight)
 
     recipe = capture(model, load, catalog_of(model.state_dict()))
-    assert not any(recipe.stale_at_a_glance() for _ in range(20))
+    assert not any(recipe.spot_check_stale() for _ in range(20))
     if change == "memory":
         model[-1].weight.data = torch.zeros(1, 1)
     else:
         model[-1].doubled = True
-    found = [recipe.stale_at_a_glance() for _ in range(20)]
+    found = [recipe.spot_check_stale() for _ in range(20)]
     assert not found[0] and found[-1]
 
 
@@ -331,13 +331,13 @@ def test_glances_find_a_change_in_a_table_that_is_larger_than_a_part():
         model.weight.data.copy_(weights["weight"][model.rows[9_999]])
 
     recipe = capture(model, load, catalog_of({"weight": torch.zeros(2, 1, 1)}))
-    assert not any(recipe.stale_at_a_glance() for _ in range(20))
+    assert not any(recipe.spot_check_stale() for _ in range(20))
     model.rows[9_999] = 1
-    assert any(recipe.stale_at_a_glance() for _ in range(20))
+    assert any(recipe.spot_check_stale() for _ in range(20))
 
 
 @pytest.mark.parametrize("steered", [False, True], ids=["copied", "steered by values"])
-@pytest.mark.parametrize("look", ["stale", "stale_at_a_glance"])
+@pytest.mark.parametrize("look", ["stale", "spot_check_stale"])
 def test_a_replaced_submodule_makes_the_recipe_stale(steered, look):
     model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)))
 

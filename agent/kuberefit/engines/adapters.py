@@ -78,7 +78,7 @@ class AdapterRecipe:
             return True
         return False
 
-    def stale_at_a_glance(self) -> bool:
+    def spot_check_stale(self) -> bool:
         return self.stale()
 
     def prove(self, fetch: Fetch) -> None:

@@ -167,7 +167,7 @@ class EngineRecipe:
         abandoned = self._copies and not self._engine.in_place
         return abandoned or self._engine.placement() != self._placement
 
-    def stale_at_a_glance(self) -> bool:
+    def spot_check_stale(self) -> bool:
         return self.stale()
 
     def prove(self, fetch: Fetch) -> None:

@@ -118,7 +118,7 @@ class _EveryTensor:
     def stale(self) -> bool:
         return False
 
-    def stale_at_a_glance(self) -> bool:
+    def spot_check_stale(self) -> bool:
         return False
 
     def prove(self, fetch: Fetch) -> None:

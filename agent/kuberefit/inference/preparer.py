@@ -234,7 +234,7 @@ class Preparer:
         if (recipe := self._installer.recipe) is None or self._asleep():
             return
         began = time.monotonic()
-        if recipe.stale() if thorough else recipe.stale_at_a_glance():
+        if recipe.stale() if thorough else recipe.spot_check_stale():
             self._installer.forget_recipe()
             with self._connection.lock:
                 self._agreement.lose_weights()

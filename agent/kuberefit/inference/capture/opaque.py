@@ -40,7 +40,7 @@ class Opaque(Recipe):
     def stale(self) -> bool:
         return self._drift.moved() or self._tree.replaced(at_a_glance=False)
 
-    def stale_at_a_glance(self) -> bool:
+    def spot_check_stale(self) -> bool:
         return self._drift.moved_at_a_glance() or self._tree.replaced(at_a_glance=True)
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:

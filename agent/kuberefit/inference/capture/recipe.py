@@ -34,7 +34,7 @@ class Installable(Protocol):
     def stale(self) -> bool:
         """Whether the model has changed so that it must be captured again."""
 
-    def stale_at_a_glance(self) -> bool:
+    def spot_check_stale(self) -> bool:
         """As stale(), for a part of a large model. Each call takes the next part."""
 
     def prove(self, fetch: Fetch) -> None:

@@ -198,7 +198,7 @@ class Traced(Recipe):
             self._strayed = not self._still_holds()
         return self._strayed
 
-    def stale_at_a_glance(self) -> bool:
+    def spot_check_stale(self) -> bool:
         drift = self._drift
         doubt = self._strayed or drift.moved_at_a_glance() or drift.changed_at_a_glance()
         return doubt and self.stale()
