@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kuberefit import Publisher
-from kuberefit.cli.bench import on_device
+from kuberefit.cli.bench import suite
 from kuberefit.cli.bench.rounds import local_ranks
 from kuberefit.cli.bench.workload import Workload
 from tests.device.choice import chosen_device
@@ -78,10 +78,10 @@ def test_a_graph_that_is_recorded_meanwhile_replays_with_each_version(job, devic
 
 @pytest.mark.simulated
 def test_the_benchmark_checks_and_times_every_method(device, monkeypatch):
-    monkeypatch.setattr(on_device.Refit, "warm_ups", lambda *_: 1)
+    monkeypatch.setattr(suite.Refit, "warm_ups", lambda *_: 1)
     workload = Workload(layers=1, hidden=32, vocabulary=8, changed_percent=1, device=str(device))
     with local_ranks(workload, chosen_device) as ranks:
-        results = on_device.measure("auto", ranks, 1, lambda _: None)
-    _, *rows = on_device.ratios(results)
+        results = suite.measure_on_gpu("auto", ranks, 1, lambda _: None)
+    _, *rows = suite.ratios(results)
     assert len(rows) == 4 and all(float(cell) > 0 for row in rows for cell in row[1:])
     assert results["device snapshot, device"].transport == "nixl"

@@ -17,7 +17,7 @@ from vllm.model_executor.models import registry
 
 from kuberefit.engines.base import Order
 from kuberefit.engines.vllm.loader import route_to_initial_slots
-from kuberefit.engines.vllm.model import VllmEngine
+from kuberefit.engines.vllm.plugin import VllmEngine
 from tests.real_engines import vllm_kernels  # noqa: F401
 from tests.real_engines.engine_rank import EngineRank
 from tests.real_engines.ranks import serve

@@ -13,7 +13,7 @@ import torch
 
 from kuberefit import RefitTimeout
 from kuberefit.frameworks import nemo_rl
-from kuberefit.frameworks.gathered import SplitPublisher
+from kuberefit.frameworks.sync import SplitPublisher
 from kuberefit.frameworks.workers import TensorStream
 from tests.refit.rig import WAIT
 

@@ -40,7 +40,7 @@ def _naming_adapters(init: Any) -> Any:
         config = getattr(getattr(models, "engine_client", None), "vllm_config", None)
         backend = getattr(getattr(config, "weight_transfer_config", None), "backend", None)
         if backend == "kuberefit" and getattr(config, "lora_config", None):
-            from kuberefit.engines.vllm.adapter_names import name_adapters
+            from kuberefit.engines.vllm.adapters import name_adapters
 
             name_adapters(models)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from kuberefit.frameworks.gathered import Pairs
+from kuberefit.frameworks.sync import Pairs
 from kuberefit.frameworks.workers import Batch, Note, SyncWorker, own_device
 
 # NeMo-RL sizes its buckets by a GPU's memory, but these batches wait in the host's.

@@ -35,7 +35,7 @@ def _take_part(worker: Any, rendezvous: str | None, order: Mapping[str, Any] | N
 def _connect(worker: Any, rendezvous: str | None) -> Any:
     from vllm.distributed import get_world_group
 
-    from kuberefit.engines.vllm.model import VllmEngine
+    from kuberefit.engines.vllm.plugin import VllmEngine
 
     config, world = worker.vllm_config, get_world_group()
     engine = VllmEngine(worker.get_model(), config, worker.device, worker.model_runner)

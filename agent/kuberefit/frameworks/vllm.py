@@ -1,24 +1,30 @@
 """The trainer's half of vLLM's weight-transfer backend "kuberefit". Importing it registers it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Self
 
+import torch
 import torch.distributed as dist
 import vllm
 
 from kuberefit.agent.drivers import order
 from kuberefit.engines.plugins import register_vllm
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.frameworks.sync import Sync, together
+from kuberefit.frameworks.sync import Sync, part_of, together
 from kuberefit.net.protocol import is_the_model
+from kuberefit.trainer.sources.shard import Shard
 from kuberefit.trainer.sources.source import Weights
 from kuberefit.v1.fleet_pb2 import Commit
 
 try:
-    from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
+    from vllm.distributed.weight_transfer.base import (
+        ModuleSource,
+        TrainerInitInfo,
+        TrainerWeightTransferEngine,
+    )
 
-    from kuberefit.frameworks.weight_source import weights_of
 except ImportError as error:
     raise RefitError(
         f"vLLM {vllm.__version__} has no trainer's half of weight transfer. Use 0.30 to 0.35, or a "
@@ -102,3 +108,67 @@ def _call(method: Callable[..., object], *arguments: object) -> None:
 
 # vLLM loads its plugins only in an engine's processes.
 register_vllm()
+
+
+def weights_of(source: Any, rank: int) -> Weights:
+    """All ranks call it together."""
+    # A subclass may rename or cast what the module holds.
+    if type(source) is ModuleSource:
+        module: torch.nn.Module = source._module
+        return module
+    if hasattr(source, "implements_iter_local") and source.implements_iter_local():
+        return partial(_local, source, rank)
+    if hasattr(source, "iter_full"):
+        owners = {meta.name: meta.owners for meta in _metadata(source)}
+        everyone = range(len(together(lambda: None)))
+        return lambda: _split(source.iter_full(), rank, lambda name: owners[name] or everyone)
+    held = together(lambda: _held_names(source))
+
+    def holders(name: str) -> list[int]:
+        return [other for other, names in enumerate(held) if names is None or name in names]
+
+    return lambda: _split(source, rank, holders)
+
+
+def _metadata(source: Any) -> Sequence[Any]:
+    """A method before vLLM 0.35."""
+    metadata: Sequence[Any] = source.metadata() if callable(source.metadata) else source.metadata
+    return metadata
+
+
+def _held_names(source: Any) -> set[str] | None:
+    names = source.held_names() if hasattr(source, "held_names") else None
+    return None if names is None else set(names)
+
+
+def _local(source: Any, rank: int) -> Iterator[tuple[str, Any]]:
+    declared = {meta.name: meta for meta in _metadata(source)}
+    for name, tensor in source.iter_local():
+        meta = declared[name]
+        offset, size = [0] * len(meta.shape), list(meta.shape)
+        if meta.placements:
+            place = torch.unravel_index(torch.tensor(meta.owners.index(rank)), meta.mesh_shape)
+            for placement, index, count in zip(
+                meta.placements, place, meta.mesh_shape, strict=True
+            ):
+                if (dim := getattr(placement, "dim", None)) is not None:
+                    start, size[dim] = _chunk(size[dim], int(index), count)
+                    offset[dim] += start
+        yield name, Shard(tensor, offset, meta.shape)
+
+
+def _split(
+    pairs: Iterable[tuple[str, Any]], rank: int, holders: Callable[[str], Sequence[int]]
+) -> Iterator[tuple[str, Any]]:
+    """Each of the ranks that are given a gathered tensor keeps a part of it."""
+    for name, tensor in pairs:
+        if tensor is not None:
+            ranks = holders(name)
+            yield name, part_of(tensor, ranks.index(rank), len(ranks))
+
+
+def _chunk(length: int, index: int, count: int) -> tuple[int, int]:
+    """The start and length of one piece, as `torch.chunk` cuts. The last ones may be empty."""
+    step = -(-length // count)
+    start = min(index * step, length)
+    return start, min(step, length - start)

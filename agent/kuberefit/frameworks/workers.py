@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from kuberefit.agent.connection import locate
 from kuberefit.errors import RefitError, Unreachable
-from kuberefit.frameworks.gathered import Pairs, SplitPublisher
+from kuberefit.frameworks.sync import Pairs, SplitPublisher
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank

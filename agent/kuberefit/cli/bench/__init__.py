@@ -60,18 +60,18 @@ def command(
     # So that its sidecars and files go with it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Console(stderr=True).status("Starting four ranks") as status:
-        from kuberefit.cli.bench import on_device, suite
         from kuberefit.cli.bench import rounds as timing
+        from kuberefit.cli.bench import suite
         from kuberefit.cli.bench.workload import Workload
 
         on_gpu = device is not Device.CPU
         workload = Workload.of(megabytes, changed, f"{device}:0" if on_gpu else "cpu")
         if on_gpu:
-            on_device.check_device(workload.device)
+            suite.check_device(workload.device)
         suite.require_room(workload)
         with timing.local_ranks(workload) as ranks:
             if on_gpu:
-                results = on_device.measure(transport.value, ranks, rounds, status.update)
+                results = suite.measure_on_gpu(transport.value, ranks, rounds, status.update)
             else:
                 chosen = suite.methods(transport.value)
                 results = timing.take_turns(chosen, ranks, rounds, status.update)
@@ -87,7 +87,7 @@ def command(
         return
     print(f"{workload.nbytes / 1e6:,.0f} MB, {changed:g}% changed, medians of {rounds}.")
     print("Total runs until the last engine rank has the weights. Only kuberefit verifies them.")
-    ratios = [on_device.ratios(results)] if on_gpu else []
+    ratios = [suite.ratios(results)] if on_gpu else []
     for headings, *rows in [*suite.tables(results), *ratios]:
         table = Table(*headings, box=None, pad_edge=False)
         for column in table.columns[1:]:

@@ -1,14 +1,23 @@
-"""The methods that `kuberefit bench` compares, and how it shows them."""
+"""The methods that `kuberefit bench` compares, on the host or a GPU, and their tables."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from shutil import disk_usage
 
+import numpy as np
+import torch
+
 from kuberefit.cli.bench import baselines
+from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.refit import Refit
-from kuberefit.cli.bench.rounds import Method, Sample
+from kuberefit.cli.bench.rounds import Method, Ranks, Sample, Side, since, sleep_until, take_turns
 from kuberefit.cli.bench.workload import Workload
 from kuberefit.errors import OutOfSharedMemory, RefitError
+from kuberefit.tiles import accelerators, pinning
+from kuberefit.tiles.device import DeviceArena
+from kuberefit.tiles.host import HostArena
 
 # In models: every method keeps its buffers while the others take their turns.
 _MEMORY, _SHARED_MEMORY = 17, 5
@@ -65,3 +74,65 @@ def tables(results: Mapping[str, Sample]) -> list[list[list[str]]]:
 
 def _shown(number: float) -> str:
     return f"{number:,.1f}" if number else ""
+
+
+class _PinnedCopier(Side):
+    """A rank that copies as many bytes as it has between its GPU and pinned host memory."""
+
+    def __init__(self, rank: ShardedTrainer | ShardedEngine) -> None:
+        nbytes = sum(tensor.nbytes for _, tensor in rank.held.values())
+        self._trains = isinstance(rank, ShardedTrainer)
+        self._span = np.array([0]), np.array([nbytes])
+        self._there = DeviceArena(nbytes, torch.device(rank.workload.device))
+        self._here = HostArena(nbytes)
+        pinning.pin(self._here, *self._span, self._there.gpu, paced=False)
+
+    def refit(self, version: int, start: float) -> Sample:
+        copy = pinning.download if self._trains else pinning.upload
+        sleep_until(start)
+        copy(self._here, *self._span, self._there, self._span[0])
+        seconds = since(start)
+        return Sample(seconds, seconds * self._trains, seconds * (not self._trains))
+
+    def close(self) -> None:
+        del self._here, self._there
+
+
+TRAINER_COPY = Method("pinned copy, trainer", (_PinnedCopier, Side), floor=True)
+ENGINE_COPY = Method("pinned copy, engine", (Side, _PinnedCopier), floor=True)
+
+
+def _gpu_methods(transport: str) -> list[Method]:
+    return [
+        Refit("host snapshot, staged", transport=transport),
+        Refit("device snapshot, staged", on_device=True, transport=transport),
+        Refit("device snapshot, device", mode="device", on_device=True, transport=transport),
+        Refit("no snapshot, direct", mode="direct", transport=transport),
+        TRAINER_COPY,
+        ENGINE_COPY,
+    ]
+
+
+def check_device(name: str) -> None:
+    """It makes no context on the GPU, which is the workers' to do."""
+    accelerators.gpu_at(torch.device(name))
+
+
+def measure_on_gpu(
+    transport: str, ranks: Ranks, rounds: int, progress: Callable[[str], None]
+) -> dict[str, Sample]:
+    """One method after another, since a GPU has no room for all their buffers at once."""
+    results: dict[str, Sample] = {}
+    for method in _gpu_methods(transport):
+        results |= take_turns([method], ranks, rounds, progress)
+    return results
+
+
+def ratios(results: Mapping[str, Sample]) -> list[list[str]]:
+    """A table of each refit's two waits, in pinned copies of the same rank."""
+    down, up = results[TRAINER_COPY.name].trainer_wait, results[ENGINE_COPY.name].pause
+    return [["In pinned copies", "Trainer", "Pause"]] + [
+        [name, f"{sample.trainer_wait / down:.3f}", f"{sample.pause / up:.3f}"]
+        for name, sample in results.items()
+        if sample.stages
+    ]

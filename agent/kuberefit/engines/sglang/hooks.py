@@ -1,13 +1,14 @@
-"""Hooks into SGLang. They do nothing unless it runs with `--custom-weight-loader kuberefit`."""
+"""Hooks into SGLang's scheduler, and into its tokenizer process, which takes the requests."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kuberefit.engines.sglang import releases, tokenizer
+from kuberefit.engines.sglang import releases
+from kuberefit.engines.sglang.releases import setting
 from kuberefit.errors import RefitError
-from kuberefit.net.protocol import ASLEEP, NAME, NO_SESSIONS
+from kuberefit.net.protocol import ASLEEP, DRAIN, NAME, NO_SESSIONS
 
 if TYPE_CHECKING:
     from kuberefit.engines.sglang.plugin import SglangEngine
@@ -40,7 +41,7 @@ def hooks() -> dict[str, Hook]:
         f"{updates}.release_memory_occupation": _release_memory,
         f"{updates}.resume_memory_occupation": _resume_memory,
         **(sessions if releases.has_sessions() else {}),
-        **tokenizer.HOOKS,
+        **HOOKS,
     }
 
 
@@ -116,8 +117,8 @@ def _internal_state(original: Hook, self: Any, request: Any) -> Any:
             {
                 ASLEEP: bool(releases.released_memory(self)),
                 NO_SESSIONS: not releases.has_sessions(),
-                tokenizer.ADAPTERS: _engine.adapter_ids,
-                tokenizer.WHY_PAUSED: _engine.why_paused(),
+                ADAPTERS: _engine.adapter_ids,
+                WHY_PAUSED: _engine.why_paused(),
             }
         )
     return answer
@@ -188,3 +189,60 @@ def _end_session(original: Hook, self: Any, request: Any) -> Any:
     if refitted and (reason := _engine.why_paused()):
         return type(answer)(success=False, message=reason)
     return answer
+
+
+# Fields of the scheduler's internal state.
+ADAPTERS = "kuberefit_adapters"
+WHY_PAUSED = "kuberefit_why_paused"
+
+_TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_ONE_WORKER = "inFlight: Wait needs --tokenizer-worker-num 1."
+
+
+async def _pause(original: Callable[..., Any], self: Any, request: Any) -> None:
+    if getattr(request, "control_id", None) == DRAIN and not await _drain(self):
+        raise ValueError(_ONE_WORKER)
+    await original(self, request)
+
+
+async def _update(
+    original: Callable[..., Any], self: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if request.load_format == DRAIN:
+        return (True, "Success.", 0) if await _drain(self) else (False, _ONE_WORKER, 0)
+    answer = await original(self, request, *args, **kwargs)
+    if request.load_format != NAME or not answer[0]:
+        return answer
+    state = (await self.get_internal_state())[0]
+    for name, lora_id in state[ADAPTERS].items():
+        if name not in self.lora_registry.get_all_adapters():
+            from kuberefit.engines.sglang.adapters import reference
+
+            await self.lora_registry.register(reference(name, lora_id))
+        # Once it is unloaded, SGLang must not look for it on disk.
+        self.lora_ref_cache.pop(name, None)
+    return (False, state[WHY_PAUSED], 0) if state[WHY_PAUSED] else answer
+
+
+def _note_path(original: Callable[..., None], self: Any, path: str, load_format: str) -> None:
+    """After an update from disk, SGLang would serve the model under the path's name."""
+    if load_format != NAME:
+        original(self, path, load_format)
+
+
+async def _drain(tokenizer: Any) -> bool:
+    """Holds new requests and waits for the running ones. False if other workers have some too."""
+    if setting("tokenizer_worker_num") > 1:
+        return False
+    async with tokenizer.is_pause_cond:
+        tokenizer.is_pause = True
+    # Each running request holds the reader's side.
+    async with tokenizer.model_update_lock.writer_lock:
+        return True
+
+
+HOOKS: dict[str, Callable[..., Any]] = {
+    f"{_TOKENIZER}.pause_generation": _pause,
+    f"{_TOKENIZER}.update_weights_from_disk": _update,
+    f"{_TOKENIZER}._update_model_path_info": _note_path,
+}

@@ -1,9 +1,12 @@
-"""A worker's adapters. vLLM loads each as it would from disk, and again after an eviction."""
+"""Checks adapters, loads them into vLLM's workers, and names them in its HTTP server.
+
+vLLM's own route for that would also let any client load adapters from the server's disk.
+"""
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
@@ -195,3 +198,22 @@ class VllmAdapters(AdapterSlots):
         request = copy(request)
         with saved.folder() as request.lora_path:
             return self._read_from_disk(request)
+
+
+def name_adapters(models: Any) -> None:
+    """Adds to the server's `models` after each update, whoever has asked for that."""
+    client = models.engine_client
+    call: Callable[..., Awaitable[Any]] = client.collective_rpc
+
+    async def call_and_name(method: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await call(method, *args, **kwargs)
+        finally:
+            # A session that fails for one weight set may still have installed another.
+            if method == "finish_weight_update":
+                held = set.intersection(*map(set, await call(ADAPTERS)))
+                for name in sorted(held - models.lora_requests.keys()):
+                    number = models.lora_id_counter.inc(1)
+                    models.lora_requests[name] = LoRARequest(name, number, NO_PATH)
+
+    client.collective_rpc = call_and_name

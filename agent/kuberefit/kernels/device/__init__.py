@@ -17,8 +17,17 @@ from numpy.typing import NDArray
 
 from kuberefit import kernels
 from kuberefit.kernels import reference
-from kuberefit.kernels.device.columns import WIDTH, Column
-from kuberefit.kernels.tiles import FORMATS, WHOLE, Installed, Ints, Patches, Published, Tiles
+from kuberefit.kernels.tiles import (
+    FORMATS,
+    WHOLE,
+    WIDTH,
+    Column,
+    Installed,
+    Ints,
+    Patches,
+    Published,
+    Tiles,
+)
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.accelerators import Gpu
 

@@ -12,8 +12,7 @@ import triton
 import triton.language as tl
 
 from kuberefit.kernels import reference
-from kuberefit.kernels.device.columns import WIDTH, Column
-from kuberefit.kernels.tiles import WHOLE, Installed
+from kuberefit.kernels.tiles import WHOLE, WIDTH, Column, Installed
 
 # Triton reads a global only if it is a constexpr.
 ADDRESS = tl.constexpr(Column.ADDRESS.value)

@@ -2,22 +2,29 @@
 
 A loader is traced backwards, from what it writes to what it must read. Here the question is the
 opposite one, where do my parts end up, so each operation carries the parts forwards.
+
+Whatever only moves elements becomes geometry. Arithmetic becomes a local computation, provided
+that the rank holds all that each of its results depends on.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.tiles.accelerators import CPU
 from kuberefit.tiles.boxes import Box
-from kuberefit.trainer.sources.layout import LocalParts, Part
-from kuberefit.trainer.sources.operations import NeedsGather, apply
+from kuberefit.trainer.sources import layout
+from kuberefit.trainer.sources.layout import LocalParts, Part, Values
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
@@ -109,3 +116,276 @@ def trace(convert: Convert, layouts: Mapping[str, LocalParts]) -> Conversion:
         result.layouts[name] = result.layout_of(tensor)
         result.used.update(getattr(tensor, "origins", ()))
     return result
+
+
+aten = torch.ops.aten
+
+
+class NeedsGather(Exception):
+    """Its text ends the sentence "convert applies OPERATION to NAME, which ..."."""
+
+
+def apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`func` with a LocalParts in the place of each tensor, in its arguments and in its result."""
+    if func._schema.is_mutable:
+        raise NeedsGather("it may not change in place. Build new tensors, with cat or stack.")
+    rule = _RULES.get(func) or _RULES.get(func.overloadpacket)
+    if rule and (result := rule(*args, **kwargs)) is not None:
+        return result
+    if torch.Tag.data_dependent_output in func.tags:
+        raise NeedsGather("has no values yet. Compute with tensors, and do not branch on them.")
+    if func.overloadpacket in _RESHAPES and func is not aten.view.dtype:
+        return _reshape(args[0], _on_meta(func, args, kwargs).shape)
+    if func.overloadpacket in _FILLS:
+        return _fill(func, args, kwargs)
+    return _compute(func, args, kwargs)
+
+
+def _with(x: LocalParts, shape: Iterable[int], parts: Iterable[Part]) -> LocalParts:
+    shape = tuple(shape)
+    return LocalParts(x.dtype, shape, () if 0 in shape else tuple(parts))
+
+
+def _resized(x: LocalParts, dim: int, size: int, parts: Iterable[Part]) -> LocalParts:
+    return _with(x, (*x.shape[:dim], size, *x.shape[dim + 1 :]), parts)
+
+
+def _dim(x: LocalParts, dim: int) -> int:
+    return range(len(x.shape))[dim]
+
+
+def _reshape(x: LocalParts, shape: Sequence[int]) -> LocalParts:
+    return _with(x, shape, layout.reshape(x.parts, x.shape, tuple(shape)))
+
+
+def _permute(x: LocalParts, order: Sequence[int]) -> LocalParts:
+    return _with(x, (x.shape[dim] for dim in order), layout.permute(x.parts, order))
+
+
+def _transpose(x: LocalParts, first: int = 0, second: int = -1) -> LocalParts:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return _permute(x, order)
+
+
+def _slice(
+    x: LocalParts, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> LocalParts:
+    dim = _dim(x, dim)
+    indices = range(x.shape[dim])[start:end:step]
+    return _resized(x, dim, len(indices), layout.take(x.parts, dim, indices))
+
+
+def _drop(x: LocalParts, dim: int) -> LocalParts:
+    gone = _dim(x, dim)
+    return _permute(x, [other for other in range(len(x.shape)) if other != gone])
+
+
+def _squeeze(x: LocalParts, dim: int) -> LocalParts:
+    return _drop(x, dim) if x.shape and x.shape[dim] == 1 else x
+
+
+def _select(x: LocalParts, dim: int, index: int) -> LocalParts:
+    index = range(x.shape[dim])[index]
+    return _drop(_slice(x, dim, index, index + 1), dim)
+
+
+def _split(x: LocalParts, sizes: int | Sequence[int], dim: int = 0) -> list[LocalParts]:
+    dim = _dim(x, dim)
+    size = x.shape[dim]
+    if isinstance(sizes, int):
+        sizes = [min(sizes, size - at) for at in range(0, size, sizes or 1)] or [0]
+    if sum(sizes) != size:
+        raise ValueError(f"The sizes {list(sizes)} do not add up to {size}")
+    chunks = layout.split(x.parts, dim, sizes)
+    return [_resized(x, dim, n, chunk) for n, chunk in zip(sizes, chunks, strict=True)]
+
+
+def _unbind(x: LocalParts, dim: int = 0) -> list[LocalParts]:
+    return [_drop(row, dim) for row in _split(x, [1] * x.shape[dim], dim)]
+
+
+def _expand(x: LocalParts, shape: Sequence[int], implicit: bool = False) -> LocalParts:
+    shape = tuple(_meta(x).expand(shape).shape)
+    return _with(x, shape, layout.broadcast(x.parts, x.shape, shape))
+
+
+def _cast(x: LocalParts, dtype: torch.dtype | None = None, **_: Any) -> LocalParts:
+    if dtype is None or dtype == x.dtype:
+        return x
+    return LocalParts(dtype, x.shape, tuple(p._replace(casts=(*p.casts, dtype)) for p in x.parts))
+
+
+def _cat(xs: Sequence[LocalParts], dim: int = 0) -> LocalParts:
+    whole = _on_meta(aten.cat.default, (xs, dim), {})
+    dim %= whole.ndim
+    parts: list[Part] = []
+    at = 0
+    for x in xs:
+        if 0 not in x.shape:
+            parts += layout.shift(_cast(x, whole.dtype).parts, dim, at)
+            at += x.shape[dim]
+    return LocalParts(whole.dtype, tuple(whole.shape), tuple(parts))
+
+
+def _stack(xs: Sequence[LocalParts], dim: int = 0) -> LocalParts:
+    dim = range(len(xs[0].shape) + 1)[dim]
+    return _cat([_reshape(x, (*x.shape[:dim], 1, *x.shape[dim:])) for x in xs], dim)
+
+
+def _repeat(x: LocalParts, counts: Sequence[int]) -> LocalParts:
+    x = _reshape(x, (1,) * (len(counts) - len(x.shape)) + x.shape)
+    for dim, count in enumerate(counts):
+        x = _cat([x] * count, dim) if count else _slice(x, dim, 0, 0)
+    return x
+
+
+def _pad(x: LocalParts, widths: Sequence[int], value: float = 0) -> LocalParts:
+    for nth, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
+        dim = _dim(x, -1 - nth)
+        left, right = (
+            _fill(aten.full_like.default, (_resized(x, dim, max(width, 0), ()), value), {})
+            for width in (before, after)
+        )
+        kept = _slice(x, dim, max(-before, 0), x.shape[dim] + min(after, 0))
+        x = _cat([left, kept, right], dim)
+    return x
+
+
+def _index_select(x: LocalParts, dim: int, index: LocalParts) -> LocalParts | None:
+    try:
+        (part,) = index.parts
+        numbers = Values({})[part]
+    except (ValueError, KeyError):
+        return None  # The indices are themselves weights.
+    if numbers.ndim != 1:
+        return None
+    if numbers.dtype in (torch.bool, torch.uint8):
+        numbers = numbers.nonzero()[:, 0]
+    rows = [range(x.shape[dim])[number] for number in numbers.tolist()]
+    runs = (list(run) for _, run in itertools.groupby(enumerate(rows), lambda at: at[1] - at[0]))
+    slices = [_slice(x, dim, run[0][1], run[-1][1] + 1) for run in runs]
+    picked = _cat(slices or [_slice(x, dim, 0, 0)], dim)
+    if len(picked.parts) > layout.MANY_PARTS and (fused := layout.fuse(picked.parts)):
+        return _with(picked, picked.shape, [fused])
+    return picked
+
+
+def _index(x: LocalParts, indices: Sequence[LocalParts | None]) -> LocalParts | None:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    return _index_select(x, *given[0]) if len(given) == 1 else None
+
+
+def _fill(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LocalParts:
+    """A constant tensor, such as padding, which every rank can hold."""
+    like = _on_meta(func, args, kwargs)
+    rest = args[1:] if func.overloadpacket.__name__.endswith("_like") else ((), *args[2:])
+    value = func(torch.empty((), dtype=args[0].dtype), *rest, **{**kwargs, "device": "cpu"})
+    part = Part(Box.whole(like.shape), lambda _: value, 0, (0,) * like.ndim)
+    return LocalParts(like.dtype, tuple(like.shape), (part,) if like.numel() else ())
+
+
+def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        raise NeedsGather("would differ from rank to rank.")
+    leaves, structure = tree_flatten((args, kwargs))
+    operands = [leaf for leaf in leaves if isinstance(leaf, LocalParts)]
+    likes, result = tree_flatten(_on_meta(func, args, kwargs))
+
+    def compute(parts: Sequence[Part], nth: int, values: Values) -> Tensor:
+        tensors = [values[part] for part in parts]
+        device = max((tensor.device for tensor in tensors), key=lambda at: at.type != "cpu")
+        real = (tensor.to(device) for tensor in tensors)
+        filled = [next(real) if isinstance(leaf, LocalParts) else leaf for leaf in leaves]
+        real_args, real_kwargs = tree_unflatten(filled, structure)
+        output: Tensor = tree_leaves(func(*real_args, **real_kwargs))[nth]
+        return output
+
+    layouts = []
+    for nth, like in enumerate(likes):
+        shape = tuple(like.shape)
+        local = torch.Tag.pointwise in func.tags or (
+            func is aten.view.dtype and shape == operands[0].shape
+        )
+        inputs = _elementwise(operands, shape) if local else _whole(operands, shape)
+        parts = (Part.computed(box, partial(compute, given, nth)) for box, given in inputs)
+        layouts.append(LocalParts(like.dtype, shape, () if 0 in shape else tuple(parts)))
+    return tree_unflatten(layouts, result)
+
+
+def _elementwise(
+    operands: Sequence[LocalParts], shape: tuple[int, ...]
+) -> list[tuple[Box, list[Part]]]:
+    """The boxes of the result for which the rank holds every operand, with those operands."""
+    spread = [list(layout.broadcast(x.parts, x.shape, shape)) for x in operands]
+    met: list[tuple[Box, list[Part]]] = [(Box.whole(shape), [])]
+    for parts in spread:
+        met = [
+            (common, [*given, part])
+            for box, given in met
+            for part in parts
+            if (common := box.intersect(part.box))
+        ]
+    if sum(box.volume for box, _ in met) < min(sum(p.box.volume for p in x) for x in spread):
+        raise NeedsGather("is not sharded like the other operand. Gather them before you publish.")
+    # A scalar stays one, because torch's type promotion tells it from a tensor.
+    return [
+        (
+            box,
+            [
+                layout.crop(p, box) if x.shape else x.parts[0]
+                for x, p in zip(operands, given, strict=True)
+            ],
+        )
+        for box, given in met
+    ]
+
+
+def _whole(operands: Sequence[LocalParts], shape: tuple[int, ...]) -> list[tuple[Box, list[Part]]]:
+    if not any(x.parts for x in operands):
+        return []
+    given = []
+    for x in operands:
+        part = x.parts[0] if len(x.parts) == 1 else layout.fuse(x.parts) if x.parts else None
+        if part is None or part.box.volume != math.prod(x.shape):
+            raise NeedsGather(
+                "this rank holds only a part of. A sharded tensor can be cut, joined, reshaped, "
+                "cast or computed on element by element. Gather it before you publish."
+            )
+        given.append(part)
+    return [(Box.whole(shape), given)]
+
+
+def _meta(x: LocalParts) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+def _on_meta(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(LocalParts, _meta, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+_RESHAPES = {aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze}
+_FILLS = {
+    *(aten.new_zeros, aten.new_ones, aten.new_full),
+    *(aten.zeros_like, aten.ones_like, aten.full_like),
+}
+# A rule that returns None leaves the operation to be computed.
+_RULES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([aten.alias, aten.clone, aten.detach, aten._to_copy], _cast),
+    **dict.fromkeys([aten.split, aten.split_with_sizes], _split),
+    **dict.fromkeys([aten.t, aten.transpose], _transpose),
+    aten.cat: _cat,
+    aten.constant_pad_nd: _pad,
+    aten.expand: _expand,
+    aten.index: _index,
+    aten.index_select: _index_select,
+    aten.permute: _permute,
+    aten.repeat: _repeat,
+    aten.select: _select,
+    aten.slice: _slice,
+    aten.squeeze.dim: _squeeze,
+    aten.stack: _stack,
+    aten.unbind: _unbind,
+}
