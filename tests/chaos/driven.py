@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from kuberefit import RefitError
 from kuberefit.inference.capture import capture
 from kuberefit.inference.rank import EngineRank
-from kuberefit.net.protocol import ASLEEP, UNTOUCHED
+from kuberefit.net import ASLEEP, UNTOUCHED
 from tests.chaos.damage import Parameters
 from tests.chaos.members import ROWS, STEP_SECONDS, Sample, digest, patiently
 from tests.refit.rig import Engine

@@ -14,7 +14,7 @@ from kuberefit.agent import drivers
 from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.net.protocol import ASLEEP, DRAIN, UNTOUCHED
+from kuberefit.net import ASLEEP, DRAIN, UNTOUCHED
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 
 HANG = object()
@@ -254,6 +254,12 @@ def test_a_server_that_is_not_listening_is_unreachable():
 def test_an_unknown_engine_or_address_is_refused(name, url, message):
     with pytest.raises(RefitError, match=message):
         make(name, url)
+
+
+def test_hooks_that_every_engine_process_loads_import_no_protobuf():
+    modules = "kuberefit.engines.sglang.hooks, kuberefit.frameworks.verl_vllm, kuberefit.net"
+    check = f"import sys, {modules}; assert 'google.protobuf' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_drivers_and_entry_points_import_no_torch():

@@ -9,7 +9,7 @@ from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.engines.sglang import hooks as sglang_hooks
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.net.protocol import DRAIN, NO_SESSIONS, UNTOUCHED
+from kuberefit.net import DRAIN, NO_SESSIONS, UNTOUCHED
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.engines.test_drivers import engine  # noqa: F401
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kuberefit
-from kuberefit.net.protocol import UNTOUCHED
+from kuberefit.net import UNTOUCHED
 from tests.real_engines.architectures import FP8_SIZES, SGLANG
 from tests.real_engines.job import eventually
 from tests.real_engines.loader_checks import LoaderChecks, refit

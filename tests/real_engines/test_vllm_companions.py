@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 import kuberefit
-from kuberefit.net.protocol import UNTOUCHED
+from kuberefit.net import UNTOUCHED
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.vllm_drafts import DRAFTS, save_draft
 from tests.real_engines.vllm_server import RELEASE

@@ -14,7 +14,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from kuberefit.agent.jobs import Driver, StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.net.protocol import ASLEEP, DRAIN, NAME, NO_SESSIONS, UNTOUCHED, is_the_model
+from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS, UNTOUCHED
+from kuberefit.net.protocol import is_the_model
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 
 _LONGEST_ANSWER = 1 << 24

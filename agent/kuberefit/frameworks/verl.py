@@ -20,9 +20,8 @@ from verl.utils.ray_utils import auto_await
 from verl.utils.torch_dtypes import PrecisionType
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.frameworks.sync import narrowed
 from kuberefit.frameworks.verl_vllm import METHOD
-from kuberefit.net.protocol import NAME
+from kuberefit.net import NAME
 
 if TYPE_CHECKING:
     from kuberefit.frameworks.workers import Note
@@ -65,6 +64,7 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
         """`weights` is verl's training engine, or else its gathered tensors."""
+        from kuberefit.frameworks.sync import narrowed
         from kuberefit.frameworks.workers import on_own_device
 
         if not hasattr(weights, "get_per_tensor_param"):

@@ -192,17 +192,6 @@ def needs_remedy(failure: Failure) -> bool:
     return isinstance(to_error(failure), _NEED_REMEDY)
 
 
-NAME = "kuberefit"
-# Begins an error after which the engine may serve again. A driver reads only the start of one.
-UNTOUCHED = "The engine kept the weights it had."
-# A method of vLLM's workers, and a field of SGLang's internal state.
-ASLEEP = "kuberefit_asleep"
-# Asks SGLang, which has no such mode, to pause once the running requests have finished.
-DRAIN = "kuberefit-drain"
-# A field of SGLang's internal state, true on a release that has no sessions for plugins.
-NO_SESSIONS = "kuberefit_no_sessions"
-
-
 SHOWN = 5
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from kuberefit.engines.adapters import Adapter, AdapterSlots
 from kuberefit.engines.sglang import releases
 from kuberefit.errors import InstallFailed, UnsupportedReshard
-from kuberefit.net.protocol import NAME
+from kuberefit.net import NAME
 
 _MATRIX = re.compile(r"(?P<module>.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
 _EXPERT = re.compile(r"experts\.\d+\.")

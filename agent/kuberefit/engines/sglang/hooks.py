@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kuberefit.engines.sglang import releases
 from kuberefit.engines.sglang.releases import setting
 from kuberefit.errors import RefitError
-from kuberefit.net.protocol import ASLEEP, DRAIN, NAME, NO_SESSIONS
+from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS
 
 if TYPE_CHECKING:
     from kuberefit.engines.sglang.plugin import SglangEngine

@@ -22,7 +22,8 @@ from kuberefit.engines.sglang.adapters import SglangAdapters
 from kuberefit.engines.sglang.model import TOKEN_MAPS, SglangDraft, SglangModel, has_dummy_weights
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.inference.capture.recipe import Installable
-from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET, UNTOUCHED
+from kuberefit.net import UNTOUCHED
+from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
 from kuberefit.tiles.catalog import Catalog
 
 log = logging.getLogger(__name__)

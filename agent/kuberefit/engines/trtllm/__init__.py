@@ -19,7 +19,7 @@ from kuberefit.engines.base import Engine, Order, configured_url, server_name
 from kuberefit.engines.model import Load
 from kuberefit.engines.twin import own_parameters, stand_in
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.net.protocol import NAME
+from kuberefit.net import NAME
 
 _GROUP_KEY = "kuberefit/group"
 

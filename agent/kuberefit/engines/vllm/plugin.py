@@ -22,7 +22,8 @@ from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, MERGE, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard
-from kuberefit.net.protocol import ASLEEP, DEFAULT_NAME, DEFAULT_SET, DRAFT_SET, UNTOUCHED
+from kuberefit.net import ASLEEP, UNTOUCHED
+from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
 
 log = logging.getLogger(__name__)
 
