@@ -26,7 +26,7 @@ class JoinResponse(_message.Message):
     def __init__(self, view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("agent", "pod", "commits", "policy", "contact", "location", "told_by")
+    __slots__ = ("agent", "pod", "commits", "policy", "contact", "location", "told_by", "signature")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     POD_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class Hello(_message.Message):
     CONTACT_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
     TOLD_BY_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     agent: str
     pod: str
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
@@ -41,7 +42,8 @@ class Hello(_message.Message):
     contact: _transport_pb2.Contact
     location: _fleet_pb2.Location
     told_by: float
-    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ...) -> None: ...
+    signature: bytes
+    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class AgentState(_message.Message):
     __slots__ = ("triggers", "publishers", "replicas", "trigger_problem", "store")
@@ -274,7 +276,7 @@ class Answer(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("commits", "policy", "publishers", "replicas", "settling", "life", "store")
+    __slots__ = ("commits", "policy", "publishers", "replicas", "settling", "life", "store", "held", "signature")
     class PublishersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +298,8 @@ class View(_message.Message):
     SETTLING_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
     publishers: _containers.MessageMap[str, PublisherView]
@@ -303,7 +307,9 @@ class View(_message.Message):
     settling: bool
     life: float
     store: _containers.MessageMap[str, StoreView]
-    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ...) -> None: ...
+    held: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
+    signature: bytes
+    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ..., held: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class StoreView(_message.Message):
     __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target")
