@@ -1,6 +1,7 @@
-"""Timers that do not count this process's own stalls against its peers."""
+"""How long to wait for a peer that is silent, and before trying again after a failure."""
 
 import time
+from typing import NamedTuple
 
 from kuberefit.errors import TransferFailed
 
@@ -14,7 +15,7 @@ class Silent(TransferFailed):
 
 
 class SilenceTimer:
-    """How long a peer has been silent while this process could have heard it."""
+    """Measures how long a peer has been silent, leaving out this process's own stalls."""
 
     def __init__(self) -> None:
         self.renew()
@@ -23,8 +24,19 @@ class SilenceTimer:
         self._waited, self._looked = 0.0, time.monotonic()
 
     def waited(self) -> float:
-        """Call it more often than every STALL_SECONDS."""
+        """Return the seconds so far. Call it more often than every STALL_SECONDS."""
         now = time.monotonic()
         self._waited += min(now - self._looked, STALL_SECONDS)
         self._looked = now
         return self._waited
+
+
+class Backoff(NamedTuple):
+    """Doubles the seconds between tries from `first` up to `longest`. It has no clock."""
+
+    first: float
+    longest: float
+
+    def delay(self, failures: int) -> float:
+        """Return the seconds to wait after that many failures in a row, counted from 1."""
+        return min(self.first * (1 << min(failures - 1, 32)), self.longest)

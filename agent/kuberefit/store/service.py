@@ -34,6 +34,7 @@ from kuberefit.net.protocol import (
 from kuberefit.net.sources import Attempt
 from kuberefit.net.staging import Staging
 from kuberefit.net.tileset import TileStore
+from kuberefit.net.timing import Backoff
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.store.files import BadStore, Damaged, Folder
@@ -86,9 +87,9 @@ class StorePuller:
 
 TICK_SECONDS = 0.1
 # A failed pull is tried again ever more slowly. A failed write may have cost a whole model's I/O.
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS, WRITE_RETRY_SECONDS = 0.1, 2.0, 30.0
+PULL_BACKOFF, WRITE_BACKOFF = Backoff(0.1, 2.0), Backoff(0.1, 30.0)
 # Holders come and go, so a pull's failure is reported only when it is this many in a row.
-PATIENCE = 5
+QUIET_FAILURES = 5
 # A revision that was read from the disk stays in memory for this long after its last reader.
 LOADED_SECONDS = 60.0
 # How long it may go on with the version in hand once it has been told to stop.
@@ -274,10 +275,9 @@ class Store:
 
     def _fail(self, kept: _Kept, commit: Commit, failure: Failure) -> None:
         kept.failures += 1
-        delay = FIRST_RETRY_SECONDS * 2 ** min(kept.failures - 1, 16)
-        longest = LAST_RETRY_SECONDS if failure.transient else WRITE_RETRY_SECONDS
-        kept.retry_at = time.monotonic() + min(delay, longest)
-        lasting = not failure.transient or kept.failures >= PATIENCE
+        backoff = PULL_BACKOFF if failure.transient else WRITE_BACKOFF
+        kept.retry_at = time.monotonic() + backoff.delay(kept.failures)
+        lasting = not failure.transient or kept.failures >= QUIET_FAILURES
         if lasting:
             if not kept.failure or kept.failure.failure != failure:
                 log.error("%s", failure.message)

@@ -10,6 +10,7 @@ from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord, Handed
 from kuberefit.errors import RefitTimeout, TransferFailed
 from kuberefit.net.protocol import copy, key, pulls_itself, replica_store, timeout_of, to_failure
+from kuberefit.net.timing import Backoff
 from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
@@ -18,8 +19,8 @@ from kuberefit.v1.rendezvous_pb2 import LocalReplicaState, LocalReplicaView, Ran
 log = logging.getLogger(__name__)
 
 # Holders come and go, so an attempt's failure is reported only when it is this many in a row.
-PATIENCE = 3
-FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.1, 2.0
+QUIET_FAILURES = 3
+BACKOFF = Backoff(0.1, 2.0)
 # A shorter pull measures the latency, not the link.
 MIN_RATE_BYTES = 16 << 20
 
@@ -308,9 +309,8 @@ class Stager:
         self._failures += 1
         self._state.complete = False
         if failure.transient:
-            delay = FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 8)
-            self.alarm = now + min(delay, MAX_RETRY_SECONDS)
-        report |= not failure.transient or self._failures >= PATIENCE
+            self.alarm = now + BACKOFF.delay(self._failures)
+        report |= not failure.transient or self._failures >= QUIET_FAILURES
         if report and failure.reason != "Unreachable" and failure != self._state.failure:
             self._state.failure.CopyFrom(failure)
             self._effects.append(do.Measure("failures", failure.reason))
