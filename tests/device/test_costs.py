@@ -16,6 +16,7 @@ from kuberefit.tiles import pinning
 from kuberefit.tiles.uploader import SCRATCH_BYTES
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
 from tests.device.simulated import driver, interpreter, machine, network
+from tests.refit import hooks
 from tests.refit.rig import WAIT, eventually
 
 pytestmark = pytest.mark.simulated
@@ -34,7 +35,7 @@ def counting():
 
 def staged_next(job, trainer, rank, share):
     version = trainer.step(share)
-    eventually(lambda: rank[1]._rank._agreement.handed.version == version)
+    eventually(lambda: hooks.agreement(rank[1]).handed.version == version)
     return version
 
 
@@ -188,7 +189,7 @@ def test_a_trainer_with_no_room_is_refused_a_copy_but_can_still_lend(job, device
 def test_a_trainer_can_free_what_it_has_lent_once_it_has_waited(job, device):
     trainer, _ = warm(job, device, snapshot=False, mode="device")
     address = trainer.shards[0]["rows"].tensor.data_ptr()
-    regions = trainer.ranks[0]._rank._attachment.mover()._selector._registry.table().regions
+    regions = hooks.own_mover(trainer.ranks[0])._selector._registry.table().regions
     assert address not in [region.address for region in regions.values()]
 
 
@@ -236,7 +237,7 @@ def test_without_triton_refits_are_whole_and_exact(
 def test_a_trainer_that_offloads_frees_its_copy_and_goes_on_with_patches(job, device, monkeypatch):
     monkeypatch.setattr("kuberefit.tiles.device.LINGER_SECONDS", 0)
     trainer, rank = warm(job, device)
-    copy = trainer.ranks[0]._rank._writer._copy.arena.address
+    copy = hooks.gpu_copy(trainer.ranks[0]).address
     for place in (torch.device("cpu"), device):
         for name, shard in trainer.shards[0].items():
             trainer.shards[0][name] = type(shard)(shard.tensor.to(place), shard.offset, shard.shape)
@@ -250,10 +251,9 @@ def test_staging_that_a_new_plan_replaces_outlasts_a_peers_read(job, device, mon
     trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
     ranks = [engine(job, device, n, 2, PLAIN, mode="device", group="g", **NIXL) for n in range(2)]
     refit(trainer, ranks)
-    staging = ranks[0][1]._rank._installer._staging
-    first = staging.arena.address
+    first = hooks.gpu_staging(ranks[0][1]).address
     trainer.step()
-    eventually(lambda: staging.arena.address != first)
+    eventually(lambda: hooks.gpu_staging(ranks[0][1]).address != first)
     gc.collect()
     assert first in machine.allocations
     eventually(lambda: gc.collect() >= 0 and first not in machine.allocations)

@@ -11,6 +11,7 @@ from kuberefit.cli.bench.rounds import local_ranks
 from kuberefit.cli.bench.workload import Workload
 from tests.device.choice import chosen_device
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install
+from tests.refit import hooks
 from tests.refit.rig import WAIT, eventually
 
 # A new process imports torch and interprets its kernels, with what CPU other tests leave it.
@@ -69,7 +70,7 @@ def test_a_graph_that_is_recorded_meanwhile_replays_with_each_version(job, devic
         torch.mul(model.rows, 2, out=doubled)
         trainer.step()
         # The receiver's thread pins, allocates and compiles during the recording.
-        eventually(lambda: receiver._rank._agreement.ready)
+        eventually(lambda: hooks.agreement(receiver).ready)
     for share in (0.01, 0.01, 1):
         install(receiver, trainer.step(share))
         graph.replay()

@@ -26,6 +26,7 @@ from tests.device.rig import (
     refit,
     warm,
 )
+from tests.refit import hooks
 from tests.refit.rig import WAIT, Gate, eventually
 
 
@@ -77,12 +78,12 @@ def test_trainer_ranks_that_swap_their_rows_still_give_the_right_weights(job, de
     for _ in range(2):
         refit(trainer, ranks)
     first, second = trainer.shards
-    numbers = ranks[0][1]._rank._installer._tiles.numbers.tolist()
+    numbers = hooks.tile_numbers(ranks[0][1])
     for name in PLAIN:
         first[name], second[name] = second[name], first[name]
     for _ in range(2):
         refit(trainer, ranks)
-    assert ranks[0][1]._rank._installer._tiles.numbers.tolist() != numbers
+    assert hooks.tile_numbers(ranks[0][1]) != numbers
 
 
 @pytest.mark.parametrize("mode", ["staged", "device"])
@@ -98,8 +99,8 @@ def test_an_engine_that_slept_is_filled_from_staging(job, device, mode):
 def test_damaged_staging_on_the_device_is_pulled_again(job, device):
     trainer, (model, receiver) = warm(job, device, mode="device")
     version = trainer.step(1)
-    eventually(lambda: receiver._rank._agreement.ready)
-    receiver._rank._installer._staging.arena.tensor[100:200].zero_()
+    eventually(lambda: hooks.agreement(receiver).ready)
+    hooks.gpu_staging(receiver).tensor[100:200].zero_()
     report = install(receiver, version)
     assert model.holds(trainer.full) and report.wire_bytes > report.needed_bytes
 
@@ -120,7 +121,7 @@ def test_a_fault_in_the_hosts_snapshot_does_not_stay(job, device, monkeypatch):
     monkeypatch.setattr("kuberefit.trainer.snapshots.SCRUB_VERSIONS", 3)
     trainer = Trainer(job, device, shapes=PLAIN, snapshot="device", retain=1, **NIXL)
     job.client.wait(trainer.step(), state="committed", timeout=WAIT)
-    trainer.ranks[0]._rank._slots[0].arena.array()[10] ^= 1
+    hooks.snapshot_arena(trainer.ranks[0]).array()[10] ^= 1
     for _ in range(3):
         trainer.step(0)
     model, receiver = engine(job, device, shapes=PLAIN, **NIXL)
@@ -224,7 +225,7 @@ def test_a_rank_gives_up_its_pull_of_a_version_that_a_new_run_has_replaced(
     monkeypatch.setattr(fetch, "_run", held_up)
     trainer.step(1)
     assert gate.reached.wait(WAIT)
-    eventually(lambda: all(rank._rank._preparer._handling.locked() for _, rank in replicas))
+    eventually(lambda: all(hooks.is_preparing(rank) for _, rank in replicas))
     trainer.close()
     gate.opened.set()
 
@@ -237,15 +238,15 @@ def test_a_rank_gives_up_its_pull_of_a_version_that_a_new_run_has_replaced(
 
 def test_a_holder_that_falls_silent_for_a_while_fails_no_pull_to_the_gpu(job, device, monkeypatch):
     trainer, rank = warm(job, device, snapshot=True, mode="device")
-    reader, silences = rank[1]._rank._installer._reader, [Silent("It is busy.")] * 4
-    query = reader.mover.query
+    mover, silences = hooks.own_mover(rank[1]), [Silent("It is busy.")] * 4
+    query = mover.query
 
     def hesitant(*arguments):
         if threading.current_thread().name == "kuberefit-stage" and silences:
             raise silences.pop()
         return query(*arguments)
 
-    monkeypatch.setattr(reader.mover, "query", hesitant)
+    monkeypatch.setattr(mover, "query", hesitant)
     refit(trainer, [rank], 1)
     assert not silences
 

@@ -18,6 +18,7 @@ from kuberefit.net.address import Address
 from kuberefit.net.protocol import DEFAULT_SET
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Policy
+from tests.refit import hooks
 
 POISON = -1.0
 WAIT = 60
@@ -102,16 +103,15 @@ class Trainer:
     @property
     def view(self):
         """What rank 0 has heard from the rendezvous."""
-        return self.ranks[0]._rank._view.publisher
+        return hooks.trainer_view(self.ranks[0])
 
     @property
     def patch_memory(self):
         """The bytes that rank 0 has allocated for patches."""
-        return sum(arena.nbytes for arena in self.ranks[0]._rank._writer._arrangement.log.arenas)
+        return sum(arena.nbytes for arena in hooks.patch_log(self.ranks[0]).arenas)
 
     def silence(self, monkeypatch):
-        """Rank 0's agent hears no more from it, as if that had been stopped."""
-        monkeypatch.setattr(self.ranks[0]._rank._connection, "send", lambda *_: None)
+        hooks.silence(self.ranks[0], monkeypatch)
 
 
 class Steps:
@@ -172,16 +172,11 @@ class Pod:
     @property
     def staged_tiles(self):
         """The address of each tile in the staging of its one replica."""
-        return self.staging_arena.addresses(self._store.places.offsets)
+        return self.staging_arena.addresses(hooks.staged(self.agent).places.offsets)
 
     @property
     def staging_arena(self):
-        return self._store.arena
-
-    @property
-    def _store(self):
-        (staging,) = self.agent.jobs._stagings.values()
-        return staging._store
+        return hooks.staged(self.agent).arena
 
 
 class Job(ExitStack):
@@ -265,12 +260,12 @@ class DrivenEngine:
 
 def is_waiting(receiver):
     """Whether one of its calls has asked for a version."""
-    return receiver._rank._state.ask.HasField("version")
+    return hooks.agreement(receiver).state.ask.HasField("version")
 
 
 def known_failure(receiver):
     """Why the target cannot be staged, as far as this rank has heard."""
-    return receiver._rank._view.failure.reason
+    return hooks.agreement(receiver).view.failure.reason
 
 
 def flip(address):

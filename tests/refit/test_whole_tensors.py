@@ -15,6 +15,7 @@ from kuberefit import RefitTimeout
 from kuberefit.frameworks import nemo_rl
 from kuberefit.frameworks.sync import SplitPublisher
 from kuberefit.frameworks.workers import TensorStream
+from tests.refit import hooks
 from tests.refit.rig import WAIT
 
 ROWS = 64
@@ -75,7 +76,7 @@ def test_a_rank_keeps_its_share_and_holds_no_gathered_tensor_for_long(ranks):
     census, whole = Census(), model(1)
     ranks[1].publish(1, ((name, census.note(tensor.clone())) for name, tensor in whole.items()))
     assert census.most <= 2
-    (snapshot,) = ranks[1].publisher._rank._offered.values()
+    (snapshot,) = hooks.snapshots(ranks[1].publisher)
     kept = snapshot.arrangement.layout
     total = sum(tensor.nbytes for tensor in whole.values())
     assert 0.24 * total < kept.shards.nbytes(kept.catalog).sum() < 0.26 * total

@@ -1,0 +1,64 @@
+"""The only place where tests of whole refits reach into a rank's or an agent's private state."""
+
+# A Publisher
+
+
+def trainer_view(publisher):
+    """What it has heard from the rendezvous."""
+    return publisher._rank._view.publisher
+
+
+def snapshots(publisher):
+    """Those that it offers."""
+    return list(publisher._rank._offered.values())
+
+
+def snapshot_arena(publisher):
+    """That of its first slot."""
+    return publisher._rank._slots[0].arena
+
+
+def patch_log(publisher):
+    return publisher._rank._writer._arrangement.log
+
+
+def gpu_copy(publisher):
+    return publisher._rank._writer._copy.arena
+
+
+def silence(publisher, monkeypatch):
+    """Its agent hears no more from it, as if that had been stopped."""
+    monkeypatch.setattr(publisher._rank._connection, "send", lambda *_: None)
+
+
+def own_mover(publisher_or_receiver):
+    return publisher_or_receiver._rank._attachment.mover()
+
+
+# A Receiver
+
+
+def agreement(receiver):
+    """What it has been handed, has asked and has heard."""
+    return receiver._rank._agreement
+
+
+def is_preparing(receiver):
+    return receiver._rank._preparer._handling.locked()
+
+
+def tile_numbers(receiver):
+    return receiver._rank._installer._tiles.numbers.tolist()
+
+
+def gpu_staging(receiver):
+    return receiver._rank._installer._staging.arena
+
+
+# An Agent
+
+
+def staged(agent):
+    """The tiles of its one replica."""
+    (staging,) = agent.jobs._stagings.values()
+    return staging._store
