@@ -305,7 +305,7 @@ def test_a_dtensor_parameter_takes_only_its_own_shard(mesh):
 
 
 @pytest.mark.parametrize("change", ["memory", "attribute"])
-def test_glances_each_take_a_part_of_a_large_model_and_find_a_change_between_them(change):
+def test_spot_checks_each_take_a_part_of_a_large_model_and_find_a_change_between_them(change):
     model = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(1000))
     model[-1].doubled = False
 
@@ -323,7 +323,7 @@ def test_glances_each_take_a_part_of_a_large_model_and_find_a_change_between_the
     assert not found[0] and found[-1]
 
 
-def test_glances_find_a_change_in_a_table_that_is_larger_than_a_part():
+def test_spot_checks_find_a_change_in_a_table_that_is_larger_than_a_part():
     model = nn.Linear(1, 1, bias=False)
     model.rows = dict.fromkeys(range(10_000), 0)
 

@@ -193,7 +193,7 @@ def test_an_adapter_that_fails_to_load_stays_unsettled_and_takes_the_pod_out(job
     math.publish()
     with pytest.raises(InstallFailed, match="ZeroDivisionError"):
         server.update(Order(1, WAIT, "math"))
-    assert server.version("math") is None and "math" in server.unsettled
+    assert server.version("math") is None and "math" in server.incomplete
     eventually(lambda: not server.pod.ready)
 
 

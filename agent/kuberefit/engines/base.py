@@ -50,18 +50,18 @@ def vllm_url(arguments: Sequence[str]) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"
 
 
-RETRY_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
 
 Follow = Callable[[Sequence[str]], None]
 
 
-class SetRanks:
+class _SetRanks:
     """Any thread may call it. `make` gives a set's rank, which calls the function with the sets."""
 
     def __init__(self, make: Callable[[str, Follow], EngineRank]) -> None:
         self._make = make
         self._wanted: Sequence[str] = ()
-        self._news, self._closed = threading.Event(), threading.Event()
+        self._changed, self._closed = threading.Event(), threading.Event()
         # Held while a rank is made or closed. Readers need none, since `ranks` is only replaced.
         self._changing = threading.Lock()
         self.ranks = {DEFAULT_SET: make(DEFAULT_SET, self._follow)}
@@ -84,11 +84,11 @@ class SetRanks:
             if rank and weight_set not in (DEFAULT_SET, *self._wanted) and rank.holds is None:
                 self.ranks = {name: each for name, each in self.ranks.items() if each is not rank}
                 rank.close()
-                self._news.set()  # In case it has just become wanted.
+                self._changed.set()  # In case it has just become wanted.
 
     def close(self) -> None:
         self._closed.set()
-        self._news.set()
+        self._changed.set()
         with self._changing:
             for rank in self.ranks.values():
                 rank.close()
@@ -96,18 +96,18 @@ class SetRanks:
     def _follow(self, names: Sequence[str]) -> None:
         if names != self._wanted:
             self._wanted = list(names)
-            self._news.set()
+            self._changed.set()
 
     def _register(self) -> None:
-        while self._news.wait() and not self._closed.is_set():
-            self._news.clear()
+        while self._changed.wait() and not self._closed.is_set():
+            self._changed.clear()
             for name in self._wanted:
                 try:
                     self.rank(name)
                 except Exception as error:  # If this thread ended, later sets would never come.
-                    if not self._closed.wait(RETRY_SECONDS):
+                    if not self._closed.wait(_RETRY_SECONDS):
                         log.warning("Cannot register for the weight set %s: %s", name, error)
-                    self._news.set()
+                    self._changed.set()
 
 
 _FIELDS = {"version": (int,), "timeout": (int, float), "name": (str,), "run": (str,)}
@@ -152,14 +152,14 @@ class Engine(EngineModel):
 
     def __init__(self, model: nn.Module, *, initial_weights: bool = False) -> None:
         super().__init__(model)
-        self._sets: SetRanks | None = None
+        self._sets: _SetRanks | None = None
         self._asleep = False
         self._initial_weights = initial_weights
         # How many times an install has begun to write.
         self.installs = 0
         # The sets that have been written to since they were last known to be whole on all ranks.
         # The plugin takes a set out, and lets the engine serve only while there is none.
-        self.unsettled: set[str] = set()
+        self.incomplete: set[str] = set()
 
     def adapters(self) -> AdapterSlots:
         """Raises UnsupportedReshard if the engine serves none."""
@@ -193,7 +193,7 @@ class Engine(EngineModel):
                 initial_weights=self._initial_weights and weight_set == DEFAULT_SET,
             )
 
-        self._sets = SetRanks(make)
+        self._sets = _SetRanks(make)
 
     def capture(self, catalog: Catalog, weight_set: str = DEFAULT_SET) -> Installable:
         if catalog.adapter:
@@ -218,7 +218,7 @@ class Engine(EngineModel):
         try:
             sets.rank(order.weight_set).update(order.version, order.timeout, order.run)
         finally:
-            if order.weight_set not in self.unsettled:
+            if order.weight_set not in self.incomplete:
                 sets.drop_if_unwanted(order.weight_set)
 
     @property
@@ -274,7 +274,7 @@ class Engine(EngineModel):
 
     def _note_write(self, weight_set: str) -> None:
         self.installs += 1
-        self.unsettled.add(weight_set)
+        self.incomplete.add(weight_set)
 
     def _lose_initial_weights(self) -> None:
         self._initial_weights = False

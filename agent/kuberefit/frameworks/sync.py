@@ -53,7 +53,7 @@ class PolicyWatch:
         self._policy, self._known = Policy(), threading.Event()
         hello = Hello(agent=secrets.token_hex(8))
         self._session = RendezvousSession(
-            RendezvousClient(self._address), hello, self._hear, lambda failure: None
+            RendezvousClient(self._address), hello, self._on_view, lambda failure: None
         )
         self._session.thread.start()
 
@@ -71,7 +71,7 @@ class PolicyWatch:
         self._session.close()
         self._address.close()
 
-    def _hear(self, view: View) -> None:
+    def _on_view(self, view: View) -> None:
         if view.HasField("policy"):
             self._policy = view.policy
             self._known.set()

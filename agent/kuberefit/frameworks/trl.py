@@ -69,7 +69,7 @@ class _ServerSync:
     def __init__(self, generation: Any, options: Mapping[str, Any]) -> None:
         self._model, self._accelerator = generation.model, generation.accelerator
         self._options = options
-        self._engine_dtype = together(lambda: self._meet(generation))[0]
+        self._engine_dtype = together(lambda: self._ask_server(generation))[0]
         self._sync, self._started = Sync(options, self._install), False
 
     def send(self) -> None:
@@ -83,7 +83,7 @@ class _ServerSync:
     def close(self) -> None:
         self._sync.close()
 
-    def _meet(self, generation: Any) -> torch.dtype | None:
+    def _ask_server(self, generation: Any) -> torch.dtype | None:
         """Returns the engine's dtype, if the server tells it."""
         if not self._accelerator.is_main_process:
             return None

@@ -15,10 +15,10 @@ def register() -> None:
     if "VERL_REPLICA_RANK" in os.environ:
         from vllm.v1.worker.worker_base import WorkerBase
 
-        setattr(WorkerBase, METHOD, _take_part)
+        setattr(WorkerBase, METHOD, _on_sync)
 
 
-def _take_part(worker: Any, rendezvous: str | None, order: Mapping[str, Any] | None = None) -> None:
+def _on_sync(worker: Any, rendezvous: str | None, order: Mapping[str, Any] | None = None) -> None:
     """Connects, unless it has, so that versions are staged. With an `order` it installs one."""
     from kuberefit.engines.base import Order
 

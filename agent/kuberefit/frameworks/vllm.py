@@ -55,7 +55,7 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         try:
             weights, defaults = self._weights(init_info.rank)
             self._sync.start(weights, **defaults)
-            together(self._greet)
+            together(self._init_engines)
         except BaseException:
             self._sync.close()
             raise
@@ -73,9 +73,9 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
 
     def _weights(self, rank: int) -> tuple[Weights, dict[str, Any]]:
         """What to publish, and with which of Publisher's arguments."""
-        return weights_of(self.source, rank), {}
+        return _weights_of(self.source, rank), {}
 
-    def _greet(self) -> None:
+    def _init_engines(self) -> None:
         """Where sidecars install, the engine's routes may be closed to the trainer."""
         if self.is_sender and not self._sync.automatic:
             _call(self.client.init_weight_transfer_engine, {})
@@ -110,7 +110,7 @@ def _call(method: Callable[..., object], *arguments: object) -> None:
 register_vllm()
 
 
-def weights_of(source: Any, rank: int) -> Weights:
+def _weights_of(source: Any, rank: int) -> Weights:
     """All ranks call it together."""
     # A subclass may rename or cast what the module holds.
     if type(source) is ModuleSource:

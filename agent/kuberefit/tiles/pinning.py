@@ -56,17 +56,17 @@ def unpin_all_but(arena: HostArena, offsets: Ints, sizes: Ints) -> None:
 
 def upload(host: HostArena, offsets: Ints, sizes: Ints, to: DeviceArena, at: Ints) -> None:
     with to.gpu.working():
-        for here, there in _stretches(host, offsets, sizes, to, at):
+        for here, there in _contiguous_pairs(host, offsets, sizes, to, at):
             there.copy_(here, non_blocking=True)
 
 
 def download(host: HostArena, offsets: Ints, sizes: Ints, source: DeviceArena, at: Ints) -> None:
     with source.gpu.working():
-        for here, there in _stretches(host, offsets, sizes, source, at):
+        for here, there in _contiguous_pairs(host, offsets, sizes, source, at):
             here.copy_(there, non_blocking=True)
 
 
-def _stretches(
+def _contiguous_pairs(
     host: HostArena, offsets: Ints, sizes: Ints, device: DeviceArena, at: Ints
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Neighbours make one copy. CUDA refuses one that reaches across the edge of a piece."""

@@ -48,7 +48,7 @@ class SglangAdapters(AdapterSlots):
                 f"has no LoRA. Add that to --lora-target-modules, {_MERGE}"
             )
         try:
-            self._rehearse(adapter, LoRAConfig.from_dict(config))
+            self._try_loading(adapter, LoRAConfig.from_dict(config))
         except Exception as error:
             raise UnsupportedReshard(
                 f"SGLang cannot load the adapter {adapter.name}. {type(error).__name__}: "
@@ -74,7 +74,7 @@ class SglangAdapters(AdapterSlots):
             # With overlapped loading, requests that were paused in place do not fetch it again.
             manager.fetch_new_loras({lora_id})
 
-    def _rehearse(self, adapter: Adapter, config: Any) -> None:
+    def _try_loading(self, adapter: Adapter, config: Any) -> None:
         """SGLang fills the pool when a request comes, and an error then ends the scheduler."""
         manager = self._manager
         manager.validate_new_adapter(config, LoRARef(lora_name="", lora_path="", pinned=False))

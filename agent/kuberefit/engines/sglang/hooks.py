@@ -117,8 +117,8 @@ def _internal_state(original: Hook, self: Any, request: Any) -> Any:
             {
                 ASLEEP: bool(releases.released_memory(self)),
                 NO_SESSIONS: not releases.has_sessions(),
-                ADAPTERS: _engine.adapter_ids,
-                WHY_PAUSED: _engine.why_paused(),
+                _ADAPTERS: _engine.adapter_ids,
+                _WHY_PAUSED: _engine.why_paused(),
             }
         )
     return answer
@@ -192,8 +192,8 @@ def _end_session(original: Hook, self: Any, request: Any) -> Any:
 
 
 # Fields of the scheduler's internal state.
-ADAPTERS = "kuberefit_adapters"
-WHY_PAUSED = "kuberefit_why_paused"
+_ADAPTERS = "kuberefit_adapters"
+_WHY_PAUSED = "kuberefit_why_paused"
 
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _ONE_WORKER = "inFlight: Wait needs --tokenizer-worker-num 1."
@@ -214,14 +214,14 @@ async def _update(
     if request.load_format != NAME or not answer[0]:
         return answer
     state = (await self.get_internal_state())[0]
-    for name, lora_id in state[ADAPTERS].items():
+    for name, lora_id in state[_ADAPTERS].items():
         if name not in self.lora_registry.get_all_adapters():
             from kuberefit.engines.sglang.adapters import reference
 
             await self.lora_registry.register(reference(name, lora_id))
         # Once it is unloaded, SGLang must not look for it on disk.
         self.lora_ref_cache.pop(name, None)
-    return (False, state[WHY_PAUSED], 0) if state[WHY_PAUSED] else answer
+    return (False, state[_WHY_PAUSED], 0) if state[_WHY_PAUSED] else answer
 
 
 def _note_path(original: Callable[..., None], self: Any, path: str, load_format: str) -> None:

@@ -130,9 +130,9 @@ class SglangEngine(SglangModel, Engine):
 
     def why_paused(self) -> str:
         """Empty if the engine may serve."""
-        if not self.unsettled:
+        if not self.incomplete:
             return ""
-        names = ", ".join(sorted(name or DEFAULT_NAME for name in self.unsettled))
+        names = ", ".join(sorted(name or DEFAULT_NAME for name in self.incomplete))
         return f"The engine must stay paused until an install of {names} succeeds."
 
     # In one call
@@ -153,14 +153,14 @@ class SglangEngine(SglangModel, Engine):
         outcomes = releases.gather(self.scheduler, (error, self.installs > installs))
         error = " | ".join(dict.fromkeys(error for error, _ in outcomes if error))
         if any(wrote for _, wrote in outcomes):
-            self.unsettled.add(order.weight_set)
+            self.incomplete.add(order.weight_set)
             if not error and flush_cache and not releases.flush_cache(self.scheduler):
                 error = "The cache cannot be flushed while requests run. Pause with mode retract."
             if not error:
-                self.unsettled.discard(order.weight_set)
+                self.incomplete.discard(order.weight_set)
                 releases.label(self.scheduler, label)
         all_heard = len(outcomes) == get_world_group().world_size
-        if error and all_heard and not self.unsettled and self._session is None:
+        if error and all_heard and not self.incomplete and self._session is None:
             return f"{UNTOUCHED} {error}"
         return error
 
@@ -226,7 +226,7 @@ class SglangEngine(SglangModel, Engine):
         if session is None:
             return False
         if whole and session.succeeded:
-            self.unsettled.discard(DEFAULT_SET)
+            self.incomplete.discard(DEFAULT_SET)
             return True
         # A session with no refit may have loaded other weights, or processed these a second time.
         self.forget()

@@ -46,7 +46,7 @@ class _Refusal(Exception):
     """The rest of a sentence that begins with the adapter, and the way out."""
 
 
-class AdapterChecks:
+class _AdapterChecks:
     """Notes the model's layers at the start, since a refit takes them apart on another thread."""
 
     def __init__(self, manager: Any, config: Any) -> None:
@@ -162,7 +162,7 @@ class VllmAdapters(AdapterSlots):
 
     def __init__(self, loras: Any, config: Any) -> None:
         self._loras = loras
-        self._checks = AdapterChecks(loras._adapter_manager, config)
+        self._checks = _AdapterChecks(loras._adapter_manager, config)
         self._saved: dict[str, _AdapterFiles] = {}
         # vLLM's caches know an adapter only by the number in its requests.
         self._names: dict[int, str] = {}

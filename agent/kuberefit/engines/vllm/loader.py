@@ -31,7 +31,7 @@ from kuberefit.engines.vllm import releases
 from kuberefit.errors import UnsupportedReshard
 
 
-class DirectWrites:
+class _DirectWrites:
     """The parameters that a loader writes by itself, as that of gpt-oss does with its experts.
 
     In such a reload a parameter has no memory, and vLLM keeps only what its `weight_loader` is
@@ -83,7 +83,7 @@ class DirectWrites:
         return missed
 
 
-def drop_unfinished_layers(model: nn.Module) -> None:
+def _drop_unfinished_layers(model: nn.Module) -> None:
     """The next reload would count what they have buffered, and finish them before they are full."""
     for module in model.modules():
         info = get_layerwise_info(module)
@@ -113,7 +113,7 @@ class VllmModel(EngineModel):
         super().__init__(model, **options)
         self.in_place = releases.reloads_in_place(model)
         self._config, self._model_config, self._device = config, model_config, device
-        self._direct_writes = DirectWrites(model)
+        self._direct_writes = _DirectWrites(model)
         # Where the worker keeps its balancer of experts, if it has one.
         self.balancer: Callable[[], Any] = lambda: None
         if load_config.load_format == "dummy":
@@ -164,7 +164,7 @@ class VllmModel(EngineModel):
                 self._direct_writes.finish([*self.frozen, *self.optional(self.model)])
                 releases.finish_reload(self.model, self._model_config, self._device)
             except BaseException:
-                drop_unfinished_layers(self.model)
+                _drop_unfinished_layers(self.model)
                 raise
         if (balancer := self.balancer()) is not None:
             route_to_initial_slots(balancer, self.model)

@@ -95,13 +95,13 @@ class VllmEngine(VllmModel, Engine):
         releases.restore_logit_order(self.model)
 
 
-class RankResult(NamedTuple):
+class _RankResult(NamedTuple):
     """How a session ended on one rank."""
 
     errors: list[str]
     # The version that it holds of each set whose update has succeeded in this session.
     versions: dict[str, int | None]
-    unsettled: set[str]
+    incomplete: set[str]
 
 
 class Plugin(WeightTransferEngine):  # type: ignore[misc]
@@ -131,7 +131,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         setattr(self._worker, ASLEEP, lambda: {ASLEEP: bool(self._sleeping)})
         setattr(worker, ADAPTERS, lambda: self.engine.adapter_names)
         # For vLLM's /ready. Its own answer would count a session that has written nothing.
-        worker.has_incomplete_weight_update = lambda: bool(self.engine.unsettled)
+        worker.has_incomplete_weight_update = lambda: bool(self.engine.incomplete)
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> None:
         pass
@@ -169,7 +169,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             for weight_set, version in results[0].versions.items()
             if version is not None and all(r.versions.get(weight_set) == version for r in results)
         }
-        self.engine.unsettled -= whole
+        self.engine.incomplete -= whole
         # vLLM stops reading the ranks' answers at the first error, and would take the unread
         # ones for answers to its next calls. So only the last rank raises.
         if all(group.is_last_rank for group in groups):
@@ -182,12 +182,12 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
     def trainer_send_weights(*_: Any, **__: Any) -> None:
         raise RefitError("A trainer sends its weights to this backend with kuberefit.Publisher.")
 
-    def _result(self) -> RankResult:
+    def _result(self) -> _RankResult:
         done = [name for name, error in self._errors.items() if name is not None and not error]
-        return RankResult(
+        return _RankResult(
             [error for error in self._errors.values() if error],
             {weight_set: self.engine.version(weight_set) for weight_set in done},
-            set(self.engine.unsettled),
+            set(self.engine.incomplete),
         )
 
     def _around(self, method: str, wrapper: Callable[..., Any]) -> None:
@@ -251,17 +251,17 @@ def _calling_worker() -> Any:
     raise RefitError("The kuberefit backend can only be created by a vLLM worker.")
 
 
-def _gather(results: list[RankResult], group: Any) -> list[RankResult]:
+def _gather(results: list[_RankResult], group: Any) -> list[_RankResult]:
     parts = [results] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(parts, results, group=group.cpu_group)
     return [result for part in parts for result in part]
 
 
-def _raise_failure(results: list[RankResult], whole: set[str]) -> None:
+def _raise_failure(results: list[_RankResult], whole: set[str]) -> None:
     errors = [error for result in results for error in result.errors]
-    if unsettled := {name for result in results for name in result.unsettled} - whole:
-        names = ", ".join(sorted(name or DEFAULT_NAME for name in unsettled))
+    if incomplete := {name for result in results for name in result.incomplete} - whole:
+        names = ", ".join(sorted(name or DEFAULT_NAME for name in incomplete))
         cause = errors[0] if errors else "An earlier install has failed."
         raise InstallFailed(
             f"{cause} The engine must not serve until these weight sets are refitted: {names}."

@@ -45,10 +45,10 @@ def capture(
 def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
     errors: list[RefitError] = []
     doubted: DryRun | None = None
-    for way in loading.variants():
-        run = DryRun(way, Trace())
-        if equal := refusals.to_prove(run):
-            run = DryRun(replace(way, equal=equal), Trace())
+    for variant in loading.variants():
+        run = DryRun(variant, Trace())
+        if equal := refusals.ties_to_prove(run):
+            run = DryRun(replace(variant, equal=equal), Trace())
         if run.trace.guesses:
             return Opaque(run)
         if run.trace.doubt:

@@ -27,7 +27,7 @@ class _SavedTensor(NamedTuple):
     renamed: str | None
 
 
-class SavedNames:
+class _SavedNames:
     def __init__(self, model: nn.Module, state: Mapping[str, Tensor], catalog: Catalog) -> None:
         """`state` has the model's tensors. Its own state_dict() may disturb a forward pass."""
         self._saved: dict[str, _SavedTensor] = {}
@@ -55,13 +55,13 @@ class SavedNames:
                 raise ValueError(f"the engine needs the shape {list(saved.shape)}")
             else:
                 for own, lattice in saved.parts:
-                    local, box = _held(targets[own])
+                    local, box = _local_box(targets[own])
                     for part in lattice.clip(box):
                         here, there = part.views(view_of(local), box.offset)
                         strided(local, here).copy_(strided(weight, there))
 
 
-def _held(target: Any) -> tuple[Tensor, Box]:
+def _local_box(target: Any) -> tuple[Tensor, Box]:
     """What this rank has of a tensor."""
     if not hasattr(target, "device_mesh"):
         return target, Box.whole(target.shape)
@@ -112,11 +112,11 @@ def default_loader(model: nn.Module, catalog: Catalog) -> Load:
     if callable(own):
         return own
     model = getattr(model, "_orig_mod", model)
-    return partial(_load_state, model, SavedNames(model, dict(_persistent(model)), catalog))
+    return partial(_load_state, model, _SavedNames(model, dict(_persistent(model)), catalog))
 
 
 def _load_state(
-    model: nn.Module, checkpoint: SavedNames, weights: Iterable[tuple[str, Tensor]]
+    model: nn.Module, checkpoint: _SavedNames, weights: Iterable[tuple[str, Tensor]]
 ) -> None:
     """`load_state_dict`, without holding every tensor at once where the model allows it."""
     weights = checkpoint.load(dict(_persistent(model)), weights)

@@ -19,10 +19,10 @@ from kuberefit.inference.capture.trace import Memory, bytes_of, is_plain
 T = TypeVar("T")
 
 # State that changes this often to no effect on the loader is the forward pass's, and is let be.
-_STRIKES = 3
+_MAX_HARMLESS = 3
 # How much one glance takes in.
-_GLANCE_TENSORS = 256
-_GLANCE_TABLES = 4
+_SPOT_CHECK_TENSORS = 256
+_SPOT_CHECK_TABLES = 4
 # In the order of layout_of(). A captured storage stays alive, so its address is enough to tell it.
 _LAYOUT: tuple[Callable[[Any], object], ...] = (
     Tensor.data_ptr,
@@ -42,28 +42,28 @@ class Drift:
         self._watches = [watch for watches in run.consulted for watch in watches]
         self._tables = list(run.trace.tables.items())
         self._last: set[Change] = set()
-        self._strikes: Counter[Change] = Counter()
+        self._harmless: Counter[Change] = Counter()
         if after is not None:
-            self._strikes = after._strikes + Counter(c for c in after._last if not c.rewritten)
+            self._harmless = after._harmless + Counter(c for c in after._last if not c.rewritten)
         for watch in self._watches:
-            watch.ignore(change for change, n in self._strikes.items() if n >= _STRIKES)
+            watch.ignore(change for change, n in self._harmless.items() if n >= _MAX_HARMLESS)
         written = {key for key, memory in run.trace.model.items() if memory.written}
         slots = [
             (slot, layout) for slot, layout in run.layouts if slot.parameter or layout[0] in written
         ]
-        self._places = [_TensorAddresses(part) for part in _in_parts(slots, _GLANCE_TENSORS)]
+        self._places = [_TensorAddresses(part) for part in _in_parts(slots, _SPOT_CHECK_TENSORS)]
         self.tensors = [t for t in run.tensors if t.untyped_storage()._cdata in written]
         self.devices = {tensor.device for tensor in self.tensors}
 
         self._next_places = cycle(self._places)
-        self._next_tables = cycle(_in_parts(self._tables, _GLANCE_TABLES))
+        self._next_tables = cycle(_in_parts(self._tables, _SPOT_CHECK_TABLES))
         self._next_watches = [cycle(_turns(watches)) for watches in run.consulted]
 
     def moved(self) -> bool:
         """Whether a tensor that the loader writes has been replaced, moved or reshaped."""
         return any(places.moved() for places in self._places)
 
-    def moved_at_a_glance(self) -> bool:
+    def spot_check_moved(self) -> bool:
         return any(places.moved() for places in islice(self._next_places, 1))
 
     def changed(self) -> bool:
@@ -71,7 +71,7 @@ class Drift:
         self._last = {change for watch in self._watches for change in watch.changes()}
         return bool(self._last) or _differ(self._tables)
 
-    def changed_at_a_glance(self) -> bool:
+    def spot_check_changed(self) -> bool:
         watches = [watch for turns in self._next_watches for watch in islice(turns, 1) if watch]
         return any(watch.changes() for watch in watches) or _differ(next(self._next_tables, ()))
 
@@ -115,11 +115,11 @@ class ModulePaths:
             for key, child in parent._modules.items()
             if child is not None and next(child.parameters(), None) is not None
         ]
-        self._parts = _in_parts(links, _GLANCE_TENSORS)
+        self._parts = _in_parts(links, _SPOT_CHECK_TENSORS)
         self._next_parts = cycle(self._parts)
 
-    def replaced(self, at_a_glance: bool) -> bool:
-        parts = islice(self._next_parts, 1) if at_a_glance else self._parts
+    def replaced(self, spot_check: bool) -> bool:
+        parts = islice(self._next_parts, 1) if spot_check else self._parts
         return any(holder.get(key) is not child for part in parts for holder, key, child in part)
 
 

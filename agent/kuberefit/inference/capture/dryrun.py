@@ -43,7 +43,7 @@ from kuberefit.inference.capture.weights import Load, Weights
 from kuberefit.tiles.catalog import ORIGINAL, Catalog
 
 
-class _Guard(TorchFunctionMode):
+class _GuardMode(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self._trace = trace
@@ -86,12 +86,12 @@ def _number(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def guard(trace: Trace) -> Iterator[None]:
+def _guard(trace: Trace) -> Iterator[None]:
     """Guard this thread, and those that it starts or hands work to."""
     outer = current()
     set_current(trace)
     try:
-        with _hooks.installed(), _Guard(trace):
+        with _hooks.installed(), _GuardMode(trace):
             yield
     finally:
         set_current(outer)
@@ -102,7 +102,7 @@ def _guarded(work: Callable[..., Any], trace: Trace) -> Callable[..., Any]:
         outer = current()
         set_current(trace)
         try:
-            with _Guard(trace):
+            with _GuardMode(trace):
                 return work(*args, **kwargs)
         finally:
             set_current(outer)
@@ -249,7 +249,7 @@ class DryRun:
             shadow = Shadow(loading.model, loading.load, (s.tensor for s, _ in self.layouts), trace)
             area_of = partial(operators.area_of, trace)
             before = [(slot, area_of(slot.tensor)) for slot in slots(shadow.model)]
-            self.held = [
+            self.model_tensors = [
                 ModelTensor(slot.name, area, slot.parameter)
                 for slot, own in before
                 for area in ([own] if own else map(area_of, plain_parts(slot.tensor)))
@@ -272,7 +272,7 @@ class DryRun:
     def parameters(self) -> dict[Area, list[str]]:
         """Each parameter that has elements, with all its names."""
         names = defaultdict(list)
-        for name, area, parameter in self.held:
+        for name, area, parameter in self.model_tensors:
             if parameter and not area.view.empty:
                 names[area].append(name)
         return names
@@ -280,7 +280,7 @@ class DryRun:
     def name_of(self, area: Area) -> str:
         """The tensor of the model that `area` is part of."""
         start = area.view.offset * area.dtype.itemsize
-        for name, own, _ in self.held:
+        for name, own, _ in self.model_tensors:
             shared = own.memory is area.memory and not own.view.empty
             if shared and own.bytes.offset <= start < own.bytes.end:
                 return name
@@ -299,7 +299,7 @@ class DryRun:
 
         weights = Weights(loading.names, source, loading.paired, set(loading.names) if make else ())
         try:
-            with guard(trace):
+            with _guard(trace):
                 shadow.load(weights)
         except Exception as error:
             if trace.numbers or _blames_placeholders(error, real_sources=make is not None):
@@ -316,7 +316,7 @@ class DryRun:
             last = next(iter(source.memory.sources), last)
             target = self.name_of(area) if area.memory.storage is not None else None
         explained = loader_failed(
-            error, self.loading.catalog, [h.name for h in self.held], last, target
+            error, self.loading.catalog, [h.name for h in self.model_tensors], last, target
         )
         explained.__cause__ = error
         return explained
@@ -346,7 +346,7 @@ class DryRun:
                 )
 
     def _record_lent(self) -> None:
-        for _, area, _ in self.held:
+        for _, area, _ in self.model_tensors:
             lent = self.trace.lent.get(area.memory)
             if lent is None or area.view.empty:
                 continue

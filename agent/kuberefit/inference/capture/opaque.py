@@ -34,14 +34,16 @@ class Opaque(Recipe):
         self.unused: tuple[str, ...] = ()
         self._mutated = set(run.loading.names)
         self._drift, self._tree = Drift(run), ModulePaths(run.loading.model)
-        self._devices = {held.area.live().device for held in run.held if held.parameter}
+        self._devices = {
+            tensor.area.live().device for tensor in run.model_tensors if tensor.parameter
+        }
         log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
 
     def stale(self) -> bool:
-        return self._drift.moved() or self._tree.replaced(at_a_glance=False)
+        return self._drift.moved() or self._tree.replaced(spot_check=False)
 
     def spot_check_stale(self) -> bool:
-        return self._drift.moved_at_a_glance() or self._tree.replaced(at_a_glance=True)
+        return self._drift.spot_check_moved() or self._tree.replaced(spot_check=True)
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         return []
@@ -53,15 +55,18 @@ class Opaque(Recipe):
     def prove(self, fetch: Fetch) -> None:
         """It also finds the way of handing over the tensors that makes a whole refit."""
         super().prove(fetch)
-        errors = []
-        for way in (self._loading, *(w for w in self._loading.variants() if w != self._loading)):
-            if (error := self._rehearse(way, fetch)) is None:
-                self._loading = way
+        errors, others = [], [each for each in self._loading.variants() if each != self._loading]
+        for variant in (
+            self._loading,
+            *others,
+        ):
+            if (error := self._dry_run(variant, fetch)) is None:
+                self._loading = variant
                 return
             errors.append(error)
         raise errors[0]
 
-    def _rehearse(self, loading: Loading, fetch: Fetch) -> RefitError | None:
+    def _dry_run(self, loading: Loading, fetch: Fetch) -> RefitError | None:
         """Only values that the loader reads back from the model are unknown, and are guessed."""
         refusal = None
         for guess in (1, 0):
@@ -70,7 +75,7 @@ class Opaque(Recipe):
             if run.error and self._pool and (trace.doubt or "not resizable" in str(run.error)):
                 # It resizes a storage, or may do so past the point where the rehearsal stopped.
                 self._pool = None
-                return self._rehearse(loading, fetch)
+                return self._dry_run(loading, fetch)
             if not run.error:
                 try:
                     self.unused = refusals.check(run, trace.touched)

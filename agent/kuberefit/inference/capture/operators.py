@@ -82,20 +82,20 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if facts.composite:  # these arrive whole in inference mode
         return func._op_dk(_COMPOSITE, *args, **kwargs)
     tensors = list(each_tensor((args, kwargs)))
-    held = [tensor for tensor in tensors if isinstance(tensor, TracedTensor)]
+    traced = [tensor for tensor in tensors if isinstance(tensor, TracedTensor)]
     if any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors):
         return NotImplemented  # the wrapper goes first, and comes back with what it holds
-    if any(tensor._trace.finished for tensor in held):
+    if any(tensor._trace.finished for tensor in traced):
         if facts.mutated and is_straggler():
             raise Untraceable("writes to the model after its capture has ended")
         args, kwargs = map_tensors(_outlived, (args, kwargs))
         return func(*args, **kwargs)
-    call = OperatorCall(held[0], func, args, kwargs)
+    call = OperatorCall(traced[0], func, args, kwargs)
     if func.is_view or func is aten._unsafe_view.default:
-        return view(held[0], lambda meta: func(meta, *args[1:], **kwargs))
+        return view(traced[0], lambda meta: func(meta, *args[1:], **kwargs))
     if torch.Tag.inplace_view in func.tags or "c10d" in func.namespace:
         raise call.trace.refuse(f"calls {facts.name}")
-    if not facts.mutated and all(call.trace.known(tensor._area) for tensor in held):
+    if not facts.mutated and all(call.trace.known(tensor._area) for tensor in traced):
         return _on_values(call)
     result = _SPECIAL[func](call) if func in _SPECIAL else NotImplemented
     return _compute(call) if result is NotImplemented else result

@@ -178,8 +178,8 @@ class Reach:
         while pending:
             thing, shape, depth = pending.popleft()
             depth = 0 if shape is Shape.MODULE else depth + (shape is Shape.INSTANCE)
-            for held in contents(thing, shape):
-                item = self.instead.get(id(held), held) if self.instead else held
+            for inner in contents(thing, shape):
+                item = self.instead.get(id(inner), inner) if self.instead else inner
                 cls = type(item)
                 if cls in _NUMBERS_AND_TEXT or id(item) in owned or not (kind := shape_of(cls)):
                     continue

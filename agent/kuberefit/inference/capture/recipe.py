@@ -136,15 +136,15 @@ class Blocks:
         return pairs
 
     def fetch(self, name: str, box: Box, into: Tensor) -> None:
-        for held, data in self._meeting(name, box):
-            if (common := box.intersect(held)) is not None:
-                into[common.within(box)].copy_(data[common.within(held)])
+        for block, data in self._meeting(name, box):
+            if (common := box.intersect(block)) is not None:
+                into[common.within(box)].copy_(data[common.within(block)])
 
     def _meeting(self, name: str, box: Box) -> list[tuple[Box, Tensor]]:
         numbers = self._indexes[name].meeting(box) if name in self._indexes else []
         return [self._by_name[name][number] for number in numbers]
 
     def _check_covered(self, name: str, need: Box) -> None:
-        held = [box for box, _ in self._meeting(name, need)]
-        if sum(common.volume for box in held if (common := need.intersect(box))) < need.volume:
-            raise IncompleteRefit(f"{name}{subtract([need], held)[0]} was not staged.")
+        staged = [box for box, _ in self._meeting(name, need)]
+        if sum(common.volume for box in staged if (common := need.intersect(box))) < need.volume:
+            raise IncompleteRefit(f"{name}{subtract([need], staged)[0]} was not staged.")

@@ -30,7 +30,7 @@ from kuberefit.tiles.views import View, unfilled
 _STEP_ELEMENTS = 1 << 24
 
 
-def to_prove(run: DryRun) -> dict[str, str]:
+def ties_to_prove(run: DryRun) -> dict[str, str]:
     """The sources that the engine ties to another of their shape and dtype, with that one."""
     tensors, equal = run.loading.catalog.tensors, dict[str, str]()
     for first, *others in _tied_sources(run):
@@ -91,7 +91,7 @@ def _by_config(run: DryRun) -> list[list[str]]:
         return []
     heads = [name for name in published if name.endswith("lm_head.weight")]
     tables = [name for name in published if name.endswith(("embed_tokens.weight", "wte.weight"))]
-    has_head = any(held.name.endswith("lm_head.weight") for held in run.held)
+    has_head = any(tensor.name.endswith("lm_head.weight") for tensor in run.model_tensors)
     return [tables + heads] if len(heads) == len(tables) == 1 and not has_head else []
 
 
@@ -105,12 +105,12 @@ def _by_writes(run: DryRun, names: dict[Area, list[str]]) -> list[list[str]]:
     return [own for target, own in writers.items() if not target.view.empty]
 
 
-def give(run: DryRun) -> None:
-    for caution in (*_of_the_loaders_casts(run), *_of_the_wires_casts(run), *_of_buffers(run)):
-        warnings.warn(caution, stacklevel=1)
+def _warn(run: DryRun) -> None:
+    for warning in (*_of_the_loaders_casts(run), *_of_the_wires_casts(run), *_of_buffers(run)):
+        warnings.warn(warning, stacklevel=1)
 
 
-def casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
+def _casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
     """What the loader copies into the model and may cast on the way, with the dtype it ends in."""
     for step in run.trace.steps:
         if step.effect is Effect.COPY and step.writes[0].memory.kind is MemoryKind.MODEL:
@@ -119,16 +119,16 @@ def casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
                 yield from ((flow, target.dtype) for flow in flows(source, target.view) or ())
 
 
-def short(dtype: torch.dtype) -> str:
+def _short(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def _of_the_loaders_casts(run: DryRun) -> Iterator[str]:
     lossy: dict[str, dict[str, None]] = defaultdict(dict)
-    for flow, target in casts(run):
+    for flow, target in _casts(run):
         first = flow.source.dtype
         if worst := next((d for d in (*flow.casts, target) if not lossless(first, d)), None):
-            lossy[f"{short(first)} to {short(worst)}"][flow.name] = None
+            lossy[f"{_short(first)} to {_short(worst)}"][flow.name] = None
     for cast, names in lossy.items():
         yield f"The engine's loader makes a lossy cast from {cast} of {_named(list(names))}."
 
@@ -141,10 +141,10 @@ def _of_the_wires_casts(run: DryRun) -> Iterator[str]:
         n: w for n, w in wires.items() if not lossless(getattr(torch, catalog.cast_from[n]), w)
     }
     lossy: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, held in _destinations(run, wires.keys()) if wires else ():
-        if held.is_floating_point and not lossless(held, wires[name]):
-            cast = f"{catalog.cast_from[name]} to {short(wires[name])}"
-            lossy[f"from {cast}, which the engine holds as {short(held)}"][name] = None
+    for name, dtype in _destinations(run, wires.keys()) if wires else ():
+        if dtype.is_floating_point and not lossless(dtype, wires[name]):
+            cast = f"{catalog.cast_from[name]} to {_short(wires[name])}"
+            lossy[f"from {cast}, which the engine holds as {_short(dtype)}"][name] = None
     for cast, names in lossy.items():
         yield (
             f"The Publisher's dtype= makes a lossy cast {cast}, of {_named(list(names))}. Give it "
@@ -176,7 +176,7 @@ def _of_buffers(run: DryRun) -> Iterator[str]:
     written = {area.memory for step in run.trace.steps for area in step.writes}
     if stale := [
         name
-        for name, area, _ in run.held
+        for name, area, _ in run.model_tensors
         if name in saved and area.memory not in written and not area.view.empty
         if not any(fnmatchcase(name, glob) for glob in frozen)
     ]:
@@ -205,7 +205,7 @@ def check(run: DryRun, used: Collection[str], warn: bool = True) -> tuple[str, .
     _check_coverage(run, unused)
     _check_scales(run, unused)
     if warn:
-        give(run)
+        _warn(run)
     return tuple(unused)
 
 
@@ -253,9 +253,9 @@ def _only_padding_is_left(area: Area, parts: Sequence[View]) -> bool:
 
 def _check_scales(run: DryRun, unused: Sequence[str]) -> None:
     scales = {name.rpartition("_scale")[0]: name for name in unused if "_scale" in name}
-    for flow, target in casts(run) if scales else ():
+    for flow, target in _casts(run) if scales else ():
         if flow.name in scales and flow.source.dtype.itemsize < target.itemsize:
             raise UnsupportedReshard(
-                f"{flow.name} is quantised, and the loader casts it to {short(target)} "
+                f"{flow.name} is quantised, and the loader casts it to {_short(target)} "
                 f"without {scales[flow.name]}. Publish it unquantised, or quantise the engine."
             )

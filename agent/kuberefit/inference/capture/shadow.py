@@ -30,7 +30,11 @@ from kuberefit.inference.capture.trace import Area, Trace, is_plain
 
 class Shadow:
     def __init__(
-        self, model: torch.nn.Module, load: Callable[..., Any], held: Iterable[Tensor], trace: Trace
+        self,
+        model: torch.nn.Module,
+        load: Callable[..., Any],
+        tensors: Iterable[Tensor],
+        trace: Trace,
     ) -> None:
         reach = Reach(model, load)
         self._trace = trace
@@ -40,7 +44,7 @@ class Shadow:
         self._keyed: list[tuple[Any, list[Any]]] = []
         self._owned, self._instead = reach.owned, reach.instead
         # A scripted module holds its tensors where the walk does not go.
-        found = reach.owned | {id(tensor): tensor for tensor in held}
+        found = reach.owned | {id(tensor): tensor for tensor in live}
         self.tensors = [t for t in found.values() if isinstance(t, Tensor) and is_plain(t)]
         for tensor in self.tensors:
             trace.own(tensor)

@@ -43,7 +43,7 @@ from kuberefit.tiles.boxes import Box, BoxIndex, disjoint
 from kuberefit.tiles.views import Lattice, View, meetings, place
 
 
-class Move(NamedTuple):
+class _Move(NamedTuple):
     """A copy from a source into the model."""
 
     source: Area
@@ -52,7 +52,7 @@ class Move(NamedTuple):
     @property
     def key(self) -> tuple[object, ...]:
         """The same for the same copy in another trace."""
-        return self.source.memory.sources, *self.source[1:], *key_of(self.target)
+        return self.source.memory.sources, *self.source[1:], *_key_of(self.target)
 
     def lattices(self) -> list[Lattice] | None:
         """In units of the source's dtype, or of the dtype it is viewed as if that is smaller."""
@@ -63,19 +63,19 @@ class Move(NamedTuple):
         return place(view, (*memory.shape, own // seen) if seen < own else memory.shape, target)
 
 
-def key_of(target: Area) -> tuple[int, View, torch.dtype]:
+def _key_of(target: Area) -> tuple[int, View, torch.dtype]:
     assert target.memory.storage is not None
     return target.memory.storage._cdata, target.view, target.dtype
 
 
-def is_idle(step: TracedStep) -> bool:
+def _is_idle(step: TracedStep) -> bool:
     """Whether the step copies or fills no element of the model."""
     if step.effect is Effect.COMPUTE and (step.reads or len(step.writes) != 1):
         return False
     return step.writes[0].memory.kind is MemoryKind.MODEL and step.writes[0].view.empty
 
 
-def moves_of(step: TracedStep) -> list[Move] | None:
+def _moves_of(step: TracedStep) -> list[_Move] | None:
     """None if the step is more than a copy from sources into the model."""
     if step.effect is not Effect.COPY or step.writes[0].memory.kind is not MemoryKind.MODEL:
         return None
@@ -83,7 +83,7 @@ def moves_of(step: TracedStep) -> list[Move] | None:
     found = flows(source, target.view)
     if found is None or not all(_direct(flow, target.dtype) for flow in found):
         return None
-    return [Move(f.source, Area(target.memory, f.target, target.dtype)) for f in found]
+    return [_Move(f.source, Area(target.memory, f.target, target.dtype)) for f in found]
 
 
 def _direct(flow: Flow, dtype: torch.dtype) -> bool:
@@ -93,16 +93,16 @@ def _direct(flow: Flow, dtype: torch.dtype) -> bool:
     return not flow.casts or collapses(seen, flow.casts, dtype)
 
 
-class Tiers:
+class _Schedule:
     def __init__(self, run: DryRun) -> None:
         # The inner dictionaries are ordered sets, since tied names give the same move twice.
-        self._moves: dict[str, dict[Move, None]] = defaultdict(dict)
+        self._moves: dict[str, dict[_Move, None]] = defaultdict(dict)
         self.zeroed: list[Area] = []
         self.replayed: set[str] = set()
         # Whether there is more to do than to move and to zero.
         self.rerun = run.changed or bool(run.kept)
         self._reads: dict[str, list[Area]] = defaultdict(list)
-        self._touches: dict[Memory, list[tuple[Area, Move | None]]] = defaultdict(list)
+        self._touches: dict[Memory, list[tuple[Area, _Move | None]]] = defaultdict(list)
         for step in run.trace.steps:
             self._add(step)
         self._replay(run.kept)
@@ -118,9 +118,9 @@ class Tiers:
             self.needed_bytes += nbytes
 
     def _add(self, step: TracedStep) -> None:
-        if is_idle(step):
+        if _is_idle(step):
             return
-        moves = moves_of(step)
+        moves = _moves_of(step)
         if moves is not None and all(move.lattices() is not None for move in moves):
             for move in moves:
                 name = move.source.memory.sources[0]
@@ -176,31 +176,31 @@ def _need(reads: list[Area]) -> tuple[list[Box], int]:
 class Traced(Recipe):
     def __init__(self, run: DryRun, self_check: bool) -> None:
         super().__init__(run)
-        self._tiers = tiers = Tiers(run)
-        self.unused = refusals.check(run, tiers.needs.keys() | tiers.replayed)
+        self._schedule = schedule = _Schedule(run)
+        self.unused = refusals.check(run, schedule.needs.keys() | schedule.replayed)
         equal = run.loading.equal.items()
-        self.needs = tiers.needs | {
-            name: tiers.needs[to] for name, to in equal if to in tiers.needs
+        self.needs = schedule.needs | {
+            name: schedule.needs[to] for name, to in equal if to in schedule.needs
         }
-        self.needed_bytes = tiers.needed_bytes
-        self.replayed = frozenset(tiers.replayed)
-        self._mutated = tiers.mutated
+        self.needed_bytes = schedule.needed_bytes
+        self.replayed = frozenset(schedule.replayed)
+        self._mutated = schedule.mutated
         self._drift = Drift(run)
-        self._strayed = False
+        self._stale = False
         # For a source with several moves: the boxes that they read, and each one's move.
         self._reads: dict[str, tuple[list[int], BoxIndex]] = {}
         self._checked = _checkable(run) if self_check else {}
         self._whole: Callable[[Memory, torch.dtype], Tensor] = cache(_whole)
 
     def stale(self) -> bool:
-        self._strayed = self._strayed or self._drift.moved()
-        if not self._strayed and self._drift.changed():
-            self._strayed = not self._still_holds()
-        return self._strayed
+        self._stale = self._stale or self._drift.moved()
+        if not self._stale and self._drift.changed():
+            self._stale = not self._still_holds()
+        return self._stale
 
     def spot_check_stale(self) -> bool:
         drift = self._drift
-        doubt = self._strayed or drift.moved_at_a_glance() or drift.changed_at_a_glance()
+        doubt = self._stale or drift.spot_check_moved() or drift.spot_check_changed()
         return doubt and self.stale()
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -222,9 +222,9 @@ class Traced(Recipe):
                     pairs.append((strided(target, to), strided(values, source)))
         return pairs
 
-    def _moves_from(self, name: str, box: Box) -> list[Move]:
+    def _moves_from(self, name: str, box: Box) -> list[_Move]:
         """At least those that read from that box of a source."""
-        moves = self._tiers.moves.get(name, [])
+        moves = self._schedule.moves.get(name, [])
         if len(moves) < 2:
             return moves
         if name not in self._reads:
@@ -234,14 +234,14 @@ class Traced(Recipe):
         return [moves[n] for n in dict.fromkeys(readers[found] for found in index.meeting(box))]
 
     def _finish(self, fetch: Fetch) -> None:
-        tiers = self._tiers
-        if tiers.rerun:
+        schedule = self._schedule
+        if schedule.rerun:
             self._rerun(fetch)
-        elif tiers.zeroed:
+        elif schedule.zeroed:
             with torch.inference_mode():
-                for area in tiers.zeroed:
+                for area in schedule.zeroed:
                     area.live().zero_()
-        if tiers.rerun or tiers.zeroed:
+        if schedule.rerun or schedule.zeroed:
             accelerators.synchronize(self._drift.devices)
         if self._checked:
             self._self_check(fetch)
@@ -263,9 +263,9 @@ class Traced(Recipe):
             trace.doubt = str(error)
         finally:
             trace.finished = True
-        done = [moves_of(step) for step in trace.steps if not is_idle(step)]
-        if trace.doubt or None in done or _keys(done) != _keys(self._tiers.moves.values()):
-            self._strayed = True
+        done = [_moves_of(step) for step in trace.steps if not _is_idle(step)]
+        if trace.doubt or None in done or _keys(done) != _keys(self._schedule.moves.values()):
+            self._stale = True
             raise InstallFailed(
                 "The loader did not do what it did when it was captured, so the model may hold "
                 "a part of the version. It will be captured again."
@@ -276,14 +276,14 @@ class Traced(Recipe):
         run = DryRun(self._loading, Trace())
         if run.error or run.trace.doubt:
             return False
-        tiers, before = Tiers(run), self._tiers
+        schedule, before = _Schedule(run), self._schedule
         try:
-            refusals.check(run, tiers.needs.keys() | tiers.replayed, warn=False)
+            refusals.check(run, schedule.needs.keys() | schedule.replayed, warn=False)
         except RefitError:
             return False
-        if _outline(tiers) != _outline(before):
+        if _outline(schedule) != _outline(before):
             return False
-        before.rerun |= tiers.rerun
+        before.rerun |= schedule.rerun
         self._drift = Drift(run, after=self._drift)
         return True
 
@@ -291,7 +291,7 @@ class Traced(Recipe):
         installed = {name: _digest(area) for name, area in self._checked.items()}
         self._load(lambda name: self._assemble(name, fetch, fill=True))
         if wrong := [n for n, area in self._checked.items() if _digest(area) != installed[n]]:
-            self._strayed = True
+            self._stale = True
             raise InstallFailed(
                 f"The self-check failed: the loader gives other values than the install did for "
                 f"{messages.counted(wrong, 'tensor')}: {messages.listing(wrong)}. It acts "
@@ -304,13 +304,19 @@ def _whole(memory: Memory, dtype: torch.dtype) -> Tensor:
     return over(memory.storage, View(0, (0,), (1,)), dtype)
 
 
-def _keys(groups: Iterable[list[Move] | None]) -> set[object]:
+def _keys(groups: Iterable[list[_Move] | None]) -> set[object]:
     return {move.key for moves in groups for move in moves or ()}
 
 
-def _outline(tiers: Tiers) -> object:
-    zeroed = set(map(key_of, tiers.zeroed))
-    return tiers.needs, tiers.replayed, tiers.mutated, _keys(tiers.moves.values()), zeroed
+def _outline(schedule: _Schedule) -> object:
+    zeroed = set(map(_key_of, schedule.zeroed))
+    return (
+        schedule.needs,
+        schedule.replayed,
+        schedule.mutated,
+        _keys(schedule.moves.values()),
+        zeroed,
+    )
 
 
 def _checkable(run: DryRun) -> dict[str, Area]:
@@ -321,7 +327,7 @@ def _checkable(run: DryRun) -> dict[str, Area]:
             first.setdefault(area.memory, step.replaces)
     return {
         name: area
-        for name, area, parameter in run.held
+        for name, area, parameter in run.model_tensors
         if first.get(area.memory, parameter) and not area.view.empty
     }
 

@@ -221,7 +221,7 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     if request.state == "committed":
         response.reached = True
     elif late:
-        _blame(response, late, at, weights)
+        _explain_late(response, late, at, weights)
     elif absent := _hosts_to_come(weights, staged):
         response.waiting_for = some(absent)
     elif len(live) < request.min_replicas:
@@ -233,7 +233,7 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     return response
 
 
-def _blame(response: WaitResponse, late: list[Replica], at: Key, weights: WeightSet) -> None:
+def _explain_late(response: WaitResponse, late: list[Replica], at: Key, weights: WeightSet) -> None:
     for replica in late:
         failure = replica.fetch_failure()
         if failure and needs_remedy(failure[1]) and _reaches(replica.target, at):

@@ -104,7 +104,7 @@ class Replica:
         self.awaited: Entry | None = None
         # Counts the changes of target.
         self.aim = 0
-        self._aimed_at = 0.0
+        self._target_since = 0.0
         self._hold_until: float | None = None
         self._missing_since: float | None = None
         self.decision = Decision()
@@ -219,7 +219,7 @@ class Replica:
         return any(rank.direct for rank in self.ranks)
 
     @property
-    def _out_of_reach(self) -> bool:
+    def _unreadable(self) -> bool:
         """In direct mode, an install that nobody can feed would only cost it the version it has."""
         return self._direct and self.target is not None and not self._context.readable(self.target)
 
@@ -251,10 +251,10 @@ class Replica:
         if self.whole:
             self._seen_whole = True
             self._recover(now)
-            self._forgive()
-            self._forgive_the_uncalled(now)
+            self._clear_owed()
+            self._clear_owed_after_driver(now)
             if not self.busy:
-                self._aim(now)
+                self._choose_target(now)
         for rank in self._asking():
             if (answer := self._answer(rank, now)) is not None:
                 answer.serial = rank.ask.serial
@@ -262,7 +262,7 @@ class Replica:
         driver = self.driver
         if driver is not None and driver.asking and self.due:
             self._decide(NEXT_CALL, now)
-        self._judge(now)
+        self._update_readiness(now)
 
     def _list_ranks(self) -> None:
         """Where two receivers claim a rank, the later has replaced the earlier."""
@@ -306,9 +306,9 @@ class Replica:
             driver = self.driver
             moved_on = driver is not None and driver.busy and driver.finished_turn >= last.turn
             if not moved_on and (entry := self._context.ledger.find(last.commit)):
-                self._take_aim(entry, now)
+                self._set_target(entry, now)
 
-    def _forgive(self) -> None:
+    def _clear_owed(self) -> None:
         """A rank owes nothing once it has installed, left, or lost what it would install."""
         at = key(self.decision.commit)
         self.owed &= {
@@ -319,7 +319,7 @@ class Replica:
             and not _wants_another(rank, self.decision.commit)
         }
 
-    def _forgive_the_uncalled(self, now: float) -> None:
+    def _clear_owed_after_driver(self, now: float) -> None:
         """A rank whose call failed is not called again in a turn that its driver has finished."""
         driver = self.driver
         if not self.owed or driver is None or driver.finished_turn < self.decision.turn:
@@ -330,13 +330,13 @@ class Replica:
         if not self._before(self._driven_at + LEASE_SECONDS, now):
             self.owed = set()
 
-    def _aim(self, now: float) -> None:
+    def _choose_target(self, now: float) -> None:
         asked = self._resolve(self._lowest_ask())
         wanted, self.awaited = asked or self.released, None
         if self.staged and self._hold_until is None:
             # Kept for as long as it took, so that an engine which looks now and then finds a
             # version at least half the time, however fast new ones come.
-            self._hold_until = now + (now - self._aimed_at)
+            self._hold_until = now + (now - self._target_since)
         if wanted is None or wanted is self.target:
             return
         if not self._context.readable(wanted):
@@ -345,20 +345,20 @@ class Replica:
                 return
         if asked is None and self._worth_finishing(wanted, now):
             return
-        self._take_aim(wanted, now)
+        self._set_target(wanted, now)
 
-    def _take_aim(self, target: Entry, now: float) -> None:
-        self.target, self._aimed_at, self._hold_until = target, now, None
+    def _set_target(self, target: Entry, now: float) -> None:
+        self.target, self._target_since, self._hold_until = target, now, None
         self.aim += 1
 
     def _worth_finishing(self, wanted: Entry, now: float) -> bool:
         target = self.target
-        if target is None or target is self.serving or self.fetch_failure() or self._out_of_reach:
+        if target is None or target is self.serving or self.fetch_failure() or self._unreadable:
             return False
         if target.commit.run_id != wanted.commit.run_id or target.key > wanted.key:
             return False
         if self._hold_until is None:
-            until = self._aimed_at + timeout_of(self._context.policy)
+            until = self._target_since + timeout_of(self._context.policy)
             return self._context.readable(target) and self._before(until, now)
         return self._before(self._hold_until, now)
 
@@ -377,7 +377,7 @@ class Replica:
         """None leaves the caller waiting."""
         if rank.ask.HasField("version"):
             if rank.instance not in self.owed and self.whole:
-                if failure := self._hopeless(rank.ask, now):
+                if failure := self._lasting_failure(rank.ask, now):
                     return Answer(failure=failure)
                 if self.target and self.target is self._resolve(rank.ask):
                     self._decide(rank.ask.call, now)
@@ -401,7 +401,7 @@ class Replica:
         """Whether the ranks count their calls from the same decision."""
         return len({rank.taken.turn for rank in self.ranks}) == 1
 
-    def _hopeless(self, ask: Ask, now: float) -> Failure | None:
+    def _lasting_failure(self, ask: Ask, now: float) -> Failure | None:
         context, at, version = self._context, self._meant_by(ask), ask.version
         entry, latest = context.ledger.entries.get(at), context.ledger.latest
         if entry is None and (refusal := context.refusal(at)):
@@ -426,7 +426,7 @@ class Replica:
 
     def _decide(self, call: int, now: float) -> None:
         target, driver = self.target, self.driver
-        if target is None or not self.whole or self._ranks_busy or self._out_of_reach:
+        if target is None or not self.whole or self._ranks_busy or self._unreadable:
             return
         if any(key(rank.ready) != target.key for rank in self.ranks):
             return
@@ -444,13 +444,13 @@ class Replica:
         self.decision = Decision(turn=turn, call=call, commit=target.commit)
         self.owed = {rank.instance for rank in self.ranks}
         self._decided_at, self._first_open_call = now, 0
-        self._forgive()
+        self._clear_owed()
 
     @property
     def _ranks_busy(self) -> bool:
         return bool(self.owed) or any(rank.installing for rank in self.ranks)
 
-    def _judge(self, now: float) -> None:
+    def _update_readiness(self, now: float) -> None:
         """Whether it should take traffic. An install that is going well changes nothing."""
         policy, serving, released = self._context.policy, self.serving, self.released
         if serving and released:

@@ -47,7 +47,7 @@ class Run:
     # How many of its ranks' processes are still there.
     attached: int = 0
     # The sum of its members' hashes. An id ends with that of all the run's ranks.
-    roll: int = 0
+    hash_sum: int = 0
     # The last version that some rank overwrote before another had published it.
     lost: int | None = None
 
@@ -73,7 +73,7 @@ class Run:
         self.held += Counter(dict.fromkeys(versions, sign))
         self.fronts += Counter(dict.fromkeys(versions[-1:], sign))
         self.attached += sign * (not state.detached)
-        self.roll += sign * xxhash.xxh32_intdigest(state.instance.encode())
+        self.hash_sum += sign * xxhash.xxh32_intdigest(state.instance.encode())
 
     @property
     def aborted(self) -> bool:
@@ -177,20 +177,20 @@ class Runs:
         shape = forming.name, forming.world_size
         for run in self.by_id.values():
             fits = len(forming.members) + len(run.members) == run.world_size
-            if fits and run.id.endswith(_hex(forming.roll + run.roll)):
+            if fits and run.id.endswith(_hex(forming.hash_sum + run.hash_sum)):
                 for member in list(forming.members.values()):
                     forming.remove(member)
                     run.add(member)
         if len(forming.members) == forming.world_size:
             stamp = max(int(self._calendar() * 1000), _stamp(self._last_id) + 1)
-            forming.id = self._last_id = f"{stamp:011x}-{_hex(forming.roll)}"
+            forming.id = self._last_id = f"{stamp:011x}-{_hex(forming.hash_sum)}"
             self.by_id[forming.id], self.silent = forming, {}
         if forming.id or not forming.members:
             del self._forming[shape]
 
 
-def _hex(roll: int) -> str:
-    return f"{roll % (1 << 32):08x}"
+def _hex(hash_sum: int) -> str:
+    return f"{hash_sum % (1 << 32):08x}"
 
 
 def _stamp(run_id: str) -> int:

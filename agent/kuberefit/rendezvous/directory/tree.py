@@ -73,13 +73,13 @@ class Node:
         if parent:
             parent.children.append(self)
             self.level = nearness(self.location, parent.location)
-        for node in self.family():
+        for node in self.subtree():
             shared = node.parent.depths[: node.level + 1] if node.parent else []
             entered = [0] * (len(node.location) + 1 - len(shared))
             node.depths = [depth + 1 for depth in shared] + entered
         self.session.wake()
 
-    def family(self) -> list[Node]:
+    def subtree(self) -> list[Node]:
         """It and its descendants, each after its parent."""
         nodes = [self]
         for node in nodes:
@@ -147,12 +147,12 @@ class Tree:
 
     def _attach(self, node: Node) -> None:
         self._roots.pop(node, None)
-        family, heights = set(node.family()), node.heights()
+        subtree, heights = set(node.subtree()), node.heights()
         for level, candidates in self._choices(node):
             usable = (
                 other
                 for other in reversed(candidates)
-                if other not in family and _has_room(other.depths, level, heights)
+                if other not in subtree and _has_room(other.depths, level, heights)
             )
             if parent := self._least_followed(node, level, usable):
                 node.follow(parent)

@@ -79,7 +79,7 @@ def _local_tensors(values: Sequence[Any]) -> tuple[Sequence[Tensor], object] | N
     return (tensors, places) if set(map(type, tensors)) <= _PLAIN else None
 
 
-class Listing:
+class StateDictCache:
     """Gives a module's state dict again without a walk, for as long as its tree is the same."""
 
     def __init__(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
@@ -107,7 +107,7 @@ class Listing:
         self.names = [name for name, _, _ in compress(slots, self._saved)]
 
     @classmethod
-    def of(cls, model: nn.Module, state: Mapping[str, Any]) -> Listing | None:
+    def of(cls, model: nn.Module, state: Mapping[str, Any]) -> StateDictCache | None:
         """None unless `state` is just what the model's modules hold."""
         modules = list(model.named_modules(remove_duplicate=False))
         if any(_saves_in_its_own_way(module) for _, module in modules):

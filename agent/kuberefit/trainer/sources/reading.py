@@ -182,9 +182,9 @@ def _address(name: str, tensor: Tensor) -> int:
 
 def _shards(name: str, value: Any) -> list[Shard]:
     if hasattr(value, "local_shards"):  # A ShardedTensor, as in FSDP1's sharded state dict.
-        shape, held = value.size(), value.local_shards()
+        shape, local = value.size(), value.local_shards()
         nothing = Shard(torch.empty(0, dtype=value.dtype), (0,) * len(shape), shape)
-        return [Shard(s.tensor, s.metadata.shard_offsets, shape) for s in held] or [nothing]
+        return [Shard(s.tensor, s.metadata.shard_offsets, shape) for s in local] or [nothing]
     shards = list(value) if isinstance(value, list | tuple) else [value]
     if not shards or not all(isinstance(shard, Shard) for shard in shards):
         raise UnsupportedReshard(

@@ -14,7 +14,7 @@ from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
 from kuberefit.trainer.sources import megatron, pretrained, wrappers
-from kuberefit.trainer.sources.fingerprint import Listing, TensorFingerprint
+from kuberefit.trainer.sources.fingerprint import StateDictCache, TensorFingerprint
 from kuberefit.trainer.sources.layout import LocalParts, Part, Values, unpadded
 from kuberefit.trainer.sources.pretrained import ModelAdapter, given_configuration
 from kuberefit.trainer.sources.reading import CopiedReading, Reading
@@ -99,25 +99,27 @@ class Source:
         self._signature: object = None
         self._catalog = Catalog({})
         self._parts: list[tuple[str, Part]] = []
-        self._glance: TensorFingerprint | None = None
-        self._listing: Listing | None = None
+        self._fingerprint: TensorFingerprint | None = None
+        self._state_dict: StateDictCache | None = None
 
     @torch.no_grad()
     def read(self) -> LocalShards:
         given = self._given()
         if isinstance(given, Reading):
-            return self._held(given, None, None)
-        if self._glance and self._glance.matches(given.names, given.values):
+            return self._local_shards(given, None, None)
+        if self._fingerprint and self._fingerprint.matches(given.names, given.values):
             parts = self._parts
-            return LocalShards(self._catalog, self._glance, lambda: _pieces(parts, given.reading()))
-        return self._held(
+            return LocalShards(
+                self._catalog, self._fingerprint, lambda: _pieces(parts, given.reading())
+            )
+        return self._local_shards(
             given.reading(), given.convert, TensorFingerprint.at(given.names, given.values)
         )
 
-    def _held(
-        self, reading: Reading, default: Convert | None, glance: TensorFingerprint | None
+    def _local_shards(
+        self, reading: Reading, default: Convert | None, fingerprint: TensorFingerprint | None
     ) -> LocalShards:
-        self._glance = None
+        self._fingerprint = None
         if reading.signature != self._signature:
             self._signature = None
             layouts = wrappers.plain_names(reading.layouts())
@@ -132,16 +134,16 @@ class Source:
             self._arrange(unpadded(traced.layouts, tokens) if tokens else traced.layouts)
             self._signature = reading.signature if traced.repeatable else None
         views = all(isinstance(part.local, int) and not part.casts for _, part in self._parts)
-        self._glance = glance if views and self._signature else None
+        self._fingerprint = fingerprint if views and self._signature else None
         pieces = _pieces(self._parts, reading)
-        return LocalShards(self._catalog, self._glance or object(), lambda: pieces)
+        return LocalShards(self._catalog, self._fingerprint or object(), lambda: pieces)
 
     def _given(self) -> _Given | Reading:
         """An iterator has to be read as it goes."""
         weights: Any = self._weights
         if self._adapter:
             if (configuration := self._adapter.configuration) != self._configuration:
-                self._configuration, self._signature, self._glance = configuration, None, None
+                self._configuration, self._signature, self._fingerprint = configuration, None, None
             return _Given.of(self._adapter.tensors())
         if chunks := megatron.chunks(weights):
             return _Given.of(megatron.shards(chunks), megatron.converter(chunks[0]))
@@ -162,13 +164,13 @@ class Source:
 
     def _of_module(self, wrapped: nn.Module) -> _Given:
         model = wrappers.innermost(wrapped)
-        if self._listing and (values := self._listing.values(model)) is not None:
-            return _Given(self._listing.names, values, pretrained.converter(model))
+        if self._state_dict and (values := self._state_dict.values(model)) is not None:
+            return _Given(self._state_dict.names, values, pretrained.converter(model))
         state = wrappers.ModuleState(wrapped)
         if state.has_adapters and self._convert_merges is None:
             self._convert_merges = self._takes_adapters(state)
         tensors = state.as_it_is() if self._convert_merges else state.merged()
-        self._listing = Listing.of(model, tensors) if state.is_bare else None
+        self._state_dict = StateDictCache.of(model, tensors) if state.is_bare else None
         return _Given.of(tensors, pretrained.converter(model))
 
     def _takes_adapters(self, state: wrappers.ModuleState) -> bool:

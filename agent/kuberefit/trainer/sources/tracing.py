@@ -44,7 +44,7 @@ class Conversion:
 
     def layout_of(self, tensor: Tensor) -> LocalParts:
         if isinstance(tensor, SourcePlaceholder):
-            return tensor.held
+            return tensor.local
         if tensor.is_meta or hasattr(tensor, "placements"):
             raise UnsupportedReshard(
                 "convert used a DTensor or a meta tensor of its own. Add it to the weights, and "
@@ -56,17 +56,17 @@ class Conversion:
 
 
 class SourcePlaceholder(Tensor):
-    held: LocalParts
+    local: LocalParts
     origins: frozenset[str]
     within: Conversion
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, held: LocalParts, origins: frozenset[str], within: Conversion
+        cls, local: LocalParts, origins: frozenset[str], within: Conversion
     ) -> SourcePlaceholder:
-        self = Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=CPU)
-        self.held, self.origins, self.within = held, origins, within
+        self = Tensor._make_wrapper_subclass(cls, local.shape, dtype=local_parts.dtype, device=CPU)
+        self.local, self.origins, self.within = local_parts, origins, within
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -79,8 +79,8 @@ class SourcePlaceholder(Tensor):
         trace, origins = operands[0].within, frozenset().union(*(x.origins for x in operands))
         try:
             named = {key: trace.unwrap(value) for key, value in kwargs.items()}
-            result = apply(func, [trace.unwrap(value) for value in args], named)
-        except NeedsGather as reason:
+            result = _apply(func, [trace.unwrap(value) for value in args], named)
+        except _NeedsGather as reason:
             raise UnsupportedReshard(
                 f"convert applies {func.overloadpacket.__name__} to {min(origins)}, which {reason}"
             ) from None
@@ -121,19 +121,19 @@ def trace(convert: Convert, layouts: Mapping[str, LocalParts]) -> Conversion:
 aten = torch.ops.aten
 
 
-class NeedsGather(Exception):
+class _NeedsGather(Exception):
     """Its text ends the sentence "convert applies OPERATION to NAME, which ..."."""
 
 
-def apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`func` with a LocalParts in the place of each tensor, in its arguments and in its result."""
     if func._schema.is_mutable:
-        raise NeedsGather("it may not change in place. Build new tensors, with cat or stack.")
+        raise _NeedsGather("it may not change in place. Build new tensors, with cat or stack.")
     rule = _RULES.get(func) or _RULES.get(func.overloadpacket)
     if rule and (result := rule(*args, **kwargs)) is not None:
         return result
     if torch.Tag.data_dependent_output in func.tags:
-        raise NeedsGather("has no values yet. Compute with tensors, and do not branch on them.")
+        raise _NeedsGather("has no values yet. Compute with tensors, and do not branch on them.")
     if func.overloadpacket in _RESHAPES and func is not aten.view.dtype:
         return _reshape(args[0], _on_meta(func, args, kwargs).shape)
     if func.overloadpacket in _FILLS:
@@ -288,7 +288,7 @@ def _fill(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LocalParts:
 
 def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.nondeterministic_seeded in func.tags:
-        raise NeedsGather("would differ from rank to rank.")
+        raise _NeedsGather("would differ from rank to rank.")
     leaves, structure = tree_flatten((args, kwargs))
     operands = [leaf for leaf in leaves if isinstance(leaf, LocalParts)]
     likes, result = tree_flatten(_on_meta(func, args, kwargs))
@@ -328,7 +328,7 @@ def _elementwise(
             if (common := box.intersect(part.box))
         ]
     if sum(box.volume for box, _ in met) < min(sum(p.box.volume for p in x) for x in spread):
-        raise NeedsGather("is not sharded like the other operand. Gather them before you publish.")
+        raise _NeedsGather("is not sharded like the other operand. Gather them before you publish.")
     # A scalar stays one, because torch's type promotion tells it from a tensor.
     return [
         (
@@ -349,7 +349,7 @@ def _whole(operands: Sequence[LocalParts], shape: tuple[int, ...]) -> list[tuple
     for x in operands:
         part = x.parts[0] if len(x.parts) == 1 else layout.fuse(x.parts) if x.parts else None
         if part is None or part.box.volume != math.prod(x.shape):
-            raise NeedsGather(
+            raise _NeedsGather(
                 "this rank holds only a part of. A sharded tensor can be cut, joined, reshaped, "
                 "cast or computed on element by element. Gather it before you publish."
             )
