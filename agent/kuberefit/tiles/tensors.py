@@ -1,7 +1,8 @@
-"""Tiles as torch tensors, and which strided tensors the kernels can walk."""
+"""Views tiles as torch tensors, and tells where tensors lie and whether kernels can walk them."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter, eq
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +17,36 @@ from kuberefit.tiles.host import HostArena
 
 # With shorter runs, as in a transpose, torch's copy is faster than the kernels.
 MIN_RUN_BYTES = 16
+_PROPERTIES: tuple[Callable[[Any], object], ...] = (
+    torch.Tensor.data_ptr,
+    attrgetter("shape"),
+    torch.Tensor.stride,
+    attrgetter("dtype"),
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+)
+
+
+class TensorFingerprint:
+    """Where some tensors lay, and in what form. It holds none of their memory.
+
+    `columns` has the tensors' values for each of _PROPERTIES, or for only the first few. Each is
+    read from all tensors with map(): a Python loop would take longer than copying small tensors.
+    """
+
+    def __init__(self, columns: Iterable[Sequence[object]]) -> None:
+        self._columns = list(zip(_PROPERTIES, columns, strict=False))
+
+    @classmethod
+    def of(cls, tensors: Sequence[torch.Tensor]) -> "TensorFingerprint":
+        return cls(list(map(read, tensors)) for read in _PROPERTIES)
+
+    def matches(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(all(map(eq, map(read, tensors), values)) for read, values in self._columns)
 
 
 class EvenSpacing(NamedTuple):
-    """For each of some views: whether it has that form, and its runs' length and spacing."""
+    """Which strided views are evenly spaced runs, as the kernels need, and those runs' sizes."""
 
     walkable: Mask
     # In elements.
@@ -28,7 +55,7 @@ class EvenSpacing(NamedTuple):
 
     @classmethod
     def of(cls, shapes: Ints, strides: Ints, item_sizes: Ints) -> "EvenSpacing":
-        """`shapes` and `strides` have a row for each view."""
+        """Find the runs of some views. `shapes` and `strides` have a row for each view."""
         walkable = np.ones(len(shapes), bool)
         lengths, counts = np.ones((2, len(shapes)), np.int64)
         pitches = np.zeros(len(shapes), np.int64)
@@ -44,13 +71,13 @@ class EvenSpacing(NamedTuple):
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its values are just the bytes at its address."""
+    """Whether the tensor's values are just the bytes at its address."""
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return ordinary and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg())
 
 
 def padded(rows: list[tuple[int, ...]], width: int, fill: int) -> Ints:
-    """Shapes or strides of different lengths, as one table."""
+    """Pad shapes or strides of different lengths into one table."""
     table = [(*row, *(fill,) * (width - len(row))) for row in rows]
     return np.array(table, np.int64).reshape(-1, width)
 
@@ -65,7 +92,7 @@ def as_tensor(arena: HostArena | DeviceArena) -> torch.Tensor:
 def new_scratch(
     nbytes: int, device: torch.device, others: Iterable[torch.device]
 ) -> HostArena | DeviceArena:
-    """On the host it is pinned for the other devices, in one piece, so that any view is."""
+    """Allocate a scratch arena. On the host it is pinned for `others`, in a single piece."""
     if device.type != "cpu":
         return DeviceArena(nbytes, device)
     arena = HostArena(nbytes)

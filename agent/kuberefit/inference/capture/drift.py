@@ -1,12 +1,17 @@
-"""Notices when a model is no longer the one that was captured."""
+"""Notices drift: a change of the model that makes its capture stale.
+
+A missed change would send cached copies to the wrong memory, but a full check takes long on a large
+model. So there is also a spot check, which looks at one part and costs the same for any model. Each
+spot check takes the next part.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
-from operator import attrgetter, eq, getitem, is_
-from typing import Any, TypeVar
+from operator import getitem, is_
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,27 +20,21 @@ from kuberefit.inference.capture.dryrun import DryRun
 from kuberefit.inference.capture.reach import PART_ENTRIES, Change, Watch
 from kuberefit.inference.capture.slots import TensorSlot, layout_of
 from kuberefit.inference.capture.trace import Memory, bytes_of, is_plain
+from kuberefit.tiles.tensors import TensorFingerprint
 
 T = TypeVar("T")
 
-# State that changes this often to no effect on the loader is the forward pass's, and is let be.
+# State that changes this often to no effect on the loader is the forward pass's, and is ignored.
 _MAX_HARMLESS = 3
-# How much one glance takes in.
+# How much one spot check covers.
 _SPOT_CHECK_TENSORS = 256
 _SPOT_CHECK_TABLES = 4
-# In the order of layout_of(). A captured storage stays alive, so its address is enough to tell it.
-_LAYOUT: tuple[Callable[[Any], object], ...] = (
-    Tensor.data_ptr,
-    attrgetter("shape"),
-    Tensor.stride,
-    attrgetter("dtype"),
-)
 
 
 class Drift:
-    """`after` is the drift that led to `run`, in which the loader did the same as before.
+    """Compares a model with its state at a dry run.
 
-    A glance costs the same for any model: it takes in one part, and the next glance the next.
+    `after` is the Drift whose change led to `run`, in which the loader did the same as before.
     """
 
     def __init__(self, run: DryRun, after: Drift | None = None) -> None:
@@ -51,7 +50,7 @@ class Drift:
         slots = [
             (slot, layout) for slot, layout in run.layouts if slot.parameter or layout[0] in written
         ]
-        self._places = [_TensorAddresses(part) for part in _in_parts(slots, _SPOT_CHECK_TENSORS)]
+        self._places = [_CapturedSlots(part) for part in _in_parts(slots, _SPOT_CHECK_TENSORS)]
         self.tensors = [t for t in run.tensors if t.untyped_storage()._cdata in written]
         self.devices = {tensor.device for tensor in self.tensors}
 
@@ -76,15 +75,16 @@ class Drift:
         return any(watch.changes() for watch in watches) or _differ(next(self._next_tables, ()))
 
 
-class _TensorAddresses:
-    """Where some of the model's tensors lay. It checks them with map(), which is far quicker."""
+class _CapturedSlots:
+    """Tells whether some of the model's slots still hold the tensors that were captured."""
 
     def __init__(self, slots: Sequence[tuple[TensorSlot, tuple[object, ...]]]) -> None:
         self._slots = slots
         simple = all(is_plain(slot.tensor) and type(slot.holder) is dict for slot, _ in slots)
         self._tensors = [slot.tensor for slot, _ in slots] if simple else None
         self._holders, self._keys = [s.holder for s, _ in slots], [s.key for s, _ in slots]
-        self._layouts = list(zip(*(layout[1:] for _, layout in slots), strict=False))
+        # A captured storage stays alive, so its address is enough to tell it.
+        self._fingerprint = TensorFingerprint(zip(*(form[1:] for _, form in slots), strict=False))
 
     def moved(self) -> bool:
         return not self._untouched() and any(
@@ -96,16 +96,14 @@ class _TensorAddresses:
         if (tensors := self._tensors) is None:
             return False
         try:
-            return all(map(is_, map(getitem, self._holders, self._keys), tensors)) and all(
-                all(map(eq, map(question, tensors), answers))
-                for question, answers in zip(_LAYOUT, self._layouts, strict=True)
-            )
+            in_their_slots = all(map(is_, map(getitem, self._holders, self._keys), tensors))
+            return in_their_slots and self._fingerprint.matches(tensors)
         except KeyError:
             return False
 
 
 class ModulePaths:
-    """The modules on the way to a model's parameters, for a recipe that watches no other state."""
+    """Notices a replaced module above a parameter, for a recipe that watches no other state."""
 
     def __init__(self, model: nn.Module) -> None:
         links = [
@@ -124,7 +122,7 @@ class ModulePaths:
 
 
 def _turns(watches: Sequence[Watch]) -> Iterator[Watch | None]:
-    """A container that is as large as several parts takes one turn, and skips that many."""
+    """Yield a watch for each spot check. One as large as several parts then skips that many."""
     for watch in watches:
         yield watch
         yield from [None] * ((watch.entries - 1) // PART_ENTRIES)

@@ -1,29 +1,22 @@
-"""Sees at little cost that a rank's weights lie where they lay at the last publish.
+"""Tells at little cost that a rank's weights lie where they lay at the last publish.
 
-Python's own loops would take several times as long as the copy does, for small tensors. So each
-question is put to all the tensors at once, with map().
+A wrong "yes" would publish from stale addresses, so anything unusual gives "no", and the weights
+are then read in full. Both checks use map(), as Python's loops are several times slower.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, compress
-from operator import attrgetter, eq, is_, is_not, itemgetter
+from operator import is_, is_not, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
 
+from kuberefit.tiles.tensors import TensorFingerprint
 from kuberefit.trainer.sources.shard import Shard
 
 _PLAIN = {Tensor, nn.Parameter}
-_QUESTIONS: tuple[Callable[[Any], object], ...] = (
-    Tensor.data_ptr,
-    attrgetter("dtype"),
-    attrgetter("shape"),
-    Tensor.stride,
-    Tensor.is_conj,
-    Tensor.is_neg,
-)
 _CONTAINERS = itemgetter(
     "_parameters",
     "_buffers",
@@ -35,16 +28,16 @@ _CONTAINERS = itemgetter(
 _SAVING = ("state_dict", "_save_to_state_dict", "get_extra_state")
 
 
-class TensorFingerprint:
-    """The names, addresses and forms of some weights. It holds none of their memory."""
+class WeightsFingerprint:
+    """The names of some weights, their local tensors, and where those lie in the full ones."""
 
     def __init__(self, names: Sequence[str], tensors: Sequence[Tensor], places: object) -> None:
         self._names, self._places = list(names), places
-        self._answers = [list(map(question, tensors)) for question in _QUESTIONS]
+        self._tensors = TensorFingerprint.of(tensors)
 
     @classmethod
-    def at(cls, names: Sequence[str], values: Sequence[Any]) -> TensorFingerprint | None:
-        """None unless each value is a tensor, a DTensor or a Shard."""
+    def at(cls, names: Sequence[str], values: Sequence[Any]) -> WeightsFingerprint | None:
+        """Take a fingerprint, or return None unless each value is a tensor, DTensor or Shard."""
         found = _local_tensors(values)
         if found is None or any(hasattr(value, "ds_tensor") for value in values):
             return None
@@ -55,16 +48,13 @@ class TensorFingerprint:
             return False
         tensors, places = found
         try:
-            return places == self._places and all(
-                all(map(eq, map(question, tensors), answers))
-                for question, answers in zip(_QUESTIONS, self._answers, strict=True)
-            )
+            return places == self._places and self._tensors.matches(tensors)
         except RuntimeError:  # A sparse tensor has no address.
             return False
 
 
 def _local_tensors(values: Sequence[Any]) -> tuple[Sequence[Tensor], object] | None:
-    """With what says where each lies in its full tensor."""
+    """Return the local tensors, and what places each in its full tensor, if all are plain."""
     if set(map(type, values)) <= _PLAIN:
         return values, None
     tensors: list[Tensor] = []
@@ -103,21 +93,21 @@ class StateDictCache:
             for name, tensor in chain(module._parameters.items(), module._buffers.items())
         ]
         self._present = [tensor is not None for _, tensor, _ in slots]
-        self._saved = [tensor is not None and not passing for _, tensor, passing in slots]
+        self._saved = [tensor is not None and not unsaved for _, tensor, unsaved in slots]
         self.names = [name for name, _, _ in compress(slots, self._saved)]
 
     @classmethod
     def of(cls, model: nn.Module, state: Mapping[str, Any]) -> StateDictCache | None:
-        """None unless `state` is just what the model's modules hold."""
+        """Make a cache, or return None unless `state` is just what the model's modules hold."""
         modules = list(model.named_modules(remove_duplicate=False))
-        if any(_saves_in_its_own_way(module) for _, module in modules):
+        if any(_customises_saving(module) for _, module in modules):
             return None
         listing = cls(modules)
         values = listing.values(model) if listing.names == list(state) else None
         return listing if values is not None and all(map(is_, values, state.values())) else None
 
     def values(self, model: nn.Module) -> list[Any] | None:
-        """In the order of `names`. None if the model has changed in more than its tensors."""
+        """Return the tensors in the order of `names`, or None if more than those has changed."""
         if model is not self._modules[0] or not self._same_tree():
             return None
         for path, module in self._hooked:  # This is how FSDP2 puts its shards back.
@@ -140,7 +130,7 @@ class StateDictCache:
         )
 
 
-def _saves_in_its_own_way(module: nn.Module) -> bool:
+def _customises_saving(module: nn.Module) -> bool:
     return bool(module._state_dict_hooks) or any(
         name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
         for name in _SAVING

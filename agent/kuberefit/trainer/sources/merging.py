@@ -1,4 +1,4 @@
-"""Weights that are in no state dict: a base merged with its adapters, and parametrized ones.
+"""Computes weights that no state dict has: a base merged with adapters, and parametrized ones.
 
 PEFT's own merge runs on a stand-in for the layer, so the result is that of `merge_and_unload()`
 bit for bit, for every method that has one. The stand-in has the adapters whole. Of the base
@@ -31,7 +31,7 @@ Flattened = Mapping[nn.Module, Mapping[str, Tensor | FlatShard]]
 
 
 def merged(path: str, layer: Any, flattened: Flattened) -> dict[str, list[Shard]]:
-    """The base layer's parameters by their own names, in host memory.
+    """Merge a layer's adapters, and return the base's parameters by name, in host memory.
 
     Where the adapters are sharded, all their ranks must call this.
     """
@@ -58,7 +58,7 @@ def merged(path: str, layer: Any, flattened: Flattened) -> dict[str, list[Shard]
 
 
 def _merge(layer: Any) -> Any:
-    """As `merge_and_unload()` does for each layer."""
+    """Merge one layer as `merge_and_unload()` does, and return its base."""
     if hasattr(layer, "unload_and_optionally_merge_module"):
         return layer.unload_and_optionally_merge_module(True, False, None)
     layer.merge()
@@ -80,16 +80,11 @@ class _StandIn:
         return all(bool(tensor.isfinite().all()) for tensor in self._inputs)
 
     def _copy(self, module: nn.Module, prefix: str | None) -> nn.Module:
-        """`prefix` is the module's place in the base layer, or None within an adapter."""
+        """Copy a module. `prefix` is its place in the base layer, or None within an adapter."""
         module = module._modules.get("_fsdp_wrapped_module") or module
-        twin: nn.Module = object.__new__(type(module))
         parameters = {**module._parameters, **self._flattened.get(module, {})}
         parameters.pop("_flat_param", None)
-        vars(twin).update(
-            (key, copy.copy(value) if isinstance(value, dict | list | set) else value)
-            for key, value in vars(module).items()
-            if key not in parameters and key != "_parameters"
-        )
+        copied = _shallow_copy(module, without=parameters)
         wraps = "base_layer" in module._modules
         own = None if wraps else prefix
         if own is not None and _computes_a_weight(module, parameters):
@@ -97,16 +92,16 @@ class _StandIn:
                 f"{self._path} computes its weight from other parameters, as weight_norm does, so "
                 "there is nothing that its adapter could be merged into."
             )
-        vars(twin)["_parameters"] = {
+        vars(copied)["_parameters"] = {
             key: None if value is None else self._parameter(own, key, value)
             for key, value in parameters.items()
         }
         for key, child in module._modules.items():
             if child is not None and wraps:
-                twin._modules[key] = self._copy(child, prefix if key == "base_layer" else None)
+                copied._modules[key] = self._copy(child, prefix if key == "base_layer" else None)
             elif child is not None:
-                twin._modules[key] = self._copy(child, None if own is None else f"{own}{key}.")
-        return twin
+                copied._modules[key] = self._copy(child, None if own is None else f"{own}{key}.")
+        return copied
 
     def _parameter(self, prefix: str | None, key: str, value: Any) -> nn.Parameter:
         if prefix is None:
@@ -133,8 +128,19 @@ class _StandIn:
         return full
 
 
+def _shallow_copy(module: nn.Module, without: Collection[str] = ()) -> nn.Module:
+    """Copy a module and its containers, but neither its children nor its tensors."""
+    copied = object.__new__(type(module))
+    vars(copied).update(
+        (key, copy.copy(value) if isinstance(value, dict | list | set) else value)
+        for key, value in vars(module).items()
+        if key not in without
+    )
+    return copied
+
+
 def _computes_a_weight(module: nn.Module, parameters: Collection[str]) -> bool:
-    """torch's older hooks keep `weight` as an attribute, beside `weight_g` or `weight_orig`."""
+    """Whether it is parametrized, or has a plain `weight` beside `weight_g` or `weight_orig`."""
     plain = {key for key, value in vars(module).items() if isinstance(value, Tensor)}
     stems = {key.rpartition("_")[0] for key in parameters}
     return "parametrizations" in module._modules or bool(plain.difference(parameters) & stems)
@@ -153,7 +159,7 @@ def _gathered(path: str, value: Any) -> Tensor:
 
 
 def _attribute(module: nn.Module, name: str) -> Tensor:
-    """A merge may leave a weight as a plain attribute."""
+    """Get a weight by its path, also where a merge has left it as a plain attribute."""
     owner, _, key = name.rpartition(".")
     tensor: Tensor = getattr(module.get_submodule(owner), key)
     return tensor
@@ -164,9 +170,9 @@ def _has_nan(tensor: Tensor) -> bool:
 
 
 def computed(chain: nn.Module, inputs: Mapping[str, Any]) -> Tensor | list[Shard] | None:
-    """What a ParametrizationList gives for its state dict `inputs`, or this rank's parts of that.
+    """Evaluate a ParametrizationList on its state dict `inputs`, or this rank's parts of it.
 
-    None if that would take other ranks' parts. An engine that needs the weight then names it.
+    Returns None if that takes other ranks' parts. An engine that needs the weight then names it.
     """
     # In training mode, spectral_norm changes its own buffers.
     stand_in = _copy_for_evaluation(chain)
@@ -185,15 +191,11 @@ def computed(chain: nn.Module, inputs: Mapping[str, Any]) -> Tensor | list[Shard
 
 
 def _copy_for_evaluation(module: nn.Module) -> nn.Module:
-    twin = object.__new__(type(module))
-    vars(twin).update(
-        (key, copy.copy(value) if isinstance(value, dict) else value)
-        for key, value in vars(module).items()
-    )
-    twin._modules.update(
+    copied = _shallow_copy(module)
+    copied._modules.update(
         (key, _copy_for_evaluation(child))
         for key, child in module._modules.items()
         if child is not None
     )
-    twin.training = False
-    return twin
+    copied.training = False
+    return copied

@@ -1,4 +1,9 @@
-"""What a Publisher reads at each publish: the rank's weights, as pieces of full tensors."""
+"""Reads a rank's weights at each publish, and returns them as pieces of full tensors.
+
+The geometry is costly, so two caches skip it: a fingerprint, when no tensor has moved, and a
+reading's signature, when only addresses have. A stale hit would publish wrong bytes. So each cache
+is cleared before the work that may raise, and is set only once that has succeeded.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -14,7 +19,7 @@ from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
 from kuberefit.trainer.sources import megatron, pretrained, wrappers
-from kuberefit.trainer.sources.fingerprint import StateDictCache, TensorFingerprint
+from kuberefit.trainer.sources.fingerprint import StateDictCache, WeightsFingerprint
 from kuberefit.trainer.sources.layout import LocalParts, Part, Values, unpadded
 from kuberefit.trainer.sources.pretrained import ModelAdapter, given_configuration
 from kuberefit.trainer.sources.reading import CopiedReading, Reading
@@ -54,7 +59,7 @@ class LocalShards:
 
 
 class _Given(NamedTuple):
-    """The weights as they were handed over, and their framework's way to the checkpoint's names."""
+    """The weights as they were handed over, and their framework's conversion to a checkpoint's."""
 
     names: list[str]
     values: list[Any]
@@ -88,7 +93,7 @@ class Source:
         self._weights, self._dtype, self._convert = weights, dtype, convert
         self._vocab_size = vocab_size
         self._adapter = ModelAdapter(weights, adapter) if isinstance(adapter, str) else None
-        # That of the adapter, if the weights are one.
+        # The adapter's configuration, if the weights are one.
         self._configuration = ""
         if adapter is not None and self._adapter is None:
             if isinstance(weights, nn.Module):
@@ -99,7 +104,7 @@ class Source:
         self._signature: object = None
         self._catalog = Catalog({})
         self._parts: list[tuple[str, Part]] = []
-        self._fingerprint: TensorFingerprint | None = None
+        self._fingerprint: WeightsFingerprint | None = None
         self._state_dict: StateDictCache | None = None
 
     @torch.no_grad()
@@ -113,11 +118,11 @@ class Source:
                 self._catalog, self._fingerprint, lambda: _pieces(parts, given.reading())
             )
         return self._local_shards(
-            given.reading(), given.convert, TensorFingerprint.at(given.names, given.values)
+            given.reading(), given.convert, WeightsFingerprint.at(given.names, given.values)
         )
 
     def _local_shards(
-        self, reading: Reading, default: Convert | None, fingerprint: TensorFingerprint | None
+        self, reading: Reading, default: Convert | None, fingerprint: WeightsFingerprint | None
     ) -> LocalShards:
         self._fingerprint = None
         if reading.signature != self._signature:
@@ -139,11 +144,12 @@ class Source:
         return LocalShards(self._catalog, self._fingerprint or object(), lambda: pieces)
 
     def _given(self) -> _Given | Reading:
-        """An iterator has to be read as it goes."""
+        """Ask for the weights. An iterator may reuse its tensors, so it is copied as it goes."""
         weights: Any = self._weights
         if self._adapter:
             if (configuration := self._adapter.configuration) != self._configuration:
-                self._configuration, self._signature, self._fingerprint = configuration, None, None
+                self._configuration = configuration
+                self._signature = self._fingerprint = None  # Else the catalog would keep the old.
             return _Given.of(self._adapter.tensors())
         if chunks := megatron.chunks(weights):
             return _Given.of(megatron.shards(chunks), megatron.converter(chunks[0]))
@@ -156,8 +162,8 @@ class Source:
             raise UnsupportedReshard(
                 f"The weights' function must return a mapping or pairs, not {type(named).__name__}."
             )
-        listing = getattr(weights, "__func__", None) is nn.Module.named_parameters
-        if not (listing or isinstance(named, Collection)):
+        stable = getattr(weights, "__func__", None) is nn.Module.named_parameters
+        if not (stable or isinstance(named, Collection)):
             return CopiedReading(named)
         pairs = list(named)
         return _Given([name for name, _ in pairs], [value for _, value in pairs])
@@ -231,7 +237,7 @@ def _pieces(parts: Sequence[tuple[str, Part]], reading: Reading) -> list[Piece]:
 
 
 def _warn_of_lost_range(catalog: Catalog) -> None:
-    """Lost bits matter only where the engine could hold them, so its side names those."""
+    """Warn of casts that can overflow. Only the engine's side can tell if lost bits matter."""
 
     def largest(dtype: str) -> float:
         return float(torch.finfo(getattr(torch, dtype)).max)
@@ -249,5 +255,5 @@ def _warn_of_lost_range(catalog: Catalog) -> None:
 
 
 def _uncast(part: Part, wire: torch.dtype) -> Part:
-    """The copy into the snapshot makes the last cast, and needs no memory for it."""
+    """Drop a last cast to the wire's dtype, which the copy into the snapshot makes for free."""
     return part._replace(casts=part.casts[:-1]) if part.casts[-1:] == (wire,) else part
