@@ -28,14 +28,14 @@ def integer(name: str, value: Any, low: int = 0, high: int = (1 << 63) - 1) -> i
 
 
 def flag(name: str, value: Any) -> bool:
-    """Text such as "false" would count as true, so only text that says so is taken."""
+    """Check a boolean. Text such as "false" would count as true, so it is refused."""
     if isinstance(value, str) and value.lower() not in ("", "1", "true", "yes", "on"):
         raise TypeError(f"{name} must be True or False, not {value!r:.80}.")
     return bool(value)
 
 
 def text(name: str, value: Any) -> str:
-    """None counts as empty."""
+    """Check a string and its length. None counts as empty."""
     value = value.decode() if isinstance(value, bytes) else value or ""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {value!r:.80}.")
@@ -45,7 +45,7 @@ def text(name: str, value: Any) -> str:
 
 
 def weight_set(name: Any) -> str:
-    """The set's name as messages have it."""
+    """Check a weight set's name, and return it as messages spell it."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r:.80}.")
     if not (0 < len(name) <= MAX_SET_NAME_LENGTH and name.isprintable()):
@@ -69,7 +69,7 @@ def ranks(rank: Any, world_size: Any) -> tuple[int, int]:
 
 
 def seconds(timeout: Any, default: float = 0, most: float = math.inf) -> float:
-    """`default` is the RefitJob's timeout, or 0 if it has none."""
+    """Check a timeout. None becomes `default`, the RefitJob's, or DEFAULT_TIMEOUT if that is 0."""
     if timeout is None:
         return min(default or DEFAULT_TIMEOUT, most)
     if not isinstance(timeout, Real):

@@ -19,9 +19,32 @@ from kuberefit.v1.rendezvous_pb2 import PublisherState, WaitRequest
 class Publisher:
     """Publishes one trainer rank's shards. Make one on every rank.
 
-    `weights` is a module, a mapping, or a function that returns a mapping or pairs. Its values are
-    tensors, DTensors, a `Shard` or a list of them, and it is read afresh at each publish.
-    docs/trainers.md describes the other arguments.
+    Args:
+        weights: A module, a mapping, or a function that returns a mapping or pairs. It is read
+            afresh at each publish. A value is a tensor, a DTensor, a `Shard` or a list of Shards.
+        name: The weight set. Give each model in a job its own.
+        adapter: Publishes a PEFT adapter alone, instead of merging it into the base. It is the
+            adapter's name if `weights` is the model, or its configuration if they are its tensors.
+        rendezvous: A rendezvous's address, which embeds the agent in this process, or a sidecar's,
+            as "unix:///path". The default is $KUBEREFIT_RENDEZVOUS, else the pod's sidecar.
+        rank: This rank's number among those that publish. The default is torch.distributed's.
+        world_size: How many ranks publish. The default is torch.distributed's.
+        run: Names this life of the trainer, alike on all ranks. By default the ranks agree on a
+            new name through torch.distributed's store.
+        dtype: The dtype in which floating tensors are sent, or a function from a tensor's name to
+            one. None keeps a tensor's own.
+        convert: Turns a dict of the trainer's full tensors into a dict of the checkpoint's. It
+            runs on placeholders, so nothing is gathered.
+        snapshot: True copies each version to host memory. "device" also keeps the last one on the
+            GPU, so that only patches cross PCIe. With False, readers use the live tensors, which
+            must not change until `wait` has returned or raised.
+        retain: How many snapshots are kept, up to 64.
+        delta: None sends a tile as a patch where that saves time. True makes larger patches too,
+            to save bytes. False sends every tile whole.
+        transport: "auto", "nixl" or "sendrecv".
+        require_finite: If True, `publish` raises NotFinite for a NaN or an Inf. If False, the
+            version goes out with a warning.
+        vocab_size: Leaves out the rows past this many in the embedding and the output layer.
     """
 
     def __init__(
@@ -82,9 +105,14 @@ class Publisher:
         min_replicas: int = 1,
         run: str | None = None,
     ) -> Outcome:
-        """Wait until every live replica, and at least `min_replicas`, serves this version or a
-        later one. The default run is its own, and the default timeout the RefitJob's, else 300
-        seconds."""
+        """Wait until every live replica serves this version or a later one.
+
+        Args:
+            version: A number that was given to `publish`.
+            timeout: In seconds. The default is the RefitJob's, else 300.
+            min_replicas: The wait also lasts until there are this many replicas.
+            run: The run that `version` belongs to. The default is this publisher's own.
+        """
         rank, client = self._rank, self._rank.client
         try:
             limit = arguments.seconds(timeout, rank.timeout_seconds)
@@ -96,7 +124,7 @@ class Publisher:
             rank.take_back_lent()
 
     def close(self) -> None:
-        """A sidecar goes on serving the last snapshots. An embedded agent ends with them."""
+        """Disconnect. A sidecar goes on serving the snapshots, but an embedded agent ends."""
         self._rank.close()
 
     def __enter__(self) -> Self:

@@ -21,11 +21,23 @@ from kuberefit.tiles.catalog import Catalog
 
 
 class Receiver:
-    """Takes versions into one engine rank's model. Make one on every rank.
+    """Installs versions into one engine rank's model. Make one on every rank.
 
-    `load` takes an iterable of (name, tensor). It defaults to `model.load_weights`, else to
-    `load_state_dict`. If the weight set `name` is an adapter, a PEFT model takes it into its own.
-    docs/loaders.md describes the other arguments.
+    Args:
+        model: The module that this rank serves. Its parameters are written in place.
+        name: The weight set. If that is an adapter, a PEFT model takes it into its own adapter.
+        load: Takes the full tensors, as (name, tensor) pairs or by name, and writes this rank's
+            part into the model. The default is `model.load_weights`, else `load_state_dict`.
+        rendezvous: A rendezvous's address, which embeds the agent in this process, or a sidecar's,
+            as "unix:///path". The default is $KUBEREFIT_RENDEZVOUS, else the pod's sidecar.
+        mode: "staged" pulls into host memory while the engine serves, and "device" into the GPU's.
+            "direct" keeps only patches, and pulls other tiles into the parameters during `update`.
+        group: The name of the replica, whose ranks serve together. Needed with several ranks.
+        rank: This rank's number in the group.
+        world_size: How many ranks the group has.
+        frozen: Glob patterns of parameters that need no published tensor, or only a part of one.
+        transport: "auto", "nixl" or "sendrecv".
+        self_check: Whether to run the real loader after each install, and compare the results.
     """
 
     def __init__(
@@ -76,17 +88,17 @@ class Receiver:
 
     @property
     def version(self) -> int | None:
-        """What the model holds, or None if that is unknown."""
+        """The version that the model holds, or None if that is unknown."""
         return self._rank.version
 
     @property
     def run(self) -> str | None:
-        """The name of the trainer's run that `version` is of."""
+        """The name of the trainer's run that `version` belongs to."""
         return None if (holds := self._rank.holds) is None else holds.run
 
     @property
     def revision(self) -> int | None:
-        """Of `version`. Unlike that, it differs between a dead run's version 5 and a new one's."""
+        """The revision of `version`. Unlike a version's number, it never repeats across runs."""
         return None if (holds := self._rank.holds) is None else holds.revision
 
     @overload
@@ -100,17 +112,19 @@ class Receiver:
     def update(
         self, version: int | None = None, timeout: float | None = None, *, run: str | None = None
     ) -> Report | None:
-        """Call this where no forward pass is running, and on every rank of the group alike.
+        """Install a version. Call it where no forward pass runs, and on all the group's ranks.
 
-        With a version, wait for it and install it. With none, install the target if the whole
-        group has it ready, else return None at once. The default run is the newest, and the
-        default timeout the RefitJob's, else 300 seconds.
+        Args:
+            version: The version to wait for and install. With None, the target is installed if
+                the whole group has it ready, and otherwise the call returns None at once.
+            timeout: In seconds. The default is the RefitJob's, else 300.
+            run: The run that `version` belongs to. The default is the newest.
         """
         refit = self._rank.update(version, timeout, run)
         return None if refit is None else Report._of(refit)
 
     def invalidate(self) -> None:
-        """The model no longer holds its version, as after a sleep. The next update() mends that."""
+        """Say that the model has lost its weights, as in a sleep, so that update() reinstalls."""
         self._rank.invalidate()
 
     def close(self) -> None:

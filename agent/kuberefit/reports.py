@@ -11,21 +11,31 @@ from kuberefit.v1.fleet_pb2 import Refit
 
 @dataclass(frozen=True)
 class Report:
-    """How one install went."""
+    """How one install went.
+
+    Attributes:
+        version: The trainer's number for what was installed.
+        run: The name of the trainer's run.
+        revision: The job's number for that commit, which only grows.
+        transport: What carried the bytes.
+        needed_bytes: The distinct source bytes that this rank's loader reads.
+        wire_bytes: What the agent pulled, once for all of this replica's ranks that it serves.
+        seconds: The sum of the stages, without the time that a staged version waited for update().
+        pause_seconds: How long update() held the engine, without a wait for the version to come.
+        stages: The seconds of each stage, by name.
+        install_path: How the parameters were written: "patch", "whole" or "mixed".
+        install_reason: The main reason why tiles were written whole, if any were.
+    """
 
     version: int
     run: str
     revision: int
     transport: str
-    # The distinct source bytes that the loader reads.
     needed_bytes: int
-    # What the agent pulled, once for all of this replica's ranks that it serves.
     wire_bytes: int
-    # The sum of the stages. The time that a staged version waited for update() is not in it.
     seconds: float
     pause_seconds: float
     stages: dict[str, float]
-    # How the parameters were written: "patch", "whole" or "mixed", and why not all as patches.
     install_path: str = ""
     install_reason: str = ""
 
@@ -49,19 +59,27 @@ class Report:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a wait ended. The version is the one waited for, or a later one if that was skipped."""
+    """How a wait ended.
+
+    Attributes:
+        version: The version waited for, or a later one if that was skipped.
+        run: The name of the trainer's run.
+        revision: The job's number for that commit, which only grows.
+        serving: The replicas that serve it or a later version.
+        dropped: The replicas that have died or fallen silent since the commit before it.
+    """
 
     version: int
     run: str
     revision: int
-    # The replicas that serve it or a later version.
     serving: tuple[str, ...]
-    # The replicas that have died or fallen silent since the version before it was committed.
     dropped: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class TrainerStatus:
+    """One trainer rank. `version` is its newest snapshot, and `error` its last failure."""
+
     rank: int
     world_size: int
     pod: str
@@ -88,6 +106,8 @@ class LinkStatus:
 
 @dataclass(frozen=True)
 class ReplicaStatus:
+    """One replica: the version that it serves, its pull of the target, and what it awaits."""
+
     name: str
     pods: tuple[str, ...]
     # forming, waiting, pulling, staged, installing, serving or failed.
@@ -106,10 +126,23 @@ class ReplicaStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """Of the default weight set. `weight_sets` has one of these for each other set, by name."""
+    """The state of a job's default weight set.
+
+    Attributes:
+        run: The name of the newest run, or None before any trainer has registered.
+        version: The version of the newest commit, or None if there is none.
+        revision: The revision of that commit.
+        retained_revisions: The revisions that can still be pulled.
+        trainers: Each rank of the newest run.
+        replicas: Each replica, with what it waits for and whom it reads from.
+        waiting_for: What the next commit waits for, in words. Empty if nothing is under way.
+        error: Why the newest version was refused, if it was.
+        warning: What is wrong with the versions, the spec or the store, though refits may go on.
+        weight_sets: A Status for each other weight set, by name.
+        stored_revisions: Those of the retained revisions that a store has on its disk.
+    """
 
     run: str | None
-    # Of the newest commit.
     version: int | None
     revision: int | None
     retained_revisions: tuple[int, ...]
@@ -117,10 +150,8 @@ class Status:
     replicas: tuple[ReplicaStatus, ...]
     waiting_for: str
     error: str | None
-    # What is wrong with the versions, the spec's file or the store, though refits may go on.
     warning: str | None = None
     weight_sets: dict[str, Status] = field(default_factory=dict, hash=False)
-    # Those of the retained revisions that a store has on its disk.
     stored_revisions: tuple[int, ...] = ()
 
     @classmethod

@@ -1,4 +1,8 @@
-"""How a sidecar pauses an engine, has it install a version and resumes it."""
+"""Pauses an engine, has it install a version and resumes it, over HTTP, from the sidecar.
+
+An engine that may hold a part of a version must stay paused. So after a failure it is resumed only
+if the update was never sent, or if the plugin's error says UNTOUCHED.
+"""
 
 import hmac
 import json
@@ -20,6 +24,14 @@ from kuberefit.v1.fleet_pb2 import Commit, Policy
 
 _LONGEST_ANSWER = 1 << 24
 _LONGEST_ERROR = 2000
+# For calls that do no work, and for clearing up once the install's own deadline has passed.
+_BRIEF_SECONDS = 5.0
+# Less than the sidecar's readiness probe waits.
+_PROBE_SECONDS = 3.0
+# The ranks give up before the call does, so that the error names what they waited for.
+_RANKS_SHARE = 0.9
+# Every release has this route. The plugin answers it for its own load formats, and reads no disk.
+_ONE_CALL = "/update_weights_from_disk"
 
 
 class Deadline:
@@ -38,10 +50,10 @@ def _bearer(key: str, body: bytes) -> tuple[str, str]:
 
 
 class Control:
-    """`url` may carry a key for posts as its user name, and one for gets as its password.
+    """Calls an engine's HTTP server.
 
-    `advice` gives the way out for an HTTP status. `credential` makes a request's header, as a name
-    and a value, from the key and the body.
+    `url` may carry a key for posts as its user name, and one for gets as its password. `advice`
+    gives the remedy for an HTTP status. `credential` makes a header from the key and the body.
     """
 
     def __init__(
@@ -87,15 +99,7 @@ class Control:
             raise Unreachable(f"{self._who} gave no answer to {route}: {error}") from None
 
 
-# For calls that do no work, and for clearing up once the install's own deadline has passed.
-BRIEF_SECONDS = 5.0
-# Less than the sidecar's readiness probe waits.
-_PROBE_SECONDS = 3.0
-# The ranks give up before the call does, so that the error names what they waited for.
-_RANKS_SHARE = 0.9
-
-
-class HttpDriver(ABC):
+class _HttpDriver(ABC):
     """A driver for an engine that is steered through its HTTP server."""
 
     def awake(self) -> bool:
@@ -110,8 +114,8 @@ class HttpDriver(ABC):
     def _asleep(self, deadline: Deadline) -> bool: ...
 
 
-class Pausing(HttpDriver):
-    """An engine that may hold a part of a version stays paused until an install succeeds."""
+class _PausingDriver(_HttpDriver):
+    """Pauses, updates and resumes. An engine that may be half-written stays paused."""
 
     def __init__(self) -> None:
         self._whole = True
@@ -124,18 +128,19 @@ class Pausing(HttpDriver):
             self._whole = False
             self._update(commit, policy, deadline)
         except RefitError as error:
-            self._whole = self._whole or (was_whole and UNTOUCHED in str(error))
+            if was_whole and UNTOUCHED in str(error):
+                self._whole = True
             # Also after a pause that timed out, since that may yet take effect.
             if self._whole and self._resumed() and isinstance(error, InstallFailed):
                 raise StillServing(error) from None
             raise
         self._whole = True
-        self._resume(Deadline(max(deadline.left, BRIEF_SECONDS)))
+        self._resume(Deadline(max(deadline.left, _BRIEF_SECONDS)))
 
     def _resumed(self) -> bool:
         with suppress(RefitError):
-            if not self._asleep(Deadline(BRIEF_SECONDS)):
-                self._resume(Deadline(BRIEF_SECONDS))
+            if not self._asleep(Deadline(_BRIEF_SECONDS)):
+                self._resume(Deadline(_BRIEF_SECONDS))
                 return True
         return False
 
@@ -150,13 +155,13 @@ class Pausing(HttpDriver):
 
 
 def order(commit: Commit, seconds: float) -> dict[str, object]:
-    """What the engine's plugin reads as an `Order`."""
+    """Make the fields that the engine's plugin reads as an `Order`."""
     named = {"name": commit.weight_set} if commit.weight_set else {}
     return {"version": commit.version, "timeout": seconds * _RANKS_SHARE, **named}
 
 
-class Vllm(Pausing):
-    """Uses the routes of vLLM's dev mode."""
+class Vllm(_PausingDriver):
+    """Drives vLLM through the routes of its dev mode."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -187,12 +192,8 @@ class Vllm(Pausing):
         self._engine.post("/resume", deadline)
 
 
-# Every release has this route. The plugin answers it for its own load formats, and reads no disk.
-_ONE_CALL = "/update_weights_from_disk"
-
-
-class Sglang(Pausing):
-    """From SGLang 1.0 a whole model goes through SGLang's sessions. All else takes one call."""
+class Sglang(_PausingDriver):
+    """Drives SGLang. From 1.0 a whole model goes through its sessions, and all else in one call."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -249,7 +250,7 @@ class Sglang(Pausing):
         except RefitError:
             # An open session, ours or an earlier sidecar's, would refuse the next attempt.
             with suppress(RefitError):
-                self._engine.post("/end_weight_update", Deadline(BRIEF_SECONDS))
+                self._engine.post("/end_weight_update", Deadline(_BRIEF_SECONDS))
             raise
         self._engine.post("/end_weight_update", deadline)
 
@@ -257,8 +258,8 @@ class Sglang(Pausing):
         self._engine.post("/continue_generation", deadline, torch_empty_cache=False)
 
 
-class Trtllm(HttpDriver):
-    """Written against TensorRT-LLM's source, and not run on it. Its workers pause themselves."""
+class Trtllm(_HttpDriver):
+    """Drives TensorRT-LLM, whose workers pause themselves. It has not been run on that engine."""
 
     def __init__(self, url: str) -> None:
         advice = {

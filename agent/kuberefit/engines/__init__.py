@@ -1,1 +1,1 @@
-"""One module for each inference engine."""
+"""The plugins for stock inference engines: a folder for each engine, and what they share."""

@@ -1,4 +1,4 @@
-"""An adapter's way into an engine: each rank keeps it whole, and hands it over as if from disk."""
+"""Refits adapters. Each rank keeps one whole, and hands it to the engine as if from disk."""
 
 import json
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
 
-# These ways to start an adapter take what it holds out of the base's weights.
+# These initialisations of an adapter take what it holds out of the base's weights.
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -31,14 +31,14 @@ class AdapterSlots(ABC):
 
     @abstractmethod
     def check(self, adapter: Adapter) -> None:
-        """Raises UnsupportedReshard unless the engine would compute what PEFT does.
+        """Raise UnsupportedReshard unless the engine would compute what PEFT does.
 
         The tensors are on the meta device, and the engine may be serving on another thread.
         """
 
     @abstractmethod
     def load(self, adapter: Adapter) -> None:
-        """In place of any of that name. The tensors are the engine's to keep and to change."""
+        """Replace any adapter of that name. The engine may keep and change the tensors."""
 
 
 class AdapterRecipe:

@@ -1,4 +1,8 @@
-"""What the plugins share: one rank of a stock engine, as a receiver."""
+"""Makes one rank of a stock engine a receiver. All the plugins build on `Engine`.
+
+The engine calls from its own thread, while captures and registrations run on ours. A failed install
+can leave a weight set half-written, and the engine must not serve until it is whole.
+"""
 
 import argparse
 import logging
@@ -25,96 +29,13 @@ from kuberefit.tiles.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-
-def configured_url() -> str:
-    return os.environ.get("KUBEREFIT_ENGINE_URL", "")
-
-
-def server_name(url: str) -> str:
-    """Outlives a restart, so that the engine can take its weights back from the sidecar."""
-    return f"{socket.gethostname()}-{urlsplit(url).port}"
-
-
-def vllm_url(arguments: Sequence[str]) -> str:
-    """From the command line, which workers inherit. Empty if that does not tell of a server."""
-    if "serve" not in arguments[1:2] and not arguments[0].endswith("api_server.py"):
-        return ""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--host", "--port", "--config", "--uds", "--ssl-certfile"):
-        parser.add_argument(flag)
-    flags, _ = parser.parse_known_args(arguments[1:])
-    if flags.uds or flags.ssl_certfile or (flags.config and not flags.port):
-        log.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
-        return ""
-    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"
-
-
 _RETRY_SECONDS = 1.0
-
+_FIELDS = {"version": (int,), "timeout": (int, float), "name": (str,), "run": (str,)}
 Follow = Callable[[Sequence[str]], None]
 
 
-class _SetRanks:
-    """Any thread may call it. `make` gives a set's rank, which calls the function with the sets."""
-
-    def __init__(self, make: Callable[[str, Follow], EngineRank]) -> None:
-        self._make = make
-        self._wanted: Sequence[str] = ()
-        self._changed, self._closed = threading.Event(), threading.Event()
-        # Held while a rank is made or closed. Readers need none, since `ranks` is only replaced.
-        self._changing = threading.Lock()
-        self.ranks = {DEFAULT_SET: make(DEFAULT_SET, self._follow)}
-        threading.Thread(target=self._register, name="kuberefit-sets", daemon=True).start()
-
-    def rank(self, weight_set: str) -> EngineRank:
-        """An update can name a set before the rendezvous has told of it."""
-        if weight_set not in self.ranks:
-            with self._changing:
-                if self._closed.is_set():
-                    raise RefitError("The engine is not connected to a kuberefit agent.")
-                if weight_set not in self.ranks:
-                    self.ranks = self.ranks | {weight_set: self._make(weight_set, self._follow)}
-        return self.ranks[weight_set]
-
-    def drop_if_unwanted(self, weight_set: str) -> None:
-        """After an update, whose name may have been mistyped."""
-        with self._changing:
-            rank = self.ranks.get(weight_set)
-            if rank and weight_set not in (DEFAULT_SET, *self._wanted) and rank.holds is None:
-                self.ranks = {name: each for name, each in self.ranks.items() if each is not rank}
-                rank.close()
-                self._changed.set()  # In case it has just become wanted.
-
-    def close(self) -> None:
-        self._closed.set()
-        self._changed.set()
-        with self._changing:
-            for rank in self.ranks.values():
-                rank.close()
-
-    def _follow(self, names: Sequence[str]) -> None:
-        if names != self._wanted:
-            self._wanted = list(names)
-            self._changed.set()
-
-    def _register(self) -> None:
-        while self._changed.wait() and not self._closed.is_set():
-            self._changed.clear()
-            for name in self._wanted:
-                try:
-                    self.rank(name)
-                except Exception as error:  # If this thread ended, later sets would never come.
-                    if not self._closed.wait(_RETRY_SECONDS):
-                        log.warning("Cannot register for the weight set %s: %s", name, error)
-                    self._changed.set()
-
-
-_FIELDS = {"version": (int,), "timeout": (int, float), "name": (str,), "run": (str,)}
-
-
 class Order(NamedTuple):
-    """What to install. With no version, the target if the whole replica has it staged."""
+    """A request to install. With no version, it means the target if the replica has it staged."""
 
     version: int | None = None
     timeout: float | None = None
@@ -135,15 +56,6 @@ class Order(NamedTuple):
         return cls(fields.get("version"), fields.get("timeout"), weight_set, fields.get("run"))
 
 
-def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
-    return [
-        f"{prefix}.{name}"
-        for prefix, module in model.named_modules()
-        if isinstance(getattr(module, "quant_method", None), quant_method)
-        for name in own_parameters(module)
-    ]
-
-
 class Engine(EngineModel):
     """A model that takes versions from its pod's agent, unless it is asleep.
 
@@ -162,13 +74,13 @@ class Engine(EngineModel):
         self.incomplete: set[str] = set()
 
     def adapters(self) -> AdapterSlots:
-        """Raises UnsupportedReshard if the engine serves none."""
+        """Return the engine's adapter slots. Raises UnsupportedReshard if it serves none."""
         raise UnsupportedReshard(
             "This engine takes no adapters. Leave out adapter= to have Publisher merge it."
         )
 
     def draft(self) -> EngineModel:
-        """Raises UnsupportedReshard if the engine has none."""
+        """Return the engine's draft model. Raises UnsupportedReshard if it has none."""
         raise UnsupportedReshard(f"This engine has no model for the weight set {DRAFT_SET}.")
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
@@ -230,12 +142,12 @@ class Engine(EngineModel):
         return None if rank is None else rank.version
 
     def forget(self, weight_set: str = DEFAULT_SET) -> None:
-        """The engine no longer holds its version of that set, and may be given the same again."""
+        """Note that the engine has lost its version of that set, and may be given it again."""
         if rank := self._ranks.get(weight_set):
             rank.invalidate()
 
     def sleep(self, *, discards: bool = True) -> None:
-        """Returns once no capture looks at the memory that the engine is about to unmap.
+        """Wait until no capture looks at the memory that the engine is about to unmap.
 
         Unless it `discards` them, the engine has the same weights when it wakes.
         """
@@ -280,3 +192,94 @@ class Engine(EngineModel):
         self._initial_weights = False
         if rank := self._ranks.get(DEFAULT_SET):
             rank.lose_initial_weights()
+
+
+class _SetRanks:
+    """Keeps an EngineRank for each weight set that the engine takes. Any thread may call it.
+
+    `make` builds a set's rank, which calls the given function with the names of the job's sets.
+    """
+
+    def __init__(self, make: Callable[[str, Follow], EngineRank]) -> None:
+        self._make = make
+        self._wanted: Sequence[str] = ()
+        self._changed, self._closed = threading.Event(), threading.Event()
+        # Held while a rank is made or closed. Readers need none, since `ranks` is only replaced.
+        self._changing = threading.Lock()
+        self.ranks = {DEFAULT_SET: make(DEFAULT_SET, self._follow)}
+        threading.Thread(target=self._register, name="kuberefit-sets", daemon=True).start()
+
+    def rank(self, weight_set: str) -> EngineRank:
+        """Return a set's rank. It is made here if an update comes before the rendezvous's news."""
+        if weight_set not in self.ranks:
+            with self._changing:
+                if self._closed.is_set():
+                    raise RefitError("The engine is not connected to a kuberefit agent.")
+                if weight_set not in self.ranks:
+                    self.ranks = self.ranks | {weight_set: self._make(weight_set, self._follow)}
+        return self.ranks[weight_set]
+
+    def drop_if_unwanted(self, weight_set: str) -> None:
+        """Close the rank that an update has made for an unknown set, as for a mistyped name."""
+        with self._changing:
+            rank = self.ranks.get(weight_set)
+            if rank and weight_set not in (DEFAULT_SET, *self._wanted) and rank.holds is None:
+                self.ranks = {name: each for name, each in self.ranks.items() if each is not rank}
+                rank.close()
+                self._changed.set()  # In case it has just become wanted.
+
+    def close(self) -> None:
+        self._closed.set()
+        self._changed.set()
+        with self._changing:
+            for rank in self.ranks.values():
+                rank.close()
+
+    def _follow(self, names: Sequence[str]) -> None:
+        if names != self._wanted:
+            self._wanted = list(names)
+            self._changed.set()
+
+    def _register(self) -> None:
+        while self._changed.wait() and not self._closed.is_set():
+            self._changed.clear()
+            for name in self._wanted:
+                try:
+                    self.rank(name)
+                except Exception as error:  # If this thread ended, later sets would never come.
+                    if not self._closed.wait(_RETRY_SECONDS):
+                        log.warning("Cannot register for the weight set %s: %s", name, error)
+                    self._changed.set()
+
+
+def configured_url() -> str:
+    return os.environ.get("KUBEREFIT_ENGINE_URL", "")
+
+
+def server_name(url: str) -> str:
+    """Name a server. The name outlives a restart, so the engine can reuse the sidecar's staging."""
+    return f"{socket.gethostname()}-{urlsplit(url).port}"
+
+
+def vllm_url(arguments: Sequence[str]) -> str:
+    """Read the server's URL from the command line, which workers inherit. "" if it has none."""
+    if "serve" not in arguments[1:2] and not arguments[0].endswith("api_server.py"):
+        return ""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--host", "--port", "--config", "--uds", "--ssl-certfile"):
+        parser.add_argument(flag)
+    flags, _ = parser.parse_known_args(arguments[1:])
+    if flags.uds or flags.ssl_certfile or (flags.config and not flags.port):
+        log.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
+        return ""
+    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"
+
+
+def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in model.named_modules()
+        if isinstance(getattr(module, "quant_method", None), quant_method)
+        for name in own_parameters(module)
+    ]

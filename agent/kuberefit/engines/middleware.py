@@ -1,4 +1,4 @@
-"""For `vllm serve --middleware`: keeps the routes of vLLM's dev mode to the pod."""
+"""Keeps vLLM's dev-mode routes private to the pod. Give it to `vllm serve --middleware`."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
@@ -30,7 +30,7 @@ class PrivateDevRoutes:
 
 
 def _dev_paths() -> tuple[str, ...]:
-    """Asked of vLLM itself, so that a route which a later release adds is covered too."""
+    """Ask vLLM for its dev routes, so that one which a later release adds is covered too."""
     from fastapi import FastAPI
 
     from kuberefit.engines.vllm.releases import dev_routers

@@ -1,4 +1,8 @@
-"""Captures an engine's model, and installs into it between the engine's own reload steps."""
+"""Captures an engine's model, and installs into it between the engine's own reload steps.
+
+CUDA graphs point to the tensors that the engine serves from, so those must stay where they are. And
+once a reload has begun the model is no longer whole, so no error may pass for a refusal.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +28,16 @@ from kuberefit.tiles.catalog import Catalog
 
 Load = Callable[[Iterable[tuple[str, Tensor]]], object]
 
+# For each model, the host memory of its last rebuild, which the next one uses again.
+_POOLS: WeakKeyDictionary[nn.Module, TensorPool] = WeakKeyDictionary()
+
 
 class LoadAgain(Exception):
-    """From `reloading`, once: the load was not whole, and the next one will be."""
+    """Raised by `reloading`, at most once: the load was not whole, and the next one will be."""
 
 
 class EngineModel(ABC):
-    """One rank's model, and the engine's own ways of building and loading it."""
+    """One rank's model, and the engine's own steps for building and loading it."""
 
     # Attributes in which the loader only notes its own progress.
     bookkeeping: tuple[str, ...] = ()
@@ -44,35 +51,31 @@ class EngineModel(ABC):
 
     @abstractmethod
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
-        """The parameters that `module` had before it was loaded."""
+        """Return the parameters that `module` had before it was loaded."""
 
     @abstractmethod
     def reloading(self) -> AbstractContextManager[None]:
-        """The engine's own steps before and after a load."""
+        """Run the engine's own steps before and after a load."""
 
     def substitute(self, module: nn.Module) -> nn.Module:
-        """What the loader must find in the place of a module that was put there after loading."""
+        """Return what the loader must find in place of a module that came after loading."""
         return module
 
     def loader(self, model: Any) -> Load:
-        """The engine's loader, for the model or for its twin."""
+        """Return the engine's loader, for the model or for its twin."""
         return lambda weights: model.load_weights(weights)
 
     def optional(self, twin: nn.Module) -> Sequence[str]:
-        """Patterns of the parameters and buffers that a checkpoint need not have."""
+        """List patterns of the parameters and buffers that a checkpoint need not have."""
         return ()
 
     def placement(self) -> Hashable:
-        """Changes when the loader would put the same tensors elsewhere."""
+        """Return a value that changes when the loader would put the same tensors elsewhere."""
         return None
 
 
-# For each model, the host memory of its last rebuild, which the next one uses again.
-_POOLS: WeakKeyDictionary[nn.Module, TensorPool] = WeakKeyDictionary()
-
-
 class Rebuild:
-    """Gives such modules fresh parameters in host memory, for the engine to load and process.
+    """Gives repacked modules fresh parameters in host memory, for the engine to load and process.
 
     `finish` then copies what came of them into the old tensors, which CUDA graphs still point to.
     """
@@ -138,8 +141,9 @@ class _SwappableLoad:
 
 
 class EngineRecipe:
-    """Uses the cached copies only if the model, once ready to load, lies exactly as the twin does.
+    """Wraps a recipe that was captured on the model's twin in the engine's reload steps.
 
+    It uses the cached copies only if the model, once ready to load, lies exactly as the twin does.
     Otherwise the engine's loader does all the work, which is slower and always right.
     """
 
@@ -190,7 +194,8 @@ class EngineRecipe:
     def _reload(self, copy: Callable[[], None], fetch: Fetch) -> None:
         engine = self._engine
         with torch.no_grad(), engine.reloading():
-            if self._copies and self._places.items() <= _places(engine.model).items():
+            as_captured = self._copies and self._places.items() <= _places(engine.model).items()
+            if as_captured:
                 self._recipe.install(copy, fetch)
             else:
                 engine.in_place = False

@@ -12,7 +12,7 @@ _VLLM_BACKENDS = {
 
 
 def register_vllm() -> None:
-    """Names only, so a release that is too old is refused when a backend is chosen, and not now."""
+    """Register our backends by name only, so that an old vLLM is refused when one is chosen."""
     try:
         from vllm.distributed.weight_transfer import factory
     except ImportError:

@@ -1,4 +1,4 @@
-"""Which releases of an engine a plugin works with."""
+"""Checks that an engine or a framework is of a release that kuberefit works with."""
 
 import logging
 from functools import cache
@@ -14,13 +14,14 @@ SUPPORTED = {"vllm": ("0.24", "0.35"), "sglang": ("0.5.12", "1.0")}
 
 
 def is_within(found: str, oldest: str, newest: str) -> bool:
+    """Compare releases. A bound of "0.35" takes in 0.35.1, and its nightly builds."""
     numbers, low, high = (Version(text).release for text in (found, oldest, newest))
     return low <= numbers[: len(low)] and numbers[: len(high)] <= high
 
 
 @cache
 def check_release(engine: str, found: str, oldest: str, newest: str) -> tuple[int, ...]:
-    """Returns the numbers of `found`. A bound of "0.35" takes in 0.35.1, and its nightly builds."""
+    """Refuse an older release, warn of a newer one, and return the numbers of `found`."""
     numbers = Version(found).release
     supported = f"kuberefit works with {engine} {oldest} to {newest}, and this is {found}"
     if numbers < Version(oldest).release:

@@ -1,4 +1,4 @@
-"""A second set of modules for a model, so that its loader can be watched while the model serves.
+"""Makes a twin: a second set of a model's modules, to capture the loader while the model serves.
 
 An engine repacks its parameters after loading, and its loader sets attributes as it goes. The twin
 has the parameters as the loader expects them, and takes those attributes in the model's place.
@@ -33,7 +33,7 @@ def own_parameters(module: nn.Module) -> dict[str, Tensor]:
 
 
 def stand_in(like: Tensor, data: Tensor) -> Tensor:
-    """A parameter with `data`, and with the class and the loader attributes of `like`."""
+    """Make a parameter with `data`, and with the class and the loader attributes of `like`."""
     parameter: Tensor = Tensor._make_subclass(type(like), data, False)
     vars(parameter).update(vars(like))
     return parameter
@@ -51,7 +51,7 @@ def make_twin(
     in_place: bool,
     substitute: Substitute = lambda module: module,
 ) -> nn.Module:
-    """Parameters lie on the model's own memory if `in_place` and they fit, else they have none."""
+    """Make a twin. Its parameters lie on the model's memory if `in_place` and they fit there."""
     found = _substitutes(model, substitute)
     modules = list(dict.fromkeys(found.values()))
     twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
@@ -82,7 +82,7 @@ def make_twin(
 
 @contextmanager
 def substituted(model: nn.Module, substitute: Substitute) -> Iterator[None]:
-    """Does to the model itself, for a while, what `substitute` does to its twin."""
+    """Put the substitutes into the model itself for a while, as they are in its twin."""
     found = _substitutes(model, substitute)
     places = [
         (parent._modules, name, child)
@@ -100,7 +100,7 @@ def substituted(model: nn.Module, substitute: Substitute) -> Iterator[None]:
 
 
 def _substitutes(model: nn.Module, substitute: Substitute) -> dict[nn.Module, nn.Module]:
-    """It looks only inside the substitutes, and never inside the modules that they stand for."""
+    """Map each module to its substitute, looking for children only inside the substitutes."""
     found: dict[nn.Module, nn.Module] = {}
 
     def visit(module: nn.Module) -> None:
@@ -124,7 +124,7 @@ def _upon(live: Tensor, like: Tensor) -> Tensor:
 
 
 def _redirect(value: Any, twins: Mapping[int, Any]) -> Any:
-    """`value`, with the twin's parts wherever it refers to the model's."""
+    """Return `value`, with the twin's parts wherever it refers to the model's."""
     if id(value) in twins:
         return twins[id(value)]
     if isinstance(value, MethodType) and id(value.__self__) in twins:

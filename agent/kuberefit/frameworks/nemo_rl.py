@@ -13,19 +13,25 @@ MAX_BATCH_BYTES = 1 << 30
 
 
 class Transport:
-    """NeMo-RL makes one in each worker. The options are `timeout` and those of `Publisher`."""
+    """Publishes from NeMo-RL's policy workers, and hands whole tensors to its rollout workers.
+
+    Args:
+        bucket_size: The bytes in a batch of tensors, up to MAX_BATCH_BYTES.
+        release_after_refit: NeMo-RL passes it, and it is ignored.
+        options: Arguments of `Publisher`, and `timeout`, the seconds that a pull may take.
+    """
 
     cleanup_after_load = True
     shard_expert_weights = False
 
     def __init__(self, bucket_size: int, release_after_refit: bool = False, **options: Any) -> None:
-        # Takers keep no version, so a patch would be of no use to them.
+        # Rollout workers keep no version, so a patch would be of no use to them.
         options = {"delta": False} | options
         self._worker = SyncWorker(min(bucket_size, MAX_BATCH_BYTES), **options)
         self._place: dict[str, int] = {}
 
     def prepare(self) -> Note:
-        """A worker does not yet know its side, so rank 0 of each engine proposes too."""
+        """Propose a rendezvous. A worker does not know its side yet, so every rank 0 proposes."""
         first = not dist.is_initialized() or dist.get_rank() == 0
         return self._worker.propose(_node_address) if first else self._worker.note
 
@@ -39,7 +45,7 @@ class Transport:
         self._worker.adopt(metadata[0])
 
     def get_target_weight_layout(self) -> None:
-        """Every engine rank takes every tensor."""
+        """Return no layout, since every engine rank takes every tensor."""
 
     async def send_weights(self, weights: Pairs) -> None:
         await self._worker.publish(weights, **self._place)
@@ -48,7 +54,7 @@ class Transport:
         return self._worker.batches(own_device())
 
     def finalize(self) -> None:
-        """NeMo-RL may call it after each refit, and the next one needs the same connections."""
+        """Keep the connections, since NeMo-RL may call this after each refit."""
 
 
 def _node_address() -> str:

@@ -26,9 +26,12 @@ _WORKERS = {"fsdp": "FSDPPolicyWorkerBase", "megatron": "MegatronPolicyWorkerBas
 
 
 def enable(cfg: Any, **options: Any) -> None:
-    """Call it in the process that builds the experiment from `cfg`, before it does.
+    """Have SkyRL sync through kuberefit. Call it in the process that builds the experiment.
 
-    docs/frameworks.md lists the options.
+    Args:
+        cfg: The config from which the experiment is yet to be built. This call changes it.
+        options: Arguments of `Publisher`, except `rank`, `world_size`, `run` and `snapshot=False`.
+            `timeout` bounds each wait and each install, in seconds.
     """
     check_options(options)
     _check(cfg)

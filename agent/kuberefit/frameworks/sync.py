@@ -1,4 +1,8 @@
-"""Runs a framework's weight sync: all ranks publish, and return once the engines serve."""
+"""Runs a framework's weight sync: all ranks publish, and return once the engines serve.
+
+A rank that raised alone would leave the others waiting in a collective for ever. So every step that
+can fail goes through `together`.
+"""
 
 import inspect
 import secrets
@@ -30,23 +34,127 @@ from kuberefit.v1.rendezvous_pb2 import Hello, View
 
 # Parts of the names of tensors that engines hold in float32, whatever the model's dtype.
 _WIDE = ("e_score_correction_bias", "expert_bias", "A_log")
+T = TypeVar("T")
+Pairs = Iterable[tuple[str, Tensor]]
+# Has the engines install a commit, within that many seconds.
+Install = Callable[[Commit, float], None]
+_OPTIONS = {*inspect.signature(Publisher).parameters, "timeout"}
+_OPTIONS -= {"weights", "rank", "world_size", "run"}
 
 
-def narrowed(
-    model: torch.nn.Module, engine: torch.dtype | None
-) -> Callable[[str], torch.dtype | None]:
-    """Publisher's `dtype=`. What is left uncast is still exact, since the engine's loader casts."""
-    declared = (
-        getattr(type(module), field, None) or ()
-        for module in model.modules()
-        for field in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    )
-    wide = set(_WIDE).union(*declared)
-    return lambda name: None if any(part in name for part in wide) else engine
+def check_options(options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - _OPTIONS:
+        raise TypeError(f"{min(unknown)} is no option. They are {', '.join(sorted(_OPTIONS))}.")
+    if not options.get("snapshot", True):
+        raise ValueError(
+            "snapshot=False is not possible under a framework, which changes the weights whenever "
+            "it likes. Leave it out."
+        )
+    arguments.weight_set(options.get("name", DEFAULT_NAME))
+    arguments.seconds(options.get("timeout"))
 
 
-class PolicyWatch:
-    """Joins as an agent that has no ranks. Any thread may read it."""
+def together(work: Callable[[], T]) -> list[T]:
+    """Run `work` on every rank, and return all results. If one rank fails, all of them raise."""
+    if not dist.is_initialized():
+        return [work()]
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    try:
+        result = work()
+    except Exception as error:
+        dist.all_gather_object(outcomes, (None, to_failure(error).SerializeToString()))
+        raise
+    dist.all_gather_object(outcomes, (result, b""))
+    for rank, (_, said) in enumerate(outcomes):
+        if said:
+            failure = Failure.FromString(said)
+            failure.message = f"Trainer rank {rank}: {failure.message}"
+            raise to_error(failure)
+    return [result for result, _ in outcomes]
+
+
+class Sync:
+    """Syncs one run of a trainer. Every rank of the default process group makes and calls one.
+
+    It numbers the versions itself, since a framework may sync one step twice. Rank 0 calls
+    `install` for each, unless the job's sidecars install by themselves.
+    """
+
+    def __init__(self, options: Mapping[str, Any], install: Install) -> None:
+        check_options(options)
+        self._options, self._install = dict(options), install
+        self._timeout: float | None = self._options.pop("timeout", None)
+        self._name: str = options.get("name", DEFAULT_NAME)
+        self._version = 0
+        self._publisher: Publisher | None = None
+        self._watch: _PolicyWatch | None = None
+        self._client: Client | None = None
+        self._leads = not dist.is_initialized() or dist.get_rank() == 0
+        try:
+            self._run = together(self._connect)[0]
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def automatic(self) -> bool:
+        """Whether the sidecars install by themselves. Only rank 0 knows."""
+        assert self._watch is not None
+        return self._watch.automatic
+
+    def start(self, weights: Weights, **defaults: Any) -> None:
+        """Make the Publisher. `defaults` are its arguments, which the user's options override."""
+
+        def attach() -> None:
+            self._publisher = Publisher(weights, run=self._run, **defaults | self._options)
+
+        together(attach)
+
+    def send(self) -> None:
+        publisher = self._publisher
+        if publisher is None:
+            raise RefitError("The weight sync has been shut down. Make a new one.")
+        self._version += 1
+        together(lambda: publisher.publish(self._version))
+        together(self._deliver)
+
+    def close(self) -> None:
+        for part in (self._publisher, self._watch, self._client):
+            if part is not None:
+                part.close()
+        self._publisher = None
+
+    def _connect(self) -> str:
+        if self._leads:
+            rendezvous = self._options.get("rendezvous")
+            self._client = Client(rendezvous)
+            self._watch = _PolicyWatch(rendezvous)
+        return secrets.token_hex(6)
+
+    def _deliver(self) -> None:
+        client, watch, version = self._client, self._watch, self._version
+        if client is None or watch is None:
+            return
+        limit = arguments.seconds(self._timeout, watch.policy.timeout_seconds)
+        if not watch.automatic:
+            # The engines go on serving meanwhile, and a refusal comes before any pause.
+            client.wait(version, limit, state="staged", run=self._run, name=self._name)
+            commit = Commit(version=version, run=self._run)
+            commit.weight_set = arguments.weight_set(self._name)
+            commit.adapter = self._options.get("adapter") is not None
+            self._install(commit, limit)
+            return
+        try:
+            client.wait(version, limit, run=self._run, name=self._name)
+        except RefitTimeout as error:
+            raise RefitTimeout(
+                f"{error} The job's spec leaves installs to sidecars. If the engines have none "
+                "that reaches their server, set install: Manual."
+            ) from None
+
+
+class _PolicyWatch:
+    """Follows the job's policy, by joining as an agent with no ranks. Any thread may read it."""
 
     def __init__(self, rendezvous: str | None) -> None:
         self._address = FollowedAddress(rendezvous)
@@ -77,133 +185,11 @@ class PolicyWatch:
             self._known.set()
 
 
-T = TypeVar("T")
-
-# Has the engines install a commit, within that many seconds.
-Install = Callable[[Commit, float], None]
-
-_OPTIONS = {*inspect.signature(Publisher).parameters, "timeout"}
-_OPTIONS -= {"weights", "rank", "world_size", "run"}
-
-
-def check_options(options: Mapping[str, Any]) -> None:
-    if unknown := options.keys() - _OPTIONS:
-        raise TypeError(f"{min(unknown)} is no option. They are {', '.join(sorted(_OPTIONS))}.")
-    if not options.get("snapshot", True):
-        raise ValueError(
-            "snapshot=False is not possible under a framework, which changes the weights whenever "
-            "it likes. Leave it out."
-        )
-    arguments.weight_set(options.get("name", DEFAULT_NAME))
-    arguments.seconds(options.get("timeout"))
-
-
-def together(work: Callable[[], T]) -> list[T]:
-    """Every rank's result. If the work fails on one rank it raises on all, and none waits on."""
-    if not dist.is_initialized():
-        return [work()]
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    try:
-        result = work()
-    except Exception as error:
-        dist.all_gather_object(outcomes, (None, to_failure(error).SerializeToString()))
-        raise
-    dist.all_gather_object(outcomes, (result, b""))
-    for rank, (_, said) in enumerate(outcomes):
-        if said:
-            failure = Failure.FromString(said)
-            failure.message = f"Trainer rank {rank}: {failure.message}"
-            raise to_error(failure)
-    return [result for result, _ in outcomes]
-
-
-class Sync:
-    """One run of a trainer. Every rank of the default process group makes one, and calls it alike.
-
-    It numbers the versions itself, since a framework may sync one step twice. Rank 0 calls
-    `install` for each, unless the job's sidecars install by themselves.
-    """
-
-    def __init__(self, options: Mapping[str, Any], install: Install) -> None:
-        check_options(options)
-        self._options, self._install = dict(options), install
-        self._timeout: float | None = self._options.pop("timeout", None)
-        self._name: str = options.get("name", DEFAULT_NAME)
-        self._version = 0
-        self._publisher: Publisher | None = None
-        self._watch: PolicyWatch | None = None
-        self._client: Client | None = None
-        self._leads = not dist.is_initialized() or dist.get_rank() == 0
-        try:
-            self._run = together(self._connect)[0]
-        except BaseException:
-            self.close()
-            raise
-
-    @property
-    def automatic(self) -> bool:
-        """Whether the sidecars install by themselves. Only rank 0 knows."""
-        assert self._watch is not None
-        return self._watch.automatic
-
-    def start(self, weights: Weights, **defaults: Any) -> None:
-        """`defaults` are arguments of Publisher, which the user's options override."""
-
-        def attach() -> None:
-            self._publisher = Publisher(weights, run=self._run, **defaults | self._options)
-
-        together(attach)
-
-    def send(self) -> None:
-        publisher = self._publisher
-        if publisher is None:
-            raise RefitError("The weight sync has been shut down. Make a new one.")
-        self._version += 1
-        together(lambda: publisher.publish(self._version))
-        together(self._deliver)
-
-    def close(self) -> None:
-        for part in (self._publisher, self._watch, self._client):
-            if part is not None:
-                part.close()
-        self._publisher = None
-
-    def _connect(self) -> str:
-        if self._leads:
-            rendezvous = self._options.get("rendezvous")
-            self._client = Client(rendezvous)
-            self._watch = PolicyWatch(rendezvous)
-        return secrets.token_hex(6)
-
-    def _deliver(self) -> None:
-        client, watch, version = self._client, self._watch, self._version
-        if client is None or watch is None:
-            return
-        limit = arguments.seconds(self._timeout, watch.policy.timeout_seconds)
-        if not watch.automatic:
-            # The engines go on serving meanwhile, and a refusal comes before any pause.
-            client.wait(version, limit, state="staged", run=self._run, name=self._name)
-            commit = Commit(version=version, run=self._run)
-            commit.weight_set = arguments.weight_set(self._name)
-            commit.adapter = self._options.get("adapter") is not None
-            self._install(commit, limit)
-            return
-        try:
-            client.wait(version, limit, run=self._run, name=self._name)
-        except RefitTimeout as error:
-            raise RefitTimeout(
-                f"{error} The job's spec leaves installs to sidecars. If the engines have none "
-                "that reaches their server, set install: Manual."
-            ) from None
-
-
-Pairs = Iterable[tuple[str, Tensor]]
-
-
 class SplitPublisher:
-    """Each rank keeps an equal part of each tensor, and lets go of the rest before the next comes.
+    """Publishes tensors that a framework hands to every rank whole, one after another.
 
-    The options are those of `Publisher`.
+    Each rank keeps an equal part of a tensor, and lets go of the rest before the next comes. The
+    options are those of `Publisher`.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -227,8 +213,21 @@ class SplitPublisher:
             yield name, part_of(whole, self._rank, self._world_size)
 
 
+def narrowed(
+    model: torch.nn.Module, engine: torch.dtype | None
+) -> Callable[[str], torch.dtype | None]:
+    """Make Publisher's `dtype=`. What it leaves uncast is still exact, as the loader casts it."""
+    declared = (
+        getattr(type(module), field, None) or ()
+        for module in model.modules()
+        for field in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    )
+    wide = set(_WIDE).union(*declared)
+    return lambda name: None if any(part in name for part in wide) else engine
+
+
 def part_of(whole: Tensor, index: int, count: int) -> Tensor | Shard:
-    """One of `count` equal parts, as a view. A tensor that cannot be cut is given whole."""
+    """Return one of `count` equal parts, as a view, or the whole if it cannot be cut."""
     if not whole.ndim or not whole.numel():
         return whole
     # The first dim that has something for every rank, so that parts are long runs of memory.

@@ -31,9 +31,11 @@ _newest: dict[str, "_ServerSync"] = {}
 
 
 def enable(**options: Any) -> None:
-    """Have the trainers that are built from now on refit their vLLM server through kuberefit.
+    """Have trainers built from now on refit their vLLM server. Call it on every rank.
 
-    Call it on every rank. docs/frameworks.md lists the options.
+    Args:
+        options: Arguments of `Publisher`, except `rank`, `world_size`, `run` and `snapshot=False`.
+            `timeout` bounds each wait and each install, in seconds.
     """
     check_options(options)
 
@@ -64,7 +66,7 @@ class _ClientWithoutNccl(vllm_generation.VLLMClient):  # type: ignore[misc]
 
 
 class _ServerSync:
-    """Between one trainer and its server. Only rank 0 talks to the server."""
+    """Syncs one trainer with its server. Only rank 0 talks to the server."""
 
     def __init__(self, generation: Any, options: Mapping[str, Any]) -> None:
         self._model, self._accelerator = generation.model, generation.accelerator
@@ -84,7 +86,7 @@ class _ServerSync:
         self._sync.close()
 
     def _ask_server(self, generation: Any) -> torch.dtype | None:
-        """Returns the engine's dtype, if the server tells it."""
+        """Check the server's settings, and return the engine's dtype if the server tells it."""
         if not self._accelerator.is_main_process:
             return None
         client = generation.vllm_client
@@ -119,14 +121,14 @@ class _ServerSync:
                 )
 
     def _prepared_model(self) -> torch.nn.Module:
-        """FSDP1 keeps its shards in a wrapper, of which TRL tells `VLLMGeneration` nothing."""
+        """Find the model with its FSDP1 wrapper, which has the shards and which TRL leaves out."""
         bare = innermost(self._model)
         prepared = getattr(self._accelerator, "_models", ())
         model: torch.nn.Module = next((m for m in prepared if innermost(m) is bare), self._model)
         return model
 
     def _wire_dtype(self) -> torch.dtype | None:
-        """A model that is in the engine's dtype already keeps its few wider tensors as they are."""
+        """Return the engine's dtype if it is narrower. Else the few wider tensors stay uncast."""
         engine = self._engine_dtype
         trained = (p.dtype for p in self._model.parameters() if p.requires_grad)
         own = self._model.dtype if self._options.get("adapter") is None else next(trained, None)

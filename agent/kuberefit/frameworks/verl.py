@@ -1,4 +1,7 @@
-"""verl's checkpoint engine "kuberefit". verl imports this module by itself, as a plugin."""
+"""verl's checkpoint engine "kuberefit".
+
+verl imports this module by itself, in use or not, so the rest of kuberefit is imported late.
+"""
 
 import asyncio
 import logging
@@ -35,7 +38,13 @@ _WITH_THE_MODEL = "delta_sharded"
 
 
 class Backend(CheckpointEngine):  # type: ignore[misc]
-    """verl makes one in each worker. The options are `timeout` and those of `Publisher`."""
+    """Publishes from verl's trainer workers, and hands whole tensors to its rollout workers.
+
+    Args:
+        bucket_size: The bytes in a batch of whole tensors.
+        is_master: Whether this worker proposes the rendezvous, and starts one if there is none.
+        options: Arguments of `Publisher`, and `timeout`, the seconds that a wait may take.
+    """
 
     def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
         from kuberefit.frameworks.workers import SyncWorker
@@ -60,10 +69,10 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
         self._engine_dtype = PrecisionType.to_dtype(dtype) if dtype else None
 
     def finalize(self) -> None:
-        """The next sync needs the same connections."""
+        """Keep the connections, which the next sync needs."""
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
-        """`weights` is verl's training engine, or else its gathered tensors."""
+        """Publish `weights`, which are verl's training engine, or else its gathered tensors."""
         from kuberefit.frameworks.sync import narrowed
         from kuberefit.frameworks.workers import on_own_device
 
@@ -92,13 +101,13 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
 
 
 def _holds_plain_shards(engine: Any) -> bool:
-    """The other engines have names or forms of their own, which only verl's export undoes."""
+    """Whether it is plain FSDP. Other engines have forms that only verl's export undoes."""
     fsdp = type(engine).__module__ == "verl.workers.engine.fsdp.transformer_impl"
     return fsdp and not getattr(engine, "_qat_enabled", False)
 
 
 class _DriverSync:
-    """One sync, in the driver. The engines serve until the trainer has published."""
+    """Runs one sync, in verl's driver. The engines serve until the trainer has published."""
 
     def __init__(self, manager: Any, global_steps: int | None) -> None:
         self._manager, self._step = manager, global_steps
@@ -150,7 +159,7 @@ class _DriverSync:
         await asyncio.to_thread(wait)
 
     async def _install(self, note: "Note") -> None:
-        """The cache's memory stays: no bucket needs it, and vLLM would drop the weights with it."""
+        """Pause, install and resume. The cache keeps its memory, or vLLM would drop the weights."""
         await self._manager.abort_replicas()
         order = {"version": note["version"] + 1, "run": note["run"], "timeout": self._timeout}
         await self._in_vllm({"rendezvous": note["rendezvous"], "order": order})
@@ -185,14 +194,14 @@ class _DriverSync:
 
 
 async def _on_all(workers: Any, method: str, **arguments: object) -> list[Any]:
-    """Calls that method of each worker's checkpoint engine."""
+    """Call that method of each worker's checkpoint engine."""
     each = {key: [value] * workers.world_size for key, value in arguments.items()}
     calls = workers.execute_checkpoint_engine([method] * workers.world_size, **each)
     return list(await asyncio.gather(*calls))
 
 
 async def _why_verl_loads(replica: Any) -> str:
-    """Empty if kuberefit can refit the replica from inside its workers."""
+    """Say why verl's own loading must be used, or "" if kuberefit can refit inside the workers."""
     config = replica.config
     if config.name != "vllm":
         return f"the engine is {config.name}"

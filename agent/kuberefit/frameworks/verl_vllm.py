@@ -1,4 +1,4 @@
-"""kuberefit inside the vLLM workers that verl starts. They join the job at verl's first sync.
+"""Refits inside the vLLM workers that verl starts. They join the job at verl's first sync.
 
 vLLM imports this module in every process, in use or not, so it imports little.
 """
@@ -19,7 +19,7 @@ def register() -> None:
 
 
 def _on_sync(worker: Any, rendezvous: str | None, order: Mapping[str, Any] | None = None) -> None:
-    """Connects, unless it has, so that versions are staged. With an `order` it installs one."""
+    """Connect if need be, so that versions are staged, and with an `order` install one."""
     from kuberefit.engines.base import Order
 
     engine, connected_to = vars(worker).get("_kuberefit", (None, None))

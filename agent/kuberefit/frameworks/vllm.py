@@ -36,7 +36,13 @@ __all__ = ["InitInfo", "TrainerEngine"]
 
 @dataclass
 class InitInfo(TrainerInitInfo):  # type: ignore[misc]
-    """`rank` is that in the default process group. docs/frameworks.md lists the `options`."""
+    """Chooses the backend "kuberefit" for a trainer.
+
+    Attributes:
+        rank: This process's rank in the default process group.
+        options: Arguments of `Publisher`, except `rank`, `world_size`, `run` and `snapshot=False`.
+            `timeout` bounds each wait and each install, in seconds.
+    """
 
     backend: ClassVar[str] = "kuberefit"
 
@@ -65,18 +71,18 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         return cls(init_info, client, source)
 
     def send_weights(self) -> None:
-        """Returns once the engines have the weights as they are now, or raises on every rank."""
+        """Send the weights as they are now, and wait for the engines. All ranks raise alike."""
         self._sync.send()
 
     def shutdown(self) -> None:
         self._sync.close()
 
     def _weights(self, rank: int) -> tuple[Weights, dict[str, Any]]:
-        """What to publish, and with which of Publisher's arguments."""
+        """Return what to publish, and with which of Publisher's arguments."""
         return _weights_of(self.source, rank), {}
 
     def _init_engines(self) -> None:
-        """Where sidecars install, the engine's routes may be closed to the trainer."""
+        """Tell the engines to connect, unless sidecars install: the routes may then be closed."""
         if self.is_sender and not self._sync.automatic:
             _call(self.client.init_weight_transfer_engine, {})
 
@@ -106,12 +112,8 @@ def _call(method: Callable[..., object], *arguments: object) -> None:
         raise InstallFailed(f"vLLM's {method.__name__} failed: {error} {said}".strip()) from error
 
 
-# vLLM loads its plugins only in an engine's processes.
-register_vllm()
-
-
 def _weights_of(source: Any, rank: int) -> Weights:
-    """All ranks call it together."""
+    """Read one of vLLM's WeightSources, keeping only this rank's share. All ranks call it."""
     # A subclass may rename or cast what the module holds.
     if type(source) is ModuleSource:
         module: torch.nn.Module = source._module
@@ -131,7 +133,7 @@ def _weights_of(source: Any, rank: int) -> Weights:
 
 
 def _metadata(source: Any) -> Sequence[Any]:
-    """A method before vLLM 0.35."""
+    """Return the source's metadata, which is a method before vLLM 0.35."""
     metadata: Sequence[Any] = source.metadata() if callable(source.metadata) else source.metadata
     return metadata
 
@@ -160,7 +162,7 @@ def _local(source: Any, rank: int) -> Iterator[tuple[str, Any]]:
 def _split(
     pairs: Iterable[tuple[str, Any]], rank: int, holders: Callable[[str], Sequence[int]]
 ) -> Iterator[tuple[str, Any]]:
-    """Each of the ranks that are given a gathered tensor keeps a part of it."""
+    """Yield this rank's part of each gathered tensor, which its holders share equally."""
     for name, tensor in pairs:
         if tensor is not None:
             ranks = holders(name)
@@ -168,7 +170,11 @@ def _split(
 
 
 def _chunk(length: int, index: int, count: int) -> tuple[int, int]:
-    """The start and length of one piece, as `torch.chunk` cuts. The last ones may be empty."""
+    """Return the start and length of one piece, as `torch.chunk` cuts. It may be empty."""
     step = -(-length // count)
     start = min(index * step, length)
     return start, min(step, length - start)
+
+
+# vLLM loads its plugins only in an engine's processes.
+register_vllm()

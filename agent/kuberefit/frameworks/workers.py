@@ -1,6 +1,6 @@
-"""For a framework whose driver collects a note from each worker, and hands them all the notes.
+"""Syncs the workers of a framework whose driver passes a note from each to all the others.
 
-One trainer rank's note tells the others where to meet, and which version the next sync is.
+One trainer rank's note tells the others where the rendezvous is, and which version comes next.
 """
 
 import asyncio
@@ -28,122 +28,6 @@ from kuberefit.tiles.catalog import Catalog
 
 Batch = list[tuple[str, Tensor]]
 
-
-class TensorStream:
-    """A receiver with no model and no staging. It pulls one batch while its caller has the last.
-
-    A batch has up to `batch_bytes`, or else one tensor.
-    """
-
-    def __init__(self, batch_bytes: int, rendezvous: str | None, transport: str = "auto") -> None:
-        self._rank = EngineRank(
-            lambda catalog: _EveryTensor(catalog, batch_bytes, _give),
-            rendezvous=rendezvous,
-            mode=Mode.DIRECT,
-            transport=transport,
-        )
-
-    async def batches(self, version: int, run: str, timeout: float | None) -> AsyncIterator[Batch]:
-        """In host memory, checked, and in the order in which they were published."""
-        handoff = _Handoff(lambda: self._rank.update(version, timeout, run))
-        handoff.start()
-        try:
-            while batch := await handoff.take():
-                yield batch
-                del batch
-        finally:
-            handoff.abandon()
-
-    def close(self) -> None:
-        self._rank.close()
-
-
-def _give(batch: Batch) -> None:
-    handoff = threading.current_thread()
-    assert isinstance(handoff, _Handoff)
-    handoff.give(batch)
-
-
-class _Handoff(threading.Thread):
-    """Runs `work`, whose batches it passes to a coroutine. It waits until each has been taken."""
-
-    def __init__(self, work: Callable[[], object]) -> None:
-        super().__init__(name="kuberefit-stream", daemon=True)
-        self._next: Future[Batch] = Future()
-        self._taken = threading.Semaphore(0)
-        self._abandoned = False
-        self._work = work
-
-    async def take(self) -> Batch:
-        """Empty at the end."""
-        batch = await asyncio.shield(asyncio.wrap_future(self._next))
-        self._next = Future()
-        self._taken.release()
-        return batch
-
-    def abandon(self) -> None:
-        self._abandoned = True
-        self._taken.release()
-
-    def give(self, batch: Batch) -> None:
-        if not self._abandoned:
-            self._next.set_result(batch)
-            self._taken.acquire()
-        if self._abandoned:
-            raise RefitError("The framework has stopped taking the tensors.")
-
-    def run(self) -> None:
-        try:
-            self._work()
-        except Exception as error:
-            if not self._abandoned:
-                self._next.set_exception(error)
-        else:
-            with suppress(RefitError):
-                self.give([])
-
-
-class _EveryTensor:
-    """In place of a loader's recipe: it needs all of everything, and copies nothing by itself."""
-
-    unused: tuple[str, ...] = ()
-
-    def __init__(self, catalog: Catalog, batch_bytes: int, give: Callable[[Batch], None]) -> None:
-        self._catalog, self._batch_bytes, self._give = catalog, batch_bytes, give
-        specs = catalog.tensors.items()
-        self._sizes = {name: spec.nbytes for name, spec in specs}
-        self.needs = {name: [Box.whole(spec.shape)] for name, spec in specs if self._sizes[name]}
-        self.needed_bytes = sum(self._sizes.values())
-
-    def stale(self) -> bool:
-        return False
-
-    def spot_check_stale(self) -> bool:
-        return False
-
-    def prove(self, fetch: Fetch) -> None:
-        """What the framework's loader does with the tensors cannot be seen from here."""
-
-    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return []
-
-    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
-        names = self._catalog.every_name
-        batch: Batch = []
-        held = 0
-        for name, (dtype, shape) in self._catalog.tensors.items():
-            if batch and held + self._sizes[name] > self._batch_bytes:
-                self._give(batch)
-                batch, held = [], 0
-            whole = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            for box in self.needs.get(name, ()):
-                fetch(name, box, whole)
-            batch += ((each, whole) for each in names[name])
-            held += self._sizes[name]
-        if batch:
-            self._give(batch)
-
-
 T = TypeVar("T")
 
 
@@ -151,12 +35,12 @@ class Note(TypedDict):
     # None where each worker has a sidecar, or has been told of a rendezvous.
     rendezvous: str | None
     run: str
-    # Of the last sync. Steps can repeat or be missing, so syncs are counted instead.
+    # The last sync's number. Steps can repeat or be missing, so syncs are counted instead.
     version: int
 
 
 class SyncWorker:
-    """One worker's part in each sync, as a trainer rank or as a taker of whole tensors.
+    """One worker's part in each sync: it publishes as a trainer rank, or pulls whole tensors.
 
     `options` are those of `Publisher`.
     """
@@ -176,7 +60,7 @@ class SyncWorker:
         self._stream: TensorStream | None = None
 
     def propose(self, host: Callable[[], str]) -> Note:
-        """With no other rendezvous to go to, it starts one at the address that `host` gives."""
+        """Return this worker's note. If it finds no rendezvous, it starts one at `host()`."""
         try:
             locate(self.note["rendezvous"])
         except Unreachable:
@@ -190,7 +74,7 @@ class SyncWorker:
         self.note = Note(rendezvous=note["rendezvous"], run=note["run"], version=note["version"])
 
     async def publish(self, weights: nn.Module | Pairs, **options: Any) -> None:
-        """A model's own shards, or else this rank's part of tensors that every rank is given."""
+        """Publish a model's own shards, or this rank's part of tensors that all are given."""
         self.note["version"] += 1
         meeting = {"rendezvous": self.note["rendezvous"], "run": self.note["run"]}
         options |= self._options | meeting
@@ -229,7 +113,7 @@ def _moved(batch: Batch, device: torch.device) -> Batch:
 
 
 def own_device() -> torch.device:
-    """The calling thread's."""
+    """Return the calling thread's device."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None:
         return torch.device("cpu")
@@ -237,7 +121,7 @@ def own_device() -> torch.device:
 
 
 async def on_own_device(work: Callable[[], T]) -> T:
-    """Off the event loop. A new thread would start on device 0, and with gradients on."""
+    """Run `work` off the event loop, on this thread's device and without gradients."""
     device = own_device()
 
     def run() -> T:
@@ -247,3 +131,118 @@ async def on_own_device(work: Callable[[], T]) -> T:
             return work()
 
     return await asyncio.to_thread(run)
+
+
+class TensorStream:
+    """A receiver with no model and no staging. It pulls one batch while its caller has the last.
+
+    A batch has up to `batch_bytes`, or else one tensor.
+    """
+
+    def __init__(self, batch_bytes: int, rendezvous: str | None, transport: str = "auto") -> None:
+        self._rank = EngineRank(
+            lambda catalog: _EveryTensor(catalog, batch_bytes, _give),
+            rendezvous=rendezvous,
+            mode=Mode.DIRECT,
+            transport=transport,
+        )
+
+    async def batches(self, version: int, run: str, timeout: float | None) -> AsyncIterator[Batch]:
+        """Yield a version's tensors in host memory, checked, and in their published order."""
+        handoff = _Handoff(lambda: self._rank.update(version, timeout, run))
+        handoff.start()
+        try:
+            while batch := await handoff.take():
+                yield batch
+                del batch
+        finally:
+            handoff.abandon()
+
+    def close(self) -> None:
+        self._rank.close()
+
+
+def _give(batch: Batch) -> None:
+    handoff = threading.current_thread()
+    assert isinstance(handoff, _Handoff)
+    handoff.give(batch)
+
+
+class _Handoff(threading.Thread):
+    """Runs `work`, whose batches it passes to a coroutine. It waits until each has been taken."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        super().__init__(name="kuberefit-stream", daemon=True)
+        self._next: Future[Batch] = Future()
+        self._taken = threading.Semaphore(0)
+        self._abandoned = False
+        self._work = work
+
+    async def take(self) -> Batch:
+        """Wait for the next batch. An empty one is the end."""
+        batch = await asyncio.shield(asyncio.wrap_future(self._next))
+        self._next = Future()
+        self._taken.release()
+        return batch
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._taken.release()
+
+    def give(self, batch: Batch) -> None:
+        if not self._abandoned:
+            self._next.set_result(batch)
+            self._taken.acquire()
+        if self._abandoned:
+            raise RefitError("The framework has stopped taking the tensors.")
+
+    def run(self) -> None:
+        try:
+            self._work()
+        except Exception as error:
+            if not self._abandoned:
+                self._next.set_exception(error)
+        else:
+            with suppress(RefitError):
+                self.give([])
+
+
+class _EveryTensor:
+    """Stands for a loader's recipe. It needs every tensor whole, and hands them on in batches."""
+
+    unused: tuple[str, ...] = ()
+
+    def __init__(self, catalog: Catalog, batch_bytes: int, give: Callable[[Batch], None]) -> None:
+        self._catalog, self._batch_bytes, self._give = catalog, batch_bytes, give
+        specs = catalog.tensors.items()
+        self._sizes = {name: spec.nbytes for name, spec in specs}
+        self.needs = {name: [Box.whole(spec.shape)] for name, spec in specs if self._sizes[name]}
+        self.needed_bytes = sum(self._sizes.values())
+
+    def stale(self) -> bool:
+        return False
+
+    def spot_check_stale(self) -> bool:
+        return False
+
+    def prove(self, fetch: Fetch) -> None:
+        """Check nothing, since the framework's loader cannot be seen from here."""
+
+    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return []
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        names = self._catalog.every_name
+        batch: Batch = []
+        held = 0
+        for name, (dtype, shape) in self._catalog.tensors.items():
+            if batch and held + self._sizes[name] > self._batch_bytes:
+                self._give(batch)
+                batch, held = [], 0
+            whole = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            for box in self.needs.get(name, ()):
+                fetch(name, box, whole)
+            batch += ((each, whole) for each in names[name])
+            held += self._sizes[name]
+        if batch:
+            self._give(batch)

@@ -55,12 +55,12 @@ NATIVE = _native is not None
 
 
 def describe() -> str:
-    """What runs the passes: "C with AVX-512", "C with AVX2", "C" or "NumPy"."""
+    """Name what runs the passes: "C with AVX-512", "C with AVX2", "C" or "NumPy"."""
     return _native.name if _native else "NumPy"
 
 
 def digest(tiles: Tiles, threads: int = 1) -> Ints:
-    """A number for each tile that depends on its bytes as sent, and not on how they lie."""
+    """Digest each tile. The result depends on its bytes as sent, and not on how they lie."""
     check(tiles)
     return (_native or reference).digest(tiles, threads)
 
@@ -118,7 +118,7 @@ def install(live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads:
 
 
 def copy(sources: Ints, targets: Ints, sizes: Ints, threads: int = 1) -> None:
-    """Many small copies in one call. It is the publish pass with nothing to compare."""
+    """Make many small copies in one call. It is the publish pass with nothing to compare."""
     zeros = np.zeros_like(sizes)
     tiles, nothing = Tiles.dense(sources, sizes, zeros + 1), Patches(zeros, zeros)
     publish(tiles, zeros != 0, zeros, targets, zeros, nothing, zeros, 0, threads)

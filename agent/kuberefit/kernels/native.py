@@ -61,5 +61,5 @@ class Native:
 
 
 def variants() -> list[Native]:
-    """Each variant that this processor can run, with the fastest last."""
+    """List each variant that this processor can run, with the fastest last."""
     return [Native(loops) for loops in range(len(_passes.loops()))]

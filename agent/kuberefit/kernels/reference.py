@@ -38,7 +38,7 @@ MAX_CHANGES_IN_SAMPLE = 4
 
 
 def _keys(count: int) -> NDArray[np.uint64]:
-    """The first outputs of SplitMix64 from seed 0, made odd."""
+    """Return the first outputs of SplitMix64 from seed 0, made odd."""
     keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -138,7 +138,7 @@ def _memory(address: int, size: int) -> NDArray[np.uint8]:
 
 
 def _view(address: int, size: int, item_size: int, row_size: int, pitch: int) -> Units:
-    """A tile in place, with one row for each run."""
+    """View a tile in place, with one row for each run."""
     unit, runs = min(item_size, 8), size // row_size
     last = (runs - 1) * pitch
     memory = _memory(address + min(last, 0), abs(last) + row_size)
@@ -159,7 +159,7 @@ def _digest(tile: Units) -> int:
 
 
 def _terms(positions: Ints, values: Units) -> int:
-    """What these units contribute to the digest of their tile."""
+    """Compute what these units contribute to the digest of their tile."""
     offsets = positions * values.itemsize
     if values.itemsize == 8:
         offsets, values = np.stack([offsets, offsets + 4], axis=1).ravel(), values.view("<u4")
@@ -180,7 +180,7 @@ def _apply(tile: Units, address: int, size: int) -> int:
 
 
 def _decode(patch: bytes, tile: Units) -> Iterator[tuple[Ints, Units]]:
-    """The positions and values of each chunk, up to the first fault."""
+    """Yield the positions and values of each chunk, up to the first fault."""
     start = 0
     while start + _HEADER.size <= len(patch):
         window, last = _HEADER.unpack_from(patch, start)
@@ -211,7 +211,7 @@ def _looks_dense(new: Units, base: Units, limit: int) -> bool:
 
 
 def _encode(new: Units, changed: Ints, limit: int) -> bytes | None:
-    """The patch that writes the changed units, or None if it is larger than the limit."""
+    """Make the patch that writes the changed units, or None if it is larger than the limit."""
     if not len(changed):
         return b""
     groups = np.split(changed, np.searchsorted(changed, np.arange(WINDOW, len(new), WINDOW)))

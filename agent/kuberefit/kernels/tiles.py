@@ -94,12 +94,12 @@ _CODES = {
 
 
 def float_format(dtype_name: str) -> int:
-    """The code that makes `publish` look for NaN and infinity. 0 for a dtype that has neither."""
+    """Return the code with which `publish` finds NaN and Inf. 0 for a dtype with neither."""
     return _CODES.get(dtype_name, 0)
 
 
 class Column(IntEnum):
-    """Each is an int64. A program leaves alone those that it has no use for."""
+    """The int64 columns of the table that holds a Triton program's arguments and results."""
 
     # The tile, as in `Tiles`.
     ADDRESS = 0

@@ -1,4 +1,4 @@
-"""Safetensors checkpoints as transformers and PEFT save them. Nothing here needs torch.
+"""Reads and writes safetensors checkpoints as transformers and PEFT do, without torch.
 
 The safetensors library tells no offsets, and tiles are served from where they lie in the file.
 """
@@ -17,63 +17,7 @@ from kuberefit.tiles.catalog import ITEM_SIZES, TensorSpec
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
-
-class BadModel(RefitError):
-    """The model that the user named cannot be read."""
-
-
-def summary(error: Exception) -> str:
-    """transformers and the hub explain themselves in paragraphs."""
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 200)
-
-
-def folder_with(model: str, names: Iterable[str]) -> Path:
-    """For a hub name, the folder into which those of the files that it has are downloaded."""
-    if os.path.isdir(model):
-        return Path(model)
-    if model.startswith((".", "/")) or model.count("/") > 1:
-        raise BadModel(f"{model} is not a folder.")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, allow_patterns=list(names)))
-    except Exception as error:
-        raise BadModel(f"{model} is not a folder, and the hub says: {summary(error)}") from None
-
-
-def read_config(model: str) -> dict[str, Any]:
-    path = Path(model) if os.path.isfile(model) else folder_with(model, [CONFIG]) / CONFIG
-    if not path.is_file():
-        raise BadModel(f"{model} has no {CONFIG}.")
-    return read_json(path)
-
-
-def read_index(model: str) -> list[str]:
-    """The names in the checkpoint. Empty where it has no index."""
-    folder = Path(model).parent if os.path.isfile(model) else folder_with(model, [INDEX])
-    return list(weight_map(folder / INDEX)) if (folder / INDEX).is_file() else []
-
-
-def weight_map(index: Path) -> dict[str, str]:
-    """By a tensor's name, that of its file."""
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict):
-        raise BadModel(f"{index} has no weight_map.")
-    return files
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadModel(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise BadModel(f"{path} must hold a JSON object.")
-    return content
-
-
-# By the format's names, torch's.
+# torch's name for each of the format's dtypes.
 DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -97,6 +41,61 @@ _METADATA = "__metadata__"
 _LENGTH_BYTES = 8
 # The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
+_ONE_OF_SEVERAL = re.compile(r".*-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors")
+
+
+class BadModel(RefitError):
+    """The model that the user named cannot be read."""
+
+
+def summary(error: Exception) -> str:
+    """Shorten an error to one line, since transformers and the hub write paragraphs."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+
+
+def folder_with(model: str, names: Iterable[str]) -> Path:
+    """Return the model's folder. For a hub name, download those of `names` that it has."""
+    if os.path.isdir(model):
+        return Path(model)
+    if model.startswith((".", "/")) or model.count("/") > 1:
+        raise BadModel(f"{model} is not a folder.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=list(names)))
+    except Exception as error:
+        raise BadModel(f"{model} is not a folder, and the hub says: {summary(error)}") from None
+
+
+def read_config(model: str) -> dict[str, Any]:
+    path = Path(model) if os.path.isfile(model) else folder_with(model, [CONFIG]) / CONFIG
+    if not path.is_file():
+        raise BadModel(f"{model} has no {CONFIG}.")
+    return read_json(path)
+
+
+def read_index(model: str) -> list[str]:
+    """List the names in the checkpoint's index, or none if it has no index."""
+    folder = Path(model).parent if os.path.isfile(model) else folder_with(model, [INDEX])
+    return list(weight_map(folder / INDEX)) if (folder / INDEX).is_file() else []
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """Map each tensor's name to the name of its file."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise BadModel(f"{index} has no weight_map.")
+    return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadModel(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise BadModel(f"{path} must hold a JSON object.")
+    return content
 
 
 class Stored(NamedTuple):
@@ -108,7 +107,7 @@ class Stored(NamedTuple):
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    """In the order of their bytes. Raises unless they make up the rest of the file exactly."""
+    """List a file's tensors in the order of their bytes. Raises unless they fill it exactly."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -149,7 +148,7 @@ def _spec(name: str, entry: Mapping[str, Any]) -> TensorSpec:
 
 
 def make_header(path: Path, tensors: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, Stored]]:
-    """The widest dtypes go first, so that every tensor is aligned."""
+    """Lay out a file. The widest dtypes go first, so that every tensor is aligned."""
     entries: dict[str, object] = {_METADATA: {"format": "pt"}}
     starts, end = {}, 0
     for name, spec in sorted(tensors.items(), key=lambda each: -ITEM_SIZES[each[1].dtype]):
@@ -166,11 +165,8 @@ def make_header(path: Path, tensors: Mapping[str, TensorSpec]) -> tuple[bytes, d
     return header, {n: Stored(spec, path, len(header) + starts[n]) for n, spec in tensors.items()}
 
 
-_ONE_OF_SEVERAL = re.compile(r".*-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors")
-
-
 class Checkpoint(NamedTuple):
-    """`adapter` and `config` are as in a Catalog."""
+    """A checkpoint's tensors, by name. `adapter` and `config` are as in a Catalog."""
 
     tensors: dict[str, Stored]
     adapter: str
@@ -178,7 +174,7 @@ class Checkpoint(NamedTuple):
 
 
 def open_checkpoint(model: str) -> Checkpoint:
-    """`model` is a folder, a hub name, a safetensors file or an index."""
+    """Read the headers of `model`: a folder, a hub name, a safetensors file or an index."""
     path = Path(model) if os.path.isfile(model) else _main_file(model)
     if _ONE_OF_SEVERAL.fullmatch(path.name):
         raise BadModel(f"{path} is one of several files, and needs their index, {INDEX}.")
@@ -234,5 +230,5 @@ def _read_indexed(index: Path) -> dict[str, Stored]:
 
 
 def _text_of(path: Path) -> str:
-    """As a trainer would send the same settings."""
+    """Serialise a JSON file as a trainer would send the same settings."""
     return json.dumps(read_json(path), sort_keys=True)

@@ -1,7 +1,8 @@
 """One interface over CUDA and XPU, chosen from a tensor's device. The CPU needs none of it.
 
-A failure of the runtime's calls would surface in the engine's next kernel launch. The driver's
-calls leave no such state.
+Our threads share a GPU with an engine, which may be recording a CUDA graph, so they use streams of
+their own. They call CUDA's driver and not its runtime, whose failures would surface in the engine's
+next kernel launch.
 """
 
 from __future__ import annotations
@@ -20,6 +21,14 @@ import torch
 from kuberefit.errors import RefitError
 
 log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+# From cuda.h.
+_HOST_REGISTER_PORTABLE = 1
+_STREAM_NON_BLOCKING = 1
+_CAPTURE_MODE_RELAXED = 2
+_IS_LEGACY_IPC_CAPABLE = 10
+_OUT_OF_MEMORY, _ALREADY_REGISTERED = 2, 712
 
 
 class NoRoom(RefitError):
@@ -45,13 +54,13 @@ class Gpu:
 
     @contextmanager
     def visiting(self) -> Iterator[None]:
-        """Makes it this thread's device. A new thread would otherwise start one on device 0."""
+        """Make this the thread's device. A new thread would otherwise start on device 0."""
         with self._torch.device(self.device):
             yield
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Work inside goes to a stream that no other thread has, and is done on leaving.
+        """Queue the work inside on a stream that no other thread has, and wait for it on leaving.
 
         It does not wait for what the caller has queued before: catch_up() does.
         """
@@ -88,7 +97,7 @@ class Gpu:
         return None
 
     def allocate(self, nbytes: int) -> torch.Tensor:
-        """A uint8 buffer, which is freed with its last view."""
+        """Allocate a uint8 buffer, which is freed with its last view."""
         try:
             with self.working():
                 return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
@@ -101,14 +110,6 @@ class Gpu:
 
     def _new_stream(self) -> Any:
         return self._torch.Stream(self.device)
-
-
-# From cuda.h.
-_HOST_REGISTER_PORTABLE = 1
-_STREAM_NON_BLOCKING = 1
-_CAPTURE_MODE_RELAXED = 2
-_IS_LEGACY_IPC_CAPABLE = 10
-_OUT_OF_MEMORY, _ALREADY_REGISTERED = 2, 712
 
 
 class DriverError(RefitError):
@@ -149,7 +150,7 @@ class Cuda(Gpu):
 
     @cached_property
     def uuid(self) -> str:
-        """The same in every process that has this GPU, whatever its number there."""
+        """Identifies this GPU in every process, whatever its number there."""
         return str(self._torch.get_device_properties(self.device).uuid)
 
     @contextmanager
@@ -179,7 +180,7 @@ class Cuda(Gpu):
         return lambda: self._visit("cuMemHostUnregister", pointer)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
-        """It bypasses torch's allocator, so that a transport can always register it."""
+        """Allocate outside torch's allocator, so that a transport can always register it."""
         pointer, size = c_uint64(), c_size_t(max(nbytes, 1))
         for last_try in (False, True):
             try:
@@ -214,7 +215,7 @@ class Cuda(Gpu):
 
     @cached_property
     def _context(self) -> c_void_p:
-        """The one that torch uses."""
+        """The device's primary context, which is the one that torch uses."""
         device, context = c_int(), c_void_p()
         _call("cuInit", 0)
         _call("cuDeviceGet", byref(device), self.device.index)
@@ -233,20 +234,6 @@ class Cuda(Gpu):
             _call(function, *arguments)
 
 
-__all__ = [
-    "CPU",
-    "Gpu",
-    "NoRoom",
-    "address_of",
-    "copy_all",
-    "gpu_at",
-    "gpus",
-    "numbered",
-    "synchronize",
-    "visiting",
-]
-
-CPU = torch.device("cpu")
 # By torch's name for the kind of device.
 KINDS: dict[str, type[Gpu]] = {"cuda": Cuda, "xpu": Gpu}
 
@@ -271,7 +258,7 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 @contextmanager
 def visiting(devices: Iterable[torch.device]) -> Iterator[None]:
-    """For a thread of ours: it uses one of these devices, and fails no recording of a graph."""
+    """Have a thread of ours use one of these devices, without failing a graph's recording."""
     with ExitStack() as visits:
         for gpu in gpus(devices):
             visits.enter_context(gpu.visiting())
@@ -279,7 +266,7 @@ def visiting(devices: Iterable[torch.device]) -> Iterator[None]:
 
 
 def address_of(memory: torch.Tensor | torch.UntypedStorage) -> int:
-    """As an int64. An XPU's addresses have their top bit set."""
+    """Return an address as an int64. An XPU's addresses have their top bit set."""
     return (memory.data_ptr() + 2**63) % 2**64 - 2**63
 
 
@@ -295,7 +282,7 @@ def gpu_at(device: torch.device) -> Gpu:
 
 
 def numbered(number: int) -> Cuda:
-    """A transport knows a GPU by its number alone."""
+    """Find a GPU by its number, which is all that a transport knows of it."""
     kinds = [name for name, kind in KINDS.items() if kind.reachable and _count(name)]
     gpu = gpu_at(torch.device(kinds[0] if kinds else "cuda", number))
     assert isinstance(gpu, Cuda)

@@ -17,6 +17,10 @@ from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles.catalog import Catalog
 
 _FEW = 8
+# One sorted int64 axis holds every tensor's coordinates, each tensor in a span of this length.
+SPAN = 1 << 40
+# Bounds the memory of a join. A 1T model on 4,096 ranks makes a few million pairs.
+MAX_PAIRS = 1 << 26
 
 
 class Box(NamedTuple):
@@ -40,7 +44,7 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def intersect(self, other: Box) -> Box | None:
-        """The elements in both boxes, or None if there are none."""
+        """Return the elements in both boxes, or None if there are none."""
         common = Box.between(
             tuple(map(max, self.offset, other.offset)), tuple(map(min, self.end, other.end))
         )
@@ -50,7 +54,7 @@ class Box(NamedTuple):
         return self.intersect(other) == other
 
     def minus(self, other: Box) -> list[Box]:
-        """Disjoint boxes that make up what `other` leaves of this one."""
+        """Return disjoint boxes that make up what `other` leaves of this one."""
         common = self.intersect(other)
         if common is None:
             return [self]
@@ -65,7 +69,7 @@ class Box(NamedTuple):
         return rest
 
     def within(self, outer: Box) -> tuple[slice, ...]:
-        """The index that picks this box from a tensor which holds `outer`."""
+        """Return the index that picks this box from a tensor which holds `outer`."""
         return tuple(
             slice(a - origin, a - origin + n)
             for a, n, origin in zip(self.offset, self.shape, outer.offset, strict=True)
@@ -76,13 +80,13 @@ class Box(NamedTuple):
 
 
 def subtract(boxes: list[Box], others: Iterable[Box]) -> list[Box]:
-    """Disjoint boxes that make up what `others` leave of `boxes`."""
+    """Return disjoint boxes that make up what `others` leave of `boxes`."""
     ordered = sorted(others)
     return [rest for box in boxes for rest in _without(box, ordered)]
 
 
 def _without(box: Box, ordered: list[Box]) -> list[Box]:
-    """Taking the middle one out first halves the rest, where they lie side by side."""
+    """Subtract sorted boxes, the middle one first, which halves the rest if they are adjacent."""
     if not (near := [other for other in ordered if box.intersect(other)]):
         return [box]
     middle = near.pop(len(near) // 2)
@@ -90,7 +94,7 @@ def _without(box: Box, ordered: list[Box]) -> list[Box]:
 
 
 def disjoint(boxes: Sequence[Box]) -> list[list[Box]]:
-    """For each box, the parts of it that no earlier one has."""
+    """Return, for each box, the parts of it that no earlier one has."""
     index = BoxIndex(boxes)
     return [
         subtract([box], (boxes[other] for other in index.meeting(box) if other < number))
@@ -112,7 +116,7 @@ class BoxIndex:
             self._reach = list(accumulate((boxes[n].end[dim] for n in self._order), max))
 
     def meeting(self, box: Box) -> list[int]:
-        """Their numbers, in ascending order."""
+        """Return the numbers of the boxes that meet `box`, in ascending order."""
         near = self._order
         if (dim := self._dim) is not None:
             first = bisect_right(self._reach, box.offset[dim])
@@ -120,15 +124,9 @@ class BoxIndex:
         return [number for number in near if box.intersect(self._boxes[number])]
 
     def _depth(self, dim: int) -> float:
-        """How many boxes lie over one another, on average, along this dim."""
+        """Measure how many boxes lie over one another, on average, along this dim."""
         total = sum(box.shape[dim] for box in self._boxes)
         return total / max(1, *(box.end[dim] for box in self._boxes))
-
-
-# One sorted int64 axis holds every tensor's coordinates, each tensor in a span of this length.
-SPAN = 1 << 40
-# Bounds the memory of a join. A 1T model on 4,096 ranks makes a few million pairs.
-MAX_PAIRS = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +154,7 @@ class BoxTable:
 
     @classmethod
     def whole(cls, catalog: Catalog) -> BoxTable:
-        """One box for each tensor that has any elements."""
+        """Make one box for each tensor that has any elements."""
         tensors = np.flatnonzero(catalog.sizes)
         return cls(tensors, 0 * catalog.shapes[tensors], catalog.shapes[tensors])
 
@@ -189,7 +187,7 @@ class BoxTable:
         return self.volumes() * catalog.item_sizes[self.tensor]
 
     def renumber(self, numbers: Ints, dims: int) -> BoxTable:
-        """The same boxes in another catalog, where tensor i has become `numbers[i]`."""
+        """Return the same boxes in another catalog, where tensor i has become `numbers[i]`."""
         low, high = self.low[:, :dims], self.high[:, :dims]
         if (extra := dims - low.shape[1]) > 0:
             low = np.pad(low, ((0, 0), (0, extra)))
@@ -197,7 +195,7 @@ class BoxTable:
         return BoxTable(numbers[self.tensor], low, high)
 
     def twins(self) -> tuple[Ints, Ints]:
-        """A stable order that puts equal boxes side by side, and where each run of them starts."""
+        """Return a stable order that puts equal boxes side by side, and where each run starts."""
         columns = np.column_stack([self.tensor, self.low, self.high])
         order = np.lexsort(columns.T[::-1])
         columns = columns[order]
@@ -206,7 +204,7 @@ class BoxTable:
         return order, np.flatnonzero(new)
 
     def overlaps(self, other: BoxTable) -> tuple[Ints, Ints]:
-        """The row numbers of every pair of boxes, one from each table, that share an element."""
+        """Return the rows of every pair of boxes, one from each table, that share an element."""
         if not len(self) or not len(other):
             return np.empty(0, np.int64), np.empty(0, np.int64)
         dim = other._sparsest_dims(int(max(self.tensor.max(), other.tensor.max())) + 1)
@@ -224,7 +222,7 @@ class BoxTable:
         return mine[keep], theirs[keep]
 
     def _sparsest_dims(self, tensors: int) -> Ints:
-        """For each tensor, the dim along which its boxes pile up least."""
+        """Find, for each tensor, the dim along which its boxes pile up least."""
         reach = np.ones((tensors, self.low.shape[1]), np.int64)
         np.maximum.at(reach, self.tensor, self.high)
         total = [np.bincount(self.tensor, size, tensors) for size in (self.high - self.low).T]
@@ -237,6 +235,6 @@ class BoxTable:
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
-    """Each i, `counts[i]` times over, and beside it 0, 1, 2 and so on."""
+    """Repeat each i `counts[i]` times, and number the repeats of each from 0."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

@@ -1,4 +1,4 @@
-"""What a version contains, without saying who holds it."""
+"""The catalog: the names, shapes and dtypes of a version's tensors, whoever holds them."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Catalog:
 
     @cached_property
     def every_name(self) -> dict[str, list[str]]:
-        """By each tensor's name, that name and then its aliases."""
+        """Maps each tensor's name to a list of that name and its aliases."""
         names = {name: [name] for name in self.tensors}
         for alias, name in self.aliases.items():
             names[name].append(alias)
@@ -82,7 +82,7 @@ class Catalog:
 
     @cached_property
     def shapes(self) -> Ints:
-        """A row for each tensor, padded at the end with ones."""
+        """The shapes, a row for each tensor, padded at the end with ones."""
         rows = [shape + (1,) * (self.dims - len(shape)) for _, shape in self.tensors.values()]
         return np.array(rows, np.int64).reshape(-1, self.dims)
 
@@ -100,7 +100,7 @@ class Catalog:
 
     @classmethod
     def merge(cls, parts: Iterable[Catalog]) -> Catalog:
-        """The union of the ranks' catalogs, which must agree wherever they share a name."""
+        """Join the ranks' catalogs, which must agree wherever they share a name."""
         tensors: dict[str, TensorSpec] = {}
         aliases: dict[str, str] = {}
         cast_from: dict[str, str] = {}

@@ -19,7 +19,7 @@ LINGER_SECONDS = 10.0
 
 
 class DeviceArena(Arena):
-    """Raises NoRoom if the device cannot spare it. Views of `tensor` count as references."""
+    """An arena on a GPU. Views of `tensor` keep it alive. Raises NoRoom if it does not fit."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.id, self.nbytes = secrets.token_hex(8), nbytes
@@ -71,7 +71,7 @@ def can_hold_tiles(device: torch.device) -> bool:
 
 
 def region_of(storage: torch.UntypedStorage) -> Region | None:
-    """None for memory that no transport can take."""
+    """Describe a storage for the transports, or return None if none of them can take it."""
     device, address = storage.device, accelerators.address_of(storage)
     if device.type != "cpu" and not accelerators.gpu_at(device).can_register(address):
         return None

@@ -30,7 +30,7 @@ _pieces: WeakKeyDictionary[HostArena, _Pieces] = WeakKeyDictionary()
 
 
 def pin(arena: HostArena, offsets: Ints, sizes: Ints, gpu: Gpu | None, paced: bool) -> None:
-    """Also takes the page faults of these spans, which is all that it does with no GPU."""
+    """Fault these spans in, and pin them if there is a GPU. With `paced` it pauses in between."""
     if arena not in _pieces:
         _pieces[arena] = {}
         arena.before_release.append(partial(_unpin_all, _pieces[arena]))
@@ -48,7 +48,7 @@ def pin(arena: HostArena, offsets: Ints, sizes: Ints, gpu: Gpu | None, paced: bo
 
 
 def unpin_all_but(arena: HostArena, offsets: Ints, sizes: Ints) -> None:
-    """Pinned pages take up memory even after the arena's owner has given them back."""
+    """Unpin the other pieces, which would take up memory even after their pages are released."""
     pieces, wanted = _pieces.get(arena, {}), _grains(arena, offsets, sizes)
     unused = [first for first, (past, _) in pieces.items() if not wanted[first:past].any()]
     _unpin_all({first: pieces.pop(first) for first in unused})
@@ -69,7 +69,7 @@ def download(host: HostArena, offsets: Ints, sizes: Ints, source: DeviceArena, a
 def _contiguous_pairs(
     host: HostArena, offsets: Ints, sizes: Ints, device: DeviceArena, at: Ints
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Neighbours make one copy. CUDA refuses one that reaches across the edge of a piece."""
+    """Join neighbouring spans into copies. CUDA refuses one that crosses the edge of a piece."""
     if not len(sizes):
         return
     pieces = _pieces.get(host, {})
@@ -85,7 +85,7 @@ def _contiguous_pairs(
 
 
 def _grains(arena: HostArena, offsets: Ints, sizes: Ints) -> Mask:
-    """Those that the spans touch."""
+    """Flag the grains that the spans touch."""
     count, used = -(-arena.nbytes // GRAIN) + 1, sizes > 0
     begun = np.bincount(offsets[used] // GRAIN, minlength=count)
     ended = np.bincount(-(-(offsets + sizes)[used] // GRAIN), minlength=count)

@@ -1,4 +1,8 @@
-"""Strided views of flat memory: where they fall in a tensor, and whether they meet."""
+"""Finds where strided views of flat memory fall in a tensor, and whether they overlap.
+
+A view can wrap round a tensor's rows, so it is split into lattices, each of which steps evenly
+along every dim. Where that takes over MAX_PIECES, a function says so or covers more, never less.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,7 @@ class View(NamedTuple):
         return View(offset, tuple(shape[d] for d in dims), tuple(strides[d] for d in dims))
 
     def broadcast(self, shape: tuple[int, ...]) -> View | None:
-        """This view repeated to fill `shape`, or None if it does not fit."""
+        """Repeat this view to fill `shape`, or return None if it does not fit."""
         extra = len(shape) - len(self.shape)
         if extra < 0 or any(
             n not in (1, m) for n, m in zip(self.shape, shape[extra:], strict=True)
@@ -61,7 +65,7 @@ class View(NamedTuple):
         return View(self.offset, shape, (0,) * extra + tuple(kept))
 
     def subdivide(self, parts: int) -> View:
-        """The same memory in units `parts` times smaller, which make a new last dimension."""
+        """View the same memory in units `parts` times smaller, which make a new last dimension."""
         strides = (*(stride * parts for stride in self.strides), 1)
         return View(self.offset * parts, (*self.shape, parts), strides)
 
@@ -101,7 +105,7 @@ class Lattice(NamedTuple):
         return min(self.bounds.volume, math.prod(run.size for run in self.runs if run.step))
 
     def boxes(self) -> list[Box]:
-        """Boxes around the elements. They leave out the gaps where that takes few boxes."""
+        """Return boxes around the elements. They leave out the gaps where that takes few boxes."""
         spans, budget = [], MAX_PIECES // 2
         for dim, (start, whole) in enumerate(zip(*self.bounds, strict=True)):
             starts, length = [start], 1
@@ -120,7 +124,7 @@ class Lattice(NamedTuple):
         return [Box(tuple(a for a, _ in c), tuple(n for _, n in c)) for c in product(*spans)]
 
     def clip(self, box: Box) -> list[Lattice]:
-        """The elements that lie inside `box`."""
+        """Return the elements that lie inside `box`."""
         if all(run.step == 1 for run in self.runs):
             by_dim = {run.dim: run for run in self.runs}
             if len(by_dim) == len(self.runs):
@@ -136,7 +140,7 @@ class Lattice(NamedTuple):
         return parts
 
     def _clip_box(self, box: Box, by_dim: dict[int, Stride]) -> list[Lattice]:
-        """The usual case, a few times faster: the elements are a box themselves."""
+        """Clip a lattice that is itself a box, which is the usual case and a few times faster."""
         origin, target, runs = [], self.target, []
         for dim, (start, low, size) in enumerate(zip(self.origin, *box, strict=True)):
             _, length, to, _ = by_dim.get(dim, (1, 1, 0, dim))
@@ -149,7 +153,7 @@ class Lattice(NamedTuple):
         return [Lattice(tuple(origin), target, tuple(runs))]
 
     def views(self, holder: View, corner: Sequence[int]) -> tuple[View, View]:
-        """The elements in `holder`, which holds the tensor from `corner` on, and in the target."""
+        """View the elements in `holder`, which has the tensor from `corner`, and in the target."""
         offset = holder.offset
         for at, low, stride in zip(self.origin, corner, holder.strides, strict=True):
             offset += (at - low) * stride
@@ -161,9 +165,9 @@ class Lattice(NamedTuple):
 
 
 def place(view: View, shape: tuple[int, ...], target: View) -> list[Lattice] | None:
-    """Where `view` falls in a dense tensor of `shape`, paired element by element with `target`.
+    """Find where `view` falls in a dense tensor of `shape`, element by element with `target`.
 
-    None if the view is too ragged.
+    Returns None if the view is too ragged.
     """
     found = _placed(view, shape, target.strides)
     if found is None:
@@ -173,7 +177,7 @@ def place(view: View, shape: tuple[int, ...], target: View) -> list[Lattice] | N
 
 @lru_cache(maxsize=4096)
 def footprint(view: View, shape: tuple[int, ...]) -> tuple[tuple[Box, ...], int]:
-    """Boxes that cover `view` in a dense tensor of `shape`, and its number of distinct elements."""
+    """Return boxes that cover `view` in a dense tensor of `shape`, and its distinct elements."""
     lattices = _placed(view, shape, (0,) * len(view.shape))
     if lattices is not None:
         boxes = tuple(box for lattice in lattices for box in lattice.boxes())
@@ -237,7 +241,7 @@ def _within_rows(offset: int, target: int, runs: list[Stride], row: int) -> Iter
 
 
 def _clip(start: int, target: int, runs: list[Stride], low: int, high: int) -> Iterator[_Part]:
-    """The parts of `runs`, which are widest first, that lie from `low` up to `high`."""
+    """Yield the parts of `runs`, which are widest first, that lie from `low` up to `high`."""
     reach = sum((run.size - 1) * run.step for run in runs)
     if low <= start and start + reach < high:
         yield start, target, runs
@@ -259,7 +263,7 @@ def _clip(start: int, target: int, runs: list[Stride], low: int, high: int) -> I
 
 
 def in_bytes(view: View, item_size: int) -> View:
-    """The bytes of a view that is not empty, in as few dimensions as they take."""
+    """View the bytes of a view that is not empty, in as few dimensions as they take."""
     return View(view.offset * item_size, *_merged(view.shape, view.strides, item_size))
 
 
@@ -278,7 +282,7 @@ def _merged(
 
 
 def meetings(views: Sequence[View]) -> Iterator[tuple[int, int]]:
-    """Each pair of positions, the lower first, of views from `in_bytes` that share a byte."""
+    """Yield the positions, lower first, of each two views from `in_bytes` that share a byte."""
     for group in _neighbours(views):
         members = [views[i] for i in group]
         boxes = _boxes(members)
@@ -298,7 +302,7 @@ def meetings(views: Sequence[View]) -> Iterator[tuple[int, int]]:
 
 
 def unfilled(whole: View, parts: Sequence[View]) -> int:
-    """How many bytes of `whole` are in none of `parts`. All come from `in_bytes`."""
+    """Count the bytes of `whole` that are in none of `parts`. All come from `in_bytes`."""
     end = whole.end
     parts = sorted(part for part in parts if part.offset < end and part.end > whole.offset)
     if len(whole.shape) == 1 and all(len(part.shape) == 1 for part in parts):
@@ -317,7 +321,7 @@ def unfilled(whole: View, parts: Sequence[View]) -> int:
 
 
 def _neighbours(views: Sequence[View]) -> list[list[int]]:
-    """Groups of two or more views whose spans run into each other."""
+    """Find groups of two or more views whose spans run into each other."""
     groups: list[list[int]] = []
     reached = 0
     for i in sorted(range(len(views)), key=views.__getitem__):
@@ -329,7 +333,7 @@ def _neighbours(views: Sequence[View]) -> list[list[int]]:
 
 
 def _boxes(views: Sequence[View]) -> list[list[Box]] | None:
-    """Each view as boxes of one imagined tensor that has all their strides, if there is one."""
+    """Turn each view into boxes of one imagined tensor with all their strides, if one exists."""
     strides = sorted({stride for view in views for stride in view.strides}, reverse=True)
     if any(outer % inner for outer, inner in pairwise(strides)):
         return None
@@ -345,7 +349,7 @@ def _boxes(views: Sequence[View]) -> list[list[Box]] | None:
 
 
 class _Mask:
-    """A flag for each byte: the slow way, for strides that do not nest."""
+    """A flag for each byte. It is slow, and only for strides that do not nest."""
 
     def __init__(self, views: Sequence[View]) -> None:
         self._base = min(view.offset for view in views)

@@ -1,4 +1,4 @@
-"""`kuberefit bench`: refits on this machine, beside the usual ways and the floors."""
+"""`kuberefit bench`: times refits on this machine, beside the usual methods and bare copies."""
 
 import json
 import signal

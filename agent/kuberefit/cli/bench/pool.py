@@ -21,7 +21,7 @@ Prepare = Callable[[], None]
 
 
 class Pool:
-    """A process for each of `prepare`, which it calls first, such as to enter a namespace."""
+    """Starts a process for each of `prepare`, which it calls first, as to enter a namespace."""
 
     def __init__(self, prepare: Sequence[Prepare | None]) -> None:
         context = multiprocessing.get_context("forkserver")
@@ -39,7 +39,7 @@ class Pool:
             self._processes.append(process)
 
     def make(self, kind: Callable[..., object], *args: object) -> Objects:
-        """`kind(worker, workers, *args)` in each worker."""
+        """Make `kind(worker, workers, *args)` in each worker."""
         key, size = next(self._keys), len(self.pipes)
         for worker, pipe in enumerate(self.pipes):
             pipe.send((key, kind, (worker, size, *args)))
@@ -90,12 +90,12 @@ class Objects:
         return gather(self.start(function, *args))[0]
 
     def start_making(self, kind: Callable[..., object], *args: object) -> Objects:
-        """The new objects can be used once the pool has been gathered."""
+        """Begin to make new objects from these. They can be used once the pool is gathered."""
         return self.pool.post(kind, _Key(self.key), *args, keep=True)
 
 
 def gather(*pools: Pool) -> list[list[Any]]:
-    """What each worker's last call returned. The first failure in any of them is raised at once."""
+    """Wait for the result of each worker's last call. The first failure is raised at once."""
     results: dict[object, object] = {}
     pipes = [pipe for pool in pools for pipe in pool.pipes]
     deadline = time.monotonic() + PATIENCE

@@ -15,10 +15,11 @@ from kuberefit.trainer.sources.shard import Shard
 
 # In elements. Long enough that a processor cannot learn where the changes are.
 _BLOCK = 1 << 22
+Boxes = Mapping[str, Box]
 
 
 def random_weights(shape: tuple[int, ...], device: str = "cpu") -> torch.Tensor:
-    """bfloat16 of either sign, from 1/128 to 2 in size.
+    """Make bfloat16 weights of either sign, from 1/128 to 2 in size.
 
     That is over 15,000 representable values away from both zero and infinity. Steps go up or down
     at random by one or two of them, so they reach neither, and make no NaN.
@@ -52,15 +53,12 @@ class Steps:
         accelerators.synchronize(self._devices)
 
     def _pattern(self, length: int, percent: float) -> torch.Tensor:
-        """Twice over, so that each rotation is a slice."""
+        """Draw the changes to one block, twice over, so that each rotation is a slice."""
         count = round(length * percent / 100)
         pattern = np.zeros(length, np.int16)
         places = self._random.choice(length, count, replace=False)
         pattern[places] = self._random.choice([-2, -1, 1, 2], count)
         return torch.from_numpy(pattern).repeat(2)
-
-
-Boxes = Mapping[str, Box]
 
 
 class OwnPart(NamedTuple):
@@ -81,7 +79,7 @@ class Rank:
         return {name: box for name, (box, _) in self.held.items()}
 
     def common(self, theirs: Boxes) -> Iterator[tuple[str, Box, torch.Tensor]]:
-        """What it holds of the boxes of a rank on the other side."""
+        """Yield what this rank holds of the boxes of a rank on the other side."""
         for name, (box, tensor) in self.held.items():
             if both := box.intersect(theirs[name]):
                 yield name, both, tensor[both.within(box)]

@@ -1,4 +1,4 @@
-"""kuberefit itself, through its public classes."""
+"""The benchmark's method for kuberefit itself, which uses only the public classes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from kuberefit.errors import RefitError
 
 @dataclass(frozen=True)
 class Refit(Method):
-    """kuberefit as a method. In direct mode the trainer takes no snapshot either."""
+    """Refits through kuberefit. In direct mode the trainer takes no snapshot either."""
 
     mode: str = "staged"
     # Where a trainer that takes snapshots keeps the last one as well.
@@ -54,7 +54,7 @@ class Refit(Method):
 
 @contextmanager
 def sidecar(rendezvous: str, pod: str, *options: str, prefix: Sequence[str] = ()) -> Iterator[str]:
-    """Gives the address of a `kuberefit agent`, which the command `prefix` runs."""
+    """Run `kuberefit agent`, under the command `prefix`, and give its address."""
     with tempfile.TemporaryDirectory(prefix="kuberefit-bench-", dir="/dev/shm") as folder:
         socket = Path(folder) / "agent.sock"
         command = [*prefix, sys.executable, "-m", "kuberefit", "agent", *options]

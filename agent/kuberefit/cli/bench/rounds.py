@@ -16,6 +16,11 @@ from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.workload import Workload
 from kuberefit.errors import RefitError
 
+# Lets every rank get its order before the clock starts.
+_LEAD_SECONDS = 0.03
+# Lets the last method's background work end before the next one is timed.
+_REST_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -34,16 +39,16 @@ class Side:
     """A method's part in one rank."""
 
     def __init__(self, rank: Any) -> None:
-        """The rank is the trainer's or the engine's."""
+        """Set up on a rank of the trainer or of the engine."""
 
     def card(self) -> Any:
-        """What the ranks of the other side need to know of this one."""
+        """Return what the ranks of the other side need to know of this one."""
 
     def meet(self, cards: list[Any]) -> None:
-        """Both sides do this at the same time."""
+        """Connect to the other side's ranks, given their cards. Both sides do this at once."""
 
     def refit(self, version: int, start: float) -> Sample:
-        """`start` is a moment from now on the monotonic clock, which all processes share."""
+        """Move one version, from `start`: a moment on the monotonic clock, which all share."""
         return Sample()
 
     def close(self) -> None:
@@ -70,12 +75,12 @@ class Method:
     own_model: bool = False
 
     def warm_ups(self, sparse: bool) -> int:
-        """The refits that it takes to reach its steady speed."""
+        """Count the refits that it takes to reach its steady speed."""
         return 1
 
     @contextmanager
     def open(self) -> Iterator[Sides]:
-        """Whatever the two sides share, such as a folder or a rendezvous."""
+        """Open whatever the two sides share, such as a folder or a rendezvous."""
         yield Sides((self.sides[0],), (self.sides[1],))
 
 
@@ -85,12 +90,6 @@ def sleep_until(moment: float) -> None:
 
 def since(moment: float) -> float:
     return time.monotonic() - moment
-
-
-# Lets every rank get its order before the clock starts.
-_LEAD_SECONDS = 0.03
-# Lets the last method's background work end before the next one is timed.
-_REST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ class Ranks:
         self.trainers.call(methodcaller("step"))
 
     def with_new_models(self) -> Ranks:
-        """The same trainer, and in the same processes engines that have loaded nothing."""
+        """Return the same trainer, with engines in the same processes that have loaded nothing."""
         engines = self.engines.start_making(methodcaller("with_new_model"))
         gather(engines.pool)
         return Ranks(self.trainers, engines)
@@ -123,7 +122,7 @@ class Ranks:
 
 @contextmanager
 def local_ranks(workload: Workload, prepare: Prepare | None = None) -> Iterator[Ranks]:
-    """Two trainer ranks that shard by rows, and one engine of two tensor-parallel ranks."""
+    """Start two trainer ranks that shard by rows, and one engine of two tensor-parallel ranks."""
     with Pool([prepare] * 2) as trainers, Pool([prepare] * 2) as engines:
         yield Ranks(
             trainers.make(ShardedTrainer, workload), engines.make(ShardedEngine, workload, 2)
@@ -189,7 +188,7 @@ def _running(method: Method, ranks: Ranks) -> Iterator[Runner]:
 def warmed(
     methods: Sequence[Method], ranks: Ranks, progress: Callable[[str], None]
 ) -> Iterator[dict[str, Runner]]:
-    """The methods by name, at their steady speed.
+    """Warm the methods up to their steady speed, and give their runners by name.
 
     From here on, take one step and then refit once with each, so that every method sees the changes
     of exactly one step between its versions. That is also why a short warm-up starts late.
@@ -213,7 +212,7 @@ def warmed(
 def take_turns(
     methods: Sequence[Method], ranks: Ranks, rounds: int, progress: Callable[[str], None]
 ) -> dict[str, Sample]:
-    """Each method's medians. The engine's weights are checked after its last refit."""
+    """Time the methods in turns, check the engine's weights, and return each one's medians."""
     samples: dict[str, list[Sample]] = {method.name: [] for method in methods}
     with warmed(methods, ranks, progress) as runners:
         for number in range(1, rounds + 1):

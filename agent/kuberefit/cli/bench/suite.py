@@ -59,7 +59,7 @@ def require_room(workload: Workload) -> None:
 
 
 def tables(results: Mapping[str, Sample]) -> list[list[list[str]]]:
-    """The methods, and kuberefit's stages. The first row of each has the headings."""
+    """Make a table of the methods, and one of kuberefit's stages. Each begins with its headings."""
     stages = list(dict.fromkeys(stage for sample in results.values() for stage in sample.stages))
     methods = [["Method", "Over", "Total ms", "Trainer ms", "Pause ms", "Moved MB"]]
     by_stage = [["Stages, ms", *stages]]
@@ -114,14 +114,14 @@ def _gpu_methods(transport: str) -> list[Method]:
 
 
 def check_device(name: str) -> None:
-    """It makes no context on the GPU, which is the workers' to do."""
+    """Raise unless that GPU exists. Only the workers may make a context on it."""
     accelerators.gpu_at(torch.device(name))
 
 
 def measure_on_gpu(
     transport: str, ranks: Ranks, rounds: int, progress: Callable[[str], None]
 ) -> dict[str, Sample]:
-    """One method after another, since a GPU has no room for all their buffers at once."""
+    """Time one method after another, since a GPU has no room for all their buffers at once."""
     results: dict[str, Sample] = {}
     for method in _gpu_methods(transport):
         results |= take_turns([method], ranks, rounds, progress)
@@ -129,7 +129,7 @@ def measure_on_gpu(
 
 
 def ratios(results: Mapping[str, Sample]) -> list[list[str]]:
-    """A table of each refit's two waits, in pinned copies of the same rank."""
+    """Make a table of each refit's two waits, in pinned copies of the same rank."""
     down, up = results[TRAINER_COPY.name].trainer_wait, results[ENGINE_COPY.name].pause
     return [["In pinned copies", "Trainer", "Pause"]] + [
         [name, f"{sample.trainer_wait / down:.3f}", f"{sample.pause / up:.3f}"]

@@ -33,7 +33,7 @@ class Workload:
 
     @classmethod
     def of(cls, megabytes: int, changed_percent: float = 100, device: str = "cpu") -> Workload:
-        """The default, made wider or narrower to come near that size."""
+        """Make the default model wider or narrower, to come near that size."""
         scale = math.sqrt(megabytes * 1e6 / cls().nbytes)
         hidden = 32 * max(round(cls.hidden * scale / 32), 1)
         vocabulary = cls.vocabulary * hidden // cls.hidden

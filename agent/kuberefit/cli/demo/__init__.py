@@ -1,3 +1,5 @@
+"""`kuberefit demo`: a real model trained and refitted on this machine."""
+
 import importlib.util
 from typing import Annotated
 

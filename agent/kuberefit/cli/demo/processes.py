@@ -1,4 +1,4 @@
-"""The processes that stand in for pods. None outlives the demo, however it ends."""
+"""Starts and calls the processes that stand in for pods. None outlives the demo."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Processes:
             )
 
     def start_worker(self, name: str, kind: str, env: Mapping[str, str]) -> None:
-        """A process that runs the methods of one object of the class `module:Name`."""
+        """Start a process that runs the methods of one object of the class `module:Name`."""
         self._pipes[name], theirs = multiprocessing.Pipe()
         with theirs:
             self.start(name, ["worker", kind, str(theirs.fileno())], env, [theirs.fileno()])

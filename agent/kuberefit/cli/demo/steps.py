@@ -1,4 +1,4 @@
-"""The demo from start to end."""
+"""Runs the demo from start to end."""
 
 import contextlib
 import os
@@ -19,8 +19,6 @@ from kuberefit.cli.demo.processes import Processes
 
 QUESTION = "What is kuberefit?"
 ANSWER = "It moves new weights from a trainer into running engines."
-
-
 TRAINER = "kuberefit.cli.demo.workers:DemoTrainer"
 ENGINE = "kuberefit.cli.demo.workers:DemoEngine"
 TRAINERS = ["trainer-0", "trainer-1"]

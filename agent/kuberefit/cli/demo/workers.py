@@ -23,7 +23,7 @@ OPTIONS = {"experts_implementation": "eager", "trust_remote_code": False}
 
 class DemoTrainer:
     def load(self, name: str, store: str) -> int:
-        """Returns the bytes of one version."""
+        """Load and shard the model, and return the bytes of one version."""
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -56,13 +56,13 @@ class DemoTrainer:
         return float(loss.detach())
 
     def publish(self, version: int) -> float:
-        """Returns how long training stood still."""
+        """Publish a version, and return how long training stood still."""
         start = time.perf_counter()
         self._publisher.publish(version)
         return time.perf_counter() - start
 
     def digests(self) -> dict[str, str]:
-        """By an all-gather, so that the check owes nothing to kuberefit."""
+        """Digest each tensor after an all-gather, so that the check owes nothing to kuberefit."""
         digests = {}
         for name, tensor in self._model.state_dict().items():
             sent = tensor.to(DTYPE) if tensor.is_floating_point() else tensor

@@ -28,6 +28,8 @@ from kuberefit.trainer.sources.tracing import trace
 
 MAX_LAYERS = 2048
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+# Every layer repeats the shapes of the first.
+_parts = functools.cache(sharding.dtensor_parts)
 
 
 def build(settings: Mapping[str, Any]) -> Any:
@@ -60,7 +62,7 @@ def _architecture(config: Any) -> Any:
 
 
 class Sharding:
-    """transformers' parallel plans for a model, applied to names and shapes."""
+    """Applies transformers' parallel plans for a model to names and shapes."""
 
     def __init__(self, model: Any, degrees: Degrees, option: str) -> None:
         self._degrees = degrees
@@ -80,7 +82,7 @@ class Sharding:
             )
 
     def splits(self, name: str, shape: torch.Size) -> Iterator[tuple[int, tuple[Split, ...]]]:
-        """Each rank that has the tensor, with the splits that leave it its share."""
+        """Yield each rank that has the tensor, with the splits that leave it its share."""
         degrees = self._degrees
         parameter = name in self._parameters and len(shape) > 0
         expert = degrees.ep > 1 and _style(self._ep_plan, name) == "grouped_gemm"
@@ -125,7 +127,7 @@ def _style(plan: Mapping[str, str], name: str) -> str:
 
 
 def _stages(names: list[str], count: int, option: str) -> dict[str, int]:
-    """Layers are dealt evenly. What comes before or after them goes to the first or last stage."""
+    """Give each name a pipeline stage: layers evenly, and the rest to the first or the last."""
     layers = {name: int(match[0]) for name in names if (match := _NUMBER.search(name))}
     total = max(layers.values(), default=0) + 1
     if count > total:
@@ -136,10 +138,6 @@ def _stages(names: list[str], count: int, option: str) -> dict[str, int]:
     for name in names:
         stage = stages[name] = of_layer[layers[name]] if name in layers else stage
     return stages
-
-
-# Every layer repeats the shapes of the first.
-_parts = functools.cache(sharding.dtensor_parts)
 
 
 @dataclass
@@ -222,7 +220,7 @@ def _shares(
 
 
 def _as_checkpoint(model: Any, layouts: dict[str, LocalParts]) -> dict[str, LocalParts]:
-    """One trace carries every rank's parts. Where it computes, the model's own names will do."""
+    """Convert all ranks' parts in one trace. If that computes, keep the model's own names."""
     convert = pretrained.converter(model)
     try:
         saved = trace(convert, layouts).layouts if convert else layouts

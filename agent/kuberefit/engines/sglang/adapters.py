@@ -1,4 +1,4 @@
-"""Adapters in SGLang's LoRA manager, which keeps each in host memory and some in a device pool."""
+"""Loads adapters into SGLang, which keeps each in host memory and some in a pool on the device."""
 
 import copy
 import re
@@ -27,7 +27,7 @@ _MERGE = "or leave out adapter= to have Publisher merge it."
 
 
 class SglangAdapters(AdapterSlots):
-    """An adapter keeps its id from version to version, since requests in flight carry it."""
+    """SGLang's LoRA manager. An adapter keeps its id, since requests in flight carry that."""
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
@@ -75,7 +75,7 @@ class SglangAdapters(AdapterSlots):
             manager.fetch_new_loras({lora_id})
 
     def _try_loading(self, adapter: Adapter, config: Any) -> None:
-        """SGLang fills the pool when a request comes, and an error then ends the scheduler."""
+        """Load zeros into a pool with no memory. An error in the real one ends the scheduler."""
         manager = self._manager
         manager.validate_new_adapter(config, LoRARef(lora_name="", lora_path="", pinned=False))
         trial = LoRAAdapter(
@@ -97,7 +97,7 @@ class SglangAdapters(AdapterSlots):
         pool.load_lora_weight_to_buffer("trial", 0, trial, manager.lora_modules, *ends)
 
     def _check_places(self, trial: Any, tensors: dict[str, Tensor]) -> None:
-        """SGLang drops without a word what is outside its layers, or has another's place."""
+        """Refuse tensors that SGLang would drop: outside its layers, or in another's place."""
         manager, targets = self._manager, self._manager.memory_pool.target_modules
         lost = [
             name for name in tensors if not re.search(r"layers\.\d+\.|embed_tokens|lm_head", name)
@@ -136,7 +136,7 @@ def _check_settings(adapter: Adapter) -> None:
 
 
 def _config(adapter: Adapter) -> dict[str, Any]:
-    """PEFT's target_modules may be a pattern, which SGLang cannot read. The tensors tell."""
+    """List the target modules from the tensors, since SGLang cannot read PEFT's patterns."""
     modules = {match["module"] for name in adapter.tensors if (match := _MATRIX.fullmatch(name))}
     targets = {".".join(module.split(".")[-2:]) for module in modules}
     return {"peft_type": "LORA", **adapter.config, "target_modules": sorted(targets)}

@@ -1,4 +1,8 @@
-"""Hooks into SGLang's scheduler, and into its tokenizer process, which takes the requests."""
+"""Hooks into SGLang's scheduler, and into its tokenizer process, which takes the requests.
+
+Every SGLang process loads them, so they import little, and do nothing unless SGLang runs with
+`--custom-weight-loader kuberefit`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kuberefit.engines.sglang import releases
-from kuberefit.engines.sglang.releases import setting
 from kuberefit.errors import RefitError
 from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS
 
@@ -22,6 +25,12 @@ _engine: SglangEngine | None = None
 _drafts: list[Any] = []
 # The targets of hooks that this release lacks. That is an error only once refits are asked for.
 _missing: list[str] = []
+
+# Fields of the scheduler's internal state.
+_ADAPTERS = "kuberefit_adapters"
+_WHY_PAUSED = "kuberefit_why_paused"
+_TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_ONE_WORKER = "inFlight: Wait needs --tokenizer-worker-num 1."
 
 
 def hooks() -> dict[str, Hook]:
@@ -41,7 +50,9 @@ def hooks() -> dict[str, Hook]:
         f"{updates}.release_memory_occupation": _release_memory,
         f"{updates}.resume_memory_occupation": _resume_memory,
         **(sessions if releases.has_sessions() else {}),
-        **HOOKS,
+        f"{_TOKENIZER}.pause_generation": _pause,
+        f"{_TOKENIZER}.update_weights_from_disk": _update,
+        f"{_TOKENIZER}._update_model_path_info": _note_path,
     }
 
 
@@ -70,7 +81,7 @@ def attach(scheduler: Any, drafts: Sequence[Any]) -> SglangEngine:
 
 
 def _enabled() -> bool:
-    """Raises if refits are asked for and this release cannot take them."""
+    """Whether refits are asked for. Raises if they are and this release cannot take them."""
     try:
         loaders = releases.setting("custom_weight_loader")
     except Exception:  # Tools build SGLang's models with no server's settings.
@@ -191,23 +202,16 @@ def _end_session(original: Hook, self: Any, request: Any) -> Any:
     return answer
 
 
-# Fields of the scheduler's internal state.
-_ADAPTERS = "kuberefit_adapters"
-_WHY_PAUSED = "kuberefit_why_paused"
-
-_TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
-_ONE_WORKER = "inFlight: Wait needs --tokenizer-worker-num 1."
+# In the tokenizer process
 
 
-async def _pause(original: Callable[..., Any], self: Any, request: Any) -> None:
+async def _pause(original: Hook, self: Any, request: Any) -> None:
     if getattr(request, "control_id", None) == DRAIN and not await _drain(self):
         raise ValueError(_ONE_WORKER)
     await original(self, request)
 
 
-async def _update(
-    original: Callable[..., Any], self: Any, request: Any, *args: Any, **kwargs: Any
-) -> Any:
+async def _update(original: Hook, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     if request.load_format == DRAIN:
         return (True, "Success.", 0) if await _drain(self) else (False, _ONE_WORKER, 0)
     answer = await original(self, request, *args, **kwargs)
@@ -224,25 +228,18 @@ async def _update(
     return (False, state[_WHY_PAUSED], 0) if state[_WHY_PAUSED] else answer
 
 
-def _note_path(original: Callable[..., None], self: Any, path: str, load_format: str) -> None:
-    """After an update from disk, SGLang would serve the model under the path's name."""
+def _note_path(original: Hook, self: Any, path: str, load_format: str) -> None:
+    """Keep SGLang from renaming the model after a path, as it does on an update from disk."""
     if load_format != NAME:
         original(self, path, load_format)
 
 
 async def _drain(tokenizer: Any) -> bool:
-    """Holds new requests and waits for the running ones. False if other workers have some too."""
-    if setting("tokenizer_worker_num") > 1:
+    """Hold new requests and wait for the running ones. False if other workers have some too."""
+    if releases.setting("tokenizer_worker_num") > 1:
         return False
     async with tokenizer.is_pause_cond:
         tokenizer.is_pause = True
     # Each running request holds the reader's side.
     async with tokenizer.model_update_lock.writer_lock:
         return True
-
-
-HOOKS: dict[str, Callable[..., Any]] = {
-    f"{_TOKENIZER}.pause_generation": _pause,
-    f"{_TOKENIZER}.update_weights_from_disk": _update,
-    f"{_TOKENIZER}._update_model_path_info": _note_path,
-}

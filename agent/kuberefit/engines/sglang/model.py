@@ -23,7 +23,7 @@ TOKEN_MAPS = ("d2t", "t2d")
 
 
 def record_blueprint(model: nn.Module) -> None:
-    """Call before the model is loaded."""
+    """Note each module's parameters as the loader expects them. Call it before the first load."""
     for module in model.modules():
         blanks = {name: blank(like) for name, like in own_parameters(module).items()}
         setattr(module, _BLUEPRINT, blanks)
@@ -49,7 +49,7 @@ class SglangModel(EngineModel):
         return recorded
 
     def substitute(self, module: nn.Module) -> nn.Module:
-        """--enable-lora wraps layers after the load, and the loader knows nothing of wrappers."""
+        """Unwrap a layer that --enable-lora wrapped after the load, unknown to the loader."""
         wrapper = type(module).__module__.startswith("sglang.srt.lora")
         return getattr(module, "base_layer", module) if wrapper else module
 
@@ -81,7 +81,7 @@ class SglangModel(EngineModel):
 
     @contextmanager
     def loadable(self) -> Iterator[None]:
-        """The model and its surroundings as at the first load. It cannot serve meanwhile."""
+        """Set up the model and its context as at the first load. It cannot serve meanwhile."""
         with (
             substituted(self.model, self.substitute),
             releases.weight_scope(self.runner),
@@ -91,7 +91,7 @@ class SglangModel(EngineModel):
 
 
 class SglangDraft(SglangModel):
-    """What it borrows from the target, usually the embeddings and the head, it leaves alone."""
+    """A draft model. What it borrows from the target, such as the embeddings, is left alone."""
 
     def __init__(self, runner: Any, target: nn.Module) -> None:
         super().__init__(runner)
@@ -118,7 +118,7 @@ def _memory(tensor: Tensor) -> tuple[torch.device, int]:
 
 
 def _sink() -> nn.Parameter:
-    """A parameter that needs nothing, and whose loader drops what it is given."""
+    """Make a parameter that needs nothing, and whose loader drops what it is given."""
     sink = nn.Parameter(torch.empty(0), requires_grad=False)
     vars(sink)["weight_loader"] = lambda *args, **kwargs: None
     return sink

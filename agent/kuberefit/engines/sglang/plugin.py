@@ -1,4 +1,4 @@
-"""One of SGLang's schedulers as a receiver.
+"""Makes one of SGLang's schedulers a receiver.
 
 Every release takes any weight set in one call, `install`. From 1.0 the default set's whole model
 can also come within one of SGLang's own sessions, through the handler "kuberefit".
@@ -36,7 +36,7 @@ _NOT_IN_A_SESSION = (
 
 @dataclass
 class _WeightUpdate:
-    """SGLang unpacks its weights when a session begins, and processes them when it ends."""
+    """One of SGLang's sessions. It unpacks the weights at its start, and repacks at its end."""
 
     rebuild: Rebuild | None = None
     loaded: bool = False
@@ -45,7 +45,7 @@ class _WeightUpdate:
 
 
 class SglangEngine(SglangModel, Engine):
-    """`drafts` are the runners of the scheduler's draft models."""
+    """One scheduler's rank. `drafts` are the runners of its draft models."""
 
     def __init__(self, scheduler: Any, drafts: Sequence[Any]) -> None:
         runner = scheduler.tp_worker.model_runner
@@ -123,13 +123,13 @@ class SglangEngine(SglangModel, Engine):
         return {} if self._adapters is None else dict(self._adapters.ids)
 
     def lose_adapter(self, lora_id: str) -> None:
-        """SGLang has unloaded it, so the sidecar may install it again."""
+        """Forget an adapter that SGLang has unloaded, so that the sidecar may install it again."""
         for name in [name for name, known in self.adapter_ids.items() if known == lora_id]:
             del self.adapters().ids[name]
             self.forget(DEFAULT_SET if name == DEFAULT_NAME else name)
 
     def why_paused(self) -> str:
-        """Empty if the engine may serve."""
+        """Say why the engine must stay paused, or return "" if it may serve."""
         if not self.incomplete:
             return ""
         names = ", ".join(sorted(name or DEFAULT_NAME for name in self.incomplete))
@@ -138,7 +138,7 @@ class SglangEngine(SglangModel, Engine):
     # In one call
 
     def install(self, fields: Mapping[str, Any], *, flush_cache: bool, label: str | None) -> str:
-        """All ranks call it together. Returns why it has failed on any of them, if it has."""
+        """Install a version, on all ranks together. Returns the errors of all ranks, or ""."""
         installs, order, error = self.installs, Order(), ""
         try:
             order = Order.parse(fields)
@@ -202,7 +202,7 @@ class SglangEngine(SglangModel, Engine):
         return []  # So SGLang derives its own tensors from the parameters when the session ends.
 
     def process(self, post_load: Callable[[], str | None]) -> str | None:
-        """Runs SGLang's post-load step. Returns why the weights are not whole, if they are not."""
+        """Run SGLang's post-load step. Returns why the weights are not whole, if they are not."""
         if (session := self._session) is None:
             return post_load()
         rebuild = session.rebuild
@@ -221,7 +221,7 @@ class SglangEngine(SglangModel, Engine):
         return error
 
     def end_session(self, *, whole: bool) -> bool:
-        """`whole` tells whether all ranks have processed their weights. True if it was a refit."""
+        """Close the session, and tell if it was a refit. `whole` means that no rank has failed."""
         session, self._session = self._session, None
         if session is None:
             return False

@@ -1,4 +1,4 @@
-"""All that differs between the releases of SGLang, found by looking and not by number.
+"""Hides the differences between SGLang's releases, which it detects and does not look up.
 
 The entry point imports this in every process, so it imports SGLang only when it is called.
 """
@@ -24,7 +24,7 @@ _UNTAGGED = "0.0.0"
 
 
 def find(path: str) -> Any:
-    """None if this release has nothing of that name."""
+    """Resolve a dotted name, or return None if this release has nothing of that name."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -47,7 +47,7 @@ def server_args() -> Any:
 
 
 def setting(name: str) -> Any:
-    """From 0.5.17, the values in effect are kept apart from the arguments as they were given."""
+    """Return a setting in effect. From 0.5.17, those are kept apart from the given arguments."""
     for group in ("model", "serving", "parallel"):
         if get := find(f"{_CONTEXT}.get_{group}"):
             with suppress(AttributeError, ValueError):
@@ -59,7 +59,7 @@ def setting(name: str) -> Any:
 
 
 def updates_class() -> str:
-    """The class that answers requests about weights. In 0.5.12 that is the scheduler."""
+    """Name the class that answers requests about weights. In 0.5.12 that is the scheduler."""
     return _MANAGER if find(_MANAGER) else SCHEDULER
 
 
@@ -74,7 +74,7 @@ def has_sessions() -> bool:
 
 
 def gather(scheduler: Any, outcome: Any) -> list[Any]:
-    """From the ranks that answer a request together. Pipeline stages take turns."""
+    """Gather from the ranks that answer a request together. Pipeline stages take turns."""
     import torch.distributed as dist
 
     communication = "sglang.srt.distributed.communication_op"
@@ -86,7 +86,7 @@ def gather(scheduler: Any, outcome: Any) -> list[Any]:
 
 
 def flush_cache(scheduler: Any) -> bool:
-    """Before 0.5.21 it refuses while requests wait, though those hold nothing of the cache."""
+    """Flush the cache. Before 0.5.21 SGLang refuses while requests wait, so those are hidden."""
     if "ignore_waiting" in signature(scheduler.is_fully_idle).parameters:
         return bool(scheduler.flush_cache(empty_cache=False))
     waiting, scheduler.waiting_queue = scheduler.waiting_queue, []
@@ -97,7 +97,7 @@ def flush_cache(scheduler: Any) -> bool:
 
 
 def label(scheduler: Any, version: str | None) -> None:
-    """From 0.5.19 the scheduler keeps the label too."""
+    """Tell the scheduler the version's label, which it keeps from 0.5.19."""
     if hasattr(scheduler, "record_weight_version_change"):
         scheduler.record_weight_version_change(new_version=version)
 
@@ -106,7 +106,7 @@ def label(scheduler: Any, version: str | None) -> None:
 
 
 def objection(runner: Any) -> str | None:
-    """SGLang's own reason, from 0.5.17, why that model's weights must not change."""
+    """Return SGLang's own reason, from 0.5.17, why that model's weights must not change."""
     updater: Any = getattr(runner, "weight_updater", None)
     reason: str | None = None
     if hasattr(updater, "load_rejection"):
@@ -123,7 +123,7 @@ def weight_scope(runner: Any) -> AbstractContextManager[None]:
 
 @contextmanager
 def reloading(runner: Any) -> Iterator[None]:
-    """SGLang's steps before and after a load. From 0.5.21 it offers them apart from the load."""
+    """Run SGLang's steps before and after a load. Before 0.5.21 we must do them ourselves."""
     updater: Any = getattr(runner, "weight_updater", None)
     if hasattr(updater, "begin_weight_update"):
         updater.begin_weight_update()
@@ -140,7 +140,7 @@ def reloading(runner: Any) -> Iterator[None]:
 
 
 def quantises_in_its_loader(model: Any) -> bool:
-    """As with --load-format flash_rl."""
+    """Whether the loader itself quantises, as with --load-format flash_rl."""
     return bool(find(f"{_LOADERS}.QuantizedRLModelLoader").is_reload_scenario(model))
 
 
@@ -161,7 +161,7 @@ def _process(runner: Any) -> None:
 
 
 def free_slot(pool: Any, lora_id: str) -> None:
-    """Before 0.5.16, an adapter that is unloaded stays in the pool on the device."""
+    """Remove an unloaded adapter from the device's pool, where it stays before 0.5.16."""
     from sglang.srt.lora.mem_pool import EMPTY_SLOT
 
     if lora_id in pool.uid_to_buffer_id:

@@ -70,18 +70,20 @@ class TrtllmEngine(Engine):
 
 
 class WorkerExtension(rlhf_utils.WorkerExtension):  # type: ignore[misc]
+    """Makes each of TensorRT-LLM's workers a receiver."""
+
     engine: Any
     _kuberefit: TrtllmEngine
 
     def __init_subclass__(cls) -> None:
-        """An extension may not define what the worker has, so those methods are wrapped here."""
+        """Wrap the worker's own methods, which an extension is not allowed to define."""
         super().__init_subclass__()
         _wrap(cls, "setup_engine", before=_name_the_group, after=_connect)
         _wrap(cls, "sleep", before=lambda worker: worker._kuberefit.sleep())
         _wrap(cls, "wakeup", after=lambda worker: worker._kuberefit.wake())
 
     def update_weights(self, ipc_handles: Mapping[str, Any] | None = None) -> None:
-        """`{"kuberefit": '{"version": 7}'}` installs a version. All else is TensorRT-LLM's own."""
+        """Install a version for `{"kuberefit": '{"version": 7}'}`, and pass on any other call."""
         if ipc_handles is None or NAME not in ipc_handles:
             self._kuberefit.forget()
             super().update_weights(ipc_handles)
@@ -96,7 +98,7 @@ class WorkerExtension(rlhf_utils.WorkerExtension):  # type: ignore[misc]
 
 
 def _name_the_group(worker: Any) -> None:
-    """Rank 0 leaves the name in the process group's store, where the others find it.
+    """Have rank 0 leave the replica's name in the process group's store, for the others.
 
     A collective would not do: once the engine is set up, its own thread waits in one on that group.
     """
@@ -143,6 +145,6 @@ def _wrap(
 
 
 def _call(target: object, hook: str) -> None:
-    """Modules have only the hooks that they need, and releases differ in the loader's."""
+    """Call a hook if it exists. Modules have only those that they need, and releases differ."""
     if hasattr(target, hook):
         getattr(target, hook)()

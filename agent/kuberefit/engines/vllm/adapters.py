@@ -1,6 +1,7 @@
 """Checks adapters, loads them into vLLM's workers, and names them in its HTTP server.
 
-vLLM's own route for that would also let any client load adapters from the server's disk.
+vLLM loads each as it would from disk, and again after an eviction. Its own route for naming one is
+not used, since that would also let any client load adapters from the server's disk.
 """
 
 import json
@@ -41,13 +42,105 @@ _UNSUPPORTED = (
     "use_qalora",
 )
 
+# A method of the workers, which lists the adapters that they hold.
+ADAPTERS = "kuberefit_adapters"
+# vLLM would look for a relative path on the Hugging Face Hub.
+NO_PATH = "/kuberefit"
+_TRIAL_ID = 2**31 - 1
+
+
+class VllmAdapters(AdapterSlots):
+    """Serves an installed adapter to each request that names it, whatever its number and path.
+
+    `loras` is the worker's LoRA manager. Only `check` may be called from another thread.
+    """
+
+    def __init__(self, loras: Any, config: Any) -> None:
+        self._loras = loras
+        self._checks = _AdapterChecks(loras._adapter_manager, config)
+        self._saved: dict[str, _AdapterFiles] = {}
+        # vLLM's caches know an adapter only by the number in its requests.
+        self._names: dict[int, str] = {}
+        self._read_from_disk, loras._load_adapter = loras._load_adapter, self._read
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._saved)
+
+    def check(self, adapter: Adapter) -> None:
+        self._checks.check(adapter)
+
+    def load(self, adapter: Adapter) -> None:
+        old, self._saved[adapter.name] = self._saved.get(adapter.name), _AdapterFiles(adapter)
+        if old is not None:
+            old.close()
+        numbers = [number for number, name in self._names.items() if name == adapter.name]
+        for number in numbers:
+            self._loras.remove_adapter(number)
+        # An error must come now. In the middle of a step it would end the engine.
+        self._loras.add_adapter(LoRARequest(adapter.name, max(numbers, default=_TRIAL_ID), NO_PATH))
+        self._loras.remove_adapter(_TRIAL_ID)
+        self._names.pop(_TRIAL_ID, None)
+        self.forget_slots()
+
+    def forget_slots(self) -> None:
+        releases.forget_adapter_slots(self._loras._adapter_manager)
+
+    def _read(self, request: Any) -> Any:
+        self._names[request.lora_int_id] = request.lora_name
+        if (saved := self._saved.get(request.lora_name)) is None:
+            return self._read_from_disk(request)
+        request = copy(request)
+        with saved.folder() as request.lora_path:
+            return self._read_from_disk(request)
+
+
+class _AdapterFiles:
+    """An adapter's two files. That of the weights is in memory, and ends with the process."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._config = json.dumps(adapter.config)
+        self._weights = os.fdopen(os.memfd_create("kuberefit-adapter"), "wb")
+        self._weights.write(safetensors.torch.save(adapter.tensors))
+        self._weights.flush()
+
+    @contextmanager
+    def folder(self) -> Iterator[str]:
+        with TemporaryDirectory(prefix="kuberefit-") as folder:
+            Path(folder, "adapter_config.json").write_text(self._config)
+            weights = f"/proc/self/fd/{self._weights.fileno()}"
+            Path(folder, "adapter_model.safetensors").symlink_to(weights)
+            yield folder
+
+    def close(self) -> None:
+        self._weights.close()
+
+
+def name_adapters(models: Any) -> None:
+    """Have the HTTP server add the workers' adapters to its `models` after each update."""
+    client = models.engine_client
+    call: Callable[..., Awaitable[Any]] = client.collective_rpc
+
+    async def call_and_name(method: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await call(method, *args, **kwargs)
+        finally:
+            # A session that fails for one weight set may still have installed another.
+            if method == "finish_weight_update":
+                held = set.intersection(*map(set, await call(ADAPTERS)))
+                for name in sorted(held - models.lora_requests.keys()):
+                    number = models.lora_id_counter.inc(1)
+                    models.lora_requests[name] = LoRARequest(name, number, NO_PATH)
+
+    client.collective_rpc = call_and_name
+
 
 class _Refusal(Exception):
-    """The rest of a sentence that begins with the adapter, and the way out."""
+    """Why an adapter is refused. Its text ends a sentence that begins with the adapter's name."""
 
 
 class _AdapterChecks:
-    """Notes the model's layers at the start, since a refit takes them apart on another thread."""
+    """Checks adapters against the layers at the start, as a refit may be taking those apart."""
 
     def __init__(self, manager: Any, config: Any) -> None:
         self._config = config
@@ -124,96 +217,3 @@ class _AdapterChecks:
                 f"has {name} of the shape {list(tensor.shape)}, and vLLM's layer has {wanted} "
                 f"{'inputs' if is_first else 'outputs'}. Train it on the model that vLLM serves."
             )
-
-
-# A method of the workers, which lists the adapters that they hold.
-ADAPTERS = "kuberefit_adapters"
-# vLLM would look for a relative path on the Hugging Face Hub.
-NO_PATH = "/kuberefit"
-_TRIAL_ID = 2**31 - 1
-
-
-class _AdapterFiles:
-    """An adapter's two files. The weights' is in memory, and goes with the process."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        self._config = json.dumps(adapter.config)
-        self._weights = os.fdopen(os.memfd_create("kuberefit-adapter"), "wb")
-        self._weights.write(safetensors.torch.save(adapter.tensors))
-        self._weights.flush()
-
-    @contextmanager
-    def folder(self) -> Iterator[str]:
-        with TemporaryDirectory(prefix="kuberefit-") as folder:
-            Path(folder, "adapter_config.json").write_text(self._config)
-            weights = f"/proc/self/fd/{self._weights.fileno()}"
-            Path(folder, "adapter_model.safetensors").symlink_to(weights)
-            yield folder
-
-    def close(self) -> None:
-        self._weights.close()
-
-
-class VllmAdapters(AdapterSlots):
-    """A request that names an installed adapter gets it, whatever number and path it has.
-
-    `loras` is the worker's LoRA manager. Only `check` may be called from another thread.
-    """
-
-    def __init__(self, loras: Any, config: Any) -> None:
-        self._loras = loras
-        self._checks = _AdapterChecks(loras._adapter_manager, config)
-        self._saved: dict[str, _AdapterFiles] = {}
-        # vLLM's caches know an adapter only by the number in its requests.
-        self._names: dict[int, str] = {}
-        self._read_from_disk, loras._load_adapter = loras._load_adapter, self._read
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._saved)
-
-    def check(self, adapter: Adapter) -> None:
-        self._checks.check(adapter)
-
-    def load(self, adapter: Adapter) -> None:
-        old, self._saved[adapter.name] = self._saved.get(adapter.name), _AdapterFiles(adapter)
-        if old is not None:
-            old.close()
-        numbers = [number for number, name in self._names.items() if name == adapter.name]
-        for number in numbers:
-            self._loras.remove_adapter(number)
-        # An error must come now. In the middle of a step it would end the engine.
-        self._loras.add_adapter(LoRARequest(adapter.name, max(numbers, default=_TRIAL_ID), NO_PATH))
-        self._loras.remove_adapter(_TRIAL_ID)
-        self._names.pop(_TRIAL_ID, None)
-        self.forget_slots()
-
-    def forget_slots(self) -> None:
-        releases.forget_adapter_slots(self._loras._adapter_manager)
-
-    def _read(self, request: Any) -> Any:
-        self._names[request.lora_int_id] = request.lora_name
-        if (saved := self._saved.get(request.lora_name)) is None:
-            return self._read_from_disk(request)
-        request = copy(request)
-        with saved.folder() as request.lora_path:
-            return self._read_from_disk(request)
-
-
-def name_adapters(models: Any) -> None:
-    """Adds to the server's `models` after each update, whoever has asked for that."""
-    client = models.engine_client
-    call: Callable[..., Awaitable[Any]] = client.collective_rpc
-
-    async def call_and_name(method: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return await call(method, *args, **kwargs)
-        finally:
-            # A session that fails for one weight set may still have installed another.
-            if method == "finish_weight_update":
-                held = set.intersection(*map(set, await call(ADAPTERS)))
-                for name in sorted(held - models.lora_requests.keys()):
-                    number = models.lora_id_counter.inc(1)
-                    models.lora_requests[name] = LoRARequest(name, number, NO_PATH)
-
-    client.collective_rpc = call_and_name

@@ -30,74 +30,12 @@ from kuberefit.engines.twin import blank, own_parameters, stand_in, substituted
 from kuberefit.engines.vllm import releases
 from kuberefit.errors import UnsupportedReshard
 
-
-class _DirectWrites:
-    """The parameters that a loader writes by itself, as that of gpt-oss does with its experts.
-
-    In such a reload a parameter has no memory, and vLLM keeps only what its `weight_loader` is
-    given. So these are loaded in host memory. The first reload shows which they are.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._names: dict[nn.Module, list[str]] = {}
-
-    def give_memory(self) -> None:
-        for module, names in self._names.items():
-            for name in names:
-                blank = getattr(module, name)
-                setattr(module, name, stand_in(blank, torch.zeros_like(blank.data, device="cpu")))
-
-    def finish(self, not_published: Sequence[str]) -> None:
-        """Raises LoadAgain if it finds more of them."""
-        if missed := self._missed(not_published):
-            for module, name in missed:
-                self._names.setdefault(module, []).append(name)
-            raise LoadAgain
-        for module, names in self._names.items():
-            info = get_layerwise_info(module)
-            for name in names:
-                loaded = getattr(module, name)
-                setattr(module, name, stand_in(loaded, loaded.data.to(info.restore_device)))
-            _layerwise_process(module, info)
-
-    def _missed(self, not_published: Sequence[str]) -> list[tuple[nn.Module, str]]:
-        """The capture has shown that the loader writes each parameter, under one of its names."""
-        layers = [(p, m, get_layerwise_info(m)) for p, m in self._model.named_modules()]
-        serving = {
-            module: info.kernel_tensors[0] if info.kernel_tensors else own_parameters(module)
-            for _, module, info in layers
-        }
-        uses = Counter(id(tensor) for tensors in serving.values() for tensor in tensors.values())
-        missed = []
-        for path, module, info in layers:
-            handed = {name for name, _ in info.loaded_weights}
-            for name, parameter in own_parameters(module).items():
-                if not info.can_load() or not parameter.is_meta or name in handed:
-                    continue
-                whole_name = f"{path}.{name}".lstrip(".")
-                optional = any(fnmatchcase(whole_name, glob) for glob in not_published)
-                tied = uses[id(serving[module].get(name))] > 1
-                if parameter.numel() and not optional and not tied:
-                    missed.append((module, name))
-        return missed
-
-
-def _drop_unfinished_layers(model: nn.Module) -> None:
-    """The next reload would count what they have buffered, and finish them before they are full."""
-    for module in model.modules():
-        info = get_layerwise_info(module)
-        if info.kernel_tensors is not None:
-            _place_kernel_tensors(module, info)
-        info.reset()
-
-
 _SCALES = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
 _EXPERT_MAPS = "*._expert_map", "*.expert_mask", "*.expert_*_to_*"
 
 
 class VllmModel(EngineModel):
-    """The target or the draft. `options` are for the next class in line."""
+    """vLLM's target model or its draft. `options` go to the next base class."""
 
     bookkeeping: tuple[str, ...] = ("loaded_shard_ids",)
 
@@ -172,7 +110,7 @@ class VllmModel(EngineModel):
 
 @torch.no_grad()
 def _unset_cache_scales(model: nn.Module) -> None:
-    """A dummy start makes them random, and most trainers publish none to put in their place."""
+    """Reset the KV cache's scales: a dummy start makes them random, and few trainers have any."""
     for module in model.modules():
         if isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod):
             for parameter in own_parameters(module).values():
@@ -182,7 +120,7 @@ def _unset_cache_scales(model: nn.Module) -> None:
 
 
 def route_to_initial_slots(balancer: Any, model: nn.Module) -> None:
-    """vLLM's loader puts experts where they are at a start, wherever the balancer moved them."""
+    """Point the balancer at the experts' first slots, where vLLM's loader always puts them."""
     for state in balancer.model_states.values():
         if any(module is state.model for module in model.modules()):
             slots = balancer.build_initial_global_physical_to_logical_map(
@@ -192,8 +130,70 @@ def route_to_initial_slots(balancer: Any, model: nn.Module) -> None:
             releases.commit_expert_slots(state, torch.tensor(slots).repeat(layers, 1))
 
 
+class _DirectWrites:
+    """Gives memory to the parameters that a loader writes by itself, as gpt-oss's does.
+
+    When vLLM reloads layer by layer, a parameter has no memory, and only what its `weight_loader`
+    is given is kept. So these are loaded in host memory. The first reload shows which they are.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._names: dict[nn.Module, list[str]] = {}
+
+    def give_memory(self) -> None:
+        for module, names in self._names.items():
+            for name in names:
+                blank = getattr(module, name)
+                setattr(module, name, stand_in(blank, torch.zeros_like(blank.data, device="cpu")))
+
+    def finish(self, not_published: Sequence[str]) -> None:
+        """Hand the loaded parameters to vLLM. Raises LoadAgain if it finds more such parameters."""
+        if missed := self._missed(not_published):
+            for module, name in missed:
+                self._names.setdefault(module, []).append(name)
+            raise LoadAgain
+        for module, names in self._names.items():
+            info = get_layerwise_info(module)
+            for name in names:
+                loaded = getattr(module, name)
+                setattr(module, name, stand_in(loaded, loaded.data.to(info.restore_device)))
+            _layerwise_process(module, info)
+
+    def _missed(self, not_published: Sequence[str]) -> list[tuple[nn.Module, str]]:
+        """Find the parameters that the loader wrote without `weight_loader`."""
+        # The capture has shown that the loader writes each parameter, under one of its names.
+        layers = [(p, m, get_layerwise_info(m)) for p, m in self._model.named_modules()]
+        serving = {
+            module: info.kernel_tensors[0] if info.kernel_tensors else own_parameters(module)
+            for _, module, info in layers
+        }
+        uses = Counter(id(tensor) for tensors in serving.values() for tensor in tensors.values())
+        missed = []
+        for path, module, info in layers:
+            handed = {name for name, _ in info.loaded_weights}
+            for name, parameter in own_parameters(module).items():
+                if not info.can_load() or not parameter.is_meta or name in handed:
+                    continue
+                whole_name = f"{path}.{name}".lstrip(".")
+                optional = any(fnmatchcase(whole_name, glob) for glob in not_published)
+                tied = uses[id(serving[module].get(name))] > 1
+                if parameter.numel() and not optional and not tied:
+                    missed.append((module, name))
+        return missed
+
+
+def _drop_unfinished_layers(model: nn.Module) -> None:
+    """Drop what a failed reload has buffered, or the next would finish those layers too soon."""
+    for module in model.modules():
+        info = get_layerwise_info(module)
+        if info.kernel_tensors is not None:
+            _place_kernel_tensors(module, info)
+        info.reset()
+
+
 class _Borrowed(nn.Module):
-    """Has a borrowed module's names, for the draft's loader to find, and drops what it is given."""
+    """Stands for a module that the draft borrows. It has its names, and drops what it is given."""
 
     def __init__(self, like: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -228,7 +228,7 @@ class OnAnotherStage(nn.Module):
 
 
 class VllmDraft(VllmModel):
-    """Make it while the target is at rest, since a reload swaps the target's parameters."""
+    """vLLM's draft model. Make it outside a reload, which swaps the target's parameters."""
 
     bookkeeping = (*VllmModel.bookkeeping, "has_own_embed_tokens", "has_own_lm_head")
 

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class VllmEngine(VllmModel, Engine):
-    """`runner` is the worker's model runner, which has the draft, the adapters and the balancer."""
+    """One worker's rank. `runner` is its model runner, with the draft, adapters and balancer."""
 
     def __init__(
         self, model: nn.Module, config: Any, device: torch.device, runner: Any = None
@@ -78,7 +78,7 @@ class VllmEngine(VllmModel, Engine):
         return self._draft
 
     def substitute(self, module: nn.Module) -> nn.Module:
-        """vLLM wraps layers for LoRA after it has loaded them, and that changes their names."""
+        """Unwrap a layer that vLLM has wrapped for LoRA after loading, which changed its names."""
         inner: nn.Module = module.base_layer if isinstance(module, BaseLayerWithLoRA) else module
         return inner
 
@@ -105,7 +105,7 @@ class _RankResult(NamedTuple):
 
 
 class Plugin(WeightTransferEngine):  # type: ignore[misc]
-    """All the work is in `update_weights`, so that no forward pass can run in the middle of it."""
+    """vLLM's backend. `update_weights` does all the work, so no forward pass can interrupt it."""
 
     def __init__(self, config: Any, *arguments: Any) -> None:
         super().__init__(config, *arguments)
@@ -244,7 +244,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
 
 
 def _calling_worker() -> Any:
-    """vLLM tells a backend neither of its worker, nor of warm-up and sleep."""
+    """Find our worker on the stack, as vLLM tells a backend nothing of it, warm-up or sleep."""
     for frame in inspect.stack(context=0):
         if isinstance(caller := frame.frame.f_locals.get("self"), WorkerBase):
             return caller

@@ -1,4 +1,4 @@
-"""All that differs between vLLM's releases. Each difference is detected, and not looked up."""
+"""Hides the differences between vLLM's releases, which it detects and does not look up."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,9 +15,9 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 
 def route_updates(worker: Any, backend: Any) -> None:
-    """Has the worker leave a whole update to its backend, as it does from 0.25.
+    """Have the worker leave a whole update to its backend, as it does from 0.25.
 
-    That of 0.24 would take the model apart when a session starts, before a version is at hand.
+    In 0.24 it would take the model apart when a session starts, before a version is at hand.
     Its own sessions then never open, and the backend finishes without one.
     """
     if not hasattr(WeightTransferEngine, "start_weight_update"):
@@ -26,7 +26,7 @@ def route_updates(worker: Any, backend: Any) -> None:
 
 
 def dev_routers() -> list[Callable[[Any], None]]:
-    """The functions that add dev mode's routes to an app. The second was split off in 0.32."""
+    """List the functions that add dev mode's routes to an app. The second was split off in 0.32."""
     from vllm.entrypoints.serve import register_vllm_dev_api_routers
 
     with suppress(ModuleNotFoundError):
@@ -37,7 +37,7 @@ def dev_routers() -> list[Callable[[Any], None]]:
 
 
 def reloads_in_place(model: nn.Module) -> bool:
-    """From 0.35, unless vLLM reloads layer by layer, as for LoRA and online quantisation."""
+    """Whether vLLM reloads in place: from 0.35, but not with LoRA or online quantisation."""
     check = getattr(getattr(reload, "direct", None), "reloads_directly", None)
     return check is not None and bool(check(model))
 
@@ -68,7 +68,7 @@ def finish_reload(model: nn.Module, model_config: Any, device: torch.device) -> 
 
 @contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Makes up for what a reload does, before 0.26, to buffers that are not in a checkpoint.
+    """Undo what a reload does, before 0.26, to buffers that are not in a checkpoint.
 
     It makes them persistent, fills any beside a parameter with garbage, and loses late ones.
     """
@@ -91,7 +91,7 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def derived_tensors_kept(model: nn.Module) -> Iterator[None]:
-    """Before 0.26 attention makes its derived weights anew, while CUDA graphs hold the old ones."""
+    """Keep attention's derived weights where CUDA graphs point. Before 0.26 a reload moves them."""
     older = not hasattr(get_layerwise_info(model), "kernel_non_persistent_buffers")
     before = [
         (module, name, value)
@@ -111,23 +111,23 @@ def derived_tensors_kept(model: nn.Module) -> Iterator[None]:
 
 
 def unused_weights(model: nn.Module) -> Callable[[str], bool]:
-    """Names that a cold load keeps from the model's loader, from 0.32."""
+    """Return a test for the names that a cold load keeps from the model's loader, from 0.32."""
     return getattr(model, "is_unused_checkpoint_weight", None) or (lambda name: False)
 
 
 def preserved_parameters(model_config: Any) -> Sequence[str]:
-    """Patterns of those that outlive a sleep, from 0.31."""
+    """List patterns of the parameters that outlive a sleep, from 0.31."""
     return getattr(model_config, "sleep_preserve_parameter_names", ())
 
 
 def commit_expert_slots(state: Any, slots: Tensor) -> None:
-    """A function until 0.34, and then a method."""
+    """Set which expert is in each slot, by a function until 0.34, and then by a method."""
     owner = type(state) if hasattr(state, "_commit_eplb_maps") else eplb_state
     owner._commit_eplb_maps(state, slots)
 
 
 def draft_model(runner: Any) -> nn.Module | None:
-    """The runner has a method for this from 0.26."""
+    """Find the runner's draft model, for which it has a method from 0.26."""
     if hasattr(runner, "get_draft_model"):
         model = runner.get_draft_model()
     else:
@@ -138,13 +138,13 @@ def draft_model(runner: Any) -> nn.Module | None:
 
 
 def setting_against_draft_refits(speculation: Any) -> str | None:
-    """The newest releases can quantise a borrowed head, or free most of the draft."""
+    """Name a setting that quantises a borrowed head or frees most of the draft, if one is set."""
     settings = "draft_lm_head_quantization", "prefill_context_kv_only"
     return next((name for name in settings if getattr(speculation, name, None)), None)
 
 
 def adapter_renames(model: nn.Module) -> Any:
-    """From 0.25 a model's mapper also fuses layers, which must not happen to an adapter's names."""
+    """Return the model's renames without the fusing of layers that its mapper has from 0.25."""
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     for method in ("get_rename_mapper", "get_unstacked_mapper"):
         if hasattr(mapper, method):
@@ -153,17 +153,17 @@ def adapter_renames(model: nn.Module) -> Any:
 
 
 def ignored_adapter_settings() -> tuple[str, ...]:
-    """Before 0.32 every module is scaled by the adapter's one alpha and one rank."""
+    """List the settings that vLLM ignores: before 0.32, all modules share one alpha and rank."""
     return () if hasattr(PEFTHelper, "get_rank_and_scaling") else ("alpha_pattern", "rank_pattern")
 
 
 def forget_adapter_slots(manager: Any) -> None:
-    """Older releases look up the slots only for a new batch, though adapters may have moved."""
+    """Have vLLM look up adapters' slots again, which older releases do only for a new batch."""
     manager._last_mapping = None
 
 
 def restore_logit_order(model: nn.Module) -> None:
-    """With LoRA it is a tensor that a sleep discards, and that only some releases make again."""
+    """Rewrite LoRA's logit mapping, which a sleep discards and only some releases make again."""
     for module in model.modules():
         if isinstance(module, LogitsProcessorWithLoRA) and module.sharded_to_full_mapping:
             module.sharded_to_full_mapping_gpu.copy_(torch.tensor(module.sharded_to_full_mapping))

@@ -1,4 +1,9 @@
-"""What an engine's loader reads and writes, found by running it on placeholders."""
+"""Finds what an engine's loader reads and writes, by running it on placeholders.
+
+A dry run (`dryrun`) calls the loader on a shadow, which is a copy of the model that holds
+placeholders, and records a `trace`. `refusals` checks that the run makes a whole refit. The result
+is a recipe: `traced` if every step was seen, or `opaque` if values steer the loader.
+"""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -31,13 +36,13 @@ def capture(
     self_check: bool = False,
     bookkeeping: tuple[str, ...] = (),
 ) -> Recipe:
-    """How `model` takes a version of `catalog`. Raises a RefitError if it cannot.
+    """Learn how `model` takes a version of `catalog`. Raises a RefitError if it cannot.
 
     The model is never changed, and may serve on another thread meanwhile. `bookkeeping` names
     attributes of modules that the loader updates, and that an install need not run it for.
     """
     globs = (frozen,) if isinstance(frozen, str) else tuple(frozen)
-    with _uncollected():
+    with _gc_paused():
         load = default_loader(model, catalog) if load is None else load
         return _first_that_works(Loading(model, load, catalog, globs, bookkeeping), self_check)
 
@@ -54,7 +59,7 @@ def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
         if run.trace.doubt:
             doubted = doubted or (None if errors else run)
         elif run.error:
-            if not errors and _minds_placeholders(run):
+            if not errors and _rejects_placeholders(run):
                 doubted = run
             errors.append(run.error)
         else:
@@ -67,7 +72,7 @@ def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
     raise errors[0]
 
 
-def _minds_placeholders(run: DryRun) -> bool:
+def _rejects_placeholders(run: DryRun) -> bool:
     """Whether a check that failed, such as `type(weight) is Tensor`, passes on plain tensors."""
     loading, cause = run.loading, run.error and run.error.__cause__
     if not isinstance(cause, AssertionError | ValueError):
@@ -84,9 +89,11 @@ def _minds_placeholders(run: DryRun) -> bool:
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
-    """A trace is many small objects that all live on. Collections would find nothing in them, take
-    over half the time, and stop the serving thread for as long as each one lasts."""
+def _gc_paused() -> Iterator[None]:
+    """Turn the garbage collector off, since a trace is many small objects that all live on.
+
+    Collections would take over half the time, and each would stop the serving thread.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""A PEFT adapter as it travels: its tensors under the names of PEFT's files, and its configuration.
+"""Names a PEFT adapter's tensors as PEFT's files do, and loads them into a PEFT model.
 
 PEFT is imported only for a model that it has made.
 """
@@ -27,7 +27,7 @@ _DECISIVE = re.compile(
 
 
 def configuration(settings: Any) -> str:
-    """From a PeftConfig or a mapping. Equal settings give equal text in every process."""
+    """Serialise a PeftConfig or a mapping. Equal settings give equal text in every process."""
     fields = settings.to_dict() if hasattr(settings, "to_dict") else settings
     return json.dumps(dict(fields), sort_keys=True, default=_plain)
 
@@ -37,7 +37,7 @@ def _plain(value: object) -> object:
 
 
 def peft_root(model: nn.Module) -> nn.Module | None:
-    """The outermost module that PEFT has given adapters."""
+    """Find the outermost module that PEFT has given adapters."""
     tuned = (m for m in model.modules() if "peft_config" in vars(m) or _is_peft_model(m))
     return next(tuned, None)
 
@@ -47,7 +47,7 @@ def _is_peft_model(module: nn.Module) -> bool:
 
 
 def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]:
-    """For those of the root's tensors that PEFT saves with the adapter, the name in its file."""
+    """Map those of the root's tensors that PEFT saves with the adapter to their saved names."""
     from peft import get_peft_model_state_dict
 
     # PEFT would gather the tensors themselves, so it is given markers to sort.
@@ -69,7 +69,7 @@ def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]
 
 
 def adapter_loader(model: nn.Module, name: str, published: str) -> tuple[Load, tuple[str, ...]]:
-    """Loads the weight set `name` into a PEFT model. Also gives patterns of the rest."""
+    """Return a loader of the set `name` into a PEFT model, and globs of the other tensors."""
     root: Any = peft_root(model)
     if root is None:
         raise UnsupportedReshard(

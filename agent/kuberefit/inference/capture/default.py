@@ -1,7 +1,7 @@
-"""The loader for a model that is given none.
+"""Makes the loader for a model that is given none: its `load_weights`, or `load_state_dict`.
 
-transformers can turn the model's tensors into the checkpoint's. Tracing that shows which elements
-go where, and loading is the same moves the other way.
+A transformers model may hold its tensors in another form than its checkpoint, and can convert only
+towards the checkpoint. Tracing that shows which elements go where, and loading reverses it.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +18,17 @@ from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.views import Lattice, View, place
 
+# What compiling and activation checkpointing put into names. Neither changes a tensor.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def default_loader(model: nn.Module, catalog: Catalog) -> Load:
+    own: Load | None = getattr(model, "load_weights", None)
+    if callable(own):
+        return own
+    model = getattr(model, "_orig_mod", model)
+    return partial(_load_state, model, _SavedNames(model, dict(_persistent(model)), catalog))
+
 
 class _SavedTensor(NamedTuple):
     shape: tuple[int, ...]
@@ -28,8 +39,10 @@ class _SavedTensor(NamedTuple):
 
 
 class _SavedNames:
+    """Maps a transformers checkpoint's tensors to the model's own."""
+
     def __init__(self, model: nn.Module, state: Mapping[str, Tensor], catalog: Catalog) -> None:
-        """`state` has the model's tensors. Its own state_dict() may disturb a forward pass."""
+        """Use `state` for the model's tensors, as state_dict() may disturb a forward pass."""
         self._saved: dict[str, _SavedTensor] = {}
         if not any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
             return
@@ -62,7 +75,7 @@ class _SavedNames:
 
 
 def _local_box(target: Any) -> tuple[Tensor, Box]:
-    """What this rank has of a tensor."""
+    """Return this rank's part of a tensor, and its box in the full one."""
     if not hasattr(target, "device_mesh"):
         return target, Box.whole(target.shape)
     if any(type(p).__name__ not in ("Shard", "Replicate") for p in target.placements):
@@ -85,7 +98,7 @@ def _convert(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, _SavedT
 
 
 def _follow(tensor: Tensor) -> _SavedTensor | None:
-    """None unless the tensor is only elements of the model's, moved."""
+    """Find which of the model's elements make up a saved tensor. None if it is computed."""
     if not isinstance(tensor, placeholder.Placeholder):
         return None
     dense = View.dense(tuple(tensor.shape))
@@ -103,22 +116,10 @@ def _follow(tensor: Tensor) -> _SavedTensor | None:
     return _SavedTensor(dense.shape, parts, found[0].name if same else None)
 
 
-# What compiling and activation checkpointing put into names. Neither changes a tensor.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def default_loader(model: nn.Module, catalog: Catalog) -> Load:
-    own: Load | None = getattr(model, "load_weights", None)
-    if callable(own):
-        return own
-    model = getattr(model, "_orig_mod", model)
-    return partial(_load_state, model, _SavedNames(model, dict(_persistent(model)), catalog))
-
-
 def _load_state(
     model: nn.Module, checkpoint: _SavedNames, weights: Iterable[tuple[str, Tensor]]
 ) -> None:
-    """`load_state_dict`, without holding every tensor at once where the model allows it."""
+    """Do what `load_state_dict` does, one tensor at a time where the model allows it."""
     weights = checkpoint.load(dict(_persistent(model)), weights)
     if any(map(_customises_loading, model.modules())):
         names = {_bare(name): name for name in model.state_dict()}
@@ -128,7 +129,7 @@ def _load_state(
 
 
 def copy_into(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Each tensor into the model's of that name, if it has one."""
+    """Copy each tensor into the model's tensor of that name, if it has one."""
     targets = dict(_persistent(model))
     bare = {_bare(name): target for name, target in targets.items()}
     for name, weight in weights:
@@ -145,7 +146,7 @@ def copy_into(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def _local(target: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """This rank's part of a DTensor, and of the full tensor for it. No collective runs."""
+    """Return this rank's part of a DTensor, and of the full tensor for it. No collective runs."""
     from torch.distributed.tensor import distribute_tensor
 
     part = distribute_tensor(weight, target.device_mesh, target.placements, src_data_rank=None)
@@ -174,6 +175,6 @@ def _customises_loading(module: nn.Module) -> bool:
 
 
 def _bare(name: str) -> str:
-    """A name without wrappers. `module` is DDP's only at the start."""
+    """Strip the wrappers from a name. `module` is DDP's only at the start."""
     parts = [part for part in name.split(".") if part not in _WRAPPERS]
     return ".".join(parts[1:] if parts[0] == "module" and len(parts) > 1 else parts)

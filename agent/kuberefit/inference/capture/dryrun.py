@@ -1,7 +1,9 @@
-"""One run of a loader on the shadow of a model.
+"""Runs a loader once on the shadow of a model, and records what it does.
 
-Those are the live model's, where the function reaches them by a way that the shadow does not
-copy, and the function's own scratch once it has been given a placeholder's values.
+The live model may be serving, and must not change. But a loader can reach live tensors by a path
+that the shadow does not copy. So a guard swaps those for placeholders in every torch call, also in
+the threads that the loader starts. It does the same to a scratch tensor of the loader's own, once
+that has been given a placeholder's values.
 """
 
 from __future__ import annotations
@@ -42,6 +44,217 @@ from kuberefit.inference.capture.trace import (
 from kuberefit.inference.capture.weights import Load, Weights
 from kuberefit.tiles.catalog import ORIGINAL, Catalog
 
+_RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
+
+
+@dataclass(frozen=True)
+class Loading:
+    """A loader, and how it takes the published tensors."""
+
+    model: nn.Module
+    load: Load
+    catalog: Catalog
+    frozen: tuple[str, ...]
+    bookkeeping: tuple[str, ...]
+    paired: bool = True
+    aliased: bool = True
+    # Published names that it is not handed.
+    hidden: frozenset[str] = frozenset()
+    # Tensors that the engine ties to another, with that one. Each version must prove them equal.
+    equal: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = [*self.catalog.tensors, *(self.catalog.aliases if self.aliased else ())]
+        return [name for name in names if name not in self.hidden]
+
+    def variants(self) -> list[Loading]:
+        """List what to try, in order: pairs or a true mapping, with a tie's aliases or without."""
+        aliasing = (True, False) if self.catalog.aliases else (True,)
+        return [
+            replace(self, hidden=hidden, paired=paired, aliased=aliased)
+            for hidden, paired, aliased in product(self._hidings(), (True, False), aliasing)
+        ]
+
+    def _hidings(self) -> list[frozenset[str]]:
+        """List the sets of published names that the loader may need to be kept from.
+
+        A parametrized weight is published beside its originals, and a loader takes either.
+        Megatron's layers for multi-token prediction are no part of the model that most serve.
+        """
+        names = {*self.catalog.tensors, *self.catalog.aliases}
+        matches = (ORIGINAL.fullmatch(name) for name in names if "parametrizations." in name)
+        weights = {m.string: m["owner"] + m["weight"] for m in matches if m}
+        originals = frozenset(name for name, weight in weights.items() if weight in names)
+        computed = frozenset(weights[name] for name in originals)
+        hidings = [computed, originals, frozenset()] if computed else [frozenset[str]()]
+        drafting = frozenset(name for name in names if name.startswith("mtp."))
+        if not drafting or any("mtp" in path.split(".") for path, _ in self.model.named_modules()):
+            return hidings
+        return hidings + [hidden | drafting for hidden in hidings]
+
+    def resolve(self, name: str) -> str:
+        name = self.catalog.aliases.get(name, name)
+        return self.equal.get(name, name)
+
+    def placeholder(self, trace: Trace, name: str) -> Tensor:
+        name = self.resolve(name)
+        dtype, shape = self.catalog.tensors[name]
+        return placeholder.source(trace, name, shape, getattr(torch, dtype))
+
+
+class ModelTensor(NamedTuple):
+    """A tensor of the model, under one of its names."""
+
+    name: str
+    area: Area
+    parameter: bool
+
+
+class DryRun:
+    """Runs the loader on a shadow, with real sources from `make`, or else with placeholders."""
+
+    def __init__(
+        self, loading: Loading, trace: Trace, make: Callable[[str], Tensor] | None = None
+    ) -> None:
+        self.loading, self.trace = loading, trace
+        with torch.inference_mode(False), torch.no_grad():
+            self.layouts = [(slot, layout_of(slot.tensor)) for slot in slots(loading.model)]
+            shadow = Shadow(loading.model, loading.load, (s.tensor for s, _ in self.layouts), trace)
+            area_of = partial(operators.area_of, trace)
+            before = [(slot, area_of(slot.tensor)) for slot in slots(shadow.model)]
+            self.model_tensors = [
+                ModelTensor(slot.name, area, slot.parameter)
+                for slot, own in before
+                for area in ([own] if own else map(area_of, plain_parts(slot.tensor)))
+                if area
+            ]
+            self.tensors = shadow.tensors
+            self.consulted: tuple[list[Watch], ...] = (shadow.owned, shadow.outside)
+            try:
+                self.error = self._run(shadow, make)
+                self.changed = shadow.changed(loading.bookkeeping)
+                self._record_assignments(shadow, before)
+                self._record_lent()
+            finally:
+                trace.finished = True
+        # A loader's own notes are not something that it depends on.
+        for watch in shadow.outside:
+            watch.ignore(watch.changes())
+        self.kept = [] if self.error or trace.doubt else self._kept()
+
+    def parameters(self) -> dict[Area, list[str]]:
+        """Return each parameter that has elements, with all its names."""
+        names = defaultdict(list)
+        for name, area, parameter in self.model_tensors:
+            if parameter and not area.view.empty:
+                names[area].append(name)
+        return names
+
+    def name_of(self, area: Area) -> str:
+        """Name the tensor of the model that `area` is part of."""
+        start = area.view.offset * area.dtype.itemsize
+        for name, own, _ in self.model_tensors:
+            shared = own.memory is area.memory and not own.view.empty
+            if shared and own.bytes.offset <= start < own.bytes.end:
+                return name
+        return "a tensor of the engine"
+
+    def _run(self, shadow: Shadow, make: Callable[[str], Tensor] | None) -> RefitError | None:
+        loading, trace = self.loading, self.trace
+
+        def source(name: str) -> Tensor:
+            if make is None:
+                return loading.placeholder(trace, name)
+            with torch._C.DisableTorchFunction():
+                tensor = make(name)
+                trace.real[tensor.untyped_storage()] = loading.resolve(name)
+            return tensor
+
+        weights = Weights(loading.names, source, loading.paired, set(loading.names) if make else ())
+        try:
+            with _guard(trace):
+                shadow.load(weights)
+        except Exception as error:
+            if trace.numbers or _blames_placeholders(error, real_sources=make is not None):
+                trace.doubt = trace.doubt or f"fails on placeholders with {error!r}"
+            return self._explain(error, weights.last)
+        return None
+
+    def _explain(self, error: Exception, last: str | None) -> RefitError:
+        if isinstance(error, RefitError):
+            return error
+        target = None
+        if self.trace.misfit and "does not fit" in str(error):
+            source, area = self.trace.misfit
+            last = next(iter(source.memory.sources), last)
+            target = self.name_of(area) if area.memory.storage is not None else None
+        explained = loader_failed(
+            error, self.loading.catalog, [h.name for h in self.model_tensors], last, target
+        )
+        explained.__cause__ = error
+        return explained
+
+    def _record_assignments(
+        self, shadow: Shadow, before: list[tuple[TensorSlot, Area | None]]
+    ) -> None:
+        """Record each assignment as a write to the tensor that was there, as an install does it."""
+        for given in shadow.rebound():
+            self.changed = True
+            self.trace.record(TracedStep(Effect.COMPUTE, (given,), ()))
+        for slot, own in before:
+            new = slot.now()
+            put = operators.area_of(self.trace, new) if isinstance(new, Tensor) else None
+            if own is None or put == own:
+                continue
+            if fits(new, own.live()):
+                reads = (put,) if put else ()
+                self.trace.record(
+                    TracedStep(Effect.COMPUTE, reads, (own,), replaces=slot.parameter)
+                )
+            elif slot.parameter and not self.error:
+                self.error = UnsupportedReshard(
+                    f"The loader replaces {slot.name}, which is {_describe(own.live())}, with "
+                    f"{_describe(new)}. A refit keeps every parameter where it is, so the loader "
+                    "must copy into it, or assign the same shape and dtype."
+                )
+
+    def _record_lent(self) -> None:
+        for _, area, _ in self.model_tensors:
+            lent = self.trace.lent.get(area.memory)
+            if lent is None or area.view.empty:
+                continue
+            span = slice(area.bytes.offset, area.bytes.end)
+            table = self.trace.tables.get(area.memory)
+            if (lent[span] != (MARK if table is None else table[span])).any():
+                self.trace.record(TracedStep(Effect.COMPUTE, (), (area,)))
+
+    def _kept(self) -> list[Area]:
+        """Find what the loader still holds of the sources, which it may read at any time."""
+
+        def survivors() -> Iterator[Area]:
+            tensors = (reference() for reference in self.trace.made)
+            return (t._area for t in tensors if t is not None)  # type: ignore[attr-defined]
+
+        if any(survivors()):
+            gc.collect()
+        kept = list(survivors())
+        self.trace.made.clear()
+        return kept
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def _blames_placeholders(error: Exception, real_sources: bool) -> bool:
+    if not real_sources and isinstance(error, TypeError | AttributeError | NotImplementedError):
+        return True
+    signs = ("subclass", "Placeholder", "meta tensor", "Meta", "data pointer", "not allocated yet")
+    return any(sign in str(error) for sign in signs)
+
 
 class _GuardMode(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
@@ -75,11 +288,8 @@ class _GuardMode(TorchFunctionMode):
         return tensor if area is None else placeholder.make(self._trace, area, tensor.device)
 
 
-_RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
-
-
 def _number(tensor: Tensor) -> Tensor:
-    """torch reads a list of tensors with dispatch turned off."""
+    """Make a placeholder real, since torch reads a list of tensors with dispatch turned off."""
     if isinstance(tensor, placeholder.Placeholder):
         return tensor._real("builds a tensor from values")
     return tensor
@@ -142,8 +352,9 @@ def _assign(assign: Callable[..., None]) -> Callable[..., None]:
 
 
 class _Hooks:
-    """Python has no other way to pass state to a new thread. Other threads go straight through."""
+    """Patches threads, pools and Module.__setattr__, so that the guard follows the loader."""
 
+    # Python has no other means to pass state to a new thread. Other threads go straight through.
     _PLACES = (
         (threading.Thread, "start", _start),
         (ThreadPoolExecutor, "submit", _submit),
@@ -172,211 +383,3 @@ class _Hooks:
 
 
 _hooks = _Hooks()
-
-
-@dataclass(frozen=True)
-class Loading:
-    """A loader, and how it takes the published tensors."""
-
-    model: nn.Module
-    load: Load
-    catalog: Catalog
-    frozen: tuple[str, ...]
-    bookkeeping: tuple[str, ...]
-    paired: bool = True
-    aliased: bool = True
-    # Published names that it is not handed.
-    hidden: frozenset[str] = frozenset()
-    # Tensors that the engine ties to another, with that one. Each version must prove them equal.
-    equal: Mapping[str, str] = field(default_factory=dict)
-
-    @cached_property
-    def names(self) -> list[str]:
-        names = [*self.catalog.tensors, *(self.catalog.aliases if self.aliased else ())]
-        return [name for name in names if name not in self.hidden]
-
-    def variants(self) -> list[Loading]:
-        """The ways to try, in order: also a true mapping, and a tie under one name."""
-        aliasing = (True, False) if self.catalog.aliases else (True,)
-        return [
-            replace(self, hidden=hidden, paired=paired, aliased=aliased)
-            for hidden, paired, aliased in product(self._hidings(), (True, False), aliasing)
-        ]
-
-    def _hidings(self) -> list[frozenset[str]]:
-        """A parametrized weight is published beside its originals, and a loader takes either.
-
-        Megatron's layers for multi-token prediction are no part of the model that most serve.
-        """
-        names = {*self.catalog.tensors, *self.catalog.aliases}
-        matches = (ORIGINAL.fullmatch(name) for name in names if "parametrizations." in name)
-        weights = {m.string: m["owner"] + m["weight"] for m in matches if m}
-        originals = frozenset(name for name, weight in weights.items() if weight in names)
-        computed = frozenset(weights[name] for name in originals)
-        hidings = [computed, originals, frozenset()] if computed else [frozenset[str]()]
-        drafting = frozenset(name for name in names if name.startswith("mtp."))
-        if not drafting or any("mtp" in path.split(".") for path, _ in self.model.named_modules()):
-            return hidings
-        return hidings + [hidden | drafting for hidden in hidings]
-
-    def resolve(self, name: str) -> str:
-        name = self.catalog.aliases.get(name, name)
-        return self.equal.get(name, name)
-
-    def placeholder(self, trace: Trace, name: str) -> Tensor:
-        name = self.resolve(name)
-        dtype, shape = self.catalog.tensors[name]
-        return placeholder.source(trace, name, shape, getattr(torch, dtype))
-
-
-class ModelTensor(NamedTuple):
-    """A tensor of the model, under one of its names."""
-
-    name: str
-    area: Area
-    parameter: bool
-
-
-class DryRun:
-    """`make` gives the loader real sources. With none it gets placeholders."""
-
-    def __init__(
-        self, loading: Loading, trace: Trace, make: Callable[[str], Tensor] | None = None
-    ) -> None:
-        self.loading, self.trace = loading, trace
-        with torch.inference_mode(False), torch.no_grad():
-            self.layouts = [(slot, layout_of(slot.tensor)) for slot in slots(loading.model)]
-            shadow = Shadow(loading.model, loading.load, (s.tensor for s, _ in self.layouts), trace)
-            area_of = partial(operators.area_of, trace)
-            before = [(slot, area_of(slot.tensor)) for slot in slots(shadow.model)]
-            self.model_tensors = [
-                ModelTensor(slot.name, area, slot.parameter)
-                for slot, own in before
-                for area in ([own] if own else map(area_of, plain_parts(slot.tensor)))
-                if area
-            ]
-            self.tensors = shadow.tensors
-            self.consulted: tuple[list[Watch], ...] = (shadow.owned, shadow.outside)
-            try:
-                self.error = self._run(shadow, make)
-                self.changed = shadow.changed(loading.bookkeeping)
-                self._record_assignments(shadow, before)
-                self._record_lent()
-            finally:
-                trace.finished = True
-        # A loader's own notes are not something that it depends on.
-        for watch in shadow.outside:
-            watch.ignore(watch.changes())
-        self.kept = [] if self.error or trace.doubt else self._kept()
-
-    def parameters(self) -> dict[Area, list[str]]:
-        """Each parameter that has elements, with all its names."""
-        names = defaultdict(list)
-        for name, area, parameter in self.model_tensors:
-            if parameter and not area.view.empty:
-                names[area].append(name)
-        return names
-
-    def name_of(self, area: Area) -> str:
-        """The tensor of the model that `area` is part of."""
-        start = area.view.offset * area.dtype.itemsize
-        for name, own, _ in self.model_tensors:
-            shared = own.memory is area.memory and not own.view.empty
-            if shared and own.bytes.offset <= start < own.bytes.end:
-                return name
-        return "a tensor of the engine"
-
-    def _run(self, shadow: Shadow, make: Callable[[str], Tensor] | None) -> RefitError | None:
-        loading, trace = self.loading, self.trace
-
-        def source(name: str) -> Tensor:
-            if make is None:
-                return loading.placeholder(trace, name)
-            with torch._C.DisableTorchFunction():
-                tensor = make(name)
-                trace.real[tensor.untyped_storage()] = loading.resolve(name)
-            return tensor
-
-        weights = Weights(loading.names, source, loading.paired, set(loading.names) if make else ())
-        try:
-            with _guard(trace):
-                shadow.load(weights)
-        except Exception as error:
-            if trace.numbers or _blames_placeholders(error, real_sources=make is not None):
-                trace.doubt = trace.doubt or f"fails on placeholders with {error!r}"
-            return self._explain(error, weights.last)
-        return None
-
-    def _explain(self, error: Exception, last: str | None) -> RefitError:
-        if isinstance(error, RefitError):
-            return error
-        target = None
-        if self.trace.misfit and "does not fit" in str(error):
-            source, area = self.trace.misfit
-            last = next(iter(source.memory.sources), last)
-            target = self.name_of(area) if area.memory.storage is not None else None
-        explained = loader_failed(
-            error, self.loading.catalog, [h.name for h in self.model_tensors], last, target
-        )
-        explained.__cause__ = error
-        return explained
-
-    def _record_assignments(
-        self, shadow: Shadow, before: list[tuple[TensorSlot, Area | None]]
-    ) -> None:
-        """An assignment is installed as a copy into the tensor that was there."""
-        for given in shadow.rebound():
-            self.changed = True
-            self.trace.record(TracedStep(Effect.COMPUTE, (given,), ()))
-        for slot, own in before:
-            new = slot.now()
-            put = operators.area_of(self.trace, new) if isinstance(new, Tensor) else None
-            if own is None or put == own:
-                continue
-            if fits(new, own.live()):
-                reads = (put,) if put else ()
-                self.trace.record(
-                    TracedStep(Effect.COMPUTE, reads, (own,), replaces=slot.parameter)
-                )
-            elif slot.parameter and not self.error:
-                self.error = UnsupportedReshard(
-                    f"The loader replaces {slot.name}, which is {_describe(own.live())}, with "
-                    f"{_describe(new)}. A refit keeps every parameter where it is, so the loader "
-                    "must copy into it, or assign the same shape and dtype."
-                )
-
-    def _record_lent(self) -> None:
-        for _, area, _ in self.model_tensors:
-            lent = self.trace.lent.get(area.memory)
-            if lent is None or area.view.empty:
-                continue
-            span = slice(area.bytes.offset, area.bytes.end)
-            table = self.trace.tables.get(area.memory)
-            if (lent[span] != (MARK if table is None else table[span])).any():
-                self.trace.record(TracedStep(Effect.COMPUTE, (), (area,)))
-
-    def _kept(self) -> list[Area]:
-        """What the loader still holds of the sources, which it may read at any time."""
-
-        def survivors() -> Iterator[Area]:
-            tensors = (reference() for reference in self.trace.made)
-            return (t._area for t in tensors if t is not None)  # type: ignore[attr-defined]
-
-        if any(survivors()):
-            gc.collect()
-        kept = list(survivors())
-        self.trace.made.clear()
-        return kept
-
-
-def _describe(value: object) -> str:
-    if not isinstance(value, Tensor):
-        return repr(value)
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-
-
-def _blames_placeholders(error: Exception, real_sources: bool) -> bool:
-    if not real_sources and isinstance(error, TypeError | AttributeError | NotImplementedError):
-        return True
-    signs = ("subclass", "Placeholder", "meta tensor", "Meta", "data pointer", "not allocated yet")
-    return any(sign in str(error) for sign in signs)

@@ -1,4 +1,4 @@
-"""The words of a refusal: the names, and the likely way out."""
+"""Words a refusal: the names of the tensors, and the likely remedy."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -58,7 +58,7 @@ def loader_failed(
 
 
 def prefix_hint(published: Collection[str], wanted: Collection[str]) -> str:
-    """Advice if a prefix is what keeps the two sets of names apart."""
+    """Return advice if a prefix is what keeps the two sets of names apart, or else ""."""
     for side, longer, shorter in (
         ("published", published, wanted),
         ("engine's", wanted, published),

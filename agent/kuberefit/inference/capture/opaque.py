@@ -1,7 +1,7 @@
 """The recipe for a loader whose steps depend on values: all of every source, and the real loader.
 
 Any later step could hang on a value, so no slice and no skipped name can be trusted. Coverage is
-proved for each version instead, by a rehearsal on the shadow with the real sources.
+proved for each version instead, by a dry run on the shadow with the real sources.
 """
 
 import logging
@@ -53,7 +53,7 @@ class Opaque(Recipe):
         accelerators.synchronize(self._devices)
 
     def prove(self, fetch: Fetch) -> None:
-        """It also finds the way of handing over the tensors that makes a whole refit."""
+        """Check that these values make a whole refit, and keep the variant with which they do."""
         super().prove(fetch)
         errors, others = [], [each for each in self._loading.variants() if each != self._loading]
         for variant in (
@@ -67,13 +67,13 @@ class Opaque(Recipe):
         raise errors[0]
 
     def _dry_run(self, loading: Loading, fetch: Fetch) -> RefitError | None:
-        """Only values that the loader reads back from the model are unknown, and are guessed."""
+        """Return the refusal, if any. Values that the loader reads from the model are guessed."""
         refusal = None
         for guess in (1, 0):
             trace = Trace(guess)
             run = DryRun(loading, trace, lambda name: self._assemble(name, fetch))
             if run.error and self._pool and (trace.doubt or "not resizable" in str(run.error)):
-                # It resizes a storage, or may do so past the point where the rehearsal stopped.
+                # It resizes a storage, or may do so past the point where the dry run stopped.
                 self._pool = None
                 return self._dry_run(loading, fetch)
             if not run.error:

@@ -1,4 +1,4 @@
-"""What each of torch's operators does to placeholders: a new view, a lazy copy, or a step."""
+"""Applies torch's operators to placeholders. Each makes a view, a lazy copy, or a traced step."""
 
 from __future__ import annotations
 
@@ -102,14 +102,14 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def area_of(trace: Trace, tensor: Tensor) -> Area | None:
-    """None for a real tensor whose values are what they seem."""
+    """Return the tensor's area in the trace, or None for a real tensor with true values."""
     if isinstance(tensor, TracedTensor):
         return tensor._area
     return trace.find(tensor)
 
 
 def values(tensor: TracedTensor, what: str) -> Tensor:
-    """A real tensor to read: the true values where they are known, or else a guess."""
+    """Return a real tensor to read: the true values where they are known, or else a guess."""
     trace, area = tensor._trace, tensor._area
     if trace.finished:
         revived = _outlived(tensor)
@@ -120,7 +120,7 @@ def values(tensor: TracedTensor, what: str) -> Tensor:
 
 
 def number(tensor: TracedTensor) -> Tensor:
-    """What stands for the Python number that `item` returns."""
+    """Make the placeholder that stands for the Python number that `item` returns."""
     trace, area = tensor._trace, tensor._area
     trace.numbers = True
     upstream = trace.record(TracedStep(Effect.COMPUTE, (area,), ()))
@@ -143,13 +143,13 @@ def copy(trace: Trace, target: Area, source: Area) -> None:
 
 
 def fill(trace: Trace, target: Area, value: complex) -> None:
-    """Only zero is taken for a constant. Another number may be different at the next load."""
+    """Record a fill. Only zero counts as a constant: another number may differ at the next load."""
     zero = value == 0 and math.copysign(1, value.real) > 0
     trace.record(TracedStep(Effect.ZERO if zero else Effect.COMPUTE, (), (target,)))
 
 
 def _outlived(tensor: Tensor) -> Tensor:
-    """A loader that cached a stand-in for a parameter gets the parameter."""
+    """Replace a placeholder that a loader kept from an earlier trace by its parameter."""
     if not isinstance(tensor, TracedTensor) or not tensor._trace.finished:
         return tensor
     if tensor._area.memory.kind is not MemoryKind.MODEL:
@@ -159,7 +159,7 @@ def _outlived(tensor: Tensor) -> Tensor:
 
 
 def view(base: TracedTensor, take: Callable[[Tensor], Any]) -> Any:
-    """The views that `take` makes of a meta tensor, as views of `base`."""
+    """Return the views that `take` makes of a meta tensor, as views of `base`."""
     trace, (memory, own, dtype) = base._trace, base._area
 
     def wrap(taken: Tensor) -> Tensor:
@@ -264,7 +264,7 @@ def _fill(call: OperatorCall) -> Any:
 
 
 def _rearrange(call: OperatorCall) -> Any:
-    """`clone` and `to`. Nothing is read until the result is, and then only that part."""
+    """Trace `clone` and `to`. Nothing is read until the result is, and then only that part."""
     (base,), options = call.args, call.kwargs
     area, dtype = base._area, options.get("dtype") or base.dtype
     layout = options.get("memory_format") or torch.preserve_format
@@ -282,7 +282,7 @@ def _rearrange(call: OperatorCall) -> Any:
 
 
 def _join(call: OperatorCall) -> Any:
-    """`cat` and `stack` of sources."""
+    """Trace `cat` and `stack` of sources as a lazy copy."""
     tensors, dim = call.args[0], call.named.get("dim", 0)
     if call.func is aten.stack.default:
         tensors = [tensor.unsqueeze(dim) for tensor in tensors]
@@ -306,7 +306,7 @@ def _join(call: OperatorCall) -> Any:
 
 
 def _picked(call: OperatorCall) -> list[Area] | None:
-    """The slices of the first argument that one index tensor of known values picks."""
+    """Find the slices of the first argument that one index tensor of known values picks."""
     named = call.named
     indices = named.get("indices") or [None] * (named["dim"] % call.args[0].ndim) + [named["index"]]
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]

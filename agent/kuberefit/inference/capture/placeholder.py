@@ -144,7 +144,7 @@ class Placeholder(TracedTensor):
             return operators.values(self, what)
 
     def _lend(self, what: str) -> Tensor:
-        """Real memory, for code that no trace can follow. It is never the live model's."""
+        """Return real memory, for code that no trace can follow. It is never the live model's."""
         trace, (memory, view, dtype) = self._trace, self._area
         with torch._C.DisableTorchFunction():
             if trace.finished:
@@ -225,7 +225,7 @@ def make(
 
 
 def source(trace: Trace, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placeholder:
-    """The whole of a published tensor. Those of one name share their memory."""
+    """Make a placeholder for a whole published tensor. Those of one name share their memory."""
     area = trace.sources.get(name)
     if area is None:
         memory = Memory(MemoryKind.SOURCE, dtype, shape, (name,))
@@ -234,7 +234,7 @@ def source(trace: Trace, name: str, shape: tuple[int, ...], dtype: torch.dtype) 
 
 
 def stand_in(trace: Trace, tensor: Tensor) -> Placeholder:
-    """For a tensor of the live model, with the methods of its class."""
+    """Make a placeholder for a tensor of the live model, with the methods of its class."""
     made = make(trace, trace.own(tensor), tensor.device, _derived(type(tensor)))
     made.requires_grad = tensor.requires_grad
     return made
@@ -246,7 +246,7 @@ def _derived(base: type[Tensor]) -> type[Placeholder]:
         return Placeholder
 
     class PassesForBase(type(base)):  # type: ignore[misc]
-        """vLLM picks a way to load by `type(parameter) in (...)`."""
+        """Equals the base class, since vLLM picks a loader by `type(parameter) in (...)`."""
 
         def __eq__(cls, other: object) -> bool:
             return other is cls or other is base
@@ -258,7 +258,7 @@ def _derived(base: type[Tensor]) -> type[Placeholder]:
 
 
 def _indexed(view: View, index: tuple[Any, ...]) -> View | None:
-    """The result of indexing by integers and slices. None for any other index, or a wrong one."""
+    """Index a view by integers and slices. Returns None for any other index, or a wrong one."""
     if len(index) > len(view.shape):
         return None
     offset, shape, strides = view.offset, [], []

@@ -1,4 +1,7 @@
-"""Finds the Python objects that make up a model, and notices cheaply when they have changed."""
+"""Finds the Python objects that make up a model, and notices cheaply when they have changed.
+
+The model may be serving meanwhile, so each container is copied in one step before it is read.
+"""
 
 import sys
 import types
@@ -18,11 +21,18 @@ from torch import Tensor
 from kuberefit.inference.capture import slots
 from kuberefit.inference.capture.trace import TABLE_BYTES, is_plain, is_table
 
-# How many plain objects deep a module's own state goes, and how far a way to the model is sought.
+# How many plain objects deep a module's own state goes, and how far a path to the model is sought.
 OWNED_DEPTH = 2
 SOUGHT_DEPTH = 8
 _NUMBERS_AND_TEXT = frozenset({type(None), bool, int, float, complex, str, bytes})
 HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
+# A model may hold its Receiver or its Publisher, which own threads and sockets.
+_OURS = tuple(
+    f"kuberefit.{name}"
+    for name in ("inference.", "trainer.rank", "agent.", "receiver", "publisher", "client")
+)
+# A watch of this many entries takes about a tenth of a millisecond.
+PART_ENTRIES = 4096
 
 
 class Shape(Enum):
@@ -56,15 +66,9 @@ _EXACT = {
     weakref.ref: Shape.WEAK,
 }
 
-# A model may hold its Receiver or its Publisher, which own threads and sockets.
-_OURS = tuple(
-    f"kuberefit.{name}"
-    for name in ("inference.", "trainer.rank", "agent.", "receiver", "publisher", "client")
-)
-
 
 def _shape_of(cls: type) -> Shape | None:
-    """None for what is shared as it is: values, classes, and whatever has state outside Python."""
+    """Classify a type. None is for what is shared: values, classes, and state outside Python."""
     if cls in _EXACT:
         return _EXACT[cls]
     if issubclass(cls, Tensor):
@@ -105,7 +109,7 @@ def global_names(code: types.CodeType) -> frozenset[str]:
 
 
 def contents(thing: Any, shape: Shape) -> Iterable[Any]:
-    """Taken in one step wherever the serving thread could change them."""
+    """List what `thing` holds, in one step wherever the serving thread could change that."""
     match shape:
         case Shape.DICT:
             return [*thing.values(), *thing]
@@ -141,12 +145,12 @@ def cell_contents(cell: types.CellType) -> list[Any]:
 
 
 def _is_constant(cls: Any) -> bool:
-    """An object that hashes by value does not change, and a loader may know it by identity."""
+    """Whether the class hashes by value, so that its objects do not change and need no copy."""
     return cls.__hash__ not in (None, object.__hash__)
 
 
 class Reach:
-    """`owned` is the model's own state. `outside` is what else the model and the loader lead to."""
+    """Walks a model and a loader. `owned` is the model's own state, and `outside` the rest."""
 
     def __init__(self, model: torch.nn.Module, load: object) -> None:
         self.owned: dict[int, Any] = {}
@@ -161,7 +165,7 @@ class Reach:
         self._walk_outside([load, *self._walk_owned(model)])
 
     def leading_to(self, targets: Iterable[int]) -> set[int]:
-        """The outside objects from which any of `targets` can be reached."""
+        """Find the outside objects from which any of `targets` can be reached."""
         found: set[int] = set()
         pending = [target for target in targets if target in self._holders]
         while pending:
@@ -171,7 +175,7 @@ class Reach:
         return found
 
     def _walk_owned(self, model: torch.nn.Module) -> list[Any]:
-        """Returns where the model's own state ends."""
+        """Fill `owned`, and return the objects at which the model's own state ends."""
         beyond, owned = [], self.owned
         pending = deque([(model, Shape.MODULE, 0)])
         owned[id(model)] = model
@@ -211,10 +215,6 @@ class Reach:
                 pending += ((item, id(thing), depth) for item in inner)
 
 
-# A watch of this many entries takes about a tenth of a millisecond.
-PART_ENTRIES = 4096
-
-
 class Change(NamedTuple):
     holder: int
     # The attribute's name, or None for anything else about the holder.
@@ -224,7 +224,7 @@ class Change(NamedTuple):
 
 
 class Watch:
-    """Holds what each of `things` holds now. With `tables`, small integer tensors' values too."""
+    """Notices changes in what `things` hold. With `tables`, also in small integer tensors."""
 
     def __init__(self, things: Iterable[Any], tables: bool = False) -> None:
         self._states: list[dict[str, Any]] = []
@@ -297,7 +297,7 @@ class Watch:
 
 
 def in_parts(things: Iterable[Any], tables: bool = False) -> list[Watch]:
-    """Watches of about PART_ENTRIES each, but for those of a single large container."""
+    """Make watches of about PART_ENTRIES each. A single large container is not divided."""
     parts: list[list[Any]] = [[]]
     room = PART_ENTRIES
     for thing in things:

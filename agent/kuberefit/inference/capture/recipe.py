@@ -1,4 +1,4 @@
-"""What an engine rank needs of a version, and how it installs that."""
+"""Recipes: what an engine rank needs of a version, and how it installs that."""
 
 from __future__ import annotations
 
@@ -35,20 +35,20 @@ class Installable(Protocol):
         """Whether the model has changed so that it must be captured again."""
 
     def spot_check_stale(self) -> bool:
-        """As stale(), for a part of a large model. Each call takes the next part."""
+        """Do what stale() does for one part of a large model. Each call takes the next part."""
 
     def prove(self, fetch: Fetch) -> None:
         """Raise if these values make no whole refit. It writes nothing, so the model may serve."""
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The cached copies from `data`, which is `box` of a source, as (destination, source)."""
+        """Return the cached copies from `data`, which is `box` of a source, as (to, from)."""
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
         """Call `copy`, which does all the cached copies, and do whatever else the loader does."""
 
 
 class Recipe(Installable, ABC):
-    """What a loader was seen to do."""
+    """Installs a version as a loader was seen to do in a dry run."""
 
     # The sources that go through the real loader.
     replayed: frozenset[str]
@@ -80,14 +80,14 @@ class Recipe(Installable, ABC):
         self._finish(fetch)
 
     def replay(self, fetch: Fetch, load: Load) -> None:
-        """The whole install through `load` alone, which must read what the captured loader does.
+        """Do the whole install through `load`, which must read what the captured loader does.
 
         It is for an engine that swaps its parameters while it loads, and was captured on a twin.
         """
         self._call(load, lambda name: self._assemble(name, fetch))
 
     def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
-        """A full tensor of the loader's own. Only the parts that it reads take up memory."""
+        """Build a full tensor for the loader to keep. Only the parts that it reads take memory."""
         source = self._loading.resolve(name)
         dtype, shape = self._loading.catalog.tensors[source]
         boxes = tuple(self.needs.get(source, ()))
@@ -126,7 +126,7 @@ class Blocks:
         self._indexes = {name: BoxIndex([box for box, _ in own]) for name, own in by_name.items()}
 
     def copies(self, recipe: Installable) -> list[tuple[Tensor, Tensor]]:
-        """All the recipe's cached copies. Raises unless the blocks cover what it needs."""
+        """Return all the recipe's cached copies. Raises unless the blocks cover what it needs."""
         pairs = []
         for name, needs in recipe.needs.items():
             for need in needs:

@@ -1,4 +1,8 @@
-"""What must hold of a loader's run before anything is written."""
+"""Refuses a loader's run that would make a wrong refit, before anything is written.
+
+It looks for parameters that would stay stale, for ties that would lose a tensor, and for ignored
+adapters and scales. Lossy casts and stale buffers get only a warning.
+"""
 
 import math
 import re
@@ -28,174 +32,11 @@ from kuberefit.tiles.views import View, unfilled
 
 # How much of each tensor is compared at a time.
 _STEP_ELEMENTS = 1 << 24
-
-
-def ties_to_prove(run: DryRun) -> dict[str, str]:
-    """The sources that the engine ties to another of their shape and dtype, with that one."""
-    tensors, equal = run.loading.catalog.tensors, dict[str, str]()
-    for first, *others in _tied_sources(run):
-        first = equal.get(first, first)
-        taken = {first, *equal.values()}
-        equal |= {n: first for n in others if n not in taken and tensors[n] == tensors[first]}
-    return equal
-
-
-def check_ties(run: DryRun) -> None:
-    """Refuses the ties that are left once those in `to_prove` count as one."""
-    for first, second, *_ in _tied_sources(run):
-        raise _refusal(first, second, "are published as different tensors")
-
-
-def prove(
-    loading: Loading, needs: Mapping[str, list[Box]], fetch: Callable[[str, Box, Tensor], None]
-) -> None:
-    for second, first in loading.equal.items():
-        dtype = getattr(torch, loading.catalog.tensors[first].dtype)
-        for box in (part for need in needs.get(second, ()) for part in _steps(need)):
-            both = torch.empty((2, *box.shape), dtype=dtype, device="cpu")
-            fetch(first, box, both[0])
-            fetch(second, box, both[1])
-            if not torch.equal(*both.view(2, -1).view(torch.uint8)):
-                raise _refusal(first, second, f"differ within {box} in this version")
-
-
-def _steps(box: Box) -> Iterator[Box]:
-    if not box.shape:
-        yield box
-        return
-    rows = max(_STEP_ELEMENTS // math.prod(box.shape[1:]), 1)
-    for low in range(box.offset[0], box.end[0], rows):
-        yield Box((low, *box.offset[1:]), (min(rows, box.end[0] - low), *box.shape[1:]))
-
-
-def _refusal(first: str, second: str, fault: str) -> UnsupportedReshard:
-    return UnsupportedReshard(
-        f"The engine ties {first} and {second}, but they {fault}, so one would be lost. Untie them "
-        "in the engine (tie_word_embeddings), or tie them in the trainer or publish only one."
-    )
-
-
-def _tied_sources(run: DryRun) -> Iterator[list[str]]:
-    loading, names = run.loading, run.parameters()
-    groups = [own for own in names.values() if len(own) > 1]
-    for group in (*groups, *_by_config(run), *_by_writes(run, names)):
-        sources = dict.fromkeys(loading.resolve(n) for n in group if n not in loading.hidden)
-        if len(tied := [name for name in sources if name in loading.catalog.tensors]) > 1:
-            yield tied
-
-
-def _by_config(run: DryRun) -> list[list[str]]:
-    """Some engines have no head at all when it is tied, and skip its name."""
-    config, published = getattr(run.loading.model, "config", None), run.loading.names
-    if getattr(config, "tie_word_embeddings", False) is not True:
-        return []
-    heads = [name for name in published if name.endswith("lm_head.weight")]
-    tables = [name for name in published if name.endswith(("embed_tokens.weight", "wte.weight"))]
-    has_head = any(tensor.name.endswith("lm_head.weight") for tensor in run.model_tensors)
-    return [tables + heads] if len(heads) == len(tables) == 1 and not has_head else []
-
-
-def _by_writes(run: DryRun, names: dict[Area, list[str]]) -> list[list[str]]:
-    """Under other names, the sign is that two sources go to one place that has two names."""
-    tied = {area.memory for area, own in names.items() if len(own) > 1}
-    writers: dict[Area, list[str]] = defaultdict(list)
-    for step in run.trace.steps if tied else ():
-        if step.effect is Effect.COPY and step.writes[0].memory in tied:
-            writers[step.writes[0]] += step.reads[0].memory.sources[:1]
-    return [own for target, own in writers.items() if not target.view.empty]
-
-
-def _warn(run: DryRun) -> None:
-    for warning in (*_of_the_loaders_casts(run), *_of_the_wires_casts(run), *_of_buffers(run)):
-        warnings.warn(warning, stacklevel=1)
-
-
-def _casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
-    """What the loader copies into the model and may cast on the way, with the dtype it ends in."""
-    for step in run.trace.steps:
-        if step.effect is Effect.COPY and step.writes[0].memory.kind is MemoryKind.MODEL:
-            (source,), (target,) = step.reads, step.writes
-            if source.memory.kind is not MemoryKind.SOURCE or source.dtype != target.dtype:
-                yield from ((flow, target.dtype) for flow in flows(source, target.view) or ())
-
-
-def _short(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _of_the_loaders_casts(run: DryRun) -> Iterator[str]:
-    lossy: dict[str, dict[str, None]] = defaultdict(dict)
-    for flow, target in _casts(run):
-        first = flow.source.dtype
-        if worst := next((d for d in (*flow.casts, target) if not lossless(first, d)), None):
-            lossy[f"{_short(first)} to {_short(worst)}"][flow.name] = None
-    for cast, names in lossy.items():
-        yield f"The engine's loader makes a lossy cast from {cast} of {_named(list(names))}."
-
-
-def _of_the_wires_casts(run: DryRun) -> Iterator[str]:
-    """A cast to the dtype that the engine holds is none of ours: its loader would make the same."""
-    catalog = run.loading.catalog
-    wires = {name: getattr(torch, catalog.tensors[name].dtype) for name in catalog.cast_from}
-    wires = {
-        n: w for n, w in wires.items() if not lossless(getattr(torch, catalog.cast_from[n]), w)
-    }
-    lossy: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, dtype in _destinations(run, wires.keys()) if wires else ():
-        if dtype.is_floating_point and not lossless(dtype, wires[name]):
-            cast = f"{catalog.cast_from[name]} to {_short(wires[name])}"
-            lossy[f"from {cast}, which the engine holds as {_short(dtype)}"][name] = None
-    for cast, names in lossy.items():
-        yield (
-            f"The Publisher's dtype= makes a lossy cast {cast}, of {_named(list(names))}. Give it "
-            "a function that returns None for them."
-        )
-
-
-def _destinations(run: DryRun, sources: Set[str]) -> Iterator[tuple[str, torch.dtype]]:
-    """Each of these sources with the dtypes of the model's tensors that it goes into."""
-    origins: dict[Memory, set[str]] = {}
-
-    def origins_of(memory: Memory) -> set[str]:
-        if memory not in origins:
-            inputs = (origins_of(operand.memory) for operand in memory.operands)
-            origins[memory] = set(filter(sources.__contains__, memory.sources)).union(*inputs)
-        return origins[memory]
-
-    for step in run.trace.steps:
-        names = set[str]().union(*(origins_of(area.memory) for area in step.reads))
-        for area in step.writes:
-            if area.memory.kind is MemoryKind.MODEL:
-                yield from ((name, area.dtype) for name in sorted(names))
-            else:
-                origins_of(area.memory).update(names)
-
-
-def _of_buffers(run: DryRun) -> Iterator[str]:
-    saved, frozen = saved_buffers(run.loading.model), run.loading.frozen
-    written = {area.memory for step in run.trace.steps for area in step.writes}
-    if stale := [
-        name
-        for name, area, _ in run.model_tensors
-        if name in saved and area.memory not in written and not area.view.empty
-        if not any(fnmatchcase(name, glob) for glob in frozen)
-    ]:
-        yield (
-            f"Refits leave {messages.counted(stale, 'persistent buffer')} stale: "
-            f"{messages.listing(stale)}. Publish those that training changes, as state_dict() "
-            "does, and list the others in frozen=."
-        )
-
-
-def _named(names: list[str]) -> str:
-    return f"{messages.counted(names, 'tensor')}: {messages.listing(names)}"
-
-
 _LORA = re.compile(r"(^|\.)lora_(embedding_)?[AaBb](\.|$)")
 
 
 def check(run: DryRun, used: Collection[str], warn: bool = True) -> tuple[str, ...]:
-    """Raises unless the run is a whole refit. Returns the published names that it ignored."""
+    """Raise unless the run is a whole refit. Returns the published names that it ignored."""
     catalog = run.loading.catalog
     withheld = run.loading.hidden | run.loading.equal.keys()
     unused = [name for name in catalog.tensors if name not in used and name not in withheld]
@@ -259,3 +100,165 @@ def _check_scales(run: DryRun, unused: Sequence[str]) -> None:
                 f"{flow.name} is quantised, and the loader casts it to {_short(target)} "
                 f"without {scales[flow.name]}. Publish it unquantised, or quantise the engine."
             )
+
+
+def ties_to_prove(run: DryRun) -> dict[str, str]:
+    """Map each source that the engine ties to another of its shape and dtype to that one."""
+    tensors, equal = run.loading.catalog.tensors, dict[str, str]()
+    for first, *others in _tied_sources(run):
+        first = equal.get(first, first)
+        taken = {first, *equal.values()}
+        equal |= {n: first for n in others if n not in taken and tensors[n] == tensors[first]}
+    return equal
+
+
+def check_ties(run: DryRun) -> None:
+    """Refuse the ties that are left once those in `ties_to_prove` count as one."""
+    for first, second, *_ in _tied_sources(run):
+        raise _refusal(first, second, "are published as different tensors")
+
+
+def prove(
+    loading: Loading, needs: Mapping[str, list[Box]], fetch: Callable[[str, Box, Tensor], None]
+) -> None:
+    """Raise unless the sources that the engine ties are equal in this version."""
+    for second, first in loading.equal.items():
+        dtype = getattr(torch, loading.catalog.tensors[first].dtype)
+        for box in (part for need in needs.get(second, ()) for part in _slices(need)):
+            both = torch.empty((2, *box.shape), dtype=dtype, device="cpu")
+            fetch(first, box, both[0])
+            fetch(second, box, both[1])
+            if not torch.equal(*both.view(2, -1).view(torch.uint8)):
+                raise _refusal(first, second, f"differ within {box} in this version")
+
+
+def _slices(box: Box) -> Iterator[Box]:
+    if not box.shape:
+        yield box
+        return
+    rows = max(_STEP_ELEMENTS // math.prod(box.shape[1:]), 1)
+    for low in range(box.offset[0], box.end[0], rows):
+        yield Box((low, *box.offset[1:]), (min(rows, box.end[0] - low), *box.shape[1:]))
+
+
+def _refusal(first: str, second: str, fault: str) -> UnsupportedReshard:
+    return UnsupportedReshard(
+        f"The engine ties {first} and {second}, but they {fault}, so one would be lost. Untie them "
+        "in the engine (tie_word_embeddings), or tie them in the trainer or publish only one."
+    )
+
+
+def _tied_sources(run: DryRun) -> Iterator[list[str]]:
+    loading, names = run.loading, run.parameters()
+    groups = [own for own in names.values() if len(own) > 1]
+    for group in (*groups, *_by_config(run), *_by_writes(run, names)):
+        sources = dict.fromkeys(loading.resolve(n) for n in group if n not in loading.hidden)
+        if len(tied := [name for name in sources if name in loading.catalog.tensors]) > 1:
+            yield tied
+
+
+def _by_config(run: DryRun) -> list[list[str]]:
+    """Find a tie from the config, since some engines have no tied head, and skip its name."""
+    config, published = getattr(run.loading.model, "config", None), run.loading.names
+    if getattr(config, "tie_word_embeddings", False) is not True:
+        return []
+    heads = [name for name in published if name.endswith("lm_head.weight")]
+    tables = [name for name in published if name.endswith(("embed_tokens.weight", "wte.weight"))]
+    has_head = any(tensor.name.endswith("lm_head.weight") for tensor in run.model_tensors)
+    return [tables + heads] if len(heads) == len(tables) == 1 and not has_head else []
+
+
+def _by_writes(run: DryRun, names: dict[Area, list[str]]) -> list[list[str]]:
+    """Find ties under other names: two sources go to one place that has two names."""
+    tied = {area.memory for area, own in names.items() if len(own) > 1}
+    writers: dict[Area, list[str]] = defaultdict(list)
+    for step in run.trace.steps if tied else ():
+        if step.effect is Effect.COPY and step.writes[0].memory in tied:
+            writers[step.writes[0]] += step.reads[0].memory.sources[:1]
+    return [own for target, own in writers.items() if not target.view.empty]
+
+
+def _warn(run: DryRun) -> None:
+    for warning in (*_of_the_loaders_casts(run), *_of_the_wires_casts(run), *_of_buffers(run)):
+        warnings.warn(warning, stacklevel=1)
+
+
+def _casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
+    """Yield each copy into the model that may cast, with the dtype that it ends in."""
+    for step in run.trace.steps:
+        if step.effect is Effect.COPY and step.writes[0].memory.kind is MemoryKind.MODEL:
+            (source,), (target,) = step.reads, step.writes
+            if source.memory.kind is not MemoryKind.SOURCE or source.dtype != target.dtype:
+                yield from ((flow, target.dtype) for flow in flows(source, target.view) or ())
+
+
+def _short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _of_the_loaders_casts(run: DryRun) -> Iterator[str]:
+    lossy: dict[str, dict[str, None]] = defaultdict(dict)
+    for flow, target in _casts(run):
+        first = flow.source.dtype
+        if worst := next((d for d in (*flow.casts, target) if not lossless(first, d)), None):
+            lossy[f"{_short(first)} to {_short(worst)}"][flow.name] = None
+    for cast, names in lossy.items():
+        yield f"The engine's loader makes a lossy cast from {cast} of {_named(list(names))}."
+
+
+def _of_the_wires_casts(run: DryRun) -> Iterator[str]:
+    """Warn where dtype= loses bits that the engine could hold. Its loader would lose the rest."""
+    catalog = run.loading.catalog
+    wires = {name: getattr(torch, catalog.tensors[name].dtype) for name in catalog.cast_from}
+    wires = {
+        n: w for n, w in wires.items() if not lossless(getattr(torch, catalog.cast_from[n]), w)
+    }
+    lossy: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, dtype in _destinations(run, wires.keys()) if wires else ():
+        if dtype.is_floating_point and not lossless(dtype, wires[name]):
+            cast = f"{catalog.cast_from[name]} to {_short(wires[name])}"
+            lossy[f"from {cast}, which the engine holds as {_short(dtype)}"][name] = None
+    for cast, names in lossy.items():
+        yield (
+            f"The Publisher's dtype= makes a lossy cast {cast}, of {_named(list(names))}. Give it "
+            "a function that returns None for them."
+        )
+
+
+def _destinations(run: DryRun, sources: Set[str]) -> Iterator[tuple[str, torch.dtype]]:
+    """Yield each of these sources with the dtypes of the model's tensors that it goes into."""
+    origins: dict[Memory, set[str]] = {}
+
+    def origins_of(memory: Memory) -> set[str]:
+        if memory not in origins:
+            inputs = (origins_of(operand.memory) for operand in memory.operands)
+            origins[memory] = set(filter(sources.__contains__, memory.sources)).union(*inputs)
+        return origins[memory]
+
+    for step in run.trace.steps:
+        names = set[str]().union(*(origins_of(area.memory) for area in step.reads))
+        for area in step.writes:
+            if area.memory.kind is MemoryKind.MODEL:
+                yield from ((name, area.dtype) for name in sorted(names))
+            else:
+                origins_of(area.memory).update(names)
+
+
+def _of_buffers(run: DryRun) -> Iterator[str]:
+    saved, frozen = saved_buffers(run.loading.model), run.loading.frozen
+    written = {area.memory for step in run.trace.steps for area in step.writes}
+    if stale := [
+        name
+        for name, area, _ in run.model_tensors
+        if name in saved and area.memory not in written and not area.view.empty
+        if not any(fnmatchcase(name, glob) for glob in frozen)
+    ]:
+        yield (
+            f"Refits leave {messages.counted(stale, 'persistent buffer')} stale: "
+            f"{messages.listing(stale)}. Publish those that training changes, as state_dict() "
+            "does, and list the others in frozen=."
+        )
+
+
+def _named(names: list[str]) -> str:
+    return f"{messages.counted(names, 'tensor')}: {messages.listing(names)}"

@@ -1,4 +1,4 @@
-"""A copy of a model with placeholders for tensors, and the loader bound to it.
+"""Makes a shadow: a copy of a model with placeholders for tensors, and a loader bound to it.
 
 The loader runs on the copy, so the live model never changes, not even its attributes. A loader is
 any callable, so it is copied too, with each closure, global and object that leads to the model.
@@ -33,7 +33,7 @@ class Shadow:
         self,
         model: torch.nn.Module,
         load: Callable[..., Any],
-        tensors: Iterable[Tensor],
+        live: Iterable[Tensor],
         trace: Trace,
     ) -> None:
         reach = Reach(model, load)
@@ -82,7 +82,7 @@ class Shadow:
         return bool(changes)
 
     def rebound(self) -> Iterator[Area]:
-        """What each `tensor.data = ...` was given."""
+        """Yield what each `tensor.data = ...` was given."""
         return (t._area for t, own in self._stand_ins if t._area is not own)
 
     def _copy(self, thing: Any) -> Any:
@@ -103,7 +103,7 @@ class Shadow:
         return self._copy(key)
 
     def _make(self, thing: Any, shape: Shape) -> Any:
-        """What can change starts empty and is filled later, which allows for cycles."""
+        """Copy one object. What can change starts empty and is filled later, to allow cycles."""
         copy = self._copy
         match shape:
             case Shape.DICT | Shape.LIST | Shape.SET | Shape.ARRAY:
@@ -185,5 +185,5 @@ class Shadow:
 
 
 def _is_cached(module: torch.nn.Module, name: str) -> bool:
-    """Such an attribute appears when it is first read, in the live model too."""
+    """Whether it is a cached_property, which appears when first read, in the live model too."""
     return isinstance(getattr(type(module), name, None), cached_property)

@@ -1,4 +1,4 @@
-"""The shapes and dtypes of an operator's results.
+"""Works out the shapes and dtypes of an operator's results.
 
 Most of torch's meta kernels are in Python, and the first one to run imports its compiler, which
 takes seconds. So the common operators are worked out here, and only the rest go to them.
@@ -44,7 +44,7 @@ def _meta(tensor: Tensor) -> Tensor:
 
 
 def order(view: View) -> list[int]:
-    """The dimensions from outermost to innermost in memory."""
+    """List the dimensions from outermost to innermost in memory."""
     if 0 in view.strides:
         return list(range(len(view.shape)))
     return sorted(
@@ -53,13 +53,13 @@ def order(view: View) -> list[int]:
 
 
 def dense_in(shape: tuple[int, ...], dims: Sequence[int]) -> View:
-    """A dense view of `shape` whose dimensions lie in memory in the order `dims`."""
+    """Make a dense view of `shape` whose dimensions lie in memory in the order `dims`."""
     strides = dict(zip(dims, dense_strides(tuple(shape[dim] for dim in dims)), strict=True))
     return View(0, shape, tuple(strides[dim] for dim in range(len(shape))))
 
 
 def results(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Meta tensors like those that `func` returns. Raises if that depends on values."""
+    """Make meta tensors like those that `func` returns. Raises if that depends on values."""
     tensors = list(each_tensor((args, kwargs)))
     if func.overloadpacket in _LIKE:
         first = tensors[0]
@@ -87,7 +87,7 @@ def meta_at(view: View, dtype: torch.dtype) -> Tensor:
 
 
 def _sample(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result for inputs of one element each, which has the right dtype."""
+    """Run `func` on inputs of one element each, for the dtype of its result."""
 
     def one(tensor: Tensor) -> Tensor:
         return torch.ones((1,) * tensor.ndim, dtype=tensor.dtype, device="cpu")
@@ -107,7 +107,7 @@ def _reduced(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[in
 
 
 def _unmasked(index: Tensor | None) -> Sequence[Tensor | None]:
-    """Flags give the result its size, which a meta kernel cannot count."""
+    """Turn a mask into indices, since a meta kernel cannot count its flags."""
     if type(index) is Tensor and index.dtype == torch.bool:
         return index.nonzero(as_tuple=True)
     return [index]

@@ -1,6 +1,7 @@
-"""Keeps a model's tensors at their addresses when a loader assigns where it could have copied.
+"""Finds the slots in which a model holds tensors, and keeps those tensors at their addresses.
 
-A refit writes the shards, which FSDP2 keeps aside meanwhile, and drops the gathered copies.
+A loader may assign where it could have copied, while CUDA graphs point to the old tensor. And FSDP2
+keeps its shards aside during a forward pass: a refit writes those, and not the gathered copy.
 """
 
 from collections import Counter, defaultdict
@@ -11,36 +12,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from kuberefit.inference.capture.trace import is_plain, plain_parts
-
-
-def parameter_groups(model: nn.Module) -> list[Any]:
-    groups: list[Any] = []
-    for module in model.modules():
-        if hasattr(type(module), "_get_fsdp_state"):
-            from torch.distributed._composable_state import _get_module_state
-
-            # A shadow's modules have the class, but no state. Older torch has a single group.
-            state = _get_module_state(module)
-            one = vars(state).get("_fsdp_param_group") if state else None
-            groups += getattr(state, "_fsdp_param_groups", [one] if one else [])
-    return groups
-
-
-def fsdp_keepers(model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
-    """For each module and name, the object whose `sharded_param` is that parameter's shard."""
-    found: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
-    for keeper in (each for group in parameter_groups(model) for each in group.fsdp_params):
-        where = keeper._module_info
-        found[where.module][where.param_name] = keeper
-        for module, name in zip(where.shared_modules, where.shared_param_names, strict=True):
-            found[module][name] = keeper
-    return dict(found)
-
-
-def is_own_hook(hook: Any) -> bool:
-    """FSDP2's hooks around load_state_dict only put the shards in place."""
-    function = getattr(hook, "hook", hook)
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp._fully")
 
 
 class TensorSlot(NamedTuple):
@@ -76,7 +47,7 @@ def slots(model: nn.Module) -> Iterator[TensorSlot]:
 
 
 def saved_buffers(model: nn.Module) -> set[str]:
-    """The names of the buffers that a checkpoint of the model has."""
+    """Return the names of the buffers that a checkpoint of the model has."""
     return {
         f"{path}.{key}" if path else key
         for path, module in model.named_modules(remove_duplicate=False)
@@ -90,7 +61,7 @@ def fits(new: object, old: Tensor) -> bool:
 
 
 def layout_of(tensor: Tensor) -> tuple[object, ...]:
-    """Equal for tensors that are the same elements of the same memory. The storage comes first."""
+    """Return a tensor's storage, then its address and form in TensorFingerprint's order."""
     if not is_plain(tensor):
         parts = [part for part in plain_parts(tensor) if is_plain(part)]
         return tuple(item for part in parts for item in layout_of(part)) or (id(tensor),)
@@ -100,7 +71,7 @@ def layout_of(tensor: Tensor) -> tuple[object, ...]:
 
 @contextmanager
 def addresses_kept(model: nn.Module) -> Iterator[None]:
-    """Afterwards, each tensor that was replaced is back, with the values of its replacement."""
+    """On leaving, put back each tensor that was replaced, with the values of its replacement."""
     before = [(slot, slot.tensor.data) for slot in slots(model) if is_plain(slot.tensor)]
     try:
         yield
@@ -122,3 +93,33 @@ def addresses_kept(model: nn.Module) -> Iterator[None]:
             slot.holder[slot.key] = slot.tensor
             once = tuple(slice(None if stride else 1) for stride in old.stride())  # if expanded
             old[once].copy_(values[once])
+
+
+def parameter_groups(model: nn.Module) -> list[Any]:
+    groups: list[Any] = []
+    for module in model.modules():
+        if hasattr(type(module), "_get_fsdp_state"):
+            from torch.distributed._composable_state import _get_module_state
+
+            # A shadow's modules have the class, but no state. Older torch has a single group.
+            state = _get_module_state(module)
+            one = vars(state).get("_fsdp_param_group") if state else None
+            groups += getattr(state, "_fsdp_param_groups", [one] if one else [])
+    return groups
+
+
+def fsdp_keepers(model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    """Find, by module and name, the object whose `sharded_param` is that parameter's shard."""
+    found: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
+    for keeper in (each for group in parameter_groups(model) for each in group.fsdp_params):
+        where = keeper._module_info
+        found[where.module][where.param_name] = keeper
+        for module, name in zip(where.shared_modules, where.shared_param_names, strict=True):
+            found[module][name] = keeper
+    return dict(found)
+
+
+def is_own_hook(hook: Any) -> bool:
+    """Whether it is one of FSDP2's load_state_dict hooks, which only put the shards in place."""
+    function = getattr(hook, "hook", hook)
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp._fully")

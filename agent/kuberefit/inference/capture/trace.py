@@ -1,4 +1,9 @@
-"""The record of what a function did with placeholders, and the memories that it worked on."""
+"""Traces: the record of what a loader did with placeholders, and of the memory that it used.
+
+A memory is a published tensor, a lazy copy of some, a storage of the model, or scratch. An area is
+a strided view of one, and a step reads and writes areas. Where the loader asks for a value that is
+not there, the trace notes a doubt: real values might have led to other steps.
+"""
 
 from __future__ import annotations
 
@@ -17,33 +22,14 @@ from torch import Tensor
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.views import View, footprint, in_bytes, meetings, place
 
-
-@cache
-def lossless(source: torch.dtype, target: torch.dtype) -> bool:
-    if source in (target, torch.bool):
-        return True
-    if target == torch.bool or source.is_complex or "float4" in f"{source}{target}":
-        return False
-    if not (target.is_floating_point or target.is_complex):
-        if source.is_floating_point:
-            return False
-        have, room = torch.iinfo(source), torch.iinfo(target)
-        return room.min <= have.min and have.max <= room.max
-    to = torch.finfo(target)
-    if not source.is_floating_point:
-        return torch.iinfo(source).max <= 2 / to.eps
-    of = torch.finfo(source)
-    return to.eps <= of.eps and of.max <= to.max and to.tiny * to.eps <= of.tiny * of.eps
-
-
-def collapses(source: torch.dtype, casts: Sequence[torch.dtype], target: torch.dtype) -> bool:
-    """Whether one cast from `source` to `target` gives what `casts` and then `target` give."""
-    steps = list(casts)
-    while steps and steps[-1] == target:
-        steps.pop()
-    # A float that is out of an integer's range, or an integer made a float, casts by its type.
-    floats = source.is_floating_point and target.is_floating_point
-    return not steps or (floats and all(lossless(source, step) for step in steps))
+# Integer tensors up to this size are taken to be tables that steer the loader, like expert maps.
+TABLE_BYTES = 1 << 20
+# Fills bytes whose values must not matter, so that a write or a read of them shows.
+MARK = 0x3D
+# A loader that asks for more values than this is taken to be looping on a guess.
+MAX_GUESSES = 100_000
+_thread = threading.local()
+_installs: list[None] = []
 
 
 class MemoryKind(enum.Enum):
@@ -81,7 +67,7 @@ class Area(NamedTuple):
         return in_bytes(self.view, self.dtype.itemsize)
 
     def live(self) -> Tensor:
-        """The live model's own elements."""
+        """Return the live model's own elements."""
         assert self.memory.storage is not None
         return over(self.memory.storage, self.view, self.dtype)
 
@@ -103,7 +89,7 @@ def view_of(tensor: Tensor) -> View:
 
 
 def strided(tensor: Tensor, view: View) -> Tensor:
-    """Another view of the tensor's storage."""
+    """Make another view of the tensor's storage."""
     return tensor.as_strided(view.shape, view.strides, view.offset)
 
 
@@ -113,7 +99,7 @@ def over(storage: torch.UntypedStorage, view: View, dtype: torch.dtype) -> Tenso
 
 
 def flows(area: Area, target: View) -> list[Flow] | None:
-    """How `area` comes from sources, paired with `target`. None if it is more than a copy."""
+    """Find how `area` comes from sources, paired with `target`. None if it is more than a copy."""
     memory = area.memory
     if memory.written or not memory.sources:
         return None
@@ -133,7 +119,7 @@ def flows(area: Area, target: View) -> list[Flow] | None:
 
 
 def sources_under(area: Area) -> list[Area]:
-    """The areas of sources whose values can show in `area`."""
+    """Find the areas of sources whose values can show in `area`."""
     if area.view.empty:
         return []
     if area.memory.kind is MemoryKind.SOURCE:
@@ -157,7 +143,7 @@ def _parents(area: Area, target: View) -> list[tuple[Area, View]] | None:
 
 
 def boxes_of(area: Area) -> tuple[tuple[Box, ...], int]:
-    """Boxes of a source that cover `area`, and the distinct bytes that it reads."""
+    """Return boxes of a source that cover `area`, and the distinct bytes that it reads."""
     memory, view, dtype = area
     own, seen = memory.dtype.itemsize, dtype.itemsize
     if seen >= own:
@@ -165,17 +151,6 @@ def boxes_of(area: Area) -> tuple[tuple[Box, ...], int]:
         return boxes, count * own
     boxes, count = footprint(view, (*memory.shape, own // seen))
     return tuple(Box(offset[:-1], shape[:-1]) for offset, shape in boxes), count * seen
-
-
-# Integer tensors up to this size are taken to be tables that steer the loader, like expert maps.
-TABLE_BYTES = 1 << 20
-MARK = 0x3D
-
-_thread = threading.local()
-_installs: list[None] = []
-
-# A loader that asks for more values than this is taken to be looping on a guess.
-MAX_GUESSES = 100_000
 
 
 class Untraceable(Exception):
@@ -197,7 +172,7 @@ class TracedStep(NamedTuple):
 
 
 class Trace:
-    """Any thread may add to it. `guess` answers for unknown values; with None, asking raises."""
+    """Records steps from any thread. `guess` stands for unknown values, and None refuses them."""
 
     def __init__(self, guess: int | None = None) -> None:
         self.steps: list[TracedStep] = []
@@ -226,13 +201,13 @@ class Trace:
         self.home = threading.get_ident()
         self._scratch: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]
         self._scratch = weakref.WeakKeyDictionary()
-        # In a rehearsal, the name of each real source, and those that have been used.
+        # In a dry run on real sources, the name of each, and those that have been used.
         self.real: weakref.WeakKeyDictionary[torch.UntypedStorage, str]
         self.real = weakref.WeakKeyDictionary()
         self.touched: set[str] = set()
 
     def own(self, tensor: Tensor) -> Area:
-        """The area of a tensor of the live model."""
+        """Return the area of a tensor of the live model."""
         storage = tensor.untyped_storage()
         memory = self.model.get(storage._cdata)
         if memory is None:
@@ -242,7 +217,7 @@ class Trace:
         return Area(memory, view_of(tensor), tensor.dtype)
 
     def find(self, tensor: Tensor) -> Area | None:
-        """The area of a real tensor that is the model's, or has been given unknown values."""
+        """Return the area of a real tensor that is the model's, or was given unknown values."""
         if not is_plain(tensor):
             return None
         storage = tensor.untyped_storage()
@@ -296,7 +271,7 @@ class Trace:
         self.lent[memory] = torch.full_like(own, MARK) if values is None else values.clone()
 
     def unknown(self, what: str) -> int:
-        """A value to go on with, where the function asks for one that is not there."""
+        """Note a doubt, and guess a value that the loader asks for and that is not there."""
         self.doubt = self.doubt or what
         self.guesses += 1
         # An exception could strand whoever waits for a worker, and guesses could loop for ever.
@@ -311,7 +286,7 @@ class Trace:
 
 
 def current() -> Trace | None:
-    """The trace that guards this thread."""
+    """Return the trace that guards this thread."""
     trace: Trace | None = getattr(_thread, "trace", None)
     return None if trace is None or trace.finished else trace
 
@@ -327,7 +302,7 @@ def is_straggler() -> bool:
 
 @contextmanager
 def installing() -> Iterator[None]:
-    """While the real loader runs, the workers that it kept from its capture are its own again."""
+    """Let the threads that the loader kept from its capture write, while the real loader runs."""
     _installs.append(None)
     try:
         yield
@@ -344,7 +319,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
-    """The tensor, or those inside it if it wraps others as a DTensor does."""
+    """Return the tensor, or those inside it if it wraps others as a DTensor does."""
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for own in inner if isinstance(own, Tensor) for part in plain_parts(own)]
@@ -365,6 +340,34 @@ def _near(first: Area, second: Area) -> bool:
     return any(meetings([first.bytes, second.bytes]))
 
 
+@cache
+def lossless(source: torch.dtype, target: torch.dtype) -> bool:
+    if source in (target, torch.bool):
+        return True
+    if target == torch.bool or source.is_complex or "float4" in f"{source}{target}":
+        return False
+    if not (target.is_floating_point or target.is_complex):
+        if source.is_floating_point:
+            return False
+        have, room = torch.iinfo(source), torch.iinfo(target)
+        return room.min <= have.min and have.max <= room.max
+    to = torch.finfo(target)
+    if not source.is_floating_point:
+        return torch.iinfo(source).max <= 2 / to.eps
+    of = torch.finfo(source)
+    return to.eps <= of.eps and of.max <= to.max and to.tiny * to.eps <= of.tiny * of.eps
+
+
+def collapses(source: torch.dtype, casts: Sequence[torch.dtype], target: torch.dtype) -> bool:
+    """Whether one cast from `source` to `target` gives what `casts` and then `target` give."""
+    steps = list(casts)
+    while steps and steps[-1] == target:
+        steps.pop()
+    # A float that is out of an integer's range, or an integer made a float, casts by its type.
+    floats = source.is_floating_point and target.is_floating_point
+    return not steps or (floats and all(lossless(source, step) for step in steps))
+
+
 class TracedTensor(Tensor):
     """A tensor that stands for an area of a trace's memory. `Placeholder` is the one subclass."""
 
@@ -375,10 +378,10 @@ class TracedTensor(Tensor):
     _device: torch.device
 
     def _sibling(self, area: Area, device: torch.device) -> Tensor:
-        """A placeholder for another area of the same trace."""
+        """Make a placeholder for another area of the same trace."""
         raise NotImplementedError
 
     @staticmethod
     def _for_model(trace: Trace, live: Tensor) -> Tensor:
-        """A placeholder, in `trace`, for a tensor of the live model."""
+        """Make a placeholder, in `trace`, for a tensor of the live model."""
         raise NotImplementedError

@@ -51,11 +51,11 @@ class _Move(NamedTuple):
 
     @property
     def key(self) -> tuple[object, ...]:
-        """The same for the same copy in another trace."""
+        """Identifies this copy, also in another trace."""
         return self.source.memory.sources, *self.source[1:], *_key_of(self.target)
 
     def lattices(self) -> list[Lattice] | None:
-        """In units of the source's dtype, or of the dtype it is viewed as if that is smaller."""
+        """Place the copy in its source, in units of the smaller of its own and its viewed dtype."""
         (memory, view, dtype), target = self.source, self.target.view
         own, seen = memory.dtype.itemsize, dtype.itemsize
         if seen > own:
@@ -76,7 +76,7 @@ def _is_idle(step: TracedStep) -> bool:
 
 
 def _moves_of(step: TracedStep) -> list[_Move] | None:
-    """None if the step is more than a copy from sources into the model."""
+    """Return the step's copies from sources into the model, or None if it does more."""
     if step.effect is not Effect.COPY or step.writes[0].memory.kind is not MemoryKind.MODEL:
         return None
     (source,), (target,) = step.reads, step.writes
@@ -94,6 +94,8 @@ def _direct(flow: Flow, dtype: torch.dtype) -> bool:
 
 
 class _Schedule:
+    """Sorts a trace's sources into those that are only copied, and those that need the loader."""
+
     def __init__(self, run: DryRun) -> None:
         # The inner dictionaries are ordered sets, since tied names give the same move twice.
         self._moves: dict[str, dict[_Move, None]] = defaultdict(dict)
@@ -161,7 +163,7 @@ class _Schedule:
 
 
 def _need(reads: list[Area]) -> tuple[list[Box], int]:
-    """Disjoint boxes around what is read of one source, and the distinct bytes read."""
+    """Return disjoint boxes around what is read of one source, and the distinct bytes read."""
     if len(reads) == 1 and len((found := boxes_of(reads[0]))[0]) == 1:
         return [*found[0]], found[1]
     memory, distinct = reads[0].memory, [boxes_of(read) for read in dict.fromkeys(reads)]
@@ -223,7 +225,7 @@ class Traced(Recipe):
         return pairs
 
     def _moves_from(self, name: str, box: Box) -> list[_Move]:
-        """At least those that read from that box of a source."""
+        """Return at least the moves that read from that box of a source."""
         moves = self._schedule.moves.get(name, [])
         if len(moves) < 2:
             return moves
@@ -247,7 +249,7 @@ class Traced(Recipe):
             self._self_check(fetch)
 
     def _rerun(self, fetch: Fetch) -> None:
-        """The real loader, with every name. What is copied already arrives as a placeholder."""
+        """Run the real loader with every name. What is copied already comes as a placeholder."""
         loading, trace = self._loading, Trace()
         for tensor in self._drift.tensors:
             trace.own(tensor)
@@ -320,7 +322,7 @@ def _outline(schedule: _Schedule) -> object:
 
 
 def _checkable(run: DryRun) -> dict[str, Area]:
-    """The model's tensors that a second load must leave as they are, which a counter is not."""
+    """Find the model's tensors that a second load must leave as they are, unlike a counter."""
     first: dict[Memory, bool] = {}
     for step in run.trace.steps:
         for area in step.writes:

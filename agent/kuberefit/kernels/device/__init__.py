@@ -41,7 +41,7 @@ _launching = threading.Lock()
 
 
 class DevicePasses:
-    """Any thread may call it. `kuberefit.kernels` describes the arguments."""
+    """Runs the passes on one GPU, from any thread. `kuberefit.kernels` has the arguments."""
 
     def __init__(self, gpu: Gpu) -> None:
         from kuberefit.kernels.device import programs
@@ -77,7 +77,7 @@ class DevicePasses:
         drafts_address: int,
         out_address: int,
     ) -> Published:
-        """A tile's base is its snapshot, or it has none and its limit is WHOLE.
+        """Run the publish pass. A tile's base is its snapshot. With none, it goes whole.
 
         `drafts_address` is as much room again as `out_address`, for use during the call.
         """
@@ -100,7 +100,7 @@ class DevicePasses:
         )
 
     def compile_install(self, item_sizes: Ints) -> None:
-        """Now, since it takes seconds that would otherwise fall in the engine's first pause."""
+        """Compile the install's kernels now, which would add seconds to the first pause."""
         for unit in np.unique(np.minimum(item_sizes, 8)).tolist():
             for program in (self._programs.digest, self._programs.install):
                 for aligned in (False, True):
@@ -118,7 +118,7 @@ class DevicePasses:
         narrow: NDArray[np.bool_] | None = None,
         out_address: int = 0,
     ) -> list[Ints]:
-        """One launch for each form of tile. Returns the table's columns."""
+        """Launch the program once for each form of tile, and return the table's columns."""
         kernels.check(tiles, *columns.values())
         table = np.zeros((len(tiles.sizes), WIDTH), np.int64)
         if not len(table):
@@ -152,13 +152,13 @@ class DevicePasses:
 
 @cache
 def passes_on(device: torch.device) -> DevicePasses | None:
-    """None on the CPU, and where Triton cannot run or does not give the host's results."""
+    """Return a GPU's passes. None on the CPU, and where Triton fails or gives wrong results."""
     if device.type == "cpu":
         return None
     gpu = accelerators.gpu_at(device)
     try:
         passes = DevicePasses(gpu)
-        _try_out(passes)
+        _self_test(passes)
     except Exception as error:  # Triton's errors have no common base.
         log.warning(
             "kuberefit's kernels do not run on %s, so every refit moves whole tensors between it "
@@ -171,8 +171,8 @@ def passes_on(device: torch.device) -> DevicePasses | None:
     return passes
 
 
-def _try_out(passes: DevicePasses) -> None:
-    """A refit of one tile in small, through each of the passes."""
+def _self_test(passes: DevicePasses) -> None:
+    """Refit one small tile through each of the passes, and raise if a digest is wrong."""
     size, one = 1 << 13, np.ones(1, np.int64)
     here = torch.from_numpy(reference.KEYS.view(np.int16))[: size // 2].repeat(6, 1)
     here[0, ::97] += 1

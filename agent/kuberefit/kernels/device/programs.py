@@ -67,7 +67,7 @@ def _pointer(address, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
 
 @triton.jit
 def _tile(row, BYTES: tl.constexpr, HELD: tl.constexpr, ALIGNED: tl.constexpr):
-    """Its start, and in units its length, run and pitch. A unit takes HELD bytes in memory."""
+    """Load a tile's start, and its length, run and pitch in units of HELD bytes in memory."""
     count = tl.load(row + SIZE).to(tl.int32) // BYTES
     if ALIGNED:
         # This changes nothing, but tells the compiler that no mask ends within a wide load.
@@ -82,8 +82,8 @@ def _offsets(positions, run, pitch):
 
 
 @triton.jit
-def _stretch(positions, run, pitch, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
-    """As _offsets, for consecutive positions."""
+def _run_offsets(positions, run, pitch, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
+    """Do as _offsets does for consecutive positions, and tell the compiler that they are."""
     offsets = (positions // run).to(tl.int64) * pitch + positions % run
     if ALIGNED:
         offsets = tl.max_contiguous(tl.multiple_of(offsets, 16 // BYTES), 16 // BYTES)
@@ -92,7 +92,7 @@ def _stretch(positions, run, pitch, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
 
 @triton.jit
 def _read(pointers, mask, BYTES: tl.constexpr):
-    """Little-endian numbers, byte by byte, since nothing in a patch is aligned."""
+    """Read little-endian numbers byte by byte, since nothing in a patch is aligned."""
     numbers = tl.load(pointers, mask, 0).to(tl.uint64)
     for byte in tl.static_range(1, BYTES):
         numbers |= tl.load(pointers + byte, mask, 0).to(tl.uint64) << (8 * byte)
@@ -110,7 +110,7 @@ def _write(pointers, numbers, mask, BYTES: tl.constexpr):
 
 @triton.jit
 def _add_row(low, high, units, key, BYTES: tl.constexpr):
-    """`high` is for the upper words of units of 8 bytes."""
+    """Add a row to the lanes' sums. `high` is for the upper words of units of 8 bytes."""
     words = units.to(tl.uint64)
     if BYTES == 8:
         high += key * (words >> 32)
@@ -120,7 +120,7 @@ def _add_row(low, high, units, key, BYTES: tl.constexpr):
 
 @triton.jit
 def _weigh(low, high, positions, keys, BYTES: tl.constexpr):
-    """The sum of these, each times the key of its position's column."""
+    """Sum the lanes, each times the key of its position's column."""
     columns = keys + COLUMN_KEYS + positions * BYTES // 4 % WORDS
     terms = low * tl.load(columns).to(tl.uint64) << (positions * BYTES % 4 * 8).to(tl.uint64)
     if BYTES == 8:
@@ -138,7 +138,7 @@ def _digest(row, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
     UNROLL: tl.constexpr = 4 if ALIGNED else 1
     for number in tl.range(0, (count + LANES - 1) // LANES, loop_unroll_factor=UNROLL):
         positions = number * LANES + lanes
-        offsets = _stretch(positions, run, pitch, BYTES, ALIGNED)
+        offsets = _run_offsets(positions, run, pitch, BYTES, ALIGNED)
         units = tl.load(tile + offsets, positions < count, 0)
         key = tl.load(keys + ROW_KEYS + number).to(tl.uint64)
         low, high = _add_row(low, high, units, key, BYTES)
@@ -210,7 +210,9 @@ def _copy_in(row, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
     for number in range((count + LANES - 1) // LANES):
         positions = number * LANES + tl.arange(0, LANES)
         units = tl.load(staged + positions, positions < count)
-        tl.store(tile + _stretch(positions, run, pitch, BYTES, ALIGNED), units, positions < count)
+        tl.store(
+            tile + _run_offsets(positions, run, pitch, BYTES, ALIGNED), units, positions < count
+        )
     tl.debug_barrier()
 
 
@@ -235,7 +237,7 @@ def install(table, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
 
 @triton.jit
 def _as_sent(held, NARROW: tl.constexpr):
-    """With NARROW, float32 is rounded to bfloat16: to nearest, and ties to even."""
+    """Convert to the units that are sent. NARROW rounds float32 to bfloat16, ties to even."""
     if NARROW:
         rounded = (held + 0x7FFF + ((held >> 16) & 1)) >> 16
         units = tl.where((held & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, rounded).to(tl.uint16)
@@ -261,7 +263,7 @@ def _looks_dense(row, keys, BYTES: tl.constexpr, NARROW: tl.constexpr):
 
 @triton.jit
 def _finish_chunk(chunk, window, entries, snapshot, BYTES: tl.constexpr):
-    """Its positions are written. Only now is it known where its values begin."""
+    """Write a chunk's header and values, whose place is known once its positions are written."""
     tl.debug_barrier()
     _write(chunk, window.to(tl.int64) + (entries - 1).to(tl.int64) * WINDOW, entries > 0, 4)
     for first in range(0, entries, ENTRIES):
@@ -273,7 +275,7 @@ def _finish_chunk(chunk, window, entries, snapshot, BYTES: tl.constexpr):
 
 @triton.jit
 def publish(table, keys, cursor, BYTES: tl.constexpr, ALIGNED: tl.constexpr, NARROW: tl.constexpr):
-    """A patch is drafted in room of the tile's own, and then moved to the address at `cursor`."""
+    """Publish one tile. Its patch is drafted in room of its own, and then moved to `cursor`."""
     LANES: tl.constexpr = ROW_BYTES // BYTES
     row = table + tl.program_id(0) * TABLE_WIDTH
     source, count, run, pitch = _tile(row, BYTES, 4 if NARROW else BYTES, ALIGNED)
@@ -301,7 +303,7 @@ def publish(table, keys, cursor, BYTES: tl.constexpr, ALIGNED: tl.constexpr, NAR
         for number in range(top, tl.minimum(top + WINDOW // LANES, rows)):
             positions = number * LANES + lanes
             inside = positions < count
-            offsets = _stretch(positions, run, pitch, BYTES, ALIGNED)
+            offsets = _run_offsets(positions, run, pitch, BYTES, ALIGNED)
             new = _as_sent(tl.load(source + offsets, inside, 0), NARROW)
             old = tl.load(snapshot + positions, inside & listing, 0)
             key = tl.load(keys + ROW_KEYS + number).to(tl.uint64)

@@ -1,4 +1,4 @@
-"""What a stalled version is waiting for, in words."""
+"""Says in words what a stalled version is waiting for."""
 
 from kuberefit.net.protocol import some
 from kuberefit.rendezvous.directory.ledger import Ledger
@@ -8,7 +8,7 @@ from kuberefit.v1.fleet_pb2 import TrainerWarning
 
 
 def next_commit(runs: Runs, ledger: Ledger) -> str:
-    """Empty if nothing is under way."""
+    """Say what the next commit waits for, or return "" if nothing is under way."""
     run = runs.newest(ledger.latest_run)
     if run is None:
         return "a trainer to register"
@@ -31,7 +31,7 @@ def next_commit(runs: Runs, ledger: Ledger) -> str:
 
 
 def warning(runs: Runs, ledger: Ledger) -> TrainerWarning | None:
-    """What is wrong with the newest run's versions, though refits may go on."""
+    """Say what is wrong with the newest run's versions, though refits may go on."""
     if (run := runs.newest(ledger.latest_run)) is None:
         return None
     copies = run.members[0].state.warning if 0 in run.members else TrainerWarning()
@@ -40,7 +40,7 @@ def warning(runs: Runs, ledger: Ledger) -> TrainerWarning | None:
 
 
 def lost_versions(run: Run, ledger: Ledger) -> TrainerWarning | None:
-    """It stands until a later version is committed."""
+    """Warn of a version that the ranks never all held, until a later one is committed."""
     if run.lost is None or (ledger.latest and ledger.latest.key >= (run.id, run.lost)):
         return None
     return TrainerWarning(
@@ -64,7 +64,7 @@ def _not_finite(run: Run, ledger: Ledger) -> TrainerWarning | None:
 
 
 def why_held(held: bool) -> str:
-    """What keeps a committed version from a replica that has nothing else to wait for."""
+    """Say what keeps a committed version from a replica that has nothing else to wait for."""
     cause = ", which suspend or pinRevision prevents" if held else ""
     return f"the RefitJob's targetRevision to move{cause}"
 

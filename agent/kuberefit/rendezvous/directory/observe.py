@@ -1,4 +1,4 @@
-"""The directory as observers see it: the fleet, and whether a wait is over."""
+"""Reports the directory to observers: the fleet, and whether a wait is over."""
 
 from functools import partial
 
@@ -114,7 +114,7 @@ def _trigger_problem(replica: Replica) -> str:
 
 
 def _trigger(replica: Replica, weights: WeightSet) -> str:
-    """What an idle replica waits for, if a RefitJob keeps it from the newest commit."""
+    """Say what an idle replica waits for, if a RefitJob keeps it from the newest commit."""
     latest = weights.ledger.latest
     if latest is None or replica.released is latest or weights.held:
         return ""
@@ -174,7 +174,7 @@ def last_refit(replica: Replica) -> pb.Refit | None:
 
 
 def run_meant(weights: WeightSet, request: WaitRequest) -> str:
-    """The id of the run that a wait is about. Empty while that run is yet to form."""
+    """Return the id of the run that a wait is about. Empty while that run is yet to form."""
     if request.run or not request.publisher:
         return weights.run_id(request.run)
     member = weights.runs.members.get(request.publisher)
@@ -246,7 +246,7 @@ def _explain_late(response: WaitResponse, late: list[Replica], at: Key, weights:
 
 
 def _hosts_to_come(weights: WeightSet, staged: bool) -> list[str]:
-    """Engines register for an adapter or a draft only once it has a version."""
+    """List the engines that have yet to register for an adapter or a draft, or to get a base."""
     absent = []
     for host in weights.hosts():
         if not ((replica := weights.replicas.get(host.name)) and replica.whole):

@@ -137,7 +137,7 @@ class Replica:
 
     @property
     def busy(self) -> bool:
-        """An install has been decided and is not over."""
+        """Whether an install has been decided and is not over."""
         driver = self.driver
         return self._ranks_busy or (driver is not None and driver.busy)
 
@@ -193,7 +193,7 @@ class Replica:
 
     @property
     def has_weights(self) -> bool:
-        """Of a version, or of the checkpoint that the engine started on."""
+        """Whether all ranks hold a version, or the checkpoint that the engine started on."""
         return all(key(rank.holds) or rank.initial_weights for rank in self.ranks)
 
     def fetch_failure(self) -> tuple[Session, Failure] | None:
@@ -203,7 +203,7 @@ class Replica:
         return None
 
     def install_failure(self) -> tuple[Session, Failure] | None:
-        """One that left the engine as it was is forgotten once there is nothing to install."""
+        """Return a failed install. A harmless one is forgotten once there is nothing to install."""
         failures = [(record.session, record.state.failure) for record in self.records.values()]
         failures += [(session, local.driver.failure) for session, local in self.locals.items()]
         failure = next((pair for pair in failures if pair[1].reason), None)
@@ -220,7 +220,7 @@ class Replica:
 
     @property
     def _unreadable(self) -> bool:
-        """In direct mode, an install that nobody can feed would only cost it the version it has."""
+        """Whether nobody can feed an install in direct mode, which would only spoil the weights."""
         return self._direct and self.target is not None and not self._context.readable(self.target)
 
     def _asking(self) -> list[RankState]:
@@ -265,7 +265,7 @@ class Replica:
         self._update_readiness(now)
 
     def _list_ranks(self) -> None:
-        """Where two receivers claim a rank, the later has replaced the earlier."""
+        """List the ranks. Where two receivers claim one, the later replaces the earlier."""
         present = [
             RankRecord(session, r) for session, local in self.locals.items() for r in local.ranks
         ]
@@ -309,7 +309,7 @@ class Replica:
                 self._set_target(entry, now)
 
     def _clear_owed(self) -> None:
-        """A rank owes nothing once it has installed, left, or lost what it would install."""
+        """Release each rank that has installed, left, or lost what it would install."""
         at = key(self.decision.commit)
         self.owed &= {
             rank.instance
@@ -320,7 +320,7 @@ class Replica:
         }
 
     def _clear_owed_after_driver(self, now: float) -> None:
-        """A rank whose call failed is not called again in a turn that its driver has finished."""
+        """Release all ranks once the driver has finished: it does not call a failed rank again."""
         driver = self.driver
         if not self.owed or driver is None or driver.finished_turn < self.decision.turn:
             self._driven_at = None
@@ -363,7 +363,7 @@ class Replica:
         return self._before(self._hold_until, now)
 
     def _resolve(self, ask: Ask | None) -> Entry | None:
-        """The commit that a caller means, if the trigger has let it through."""
+        """Find the commit that a caller means, if the trigger has let it through."""
         released = self.released
         if ask is None or released is None:
             return None
@@ -374,7 +374,7 @@ class Replica:
         return None if held_elsewhere else entry
 
     def _answer(self, rank: RankState, now: float) -> Answer | None:
-        """None leaves the caller waiting."""
+        """Answer a rank's ask, or return None to leave the caller waiting."""
         if rank.ask.HasField("version"):
             if rank.instance not in self.owed and self.whole:
                 if failure := self._lasting_failure(rank.ask, now):
@@ -451,7 +451,7 @@ class Replica:
         return bool(self.owed) or any(rank.installing for rank in self.ranks)
 
     def _update_readiness(self, now: float) -> None:
-        """Whether it should take traffic. An install that is going well changes nothing."""
+        """Decide whether it takes traffic. An install that is going well changes nothing."""
         policy, serving, released = self._context.policy, self.serving, self.released
         if serving and released:
             self.lag = max(released.commit.revision - serving.commit.revision, 0)
@@ -503,7 +503,7 @@ class Turns:
         return True
 
     def note(self, replica: Replica) -> None:
-        """How a replica stands now. One that has failed or is overdue does not hold up the rest."""
+        """Record whether a replica pauses. One that has failed or is overdue holds nobody up."""
         if not replica.due:
             self.waiting.pop(replica, None)
         if replica.installing_in_time and self._takes_traffic(replica.name):
@@ -512,14 +512,14 @@ class Turns:
             self._pausing.discard(replica.name)
 
     def next_in_line(self, policy: Policy) -> Iterator[Replica]:
-        """For as long as there is room. The caller gives each its chance before it asks again."""
+        """Yield waiting replicas while there is room. The caller advances each before the next."""
         while self.waiting and len(self._stopped()) < self.limit(policy, len(self._replicas)):
             first = next(iter(self.waiting))
             del self.waiting[first]
             yield first
 
     def _stopped(self) -> set[str]:
-        """Those of this set's replicas whose engines pause, for whichever set."""
+        """Name those of this set's replicas whose engines pause, for whichever set."""
         others = (turns._pausing for turns in self._every if turns is not self)
         elsewhere = {name for pausing in others for name in pausing if name in self._replicas}
         return self._pausing | elsewhere if elsewhere else self._pausing

@@ -1,4 +1,4 @@
-"""Which trainer ranks belong together.
+"""Groups trainer ranks into runs.
 
 A run exists once all its ranks have registered, and its members never change. A rank that
 registers later is part of the next run, so ranks of two runs are never combined.
@@ -77,7 +77,7 @@ class Run:
 
     @property
     def aborted(self) -> bool:
-        """Its processes have gone, and have left no whole version behind."""
+        """Whether its processes have gone, and have left no whole version behind."""
         return not self.attached and not (self.id and self.versions())
 
     def holds(self, version: int) -> bool:
@@ -102,7 +102,7 @@ class Runs:
         self.silent: dict[str, set[str]] = {}
 
     def newest(self, committed: str) -> Run | None:
-        """The run that version numbers refer to, unless it is `committed` and has gone.
+        """Find the run that version numbers refer to, unless it is `committed` and has gone.
 
         `committed` is the id of the last run that has committed a version.
         """
@@ -114,7 +114,7 @@ class Runs:
         return next(going, None if committed else next(iter(runs), None))
 
     def named(self, name: str) -> Run | None:
-        """The last run of that name, or of that id if it has none."""
+        """Find the last run of that name, or of that id if it has none."""
         forming = (run for run in self._forming.values() if run.name == name and run.attached)
         known = (self.by_id[id] for id in sorted(self.by_id, reverse=True))
         return next(forming, None) or next((r for r in known if (r.name or r.id) == name), None)

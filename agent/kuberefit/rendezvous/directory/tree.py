@@ -1,4 +1,4 @@
-"""Who reads from whom, among the agents that pull the same tiles of one commit.
+"""Decides who reads from whom, among the agents that pull the same tiles of one commit.
 
 They pull them in the same order, so each can read from one that is ahead while that one is still
 pulling. Each follows somebody in the narrowest of its domains that has anybody. So only the first
@@ -32,7 +32,7 @@ class Node:
     base: Key | None
     parent: Node | None = None
     children: list[Node] = field(default_factory=list)
-    # That of the narrowest domain that the link to its parent stays in.
+    # The level of the narrowest domain that the link to its parent stays in.
     level: int = 0
     # By level, its hops from where the tree enters its domain of that level.
     depths: list[int] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Node:
         return bool(self.local.failure.reason) and key(self.local.commit) == self.commit
 
     def heights(self) -> list[int]:
-        """By level, the hops down to the last link of that level within its domain, or 0."""
+        """Count, by level, the hops down to the last link of that level within its domain."""
         heights = [0] * len(self.depths)
         for child in self.children:
             for level, below in enumerate(child.heights()[: child.level + 1]):
@@ -80,7 +80,7 @@ class Node:
         self.session.wake()
 
     def subtree(self) -> list[Node]:
-        """It and its descendants, each after its parent."""
+        """List this node and its descendants, each after its parent."""
         nodes = [self]
         for node in nodes:
             nodes += node.children
@@ -92,7 +92,7 @@ Nodes = dict[Node, None]
 
 
 class Tree:
-    """`origin` is the narrowest domain that has all the trainers, and None if they are gone."""
+    """A tree of relays. `origin` is the narrowest domain with all the trainers, if any are left."""
 
     def __init__(self, commit: Key, plan: str) -> None:
         self.commit, self.plan = commit, plan
@@ -116,7 +116,7 @@ class Tree:
                 far.follow(node)
 
     def update(self, node: Node) -> None:
-        """Its state has changed."""
+        """Move a node, or its children, now that its state has changed."""
         if node.complete:
             self._roots.pop(node, None)
             if parent := node.parent:
@@ -138,7 +138,7 @@ class Tree:
         node.follow(None)
 
     def _pass_on_children(self, node: Node) -> None:
-        """The nearest takes its place, so that each has a way that is no longer than before."""
+        """Put the nearest child in the node's place, so that no child's path gets longer."""
         children = sorted(node.children, key=lambda child: -child.level)
         for child in children:
             child.follow(node.parent if child is children[0] else children[0])
@@ -175,20 +175,20 @@ class Tree:
         return best[1] if best else None
 
     def _choices(self, node: Node) -> Iterator[tuple[int, Nodes]]:
-        """Each level and who is in it, the best first. None is farther than the trainers are."""
+        """List each level and its nodes, best first. No level is farther than the trainers are."""
         domains = _domains_of(node)[max(self._nearness_to_trainers(node), 0) :][::-1]
         choices = [
             (base != node.base, len(domain), nodes)
             for domain in domains
             for base, nodes in self._domains[domain].items()
         ]
-        # One with the same base relays the very same patches, which is worth a longer way.
+        # One with the same base relays the very same patches, which is worth a longer path.
         patches = node.base is not None
         choices.sort(key=lambda each: (patches and each[0], -each[1], each[0]))
         return ((level, nodes) for _, level, nodes in choices)
 
     def _far_reader(self, node: Node, parent: Node | None) -> Node | None:
-        """One that reads from `parent` from farther away, and could go behind the newcomer.
+        """Find a node that reads from `parent` from farther away, and could follow `node`.
 
         So a domain's chain is one line, in whatever order its replicas came.
         """
@@ -215,6 +215,6 @@ def _domains_of(node: Node) -> list[Location]:
 
 
 def _has_room(depths: list[int], level: int, heights: list[int]) -> bool:
-    """Under a node with those depths, for a link of that level to a node with those heights."""
+    """Whether a link of that level fits under a node with `depths`, to one with `heights`."""
     wider = (depths[each] + heights[each] < MAX_DEPTH for each in range(level) if heights[each])
     return depths[level] + heights[level] < MAX_DEPTH and all(wider)

@@ -1,1 +1,1 @@
-"""What a trainer rank holds, as boxes of the checkpoint's tensors."""
+"""Reads what a trainer rank holds, as boxes of the checkpoint's tensors. Start at `source`."""

@@ -1,4 +1,4 @@
-"""Where a rank's local tensors lie in a full tensor, also once that is cut, joined or reshaped.
+"""Tracks where a rank's local tensors lie in a full tensor, as that is cut, joined or reshaped.
 
 Every function here maps disjoint parts to disjoint parts, and none touches a value.
 """
@@ -20,6 +20,15 @@ from kuberefit.errors import UnsupportedReshard
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.views import dense_strides
 
+# What checkpoints call the tensors that have a row for each token.
+_TOKEN_TABLE = re.compile(
+    r"((^|\.)(embed_tokens|lm_head|wte|word_embeddings|output_layer|tok_embeddings|embed_in"
+    r"|embed_out)|^output)\.(weight|bias)$"
+)
+# A reshape that leaves more parts than this is cheaper on a local copy of them.
+MANY_PARTS = 256
+Dims = tuple[int, ...]
+
 
 class Part(NamedTuple):
     """A box of the full tensor, as a strided view of something that the rank has."""
@@ -39,13 +48,15 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class LocalParts:
+    """A full tensor's dtype and shape, and the parts of it that this rank holds."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     parts: tuple[Part, ...]
 
 
 class Values:
-    """The parts' contents at one moment. Each computation runs once."""
+    """Gives the parts' contents at one moment. Each computation runs once."""
 
     def __init__(self, tensors: Mapping[int, Tensor]) -> None:
         self._tensors = tensors
@@ -64,12 +75,6 @@ class Values:
         for dtype in casts:
             tensor = tensor.to(dtype)
         return tensor
-
-
-# A reshape that leaves more parts than this is cheaper on a local copy of them.
-MANY_PARTS = 256
-
-Dims = tuple[int, ...]
 
 
 def take(parts: Iterable[Part], dim: int, indices: range) -> Iterator[Part]:
@@ -102,7 +107,7 @@ def shift(parts: Iterable[Part], dim: int, by: int) -> Iterator[Part]:
 
 
 def permute(parts: Iterable[Part], order: Sequence[int]) -> Iterator[Part]:
-    """Dims of size one may be left out of the order."""
+    """Reorder the parts' dims. Dims of size one may be left out of `order`."""
     for part in parts:
         offset, shape, strides = (
             tuple(dims[dim] for dim in order) for dims in (*part.box, part.strides)
@@ -126,7 +131,7 @@ def crop(part: Part, box: Box) -> Part:
 
 
 def fuse(parts: Sequence[Part]) -> Part | None:
-    """One contiguous local copy of parts that fill a box between them."""
+    """Join parts into one contiguous local copy, or return None unless they fill a box."""
     low = [min(axis) for axis in zip(*(part.box.offset for part in parts), strict=True)]
     high = [max(axis) for axis in zip(*(part.box.end for part in parts), strict=True)]
     box = Box.between(low, high)
@@ -163,7 +168,7 @@ class _Span(NamedTuple):
 
 
 def _groups(old: Dims, new: Dims) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of old and new dims that hold the same number of elements."""
+    """Yield the shortest runs of old and new dims that hold the same number of elements."""
     i = j = 0
     while i < len(old) or j < len(new):
         first_i, first_j = i, j
@@ -197,7 +202,7 @@ def _reshape(
 
 
 def _flatten(span: _Span, sizes: Dims) -> list[tuple[int, int, int, int]]:
-    """The first index, length, start and stride of each run that the span has in a flat order."""
+    """Return the first index, length, start and stride of each of the span's flat runs."""
     runs, inner = [(0, 1, 0, 1)], 1
     for low, count, step, size in reversed(list(zip(*span[:3], sizes, strict=True))):
         _, length, _, stride = runs[0]
@@ -214,7 +219,7 @@ def _flatten(span: _Span, sizes: Dims) -> list[tuple[int, int, int, int]]:
 
 
 def _unflatten(first: int, length: int, start: int, stride: int, sizes: Dims) -> Iterator[_Span]:
-    """A flat run as boxes: the end of a row, whole rows, and the beginning of one."""
+    """Cut a flat run into boxes: the end of a row, whole rows, and the beginning of one."""
     if not sizes:
         yield _Span((), (), (), start)
         return
@@ -234,16 +239,9 @@ def _put(dims: Dims, dim: int, value: int) -> Dims:
     return (*dims[:dim], value, *dims[dim + 1 :])
 
 
-# What checkpoints call the tensors that have a row for each token.
-_TABLE = re.compile(
-    r"((^|\.)(embed_tokens|lm_head|wte|word_embeddings|output_layer|tok_embeddings|embed_in"
-    r"|embed_out)|^output)\.(weight|bias)$"
-)
-
-
 def unpadded(layouts: Mapping[str, LocalParts], tokens: int) -> dict[str, LocalParts]:
     return {
-        name: _first_rows(name, layout, tokens) if _TABLE.search(name) else layout
+        name: _first_rows(name, layout, tokens) if _TOKEN_TABLE.search(name) else layout
         for name, layout in layouts.items()
     }
 

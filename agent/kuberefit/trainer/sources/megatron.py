@@ -1,4 +1,4 @@
-"""Megatron-Core models say where their shards lie in `sharded_state_dict()`."""
+"""Reads a Megatron-Core model's shards from `sharded_state_dict()`, and converts their names."""
 
 import re
 from collections import defaultdict
@@ -40,14 +40,14 @@ _IN_LAYERS = {
 
 
 def chunks(weights: object) -> list[Any]:
-    """The model, or its virtual pipeline stages, unwrapped. Empty unless they are Megatron's."""
+    """Return the model or its virtual pipeline stages, unwrapped, or [] if not Megatron's."""
     given = weights if isinstance(weights, list | tuple) else [weights]
     models = [wrappers.innermost(model) for model in given if isinstance(model, nn.Module)]
     return models if all(hasattr(model, "sharded_state_dict") for model in models) else []
 
 
 def shards(models: Sequence[Any]) -> dict[str, list[Shard]]:
-    """By the keys and full shapes of Megatron's own checkpoints."""
+    """Return this rank's shards, under the keys and full shapes of Megatron's checkpoints."""
     found = defaultdict(list)
     for entry in _sharded_tensors(list(map(_sharded_state, models))):
         box = entry.data[(None,) * entry.prepend_axis_num]

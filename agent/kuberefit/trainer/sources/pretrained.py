@@ -1,4 +1,4 @@
-"""What `save_pretrained` would write for a transformers model, or for one PEFT adapter.
+"""Finds what `save_pretrained` would write for a transformers model, or for one PEFT adapter.
 
 transformers 5 holds some tensors, such as experts, under other names than its checkpoints.
 """
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def converter(model: nn.Module) -> Convert | None:
-    """From the model's names to those that `save_pretrained` writes."""
+    """Return the conversion from the model's names to those that `save_pretrained` writes."""
     if "PreTrainedModel" not in wrappers.lineage(model):
         return None
     try:
@@ -38,7 +38,7 @@ def converter(model: nn.Module) -> Convert | None:
 
 
 def saved_config(wrapped: object) -> str:
-    """Its config.json. Empty if it is no transformers model."""
+    """Return the model's config.json, or "" if it is no transformers model."""
     model: Any = wrappers.innermost(wrapped) if isinstance(wrapped, nn.Module) else None
     if "PreTrainedModel" not in wrappers.lineage(model):
         return ""
@@ -55,7 +55,7 @@ def saved_config(wrapped: object) -> str:
 
 
 class ModelAdapter:
-    """The adapter of that name in a model, however the model is wrapped and sharded."""
+    """Reads the adapter of that name from a model, however the model is wrapped and sharded."""
 
     def __init__(self, model: object, name: str) -> None:
         root: Any = peft_root(model) if isinstance(model, nn.Module) else None
@@ -104,7 +104,7 @@ class ModelAdapter:
 
 
 def given_configuration(adapter: object) -> str:
-    """For tensors that already have the names of PEFT's files."""
+    """Check and serialise the configuration that comes with an adapter's bare tensors."""
     if not (isinstance(adapter, Mapping) or hasattr(adapter, "peft_type")):
         raise TypeError(
             f"adapter must be an adapter's name or its configuration, not {adapter!r:.80}."

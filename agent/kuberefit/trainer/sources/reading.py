@@ -1,4 +1,4 @@
-"""One look at a rank's weights: its local tensors, and all else that their geometry depends on."""
+"""Takes a reading of a rank's weights: its local tensors, and all that decides their geometry."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class _FlatRange(NamedTuple):
 
 
 class Reading:
-    """Two readings with equal signatures have equal layouts, which cost far more to work out."""
+    """The weights at one moment. Equal signatures mean equal layouts, which cost far more."""
 
     def __init__(self, weights: Iterable[tuple[str, Any]]) -> None:
         self.locals: dict[int, Tensor] = {}
@@ -47,7 +47,7 @@ class Reading:
         return self._entries, self._forms
 
     def layouts(self) -> dict[str, LocalParts]:
-        """Names that share memory come out with the same `Part.local`."""
+        """Work out each name's parts. Names that share memory get the same `Part.local`."""
         layouts: dict[str, LocalParts] = {}
         for name, where, numbers in self._entries:
             local = self.locals[numbers[0]]
@@ -87,7 +87,7 @@ class Reading:
         self._entries.append((name, where, tuple(self._number(name, each) for each in tensors)))
 
     def _number(self, name: str, tensor: Tensor) -> int:
-        """Of the local tensor with these values. Two names get one number if they are tied."""
+        """Return the number of the local tensor with these values. Tied names get one number."""
         address, form = _address(name, tensor), _form(tensor)
         number = self._by_memory.setdefault((address, tensor.device, form), len(self.locals))
         if number == len(self.locals):
@@ -111,7 +111,7 @@ class Reading:
         return LocalParts(tensors[0].dtype, where.shapes[0], parts)
 
     def _of_tensor(self, name: str, spec: Any, number: int) -> LocalParts:
-        """`spec` is a DTensor's, or None for a tensor that the rank holds whole."""
+        """Lay out a DTensor by its `spec`, or with None a tensor that the rank holds whole."""
         local = self.locals[number]
         shape = tuple(local.shape if spec is None else spec.shape)
         splits = [] if spec is None else sharding.splits_of(name, spec)
@@ -128,7 +128,7 @@ class Reading:
 
 
 class CopiedReading(Reading):
-    """For an iterator, which may change or free each tensor once it is asked for the next.
+    """A reading of an iterator, which may change or free each tensor when asked for the next.
 
     Each is copied to host memory as it comes, and the original is not held.
     """
@@ -157,12 +157,12 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _form(tensor: Tensor) -> Hashable:
-    """A lazy conjugate or negation has its tensor's address, but other values."""
+    """Return what, beside its address, decides a tensor's values. A lazy conjugate is such."""
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def _address(name: str, tensor: Tensor) -> int:
-    """Refuses a tensor that has no values to read."""
+    """Return what identifies a tensor's memory, and refuse one that has no values to read."""
     try:
         address = tensor.data_ptr()
     except RuntimeError:

@@ -19,7 +19,13 @@ class InvalidShard(UnsupportedReshard, ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """`tensor` is the box at `offset` of a full tensor of `shape`. It may be empty or strided."""
+    """A rectangular part of a tensor, for a trainer whose sharding kuberefit cannot see.
+
+    Attributes:
+        tensor: The values that this rank holds. It may be empty or strided.
+        offset: Where its first element lies in the full tensor, for each dimension.
+        shape: The shape of the full tensor.
+    """
 
     tensor: Tensor
     offset: Sequence[int]

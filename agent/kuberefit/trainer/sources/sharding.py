@@ -1,4 +1,4 @@
-"""The boxes that a rank holds of a DTensor, and of the flat tensors of ZeRO-3 and FSDP1.
+"""Finds the boxes that a rank holds of a DTensor, or of the flat tensors of ZeRO-3 and FSDP1.
 
 torch reports one offset for each rank, which is wrong wherever a strided placement leaves a rank
 with several runs of a dimension. So the placements are applied here, to runs of indices.
@@ -30,7 +30,7 @@ class Split(NamedTuple):
 
 
 def splits_of(name: str, spec: Any) -> list[Split] | None:
-    """A DTensor's splits in the order they were made, or None on a rank outside its mesh."""
+    """Return a DTensor's splits in the order they were made, or None on a rank outside its mesh."""
     coordinate = spec.device_mesh.get_coordinate()
     if coordinate is None:
         return None
@@ -59,7 +59,7 @@ def dtensor_parts(
     local: int,
     strides: tuple[int, ...] | None = None,
 ) -> tuple[tuple[int, ...], tuple[Part, ...]]:
-    """The shape of the local tensor that the splits leave, and where in it each box lies."""
+    """Return the shape of the local tensor that the splits leave, and where in it each box lies."""
     runs = [[range(size)] if size else [] for size in shape]
     for dim, ways, keep, groups in splits:
         whole = range(sum(map(len, runs[dim])))
@@ -85,7 +85,7 @@ def _placed(runs: Sequence[range]) -> Iterator[tuple[int, range]]:
 
 
 def _pick(runs: Sequence[range], span: range) -> Iterator[range]:
-    """The indices at positions `span` of the runs laid end to end."""
+    """Yield the indices at positions `span` of the runs laid end to end."""
     for at, run in _placed(runs):
         if picked := run[max(span.start - at, 0) : max(span.stop - at, 0)]:
             yield picked
@@ -101,7 +101,7 @@ class FlatShard(NamedTuple):
     group: Any
 
     def gathered(self) -> Tensor:
-        """The full tensor. Every rank of the group must call this."""
+        """Gather the full tensor. Every rank of the group must call this."""
         device = dist.distributed_c10d._get_object_coll_device(self.group)
         full = torch.zeros(math.prod(self.shape), dtype=self.tensor.dtype, device=device)
         full[self.first : self.first + len(self.tensor)] = self.tensor
@@ -111,13 +111,13 @@ class FlatShard(NamedTuple):
 
 
 def flat_parts(first: int, shape: tuple[int, ...], local: Tensor, number: int) -> tuple[Part, ...]:
-    """The boxes of a run. `number` is that of the local tensor."""
+    """Cut a flat run into boxes. `number` is that of the local tensor."""
     run = [Part(Box((first,), (len(local),)), number, 0, local.stride())] if len(local) else []
     return tuple(layout.reshape(run, (math.prod(shape),), shape))
 
 
 def of_zero3(name: str, parameter: Any) -> Tensor | FlatShard:
-    """What this rank has of a parameter that DeepSpeed has partitioned."""
+    """Return what this rank has of a parameter that DeepSpeed has partitioned."""
     if getattr(getattr(parameter, "ds_status", None), "name", "") == "AVAILABLE":
         # It is gathered, and the user may have changed it there.
         whole: Tensor = parameter.data
@@ -138,7 +138,7 @@ def of_zero3(name: str, parameter: Any) -> Tensor | FlatShard:
 
 
 def of_fsdp1(path: str, unit: Any) -> Iterator[tuple[nn.Module, str, Tensor | FlatShard]]:
-    """For each parameter that one FSDP1 module has flattened: its owner, its name and its run."""
+    """Yield the owner, name and run of each parameter that one FSDP1 module has flattened."""
     if (handle := unit._handle) is None:
         return
     flat = handle.flat_param

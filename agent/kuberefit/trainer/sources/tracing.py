@@ -1,7 +1,7 @@
 """Runs `convert` on full-shaped placeholders, each of which knows the parts this rank holds.
 
-A loader is traced backwards, from what it writes to what it must read. Here the question is the
-opposite one, where do my parts end up, so each operation carries the parts forwards.
+A loader is traced backwards, from what it writes to what it must read. Here the question is where
+this rank's parts end up, so each operation carries the parts forwards.
 
 Whatever only moves elements becomes geometry. Arithmetic becomes a local computation, provided
 that the rank holds all that each of its results depends on.
@@ -27,6 +27,8 @@ from kuberefit.trainer.sources import layout
 from kuberefit.trainer.sources.layout import LocalParts, Part, Values
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+
+aten = torch.ops.aten
 
 
 @dataclass
@@ -65,8 +67,8 @@ class SourcePlaceholder(Tensor):
     def __new__(
         cls, local: LocalParts, origins: frozenset[str], within: Conversion
     ) -> SourcePlaceholder:
-        self = Tensor._make_wrapper_subclass(cls, local.shape, dtype=local_parts.dtype, device=CPU)
-        self.local, self.origins, self.within = local_parts, origins, within
+        self = Tensor._make_wrapper_subclass(cls, local.shape, dtype=local.dtype, device=CPU)
+        self.local, self.origins, self.within = local, origins, within
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -118,15 +120,12 @@ def trace(convert: Convert, layouts: Mapping[str, LocalParts]) -> Conversion:
     return result
 
 
-aten = torch.ops.aten
-
-
 class _NeedsGather(Exception):
-    """Its text ends the sentence "convert applies OPERATION to NAME, which ..."."""
+    """An operation cannot be done on shards. Its text ends "convert applies OP to NAME, which"."""
 
 
 def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`func` with a LocalParts in the place of each tensor, in its arguments and in its result."""
+    """Apply `func`, with a LocalParts in the place of each tensor in its arguments and result."""
     if func._schema.is_mutable:
         raise _NeedsGather("it may not change in place. Build new tensors, with cat or stack.")
     rule = _RULES.get(func) or _RULES.get(func.overloadpacket)
@@ -278,7 +277,7 @@ def _index(x: LocalParts, indices: Sequence[LocalParts | None]) -> LocalParts | 
 
 
 def _fill(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LocalParts:
-    """A constant tensor, such as padding, which every rank can hold."""
+    """Make a constant tensor, such as padding, which every rank can hold."""
     like = _on_meta(func, args, kwargs)
     rest = args[1:] if func.overloadpacket.__name__.endswith("_like") else ((), *args[2:])
     value = func(torch.empty((), dtype=args[0].dtype), *rest, **{**kwargs, "device": "cpu"})
@@ -317,7 +316,7 @@ def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _elementwise(
     operands: Sequence[LocalParts], shape: tuple[int, ...]
 ) -> list[tuple[Box, list[Part]]]:
-    """The boxes of the result for which the rank holds every operand, with those operands."""
+    """Return the boxes of the result for which the rank holds every operand, with those parts."""
     spread = [list(layout.broadcast(x.parts, x.shape, shape)) for x in operands]
     met: list[tuple[Box, list[Part]]] = [(Box.whole(shape), [])]
     for parts in spread:

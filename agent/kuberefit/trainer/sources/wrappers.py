@@ -60,7 +60,7 @@ def innermost(model: nn.Module) -> nn.Module:
 
 
 class ModuleState:
-    """A wrapped module's tensors, under the names that the bare module has for them."""
+    """Reads a wrapped module's tensors, under the names that the bare module has for them."""
 
     def __init__(self, wrapped: nn.Module) -> None:
         self.model = innermost(wrapped)
@@ -91,12 +91,12 @@ class ModuleState:
         return not (edited or self._flattened or self._parametrized)
 
     def adapter_names(self, names: Iterable[str]) -> list[str]:
-        """Those of the names from `as_it_is` that belong to such adapters."""
+        """Pick the names from `as_it_is` that belong to unmerged adapters."""
         edits = _edits(self._unmerged)
         return [name for name in names if _edited(name, edits) is None]
 
     def as_it_is(self) -> dict[str, Any]:
-        """Layers with such adapters keep them, and keep PEFT's names."""
+        """Return the tensors with no merge. Layers keep unmerged adapters, and PEFT's names."""
         return self._renamed({p: m for p, m in self._wrappers.items() if p not in self._unmerged})
 
     def merged(self) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class ModuleState:
         return tensors
 
     def _find_wrappers(self) -> dict[str, Any]:
-        """By the prefix of the names under each."""
+        """Find the inner wrappers, each by the prefix of the names under it."""
         return {
             WRAPPER.sub("", path and f"{path}."): module
             for path, module in self.model.named_modules(remove_duplicate=False)
@@ -137,7 +137,7 @@ class ModuleState:
         }
 
     def _with_computed(self, tensors: Iterable[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
-        """An engine with the same parametrizations takes the originals, and any other these."""
+        """Add each parametrized weight, for engines that cannot compute it from its originals."""
         if not self._parametrized:
             return tensors
         state = {WRAPPER.sub("", name): value for name, value in tensors}
@@ -153,7 +153,7 @@ class ModuleState:
         return state.items()
 
     def unedited(self) -> Iterable[tuple[str, Any]]:
-        """Under the names that `model` has for them.
+        """Return the tensors under the names that `model` has for them.
 
         `named_parameters` would miss buffers, and FSDP2's resharding.
         """
@@ -171,7 +171,7 @@ class ModuleState:
         return ((name, partitioned.get(name, value)) for name, value in model.state_dict().items())
 
     def _walk(self) -> Iterator[tuple[str, Any]]:
-        """In place of FSDP1's `state_dict`, which gathers."""
+        """Yield the tensors without calling FSDP1's `state_dict`, which gathers."""
         for path, module in self.model.named_modules(remove_duplicate=False):
             own = {**module._parameters, **self._flattened.get(module, {}), **module._buffers}
             for name, value in own.items():
@@ -188,7 +188,7 @@ def _is_unmerged(module: Any) -> bool:
 
 
 def _edits(wrappers: Mapping[str, Any]) -> dict[str, str | None]:
-    """Prefixes of names, with what replaces each. None drops the tensors under it."""
+    """Map prefixes of names to what replaces each. None drops the tensors under a prefix."""
     edits: dict[str, str | None] = {}
     for prefix, module in wrappers.items():
         kinds = lineage(module)
