@@ -41,6 +41,7 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "dense": partial(refit.dense, workload),
         "peers": partial(refit.peers, workload),
         "sweep": partial(sweep.shares, workload),
+        "sealing": partial(network.sealing, workload),
         "fan-out": partial(network.fan_out, workload),
         "fan-out-sparse": partial(network.fan_out_sparse, workload),
         "zones": zones.topology,

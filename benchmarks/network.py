@@ -1,6 +1,7 @@
-"""Fan-out and real training, between network namespaces whose links carry 1 Gbit/s each way.
+"""Refits over TCP: what sealing costs on loopback, and fan-out and real training at 1 Gbit/s.
 
-Bytes are those that the kernel counts on the trainer's interface, with headers and control traffic.
+The latter two run between network namespaces. Their bytes are those that the kernel counts on the
+trainer's interface, with headers and control traffic.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +18,52 @@ from benchmarks.figures import Figure, Findings
 from kuberefit.cli.bench.pool import Pool
 from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.refit import Refit
-from kuberefit.cli.bench.rounds import Ranks, warmed
+from kuberefit.cli.bench.rounds import Ranks, Sample, Sides, local_ranks, take_turns, warmed
 from kuberefit.cli.bench.workload import Workload
+from kuberefit.net.address import Address
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.v1.fleet_pb2 import Policy
 from tests.support.netns import Host, Network
 
 # A refit here takes seconds, and varies little.
 MAX_ROUNDS = 3
 DEFAULTS = Refit("the defaults", transport="sendrecv")
 WHOLE = Refit("delta=False", transport="sendrecv", delta=False)
+
+
+@dataclass(frozen=True)
+class Unsealed(Refit):
+    """A refit in a job whose spec has `encrypt: false`."""
+
+    @contextmanager
+    def open(self) -> Iterator[Sides]:
+        with kuberefit.Rendezvous() as meeting:
+            with RendezvousClient(Address.parse(meeting.address)) as client:
+                client.set_policy(Policy(no_encrypt=True))
+            with Refit.open(replace(self, rendezvous=meeting.address)) as sides:
+                yield sides
+
+
+def sealing(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    """Set sealed refits beside open ones, on loopback, where no link hides the cipher's cost."""
+    methods = [Refit("sealed", transport="sendrecv"), Unsealed("open", transport="sendrecv")]
+
+    def in_turns(changed_percent: float) -> dict[str, Sample]:
+        with local_ranks(replace(workload, changed_percent=changed_percent)) as ranks:
+            return take_turns(methods, ranks, rounds, progress)
+
+    sparse, dense = in_turns(0.5), in_turns(100)
+    step = sparse["sealed"].seconds / sparse["open"].seconds
+    rate = dense["open"].stages["pull"] / dense["sealed"].stages["pull"]
+    figures = [
+        Figure("0.5% changed, sealed, publish to installed", step, "x open", 1.05),
+        Figure("100% changed, sealed, the verified pull", rate, "x the open rate", at_least=0.4),
+    ]
+    measured = {
+        kind: {name: asdict(sample) for name, sample in samples.items()}
+        for kind, samples in (("sparse", sparse), ("dense", dense))
+    }
+    return Findings(figures, {"model_bytes": workload.nbytes, **measured})
 
 
 @dataclass(frozen=True)

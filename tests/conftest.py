@@ -16,6 +16,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    import tests.support.memory_transport  # noqa: F401
+
+
 # These folders take longest, so they begin first. The tests of each share processes.
 SHARING = ("operator", "chaos", "trainers", "cli")
 

@@ -7,9 +7,8 @@ import time
 from contextlib import suppress
 from functools import cache
 
-from kuberefit.net.peers import PeerClient
+from kuberefit.net.connection import Connection
 from kuberefit.net.protocol import copy
-from kuberefit.net.transports.sendrecv.holder import SendRecvBackend
 
 
 class Valve:
@@ -73,17 +72,12 @@ class Cable:
 
 def lay_data_links(valve):
     """From now on, this process reaches its peers through cables. NIXL's reads use no socket."""
-    take, connect = PeerClient._take, SendRecvBackend.connect
+    dial = Connection.dial
     cable_to = cache(lambda port: Cable(port, valve))
 
-    def take_through_cable(client, contact):
+    def dial_through_cable(connection, contact, hello):
         contact = copy(contact)
         contact.port = cable_to(contact.port).port
-        return take(client, contact)
+        dial(connection, contact, hello)
 
-    def connect_through_cable(backend, endpoint):
-        endpoint = copy(endpoint)
-        endpoint.sendrecv.port = cable_to(endpoint.sendrecv.port).port
-        return connect(backend, endpoint)
-
-    PeerClient._take, SendRecvBackend.connect = take_through_cable, connect_through_cable
+    Connection.dial = dial_through_cable

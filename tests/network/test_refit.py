@@ -4,10 +4,11 @@ Each host has two interfaces. The rendezvous is reached over eth0, and weights a
 """
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -15,8 +16,9 @@ import torch
 import kuberefit
 from kuberefit.net.address import Address
 from tests.support.netns import Network
-from tests.transport.peers import PATIENCE, eventually, peer
+from tests.transport.peers import WAIT, eventually, peer
 
+ETH_P_ALL, SO_RCVBUFFORCE = 3, 33
 SIDE = 1024
 NBYTES = 4 * SIDE * SIDE
 
@@ -25,21 +27,21 @@ def weights_of(version):
     return torch.rand(SIDE, SIDE, generator=torch.Generator().manual_seed(version))
 
 
-def train(pipe, host, socket):
+def train(pipe, host, path):
     host.enter()
     weights = {}
-    with kuberefit.Publisher(lambda: weights, rendezvous=f"unix://{socket}") as publisher:
+    with kuberefit.Publisher(lambda: weights, rendezvous=f"unix://{path}") as publisher:
         while (version := pipe.recv()) != "leave":
             weights["weight"] = weights_of(version)
             publisher.publish(version)
 
 
-def serve(pipe, host, socket):
+def serve(pipe, host, path):
     host.enter()
     model = torch.nn.Linear(SIDE, SIDE, bias=False)
-    with kuberefit.Receiver(model, rendezvous=f"unix://{socket}") as receiver:
+    with kuberefit.Receiver(model, rendezvous=f"unix://{path}") as receiver:
         while (version := pipe.recv()) != "leave":
-            report = receiver.update(version, PATIENCE)
+            report = receiver.update(version, WAIT)
             exact = torch.equal(model.weight, weights_of(version))
             pipe.send((exact, report.transport, report.revision))
 
@@ -52,6 +54,37 @@ def program(host, *arguments, **environment):
             yield process
         finally:
             process.kill()
+
+
+def marked_refits(pipe, host):
+    """Refits whole tiles and then a patch, and says which of their markers were in a packet."""
+    host.enter()
+    os.environ["UCX_TLS"] = "tcp"
+    packets, found = bytearray(), []
+    trainer, engine = torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)
+    with (
+        socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ETH_P_ALL)) as capture,
+        kuberefit.Rendezvous() as meeting,
+        kuberefit.Publisher(trainer, rendezvous=meeting.address) as publisher,
+        kuberefit.Receiver(engine, rendezvous=meeting.address) as receiver,
+    ):
+        capture.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 26)
+        capture.bind(("lo", 0))
+        for version in (1, 2):
+            marker = trainer.weight.data[version, :8].uniform_().numpy().tobytes()
+            publisher.publish(version)
+            receiver.update(version, WAIT)
+            with suppress(BlockingIOError):
+                while True:
+                    packets += capture.recv(1 << 17, socket.MSG_DONTWAIT)
+            found.append(marker in packets)
+        exact = torch.equal(trainer.weight, engine.weight)
+        pipe.send((exact, len(packets) > trainer.weight.nbytes, found))
+
+
+def test_with_the_defaults_no_packet_shows_a_tile_or_a_patch():
+    with Network() as network, peer(marked_refits, network.host()) as job:
+        assert job.hear() == (True, True, [False, False])
 
 
 def test_a_refit_crosses_two_hosts_and_goes_on_after_the_rendezvous_restarts(tmp_path):
@@ -67,14 +100,14 @@ def test_a_refit_crosses_two_hosts_and_goes_on_after_the_rendezvous_restarts(tmp
         def start(host, main):
             fabric.attach(host, "eth1")
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-            socket = Path(folder) / "agent.sock"
-            arguments = "agent", "--socket", socket, "--interface", "eth1", "--pod", main.__name__
+            path = Path(folder) / "agent.sock"
+            arguments = "agent", "--socket", path, "--interface", "eth1", "--pod", main.__name__
             # Real hosts cannot read each other's memory, and UCX_TLS makes it so for these.
             stack.enter_context(
                 program(host, *arguments, KUBEREFIT_RENDEZVOUS=address, UCX_TLS="tcp")
             )
-            eventually(socket.exists)
-            return stack.enter_context(peer(main, host, socket))
+            eventually(path.exists)
+            return stack.enter_context(peer(main, host, path))
 
         trainer, engine = start(trainer_host, train), start(engine_host, serve)
 

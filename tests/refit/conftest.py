@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kuberefit.net.transports.inprocess import InProcessChannel
 from tests.refit.rig import Job
+from tests.support.memory_transport import InProcessChannel
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from kuberefit import RefitError, RefitTimeout
 from kuberefit.errors import CorruptTransfer, InstallFailed, TransferFailed
 from kuberefit.net import sources, traffic
 from kuberefit.net.mover import Mover
-from kuberefit.net.transports.inprocess import InProcessChannel
 from tests.refit.rig import WAIT, DrivenEngine, Gate, eventually, flip, row_shards, weights
+from tests.support.memory_transport import InProcessChannel
 
 LARGE = 200_000
 

@@ -14,16 +14,18 @@ from kuberefit.v1.transport_pb2 import Endpoint
 from tests.support.forks import FORKS
 
 MIB = 1 << 20
-PATIENCE = 60
+WAIT = 60
 
 _numbers = itertools.count()
 
 
-def new_switch(choice=None, **options):
-    switch = TransportSelector(f"agent-{os.getpid()}-{next(_numbers)}", **options)
+def new_selector(choice=None, **options):
+    """It serves that choice as it would once a reader on this host had asked."""
+    selector = TransportSelector(f"agent-{os.getpid()}-{next(_numbers)}", **options)
     if choice:
-        switch.serve(choice)
-    return switch
+        selector.serve(choice)
+        selector.expect_reader(selector.domains)
+    return selector
 
 
 def noise(nbytes, seed=0):
@@ -34,8 +36,8 @@ def region(array):
     return Region(array.ctypes.data, array.nbytes, owner=array)
 
 
-def registered(switch, array):
-    switch.register(region(array))
+def registered(selector, array):
+    selector.register(region(array))
     return array
 
 
@@ -47,8 +49,12 @@ def start_copy(link, address, into):
     return link.read(ints(address), ints(into.ctypes.data), ints(into.nbytes))
 
 
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
@@ -64,7 +70,7 @@ class Peer:
         theirs.close()
 
     def hear(self):
-        assert self.pipe.poll(PATIENCE)
+        assert self.pipe.poll(WAIT)
         return self.pipe.recv()
 
     def stop(self):
@@ -80,7 +86,7 @@ class Peer:
 
     def exit_code(self):
         self.pipe.send("leave")
-        self.process.join(PATIENCE)
+        self.process.join(WAIT)
         return self.process.exitcode
 
     def _is_stopped(self):
@@ -108,11 +114,11 @@ def peer(main, *args):
 
 
 def hold(pipe, choice, nbytes):
-    switch = new_switch(choice)
-    data = registered(switch, noise(nbytes))
-    pipe.send((switch.endpoint().SerializeToString(), data.ctypes.data))
+    selector = new_selector(choice)
+    data = registered(selector, noise(nbytes))
+    pipe.send((selector.endpoint().SerializeToString(), data.ctypes.data))
     pipe.recv()
-    switch.close()
+    selector.close()
 
 
 @contextmanager
@@ -125,12 +131,12 @@ def holder_process(choice, nbytes):
 
 
 def read_for_ever(pipe, choice, serialized, address, nbytes):
-    switch = new_switch()
-    into = registered(switch, np.zeros(nbytes, np.uint8))
-    link = switch.link(Endpoint.FromString(serialized), choice)
+    selector = new_selector()
+    into = registered(selector, np.zeros(nbytes, np.uint8))
+    link = selector.link(Endpoint.FromString(serialized), choice)
     ahead = start_copy(link, address, into)
     for count in itertools.count():
         current, ahead = ahead, start_copy(link, address, into)
-        current.wait(PATIENCE)
+        current.wait(WAIT)
         if count == 0:
             pipe.send("reading")

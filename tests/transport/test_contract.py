@@ -16,10 +16,10 @@ from kuberefit.errors import TransferFailed
 from kuberefit.tiles.arena import Region
 from tests.transport.peers import (
     MIB,
-    PATIENCE,
+    WAIT,
     eventually,
     ints,
-    new_switch,
+    new_selector,
     noise,
     region,
     registered,
@@ -27,15 +27,17 @@ from tests.transport.peers import (
 )
 
 SIZE = 20 * MIB
+CHOICES = ["memory", "nixl", "nixl over tcp", "sendrecv", "sendrecv in the clear"]
 
 
-@pytest.fixture(scope="module", params=["memory", "nixl", "nixl over tcp", "sendrecv"])
+@pytest.fixture(scope="module", params=CHOICES)
 def pair(request):
     choice = request.param.split()[0]
     with pytest.MonkeyPatch.context() as patch:
         if request.param.endswith("tcp"):
             patch.setenv("UCX_TLS", "tcp")
-        with closing(new_switch()) as holder, closing(new_switch(choice)) as reader:
+        with closing(new_selector()) as holder, closing(new_selector(choice)) as reader:
+            reader.encrypt = not request.param.endswith("clear")
             source = registered(holder, noise(SIZE))
             holder.serve(choice)
             yield SimpleNamespace(
@@ -57,7 +59,7 @@ def assert_reads(pair, sources, targets, sizes):
         expected[target : target + size] = pair.source[source : source + size]
     remote, local = sources + pair.source.ctypes.data, targets + pair.target.ctypes.data
     transfer = pair.link().read(remote, local, sizes)
-    assert transfer.wait(PATIENCE) and transfer.settled and transfer.wait(0)
+    assert transfer.wait(WAIT) and transfer.settled and transfer.wait(0)
     assert transfer.landed_bytes == sizes.sum()
     assert np.array_equal(pair.target[: len(expected)], expected)
 
@@ -114,7 +116,7 @@ def test_eight_threads_share_a_link(pair, monkeypatch):
         starts = range(thread * piece, SIZE, 8 * piece)
         base = pair.source.ctypes.data
         transfers = [start_copy(link, base + at, pair.target[at : at + piece]) for at in starts]
-        return all(transfer.wait(PATIENCE) for transfer in reversed(transfers))
+        return all(transfer.wait(WAIT) for transfer in reversed(transfers))
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(pull, range(8)))
@@ -158,7 +160,7 @@ def test_a_newer_endpoint_adds_regions_while_a_read_is_in_flight(pair):
     into = registered(pair.reader, np.zeros(4096, np.uint8))
     pair.link()
     link = pair.reader.link(older, pair.choice)
-    assert start_copy(link, extra.ctypes.data, into).wait(PATIENCE) and in_flight.wait(PATIENCE)
+    assert start_copy(link, extra.ctypes.data, into).wait(WAIT) and in_flight.wait(WAIT)
     assert np.array_equal(into, extra) and np.array_equal(pair.target, pair.source)
 
     pair.holder.deregister(region(extra))
@@ -173,7 +175,7 @@ def test_regions_may_overlap_repeat_and_leave_in_any_order(pair):
         pair.holder.register(each)
 
     def reads(offset):
-        assert start_copy(pair.link(), data.ctypes.data + offset, into).wait(PATIENCE)
+        assert start_copy(pair.link(), data.ctypes.data + offset, into).wait(WAIT)
         return np.array_equal(into, data[offset : offset + 4096])
 
     assert reads(150) and reads(300)
@@ -194,7 +196,7 @@ def test_one_read_spans_a_thousand_regions(pair):
         pair.holder.register(region(row))
     offsets = np.arange(1000) * 64
     read = data.ctypes.data + offsets, pair.target.ctypes.data + offsets, np.full(1000, 64)
-    assert pair.link().read(*read).wait(PATIENCE)
+    assert pair.link().read(*read).wait(WAIT)
     assert np.array_equal(pair.target[: data.size], data.ravel())
     for row in data:
         pair.holder.deregister(region(row))
@@ -203,7 +205,7 @@ def test_one_read_spans_a_thousand_regions(pair):
 def test_an_agent_reads_its_own_memory(pair):
     into = registered(pair.holder, np.zeros(MIB, np.uint8))
     link = pair.holder.link(pair.holder.endpoint(), pair.choice)
-    assert start_copy(link, pair.source.ctypes.data, into).wait(PATIENCE)
+    assert start_copy(link, pair.source.ctypes.data, into).wait(WAIT)
     assert np.array_equal(into, pair.source[:MIB])
     pair.holder.forget(pair.holder.endpoint().agent)
     pair.holder.deregister(region(into))
@@ -221,7 +223,7 @@ def test_deregistered_memory_is_let_go_at_both_ends(pair):
     source = registered(pair.holder, noise(MIB))
     target = registered(pair.reader, np.zeros(MIB, np.uint8))
     transfer = start_copy(pair.link(), source.ctypes.data, target)
-    assert transfer.wait(PATIENCE)
+    assert transfer.wait(WAIT)
     pair.holder.deregister(Region(source.ctypes.data, MIB))
     pair.reader.deregister(Region(target.ctypes.data, MIB))
     alive = [weakref.ref(source), weakref.ref(target)]
@@ -234,18 +236,18 @@ def test_deregistered_memory_is_let_go_at_both_ends(pair):
 
 
 def test_a_holder_that_does_not_serve_the_transport_is_named(pair):
-    with closing(new_switch()) as silent, pytest.raises(TransferFailed, match="does not serve"):
+    with closing(new_selector()) as silent, pytest.raises(TransferFailed, match="does not serve"):
         pair.reader.link(silent.endpoint(), pair.choice)
 
 
-def test_a_closed_switch_refuses_to_read(pair):
-    switch = new_switch()
-    into = registered(switch, np.zeros(8, np.uint8))
-    link = switch.link(pair.holder.endpoint(), pair.choice)
-    assert start_copy(link, pair.source.ctypes.data, into).wait(PATIENCE)
-    switch.close()
-    switch.close()
+def test_a_closed_selector_refuses_to_read(pair):
+    selector = new_selector()
+    into = registered(selector, np.zeros(8, np.uint8))
+    link = selector.link(pair.holder.endpoint(), pair.choice)
+    assert start_copy(link, pair.source.ctypes.data, into).wait(WAIT)
+    selector.close()
+    selector.close()
     with pytest.raises(TransferFailed, match="closed"):
         start_copy(link, pair.source.ctypes.data, into)
     with pytest.raises(TransferFailed, match="closed"):
-        switch.link(pair.holder.endpoint(), pair.choice)
+        selector.link(pair.holder.endpoint(), pair.choice)

@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.net.transports import selector
+from kuberefit.net.transports import selector as selecting
 from kuberefit.net.transports.nixl.agent import NixlAgent
 from kuberefit.net.transports.regions import TRIAL_KEY
 from kuberefit.tiles.arena import Region
 from kuberefit.v1.transport_pb2 import Endpoint
 from tests.transport.machines import pretend_gpus
 from tests.transport.peers import (
-    PATIENCE,
+    WAIT,
     eventually,
-    holder_process,
-    new_switch,
+    new_selector,
     noise,
     registered,
     start_copy,
@@ -27,22 +26,22 @@ SIZE = 4096
 
 @pytest.fixture
 def holder():
-    with closing(new_switch("auto")) as switch:
-        switch.data = registered(switch, noise(SIZE))
-        yield switch
+    with closing(new_selector("auto")) as selector:
+        selector.data = registered(selector, noise(SIZE))
+        yield selector
 
 
 @pytest.fixture
 def reader():
-    with closing(new_switch("auto")) as switch:
-        yield switch
+    with closing(new_selector("auto")) as selector:
+        yield selector
 
 
-def carrier(reader, holder, endpoint=None):
+def transport_used(reader, holder, endpoint=None):
     """The transport that brings the holder's bytes."""
     into = registered(reader, np.zeros(SIZE, np.uint8))
     link = reader.link(endpoint or holder.endpoint(), "auto")
-    assert start_copy(link, holder.data.ctypes.data, into).wait(PATIENCE)
+    assert start_copy(link, holder.data.ctypes.data, into).wait(WAIT)
     assert np.array_equal(into, holder.data)
     return link.name
 
@@ -52,31 +51,25 @@ def test_a_holder_that_nixl_cannot_connect_to_is_read_by_sendrecv_for_some_minut
 ):
     broken = Endpoint.FromString(holder.endpoint().SerializeToString())
     broken.nixl.metadata = b"junk"
-    assert carrier(reader, holder, broken) == "sendrecv"
-    assert carrier(reader, holder) == "sendrecv"
+    assert transport_used(reader, holder, broken) == "sendrecv"
+    assert transport_used(reader, holder) == "sendrecv"
     assert caplog.text.count(f"Reads from {broken.agent} take sendrecv") == 1
-    monkeypatch.setattr(selector, "RETRY_SECONDS", 0)
-    assert carrier(reader, holder) == "nixl"
+    monkeypatch.setattr(selecting, "RETRY_SECONDS", 0)
+    assert transport_used(reader, holder) == "nixl"
 
 
 def test_where_nixl_hangs_no_read_is_left_open_and_it_is_taken_once_it_answers(
     reader, holder, monkeypatch, caplog
 ):
-    monkeypatch.setattr(selector, "TRIAL_SECONDS", 0.1)
-    with monkeypatch.context() as theirs:
-        theirs.setenv("UCX_TLS", "tcp")
-        with holder_process("nixl", SIZE) as silent:
-            silent.stop()
-            # Its NIXL half is the stopped process's, and its sendrecv half the living holder's.
-            both, living = silent.endpoint, holder.endpoint()
-            both.memory_domain = living.memory_domain
-            both.sendrecv.CopyFrom(living.sendrecv)
-            rows = np.frombuffer(living.regions, np.int64).reshape(-1, 4)
-            both.regions += rows[rows[:, 0] != TRIAL_KEY].tobytes()
-            assert carrier(reader, holder, both) == "sendrecv"
-            assert "NIXL has brought nothing" in caplog.text
-            silent.resume()
-            eventually(lambda: reader.link(both, "auto").name == "nixl")
+    monkeypatch.setattr(selecting, "TRIAL_SECONDS", 0.1)
+    posted, answers = [], []
+    monkeypatch.setattr(NixlAgent, "post", lambda agent, holder, read: posted.append(read) or -1)
+    monkeypatch.setattr(NixlAgent, "landed", lambda agent, holder, handle: bool(answers))
+    assert transport_used(reader, holder) == "sendrecv"
+    assert "NIXL has brought nothing" in caplog.text
+    assert [list(read.landing) for read in posted] == [[TRIAL_KEY]]
+    answers.append(True)
+    eventually(lambda: reader.link(holder.endpoint(), "auto").name == "nixl")
 
 
 @pytest.fixture
@@ -101,36 +94,36 @@ def fail_reads(monkeypatch):
 
 def test_a_first_read_that_fails_is_repeated_by_sendrecv(reader, holder, fail_reads):
     fail_reads()
-    assert carrier(reader, holder) == "sendrecv"
+    assert transport_used(reader, holder) == "sendrecv"
 
 
 def test_a_failure_after_nixl_has_brought_bytes_is_the_holders(reader, holder, fail_reads):
-    assert carrier(reader, holder) == "nixl"
+    assert transport_used(reader, holder) == "nixl"
     fail_reads()
     with pytest.raises(TransferFailed, match="could not read"):
-        carrier(reader, holder)
+        transport_used(reader, holder)
 
 
-def register_what_nixl_refuses(switch, monkeypatch):
+def register_what_nixl_refuses(selector, monkeypatch):
     """UCX sees that this is not a GPU's memory."""
     pretend_gpus(monkeypatch)
     memory = noise(64)
-    switch.register(Region(memory.ctypes.data, 64, "cuda:0", memory))
+    selector.register(Region(memory.ctypes.data, 64, "cuda:0", memory))
 
 
 @pytest.mark.parametrize("side", ["reader", "holder"])
 def test_an_agent_whose_registration_fails_drops_nixl_and_says_why(
     reader, holder, side, monkeypatch, caplog
 ):
-    assert carrier(reader, holder) == "nixl"
+    assert transport_used(reader, holder) == "nixl"
     failing = {"reader": reader, "holder": holder}[side]
     register_what_nixl_refuses(failing, monkeypatch)
     assert "take sendrecv from now on" in caplog.text and "GPUDirect" in caplog.text
     assert not failing.endpoint().nixl.metadata and not failing.endpoint().memory_domain
-    assert carrier(reader, holder) == "sendrecv"
+    assert transport_used(reader, holder) == "sendrecv"
 
 
 def test_memory_that_nixl_refuses_when_it_starts_leaves_sendrecv(holder, monkeypatch, caplog):
-    with closing(new_switch()) as reader:
+    with closing(new_selector()) as reader:
         register_what_nixl_refuses(reader, monkeypatch)
-        assert carrier(reader, holder) == "sendrecv" and "GPUDirect" in caplog.text
+        assert transport_used(reader, holder) == "sendrecv" and "GPUDirect" in caplog.text

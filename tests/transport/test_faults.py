@@ -15,10 +15,10 @@ from kuberefit.net.transports.nixl.backend import TCP_WINDOW
 from kuberefit.tiles.arena import Region
 from tests.transport.peers import (
     MIB,
-    PATIENCE,
+    WAIT,
     eventually,
     holder_process,
-    new_switch,
+    new_selector,
     noise,
     peer,
     read_for_ever,
@@ -32,20 +32,21 @@ DATA = noise(SIZE)
 
 @pytest.fixture(params=["nixl", "sendrecv"])
 def choice(request, monkeypatch):
-    monkeypatch.setenv("UCX_TLS", "tcp")
+    if request.param != "auto":
+        monkeypatch.setenv("UCX_TLS", "tcp")
     return request.param
 
 
 @pytest.fixture
 def reader():
-    with closing(new_switch()) as switch:
-        yield switch
+    with closing(new_selector()) as selector:
+        yield selector
 
 
 def assert_serves(holder, reader, choice):
     into = registered(reader, np.zeros(SIZE, np.uint8))
     link = reader.link(holder.endpoint, choice)
-    assert start_copy(link, holder.address, into).wait(PATIENCE)
+    assert start_copy(link, holder.address, into).wait(WAIT)
     assert np.array_equal(into, DATA)
     return link, into
 
@@ -60,7 +61,7 @@ def test_a_stopped_holder_makes_the_wait_false_and_the_read_goes_on_later(choice
         assert not transfer.wait(0.5) and not transfer.settled
         assert time.thread_time() - spent < 0.25 and not transfer.landed_bytes
         holder.resume()
-        assert transfer.wait(PATIENCE) and np.array_equal(into, DATA)
+        assert transfer.wait(WAIT) and np.array_equal(into, DATA)
         assert holder.exit_code() == 0
 
 
@@ -72,10 +73,10 @@ def test_a_holder_killed_mid_read_fails_that_read_and_later_ones(choice, reader)
         holder.kill()
         for transfer in transfers:
             with pytest.raises(TransferFailed, match=holder.endpoint.agent):
-                transfer.wait(PATIENCE)
+                transfer.wait(WAIT)
             eventually(lambda: transfer.settled)  # noqa: B023
         with pytest.raises(TransferFailed, match=holder.endpoint.agent):
-            start_copy(link, holder.address, into).wait(PATIENCE)
+            start_copy(link, holder.address, into).wait(WAIT)
         reader.forget(holder.endpoint.agent)
         assert_serves(other, reader, choice)
 
@@ -87,7 +88,7 @@ def test_a_holder_on_this_host_that_was_killed_fails_the_read(reader):
         holder.kill()
         for _ in range(2):
             with pytest.raises(TransferFailed, match=holder.endpoint.agent):
-                start_copy(link, holder.address, into).wait(PATIENCE)
+                start_copy(link, holder.address, into).wait(WAIT)
 
 
 def test_nothing_lands_once_an_abandoned_read_has_settled(choice, reader):
@@ -98,7 +99,7 @@ def test_nothing_lands_once_an_abandoned_read_has_settled(choice, reader):
         assert not transfer.wait(0.05)
         reader.forget(holder.endpoint.agent)
         with pytest.raises(TransferFailed, match="closed"):
-            transfer.wait(PATIENCE)
+            transfer.wait(WAIT)
         # sendrecv closes its streams. NIXL cannot cancel.
         assert transfer.settled == (choice == "sendrecv")
         holder.resume()
@@ -142,6 +143,7 @@ def test_nixl_over_tcp_keeps_little_in_flight(reader, monkeypatch):
         assert sum(posted) == TCP_WINDOW
 
 
+@pytest.mark.parametrize("choice", ["nixl", "sendrecv", "auto"], indirect=True)
 def test_readers_that_are_killed_or_stopped_neither_crash_nor_hold_the_holder(choice, reader):
     with holder_process(choice, SIZE) as holder:
         arguments = read_for_ever, choice, holder.serialized, holder.address, SIZE
@@ -159,18 +161,18 @@ def test_readers_that_are_killed_or_stopped_neither_crash_nor_hold_the_holder(ch
 STUCK_READER = """
 import sys
 import numpy as np
-from kuberefit.v1.documents_pb2 import Endpoint
-from tests.transport.peers import new_switch, registered, start_copy
+from kuberefit.v1.transport_pb2 import Endpoint
+from tests.transport.peers import new_selector, registered, start_copy
 
 choice, endpoint, address = sys.argv[1], bytes.fromhex(sys.argv[2]), int(sys.argv[3])
-switch = new_switch()
-into = registered(switch, np.zeros(1 << 24, np.uint8))
-link = switch.link(Endpoint.FromString(endpoint), choice)
+selector = new_selector()
+into = registered(selector, np.zeros(1 << 24, np.uint8))
+link = selector.link(Endpoint.FromString(endpoint), choice)
 assert start_copy(link, address, into).wait(60)
 input("read\\n")
 assert not start_copy(link, address, into).wait(0.05)
-switch.close()
-del switch, link, into
+selector.close()
+del selector, link, into
 input("closed\\n")
 """
 
@@ -188,7 +190,7 @@ def test_a_reader_with_a_stuck_read_closes_and_exits_cleanly(choice):
                 assert reader.stdout.readline() == "closed\n"
                 holder.resume()
                 time.sleep(0.2)
-                assert reader.communicate("\n", PATIENCE)[0] == ""
+                assert reader.communicate("\n", WAIT)[0] == ""
                 assert reader.returncode == 0
             finally:
                 reader.kill()

@@ -16,9 +16,9 @@ from kuberefit.tiles.arena import Region
 from tests.transport.machines import add_device, pretend_gpus, pretend_rdma
 from tests.transport.peers import (
     MIB,
-    PATIENCE,
+    WAIT,
     holder_process,
-    new_switch,
+    new_selector,
     noise,
     registered,
     start_copy,
@@ -82,12 +82,12 @@ def test_when_the_probe_fails_auto_takes_sendrecv_and_nixl_keeps_its_window(
     tmp_path, monkeypatch, caplog, posted
 ):
     monkeypatch.setattr(rdma, "probe", partial(rdma.probe, add_device(tmp_path)))
-    with holder_process("auto", 4 * MIB) as holder, closing(new_switch("auto")) as reader:
+    with holder_process("nixl", 4 * MIB) as holder, closing(new_selector("auto")) as reader:
         assert "does not start on mlx5_0" in caplog.text and not reader.endpoint().rdma
         holder.endpoint.rdma, holder.endpoint.memory_domain = True, "another host"
         assert reader.link(holder.endpoint, "auto").name == "sendrecv"
         into = registered(reader, np.zeros(4 * MIB, np.uint8))
-        assert start_copy(reader.link(holder.endpoint, "nixl"), holder.address, into).wait(PATIENCE)
+        assert start_copy(reader.link(holder.endpoint, "nixl"), holder.address, into).wait(WAIT)
         assert np.array_equal(into, noise(4 * MIB)) and max(posted) == TCP_WINDOW
 
 
@@ -95,14 +95,14 @@ def test_when_the_probe_fails_auto_takes_sendrecv_and_nixl_keeps_its_window(
 def test_with_rdma_only_the_choice_of_nixl_by_name_lets_it_use_tcp(monkeypatch, choice, taken):
     with monkeypatch.context() as theirs:
         theirs.setenv("UCX_TLS", "tcp")
-        holder = new_switch("auto")
+        holder = new_selector("nixl")
     pretend_rdma(monkeypatch)
-    with closing(holder), closing(new_switch(choice)) as reader:
+    with closing(holder), closing(new_selector(choice)) as reader:
         data, into = registered(holder, noise(64)), registered(reader, np.zeros(64, np.uint8))
         endpoint = holder.endpoint()
         endpoint.rdma = True
         link = reader.link(endpoint, choice)
-        assert start_copy(link, data.ctypes.data, into).wait(PATIENCE)
+        assert start_copy(link, data.ctypes.data, into).wait(WAIT)
         assert np.array_equal(into, data) and link.name == taken
 
 
@@ -116,17 +116,17 @@ def test_a_read_is_spread_over_all_of_a_nodes_devices(monkeypatch):
 
     monkeypatch.setattr(bindings, "nixlAgent", Noting)
     monkeypatch.setattr(rdma, "probe", lambda: rdma.Verdict(tuple("abcd")))
-    new_switch("nixl").close()
+    new_selector("nixl").close()
     assert "MAX_RMA_RAILS=4" in settings
 
 
 def test_a_failed_registration_names_the_remedy_where_nixl_was_chosen_by_name(monkeypatch):
     pretend_gpus(monkeypatch)
-    with closing(new_switch("nixl")) as switch:
+    with closing(new_selector("nixl")) as selector:
         data = noise(64)
         with pytest.raises(TransferFailed, match=r"register 64 bytes.*GPUDirect.*sendrecv"):
-            switch.register(Region(data.ctypes.data, 64, "cuda:0"))
-        assert switch.endpoint().nixl.metadata
+            selector.register(Region(data.ctypes.data, 64, "cuda:0"))
+        assert selector.endpoint().nixl.metadata
 
 
 def test_nixl_touches_a_gpus_memory_only_while_its_thread_visits_that_gpu(monkeypatch):
@@ -142,12 +142,12 @@ def test_nixl_touches_a_gpus_memory_only_while_its_thread_visits_that_gpu(monkey
 
         monkeypatch.setattr(NixlAgent, name, noting)
 
-    with holder_process("nixl", 64) as holder, closing(new_switch("nixl")) as reader:
+    with holder_process("nixl", 64) as holder, closing(new_selector("nixl")) as reader:
         note("_registration")
         note("_ended")
         into = np.zeros(64, np.uint8)
         reader.register(Region(into.ctypes.data, 64, "cuda:3"))
-        assert start_copy(reader.link(holder.endpoint, "nixl"), holder.address, into).wait(PATIENCE)
+        assert start_copy(reader.link(holder.endpoint, "nixl"), holder.address, into).wait(WAIT)
     assert dict(visited).keys() == {"_registration", "_ended"}
     assert all(devices == ["cuda:3"] for _, devices in visited)
 
@@ -170,9 +170,9 @@ def test_within_a_host_the_window_holds_just_the_reads_that_go_by_tcp(
     monkeypatch.setattr(NixlAgent, "_segment", lambda agent, _: segment(agent, HOST))
     monkeypatch.setenv("UCX_TLS", transports)
     data, into = noise(4 * MIB), np.zeros(4 * MIB, np.uint8)
-    with closing(new_switch("nixl")) as holder, closing(new_switch()) as reader:
+    with closing(new_selector("nixl")) as holder, closing(new_selector()) as reader:
         holder.register(Region(data.ctypes.data, data.nbytes, theirs))
         reader.register(Region(into.ctypes.data, into.nbytes, ours))
         link = reader.link(holder.endpoint(), "nixl")
-        assert start_copy(link, data.ctypes.data, into).wait(PATIENCE)
+        assert start_copy(link, data.ctypes.data, into).wait(WAIT)
     assert np.array_equal(into, data) and max(posted) == largest

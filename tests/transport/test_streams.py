@@ -6,24 +6,30 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kuberefit.errors import TransferFailed
-from kuberefit.net.transports.sendrecv import holder as holder_module
-from kuberefit.net.transports.sendrecv import wire
-from kuberefit.net.transports.sendrecv.reader import MAX_STREAMS
-from kuberefit.v1.transport_pb2 import Endpoint, Frame
+from kuberefit.net import listener as listening
+from kuberefit.net.connection import TICK_SECONDS
+from kuberefit.net.protocol import copy
+from kuberefit.net.transports.sendrecv import stream as streams
+from kuberefit.net.transports.sendrecv.backend import MAX_STREAMS
+from kuberefit.v1.transport_pb2 import Frame
 from tests.transport.peers import (
     MIB,
-    PATIENCE,
+    WAIT,
     eventually,
     holder_process,
-    new_switch,
+    ints,
+    new_selector,
     noise,
+    open_descriptors,
     peer,
     read_for_ever,
     registered,
@@ -35,16 +41,16 @@ SIZE = 16 * MIB
 
 @pytest.fixture
 def holder():
-    with closing(new_switch("sendrecv")) as switch:
-        switch.data = registered(switch, noise(SIZE))
-        yield switch
+    with closing(new_selector("sendrecv")) as selector:
+        selector.data = registered(selector, noise(SIZE))
+        yield selector
 
 
 @pytest.fixture
 def reader():
-    with closing(new_switch("sendrecv")) as switch:
-        switch.into = registered(switch, np.zeros(SIZE, np.uint8))
-        yield switch
+    with closing(new_selector("sendrecv")) as selector:
+        selector.into = registered(selector, np.zeros(SIZE, np.uint8))
+        yield selector
 
 
 @pytest.fixture
@@ -55,97 +61,106 @@ def new_threads(holder, reader):
 
 
 @contextmanager
-def scripted_holder(holder, backlog=16):
-    """A socket that stands in for the holder, and an endpoint that leads there."""
-    with socket.create_server(("127.0.0.1", 0), backlog=backlog) as listener:
-        listener.settimeout(PATIENCE)
-        endpoint = Endpoint.FromString(holder.endpoint().SerializeToString())
-        endpoint.sendrecv.port = listener.getsockname()[1]
-        yield listener, endpoint
+def scripted_holder(holder):
+    """The holder leaves each stream's first request to the test, which gets its connection."""
+    requests, over = SimpleQueue(), threading.Event()
 
+    def serve(connection, hello):
+        connection.send_frame(Frame(paired=False))
+        connection.receive_frame("read", streams.MAX_READ_FRAME)
+        requests.put(connection)
+        over.wait()
 
-def next_request(listener):
-    """Let a stream in, and accept its first request."""
-    connection = listener.accept()[0]
-    stream = wire.FramedSocket(connection)
-    stream.send(Frame(challenge=b"anything"))
-    stream.receive("hello", PATIENCE)
-    stream.accept()
-    stream.receive("read", PATIENCE, wire.READ_FRAME)
-    stream.accept()
-    return connection
-
-
-def open_descriptors():
-    return len(os.listdir("/proc/self/fd"))
+    holder.listener.handlers["stream"] = serve
+    try:
+        yield lambda: requests.get(timeout=WAIT)
+    finally:
+        over.set()
 
 
 def test_reads_in_turn_share_one_stream(holder, reader, new_threads):
     link = reader.link(holder.endpoint(), "sendrecv")
     assert not new_threads("kuberefit")
     for _ in range(20):
-        assert start_copy(link, holder.data.ctypes.data, reader.into[:MIB]).wait(PATIENCE)
+        assert start_copy(link, holder.data.ctypes.data, reader.into[:MIB]).wait(WAIT)
     assert len(new_threads("receive")) == len(new_threads("send")) == 1
 
 
-@pytest.mark.parametrize(("cores", "streams"), [(1, 1), (4, 2), (64, MAX_STREAMS)])
+@pytest.mark.parametrize(("cores", "count"), [(1, 1), (4, 2), (64, MAX_STREAMS)])
 def test_a_large_read_uses_as_many_streams_as_the_cores_and_the_limit_allow(
-    holder, reader, new_threads, monkeypatch, cores, streams
+    holder, reader, new_threads, monkeypatch, cores, count
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
-    monkeypatch.setattr(wire, "MAX_BYTES", MIB)
-    with scripted_holder(holder) as (listener, endpoint):
-        link = reader.link(endpoint, "sendrecv")
+    monkeypatch.setattr(streams, "MAX_BYTES", MIB)
+    with scripted_holder(holder) as next_request:
+        link = reader.link(holder.endpoint(), "sendrecv")
         transfer = start_copy(link, holder.data.ctypes.data, reader.into)
-        connections = [next_request(listener) for _ in range(streams)]
-        assert len(new_threads("receive")) == streams and not transfer.settled
-        for connection in connections:
-            connection.close()
+        for _ in range(count):
+            next_request()
+        assert len(new_threads("receive")) == count and not transfer.settled
 
 
 def test_reads_go_on_when_the_holder_has_room_for_only_one_stream(holder, reader, monkeypatch):
-    monkeypatch.setattr(holder_module, "MAX_CALLERS", 1)
+    monkeypatch.setattr(listening, "MAX_CONNECTIONS", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    monkeypatch.setattr(wire, "MAX_BYTES", MIB)
+    monkeypatch.setattr(streams, "MAX_BYTES", MIB)
     link = reader.link(holder.endpoint(), "sendrecv")
-    assert start_copy(link, holder.data.ctypes.data, reader.into).wait(PATIENCE)
+    assert start_copy(link, holder.data.ctypes.data, reader.into).wait(WAIT)
     assert np.array_equal(reader.into, holder.data)
 
 
-def test_bytes_that_trickle_in_are_counted_and_land_in_their_spans(holder, reader):
+@pytest.mark.parametrize("sealed", [True, False])
+def test_bytes_that_trickle_in_are_counted_and_land_in_their_spans(holder, reader, sealed):
     offsets, sizes = np.arange(3000) * 16, np.full(3000, 10)
-    sent = noise(30_000)
-    with scripted_holder(holder) as (listener, endpoint):
+    data, key = noise(30_000), os.urandom(32) if sealed else b""
+    sent = AESGCM(key).encrypt(bytes(12), data.tobytes(), None) if sealed else data.tobytes()
+    reader.encrypt = sealed
+    with scripted_holder(holder) as next_request:
         spans = holder.data.ctypes.data + offsets, reader.into.ctypes.data + offsets, sizes
-        transfer = reader.link(endpoint, "sendrecv").read(*spans)
-        with next_request(listener) as connection:
-            for start, end in [(0, 3), (3, 7), (7, 20_480), (20_480, 29_999)]:
-                connection.sendall(sent[start:end])
-                eventually(lambda: transfer.landed_bytes == end)  # noqa: B023
-                assert not transfer.wait(0)
-            connection.sendall(sent[-1:])
-            assert transfer.wait(PATIENCE)
+        transfer = reader.link(holder.endpoint(), "sendrecv").read(*spans)
+        (connection := next_request()).send_frame(Frame(key=key))
+        for start, end in [(0, 3), (3, 7), (7, 20_480), (20_480, 29_999)]:
+            os.write(connection.fileno(), sent[start:end])
+            eventually(lambda: transfer.landed_bytes == end)  # noqa: B023
+            assert not transfer.wait(0)
+        os.write(connection.fileno(), sent[29_999:])
+        assert transfer.wait(WAIT) and transfer.landed_bytes == 30_000
     rows = reader.into[:48_000].reshape(3000, 16)
-    assert np.array_equal(rows[:, :10].ravel(), sent) and not rows[:, 10:].any()
+    assert np.array_equal(rows[:, :10].ravel(), data) and not rows[:, 10:].any()
 
 
-def test_a_holder_that_falls_silent_mid_read_is_given_up(holder, reader, monkeypatch):
-    with scripted_holder(holder) as (listener, endpoint):
-        link = reader.link(endpoint, "sendrecv")
+@pytest.mark.parametrize("sealed", [True, False])
+def test_a_holder_that_falls_silent_mid_read_is_given_up(holder, reader, monkeypatch, sealed):
+    monkeypatch.setattr(listening, "STREAM_SECONDS", 2)
+    reader.encrypt = sealed
+    with scripted_holder(holder) as next_request:
+        link = reader.link(holder.endpoint(), "sendrecv")
         transfer = start_copy(link, holder.data.ctypes.data, reader.into[:8])
-        with next_request(listener) as connection:
-            monkeypatch.setattr(wire, "PATIENCE", 0.01)
-            connection.sendall(b"half")
-            with pytest.raises(TransferFailed, match="no byte has moved"):
-                transfer.wait(PATIENCE)
+        (connection := next_request()).send_frame(Frame(key=bytes(32 if sealed else 0)))
+        os.write(connection.fileno(), b"half")
+        with pytest.raises(TransferFailed, match="no byte has come"):
+            transfer.wait(WAIT)
     assert transfer.settled and transfer.landed_bytes == 4
 
 
-@pytest.mark.parametrize("stage", ["connecting", "waiting for the challenge"])
+def test_a_reader_that_asked_for_sealed_bytes_takes_no_open_ones(holder, reader):
+    with scripted_holder(holder) as next_request:
+        link = reader.link(holder.endpoint(), "sendrecv")
+        transfer = start_copy(link, holder.data.ctypes.data, reader.into[:8])
+        with suppress(OSError):
+            next_request().send_spans(ints(holder.data.ctypes.data), ints(8), sealed=False)
+        with pytest.raises(TransferFailed, match="key"):
+            transfer.wait(WAIT)
+    assert not reader.into[:8].any()
+
+
+@pytest.mark.parametrize("stage", ["connecting", "in the handshake"])
 def test_a_stream_that_is_not_yet_open_blocks_neither_read_nor_forget(
     holder, reader, new_threads, stage
 ):
-    with scripted_holder(holder, backlog=0) as (listener, endpoint), socket.socket() as filler:
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener, socket.socket() as filler:
+        endpoint = copy(holder.endpoint())
+        endpoint.sendrecv.port = listener.getsockname()[1]
         if stage == "connecting":
             # The kernel ignores a caller once the backlog is full.
             filler.connect(listener.getsockname())
@@ -166,15 +181,15 @@ def test_a_read_fails_with_the_cause_when_no_thread_can_start(holder, reader, mo
     link = reader.link(holder.endpoint(), "sendrecv")
     with monkeypatch.context() as patch, pytest.raises(TransferFailed, match="new thread"):
         patch.setattr(threading.Thread, "start", fail)
-        start_copy(link, holder.data.ctypes.data, reader.into).wait(PATIENCE)
-    assert start_copy(link, holder.data.ctypes.data, reader.into).wait(PATIENCE)
+        start_copy(link, holder.data.ctypes.data, reader.into).wait(WAIT)
+    assert start_copy(link, holder.data.ctypes.data, reader.into).wait(WAIT)
 
 
 def test_a_holder_that_has_gone_leaves_no_thread_and_no_socket(reader, new_threads):
     with holder_process("sendrecv", SIZE) as gone:
         before = open_descriptors()
         link = reader.link(gone.endpoint, "sendrecv")
-        assert start_copy(link, gone.address, reader.into).wait(PATIENCE)
+        assert start_copy(link, gone.address, reader.into).wait(WAIT)
     eventually(lambda: not new_threads("kuberefit") and open_descriptors() <= before)
 
 
@@ -182,8 +197,8 @@ def test_a_reader_that_has_gone_leaves_no_thread_and_no_socket(holder, new_threa
     where = holder.endpoint().SerializeToString(), holder.data.ctypes.data, SIZE
     with peer(read_for_ever, "sendrecv", *where) as gone:
         gone.hear()
-        streams, during = len(new_threads("send")), open_descriptors()
-    eventually(lambda: not new_threads("kuberefit") and open_descriptors() <= during - streams)
+        count, during = len(new_threads("send")), open_descriptors()
+    eventually(lambda: not new_threads("kuberefit") and open_descriptors() <= during - count)
 
 
 def test_an_idle_link_wakes_no_thread(holder, reader, new_threads):
@@ -193,20 +208,20 @@ def test_an_idle_link_wakes_no_thread(holder, reader, new_threads):
 
     def stays_asleep():
         before = switches()
-        time.sleep(1.2 * wire._TICK)
+        time.sleep(1.2 * TICK_SECONDS)
         return before and switches() == before
 
     link = reader.link(holder.endpoint(), "sendrecv")
-    assert start_copy(link, holder.data.ctypes.data, reader.into).wait(PATIENCE)
+    assert start_copy(link, holder.data.ctypes.data, reader.into).wait(WAIT)
     eventually(stays_asleep)
 
 
 HOLDER_AND_READER = """
 import sys
 import numpy as np
-from tests.transport.peers import new_switch, noise, registered, start_copy
+from tests.transport.peers import new_selector, noise, registered, start_copy
 
-holder, reader = new_switch("sendrecv"), new_switch("sendrecv")
+holder, reader = new_selector("sendrecv"), new_selector("sendrecv")
 data, into = registered(holder, noise(1 << 24)), registered(reader, np.zeros(1 << 24, np.uint8))
 assert start_copy(reader.link(holder.endpoint(), "sendrecv"), data.ctypes.data, into).wait(60)
 reader.close()
@@ -216,4 +231,4 @@ assert np.array_equal(data, into) and "torch" not in sys.modules
 
 
 def test_neither_end_imports_torch_for_host_memory():
-    subprocess.run([sys.executable, "-c", HOLDER_AND_READER], check=True, timeout=PATIENCE)
+    subprocess.run([sys.executable, "-c", HOLDER_AND_READER], check=True, timeout=WAIT)

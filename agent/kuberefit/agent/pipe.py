@@ -8,17 +8,18 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Generic, Protocol, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from google.protobuf.message import DecodeError
 
 from kuberefit.errors import InvalidMessage
-from kuberefit.net.peers import LENGTH, receive_frame, send_frame
-from kuberefit.net.protocol import require
+from kuberefit.net.connection import close_on_fork
+from kuberefit.net.protocol import MAX_MESSAGE_BYTES, require
 from kuberefit.tiles.arena import Arena
 from kuberefit.tiles.host import HostArena
 from kuberefit.v1.sidecar_pb2 import ToAgent, ToRank
@@ -33,6 +34,7 @@ FLUSH_SECONDS = 2.0
 # again when it reconnects.
 MAX_BACKLOG = 4096
 MAX_ARENAS = 64
+LENGTH = struct.Struct("<I")
 
 
 class Pipe(Protocol[Out, In]):
@@ -83,9 +85,8 @@ class SocketPipe(Generic[Out, In]):
     """Every message brings its arenas' descriptors. An arena is mapped only once at a time."""
 
     def __init__(self, connected: socket.socket, parse: Callable[[bytes], In]) -> None:
-        self._socket = connected
+        self._socket = close_on_fork(connected)
         self._parse: Callable[[bytes], In] = parse
-        _sockets.add(connected)
         self._mapped: WeakValueDictionary[str, HostArena] = WeakValueDictionary()
         self._outbox: SimpleQueue[tuple[Out, Sequence[Arena]] | None] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="kuberefit-pipe", daemon=True)
@@ -101,7 +102,7 @@ class SocketPipe(Generic[Out, In]):
         descriptors: list[int] = []
         try:
             head, descriptors, _, _ = socket.recv_fds(self._socket, LENGTH.size, MAX_ARENAS)
-            message = self._parse(receive_frame(self._socket, head=head))
+            message = self._parse(_receive_frame(self._socket, head))
             require(len(descriptors) == len(message.arenas), "an arena came with no descriptor")
             arenas = {
                 handle.id: self._mapped.get(handle.id) or HostArena.adopt(handle, descriptor)
@@ -138,7 +139,7 @@ class SocketPipe(Generic[Out, In]):
             assert isinstance(arena, HostArena) and arena.descriptor is not None
             message.arenas.append(arena.handle)
             descriptors.append(arena.descriptor)
-        send_frame(self._socket, message.SerializeToString(), descriptors)
+        _send_frame(self._socket, message.SerializeToString(), descriptors)
         return True
 
     def _hang_up(self) -> None:
@@ -146,13 +147,26 @@ class SocketPipe(Generic[Out, In]):
             self._socket.shutdown(socket.SHUT_RDWR)
 
 
-_sockets: WeakSet[socket.socket] = WeakSet()
+def _send_frame(connected: socket.socket, data: bytes, descriptors: Sequence[int]) -> None:
+    frame = LENGTH.pack(len(data)) + data
+    if descriptors:
+        socket.send_fds(connected, [frame[:1]], descriptors)
+        frame = frame[1:]
+    connected.sendall(frame, socket.MSG_NOSIGNAL)
 
 
-def _close_in_child() -> None:
-    """A forked child that kept the socket open would hide its parent's death from the agent."""
-    for inherited in list(_sockets):
-        inherited.close()
+def _receive_frame(connected: socket.socket, head: bytes) -> bytes:
+    """Read the rest of a frame that begins with `head`. Raises EOFError if the peer hung up."""
+    (length,) = LENGTH.unpack(head + _exactly(connected, LENGTH.size - len(head)))
+    require(length <= MAX_MESSAGE_BYTES, f"it is over {MAX_MESSAGE_BYTES:,} bytes")
+    return _exactly(connected, length)
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+def _exactly(connected: socket.socket, count: int) -> bytes:
+    chunks = []
+    while count:
+        chunks.append(connected.recv(min(count, 1 << 20)))
+        if not chunks[-1]:
+            raise EOFError("the connection was closed")
+        count -= len(chunks[-1])
+    return b"".join(chunks)

@@ -15,7 +15,7 @@ import typer
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from kuberefit.errors import RefitError
-from kuberefit.net import peers
+from kuberefit.net.connection import family
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def serve_http(
             pass
 
     class Server(ThreadingHTTPServer):
-        address_family = peers.family(host)
+        address_family = family(host)
 
     try:
         server = Server((host, port), Handler)

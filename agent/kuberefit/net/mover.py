@@ -1,4 +1,4 @@
-"""One process's stores and transports."""
+"""Serves a process's tiles and documents to its peers, and reaches theirs."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from kuberefit.errors import TransferFailed
+from kuberefit.net.connection import Connection
 from kuberefit.net.documents import Document, DocumentCache
+from kuberefit.net.listener import PeerClient, answer_queries
 from kuberefit.net.offers import TileServer
-from kuberefit.net.peers import PeerClient, PeerServer
 from kuberefit.net.tileset import TileStore
 from kuberefit.net.transports.base import Link
-from kuberefit.net.transports.host import address_of
+from kuberefit.net.transports.host import Domains, address_of
 from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Arena, Region
 from kuberefit.tiles.host import HostArena
 from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse, TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
-from kuberefit.v1.transport_pb2 import Contact, Endpoint
+from kuberefit.v1.transport_pb2 import Contact, Endpoint, Frame
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,27 +41,33 @@ class Mover:
     def __init__(self, agent: str, *, interface: str, host: str, folder: Path | None) -> None:
         host = address_of(interface) if interface else host
         self._folder = folder
-        # Whether its reads over TCP are sealed. Its owner sets this from the job's policy.
-        self.encrypt = True
         self.library = DocumentCache()
         self._selector = TransportSelector(agent, host=host)
-        self._client = PeerClient()
+        self._client = PeerClient(self._selector.domains.encode())
         self._endpoints: dict[str, Endpoint] = {}
         self.tiles = TileServer()
         self._registering = threading.Lock()
         self._arenas: dict[str, set[Arena]] = {}
-        self._server = PeerServer(agent, host, self._answer)
+        self._selector.listener.handlers["queries"] = self._serve_reader
 
     @property
     def contact(self) -> Contact:
-        return self._server.contact
+        return self._selector.listener.contact
 
     @property
     def listening(self) -> bool:
-        return self._server.listening
+        return self._selector.listener.listening
+
+    @property
+    def encrypt(self) -> bool:
+        """Whether its next reads over TCP are sealed. Its owner sets this from the job's policy."""
+        return self._selector.encrypt
+
+    @encrypt.setter
+    def encrypt(self, sealed: bool) -> None:
+        self._selector.encrypt = sealed
 
     def close(self) -> None:
-        self._server.close()
         self._client.close()
         self._selector.close()
         self.tiles, self._arenas = TileServer(), {}
@@ -79,7 +86,7 @@ class Mover:
         self._selector.serve(transport)
 
     def expose(self, name: str, stores: Sequence[TileStore]) -> None:
-        """From now on these are the stores of that name. Call it again when their arenas change."""
+        """Serve these stores under that name. Call it again when their arenas change."""
         arenas = {arena for store in stores for arena in store.arenas}
         with self._registering:
             registered = self._arenas.setdefault(name, set())
@@ -105,7 +112,7 @@ class Mover:
     # Its peers' memory
 
     def documents(self, holding: Holding, names: Iterable[str]) -> list[Document]:
-        """Those of the documents that this holder has."""
+        """Fetch those of the documents that this holder has."""
         response = self._client.call(holding.contact, PeerRequest(documents=names))
         return self.library.admit(response.documents)
 
@@ -118,7 +125,7 @@ class Mover:
         return offer
 
     def link(self, holding: Holding, transport: str) -> Link:
-        """The way to the tiles that this holder has offered."""
+        """Give the link to the tiles that this holder has offered."""
         if (endpoint := self._endpoints.get(holding.contact.agent)) is None:
             raise TransferFailed("The link to it is closed.")
         return self._selector.link(endpoint, transport)
@@ -131,11 +138,16 @@ class Mover:
         for agent in self._client.departed():
             self.disconnect(agent)
 
-    def _answer(self, request: PeerRequest) -> PeerResponse:
+    def _serve_reader(self, connection: Connection, hello: Frame.Hello) -> None:
+        reader = Domains.decode(hello.queries.memory_domain)
+        answer_queries(connection, lambda request: self._answer(request, reader))
+
+    def _answer(self, request: PeerRequest, reader: Domains) -> PeerResponse:
         found = (self.library.get(name) for name in request.documents)
         response = PeerResponse(documents=[document.sealed for document in found if document])
         if request.HasField("query") and (offer := self.tiles.offer(request.query)):
             response.offer.CopyFrom(offer)
+            self._selector.expect_reader(reader)
             endpoint = self._selector.endpoint()
             if endpoint.generation != request.query.generation:
                 response.offer.endpoint.CopyFrom(endpoint)

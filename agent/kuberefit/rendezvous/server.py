@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from kuberefit import arguments
 from kuberefit.errors import RefitError
-from kuberefit.net import peers, protocol
+from kuberefit.net import connection, protocol
 from kuberefit.net.address import Address
 from kuberefit.rendezvous import forks
 from kuberefit.rendezvous.directory import observe
@@ -48,7 +48,7 @@ class RendezvousServer:
         forks.start_for_server()
         # gRPC's own error does not say why an address cannot be bound.
         try:
-            family = peers.family(host)
+            family = connection.family(host)
             socket.create_server((host, port), family=family).close()
         except (OSError, OverflowError) as error:
             raise RefitError(f"The rendezvous cannot listen on {host}:{port}: {error}") from None

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckuberefit/v1/transport.proto\x12\x0ckuberefit.v1\"D\n\x07\x43ontact\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\"\xbf\x01\n\x08\x45ndpoint\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x15\n\rmemory_domain\x18\x02 \x01(\t\x12\x0c\n\x04rdma\x18\x03 \x01(\x08\x12(\n\x04nixl\x18\x04 \x01(\x0b\x32\x1a.kuberefit.v1.NixlEndpoint\x12\x30\n\x08sendrecv\x18\x05 \x01(\x0b\x32\x1e.kuberefit.v1.SendRecvEndpoint\x12\x0f\n\x07regions\x18\x06 \x01(\x0c\x12\x12\n\ngeneration\x18\x07 \x01(\x04\" \n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\">\n\x10SendRecvEndpoint\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"\xab\x02\n\x05\x46rame\x12\x13\n\tchallenge\x18\x01 \x01(\x0cH\x00\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.kuberefit.v1.Frame.HelloH\x00\x12\x0f\n\x05group\x18\x03 \x01(\x0cH\x00\x12(\n\x04read\x18\x04 \x01(\x0b\x32\x18.kuberefit.v1.Frame.ReadH\x00\x12\x11\n\x07refusal\x18\x05 \x01(\tH\x00\x12\x10\n\x06paired\x18\x06 \x01(\x08H\x00\x1aI\n\x05Hello\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x13\n\x06\x64\x65vice\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03gpu\x18\x04 \x01(\tB\t\n\x07_deviceJ\x04\x08\x03\x10\x04\x1a.\n\x04Read\x12\x11\n\taddresses\x18\x01 \x01(\x0c\x12\r\n\x05sizes\x18\x02 \x01(\x0cJ\x04\x08\x03\x10\x04\x42\x06\n\x04\x62odyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckuberefit/v1/transport.proto\x12\x0ckuberefit.v1\"Y\n\x07\x43ontact\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\x0c\"\xb6\x01\n\x08\x45ndpoint\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x15\n\rmemory_domain\x18\x02 \x01(\t\x12\x0c\n\x04rdma\x18\x03 \x01(\x08\x12(\n\x04nixl\x18\x04 \x01(\x0b\x32\x1a.kuberefit.v1.NixlEndpoint\x12\'\n\x08sendrecv\x18\x05 \x01(\x0b\x32\x15.kuberefit.v1.Contact\x12\x0f\n\x07regions\x18\x06 \x01(\x0c\x12\x12\n\ngeneration\x18\x07 \x01(\x04\"-\n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0b\n\x03tcp\x18\x02 \x01(\x08\"\x91\x04\n\x05\x46rame\x12*\n\x05hello\x18\x01 \x01(\x0b\x32\x19.kuberefit.v1.Frame.HelloH\x00\x12\x10\n\x06paired\x18\x02 \x01(\x08H\x00\x12*\n\x05group\x18\x03 \x01(\x0b\x32\x19.kuberefit.v1.Frame.GroupH\x00\x12(\n\x04read\x18\x04 \x01(\x0b\x32\x18.kuberefit.v1.Frame.ReadH\x00\x12\r\n\x03key\x18\x05 \x01(\x0cH\x00\x12\x11\n\x07refusal\x18\x06 \x01(\tH\x00\x1a \n\x07Queries\x12\x15\n\rmemory_domain\x18\x01 \x01(\t\x1aW\n\x06Stream\x12\x13\n\x06\x64\x65vice\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03gpu\x18\x02 \x01(\t\x12\x0c\n\x04rdma\x18\x03 \x01(\x08\x12\x12\n\nno_encrypt\x18\x04 \x01(\x08\x42\t\n\x07_device\x1a\x80\x01\n\x05Hello\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12.\n\x07queries\x18\x02 \x01(\x0b\x32\x1b.kuberefit.v1.Frame.QueriesH\x00\x12,\n\x06stream\x18\x03 \x01(\x0b\x32\x1a.kuberefit.v1.Frame.StreamH\x00\x42\t\n\x07purpose\x1a\"\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\x1a(\n\x04Read\x12\x11\n\taddresses\x18\x01 \x01(\x0c\x12\r\n\x05sizes\x18\x02 \x01(\x0c\x42\x06\n\x04\x62odyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,17 +32,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kuberefit.v1.transport_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CONTACT']._serialized_start=46
-  _globals['_CONTACT']._serialized_end=114
-  _globals['_ENDPOINT']._serialized_start=117
-  _globals['_ENDPOINT']._serialized_end=308
-  _globals['_NIXLENDPOINT']._serialized_start=310
-  _globals['_NIXLENDPOINT']._serialized_end=342
-  _globals['_SENDRECVENDPOINT']._serialized_start=344
-  _globals['_SENDRECVENDPOINT']._serialized_end=406
-  _globals['_FRAME']._serialized_start=409
-  _globals['_FRAME']._serialized_end=708
-  _globals['_FRAME_HELLO']._serialized_start=579
-  _globals['_FRAME_HELLO']._serialized_end=652
-  _globals['_FRAME_READ']._serialized_start=654
-  _globals['_FRAME_READ']._serialized_end=700
+  _globals['_CONTACT']._serialized_end=135
+  _globals['_ENDPOINT']._serialized_start=138
+  _globals['_ENDPOINT']._serialized_end=320
+  _globals['_NIXLENDPOINT']._serialized_start=322
+  _globals['_NIXLENDPOINT']._serialized_end=367
+  _globals['_FRAME']._serialized_start=370
+  _globals['_FRAME']._serialized_end=899
+  _globals['_FRAME_QUERIES']._serialized_start=561
+  _globals['_FRAME_QUERIES']._serialized_end=593
+  _globals['_FRAME_STREAM']._serialized_start=595
+  _globals['_FRAME_STREAM']._serialized_end=682
+  _globals['_FRAME_HELLO']._serialized_start=685
+  _globals['_FRAME_HELLO']._serialized_end=813
+  _globals['_FRAME_GROUP']._serialized_start=815
+  _globals['_FRAME_GROUP']._serialized_end=849
+  _globals['_FRAME_READ']._serialized_start=851
+  _globals['_FRAME_READ']._serialized_end=891
 # @@protoc_insertion_point(module_scope)

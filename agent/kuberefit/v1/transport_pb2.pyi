@@ -6,16 +6,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Contact(_message.Message):
-    __slots__ = ("agent", "host", "port", "secret")
+    __slots__ = ("agent", "host", "port", "secret", "fingerprint")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     agent: str
     host: str
     port: int
     secret: bytes
-    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    fingerprint: bytes
+    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ..., fingerprint: _Optional[bytes] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("agent", "memory_domain", "rdma", "nixl", "sendrecv", "regions", "generation")
@@ -30,38 +32,53 @@ class Endpoint(_message.Message):
     memory_domain: str
     rdma: bool
     nixl: NixlEndpoint
-    sendrecv: SendRecvEndpoint
+    sendrecv: Contact
     regions: bytes
     generation: int
-    def __init__(self, agent: _Optional[str] = ..., memory_domain: _Optional[str] = ..., rdma: bool = ..., nixl: _Optional[_Union[NixlEndpoint, _Mapping]] = ..., sendrecv: _Optional[_Union[SendRecvEndpoint, _Mapping]] = ..., regions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
+    def __init__(self, agent: _Optional[str] = ..., memory_domain: _Optional[str] = ..., rdma: bool = ..., nixl: _Optional[_Union[NixlEndpoint, _Mapping]] = ..., sendrecv: _Optional[_Union[Contact, _Mapping]] = ..., regions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class NixlEndpoint(_message.Message):
-    __slots__ = ("metadata",)
+    __slots__ = ("metadata", "tcp")
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    TCP_FIELD_NUMBER: _ClassVar[int]
     metadata: bytes
-    def __init__(self, metadata: _Optional[bytes] = ...) -> None: ...
-
-class SendRecvEndpoint(_message.Message):
-    __slots__ = ("host", "port", "secret")
-    HOST_FIELD_NUMBER: _ClassVar[int]
-    PORT_FIELD_NUMBER: _ClassVar[int]
-    SECRET_FIELD_NUMBER: _ClassVar[int]
-    host: str
-    port: int
-    secret: bytes
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    tcp: bool
+    def __init__(self, metadata: _Optional[bytes] = ..., tcp: bool = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("challenge", "hello", "group", "read", "refusal", "paired")
-    class Hello(_message.Message):
-        __slots__ = ("proof", "device", "gpu")
-        PROOF_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("hello", "paired", "group", "read", "key", "refusal")
+    class Queries(_message.Message):
+        __slots__ = ("memory_domain",)
+        MEMORY_DOMAIN_FIELD_NUMBER: _ClassVar[int]
+        memory_domain: str
+        def __init__(self, memory_domain: _Optional[str] = ...) -> None: ...
+    class Stream(_message.Message):
+        __slots__ = ("device", "gpu", "rdma", "no_encrypt")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         GPU_FIELD_NUMBER: _ClassVar[int]
-        proof: bytes
+        RDMA_FIELD_NUMBER: _ClassVar[int]
+        NO_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
         device: int
         gpu: str
-        def __init__(self, proof: _Optional[bytes] = ..., device: _Optional[int] = ..., gpu: _Optional[str] = ...) -> None: ...
+        rdma: bool
+        no_encrypt: bool
+        def __init__(self, device: _Optional[int] = ..., gpu: _Optional[str] = ..., rdma: bool = ..., no_encrypt: bool = ...) -> None: ...
+    class Hello(_message.Message):
+        __slots__ = ("secret", "queries", "stream")
+        SECRET_FIELD_NUMBER: _ClassVar[int]
+        QUERIES_FIELD_NUMBER: _ClassVar[int]
+        STREAM_FIELD_NUMBER: _ClassVar[int]
+        secret: bytes
+        queries: Frame.Queries
+        stream: Frame.Stream
+        def __init__(self, secret: _Optional[bytes] = ..., queries: _Optional[_Union[Frame.Queries, _Mapping]] = ..., stream: _Optional[_Union[Frame.Stream, _Mapping]] = ...) -> None: ...
+    class Group(_message.Message):
+        __slots__ = ("id", "proof")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        PROOF_FIELD_NUMBER: _ClassVar[int]
+        id: bytes
+        proof: bytes
+        def __init__(self, id: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
     class Read(_message.Message):
         __slots__ = ("addresses", "sizes")
         ADDRESSES_FIELD_NUMBER: _ClassVar[int]
@@ -69,16 +86,16 @@ class Frame(_message.Message):
         addresses: bytes
         sizes: bytes
         def __init__(self, addresses: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
-    CHALLENGE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
+    PAIRED_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
-    PAIRED_FIELD_NUMBER: _ClassVar[int]
-    challenge: bytes
     hello: Frame.Hello
-    group: bytes
-    read: Frame.Read
-    refusal: str
     paired: bool
-    def __init__(self, challenge: _Optional[bytes] = ..., hello: _Optional[_Union[Frame.Hello, _Mapping]] = ..., group: _Optional[bytes] = ..., read: _Optional[_Union[Frame.Read, _Mapping]] = ..., refusal: _Optional[str] = ..., paired: bool = ...) -> None: ...
+    group: Frame.Group
+    read: Frame.Read
+    key: bytes
+    refusal: str
+    def __init__(self, hello: _Optional[_Union[Frame.Hello, _Mapping]] = ..., paired: bool = ..., group: _Optional[_Union[Frame.Group, _Mapping]] = ..., read: _Optional[_Union[Frame.Read, _Mapping]] = ..., key: _Optional[bytes] = ..., refusal: _Optional[str] = ...) -> None: ...

@@ -192,21 +192,22 @@ class Exposed(Side):
 
     def __init__(self, rank: Rank, name: str, transport: str) -> None:
         self.own, self.transport = rank, transport
-        self.switch = TransportSelector(f"{name}-{type(rank).__name__}-{rank.rank}")
+        self.selector = TransportSelector(f"{name}-{type(rank).__name__}-{rank.rank}")
         for _, tensor in rank.held.values():
             self.expose(tensor)
-        self.switch.serve(transport)
+        self.selector.serve(transport)
+        self.selector.expect_reader(self.selector.domains)
 
     def expose(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.switch.register(Region(tensor.data_ptr(), tensor.nbytes, owner=tensor))
+        self.selector.register(Region(tensor.data_ptr(), tensor.nbytes, owner=tensor))
         return tensor
 
     def card(self) -> tuple[bytes, Boxes, dict[str, int]]:
         addresses = {name: tensor.data_ptr() for name, (_, tensor) in self.own.held.items()}
-        return self.switch.endpoint().SerializeToString(), self.own.boxes(), addresses
+        return self.selector.endpoint().SerializeToString(), self.own.boxes(), addresses
 
     def close(self) -> None:
-        self.switch.close()
+        self.selector.close()
 
 
 class BareReader(Exposed):
@@ -229,7 +230,7 @@ class BareReader(Exposed):
     def meet(self, cards: list[Any]) -> None:
         self._reads = [
             (
-                self.switch.link(Endpoint.FromString(card[0]), self.transport),
+                self.selector.link(Endpoint.FromString(card[0]), self.transport),
                 np.array(spans).T.copy(),
             )
             for card, spans in zip(cards, self.plan(cards), strict=True)

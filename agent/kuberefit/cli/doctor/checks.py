@@ -125,7 +125,7 @@ def _size(nbytes: int) -> str:
 
 
 _BYTES = 32 << 20
-_PATIENCE = 60.0
+_TRIAL_SECONDS = 60.0
 _INSTALL = "Install kuberefit's agent extra wherever an agent runs."
 
 
@@ -193,8 +193,8 @@ def _read_through(transport: str) -> float:
         link = reader.link(holder.endpoint(), transport)
         for _ in range(2):
             start = time.monotonic()
-            if not link.read(*spans).wait(_PATIENCE):
-                raise TransferFailed(f"A read on loopback has not landed in {_PATIENCE:.0f} s.")
+            if not link.read(*spans).wait(_TRIAL_SECONDS):
+                raise TransferFailed(f"A read on loopback took over {_TRIAL_SECONDS:.0f} s.")
         seconds = time.monotonic() - start
     if not np.array_equal(source, target):
         raise TransferFailed("A read on loopback brought the wrong bytes.")

@@ -1,1 +1,1 @@
-"""Ways to read another process's memory: NIXL, sendrecv, and a reference in memory."""
+"""Ways to read another process's memory: NIXL and sendrecv."""

@@ -1,8 +1,16 @@
-"""What the agent expects of a transport: reads of a holder's registered memory, by address."""
+"""The interface of a transport, which reads a holder's registered memory by address.
+
+1. The holder's TransportSelector starts a Backend, whose `describe` fills in the Endpoint.
+2. The reader gets that Endpoint with an offer, and its own Backend's `connect` gives a Channel.
+3. The selector wraps the Channel in a Link, which checks each read's spans and calls `start`.
+4. The reader waits on the Transfer, and uses the destination again only once that has settled.
+"""
 
 from typing import Protocol
 
 from kuberefit.kernels.tiles import Ints
+from kuberefit.net.transports.regions import Read
+from kuberefit.v1.transport_pb2 import Endpoint
 
 
 class Transfer(Protocol):
@@ -21,7 +29,7 @@ class Transfer(Protocol):
 
     @property
     def landed_bytes(self) -> int:
-        """How much has landed so far, which tells a slow link from a dead one.
+        """How much has arrived so far, which tells a slow link from a dead one.
 
         It never falls. It may lag: by half a second over TCP streams, and otherwise by one step.
         """
@@ -43,3 +51,26 @@ class Link(Protocol):
 
     def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
         """Start reading `sizes[i]` bytes from address `remote[i]` to address `local[i]`."""
+
+
+class Channel(Protocol):
+    """One transport's way to one holder. After a failure, the next read connects again."""
+
+    def update(self, endpoint: Endpoint) -> None:
+        """Take the holder's newer endpoint, without disturbing the reads in flight."""
+
+    def start(self, read: Read) -> Transfer: ...
+
+    def close(self) -> None:
+        """Give up the reads in flight, without waiting for them to settle."""
+
+
+class Backend(Protocol):
+    """One transport of one agent: it serves the agent's regions and connects to holders."""
+
+    def describe(self, endpoint: Endpoint) -> None:
+        """Fill in this transport's part of the agent's endpoint."""
+
+    def connect(self, endpoint: Endpoint) -> Channel: ...
+
+    def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""What this machine offers a transport: addresses, and other processes' memory."""
+"""Finds this machine's addresses, and which other processes could read this one's memory."""
 
 import ctypes
 import fcntl
@@ -17,7 +17,7 @@ _PR_GET_DUMPABLE = 3
 
 
 def addresses() -> dict[str, str]:
-    """The address of each interface that has one: IPv4, else IPv6 of global scope."""
+    """Give the address of each interface that has one: IPv4, else IPv6 of global scope."""
     found = {}
     with suppress(FileNotFoundError):
         for line in Path("/proc/net/if_inet6").read_text().splitlines():
@@ -54,7 +54,7 @@ def ucx_may_use(*names: str) -> bool:
 
 
 def attach_obstacle() -> str:
-    """Why other processes of this user could not read this one's memory. Empty if they can."""
+    """Say why other processes of this user could not read this one's memory, if they cannot."""
     if not ucx_may_use("cma", "sm", "shm"):
         return "UCX_TLS leaves out cma"
     libc = ctypes.CDLL(None, use_errno=True)
@@ -73,9 +73,9 @@ def attach_obstacle() -> str:
 
 
 class Domains(NamedTuple):
-    """Each is equal for two processes that can read that kind of each other's memory directly.
+    """Names the processes that can read this one's memory directly, for each kind of memory.
 
-    It is empty if no other process can.
+    Two processes can if their names are equal. A name is empty if no other process can.
     """
 
     # By UCX's cma.
@@ -98,6 +98,12 @@ class Domains(NamedTuple):
     def decode(cls, text: str) -> "Domains":
         host, _, device = text.partition("/")
         return cls(host, device)
+
+    def shares_host(self, other: "Domains") -> bool:
+        return bool(self.host) and self.host == other.host
+
+    def shares_device(self, other: "Domains") -> bool:
+        return bool(self.device) and self.device == other.device
 
     def encode(self) -> str:
         return "/".join(self)

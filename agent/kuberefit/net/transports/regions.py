@@ -1,4 +1,7 @@
-"""Which memory an agent has registered, and which region each span of a read lies in."""
+"""Keeps an agent's registered memory, and finds the region that each span of a read lies in.
+
+Transports read and write raw addresses, so these checks are all that keeps them within bounds.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from operator import add
-from typing import Protocol
 
 import numpy as np
 
 from kuberefit.errors import InvalidMessage, TransferFailed
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.transports.base import Transfer
 from kuberefit.tiles.arena import Region
-from kuberefit.v1.transport_pb2 import Endpoint
 
 HOST = -1
 # The key of the few bytes that a NIXL agent registers for trial reads, its own and its peers'.
@@ -37,12 +37,12 @@ def total(sizes: Ints) -> int:
 
 
 def _repeated(column: Ints, row: int, count: int) -> Ints:
-    """What np.broadcast_to gives, in a tenth of its time."""
+    """Give what np.broadcast_to would, in a tenth of its time."""
     return np.ndarray(count, column.dtype, column, row * column.itemsize, (0,))
 
 
 def _once(column: Ints) -> Ints:
-    """The column, or just its one number if it is a repeated one."""
+    """Give the column, or just its one number if it is a repeated one."""
     return column if column.strides[0] else column[:1]
 
 
@@ -79,7 +79,7 @@ class RegionTable:
         return int(self._starts[rows[0]])
 
     def locate(self, addresses: Ints, sizes: Ints) -> Ints:
-        """The row of a region that holds each span whole."""
+        """Find the row of a region that holds each span whole."""
         if (row := self.holding_all(addresses, sizes)) is not None:
             return np.full(len(sizes), row)
         after = self._starts.searchsorted(addresses, "right")
@@ -94,7 +94,7 @@ class RegionTable:
         return rows
 
     def holding_all(self, addresses: Ints, sizes: Ints) -> int | None:
-        """The row of a region in which all of the spans lie, as those of most reads do."""
+        """Find the row of one region in which all of the spans lie, as those of most reads do."""
         if not len(sizes):
             return None
         if len(sizes) <= FEW_SPANS:
@@ -172,7 +172,7 @@ class Read:
         return Read(self.remote[which], self.local[which], self.sizes[which], self.landing)
 
     def by_devices(self) -> Iterator[tuple[int, int, Read]]:
-        """The parts that go from one remote device to one local device."""
+        """Split it into parts that each go from one remote device to one local device."""
         if self.remote.on_host and self.local.on_host:
             if len(self.sizes):
                 yield HOST, HOST, self
@@ -183,7 +183,7 @@ class Read:
             yield int(part.remote.devices[0]), int(part.local.devices[0]), part
 
     def windows(self, limit: int) -> Iterator[Read]:
-        """The same bytes as consecutive reads of at most `limit` bytes."""
+        """Split it into consecutive reads of at most `limit` bytes."""
         if total(self.sizes) <= limit:
             yield self
             return
@@ -215,7 +215,7 @@ class Registry:
         self._table: Registered | None = None
 
     def add(self, region: Region, key: int | None = None) -> int | None:
-        """The region's key, if it is new."""
+        """Count a use of the region, and give its key if it is new."""
         with self._lock:
             key = self._keys.setdefault(region, next(self._counter) if key is None else key)
             self._uses[key] += 1
@@ -223,7 +223,7 @@ class Registry:
             return key if self._uses[key] == 1 else None
 
     def remove(self, region: Region) -> int | None:
-        """The region's key, if that was its last use."""
+        """End a use of the region, and give its key if that was the last."""
         with self._lock:
             if (key := self._keys.get(region)) is None:
                 return None
@@ -244,26 +244,3 @@ class Registry:
                 regions = {key: region for region, key in self._keys.items()}
                 self._table = Registered(self._agent, regions)
             return self._table
-
-
-class Channel(Protocol):
-    """One transport's way to one holder. After a failure, the next read connects again."""
-
-    def update(self, endpoint: Endpoint) -> None:
-        """Take the holder's newer endpoint, without disturbing the reads in flight."""
-
-    def start(self, read: Read) -> Transfer: ...
-
-    def close(self) -> None:
-        """Give up the reads in flight, without waiting for them to settle."""
-
-
-class Backend(Protocol):
-    """One transport of one agent: it serves the agent's regions and connects to holders."""
-
-    def describe(self, endpoint: Endpoint) -> None:
-        """Fill in this transport's part of the agent's endpoint."""
-
-    def connect(self, endpoint: Endpoint) -> Channel: ...
-
-    def close(self) -> None: ...

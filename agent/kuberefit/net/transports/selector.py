@@ -1,4 +1,8 @@
-"""An agent's one door to the transports: it starts them when needed and picks one per holder."""
+"""Starts an agent's transports when they are needed, and picks one for each holder.
+
+`auto` takes NIXL where both agents have RDMA or can read each other's memory, and sendrecv
+otherwise. It never lets UCX use TCP, whose ports would admit anyone and seal nothing.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +10,21 @@ import itertools
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.transports.base import Link, Transfer
-from kuberefit.net.transports.host import interface_of
-from kuberefit.net.transports.inprocess import InProcessBackend
+from kuberefit.net.listener import Listener
+from kuberefit.net.transports.base import Backend, Channel, Link, Transfer
+from kuberefit.net.transports.host import Domains, interface_of
+from kuberefit.net.transports.nixl import library, rdma
 from kuberefit.net.transports.nixl.backend import NixlBackend
-from kuberefit.net.transports.nixl.library import is_installed
-from kuberefit.net.transports.regions import (
-    HOST,
-    TRIAL_KEY,
-    Backend,
-    Channel,
-    Read,
-    RegionTable,
-    Registry,
-)
-from kuberefit.net.transports.sendrecv.holder import SendRecvBackend
+from kuberefit.net.transports.regions import HOST, TRIAL_KEY, Read, RegionTable, Registry
+from kuberefit.net.transports.sendrecv.backend import SendRecvBackend
 from kuberefit.tiles.arena import Region
 from kuberefit.v1.transport_pb2 import Endpoint
 
@@ -35,140 +33,29 @@ log = logging.getLogger(__name__)
 # How long the trial read may take. Over a fabric that drops its packets, it fails only much later.
 TRIAL_SECONDS = 4.0
 RETRY_SECONDS = 300.0
-
-
-class FallbackLink:
-    """Reads by NIXL, and turns to sendrecv if that fails before it has brought a byte.
-
-    Nothing cancels a NIXL read, so one that hangs would cost its destination. Real reads therefore
-    wait for `trial`, a read of a few bytes into memory that has no other use.
-    """
-
-    def __init__(self, holder: str, sendrecv: Link) -> None:
-        self._holder, self._sendrecv = holder, sendrecv
-        self._link = sendrecv
-        self._lock = threading.Lock()
-        self._trial: Transfer | None = None
-        self._trial_ends = 0.0
-        self._proven = False
-        self._turned_at: float | None = None
-
-    @property
-    def name(self) -> str:
-        return self._link.name
-
-    @property
-    def rdma(self) -> bool:
-        return self._link.rdma
-
-    def offloaded(self, local: int) -> bool:
-        return self._link.offloaded(local)
-
-    @property
-    def turned(self) -> bool:
-        return self._turned_at is not None
-
-    @property
-    def due(self) -> bool:
-        """Whether to try NIXL again: some minutes have passed, or the trial was only slow."""
-        if self._turned_at is None:
-            return False
-        with suppress(TransferFailed):
-            if (trial := self._trial) and trial.wait(0):
-                return True
-        return time.monotonic() - self._turned_at >= RETRY_SECONDS
-
-    def begin(self, nixl: Link, trial: Transfer) -> None:
-        self._link, self._trial, self._trial_ends = nixl, trial, time.monotonic() + TRIAL_SECONDS
-
-    def turn(self, error: TransferFailed | None = None) -> None:
-        """Reads take sendrecv from now on. Given the cause, it warns."""
-        with self._lock:
-            if self._turned_at is not None:
-                return
-            self._link, self._turned_at = self._sendrecv, time.monotonic()
-        if error:
-            log.warning(
-                "Reads from %s take sendrecv for the next %.0f minutes. %s Check that the two "
-                "agents are on one RDMA network, and run `kuberefit doctor` beside each.",
-                self._holder,
-                RETRY_SECONDS / 60,
-                error,
-            )
-
-    def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
-        if not (self._proven or self.turned):
-            try:
-                self._await_trial()
-                first = self._link.read(remote, local, sizes)
-            except TransferFailed as error:
-                self.turn(error)
-            else:
-                return _EarlyTransfer(self, first, (remote, local, sizes))
-        return self._link.read(remote, local, sizes)
-
-    def prove(self) -> None:
-        self._proven = True
-
-    def read_again(self, error: TransferFailed, spans: tuple[Ints, Ints, Ints]) -> Transfer:
-        """For a NIXL read that has failed. Once NIXL has worked, the fault is the holder's."""
-        if self._proven and not self.turned:
-            raise error
-        self.turn(error)
-        return self._sendrecv.read(*spans)
-
-    def _await_trial(self) -> None:
-        if trial := self._trial:
-            if not trial.wait(max(self._trial_ends - time.monotonic(), 0)):
-                raise TransferFailed(f"NIXL has brought nothing in {TRIAL_SECONDS:g} s.")
-            self._trial = None
-
-
-class _EarlyTransfer:
-    """A read that began before NIXL had brought a byte. If it fails, sendrecv repeats it."""
-
-    def __init__(self, link: FallbackLink, first: Transfer, spans: tuple[Ints, Ints, Ints]) -> None:
-        self._link, self._spans = link, spans
-        self._first = self._current = first
-
-    @property
-    def settled(self) -> bool:
-        return self._current.settled
-
-    @property
-    def connecting(self) -> bool:
-        return self._current.connecting
-
-    @property
-    def landed_bytes(self) -> int:
-        return max(self._first.landed_bytes, self._current.landed_bytes)
-
-    def wait(self, timeout: float) -> bool:
-        if self._current is self._first:
-            try:
-                if landed := self._first.wait(timeout):
-                    self._link.prove()
-                return landed
-            except TransferFailed as error:
-                if not self._first.settled:
-                    raise
-                self._current = self._link.read_again(error, self._spans)
-        return self._current.wait(timeout)
-
-
-CHOICES = ("auto", "nixl", "sendrecv", "memory")
 _TRIAL_BYTES = 8
+
+CHOICES = ["auto", "nixl", "sendrecv"]
+_added: dict[str, Callable[[str, Registry], Backend]] = {}
+
+
+def add_transport(name: str, start: Callable[[str, Registry], Backend]) -> None:
+    """Let this process choose another transport, as the tests do. `start` gets the agent's name."""
+    _added[name] = start
+    CHOICES.append(name)
 
 
 class TransportSelector:
-    """An agent's registered memory and its links to holders. Several threads may use it.
+    """Owns an agent's listener, registered memory and links. Several threads may use it.
 
     It listens on `host`. Each span of a read must lie within one region, at both ends.
     """
 
     def __init__(self, agent: str, *, host: str = "127.0.0.1") -> None:
         self._agent = agent
-        self._host = host
+        # Whether the reads that it starts over sendrecv are sealed.
+        self.encrypt = True
+        self.domains = Domains.here()
         self._lock = threading.RLock()
         self._closed = False
         self._registry = Registry(agent)
@@ -183,20 +70,30 @@ class TransportSelector:
         self._nixl_is_required = False
         # Peers read its first half, and our own trial reads land in its second.
         self._trial_memory = np.zeros(2 * _TRIAL_BYTES, np.uint8)
+        self.listener = Listener(agent, host)
 
     def serve(self, choice: str) -> None:
-        """Let peers read this agent's regions by that choice of transport."""
+        """Let peers read this agent's regions by that choice of transport, and by sendrecv."""
         with self._lock:
             if choice in self._served and not self._closed:
                 return
-            self._nixl_is_required |= choice == "nixl"
-            if choice == "auto":
+            if choice == "nixl":
+                self._require_nixl()
+            if choice != "auto":
+                self._backend(choice)
+            elif library.is_installed() and self._rdma_devices:
                 self._nixl_if_usable()
-            self._backend("sendrecv" if choice == "auto" else choice)
+            self._backend("sendrecv")
             self._served.add(choice)
 
+    def expect_reader(self, domains: Domains) -> None:
+        """Start NIXL if `auto` is served, and a reader in those domains could read by it."""
+        if not self._tried_nixl and "auto" in self._served and self.domains.shares_host(domains):
+            with self._lock:
+                self._nixl_if_usable()
+
     def register(self, region: Region) -> None:
-        """Regions may overlap. One that is registered twice must be deregistered twice."""
+        """Let reads reach a region. Regions may overlap, and each registration counts."""
         with self._lock:
             if region.nbytes and not self._closed and (key := self._registry.add(region)):
                 self._endpoint = None
@@ -207,10 +104,11 @@ class TransportSelector:
                     if self._nixl_is_required:
                         self._registry.remove(region)
                         raise
-                    self._drop_nixl(error)
+                    log.warning("Reads from and by this agent take sendrecv from now on. %s", error)
+                    self._stop_nixl()
 
     def deregister(self, region: Region) -> None:
-        """The region's owner is kept for as long as a read of ours could land in it."""
+        """Undo one registration. The region's owner is kept while a read could land in it."""
         with self._lock:
             if key := self._registry.remove(region):
                 self._endpoint = None
@@ -236,24 +134,27 @@ class TransportSelector:
             return self._endpoint
 
     def link(self, endpoint: Endpoint, choice: str) -> Link:
-        """The way to a holder. It knows the regions of the newest endpoint that it was given."""
+        """Give the link to a holder. It knows the regions of the newest endpoint given so far."""
         with self._lock:
-            self._nixl_is_required |= choice == "nixl"
-            name = self._choose(endpoint) if choice == "auto" else choice
-            if choice == "auto" and name == "nixl" and endpoint.sendrecv.port:
+            if choice == "nixl":
+                self._require_nixl()
+            if choice != "auto":
+                return self._link(endpoint, choice)
+            if self._nixl_avoids_tcp(endpoint):
                 return self._link_with_fallback(endpoint)
-            return self._link(endpoint, name)
+            return self._link(endpoint, "sendrecv")
 
     def forget(self, agent: str) -> None:
         """Fail the reads from a holder and disconnect. Over NIXL they may settle only later."""
         with self._lock:
             if fallback := self._fallbacks.pop(agent, None):
-                fallback.turn()
+                fallback.fall_back()
             for name in self._backends:
                 if link := self._links.pop((agent, name), None):
                     link.close()
 
     def close(self) -> None:
+        self.listener.close()
         with self._lock:
             self._closed = True
             for agent, _ in list(self._links):
@@ -284,31 +185,45 @@ class TransportSelector:
         if link is None or link.due:
             link = self._fallbacks[endpoint.agent] = FallbackLink(endpoint.agent, sendrecv)
         try:
-            if not link.turned:
+            if not link.fell_back:
                 nixl = self._link(endpoint, "nixl")
                 if link is not known:
                     link.begin(nixl, nixl.start_trial())
         except TransferFailed as error:
-            link.turn(error)
+            link.fall_back(error)
         return link
 
-    def _drop_nixl(self, error: TransferFailed) -> None:
-        log.warning("Reads from and by this agent take sendrecv from now on. %s", error)
+    def _require_nixl(self) -> None:
+        """Note that NIXL was chosen by name. If `auto` started it without TCP, it starts again."""
+        self._nixl_is_required = True
+        if (nixl := self._nixl) and not nixl.tcp:
+            self._stop_nixl()
+
+    def _stop_nixl(self) -> None:
         while self._fallbacks:
-            self._fallbacks.popitem()[1].turn()
+            self._fallbacks.popitem()[1].fall_back()
         for agent, name in list(self._links):
             if name == "nixl":
                 self._links.pop((agent, name)).close()
         self._backends.pop("nixl").close()
+        self._endpoint = None
 
-    def _choose(self, endpoint: Endpoint) -> str:
-        nixl = self._nixl_if_usable() if endpoint.nixl.metadata else None
-        if nixl and (nixl.paths(endpoint).avoid_tcp(HOST, HOST) or not endpoint.sendrecv.port):
-            return "nixl"
-        return "sendrecv"
+    def _nixl_avoids_tcp(self, endpoint: Endpoint) -> bool:
+        if not endpoint.nixl.metadata or (endpoint.nixl.tcp and self._nixl_is_required):
+            return False
+        on_this_host = self.domains.shares_host(Domains.decode(endpoint.memory_domain))
+        reachable = on_this_host or (endpoint.rdma and self._rdma_devices > 0)
+        return reachable and self._nixl_if_usable() is not None
+
+    @cached_property
+    def _rdma_devices(self) -> int:
+        found = rdma.probe()
+        if found.problem:
+            log.warning("%s, so reads between hosts go over TCP. %s", found.problem, found.remedy)
+        return len(found.devices)
 
     def _nixl_if_usable(self) -> NixlBackend | None:
-        if not self._tried_nixl and not self._closed and is_installed():
+        if not self._tried_nixl and not self._closed and library.is_installed():
             self._tried_nixl = True
             try:
                 self._backend("nixl")
@@ -328,12 +243,17 @@ class TransportSelector:
         if name == "nixl":
             memory = self._trial_memory
             self._registry.add(Region(memory.ctypes.data, memory.nbytes, owner=memory), TRIAL_KEY)
-            interface, regions = interface_of(self._host), self._registry.table()
-            return NixlBackend(self._agent, interface, regions, tcp=self._nixl_is_required)
+            return NixlBackend(
+                self._agent,
+                interface_of(self.listener.contact.host),
+                self._registry.table(),
+                rdma_devices=self._rdma_devices,
+                tcp=self._nixl_is_required,
+            )
         if name == "sendrecv":
-            return SendRecvBackend(self._host, self._registry)
-        if name == "memory":
-            return InProcessBackend(self._agent, self._registry)
+            return SendRecvBackend(self.listener, self._registry, lambda: self.encrypt)
+        if name in _added:
+            return _added[name](self._agent, self._registry)
         raise RefitError(f"There is no transport {name!r}. Choose from {', '.join(CHOICES)}.")
 
 
@@ -375,3 +295,122 @@ class _CheckedLink:
         channel, self._channel = self._channel, None
         if channel:
             channel.close()
+
+
+class FallbackLink:
+    """Reads by NIXL, and falls back to sendrecv if that fails before it has brought a byte.
+
+    Nothing cancels a NIXL read, so one that hangs would cost its destination. Real reads therefore
+    wait for `trial`, a read of a few bytes into memory that has no other use.
+    """
+
+    def __init__(self, holder: str, sendrecv: Link) -> None:
+        self._holder, self._sendrecv = holder, sendrecv
+        self._link = sendrecv
+        self._lock = threading.Lock()
+        self._trial: Transfer | None = None
+        self._trial_ends = 0.0
+        self._proven = False
+        self._fell_back_at: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self._link.name
+
+    @property
+    def rdma(self) -> bool:
+        return self._link.rdma
+
+    def offloaded(self, local: int) -> bool:
+        return self._link.offloaded(local)
+
+    @property
+    def fell_back(self) -> bool:
+        return self._fell_back_at is not None
+
+    @property
+    def due(self) -> bool:
+        """Whether to try NIXL again: some minutes have passed, or the trial was only slow."""
+        if self._fell_back_at is None:
+            return False
+        with suppress(TransferFailed):
+            if (trial := self._trial) and trial.wait(0):
+                return True
+        return time.monotonic() - self._fell_back_at >= RETRY_SECONDS
+
+    def begin(self, nixl: Link, trial: Transfer) -> None:
+        self._link, self._trial, self._trial_ends = nixl, trial, time.monotonic() + TRIAL_SECONDS
+
+    def fall_back(self, error: TransferFailed | None = None) -> None:
+        """Take sendrecv from now on, with a warning if there is a cause."""
+        with self._lock:
+            if self._fell_back_at is not None:
+                return
+            self._link, self._fell_back_at = self._sendrecv, time.monotonic()
+        if error:
+            log.warning(
+                "Reads from %s take sendrecv for the next %.0f minutes. %s Check that the two "
+                "agents are on one RDMA network, and run `kuberefit doctor` beside each.",
+                self._holder,
+                RETRY_SECONDS / 60,
+                error,
+            )
+
+    def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
+        if not (self._proven or self.fell_back):
+            try:
+                self._await_trial()
+                first = self._link.read(remote, local, sizes)
+            except TransferFailed as error:
+                self.fall_back(error)
+            else:
+                return _EarlyTransfer(self, first, (remote, local, sizes))
+        return self._link.read(remote, local, sizes)
+
+    def prove(self) -> None:
+        self._proven = True
+
+    def read_again(self, error: TransferFailed, spans: tuple[Ints, Ints, Ints]) -> Transfer:
+        """Repeat a failed read by sendrecv. Once NIXL has worked, the fault is the holder's."""
+        if self._proven and not self.fell_back:
+            raise error
+        self.fall_back(error)
+        return self._sendrecv.read(*spans)
+
+    def _await_trial(self) -> None:
+        if trial := self._trial:
+            if not trial.wait(max(self._trial_ends - time.monotonic(), 0)):
+                raise TransferFailed(f"NIXL has brought nothing in {TRIAL_SECONDS:g} s.")
+            self._trial = None
+
+
+class _EarlyTransfer:
+    """A read that began before NIXL had brought a byte. If it fails, sendrecv repeats it."""
+
+    def __init__(self, link: FallbackLink, first: Transfer, spans: tuple[Ints, Ints, Ints]) -> None:
+        self._link, self._spans = link, spans
+        self._first = self._current = first
+
+    @property
+    def settled(self) -> bool:
+        return self._current.settled
+
+    @property
+    def connecting(self) -> bool:
+        return self._current.connecting
+
+    @property
+    def landed_bytes(self) -> int:
+        return max(self._first.landed_bytes, self._current.landed_bytes)
+
+    def wait(self, timeout: float) -> bool:
+        if self._current is self._first:
+            try:
+                if landed := self._first.wait(timeout):
+                    self._link.prove()
+                return landed
+            except TransferFailed as error:
+                if not self._first.settled:
+                    raise
+                self._current = self._link.read_again(error, self._spans)
+        return self._current.wait(timeout)

@@ -20,7 +20,7 @@ from kuberefit.tiles.arena import Region
 
 
 def _visiting(devices: frozenset[str]) -> AbstractContextManager[object]:
-    """A process with only host memory, such as a sidecar, imports no torch."""
+    """Make these GPUs current. A process with none, such as a sidecar, imports no torch."""
     if not devices:
         return nullcontext()
     import torch
@@ -131,10 +131,10 @@ class NixlAgent:
             raise TransferFailed(f"NIXL could not {aim}: {error}.") from None
 
 
-# Naps are a fraction of the step's age, so a wait is never much late and a long one is nearly free.
-_NAP_FRACTION = 1 / 8
-_SHORTEST_NAP = 20e-6
-_LONGEST_NAP = 0.02
+# A sleep is a fraction of the step's age, so no wait is much late and a long one is nearly free.
+_SLEEP_FRACTION = 1 / 8
+_SHORTEST_SLEEP = 20e-6
+_LONGEST_SLEEP = 0.02
 
 
 class NixlTransfer:
@@ -160,8 +160,8 @@ class NixlTransfer:
             now = time.monotonic()
             if now >= deadline:
                 return False
-            nap = max((now - self._queue.posted_at) * _NAP_FRACTION, _SHORTEST_NAP)
-            time.sleep(min(nap, _LONGEST_NAP, deadline - now))
+            seconds = max((now - self._queue.posted_at) * _SLEEP_FRACTION, _SHORTEST_SLEEP)
+            time.sleep(min(seconds, _LONGEST_SLEEP, deadline - now))
         if self.error:
             raise TransferFailed(self.error)
         return True

@@ -1,8 +1,12 @@
-"""One-sided READs over NIXL. The holder's Python code takes no part in them."""
+"""The NIXL transport: one-sided reads, in which the holder's Python code takes no part.
+
+Hazards:
+- NIXL neither authenticates nor encrypts. So UCX gets TCP only if somebody chose NIXL by name.
+- Nothing cancels a read. Its destination stays registered and mapped until the read has settled.
+"""
 
 from __future__ import annotations
 
-import logging
 import threading
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,8 +18,6 @@ from kuberefit.net.transports.nixl.agent import NixlAgent, NixlTransfer, ReadQue
 from kuberefit.net.transports.regions import HOST, Read, Registered
 from kuberefit.tiles.arena import Region
 from kuberefit.v1.transport_pb2 import Endpoint
-
-log = logging.getLogger(__name__)
 
 # Over TCP, a reader that dies with 16 MiB in flight often crashes the holder. With 1 MiB none has.
 TCP_WINDOW = 1 << 20
@@ -37,7 +39,7 @@ class Paths(NamedTuple):
     cuda_ipc: bool
 
     def avoid_tcp(self, remote: int, local: int) -> bool:
-        """For a read between these devices. Between a host and a device there is only RDMA."""
+        """Say whether one of them joins these devices. Only RDMA joins a host and a device."""
         if (remote == HOST) != (local == HOST):
             return self.rdma
         return self.rdma or (self.cma if local == HOST else self.cuda_ipc)
@@ -46,19 +48,18 @@ class Paths(NamedTuple):
 class NixlBackend:
     """The NIXL transport of one agent: its registrations, and a channel to each holder.
 
-    With RDMA and without `tcp`, a read that RDMA cannot carry fails, and does not go by TCP.
+    Without `tcp` it opens no port, and a read that neither RDMA nor this host can carry fails.
     """
 
-    def __init__(self, agent: str, interface: str, registered: Registered, *, tcp: bool) -> None:
-        found = rdma.probe()
-        if found.problem:
-            log.warning("%s, so reads between hosts go over TCP. %s", found.problem, found.remedy)
-        self._rdma = bool(found.devices)
+    def __init__(
+        self, agent: str, interface: str, registered: Registered, *, rdma_devices: int, tcp: bool
+    ) -> None:
+        self._rdma, self.tcp = bool(rdma_devices), tcp
         self._domains = Domains.here()
         if self._rdma:
-            self._agent = NixlAgent(agent, "", rails=max(len(found.devices), 2), tcp=tcp)
+            self._agent = NixlAgent(agent, "", rails=max(rdma_devices, 2), tcp=tcp)
         else:
-            self._agent = NixlAgent(agent, interface)
+            self._agent = NixlAgent(agent, interface if tcp else "", tcp=tcp)
         self._lock = threading.Lock()
         self._regions: dict[int, Region] = {}
         self._leaving: set[int] = set()
@@ -93,6 +94,7 @@ class NixlBackend:
 
     def describe(self, endpoint: Endpoint) -> None:
         endpoint.nixl.metadata = self._agent.metadata()
+        endpoint.nixl.tcp = self.tcp
         endpoint.rdma = self._rdma
         endpoint.memory_domain = self._domains.encode()
 
@@ -100,13 +102,16 @@ class NixlBackend:
         ours, theirs = self._domains, Domains.decode(endpoint.memory_domain)
         return Paths(
             rdma=self._rdma and endpoint.rdma,
-            cma=bool(ours.host) and ours.host == theirs.host,
-            cuda_ipc=bool(ours.device) and ours.device == theirs.device,
+            cma=ours.shares_host(theirs),
+            cuda_ipc=ours.shares_device(theirs),
         )
 
     def connect(self, endpoint: Endpoint) -> NixlChannel:
         if not endpoint.nixl.metadata:
-            raise TransferFailed(f"{endpoint.agent} does not serve the nixl transport.")
+            raise TransferFailed(
+                f"{endpoint.agent} does not serve the nixl transport. With no RDMA, choose it on "
+                "both sides, or choose auto."
+            )
         with self._lock:
             self._sweep()
             # A closed channel is still here if it has a stuck read, which only it can see settle.
@@ -156,6 +161,8 @@ class NixlChannel:
 
     def update(self, endpoint: Endpoint) -> None:
         with self._lock:
+            # A holder restarts NIXL to give it TCP, and the old connection then leads nowhere.
+            self._failed |= endpoint.nixl.tcp != self._endpoint.nixl.tcp
             self._endpoint = endpoint
             self._meet()
             self._closed = False
@@ -196,7 +203,7 @@ class NixlChannel:
             return True
 
     def landing(self) -> set[int]:
-        """The keys of the local regions that a read could still write to."""
+        """Give the keys of the local regions that a read could still write to."""
         transfers = [each for queue in self._queues for each in list(queue.transfers)]
         return {key for each in transfers for step in list(each.steps) for key in step.landing}
 

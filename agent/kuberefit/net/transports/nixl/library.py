@@ -27,14 +27,16 @@ _MAX_RAILS = 8
 def start(
     name: str, interface: str = "", *, rails: int = 0, without: Sequence[str] = ()
 ) -> tuple[Any, Any]:
-    """NIXL's bindings and an agent, whose UCX leaves out the transports named in `without`.
+    """Give NIXL's bindings and a new agent, whose UCX leaves out the transports in `without`.
 
     Given an interface, UCX uses no other network device. It spreads a read over `rails` of them.
     The user's UCX_NET_DEVICES and UCX_MAX_RMA_RAILS win over both.
     """
     # With UCX's default lock, the progress thread spins for as long as another thread copies.
     settings = "USE_MT_MUTEX=y" + (f",NET_DEVICES={interface}" if interface else "")
-    settings += f",MAX_RMA_RAILS={min(rails, _MAX_RAILS)}" if rails else ""
+    # NIXL connects only by transports that report a dead peer. Shared memory does so on request,
+    # and with no RDMA it is all that lets two agents of one host meet without a TCP port.
+    settings += f",MAX_RMA_RAILS={min(rails, _MAX_RAILS)}" if rails else ",MM_ERROR_HANDLING=y"
     workers = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
     options = {"num_workers": str(workers), "engine_config": settings}
     with _STARTING, _logging_kept(), _environment(_ucx_variables(without)):
@@ -60,9 +62,10 @@ def is_installed() -> bool:
 
 @cache
 def _bindings() -> Any:
-    """`nixl` picks the build that suits torch, and may import torch to find out.
+    """Import a build of NIXL.
 
-    A process without torch, such as a sidecar, has only host memory, for which any build will do.
+    `nixl` picks the one that suits torch, and may import torch to find out. A process without
+    torch, such as a sidecar, has only host memory, for which any build will do.
     """
     builds = () if "torch" in sys.modules else _BUILDS
     return import_module(next(filter(find_spec, builds), "nixl"))._bindings
@@ -70,7 +73,7 @@ def _bindings() -> Any:
 
 @contextmanager
 def _logging_kept() -> Iterator[None]:
-    """On import NIXL calls dictConfig, which closes every handler and adds one for stdout."""
+    """Ignore NIXL's call of dictConfig, which would close every handler and add one for stdout."""
     configure, raise_exceptions = logging.config.dictConfig, logging.raiseExceptions
 
     def unless_nixl(config: Any) -> None:
@@ -85,7 +88,7 @@ def _logging_kept() -> Iterator[None]:
 
 
 def _ucx_variables(without: Sequence[str]) -> dict[str, str]:
-    """NIXL drops a setting whose variable is set, and cannot pass on one that holds a comma."""
+    """Give the settings that NIXL cannot pass on: it drops any with a comma, or a set variable."""
     # UCX reads this once, when it is loaded, and logs to stdout without it.
     variables = {"UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr")}
     if without:
@@ -104,7 +107,7 @@ def _ucx_variables(without: Sequence[str]) -> dict[str, str]:
 
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Only C code sees them, so other threads that look at `os.environ` are not misled."""
+    """Set variables for C code alone, so that threads that read `os.environ` are not misled."""
     for name, value in variables.items():
         os.putenv(name, value)
     try:

@@ -1,4 +1,4 @@
-"""Whether NIXL can use RDMA here. Where it cannot, UCX takes TCP and says nothing."""
+"""Finds out whether NIXL can use RDMA here. Where it cannot, UCX would take TCP in silence."""
 
 import os
 import resource
@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 
 
 def probe(root: Path = Path("/")) -> Verdict:
-    """Starts UCX with nothing but RDMA to connect by, unless sysfs already shows that it cannot."""
+    """Start UCX with nothing but RDMA to connect by, unless sysfs already shows that it cannot."""
     verdict = survey(root)
     if not verdict.devices:
         return verdict
@@ -46,7 +46,7 @@ def probe(root: Path = Path("/")) -> Verdict:
 
 
 def survey(root: Path = Path("/")) -> Verdict:
-    """By sysfs alone. A container sees all of its node's devices, also those it was not given."""
+    """Judge by sysfs alone, where a container also sees the devices that it was not given."""
     if not (devices := sorted(root.glob("sys/class/infiniband/*"))):
         return Verdict()
     for passes, problem, remedy in (
@@ -75,7 +75,7 @@ def survey(root: Path = Path("/")) -> Verdict:
 
 
 def lock_limit(root: Path = Path("/")) -> int | None:
-    """How many bytes this process may lock. None if there is no limit."""
+    """Give the number of bytes that this process may lock, or None if there is no limit."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     status = (root / "proc/self/status").read_text(errors="replace")
     fields = dict(line.split(":", 1) for line in status.splitlines())
@@ -95,7 +95,7 @@ def _active_ports(device: Path) -> list[Path]:
 
 
 def _has_address(port: Path) -> bool:
-    """A GID of an interface in another network namespace reads as zeros, or cannot be read."""
+    """Look for a GID. One of another network namespace reads as zeros, or cannot be read."""
     if _text(port / "link_layer") != "Ethernet":
         return True
     return any(_text(gid).strip("0:") for gid in port.glob("gids/*"))

@@ -1,14 +1,17 @@
-"""How a GPU's memory travels: by paired send and receive on NCCL, or through a pinned buffer.
+"""Moves a GPU's memory: by paired send and receive on NCCL, or through a pinned buffer.
 
-The other end need not know, so a sidecar with no torch can serve a GPU, and read from one.
+The other end cannot tell a pinned buffer from host memory, so a sidecar with no torch can serve a
+GPU and read from one. Those bytes are sealed as any others are. NCCL's are not, and only its set-up
+goes through TLS.
 
-It has run only with gloo in NCCL's place, since NCCL needs two GPUs.
+NCCL's path has run only with gloo in NCCL's place, since NCCL needs two GPUs.
 """
 
 from __future__ import annotations
 
 import hmac
 import mmap
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,9 +23,11 @@ import torch
 
 from kuberefit.errors import InvalidMessage
 from kuberefit.kernels.tiles import Ints
+from kuberefit.net.connection import Connection
+from kuberefit.net.listener import STREAM_SECONDS
 from kuberefit.net.transports.regions import HOST, Spans
-from kuberefit.net.transports.sendrecv import nccl, wire
-from kuberefit.net.transports.sendrecv.wire import HostCarrier
+from kuberefit.net.transports.sendrecv import nccl
+from kuberefit.net.transports.sendrecv.stream import MAX_BYTES, HostPath
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.accelerators import Block, Cuda
 from kuberefit.v1.transport_pb2 import Frame
@@ -45,7 +50,7 @@ def unpack(gpu: Cuda, spans: Spans, sizes: Ints, packed: torch.Tensor) -> None:
 def _runs(
     gpu: Cuda, spans: Spans, sizes: Ints, packed: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Evenly spaced spans of one size, such as the rows of a column slice, make a single copy."""
+    """Join evenly spaced spans of one size, such as a column slice's rows, into one copy."""
     steps = np.diff(spans.addresses)
     breaks = (np.diff(sizes) != 0) | (np.diff(spans.keys) != 0) | (steps < sizes[1:])
     breaks[1:] |= (np.diff(steps) != 0) & ~breaks[:-1]
@@ -64,11 +69,11 @@ def _runs(
 _idle: list[torch.Tensor] = []
 
 
-class BounceCarrier:
-    """This end's spans are all on one GPU."""
+class PinnedPath:
+    """Moves spans of one GPU through a pinned buffer, which crosses as host memory."""
 
-    def __init__(self, stream: wire.FramedSocket, device: int) -> None:
-        self._host, self._gpu = HostCarrier(stream), accelerators.numbered(device)
+    def __init__(self, host: HostPath, device: int) -> None:
+        self._host, self._gpu = host, accelerators.numbered(device)
 
     def send(self, spans: Spans, sizes: Ints) -> None:
         with self._buffer(sizes) as (buffer, span, size):
@@ -85,7 +90,7 @@ class BounceCarrier:
         try:
             buffer = _idle.pop()
         except IndexError:
-            buffer = torch.frombuffer(mmap.mmap(-1, wire.MAX_BYTES), dtype=torch.uint8)
+            buffer = torch.frombuffer(mmap.mmap(-1, MAX_BYTES), dtype=torch.uint8)
             self._gpu.pin(buffer.data_ptr(), buffer.nbytes)
         try:
             span = Spans(*np.array([[buffer.data_ptr()], [0], [HOST]]))
@@ -97,24 +102,28 @@ class BounceCarrier:
 HOLDER, READER = 0, 1
 # A process's first group takes seconds, in which NCCL looks at every network card.
 FORMING_SECONDS = 30.0
+_PROOF_BYTES = 32
 
 
-class PairedCarrier:
-    """Packs each request into one message of the group. The stream carries only frames."""
+class NcclPath:
+    """Packs each request into one message of an NCCL group. The connection carries only frames."""
 
-    def __init__(self, stream: wire.FramedSocket, rank: int, device: int, proof: bytes) -> None:
-        self._stream, self._gpu = stream, accelerators.numbered(device)
-        self._packed = self._gpu.allocate(wire.MAX_BYTES)
+    def __init__(self, connection: Connection, rank: int, device: int) -> None:
+        self._connection, self._gpu = connection, accelerators.numbered(device)
+        self._packed = self._gpu.allocate(MAX_BYTES)
         check = self._until(FORMING_SECONDS)
         if rank == HOLDER:
-            name = nccl.new_id(self._gpu)
-            stream.send(Frame(group=name))
-        elif len(name := stream.receive("group", FORMING_SECONDS).group) != nccl.ID_BYTES:
-            raise InvalidMessage("the group's id has the wrong size")
-        self._pair = nccl.Pair(self._gpu, name, rank, check)
+            group = Frame.Group(id=nccl.new_id(self._gpu), proof=secrets.token_bytes(_PROOF_BYTES))
+            connection.send_frame(Frame(group=group))
+        else:
+            group = connection.receive_frame("group").group
+        proof = group.proof
+        if len(group.id) != nccl.ID_BYTES or len(proof) != _PROOF_BYTES:
+            raise InvalidMessage("the group's id or proof has the wrong size")
+        self._pair = nccl.Pair(self._gpu, group.id, rank, check)
 
         # The group's own port takes anyone's call, so the reader proves itself there too.
-        message = self._packed[: len(proof)]
+        message = self._packed[:_PROOF_BYTES]
         if rank == READER:
             with self._gpu.working():
                 message.copy_(torch.tensor(list(proof), dtype=torch.uint8))
@@ -127,22 +136,23 @@ class PairedCarrier:
 
     def send(self, spans: Spans, sizes: Ints) -> None:
         pack(self._gpu, spans, sizes, self._packed)
-        self._stream.accept()
-        self._pair.send(self._packed[: int(sizes.sum())], self._until(wire.PATIENCE))
+        self._connection.send_frame(Frame())
+        self._pair.send(self._packed[: int(sizes.sum())], self._until(STREAM_SECONDS))
 
     def receive(self, spans: Spans, sizes: Ints, landed: Callable[[int], None]) -> None:
+        self._connection.receive_frame(None)
         nbytes = int(sizes.sum())
-        self._pair.receive(self._packed[:nbytes], self._until(wire.PATIENCE))
+        self._pair.receive(self._packed[:nbytes], self._until(STREAM_SECONDS))
         unpack(self._gpu, spans, sizes, self._packed)
         landed(nbytes)
 
     def _until(self, seconds: float) -> Callable[[], None]:
-        return partial(_check_peer, self._stream, time.monotonic() + seconds)
+        return partial(_check_peer, self._connection, time.monotonic() + seconds)
 
 
-def _check_peer(stream: wire.FramedSocket, deadline: float) -> None:
-    """NCCL does not notice that a peer has gone, but the stream does."""
-    if stream.hung_up:
+def _check_peer(connection: Connection, deadline: float) -> None:
+    """Raise if the peer has gone, which NCCL does not notice, or if the time is up."""
+    if connection.hung_up:
         raise ConnectionResetError("the connection was closed")
     if time.monotonic() > deadline:
         raise TimeoutError("NCCL did not finish in time")

@@ -1,4 +1,4 @@
-"""A group of two GPUs, through the NCCL library that torch has loaded.
+"""Makes groups of two GPUs, through the NCCL library that torch has loaded.
 
 torch's own groups would not do: when a peer dies, their watchdog ends the whole process. These
 calls never block, so each wait can be given up.
@@ -20,7 +20,7 @@ from kuberefit.tiles.accelerators import Cuda
 # From nccl.h.
 _IN_PROGRESS, _UINT8, _MAGIC = 7, 1, 0xCAFEBEEF
 ID_BYTES = 128
-_NAP_SECONDS = 50e-6
+_POLL_SECONDS = 50e-6
 
 
 class _Id(ctypes.Structure):
@@ -48,7 +48,7 @@ def _check(code: int) -> None:
 
 
 def new_id(gpu: Cuda) -> bytes:
-    """One member makes it, and gives it to the other."""
+    """Make the id of a new group. One member does, and gives it to the other."""
     made = _Id()
     with gpu.visiting():
         _check(_library().ncclGetUniqueId(byref(made)))
@@ -56,7 +56,7 @@ def new_id(gpu: Cuda) -> bytes:
 
 
 class Pair:
-    """One thread uses it. A wait ends when `check` raises, and so does the group."""
+    """One member of a group, for one thread. If `check` raises in a wait, the group ends."""
 
     def __init__(self, gpu: Cuda, name: bytes, rank: int, check: Callable[[], None]) -> None:
         self._gpu, self._peer = gpu, 1 - rank
@@ -82,7 +82,7 @@ class Pair:
             self._await(code, stream.query, check)
 
     def _await(self, code: int, done: Callable[[], bool], check: Callable[[], None]) -> None:
-        """Work is on its stream only once the group's state is no longer "in progress"."""
+        """Wait for a call. Its work is on the stream only once the group is not "in progress"."""
         state = c_int()
         try:
             _check(code)
@@ -92,7 +92,7 @@ class Pair:
                 if state.value != _IN_PROGRESS and done():
                     return
                 check()
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_POLL_SECONDS)
         except BaseException:
             # Its kernel would spin for ever, and hold up whoever waits for the device.
             self.close()

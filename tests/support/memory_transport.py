@@ -1,4 +1,4 @@
-"""The reference transport: plain copies between agents of one process."""
+"""The transport "memory": plain copies between agents of one process. Importing it adds it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from kuberefit.errors import TransferFailed
 from kuberefit.net.transports.regions import Read, Registry, Spans
+from kuberefit.net.transports.selector import add_transport
 from kuberefit.v1.transport_pb2 import Endpoint
 
 _AGENTS: WeakValueDictionary[str, InProcessBackend] = WeakValueDictionary()
@@ -70,3 +71,6 @@ class _Landed:
 
     def wait(self, timeout: float) -> bool:
         return True
+
+
+add_transport("memory", InProcessBackend)

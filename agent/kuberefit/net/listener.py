@@ -1,0 +1,292 @@
+"""A process's one listening port, and its connections to the ports of others.
+
+The listener makes a certificate and a secret when it starts, and its Contact carries them to the
+job's readers. Queries and bulk streams both come in here, each connection on a thread of its own.
+
+Hazard: anyone can call. Until a caller has shown the secret it is a *stranger*, which gets one
+short message, a deadline and one of a limited number of places, and learns only the certificate.
+"""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import os
+import secrets
+import select
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from google.protobuf.message import DecodeError
+
+from kuberefit.errors import RefitError, TransferFailed
+from kuberefit.net.connection import Connection, close_on_fork, family, fingerprint
+from kuberefit.net.protocol import to_failure
+from kuberefit.net.timing import Silent
+from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse
+from kuberefit.v1.transport_pb2 import Contact, Frame
+
+log = logging.getLogger(__name__)
+
+# Enough for 4,096 readers, each with a connection for queries and four streams.
+MAX_CONNECTIONS = 5 * 4096
+MAX_STRANGERS = 256
+# A stranger has this long to show the secret, but only the shorter time while others wait for its
+# place. A crowd of true readers thus queues in the kernel, and they do not push each other out.
+HELLO_SECONDS, CROWDED_HELLO_SECONDS = 20.0, 1.0
+# A peer that owes an answer to a query, or bytes of a stream, is given up after this much silence.
+QUERY_SECONDS, STREAM_SECONDS = 5.0, 120.0
+
+# Serves a caller that has shown the secret. A RefitError that it raises is sent as a refusal.
+Handler = Callable[[Connection, Frame.Hello], None]
+
+
+class Listener:
+    """Accepts and authenticates connections, and gives each to the handler of its purpose."""
+
+    def __init__(self, agent: str, host: str) -> None:
+        # By the name of a purpose in Frame.Hello.
+        self.handlers: dict[str, Handler] = {}
+        self._tls, pinned = _server_context()
+        try:
+            tcp = socket.create_server((host, 0), family=family(host), backlog=MAX_CONNECTIONS)
+        except OSError as error:
+            raise TransferFailed(f"The agent cannot listen on {host}: {error}") from None
+        tcp.setblocking(False)
+        self._socket = close_on_fork(tcp)
+        port, secret = tcp.getsockname()[1], secrets.token_bytes(16)
+        self.contact = Contact(agent=agent, host=host, port=port, secret=secret, fingerprint=pinned)
+        self._closed = False
+        # Guards the two below, and is notified when a stranger's place is free.
+        self._changed = threading.Condition()
+        self._connections: set[Connection] = set()
+        # When each came, oldest first.
+        self._strangers: dict[Connection, float] = {}
+        self._thread = threading.Thread(target=self._accept, name="kuberefit-listen", daemon=True)
+        self._thread.start()
+
+    @property
+    def listening(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._socket.close()
+        with self._changed:
+            for connection in self._connections:
+                connection.interrupt()
+
+    def _accept(self) -> None:
+        callers = select.poll()
+        callers.register(self._socket, select.POLLIN)
+        while not self._closed:
+            try:
+                if callers.poll(1000 if self._strangers else None):
+                    self._make_room()
+                    self._admit(self._socket.accept()[0])
+                self._drop_strangers(HELLO_SECONDS)
+            except (OSError, RuntimeError) as error:  # Out of descriptors, or of threads.
+                if not (self._closed or isinstance(error, BlockingIOError)):
+                    log.warning("A reader could not be accepted: %s", error)
+                    self._drop_strangers(CROWDED_HELLO_SECONDS)
+                    time.sleep(0.1)
+
+    def _make_room(self) -> None:
+        with self._changed:
+            while len(self._strangers) >= MAX_STRANGERS and not self._closed:
+                if not self._drop_strangers(CROWDED_HELLO_SECONDS):
+                    self._changed.wait(0.1)
+
+    def _drop_strangers(self, age: float) -> bool:
+        """End the connections of those that came so long ago, and say whether there were any."""
+        with self._changed:
+            limit = time.monotonic() - age
+            late = [stranger for stranger, came in self._strangers.items() if came < limit]
+            for stranger in late:
+                del self._strangers[stranger]
+                stranger.interrupt()
+        return bool(late)
+
+    def _admit(self, tcp: socket.socket) -> None:
+        with self._changed:
+            if len(self._connections) >= MAX_CONNECTIONS:
+                tcp.close()
+                return
+            connection = Connection(tcp, STREAM_SECONDS)
+            self._connections.add(connection)
+            self._strangers[connection] = time.monotonic()
+        try:
+            threading.Thread(
+                target=self._serve, args=(connection,), name="kuberefit-peer", daemon=True
+            ).start()
+        except RuntimeError:
+            self._release(connection)
+            raise
+
+    def _serve(self, connection: Connection) -> None:
+        try:
+            connection.wait_without_limit()
+            connection.handshake(self._tls)
+            hello = connection.receive_frame("hello").hello
+            if not hmac.compare_digest(hello.secret, self.contact.secret):
+                raise TransferFailed("the secret is wrong")
+            with self._changed:
+                self._strangers.pop(connection, None)
+                self._changed.notify()
+            if not (handler := self.handlers.get(hello.WhichOneof("purpose") or "")):
+                raise TransferFailed("it does not serve that kind of connection")
+            connection.send_frame(Frame())
+            handler(connection, hello)
+        except RefitError as error:
+            with suppress(OSError):
+                connection.send_frame(Frame(refusal=str(error)), socket.MSG_DONTWAIT)
+        except (OSError, RuntimeError) as error:
+            log.debug("A reader has left: %s", error)
+        finally:
+            self._release(connection)
+
+    def _release(self, connection: Connection) -> None:
+        with self._changed:
+            self._connections.discard(connection)
+            self._strangers.pop(connection, None)
+            self._changed.notify()
+        connection.close()
+
+
+def answer_queries(connection: Connection, answer: Callable[[PeerRequest], PeerResponse]) -> None:
+    """Serve a PeerClient's connection until it ends."""
+    while True:
+        try:
+            request = connection.receive()
+        except RefitError as error:  # The client could not parse a refusal's Frame.
+            raise ConnectionError(error) from None
+        try:
+            response = answer(PeerRequest.FromString(request))
+        except (RefitError, DecodeError) as error:
+            response = PeerResponse(refusal=to_failure(error))
+        connection.send(response.SerializeToString())
+        del request, response  # Either may be large, and the next request far off.
+
+
+class PeerClient:
+    """Keeps connections for queries. Each call has one to itself, so any thread may call."""
+
+    def __init__(self, memory_domain: str = "") -> None:
+        self._hello = Frame.Hello(queries=Frame.Queries(memory_domain=memory_domain))
+        self._lock = threading.Lock()
+        self._idle: dict[str, list[Connection]] = {}
+        self._busy: set[Connection] = set()
+        self._closed = False
+
+    def call(self, contact: Contact, request: PeerRequest) -> PeerResponse:
+        try:
+            with self._connection_to(contact) as connection:
+                connection.send(request.SerializeToString())
+                response = PeerResponse.FromString(connection.receive())
+        except (OSError, DecodeError, RefitError) as error:
+            kind = Silent if isinstance(error, TimeoutError) else TransferFailed
+            where = f"{contact.host} port {contact.port}"
+            raise kind(f"Its agent at {where} gave no answer: {error}") from None
+        if response.HasField("refusal"):
+            raise TransferFailed(response.refusal.message)
+        return response
+
+    def departed(self) -> list[str]:
+        """Close the connections of the agents that have hung up, and give their names."""
+        with self._lock:
+            gone = [name for name, idle in self._idle.items() if any(c.hung_up for c in idle)]
+            for name in gone:
+                for connection in self._idle.pop(name):
+                    connection.close()
+        return gone
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for connection in self._busy:
+                connection.interrupt()
+            while self._idle:
+                for connection in self._idle.popitem()[1]:
+                    connection.close()
+
+    @contextmanager
+    def _connection_to(self, contact: Contact) -> Iterator[Connection]:
+        """Lend a connection, and keep it for the next call unless this one fails."""
+        with self._lock:
+            if self._closed:
+                raise ConnectionAbortedError("this agent is closed")
+            idle = self._idle.get(contact.agent)
+            kept = idle.pop() if idle else None
+            connection = kept or Connection(socket.socket(family(contact.host)), QUERY_SECONDS)
+            self._busy.add(connection)
+        in_step = False
+        try:
+            if not kept:
+                connection.dial(contact, self._hello)
+            yield connection
+            in_step = True
+        finally:
+            with self._lock:
+                self._busy.remove(connection)
+                if in_step and not self._closed:
+                    self._idle.setdefault(contact.agent, []).append(connection)
+                else:
+                    connection.close()
+
+
+def self_signed(host: str, life: timedelta) -> tuple[bytes, bytes]:
+    """Make a certificate for that host name, and its key. Both are in PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    # Clients go by the other name. OpenSSL tries only one of the trusted that share this one.
+    common_name = f"kuberefit {secrets.token_hex(8)}"
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+    now = datetime.now(UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))
+        .not_valid_after(now + life)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), False)
+        .sign(key, hashes.SHA256())
+    )
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    return (
+        certificate.public_bytes(pem),
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain),
+    )
+
+
+def _server_context() -> tuple[ssl.SSLContext, bytes]:
+    """Make a TLS context with a new certificate, and give that certificate's fingerprint."""
+    # Readers look at neither its name nor its dates.
+    certificate, key = self_signed("kuberefit", timedelta(days=3650))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0
+    with _as_path(certificate) as certificate_path, _as_path(key) as key_path:
+        context.load_cert_chain(certificate_path, key_path)
+    return context, fingerprint(ssl.PEM_cert_to_DER_cert(certificate.decode()))
+
+
+@contextmanager
+def _as_path(data: bytes) -> Iterator[str]:
+    """Put a few bytes in a pipe. `ssl` loads keys only by path, and ours must touch no disk."""
+    reading, writing = os.pipe()
+    try:
+        with open(writing, "wb") as pipe:
+            pipe.write(data)
+        yield f"/proc/self/fd/{reading}"
+    finally:
+        os.close(reading)
