@@ -24,10 +24,9 @@ class Channel:
     """One connection. What it receives is added to the job's count."""
 
     def __init__(self, job: "Job") -> None:
-        options = [*client.OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
         credentials = grpc.ssl_channel_credentials(job.address.certificate)
         self._job = job
-        self._channel = grpc.aio.secure_channel(job.address.target, credentials, options)
+        self._channel = grpc.aio.secure_channel(job.address.target, credentials, client.OPTIONS)
         job.exits.push_async_exit(self._channel)
 
     def call(self, kind: str, name: str, request: object = None) -> Any:

@@ -11,8 +11,8 @@ from pathlib import Path
 from cryptography import x509
 
 from kuberefit.errors import RefitError
+from kuberefit.net.certificates import self_signed
 from kuberefit.net.kube import Api, ApiError, Json, path
-from kuberefit.rendezvous.identity import self_signed
 from kuberefit_operator import metrics
 from kuberefit_operator.settings import Settings
 

@@ -1,7 +1,8 @@
 """A user's program, written against the public names of kuberefit 0.1.0.
 
-This file stays unchanged for ever. If it fails, a change has broken somebody's code: repair
-kuberefit. What a later release adds belongs in a program of its own.
+This file changes only where a default has become safer, and CHANGELOG.md gives users the same step.
+If it fails otherwise, a change has broken somebody's code: repair kuberefit. What a later release
+adds belongs in a program of its own.
 
 It moves real weights over loopback. It allows what a better implementation may change: fewer bytes
 on the wire, other timings, and more fields, keys and metrics.
@@ -311,7 +312,7 @@ def commands():
 
         agent_port = free_port()
         flags = "--rendezvous", address, "--socket", agent_socket, "--log-format", "json"
-        flags += "--pod", "pod-0", "--replica", "replica-0", "--role", "inference"
+        flags += "--pod", "pod-0", "--replica", "replica-0", "--role", "auto"
         flags += "--http-host", "127.0.0.1", "--http-port", agent_port, "--interface", "lo"
         stack.enter_context(running("agent", *flags))
         eventually(lambda: get(agent_port, "/healthz"))

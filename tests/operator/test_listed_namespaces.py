@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from kuberefit.net.certificates import self_signed
 from kuberefit.net.kube import ApiError, job_path, path
-from kuberefit.rendezvous.identity import self_signed
 from tests.operator import charts
 from tests.operator.live import scrape
 from tests.operator.platform import OPERATOR, RELEASE, SYSTEM, Job, installed, pod_manifest

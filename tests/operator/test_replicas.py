@@ -8,8 +8,8 @@ from datetime import timedelta
 
 import pytest
 
+from kuberefit.net.certificates import self_signed
 from kuberefit.net.kube import job_path, path
-from kuberefit.rendezvous.identity import self_signed
 from tests.operator.live import scrape
 from tests.operator.platform import OPERATOR, SYSTEM, pod_manifest
 from tests.support.control_plane import eventually

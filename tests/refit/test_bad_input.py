@@ -1,5 +1,6 @@
 import socket
 import struct
+from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
@@ -22,7 +23,8 @@ from kuberefit.agent.pipe import SocketPipe
 from kuberefit.errors import OutOfSharedMemory, Unauthorized, Unreachable
 from kuberefit.net import protocol
 from kuberefit.net.address import Address
-from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.net.credentials import Access
+from kuberefit.rendezvous.client import OPTIONS, RendezvousClient
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.sidecar_pb2 import ToRank
@@ -100,7 +102,7 @@ def test_an_unreachable_rendezvous_or_sidecar_is_named(connect, monkeypatch, job
 
 def test_every_call_needs_the_token_but_health_does_not(job):
     address = Address.parse(job.address)
-    with RendezvousClient(Address(address.host, address.port, "wrong")) as connection:
+    with RendezvousClient(replace(address.limited_to(Access.READ), token="wrong")) as connection:
         for call in [
             lambda: next(connection.join(iter([pb.JoinRequest()]))[0]),
             lambda: connection.find_holders(Commit()),
@@ -111,7 +113,8 @@ def test_every_call_needs_the_token_but_health_does_not(job):
         ]:
             with pytest.raises(Unauthorized):
                 call()
-    with grpc.insecure_channel(address.target) as channel:
+    tls = grpc.ssl_channel_credentials(address.trusted_certificate)
+    with grpc.secure_channel(address.target, tls, OPTIONS) as channel:
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert answer.status == answer.SERVING
 

@@ -9,7 +9,7 @@ import pytest
 
 from kuberefit import Client
 from kuberefit.agent.loop import Agent
-from kuberefit.agent.sidecar import linger
+from kuberefit.agent.sidecar import serve_last_version
 from kuberefit.errors import OutOfSharedMemory, UnsupportedReshard
 from kuberefit.net.snapshots import ServedSnapshots
 from kuberefit.rendezvous.identity import Identity
@@ -77,7 +77,7 @@ def test_a_sidecar_that_is_stopped_while_it_takes_in_the_last_version_still_serv
     assert gate.reached.wait(WAIT)
     if hold is hold_registration:
         eventually(lambda: pod.agent.state().publishers[0].detached)
-    linger(pod.agent, lambda seconds: gate.opened.set() or time.sleep(seconds))
+    serve_last_version(pod.agent, lambda seconds: gate.opened.set() or time.sleep(seconds))
     assert gate.opened.is_set()
     pod.close()
     receiver.update(2, WAIT)

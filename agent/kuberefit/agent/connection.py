@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kuberefit.agent.pipe import Arenas, RankEnd, SocketPipe
 from kuberefit.errors import RefitError, Unreachable
-from kuberefit.net.address import Address
+from kuberefit.net.address import Address, redacted
 from kuberefit.net.protocol import PROTOCOL, release, to_error, to_failure
 from kuberefit.rendezvous.forks import ForkGuard
 from kuberefit.tiles.arena import Arena
@@ -52,7 +52,10 @@ def dial_sidecar(path: Path) -> RankEnd:
         connection.connect(str(path))
     except OSError as error:
         connection.close()
-        raise Unreachable(f"The sidecar at {path} is unreachable: {error}.") from None
+        problem = redacted(f"The sidecar at {path} is unreachable: {error}.")
+        if isinstance(error, PermissionError):
+            problem += " Run as the agent's user, or give the agent --share-socket."
+        raise Unreachable(problem) from None
     return SocketPipe(connection, pb.ToRank.FromString)
 
 

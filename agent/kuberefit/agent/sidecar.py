@@ -19,14 +19,16 @@ log = logging.getLogger(__name__)
 
 
 class Sidecar:
-    """Hands each caller to the agent, on a thread of its own."""
+    """Accepts ranks on a Unix socket, and hands each to the agent.
 
-    def __init__(self, agent: Agent, path: Path) -> None:
+    Whoever connects is told the agent's token, so only its own user may, unless it is `shared`.
+    """
+
+    def __init__(self, agent: Agent, path: Path, shared: bool = False) -> None:
         self._agent, self._path = agent, path
         self._closed = threading.Event()
         self._listener = socket.socket(socket.AF_UNIX)
         try:
-            # A folder that we make is private. A pod's volume is open to all its containers.
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with socket.socket(socket.AF_UNIX) as probe:
                 if probe.connect_ex(str(path)) == 0:
@@ -34,7 +36,7 @@ class Sidecar:
             if path.is_socket():
                 path.unlink()
             self._listener.bind(str(path))
-            path.chmod(0o666)
+            path.chmod(0o666 if shared else 0o600)  # Nobody can connect before listen().
         except OSError as error:
             raise RefitError(f"Cannot listen on {path}: {error}") from None
         self._listener.listen(socket.SOMAXCONN)
@@ -68,10 +70,11 @@ UNREACHABLE_SECONDS = 60.0
 HANG_UP_SECONDS = 2.0
 
 
-def linger(agent: Agent, interrupted: Callable[[float], bool]) -> None:
-    """Until the version is safe, or `interrupted` returns true within that many seconds.
+def serve_last_version(agent: Agent, interrupted: Callable[[float], bool]) -> None:
+    """Return once the replicas or the store have the trainer's last version.
 
-    In a pod, the kubelet ends it with the grace period.
+    `interrupted` waits for that many seconds, and returns true to end it early. In a pod, the
+    kubelet ends it with the grace period.
     """
     began = answered = time.monotonic()
     logged = ""
@@ -91,7 +94,7 @@ def linger(agent: Agent, interrupted: Callable[[float], bool]) -> None:
 
 
 def _arriving(agent: Agent, waited: float) -> str:
-    """Empty once the agent's state lists the trainer's last version."""
+    """Say what keeps the trainer's last version out of the agent's state, if anything does."""
     if waited < HANG_UP_SECONDS and not all(each.detached for each in agent.state().publishers):
         return "the trainer to hang up"
     return "its memory to be registered" if agent.registering() else ""

@@ -32,7 +32,16 @@ def command(
     kubeconfig: Annotated[
         Path | None, typer.Option(exists=True, help="Default: the job's mounted credentials.")
     ] = None,
-    role: Annotated[Role, typer.Option(help="What /readyz waits for.")] = Role.auto,
+    role: Annotated[
+        Role, typer.Option(help="What /readyz waits for. With inference, no rank may publish.")
+    ] = Role.auto,
+    share_socket: Annotated[
+        bool | None,
+        typer.Option(
+            help="Admit every user who can enter the socket's folder. "
+            "Default: only in a RefitJob's pod."
+        ),
+    ] = None,
     interface: options.Interface = "",
     topology: options.Topology = "",
     linger: Annotated[
@@ -55,8 +64,9 @@ def command(
     from kuberefit.agent.drivers import make
     from kuberefit.agent.loop import Agent
     from kuberefit.agent.machines.pod import AgentSettings
-    from kuberefit.agent.sidecar import Sidecar, linger
+    from kuberefit.agent.sidecar import Sidecar, serve_last_version
     from kuberefit.cli.daemon import Followed, StopSignal, serve_http
+    from kuberefit.net.credentials import Access
     from kuberefit.net.protocol import DEFAULT_SET
 
     namespace, _, name = job.partition("/")
@@ -64,7 +74,8 @@ def command(
         raise typer.BadParameter("it has the form NAMESPACE/NAME", param_hint="--job")
     where = options.location(topology)
     daemon.configure(log_format, job=job, pod=pod)
-    address = Followed(options.address_source(rendezvous, rendezvous_file))
+    access = Access.READ if role is Role.inference else Access.PUBLISH
+    address = Followed(options.address_source(rendezvous, rendezvous_file, access))
     stop = StopSignal()
     agent = Agent(
         AgentSettings(address.value, pod, replica, interface, where),
@@ -73,7 +84,9 @@ def command(
         make_driver=make,
     )
     try:
-        sidecar = Sidecar(agent, socket)
+        # Only its own containers reach a pod's volume, and they may run as different users.
+        in_a_pod = bool(job) and kubeconfig is None
+        sidecar = Sidecar(agent, socket, shared=in_a_pod if share_socket is None else share_socket)
         if job:
             from kuberefit.agent.trigger import Trigger
 
@@ -103,7 +116,7 @@ def command(
         while not stopped(options.FILE_SECONDS):
             pass
         if bool(job) if linger is None else linger:
-            linger(agent, stopped)
+            serve_last_version(agent, stopped)
         sidecar.close()
     finally:
         agent.close()

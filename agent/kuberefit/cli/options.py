@@ -16,6 +16,7 @@ from kuberefit.errors import RefitError
 
 if TYPE_CHECKING:
     from kuberefit.net.address import Address
+    from kuberefit.net.credentials import Access
     from kuberefit.rendezvous.location import Location
 
 # How often the address's file is read.
@@ -25,7 +26,7 @@ Rendezvous = Annotated[
     str,
     typer.Option(
         envvar="KUBEREFIT_RENDEZVOUS",
-        help="Its address. The variable keeps the secret out of process listings.",
+        help="Its address. Prefer the variable: `ps` shows the flag while the command starts.",
     ),
 ]
 RendezvousFile = Annotated[
@@ -63,14 +64,15 @@ def weight_set(name: str) -> str:
         raise typer.BadParameter(str(error), param_hint="--name") from None
 
 
-def address_source(rendezvous: str, file: Path | None) -> Callable[[], Address]:
-    """A function that gives the rendezvous's address as it is now."""
+def address_source(rendezvous: str, file: Path | None, access: Access) -> Callable[[], Address]:
+    """Return a function that gives the rendezvous's address as it is now, limited to `access`."""
     from kuberefit.client import FollowedAddress
     from kuberefit.net.address import Address
 
     if not (rendezvous or file):
         raise typer.BadParameter("give --rendezvous or --rendezvous-file, or set its variable")
-    return partial(Address.read, file) if file else FollowedAddress(rendezvous)
+    read = partial(Address.read, file) if file else FollowedAddress(rendezvous)
+    return lambda: read().limited_to(access)
 
 
 # Where there is no terminal to draw a bar on, a line is written for each such share of a step.
@@ -79,7 +81,7 @@ LINES_PER_STEP = 10
 
 @contextmanager
 def showing() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function that takes what is going on, the bytes that are done, and their total."""
+    """Give a function that shows a step's name, the bytes that are done, and their total."""
     console, written = Console(stderr=True), None
     columns = BarColumn(), DownloadColumn(), TextColumn("{task.description}", markup=False)
     with Progress(

@@ -1,5 +1,4 @@
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,7 +23,11 @@ def command(
     ] = 0,
     address_file: Annotated[
         Path | None,
-        typer.Option(dir_okay=False, help="Write the address here. It stays valid on a restart."),
+        typer.Option(
+            dir_okay=False,
+            help="Write the address here, and weaker ones to FILE.publish and FILE.read. "
+            "They stay valid on a restart.",
+        ),
     ] = None,
     identity: Annotated[
         Path | None,
@@ -55,8 +58,9 @@ def command(
 
     from kuberefit.cli.daemon import Followed, StopSignal, serve_http
     from kuberefit.net.address import Address
+    from kuberefit.net.credentials import Access
     from kuberefit.rendezvous.follower import SpecFollower
-    from kuberefit.rendezvous.identity import Identity
+    from kuberefit.rendezvous.identity import Identity, write_privately
     from kuberefit.rendezvous.metrics import FleetCollector
     from kuberefit.rendezvous.server import RendezvousServer
 
@@ -69,21 +73,25 @@ def command(
         if address_file is None:
             raise typer.BadParameter("give --address-file, or nobody can learn the address")
         identity = Path(f"{address_file}.identity")
-        if not (identity / "token").exists():
-            with _naming_the_file():
+        with _naming_the_file():
+            identity.mkdir(mode=0o700, parents=True, exist_ok=True)
+            identity.chmod(0o700)  # It may have existed.
+            if not (identity / "token").exists():
                 Identity.generate().save(identity)
     secrets = Followed(partial(Identity.load, identity))
-    if not port and address_file and address_file.exists():
+    if not port and address_file and address_file.exists() and address_file.stat().st_size:
         port = Address.read(address_file).port
 
-    def start(port: int) -> RendezvousServer:
-        token = secrets.value.token
-        server = RendezvousServer(host, port, token, secrets.value, managed or bool(spec))
+    def start(port: int, earlier: RendezvousServer | None = None) -> RendezvousServer:
+        server = RendezvousServer(host, port, secrets.value, managed or bool(spec), earlier)
         if follower:
             server.change(follower.steer)
-        if address_file:
+        # Scripts wait for the plain file, so it is written last.
+        suffixes = {Access.READ: ".read", Access.PUBLISH: ".publish", Access.STEER: ""}
+        for access, suffix in suffixes.items() if address_file else ():
+            text = server.address.limited_to(access).reveal()
             with _naming_the_file():
-                _write_privately(address_file, server.address.reveal())
+                write_privately(Path(f"{address_file}{suffix}"), f"{text}\n".encode())
         log.info("Listening at %s", server.address)
         return server
 
@@ -97,7 +105,7 @@ def command(
         if secrets.changed():
             # That ends every session under the old token. Agents bring the state back.
             server.close()
-            server = start(server.address.port)
+            server = start(server.address.port, server)
         if follower:
             follower.look()
             server.change(follower.steer)
@@ -110,10 +118,3 @@ def _naming_the_file() -> Iterator[None]:
         yield
     except OSError as error:
         raise RefitError(f"Cannot use {error.filename}: {error.strerror}") from None
-
-
-def _write_privately(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, and other users see neither."""
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        file.write(text + "\n")
-    Path(file.name).replace(path)

@@ -12,47 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
-from kuberefit.v1.fleet_pb2 import Fleet, Link, Replica
-
-
-def draw(fleet: Fleet) -> Iterator[list[str]]:
-    """A row for each agent of a replica, under the one that it follows."""
-    links = [(replica, link) for replica in fleet.replicas for link in replica.links]
-    present = {(replica.name, link.pod) for replica, link in links}
-    children: dict[tuple[str, str] | None, list[tuple[Replica, Link]]] = defaultdict(list)
-    for replica, link in links:
-        parent = link.parent, link.parent_pod
-        children[parent if parent in present else None].append((replica, link))
-
-    def rows(parent: tuple[str, str] | None, indent: str) -> Iterator[list[str]]:
-        below = children.pop(parent, [])
-        for replica, link in below:
-            last = link is below[-1][1]
-            name = replica.name + (f" in {link.pod}" if len(replica.links) > 1 else "")
-            name += f" (from {link.parent}, now gone)" if link.parent and not parent else ""
-            yield [
-                indent + ("└ " if last else "├ ") + name,
-                "/".join(domain.value or "?" for domain in link.location.domains),
-                link.crosses.rpartition("/")[2],
-                f"{decimal(int(link.bytes_per_second))}/s" if link.bytes_per_second else "",
-            ]
-            yield from rows((replica.name, link.pod), indent + ("  " if last else "│ "))
-
-    yield ["trainers", "", "", ""]
-    yield from rows(None, "")
-    # A replica that has restarted may now follow one that once followed it.
-    while children:
-        yield from rows(next(iter(children)), "")
-
+from kuberefit.v1.fleet_pb2 import Fleet, Link, Replica, Trainer
 
 if TYPE_CHECKING:
     from kuberefit.cli.forward import RemoteJob
-    from kuberefit.v1.fleet_pb2 import Fleet, Replica, Trainer
 
 WATCH_SECONDS = 1.0
 
@@ -85,11 +54,15 @@ def command(
     """
     from kuberefit.cli.forward import RemoteJob
     from kuberefit.client import FollowedAddress
+    from kuberefit.net.address import Address
     from kuberefit.rendezvous.client import RendezvousClient
     from kuberefit.reports import Status
 
-    if not job:
-        rendezvous = rendezvous or os.environ.get("KUBEREFIT_RENDEZVOUS")
+    if not (job or rendezvous):
+        file = os.environ.get("KUBEREFIT_RENDEZVOUS_FILE")  # As in a sidecar's container.
+        rendezvous = (
+            Address.read(Path(file)).reveal() if file else os.getenv("KUBEREFIT_RENDEZVOUS")
+        )
     if bool(job) == bool(rendezvous):
         raise typer.BadParameter("give either a RefitJob's name or --rendezvous")
     with ExitStack() as stack:
@@ -152,7 +125,6 @@ def render(fleet: Fleet) -> Iterator[str]:
 
 
 def _weight_set(fleet: Fleet) -> Iterator[str]:
-
     from kuberefit.net.protocol import some
 
     if fleet.latest.revision:
@@ -188,6 +160,36 @@ def _weight_set(fleet: Fleet) -> Iterator[str]:
         yield f"Tiles were written whole in {some(names)}, because {reason}."
 
 
+def draw(fleet: Fleet) -> Iterator[list[str]]:
+    """Yield a row for each agent of a replica, under the one that it follows."""
+    links = [(replica, link) for replica in fleet.replicas for link in replica.links]
+    present = {(replica.name, link.pod) for replica, link in links}
+    children: dict[tuple[str, str] | None, list[tuple[Replica, Link]]] = defaultdict(list)
+    for replica, link in links:
+        parent = link.parent, link.parent_pod
+        children[parent if parent in present else None].append((replica, link))
+
+    def rows(parent: tuple[str, str] | None, indent: str) -> Iterator[list[str]]:
+        below = children.pop(parent, [])
+        for replica, link in below:
+            last = link is below[-1][1]
+            name = replica.name + (f" in {link.pod}" if len(replica.links) > 1 else "")
+            name += f" (from {link.parent}, now gone)" if link.parent and not parent else ""
+            yield [
+                indent + ("└ " if last else "├ ") + name,
+                "/".join(domain.value or "?" for domain in link.location.domains),
+                link.crosses.rpartition("/")[2],
+                f"{decimal(int(link.bytes_per_second))}/s" if link.bytes_per_second else "",
+            ]
+            yield from rows((replica.name, link.pod), indent + ("  " if last else "│ "))
+
+    yield ["trainers", "", "", ""]
+    yield from rows(None, "")
+    # A replica that has restarted may now follow one that once followed it.
+    while children:
+        yield from rows(next(iter(children)), "")
+
+
 def _trainer_row(trainer: Trainer) -> list[object]:
     state = "attached" if trainer.attached else "exited; its sidecar holds its snapshots"
     if trainer.HasField("failure"):
@@ -197,8 +199,6 @@ def _trainer_row(trainer: Trainer) -> list[object]:
 
 
 def _replica_row(replica: Replica) -> list[object]:
-    from rich.filesize import decimal
-
     from kuberefit.net.protocol import install_path, state_name
 
     state, progress, refit = state_name(replica.state), "", replica.last_refit
@@ -224,7 +224,7 @@ def _replica_row(replica: Replica) -> list[object]:
 
 
 def _table(heading: str, rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    """One line a row and never wrapped, as kubectl prints them, so that grep works."""
+    """Yield one line a row, never wrapped, as kubectl does, so that grep works."""
     cells = [
         heading.split(),
         *([re.sub(r"[^\S ]+", " ", str(x)) or "-" for x in row] for row in rows),

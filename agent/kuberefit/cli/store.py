@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kuberefit.cli import daemon, options
-from kuberefit.errors import RefitError
+from kuberefit.errors import RefitError, Unauthorized
 from kuberefit.net.protocol import MAX_STORED_REVISIONS
 
 log = logging.getLogger(__name__)
@@ -30,12 +30,16 @@ def command(
     """
     from kuberefit.agent.machines.pod import AgentSettings
     from kuberefit.cli.daemon import Followed, StopSignal
+    from kuberefit.net.credentials import Access
     from kuberefit.store.files import Folder
     from kuberefit.store.service import Store
 
     where = options.location(topology)
     daemon.configure(log_format, pod=pod)
-    address, stop = Followed(options.address_source(rendezvous, rendezvous_file)), StopSignal()
+    address = Followed(options.address_source(rendezvous, rendezvous_file, Access.PUBLISH))
+    if address.value.access < Access.PUBLISH:
+        raise Unauthorized("A store needs the job's address to publish. This one may only read.")
+    stop = StopSignal()
     with Folder.owned(folder) as owned:
         settings = AgentSettings(address.value, pod, interface=interface, location=where)
         store = Store(owned, revisions, settings)

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import base64
+import re
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 from kuberefit.errors import RefitError
+from kuberefit.net import credentials
+from kuberefit.net.credentials import Access
+
+# As a path, an address has lost one of its slashes.
+TOKEN_IN_ADDRESS = re.compile(r"(?<=kuberefit:/)/?([^/@\s]+)@")
 
 
 @dataclass(frozen=True)
 class Address:
-    """Where a rendezvous listens, and the token that it asks for."""
+    """Says where a rendezvous listens, how to recognise it, and which token to show it."""
 
     host: str
     port: int
     token: str = field(repr=False)
-    # The server's own certificate in PEM. Empty means no TLS.
+    # The certificate to trust, in PEM. Empty means the authority that follows from the token.
     certificate: bytes = field(default=b"", repr=False)
 
     @classmethod
@@ -41,7 +47,24 @@ class Address:
         try:
             return cls.parse(file.read_text("utf-8-sig"))
         except (OSError, ValueError, RefitError) as error:
-            raise RefitError(f"Cannot use {file}: {error}") from None
+            raise RefitError(redacted(f"Cannot use {file}: {error}")) from None
+
+    @property
+    def access(self) -> Access:
+        return credentials.access_of(self.token)
+
+    @property
+    def trusted_certificate(self) -> bytes:
+        from kuberefit.net import certificates  # It is slow to import.
+
+        return self.certificate or certificates.authority(self.token)
+
+    def limited_to(self, access: Access) -> Address:
+        """Return an address of the same rendezvous that allows no more than `access`."""
+        if self.access <= access:
+            return self
+        token = credentials.weakened(self.token, access)
+        return replace(self, token=token, certificate=self.trusted_certificate)
 
     @property
     def target(self) -> str:
@@ -57,8 +80,13 @@ class Address:
         return f"kuberefit://***@{self.target}"
 
 
+def redacted(text: str) -> str:
+    """Hide the token of any address in a message, as where one was given in place of a file."""
+    return TOKEN_IN_ADDRESS.sub("/***@", text)
+
+
 def facing(address: Address) -> str:
-    """This host's address on the way to the rendezvous. Nothing is sent to find it."""
+    """Return this host's address on the way to the rendezvous. Nothing is sent to find it."""
     try:
         family, kind, _, _, peer = socket.getaddrinfo(
             address.host, address.port, 0, socket.SOCK_DGRAM

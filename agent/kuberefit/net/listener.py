@@ -20,14 +20,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from google.protobuf.message import DecodeError
 
 from kuberefit.errors import RefitError, TransferFailed
+from kuberefit.net.certificates import self_signed
 from kuberefit.net.connection import Connection, close_on_fork, family, fingerprint
 from kuberefit.net.protocol import to_failure
 from kuberefit.net.timing import Silent
@@ -245,27 +243,6 @@ class PeerClient:
                     self._idle.setdefault(contact.agent, []).append(connection)
                 else:
                     connection.close()
-
-
-def self_signed(host: str, life: timedelta) -> tuple[bytes, bytes]:
-    """Make a certificate for that host name, and its key. Both are in PEM."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    # Clients go by the other name. OpenSSL tries only one of the trusted that share this one.
-    common_name = f"kuberefit {secrets.token_hex(8)}"
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
-    now = datetime.now(UTC)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-        .not_valid_before(now - timedelta(days=1))
-        .not_valid_after(now + life)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), False)
-        .sign(key, hashes.SHA256())
-    )
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    return (
-        certificate.public_bytes(pem),
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain),
-    )
 
 
 def _server_context() -> tuple[ssl.SSLContext, bytes]:

@@ -27,6 +27,7 @@ FETCH_SECONDS = 60.0
 OBSERVER_CALLS = ("Watch", "Wait", "SetPolicy")
 OPTIONS: list[tuple[str, Any]] = [
     *protocol.GRPC_OPTIONS,
+    ("grpc.ssl_target_name_override", protocol.SERVER_NAME),
     # The token must not go to whatever proxy the environment names.
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -49,7 +50,7 @@ class OtherCredentials(Unreachable):
 
 
 class RendezvousClient:
-    """One channel to a rendezvous. Any thread may call it.
+    """Calls a rendezvous over one TLS channel. Any thread may use it.
 
     A function in place of the address is asked before each call, so that credentials can change.
     `agent` is the one that it speaks for.
@@ -67,7 +68,7 @@ class RendezvousClient:
     def join(
         self, requests: Iterator[pb.JoinRequest]
     ) -> tuple[Iterator[pb.JoinResponse], Callable[[], object]]:
-        """The responses, and a function that ends the stream."""
+        """Open a session. Return the responses, and a function that ends the stream."""
         with self._translated():
             call = self._call("stream_stream", "Join", requests, None)
         return self._stream(call), call.cancel
@@ -117,12 +118,8 @@ class RendezvousClient:
             return self._call("unary_unary", name, request, timeout)
 
     def _open_channel(self) -> Any:
-        if self.address.certificate:
-            options = [*OPTIONS, ("grpc.ssl_target_name_override", protocol.SERVER_NAME)]
-            credentials = self._grpc.ssl_channel_credentials(self.address.certificate)
-            channel = self._grpc.secure_channel(self.address.target, credentials, options)
-        else:
-            channel = self._grpc.insecure_channel(self.address.target, OPTIONS)
+        credentials = self._grpc.ssl_channel_credentials(self.address.trusted_certificate)
+        channel = self._grpc.secure_channel(self.address.target, credentials, OPTIONS)
         return forks.spare_in_children(channel)
 
     def _call(self, kind: str, name: str, request: object, timeout: float | None) -> Any:
@@ -158,6 +155,11 @@ class RendezvousClient:
             if error.code().name in ERRORS:
                 raise ERRORS[error.code().name](error.details()) from None
             if "CERTIFICATE_VERIFY_FAILED" in (error.details() or ""):
+                if not self.address.certificate:
+                    raise Unauthorized(
+                        f"The rendezvous at {self.address.target} has another token. Is this "
+                        "another job's address, or has it lost its ?cert= part?"
+                    ) from None
                 raise OtherCredentials(
                     f"The rendezvous at {self.address.target} has other credentials than this "
                     "address: they were rotated, or the job was created again. A sidecar that "
@@ -174,7 +176,10 @@ RETRY_SECONDS = 0.2
 
 
 class RendezvousSession:
-    """It sends the newest state that it has been given. Its own thread calls the two functions."""
+    """Keeps an agent joined, and sends the rendezvous the newest state that it has been given.
+
+    Its own thread calls `on_view` with each view, and `on_loss` whenever the stream ends.
+    """
 
     def __init__(
         self,
@@ -187,7 +192,7 @@ class RendezvousSession:
         self._newest: tuple[AgentState, dict[str, Document]] = AgentState(), {}
         self._changed = threading.Event()
         self._closed = threading.Event()
-        self._patience = SilenceTimer()
+        self._silence = SilenceTimer()
         # The kind of error that was last logged, while there is no session.
         self._logged: type[Exception] | None = Unreachable
         self._cancel: Callable[[], object] = lambda: None
@@ -205,7 +210,7 @@ class RendezvousSession:
     def _run(self) -> None:
         while not self._closed.is_set():
             try:
-                self._converse()
+                self._run_stream()
                 raise Unreachable("The rendezvous has ended the session.")
             except Exception as error:
                 # One that is no RefitError is our own fault. Ranks that wait are given it.
@@ -215,17 +220,17 @@ class RendezvousSession:
                 self._on_loss(to_failure(error))
             self._closed.wait(RETRY_SECONDS)
 
-    def _converse(self) -> None:
+    def _run_stream(self) -> None:
         # Each stream has its own event, so that the sender of an old one cannot take a wake-up.
         changed = self._changed = threading.Event()
         over = threading.Event()
-        self._patience.renew()
+        self._silence.renew()
         responses, self._cancel = self._client.join(
             self._requests(copy(self._hello), changed, over)
         )
         try:
             for response in responses:
-                self._patience.renew()
+                self._silence.renew()
                 if response.HasField("view"):
                     self._take(response.view)
         finally:
@@ -238,17 +243,19 @@ class RendezvousSession:
             log.info("Joined the rendezvous at %s", self._client.address)
         self._logged = None
         # The next hello tells a restarted rendezvous what this one has told us.
-        del self._hello.commits[:]
-        self._hello.commits.extend(view.commits)
-        self._hello.told_by = view.life
+        hello = self._hello
+        hello.ClearField("commits")
+        hello.ClearField("policy")
+        hello.commits.extend([*view.commits, *view.held])
         if view.HasField("policy"):
-            self._hello.policy.CopyFrom(view.policy)
+            hello.policy.CopyFrom(view.policy)
+        hello.told_by, hello.signature = view.life, view.signature
         self._on_view(view)
 
     def _requests(
         self, hello: Hello, changed: threading.Event, over: threading.Event
     ) -> Iterator[JoinRequest]:
-        """gRPC runs it on a thread of its own."""
+        """Yield the hello, then new states and heartbeats. gRPC runs it on a thread of its own."""
         told: AgentState | None = None
         sent: set[str] = set()
         sent_at = 0.0
@@ -261,7 +268,7 @@ class RendezvousSession:
                 request.documents.extend(d.sealed for d in documents.values() if d.id not in sent)
                 told, sent = state, set(documents)
             now = time.monotonic()
-            if self._patience.waited() > LEASE_SECONDS:
+            if self._silence.waited() > LEASE_SECONDS:
                 self._cancel()
             if request.HasField("state") or now - sent_at >= HEARTBEAT_SECONDS:
                 sent_at = now

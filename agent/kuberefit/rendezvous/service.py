@@ -1,31 +1,39 @@
-"""The directory behind gRPC. Everything here runs on one event loop."""
+"""Serves the directory over gRPC, and checks each caller's token. It runs on one event loop.
+
+The rendezvous keeps nothing on disk: after a restart, the agents bring back the commits and the
+policy. An agent that may only read could so publish or steer. Each view is therefore signed with a
+key that follows from the job's token to steer, and only a signed hello counts as the word of an
+earlier rendezvous.
+"""
 
 import asyncio
 import contextlib
 import hmac
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import grpc
 
 from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachable
-from kuberefit.net import protocol
+from kuberefit.net import credentials, protocol
+from kuberefit.net.credentials import Access
 from kuberefit.net.timing import STALL_SECONDS
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.weight_set import WeightSet
 from kuberefit.v1 import rendezvous_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
 
 log = logging.getLogger(__name__)
 
 
-class Question:
-    """`over` is set while waiting longer would not change the answer."""
+class PendingWait:
+    """Holds the answer to a Wait. `over` is set while waiting longer would not change it."""
 
     def __init__(self, evaluate: Callable[[], WaitResponse]) -> None:
         self._evaluate, self.over = evaluate, asyncio.Event()
@@ -40,12 +48,12 @@ class Question:
 
 
 class Waits:
-    """Keeps each question for as long as a caller holds it."""
+    """Lets callers that wait for the same thing share one evaluation of it."""
 
     def __init__(self) -> None:
-        self._questions: WeakValueDictionary[tuple[object, ...], Question] = WeakValueDictionary()
+        self._pending: WeakValueDictionary[tuple[object, ...], PendingWait] = WeakValueDictionary()
 
-    def ask(self, weights: WeightSet, request: WaitRequest) -> Question:
+    def ask(self, weights: WeightSet, request: WaitRequest) -> PendingWait:
         # A publisher's run never changes. The newest run, or the last of a name, may.
         own = observe.run_meant(weights, request) if request.publisher and not request.run else ""
 
@@ -54,15 +62,15 @@ class Waits:
 
         about = weights.name, request.run, "" if request.run else own or request.publisher
         name = *about, request.version, request.state, request.min_replicas
-        return self._questions.get(name) or self._questions.setdefault(name, Question(evaluate))
+        return self._pending.get(name) or self._pending.setdefault(name, PendingWait(evaluate))
 
     def reconsider(self) -> None:
-        for question in list(self._questions.values()):
-            question.reconsider()
+        for pending in list(self._pending.values()):
+            pending.reconsider()
 
     def interrupt(self) -> None:
-        for question in list(self._questions.values()):
-            question.over.set()
+        for pending in list(self._pending.values()):
+            pending.over.set()
 
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -84,9 +92,13 @@ class Service:
     """Turns calls into the directory's events, and its changes into responses."""
 
     def __init__(self, token: str, *, managed: bool) -> None:
-        self._authorization = protocol.bearer(token).encode()
+        self._bearers = {
+            access: protocol.bearer(credentials.weakened(token, access)).encode()
+            for access in Access
+        }
+        self._signing_key = credentials.derive(token, "views")
         self.directory = Directory(time.monotonic, time.time, managed=managed)
-        self._stirred = asyncio.Event()
+        self._dirty = asyncio.Event()
         self._changed = asyncio.Event()
         self._waits = Waits()
         # Why the timers have stopped, if they have.
@@ -118,25 +130,25 @@ class Service:
             },
         )
 
-    def stir(self) -> None:
-        """The directory has changed."""
-        self._stirred.set()
+    def note_change(self) -> None:
+        """Have the timers and the observers look at the directory, which has changed."""
+        self._dirty.set()
 
-    async def keep_time(self) -> None:
-        """Runs the directory's timers, and tells observers of changes."""
+    async def run_timers(self) -> None:
+        """Run the directory's timers, and tell observers of changes."""
         try:
-            await self._keep_time()
+            await self._run_timers()
         except Exception as error:
             log.exception("The rendezvous has crashed")
             self._crash = f"The rendezvous has crashed. {type(error).__name__}: {error}"
             self._changed.set()
             self._waits.interrupt()
 
-    async def _keep_time(self) -> None:
+    async def _run_timers(self) -> None:
         ticked = time.monotonic()
         while True:
-            await _until(self._stirred, min(self.directory.alarm - time.monotonic(), TICK_SECONDS))
-            self._stirred.clear()
+            await _until(self._dirty, min(self.directory.alarm - time.monotonic(), TICK_SECONDS))
+            self._dirty.clear()
             if (gap := time.monotonic() - ticked) > STALL_SECONDS:
                 self.directory.excuse(gap - STALL_SECONDS)
             ticked = time.monotonic()
@@ -152,14 +164,33 @@ class Service:
         )
 
     def _admit(self, context: Context, observer: bool) -> None:
-        metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
-        if not hmac.compare_digest(metadata.get("authorization", "").encode(), self._authorization):
-            raise Unauthorized("The rendezvous refused the token. Is it another job's address?")
+        self._access(context)
         self._check_running()
+        metadata = _metadata(context)
         theirs = metadata.get("kuberefit-protocol", "")
         if theirs != str(protocol.OBSERVER_PROTOCOL if observer else protocol.PROTOCOL):
-            release = metadata.get("kuberefit-release", "0.1.0")
+            release = metadata.get("kuberefit-release", "unknown")
             raise Unauthorized(protocol.mismatch("the rendezvous", "the agent", release, theirs))
+
+    def _access(self, context: Context) -> Access:
+        shown = _metadata(context).get("authorization", "").encode()
+        for access, bearer in self._bearers.items():
+            if hmac.compare_digest(shown, bearer):
+                return access
+        raise Unauthorized("The rendezvous refused the token. Is it another job's address?")
+
+    def _signature(self, commits: Iterable[Commit], policy: Policy | None) -> bytes:
+        content = pb.Hello(commits=commits, policy=policy).SerializeToString(deterministic=True)
+        return hmac.digest(self._signing_key, content, "sha256")[:16]
+
+    def _sign(self, view: pb.View) -> pb.View:
+        signed, policy = protocol.copy(view), view.policy if view.HasField("policy") else None
+        signed.signature = self._signature([*view.commits, *view.held], policy)
+        return signed
+
+    def _is_signed(self, hello: pb.Hello) -> bool:
+        policy = hello.policy if hello.HasField("policy") else None
+        return hmac.compare_digest(hello.signature, self._signature(hello.commits, policy))
 
     def _check_running(self) -> None:
         if self._crash:
@@ -170,28 +201,32 @@ class Service:
         woken = asyncio.Event()
         # The library holds documents weakly, and these must live until the state has named them.
         brought = self.directory.library.admit(first.documents)
-        session = self.directory.join(first.hello, woken.set)
-        teller = asyncio.create_task(self._tell(session, woken, context))
-        listener = asyncio.create_task(self._listen(session, requests))
+        session = self.directory.join(
+            first.hello, woken.set, self._access(context), self._is_signed(first.hello)
+        )
+        sender = asyncio.create_task(self._send_views(session, woken, context))
+        receiver = asyncio.create_task(self._receive_states(session, requests))
         try:
             self.directory.hear(session, first)
             del brought, first
-            self._stirred.set()
-            done, _ = await asyncio.wait([teller, listener], return_when=asyncio.FIRST_COMPLETED)
+            self._dirty.set()
+            done, _ = await asyncio.wait([sender, receiver], return_when=asyncio.FIRST_COMPLETED)
             await done.pop()
         finally:
-            teller.cancel()
-            listener.cancel()
+            sender.cancel()
+            receiver.cancel()
             self.directory.leave(session)
-            self._stirred.set()
+            self._dirty.set()
 
-    async def _listen(self, session: Session, requests: AsyncIterator[pb.JoinRequest]) -> None:
+    async def _receive_states(
+        self, session: Session, requests: AsyncIterator[pb.JoinRequest]
+    ) -> None:
         async for request in requests:
             self.directory.hear(session, request)
             if request.HasField("state"):
-                self._stirred.set()
+                self._dirty.set()
 
-    async def _tell(self, session: Session, woken: asyncio.Event, context: Context) -> None:
+    async def _send_views(self, session: Session, woken: asyncio.Event, context: Context) -> None:
         view, told, due = self.directory.view(session), pb.View(), 0.0
         while not session.ended:
             self._check_running()
@@ -202,7 +237,9 @@ class Service:
                     urgent = _awaited_part(view) != _awaited_part(told)
                     due = min(due, now if urgent else now + self._pause(LONG_PAUSE_PER_AGENT))
             if now >= due:
-                await context.write(pb.JoinResponse(view=view if view != told else None))
+                await context.write(
+                    pb.JoinResponse(view=self._sign(view) if view != told else None)
+                )
                 told, due = view, now + protocol.HEARTBEAT_SECONDS
             await _until(woken, due - time.monotonic())
         raise Unreachable("The session has expired.")
@@ -238,23 +275,29 @@ class Service:
         protocol.require(request.state in ("committed", "staged", "serving"), "unknown state")
         deadline = time.monotonic() + request.timeout_seconds
         weights = self.directory.weight_set(request.weight_set)
-        if self._stirred.is_set():  # The shared answers are out of date.
+        if self._dirty.is_set():  # The shared answers are out of date.
             await self._changed.wait()
-        question = self._waits.ask(weights, request)
-        await _until(question.over, deadline - time.monotonic())
+        pending = self._waits.ask(weights, request)
+        await _until(pending.over, deadline - time.monotonic())
         self._check_running()
-        return question.answer
+        return pending.answer
 
     async def _set_policy(
         self, request: pb.SetPolicyRequest, context: Context
     ) -> pb.SetPolicyResponse:
+        if (access := self._access(context)) < Access.STEER:
+            raise Unauthorized(f"A token to {access} cannot set the job's policy.")
         self.directory.set_policy(request.policy)
-        self._stirred.set()
+        self._dirty.set()
         return pb.SetPolicyResponse()
 
 
+def _metadata(context: Context) -> dict[str, str]:
+    return {name: str(value) for name, value in context.invocation_metadata() or ()}
+
+
 def _awaited_part(view: pb.View) -> object:
-    """What an agent needs for its next step. The rest can go with the next message."""
+    """Return what an agent needs for its next step. The rest can go with the next message."""
     publishers = {name: (p.run_id, p.unproved, p.refusing) for name, p in view.publishers.items()}
     return view.replicas, publishers, dict(view.store)
 

@@ -28,7 +28,7 @@ def export(
     revision: int | None,
     on_progress: Callable[[int, int], None],
 ) -> Record:
-    """`on_progress` is told the bytes that are done, and their total."""
+    """Write a revision to `out`. `on_progress` is told the bytes that are done, and their total."""
     store = Folder(folder)
     if present := [*out.glob("*.safetensors"), *out.glob(checkpoints.INDEX)]:
         raise RefitError(f"{min(present)} exists. Export into a folder that has no checkpoint.")
@@ -55,7 +55,7 @@ def export(
 
 
 def _choose(history: History, revision: int | None, lacks: str, weight_set: str) -> Record:
-    """With no revision the newest is meant, so an older one is never written in its place."""
+    """Find the revision, or else the newest. An older one never stands in for a damaged one."""
     sound, lost = history.sound, history.lost
     found = next((r for r in reversed(sound) if revision in (None, r.commit.revision)), None)
     if found and (revision or found.number > max(lost, default=0)):
@@ -71,7 +71,7 @@ def _choose(history: History, revision: int | None, lacks: str, weight_set: str)
 def _write(
     reader: Reader, catalog: Catalog, out: Path, on_progress: Callable[[int, int], None]
 ) -> None:
-    """No file takes its name until every tensor has been read and checked."""
+    """Write the files. None takes its name until every tensor has been read and checked."""
     # A tied tensor is written under each of its names, since any loader takes that.
     names = catalog.every_name
     tensors = {each: catalog.tensors[name] for name in names for each in names[name]}
@@ -99,7 +99,7 @@ def _write(
 
 
 def _split(tensors: dict[str, TensorSpec], adapter: bool) -> dict[str, dict[str, TensorSpec]]:
-    """The tensors of each file, by its name."""
+    """Return the tensors of each file, by the file's name."""
     groups: list[dict[str, TensorSpec]] = [{}]
     size = 0
     for name, spec in tensors.items():

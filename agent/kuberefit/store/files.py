@@ -1,13 +1,15 @@
 """A store's folder, and how a file gets into it whole or not at all.
 
-docs/store-format.md describes what lies there.
+docs/store-format.md describes what lies there. The files hold weights, so other users get no access
+to them. The group does only in a folder with the setgid bit, as a pod's fsGroup gives its volume.
 """
 
 import fcntl
 import json
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -37,7 +39,7 @@ class Damaged(BadStore):
 
 
 class Folder:
-    """The top of a store. Making one raises unless this release can read it."""
+    """Finds the files of one store. Making one raises unless this release can read it."""
 
     def __init__(self, path: Path) -> None:
         self.path, marker = path, path / MARKER
@@ -56,21 +58,27 @@ class Folder:
     @classmethod
     @contextmanager
     def owned(cls, path: Path) -> Iterator["Folder"]:
-        """For the one process that writes to it. A new store is made if there is none."""
+        """Lock the store for the one process that writes to it, and make it if there is none."""
         try:
             path.mkdir(parents=True, exist_ok=True)
-            with (path / "writer.lock").open("ab") as lock:
+            with open(path / "writer.lock", "ab", opener=_open_privately) as lock:
                 if not _try_lock(lock):
                     raise BadStore(f"Another store is running on {path}.")
                 if not (path / MARKER).exists() and not (path / "sets").exists():
                     with replacing(path / MARKER) as file:
                         file.write(json.dumps({"format": FORMAT}).encode() + b"\n")
-                yield cls(path)
+                folder = cls(path)
+                # A folder that existed may have files that are open to all.
+                for name in ("writer.lock", MARKER, "sets"):
+                    with suppress(FileNotFoundError, PermissionError):
+                        mode = stat.S_IMODE((path / name).stat().st_mode)
+                        (path / name).chmod(mode & ~_withheld_bits(path))
+                yield folder
         except OSError as error:
             raise BadStore(f"Cannot keep a store in {path}: {error.strerror}.") from None
 
     def of_set(self, weight_set: str) -> Path:
-        """A set's name is a user's text, so only its hash goes into a path."""
+        """Return a set's folder. Its name is a user's text, so only the hash goes into a path."""
         name = xxhash.xxh3_128_hexdigest(weight_set.encode()) if weight_set else DEFAULT_NAME
         return self.path / "sets" / name
 
@@ -79,16 +87,24 @@ class Folder:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """For another process than the writer. Nothing is deleted or overwritten meanwhile."""
+        """Keep the writer, in another process, from deleting or overwriting anything meanwhile."""
         with (self.path / MARKER).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             yield
 
     @contextmanager
     def pruning(self) -> Iterator[bool]:
-        """Gives False if another process is reading. The writer does not wait for that."""
+        """Keep readers out, or give False if one is reading. The writer does not wait for it."""
         with (self.path / MARKER).open("r+b") as file:
             yield _try_lock(file)
+
+
+def _withheld_bits(folder: Path) -> int:
+    return 0o007 if folder.stat().st_mode & stat.S_ISGID else 0o077
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o666 & ~_withheld_bits(Path(path).parent))
 
 
 def _try_lock(file: BinaryIO) -> bool:
@@ -101,10 +117,11 @@ def _try_lock(file: BinaryIO) -> bool:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file takes its name only once all of it is on the disk."""
+    """Open a private file that takes its name only once all of it is on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # Or it would keep its mode.
+        with open(partial, "wb", opener=_open_privately) as file:
             yield file
             flush(file)
         partial.replace(path)
@@ -128,7 +145,7 @@ def flush_folder(path: Path) -> None:
 
 @contextmanager
 def opened(path: Path) -> Iterator[BufferedReader]:
-    """For reading. Whatever keeps it from being read counts as damage."""
+    """Open a file for reading. Whatever keeps it from being read counts as damage."""
     try:
         with path.open("rb") as file:
             yield file
@@ -151,7 +168,7 @@ def read_message(path: Path) -> bytes:
 
 
 def is_intact(path: Path) -> bool:
-    """Of a message's file."""
+    """Whether a message's file matches its checksum."""
     try:
         read_message(path)
     except Damaged:

@@ -14,6 +14,7 @@ from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import Unauthorized, Unreachable
 from kuberefit.net import protocol
 from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     key,
@@ -131,9 +132,8 @@ class PodMachine:
 
     def _admit(self, connection: int, attach: pb.Attach) -> None:
         if attach.protocol != protocol.PROTOCOL:
-            release = attach.release or "0.1.0"
             raise Unauthorized(
-                protocol.mismatch("the sidecar", "the workload", release, attach.protocol)
+                protocol.mismatch("the sidecar", "the workload", attach.release, attach.protocol)
             )
         limit = protocol.MAX_RANKS_PER_AGENT
         require(len(self._connections) < limit, f"an agent has over {limit} ranks")
@@ -147,6 +147,12 @@ class PodMachine:
         self._effects.append(do.Tell(connection, self._welcome()))
 
     def _admit_publisher(self, connection: int, attach: pb.Attach) -> TrainerMachine:
+        if self._settings.address.access < Access.PUBLISH:
+            raise Unauthorized(
+                "This pod or address may only read weights, and cannot publish. In a RefitJob, "
+                "give the pod labels that spec.trainer.selector matches. Elsewhere, use the "
+                "address to publish, and an agent whose --role is not inference."
+            )
         new = attach.publisher
         require_rank(new.rank, new.world_size)
         require_names(new.instance, new.run, new.run_id, new.weight_set)

@@ -1,9 +1,16 @@
-"""The sessions and the policy of one job. All that concerns versions is left to its weight sets."""
+"""The sessions and the policy of one job. All that concerns versions is left to its weight sets.
+
+Whatever enters a ledger can become the whole fleet's target. So a commit that an agent names is
+adopted only if the agent may publish, or an earlier rendezvous has signed it. Every commit that is
+taken from a session's state has to pass `believed`.
+"""
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from kuberefit.errors import Unauthorized
+from kuberefit.net.credentials import Access
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import (
     DEFAULT_SET,
@@ -17,19 +24,21 @@ from kuberefit.net.protocol import (
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.replica import Turns
-from kuberefit.rendezvous.directory.session import Session, check, sets_in
+from kuberefit.rendezvous.directory.session import Session, check, held_in, sets_in
 from kuberefit.rendezvous.directory.weight_set import WeightSet
 from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.v1.fleet_pb2 import Commit, Policy
 
 log = logging.getLogger(__name__)
 
 # Agents try to reconnect at least once a second, so by then the living are back.
 SETTLE_SECONDS = 2.5
+# A reader's word makes new revisions skip up to this number, which leaves them room to grow.
+MAX_CLAIMED_REVISION = 1 << 40
 
 
 class Directory:
-    """The rendezvous's whole logic. One thread calls it, and gives it its clock."""
+    """Holds the rendezvous's whole logic. One thread calls it, and gives it its clock."""
 
     def __init__(
         self, clock: Callable[[], float], calendar: Callable[[], float], *, managed: bool = False
@@ -55,7 +64,7 @@ class Directory:
 
     @property
     def settling(self) -> bool:
-        """Agents may be missing that will be back in a moment."""
+        """Whether agents may be missing that will be back in a moment."""
         return not self.has_policy or self.clock() < self._settled_at
 
     @property
@@ -79,31 +88,57 @@ class Directory:
             self.sets[name].follow_policy()
         return self.sets[name]
 
-    def join(self, hello: pb.Hello, wake: Callable[[], None]) -> Session:
+    def join(
+        self,
+        hello: pb.Hello,
+        wake: Callable[[], None],
+        access: Access = Access.STEER,
+        signed: bool = False,
+    ) -> Session:
+        """Open a session. With `signed`, the hello's commits and policy are a rendezvous's own."""
         most = 4 * MAX_RETAIN * len({commit.weight_set for commit in hello.commits})
         require(hello.agent and len(hello.commits) <= most, "its hello is not valid")
         require_names(hello.agent, hello.pod, hello.contact.host)
         stated = location.decode(hello.location)
-        if hello.agent in self.sessions:
-            self.leave(self.sessions[hello.agent])
-        session = Session(hello.agent, hello.pod, copy(hello.contact), self.clock(), wake)
+        if earlier := self.sessions.get(hello.agent):
+            if earlier.access > access:
+                raise Unauthorized("An agent with a stronger token has joined under this id.")
+            self.leave(earlier)
+        session = Session(hello.agent, hello.pod, copy(hello.contact), self.clock(), wake, access)
         session.stated_location = stated
         session.location = self._locations.get(hello.pod, stated)
         self.sessions[hello.agent] = session
-        if hello.commits and hello.told_by != self.life and self._settled_at == -math.inf:
+        restarted = bool(hello.commits) and hello.told_by != self.life
+        if restarted and self._settled_at == -math.inf:
             self._settled_at, self._was_settling = self.clock() + SETTLE_SECONDS, True
-        if hello.commits and hello.told_by != self.life and hello.policy.hold_target:
-            self.earlier_policy = copy(hello.policy)
-        if hello.HasField("policy") and not self.has_policy:
-            self.set_policy(hello.policy)
-        for name in dict.fromkeys(commit.weight_set for commit in hello.commits):
-            self.weight_set(name).remember(c for c in hello.commits if c.weight_set == name)
+        if hello.HasField("policy") and (signed or access >= Access.STEER):
+            self._restore_policy(hello.policy, restarted)
+        if signed or access >= Access.PUBLISH:
+            self._restore_commits(hello.commits)
         return session
+
+    def inherit(self, earlier: "Directory") -> None:
+        """Take over the commits and the policy after a rotation, which voids every signature."""
+        if earlier.has_policy:
+            self._restore_policy(earlier.policy, restarted=True)
+        ledgers = (each.ledger for each in earlier.sets.values())
+        self._restore_commits([e.commit for ledger in ledgers for e in ledger.entries.values()])
+
+    def believed(self, session: Session, weight_set: str, commits: list[Commit]) -> list[Commit]:
+        """Return those of the commits in an agent's state that the set's ledger may adopt."""
+        if session.access >= Access.PUBLISH:
+            return commits
+        ledger = self.sets[weight_set].ledger
+        # So that no new version gets a revision that an engine already uses for other weights.
+        claimed = (c.revision for c in commits if not ledger.find(c))
+        ledger.floor = max([ledger.floor, *(n for n in claimed if n <= MAX_CLAIMED_REVISION)])
+        # The ledger's own are adopted again, because the agent may have brought their manifests.
+        return [entry.commit for entry in map(ledger.find, commits) if entry]
 
     def hear(self, session: Session, request: pb.JoinRequest) -> None:
         session.heard = self.clock()
         if request.HasField("state") and not session.ended:
-            check(request.state)
+            check(request.state, session.access)
             # The library holds documents weakly, so these live on only if the state names them.
             admitted = self.library.admit(request.documents)
             session.documents = self.library.named_by(request.state)
@@ -132,7 +167,7 @@ class Directory:
             each.follow_policy()
 
     def excuse(self, seconds: float) -> None:
-        """The rendezvous itself has stood still for this long, and so could hear nobody."""
+        """Extend the leases by a time in which the rendezvous stood still, and heard nobody."""
         for session in self.sessions.values():
             session.heard = min(session.heard + seconds, self.clock())
 
@@ -154,7 +189,26 @@ class Directory:
         view.life = self.life
         for name in sorted(self._sets_of(session.state) | {DEFAULT_SET}):
             self.sets[name].describe(session, view)
+        if session.access < Access.PUBLISH:
+            self._add_held_commits(session, view)
         return view
+
+    def _add_held_commits(self, session: Session, view: pb.View) -> None:
+        for commit in held_in(session.state):
+            weights = self.sets.get(commit.weight_set)
+            entry = weights.ledger.find(commit) if weights else None
+            if entry and entry.commit not in view.commits and entry.commit not in view.held:
+                view.held.append(entry.commit)
+
+    def _restore_policy(self, policy: Policy, restarted: bool) -> None:
+        if restarted and policy.hold_target:
+            self.earlier_policy = copy(policy)
+        if not self.has_policy:
+            self.set_policy(policy)
+
+    def _restore_commits(self, commits: Sequence[Commit]) -> None:
+        for name in dict.fromkeys(commit.weight_set for commit in commits):
+            self.weight_set(name).remember(c for c in commits if c.weight_set == name)
 
     def _apply(self, session: Session, state: pb.AgentState) -> None:
         names = self._sets_of(session.state) | self._sets_of(state)
@@ -166,7 +220,7 @@ class Directory:
         session.wake()
 
     def _sets_of(self, state: pb.AgentState) -> set[str]:
-        """A store is concerned with every set."""
+        """Name the weight sets that a state concerns. A store's concerns all."""
         return sets_in(state).union(self.sets if state.HasField("store") else ())
 
     def _offer_turns(self) -> None:

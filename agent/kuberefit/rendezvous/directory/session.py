@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kuberefit.errors import Unauthorized
 from kuberefit.net import protocol
+from kuberefit.net.credentials import Access
 from kuberefit.net.documents import Document
 from kuberefit.net.protocol import require, require_names, require_rank
 from kuberefit.rendezvous.location import Location
+from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.rendezvous_pb2 import AgentState
 from kuberefit.v1.transport_pb2 import Contact
 
 
 @dataclass(eq=False)
 class Session:
-    """It ends with the agent's stream, or when the agent has been silent for a whole lease."""
+    """Records one agent, until its stream ends or it has been silent for a whole lease."""
 
     agent: str
     pod: str
@@ -21,6 +24,8 @@ class Session:
     heard: float
     # Called when its view may have changed, or it has ended.
     wake: Callable[[], None]
+    # What its token allows.
+    access: Access = Access.READ
     # Where the agent says that it is, and where it counts as being.
     stated_location: Location = ()
     location: Location = ()
@@ -39,7 +44,17 @@ def sets_in(state: AgentState) -> set[str]:
     return named | {each.weight_set for each in state.store.stored} | {*state.store.last_revisions}
 
 
-def check(state: AgentState) -> None:
+def held_in(state: AgentState) -> list[Commit]:
+    """List the commits that an agent's replicas have staged or installed."""
+    staged = [local.commit for local in state.replicas]
+    return staged + [rank.holds for local in state.replicas for rank in local.ranks]
+
+
+def check(state: AgentState, access: Access) -> None:
+    """Raise unless the state is within the limits, and the agent's token allows it."""
+    # A store brings commits from its disk that no rendezvous of this job has made.
+    if access < Access.PUBLISH and (state.publishers or state.HasField("store")):
+        raise Unauthorized("A token to read cannot publish weights, or run the job's store.")
     ranks = len(state.publishers) + sum(len(local.ranks) or 1 for local in state.replicas)
     limit = protocol.MAX_RANKS_PER_AGENT
     require(ranks <= limit, f"an agent has over {limit} ranks")

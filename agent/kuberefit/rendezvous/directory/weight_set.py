@@ -49,6 +49,10 @@ class RestOfDirectory(Protocol):
     @property
     def settling(self) -> bool: ...
 
+    def believed(
+        self, session: Session, weight_set: str, commits: list[Commit]
+    ) -> list[Commit]: ...
+
 
 class WeightSet:
     """The directory hands it each agent's new state, and it picks out what concerns it."""
@@ -138,7 +142,7 @@ class WeightSet:
         locals_ = [local for local in session.state.replicas if local.weight_set == self.name]
         commits = [local.commit for local in locals_]
         commits += [rank.holds for local in locals_ for rank in local.ranks]
-        news = self._adopt(commits)
+        news = self._adopt(self._job.believed(session, self.name, commits))
         if before.publishers or session.state.publishers:
             news |= self._apply_publishers(session, before)
         touched: list[Replica] = []
