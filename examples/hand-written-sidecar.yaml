@@ -64,5 +64,8 @@ spec:
   volumes:
     - {name: kuberefit, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
     - {name: kuberefit-token, secret: {secretName: refit-grpo.token}}
-    - {name: kuberefit-address, secret: {secretName: refit-grpo, items: [{key: address, path: address}]}}
+    - name: kuberefit-address
+      secret:
+        secretName: refit-grpo
+        items: [{key: read-address, path: address}]  # A pod that publishes takes the key `address`.
     - {name: code, configMap: {name: workloads}}

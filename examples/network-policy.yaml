@@ -1,5 +1,5 @@
-# Weights travel unencrypted, on ports that each agent chooses when it starts. This lets only the
-# job's own pods reach those. It limits no outgoing traffic, and does not apply to RDMA.
+# Weights travel on ports that each agent chooses when it starts. This lets only the job's own
+# pods reach those. It limits no outgoing traffic, and does not apply to RDMA.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -6,7 +6,9 @@ spec:
   backoffLimit: 0
   template:
     metadata:
-      labels: {kuberefit.dev/job: grpo}
+      labels:
+        app: push  # The job's trainer selector matches it, so it may publish.
+        kuberefit.dev/job: grpo
     spec:
       restartPolicy: Never
       containers:

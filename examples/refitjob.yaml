@@ -4,8 +4,8 @@ metadata:
   name: grpo  # Pods join with the label  kuberefit.dev/job: grpo
 spec:
   trainer:
-    selector:
-      matchLabels: {app: trainer}
+    selector:  # Only these pods may publish.
+      matchExpressions: [{key: app, operator: In, values: [trainer, push]}]
   inference:
     selector:
       matchLabels: {app: engine}

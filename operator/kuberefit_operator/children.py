@@ -1,16 +1,16 @@
 """The objects that the operator makes for a job. Each is owned by it, and goes when it goes."""
 
 import base64
-import hashlib
 
 from kubernetes.utils import parse_quantity
 
 from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from kuberefit.net.kube import API_VERSION, Json
 from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob
-from kuberefit_operator.release import FIRST, Release
+from kuberefit_operator.release import Release
 from kuberefit_operator.settings import Settings
 
 RBAC = "rbac.authorization.k8s.io"
@@ -71,11 +71,11 @@ def children(job: RefitJob, identity: Identity, release: Release, settings: Sett
     }
     # A service mesh takes the protocol from the name.
     port = {"name": "tls", "port": names.RENDEZVOUS_PORT}
-    spec = _rendezvous(job, rendezvous, identity, release, settings)
+    spec = _rendezvous(job, rendezvous, release, settings)
     deployment = _child(job, "apps/v1", "Deployment", spec=spec)
     deployment["metadata"]["annotations"] = release.annotations
     return [
-        _child(job, "v1", "Secret", data=_secret_data(job, identity)),
+        _child(job, "v1", "Secret", data=_secret_data(job, identity, release)),
         _child(job, "v1", "ServiceAccount", automountServiceAccountToken=False),
         _child(job, f"{RBAC}/v1", "Role", rules=[read_own_job]),
         _child(
@@ -118,22 +118,22 @@ def store(job: RefitJob, release: Release, settings: Settings) -> Json:
     }
     pod = {
         "volumes": [
-            address_volume("address", job),
+            address_volume("address", job, names.PUBLISH_ADDRESS),
             {"name": "store", "persistentVolumeClaim": {"claimName": job.store.claim_name}},
         ],
         # A new volume belongs to root.
         "securityContext": {"fsGroup": IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"},
     }
     labels = {names.JOB_LABEL: job.name, names.STORE_LABEL: "true"}
-    spec = _one_pod(labels, {}, container, pod, settings)
+    spec = _one_pod(labels, container, pod, settings)
     deployment = _child(job, "apps/v1", "Deployment", spec=spec)
     deployment["metadata"]["name"] = names.store(job.name)
     return deployment
 
 
-def address_volume(name: str, job: RefitJob) -> Json:
-    """Of the job's Secret, only what a member needs to join."""
-    items = [{"key": "address", "path": "address"}]
+def address_volume(name: str, job: RefitJob, key: str) -> Json:
+    """Return a volume with one address of the job's Secret, and nothing else of it."""
+    items = [{"key": key, "path": "address"}]
     return {"name": name, "secret": {"secretName": names.child(job.name), "items": items}}
 
 
@@ -157,11 +157,13 @@ def _child(job: RefitJob, api_version: str, kind: str, **fields: object) -> Json
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
 
 
-def _secret_data(job: RefitJob, identity: Identity) -> dict[str, str]:
+def _secret_data(job: RefitJob, identity: Identity, release: Release) -> dict[str, str]:
     host = f"{names.child(job.name)}.{job.namespace}.svc"
     address = Address(host, names.RENDEZVOUS_PORT, identity.token, identity.certificate)
+    to_publish = address.limited_to(Access.PUBLISH) if release.has_roles else address
     data = {
-        "address": address.reveal().encode(),
+        names.PUBLISH_ADDRESS: to_publish.reveal().encode(),
+        names.READ_ADDRESS: address.limited_to(Access.READ).reveal().encode(),
         "token": identity.token.encode(),
         "tls.crt": identity.certificate,
         "tls.key": identity.key,
@@ -186,7 +188,7 @@ def _fence(job: RefitJob, rendezvous: dict[str, str], settings: Settings) -> Jso
 
 
 def _rendezvous(
-    job: RefitJob, labels: dict[str, str], identity: Identity, release: Release, settings: Settings
+    job: RefitJob, labels: dict[str, str], release: Release, settings: Settings
 ) -> Json:
     resources = job.rendezvous_resources
     container: Json = {
@@ -200,7 +202,11 @@ def _rendezvous(
             f"--identity={IDENTITY_FOLDER}",
             "--managed",
             f"--log-format={settings.log_format}",
+            # The pod's address may be IPv6. gRPC takes 0.0.0.0 for both families, and a
+            # port-forward needs it on loopback too.
+            "--metrics-host=$(POD_IP)",
         ],
+        "env": [field("POD_IP", "status.podIP")],
         "ports": [
             {"name": "grpc", "containerPort": names.RENDEZVOUS_PORT},
             {"name": names.HTTP_PORT_NAME, "containerPort": names.HTTP_PORT},
@@ -210,29 +216,14 @@ def _rendezvous(
         "resources": fitted(settings.rendezvous_resources) if resources is None else resources,
         "volumeMounts": [{"name": "identity", "mountPath": IDENTITY_FOLDER, "readOnly": True}],
     }
-    annotations = {}
-    if release.version == FIRST:
-        # Only a restart gives it a new identity.
-        annotations["kuberefit.dev/certificate"] = hashlib.sha256(identity.certificate).hexdigest()
-    else:
-        # The pod's address may be IPv6. gRPC takes 0.0.0.0 for both families, and a port-forward
-        # needs it on loopback too.
-        container["args"].append("--metrics-host=$(POD_IP)")
-        container["env"] = [field("POD_IP", "status.podIP")]
     pod = {
         "terminationGracePeriodSeconds": 5,
         "volumes": [{"name": "identity", "secret": {"secretName": names.child(job.name)}}],
     }
-    return _one_pod(labels, annotations, container, pod, settings)
+    return _one_pod(labels, container, pod, settings)
 
 
-def _one_pod(
-    labels: dict[str, str],
-    annotations: dict[str, str],
-    container: Json,
-    pod: Json,
-    settings: Settings,
-) -> Json:
+def _one_pod(labels: dict[str, str], container: Json, pod: Json, settings: Settings) -> Json:
     """A Deployment's spec. `container` and `pod` have what is particular to this one."""
     common = {"imagePullPolicy": settings.pull_policy, "securityContext": restricted()}
     return {
@@ -244,7 +235,7 @@ def _one_pod(
         "template": {
             "metadata": {
                 "labels": settings.pod_labels | labels | names.MANAGED_BY,
-                "annotations": settings.pod_annotations | annotations,
+                "annotations": settings.pod_annotations,
             },
             "spec": {
                 "automountServiceAccountToken": False,

@@ -65,7 +65,7 @@ def next_status(
         status = _of_set(job, DEFAULT_SET, pods, fleet, connected, finished, now, others)
     further = {"Located": survey.located} if survey.located else {}
     if job.store and isinstance(fleet, Fleet):
-        further["Stored"] = findings.stored(job.store.claim_name, store_pods, fleet, survey.release)
+        further["Stored"] = findings.stored(job.store.claim_name, store_pods, fleet)
     elif job.store:
         further["Stored"] = unknown
     conditions = _with_conditions(job, job.status, now, further).conditions

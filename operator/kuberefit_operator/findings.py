@@ -10,7 +10,6 @@ from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Fleet, Replica
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Finding, Reason, failed, some_pods
-from kuberefit_operator.release import FIRST
 from kuberefit_operator.status import JobStatus
 
 # A process that has only just started is not yet missing.
@@ -65,7 +64,7 @@ def _was_killed(pod: Pod, now: datetime) -> bool:
     return bool(pod.killed_at_limit) and now - (pod.running_since or now) < OOM_MEMORY
 
 
-def stored(claim: str, pods: Sequence[Pod], fleet: Fleet, release: str | None) -> Finding:
+def stored(claim: str, pods: Sequence[Pod], fleet: Fleet) -> Finding:
     """`pods` are the store's. Refits go on without it, so nothing here is a fault of the job."""
     for store in (store for each in by_set(fleet).values() for store in each.stores):
         if store.failure.reason:
@@ -74,8 +73,6 @@ def stored(claim: str, pods: Sequence[Pod], fleet: Fleet, release: str | None) -
         if store.damage:
             return Reason.StoreDamaged(cause=store.damage)
         return Reason.Storing(claim=claim)
-    if release == FIRST:
-        return Reason.StoreUnavailable(cause=f"release {FIRST} has none. Change spec.release.")
     for pod in (pod for pod in pods if pod.alive):
         if pod.unschedulable:
             return Reason.StoreUnavailable(cause=f"pod {pod.name} has no node. {pod.unschedulable}")

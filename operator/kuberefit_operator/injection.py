@@ -7,6 +7,7 @@ from kuberefit.net.kube import Json
 from kuberefit_operator import names
 from kuberefit_operator.children import IMAGE_USER, address_volume, field, fitted, probe, restricted
 from kuberefit_operator.job import RefitJob
+from kuberefit_operator.release import Release
 from kuberefit_operator.settings import Settings
 
 # Ranks look for the agent's socket here, so they need no setting.
@@ -16,18 +17,22 @@ ADDRESS = {"name": "kuberefit-address", "mountPath": f"{CREDENTIALS}-address", "
 HOST_PORTS = range(20000, 30000)
 
 
-def inject(pod: Json, job: RefitJob, image: str, settings: Settings, request_id: str) -> list[Json]:
+def inject(
+    pod: Json, job: RefitJob, release: Release, settings: Settings, request_id: str
+) -> list[Json]:
     """What the pod has already, by name or by mount path, stays as the user wrote it."""
     spec = pod["spec"]
     everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
     if any(container.get("name") == names.SIDECAR for container in everything):
         return []
+    only_reads = release.has_roles and not job.may_publish(pod["metadata"]["labels"])
+    key = names.READ_ADDRESS if only_reads else names.PUBLISH_ADDRESS
     volumes: list[Json] = [
         {"name": SHARED["name"], "emptyDir": {"medium": "Memory", "sizeLimit": job.shared_memory}},
         {"name": TOKEN["name"], "secret": {"secretName": names.token_secret(job.name)}},
-        address_volume(str(ADDRESS["name"]), job),
+        address_volume(str(ADDRESS["name"]), job, key),
     ]
-    sidecar = _sidecar(pod, job, image, settings, _port(spec, everything, request_id))
+    sidecar = _sidecar(pod, job, release.agent_image, settings, _port(spec, everything, request_id))
     patch = [
         *_append("/spec", spec, "volumes", volumes),
         *_append("/spec", spec, "imagePullSecrets", settings.pull_secrets),
@@ -71,10 +76,8 @@ def _port(spec: Json, containers: list[Json], request_id: str) -> int:
 
 
 def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int) -> Json:
-    address = {"secretKeyRef": {"name": names.child(job.name), "key": "address"}}
     env = [
-        # Variables and not flags, so that an agent of any release starts. 0.1.0 knows the first.
-        {"name": "KUBEREFIT_RENDEZVOUS", "valueFrom": address},
+        # A variable and not a flag, so that commands run in this container find it too.
         {"name": "KUBEREFIT_RENDEZVOUS_FILE", "value": f"{ADDRESS['mountPath']}/address"},
         field("POD_NAME", "metadata.name"),
         field("POD_IP", "status.podIP"),

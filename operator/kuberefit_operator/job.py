@@ -1,7 +1,4 @@
-"""A RefitJob's spec. The API server has filled in the CRD's defaults before we see it.
-
-The CRD may be that of release 0.1.0, so a field that is newer than that can be missing.
-"""
+"""A RefitJob's spec. The API server has filled in the CRD's defaults before we see it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -131,7 +128,7 @@ class RefitJob:
             rendezvous_resources=spec.get("rendezvous", {}).get("resources"),
             store=StoreSpec.parse(spec["store"]) if "store" in spec else None,
             topology_keys=tuple(topology.get("keys", (names.ZONE_LABEL, names.HOST_LABEL))),
-            label_pods=inference.get("labelPods", False),
+            label_pods=inference["labelPods"],
             release=spec.get("release"),
             rotation=metadata.get("annotations", {}).get(names.ROTATE, ""),
             status=JobStatus.parse(body.get("status", {})),
@@ -149,14 +146,24 @@ class RefitJob:
         # A pod that the inference selector leaves out, such as an orchestrator, waits for nothing.
         return "trainer" if trains or self.engines else "auto"
 
+    def may_publish(self, labels: Mapping[str, str]) -> bool:
+        """Whether a pod with these labels gets the token to publish, and not only that to read."""
+        trains, _ = self._sides(labels)
+        return trains
+
     def network(self, labels: Mapping[str, str]) -> AgentNetwork:
-        """For the sidecar of a pod with these labels."""
-        trains, serves = self.trainers.matches(labels), self.engines.matches(labels)
-        if not (trains or serves):
-            # A role with no selector has the pods that no selector matches.
-            trains, serves = not self.trainers, not self.engines
+        """Return the devices and the interface for the sidecar of a pod with these labels."""
+        trains, serves = self._sides(labels)
         network = self.engine_network if serves else AgentNetwork()
         return network.filled_from(self.trainer_network) if trains else network
+
+    def _sides(self, labels: Mapping[str, str]) -> tuple[bool, bool]:
+        """Say whether a pod counts as the trainer's, and whether as an engine's."""
+        trains, serves = self.trainers.matches(labels), self.engines.matches(labels)
+        if trains or serves:
+            return trains, serves
+        # A side with no selector has the pods that no selector matches.
+        return not self.trainers, not self.engines
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

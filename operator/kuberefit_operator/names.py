@@ -14,6 +14,9 @@ ROTATE = "kuberefit.dev/rotate"
 # The annotation that changes on a job's pods when its credentials have.
 NUDGE = "kuberefit.dev/credentials"
 
+# The keys of a job's Secret that pods mount. Only the rendezvous mounts the others.
+PUBLISH_ADDRESS, READ_ADDRESS = "address", "read-address"
+
 SIDECAR = "kuberefit-agent"
 
 RENDEZVOUS_PORT = 7630

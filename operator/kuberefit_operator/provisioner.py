@@ -8,7 +8,7 @@ from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
 from kuberefit_operator.children import children, identity_in, store
 from kuberefit_operator.job import RefitJob
-from kuberefit_operator.release import FIRST, Release, recorded_in, release_of
+from kuberefit_operator.release import Release, recorded_in, release_of
 from kuberefit_operator.settings import Settings
 
 
@@ -49,7 +49,7 @@ class Provisioner:
     def _provide_store(self, job: RefitJob, release: Release) -> None:
         """The operator may delete nothing, so a store that is not wanted is scaled to zero."""
         where = path("apps/v1", "deployments", job.namespace, names.store(job.name))
-        if job.store and release.version != FIRST:
+        if job.store:
             self._write(store(job, release, self._settings), self._own(job, where))
         elif (live := self._api.find(where)) and live["spec"]["replicas"]:
             owners = live["metadata"].get("ownerReferences", ())

@@ -19,7 +19,7 @@ from kuberefit.net.address import Address
 from kuberefit.net.kube import API_VERSION, Api, ApiError, Json, job_path, path
 from kuberefit.rendezvous import location
 from kuberefit.v1.fleet_pb2 import Fleet
-from kuberefit_operator import core, findings, metrics, names, release, steps
+from kuberefit_operator import core, findings, metrics, names, steps
 from kuberefit_operator.events import REFITTED, events
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.link import RendezvousLink
@@ -42,7 +42,6 @@ RESYNC_SECONDS = 20.0
 # A fast trainer's refits would bury the warnings, so they get at most one Event in this time.
 REFITTED_SECONDS = 60.0
 MAX_WAITING_EVENTS = 256
-OLD_CRD = "the RefitJob CRD is too old for weight sets. Apply this release's crds/refitjobs.yaml."
 
 
 class Reconciler:
@@ -66,10 +65,6 @@ class Reconciler:
         self._refusal: Finding | None = None
         # By the pod's name, and with what the status says of that.
         self._located: tuple[dict[str, location.Location], Finding | None] = {}, None
-        # When the API server last dropped status.weightSets from a write.
-        self._sets_pruned_at = -math.inf
-        # It has dropped status.release, so the CRD is that of the first release.
-        self._release_pruned = False
         self._link: RendezvousLink | None = None
         self._last_fleet = datetime.now(UTC)
         # As if just written, so that a restart of the operator finds the fleet before it reports.
@@ -125,22 +120,15 @@ class Reconciler:
             return
         fleet = self._fleet(pods, now)
         self._reported.set()
-        problem = self._problem
-        if time.monotonic() < self._sets_pruned_at + RESYNC_SECONDS:
-            problem = problem or Reason.ProvisioningFailed(cause=OLD_CRD)
         (locations, located), running = self._located, self._provisioner.release
         survey = core.Survey(
-            problem,
+            self._problem,
             self._refusal,
             located,
             running.version if running else None,
             self._provisioner.renewed_at,
         )
         status = core.next_status(job, pods, fleet, now, survey)
-        if problem is not self._problem:
-            status = replace(status, weight_sets=None)
-        if self._release_pruned:
-            status = replace(status, release=None)
         started = time.monotonic()
         if self._link and isinstance(fleet, Fleet):
             policy = job.steering.policy_for(status.targets)
@@ -152,9 +140,9 @@ class Reconciler:
             self._write(job, status, now, started)
 
     def _locate(self) -> None:
-        (job, pods), running = self._job_and_pods(), self._provisioner.release
+        job, pods = self._job_and_pods()
         before = self._located
-        if job.topology_keys and not (running and running.version == release.FIRST):
+        if job.topology_keys:
             self._located = self._nodes.locate(pods, job.topology_keys)
         else:
             self._located = {}, None
@@ -206,9 +194,6 @@ class Reconciler:
         self.see_job(RefitJob.parse(stored))
         self._written = time.monotonic()
         self._writes += 1
-        if status.weight_sets and "weightSets" not in stored.get("status", {}):
-            self._sets_pruned_at = self._written
-        self._release_pruned |= bool(status.release) and "release" not in stored.get("status", {})
         metrics.STATUS_WRITES.inc()
         if status.targets != job.status.targets:
             self._writes = 1

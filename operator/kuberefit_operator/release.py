@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
+from packaging.version import Version
+
+from kuberefit.errors import RefitError
 from kuberefit.net.kube import Json
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.settings import Settings
 
-# It kept no record, knows no locations, and reads its credentials only as it starts.
-FIRST = "0.1.0"
-EARLIER = (FIRST, "0.2.0")
+# Its rendezvous knows only the token to steer.
+WITHOUT_ROLES = "0.2.0"
+# Those beside its own that the operator can run a job on, oldest first.
+EARLIER = (WITHOUT_ROLES,)
 _VERSION, _AGENT_IMAGE = "kuberefit.dev/release", "kuberefit.dev/agent-image"
 
 
@@ -19,23 +23,32 @@ class Release:
     agent_image: str
 
     @property
+    def has_roles(self) -> bool:
+        return self.version != WITHOUT_ROLES
+
+    @property
     def annotations(self) -> dict[str, str]:
         return {_VERSION: self.version, _AGENT_IMAGE: self.agent_image}
 
 
 def recorded_in(deployment: Json) -> Release:
+    """Read a rendezvous's record. One that has none counts as older than any release."""
     annotations = deployment["metadata"].get("annotations", {})
     image: str = deployment["spec"]["template"]["spec"]["containers"][0]["image"]
-    sibling = "/kuberefit-agent:".join(image.rsplit("/kuberefit-operator:", 1))
-    return Release(annotations.get(_VERSION, FIRST), image, annotations.get(_AGENT_IMAGE, sibling))
+    return Release(annotations.get(_VERSION, "0"), image, annotations.get(_AGENT_IMAGE, ""))
 
 
 def release_of(job: RefitJob, running: Release | None, settings: Settings) -> Release:
-    """A job stays on what it runs until its spec names another release that the operator knows."""
+    """Keep a job on what it runs, until its spec names another release that the operator knows."""
     asked = job.release if job.release in (*EARLIER, settings.release) else None
     version = asked or (running.version if running else job.status.release)
     if version is None or version == settings.release:
         return Release(settings.release, settings.rendezvous_image, settings.agent_image)
+    if Version(version) < Version(EARLIER[0]):
+        raise RefitError(
+            f"the job runs a release before {EARLIER[0]}, which this operator cannot run. "
+            f"Set spec.release to {EARLIER[0]} or {settings.release}, and create its pods again."
+        )
     if running and running.version == version:
         return running
     images = (f"{settings.registry}/kuberefit-{name}:{version}" for name in ("operator", "agent"))

@@ -3,6 +3,7 @@
 import base64
 import json
 
+from kuberefit.errors import RefitError
 from kuberefit.net.kube import Api, ApiError, Json, job_path, path
 from kuberefit_operator import injection, metrics, names
 from kuberefit_operator.job import RefitJob
@@ -38,9 +39,12 @@ def _decide(request: Json, api: Api, settings: Settings) -> Json:
             403,
             f"the label {names.JOB_LABEL} names RefitJob {name!r}, {NO_SUCH_JOB} {namespace!r}",
         )
+    try:
+        release = release_of(job, running, settings)
+    except RefitError as error:
+        return _refuse(403, str(error))
     response: Json = {"allowed": True, "warnings": injection.warnings(pod)}
-    image = release_of(job, running, settings).agent_image
-    if patch := injection.inject(pod, job, image, settings, request["uid"]):
+    if patch := injection.inject(pod, job, release, settings, request["uid"]):
         encoded = base64.b64encode(json.dumps(patch).encode()).decode()
         response |= {"patchType": "JSONPatch", "patch": encoded}
     return response

@@ -49,6 +49,11 @@ def test_a_file_as_people_save_it_means_the_same(way):
     assert (steering.policy.suspend, steering.policy.max_unavailable) == (True, "25%")
 
 
+@pytest.mark.parametrize(("line", "off"), [("", False), ("  encrypt: false\n", True)])
+def test_weights_are_encrypted_unless_the_spec_says_otherwise(line, off):
+    assert parse((CLEAN + line).encode()).policy.no_encrypt is off
+
+
 @pytest.mark.parametrize("path", [ROOT / "examples/refitjob.yaml", ROOT / "examples/vllm.yaml"])
 def test_the_examples_are_good_files(path):
     assert parse(path.read_bytes()).policy.timeout_seconds

@@ -2,6 +2,8 @@
 apiVersion: kuberefit.dev/v1alpha1
 kind: RefitJob
 metadata: {name: batch}
+spec:
+  inference: {selector: {matchLabels: {app: late}}}
 ---
 apiVersion: batch/v1
 kind: Job

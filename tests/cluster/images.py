@@ -20,7 +20,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 VERSION = PROJECT["project"]["version"]
 TARGETS = ("operator", "agent", "examples")
 # The release that the tests upgrade from, and its commit.
-OLD_VERSION, OLD_COMMIT = "0.1.0", "3280c74"
+OLD_VERSION, OLD_COMMIT = "0.2.0", "9c0c79b"
 BASE = "localhost/base:test"
 BUILDER = "localhost/builder:test"
 PAUSE = "localhost/pause:test"
@@ -36,7 +36,7 @@ OLD_SOURCE = FOLDER / OLD_VERSION
 # Each image's source, target and tag.
 IMAGES = [
     *((ROOT, target, VERSION) for target in TARGETS),
-    *((OLD_SOURCE, target, OLD_VERSION) for target in ("operator", "agent")),
+    *((OLD_SOURCE, target, OLD_VERSION) for target in TARGETS),
 ]
 
 

@@ -5,6 +5,7 @@ metadata:
   name: kept
   labels: {again: "true"}
 spec:
+  inference: {selector: {matchLabels: {app: kept}}}
   store: {claimName: checkpoints}
 ---
 apiVersion: batch/v1

@@ -42,7 +42,7 @@ def rendezvous(example):
     return [(pod["metadata"]["uid"], pod["spec"]["containers"][0]["args"]) for pod in pods]
 
 
-def test_a_job_of_the_first_release_goes_on_under_the_new_chart(cluster, example):
+def test_a_job_of_the_last_release_goes_on_under_the_new_chart(cluster, example):
     old_chart = images.OLD_SOURCE / "charts/kuberefit"
     cluster.helm("install", "kuberefit", old_chart, "-n", SYSTEM, "--wait")
     example.kubectl("apply", "-k", images.OLD_SOURCE / "examples")
@@ -53,6 +53,8 @@ def test_a_job_of_the_first_release_goes_on_under_the_new_chart(cluster, example
     lives, engines, before = example.lives(), example.engines(), rendezvous(example)
 
     cluster.helm("upgrade", *RELEASE, f"--values={old_chart / 'values.yaml'}")
+    # Only the new operator writes that key, so it has taken the job over.
+    eventually(lambda: "read-address" in example.get("secret/refit-grpo")["data"], "its Secret")
     example.wait("release", images.OLD_VERSION)
     example.kubectl("apply", "-f", images.OLD_SOURCE / "examples/refitjob.yaml")
     for _ in range(2):
@@ -103,6 +105,16 @@ def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
         ready.append(example.engines())
     assert ready[0] == ready[1] == ready[2]
     example.set(transport="auto")
+
+
+def test_an_engines_pod_holds_only_the_token_to_read_and_cannot_publish(example):
+    inside = ["exec", min(example.engines()), "-c"]
+    show = "env; cat /var/run/secrets/kuberefit-address/*"
+    mounted = example.kubectl(*inside, "kuberefit-agent", "--", "sh", "-c", show)
+    assert re.findall(r"kuberefit://(\w+)", mounted) == ["read"]
+    publish = "import kuberefit, torch; kuberefit.Publisher(torch.nn.Linear(1, 1))"
+    with pytest.raises(CommandFailed, match="may only read weights"):
+        example.kubectl(*inside, "engine", "--", "python", "-c", publish)
 
 
 def test_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidecar(example):
@@ -263,7 +275,7 @@ def test_a_trainer_that_is_a_job_hands_over_its_last_version_after_it_has_exited
     example.kubectl(*wait, condition % ("Ready", "UpToDate"))
     example.kubectl(*wait, condition % ("Published", "TrainerFinished"))
     assert example.get("refitjob/batch")["status"]["currentVersion"] == 3
-    too_much = "from kuberefit.memory import limit; limit.require_room(500 << 20)"
+    too_much = "from kuberefit.tiles import host; host.require_room(500 << 20)"
     with pytest.raises(CommandFailed, match="memory limit of 512 MiB"):
         example.kubectl(
             "exec", "deployment/late", "-c", "kuberefit-agent", "--", "python", "-c", too_much
@@ -305,6 +317,8 @@ def test_a_finished_trainers_versions_outlive_every_pod_and_the_job(example, tmp
     pin(4)
     await_served(4)
 
+    modes = ["exec", "deployment/refitstore-kept", "--", "sh", "-c", "stat -c %a $0/sets/*/*"]
+    assert set(example.kubectl(*modes, "/var/lib/kuberefit").split()) == {"640"}
     export = block("kubectl exec").replace("refitstore-grpo", f"refitstore-kept -n {NAMESPACE}")
     example.cluster.shell(export, tmp_path)
     copied = load_file(tmp_path / "best/model.safetensors")

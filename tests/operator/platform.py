@@ -147,8 +147,8 @@ class Job:
         where = path("v1", "secrets", self.namespace, names.child(self.name) + suffix)
         return base64.b64decode(self.platform.api.get(where)["data"][key]).decode()
 
-    def address(self) -> Address:
-        parsed = Address.parse(self.secret("address"))
+    def address(self, key: str = "address") -> Address:
+        parsed = Address.parse(self.secret(key))
         return replace(parsed, host=self.platform.kubelet.address(parsed.host))
 
     def rendezvous(self) -> RendezvousClient:

@@ -156,8 +156,6 @@ class Kubelet:
 
     def _value(self, variable: Json, body: Json, pod: RunningPod) -> str:
         source = variable.get("valueFrom", {})
-        if secret := source.get("secretKeyRef"):
-            return self._secret(pod.namespace, secret["name"])[secret["key"]].decode()
         if reference := source.get("fieldRef"):
             labels = {f"metadata.labels['{k}']": v for k, v in body["metadata"]["labels"].items()}
             fields = {"metadata.name": pod.name, "status.podIP": pod.ip, **labels}

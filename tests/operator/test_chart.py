@@ -51,7 +51,6 @@ def test_placement_reaches_the_operator_and_each_rendezvous():
         ({"agent": {"resources": {"limits": {"memory": "4GB"}}}}, "memory"),
         ({"rendezvous": {"resources": {"limits": {"mem": "4Gi"}}}}, "mem"),
         ({"image": {"digests": {"agent": "abc"}}}, "digests"),
-        ({"image": {"tag": "0.1.0"}}, "image.tag names release 0.1.0"),
         ({"certificate": {"secretName": "mine"}}, "caBundle"),
     ],
 )
@@ -120,9 +119,10 @@ def test_cert_managers_certificate_is_the_one_that_is_mounted_and_injected(issue
     assert not charts.settings(**values).webhook_configuration
 
 
-def test_the_values_of_the_first_release_give_the_same_objects_also_with_no_new_defaults(tmp_path):
+@pytest.mark.parametrize("release", ["0_1_0", "0_2_0"])
+def test_an_earlier_charts_values_give_the_same_objects_with_no_new_defaults(tmp_path, release):
     """`helm upgrade --reuse-values` takes the old chart's defaults in place of the new one's."""
-    old = ROOT / "tests/compatibility/values_0_1_0.yaml"
+    old = ROOT / f"tests/compatibility/values_{release}.yaml"
     shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(old, tmp_path / "chart/values.yaml")
     assert charts.template(chart=tmp_path / "chart") == charts.template(f"--values={old}")

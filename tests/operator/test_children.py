@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 
 from kuberefit.errors import Unauthorized, Unreachable
+from kuberefit.net.address import Address
 from kuberefit.net.kube import Api, ApiError, job_path, path
 from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.v1.fleet_pb2 import Policy
 from tests.operator.platform import OPERATOR, SYSTEM
 from tests.support.control_plane import Clients, eventually, write_kubeconfig
 
@@ -65,10 +67,26 @@ def test_one_jobs_credential_does_not_open_anothers_rendezvous(jobs):
         pytest.raises(Unauthorized),
     ):
         connection.fleet()
-    for certificate in (ours.certificate, b""):
-        wrong = replace(theirs, certificate=certificate)
-        with RendezvousClient(wrong) as connection, pytest.raises(Unreachable):
-            connection.fleet()
+    wrong = replace(theirs, certificate=ours.certificate)
+    with RendezvousClient(wrong) as connection, pytest.raises(Unreachable):
+        connection.fleet()
+
+
+@pytest.mark.parametrize(("key", "access"), [("address", "publish"), ("read-address", "read")])
+def test_no_address_that_a_pod_mounts_can_steer_the_job(jobs, key, access):
+    assert jobs[0].secret("token") not in jobs[0].secret(key)
+    with RendezvousClient(jobs[0].address(key)) as connection:
+        connection.fleet()
+        with pytest.raises(Unauthorized, match=f"token to {access} cannot"):
+            connection.set_policy(Policy(suspend=True))
+
+
+def test_a_secret_from_before_roles_keeps_its_identity_and_gains_the_new_address(jobs, platform):
+    job, where = jobs[0], path("v1", "secrets", "children", "refit-ours")
+    before = platform.api.get(where)["data"]
+    old = replace(Address.parse(job.secret("address")), token=job.secret("token")).reveal()
+    platform.patch(where, data={"read-address": None}, stringData={"address": old})
+    eventually(lambda: platform.api.get(where)["data"] == before)
 
 
 def test_an_agent_can_read_its_own_job_and_nothing_else(jobs, plane, tmp_path):

@@ -75,6 +75,7 @@ def with_interface(name):
         (with_interface("a" * 16), "interface"),
         ({"suspended": True}, "unknown field"),
         ({"suspend": "true"}, "boolean"),
+        ({"encrypt": "no"}, "boolean"),
         ({"timeoutSeconds": True}, "integer"),
         ({"timeoutSeconds": 1.5}, "integer"),
         ({"pinRevision": 1 << 63}, "pinRevision"),
@@ -169,7 +170,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         "maxUnavailable": 3,
     }
     spec = {"inference": inference, "pinRevision": 41, "transport": "nixl", "timeoutSeconds": 7}
-    spec["suspend"] = True
+    spec |= {"suspend": True, "encrypt": False}
     policy = admit(platform, spec).steering.policy_for({"": 41, "math": 3})
     assert policy == Policy(
         target_revision=41,
@@ -188,6 +189,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         serve_initial_weights=True,
         transport="nixl",
         timeout_seconds=7,
+        no_encrypt=True,
     )
     unset = set(Policy.DESCRIPTOR.fields_by_name) - {f.name for f, _ in policy.ListFields()}
     assert unset == {"locations"}  # They come from the nodes.
@@ -196,5 +198,5 @@ def test_every_policy_field_comes_from_the_spec(platform):
 def test_a_job_that_an_older_crd_has_stored_means_what_it_did(platform):
     body = admitted(platform, {})
     expected = RefitJob.parse(body)
-    del body["spec"]["inference"]["mode"], body["spec"]["inference"]["labelPods"]
+    del body["spec"]["encrypt"]
     assert RefitJob.parse(body) == expected

@@ -13,12 +13,13 @@ from tests.operator.ranks import Engine, Trainer
 from tests.support.control_plane import eventually
 
 NAMESPACE = "credentials"
+SPEC = {"inference": {"selector": {"matchLabels": {"app": "engine"}}}}
 
 
 @pytest.fixture(scope="module")
 def fleet(platform):
-    job = platform.create_job(platform.namespace(NAMESPACE), "grpo")
-    pods = job.add_pods(trainer={}, engine={})
+    job = platform.create_job(platform.namespace(NAMESPACE), "grpo", SPEC)
+    pods = job.add_pods(trainer={}, engine={"app": "engine"})
     trainer = Trainer(pods[0])
     with (
         closing(Engine(pods[1])) as engine,
@@ -65,7 +66,7 @@ def test_pods_rejoin_a_job_that_was_deleted_and_created_again(platform, fleet):
     revision = job.status["currentRevision"]
     platform.api.send("DELETE", job_path(NAMESPACE, "grpo"), None)
     eventually(lambda: not platform.kubelet.running(NAMESPACE, "refit-"))
-    platform.create_job(NAMESPACE, "grpo")
+    platform.create_job(NAMESPACE, "grpo", SPEC)
     refit()
     assert job.status["currentRevision"] > revision
 

@@ -7,6 +7,7 @@ import pytest
 
 from kuberefit.net.kube import ApiError, path
 from kuberefit_operator.injection import inject, warnings
+from kuberefit_operator.release import Release
 from tests.operator import charts
 from tests.operator.builders import job
 from tests.operator.platform import pod_manifest
@@ -37,8 +38,11 @@ CROWDED = {
 }
 
 
-def injected(pod, refit_job=None, request="1", **values):
-    patch = inject(pod, refit_job or job(), "agent:1", charts.settings(**values), request)
+RELEASE = Release("0.3.0", "operator:1", "agent:1")
+
+
+def injected(pod, refit_job=None, request="1", release=RELEASE, **values):
+    patch = inject(pod, refit_job or job(), release, charts.settings(**values), request)
     return jsonpatch.apply_patch(pod, patch)
 
 
@@ -59,7 +63,7 @@ def test_the_patch_only_adds_and_is_empty_the_second_time(pod):
     values = {"image": {"pullSecrets": ["mine", "ours"]}}
     result = injected(pod, **values)
     assert is_kept(pod, result)
-    assert inject(result, job(), "agent:1", charts.settings(**values), "2") == []
+    assert inject(result, job(), RELEASE, charts.settings(**values), "2") == []
     spec = result["spec"]
     assert [each["name"] for each in spec["imagePullSecrets"]] == ["mine", "ours"]
     assert spec.get("securityContext") == pod["spec"].get("securityContext")
@@ -142,6 +146,29 @@ def test_a_sidecar_gets_the_devices_and_the_interface_of_its_pods_roles(
     refit_job = job(trainer=FOR_TRAINERS | trainers, inference=FOR_ENGINES | engines)
     pod = BARE | {"metadata": {"labels": LABELS | dict.fromkeys(labels, "yes")}}
     assert network_of(sidecar(pod, refit_job, agent={"devices": {"rdma/chart": 1}})) == expected
+
+
+@pytest.mark.parametrize(
+    ("trainers", "engines", "labels", "release", "key"),
+    [
+        (TRAINERS, ENGINES, ["trains"], "0.3.0", "address"),
+        (TRAINERS, ENGINES, ["serves"], "0.3.0", "read-address"),
+        (TRAINERS, ENGINES, ["trains", "serves"], "0.3.0", "address"),
+        (TRAINERS, ENGINES, [], "0.3.0", "read-address"),
+        (TRAINERS, {}, [], "0.3.0", "read-address"),
+        ({}, ENGINES, [], "0.3.0", "address"),
+        ({}, {}, [], "0.3.0", "address"),
+        (TRAINERS, ENGINES, ["serves"], "0.2.0", "address"),
+    ],
+)
+def test_a_pod_gets_only_the_address_that_its_role_needs(trainers, engines, labels, release, key):
+    pod = BARE | {"metadata": {"labels": LABELS | dict.fromkeys(labels, "yes")}}
+    refit_job = job(trainer=dict(trainers), inference=dict(engines))
+    spec = injected(pod, refit_job, release=Release(release, "", ""))["spec"]
+    secrets = [volume["secret"] for volume in spec["volumes"] if "secret" in volume]
+    (secret,) = [each for each in secrets if each["secretName"] == "refit-grpo"]
+    assert secret["items"] == [{"key": key, "path": "address"}]
+    assert "secretKeyRef" not in str(spec)
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,13 @@ from datetime import timedelta
 
 import pytest
 
+from kuberefit.errors import RefitError
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit_operator import labels
 from kuberefit_operator.core import Survey, next_status
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.reasons import Reason
-from kuberefit_operator.release import recorded_in, release_of
+from kuberefit_operator.release import Release, recorded_in, release_of
 from kuberefit_operator.status import JobStatus, timestamp
 from tests.operator import charts
 from tests.operator.builders import NOW, fleet, job, replica
@@ -101,18 +102,30 @@ def test_pods_that_are_refused_are_no_fault_of_a_job_that_has_all_that_it_needs(
     assert condition("Ready", [], seen, refusal=refusal).reason == "PodsRefused"
 
 
+def deployment(annotations):
+    containers = [{"image": "old/operator:mine"}]
+    template = {"spec": {"containers": containers}}
+    return {"metadata": {"annotations": annotations}, "spec": {"template": template}}
+
+
 def test_a_job_keeps_its_release_and_its_images_until_its_spec_names_another():
     settings = charts.settings(image={"registry": "new"})
-    containers = [{"image": "old:5000/kuberefit-operator:mine"}]
-    first = recorded_in(
-        {"metadata": {}, "spec": {"template": {"spec": {"containers": containers}}}}
-    )
-    assert (first.version, first.agent_image) == ("0.1.0", "old:5000/kuberefit-agent:mine")
-    assert release_of(job(), first, settings) == first
-    assert release_of(job(release="0.20.0"), first, settings) == first
+    record = {"kuberefit.dev/release": "0.2.0", "kuberefit.dev/agent-image": "old/agent:mine"}
+    old = recorded_in(deployment(record))
+    assert old == Release("0.2.0", "old/operator:mine", "old/agent:mine")
+    assert release_of(job(), old, settings) == old
+    assert release_of(job(release="0.20.0"), old, settings) == old
     current = release_of(job(), None, settings)
     assert (current.version, current.agent_image) == (settings.release, settings.agent_image)
-    assert release_of(job(release=settings.release), first, settings) == current
+    assert release_of(job(release=settings.release), old, settings) == current
     assert release_of(job(), replace(current, agent_image="typo"), settings) == current
-    for lost in (job(release="0.1.0"), job(JobStatus(release="0.1.0"))):
-        assert release_of(lost, None, settings).agent_image == "new/kuberefit-agent:0.1.0"
+    for lost in (job(release="0.2.0"), job(JobStatus(release="0.2.0"))):
+        assert release_of(lost, None, settings).agent_image == "new/kuberefit-agent:0.2.0"
+
+
+@pytest.mark.parametrize("record", [{}, {"kuberefit.dev/release": "0.1.0"}])
+def test_a_job_on_a_release_that_is_too_old_is_left_alone_until_its_spec_names_another(record):
+    settings, old = charts.settings(), recorded_in(deployment(record))
+    with pytest.raises(RefitError, match=r"Set spec\.release"):
+        release_of(job(), old, settings)
+    assert release_of(job(release="0.2.0"), old, settings).version == "0.2.0"

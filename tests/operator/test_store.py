@@ -48,20 +48,17 @@ FULL = pb.Store(failure=pb.Failure(reason="RefitError", message="No space left o
 
 
 @pytest.mark.parametrize(
-    ("stores", "state", "release", "reason", "cause"),
+    ("stores", "state", "reason", "cause"),
     [
-        ([FULL], {}, None, "StoreFailing", "No space left"),
-        ([pb.Store(damage="7.whole is damaged.")], {}, None, "StoreDamaged", "7.whole"),
-        ([], {"unschedulable": "No such claim."}, None, "StoreUnavailable", "No such claim."),
-        ([], {"trouble": "Error", "killed_at_limit": "1Gi"}, None, "StoreUnavailable", "OOMKilled"),
-        ([], {}, "0.1.0", "StoreUnavailable", "spec.release"),
+        ([FULL], {}, "StoreFailing", "No space left"),
+        ([pb.Store(damage="7.whole is damaged.")], {}, "StoreDamaged", "7.whole"),
+        ([], {"unschedulable": "No such claim."}, "StoreUnavailable", "No such claim."),
+        ([], {"trouble": "Error", "killed_at_limit": "1Gi"}, "StoreUnavailable", "OOMKilled"),
     ],
 )
-def test_a_stores_trouble_is_a_warning_and_the_job_stays_ready(
-    stores, state, release, reason, cause
-):
+def test_a_stores_trouble_is_a_warning_and_the_job_stays_ready(stores, state, reason, cause):
     seen, pods = fleet([1], replica("a", 1), stores=stores), [pod("s", OURS, **state)]
-    status = next_status(job(None, store=STORE), pods, seen, NOW, Survey(release=release))
+    status = next_status(job(None, store=STORE), pods, seen, NOW, Survey())
     stored = status.condition("Stored")
     assert (stored.status, stored.reason) == ("False", reason) and cause in stored.message
     assert status.condition("Ready").status == "True"

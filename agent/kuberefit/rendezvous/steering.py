@@ -10,12 +10,14 @@ from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
 
 @dataclass(frozen=True)
 class Steering:
+    """Chooses the targets and the policy, for the operator and for a spec's file alike."""
+
     # Without the targets, which follow from the fleet.
     policy: Policy
 
     @classmethod
     def parse(cls, spec: Mapping[str, Any]) -> "Steering":
-        """`spec` has the CRD's defaults. The CRD of release 0.1.0 lacks the newer fields."""
+        """Read a spec that has the CRD's defaults."""
         inference = spec["inference"]
         policy = Policy(
             hold_target=spec["suspend"] or "pinRevision" in spec,
@@ -24,19 +26,21 @@ class Steering:
             max_unavailable=str(inference["maxUnavailable"]),
             max_version_lag=inference.get("maxVersionLag"),
             engine=inference["engine"],
-            mode=inference.get("mode", "Staged"),
+            mode=inference["mode"],
             manual_install=inference["install"] == "Manual",
             in_flight=inference["inFlight"],
             keep_cache=not inference["resetCache"],
             no_readiness_gate=not inference["readinessGate"],
             serve_initial_weights=inference["serveInitialWeights"],
             transport=spec["transport"],
+            # The CRD of release 0.2.0 lacks it, and a pipeline may apply the new one later.
+            no_encrypt=not spec.get("encrypt", True),
             timeout_seconds=spec["timeoutSeconds"],
         )
         return cls(policy)
 
     def new_target(self, weight_set: str, old: int, fleet: Fleet) -> Commit | None:
-        """None if the target stays at the revision `old`. `fleet` is that of the set."""
+        """Return the set's next target, or None if it stays at `old`. `fleet` is the set's."""
         held = [c for r in fleet.replicas for c in (r.serving, r.target) if c.revision]
         pin = pin_of(self.policy, weight_set)
         if old != pin and old in fleet.renumbered:

@@ -61,8 +61,9 @@ spec:
                     selector:
                       type: object
                       description: >-
-                        Selects the trainer pods. Their readiness never waits for weights, unless the
-                        inference selector matches them too.
+                        Selects the trainer pods, which alone may publish. If unset, all pods may that the
+                        inference selector does not match. Their readiness never waits for weights, unless
+                        the inference selector matches them too.
                       x-kubernetes-validations: &selector-rules
                         - rule: >-
                             (has(self.matchLabels) && size(self.matchLabels) > 0) ||
@@ -264,6 +265,12 @@ spec:
                   description: How weights travel between pods. With auto, the agents choose.
                   enum: [auto, nixl, sendrecv]
                   default: auto
+                encrypt:
+                  type: boolean
+                  description: >-
+                    Whether weights are encrypted where they travel over TCP. Turn it off only on a network
+                    that you trust. All other traffic has TLS either way.
+                  default: true
                 timeoutSeconds:
                   type: integer
                   description: The deadline for a replica to take a version.

@@ -1,6 +1,6 @@
 {{/*
-`helm upgrade --reuse-values` brings no new defaults along. So wherever a value that 0.1.0 lacked
-is used, it has its default again.
+`helm upgrade --reuse-values` brings no new defaults along. So wherever a value that an earlier
+chart lacked is used, it has its default again.
 */}}
 
 {{/* It names a Service, which cannot have a dot. */}}
@@ -106,7 +106,7 @@ agent_ipc_lock: {{ .Values.agent.ipcLock }}
 {{- define "kuberefit.hasCRD" -}}
 {{- $install := .Values.installCRD }}
 {{- if not $install }}
-{{- /* Helm would delete the CRD of 0.1.0, which has no mark that keeps it, and every job with it. */}}
+{{- /* Helm would delete a CRD that was installed with no mark that keeps it, and every job with it. */}}
 {{- $live := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" "refitjobs.kuberefit.dev" }}
 {{- $marks := dig "metadata" "annotations" dict $live }}
 {{- $owner := list (get $marks "meta.helm.sh/release-namespace") (get $marks "meta.helm.sh/release-name") }}

@@ -1,6 +1,3 @@
-{{- if eq (.Values.image.tag | default "") "0.1.0" }}
-{{- fail "image.tag names release 0.1.0, whose operator this chart cannot run. Leave it out, or name this release's images. Running jobs stay on 0.1.0 by themselves." }}
-{{- end }}
 {{- $name := include "kuberefit.name" . }}
 {{- $settings := include "kuberefit.settings" . | fromYaml | toPrettyJson }}
 {{- $mounted := has (include "kuberefit.issuer" .) (list "cert-manager" "user") }}

@@ -30,11 +30,6 @@ webhooks:
     clientConfig:
       {{- if eq $issuer "user" }}
       caBundle: {{ b64enc .Values.certificate.caBundle }}
-      {{- else if eq $issuer "operator" }}
-      {{- /* In an upgrade from 0.1.0, which had this Secret, its pod is trusted until it is replaced. */}}
-      {{- with dig "data" "ca.crt" "" (lookup "v1" "Secret" .Release.Namespace $name) }}
-      caBundle: {{ . }}
-      {{- end }}
       {{- end }}
       service: {name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}, path: /inject, port: 9443}
     rules:
