@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.programs import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 _FENCED = re.compile(r"```(\w*)\n(.*?)```", re.S)
 
 
@@ -21,6 +22,6 @@ def blocks(language):
 
 def block(beginning, language="sh"):
     """The one block that begins so."""
-    codes = {each.values[0].lstrip() for each in blocks(language)}
+    codes = {each.values[0].strip() + "\n" for each in blocks(language)}
     (found,) = {code for code in codes if code.startswith(beginning)}
     return found
