@@ -1,16 +1,16 @@
-"""The operator's decisions, as pure functions: what the status is, and when to write it."""
+"""Decides, in pure functions, what a job's status is, when to write it, and which Events follow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from kuberefit.net.kube import API_VERSION, Json
 from kuberefit.net.protocol import DEFAULT_SET, DRAFT_SET, install_path
 from kuberefit.v1.fleet_pb2 import Commit, Fleet
-from kuberefit_operator import findings
-from kuberefit_operator.job import RefitJob
+from kuberefit_operator import conditions
+from kuberefit_operator.conditions import Finding, Reason
+from kuberefit_operator.job import Condition, JobStatus, LastRefit, RefitJob, timestamp
 from kuberefit_operator.pod import Pod
-from kuberefit_operator.reasons import Finding, Reason
-from kuberefit_operator.status import Condition, JobStatus, LastRefit
 
 # Every agent of a job hears each write, so a refit gets this many, and one more for its end.
 WRITES_DURING_A_REFIT = 3
@@ -50,11 +50,11 @@ def next_status(
         others = [_with_conditions(job, each, now, found) for each in job.status.weight_sets or ()]
         status = _with_conditions(job, job.status, now, {"Connected": cause, **found})
     else:
-        finished = findings.trainer_finished(job, pods, fleet)
+        finished = conditions.trainer_finished(job, pods, fleet)
         pods = [pod for pod in pods if pod.alive]
-        refusal = survey.refusal if findings.lacks_ranks(fleet) else None
+        refusal = survey.refusal if conditions.lacks_ranks(fleet) else None
         connected = (
-            survey.problem or refusal or findings.connected(job, pods, fleet, now, survey.renewed)
+            survey.problem or refusal or conditions.connected(job, pods, fleet, now, survey.renewed)
         )
         # A set that the rendezvous has forgotten keeps its target, above which its revisions go on.
         targeted = {name for name, target in job.status.targets.items() if target}
@@ -65,11 +65,11 @@ def next_status(
         status = _of_set(job, DEFAULT_SET, pods, fleet, connected, finished, now, others)
     further = {"Located": survey.located} if survey.located else {}
     if job.store and isinstance(fleet, Fleet):
-        further["Stored"] = findings.stored(job.store.claim_name, store_pods, fleet)
+        further["Stored"] = conditions.stored(job.store.claim_name, store_pods, fleet)
     elif job.store:
         further["Stored"] = unknown
-    conditions = _with_conditions(job, job.status, now, further).conditions
-    status = replace(status, conditions=status.conditions + conditions)
+    added = _with_conditions(job, job.status, now, further).conditions
+    status = replace(status, conditions=status.conditions + added)
     status = replace(status, release=survey.release or status.release)
     return replace(status, observed_generation=job.generation, weight_sets=tuple(others) or None)
 
@@ -91,11 +91,11 @@ def _of_set(
             status, run=commit.run, target_revision=commit.revision, target_version=commit.version
         )
     status = _with_progress(status, fleet, now)
-    published = findings.published(status, fleet, trainer_finished)
-    synced = findings.synced(job, status, pods, fleet, _waited(status, now))
-    ready = findings.ready(fleet, connected, published, synced)
+    published = conditions.published(status, fleet, trainer_finished)
+    synced = conditions.synced(job, status, pods, fleet, _waited(status, now))
+    ready = conditions.ready(fleet, connected, published, synced)
     if others and not (status.target_revision or connected.fault) and _is_unused(fleet):
-        ready = findings.ready_by_other_sets(others)
+        ready = conditions.ready_by_other_sets(others)
     found = {"Published": published, "Synced": synced, "Ready": ready}
     return _with_conditions(job, status, now, found if name else {"Connected": connected, **found})
 
@@ -130,8 +130,8 @@ def _milestones(status: JobStatus) -> object:
 
 
 def _reasons(status: JobStatus) -> list[str]:
-    conditions = (each for of_set in status.by_set.values() for each in of_set.conditions)
-    return [word for each in conditions for word in (each.status, each.reason)]
+    every = (each for of_set in status.by_set.values() for each in of_set.conditions)
+    return [word for each in every for word in (each.status, each.reason)]
 
 
 def _with_progress(status: JobStatus, fleet: Fleet, now: datetime) -> JobStatus:
@@ -196,7 +196,7 @@ _NOT_REFITTING = (
 def _with_conditions(
     job: RefitJob, status: JobStatus, now: datetime, found: Mapping[str, Finding]
 ) -> JobStatus:
-    conditions = []
+    updated = []
     for name, finding in found.items():
         word = "Unknown" if finding.holds is None else str(finding.holds)
         old = status.condition(name)
@@ -205,7 +205,54 @@ def _with_conditions(
         if old and old.status == word:
             ended = old.reason in _NOT_REFITTING and old.reason != finding.reason
             since = now if ended and name == "Synced" else old.last_transition_time
-        conditions.append(
+        updated.append(
             Condition(name, word, finding.reason, finding.message, since, job.generation)
         )
-    return replace(status, conditions=tuple(conditions))
+    return replace(status, conditions=tuple(updated))
+
+
+REFITTED = "Refitted"
+# An ordinary refit has one Event, at its end.
+_QUIET = {reason.name for reason in Reason if not reason.value.fault}
+_WARNINGS = {reason.name for reason in Reason if reason.value.warning}
+_QUIET -= {Reason.Suspended.name, Reason.Pinned.name, Reason.TrainerFinished.name, *_WARNINGS}
+
+
+def events(job: RefitJob, new: JobStatus, now: datetime) -> list[Json]:
+    """For the step from the job's own status to `new`."""
+    found = [
+        (kind, reason, f"Weight set {name}: {message}" if name else message)
+        for name, status in new.by_set.items()
+        for kind, reason, message in _news(job.status.by_set.get(name, JobStatus()), status)
+    ]
+    about = {"namespace": job.namespace, "name": job.name, "uid": job.uid}
+    return [
+        {
+            "metadata": {"generateName": f"{job.name}-"},
+            "involvedObject": {"apiVersion": API_VERSION, "kind": "RefitJob", **about},
+            "source": {"component": "kuberefit"},
+            "type": kind,
+            "reason": reason,
+            "message": message,
+            "firstTimestamp": timestamp(now),
+            "lastTimestamp": timestamp(now),
+            "count": 1,
+        }
+        for kind, reason, message in found
+    ]
+
+
+def _news(old: JobStatus, new: JobStatus) -> Iterator[tuple[str, str, str]]:
+    """Of one weight set. Ready only repeats what another condition, or another set, has said."""
+    if (refit := new.last_refit) and refit != old.last_refit:
+        message = (
+            f"Every replica has reached version {refit.version} (revision {refit.revision}), "
+            f"in {refit.seconds} s with a pause of {refit.pause_seconds} s."
+        )
+        yield "Normal", REFITTED, message
+    known = _QUIET | {each.reason for each in old.conditions}
+    for each in new.conditions:
+        if each.reason not in known and each.type != "Ready" and each.status != "Unknown":
+            known.add(each.reason)
+            kind = "Normal" if each.status == "True" and each.reason not in _WARNINGS else "Warning"
+            yield kind, each.reason, each.message

@@ -1,4 +1,4 @@
-"""The effects around the core, for one job.
+"""Carries out the core's decisions for one job, against the API server and the job's rendezvous.
 
 Writing the status is on the path of every refit. Children, lists, nodes, labels and Events may be
 slow or may keep failing, so each step has a thread of its own.
@@ -9,6 +9,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,21 +19,96 @@ from kuberefit.errors import RefitError
 from kuberefit.net.address import Address
 from kuberefit.net.kube import API_VERSION, Api, ApiError, Json, job_path, path
 from kuberefit.rendezvous import location
-from kuberefit.v1.fleet_pb2 import Fleet
-from kuberefit_operator import core, findings, metrics, names, steps
-from kuberefit_operator.events import REFITTED, events
-from kuberefit_operator.job import RefitJob
-from kuberefit_operator.link import RendezvousLink
-from kuberefit_operator.nodes import Nodes
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.v1.fleet_pb2 import Fleet, Policy
+from kuberefit_operator import conditions, core, metrics, names
+from kuberefit_operator.children import Provisioner
+from kuberefit_operator.conditions import Finding, Reason
+from kuberefit_operator.core import REFITTED, events
+from kuberefit_operator.job import JobStatus, RefitJob
+from kuberefit_operator.lookups import Nodes, find_refusal
 from kuberefit_operator.patcher import Patcher
 from kuberefit_operator.pod import Pod
-from kuberefit_operator.provisioner import Provisioner
-from kuberefit_operator.reasons import Finding, Reason
-from kuberefit_operator.refusals import find_refusal
 from kuberefit_operator.settings import Settings
-from kuberefit_operator.status import JobStatus
 
 log = logging.getLogger(__name__)
+
+LAST_RETRY_SECONDS = 10.0
+
+
+def repeat(
+    name: str,
+    step: Callable[[], None],
+    pause: Callable[[], object],
+    stopped: threading.Event,
+    log: logging.Logger | logging.LoggerAdapter[logging.Logger],
+    last_retry: float | None = None,
+) -> threading.Thread:
+    """A step that fails is logged, counted under `name`, and tried again ever more slowly."""
+
+    def run() -> None:
+        failures = 0
+        while not stopped.is_set():
+            try:
+                step()
+            except Exception as error:
+                log.warning("%s", error, exc_info=not isinstance(error, RefitError))
+                metrics.ERRORS.labels(name).inc()
+                failures = min(failures + 1, 10)
+                stopped.wait(min(0.1 * 2**failures, last_retry or LAST_RETRY_SECONDS))
+            else:
+                failures = 0
+                pause()
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+RETRY_SECONDS = 0.5
+
+
+class RendezvousLink:
+    """Follows the fleet on a thread of its own, and calls `changed` there."""
+
+    def __init__(self, address: Address, changed: Callable[[], object]) -> None:
+        self.address = address
+        # A string says why there is no fleet.
+        self.fleet: Fleet | str = "it has not answered yet."
+        self._changed = changed
+        self._closed = threading.Event()
+        self._connection = RendezvousClient(address)
+        self._given: tuple[RendezvousClient, Policy] | None = None
+        threading.Thread(target=self._follow, name=f"fleet of {address}", daemon=True).start()
+
+    def give(self, policy: Policy) -> None:
+        """Make sure that the rendezvous has this policy, also if it has restarted."""
+        connection = self._connection
+        if self._given != (connection, policy):
+            connection.set_policy(policy)
+            self._given = connection, policy
+
+    def close(self) -> None:
+        self._closed.set()
+        self._connection.close()
+
+    def _follow(self) -> None:
+        while True:
+            with self._connection as connection:
+                if self._closed.is_set():
+                    return
+                try:
+                    for self.fleet in connection.watch():
+                        self._changed()
+                    self.fleet = "it has stopped."
+                except RefitError as error:
+                    self.fleet = str(error)
+            self._changed()
+            if self._closed.wait(RETRY_SECONDS):
+                return
+            # A new channel dials at once, where the old one would back off.
+            self._connection = RendezvousClient(self.address)
+
 
 # Deadlines and held-back writes fall due with no event to tell of it.
 TICK_SECONDS = 0.5
@@ -74,7 +150,7 @@ class Reconciler:
         for step in (*wakers, self._provision, self._locate, self._post_events):
             pause = partial(wakers.get(step, self.stopped).wait, TICK_SECONDS)
             name = step.__name__.strip("_")
-            self._threads.append(steps.repeat(name, step, pause, self.stopped, self._log))
+            self._threads.append(repeat(name, step, pause, self.stopped, self._log))
         threading.Thread(target=self._disconnect_at_the_end, daemon=True).start()
 
     def see_job(self, job: RefitJob) -> None:
@@ -168,7 +244,7 @@ class Reconciler:
             self._connect(None)
         fleet = self._link.fleet if self._link else "its pod has no address."
         if isinstance(fleet, str):
-            return findings.no_rendezvous(pods, fleet, now - self._last_fleet)
+            return conditions.no_rendezvous(pods, fleet, now - self._last_fleet)
         self._last_fleet = now
         return fleet
 

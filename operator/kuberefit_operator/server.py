@@ -1,12 +1,15 @@
-"""One replica of the operator: its threads, its webhook, its probes and its metrics."""
+"""Runs one replica of the operator: its Lease, its webhook, its probes and its metrics."""
 
 import asyncio
 import logging
+import math
 import signal
 import ssl
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +17,72 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kuberefit.errors import RefitError
-from kuberefit.net.kube import Api, ApiError
-from kuberefit_operator import certificate, lease, metrics, steps, webhook
-from kuberefit_operator.jobs import Jobs
+from kuberefit.net.kube import Api, ApiError, Json, path
+from kuberefit_operator import certificate, metrics, reconciler, webhook
 from kuberefit_operator.settings import Settings
-from kuberefit_operator.watches import Watches
+from kuberefit_operator.watches import Jobs, Watches
 
 log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+RENEW_SECONDS = 2.0
+# A leader that cannot renew stops acting a little before a standby may take over.
+HELD_SECONDS, LEASE_SECONDS = 8.0, 10
+
+
+class Lease:
+    """One thread calls step() and release(). No replica goes by another's clock."""
+
+    def __init__(self, api: Api, settings: Settings, pod: str) -> None:
+        self._api, self._settings, self._pod = api, settings, pod
+        self._leases = path("coordination.k8s.io/v1", "leases", settings.namespace)
+        self._where = f"{self._leases}/{settings.name}"
+        self._renewed = -math.inf
+        # The resource version that was last seen, and since when.
+        self._seen = "", 0.0
+
+    @property
+    def held(self) -> bool:
+        return time.monotonic() < self._renewed + HELD_SECONDS
+
+    def step(self) -> None:
+        began = time.monotonic()
+        if began < self._renewed + RENEW_SECONDS:
+            return
+        live = self._api.find(self._where)
+        if live and not self._is_free(live):
+            self._renewed = -math.inf
+            return
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = {
+            "holderIdentity": self._pod,
+            "leaseDurationSeconds": LEASE_SECONDS,
+            "renewTime": now,
+        }
+        try:
+            if live:
+                self._api.send("PUT", self._where, live | {"spec": spec})
+            else:
+                metadata = self._settings.owned(self._api, self._settings.name)
+                self._api.send("POST", self._leases, {"metadata": metadata, "spec": spec})
+            self._renewed = began
+        except ApiError as error:
+            if error.code != 409:  # Else another replica was quicker.
+                raise
+
+    def release(self) -> None:
+        """So that a standby need not wait for it to expire."""
+        self._renewed = -math.inf
+        live = self._api.find(self._where)
+        if live and live["spec"].get("holderIdentity") == self._pod:
+            self._api.send("PUT", self._where, live | {"spec": {}})
+
+    def _is_free(self, live: Json) -> bool:
+        if (version := live["metadata"]["resourceVersion"]) != self._seen[0]:
+            self._seen = version, time.monotonic()
+        expired = time.monotonic() > self._seen[1] + LEASE_SECONDS
+        return expired or live["spec"].get("holderIdentity") in (None, self._pod)
+
 
 TICK_SECONDS = 0.1
 # The webhook is served for this long after SIGTERM, while the Service drops the pod.
@@ -34,7 +96,7 @@ class Operator:
 
     def __init__(self, api: Api, settings: Settings, pod: str, tls: Path | None) -> None:
         self._api, self._settings = api, settings
-        self._jobs, self._lease = Jobs(api, settings), lease.Lease(api, settings, pod)
+        self._jobs, self._lease = Jobs(api, settings), Lease(api, settings, pod)
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
         self._certificate = None
@@ -58,7 +120,7 @@ class Operator:
         routes = [web.get("/healthz", self._healthz), web.get("/readyz", self._readyz)]
         runners.append(await _serve([*routes, web.get("/metrics", _metrics)], host, http_port))
         self._repeat("watch", watches.step, 1)
-        renewing = self._repeat("lease", self._lease.step, lease.POLL_SECONDS)
+        renewing = self._repeat("lease", self._lease.step, POLL_SECONDS)
         while not self._stopped.is_set():
             self._jobs.lead(self._lease.held)
             await asyncio.sleep(TICK_SECONDS)
@@ -73,7 +135,7 @@ class Operator:
 
     def _repeat(self, name: str, step: Callable[[], None], seconds: float) -> threading.Thread:
         pause = partial(self._stopped.wait, seconds)
-        self._threads.append(steps.repeat(name, step, pause, self._stopped, log, seconds))
+        self._threads.append(reconciler.repeat(name, step, pause, self._stopped, log, seconds))
         return self._threads[-1]
 
     async def _review(self, request: web.Request) -> web.Response:

@@ -1,11 +1,14 @@
-"""Answers the API server's admission reviews of new pods."""
+"""Answers the API server's admission reviews of new pods, with a patch that adds the sidecar."""
 
 import base64
 import json
+import zlib
 
+from kuberefit.agent.trigger import CREDENTIALS
 from kuberefit.errors import RefitError
 from kuberefit.net.kube import Api, ApiError, Json, job_path, path
-from kuberefit_operator import injection, metrics, names
+from kuberefit_operator import metrics, names
+from kuberefit_operator.children import IMAGE_USER, address_volume, field, fitted, probe, restricted
 from kuberefit_operator.job import RefitJob
 from kuberefit_operator.release import Release, recorded_in, release_of
 from kuberefit_operator.settings import Settings
@@ -43,8 +46,8 @@ def _decide(request: Json, api: Api, settings: Settings) -> Json:
         release = release_of(job, running, settings)
     except RefitError as error:
         return _refuse(403, str(error))
-    response: Json = {"allowed": True, "warnings": injection.warnings(pod)}
-    if patch := injection.inject(pod, job, release, settings, request["uid"]):
+    response: Json = {"allowed": True, "warnings": warnings(pod)}
+    if patch := inject(pod, job, release, settings, request["uid"]):
         encoded = base64.b64encode(json.dumps(patch).encode()).decode()
         response |= {"patchType": "JSONPatch", "patch": encoded}
     return response
@@ -58,3 +61,125 @@ def _running_release(api: Api, job: RefitJob) -> Release | None:
 
 def _refuse(code: int, message: str) -> Json:
     return {"allowed": False, "status": {"code": code, "message": message}}
+
+
+# Ranks look for the agent's socket here, so they need no setting.
+SHARED = {"name": "kuberefit", "mountPath": "/run/kuberefit"}
+TOKEN = {"name": "kuberefit-token", "mountPath": str(CREDENTIALS), "readOnly": True}
+ADDRESS = {"name": "kuberefit-address", "mountPath": f"{CREDENTIALS}-address", "readOnly": True}
+HOST_PORTS = range(20000, 30000)
+
+
+def inject(
+    pod: Json, job: RefitJob, release: Release, settings: Settings, request_id: str
+) -> list[Json]:
+    """What the pod has already, by name or by mount path, stays as the user wrote it."""
+    spec = pod["spec"]
+    everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
+    if any(container.get("name") == names.SIDECAR for container in everything):
+        return []
+    only_reads = release.has_roles and not job.may_publish(pod["metadata"]["labels"])
+    key = names.READ_ADDRESS if only_reads else names.PUBLISH_ADDRESS
+    volumes: list[Json] = [
+        {"name": SHARED["name"], "emptyDir": {"medium": "Memory", "sizeLimit": job.shared_memory}},
+        {"name": TOKEN["name"], "secret": {"secretName": names.token_secret(job.name)}},
+        address_volume(str(ADDRESS["name"]), job, key),
+    ]
+    sidecar = _sidecar(pod, job, release.agent_image, settings, _port(spec, everything, request_id))
+    patch = [
+        *_append("/spec", spec, "volumes", volumes),
+        *_append("/spec", spec, "imagePullSecrets", settings.pull_secrets),
+        # Last, so that a mesh's proxy is up before it, and no init container waits for it.
+        *_append("/spec", spec, "initContainers", [sidecar]),
+    ]
+    for index, container in enumerate(spec["containers"]):
+        patch += _append(
+            f"/spec/containers/{index}", container, "volumeMounts", [SHARED], "mountPath"
+        )
+    return patch
+
+
+def warnings(pod: Json) -> list[str]:
+    spec = pod["spec"]
+    policy = spec.get("dnsPolicy", "ClusterFirst")
+    if policy == "Default" or (spec.get("hostNetwork") and policy == "ClusterFirst"):
+        return [
+            "kuberefit finds its rendezvous by cluster DNS: set dnsPolicy: ClusterFirstWithHostNet"
+        ]
+    return []
+
+
+def _append(at: str, parent: Json, name: str, items: list[Json], key: str = "name") -> list[Json]:
+    present = {each.get(key) for each in parent.get(name) or ()}
+    items = [each for each in items if each[key] not in present]
+    if items and not present:
+        return [{"op": "add", "path": f"{at}/{name}", "value": items}]
+    return [{"op": "add", "path": f"{at}/{name}/-", "value": each} for each in items]
+
+
+def _port(spec: Json, containers: list[Json], request_id: str) -> int:
+    port = names.HTTP_PORT
+    if spec.get("hostNetwork"):
+        # Pods on one node then share its ports. The scheduler parts any two that draw the same.
+        port = HOST_PORTS[zlib.crc32(request_id.encode()) % len(HOST_PORTS)]
+    taken = {each.get("containerPort") for c in containers for each in c.get("ports") or ()}
+    while port in taken:
+        port += 1
+    return port
+
+
+def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int) -> Json:
+    env = [
+        # A variable and not a flag, so that commands run in this container find it too.
+        {"name": "KUBEREFIT_RENDEZVOUS_FILE", "value": f"{ADDRESS['mountPath']}/address"},
+        field("POD_NAME", "metadata.name"),
+        field("POD_IP", "status.podIP"),
+    ]
+    args = [
+        "agent",
+        f"--job={job}",
+        f"--role={job.role(pod['metadata']['labels'])}",
+        f"--socket={SHARED['mountPath']}/agent.sock",
+        "--pod=$(POD_NAME)",
+        "--http-host=$(POD_IP)",
+        f"--http-port={port}",
+        f"--log-format={settings.log_format}",
+    ]
+    if job.replica_label:
+        # Read when the pod starts, since another webhook may add the label after this one.
+        env.append(field("REPLICA", f"metadata.labels['{job.replica_label}']"))
+        args.append("--replica=$(REPLICA)")
+    network = job.network(pod["metadata"]["labels"])
+    if network.interface:
+        args.append(f"--interface={network.interface}")
+    resources = job.agent_resources
+    resources = fitted(settings.agent_resources) if resources is None else resources
+    if devices := settings.agent_devices if network.devices is None else network.devices:
+        resources = resources | {"limits": {**devices, **resources.get("limits", {})}}
+    return {
+        "name": names.SIDECAR,
+        "image": job.agent_image or image,
+        "imagePullPolicy": settings.pull_policy,
+        "restartPolicy": "Always",
+        "args": args,
+        "env": [*env, *settings.agent_env],
+        "ports": [{"name": names.HTTP_PORT_NAME, "containerPort": port}],
+        "startupProbe": probe("/healthz", port, period=1, failures=300),
+        "livenessProbe": probe("/healthz", port, period=10, failures=12),
+        # A native sidecar's readiness is part of the pod's, so this is the gate.
+        "readinessProbe": probe("/readyz", port, period=1, failures=1),
+        "resources": resources,
+        "securityContext": _security_context(pod["spec"], settings),
+        "volumeMounts": [SHARED, TOKEN, ADDRESS],
+    }
+
+
+def _security_context(spec: Json, settings: Settings) -> Json:
+    context = restricted()
+    if settings.agent_ipc_lock:
+        # Container runtimes give an added capability only to root.
+        capabilities = {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+        return context | {"runAsNonRoot": False, "runAsUser": 0, "capabilities": capabilities}
+    if (spec.get("securityContext") or {}).get("runAsUser") == 0:
+        return context | {"runAsUser": IMAGE_USER}
+    return context

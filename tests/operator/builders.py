@@ -7,9 +7,8 @@ from datetime import UTC, datetime
 import yaml
 
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit_operator.job import RefitJob
+from kuberefit_operator.job import JobStatus, RefitJob
 from kuberefit_operator.pod import Pod
-from kuberefit_operator.status import JobStatus
 from tests.support.programs import ROOT
 
 CRD = yaml.safe_load((ROOT / "crds/refitjobs.yaml").read_text())

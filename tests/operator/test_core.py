@@ -10,11 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit_operator import findings
-from kuberefit_operator.core import Survey, is_due, next_status
-from kuberefit_operator.events import events
-from kuberefit_operator.job import Selector
-from kuberefit_operator.status import JobStatus
+from kuberefit_operator import conditions
+from kuberefit_operator.core import Survey, events, is_due, next_status
+from kuberefit_operator.job import JobStatus, Selector
 from tests.operator.builders import NOW, commit, fleet, job, pod, replica
 
 TRAINER = {"selector": {"matchLabels": {"trains": "yes"}}}
@@ -186,9 +184,9 @@ def test_agents_are_not_missing_just_after_the_rendezvous_has_restarted():
 
 def test_a_rendezvous_that_cannot_start_gives_its_pods_reason():
     stuck = [pod("r", {"kuberefit.dev/rendezvous": "true"}, trouble="ErrImagePull")]
-    assert "pod r is in ErrImagePull" in findings.no_rendezvous(stuck, "", timedelta()).message
-    assert findings.no_rendezvous([], "", timedelta(seconds=5)).reason == "Starting"
-    assert "has no pod" in findings.no_rendezvous([], "", timedelta(seconds=61)).message
+    assert "pod r is in ErrImagePull" in conditions.no_rendezvous(stuck, "", timedelta()).message
+    assert conditions.no_rendezvous([], "", timedelta(seconds=5)).reason == "Starting"
+    assert "has no pod" in conditions.no_rendezvous([], "", timedelta(seconds=61)).message
 
 
 @given(st.data(), st.integers(1, 40), st.floats(0, 5))

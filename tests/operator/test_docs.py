@@ -3,7 +3,7 @@ import re
 import yaml
 
 from kuberefit import errors
-from kuberefit_operator.reasons import Reason
+from kuberefit_operator.conditions import Reason
 from tests.operator import reference
 from tests.operator.platform import CHART
 from tests.support.programs import ROOT

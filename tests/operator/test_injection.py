@@ -6,8 +6,8 @@ import jsonpatch
 import pytest
 
 from kuberefit.net.kube import ApiError, path
-from kuberefit_operator.injection import inject, warnings
 from kuberefit_operator.release import Release
+from kuberefit_operator.webhook import inject, warnings
 from tests.operator import charts
 from tests.operator.builders import job
 from tests.operator.platform import pod_manifest

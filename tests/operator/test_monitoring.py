@@ -7,7 +7,7 @@ import subprocess
 import yaml
 
 from kuberefit_operator import names
-from kuberefit_operator.reasons import Reason
+from kuberefit_operator.conditions import Reason
 from tests.operator import charts
 from tests.operator.live import scrape
 from tests.operator.platform import http

@@ -7,12 +7,12 @@ import pytest
 
 from kuberefit.errors import RefitError
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit_operator import labels
+from kuberefit_operator import patcher
+from kuberefit_operator.conditions import Reason
 from kuberefit_operator.core import Survey, next_status
+from kuberefit_operator.job import JobStatus, timestamp
 from kuberefit_operator.pod import Pod
-from kuberefit_operator.reasons import Reason
 from kuberefit_operator.release import Release, recorded_in, release_of
-from kuberefit_operator.status import JobStatus, timestamp
 from tests.operator import charts
 from tests.operator.builders import NOW, fleet, job, replica
 
@@ -90,8 +90,8 @@ def test_a_ready_pod_keeps_its_labels_while_its_agent_rejoins():
     labelled = {"kuberefit.dev/version": "10", "kuberefit.dev/revision": "1"}
     pods = [Pod("ready", labelled, ready=True), Pod("unready", labelled)]
     asking = job(inference={"labelPods": True})
-    assert dict(labels.changes(asking, pods, fleet([]))) == {"unready": dict.fromkeys(labelled)}
-    assert dict(labels.changes(job(), pods, fleet([]))).keys() == {"ready", "unready"}
+    assert dict(patcher.changes(asking, pods, fleet([]))) == {"unready": dict.fromkeys(labelled)}
+    assert dict(patcher.changes(job(), pods, fleet([]))).keys() == {"ready", "unready"}
 
 
 def test_pods_that_are_refused_are_no_fault_of_a_job_that_has_all_that_it_needs():

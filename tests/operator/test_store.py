@@ -4,8 +4,7 @@ import pytest
 
 from kuberefit.net.kube import ApiError, path
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit_operator.core import Survey, next_status
-from kuberefit_operator.events import events
+from kuberefit_operator.core import Survey, events, next_status
 from tests.operator.builders import NOW, fleet, job, pod, replica
 from tests.support.control_plane import eventually
 

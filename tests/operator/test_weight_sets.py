@@ -5,10 +5,9 @@ from contextlib import closing
 from prometheus_client import CollectorRegistry
 
 from kuberefit.net.kube import job_path
-from kuberefit_operator.core import is_due
-from kuberefit_operator.events import events
+from kuberefit_operator.core import events, is_due
+from kuberefit_operator.job import JobStatus
 from kuberefit_operator.metrics import JobCollector
-from kuberefit_operator.status import JobStatus
 from tests.operator.builders import NOW, SCHEMA, fleet, job, replica
 from tests.operator.ranks import Engine, Trainer
 from tests.operator.test_core import after, serving, story
