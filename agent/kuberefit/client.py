@@ -1,4 +1,4 @@
-"""For an orchestrator that holds no weights. It needs no torch."""
+"""Lets an orchestrator that holds no weights watch a job. It needs no torch."""
 
 import time
 from pathlib import Path
@@ -25,7 +25,12 @@ CALL_SECONDS = 10.0
 
 
 class Client:
-    """Watches a job, and waits for its versions."""
+    """Watches a job, and waits for its versions. The token to read is enough for it.
+
+    Args:
+        rendezvous: The job's address, or a sidecar's socket as `unix:///path`. By default it is
+            `$KUBEREFIT_RENDEZVOUS`, or else the pod's sidecar.
+    """
 
     def __init__(self, rendezvous: str | None = None) -> None:
         self._address = FollowedAddress(rendezvous)
@@ -37,7 +42,7 @@ class Client:
             raise
 
     def status(self) -> Status:
-        """Every trainer rank and replica, and what each is waiting for."""
+        """Return every trainer rank and replica, and what each is waiting for."""
         deadline = time.monotonic() + CONNECT_SECONDS
         while True:
             try:
@@ -57,9 +62,16 @@ class Client:
         run: str | None = None,
         name: str = "default",
     ) -> Outcome:
-        """Wait until every live replica, and at least `min_replicas`, has brought this version of
-        the weight set `name`, or a later one, to `state`. The default run is the newest, and the
-        timeout 300 seconds."""
+        """Wait until every live replica has brought this version, or a later one, to `state`.
+
+        Args:
+            version: The trainer's number for it.
+            timeout: Seconds until `RefitTimeout` is raised, 300 by default.
+            state: "committed" by all trainer ranks, "staged" beside the engines, or "serving".
+            min_replicas: How many replicas there must be at least.
+            run: The trainer's run that `version` belongs to, by default the newest.
+            name: The weight set.
+        """
         if state not in STATES:
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
         request = WaitRequest(state=state, weight_set=arguments.weight_set(name))
@@ -85,7 +97,7 @@ def wait_for(
     min_replicas: int,
     run: str | None,
 ) -> Outcome:
-    """`request` has the state to wait for, and the publisher that asks. The rest is the user's."""
+    """Check the user's arguments, add them to `request`, and wait for its outcome."""
     request.version, request.run = arguments.integer("version", version), arguments.text("run", run)
     request.min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
     deadline = time.monotonic() + timeout
@@ -110,7 +122,7 @@ def wait_for(
 
 
 class FollowedAddress:
-    """Call it for the rendezvous's address. One that comes from a sidecar can change."""
+    """Returns the rendezvous's address when called. One that comes from a sidecar can change."""
 
     def __init__(self, rendezvous: str | None) -> None:
         self._where, self._sidecar = locate(rendezvous), AgentConnection()

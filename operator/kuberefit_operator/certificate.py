@@ -25,7 +25,7 @@ Pair = tuple[bytes, bytes]
 
 
 class ServedCertificate:
-    """Each connection through `context` gets what `read` gave at the last step()."""
+    """Gives each TLS connection through `context` what `read` returned at the last step()."""
 
     def __init__(self, read: Callable[[], Pair]) -> None:
         self._read = read
@@ -56,7 +56,7 @@ def mounted(folder: Path) -> Pair:
 
 
 class OwnCertificate:
-    """Every replica has one of these. They agree through a Secret, whose first writer wins."""
+    """Makes and renews the certificate. Replicas agree through a Secret: the first writer wins."""
 
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api, self._settings = api, settings
@@ -66,7 +66,7 @@ class OwnCertificate:
         self._trusted: Pair | None = None
 
     def read(self) -> Pair:
-        """A new one is served from the call after the next, when every API server trusts it."""
+        """Return the pair to serve. A new one waits a call, until every API server trusts it."""
         pair = self._stored()
         self._trust(pair[0])
         if self._served is None or pair == self._trusted:

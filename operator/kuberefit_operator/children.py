@@ -1,7 +1,7 @@
 """Describes the objects that the operator makes for a job, and keeps them as described.
 
-Each is owned by the job, and goes when it goes. An object of the user's is never touched. Any change
-to the rendezvous's pod template restarts it, also in jobs that stay on an earlier release.
+Each is owned by the job, and goes when it goes. An object of the user's is never touched. Any
+change to the rendezvous's pod template restarts it, also in jobs that stay on an earlier release.
 """
 
 import base64
@@ -26,7 +26,7 @@ IMAGE_USER = 65532
 
 
 def restricted() -> Json:
-    """A container's part of the restricted Pod Security profile."""
+    """Return a container's part of the restricted Pod Security profile."""
     return {
         "runAsNonRoot": True,
         "allowPrivilegeEscalation": False,
@@ -46,7 +46,7 @@ def probe(path: str, port: int, *, period: int, failures: int) -> Json:
 
 
 def fitted(resources: Json) -> Json:
-    """Helm merges the chart's default requests with the user's limits, which may be lower."""
+    """Lower the chart's default requests to the user's limits, which Helm has merged with them."""
     limits, requests = resources.get("limits", {}), resources.get("requests", {})
     lowered = {
         name: min(amount, limits.get(name, amount), key=parse_quantity)
@@ -56,12 +56,12 @@ def fitted(resources: Json) -> Json:
 
 
 def field(name: str, path: str) -> Json:
-    """A variable that holds one of the pod's own fields."""
+    """Return a variable that holds one of the pod's own fields."""
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
 def children(job: RefitJob, identity: Identity, release: Release, settings: Settings) -> list[Json]:
-    """In the order of their creation. The first is the Secret with the identity."""
+    """List a job's objects in the order of their creation, starting with the identity's Secret."""
     name = names.child(job.name)
     rendezvous = {names.JOB_LABEL: job.name, names.RENDEZVOUS_LABEL: "true"}
     read_own_job = {
@@ -93,7 +93,10 @@ def children(job: RefitJob, identity: Identity, release: Release, settings: Sett
         ),
         token,
         _child(
-            job, "networking.k8s.io/v1", "NetworkPolicy", spec=_fence(job, rendezvous, settings)
+            job,
+            "networking.k8s.io/v1",
+            "NetworkPolicy",
+            spec=_network_policy(job, rendezvous, settings),
         ),
         _child(job, "v1", "Service", spec={"selector": rendezvous, "ports": [port]}),
         deployment,
@@ -101,7 +104,7 @@ def children(job: RefitJob, identity: Identity, release: Release, settings: Sett
 
 
 def store(job: RefitJob, release: Release, settings: Settings) -> Json:
-    """Its Deployment. The claim is the user's, so deleting the job leaves it alone."""
+    """Return the store's Deployment. The claim is the user's, so it outlives the job."""
     assert job.store is not None
     resources = job.agent_resources if job.store.resources is None else job.store.resources
     container = {
@@ -177,8 +180,8 @@ def _secret_data(job: RefitJob, identity: Identity, release: Release) -> dict[st
     return {key: base64.b64encode(value).decode() for key, value in data.items()}
 
 
-def _fence(job: RefitJob, rendezvous: dict[str, str], settings: Settings) -> Json:
-    """It selects only the rendezvous, so it isolates none of the user's pods."""
+def _network_policy(job: RefitJob, rendezvous: dict[str, str], settings: Settings) -> Json:
+    """Return a policy that selects only the rendezvous, and so isolates none of the user's pods."""
     members = {"podSelector": {"matchLabels": {names.JOB_LABEL: job.name}}}
     return {
         "podSelector": {"matchLabels": rendezvous},
@@ -230,7 +233,7 @@ def _rendezvous(
 
 
 def _one_pod(labels: dict[str, str], container: Json, pod: Json, settings: Settings) -> Json:
-    """A Deployment's spec. `container` and `pod` have what is particular to this one."""
+    """Return a Deployment's spec. `container` and `pod` have what is particular to this one."""
     common = {"imagePullPolicy": settings.pull_policy, "securityContext": restricted()}
     return {
         "replicas": 1,
@@ -256,6 +259,8 @@ def _one_pod(labels: dict[str, str], container: Json, pod: Json, settings: Setti
 
 
 class Provisioner:
+    """Makes one job's objects exist, and chooses its identity and its release."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         # Both are kept, so that a deleted child comes back as running pods know it.
         self.identity: Identity | None = None
@@ -269,7 +274,7 @@ class Provisioner:
         self._applied: dict[str, object] = {}
 
     def provision(self, job: RefitJob) -> None:
-        """Writes only what is missing, or differs from what it wrote in the last call."""
+        """Write only what is missing, or differs from what it wrote in the last call."""
         name = names.child(job.name)
         secret = self._own(job, path("v1", "secrets", job.namespace, name))
         deployment = self._own(job, path("apps/v1", "deployments", job.namespace, name))
@@ -290,7 +295,7 @@ class Provisioner:
             )
 
     def _provide_store(self, job: RefitJob, release: Release) -> None:
-        """The operator may delete nothing, so a store that is not wanted is scaled to zero."""
+        """Run the store, or scale one that is not wanted to zero. The operator may not delete."""
         where = path("apps/v1", "deployments", job.namespace, names.store(job.name))
         if job.store:
             self._write(store(job, release, self._settings), self._own(job, where))
@@ -310,7 +315,7 @@ class Provisioner:
 
     def _write(self, child: Json, live: Json | None) -> None:
         where, is_secret = _path_of(child), child["kind"] == "Secret"
-        if live and self._applied.get(where) == (_stamp(live), child):
+        if live and self._applied.get(where) == (_edit_marker(live), child):
             return
         # Of two operators, the later gets a conflict, and takes the other's Secret at its next try.
         if is_secret and live is None:
@@ -320,7 +325,7 @@ class Provisioner:
             body = child | {"metadata": child["metadata"] | {"resourceVersion": seen}}
             query = {"fieldManager": "kuberefit", "force": "true"}
             written = self._api.send("PATCH", where, body, "apply-patch+yaml", **query)
-        self._applied[where] = _stamp(written), child
+        self._applied[where] = _edit_marker(written), child
         if is_secret and (live is None or live.get("data") != written.get("data")):
             self.renewed_at = datetime.now(UTC)
 
@@ -343,7 +348,7 @@ def _path_of(child: Json) -> str:
     return path(child["apiVersion"], plural, metadata["namespace"], metadata["name"])
 
 
-def _stamp(live: Json) -> object:
-    """Changes when someone edits the object. A Deployment's own status does not count."""
+def _edit_marker(live: Json) -> object:
+    """Return a value that changes when the object is edited, but not with a Deployment's status."""
     metadata = live["metadata"]
     return metadata["uid"], metadata.get("generation", metadata["resourceVersion"])

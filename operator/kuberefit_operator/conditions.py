@@ -21,7 +21,7 @@ MAX_MESSAGE = 1000
 
 @dataclass(frozen=True)
 class Finding:
-    """A condition without its name and its time."""
+    """Holds what a condition says, without its type and its time."""
 
     holds: bool | None
     reason: str
@@ -110,7 +110,7 @@ def failed(who: str, failure: Failure) -> Finding:
 
 
 def some_pods(pods: Sequence[str]) -> str:
-    """Names one pod, so that a message does not grow with the job."""
+    """Name one pod, so that a message does not grow with the job."""
     return f"pod {min(pods)}" + (f" and {len(pods) - 1} more" if len(pods) > 1 else "")
 
 
@@ -121,7 +121,7 @@ OOM_MEMORY = timedelta(minutes=5)
 
 
 def no_rendezvous(pods: Sequence[Pod], cause: str, waited: timedelta) -> Finding:
-    """`cause` is why the operator has had no fleet for the time `waited`."""
+    """Explain a rendezvous that has given no fleet for the time `waited`, with this `cause`."""
     ours = [pod for pod in pods if pod.is_rendezvous and pod.alive]
     if troubled := next((pod for pod in ours if pod.trouble), None):
         trouble = "OOMKilled" if troubled.killed_at_limit else troubled.trouble
@@ -167,7 +167,7 @@ def _was_killed(pod: Pod, now: datetime) -> bool:
 
 
 def stored(claim: str, pods: Sequence[Pod], fleet: Fleet) -> Finding:
-    """`pods` are the store's. Refits go on without it, so nothing here is a fault of the job."""
+    """Judge the store by its `pods`. Refits go on without it, so this is never the job's fault."""
     for store in (store for each in by_set(fleet).values() for store in each.stores):
         if store.failure.reason:
             return Reason.StoreFailing(cause=store.failure.message)
@@ -193,10 +193,12 @@ def lacks_ranks(fleet: Fleet) -> bool:
 
 
 def trainer_finished(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> bool:
-    """`pods` has those that have ended too. The answer outlasts their deletion."""
+    """Whether the trainer's pods have ended well. The answer outlasts their deletion."""
     ranks = [trainer for each in by_set(fleet).values() for trainer in each.trainers]
-    homes = {trainer.pod for trainer in ranks}
-    running = (p for p in pods if p.alive and (p.name in homes or job.trainers.matches(p.labels)))
+    trainer_pods = {trainer.pod for trainer in ranks}
+    running = (
+        p for p in pods if p.alive and (p.name in trainer_pods or job.trainers.matches(p.labels))
+    )
     if any(trainer.attached for trainer in ranks) or any(running):
         return False
     before = (each.condition("Published") for each in job.status.by_set.values())
@@ -259,21 +261,23 @@ def synced(
 
 
 def ready(fleet: Fleet, connected: Finding, published: Finding, synced: Finding) -> Finding:
-    """The first fault, or else how the replicas are getting on."""
+    """Return the first fault, or else how the replicas are getting on."""
     if fault := next((each for each in (connected, published, synced) if each.fault), None):
         return fault
-    story = published if synced.reason == Reason.NoTarget.name else synced
+    summary = published if synced.reason == Reason.NoTarget.name else synced
     unready = [pod for replica in fleet.replicas if not replica.ready for pod in replica.pods]
-    if unready and story.holds:
+    if unready and summary.holds:
         return Reason.ReplicaNotReady(pods=some_pods(unready))
-    return replace(story, holds=bool(fleet.replicas) and not unready)
+    return replace(summary, holds=bool(fleet.replicas) and not unready)
 
 
 def ready_by_other_sets(others: Sequence[JobStatus]) -> Finding:
-    """For a job that does not use its default set: the first that is not ready, if any is."""
-    stories = [(each.name, ready) for each in others if (ready := each.condition("Ready"))]
-    name, story = min(stories, key=lambda pair: pair[1].status == "True")
-    return Finding(story.status == "True", story.reason, f"Weight set {name}: {story.message}")
+    """Judge a job that does not use its default set, by the first other set that is not ready."""
+    conditions = [(each.name, ready) for each in others if (ready := each.condition("Ready"))]
+    name, summary = min(conditions, key=lambda pair: pair[1].status == "True")
+    return Finding(
+        summary.status == "True", summary.reason, f"Weight set {name}: {summary.message}"
+    )
 
 
 def _has_staged(replica: Replica, revision: int) -> bool:

@@ -22,8 +22,8 @@ STUCK_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What the operator has found in the cluster, beside the job's pods."""
+class Observations:
+    """Holds what the operator has found in the cluster, beside the job's pods."""
 
     # What keeps it from making the job's children. Refits go on if they can.
     problem: Finding | None = None
@@ -36,15 +36,19 @@ class Survey:
 
 
 def next_status(
-    job: RefitJob, pods: Sequence[Pod], fleet: Fleet | Finding, now: datetime, survey: Survey
+    job: RefitJob,
+    pods: Sequence[Pod],
+    fleet: Fleet | Finding,
+    now: datetime,
+    observed: Observations,
 ) -> JobStatus:
-    """In place of the fleet, a Finding says why it is unknown."""
+    """Compute the job's status. A Finding in place of the fleet says why that is unknown."""
     store_pods, pods = [p for p in pods if p.is_store], [p for p in pods if not p.is_store]
     if isinstance(fleet, Fleet) and fleet.settling:
         fleet = Reason.Starting()
     if isinstance(fleet, Finding):
         exists = any(pod.is_rendezvous and pod.alive for pod in pods)
-        cause = survey.problem or (None if exists else survey.refusal) or fleet
+        cause = observed.problem or (None if exists else observed.refusal) or fleet
         unknown = replace(cause, holds=None)
         found = {"Published": unknown, "Synced": unknown, "Ready": cause}
         others = [_with_conditions(job, each, now, found) for each in job.status.weight_sets or ()]
@@ -52,9 +56,11 @@ def next_status(
     else:
         finished = conditions.trainer_finished(job, pods, fleet)
         pods = [pod for pod in pods if pod.alive]
-        refusal = survey.refusal if conditions.lacks_ranks(fleet) else None
+        refusal = observed.refusal if conditions.lacks_ranks(fleet) else None
         connected = (
-            survey.problem or refusal or conditions.connected(job, pods, fleet, now, survey.renewed)
+            observed.problem
+            or refusal
+            or conditions.connected(job, pods, fleet, now, observed.renewed)
         )
         # A set that the rendezvous has forgotten keeps its target, above which its revisions go on.
         targeted = {name for name, target in job.status.targets.items() if target}
@@ -63,14 +69,14 @@ def next_status(
             for name in sorted({*fleet.weight_sets, *targeted} - {DEFAULT_SET})
         ]
         status = _of_set(job, DEFAULT_SET, pods, fleet, connected, finished, now, others)
-    further = {"Located": survey.located} if survey.located else {}
+    further = {"Located": observed.located} if observed.located else {}
     if job.store and isinstance(fleet, Fleet):
         further["Stored"] = conditions.stored(job.store.claim_name, store_pods, fleet)
     elif job.store:
         further["Stored"] = unknown
     added = _with_conditions(job, job.status, now, further).conditions
     status = replace(status, conditions=status.conditions + added)
-    status = replace(status, release=survey.release or status.release)
+    status = replace(status, release=observed.release or status.release)
     return replace(status, observed_generation=job.generation, weight_sets=tuple(others) or None)
 
 
@@ -84,7 +90,7 @@ def _of_set(
     now: datetime,
     others: Sequence[JobStatus] = (),
 ) -> JobStatus:
-    """`pods` are those that must have a replica of the set."""
+    """Compute one weight set's status. `pods` are those that must have a replica of it."""
     status = job.status.by_set.get(name) or JobStatus(name=name)
     if commit := job.steering.new_target(name, status.target_revision or 0, fleet):
         status = replace(
@@ -177,7 +183,7 @@ def _last_refit(commit: Commit, fleet: Fleet, now: datetime) -> LastRefit:
 
 
 def _waited(status: JobStatus, now: datetime) -> timedelta:
-    """How long replicas have had a target to take, and made no progress."""
+    """Return how long replicas have had a target to take, and made no progress."""
     synced = status.condition("Synced")
     if synced is None or synced.status != "False" or synced.reason in _NOT_REFITTING:
         return timedelta()
@@ -219,11 +225,11 @@ _QUIET -= {Reason.Suspended.name, Reason.Pinned.name, Reason.TrainerFinished.nam
 
 
 def events(job: RefitJob, new: JobStatus, now: datetime) -> list[Json]:
-    """For the step from the job's own status to `new`."""
+    """List the Events for the change from the job's stored status to `new`."""
     found = [
         (kind, reason, f"Weight set {name}: {message}" if name else message)
         for name, status in new.by_set.items()
-        for kind, reason, message in _news(job.status.by_set.get(name, JobStatus()), status)
+        for kind, reason, message in _changes_of(job.status.by_set.get(name, JobStatus()), status)
     ]
     about = {"namespace": job.namespace, "name": job.name, "uid": job.uid}
     return [
@@ -242,8 +248,8 @@ def events(job: RefitJob, new: JobStatus, now: datetime) -> list[Json]:
     ]
 
 
-def _news(old: JobStatus, new: JobStatus) -> Iterator[tuple[str, str, str]]:
-    """Of one weight set. Ready only repeats what another condition, or another set, has said."""
+def _changes_of(old: JobStatus, new: JobStatus) -> Iterator[tuple[str, str, str]]:
+    """Yield one weight set's Events. Ready has none, since it repeats another condition."""
     if (refit := new.last_refit) and refit != old.last_refit:
         message = (
             f"Every replica has reached version {refit.version} (revision {refit.revision}), "

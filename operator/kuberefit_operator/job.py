@@ -39,7 +39,7 @@ class LastRefit:
 
 @dataclass(frozen=True)
 class JobStatus:
-    """Of the job and its default weight set. Each of `weight_sets` is one too, with a `name`."""
+    """Describes the job and its default weight set. Each of `weight_sets` is one too, by `name`."""
 
     observed_generation: int | None = None
     conditions: tuple[Condition, ...] = ()
@@ -122,7 +122,7 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Selector:
-    """One that the spec leaves out has no requirements, is false, and matches nothing."""
+    """Matches pods by their labels. One that the spec leaves out is false, and matches nothing."""
 
     requirements: tuple[Requirement, ...]
 
@@ -147,7 +147,7 @@ class Selector:
 
 @dataclass(frozen=True)
 class AgentNetwork:
-    """What the spec says of one role's sidecars. None where it says nothing."""
+    """Holds what the spec says of one role's sidecars, and None where it says nothing."""
 
     devices: Mapping[str, int] | None = None
     interface: str | None = None
@@ -233,7 +233,7 @@ class RefitJob:
         return self.steering.policy
 
     def role(self, labels: Mapping[str, str]) -> str:
-        """The agent's --role in a pod with these labels."""
+        """Return the agent's --role in a pod with these labels."""
         trains, serves = self.trainers.matches(labels), self.engines.matches(labels)
         if serves:
             return "auto" if trains else "inference"

@@ -1,6 +1,6 @@
 """Asks the API server what no watch shows: where pods are, and which pods it has refused.
 
-A pod that a quota or a LimitRange refuses never exists. Only an Event of its controller tells of it.
+A pod that a quota or a LimitRange refuses never exists. Only its controller's Event tells of it.
 """
 
 import time
@@ -21,7 +21,7 @@ REFUSED_SECONDS = 30.0
 
 
 class Nodes:
-    """All jobs share it. Two threads may read one node at once, which does no harm."""
+    """Caches the nodes' labels for all jobs. Two threads may read a node at once, to no harm."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
@@ -32,7 +32,7 @@ class Nodes:
     def locate(
         self, pods: Sequence[Pod], keys: Sequence[str]
     ) -> tuple[dict[str, Location], Finding]:
-        """Nodes that lack a label count as one domain of that level."""
+        """Locate each pod. Nodes that lack a label count as one domain of that level."""
         for node, (read_at, _) in list(self._labels.items()):
             if time.monotonic() > read_at + KEEP_SECONDS:
                 self._labels.pop(node, None)

@@ -12,7 +12,7 @@ ZONE_LABEL, HOST_LABEL = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
 # A new value of this annotation gives a RefitJob new credentials.
 ROTATE = "kuberefit.dev/rotate"
 # The annotation that changes on a job's pods when its credentials have.
-NUDGE = "kuberefit.dev/credentials"
+REFRESH = "kuberefit.dev/credentials"
 
 # The keys of a job's Secret that pods mount. Only the rendezvous mounts the others.
 PUBLISH_ADDRESS, READ_ADDRESS = "address", "read-address"
@@ -25,7 +25,7 @@ HTTP_PORT_NAME = "kuberefit-http"
 
 
 def child(job: str) -> str:
-    """The name of what the operator makes for a job, but for the two below."""
+    """Name the objects that the operator makes for a job, but for the two below."""
     return f"refit-{job}"
 
 
@@ -35,5 +35,5 @@ def token_secret(job: str) -> str:
 
 
 def store(job: str) -> str:
-    """Of the store's Deployment. No job's other children begin like it."""
+    """Name the store's Deployment. No job's other objects begin like it."""
     return f"refitstore-{job}"

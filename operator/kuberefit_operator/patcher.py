@@ -16,8 +16,8 @@ Labels = dict[str, str | None]
 _NONE: Labels = {names.VERSION_LABEL: None, names.REVISION_LABEL: None}
 
 
-def changes(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> Iterator[tuple[str, Labels]]:
-    """By the pod's name. They are about the default weight set."""
+def label_changes(job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> Iterator[tuple[str, Labels]]:
+    """Yield each pod's name and the labels that it lacks, for the default weight set."""
     replicas, connected = defaultdict(list), set(fleet.pods)
     for replica in fleet.replicas if job.label_pods else ():
         for name in replica.pods:
@@ -52,25 +52,25 @@ SETTLE = timedelta(seconds=2)
 
 
 class Patcher:
-    """For one job, on one thread. `on_patched` is given each pod as it then is."""
+    """Patches one job's pods, on one thread. `on_patched` is given each pod as it then is."""
 
     def __init__(self, api: Api, namespace: str, on_patched: Callable[[Pod], None]) -> None:
         self._api, self._namespace, self._on_patched = api, namespace, on_patched
-        self._nudged_for: datetime | None = None
+        self._refreshed_for: datetime | None = None
 
     def label(self, job: RefitJob, pods: Sequence[Pod], fleet: Fleet) -> None:
-        for name, wanted in changes(job, pods, fleet):
+        for name, wanted in label_changes(job, pods, fleet):
             self._patch(name, {"labels": wanted})
 
-    def nudge(self, pods: Sequence[Pod], renewed_at: datetime | None) -> None:
-        """The kubelet updates a pod's Secret volumes when the pod changes, or once a minute."""
+    def refresh_secrets(self, pods: Sequence[Pod], renewed_at: datetime | None) -> None:
+        """Change each pod, so that the kubelet updates its Secrets now and not in a minute."""
         settled = renewed_at is not None and datetime.now(UTC) > renewed_at + SETTLE
-        if settled and renewed_at != self._nudged_for:
-            mark = {"annotations": {names.NUDGE: secrets.token_hex(4)}}
+        if settled and renewed_at != self._refreshed_for:
+            mark = {"annotations": {names.REFRESH: secrets.token_hex(4)}}
             for pod in pods:
                 if pod.running_since:
                     self._patch(pod.name, mark)
-            self._nudged_for = renewed_at
+            self._refreshed_for = renewed_at
 
     def _patch(self, name: str, metadata: Json) -> None:
         where = path("v1", "pods", self._namespace, name)

@@ -76,7 +76,7 @@ class Pod:
 
 
 def _outcome(spec: Json, status: Json) -> str:
-    """The pod's phase says so only when the sidecar has stopped, and that can take long."""
+    """Say how the user's containers ended. The pod's phase waits for the sidecar to stop too."""
     ends = [each.get("state", {}).get("terminated") for each in status.get("containerStatuses", ())]
     policy = spec.get("restartPolicy", "Always")
     if ends and all(ends) and policy != "Always":

@@ -18,6 +18,7 @@ from functools import partial
 from kuberefit.errors import RefitError
 from kuberefit.net.address import Address
 from kuberefit.net.kube import API_VERSION, Api, ApiError, Json, job_path, path
+from kuberefit.net.timing import Backoff
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Fleet, Policy
@@ -33,7 +34,7 @@ from kuberefit_operator.settings import Settings
 
 log = logging.getLogger(__name__)
 
-LAST_RETRY_SECONDS = 10.0
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.2, 10.0
 
 
 def repeat(
@@ -44,18 +45,18 @@ def repeat(
     log: logging.Logger | logging.LoggerAdapter[logging.Logger],
     last_retry: float | None = None,
 ) -> threading.Thread:
-    """A step that fails is logged, counted under `name`, and tried again ever more slowly."""
+    """Repeat a step on a thread. A failure is logged, counted under `name`, and backed off from."""
 
     def run() -> None:
-        failures = 0
+        backoff, failures = Backoff(FIRST_RETRY_SECONDS, last_retry or LAST_RETRY_SECONDS), 0
         while not stopped.is_set():
             try:
                 step()
             except Exception as error:
                 log.warning("%s", error, exc_info=not isinstance(error, RefitError))
                 metrics.ERRORS.labels(name).inc()
-                failures = min(failures + 1, 10)
-                stopped.wait(min(0.1 * 2**failures, last_retry or LAST_RETRY_SECONDS))
+                failures += 1
+                stopped.wait(backoff.delay(failures))
             else:
                 failures = 0
                 pause()
@@ -69,7 +70,7 @@ RETRY_SECONDS = 0.5
 
 
 class RendezvousLink:
-    """Follows the fleet on a thread of its own, and calls `changed` there."""
+    """Follows one rendezvous's fleet on a thread of its own, and calls `changed` there."""
 
     def __init__(self, address: Address, changed: Callable[[], object]) -> None:
         self.address = address
@@ -81,7 +82,7 @@ class RendezvousLink:
         self._given: tuple[RendezvousClient, Policy] | None = None
         threading.Thread(target=self._follow, name=f"fleet of {address}", daemon=True).start()
 
-    def give(self, policy: Policy) -> None:
+    def set_policy(self, policy: Policy) -> None:
         """Make sure that the rendezvous has this policy, also if it has restarted."""
         connection = self._connection
         if self._given != (connection, policy):
@@ -121,6 +122,8 @@ MAX_WAITING_EVENTS = 256
 
 
 class Reconciler:
+    """Runs one job's steps, from when it is made until `stopped` is set."""
+
     def __init__(self, job: RefitJob, api: Api, settings: Settings, nodes: Nodes) -> None:
         self.job = job
         self.stopped = threading.Event()
@@ -174,7 +177,7 @@ class Reconciler:
         self._changed.set()
 
     def _see_labels(self, patched: Pod) -> None:
-        """So that the patch is not sent again before the watch has shown it."""
+        """Note a patch's result, so that it is not sent again before the watch has shown it."""
         with self._lock:
             if pod := self._pods.get(patched.name):
                 self._pods[pod.name] = replace(pod, labels=patched.labels)
@@ -197,21 +200,21 @@ class Reconciler:
         fleet = self._fleet(pods, now)
         self._reported.set()
         (locations, located), running = self._located, self._provisioner.release
-        survey = core.Survey(
+        observed = core.Observations(
             self._problem,
             self._refusal,
             located,
             running.version if running else None,
             self._provisioner.renewed_at,
         )
-        status = core.next_status(job, pods, fleet, now, survey)
+        status = core.next_status(job, pods, fleet, now, observed)
         started = time.monotonic()
         if self._link and isinstance(fleet, Fleet):
             policy = job.steering.policy_for(status.targets)
             for name, where in locations.items():
                 policy.locations[name].CopyFrom(location.encode(where))
             # First, so that no agent acts on a new target under an old policy.
-            self._link.give(policy)
+            self._link.set_policy(policy)
         if core.is_due(job.status, status, self._writes, started - self._written):
             self._write(job, status, now, started)
 
@@ -231,7 +234,7 @@ class Reconciler:
         job, pods = self._job_and_pods()
         if link and isinstance(fleet := link.fleet, Fleet) and not fleet.settling:
             self._patcher.label(job, pods, fleet)
-        self._patcher.nudge(pods, renewed_at)
+        self._patcher.refresh_secrets(pods, renewed_at)
 
     def _fleet(self, pods: list[Pod], now: datetime) -> Fleet | Finding:
         # By the pod's address, which is good before DNS and the Service have caught up.
@@ -283,7 +286,7 @@ class Reconciler:
             self._events.append(event)
 
     def _refresh(self) -> None:
-        """A watch that starts again does not tell of what was deleted in between."""
+        """Read the job anew, since a watch that restarts misses what was deleted in between."""
         body = self._api.find(job_path(self.job.namespace, self.job.name))
         job = body and RefitJob.parse(body)
         if job and job.uid == self.job.uid and not job.deleting:

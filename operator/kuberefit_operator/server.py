@@ -31,7 +31,7 @@ HELD_SECONDS, LEASE_SECONDS = 8.0, 10
 
 
 class Lease:
-    """One thread calls step() and release(). No replica goes by another's clock."""
+    """Elects the replica that reconciles, by no other replica's clock. One thread calls it."""
 
     def __init__(self, api: Api, settings: Settings, pod: str) -> None:
         self._api, self._settings, self._pod = api, settings, pod
@@ -71,7 +71,7 @@ class Lease:
                 raise
 
     def release(self) -> None:
-        """So that a standby need not wait for it to expire."""
+        """Give the Lease up, so that a standby need not wait for it to expire."""
         self._renewed = -math.inf
         live = self._api.find(self._where)
         if live and live["spec"].get("holderIdentity") == self._pod:
@@ -92,7 +92,7 @@ MAX_REVIEW_BYTES = 4 << 20
 
 
 class Operator:
-    """`tls` is a folder with the webhook's certificate, where the operator does not make it."""
+    """Serves the webhook, and reconciles while it leads. `tls` has a certificate of the user's."""
 
     def __init__(self, api: Api, settings: Settings, pod: str, tls: Path | None) -> None:
         self._api, self._settings = api, settings
@@ -106,7 +106,7 @@ class Operator:
             self._certificate = certificate.ServedCertificate(read)
 
     async def run(self, host: str, http_port: int, webhook_port: int) -> None:
-        """Until SIGTERM."""
+        """Serve until SIGTERM."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopped.set)
         watches = Watches(self._api, self._settings, self._jobs)

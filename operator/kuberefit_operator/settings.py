@@ -46,7 +46,7 @@ class Settings:
             ) from None
 
     def owned(self, api: Api, name: str) -> Json:
-        """The metadata of an object that is to go when the chart is uninstalled."""
+        """Return the metadata of an object that is to go when the chart is uninstalled."""
         account = api.get(path("v1", "serviceaccounts", self.namespace, self.name))["metadata"]
         owner = {"apiVersion": "v1", "kind": "ServiceAccount", "name": self.name}
         return {"name": name, "ownerReferences": [owner | {"uid": account["uid"]}]}

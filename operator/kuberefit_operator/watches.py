@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Jobs:
-    """Any thread may call it."""
+    """Runs a reconciler for each known job while this replica leads. Any thread may call it."""
 
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api, self._settings, self._nodes = api, settings, Nodes(api)
@@ -69,7 +69,7 @@ class Jobs:
             reconciler.see_pod(pod, gone)
 
     def forget(self, namespace: str) -> None:
-        """Those of all namespaces, if it is empty."""
+        """Drop the jobs of a namespace, or of all if it is empty."""
         with self._lock:
             for key in [key for key in self._known if namespace in ("", key[0])]:
                 del self._known[key]
@@ -91,7 +91,7 @@ BACKOFFS: tuple[float, ...] = (1, 1, 2, 3, 5, 8)
 
 
 class Watches:
-    """kopf ends all its watches when one is refused. So they are started again without that one.
+    """Runs kopf's watches. kopf ends all when one is refused, so they restart without that one.
 
     The namespace "" stands for the whole cluster.
     """
@@ -111,13 +111,13 @@ class Watches:
         return [each for each in self._namespaces if each not in self._refused]
 
     def check(self) -> None:
-        """Raises if there is nothing that it may watch."""
+        """Raise if there is nothing that it may watch."""
         self._probe()
         if not self._allowed:
             raise RefitError(f"Cannot list RefitJobs: {self._refused[self._namespaces[0]]}")
 
     def step(self) -> None:
-        """Watches until that fails, or until the namespaces that it may watch have changed."""
+        """Watch until that fails, or until the namespaces that it may watch have changed."""
         self._probe()
         if self._allowed:
             asyncio.run(self._watch(self._allowed))

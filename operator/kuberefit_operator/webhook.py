@@ -73,7 +73,7 @@ HOST_PORTS = range(20000, 30000)
 def inject(
     pod: Json, job: RefitJob, release: Release, settings: Settings, request_id: str
 ) -> list[Json]:
-    """What the pod has already, by name or by mount path, stays as the user wrote it."""
+    """Return a JSON patch that only adds. What the pod has, by name or by mount path, stays."""
     spec = pod["spec"]
     everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
     if any(container.get("name") == names.SIDECAR for container in everything):

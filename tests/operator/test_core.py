@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit_operator import conditions
-from kuberefit_operator.core import Survey, events, is_due, next_status
+from kuberefit_operator.core import Observations, events, is_due, next_status
 from kuberefit_operator.job import JobStatus, Selector
 from tests.operator.builders import NOW, commit, fleet, job, pod, replica
 
@@ -20,7 +20,9 @@ ENGINE = {"selector": {"matchLabels": {"serves": "yes"}}}
 
 
 def after(status, seen, pods=(), seconds=0, **spec):
-    return next_status(job(status, **spec), pods, seen, NOW + timedelta(seconds=seconds), Survey())
+    return next_status(
+        job(status, **spec), pods, seen, NOW + timedelta(seconds=seconds), Observations()
+    )
 
 
 def story(status, kind="Ready"):

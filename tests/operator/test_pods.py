@@ -9,7 +9,7 @@ from kuberefit.errors import RefitError
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit_operator import patcher
 from kuberefit_operator.conditions import Reason
-from kuberefit_operator.core import Survey, next_status
+from kuberefit_operator.core import Observations, next_status
 from kuberefit_operator.job import JobStatus, timestamp
 from kuberefit_operator.pod import Pod
 from kuberefit_operator.release import Release, recorded_in, release_of
@@ -35,7 +35,7 @@ def pod(name, sidecar, main=RUNNING, last=None, policy="Always"):
 
 def condition(kind, pods, seen, status=None, seconds=0, refusal=None):
     now = NOW + timedelta(seconds=seconds)
-    return next_status(job(status), pods, seen, now, Survey(refusal=refusal)).condition(kind)
+    return next_status(job(status), pods, seen, now, Observations(refusal=refusal)).condition(kind)
 
 
 @pytest.mark.parametrize("state", [KILLED, {"waiting": {"reason": "CrashLoopBackOff"}}, RUNNING])
@@ -70,7 +70,7 @@ def test_only_a_trainer_that_has_ended_well_and_for_good_has_finished(code, poli
 def test_a_finished_trainer_raises_no_fault_and_stays_finished_until_another_attaches():
     done = {"terminated": {"exitCode": 0, "reason": "Completed"}}
     seen = fleet([1], replica("e", 1))
-    status = next_status(job(), [pod("t", done, done, policy="Never")], seen, NOW, Survey())
+    status = next_status(job(), [pod("t", done, done, policy="Never")], seen, NOW, Observations())
     assert status.condition("Connected").reason == "AgentsConnected"
     assert condition("Published", [], seen, status).message.endswith("last version is 10.")
     seen.trainers.add(pod="t2", attached=True)
@@ -90,8 +90,10 @@ def test_a_ready_pod_keeps_its_labels_while_its_agent_rejoins():
     labelled = {"kuberefit.dev/version": "10", "kuberefit.dev/revision": "1"}
     pods = [Pod("ready", labelled, ready=True), Pod("unready", labelled)]
     asking = job(inference={"labelPods": True})
-    assert dict(patcher.changes(asking, pods, fleet([]))) == {"unready": dict.fromkeys(labelled)}
-    assert dict(patcher.changes(job(), pods, fleet([]))).keys() == {"ready", "unready"}
+    assert dict(patcher.label_changes(asking, pods, fleet([]))) == {
+        "unready": dict.fromkeys(labelled)
+    }
+    assert dict(patcher.label_changes(job(), pods, fleet([]))).keys() == {"ready", "unready"}
 
 
 def test_pods_that_are_refused_are_no_fault_of_a_job_that_has_all_that_it_needs():

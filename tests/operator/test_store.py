@@ -4,7 +4,7 @@ import pytest
 
 from kuberefit.net.kube import ApiError, path
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit_operator.core import Survey, events, next_status
+from kuberefit_operator.core import Observations, events, next_status
 from tests.operator.builders import NOW, fleet, job, pod, replica
 from tests.support.control_plane import eventually
 
@@ -57,7 +57,7 @@ FULL = pb.Store(failure=pb.Failure(reason="RefitError", message="No space left o
 )
 def test_a_stores_trouble_is_a_warning_and_the_job_stays_ready(stores, state, reason, cause):
     seen, pods = fleet([1], replica("a", 1), stores=stores), [pod("s", OURS, **state)]
-    status = next_status(job(None, store=STORE), pods, seen, NOW, Survey())
+    status = next_status(job(None, store=STORE), pods, seen, NOW, Observations())
     stored = status.condition("Stored")
     assert (stored.status, stored.reason) == ("False", reason) and cause in stored.message
     assert status.condition("Ready").status == "True"
@@ -69,7 +69,7 @@ def test_a_stores_trouble_is_a_warning_and_the_job_stays_ready(stores, state, re
 
 @pytest.mark.parametrize(("spec", "target"), [({"suspend": True}, 4), ({"pinRevision": 1}, 1)])
 def test_a_target_that_a_late_store_has_renumbered_follows_unless_it_is_a_pin(spec, target):
-    before = next_status(job(None), [], fleet([1], replica("a", 1)), NOW, Survey())
+    before = next_status(job(None), [], fleet([1], replica("a", 1)), NOW, Observations())
     seen = fleet([1, 2, 3, 4], replica("a", 4))
     seen.renumbered[1].CopyFrom(seen.latest)
-    assert next_status(job(before, **spec), [], seen, NOW, Survey()).target_revision == target
+    assert next_status(job(before, **spec), [], seen, NOW, Observations()).target_revision == target

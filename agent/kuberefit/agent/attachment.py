@@ -28,7 +28,7 @@ from kuberefit.v1.fleet_pb2 import Failure
 
 
 class Attachment:
-    """A rank's connection, and the agent at its other end if that is embedded."""
+    """Owns a rank's connection, and the agent at its other end if that is embedded."""
 
     def __init__(self, rendezvous: str | None, transport: str) -> None:
         if transport not in CHOICES:
@@ -46,7 +46,7 @@ class Attachment:
     def open(
         self, greet: Callable[[pb.Attach], None], hear: Callable[[pb.ToRank, Arenas], None]
     ) -> None:
-        """The arguments are those of `AgentConnection.open`."""
+        """Start the agent if it is embedded, and connect as `AgentConnection.open` does."""
         if isinstance(self._where, Address):
             self.agent = Agent(AgentSettings(self._where))
         atexit.register(self.close)
@@ -55,7 +55,7 @@ class Attachment:
     def await_registration(
         self, registered: Callable[[], bool], offline: Callable[[], Failure]
     ) -> None:
-        """So that a wrong address fails here, and a wait that follows counts this rank."""
+        """Wait for the rendezvous, so that a wrong address fails and later waits count the rank."""
         lock = self.connection.lock
         with lock:
             lock.wait_for(lambda: registered() or is_refusal(offline()), CONNECT_SECONDS)
@@ -64,7 +64,7 @@ class Attachment:
                 raise to_error(offline())
 
     def mover(self) -> Mover:
-        """The one in this process, for memory that a sidecar cannot map."""
+        """Return this process's mover, for memory that a sidecar cannot map."""
         with self._making:
             self.connection.check_open()
             if agent := self.agent:
@@ -78,7 +78,7 @@ class Attachment:
             return self._mover
 
     def client(self) -> RendezvousClient:
-        """For single questions. The session with the rendezvous is the agent's."""
+        """Return a client for single calls. The session with the rendezvous is the agent's."""
         with self._making:
             self.connection.check_open()
             self._client = self._client or RendezvousClient(lambda: self.connection.address)

@@ -1,4 +1,4 @@
-"""A rank's end of the line to its agent, which it opens again whenever it breaks."""
+"""A rank's connection to its agent, which it opens again whenever it breaks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ RETRY_SECONDS = 0.1
 
 
 def locate(rendezvous: str | None) -> Address | Path:
-    """A rendezvous's address, or a sidecar's socket."""
+    """Find the job: return a rendezvous's address, or a sidecar's socket."""
     if not isinstance(rendezvous, str | None):
         raise TypeError("rendezvous must be an address, such as Rendezvous().address.")
     text = rendezvous or os.environ.get("KUBEREFIT_RENDEZVOUS")
@@ -65,12 +65,15 @@ def is_refusal(offline: Failure | None) -> bool:
 
 
 class AgentConnection:
-    """`lock` also guards the state of whoever owns it, and is notified when the line changes."""
+    """Keeps a rank connected to its agent, on a thread of its own.
+
+    `lock` also guards the owner's state, and is notified when the connection opens or breaks.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Condition()
         self.welcome: pb.Welcome | None = None
-        # Set while there is no line to the agent.
+        # Set while there is no connection to the agent.
         self.offline: Failure | None = None
         self.closed, self.fork_guard = False, ForkGuard()
         self._pipe: RankEnd | None = None
@@ -78,7 +81,7 @@ class AgentConnection:
 
     @property
     def address(self) -> Address:
-        """The rendezvous's."""
+        """The rendezvous's address, as the agent has last handed it on."""
         assert self.welcome is not None
         return Address.parse(self.welcome.rendezvous)
 
@@ -89,10 +92,10 @@ class AgentConnection:
         greet: Callable[[pb.Attach], None] | None = None,
         hear: Callable[[pb.ToRank, Arenas], None] = lambda message, arenas: None,
     ) -> None:
-        """Returns once the agent has answered.
+        """Connect, and return once the agent has answered.
 
-        On each new line, `greet` sends the Attach and the owner's whole state, with `lock` held.
-        `hear` is called without it. Both run on the connection's thread.
+        On each new connection, `greet` sends the Attach and the owner's whole state, with `lock`
+        held. `hear` is called without it. Both run on the connection's thread.
         """
         self._dial, self._transport, self._hear = dial, transport, hear
         self._greet = greet or (lambda attach: self.send(pb.ToAgent(attach=attach)))
@@ -109,7 +112,7 @@ class AgentConnection:
                 )
 
     def send(self, message: pb.ToAgent, arenas: Sequence[Arena] = ()) -> None:
-        """Call with the lock held. With no line it is dropped, and `greet` makes up for that."""
+        """Send with the lock held. While offline it is dropped, and `greet` makes up for that."""
         if self._pipe:
             self._pipe.send(message, arenas)
 
@@ -133,7 +136,7 @@ class AgentConnection:
     def _run(self) -> None:
         while not self.closed:
             try:
-                self._converse(self._dial())
+                self._run_pipe(self._dial())
                 raise Unreachable("The agent has hung up.")
             except Exception as error:
                 # One that is no RefitError is our own fault. Callers who wait are given it.
@@ -145,7 +148,7 @@ class AgentConnection:
                     self.lock.notify_all()
                     self.lock.wait_for(lambda: self.closed, RETRY_SECONDS)
 
-    def _converse(self, pipe: RankEnd) -> None:
+    def _run_pipe(self, pipe: RankEnd) -> None:
         try:
             with self.lock:
                 if self.closed:
@@ -162,7 +165,7 @@ class AgentConnection:
             pipe.close()
 
     def _take_one(self, pipe: RankEnd) -> bool:
-        """It is a method of its own so that no variable keeps the last arenas alive."""
+        """Receive a message, in a call of its own so that no variable keeps its arenas alive."""
         if (item := pipe.receive()) is None:
             return False
         message, arenas = item

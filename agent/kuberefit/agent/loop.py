@@ -1,4 +1,8 @@
-"""The Agent: the same class whether it is a sidecar or lives in a rank's process."""
+"""The agent's event loop, which is the same in a sidecar and inside a rank's process.
+
+The pod's machines are not thread-safe. Other threads reach them only through `_post` and `_ask`,
+and nothing on the loop may block, since every rank and probe of the pod waits behind it.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ ANSWER_SECONDS = 10.0
 
 
 class Agent:
-    """One thread feeds events to the pod's machines and carries out their effects.
+    """Feeds events to the pod's machines on one thread, and carries out their effects.
 
     All other threads only put events in its inbox. `folder` is where a sidecar makes the arenas
     that ranks map, and None for an embedded agent.
@@ -100,12 +104,12 @@ class Agent:
         self._post(partial(self._pod.set_trigger_problem, problem))
 
     def set_address(self, address: Address) -> None:
-        """The rendezvous has new credentials."""
+        """Switch to the rendezvous's new credentials."""
         self.address = address
         self._post(partial(self._pod.set_address, address))
 
     def state(self) -> AgentState:
-        """What it tells the rendezvous."""
+        """Return what it tells the rendezvous."""
         return self._ask(self._pod.state)
 
     def registering(self) -> bool:
@@ -113,7 +117,7 @@ class Agent:
         return self._ask(lambda: any(each.registering for each in self._pod.trainers.values()))
 
     def view(self) -> View:
-        """What the rendezvous has last told it."""
+        """Return what the rendezvous has last told it."""
         return self._ask(lambda: self._pod.news.view)
 
     @property
@@ -130,7 +134,7 @@ class Agent:
         ).start()
 
     def why_unhealthy(self) -> str:
-        """Empty unless one of its threads has died, which only a restart mends."""
+        """Say which of its threads has died, if any has. Only a restart mends that."""
         if self._ended:
             return self._ended
         if not self._session.thread.is_alive():
@@ -138,7 +142,7 @@ class Agent:
         return "" if self.mover.listening else "The agent no longer listens for its peers."
 
     def why_not_ready(self, role: str) -> str:
-        """Empty if the pod should take traffic. It asks the engines, so it is slow."""
+        """Say why the pod should take no traffic, if so. It asks the engines, so it is slow."""
 
         def driven() -> dict[tuple[str, str], str]:
             return {
@@ -178,11 +182,11 @@ class Agent:
             raise RefitError(problem)
         answer: Future[T] = Future()
         self._post(lambda: answer.set_result(question()))
-        patience = SilenceTimer()
+        silence = SilenceTimer()
         while not wait([answer], 1).done:
             if problem := self.why_unhealthy():
                 raise RefitError(problem)
-            if patience.waited() > ANSWER_SECONDS:
+            if silence.waited() > ANSWER_SECONDS:
                 raise RefitError("The agent's loop does not answer.")
         return answer.result()
 
@@ -205,7 +209,7 @@ class Agent:
             pipe.close()
 
     def _pass_on(self, connection: int, pipe: AgentEnd) -> bool:
-        """It waits for the loop to take the message, so a refused rank is heard no further."""
+        """Pass on one message and wait for the loop, so that a refused rank is heard no further."""
         if (item := pipe.receive()) is None:
             return False
         if refusal := self._ask(partial(self._hear, connection, *item)):
@@ -237,7 +241,7 @@ class Agent:
                 pipe.send(pb.ToRank(refusal=to_failure(RefitError(self._ended))))
 
     def _take_events(self) -> None:
-        """Waits for one, or for a machine's alarm, and takes all that have come."""
+        """Wait for an event, or for a machine's alarm, and take all that have come."""
         delay = min(max(self._pod.alarm - time.monotonic(), 0), threading.TIMEOUT_MAX)
         with suppress(Empty):
             self._inbox.get(timeout=delay)()

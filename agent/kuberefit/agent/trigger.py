@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kuberefit.net.kube import Api, ApiError, Json, job_path
 from kuberefit.net.protocol import DEFAULT_SET
+from kuberefit.net.timing import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,8 @@ WATCH_SECONDS = 3600
 # The API server sends a bookmark about once a minute, so a watch that is silent for longer is dead.
 SILENCE_SECONDS = 150.0
 # How long the watch may be behind the rendezvous before the job is read in another way.
-DOUBT_SECONDS = 2.0
-FIRST_RETRY_SECONDS = 0.2
+LAG_SECONDS = 2.0
+FIRST_RETRY_SECONDS = 0.4
 LAST_RETRY_SECONDS = 10.0
 
 
@@ -57,7 +58,7 @@ class Trigger:
         self._stopped.set()
 
     def _repeat(self, step: Callable[[], None]) -> None:
-        delay = FIRST_RETRY_SECONDS
+        backoff, failures = Backoff(FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS), 0
         while not self._stopped.is_set():
             began = time.monotonic()
             try:
@@ -67,8 +68,8 @@ class Trigger:
                 self._on_problem(str(error))
                 self._api = None  # The credentials may have been replaced.
                 lasted = time.monotonic() - began > LAST_RETRY_SECONDS
-                delay = min((FIRST_RETRY_SECONDS if lasted else delay) * 2, LAST_RETRY_SECONDS)
-                self._stopped.wait(delay * random.uniform(0.5, 1))
+                failures = 1 if lasted else failures + 1
+                self._stopped.wait(backoff.delay(failures) * random.uniform(0.5, 1))
 
     def _follow(self) -> None:
         since = self._read(afresh=True)
@@ -88,20 +89,20 @@ class Trigger:
                 self._see(event["object"])
 
     def _check(self) -> None:
-        """A watch can die without a sound."""
-        delay, behind_at = DOUBT_SECONDS, None
-        while not self._stopped.wait(delay):
+        """Read the job directly when the watch lags the rendezvous, since it can die unnoticed."""
+        backoff, tries, behind_at = Backoff(LAG_SECONDS, LAST_RETRY_SECONDS), 1, None
+        while not self._stopped.wait(backoff.delay(tries)):
             targets, expected = self._targets, self._expected().items()
             behind = any(target not in (0, targets.get(name)) for name, target in expected)
             if stuck := behind and behind_at == targets:
                 self._read(afresh=False)
             # If that has not helped, it is the operator's write that is held up.
             in_vain = stuck and self._targets == targets
-            delay = min(2 * delay, LAST_RETRY_SECONDS) if in_vain else DOUBT_SECONDS
+            tries = tries + 1 if in_vain else 1
             behind_at = targets if behind else None
 
     def _read(self, afresh: bool) -> str:
-        """Returns the resource version to watch from."""
+        """Read the job, and return the resource version to watch from."""
         listed = self._connect().get(self._path, fieldSelector=self._selector)
         self._on_problem("")
         if afresh:

@@ -97,7 +97,7 @@ def serve_http(
 
 
 class Followed(Generic[T]):
-    """What `read` last gave. It may raise at the start. Later, the last good value stands."""
+    """Keeps what `read` last gave. It may raise at the start. Later, the last good value stands."""
 
     def __init__(self, read: Callable[[], T]) -> None:
         self._read, self.value, self._problem = read, read(), ""
@@ -114,7 +114,7 @@ class Followed(Generic[T]):
 
 
 class StopSignal:
-    """SIGTERM or Ctrl-C, from when this is made.
+    """Catches SIGTERM and Ctrl-C, from when it is made.
 
     An Event would not do: the kernel may hand the signal to another thread, as it does in a process
     that was stopped, and the main thread would then never wake to run the handler.
@@ -128,7 +128,7 @@ class StopSignal:
             signal.signal(number, lambda *_: None)
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Returns whether it has come."""
+        """Wait for a signal, and return whether one has come."""
         self._reader.settimeout(seconds)
         try:
             while self._reader.recv(1)[0] not in _STOPPING:

@@ -31,7 +31,7 @@ class RemoteJob:
         self._kubectl = ["kubectl", *(f"--{k}={v}" for k, v in options.items() if v)]
 
     def headline(self) -> str:
-        """What the operator says, which includes what the rendezvous cannot know."""
+        """Return what the operator says, which includes what the rendezvous cannot know."""
         job = self._get(f"refitjobs.kuberefit.dev/{self._name}")
         conditions = job.get("status", {}).get("conditions", ())
         ready = [f"{c['reason']}. {c['message']}" for c in conditions if c["type"] == "Ready"]
@@ -39,13 +39,13 @@ class RemoteJob:
         return f"RefitJob {job['metadata']['namespace']}/{self._name}: {state}"
 
     def conditions(self) -> list[list[str]]:
-        """The type, status, reason and message of each."""
+        """List the type, status, reason and message of each condition."""
         status = self._get(f"refitjobs.kuberefit.dev/{self._name}").get("status", {})
         fields = "type", "status", "reason", "message"
         return [[each[field] for field in fields] for each in status.get("conditions", ())]
 
     def may_reach(self) -> bool:
-        """That takes the job's Secret, with which one could also publish weights."""
+        """Whether the user may read the job's Secret, with which one could also publish."""
         try:
             self._get(f"secret/{names.child(self._name)}")
         except RefitError as error:

@@ -24,7 +24,7 @@ TIMEOUT = 10.0
 
 
 class ApiError(RefitError):
-    """A call failed. `code` is the HTTP status, or 0 if there was no answer."""
+    """Says that a call failed. `code` is the HTTP status, or 0 if there was no answer."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
@@ -49,7 +49,7 @@ class Api:
 
     @classmethod
     def from_kubeconfig(cls, file: str | None = None, context: str | None = None) -> "Api":
-        """With no file, kubectl's own, or else the pod's service account."""
+        """Connect as that file says, else as kubectl would, else as the pod's service account."""
         configuration = client.Configuration()
         try:
             config.load_kube_config(file, context, configuration, persist_config=False)
@@ -64,7 +64,7 @@ class Api:
 
     @classmethod
     def from_token(cls, folder: Path) -> "Api":
-        """From inside a pod, as the service account whose token Secret is mounted at `folder`."""
+        """Connect from a pod, as the service account whose token is mounted at `folder`."""
         configuration = client.Configuration()
         try:
             loader = InClusterConfigLoader(str(folder / "token"), str(folder / "ca.crt"))
@@ -93,7 +93,7 @@ class Api:
         return result
 
     def watch(self, path: str, seconds: int, silence: float, **query: str) -> Iterator[Json]:
-        """Events for `seconds`. A server that sends nothing for `silence` counts as an error."""
+        """Yield events for `seconds`. Raise if the server sends nothing for `silence`."""
         query |= {"watch": "true", "timeoutSeconds": str(seconds)}
         response = self._request("GET", path, query, stream_for=silence)
         try:

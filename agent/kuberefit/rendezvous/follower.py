@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class SpecFollower:
-    """Call look() and steer() by turns. Making one raises unless the file is good.
+    """Steers a directory by a file. Call look() and steer() by turns. A bad file raises at first.
 
     Agents that watch no RefitJob take the newest commit, so only a target that is held is named.
     """
@@ -36,7 +36,7 @@ class SpecFollower:
         self._held_since_the_start = True
 
     def look(self) -> None:
-        """An edit counts once the file has stood still, since half a file can be a valid one."""
+        """Read the file. An edit counts once it stands still, since half a file can be valid."""
         before = self._seen
         try:
             self._seen = spec.read(self._path)
@@ -54,7 +54,7 @@ class SpecFollower:
             self._refusal = f"Cannot use {self._path}: {error}. The last good spec still holds."
 
     def steer(self, directory: Directory) -> None:
-        """On the directory's thread, so that no commit comes between a look and a suspension."""
+        """Set the policy, on the directory's thread so that no commit slips past a suspension."""
         steering = self._steering
         unpinned = self._hold(directory) if steering.policy.hold_target else ""
         self._held_since_the_start &= steering.policy.hold_target
@@ -68,7 +68,7 @@ class SpecFollower:
         directory.spec_problem = problem
 
     def _hold(self, directory: Directory) -> str:
-        """Moves the targets as the operator would have. Returns why a pin cannot be followed."""
+        """Move the targets as the operator would have. Return why a pin cannot be followed."""
         fleet = observe.fleet(directory)
         if fleet.settling:
             return ""

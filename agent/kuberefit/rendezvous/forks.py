@@ -21,7 +21,7 @@ from kuberefit.errors import RefitError
 
 
 class ForkGuard:
-    """The process that made an object."""
+    """Remembers the process that made an object."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -46,7 +46,7 @@ _channels: WeakSet[Any] = WeakSet()
 
 
 def for_clients() -> Any:
-    """The `grpc` package. A child whose parent has started it gets a fresh copy."""
+    """Return the `grpc` package. A child whose parent has started it gets a fresh copy."""
     with _lock:
         if os.getpid() not in _started:
             ours = _SETTING not in os.environ
@@ -71,7 +71,7 @@ def start_for_server() -> None:
 
 
 def spare_in_children(channel: Any) -> Any:
-    """A child that finalised it, as one does when it exits, could wait for ever inside gRPC."""
+    """Keep forked children from finalising a channel as they exit, which could hang in gRPC."""
     _channels.add(channel)
     return channel
 
@@ -86,7 +86,7 @@ os.register_at_fork(after_in_child=_leak_channels)
 
 
 def _import_again() -> Any:
-    """A shared library is loaded anew, with state of its own, only from another file."""
+    """Import gRPC from a copy of its shared library, which gives it state of its own."""
     names = [name for name in sys.modules if name.partition(".")[0] == "grpc"]
     _inherited.update((name, sys.modules.pop(name)) for name in names)
     with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ Location = tuple[tuple[str, str], ...]
 
 
 def parse(text: str) -> Location:
-    """From the form zone=a,rack=7."""
+    """Read the form zone=a,rack=7."""
     domains: dict[str, str] = {}
     for part in filter(str.strip, text.split(",")):
         key, _, value = map(str.strip, part.partition("="))
@@ -38,17 +38,17 @@ def encode(location: Location) -> pb.Location:
 
 
 def nearness(one: Location, other: Location) -> int:
-    """How many domains they share."""
+    """Count the domains that they share."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((level for level, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def common(locations: Iterable[Location]) -> Location:
-    """The narrowest domain that has them all."""
+    """Return the narrowest domain that has them all."""
     return reduce(lambda one, other: one[: nearness(one, other)], set(locations) or {()})
 
 
 def crossed(holder: Location, reader: Location) -> str:
-    """The key of the widest domain that bytes enter on their way. Empty if none is known."""
+    """Return the key of the widest domain that bytes enter on their way, if any is known."""
     level = nearness(holder, reader)
     return reader[level][0] if level < min(len(holder), len(reader)) else ""

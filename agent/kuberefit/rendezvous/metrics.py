@@ -47,7 +47,7 @@ _GAUGES: dict[str, tuple[str, list[str], Samples]] = {
 
 
 class FleetCollector(Collector):
-    """The other weight sets have gauges of their own, so that a sum over one means one set."""
+    """Reports the fleet. Other weight sets have gauges of their own, so that no sum mixes sets."""
 
     def __init__(self, read: Callable[[], Fleet]) -> None:
         self._read = read

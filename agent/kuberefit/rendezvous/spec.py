@@ -76,7 +76,7 @@ def crd() -> Json:
 
 
 def admit(job: Json) -> Json:
-    """Returns the job's spec. Raises a RefitError that names the first field at fault."""
+    """Return the job's spec, or raise a RefitError that names the first field at fault."""
     versions = {f"{crd()['group']}/{each['name']}": each for each in crd()["versions"]}
     if str(job.get("apiVersion")) not in versions:
         raise RefitError(f"apiVersion must be {' or '.join(versions)}")
@@ -93,7 +93,7 @@ def admit(job: Json) -> Json:
 
 
 def _completed(value: Any, schema: Json) -> Any:
-    """With its defaults, and as JSON would have it. A field that is null counts as left out."""
+    """Fill in the defaults, as JSON would have them. A field that is null counts as left out."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, list) and "items" in schema:
@@ -116,7 +116,7 @@ def _properties(
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator[ValidationError]:
-    """In Python alone, `$` lets a last newline pass."""
+    """Match as the API server does. In Python alone, `$` lets a last newline pass."""
     if isinstance(value, str) and not re.search(re.sub(r"\$$", r"\\Z", pattern), value):
         yield ValidationError(f"{value!r} does not match {pattern}")
 
@@ -154,14 +154,14 @@ MAX_FILE_BYTES = 1 << 20
 
 
 class _YamlLoader(Composer, yaml.CSafeLoader):
-    """libyaml's parser takes tabs where kubectl does. Its composer would crash on deep nesting."""
+    """Parses with libyaml, which takes tabs as kubectl does. Its composer crashes on deep nests."""
 
     def __init__(self, content: bytes) -> None:
         yaml.CSafeLoader.__init__(self, content)
         Composer.__init__(self)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Only the last of two equal keys would count, and an edit be dropped in silence."""
+        """Refuse a key that is set twice, since one of the two would be dropped in silence."""
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):

@@ -33,7 +33,7 @@ from kuberefit.v1.rendezvous_pb2 import AgentState, View
 
 @dataclass(frozen=True)
 class AgentSettings:
-    """Where an agent runs."""
+    """Says where an agent runs, and which job it joins."""
 
     address: Address
     pod: str = ""
@@ -44,7 +44,7 @@ class AgentSettings:
 
 
 class PodMachine:
-    """After any number of events, advance() gives what to do, and state() what to report.
+    """Routes events to an agent's machines. advance() gives what to do, state() what to report.
 
     `unnamed` is the group of a replica that names none. With `drives`, it may pause engines.
     """
@@ -99,12 +99,12 @@ class PodMachine:
         self._trigger_problem = problem[: protocol.MAX_NAME_LENGTH]
 
     def set_address(self, address: Address) -> None:
-        """Ranks call the rendezvous too, so they are told."""
+        """Take a new address, and tell the ranks, which call the rendezvous too."""
         self._settings = replace(self._settings, address=address)
         self._effects += (do.Tell(each, self._welcome()) for each in self._connections)
 
     def hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> None:
-        """Raises a RefitError if the caller is to be refused."""
+        """Take a rank's message. Raise a RefitError if the rank is to be refused."""
         if connection not in self._connections:
             self._admit(connection, message.attach)
         elif isinstance(machine := self._connections[connection], TrainerMachine):
@@ -200,7 +200,7 @@ class PodMachine:
 
 
 def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> str:
-    """Empty if it is ready. `asleep` has the groups whose engines sleep or do not answer."""
+    """Say why the pod is not ready, if so. `asleep` has the groups whose engines do not serve."""
     news = pod.news
     if role == "trainer" or news.policy.no_readiness_gate:
         return ""
@@ -239,7 +239,7 @@ def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
 
 
 def _missing_companions(replica: LocalReplica, pod: PodMachine) -> list[str]:
-    """A new engine waits for those that the job already has, unless it cannot get or take them."""
+    """List the job's adapters and draft that a new engine lacks, unless it cannot take them."""
     missing = []
     for name in replica.first_companions or ():
         companion = pod.replicas.get(replica_store(name, replica.group))
