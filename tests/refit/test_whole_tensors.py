@@ -11,10 +11,13 @@ from functools import partial
 import pytest
 import torch
 
+import kuberefit
 from kuberefit import RefitTimeout
 from kuberefit.frameworks import nemo_rl
 from kuberefit.frameworks.sync import SplitPublisher
-from kuberefit.frameworks.workers import TensorStream
+from kuberefit.frameworks.workers import Note, TensorStream, for_engines
+from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from tests.refit import hooks
 from tests.refit.rig import WAIT
 
@@ -156,3 +159,13 @@ def test_nemo_rls_workers_meet_with_no_address_given_and_leave_their_loop_free(m
     finally:
         for each in reversed(workers):
             each._worker.close()
+
+
+def test_a_note_for_the_engines_can_only_read():
+    with kuberefit.Rendezvous() as rendezvous:
+        note = Note(rendezvous=rendezvous.address, run="run", version=3)
+        limited = for_engines(note)
+        assert Address.parse(limited["rendezvous"]).access is Access.READ
+        assert limited | {"rendezvous": rendezvous.address} == note
+    for elsewhere in (None, "unix:///run/agent.sock"):
+        assert for_engines(note | {"rendezvous": elsewhere})["rendezvous"] == elsewhere

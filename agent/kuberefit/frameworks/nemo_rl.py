@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from kuberefit.frameworks.sync import Pairs
-from kuberefit.frameworks.workers import Batch, Note, SyncWorker, own_device
+from kuberefit.frameworks.workers import Batch, Note, SyncWorker, for_engines, own_device
 
 # NeMo-RL sizes its buckets by a GPU's memory, but these batches wait in the host's.
 MAX_BATCH_BYTES = 1 << 30
@@ -42,7 +42,7 @@ class Transport:
         self._worker.adopt(metadata[0])
 
     def init_rollout_process_group(self, *, metadata: Sequence[Note], **_: object) -> None:
-        self._worker.adopt(metadata[0])
+        self._worker.adopt(for_engines(metadata[0]))
 
     def get_target_weight_layout(self) -> None:
         """Return no layout, since every engine rank takes every tensor."""

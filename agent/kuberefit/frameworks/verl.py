@@ -61,8 +61,11 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: Sequence["Note | None"]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        from kuberefit.frameworks.workers import for_engines
+
         note = next(filter(None, metadata))
-        return {"note": [note] * actor_wg_world_size}, {"note": [note] * rollout_world_size}
+        rollouts = [for_engines(note)] * rollout_world_size
+        return {"note": [note] * actor_wg_world_size}, {"note": rollouts}
 
     def init_process_group(self, note: "Note", dtype: str | None = None) -> None:
         self._worker.adopt(note)
@@ -116,12 +119,15 @@ class _DriverSync:
         self._seconds: dict[str, float] = {}
 
     async def run(self) -> dict[str, float]:
+        from kuberefit.frameworks.workers import for_engines
+
         manager = self._manager
         if not self._replicas:
             return {}
         notes = await _on_all(manager.actor_wg, "prepare")
         note = next(filter(None, notes))
         await self._timed("publish", self._publish(note))
+        note = for_engines(note)
         reasons = await asyncio.gather(*map(_why_verl_loads, self._replicas))
         if reason := next(filter(None, reasons), ""):
             if not note["version"]:

@@ -21,6 +21,8 @@ from kuberefit.frameworks.sync import Pairs, SplitPublisher
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
+from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from kuberefit.publisher import Publisher
 from kuberefit.rendezvous.server import Rendezvous
 from kuberefit.tiles.boxes import Box
@@ -37,6 +39,14 @@ class Note(TypedDict):
     run: str
     # The last sync's number. Steps can repeat or be missing, so syncs are counted instead.
     version: int
+
+
+def for_engines(note: Note) -> Note:
+    """Copy a note for the engines' side, with an address that can neither publish nor steer."""
+    rendezvous = note["rendezvous"]
+    if rendezvous and isinstance(address := locate(rendezvous), Address):
+        rendezvous = address.limited_to(Access.READ).reveal()
+    return Note(rendezvous=rendezvous, run=note["run"], version=note["version"])
 
 
 class SyncWorker:

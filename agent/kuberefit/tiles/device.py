@@ -43,7 +43,7 @@ class DeviceArena(Arena):
         return self.passes.digest(self._tiles(places))
 
     def patch(self, places: Places, patches: PatchPlaces, threads: int = 1) -> Ints:
-        """The patches must be on the same device."""
+        """Apply patches, which must be on the same device."""
         assert isinstance(patches.arena, DeviceArena)
         return self.passes.apply(self._tiles(places), patches.for_kernels())
 
