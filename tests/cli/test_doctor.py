@@ -64,6 +64,12 @@ def test_each_fault_is_named_with_its_remedy():
     assert checks["Rendezvous"][0] == "failed" and "token" in checks["Rendezvous"][1]
 
 
+def test_a_ucx_that_could_connect_within_the_host_only_by_tcp_is_explained():
+    _, checks = doctor(UCX_TLS="tcp,cma")
+    assert checks["NIXL"][0] == "ok"
+    assert checks["Same host"][0] == "warning" and "shared memory" in checks["Same host"][1]
+
+
 def test_a_rendezvous_that_is_missing_malformed_or_down(monkeypatch):
     assert way_to(None).level == Level.WARNING
     malformed = way_to("http://s3cret@localhost")

@@ -53,8 +53,8 @@ from kuberefit.v1.transport_pb2 import Contact, Frame
 
 T = TypeVar("T")
 
-# Small enough to stay in a core's cache from the socket to its destination.
-RECORD_BYTES = 256 << 10
+# Each record costs a few turns of the GIL. Larger ones gain nothing, since they leave the cache.
+RECORD_BYTES = 512 << 10
 TAG_BYTES, _KEY_BYTES, _NONCE_BYTES = 16, 32, 12
 _LENGTH = struct.Struct("<I")
 _TLS_HEADER_BYTES, _TLS_RECORD_BYTES = 5, 16 << 10

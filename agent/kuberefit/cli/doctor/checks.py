@@ -59,7 +59,7 @@ def locked_memory(root: Path = Path("/")) -> Diagnosis:
 
 
 def shared_memory(folder: Path) -> Diagnosis:
-    """A sidecar's buffers are in its socket's folder. An embedded agent needs no such room."""
+    """Check the room for a sidecar's buffers. An embedded agent needs no such room."""
     try:
         HostArena.allocate(1, folder)
     except RefitError as error:
@@ -80,7 +80,7 @@ def shared_memory(folder: Path) -> Diagnosis:
 
 
 def passes() -> Diagnosis:
-    """Which body of the kernels runs, and how it compares with a plain copy of the same bytes."""
+    """Say which body of the kernels runs, and time it against a plain copy of the same bytes."""
     source, target = np.ones((2, _TILES, TILE_BYTES), np.uint8)
     sizes = np.full(_TILES, TILE_BYTES)
     addresses = source.ctypes.data + np.cumsum(sizes) - sizes
@@ -148,13 +148,21 @@ def sendrecv() -> Diagnosis:
 def on_this_host() -> Diagnosis:
     if nixl().level != Level.OK:
         return Diagnosis(Level.WARNING, "auto takes sendrecv, because NIXL does not work.")
-    if obstacle := host.attach_obstacle():
+    if obstacle := host.attach_obstacle() or _auto_obstacle():
         return Diagnosis(
             Level.WARNING,
             f"auto cannot read another agent's memory directly, because {obstacle}.",
             "Change that if agents on one host share a PID namespace and a user.",
         )
     return Diagnosis(Level.OK, "auto takes nixl between agents of one PID namespace and user.")
+
+
+def _auto_obstacle() -> str:
+    """Say why a read by `auto` within this process does not take NIXL, if it does not."""
+    with suppress(RefitError):
+        if _read_through("auto")[0] == "nixl":
+            return ""
+    return "UCX does not connect through shared memory, which UCX_TLS may leave out"
 
 
 def between_hosts(root: Path = Path("/")) -> Diagnosis:
@@ -173,14 +181,14 @@ def between_hosts(root: Path = Path("/")) -> Diagnosis:
 
 def _trial(transport: str, level: Level, remedy: str) -> Diagnosis:
     try:
-        rate = _read_through(transport)
+        _, rate = _read_through(transport)
     except RefitError as error:
         return Diagnosis(level, str(error), remedy)
     return Diagnosis(Level.OK, f"A read within this process ran at {rate / 1e9:.1f} GB/s.")
 
 
-def _read_through(transport: str) -> float:
-    """Bytes a second between two agents on loopback, once they have connected."""
+def _read_through(transport: str) -> tuple[str, float]:
+    """Read between two agents of this process. Give the transport taken, and bytes a second."""
     source, target = np.arange(_BYTES // 8), np.zeros(_BYTES // 8, np.int64)
     spans = np.array([[source.ctypes.data], [target.ctypes.data], [_BYTES]])
     with (
@@ -190,15 +198,16 @@ def _read_through(transport: str) -> float:
         holder.register(Region(source.ctypes.data, _BYTES, owner=source))
         reader.register(Region(target.ctypes.data, _BYTES, owner=target))
         holder.serve(transport)
+        holder.expect_reader(reader.domains)
         link = reader.link(holder.endpoint(), transport)
         for _ in range(2):
             start = time.monotonic()
             if not link.read(*spans).wait(_TRIAL_SECONDS):
                 raise TransferFailed(f"A read on loopback took over {_TRIAL_SECONDS:.0f} s.")
-        seconds = time.monotonic() - start
+        taken, seconds = link.name, time.monotonic() - start
     if not np.array_equal(source, target):
         raise TransferFailed("A read on loopback brought the wrong bytes.")
-    return _BYTES / seconds
+    return taken, _BYTES / seconds
 
 
 # TensorRT-LLM needs a GPU, so none of its releases has been run.
@@ -227,7 +236,7 @@ def engines() -> Diagnosis:
 
 
 def buffer_folder(rendezvous: str | None) -> Path:
-    """The sidecar's folder, or else the usual place for one."""
+    """Find the sidecar's folder, or else the usual place for one."""
     with suppress(RefitError):
         if isinstance(where := locate(rendezvous), Path):
             return where.parent
