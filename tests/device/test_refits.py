@@ -65,7 +65,7 @@ def test_parameters_that_something_else_wrote_to_are_mended(job, device, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_replica_that_skipped_versions_catches_up_by_patches(job, device, mode, monkeypatch):
-    monkeypatch.setattr("kuberefit.net.patch_log.MIN_ARENA_BYTES", 128)
+    monkeypatch.setattr("kuberefit.tiles.patch_log.MIN_ARENA_BYTES", 128)
     trainer, rank = warm(job, device, mode=mode)
     trainer.step(), trainer.step()
     assert refit(trainer, [rank]).rewritten_bytes == 0

@@ -58,18 +58,18 @@ def test_staged_blocks_hold_what_is_needed_and_after_a_cut_nothing_else(data):
     def part(array, name, box):
         return array[(*box.within(Box.whole(full[name].shape)), ...)]
 
-    staging = np.zeros(chosen.packing.nbytes // 4, np.int32)
-    tiles = assembly.tiles[chosen.tiles].boxes(catalog)
-    for (name, box), at in zip(tiles, chosen.packing.offsets // 4, strict=True):
+    staging = np.zeros(chosen.nbytes // 4, np.int32)
+    tiles = chosen.boxes.boxes(catalog)
+    for (name, box), at in zip(tiles, chosen.offsets // 4, strict=True):
         staging[at : at + box.volume] = part(full[name], name, box).ravel()
     got = {name: np.full_like(value, -1) for name, value in full.items()}
-    blocks = chosen.packing.blocks.boxes(catalog)
-    for (name, box), at in zip(blocks, chosen.packing.block_offsets // 4, strict=True):
+    blocks = chosen.blocks[0].boxes(catalog)
+    for (name, box), at in zip(blocks, chosen.blocks[1] // 4, strict=True):
         part(got[name], name, box)[...] = staging[at : at + box.volume].reshape(box.shape)
     for name, box in needs:
         assert np.array_equal(part(got[name], name, box), part(full[name], name, box))
     if informed:
-        assert chosen.wire_bytes == 4 * sum(box.volume for _, box in needs)
+        assert chosen.sizes.sum() == 4 * sum(box.volume for _, box in needs)
 
 
 @given(st.data())

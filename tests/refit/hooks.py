@@ -19,7 +19,7 @@ def snapshot_arena(publisher):
 
 
 def patch_log(publisher):
-    return publisher._rank._writer._arrangement.log
+    return publisher._rank._writer._plan.log
 
 
 def gpu_copy(publisher):
@@ -60,5 +60,5 @@ def gpu_staging(receiver):
 
 def staged(agent):
     """The tiles of its one replica."""
-    (staging,) = agent.jobs._stagings.values()
-    return staging._store
+    (staging,) = agent.jobs.resources.stagings.values()
+    return staging.tiles

@@ -172,7 +172,7 @@ class Pod:
     @property
     def staged_tiles(self):
         """The address of each tile in the staging of its one replica."""
-        return self.staging_arena.addresses(hooks.staged(self.agent).places.offsets)
+        return self.staging_arena.addresses(hooks.staged(self.agent).tiling.offsets)
 
     @property
     def staging_arena(self):

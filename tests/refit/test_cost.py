@@ -11,7 +11,7 @@ from kuberefit.agent.loop import Agent
 from kuberefit.agent.machines.pod import PodMachine
 from kuberefit.inference.preparer import Preparer
 from kuberefit.net import offers
-from kuberefit.net.fetch import PatchSink
+from kuberefit.net.fetch import TileSetSink
 from kuberefit.rendezvous.directory import observe
 from tests.refit.rig import WAIT, eventually
 
@@ -52,14 +52,14 @@ def test_a_relays_reader_looks_at_each_tile_a_few_times_however_many_rounds_it_t
     trainer, first, second = layers(400), layers(400), layers(400)
     job.publisher(trainer).publish(1)
     job.receiver(first).update(1, WAIT)
-    looks, lacking = Counter(), PatchSink.lacking
+    looks, lacking = Counter(), TileSetSink.lacking
 
     def count(sink, among):
         found = lacking(sink, among)
         looks.update(rounds=1, tiles=len(found.rows))
         return found
 
-    monkeypatch.setattr(PatchSink, "lacking", count)
+    monkeypatch.setattr(TileSetSink, "lacking", count)
     job.receiver(second).update(1, WAIT)
     assert all(map(torch.equal, trainer.parameters(), second.parameters()))
     assert looks["rounds"] >= 100 and looks["tiles"] <= 5 * 400
@@ -75,7 +75,7 @@ def test_direct_mode_plans_nothing_in_its_pause_for_a_loader_that_computes(job, 
     publisher, receiver = job.publisher(trainer), job.receiver(engine, load=load, mode="direct")
     publisher.publish(1)
     job.client.wait(1, WAIT, state="staged")
-    for name in ("net.staging.plan", "tiles.tiling.pack", "net.holders.assemble"):
+    for name in ("net.staging.plan", "tiles.tiling.pack", "net.sources.assemble"):
         monkeypatch.setattr(f"kuberefit.{name}", lambda *_: pytest.fail("it has planned"))
     receiver.update(1, WAIT)
     assert all(map(torch.equal, (2 * p for p in trainer.parameters()), engine.parameters()))

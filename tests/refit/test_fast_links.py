@@ -4,16 +4,14 @@ import numpy as np
 import pytest
 
 from benchmarks.bookkeeping import rows
-from benchmarks.bookkeeping.pods import Tiling
+from benchmarks.bookkeeping.pods import Model, tiling_of
 from kuberefit.errors import TransferFailed
 from kuberefit.net import fetch, offers, traffic
 from kuberefit.net.documents import decode_ints
 from kuberefit.net.offers import Lacking
-from kuberefit.net.patch_log import PatchLog
-from kuberefit.net.tileset import TileStore, tile_numbers
 from kuberefit.net.transports.regions import FEW_SPANS, HOST, RegionTable, Spans
-from kuberefit.tiles.arena import Places
-from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.tiles.layout import tile_numbers
+from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.rendezvous_pb2 import Holding
 from tests.refit.rig import WAIT
 from tests.transport.machines import pretend_rdma
@@ -52,16 +50,16 @@ def test_a_large_batch_over_rdma_is_digested_on_several_threads(job, monkeypatch
     monkeypatch.setattr(fetch, "MAX_DIGEST_THREADS", 5)
     trainer = job.trainer(transport="auto")
     trainer.publish(1)
-    threads, digest = set(), fetch.StagingSink.take_tiles
+    threads, digest = set(), fetch.TileSetSink.take_tiles
 
     def noting(sink, rows):
-        arena = sink._arena
+        arena = sink._tiles.arena
         monkeypatch.setattr(
             arena, "digest", lambda p, n=1: threads.add(n) or type(arena).digest(arena, p, n)
         )
         return digest(sink, rows)
 
-    monkeypatch.setattr(fetch.StagingSink, "take_tiles", noting)
+    monkeypatch.setattr(fetch.TileSetSink, "take_tiles", noting)
     model, receiver = job.engine(transport="auto")
     receiver.update(1, WAIT)
     assert model.holds(trainer.full) and 5 in threads
@@ -69,7 +67,7 @@ def test_a_large_batch_over_rdma_is_digested_on_several_threads(job, monkeypatch
 
 def test_a_fast_follower_asks_for_more_tiles_at_a_time_and_misses_none():
     lacks, numbers = np.ones(100 * offers.HEAD_TILES, bool), np.arange(100 * offers.HEAD_TILES)
-    left = offers.Backlog(lambda among: Lacking(*[numbers[among][lacks[among]]] * 4))
+    left = offers.Backlog(lambda among: Lacking(*[numbers[among][lacks[among]]] * 5))
     heads = []
     while left.next_round(400e9 * (len(heads) % 2)):
         heads.append(len(left.head.rows))
@@ -79,14 +77,15 @@ def test_a_fast_follower_asks_for_more_tiles_at_a_time_and_misses_none():
     assert heads[0] == offers.HEAD_TILES and heads[1] > 30 * offers.HEAD_TILES
 
 
-def test_a_store_offers_no_tile_for_a_number_that_it_does_not_have():
-    tiles = tile_numbers(np.array([3, 1, 3]), np.array([7, 0, 2]))
-    store = TileStore(tiles, Places(*np.ones((3, 3), np.int64)), None, PatchLog())
-    store.versions[:], store.digests[:] = 1, [10, 11, 12]
-    asked = np.array([-1, tiles[2], 0, tiles[1] + 1, tiles[0] + 1, 2**63 - 1, tiles[0], -(2**63)])
-    offer = store.offer(Commit(version=1), asked, np.zeros_like(asked))
-    assert decode_ints(offer.rows).tolist() == [1, 6]
-    assert decode_ints(offer.digests).tolist() == [12, 10]
+def test_a_holder_offers_only_the_tiles_whose_numbers_and_digests_it_has():
+    numbers = tile_numbers(np.array([3, 1, 3]), np.array([7, 0, 2]))
+    server = offers.TileServer()
+    server.put("s", [TileSet.holding(tiling_of(numbers, 8), None, np.array([10, 11, 12]), 1)])
+    strangers = [-1, 0, numbers[1] + 1, numbers[0] + 1, 2**63 - 1, -(2**63)]
+    asked = np.array([(n, digest) for n in [*numbers, *strangers] for digest in (10, 12, 13)]).T
+    query = Lacking(asked[0], asked[0], asked[0], asked[1], 0 * asked[0]).query("s", version=5)
+    offered = decode_ints(server.offer(query).rows)
+    assert asked.T[offered].tolist() == [[numbers[0], 10], [numbers[2], 12]]
 
 
 @pytest.mark.parametrize(
@@ -102,6 +101,6 @@ def test_one_span_outside_its_region_fails_a_large_read(address, size):
 
 
 def test_in_the_benchmark_each_replica_pulls_every_byte_and_the_follower_from_its_parent():
-    (first,), (follower,) = rows.pulls(Tiling(1000, 10**9, trainers=3), 1)
+    (first,), (follower,) = rows.pulls(Model(1000, 10**9, trainers=3), 1)
     assert first.nbytes == first.trainer_bytes == follower.nbytes == 10**9
     assert follower.trainer_bytes < follower.nbytes / 10

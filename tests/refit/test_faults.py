@@ -214,13 +214,13 @@ def test_a_relay_that_plans_the_next_version_passes_on_no_tile_as_the_last_one(j
     first.update(1, WAIT)
     asking, planned, query = Gate(job), threading.Event(), Mover.query
 
-    def held_up(mover, holding, message):
+    def held_up(mover, holding, message, wait):
         if holding.contact.agent == relay.agent.id:
             asking()
-        elif message.commit.version == 2:
+        elif message.version == 2:
             planned.set()
             assert done.wait(WAIT)
-        return query(mover, holding, message)
+        return query(mover, holding, message, wait)
 
     job.callback((done := threading.Event()).set)
     monkeypatch.setattr(Mover, "query", held_up)

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from kuberefit.net import patch_log
-from kuberefit.net.patch_log import KEPT_VERSIONS
+from kuberefit.tiles import patch_log
+from kuberefit.tiles.patch_log import KEPT_VERSIONS
 from tests.refit.rig import WAIT, Steps, eventually, flip, weights
 
 ROWS = 100_000

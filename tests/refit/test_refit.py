@@ -184,7 +184,7 @@ def test_a_warm_refit_allocates_registers_captures_and_plans_nothing(job, monkey
         ("kuberefit.receiver", "capture"),
         ("kuberefit.net.staging", "plan"),
         ("kuberefit.trainer.snapshots", "cut"),
-        ("kuberefit.net.holders", "assemble"),
+        ("kuberefit.net.sources", "assemble"),
         ("kuberefit.rendezvous.client.RendezvousClient", "find_holders"),
         ("kuberefit.rendezvous.client.RendezvousClient", "fetch"),
     ]:

@@ -10,8 +10,8 @@ import pytest
 from kuberefit import Client
 from kuberefit.agent.loop import Agent
 from kuberefit.agent.sidecar import serve_last_version
+from kuberefit.agent.snapshots import ServedSnapshots
 from kuberefit.errors import OutOfSharedMemory, UnsupportedReshard
-from kuberefit.net.snapshots import ServedSnapshots
 from kuberefit.rendezvous.identity import Identity
 from kuberefit.tiles import host
 from tests.refit.rig import WAIT, Gate, eventually

@@ -8,7 +8,6 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from kuberefit import NotFinite, UnsupportedReshard
-from kuberefit.agent import copies
 from kuberefit.rendezvous.metrics import FleetCollector
 from tests.refit.rig import WAIT, eventually, weights
 
@@ -99,30 +98,12 @@ def test_copies_that_differ_are_named_from_the_first_version_and_whenever_they_d
     eventually(lambda: "elements of norm," in caplog.text and "elements of by_rows," in caplog.text)
 
 
-def test_more_copies_than_one_version_compares_are_all_reached_in_turn(job, monkeypatch):
-    monkeypatch.setattr(copies, "MAX_COPIES", 3)
+def test_a_copy_that_differs_on_the_last_of_three_ranks_is_found_in_the_first_version(job):
     own = [weights(1) for _ in range(3)]
     own[2]["norm"][0] += 1
-    ranks = [job.publisher(own[rank], rank=rank, world_size=3) for rank in range(3)]
-    versions, compared, compare = iter(range(1, 100)), [], copies.Copies.compare
-
-    def note(self, commit):
-        warning = compare(self, commit)
-        compared.append(commit.version)
-        return warning
-
-    monkeypatch.setattr(copies.Copies, "compare", note)
-
-    def found():
-        version = next(versions)
-        for rank in ranks:
-            rank.publish(version)
-        # Ranks that have moved on can no longer be asked about this version.
-        eventually(lambda: version in compared)
-        return job.client.status().warning
-
-    assert "elements of norm," in eventually(found)
-    assert next(versions) > 3
+    for rank in [job.publisher(own[rank], rank=rank, world_size=3) for rank in range(3)]:
+        rank.publish(1)
+    assert "elements of norm," in eventually(lambda: job.client.status().warning)
 
 
 @pytest.mark.parametrize("computed", [False, True])

@@ -80,7 +80,7 @@ def test_a_rank_keeps_its_share_and_holds_no_gathered_tensor_for_long(ranks):
     ranks[1].publish(1, ((name, census.note(tensor.clone())) for name, tensor in whole.items()))
     assert census.most <= 2
     (snapshot,) = hooks.snapshots(ranks[1].publisher)
-    kept = snapshot.arrangement.layout
+    kept = snapshot.plan.layout
     total = sum(tensor.nbytes for tensor in whole.values())
     assert 0.24 * total < kept.shards.nbytes(kept.catalog).sum() < 0.26 * total
 

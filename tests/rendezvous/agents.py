@@ -8,6 +8,7 @@ import itertools
 import time
 from collections import deque
 
+from kuberefit.agent import jobs
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.pod import AgentSettings, PodMachine
 from kuberefit.errors import Unreachable, VersionGone
@@ -15,6 +16,7 @@ from kuberefit.inference.agreement import Agreement
 from kuberefit.net.address import Address
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_SET, PROTOCOL, copy, key, to_failure
+from kuberefit.net.staging import Plan
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import documents_pb2 as documents
 from kuberefit.v1 import rendezvous_pb2 as pb
@@ -135,15 +137,15 @@ class Agent:
                 self.ranks[effect.connection].inbox.append(effect.message)
             elif isinstance(effect, do.Cancel):
                 self.cancelled.add(effect.job)
-            elif isinstance(effect, do.Job):
+            elif isinstance(effect, do.Start):
                 self.jobs.append(effect)
 
     def work(self):
         """Ends its oldest job."""
         if self.jobs:
-            job = self.jobs.popleft()
-            result = None if job in self.cancelled else self.result_of(job)
-            self.pod.finished(job, result, self.job.now)
+            start = self.jobs.popleft()
+            result = None if start.job in self.cancelled else self.result_of(start.job)
+            start.on_end(result, self.job.now)
         self.step()
 
     def result_of(self, job):
@@ -210,7 +212,7 @@ class TrainerRank(Agent):
 
     def publish(self):
         layout = f"{self.life} {self.next // RECUT_VERSIONS} {self.rank}"
-        snapshot = pb.Snapshot(version=self.next, layout=layout)
+        snapshot = pb.Snapshot(version=self.next, layout=layout, digests=bytes(16))
         offer = local.SnapshotOffer(slot=self.next % 2, snapshot=snapshot)
         self.withdraw_oldest()
         self.hear(self._connection, local.ToAgent(offer=offer))
@@ -360,8 +362,8 @@ class EngineAgent(Agent):
 
     def work(self):
         """A pull takes two steps, and the store holds no version between them."""
-        job = self.jobs[0] if self.jobs else None
-        if not isinstance(job, do.FetchTiles) or job is self._fetching or job in self.cancelled:
+        job = self.jobs[0].job if self.jobs else None
+        if not isinstance(job, jobs.FetchTiles) or job is self._fetching or job in self.cancelled:
             super().work()
             return
         self._fetching = job
@@ -371,18 +373,18 @@ class EngineAgent(Agent):
             self.staged = None
 
     def result_of(self, job):
-        if isinstance(job, do.OpenVersion):
+        if isinstance(job, jobs.OpenVersion):
             if (manifest := self.job.directory.library.get(job.commit.manifest)) is None:
                 return to_failure(VersionGone("Nobody holds it."))
             (self._manifest,) = self.library.admit([manifest.sealed])
             return local.Capture(key="catalog")
-        if isinstance(job, do.MakePlan):
+        if isinstance(job, jobs.MakePlan):
             tiles = [local.RankTiles(id="tiles")] * len(job.needs)
-            return do.PlanSummary(job.commit.manifest, self._edges, 0, tiles)
-        if isinstance(job, do.FetchTiles):
+            return Plan(job.commit.manifest, self._edges, 0, tiles)
+        if isinstance(job, jobs.FetchTiles):
             self.staged = key(job.commit)
             handovers = [(local.Handover(commit=job.commit), ()) for _ in job.ranks]
-            return do.Pulled(Refit(), handovers=handovers)
+            return jobs.Pulled(Refit(), handovers=handovers)
         return None
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.net.address import Address
 from kuberefit.net.documents import DocumentCache
-from kuberefit.net.holders import VersionIndex
+from kuberefit.net.sources import Manifest
 from kuberefit.store.files import Folder
 from kuberefit.store.history import History
 from kuberefit.store.record import Cut
@@ -16,7 +16,7 @@ from kuberefit.store.writing import TakenVersion
 from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.catalog import Catalog, TensorSpec
 from kuberefit.tiles.host import HostArena
-from kuberefit.tiles.layout import Edges, assemble, cut
+from kuberefit.tiles.layout import Edges, cut
 from kuberefit.tiles.tiling import plan
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit
@@ -62,15 +62,17 @@ class Disk:
         shards = [BoxTable.of(catalog, _rows(tensors, rank, ranks)) for rank in range(ranks)]
         layouts = [self.library.seal_layout(cut(catalog, each, edges)) for each in shards]
         manifest = pb.Document(manifest=pb.Manifest(layouts=[each.id for each in layouts]))
-        assembly = assemble([each.layout for each in layouts])
-        index = VersionIndex(self.library.seal(manifest), layouts, assembly)
-        numbers = index.numbers(plan(assembly, BoxTable.whole(catalog)).tiles)
-        known = self.history.cuts.get(index.manifest.id) or Cut(index, numbers)
-        arena = HostArena(known.tiling.packing.nbytes)
-        for name, place, tile in _tiles(known.tiling, arena):
-            tile[...] = tensors[name][place]
-        commit = Commit(revision=number, run_id="a", version=number, manifest=index.manifest.id)
-        self.history.add(TakenVersion(commit, known, arena, arena.digest(known.tiling.places)))
+        manifest = Manifest.of(self.library.seal(manifest), layouts)
+        tiling, name = plan(manifest.assembly, BoxTable.whole(catalog)), manifest.document.id
+        known = self.history.cuts.get(name) or Cut(manifest, tiling)
+        arena = HostArena(tiling.nbytes)
+        for tensor, place, tile in _tiles(tiling, arena):
+            tile[...] = tensors[tensor][place]
+        digests = arena.digest(tiling.places)
+        documents = known.seal_digests(digests, self.library)
+        commit = Commit(revision=number, run_id="a", version=number, manifest=name)
+        commit.digests = documents[0].id
+        self.history.add(TakenVersion(commit, known, arena, digests, documents))
 
     @property
     def revisions(self):
@@ -80,7 +82,7 @@ class Disk:
         (record,) = (each for each in self.history.sound if each.commit.revision == revision)
         tiling = record.cut.tiling
         tensors = {n: np.zeros(s.shape, s.dtype) for n, s in tiling.catalog.tensors.items()}
-        for name, place, tile in _tiles(tiling, self.history.load(record)):
+        for name, place, tile in _tiles(tiling, self.history.load(record).arena):
             tensors[name][place] = tile
         return tensors
 
@@ -109,7 +111,7 @@ def _rows(tensors, rank, ranks):
 
 
 def _tiles(tiling, arena):
-    for (name, box), at in zip(tiling.tiles.boxes(tiling.catalog), tiling.places[0], strict=True):
+    for (name, box), at in zip(tiling.boxes.boxes(tiling.catalog), tiling.offsets, strict=True):
         place = tuple(slice(low, low + size) for low, size in zip(*box, strict=True))
         dtype = tiling.catalog.tensors[name].dtype
         yield name, place, np.ndarray(box.shape, dtype, arena.array(), int(at))

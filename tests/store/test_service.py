@@ -16,7 +16,7 @@ from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
 from kuberefit.store import reading, service
 from kuberefit.store.files import Folder
-from kuberefit.store.service import StorePuller
+from kuberefit.store.service import Store
 from tests.refit.rig import WAIT, Engine, Gate, Steps, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
 
@@ -111,8 +111,8 @@ def test_a_store_that_hangs_holds_up_neither_the_trainer_nor_the_replicas(job, p
     RunningStore(job, path)
     training, (model, receiver) = Training(job), engine(job)
     training.step(engines=[receiver])
-    gate, take = Gate(job), StorePuller.take
-    monkeypatch.setattr(StorePuller, "take", lambda *arguments: gate() or take(*arguments))
+    gate, take = Gate(job), Store._pull
+    monkeypatch.setattr(Store, "_pull", lambda *arguments: gate() or take(*arguments))
     for _ in range(5):
         receiver.update(training.steps.take(), WAIT)
         assert training.trainer.wait(training.steps.version).serving
@@ -349,8 +349,8 @@ def test_a_trainers_sidecar_lingers_until_the_store_has_its_last_version(
                 ranks.enter_context(job.publisher({"w": shard}, **options)).publish(1)
             status = job.client.status
             eventually(lambda: status().weight_sets.get(failed, status()).warning)
-    gate, take = Gate(job), StorePuller.take
-    monkeypatch.setattr(StorePuller, "take", lambda *arguments: gate() or take(*arguments))
+    gate, take = Gate(job), Store._pull
+    monkeypatch.setattr(Store, "_pull", lambda *arguments: gate() or take(*arguments))
     pod = job.pod("t")
     trainer = job.trainer(rendezvous=pod.address, transport="auto")
     trainer.publish(1)

@@ -1,4 +1,8 @@
-"""Carries out the machines' jobs, with the mover and the engines' drivers."""
+"""The agent's slow work, which its machines ask for and its loop does not wait for.
+
+A job says what to do, and its run() does it on another thread. The jobs of one owner and queue run
+one after another, so each Staging and ServedSnapshots has one caller at a time.
+"""
 
 from __future__ import annotations
 
@@ -6,61 +10,28 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from kuberefit.agent.copies import Copies
-from kuberefit.agent.machines import effects as do
 from kuberefit.agent.metrics import Metrics
+from kuberefit.agent.pipe import Arenas
+from kuberefit.agent.snapshots import Copies, ServedSnapshots
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.net.documents import decode_ints, encode_catalog
-from kuberefit.net.holders import Holders, Lookup
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import timeout_of, to_failure
-from kuberefit.net.snapshots import ServedSnapshots
-from kuberefit.net.sources import Attempt
-from kuberefit.net.staging import Staging
+from kuberefit.net.sources import Attempt, Holders, Lookup
+from kuberefit.net.staging import Plan, Staging
+from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Policy, Refit, TrainerWarning
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Route
 
 log = logging.getLogger(__name__)
 
-
-class WorkQueues:
-    """Work under one key runs in order, on a thread that ends when there is none left."""
-
-    def __init__(self) -> None:
-        self._idle = threading.Condition()
-        self._queues: dict[Hashable, deque[Callable[[], None]]] = {}
-
-    def add(self, key: Hashable, work: Callable[[], None]) -> None:
-        """`work` must not raise."""
-        with self._idle:
-            running = key in self._queues
-            self._queues.setdefault(key, deque()).append(work)
-        if not running:
-            threading.Thread(
-                target=self._run, args=(key,), name="kuberefit-job", daemon=True
-            ).start()
-
-    def wait(self, keys: Callable[[Hashable], bool], timeout: float) -> None:
-        """Until the work under those keys is done."""
-        with self._idle:
-            self._idle.wait_for(lambda: not any(map(keys, self._queues)), timeout)
-
-    def _run(self, key: Hashable) -> None:
-        while True:
-            with self._idle:
-                if not self._queues[key]:
-                    del self._queues[key]
-                    self._idle.notify_all()
-                    return
-                work = self._queues[key].popleft()
-            work()
-
+R = TypeVar("R")
 
 PROGRESS_SECONDS = 1.0
 CLOSE_SECONDS = 10.0
@@ -103,194 +74,338 @@ class _SharedDriver:
         return self._installing.locked() or self._driver.awake()
 
 
-class Cancelled(RefitError):
-    """The job is no longer wanted."""
+class Resources:
+    """Holds what jobs work on. The entries of one owner are used by its jobs alone."""
 
+    def __init__(
+        self, mover: Mover, lookup: Lookup, metrics: Metrics, make_driver: MakeDriver | None
+    ) -> None:
+        self.mover, self.lookup, self.metrics = mover, lookup, metrics
+        self._make_driver = make_driver
+        self.snapshots: dict[str, ServedSnapshots] = {}
+        self.copies: dict[str, Copies] = {}
+        self.stagings: dict[str, Staging] = {}
+        # By the engine's kind and URL.
+        self.drivers: dict[tuple[str, str], _SharedDriver] = {}
 
-class Queue(Enum):
-    """Each owner has these, so that a job that waits for others does not hold up its store."""
+    def staging(self, owner: str) -> Staging:
+        if owner not in self.stagings:
+            self.stagings[owner] = Staging(self.mover, self.lookup, owner)
+        return self.stagings[owner]
 
-    STORE = auto()
-    PEERS = auto()
-    ENGINE = auto()
+    def driver(self, engine: tuple[str, str]) -> _SharedDriver:
+        assert self._make_driver is not None
+        known = self.drivers.get(engine)
+        return known or self.drivers.setdefault(engine, _SharedDriver(self._make_driver(*engine)))
 
 
 @dataclass
-class _RunningJob:
-    """What the loop can change about a job that has begun."""
+class Control:
+    """Lets the loop steer a job that has begun, and hear of its progress."""
 
-    route: Route = field(default_factory=Route)
+    on_progress: Callable[[int], None] = lambda nbytes: None
+    # A new place in the relay tree.
+    route: Route | None = None
     cancelled: bool = False
 
     def check(self) -> None:
         if self.cancelled:
-            raise Cancelled("The job is no longer wanted.")
+            raise RefitError("The job is no longer wanted.")
 
 
-class JobRunner:
-    """The loop starts and steers jobs. The two functions are called from the jobs' threads."""
+class Queue(Enum):
+    """Each owner has these, so that a job that waits for others does not hold up its tiles."""
 
-    def __init__(
-        self,
-        mover: Mover,
-        lookup: Lookup,
-        metrics: Metrics,
-        make_driver: MakeDriver | None,
-        on_end: Callable[[do.Job, do.JobResult], None],
-        on_progress: Callable[[do.Job, int], None],
-    ) -> None:
-        self._mover, self._lookup, self._metrics = mover, lookup, metrics
-        self._make_driver, self._on_end, self._on_progress = make_driver, on_end, on_progress
-        self._queues = WorkQueues()
-        self._running: dict[do.Job, _RunningJob] = {}
-        # By owner. Each entry is used by its owner's jobs alone.
-        self._snapshots: dict[str, ServedSnapshots] = {}
-        self._copies: dict[str, Copies] = {}
-        self._stagings: dict[str, Staging] = {}
-        # By the engine's kind and URL.
-        self._engines: dict[tuple[str, str], _SharedDriver] = {}
+    TILES = auto()
+    PEERS = auto()
+    ENGINE = auto()
 
-    def start(self, job: do.Job) -> None:
-        self._running[job] = _RunningJob(job.route if isinstance(job, do.FetchTiles) else Route())
-        asks_peers = isinstance(job, do.Prove | do.CompareCopies | do.FetchEdges)
-        queue = Queue.PEERS if asks_peers else Queue.STORE
-        queue = Queue.ENGINE if isinstance(job, do.EngineJob) else queue
-        self._queues.add((job.owner, queue), lambda: self._run(job))
 
-    def cancel(self, job: do.Job) -> None:
-        self._running.get(job, _RunningJob()).cancelled = True
+@dataclass(frozen=True, eq=False)
+class Job(Generic[R]):
+    """Slow work, known by its identity, that ends with an R or with a Failure."""
 
-    def reroute(self, job: do.Job, route: Route) -> None:
-        self._running.get(job, _RunningJob()).route = route
+    queue: ClassVar[Queue] = Queue.TILES
+    # The name under which a trainer rank's or a local replica's tiles are served.
+    owner: str
 
-    def awake(self, engine: tuple[str, str]) -> bool:
-        """It asks the engine, so it is slow."""
-        return engine not in self._engines or self._engines[engine].awake()
+    def run(self, using: Resources, control: Control) -> R:
+        raise NotImplementedError
 
-    def close(self) -> None:
-        for job in list(self._running):
-            self.cancel(job)
-        self._queues.wait(lambda key: isinstance(key, tuple) and Queue.STORE in key, CLOSE_SECONDS)
-        self._snapshots, self._stagings = {}, {}
-
-    def _run(self, job: do.Job) -> None:
+    def outcome(self, using: Resources, control: Control) -> R | Failure:
         try:
-            self._running[job].check()
-            result = self._result_of(job)
+            control.check()
+            return self.run(using, control)
         except Exception as error:
             if not isinstance(error, RefitError):
-                log.exception("%s failed", type(job).__name__)
-            result = to_failure(error)
-        del self._running[job]
-        self._on_end(job, result)
+                log.exception("%s failed", type(self).__name__)
+            return to_failure(error)
 
-    def _result_of(self, job: do.Job) -> do.JobResult:
-        match job:
-            case do.ServeTransport():
-                self._mover.serve(job.transport)
-            case do.LetGo():
-                self._release(job.owner)
-            case do.ServeSnapshot():
-                if job.owner not in self._snapshots:
-                    self._snapshots[job.owner] = ServedSnapshots(self._mover, job.owner, job.rank)
-                self._snapshots[job.owner].serve(job.offer, job.arenas, job.transport)
-            case do.WithdrawSnapshot() if job.owner in self._snapshots:
-                self._snapshots[job.owner].withdraw(job.slot)
-            case do.FetchEdges():
-                documents = self._mover.library.admit(self._lookup.fetch(job.names))
-                return pb.ReaderEdges(edges=[document.body.edges for document in documents])
-            case do.Prove() | do.CompareCopies():
-                return self._compare_copies(job.owner, job.commit)
-            case do.OpenVersion():
-                catalog = self._staging(job).open(job.commit).assembly.catalog
-                return pb.Capture(key=catalog.key, catalog=encode_catalog(catalog))
-            case do.MakePlan():
-                return self._plan(job)
-            case do.FetchTiles():
-                return self._fetch(job)
-            case do.RepairTiles():
-                attempt = Attempt(job.damage.commit, job.transport, self._running[job].check)
-                rows = decode_ints(job.damage.rows)
-                return self._pull(attempt, lambda: self._staging(job).repair(attempt, rows))
-            case do.ProbeEngine():
-                return self._engine(job).awake()
-            case do.DriveInstall():
-                try:
-                    self._engine(job).install(job.commit, job.policy)
-                except StillServing as error:
-                    return do.Resumed(to_failure(error))
-        return None
 
-    def _compare_copies(self, owner: str, commit: Commit) -> TrainerWarning:
-        """A new manifest is indexed first, which raises unless its shards leave no gap."""
-        copies = self._copies.get(owner)
-        if copies is None or copies.manifest != commit.manifest:
-            holders = Holders(self._mover, self._lookup)
-            copies = Copies(self._mover, holders, holders.index(commit))
-            if owner in self._snapshots:
-                self._copies[owner] = copies
-        return copies.compare(commit)
+@dataclass(frozen=True, eq=False)
+class ServeTransport(Job[None]):
+    """Starts a transport now, while nobody waits for it."""
 
-    def _release(self, owner: str) -> None:
-        for part in filter(
-            None, [self._snapshots.pop(owner, None), self._stagings.pop(owner, None)]
-        ):
-            part.close()
-        self._copies.pop(owner, None)
+    transport: str
 
-    def _staging(self, job: do.Job) -> Staging:
-        if job.owner not in self._stagings:
-            self._stagings[job.owner] = Staging(self._mover, self._lookup, job.owner)
-        return self._stagings[job.owner]
+    def run(self, using: Resources, control: Control) -> None:
+        using.mover.serve(self.transport)
 
-    def _engine(self, job: do.EngineJob) -> _SharedDriver:
-        assert self._make_driver is not None
-        known = self._engines.get(job.engine)
-        return known or self._engines.setdefault(
-            job.engine, _SharedDriver(self._make_driver(*job.engine))
-        )
 
-    def _plan(self, job: do.MakePlan) -> do.PlanSummary:
-        planned = self._staging(job).plan(job.commit, job.needs, job.patches_only)
-        return do.PlanSummary(planned.id, planned.edges, planned.plan.wire_bytes, planned.ranks)
+class LetGo(Job[None]):
+    """Lets go of all that the owner has in the mover."""
 
-    def _fetch(self, job: do.FetchTiles) -> do.Pulled:
-        staging, steering = self._staging(job), self._running[job]
-        next_report = time.monotonic() + PROGRESS_SECONDS
+    def run(self, using: Resources, control: Control) -> None:
+        for part in using.snapshots.pop(self.owner, None), using.stagings.pop(self.owner, None):
+            if part:
+                part.close()
+        using.copies.pop(self.owner, None)
+
+
+# A trainer rank's
+
+
+@dataclass(frozen=True, eq=False)
+class ServeSnapshot(Job[None]):
+    """Makes a snapshot readable."""
+
+    rank: int
+    offer: pb.SnapshotOffer
+    arenas: Arenas
+    transport: str
+
+    def run(self, using: Resources, control: Control) -> None:
+        if self.owner not in using.snapshots:
+            using.snapshots[self.owner] = ServedSnapshots(using.mover, self.owner, self.rank)
+        using.snapshots[self.owner].serve(self.offer, self.arenas, self.transport)
+
+
+@dataclass(frozen=True, eq=False)
+class WithdrawSnapshot(Job[None]):
+    """Stops offering a slot's tiles."""
+
+    slot: int
+
+    def run(self, using: Resources, control: Control) -> None:
+        if snapshots := using.snapshots.get(self.owner):
+            snapshots.withdraw(self.slot)
+
+
+@dataclass(frozen=True, eq=False)
+class FetchEdges(Job[pb.ReaderEdges]):
+    """Gets the readers' edges from the rendezvous."""
+
+    queue = Queue.PEERS
+    names: Sequence[str]
+
+    def run(self, using: Resources, control: Control) -> pb.ReaderEdges:
+        documents = using.mover.library.admit(using.lookup.fetch(self.names))
+        return pb.ReaderEdges(edges=[document.body.edges for document in documents])
+
+
+@dataclass(frozen=True, eq=False)
+class CheckShards(Job[TrainerWarning]):
+    """Fails unless the shards of all ranks cover every tensor, and warns if their copies differ."""
+
+    queue = Queue.PEERS
+    commit: Commit
+
+    def run(self, using: Resources, control: Control) -> TrainerWarning:
+        copies = using.copies.get(self.owner)
+        if copies is None or copies.manifest != self.commit.manifest:
+            copies = Copies(Holders(using.mover, using.lookup), Attempt(self.commit))
+            if self.owner in using.snapshots:
+                using.copies[self.owner] = copies
+        return copies.compare(Attempt(self.commit))
+
+
+# A local replica's
+
+
+@dataclass(frozen=True, eq=False)
+class OpenVersion(Job[pb.Capture]):
+    """Reads a version's layouts, and makes the request that asks a rank what it needs of it."""
+
+    commit: Commit
+
+    def run(self, using: Resources, control: Control) -> pb.Capture:
+        catalog = using.staging(self.owner).open(Attempt(self.commit)).assembly.catalog
+        return pb.Capture(key=catalog.key, catalog=encode_catalog(catalog))
+
+
+@dataclass(frozen=True, eq=False)
+class MakePlan(Job[Plan]):
+    """Chooses the tiles that the ranks need, and makes room for them."""
+
+    commit: Commit
+    needs: Sequence[pb.Needs]
+    # The ranks pull whole tiles themselves.
+    patches_only: bool
+
+    def run(self, using: Resources, control: Control) -> Plan:
+        return using.staging(self.owner).plan(Attempt(self.commit), self.needs, self.patches_only)
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """How a pull went. One that failed still has its figures and its suspects."""
+
+    figures: Refit
+    failure: Failure | None = None
+    # The agents that it could not read from.
+    suspects: frozenset[str] = frozenset()
+    # For each rank, unless it failed.
+    handovers: Sequence[tuple[pb.Handover, Sequence[Arena]]] = field(default_factory=list)
+
+    @classmethod
+    def by(cls, pull: Callable[[], object], attempt: Attempt, metrics: Metrics) -> Pulled:
+        failure = None
+        try:
+            pull()
+        except RefitError as error:
+            failure = to_failure(error)
+        metrics.count_pull(attempt.tally)
+        return cls(attempt.tally.figures(), failure, frozenset(attempt.tally.failed))
+
+
+@dataclass(frozen=True, eq=False)
+class FetchTiles(Job[Pulled]):
+    """Stages a commit, and makes each rank's handover."""
+
+    commit: Commit
+    transport: str
+    route: Route
+    suspects: frozenset[str]
+    best_rate: float
+    # For each rank: its tiles, and what its model holds.
+    ranks: Sequence[tuple[pb.RankTiles, Commit]]
+
+    def run(self, using: Resources, control: Control) -> Pulled:
+        staging, next_report = using.staging(self.owner), time.monotonic() + PROGRESS_SECONDS
 
         def report(nbytes: int) -> None:
             nonlocal next_report
             if time.monotonic() >= next_report:
                 next_report = time.monotonic() + PROGRESS_SECONDS
-                self._on_progress(job, nbytes)
+                control.on_progress(nbytes)
+
+        def route() -> Route:
+            return self.route if control.route is None else control.route
 
         attempt = Attempt(
-            job.commit,
-            job.transport,
-            steering.check,
-            lambda: steering.route,
-            job.suspects,
-            job.best_rate,
+            self.commit, self.transport, control.check, route, self.suspects, self.best_rate
         )
-        pulled = self._pull(attempt, lambda: staging.fetch(attempt, report))
+        pulled = Pulled.by(lambda: staging.fetch(attempt, report), attempt, using.metrics)
         if pulled.failure:
             return pulled
-        handovers = [staging.handover(job.commit, tiles, holds) for tiles, holds in job.ranks]
-        return do.Pulled(pulled.figures, None, pulled.suspects, handovers)
+        return replace(pulled, handovers=[staging.handover(self.commit, *r) for r in self.ranks])
 
-    def _pull(self, attempt: Attempt, run: Callable[[], None]) -> do.Pulled:
-        failure = None
+
+@dataclass(frozen=True, eq=False)
+class RepairTiles(Job[Pulled]):
+    """Pulls again the staged tiles that a rank has found damaged."""
+
+    damage: pb.Damage
+    transport: str
+
+    def run(self, using: Resources, control: Control) -> Pulled:
+        staging, numbers = using.staging(self.owner), decode_ints(self.damage.tiles)
+        attempt = Attempt(self.damage.commit, self.transport, control.check)
+        return Pulled.by(lambda: staging.repair(attempt, numbers), attempt, using.metrics)
+
+
+# A driver's
+
+
+@dataclass(frozen=True, eq=False)
+class ProbeEngine(Job[bool]):
+    """Asks the engine of that kind at that URL whether it is awake."""
+
+    queue = Queue.ENGINE
+    engine: tuple[str, str]
+
+    def run(self, using: Resources, control: Control) -> bool:
+        return using.driver(self.engine).awake()
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """How an install ends that failed before any write, and left the engine serving."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True, eq=False)
+class DriveInstall(Job[Resumed | None]):
+    """Pauses the engine, has it install, and resumes it."""
+
+    queue = Queue.ENGINE
+    engine: tuple[str, str]
+    commit: Commit
+    policy: Policy
+
+    def run(self, using: Resources, control: Control) -> Resumed | None:
         try:
-            run()
-        except RefitError as error:
-            failure = to_failure(error)
-        return do.Pulled(self._count(attempt), failure, frozenset(attempt.tally.failed))
+            using.driver(self.engine).install(self.commit, self.policy)
+        except StillServing as error:
+            return Resumed(to_failure(error))
+        return None
 
-    def _count(self, attempt: Attempt) -> Refit:
-        for labels, nbytes in attempt.tally.pulled.items():
-            self._metrics.pulled_bytes.labels(*labels).inc(nbytes)
-        for level, nbytes in attempt.tally.crossed.items():
-            self._metrics.crossed_bytes.labels(level).inc(nbytes)
-        if attempt.tally.corrupt:
-            self._metrics.failures.labels("CorruptTransfer").inc(attempt.tally.corrupt)
-        return attempt.tally.figures()
+
+class JobRunner:
+    """Runs each queue's jobs in order, on a thread that ends when there are none left."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources
+        self._controls: dict[Job[Any], Control] = {}
+        # Guards the queues, and is notified when one has emptied.
+        self._idle = threading.Condition()
+        self._queues: dict[tuple[str, Queue], deque[Callable[[], None]]] = {}
+
+    def start(
+        self, job: Job[R], on_end: Callable[[R | Failure], None], on_progress: Callable[[int], None]
+    ) -> None:
+        """Queue a job. Its thread calls the two functions, which must not raise."""
+        control = self._controls[job] = Control(on_progress)
+
+        def work() -> None:
+            outcome = job.outcome(self.resources, control)
+            del self._controls[job]
+            on_end(outcome)
+
+        with self._idle:
+            running = (key := (job.owner, job.queue)) in self._queues
+            self._queues.setdefault(key, deque()).append(work)
+        if not running:
+            threading.Thread(
+                target=self._run, args=(key,), name="kuberefit-job", daemon=True
+            ).start()
+
+    def cancel(self, job: Job[Any]) -> None:
+        self._controls.get(job, Control()).cancelled = True
+
+    def reroute(self, job: Job[Any], route: Route) -> None:
+        self._controls.get(job, Control()).route = route
+
+    def awake(self, engine: tuple[str, str]) -> bool:
+        """Ask the engine, which is slow, whether it is awake."""
+        return engine not in self.resources.drivers or self.resources.drivers[engine].awake()
+
+    def close(self) -> None:
+        for job in list(self._controls):
+            self.cancel(job)
+        with self._idle:
+            self._idle.wait_for(
+                lambda: all(queue is not Queue.TILES for _, queue in self._queues), CLOSE_SECONDS
+            )
+        self.resources.snapshots, self.resources.stagings = {}, {}
+
+    def _run(self, key: tuple[str, Queue]) -> None:
+        while True:
+            with self._idle:
+                if not self._queues[key]:
+                    del self._queues[key]
+                    self._idle.notify_all()
+                    return
+                work = self._queues[key].popleft()
+            work()

@@ -19,11 +19,11 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from kuberefit.agent.jobs import JobRunner, MakeDriver
+from kuberefit.agent.jobs import JobRunner, MakeDriver, Resources
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverPhase
 from kuberefit.agent.machines.pod import AgentSettings, PodMachine, why_not_ready
-from kuberefit.agent.metrics import Metrics
+from kuberefit.agent.metrics import Measure, Metrics
 from kuberefit.agent.pipe import AgentEnd, Arenas
 from kuberefit.errors import RefitError
 from kuberefit.net.address import Address, facing
@@ -79,14 +79,7 @@ class Agent:
         self.client = client = RendezvousClient(lambda: self.address, self.id)
         hello = Hello(agent=self.id, pod=settings.pod, contact=self.mover.contact)
         hello.location.CopyFrom(location.encode(settings.location))
-        self.jobs = JobRunner(
-            self.mover,
-            client,
-            self.metrics,
-            make_driver,
-            lambda job, result: self._post(lambda: pod.finished(job, result, time.monotonic())),
-            lambda job, nbytes: self._post(partial(pod.progressed, job, nbytes)),
-        )
+        self.jobs = JobRunner(Resources(self.mover, client, self.metrics, make_driver))
         self._session = RendezvousSession(
             client,
             hello,
@@ -260,10 +253,14 @@ class Agent:
             case do.Tell():
                 if pipe := self._pipes.get(effect.connection):
                     pipe.send(effect.message, effect.arenas)
-            case do.Measure():
+            case Measure():
                 self.metrics.record(effect)
-            case do.Job():
-                self.jobs.start(effect)
+            case do.Start(job, on_end, on_progress):
+                self.jobs.start(
+                    job,
+                    lambda outcome: self._post(lambda: on_end(outcome, time.monotonic())),
+                    lambda nbytes: self._post(partial(on_progress, nbytes)),
+                )
             case do.Cancel():
                 self.jobs.cancel(effect.job)
             case do.Reroute():

@@ -1,14 +1,28 @@
 """An agent's Prometheus metrics. Each agent has its own registry: a process can hold several."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from kuberefit.agent.machines.effects import Measure
+from kuberefit.net.protocol import DEFAULT_SET
+from kuberefit.net.sources import PullStats
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
+@dataclass(frozen=True)
+class Measure:
+    """Record a value in one of the agent's metrics."""
+
+    metric: Literal["stage_seconds", "pause_seconds", "failures", "version_lag"]
+    label: str
+    value: float = 1
+    weight_set: str = DEFAULT_SET
+
+
 class Metrics:
-    """Any thread may count."""
+    """Holds the counters, to which any thread may add."""
 
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
@@ -55,6 +69,14 @@ class Metrics:
         self.connected = Gauge(
             "kuberefit_agent_connected", "1 while it reaches the rendezvous.", registry=registry
         )
+
+    def count_pull(self, stats: PullStats) -> None:
+        for labels, nbytes in stats.pulled.items():
+            self.pulled_bytes.labels(*labels).inc(nbytes)
+        for level, nbytes in stats.crossed.items():
+            self.crossed_bytes.labels(level).inc(nbytes)
+        if stats.corrupt:
+            self.failures.labels("CorruptTransfer").inc(stats.corrupt)
 
     def record(self, measure: Measure) -> None:
         match measure.metric:

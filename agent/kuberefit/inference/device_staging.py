@@ -1,7 +1,5 @@
 """The mode "device": a rank's own tiles wait in its GPU's memory, and it serves them from there."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 
@@ -9,22 +7,27 @@ import numpy as np
 import torch
 
 from kuberefit.inference.in_place import StagedVersion
-from kuberefit.inference.reader import Limits, OwnTiles, TileReader
+from kuberefit.inference.reader import Limits, TileReader
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.mover import THREADS
-from kuberefit.net.patch_log import PatchLog
-from kuberefit.net.tileset import UNKNOWN, TileStore
 from kuberefit.tiles.accelerators import NoRoom
 from kuberefit.tiles.arena import Mask, PatchPlaces
 from kuberefit.tiles.device import DeviceArena
-from kuberefit.tiles.tiling import pack
+from kuberefit.tiles.patch_log import UNKNOWN, PatchLog, PatchWriter
+from kuberefit.tiles.tileset import Target, TileSet
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.tiles.uploader import GpuUploader
 from kuberefit.v1.fleet_pb2 import Refit
+from kuberefit.v1.sidecar_pb2 import Handover
 
 
 class DeviceStaging:
-    """The agent brings the patches, and the rank the whole tiles. Any thread may call it."""
+    """Keeps a TileSet on the GPU. Any thread may call it.
+
+    The agent brings the patches, and the rank pulls the whole tiles. The arena's stamp works as on
+    the host: it is cleared before another version's bytes are written.
+    """
 
     def __init__(self, device: torch.device, reader: TileReader, name: str) -> None:
         self.device, self._reader, self._name = device, reader, name
@@ -32,75 +35,52 @@ class DeviceStaging:
         self._lock = threading.Lock()
         self._stamps = itertools.count(1)
         self.arena: DeviceArena | None = None
-        self._store: TileStore | None = None
+        self._tiles: TileSet | None = None
 
-    def arrange(self, tiles: OwnTiles) -> OwnTiles:
-        """Makes room for these tiles, and returns them with their places in its own arena."""
-        packing = pack(tiles.catalog, tiles.boxes, tiles.boxes.tensor)
-        offsets = packing.offsets[np.argsort(packing.order)]
-        places = tiles.places._replace(offsets=offsets)
+    def arrange(self, handed: Tiling) -> Tiling:
+        """Make room for these tiles, and return them with their places in its own arena."""
+        tiling = Tiling.packed(handed.catalog, handed.boxes, handed.numbers)
+        # Peers get their patches from the agent, so this log stays empty.
+        log = PatchWriter(tiling.sizes, self._reader.mover.allocate_for_patches)
         with self._lock:
             self._reader.check_quiet()
-            old = self._store
-            if not (
-                old
-                and np.array_equal(old.tiles, tiles.numbers)
-                and all(map(np.array_equal, old.places, places))
-            ):
-                self._make_room(packing.nbytes)
-                self._store = TileStore(tiles.numbers, places, self.arena, PatchLog())
-                self._reader.mover.expose(self._name, [self._store])
-        return tiles._replace(
-            store_rows=np.arange(len(offsets)),
-            places=places,
-            blocks=packing.blocks,
-            block_offsets=packing.block_offsets,
-        )
+            old, arena = self._tiles, self._make_room(tiling.nbytes)
+            if old and old.arena is arena:
+                self._tiles = old.retile(tiling, log)
+            else:
+                self._tiles = TileSet(tiling, arena, log)
+            self._reader.mover.expose(self._name, [self._tiles])
+        return tiling
 
-    def fill(self, tiles: OwnTiles, delivery: StagedVersion, limits: Limits) -> None:
-        """Brings it to the delivery's version. What it pulls is added to the handover's figures."""
+    def fill(self, staged: StagedVersion, limits: Limits) -> None:
+        """Bring it to that version, and add what it pulls to the handover's figures."""
         with self._lock:
-            store, arena, handover = self._store, self.arena, delivery.handover
-            if store is None or arena is None:
+            tiles, arena, handover = self._tiles, self.arena, staged.handover
+            if tiles is None or arena is None:
                 return
             commit = handover.commit
-            if (
-                arena.stamp
-                and store.run_id == commit.run_id
-                and (store.versions == commit.version).all()
-            ):
-                handover.stamp = arena.stamp  # An earlier handover of this version stays good.
-                return
-            arena.stamp = 0
-            self._reader.check_quiet()
-            with store.lock:
-                if store.run_id != commit.run_id:
-                    store.run_id, store.versions[:] = commit.run_id, UNKNOWN
-            if not handover.no_delta:
-                same = np.flatnonzero((store.digests == delivery.digests) & (store.digests != 0))
-                self._note(same, delivery)
-                for since in set(store.versions.tolist()) - {UNKNOWN, commit.version}:
-                    self._patch(since, delivery)
-            self._pull(tiles, delivery, handover.pull, limits)
-            arena.stamp = handover.stamp = next(self._stamps)
-
-    def repair(
-        self, rows: Ints, tiles: OwnTiles, delivery: StagedVersion, refit: Refit, limits: Limits
-    ) -> None:
-        with self._lock:
-            if self._store and self.arena and self.arena.stamp == delivery.handover.stamp:
+            tiles.aim_at(Target(staged.digests, commit.run_id, commit.version, handover.no_delta))
+            if tiles.missing().any():
+                arena.stamp = 0
                 self._reader.check_quiet()
-                self._store.forget(rows)
-                self._pull(tiles, delivery, refit, limits)
+                for since in set(tiles.versions.tolist()) - {UNKNOWN, commit.version}:
+                    self._patch(tiles, since, staged.log)
+                self._pull(tiles, handover, handover.pull, limits)
+            arena.stamp = handover.stamp = arena.stamp or next(self._stamps)
+
+    def repair(self, numbers: Ints, staged: StagedVersion, refit: Refit, limits: Limits) -> None:
+        with self._lock:
+            if self._tiles and self.arena and self.arena.stamp == staged.handover.stamp:
+                self._reader.check_quiet()
+                self._tiles.forget(self._tiles.tiling.find(numbers)[0])
+                self._pull(self._tiles, staged.handover, refit, limits)
 
     def close(self) -> None:
         with self._lock:
             self._let_go()
 
-    def _make_room(self, nbytes: int) -> None:
-        """A first plan also has bytes that it never needs, so the next is often smaller."""
-        if self._store:
-            self._store.forget(slice(None))
+    def _make_room(self, nbytes: int) -> DeviceArena:
+        """Keep the arena unless it is too small, or much too large, as a first plan's often is."""
         old = self.arena
         if not (old and nbytes <= old.nbytes <= nbytes * 9 // 8):
             try:
@@ -112,52 +92,37 @@ class DeviceStaging:
         if old and old is not self.arena:
             old.linger()
         assert self.arena is not None
-        self.arena.stamp = 0
+        return self.arena
 
     def _let_go(self) -> None:
         self._reader.mover.expose(self._name, [])
         if self.arena and self._reader.mover.listening:
             self.arena.linger()
-        self._store = self.arena = None
+        self._tiles = self.arena = None
 
-    def _patch(self, since: int, delivery: StagedVersion) -> None:
-        """The tiles that are at version `since`, as far as patches lead on from there."""
-        store, arena = self._store, self.arena
-        assert store and arena
-        if not (steps := delivery.log.between(since, delivery.handover.commit.version)):
+    def _patch(self, tiles: TileSet, since: int, log: PatchLog) -> None:
+        """Patch the tiles that are at version `since`, as far as patches lead on from there."""
+        if not (steps := log.between(since, tiles.target.version)):
             return
         whole = np.any([step.sizes == WHOLE for step in steps], axis=0)
-        rows = np.flatnonzero((store.versions == since) & ~whole)
-        digests = store.digests[rows]
-        store.forget(rows)
+        rows = np.flatnonzero((tiles.versions == since) & ~whole)
 
-        def apply(wave: Ints, patches: PatchPlaces) -> None:
-            own = rows[wave]
-            after = digests[wave] + arena.patch(store.places.take(own), patches)
-            self._note(own[after == delivery.digests[own]], delivery)
+        def apply(batch: Ints, patches: PatchPlaces) -> None:
+            tiles.take_patches(rows[batch], patches)
+            self._reader.mover.tiles.announce()
 
         self._uploader.carry_patches([step.patches.take(rows) for step in steps], apply, THREADS)
 
-    def _pull(self, tiles: OwnTiles, delivery: StagedVersion, refit: Refit, limits: Limits) -> None:
-        store, arena = self._store, self.arena
-        assert store and arena
-        self._reader.begin(delivery.handover, refit, limits)
-        rows = np.flatnonzero(store.versions != delivery.handover.commit.version)
-        store.forget(rows)
+    def _pull(self, tiles: TileSet, handover: Handover, refit: Refit, limits: Limits) -> None:
+        assert self.arena is not None
+        self._reader.begin(handover, refit, limits)
+        rows = np.flatnonzero(tiles.missing())
+        tiles.forget(rows)
 
         def take(landed: Ints) -> Mask:
-            own = rows[landed]
-            good: Mask = arena.digest(store.places.take(own)) == delivery.digests[own]
-            self._note(own[good], delivery)
-            return good
+            right = tiles.take_tiles(rows[landed])
+            self._reader.mover.tiles.announce()
+            return right
 
-        self._reader.pull(tiles, rows, arena.addresses(store.places.offsets[rows]), take)
-
-    def _note(self, rows: Ints, delivery: StagedVersion) -> None:
-        """These tiles have the delivery's version, and may be passed on."""
-        store = self._store
-        assert store is not None
-        with store.lock:
-            store.digests[rows] = delivery.digests[rows]
-            store.versions[rows] = delivery.handover.commit.version
-        self._reader.mover.tiles.announce()
+        addresses = self.arena.addresses(tiles.tiling.offsets[rows])
+        self._reader.pull(tiles.tiling, rows, addresses, take)

@@ -16,7 +16,7 @@ from kuberefit.errors import TransferFailed
 from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.live import Copy, TileWrites
-from kuberefit.inference.reader import OwnTiles, TileReader
+from kuberefit.inference.reader import TileReader
 from kuberefit.kernels import Installed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import accelerators
@@ -25,6 +25,7 @@ from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tensors import as_tensor, blocks_in, new_scratch
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.tiles.uploader import SCRATCH_BYTES, Batches
 from kuberefit.v1.fleet_pb2 import Commit
 
@@ -44,7 +45,7 @@ class DirectInstall:
     """A recipe, bound to one plan. Patches come before the pause, and whole tiles in it."""
 
     def __init__(
-        self, recipe: Installable, tiles: OwnTiles, reader: TileReader, scratch: Scratch
+        self, recipe: Installable, tiles: Tiling, reader: TileReader, scratch: Scratch
     ) -> None:
         self._recipe, self._tiles, self._reader = recipe, tiles, reader
         self._scratch, places = scratch.arena, tiles.places
@@ -71,28 +72,28 @@ class DirectInstall:
         self._landing = alone & reachable & ~np.isin(live.rows, self._copied)
         reader.mover.register(self._regions)
 
-    def check(self, delivery: StagedVersion, holds: Commit) -> None:
+    def check(self, staged: StagedVersion, holds: Commit) -> None:
         """A holder that is away must be found out while the engine still has a whole version."""
         self._reader.check_quiet()
-        rows, patched = self.in_place.live.rows, self.in_place.to_patch(delivery, holds)
+        rows, patched = self.in_place.live.rows, self.in_place.to_patch(staged, holds)
         whole = np.ones(len(self._tiles.boxes), bool)
         whole[rows[patched]] = False
         whole[rows[~patched]] = whole[self._copied] = True
         self._reader.check_held(self._tiles, np.flatnonzero(whole))
 
-    def prove(self, delivery: StagedVersion) -> None:
-        self._recipe.prove(partial(self._fetch, delivery=delivery))
+    def prove(self, staged: StagedVersion) -> None:
+        self._recipe.prove(partial(self._fetch, staged=staged))
 
-    def install(self, delivery: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
+    def install(self, staged: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
         def copy() -> None:
-            wrong = self.in_place.install(delivery, holds, None, written)
-            self._land(wrong[self._landing[wrong]], delivery)
-            self._pass_through_scratch(wrong[~self._landing[wrong]], delivery)
+            wrong = self.in_place.install(staged, holds, None, written)
+            self._land(wrong[self._landing[wrong]], staged)
+            self._pass_through_scratch(wrong[~self._landing[wrong]], staged)
             for copies in self._copies.values():
                 written.add_copies(copies)
 
         def fetch(name: str, box: Box, into: Tensor) -> None:
-            self._fetch(name, box, into, delivery)
+            self._fetch(name, box, into, staged)
             written.whole[WhyWhole.LOADED] += into.nbytes
 
         self._recipe.install(copy, fetch)
@@ -100,32 +101,32 @@ class DirectInstall:
     def close(self) -> None:
         self._reader.mover.deregister(self._regions)
 
-    def _land(self, entries: Ints, delivery: StagedVersion) -> None:
+    def _land(self, entries: Ints, staged: StagedVersion) -> None:
         live = self.in_place.live
         rows = live.rows[entries]
 
         def take(landed: Ints) -> Mask:
-            good: Mask = live.digest(entries[landed]) == delivery.digests[rows[landed]]
+            good: Mask = live.digest(entries[landed]) == staged.digests[rows[landed]]
             return good
 
         self._reader.pull(self._tiles, rows, live.addresses(entries), take)
 
-    def _pass_through_scratch(self, entries: Ints, delivery: StagedVersion) -> None:
+    def _pass_through_scratch(self, entries: Ints, staged: StagedVersion) -> None:
         """Brings these entries' tiles, and every tile that torch copies."""
         live = self.in_place.live
 
         def use(rows: Ints) -> None:
             own = entries[np.isin(live.rows[entries], rows)]
-            digests, offsets = delivery.digests[live.rows[own]], self._waves.offsets[live.rows[own]]
+            digests, offsets = staged.digests[live.rows[own]], self._waves.offsets[live.rows[own]]
             whole = TileWrites([], np.zeros(len(own), bool), digests, self._scratch, offsets)
             if (live.install(own, whole, None, 1) == Installed.WRONG).any():
                 raise TransferFailed("A tile changed between its check and its copy.")
             accelerators.copy_all([c for row in rows.tolist() for c in self._copies.get(row, ())])
 
         rows = np.union1d(live.rows[entries], self._copied)
-        self._pull_waves(rows, self._waves.take(rows), delivery, lambda which: use(rows[which]))
+        self._pull_waves(rows, self._waves.take(rows), staged, lambda which: use(rows[which]))
 
-    def _fetch(self, name: str, box: Box, into: Tensor, delivery: StagedVersion) -> None:
+    def _fetch(self, name: str, box: Box, into: Tensor, staged: StagedVersion) -> None:
         tiles = self._tiles
         same_tensor = tiles.rows_of(name)
         wanted = BoxTable.of(tiles.catalog, [(name, box)])
@@ -140,10 +141,10 @@ class DirectInstall:
         def use(which: Ints) -> None:
             accelerators.copy_all([copies[number] for number in which.tolist()])
 
-        self._pull_waves(rows, waves, delivery, use)
+        self._pull_waves(rows, waves, staged, use)
 
     def _pull_waves(
-        self, rows: Ints, waves: Batches, delivery: StagedVersion, use: Callable[[Ints], None]
+        self, rows: Ints, waves: Batches, staged: StagedVersion, use: Callable[[Ints], None]
     ) -> None:
         """`use` is told which of `rows` lie verified at their places in the scratch arena."""
         scratch, places = self._scratch, Places(waves.offsets, *self._tiles.places.take(rows)[1:])
@@ -151,7 +152,7 @@ class DirectInstall:
 
             def take(landed: Ints, wave: Ints = wave) -> Mask:
                 which = wave[landed]
-                good: Mask = scratch.digest(places.take(which)) == delivery.digests[rows[which]]
+                good: Mask = scratch.digest(places.take(which)) == staged.digests[rows[which]]
                 use(which[good])
                 return good
 

@@ -15,8 +15,8 @@ from kuberefit.kernels import WHOLE, Installed
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.mover import THREADS
-from kuberefit.net.patch_log import PatchLog, Step
 from kuberefit.tiles.arena import Arena, Mask, Places
+from kuberefit.tiles.patch_log import PatchLog, Step
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.sidecar_pb2 import Handover
 
@@ -84,10 +84,10 @@ class InPlace:
         self._mends = np.zeros(len(self.live.rows), np.int64)
         self._installs = 0
 
-    def to_patch(self, delivery: StagedVersion, holds: Commit) -> Mask:
+    def to_patch(self, staged: StagedVersion, holds: Commit) -> Mask:
         """The entries that the next install tries to patch. It writes the others whole."""
         hopeful = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
-        tried: Mask = self._has_patch(delivery.steps_from(holds)) & hopeful
+        tried: Mask = self._has_patch(staged.steps_from(holds)) & hopeful
         return tried
 
     def _has_patch(self, steps: list[Step] | WhyWhole) -> Mask:
@@ -96,26 +96,26 @@ class InPlace:
             has_patch &= step.sizes[self.live.rows] != WHOLE
         return has_patch
 
-    def send_ahead(self, delivery: StagedVersion, holds: Commit) -> None:
-        self.live.send_ahead(*self._order(delivery, holds, None), THREADS)
+    def send_ahead(self, staged: StagedVersion, holds: Commit) -> None:
+        self.live.send_ahead(*self._order(staged, holds, None), THREADS)
 
     def _order(
-        self, delivery: StagedVersion, holds: Commit, staging: Arena | None
+        self, staged: StagedVersion, holds: Commit, staging: Arena | None
     ) -> tuple[TileWrites, object]:
         """With a name for its patches."""
-        found, rows = delivery.steps_from(holds), self.live.rows
+        found, rows = staged.steps_from(holds), self.live.rows
         steps = [] if isinstance(found, WhyWhole) else found
-        patches, tried = [step.patches.take(rows) for step in steps], self.to_patch(delivery, holds)
+        patches, tried = [step.patches.take(rows) for step in steps], self.to_patch(staged, holds)
         return TileWrites(
-            patches, tried, delivery.digests[rows], staging, self._places.offsets
+            patches, tried, staged.digests[rows], staging, self._places.offsets
         ), steps
 
     def install(
-        self, delivery: StagedVersion, holds: Commit, staging: Arena | None, written: InstalledBytes
+        self, staged: StagedVersion, holds: Commit, staging: Arena | None, written: InstalledBytes
     ) -> Ints:
         """Returns the entries that are still wrong. With no staging, those are to be pulled."""
         self.live.check_unmoved()
-        steps, (order, name) = delivery.steps_from(holds), self._order(delivery, holds, staging)
+        steps, (order, name) = staged.steps_from(holds), self._order(staged, holds, staging)
         has_patch, tried = self._has_patch(steps), order.to_patch
         missing = steps if isinstance(steps, WhyWhole) else WhyWhole.NO_PATCH
         self._installs += 1

@@ -14,17 +14,24 @@ from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
 from kuberefit.inference.in_place import InstalledBytes, StagedVersion
-from kuberefit.inference.reader import Limits, OwnTiles, TileReader
+from kuberefit.inference.reader import Limits, TileReader
 from kuberefit.inference.staged import StagedInstall, StagingDamaged
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import decode_catalog, decode_ints, encode_boxes
-from kuberefit.net.patch_log import PatchLog, Step
+from kuberefit.net.documents import (
+    decode_catalog,
+    decode_ints,
+    decode_step,
+    decode_tiling,
+    encode_boxes,
+)
 from kuberefit.net.protocol import require, some
 from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.device import DeviceArena, can_hold_tiles
 from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.patch_log import PatchLog
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.transport_pb2 import Contact
@@ -47,9 +54,10 @@ class Mode(StrEnum):
 
 
 class Installer:
-    """Its methods are never called at the same time, but for bring_near() and repair().
+    """Takes each handover from its arrival to its install, in any of the modes.
 
-    `reader` gives the rank's own, and `store` is the name under which it would serve tiles.
+    Its methods are never called at the same time, but for bring_near() and repair(). `reader`
+    gives the rank's own, and `store` is the name under which it would serve tiles.
     """
 
     def __init__(
@@ -63,7 +71,7 @@ class Installer:
         self._make_reader, self._store = reader, store
         self._catalog = Catalog({})
         self.recipe: Installable | None = None
-        self._tiles: OwnTiles | None = None
+        self._tiles: Tiling | None = None
         self._bound: StagedInstall | DirectInstall | None = None
         self._reader: TileReader | None = None
         # Direct mode has the first, and device mode the second unless the model is on no GPU.
@@ -89,7 +97,7 @@ class Installer:
             log.info("The loader ignores %d tensors: %s", len(recipe.unused), some(recipe.unused))
         needs = ((name, box) for name, boxes in recipe.needs.items() for box in boxes)
         boxes = encode_boxes(BoxTable.of(catalog, needs))
-        self._equip(mode)
+        self._allocate_buffers(mode)
         self.recipe = recipe
         return pb.Needs(boxes=boxes)
 
@@ -99,80 +107,79 @@ class Installer:
         if handover.HasField("tiles"):
             self._unbind()
             self._tiles = self._arena = None
-            tiles = OwnTiles.decode(handover.tiles, self._catalog)
+            tiles = decode_tiling(handover.tiles, self._catalog)
             self._tiles = self._staging.arrange(tiles) if self._staging else tiles
-        require(self._tiles, "a version was handed over with no tiles")
+        require(self._tiles is not None, "a version was handed over with no tiles")
         assert self._tiles is not None
         arena = self._arena_of(self._tiles, arenas.get(handover.arena))
         if arena is not self._arena:
             self._unbind()
-        self._arena, count = arena, len(self._tiles.boxes)
-        steps = [Step.decode(changes, count, arenas) for changes in handover.changes]
+        self._arena, count = arena, len(self._tiles)
+        steps = [decode_step(changes, count, arenas) for changes in handover.changes]
         for step in steps:
             if step.arena and step.arena.id not in self._arenas:
                 step.arena.populate()
         self._arenas = arenas
         return StagedVersion(handover, decode_ints(handover.digests, count), PatchLog(steps))
 
-    def bring_near(self, delivery: StagedVersion, limits: Limits) -> None:
-        """The slow part. It does not look at the model, which others may meanwhile."""
+    def bring_near(self, staged: StagedVersion, limits: Limits) -> None:
+        """Pull to the GPU, or pin staging. This is slow, so it leaves the model to others."""
         tiles, arena, staging, reader = self._tiles, self._arena, self._staging, self._reader
         if reader:
-            reader.get_ready(delivery.handover)
-        if tiles and staging:
-            staging.fill(tiles, delivery, limits)
-        elif tiles and isinstance(arena, HostArena) and self._bound is None:
+            reader.get_ready(staged.handover)
+        if staging:
+            staging.fill(staged, limits)
+        elif tiles is not None and isinstance(arena, HostArena) and self._bound is None:
             gpu = next(iter(accelerators.gpus(self.devices())), None)
-            pinning.unpin_all_but(arena, *tiles.places[:2])
-            pinning.pin(arena, *tiles.places[:2], gpu, paced=True)
+            pinning.unpin_all_but(arena, tiles.offsets, tiles.sizes)
+            pinning.pin(arena, tiles.offsets, tiles.sizes, gpu, paced=True)
 
-    def prepare(self, delivery: StagedVersion, holds: Commit) -> None:
-        assert self._tiles and self.recipe
+    def prepare(self, staged: StagedVersion, holds: Commit) -> None:
+        assert self._tiles is not None and self.recipe
         if self._bound is None and self._arena:
             self._bound = StagedInstall(self.recipe, self._tiles, self._arena)
         elif self._bound is None:
             assert self._reader and self._scratch
             self._bound = DirectInstall(self.recipe, self._tiles, self._reader, self._scratch)
-        self._bound.in_place.send_ahead(delivery, holds)
+        self._bound.in_place.send_ahead(staged, holds)
 
-    def prove_early(self, delivery: StagedVersion) -> None:
-        """If the values are at hand. Else check() does it."""
+    def prove_early(self, staged: StagedVersion) -> None:
+        """Check that the values make a whole refit, if they are at hand. Else check() does."""
         if isinstance(self._bound, StagedInstall):
             with suppress(StagingDamaged):
-                self._bound.prove(delivery)
-                self._proved = delivery
+                self._bound.prove(staged)
+                self._proved = staged
 
     # In the pause
 
-    def check(self, delivery: StagedVersion, holds: Commit, refit: Refit, limits: Limits) -> None:
-        """Raises if an install must not start. Its pulls, and the install's, go into `refit`."""
+    def check(self, staged: StagedVersion, holds: Commit, refit: Refit, limits: Limits) -> None:
+        """Raise if an install must not start. Its pulls, and the install's, go into `refit`."""
         if self._bound is None:
-            version = delivery.handover.commit.version
+            version = staged.handover.commit.version
             raise InstallFailed(f"The model changed as the install of version {version} began.")
         if self._reader and self._scratch:
-            self._reader.begin(delivery.handover, refit, limits)
-        self._bound.check(delivery, holds)
-        if self._proved is not delivery:
-            self._bound.prove(delivery)
-            self._proved = delivery
+            self._reader.begin(staged.handover, refit, limits)
+        self._bound.check(staged, holds)
+        if self._proved is not staged:
+            self._bound.prove(staged)
+            self._proved = staged
 
-    def install(self, delivery: StagedVersion, holds: Commit, refit: Refit) -> None:
-        """After check(). Adds its figures to `refit`."""
+    def install(self, staged: StagedVersion, holds: Commit, refit: Refit) -> None:
+        """Write the version into the model, after check(), and add the figures to `refit`."""
         assert self.recipe and self._bound
         began, pulled, written = time.perf_counter(), refit.stages["pull"], InstalledBytes()
         devices = self.devices()
         accelerators.synchronize(devices)
-        self._bound.install(delivery, holds, written)
+        self._bound.install(staged, holds, written)
         accelerators.synchronize(devices)
         written.record(refit)
         refit.needed_bytes = self.recipe.needed_bytes
         refit.stages["install"] += time.perf_counter() - began - (refit.stages["pull"] - pulled)
 
-    def repair(self, rows: Ints, delivery: StagedVersion, refit: Refit, limits: Limits) -> bool:
-        """Pulls damaged tiles again. Returns False if they are the agent's to repair."""
-        tiles, staging = self._tiles, self._staging
-        if tiles and staging:
-            staging.repair(rows, tiles, delivery, refit, limits)
+    def repair(self, numbers: Ints, staged: StagedVersion, refit: Refit, limits: Limits) -> bool:
+        """Pull damaged tiles again. Return False if they are the agent's to repair."""
+        if staging := self._staging:
+            staging.repair(numbers, staged, refit, limits)
         return staging is not None
 
     def forget_recipe(self) -> None:
@@ -181,11 +188,11 @@ class Installer:
 
     def close(self) -> None:
         self.forget_recipe()
-        self._equip(Mode.STAGED)
+        self._allocate_buffers(Mode.STAGED)
         self._reader, self._scratch, self._arena, self._arenas = None, None, None, {}
 
-    def _equip(self, mode: Mode) -> None:
-        """With what that mode needs where the model is now."""
+    def _allocate_buffers(self, mode: Mode) -> None:
+        """Allocate direct mode's scratch, or device mode's staging, where the model is now."""
         devices = set() if mode is Mode.STAGED else self.devices()
         usable = (gpu.device for gpu in accelerators.gpus(devices) if can_hold_tiles(gpu.device))
         device = next(usable, accelerators.CPU)
@@ -202,14 +209,13 @@ class Installer:
             self._reader = self._reader or self._make_reader()
             self._staging = DeviceStaging(device, self._reader, self._store)
 
-    def _arena_of(self, tiles: OwnTiles, handed: object) -> HostArena | DeviceArena | None:
+    def _arena_of(self, tiles: Tiling, handed: object) -> HostArena | DeviceArena | None:
         if self._staging or self._scratch:
             return self._staging.arena if self._staging else None
         require(isinstance(handed, HostArena), "a version was handed over with no arena")
         assert isinstance(handed, HostArena)
         if handed is not self._arena:
-            inside = handed.contains(tiles.block_offsets, tiles.blocks.nbytes(tiles.catalog))
-            require(inside and handed.contains(*tiles.places[:2]), "a tile lies outside its arena")
+            require(handed.contains(tiles.offsets, tiles.sizes), "a tile lies outside its arena")
         return handed
 
     def _unbind(self) -> None:

@@ -88,7 +88,7 @@ class Preparer:
         self._pull_to_gpu = CancellableThread("kuberefit-stage")
         # These two are under the connection's lock.
         self.needs = pb.Needs()
-        self.delivery: StagedVersion | None = None
+        self.staged: StagedVersion | None = None
 
     # On the engine's threads
 
@@ -135,10 +135,10 @@ class Preparer:
     def ask_for_capture(self) -> None:
         self._send_needs(pb.Needs())
 
-    def set_delivery(self, delivery: StagedVersion | None) -> None:
+    def set_staged(self, staged: StagedVersion | None) -> None:
         """The caller reports the change."""
-        self.delivery = delivery
-        self._agreement.handed = delivery.handover.commit if delivery else Commit()
+        self.staged = staged
+        self._agreement.handed = staged.handover.commit if staged else Commit()
 
     def refuse(
         self, error: Exception, catalog: str, commit: Commit, transient: bool | None = None
@@ -217,16 +217,16 @@ class Preparer:
             self._inspect(thorough=True)
             if outdated():
                 return False
-            delivery = self._installer.receive(handover, arenas)
+            staged = self._installer.receive(handover, arenas)
         # The engine serves meanwhile, so it can wait for a holder that has fallen silent.
-        self._installer.bring_near(delivery, Limits(in_time, patient=lambda: True))
+        self._installer.bring_near(staged, Limits(in_time, patient=lambda: True))
         with self._model:
             if outdated():
                 return False
-            self._installer.prepare(delivery, self._agreement.state.holds)
+            self._installer.prepare(staged, self._agreement.state.holds)
             if not self._asleep():
-                self._installer.prove_early(delivery)
-            self._offer(delivery)
+                self._installer.prove_early(staged)
+            self._offer(staged)
         return True
 
     def _inspect(self, thorough: bool) -> None:
@@ -238,15 +238,15 @@ class Preparer:
             self._installer.forget_recipe()
             with self._connection.lock:
                 self._agreement.lose_weights()
-                self.set_delivery(None)
+                self.set_staged(None)
                 self.ask_for_capture()
                 self._calls.report()
         elif thorough:
             self._inspected = began
 
-    def _offer(self, delivery: StagedVersion | None) -> None:
+    def _offer(self, staged: StagedVersion | None) -> None:
         with self._connection.lock:
-            self.set_delivery(delivery)
+            self.set_staged(staged)
             self._calls.report()
 
     def _send_needs(self, needs: pb.Needs) -> None:

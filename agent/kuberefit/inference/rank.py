@@ -48,7 +48,7 @@ class _UpdateCall:
     limit: float
     began: float = field(default_factory=time.monotonic)
     # Set once it has taken up a decision.
-    delivery: StagedVersion | None = None
+    staged: StagedVersion | None = None
     began_to_write: bool = False
 
     @property
@@ -57,7 +57,7 @@ class _UpdateCall:
 
 
 class EngineRank:
-    """The engine's threads call it. `Preparer` describes `mode` and `asleep`.
+    """Installs versions on the engine's threads. `Preparer` describes `mode` and `asleep`.
 
     An engine's plugin gives `follow`, which the connection's thread calls with the companion sets.
     """
@@ -139,22 +139,22 @@ class EngineRank:
         if (run := arguments.text("run", run)) and version is None:
             raise ValueError("run says which run a version is of, so pass a version too.")
         limit = arguments.seconds(timeout, self._view.timeout_seconds, MAX_SECONDS)
-        call, at_hand = _UpdateCall(version is None, limit), self._preparer.delivery
+        call, at_hand = _UpdateCall(version is None, limit), self._preparer.staged
         self._connection.check_open()
         # A version that is handed over later brings an inspection of its own.
         likely = self._agreement.ready if call.polls else self._agreement.handed.version == version
         self._preparer.notice_change(thorough=likely)
         try:
             self._ask(call, version, run)
-            if call.delivery is None:
+            if call.staged is None:
                 return None
             # A caller that comes before the version does waits by choice, which is no pause.
-            paused_at = call.began if call.delivery is at_hand else time.monotonic()
-            return self._install(call, call.delivery, paused_at)
+            paused_at = call.began if call.staged is at_hand else time.monotonic()
+            return self._install(call, call.staged, paused_at)
         except BaseException as cause:
-            if call.delivery is None:
+            if call.staged is None:
                 raise
-            error = self._fail(cause, call, call.delivery.handover.commit)
+            error = self._fail(cause, call, call.staged.handover.commit)
             if error is cause or not isinstance(cause, Exception):
                 raise
             raise error from cause
@@ -185,7 +185,7 @@ class EngineRank:
             # First, so that no peer reads what the installer frees.
             self._attachment.close()
             self._installer.close()
-            self._preparer.delivery = None
+            self._preparer.staged = None
         self._attachment.close()
 
     # Installing
@@ -202,10 +202,10 @@ class EngineRank:
                 if version is None
                 else calls.wait_for(version, run, call.limit)
             ):
-                call.delivery = self._preparer.delivery
+                call.staged = self._preparer.staged
 
-    def _install(self, call: _UpdateCall, delivery: StagedVersion, paused_at: float) -> Refit:
-        state, refit = self._state, copy(delivery.handover.pull)
+    def _install(self, call: _UpdateCall, staged: StagedVersion, paused_at: float) -> Refit:
+        state, refit = self._state, copy(staged.handover.pull)
         refit.commit.CopyFrom(state.taken.commit)
 
         def patient() -> bool:
@@ -216,31 +216,31 @@ class EngineRank:
         for repairs_left in range(MAX_REPAIRS, -1, -1):
             try:
                 with self._preparer.installing(call.began, call.deadline):
-                    self._installer.check(delivery, state.holds, refit, limits)
+                    self._installer.check(staged, state.holds, refit, limits)
                     call.began_to_write = True
-                    self._installer.install(delivery, state.holds, refit)
+                    self._installer.install(staged, state.holds, refit)
                 break
             except StagingDamaged as damage:
                 if not repairs_left:
                     raise
-                if not self._installer.repair(damage.rows, delivery, refit, limits):
-                    self._have_repaired(damage.rows, refit, call.deadline)
+                if not self._installer.repair(damage.numbers, staged, refit, limits):
+                    self._have_repaired(damage.numbers, refit, call.deadline)
         refit.seconds = sum(refit.stages.values())
         refit.pause_seconds = time.monotonic() - paused_at
         with self._connection.lock:
             self._agreement.installed(refit)
-            call.delivery = None
+            call.staged = None
             # Installing it again pulls nothing.
-            delivery.handover.pull.CopyFrom(Refit(transport=refit.transport))
+            staged.handover.pull.CopyFrom(Refit(transport=refit.transport))
             self._calls.report()
         return refit
 
-    def _have_repaired(self, rows: Ints, refit: Refit, deadline: float) -> None:
-        """Without the model's lock, for which the connection's thread may be waiting."""
+    def _have_repaired(self, numbers: Ints, refit: Refit, deadline: float) -> None:
+        """Ask the agent for a repair, without the model's lock, which its reply may need."""
         connection, began = self._connection, time.monotonic()
         with connection.lock:
             self._repair = None
-            damage = pb.Damage(commit=refit.commit, rows=encode_ints(rows))
+            damage = pb.Damage(commit=refit.commit, tiles=encode_ints(numbers))
             connection.send(pb.ToAgent(damage=damage))
             connection.lock.wait_for(
                 lambda: self._repair or connection.offline or connection.closed, deadline - began
@@ -257,7 +257,7 @@ class EngineRank:
     def _fail(self, cause: BaseException, call: _UpdateCall, commit: Commit) -> RefitError:
         if isinstance(cause, IncompleteRefit | UnsupportedReshard) and not call.began_to_write:
             with self._connection.lock:
-                self._preparer.set_delivery(None)
+                self._preparer.set_staged(None)
                 self._agreement.refused()
                 self._calls.raised = key(commit)
                 self._preparer.refuse(cause, self._preparer.needs.catalog, commit)

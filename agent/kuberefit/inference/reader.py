@@ -1,4 +1,4 @@
-"""Whole tiles that a rank pulls itself, into memory that its agent cannot reach."""
+"""Pulls whole tiles in a rank's own process, into memory that its agent cannot reach."""
 
 from __future__ import annotations
 
@@ -7,70 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from kuberefit.errors import CorruptTransfer, TransferFailed, Unreachable
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import decode_boxes, decode_ints
-from kuberefit.net.fetch import Abandoned, AvailabilityCheck, LiveSink, fetch
-from kuberefit.net.holders import Holders, Lookup
+from kuberefit.net.documents import decode_ints
+from kuberefit.net.fetch import Abandoned, AddressSink, AvailabilityCheck, fetch
 from kuberefit.net.mover import Mover
-from kuberefit.net.sources import Attempt, Sources
+from kuberefit.net.sources import Attempt, Holders, Lookup, Sources
 from kuberefit.net.timing import Silent
 from kuberefit.net.transports.base import Transfer
-from kuberefit.tiles.arena import Mask, Places
-from kuberefit.tiles.boxes import BoxTable
-from kuberefit.tiles.catalog import Catalog
-from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.tiles.arena import Mask
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1.fleet_pb2 import Refit
 from kuberefit.v1.rendezvous_pb2 import Route
 from kuberefit.v1.sidecar_pb2 import Handover
-
-
-class OwnTiles(NamedTuple):
-    """A RankTiles, decoded. sidecar.proto describes the columns."""
-
-    catalog: Catalog
-    boxes: BoxTable
-    store_rows: Ints
-    numbers: Ints
-    places: Places
-    blocks: BoxTable
-    block_offsets: Ints
-    # The rows in the order of their tensors, and where in that each tensor's begin.
-    by_tensor: Ints
-    firsts: Ints
-
-    @classmethod
-    def decode(cls, message: pb.RankTiles, catalog: Catalog) -> OwnTiles:
-        boxes, blocks = (decode_boxes(b, catalog) for b in (message.tiles, message.blocks))
-        columns = message.rows, message.numbers, message.offsets
-        rows, numbers, offsets = (decode_ints(each, len(boxes)) for each in columns)
-        places = Places(offsets, boxes.nbytes(catalog), catalog.item_sizes[boxes.tensor])
-        block_offsets = decode_ints(message.block_offsets, len(blocks))
-        order = np.argsort(boxes.tensor, kind="stable")
-        firsts = boxes.tensor[order].searchsorted(np.arange(len(catalog.tensors) + 1))
-        return cls(
-            catalog,
-            boxes,
-            rows,
-            numbers,
-            places,
-            blocks,
-            block_offsets,
-            order,
-            firsts,
-        )
-
-    def name_of(self, tile: int) -> str:
-        row = int((self.numbers == tile).argmax())
-        name, box = next(self.boxes[row : row + 1].boxes(self.catalog))
-        return f"{name}{box}"
-
-    def rows_of(self, name: str) -> Ints:
-        number = self.catalog.index[name]
-        return self.by_tensor[self.firsts[number] : self.firsts[number + 1]]
-
 
 # Holders come and go, and one that a transport cannot reach is next read by another.
 TRIES, RETRY_SECONDS = 3, 0.2
@@ -86,7 +35,7 @@ class Limits(NamedTuple):
 
 
 class TileReader:
-    """It outlives plans, as a read that was given up does. One thread at a time calls it."""
+    """Pulls for one thread at a time. It outlives plans, as a read that was given up does."""
 
     def __init__(self, mover: Mover, lookup: Lookup) -> None:
         self.mover, self._holders = mover, Holders(mover, lookup)
@@ -95,7 +44,7 @@ class TileReader:
         self.begin(Handover(), Refit(), Limits(lambda: None, bool))
 
     def get_ready(self, handover: Handover) -> None:
-        """What a pull would otherwise have to do first."""
+        """Do now what a pull would otherwise have to do first, perhaps in the pause."""
         self.mover.encrypt = not handover.no_encrypt
         self.mover.serve(handover.transport)
         self.mover.drop_departed_peers()
@@ -103,8 +52,9 @@ class TileReader:
             next(self._holders.each_list(handover.commit))
 
     def begin(self, handover: Handover, refit: Refit, limits: Limits) -> None:
-        """The pulls from now on are of that handover's version, and are added to `refit`."""
+        """Pull that handover's version from now on, and add the figures to `refit`."""
         self._handover, self._refit, self._limits = handover, refit, limits
+        self._digests = decode_ints(handover.digests)
 
     def check_quiet(self) -> None:
         self._abandoned = [transfer for transfer in self._abandoned if not transfer.settled]
@@ -114,19 +64,21 @@ class TileReader:
                 "start until its holder answers or dies."
             )
 
-    def check_held(self, tiles: OwnTiles, rows: Ints) -> None:
+    def check_held(self, tiles: Tiling, rows: Ints) -> None:
+        """Raise unless somebody offers each of these tiles."""
         if len(rows):
-            self._fetch(tiles, AvailabilityCheck(tiles.numbers[rows], tiles.places.sizes[rows]))
+            self._fetch(tiles, AvailabilityCheck(tiles.subset(rows), self._digests[rows]))
 
     def pull(
-        self, tiles: OwnTiles, rows: Ints, addresses: Ints, take: Callable[[Ints], Mask]
+        self, tiles: Tiling, rows: Ints, addresses: Ints, take: Callable[[Ints], Mask]
     ) -> None:
-        """`take` is told which of `rows` have landed, and returns those that are right."""
+        """Bring tiles to these addresses. `take` checks those of `rows` that have landed."""
         if len(rows):
-            sink = LiveSink(tiles.numbers[rows], tiles.places.sizes[rows], addresses, take)
-            self._fetch(tiles, sink)
+            self._fetch(
+                tiles, AddressSink(tiles.subset(rows), self._digests[rows], addresses, take)
+            )
 
-    def _fetch(self, tiles: OwnTiles, sink: LiveSink) -> None:
+    def _fetch(self, tiles: Tiling, sink: AddressSink) -> None:
         began, was_silent, failures = time.perf_counter(), False, 0
         while not sink.complete:
             try:
@@ -146,7 +98,7 @@ class TileReader:
                 time.sleep(RETRY_SECONDS)
         self._refit.stages["pull"] += time.perf_counter() - began
 
-    def _attempt(self, tiles: OwnTiles, sink: LiveSink) -> None:
+    def _attempt(self, tiles: Tiling, sink: AddressSink) -> None:
         handover, refit = self._handover, self._refit
         route = Route(parent=handover.parent if handover.HasField("parent") else None)
         attempt = Attempt(
@@ -159,7 +111,7 @@ class TileReader:
             ranks_first=not self._suspects,
         )
         try:
-            fetch(Sources(self.mover, self._holders, tiles, attempt), sink)
+            fetch(Sources(self._holders, attempt), tiles, sink)
         finally:
             figures, self._suspects = attempt.tally.figures(), frozenset(attempt.tally.failed)
             refit.wire_bytes += figures.wire_bytes

@@ -19,7 +19,6 @@ from kuberefit.errors import InstallFailed, TransferFailed
 from kuberefit.inference.capture.recipe import Blocks, Fetch, Installable
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.live import Copy
-from kuberefit.inference.reader import OwnTiles
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.mover import THREADS
@@ -29,17 +28,22 @@ from kuberefit.tiles.boxes import Box, BoxTable, subtract
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tensors import as_tensor, blocks_in
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.tiles.uploader import Batches, GpuUploader
 from kuberefit.v1.fleet_pb2 import Commit
 
 
 class UploadedCopies:
-    """All cached copies from the tiles at `rows`. `parts` has the boxes of each that count."""
+    """Does all cached copies from the tiles at `rows`. `parts` has the boxes of each that count.
+
+    These are the casts and transposes from host staging to a GPU. torch would first gather a
+    strided source in pageable memory, so the tiles cross as they lie and are cast on the GPU.
+    """
 
     def __init__(
         self,
         recipe: Installable,
-        tiles: OwnTiles,
+        tiles: Tiling,
         rows: Ints,
         parts: Iterable[list[Box]],
         device: torch.device,
@@ -74,23 +78,21 @@ class UploadedCopies:
 
 
 class StagingDamaged(TransferFailed):
-    """Staged tiles have changed since they were verified. `rows` are those of their store."""
+    """Staged tiles have changed since they were verified."""
 
-    def __init__(self, rows: Ints) -> None:
+    def __init__(self, numbers: Ints) -> None:
         super().__init__("Staged tiles no longer match their digests.")
-        self.rows = rows
+        self.numbers = numbers
 
 
 class StagedInstall:
-    """A recipe, bound to one arena and one plan. Every byte is verified as it is used."""
+    """Binds a recipe to one arena and one plan, and verifies every byte as it is used."""
 
-    def __init__(
-        self, recipe: Installable, tiles: OwnTiles, arena: HostArena | DeviceArena
-    ) -> None:
+    def __init__(self, recipe: Installable, tiles: Tiling, arena: HostArena | DeviceArena) -> None:
         self._recipe, self._tiles, self.arena = recipe, tiles, arena
-        offsets, places = tiles.block_offsets, tiles.places
-        blocks = blocks_in(as_tensor(arena), tiles.catalog, tiles.blocks, offsets)
-        parts = _disjoint_parts([box for _, box, _ in blocks], tiles.blocks)
+        (table, offsets), places = tiles.blocks, tiles.places
+        blocks = blocks_in(as_tensor(arena), tiles.catalog, table, offsets)
+        parts = _disjoint_parts([box for _, box, _ in blocks], table)
         by_name: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
         for (name, box, data), own in zip(blocks, parts, strict=True):
             by_name[name] += [(p, data if p == box else data[p.within(box)]) for p in own]
@@ -117,38 +119,38 @@ class StagedInstall:
         self._copies = list(compress(self._left, stays))
         self._copied = np.flatnonzero(np.isin(blocks_of_tiles, read[stays]))
 
-    def check(self, delivery: StagedVersion, holds: Commit) -> None:
-        if self.arena.stamp != delivery.handover.stamp:
-            version = delivery.handover.commit.version
+    def check(self, staged: StagedVersion, holds: Commit) -> None:
+        if self.arena.stamp != staged.handover.stamp:
+            version = staged.handover.commit.version
             raise InstallFailed(f"Version {version} is no longer in the staging buffer.")
 
-    def prove(self, delivery: StagedVersion) -> None:
-        with self._reading(delivery, InstalledBytes()) as (fetch, _):
+    def prove(self, staged: StagedVersion) -> None:
+        with self._reading(staged, InstalledBytes()) as (fetch, _):
             self._recipe.prove(fetch)
 
-    def install(self, delivery: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
-        with self._reading(delivery, written) as (fetch, damaged):
+    def install(self, staged: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
+        with self._reading(staged, written) as (fetch, damaged):
 
             def copy() -> None:
-                wrong = self.in_place.install(delivery, holds, self.arena, written)
+                wrong = self.in_place.install(staged, holds, self.arena, written)
                 damaged[self.in_place.live.rows[wrong]] = True
-                damaged[self._wrong(self._copied, delivery)] = True
+                damaged[self._wrong(self._copied, staged)] = True
                 accelerators.copy_all(self._copies)
                 if self._carried and isinstance(self.arena, HostArena):
-                    damaged[self._carried.run(self.arena, delivery.digests)] = True
+                    damaged[self._carried.run(self.arena, staged.digests)] = True
                 written.add_copies(self._left)
 
             self._recipe.install(copy, fetch)
-        self.check(delivery, holds)
+        self.check(staged, holds)
 
     def close(self) -> None:
         """It holds nothing but references."""
 
     @contextmanager
     def _reading(
-        self, delivery: StagedVersion, written: InstalledBytes
+        self, staged: StagedVersion, written: InstalledBytes
     ) -> Iterator[tuple[Fetch, Mask]]:
-        """It raises for damaged tiles only at the end, since an engine cannot stop in mid-load."""
+        """Note damaged tiles, and raise only at the end: an engine cannot stop in mid-load."""
         tiles, fetched = self._tiles, set()
         damaged = np.zeros(len(tiles.boxes), bool)
 
@@ -156,7 +158,7 @@ class StagedInstall:
             if name not in fetched:
                 fetched.add(name)
                 rows = tiles.rows_of(name)
-                damaged[self._wrong(rows, delivery)] = True
+                damaged[self._wrong(rows, staged)] = True
                 written.whole[WhyWhole.LOADED] += int(tiles.places.sizes[rows].sum())
             self._blocks.fetch(name, box, into)
 
@@ -166,16 +168,16 @@ class StagedInstall:
             if not damaged.any():
                 raise
         if damaged.any():
-            raise StagingDamaged(tiles.store_rows[damaged])
+            raise StagingDamaged(tiles.numbers[damaged])
 
-    def _wrong(self, rows: Ints, delivery: StagedVersion) -> Ints:
+    def _wrong(self, rows: Ints, staged: StagedVersion) -> Ints:
         found = self.arena.digest(self._tiles.places.take(rows), THREADS)
-        wrong: Ints = rows[found != delivery.digests[rows]]
+        wrong: Ints = rows[found != staged.digests[rows]]
         return wrong
 
 
 def _disjoint_parts(boxes: list[Box], table: BoxTable) -> list[list[Box]]:
-    """Of each block. Where trainer shards partly overlap, the earlier gives the common part."""
+    """Return the parts of each block that count. Where two overlap, the earlier one does."""
     earlier = defaultdict(list)
     for mine, theirs in zip(*(rows.tolist() for rows in table.overlaps(table)), strict=True):
         if theirs < mine:

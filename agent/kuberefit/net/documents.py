@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -13,6 +13,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from kuberefit.errors import InvalidMessage
+from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import MAX_TILE_BYTES, Ints
 from kuberefit.net.protocol import (
     MAX_DIMS,
@@ -22,13 +23,20 @@ from kuberefit.net.protocol import (
     require,
     require_names,
 )
+from kuberefit.tiles.arena import Arena, Rows
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
+from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges, Layout
+from kuberefit.tiles.patch_log import Step
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1 import documents_pb2 as pb
-from kuberefit.v1.rendezvous_pb2 import AgentState
+from kuberefit.v1.rendezvous_pb2 import AgentState, Snapshot
+from kuberefit.v1.sidecar_pb2 import Changes, RankTiles, SnapshotOffer
 
 # Leaves room for a later release to choose larger tiles.
+
+ID_BYTES = 16
 
 
 def encode_ints(values: Ints) -> bytes:
@@ -136,6 +144,38 @@ def decode_edges(message: pb.Edges) -> Edges:
     return Edges({(cuts.name, cuts.dim): cuts.at for cuts in listed.cuts})
 
 
+def encode_tiling(tiling: Tiling) -> RankTiles:
+    message = RankTiles(boxes=encode_boxes(tiling.boxes))
+    message.numbers, message.offsets = encode_ints(tiling.numbers), encode_ints(tiling.offsets)
+    message.id = xxhash.xxh3_128_hexdigest(message.SerializeToString())
+    return message
+
+
+def decode_tiling(message: RankTiles, catalog: Catalog) -> Tiling:
+    boxes = decode_boxes(message.boxes, catalog)
+    columns = (decode_ints(each, len(boxes)) for each in (message.numbers, message.offsets))
+    return Tiling(catalog, boxes, *columns)
+
+
+def encode_step(step: Step, rows: Rows = slice(None)) -> Changes:
+    return Changes(
+        since=step.since,
+        version=step.version,
+        arena=step.arena.id if step.arena else "",
+        offsets=encode_ints(step.offsets[rows]),
+        sizes=encode_ints(step.sizes[rows]),
+    )
+
+
+def decode_step(changes: Changes, count: int, arenas: Mapping[str, Arena]) -> Step:
+    offsets, sizes = (decode_ints(column, count) for column in (changes.offsets, changes.sizes))
+    arena, patched = arenas.get(changes.arena), sizes > 0
+    host = arena if isinstance(arena, HostArena) else None
+    inside = host.contains(offsets[patched], sizes[patched]) if host else not patched.any()
+    require(inside and (sizes >= WHOLE).all(), "a patch lies outside its arena")
+    return Step(changes.since, changes.version, offsets, sizes, host)
+
+
 def in_range(values: Ints, stop: int) -> bool:
     return bool(((values >= 0) & (values < stop)).all())
 
@@ -173,6 +213,33 @@ class Document:
     def layout(self) -> Layout:
         return decode_layout(self.body.layout, self.catalog_document.catalog)
 
+    @cached_property
+    def digests(self) -> Ints:
+        return decode_ints(self.body.digests.digests)
+
+    @property
+    def listed_digests(self) -> list[str]:
+        """The id of each trainer rank's digests, if this is a commit's list of them."""
+        return self.body.digest_list.ids.hex(" ", ID_BYTES).split()
+
+    @property
+    def raw_id(self) -> bytes:
+        return bytes.fromhex(self.id)
+
+
+def offer_of(
+    version: int,
+    layout: Document,
+    digests: Document,
+    not_finite: Sequence[str],
+    known: bool = False,
+) -> SnapshotOffer:
+    """Begin a snapshot's offer to an agent, which has the layout already if it is `known`."""
+    snapshot = Snapshot(version=version, layout=layout.id, digests=digests.raw_id)
+    snapshot.not_finite = next(iter(not_finite), "")
+    documents = [digests] if known else [digests, layout, layout.catalog_document]
+    return SnapshotOffer(snapshot=snapshot, documents=[each.sealed for each in documents])
+
 
 class DocumentCache:
     """Finds documents by name, for as long as something else holds them."""
@@ -191,6 +258,13 @@ class DocumentCache:
         sealed = self.seal(pb.Document(layout=encode_layout(layout, catalog.id)))
         sealed.catalog_document = catalog
         return sealed
+
+    def seal_digests(self, digests: Ints, no_delta: bool = False) -> Document:
+        body = pb.Digests(digests=encode_ints(digests), no_delta=no_delta)
+        return self.seal(pb.Document(digests=body))
+
+    def seal_digest_list(self, raw_ids: Iterable[bytes]) -> Document:
+        return self.seal(pb.Document(digest_list=pb.DigestList(ids=b"".join(raw_ids))))
 
     def admit(self, sealed: Iterable[pb.Sealed]) -> list[Document]:
         admitted = []

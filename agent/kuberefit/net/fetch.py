@@ -1,4 +1,9 @@
-"""The one loop that brings tiles from sources into a sink."""
+"""The one loop that brings tiles from their holders into a sink, and the sinks.
+
+A sink asks for tiles by the commit's digests, and checks what arrives against those. Nothing that
+a holder says is trusted. A read that was given up may still land, so its destination is not used
+again until the read has settled.
+"""
 
 from __future__ import annotations
 
@@ -10,146 +15,131 @@ from typing import Protocol
 import numpy as np
 
 from kuberefit.errors import TransferFailed
-from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.mover import Mover
 from kuberefit.net.offers import Backlog, Lacking, Offer
-from kuberefit.net.patch_log import PatchWriter
 from kuberefit.net.sources import Sources
-from kuberefit.net.tileset import UNKNOWN, TileStore
 from kuberefit.net.traffic import POLL_SECONDS, Reads, Traffic
 from kuberefit.net.transports.base import Transfer
 from kuberefit.net.transports.regions import total
-from kuberefit.tiles.arena import Arena, Mask, PatchPlaces, Rows
-from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.tiles.arena import Mask, PatchPlaces, Rows
+from kuberefit.tiles.patch_log import UNKNOWN
+from kuberefit.tiles.tileset import TileSet
+from kuberefit.tiles.tiling import Tiling
 
 # RDMA brings bytes faster than a few cores digest them. Other links' batches get one thread.
 BYTES_PER_DIGEST_THREAD = 8 << 20
 MAX_DIGEST_THREADS = min(32, len(os.sched_getaffinity(0)))
 
 
-class PatchSink:
-    """Direct mode's sink before the pause. It takes each tile's digest, and its patch if any.
+# RDMA fails a read from a dead holder only after several retries, each of a second or more. Waiting
+# for that is far cheaper than allocating and registering its destination again.
+SETTLE_SECONDS = 30.0
 
-    Nothing is checked yet, since the tiles are only in the live parameters.
-    """
 
-    spreads = False
+class Abandoned(TransferFailed):
+    """A read was given up but may still land, so its destination cannot be trusted."""
 
-    def __init__(
-        self,
-        mover: Mover,
-        name: str,
-        store: TileStore,
-        commit: Commit,
-        on_progress: Callable[[int], None],
-    ) -> None:
-        """`on_progress` is told the bytes of the tiles that are done, from any thread."""
-        assert isinstance(store.log, PatchWriter)
-        self._mover, self._name, self._store, self._log = mover, name, store, store.log
-        self._version, self._on_progress = commit.version, on_progress
-        with store.lock:
-            if store.run_id != commit.run_id or store.assumed == commit.version:
-                store.run_id, store.versions[:], store.assumed = commit.run_id, UNKNOWN, UNKNOWN
-                self._log.clear()
-            self._step = self._log.begin(int(store.versions.max(initial=UNKNOWN)), commit.version)
-        self._wanted, self._offsets, self._sizes = np.zeros((3, len(store.tiles)), np.int64)
-        self._rows = np.arange(len(store.tiles))
-        self._done_bytes = int(store.places.sizes[store.versions == commit.version].sum())
+    def __init__(self, message: str, transfers: list[Transfer]) -> None:
+        super().__init__(message)
+        self.transfers = transfers
+
+
+class Sink(Protocol):
+    """Takes the tiles of a fetch. Several threads call the methods that take what has landed."""
+
+    # Whether take_tiles() spreads a large batch over the cores by itself.
+    spreads: bool
 
     def lacking(self, among: Rows) -> Lacking:
-        store = self._store
-        versions = np.array(store.versions[among])
-        if not (lacks := versions != self._version).all():
-            among, versions = self._rows[among][lacks], versions[lacks]
-        return Lacking(self._rows[among], store.tiles[among], store.places.sizes[among], versions)
+        """Return those of its tiles that it has yet to take. One that it has taken stays so."""
 
     def settle(self, offer: Offer) -> Mask:
-        unchanged = self._note(offer) | (offer.patch_counts == 0)
-        whole = ~unchanged & (offer.patch_counts == WHOLE)
-        self._finish(offer.rows[unchanged], 0)
-        self._finish(offer.rows[whole], WHOLE)
-        settled: Mask = unchanged | whole
-        return settled
+        """Take the offered tiles for which it needs no bytes, and return which those are."""
 
     def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
-        with self._store.lock:
-            start = self._log.reserve(int(sizes.sum()))
-        if start is None or self._step.arena is None:
-            self._store.forget(rows)
-            return None
-        self._mover.expose(self._name, [self._store])
-        self._offsets[rows], self._sizes[rows] = start + np.cumsum(sizes) - sizes, sizes
-        return self._step.arena.addresses(self._offsets[rows])
+        """Return where the patches are to land, back to back. With None, it wants tiles whole."""
 
     def take_patches(self, rows: Ints) -> None:
-        self._finish(rows, self._sizes[rows])
+        """Apply the patches. Where one turns out wrong, it asks for the tile whole."""
 
-    def room_for_tiles(self, rows: Ints) -> Ints:
-        raise AssertionError("It settles every tile that has no patch.")
+    def room_for_tiles(self, rows: Ints) -> Ints: ...
 
     def take_tiles(self, rows: Ints) -> Mask:
-        raise AssertionError("It settles every tile that has no patch.")
+        """Check the tiles that have landed, and return which match the commit's digests."""
 
-    def _note(self, offer: Offer) -> Mask:
-        """Returns the tiles whose digests have not changed."""
-        if len(offer.rows):
-            self._store.no_delta = offer.no_delta
-        self._wanted[offer.rows] = offer.digests
-        same: Mask = self._store.digests[offer.rows] == offer.digests
-        return same & (not offer.no_delta)
 
-    def _finish(self, rows: Ints, patch_sizes: Ints | int) -> None:
-        if not len(rows):
-            return
-        store = self._store
-        with store.lock:
-            self._step.sizes[rows] = patch_sizes
-            if not isinstance(patch_sizes, int):
-                self._step.offsets[rows] = self._offsets[rows]
-            store.digests[rows], store.versions[rows] = self._wanted[rows], self._version
-            self._done_bytes += int(store.places.sizes[rows].sum())
+class TileSetSink:
+    """Brings a TileSet to its target, and lets peers read each tile as soon as it is checked.
+
+    `name` is the one under which the mover serves it. `on_progress` is told the bytes of the tiles
+    that are done, from any thread.
+    """
+
+    spreads = True
+
+    def __init__(
+        self, mover: Mover, name: str, tiles: TileSet, on_progress: Callable[[int], None]
+    ) -> None:
+        self._mover, self._name, self._tiles, self._on_progress = mover, name, tiles, on_progress
+        self._tiling, self._rows = tiles.tiling, np.arange(len(tiles.tiling))
+        self._patches = PatchPlaces.none(len(self._rows))
+        self._done_bytes = int(self._tiling.sizes.sum(where=~tiles.missing()))
+
+    def lacking(self, among: Rows) -> Lacking:
+        tiles, tiling = self._tiles, self._tiling
+        if not (missing := tiles.missing(among)).all():
+            among = self._rows[among][missing]
+        return Lacking(
+            self._rows[among],
+            tiling.numbers[among],
+            tiling.sizes[among],
+            tiles.target.digests[among],
+            np.array(tiles.versions[among]),
+        )
+
+    def settle(self, offer: Offer) -> Mask:
+        if self._tiles.arena:
+            return np.zeros(len(offer.rows), bool)
+        # The ranks pull whole tiles themselves. A count of 0 or WHOLE means the same as a size.
+        no_patch: Mask = offer.patch_counts <= 0
+        self._tiles.record(offer.rows[no_patch], offer.patch_counts[no_patch])
+        self._report(offer.rows[no_patch])
+        return no_patch
+
+    def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
+        if (room := self._tiles.reserve_patches(sizes)) is None:
+            self._tiles.forget(rows)
+            return None
+        self._mover.expose(self._name, [self._tiles])
+        self._patches = self._patches._replace(arena=room.arena)
+        self._patches.offsets[rows], self._patches.sizes[rows] = room.offsets, sizes
+        return room.for_kernels().addresses
+
+    def take_patches(self, rows: Ints) -> None:
+        self._tiles.take_patches(rows, self._patches.take(rows))
+        self._report(rows[~self._tiles.missing(rows)])
+
+    def room_for_tiles(self, rows: Ints) -> Ints:
+        assert self._tiles.arena is not None
+        self._tiles.forget(rows)
+        return self._tiles.arena.addresses(self._tiling.offsets[rows])
+
+    def take_tiles(self, rows: Ints) -> Mask:
+        threads = total(self._tiling.sizes[rows]) // BYTES_PER_DIGEST_THREAD
+        right = self._tiles.take_tiles(rows, min(MAX_DIGEST_THREADS, threads) or 1)
+        self._report(rows[right])
+        return right
+
+    def _report(self, done: Ints) -> None:
+        with self._tiles.lock:
+            self._done_bytes += int(self._tiling.sizes[done].sum())
         self._mover.tiles.announce()
         self._on_progress(self._done_bytes)
 
 
-class StagingSink(PatchSink):
-    """Brings every tile into the store's arena. A patched one is checked at its patch's cost."""
-
-    spreads = True
-
-    @property
-    def _arena(self) -> Arena:
-        assert self._store.arena is not None
-        return self._store.arena
-
-    def settle(self, offer: Offer) -> Mask:
-        unchanged = self._note(offer)
-        self._finish(offer.rows[unchanged], 0)
-        return unchanged
-
-    def take_patches(self, rows: Ints) -> None:
-        store = self._store
-        before = store.digests[rows]
-        store.forget(rows)
-        patches = PatchPlaces(self._step.arena, self._offsets[rows], self._sizes[rows])
-        after = before + self._arena.patch(store.places.take(rows), patches)
-        super().take_patches(rows[after == self._wanted[rows]])
-
-    def room_for_tiles(self, rows: Ints) -> Ints:
-        self._store.forget(rows)
-        return self._arena.addresses(self._store.places.offsets[rows])
-
-    def take_tiles(self, rows: Ints) -> Mask:
-        places = self._store.places.take(rows)
-        threads = min(MAX_DIGEST_THREADS, total(places.sizes) // BYTES_PER_DIGEST_THREAD) or 1
-        good: Mask = self._arena.digest(places, threads) == self._wanted[rows]
-        self._finish(rows[good], WHOLE)
-        return good
-
-
-class LiveSink:
-    """Direct mode's sink during the pause. Its tiles land whole at `addresses`.
+class AddressSink:
+    """Has tiles land whole at `addresses`: in live parameters, in scratch, or on a GPU.
 
     `take` is told which of them have landed, from any thread, and returns those that are right.
     """
@@ -157,11 +147,12 @@ class LiveSink:
     spreads = False
 
     def __init__(
-        self, tiles: Ints, sizes: Ints, addresses: Ints, take: Callable[[Ints], Mask]
+        self, tiling: Tiling, digests: Ints, addresses: Ints, take: Callable[[Ints], Mask]
     ) -> None:
-        self._tiles = Lacking(np.arange(len(tiles)), tiles, sizes, np.full(len(tiles), UNKNOWN))
+        rows, versions = np.arange(len(tiling)), np.full(len(tiling), UNKNOWN)
+        self._tiles = Lacking(rows, tiling.numbers, tiling.sizes, digests, versions)
         self._addresses, self._take = addresses, take
-        self._taken = np.zeros(len(tiles), bool)
+        self._taken = np.zeros(len(tiling), bool)
 
     @property
     def complete(self) -> bool:
@@ -183,74 +174,38 @@ class LiveSink:
         return self._addresses[rows]
 
     def take_tiles(self, rows: Ints) -> Mask:
-        self._taken[rows] = good = self._take(rows)
-        return good
+        self._taken[rows] = right = self._take(rows)
+        return right
 
 
-class AvailabilityCheck(LiveSink):
+class AvailabilityCheck(AddressSink):
     """Takes no bytes. A fetch into it ends once some holder has offered each of the tiles."""
 
-    def __init__(self, tiles: Ints, sizes: Ints) -> None:
-        super().__init__(tiles, sizes, np.zeros_like(tiles), lambda rows: np.zeros(len(rows), bool))
+    def __init__(self, tiling: Tiling, digests: Ints) -> None:
+        super().__init__(tiling, digests, 0 * digests, lambda rows: np.zeros(len(rows), bool))
 
     def settle(self, offer: Offer) -> Mask:
         self._taken[offer.rows] = True
         return np.ones(len(offer.rows), bool)
 
 
-# RDMA fails a read from a dead holder only after several retries, each of a second or more. Waiting
-# for that is far cheaper than allocating and registering its destination again.
-SETTLE_SECONDS = 30.0
-
-
-class Abandoned(TransferFailed):
-    """A read was given up but may still land, so its destination cannot be trusted."""
-
-    def __init__(self, message: str, transfers: list[Transfer]) -> None:
-        super().__init__(message)
-        self.transfers = transfers
-
-
-class Sink(Protocol):
-    """Where tiles go. The methods that take what has landed are called from several threads."""
-
-    # Whether take_tiles() spreads a large batch over the cores by itself.
-    spreads: bool
-
-    def lacking(self, among: Rows) -> Lacking:
-        """Those of its tiles that it has yet to take. One that it has taken stays so."""
-
-    def settle(self, offer: Offer) -> Mask:
-        """Note the tiles' digests. Returns those for which it needs no bytes."""
-
-    def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
-        """Where the patches are to land, back to back. With no room, it wants the tiles whole."""
-
-    def take_patches(self, rows: Ints) -> None:
-        """Where a patch turns out wrong, it asks for the tile whole."""
-
-    def room_for_tiles(self, rows: Ints) -> Ints: ...
-
-    def take_tiles(self, rows: Ints) -> Mask:
-        """Returns those that match their digests."""
-
-
-def fetch(sources: Sources, sink: Sink) -> None:
+def fetch(sources: Sources, tiling: Tiling, sink: Sink) -> None:
+    """Run until the sink lacks nothing. `tiling` names the tiles in errors."""
     backlog, rate = Backlog(sink.lacking), 0.0
     while backlog.next_round(rate):
         sources.attempt.check()
-        offers = [offer.only(~sink.settle(offer)) for offer in sources.offers(backlog)]
+        offers = [offer.only(~sink.settle(offer)) for offer in sources.offers(backlog, tiling)]
         wrong: list[Offer] = []
         reads = _patch_reads(sources, sink, [o.only(o.patch_counts > 0) for o in offers])
         reads += _tile_reads(sources, sink, [o.only(o.patch_counts <= 0) for o in offers], wrong)
         if reads:
             rate = _run(sources, reads, rate)
         for offer in {offer.holding.contact.agent: offer for offer in wrong}.values():
-            sources.blame(offer.holding, offer.lacking)
+            sources.blame(offer.holding, offer.lacking, tiling)
 
 
 def _patch_reads(sources: Sources, sink: Sink, offers: list[Offer]) -> list[Reads]:
-    """A tile's patches land back to back, which makes them one patch."""
+    """Have each tile's patches land back to back, which makes them one patch."""
     if not (offers := [offer for offer in offers if len(offer.rows)]):
         return []
     rows = np.concatenate([offer.rows for offer in offers])
@@ -275,7 +230,7 @@ def _patch_reads(sources: Sources, sink: Sink, offers: list[Offer]) -> list[Read
 def _tile_reads(
     sources: Sources, sink: Sink, offers: list[Offer], wrong: list[Offer]
 ) -> list[Reads]:
-    """Tiles that fail their digests are added to `wrong`."""
+    """Have tiles land whole. Those that fail their digests are added to `wrong`."""
     reads = []
     for offer in (offer for offer in offers if len(offer.rows)):
 
@@ -293,7 +248,7 @@ def _tile_reads(
 
 
 def _run(sources: Sources, reads: list[Reads], rate: float) -> float:
-    """Takes the rate of the round before, and returns that of this one."""
+    """Run one round's reads, given the last round's rate, and return this one's."""
     traffic = Traffic(reads, sources.attempt.check, rate)
     try:
         try:
@@ -312,7 +267,7 @@ def _run(sources: Sources, reads: list[Reads], rate: float) -> float:
 
 
 def _let_settle(reads: list[Reads], check: Callable[[], None]) -> None:
-    """No other holder's bytes may go where a read that was given up can still land."""
+    """Wait for reads that were given up, since no other bytes may go where those can land."""
     deadline = time.monotonic() + SETTLE_SECONDS
     while any(each.rdma and not each.settled for each in reads) and time.monotonic() < deadline:
         check()

@@ -14,12 +14,13 @@ from kuberefit.net.connection import Connection
 from kuberefit.net.documents import Document, DocumentCache
 from kuberefit.net.listener import PeerClient, answer_queries
 from kuberefit.net.offers import TileServer
-from kuberefit.net.tileset import TileStore
 from kuberefit.net.transports.base import Link
 from kuberefit.net.transports.host import Domains, address_of
 from kuberefit.net.transports.selector import TransportSelector
 from kuberefit.tiles.arena import Arena, Region
 from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.tileset import TileSet
+from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse, TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
 from kuberefit.v1.transport_pb2 import Contact, Endpoint, Frame
@@ -85,20 +86,20 @@ class Mover:
         """Let peers read by that choice of transport."""
         self._selector.serve(transport)
 
-    def expose(self, name: str, stores: Sequence[TileStore]) -> None:
-        """Serve these stores under that name. Call it again when their arenas change."""
-        arenas = {arena for store in stores for arena in store.arenas}
+    def expose(self, name: str, sets: Sequence[TileSet]) -> None:
+        """Serve these TileSets under that name. Call it again when their arenas change."""
+        arenas = {arena for tiles in sets for arena in tiles.arenas}
         with self._registering:
             registered = self._arenas.setdefault(name, set())
             # A borrowed arena shares most regions with the one before it, so new ones come first.
             for arena in arenas - registered:
                 self.register(arena.regions)
                 registered.add(arena)
-            self.tiles.put(name, stores)
+            self.tiles.put(name, sets)
             for arena in registered - arenas:
                 registered.remove(arena)
                 self.deregister(arena.regions)
-            if not stores:
+            if not sets:
                 del self._arenas[name]
 
     def register(self, regions: Iterable[Region]) -> None:
@@ -111,15 +112,17 @@ class Mover:
 
     # Its peers' memory
 
-    def documents(self, holding: Holding, names: Iterable[str]) -> list[Document]:
-        """Fetch those of the documents that this holder has."""
-        response = self._client.call(holding.contact, PeerRequest(documents=names))
+    def documents(self, holding: Holding, names: Iterable[str], wait: float = 0) -> list[Document]:
+        """Fetch those of the documents that this holder has. With a wait, it is all or none."""
+        request = PeerRequest(documents=names, wait_seconds=wait)
+        response = self._client.call(holding.contact, request)
         return self.library.admit(response.documents)
 
-    def query(self, holding: Holding, query: TileQuery) -> TileOffer:
+    def query(self, holding: Holding, query: TileQuery, wait: float = 0) -> TileOffer:
         known = self._endpoints.get(holding.contact.agent)
         query.generation = known.generation if known else 0
-        offer = self._client.call(holding.contact, PeerRequest(query=query)).offer
+        request = PeerRequest(query=query, wait_seconds=wait)
+        offer = self._client.call(holding.contact, request).offer
         if offer.HasField("endpoint"):
             self._endpoints[holding.contact.agent] = offer.endpoint
         return offer
@@ -143,9 +146,16 @@ class Mover:
         answer_queries(connection, lambda request: self._answer(request, reader))
 
     def _answer(self, request: PeerRequest, reader: Domains) -> PeerResponse:
-        found = (self.library.get(name) for name in request.documents)
-        response = PeerResponse(documents=[document.sealed for document in found if document])
-        if request.HasField("query") and (offer := self.tiles.offer(request.query)):
+        names, wait = request.documents, request.wait_seconds
+
+        def documents() -> list[Sealed]:
+            found = list(filter(None, map(self.library.get, names)))
+            return [each.sealed for each in found] if not wait or len(found) == len(names) else []
+
+        if not request.HasField("query"):
+            return PeerResponse(documents=self.tiles.wait_for(documents, wait))
+        response = PeerResponse()
+        if offer := self.tiles.wait_for(lambda: self.tiles.offer(request.query), wait):
             response.offer.CopyFrom(offer)
             self._selector.expect_reader(reader)
             endpoint = self._selector.endpoint()

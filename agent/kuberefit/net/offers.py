@@ -1,4 +1,4 @@
-"""What a reader lacks, and what a holder can give it of that."""
+"""Both ends of a query: the tiles that a reader lacks, and a holder's offer of them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import decode_ints, encode_ints
 from kuberefit.net.protocol import require
-from kuberefit.net.tileset import TileStore
 from kuberefit.tiles.arena import Mask, Rows
-from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.peer_pb2 import TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
+
+T = TypeVar("T")
 
 MAX_WAIT_SECONDS = 1.0
 _NONE = slice(0)
@@ -31,30 +32,31 @@ class Lacking(NamedTuple):
     rows: Ints
     tiles: Ints
     sizes: Ints
-    # The version that the sink has of each, or UNKNOWN.
+    # The commit's.
+    digests: Ints
+    # The version that the sink takes each to be at, or UNKNOWN.
     versions: Ints
 
     def take(self, which: Rows) -> Lacking:
         return Lacking(*(column[which] for column in self))
 
-    def query(self, holding: Holding, commit: Commit, wait: float) -> TileQuery:
-        query = TileQuery(store=holding.store, commit=commit, wait_seconds=wait)
-        query.tiles, query.versions = encode_ints(self.tiles), encode_ints(self.versions)
+    def query(self, store: str, version: int) -> TileQuery:
+        columns = self.tiles, self.digests, self.versions
+        query = TileQuery(store=store, version=version)
+        query.tiles, query.digests, query.versions = map(encode_ints, columns)
         return query
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A TileOffer, checked. peer.proto describes the columns."""
+    """A TileOffer whose form has been checked. peer.proto describes the columns."""
 
     holding: Holding
     lacking: Lacking
-    digests: Ints
     addresses: Ints
     patch_counts: Ints
     patch_addresses: Ints
     patch_sizes: Ints
-    no_delta: bool
 
     @classmethod
     def decode(cls, holding: Holding, asked: Lacking, message: TileOffer) -> Offer:
@@ -62,14 +64,14 @@ class Offer:
         inside = not len(which) or (which[0] >= 0 and which[-1] < len(asked.rows))
         in_order = inside and (which[1:] > which[:-1]).all()
         require(in_order, "it offers tiles that were not asked for")
-        columns = message.digests, message.addresses, message.patch_counts
-        digests, addresses, counts = (decode_ints(each, len(which)) for each in columns)
+        columns = message.addresses, message.patch_counts
+        addresses, counts = (decode_ints(each, len(which)) for each in columns)
         sizes = decode_ints(message.patch_sizes)
         counted = ((counts >= WHOLE) & (counts <= len(sizes))).all()
         require(counted and counts[counts > 0].sum() == len(sizes), "its patches do not add up")
         starts = decode_ints(message.patch_addresses, len(sizes))
         lacking = asked if len(which) == len(asked.rows) else asked.take(which)
-        offer = cls(holding, lacking, digests, addresses, counts, starts, sizes, message.no_delta)
+        offer = cls(holding, lacking, addresses, counts, starts, sizes)
         if len(sizes):
             small = ((sizes > 0) & (sizes <= lacking.sizes[offer._owners])).all()
             require(small and (offer.patch_bytes <= lacking.sizes).all(), "a patch is too large")
@@ -81,18 +83,17 @@ class Offer:
 
     @property
     def patch_bytes(self) -> Ints:
-        """For each tile, of all its patches together."""
+        """For each tile, the size of all its patches together."""
         return np.bincount(self._owners, self.patch_sizes, len(self.rows)).astype(np.int64)
 
     def only(self, chosen: Mask) -> Offer:
-        """Most offers are taken whole or not at all, which copies nothing."""
+        """Keep the chosen tiles. Keeping all or none, as most callers do, copies nothing."""
         if chosen.all():
             return self
         which, patches = (chosen, chosen[self._owners]) if chosen.any() else (_NONE, _NONE)
         return replace(
             self,
             lacking=self.lacking.take(which),
-            digests=self.digests[which],
             addresses=self.addresses[which],
             patch_counts=self.patch_counts[which],
             patch_addresses=self.patch_addresses[patches],
@@ -113,9 +114,10 @@ MAX_HEADS = 32
 
 
 class Backlog:
-    """A round that only takes from `head` costs the same however many tiles follow it.
+    """Tracks what a sink has yet to take, for a fetch that may have thousands of small rounds.
 
-    `lacking` gives those of some of the sink's rows that it still lacks, in rising order.
+    A round that only takes from `head` costs the same however many tiles follow it. `lacking`
+    gives those of some of the sink's rows that it still lacks, in rising order.
     """
 
     def __init__(self, lacking: Callable[[Rows], Lacking]) -> None:
@@ -133,7 +135,7 @@ class Backlog:
         return found
 
     def next_round(self, rate: float = 0) -> bool:
-        """Returns whether anything is lacking. `rate` is that of the last round's reads."""
+        """Return whether anything is lacking. `rate` is that of the last round's reads."""
         count = HEAD_TILES * min(1 + int(rate / HEAD_RATE), MAX_HEADS)
         self._scanned = self._scan() if self._stale else None
         while self._start < len(self._rows):
@@ -150,40 +152,59 @@ class Backlog:
         return int(self.head.sizes.sum() + self._ends[-1] - self._ends[self._stop - 1])
 
     def whole(self) -> Lacking:
-        """For a round that may take any of the tiles."""
+        """Return all that is lacking, for a round that may take any of it."""
         self._stale = True
         return self._scanned or self._lacking(self._rows[self._start :])
 
 
 class TileServer:
-    """Answers readers' queries from this process's tile stores. Any thread may call it."""
+    """Answers readers' queries from this process's TileSets. Any thread may call it."""
 
     def __init__(self) -> None:
-        # Guards `_stores`, and is notified whenever one of them has gained tiles.
-        self._gained = threading.Condition()
-        self._stores: dict[str, Sequence[TileStore]] = {}
+        self._sets: dict[str, Sequence[TileSet]] = {}
+        # Guards the count of the times that tiles or documents have arrived.
+        self._arrived, self._arrivals = threading.Condition(), 0
 
-    def put(self, name: str, stores: Sequence[TileStore]) -> None:
-        with self._gained:
-            self._stores[name] = stores
-            if not stores:
-                del self._stores[name]
-            self._gained.notify_all()
+    def put(self, name: str, sets: Sequence[TileSet]) -> None:
+        self._sets[name] = sets
+        if not sets:
+            del self._sets[name]
+        self.announce()
 
     def announce(self) -> None:
-        with self._gained:
-            self._gained.notify_all()
+        """Wake the readers that wait for tiles or documents."""
+        with self._arrived:
+            self._arrivals += 1
+            self._arrived.notify_all()
+
+    def wait_for(self, look: Callable[[], T], seconds: float) -> T:
+        """Call `look` after each arrival, until it finds something. No lock is held meanwhile."""
+        require(seconds >= 0, "its wait is negative")
+        deadline = time.monotonic() + min(seconds, MAX_WAIT_SECONDS)
+        while True:
+            seen, found = self._arrivals, look()
+            if found or (left := deadline - time.monotonic()) <= 0:
+                return found
+            with self._arrived:
+                if self._arrivals == seen:
+                    self._arrived.wait(left)
 
     def offer(self, query: TileQuery) -> TileOffer | None:
-        tiles = decode_ints(query.tiles)
-        versions = decode_ints(query.versions, len(tiles))
-        require(query.commit.version >= 0 and query.wait_seconds >= 0, "a number is negative")
-        deadline = time.monotonic() + min(query.wait_seconds, MAX_WAIT_SECONDS)
-        with self._gained:
-            while True:
-                for store in self._stores.get(query.store, ()):
-                    if offer := store.offer(query.commit, tiles, versions):
-                        return offer
-                if (left := deadline - time.monotonic()) <= 0:
-                    return None
-                self._gained.wait(left)
+        numbers = decode_ints(query.tiles)
+        digests, versions = (decode_ints(c, len(numbers)) for c in (query.digests, query.versions))
+        # An older snapshot may have some of the same tiles, but it is the next to be overwritten.
+        sets = self._sets.get(query.store, ())
+        for tiles in sorted(sets, key=lambda each: query.version not in each.versions[:1]):
+            rows, held = tiles.find(numbers, digests)
+            if held.any():
+                rows, chosen = rows[held], np.flatnonzero(held)
+                chains = tiles.patches_from(rows, versions[chosen])
+                arena, offsets = tiles.arena, tiles.tiling.offsets[rows]
+                return TileOffer(
+                    rows=encode_ints(chosen),
+                    addresses=encode_ints(arena.addresses(offsets) if arena else 0 * offsets),
+                    patch_counts=encode_ints(chains.counts),
+                    patch_addresses=encode_ints(chains.addresses),
+                    patch_sizes=encode_ints(chains.sizes),
+                )
+        return None

@@ -1,25 +1,41 @@
-"""Where each tile comes from: the replica ahead of us, its trainer, any replica, or the store."""
+"""Chooses whom to ask for each document and tile: the parent, its trainer, a replica or the store.
+
+It does not matter who answers. A commit names its documents by hash, and the documents give every
+tile's digest, so a holder can be slow or absent but cannot have other bytes taken.
+"""
 
 from __future__ import annotations
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol
+from itertools import accumulate
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kuberefit.errors import CorruptTransfer, InvalidMessage, TransferFailed, Unreachable
+from kuberefit.errors import (
+    CorruptTransfer,
+    InvalidMessage,
+    TransferFailed,
+    Unreachable,
+    VersionGone,
+)
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.holders import Holders
+from kuberefit.net.documents import Document
 from kuberefit.net.mover import Mover, at_once
 from kuberefit.net.offers import Backlog, Lacking, Offer
-from kuberefit.net.tileset import UNKNOWN, trainer_ranks
+from kuberefit.net.protocol import require
 from kuberefit.net.timing import Silent
 from kuberefit.net.transports.base import Link
+from kuberefit.tiles.layout import Assembly, assemble, layout_rows, trainer_ranks
+from kuberefit.tiles.patch_log import UNKNOWN
+from kuberefit.tiles.tileset import Target
+from kuberefit.tiles.tiling import Tiling
+from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.peer_pb2 import TileOffer
 from kuberefit.v1.rendezvous_pb2 import Holding, Route
@@ -32,6 +48,10 @@ PROBE_SECONDS = 2.0
 PROBE_ADVANTAGE = 4
 
 
+# Documents by id, with None for those that have yet to be found.
+Found = dict[str, Document | None]
+
+
 class Following(Enum):
     PARENT = auto()
     # For one round, it reads a few tiles from the other holders to see how fast they are.
@@ -40,17 +60,20 @@ class Following(Enum):
 
 
 class ParentSpeedCheck:
-    """`best_rate` is that of the reader's fastest large pull so far, in bytes a second, or 0."""
+    """Notices when the replica that a reader follows is holding it up.
+
+    `best_rate` is that of the reader's fastest large pull so far, in bytes a second, or 0.
+    """
 
     def __init__(self, best_rate: float) -> None:
-        self._best_rate, self._patience = best_rate, PROBE_SECONDS
+        self._best_rate, self._interval = best_rate, PROBE_SECONDS
         self._state = Following.PARENT
         # When this stretch began, with the bytes of tiles then lacking, and the bytes pulled.
         self._start: tuple[float, int, int] | None = None
         self._parent_rate = 0.0
 
     def step(self, now: float, lacking: int, pulled: int) -> Following:
-        """Call it before each round."""
+        """Say whom to read from. Call it before each round."""
         began, lacked, had_pulled = self._start = self._start or (now, lacking, pulled)
         elapsed = max(now - began, 1e-6)
         rate = (lacked - lacking) / elapsed
@@ -58,10 +81,10 @@ class ParentSpeedCheck:
             faster = rate > PROBE_ADVANTAGE * self._parent_rate
             self._state = Following.NOBODY if faster else Following.PARENT
             self._start = now, lacking, pulled
-        elif self._state is Following.PARENT and elapsed >= self._patience:
+        elif self._state is Following.PARENT and elapsed >= self._interval:
             as_usual = 0 < self._best_rate < PROBE_ADVANTAGE * (pulled - had_pulled) / elapsed
             self._state = Following.PARENT if as_usual else Following.PROBE
-            self._parent_rate, self._patience = rate, 2 * self._patience
+            self._parent_rate, self._interval = rate, 2 * self._interval
             self._start = now, lacking, pulled
         return self._state
 
@@ -75,7 +98,7 @@ PROBE_BYTES = 4 << 20
 
 @dataclass
 class PullStats:
-    """What an attempt has moved, and what went wrong in it."""
+    """Counts what an attempt has moved, and what went wrong in it."""
 
     # By the kind of holder, "trainer", "replica" or "store", and the transport.
     pulled: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -108,9 +131,9 @@ class Attempt:
     """One try at bringing some tiles of a commit."""
 
     commit: Commit
-    transport: str
+    transport: str = "auto"
     # Raises when the attempt is to stop.
-    check: Callable[[], None]
+    check: Callable[[], None] = lambda: None
     # Its place in the relay tree, which can change meanwhile.
     route: Callable[[], Route] = Route
     # Agents that failed in the last attempt. They are asked last, so they cannot stall each one.
@@ -121,33 +144,157 @@ class Attempt:
     ranks_first: bool = False
 
 
-class TileNames(Protocol):
-    """For messages."""
+class Lookup(Protocol):
+    """The calls that the data path makes of the rendezvous."""
 
-    def name_of(self, tile: int) -> str: ...
+    def find_holders(self, commit: Commit) -> list[Holding]: ...
+
+    def fetch(self, names: Iterable[str]) -> list[Sealed]: ...
+
+
+class Holders:
+    """Remembers a run's trainers, so that a warm refit need not look them up."""
+
+    def __init__(self, mover: Mover, lookup: Lookup) -> None:
+        self.mover, self.lookup = mover, lookup
+        self._trainers: tuple[str, list[Holding]] = "", []
+
+    def each_list(self, commit: Commit) -> Iterator[list[Holding]]:
+        """Yield the trainers as last seen and then, for a caller that goes on, all holders now."""
+        run_id, trainers = self._trainers
+        if run_id == commit.run_id:
+            yield trainers
+        holdings = self.lookup.find_holders(commit)
+        self._trainers = commit.run_id, [h for h in holdings if h.HasField("trainer_rank")]
+        yield holdings
+
+
+class Manifest(NamedTuple):
+    """All tiles of the versions that are cut alike. It keeps their documents for peers."""
+
+    document: Document
+    layouts: list[Document]
+    assembly: Assembly
+
+    @classmethod
+    def of(cls, document: Document, layouts: list[Document]) -> Manifest:
+        """Raise IncompleteRefit unless the layouts' shards cover every tensor."""
+        return cls(document, layouts, assemble([each.layout for each in layouts]))
 
 
 class Sources:
-    """The holders of one attempt. Only the thread that runs the fetch loop calls it."""
+    """Asks the holders during one attempt. Only the thread that runs the attempt calls it."""
 
-    def __init__(self, mover: Mover, holders: Holders, index: TileNames, attempt: Attempt) -> None:
-        self._mover, self._holders, self._index, self.attempt = mover, holders, index, attempt
+    def __init__(self, holders: Holders, attempt: Attempt) -> None:
+        self._mover, self._holders, self.attempt = holders.mover, holders, attempt
         self._failed = attempt.tally.failed
         self._strikes: Counter[str] = Counter()
-        self._pace = ParentSpeedCheck(attempt.best_rate)
+        self._speed_check = ParentSpeedCheck(attempt.best_rate)
         self._looked_for_patches = False
+        self._parent_deadline = time.monotonic() + PROBE_SECONDS
 
-    def offers(self, backlog: Backlog) -> list[Offer]:
-        """What to read next, which is nothing while the parent has nothing new."""
+    # Documents
+
+    def manifest(self) -> Manifest:
+        document = self._named_by_commit(self.attempt.commit.manifest)
+        layouts = self._of_ranks(dict(enumerate(document.body.manifest.layouts)), "layout")
+        named = {rank: each.body.layout.catalog for rank, each in layouts.items()}
+        catalogs = self._of_ranks(named, "catalog")
+        manifest = Manifest.of(document, list(layouts.values()))
+        del catalogs  # The cache holds documents weakly. From here on the layouts hold these.
+        return manifest
+
+    def target(self, numbers: Ints) -> tuple[Target, list[Document]]:
+        """Return what the commit says of these tiles, and the documents that say so.
+
+        Peers can get the documents here for as long as the caller keeps them.
+        """
+        commit, ranks, rows = self.attempt.commit, trainer_ranks(numbers), layout_rows(numbers)
+        listing = self._named_by_commit(commit.digests)
+        names, makers = listing.listed_digests, np.flatnonzero(np.bincount(ranks)).tolist()
+        require(max(makers, default=-1) < len(names), "a commit lacks a rank's digests")
+        by_rank = self._of_ranks({rank: names[rank] for rank in makers}, "digests")
+        # Ranks that hold copies of the same shards have the same document.
+        documents = list(dict.fromkeys(by_rank.values()))
+        ends = dict(zip(documents, accumulate(len(d.digests) for d in documents), strict=True))
+        starts, counts = np.zeros((2, len(names)), np.int64)
+        counts[makers] = [len(each.digests) for each in by_rank.values()]
+        starts[makers] = [ends[each] - len(each.digests) for each in by_rank.values()]
+        require((rows < counts[ranks]).all(), "a rank's digests do not fit its layout")
+        digests = np.concatenate([rows[:0], *(d.digests for d in documents)])[starts[ranks] + rows]
+        no_delta = any(each.body.digests.no_delta for each in documents)
+        return Target(digests, commit.run_id, commit.version, no_delta), [listing, *documents]
+
+    def _named_by_commit(self, name: str) -> Document:
+        """Get a document from the parent, else the rendezvous, else whoever has it."""
+        found, cache = {name: self._mover.library.get(name)}, self._mover.library
+        self._ask_parent_for(found)
+        if found[name] is None:
+            found |= {each.id: each for each in cache.admit(self._holders.lookup.fetch([name]))}
+        self._ask_around_for(found, {})
+        if (document := found[name]) is None:
+            raise VersionGone(f"Nobody holds version {self.attempt.commit.version} any more.")
+        self._mover.tiles.announce()
+        return document
+
+    def _of_ranks(self, names: dict[int, str], kind: str) -> dict[int, Document]:
+        """Get a document of each of these trainer ranks."""
+        found = {name: self._mover.library.get(name) for name in names.values()}
+        self._ask_parent_for(found)
+        self._ask_around_for(found, names)
+        documents = {rank: each for rank, name in names.items() if (each := found[name])}
+        if absent := names.keys() - documents.keys():
+            raise self._nobody_holds(f"the {kind}", min(absent))
+        self._mover.tiles.announce()
+        return documents
+
+    def _ask_parent_for(self, found: Found) -> None:
+        """Wait a while for the parent to get them, or a whole fleet would ask the trainers."""
+        while None in found.values() and time.monotonic() < self._parent_deadline:
+            self.attempt.check()
+            if (parent := self._parent(self.attempt.route())) is None:
+                return
+            self._ask_for(parent, _absent(found), found, PARENT_SECONDS)
+
+    def _ask_around_for(self, found: Found, made_by: dict[int, str]) -> None:
+        lists = self._lists()
+        while None in found.values() and (holdings := next(lists, None)) is not None:
+            # A rank's documents are with its agent, which is asked once for all of its ranks.
+            agents = [each for each in holdings if not each.in_rank]
+            trainers = (each for each in agents if each.HasField("trainer_rank"))
+            makers = {made_by.get(each.trainer_rank): each for each in trainers}
+            questions: dict[str, tuple[Holding, list[str]]] = {}
+            for name in _absent(found):
+                if maker := makers.get(name):
+                    questions.setdefault(maker.contact.agent, (maker, []))[1].append(name)
+            at_once(lambda question: self._ask_for(*question, found), list(questions.values()))
+            for replica in (each for each in agents if not each.HasField("trainer_rank")):
+                self._ask_for(replica, _absent(found), found)
+
+    def _ask_for(self, holding: Holding, names: list[str], found: Found, wait: float = 0) -> None:
+        if names and holding.contact.agent not in self._failed:
+            try:
+                found.update(
+                    (each.id, each) for each in self._mover.documents(holding, names, wait)
+                )
+            except (TransferFailed, InvalidMessage) as error:
+                self.give_up(holding, error)
+
+    # Tiles
+
+    def offers(self, backlog: Backlog, tiling: Tiling) -> list[Offer]:
+        """Return what to read next, which is nothing while the parent has nothing new."""
         route = self.attempt.route()
-        shunned = self.attempt.suspects | self._failed.keys()
         following = Following.NOBODY
-        if route.HasField("parent") and route.parent.contact.agent not in shunned:
-            following = self._pace.step(time.monotonic(), backlog.nbytes, self.attempt.tally.nbytes)
+        if self._parent(route):
+            following = self._speed_check.step(
+                time.monotonic(), backlog.nbytes, self.attempt.tally.nbytes
+            )
         if following is Following.NOBODY:
             offers, rest = self._ask_around(backlog.whole())
             if len(rest.rows):
-                raise self._nobody_holds(int(rest.tiles[0]))
+                name = tiling.name_of(int(rest.tiles[0]))
+                raise self._nobody_holds(name, int(trainer_ranks(rest.tiles)[0]))
             return offers
         if following is Following.PROBE:
             count = np.cumsum(backlog.head.sizes).searchsorted(PROBE_BYTES) + 1
@@ -173,12 +320,12 @@ class Sources:
         log.warning("%s", self._failed[agent])
         self._mover.disconnect(agent)
 
-    def blame(self, holding: Holding, wrong: Lacking) -> None:
-        """These tiles came from that holder, and do not match their digests."""
+    def blame(self, holding: Holding, wrong: Lacking, tiling: Tiling) -> None:
+        """Count it against a holder that these tiles of its did not match their digests."""
         if not len(self._ask(holding, wrong).rows):
             return  # It has begun the next version since its offer, as it may.
         error = CorruptTransfer(
-            f"{self._index.name_of(int(wrong.tiles[0]))} of version {self.attempt.commit.version} "
+            f"{tiling.name_of(int(wrong.tiles[0]))} of version {self.attempt.commit.version} "
             f"from {holding.label} does not match its digest. Either the holder has overwritten "
             "it, or its memory or link is faulty."
         )
@@ -188,42 +335,50 @@ class Sources:
         if self._strikes[holding.contact.agent] >= STRIKES:
             self._failed[holding.contact.agent] = error
 
-    def _ask_around(self, lacking: Lacking) -> tuple[list[Offer], Lacking]:
-        """The offers of the trainers and then of replicas, and the tiles that none of them has."""
-        offers: list[Offer] = []
+    def _parent(self, route: Route) -> Holding | None:
+        shunned = self.attempt.suspects | self._failed.keys()
+        usable = route.HasField("parent") and route.parent.contact.agent not in shunned
+        return route.parent if usable else None
+
+    def _lists(self) -> Iterator[list[Holding]]:
+        """Yield holders for as long as the caller goes on: the trusted first, the suspects last."""
         suspects, holdings = self.attempt.suspects, []
         try:
             for holdings in self._holders.each_list(self.attempt.commit):
-                trusted = [each for each in holdings if each.contact.agent not in suspects]
-                lacking = self._ask_each(trusted, lacking, offers)
-                if not len(lacking.rows):
-                    return offers, lacking
+                yield [each for each in holdings if each.contact.agent not in suspects]
         except Unreachable:
             if not holdings:
                 raise
-        doubted = [each for each in holdings if each.contact.agent in suspects]
-        return offers, self._ask_each(doubted, lacking, offers)
+        yield [each for each in holdings if each.contact.agent in suspects]
+
+    def _ask_around(self, lacking: Lacking) -> tuple[list[Offer], Lacking]:
+        """Return the offers of the trainers and then of replicas, and what none of them has."""
+        offers: list[Offer] = []
+        for holdings in self._lists():
+            lacking = self._ask_each(holdings, lacking, offers)
+            if not len(lacking.rows):
+                break
+        return offers, lacking
 
     def _ask_each(self, holdings: list[Holding], lacking: Lacking, offers: list[Offer]) -> Lacking:
-        """Adds to `offers`, and returns what is still lacking."""
+        """Add these holders' offers to `offers`, and return what is still lacking."""
         trainers = [holding for holding in holdings if holding.HasField("trainer_rank")]
         for in_rank in (self.attempt.ranks_first, not self.attempt.ranks_first):
-            if (tier := [each for each in trainers if each.in_rank == in_rank]) and len(
-                lacking.rows
-            ):
+            tier = [each for each in trainers if each.in_rank == in_rank]
+            if tier and len(lacking.rows):
                 lacking = self._ask_trainers(tier, lacking, offers)
         for holding in (each for each in holdings if not each.HasField("trainer_rank")):
             if len(lacking.rows):
                 # Where ranks stage on their GPUs, their agent has the patches and nothing else.
                 offer = self._ask(holding, lacking)
-                offers.append(offer.only((offer.addresses != 0) | (offer.patch_counts >= 0)))
+                offers.append(offer.only((offer.addresses != 0) | (offer.patch_counts > 0)))
                 lacking = _without(lacking, offers[-1:])
         return lacking
 
     def _ask_trainers(
         self, trainers: list[Holding], lacking: Lacking, offers: list[Offer]
     ) -> Lacking:
-        """As _ask_each. No two of them are the same rank's."""
+        """Do as _ask_each, side by side. No two of the holdings are the same rank's."""
         ranks = trainer_ranks(lacking.tiles)
         # NumPy sorts 16-bit numbers in linear time, and a run has at most 65,536 ranks.
         by_rank = np.argsort(ranks.astype(np.uint16), kind="stable")
@@ -244,22 +399,24 @@ class Sources:
     def _ask(self, holding: Holding, lacking: Lacking, wait: float = 0) -> Offer:
         if holding.contact.agent not in self._failed:
             try:
-                message = self._mover.query(
-                    holding, lacking.query(holding, self.attempt.commit, wait)
-                )
-                return Offer.decode(holding, lacking, message)
+                query = lacking.query(holding.store, self.attempt.commit.version)
+                return Offer.decode(holding, lacking, self._mover.query(holding, query, wait))
             except (TransferFailed, InvalidMessage) as error:
                 self.give_up(holding, error)
         return Offer.decode(holding, lacking, TileOffer())
 
-    def _nobody_holds(self, tile: int) -> TransferFailed:
+    def _nobody_holds(self, what: str, rank: int) -> TransferFailed:
         corrupt = [error for error in self._failed.values() if isinstance(error, CorruptTransfer)]
         for error in (*corrupt, *self._failed.values()):
             return error
         return TransferFailed(
-            f"Nobody holds {self._index.name_of(tile)} of version {self.attempt.commit.version}: "
-            f"trainer rank {trainer_ranks(np.array(tile))} has overwritten it or is gone."
+            f"Nobody holds {what} of version {self.attempt.commit.version}: "
+            f"trainer rank {rank} has overwritten it or is gone."
         )
+
+
+def _absent(found: Found) -> list[str]:
+    return [name for name, document in found.items() if document is None]
 
 
 def _without(lacking: Lacking, offers: list[Offer]) -> Lacking:

@@ -1,10 +1,16 @@
-"""One local replica's side of the data path: plan, fetch, hand over."""
+"""One replica's staging on the host: it plans, pulls a commit's tiles, and hands them to ranks.
+
+Ranks read the arena from other processes, with no lock. So the arena's stamp is cleared before any
+byte is overwritten with another version's, and set again when all tiles have the commit's digests.
+A new plan moves old bytes to new places. They are then digested again, so none counts as held
+that is not. A read that was given up may land at any time, and its arena is never used again.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,193 +19,159 @@ from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import (
     Document,
     decode_boxes,
-    decode_ints,
-    encode_boxes,
     encode_edges,
     encode_ints,
-    in_range,
+    encode_step,
+    encode_tiling,
 )
-from kuberefit.net.fetch import Abandoned, PatchSink, Sink, StagingSink, fetch
-from kuberefit.net.holders import Holders, Lookup, VersionIndex
+from kuberefit.net.fetch import Abandoned, TileSetSink, fetch
 from kuberefit.net.mover import THREADS, Mover
-from kuberefit.net.patch_log import PatchWriter
 from kuberefit.net.protocol import require
-from kuberefit.net.sources import Attempt, Sources
-from kuberefit.net.tileset import UNKNOWN, TileStore
-from kuberefit.tiles.arena import Places
+from kuberefit.net.sources import Attempt, Holders, Lookup, Manifest, Sources
+from kuberefit.tiles.arena import Arena
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges
-from kuberefit.tiles.tiling import Plan, plan, repack
+from kuberefit.tiles.patch_log import PatchWriter
+from kuberefit.tiles.tileset import TileSet
+from kuberefit.tiles.tiling import Tiling, plan
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit
 
 
-@dataclass(frozen=True, eq=False)
-class Planned:
-    """A plan, and where it puts the tiles of each rank that it was made for."""
+class Plan(NamedTuple):
+    """What the agent's machines need to know of a plan."""
 
-    index: VersionIndex
-    plan: Plan
-    direct: bool
     # Equal for agents that pull the same tiles in the same way.
     id: str
     edges: Document
-    ranks: list[pb.RankTiles]
+    total_bytes: int
+    # In the order of the needs.
+    ranks: Sequence[pb.RankTiles]
 
 
 class Staging:
-    """One thread calls it, except that a rank in direct mode calls fetch_into() in its install."""
+    """Holds the TileSet that peers know as `name`. One thread at a time calls it."""
 
     def __init__(self, mover: Mover, lookup: Lookup, name: str) -> None:
         self._mover, self._name = mover, name
         self._holders = Holders(mover, lookup)
-        self._index: VersionIndex | None = None
-        self._planned: Planned | None = None
-        self._arena: HostArena | None = None
-        self._store: TileStore | None = None
+        # The last manifest that was opened, and the one that the plan is for.
+        self._opened: Manifest | None = None
+        self._planned: Manifest | None = None
+        self._plan_id, self._patches_only = "", False
+        self._tiling: Tiling | None = None
+        # By the id of each rank's tiles, their rows in the tiling.
+        self._rows: dict[str, Ints] = {}
+        self.tiles: TileSet | None = None
+        # Those with the target's digests, which peers may ask for.
+        self.documents: list[Document] = []
         self._stamps = itertools.count(1)
 
     @property
-    def store(self) -> TileStore:
-        """Once it has a plan."""
-        assert self._store is not None
-        return self._store
+    def arena(self) -> HostArena | None:
+        arena = self.tiles.arena if self.tiles else None
+        return arena if isinstance(arena, HostArena) else None
 
-    def open(self, commit: Commit) -> VersionIndex:
-        known = filter(None, [self._index, self._planned.index if self._planned else None])
-        index = next((each for each in known if each.manifest.id == commit.manifest), None)
-        self._index = index or self._holders.index(commit)
-        return self._index
+    def open(self, attempt: Attempt) -> Manifest:
+        known = filter(None, [self._opened, self._planned])
+        same = (each for each in known if each.document.id == attempt.commit.manifest)
+        self._opened = next(same, None) or Sources(self._holders, attempt).manifest()
+        return self._opened
 
-    def plan(self, commit: Commit, needs: Sequence[pb.Needs], direct: bool) -> Planned:
-        """Also makes room for the plan. What is staged stays, as far as the new plan needs it."""
-        index = self.open(commit)
-        catalog = index.assembly.catalog
+    def plan(self, attempt: Attempt, needs: Sequence[pb.Needs], patches_only: bool) -> Plan:
+        """Choose the tiles for these ranks, and make room. What is staged is kept where it fits."""
+        manifest = self.open(attempt)
+        catalog = manifest.assembly.catalog
         boxes = [decode_boxes(each.boxes, catalog) for each in needs]
-        chosen = plan(index.assembly, BoxTable.concat(boxes))
-        name = xxhash.xxh3_128_hexdigest(f"{commit.manifest}{direct}".encode() + chosen.tiles.data)
+        tiling = plan(manifest.assembly, BoxTable.concat(boxes))
+        way = f"{manifest.document.id}{patches_only}".encode()
+        plan_id = xxhash.xxh3_128_hexdigest(way + tiling.numbers.data)
+        if plan_id != self._plan_id:
+            self._plan_id = ""
+            self._retile(tiling, patches_only)
+        self._planned, self._plan_id = manifest, plan_id
+        rows = [np.unique(each.overlaps(tiling.boxes)[1]) for each in boxes]
+        ranks = [encode_tiling(tiling.subset(each)) for each in rows]
+        self._rows = {rank.id: own for rank, own in zip(ranks, rows, strict=True)}
         edges = encode_edges(Edges.of(catalog, BoxTable.concat(boxes)))
         sealed = self._mover.library.seal(documents_pb2.Document(edges=edges))
-        ranks = [self._rank_tiles(index, chosen, each) for each in boxes]
-        planned = Planned(index, chosen, direct, name, sealed, ranks)
-        if self._planned is None or self._planned.id != name:
-            self._make_store(planned)
-        self._planned = planned
-        return planned
+        return Plan(plan_id, sealed, int(tiling.sizes.sum()), ranks)
 
-    def fetch(self, attempt: Attempt, on_progress: Callable[[int], None]) -> None:
-        """Bring the store to the attempt's commit, whose manifest must be that of the plan."""
-        assert self._planned is not None
-        store, commit = self._store or self._make_store(self._planned), attempt.commit
-        stale = store.run_id != commit.run_id or (store.versions != commit.version).any()
-        if self._arena and stale:
-            self._arena.stamp = 0
-        self._fill(store, attempt, on_progress)
-        store.assumed = UNKNOWN
-        if self._arena and not self._arena.stamp:
-            self._arena.stamp = next(self._stamps)
+    def fetch(
+        self, attempt: Attempt, on_progress: Callable[[int], None] = lambda nbytes: None
+    ) -> TileSet:
+        """Bring the tiles to the attempt's commit, whose manifest must be that of the plan."""
+        assert self._tiling is not None
+        tiles = self.tiles or self._retile(self._tiling, self._patches_only)
+        self._mover.drop_departed_peers()
+        sources = Sources(self._holders, attempt)
+        target, self.documents = sources.target(tiles.tiling.numbers)
+        tiles.aim_at(target)
+        if self.arena and tiles.missing().any():
+            self.arena.stamp = 0
+        self._fill(tiles, sources, on_progress)
+        if self.arena and not self.arena.stamp:
+            self.arena.stamp = next(self._stamps)
+        return tiles
 
-    def repair(self, attempt: Attempt, rows: Ints) -> None:
+    def repair(self, attempt: Attempt, numbers: Ints) -> None:
         """Pull again those of these tiles that no longer match. Ranks go on reading the others."""
-        store = self._store
-        require(store and in_range(rows, len(store.tiles)), "it names no staged tile")
-        assert store and store.arena
-        store.forget(rows[store.arena.digest(store.places.take(rows)) != store.digests[rows]])
-        self._fill(store, attempt, lambda nbytes: None)
-
-    def fetch_into(self, sink: Sink, attempt: Attempt) -> None:
-        assert self._planned is not None
-        fetch(Sources(self._mover, self._holders, self._planned.index, attempt), sink)
+        require(self.arena, "nothing is staged")
+        assert self.tiles is not None
+        rows, known = self.tiles.tiling.find(numbers)
+        require(known.all(), "it names no staged tile")
+        self.tiles.verify(rows, THREADS)
+        self._fill(self.tiles, Sources(self._holders, attempt), lambda nbytes: None)
 
     def handover(
-        self, commit: Commit, tiles: pb.RankTiles, holds: Commit
-    ) -> tuple[pb.Handover, list[HostArena]]:
-        """For the rank with these tiles, whose model has `holds`. The arenas go along with it."""
-        store, rows = self.store, decode_ints(tiles.rows)
-        handover = pb.Handover(commit=commit, no_delta=store.no_delta)
-        handover.no_encrypt = not self._mover.encrypt
-        handover.digests = encode_ints(store.digests[rows])
+        self, commit: Commit, own: pb.RankTiles, holds: Commit
+    ) -> tuple[pb.Handover, list[Arena]]:
+        """Describe the staged commit to a rank whose model has `holds`, with the arenas to send."""
+        assert self.tiles is not None
+        tiles, rows = self.tiles, self._rows[own.id]
+        handover = pb.Handover(commit=commit, digests=encode_ints(tiles.target.digests[rows]))
+        handover.no_delta, handover.no_encrypt = tiles.target.no_delta, not self._mover.encrypt
         if holds.run_id == commit.run_id:
-            steps = store.log.between(holds.version, commit.version) or ()
-            handover.changes.extend(step.encode(rows) for step in steps)
-        if self._arena:
-            handover.arena, handover.stamp = self._arena.id, self._arena.stamp
+            steps = tiles.log.between(holds.version, commit.version) or ()
+            handover.changes.extend(encode_step(step, rows) for step in steps)
+        if self.arena:
+            handover.arena, handover.stamp = self.arena.id, self.arena.stamp
         # All of the log's arenas, so that the rank keeps them mapped until they are used again.
-        return handover, [*filter(None, [self._arena]), *store.log.arenas]
+        return handover, tiles.arenas
 
     def close(self) -> None:
         self._mover.expose(self._name, [])
-        self._arena = self._store = None
+        self.tiles = None
 
-    def _fill(self, store: TileStore, attempt: Attempt, on_progress: Callable[[int], None]) -> None:
-        self._mover.serve(attempt.transport)
-        self._mover.drop_departed_peers()
-        kind = StagingSink if store.arena else PatchSink
+    def _fill(self, tiles: TileSet, sources: Sources, on_progress: Callable[[int], None]) -> None:
+        self._mover.serve(sources.attempt.transport)
         try:
-            self.fetch_into(
-                kind(self._mover, self._name, store, attempt.commit, on_progress), attempt
-            )
+            fetch(sources, tiles.tiling, TileSetSink(self._mover, self._name, tiles, on_progress))
         except Abandoned:
-            arenas = [*filter(None, [self._arena]), *store.log.arenas]
+            arenas = [*filter(None, [self.arena]), *tiles.log.arenas]
             self.close()
             for arena in arenas:
                 arena.abandon()
             raise
 
-    def _make_store(self, planned: Planned) -> TileStore:
-        index, packing = planned.index, planned.plan.packing
-        catalog = index.assembly.catalog
-        items = catalog.item_sizes[index.assembly.tiles.tensor[planned.plan.tiles]]
-        places = Places(packing.offsets, packing.sizes, items)
-        old, was = self._store, self._planned
-        self._store = None
-        run_id, version = _held_throughout(old)
-        if old:
-            old.forget(slice(None))
-        if self._arena:
-            self._arena.stamp = 0
-        if self._arena and (planned.direct or self._arena.nbytes < packing.nbytes):
-            self._arena.shrink(0)  # Ranks still map it, and its successor may need its room.
+    def _retile(self, tiling: Tiling, patches_only: bool) -> TileSet:
+        self._tiling, self._patches_only = tiling, patches_only
+        if self.tiles and self.arena:
+            self.arena.stamp = 0
+            if patches_only or self.arena.nbytes < tiling.nbytes:
+                self.tiles.forget()
+                self.arena.shrink(0)  # Ranks still map it, and its successor may need its room.
+                self.close()
+        log = PatchWriter(tiling.sizes, self._mover.allocate_for_patches)
+        if self.tiles and (self.arena or patches_only):
+            self.tiles = self.tiles.retile(tiling, log, THREADS)
+        else:
             self.close()
-        if was and self._arena and old:
-            staged = was.plan.packing.carried_over(was.index.assembly.catalog, catalog)
-            repack(catalog, self._arena, staged, self._arena, packing)
-        if was is None or was.index.assembly.catalog.key != catalog.key:
-            version = UNKNOWN
-        if not (planned.direct or self._arena):
-            self._arena, version, old = self._mover.allocate(packing.nbytes), UNKNOWN, None
-        log = PatchWriter(packing.sizes, self._mover.allocate_for_patches)
-        store = TileStore(index.numbers(planned.plan.tiles), places, self._arena, log)
-        store.run_id, store.versions[:], store.assumed = run_id, version, version
-        if self._arena and self._arena.nbytes > packing.nbytes * 9 // 8:
-            self._arena.shrink(packing.nbytes)  # A first plan also pulls bytes that it never needs.
-        if self._arena and old:
-            # A tile that has its new digest already is not pulled, whichever version left it here.
-            store.digests = self._arena.digest(places, THREADS)
-        self._mover.expose(self._name, [store])
-        self._store = store
-        return store
-
-    def _rank_tiles(self, index: VersionIndex, chosen: Plan, needs: BoxTable) -> pb.RankTiles:
-        packing, tiles = chosen.packing, index.assembly.tiles[chosen.tiles]
-        rows = np.unique(needs.overlaps(tiles)[1])
-        blocks = np.unique(needs.overlaps(packing.blocks)[1])
-        message = pb.RankTiles(
-            store=self._name,
-            tiles=encode_boxes(tiles[rows]),
-            rows=encode_ints(rows),
-            numbers=encode_ints(index.numbers(chosen.tiles[rows])),
-            offsets=encode_ints(packing.offsets[rows]),
-            blocks=encode_boxes(packing.blocks[blocks]),
-            block_offsets=encode_ints(packing.block_offsets[blocks]),
-        )
-        message.id = xxhash.xxh3_128_hexdigest(message.SerializeToString())
-        return message
-
-
-def _held_throughout(store: TileStore | None) -> tuple[str, int]:
-    """The run and the version of all of a store's tiles. UNKNOWN if they differ."""
-    versions = np.unique(store.versions).tolist() if store else []
-    return (store and store.run_id) or "", versions[0] if len(versions) == 1 else UNKNOWN
+            arena = None if patches_only else self._mover.allocate(tiling.nbytes)
+            self.tiles = TileSet(tiling, arena, log)
+        if self.arena and self.arena.nbytes > tiling.nbytes * 9 // 8:
+            self.arena.shrink(tiling.nbytes)  # A first plan also pulls bytes that it never needs.
+        self._mover.expose(self._name, [self.tiles])
+        return self.tiles

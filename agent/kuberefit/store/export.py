@@ -86,12 +86,12 @@ def _write(
         for stretch in stretches(catalog):
             window = reader.read(stretch)
             window.recut(reader.uncut)
-            numbers, places = reader.uncut.tiles.tensor[window.part.rows], window.part.places
+            numbers, places = window.part.boxes.tensor, window.part.places
             for number, offset, size in zip(numbers, places.offsets, places.sizes, strict=True):
                 for place in map(placed.__getitem__, names[catalog.names[number]]):
                     opened[place.path].seek(place.offset)
                     opened[place.path].write(window.bytes[offset : offset + size].data)
-            on_progress(window.part.start + len(window.bytes), reader.uncut.packing.nbytes)
+            on_progress(window.start + len(window.bytes), reader.uncut.nbytes)
     for name, content in (*_configs(catalog), *_index(placed)):
         if not (out / name).exists():
             with replacing(out / name) as file:

@@ -23,6 +23,7 @@ from kuberefit.store.reading import Chain, Reader
 from kuberefit.store.record import Cut, FileKind, Record, numbered, stretches, tiling_file
 from kuberefit.store.writing import DoesNotPay, TakenVersion
 from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.store_pb2 import StoredChanges, StoredRecord, StoredTiling
 
@@ -33,7 +34,7 @@ _NUMBERED = re.compile(rf"(\d+)\.({'|'.join(FileKind)})")
 
 
 class History:
-    """A revision is a whole copy and a chain of changes. Only one thread may call it."""
+    """Keeps each revision as a whole copy and a chain of changes. Only one thread may call it."""
 
     def __init__(self, folder: Path, library: DocumentCache) -> None:
         self._folder, self._library = folder, library
@@ -74,14 +75,14 @@ class History:
             chain.append(self._records[chain[-1].number - 1])
         return chain[::-1]
 
-    def load(self, record: Record) -> HostArena:
-        """All its tiles, where its tiling puts them."""
+    def load(self, record: Record) -> TileSet:
+        """Read and check all its tiles."""
         reader, tiling = Reader(self.chain(record)), record.cut.tiling
-        model = HostArena.allocate(tiling.packing.nbytes, None)
+        model = HostArena.allocate(tiling.nbytes, None)
         for tensors in stretches(tiling.catalog):
             window = reader.read(tensors)
             window.of(model)[:] = window.bytes
-        return model
+        return TileSet.holding(tiling, model, record.digests, record.commit.version)
 
     def check(self) -> None:
         """Read every revision, and note those that are damaged."""
@@ -91,7 +92,7 @@ class History:
                 chain = chain and self._check_stretch(chain, tensors)
 
     def add(self, version: TakenVersion) -> None:
-        """The record is written last, so until then nothing names the other files."""
+        """Store a version. Its record is written last, so until then nothing names its files."""
         writing.require_one_value(version)
         self._mend()
         number = max([0, *self._records, *self.damage]) + 1
@@ -99,10 +100,11 @@ class History:
             self._folder.mkdir(parents=True)
             flush_folder(self._folder.parent)
             flush_folder(self._folder.parent.parent)
-        manifest = version.cut.index.manifest.id
+        manifest = version.commit.manifest
         if manifest not in self.cuts:
             write_message(tiling_file(self._folder, manifest), version.cut.encode())
         message = StoredRecord(commit=version.commit, digests=encode_ints(version.digests))
+        message.documents.extend(document.sealed for document in version.documents)
         record = Record(self._folder, number, message, version.cut)
         if changes := self._write_changes(record, version):
             message.whole = self._records[number - 1].message.whole
@@ -145,7 +147,12 @@ class History:
         if (manifest := message.commit.manifest) not in self.cuts:
             stored = StoredTiling.FromString(read_message(tiling_file(self._folder, manifest)))
             self.cuts[manifest] = Cut.decode(manifest, stored, self._library)
-        return Record(self._folder, number, message, self.cuts[manifest], kind)
+        record = Record(self._folder, number, message, self.cuts[manifest], kind)
+        if not message.documents:
+            documents = record.cut.seal_digests(record.digests, self._library)
+            message.commit.digests = documents[0].id
+            message.documents.extend(document.sealed for document in documents)
+        return record
 
     def _require_link(self, record: Record) -> None:
         if error := self.damage.get(record.number - 1):
@@ -156,7 +163,7 @@ class History:
             )
 
     def _mend(self) -> None:
-        """Records and tilings are in memory too, so one that has gone bad is written again."""
+        """Write again, from memory, any record or tiling whose file has gone bad."""
         for manifest, cut in self.cuts.items():
             if not is_intact(path := tiling_file(self._folder, manifest)):
                 write_message(path, cut.encode())
@@ -165,7 +172,7 @@ class History:
                 write_message(record.path, record.message)
 
     def _check_stretch(self, chain: Chain, tensors: range) -> Chain:
-        """Returns the part of the chain whose files can be read."""
+        """Return the part of the chain whose files can be read."""
         reader, reached = Reader(chain), 0
         try:
             for record in reader.replay(tensors):
@@ -178,7 +185,7 @@ class History:
         return chain[:reached]
 
     def _write_changes(self, record: Record, version: TakenVersion) -> StoredChanges | None:
-        """None if the version is to begin a new chain."""
+        """Write the changes since the last revision, or return None to begin a new chain."""
         last = self._records.get(record.number - 1)
         if last is None or last not in self.sound[-1:]:
             return None
@@ -205,14 +212,14 @@ class History:
     def _fold(self, chain: Chain) -> None:
         writing.fold(chain)
         old = chain[-1]
-        message = StoredRecord(commit=old.commit, whole=old.message.whole)
-        message.digests = old.message.digests
+        message = copy(old.message)
+        message.ClearField("changes")
         write_message(old.path, message)
         self._records[old.number] = Record(self._folder, old.number, message, old.cut)
         self._delete_unneeded()
 
     def _delete_unneeded(self) -> None:
-        """Whatever a damaged revision might need stays, so that a backup can mend it."""
+        """Delete unused files, but none that a damaged revision needs if a backup mends it."""
         records = {each.number: each for last in self.sound for each in self.chain(last)}
         needed = {record.path for record in records.values()}
         needed |= {r.whole_file if r.begins_chain else r.changes_file for r in records.values()}

@@ -12,14 +12,12 @@ import numpy as np
 
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import DocumentCache, decode_ints, encode_ints
-from kuberefit.net.holders import VersionIndex
+from kuberefit.net.documents import Document, DocumentCache, decode_ints, encode_ints
 from kuberefit.net.protocol import Key
-from kuberefit.tiles.arena import Places
-from kuberefit.tiles.boxes import BoxTable
+from kuberefit.net.sources import Manifest
 from kuberefit.tiles.catalog import Catalog
-from kuberefit.tiles.layout import assemble
-from kuberefit.tiles.tiling import Packing, pack
+from kuberefit.tiles.tileset import NO_DIGEST
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.store_pb2 import StoredRecord, StoredTiling
 
@@ -27,76 +25,44 @@ from kuberefit.v1.store_pb2 import StoredRecord, StoredTiling
 STRETCH_BYTES = 64 << 20
 
 
-class Stretch(NamedTuple):
-    """What a tiling has of some consecutive tensors. Its offsets count from `start`."""
+class Cut(NamedTuple):
+    """All of a model's tiles as one manifest cuts them, in the order of their tensors."""
 
-    rows: slice
-    start: int
-    places: Places
-    packing: Packing
-
-
-@dataclass(frozen=True, eq=False)
-class Tiling:
-    """`tiles` are in the order of their tensors. `places` and `packing` put them in one arena."""
-
-    catalog: Catalog
-    tiles: BoxTable
-    places: Places
-    packing: Packing
+    manifest: Manifest
+    tiling: Tiling
 
     @classmethod
-    def of(cls, catalog: Catalog, tiles: BoxTable, packing: Packing) -> Tiling:
-        offsets = np.empty_like(packing.offsets)
-        offsets[packing.order] = packing.offsets
-        places = Places(offsets, tiles.nbytes(catalog), catalog.item_sizes[tiles.tensor])
-        return cls(catalog, tiles, places, packing)
-
-    @classmethod
-    def uncut(cls, catalog: Catalog) -> Tiling:
-        """The tensors back to back, as a whole copy on disk has them."""
-        boxes = BoxTable.whole(catalog)
-        sizes = boxes.nbytes(catalog)
-        offsets, order = np.cumsum(sizes) - sizes, np.arange(len(boxes))
-        packing = Packing(order, offsets, sizes, boxes, offsets, int(sizes.sum()))
-        return cls.of(catalog, boxes, packing)
-
-    def part(self, tensors: range) -> Stretch:
-        ends, packing = [tensors.start, tensors.stop], self.packing
-        rows = slice(*self.tiles.tensor.searchsorted(ends))
-        blocks = slice(*packing.blocks.tensor.searchsorted(ends))
-        offsets, sizes, item_sizes = self.places.take(rows)
-        start = int(offsets.min())
-        offsets = offsets - start
-        own = packing.blocks[blocks], packing.block_offsets[blocks] - start
-        packed = Packing(np.arange(len(sizes)), offsets, sizes, *own, int((offsets + sizes).max()))
-        return Stretch(rows, start, Places(offsets, sizes, item_sizes), packed)
-
-
-class Cut:
-    """The tiling of one manifest, with the documents by which readers know it."""
-
-    def __init__(self, index: VersionIndex, numbers: Ints) -> None:
-        self.index, self.numbers = index, numbers
-        catalog, tiles = index.assembly.catalog, index.assembly.tiles[index.rows(numbers)]
-        self.tiling = Tiling.of(catalog, tiles, pack(catalog, tiles, tiles.tensor))
-
-    @classmethod
-    def decode(cls, manifest: str, message: StoredTiling, library: DocumentCache) -> Cut:
-        found = {document.id: document for document in library.admit(message.documents)}
-        layouts = [found[name] for name in found[manifest].body.manifest.layouts]
-        index = VersionIndex(found[manifest], layouts, assemble([each.layout for each in layouts]))
-        return cls(index, decode_ints(message.tiles))
+    def decode(cls, name: str, message: StoredTiling, cache: DocumentCache) -> Cut:
+        found = {document.id: document for document in cache.admit(message.documents)}
+        manifest = Manifest.of(found[name], [found[n] for n in found[name].body.manifest.layouts])
+        assembly, numbers = manifest.assembly, decode_ints(message.tiles)
+        boxes = assembly.tiles[assembly.rows(numbers)]
+        return cls(manifest, Tiling.packed(assembly.catalog, boxes, numbers))
 
     def encode(self) -> StoredTiling:
-        layouts = self.index.layouts
-        documents = self.index.manifest, *layouts, *(each.catalog_document for each in layouts)
+        layouts = self.manifest.layouts
+        documents = self.manifest.document, *layouts, *(each.catalog_document for each in layouts)
         sealed = [document.sealed for document in dict.fromkeys(documents)]
-        return StoredTiling(documents=sealed, tiles=encode_ints(self.numbers))
+        return StoredTiling(documents=sealed, tiles=encode_ints(self.tiling.numbers))
+
+    def seal_digests(self, digests: Ints, cache: DocumentCache) -> list[Document]:
+        """Make a digest list and its documents, for a revision that was stored without them.
+
+        The copies of a shard that were not stored get no digest. No reader asks for those.
+        """
+        assembly = self.manifest.assembly
+        every = np.full(len(assembly.tiles), NO_DIGEST)
+        every[assembly.rows(self.tiling.numbers)] = digests
+        documents = [cache.seal_digests(each) for each in np.split(every, assembly.starts[1:-1])]
+        return [cache.seal_digest_list(each.raw_id for each in documents), *documents]
+
+
+def rows_of(tiling: Tiling, tensors: range) -> slice:
+    return slice(*tiling.boxes.tensor.searchsorted([tensors.start, tensors.stop]))
 
 
 def stretches(catalog: Catalog) -> list[range]:
-    """The tensors' numbers in runs, each of at least one tensor that has elements."""
+    """Group the tensors' numbers into the stretches that the store reads or writes at once."""
     filled = np.flatnonzero(catalog.sizes)
     starts = (np.cumsum(catalog.sizes) - catalog.sizes)[filled]
     firsts = filled[np.flatnonzero(np.diff(starts // STRETCH_BYTES, prepend=-1))].tolist()
@@ -123,7 +89,7 @@ def tiling_file(folder: Path, manifest: str) -> Path:
 
 @dataclass(eq=False)
 class Record:
-    """Records are numbered as they are written. Those of one chain have consecutive numbers."""
+    """Describes one revision. Records are numbered as they are written, a chain's in a row."""
 
     folder: Path
     number: int
@@ -157,11 +123,11 @@ class Record:
 
     @cached_property
     def digests(self) -> Ints:
-        return decode_ints(self.message.digests, len(self.cut.numbers))
+        return decode_ints(self.message.digests, len(self.cut.tiling))
 
     @cached_property
     def patch_sizes(self) -> Ints:
-        return decode_ints(self.message.changes.sizes, len(self.cut.numbers))
+        return decode_ints(self.message.changes.sizes, len(self.cut.tiling))
 
     @cached_property
     def starts(self) -> Ints:
@@ -170,7 +136,7 @@ class Record:
         The first row is for patches, and the second for whole tiles. Each has a column for each
         tile, and one more for where the last ends.
         """
-        sizes, tile_sizes = self.patch_sizes, self.cut.tiling.places.sizes
+        sizes, tile_sizes = self.patch_sizes, self.cut.tiling.sizes
         lengths = np.stack([np.maximum(sizes, 0), np.where(sizes == WHOLE, tile_sizes, 0)])
         return np.cumsum(np.pad(lengths, ((0, 0), (1, 0)))).reshape(2, -1)
 

@@ -8,17 +8,15 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.net.address import facing
-from kuberefit.net.documents import encode_boxes
-from kuberefit.net.holders import Lookup
+from kuberefit.net.documents import Document, encode_boxes
 from kuberefit.net.mover import Mover
-from kuberefit.net.patch_log import PatchLog
 from kuberefit.net.protocol import (
     MAX_NAME_LENGTH,
     MAX_STORED_REVISIONS,
@@ -33,7 +31,6 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.net.sources import Attempt
 from kuberefit.net.staging import Staging
-from kuberefit.net.tileset import TileStore
 from kuberefit.net.timing import Backoff
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
@@ -43,46 +40,13 @@ from kuberefit.store.record import Cut
 from kuberefit.store.writing import TakenVersion
 from kuberefit.tiles.arena import PatchPlaces
 from kuberefit.tiles.boxes import BoxTable
-from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.patch_log import Step
+from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.fleet_pb2 import Commit, Failure
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreFailure, StoreView, View
 from kuberefit.v1.sidecar_pb2 import Needs
 
 log = logging.getLogger(__name__)
-
-
-class StorePuller:
-    """Only the store's working thread calls it."""
-
-    def __init__(self, weight_set: str, mover: Mover, lookup: Lookup, history: History) -> None:
-        self.staging = Staging(mover, lookup, replica_store(weight_set, "taken"))
-        self._history = history
-        self._cut: Cut | None = None
-        # What all its tiles hold, while they hold one version.
-        self.holds: Commit | None = None
-
-    def take(self, attempt: Attempt) -> TakenVersion:
-        commit, held, self.holds = attempt.commit, self.holds, None
-        if self._cut is None or self._cut.index.manifest.id != commit.manifest:
-            self._cut = None
-            index = self.staging.open(commit)
-            everything = Needs(boxes=encode_boxes(BoxTable.whole(index.assembly.catalog)))
-            self.staging.plan(commit, [everything], direct=False)
-            self._cut = Cut(index, self.staging.store.tiles)
-        self.staging.fetch(attempt, lambda nbytes: None)
-        self.holds, store = commit, self.staging.store
-        assert isinstance(store.arena, HostArena)
-        cut = self._history.cuts.get(commit.manifest, self._cut)
-        return TakenVersion(commit, cut, store.arena, store.digests, self._patches(held, commit))
-
-    def _patches(self, held: Commit | None, commit: Commit) -> PatchPlaces | None:
-        """A patch was checked on the staged tile, so it counts only if the disk has the same."""
-        stored = [record.key for record in self._history.sound[-1:]]
-        if held is None or [key(held)] != stored or held.manifest != commit.manifest:
-            return None
-        step = self.staging.store.log.steps[-1]
-        leads = (held.run_id, held.version) == (commit.run_id, step.since)
-        return step.patches if leads and step.version == commit.version else None
 
 
 TICK_SECONDS = 0.1
@@ -102,9 +66,13 @@ class _Kept:
 
     name: str
     history: History
-    taker: StorePuller
+    staging: Staging
+    # What the staging is planned for, and what all its tiles hold while they hold one version.
+    cut: Cut | None = None
+    staged: Commit | None = None
     # The revision that was read from the disk for a replica, and when it was last wanted.
-    recalled: tuple[Commit, TileStore] | None = None
+    recalled: tuple[Commit, TileSet] | None = None
+    recalled_documents: Sequence[Document] = ()
     wanted_at: float = 0
     # The version that it lets the replicas pull first, and since when. It does so for only one
     # between two that it stores, or replicas that are always busy would starve it.
@@ -116,13 +84,13 @@ class _Kept:
     retry_at: float = -math.inf
 
     @property
-    def loaded(self) -> list[tuple[Commit, TileStore]]:
-        taken = [(self.taker.holds, self.taker.staging.store)] if self.taker.holds else []
+    def loaded(self) -> list[tuple[Commit, TileSet]]:
+        taken = [(self.staged, self.staging.tiles)] if self.staged and self.staging.tiles else []
         return [*taken, *filter(None, [self.recalled])]
 
 
 class Store:
-    """One thread does all the work, a task at a time. Readers take tiles with no help from it."""
+    """Pulls, writes and loads on one thread, a task at a time. Readers need no help from it."""
 
     def __init__(self, folder: Folder, revisions: int, settings: AgentSettings) -> None:
         self._folder, self._revisions, self.address = folder, revisions, settings.address
@@ -178,9 +146,8 @@ class Store:
             path = self._folder.of_set(name)
             history = self._histories.get(path.name) or History(path, self._mover.library)
             self._histories[path.name] = history
-            self._sets[name] = _Kept(
-                name, history, StorePuller(name, self._mover, self._client, history)
-            )
+            staging = Staging(self._mover, self._client, replica_store(name, "taken"))
+            self._sets[name] = _Kept(name, history, staging)
         return self._sets[name]
 
     def _attend(self, kept: _Kept, view: StoreView, now: float) -> None:
@@ -196,12 +163,13 @@ class Store:
             self._try(self._take, kept, commit)
 
     def _due(self, kept: _Kept, view: StoreView, now: float) -> Commit | None:
-        """The version to take now, if any. The view may be from before it stored the last."""
+        """Return the version to take now, if any. The view may be older than its last write."""
         # The oldest is the next to be overwritten, so a store that cannot keep up skips it.
         commit = view.newest if kept.failures else view.oldest
-        stored = [record.key for record in kept.history.sound[-1:]]
-        if (at := key(commit)) is None or [at] <= stored or now < kept.retry_at:
+        if (at := key(commit)) is None or now < kept.retry_at:
             return None
+        if (sound := kept.history.sound) and at <= sound[-1].key:
+            return None  # It is stored already.
         yielded, since = kept.yielding = kept.yielding or (at, now)
         patient = at == yielded == key(view.newest) and now < since + timeout_of(self._view.policy)
         return None if view.replicas_first and patient else commit
@@ -225,7 +193,7 @@ class Store:
         attempt = Attempt(commit, self._transport, self._go_on, suspects=kept.suspects)
         self._report(overwriting=kept)
         try:
-            version = kept.taker.take(attempt)
+            version = self._pull(kept, attempt)
         finally:
             kept.suspects = frozenset(attempt.tally.failed)
         kept.history.add(version)
@@ -234,6 +202,25 @@ class Store:
         log.info("Stored, after pulling %d bytes", attempt.tally.nbytes, extra=fields)
         self._report()
         self._prune(kept)
+
+    def _pull(self, kept: _Kept, attempt: Attempt) -> TakenVersion:
+        """Stage the version as a replica would that needs everything."""
+        commit, staging, before, kept.staged = attempt.commit, kept.staging, kept.staged, None
+        if kept.cut is None or kept.cut.manifest.document.id != commit.manifest:
+            kept.cut, manifest = None, staging.open(attempt)
+            everything = Needs(boxes=encode_boxes(BoxTable.whole(manifest.assembly.catalog)))
+            staging.plan(attempt, [everything], patches_only=False)
+            assert staging.tiles is not None
+            kept.cut = Cut(manifest, staging.tiles.tiling)
+        tiles = staging.fetch(attempt)
+        # No install checks these bytes, and some have lain in memory since the first version.
+        staging.repair(attempt, tiles.tiling.numbers)
+        assert staging.arena is not None
+        kept.staged, cut = commit, kept.history.cuts.get(commit.manifest, kept.cut)
+        patches = _patches_since_stored(kept.history, before, commit, tiles.log.steps[-1])
+        return TakenVersion(
+            commit, cut, staging.arena, tiles.target.digests, staging.documents, patches
+        )
 
     def _prune(self, kept: _Kept, thoroughly: bool = False) -> None:
         view = self._view
@@ -253,11 +240,9 @@ class Store:
         kept.recalled = None
         self._report()
         self._mover.serve(self._transport)
-        cut = record.cut
-        store = TileStore(cut.numbers, cut.tiling.places, kept.history.load(record), PatchLog())
-        store.run_id, store.digests[:] = commit.run_id, record.digests
-        store.versions[:] = commit.version
-        kept.recalled, kept.wanted_at = (record.commit, store), time.monotonic()
+        kept.recalled = record.commit, kept.history.load(record)
+        kept.recalled_documents = self._mover.library.admit(record.message.documents)
+        kept.wanted_at = time.monotonic()
         log.info("Read from the disk", extra={"revision": commit.revision})
 
     @property
@@ -303,6 +288,16 @@ class Store:
         if state != self._told:
             self._told = state
             self._session.tell(state, self._mover.library.named_by(state))
+
+
+def _patches_since_stored(
+    history: History, before: Commit | None, commit: Commit, step: Step
+) -> PatchPlaces | None:
+    """Return the pulled patches if they fit the disk, which they were not checked against."""
+    if before is None or not history.sound or history.sound[-1].key != key(before):
+        return None
+    same_tiles = (before.manifest, before.run_id) == (commit.manifest, commit.run_id)
+    return step.patches if same_tiles and step.since == before.version else None
 
 
 def _describe_damage(history: History) -> str:

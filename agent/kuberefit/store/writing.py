@@ -1,7 +1,7 @@
 """Writes the files of a version that is in memory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +11,14 @@ import xxhash
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import encode_ints
-from kuberefit.net.patch_log import MAX_SHARE
+from kuberefit.net.documents import Document, encode_ints
 from kuberefit.store.files import flush, replacing
 from kuberefit.store.reading import Chain, Reader, Window
-from kuberefit.store.record import Cut, Tiling, stretches
+from kuberefit.store.record import Cut, rows_of, stretches
 from kuberefit.tiles.arena import Arena, Mask, PatchPlaces
 from kuberefit.tiles.host import HostArena
+from kuberefit.tiles.patch_log import MAX_SHARE
+from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1.fleet_pb2 import Commit
 from kuberefit.v1.store_pb2 import StoredChanges
 
@@ -33,6 +34,8 @@ class TakenVersion(NamedTuple):
     cut: Cut
     arena: HostArena
     digests: Ints
+    # Those through which the commit names the digests.
+    documents: Sequence[Document]
     # The trainer's patches, if they are known to lead here from the newest stored revision.
     patches: PatchPlaces | None = None
 
@@ -42,7 +45,7 @@ class DoesNotPay(Exception):
 
 
 def require_one_value(version: TakenVersion) -> None:
-    """A whole copy has room for one value of each element, and shards may overlap."""
+    """Raise if overlapping shards differ, since a whole copy has one value for each element."""
     tiling = version.cut.tiling
     if tiling.places.sizes.sum() > tiling.catalog.sizes.sum():
         for window in _uncut(version):
@@ -75,7 +78,7 @@ def write_changes(path: Path, version: TakenVersion, previous: Chain) -> StoredC
             file.write(data)
 
         for tensors in stretches(tiling.catalog):
-            rows = tiling.part(tensors).rows
+            rows = rows_of(tiling, tensors)
             lacking = sizes[rows] == WHOLE
             made = _compare(version, reader, tensors, lacking)
             offsets[rows][lacking], sizes[rows][lacking] = made.offsets, made.sizes
@@ -101,15 +104,15 @@ def fold(chain: Chain) -> None:
         for tensors in stretches(reader.uncut.catalog):
             window = reader.read(tensors)
             window.recut(reader.uncut)
-            file.seek(window.part.start)
+            file.seek(window.start)
             file.write(window.bytes.data)
         flush(file)
 
 
 def _compare(version: TakenVersion, previous: Reader, tensors: range, chosen: Mask) -> PatchPlaces:
-    """Patches for the chosen tiles of a stretch."""
+    """Make patches for the chosen tiles of a stretch."""
     tiling = version.cut.tiling
-    every = tiling.places.take(tiling.part(tensors).rows)
+    every = tiling.places.take(rows_of(tiling, tensors))
     places = every.take(chosen)
     if places.sizes.sum() <= UNCOMPARED_SHARE * every.sizes.sum():
         return PatchPlaces.none(len(places.sizes), WHOLE)

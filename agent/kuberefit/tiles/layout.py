@@ -129,8 +129,27 @@ class Assembly:
     # copy, so replicas agree even if the copies do not.
     elected: Ints
 
-    def ranks(self, tiles: Ints) -> Ints:
-        return np.searchsorted(self.starts, tiles, "right") - 1
+    def numbers(self, rows: Ints) -> Ints:
+        """Return the numbers by which peers know the tiles at these rows."""
+        ranks = np.searchsorted(self.starts, rows, "right") - 1
+        return tile_numbers(ranks, rows - self.starts[ranks])
+
+    def rows(self, numbers: Ints) -> Ints:
+        rows: Ints = self.starts[trainer_ranks(numbers)] + layout_rows(numbers)
+        return rows
+
+
+def tile_numbers(ranks: Ints | int, rows: Ints) -> Ints:
+    """Return the numbers of the tiles at these rows of these trainer ranks' layouts."""
+    return ranks * (1 << 32) + rows
+
+
+def trainer_ranks(numbers: Ints) -> Ints:
+    return numbers >> 32
+
+
+def layout_rows(numbers: Ints) -> Ints:
+    return numbers & ((1 << 32) - 1)
 
 
 def assemble(layouts: Sequence[Layout]) -> Assembly:

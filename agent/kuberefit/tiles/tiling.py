@@ -1,12 +1,13 @@
-"""Which tiles a holder has, and where they lie in its arena.
+"""Says which tiles a holder has and where they lie in its arena, and moves them to new places.
 
-Tiles that continue each other along dim 0 lie back to back, and so form a block: one contiguous
-box. Copies work on blocks, which are far fewer than tiles.
+Tiles that continue each other along dim 0 are packed back to back, and so form a block: one
+contiguous box. Copies work on blocks, which are far fewer than tiles.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -14,111 +15,168 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kuberefit.kernels.tiles import Ints
+from kuberefit.tiles.arena import ABSENT, Mask, Places, Rows
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.host import HostArena
-from kuberefit.tiles.layout import Assembly
+from kuberefit.tiles.layout import Assembly, layout_rows, trainer_ranks
 
 ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Packing:
-    """The places of some tiles, and of the blocks that they form, in one arena."""
+class Tiling:
+    """A table with a row for each tile: its box, the number that peers know it by, its offset."""
 
-    # The given tiles' row numbers in buffer order, and their offsets and sizes in that order.
-    order: Ints
+    catalog: Catalog
+    boxes: BoxTable
+    numbers: Ints
     offsets: Ints
-    sizes: Ints
-    blocks: BoxTable
-    block_offsets: Ints
-    nbytes: int
 
-    def carried_over(self, old: Catalog, new: Catalog) -> Packing:
-        """Only its blocks of the tensors that both catalogs have alike, as `new` numbers them."""
-        if old.key == new.key:
-            return self
-        alike = (new.index[n] if new.tensors.get(n) == s else -1 for n, s in old.tensors.items())
-        numbers = np.fromiter(alike, np.int64)
-        kept = numbers[self.blocks.tensor] >= 0
-        blocks = self.blocks[kept].renumber(numbers, new.dims)
-        return replace(self, blocks=blocks, block_offsets=self.block_offsets[kept])
+    @classmethod
+    def packed(cls, catalog: Catalog, boxes: BoxTable, numbers: Ints) -> Tiling:
+        """Give the tiles places in a new arena, tensor by tensor. The rows keep their order."""
+        return cls(catalog, boxes, numbers, pack(catalog, boxes, boxes.tensor))
+
+    @classmethod
+    def uncut(cls, catalog: Catalog) -> Tiling:
+        """Take each tensor as one tile, back to back, as a store's whole copy has them."""
+        boxes = BoxTable.whole(catalog)
+        sizes = boxes.nbytes(catalog)
+        return cls(catalog, boxes, np.arange(len(boxes)), np.cumsum(sizes) - sizes)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def subset(self, rows: Rows) -> Tiling:
+        return Tiling(self.catalog, self.boxes[rows], self.numbers[rows], self.offsets[rows])
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return self.boxes.nbytes(self.catalog)
+
+    @cached_property
+    def places(self) -> Places:
+        return Places(self.offsets, self.sizes, self.catalog.item_sizes[self.boxes.tensor])
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The size of an arena that has room for the tiles."""
+        return int((self.offsets + self.sizes).max(initial=0, where=self.offsets != ABSENT))
+
+    @cached_property
+    def blocks(self) -> tuple[BoxTable, Ints]:
+        """The blocks that the tiles form, and their offsets in rising order."""
+        order = np.argsort(self.offsets)
+        tiles, offsets, sizes = self.boxes[order], self.offsets[order], self.sizes[order]
+        across = np.column_stack([tiles.tensor, tiles.low[:, 1:], tiles.high[:, 1:]])
+        opens = np.ones(len(tiles), bool)
+        opens[1:] = (across[1:] != across[:-1]).any(axis=1)
+        opens[1:] |= (tiles.low[1:, 0] != tiles.high[:-1, 0]) | (np.diff(offsets) != sizes[:-1])
+        first = np.flatnonzero(opens)
+        last = first + np.diff(first, append=len(tiles)) - 1
+        return BoxTable(tiles.tensor[first], tiles.low[first], tiles.high[last]), offsets[first]
+
+    def find(self, numbers: Ints) -> tuple[Ints, Mask]:
+        """Return a row for each number, and whether that row really has it. It takes no search."""
+        if not len(self):
+            return 0 * numbers, np.zeros(len(numbers), bool)
+        starts, table = self._by_number
+        slots = starts.take(trainer_ranks(numbers), mode="clip") + layout_rows(numbers)
+        rows = table.take(slots, mode="clip")
+        return rows, self.numbers[rows] == numbers
+
+    def rows_of(self, name: str) -> Ints:
+        order, tensors = self._by_tensor
+        number = self.catalog.index[name]
+        return order[slice(*tensors.searchsorted([number, number + 1]))]
+
+    def name_of(self, number: int) -> str:
+        name, box = next(self.boxes[self.numbers == number].boxes(self.catalog))
+        return f"{name}{box}"
+
+    @cached_property
+    def _by_number(self) -> tuple[Ints, Ints]:
+        """A table with a slot for each row of each layout, and where each rank's slots begin."""
+        ranks, rows = trainer_ranks(self.numbers), layout_rows(self.numbers)
+        lengths = np.zeros(ranks.max() + 1, np.int64)
+        np.maximum.at(lengths, ranks, rows + 1)
+        starts, table = np.cumsum(lengths) - lengths, np.zeros(lengths.sum(), np.int64)
+        table[starts[ranks] + rows] = np.arange(len(self))
+        return starts, table
+
+    @cached_property
+    def _by_tensor(self) -> tuple[Ints, Ints]:
+        order = np.argsort(self.boxes.tensor, kind="stable")
+        return order, self.boxes.tensor[order]
 
 
-def pack(catalog: Catalog, tiles: BoxTable, families: Ints) -> Packing:
-    """Only tiles of one family join in a block. A family must not span tensors."""
-    column = np.column_stack([families, tiles.low[:, 1:], tiles.high[:, 1:]])
-    order = np.lexsort([tiles.low[:, 0], *column.T[::-1]])
-    tiles, column = tiles[order], column[order]
-    opens = np.ones(len(tiles), bool)
-    opens[1:] = (column[1:] != column[:-1]).any(axis=1) | (tiles.low[1:, 0] != tiles.high[:-1, 0])
-    first = np.flatnonzero(opens)
-    last = first + np.diff(first, append=len(tiles)) - 1
-    blocks = BoxTable(tiles.tensor[first], tiles.low[first], tiles.high[last])
+def plan(assembly: Assembly, needs: BoxTable) -> Tiling:
+    """Choose every tile that overlaps a need, in the order in which they will lie in staging.
 
-    sizes = tiles.nbytes(catalog)
-    padded = sizes.copy()
-    # Only families are aligned, so that each keeps its place however it is cut.
-    ends = np.flatnonzero(np.diff(column[:, 0], append=-1))
-    padded[ends] += -np.diff(np.cumsum(sizes)[ends], prepend=0) % ALIGNMENT
-    offsets = np.cumsum(padded) - padded
-    return Packing(order, offsets, sizes, blocks, offsets[first], int(padded.sum()))
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    # Numbers of the assembly's tiles, in buffer order. Each is one read.
-    tiles: Ints
-    packing: Packing
-
-    @property
-    def wire_bytes(self) -> int:
-        return int(self.packing.sizes.sum())
-
-
-def plan(assembly: Assembly, needs: BoxTable) -> Plan:
-    """Every tile that overlaps a need. They cover it, since an assembly covers every tensor."""
-    _, hits = needs.overlaps(assembly.tiles[assembly.elected])
-    numbers = assembly.elected[np.unique(hits)]
-    tiles = assembly.tiles[numbers]
-    packing = pack(assembly.catalog, tiles, tiles.tensor)
-    return Plan(numbers[packing.order], packing)
-
-
-def repack(
-    catalog: Catalog, source: HostArena, old: Packing, target: HostArena, new: Packing
-) -> None:
-    """Within one arena it briefly takes private memory for one tensor.
-
-    What `old` lacks, and what a tensor that has grown overwrites, is left for the digests to find.
+    The tiles cover the needs, since an assembly covers every tensor.
     """
-    into, out_of = new.blocks.overlaps(old.blocks)
+    _, hits = needs.overlaps(assembly.tiles[assembly.elected])
+    rows = assembly.elected[np.unique(hits)]
+    tiling = Tiling.packed(assembly.catalog, assembly.tiles[rows], assembly.numbers(rows))
+    return tiling.subset(np.argsort(tiling.offsets))
+
+
+def pack(catalog: Catalog, tiles: BoxTable, families: Ints) -> Ints:
+    """Return an offset for each tile. Those of a family, all of one tensor, lie side by side."""
+    across = np.column_stack([families, tiles.low[:, 1:], tiles.high[:, 1:]])
+    order = np.lexsort([tiles.low[:, 0], *across.T[::-1]])
+    sizes = tiles.nbytes(catalog)[order]
+    # Only families are aligned, so that each keeps its place however it is cut.
+    ends = np.flatnonzero(np.diff(families[order], append=-1))
+    sizes[ends] += -np.diff(np.cumsum(sizes)[ends], prepend=0) % ALIGNMENT
+    offsets = np.empty_like(sizes)
+    offsets[order] = np.cumsum(sizes) - sizes
+    return offsets
+
+
+def repack(source: HostArena, old: Tiling, target: HostArena, new: Tiling) -> None:
+    """Copy the elements that both tilings have from their old places to their new ones.
+
+    Within one arena this briefly takes private memory for one tensor. What `old` lacks, and what
+    a tensor that has grown overwrites, is left for the digests to find.
+    """
+    (before, were_at), (after, are_at) = _blocks_in(new.catalog, old), new.blocks
+    into, out_of = after.overlaps(before)
     if source is target:
-        stays = new.block_offsets[into] == old.block_offsets[out_of]
-        stays &= (new.blocks.low[into] == old.blocks.low[out_of]).all(axis=1)
-        stays &= (new.blocks.high[into] == old.blocks.high[out_of]).all(axis=1)
+        stays = are_at[into] == were_at[out_of]
+        stays &= (after.low[into] == before.low[out_of]).all(axis=1)
+        stays &= (after.high[into] == before.high[out_of]).all(axis=1)
         into, out_of = into[~stays], out_of[~stays]
+
     pairs = zip(into.tolist(), out_of.tolist(), strict=True)
-    for _, of_one_tensor in groupby(pairs, lambda pair: new.blocks.tensor[pair[0]]):
-        moves = []
+    for tensor, of_one_tensor in groupby(pairs, lambda pair: after.tensor[pair[0]]):
+        item, moves = np.dtype((np.void, int(new.catalog.item_sizes[tensor]))), []
         for there, here in of_one_tensor:
-            low = np.maximum(new.blocks.low[there], old.blocks.low[here])
-            high = np.minimum(new.blocks.high[there], old.blocks.high[here])
-            values = _part(catalog, source, old, here, low, high)
-            place = _part(catalog, target, new, there, low, high)
+            low = np.maximum(after.low[there], before.low[here])
+            high = np.minimum(after.high[there], before.high[here])
+            values = _part(source, item, before[here], were_at[here], low, high)
+            place = _part(target, item, after[there], are_at[there], low, high)
             moves.append((place, values.copy() if source is target else values))
         for place, values in moves:
             place[...] = values
 
 
 def _part(
-    catalog: Catalog, arena: HostArena, packing: Packing, block: int, low: Any, high: Any
+    arena: HostArena, item: np.dtype[Any], block: BoxTable, offset: int, low: Ints, high: Ints
 ) -> NDArray[Any]:
-    """The elements of a block from `low` to `high`, in the tensor's coordinates."""
-    corner, shape = (
-        packing.blocks.low[block],
-        packing.blocks.high[block] - packing.blocks.low[block],
-    )
-    item = np.dtype((np.void, int(catalog.item_sizes[packing.blocks.tensor[block]])))
-    whole: NDArray[Any] = np.ndarray(shape, item, arena.array(), int(packing.block_offsets[block]))
-    return whole[tuple(map(slice, low - corner, high - corner))]
+    """Return a block's elements from `low` to `high`, in its tensor's coordinates."""
+    whole: NDArray[Any] = np.ndarray(block.high - block.low, item, arena.array(), int(offset))
+    return whole[tuple(map(slice, low - block.low, high - block.low))]
+
+
+def _blocks_in(catalog: Catalog, tiling: Tiling) -> tuple[BoxTable, Ints]:
+    """Return the blocks of those tensors that `catalog` has alike, as it numbers them."""
+    boxes, offsets = tiling.blocks
+    if tiling.catalog.key == catalog.key:
+        return boxes, offsets
+    specs = tiling.catalog.tensors.items()
+    alike = (catalog.index[n] if catalog.tensors.get(n) == spec else -1 for n, spec in specs)
+    numbers = np.fromiter(alike, np.int64)
+    kept = numbers[boxes.tensor] >= 0
+    return boxes[kept].renumber(numbers, catalog.dims), offsets[kept]

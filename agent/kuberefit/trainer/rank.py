@@ -1,4 +1,9 @@
-"""A trainer rank's conversation with its agent. `Publisher` wraps it."""
+"""A trainer rank's conversation with its agent, which `Publisher` wraps.
+
+Each publish claims a slot that no reader needs, has the pass write it, and offers it with its
+sealed digests. The agent may restart at any time, so a greeting offers all slots again. Tiles that
+the agent cannot map, which are lent ones and those on a GPU, are served by the rank itself.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +21,25 @@ from kuberefit import arguments
 from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import NotFinite, RefitError
-from kuberefit.net.documents import decode_edges
+from kuberefit.net.documents import DocumentCache, decode_edges, encode_ints, encode_step, offer_of
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import LEASE_SECONDS, own_store, some, to_failure
-from kuberefit.net.snapshots import ServedSnapshots
 from kuberefit.rendezvous.client import RendezvousClient
-from kuberefit.tiles.host import BorrowedArena
 from kuberefit.tiles.layout import Edges
-from kuberefit.trainer.snapshots import Contents, Keep, Slot, SnapshotTiling, SnapshotWriter
+from kuberefit.tiles.tileset import TileSet
+from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, SnapshotWriter
 from kuberefit.trainer.sources.source import Source
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal
-from kuberefit.v1.transport_pb2 import Contact
 
 log = logging.getLogger(__name__)
+
+# The largest patch that is made, as a share of its tile. A patch is written three times, at the
+# trainer, in staging and in the engine, so on a fast link a larger one costs more than it saves.
+FAST_LINK_SHARE = 0.07
+SLOW_LINK_SHARE = 0.4
+# How long a publish waits for the rendezvous to hear of a refusal, or of its end.
+REFUSAL_SECONDS = 2.0
 
 
 def resolve(rank: int | None, world_size: int | None, run: str | None) -> tuple[int, int, str]:
@@ -54,73 +64,6 @@ def _agree(rank: int) -> str:
     return store.compare_set(f"{attempt}/run/{nth}", "", secrets.token_hex(6)).decode()
 
 
-class OwnSnapshot:
-    """It asks for the rank's mover only once it has something to serve. Any thread may call it."""
-
-    def __init__(self, mover: Callable[[], Mover], rank: PublisherState, no_delta: bool) -> None:
-        self._make_mover, self._rank, self._no_delta = mover, rank, no_delta
-        self._lock = threading.Lock()
-        self._mover: Mover | None = None
-        self._served: ServedSnapshots | None = None
-        # The id of the layout that the mover has.
-        self._layout = ""
-        self._lends_gpu_memory = False
-
-    @property
-    def contact(self) -> Contact | None:
-        return self._mover.contact if self._mover else None
-
-    def serve(self, contents: Contents, transport: str) -> None:
-        with self._lock:
-            if (arena := contents.own) is None:
-                self._stop_serving()
-                return
-            self._mover = self._mover or self._make_mover()
-            if self._served is None:
-                name = own_store(self._rank.instance)
-                self._served, self._layout = ServedSnapshots(self._mover, name, self._rank.rank), ""
-            offer = contents.offer(arena, with_documents=contents.arrangement.id != self._layout)
-            offer.no_delta = self._no_delta
-            self._served.serve(offer, {arena.id: arena}, transport)
-            self._layout = contents.arrangement.id
-            on_gpu = contents.arrangement.tiles.device.type != "cpu"
-            self._lends_gpu_memory = on_gpu and isinstance(arena, BorrowedArena)
-
-    def use(self, transport: str) -> None:
-        """The RefitJob has chosen another."""
-        try:
-            if self._mover:
-                self._mover.serve(transport)
-        except RefitError as error:
-            log.error("%s", error)
-
-    def withdraw(self) -> None:
-        """The trainer may free its GPU memory for the engine, so none of it stays registered."""
-        with self._lock:
-            if self._served and self._lends_gpu_memory:
-                self._stop_serving()
-            elif self._served:
-                self._served.withdraw(0)
-
-    def _stop_serving(self) -> None:
-        served, self._served = self._served, None
-        if served:
-            served.close()
-
-    def close(self) -> None:
-        """After the mover has been closed."""
-        with self._lock:
-            self._served = self._mover = None
-
-
-# The largest patch that is made, as a share of its tile. A patch is written three times, at the
-# trainer, in staging and in the engine, so on a fast link a larger one costs more than it saves.
-FAST_LINK_SHARE = 0.07
-SLOW_LINK_SHARE = 0.4
-# How long a publish waits for the rendezvous to hear of a refusal, or of its end.
-REFUSAL_SECONDS = 2.0
-
-
 class PublishOptions(NamedTuple):
     """What a Publisher's arguments say about its snapshots."""
 
@@ -131,7 +74,7 @@ class PublishOptions(NamedTuple):
 
 
 class TrainerRank:
-    """The trainer's thread calls it, and the connection's thread tells it what the agent says."""
+    """Publishes on the trainer's thread. The connection's thread tells it what the agent says."""
 
     def __init__(
         self,
@@ -149,8 +92,11 @@ class TrainerRank:
         # Held for a whole publish. It is taken before the connection's lock.
         self._publishing = threading.Lock()
         folder = None if self._lend else self._attachment.folder
-        self._writer = SnapshotWriter(options.keep, folder, options.require_finite)
-        self._own = OwnSnapshot(self._attachment.mover, identity, no_delta=self._delta is False)
+        self._writer = SnapshotWriter(identity.rank, options.keep, folder, options.require_finite)
+        # The tiles that it serves itself, and the mover that it asks for once it has any.
+        self._own: TileSet | None = None
+        self._mover: Mover | None = None
+        self._serving = threading.RLock()
         # It brings the last version from the GPU to its slot, and offers it.
         self._finishing: threading.Thread | None = None
         self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
@@ -165,7 +111,7 @@ class TrainerRank:
         # What readers may pull, by slot.
         self._offered: dict[int, Contents] = {}
         # What the agent on this line was last offered in each slot, even if withdrawn since.
-        self._told: dict[int, tuple[SnapshotTiling, int]] = {}
+        self._told: dict[int, tuple[PublishPlan, int]] = {}
         try:
             self._attachment.open(self._greet, self._hear)
             self._attachment.await_registration(
@@ -188,13 +134,13 @@ class TrainerRank:
         with self._publishing:
             self._await_finish()
             self._check_can_publish(version)
-            held = self._source.read()
-            arrangement = self._writer.arrange(held, self._edges)
+            shards = self._source.read()
+            plan = self._writer.arrange(shards, self._edges)
             slot, began = self._claim(), time.perf_counter()
-            self._own.withdraw()
+            self._withdraw_own()
             try:
                 contents, rest = self._writer.write(
-                    slot, version, held, arrangement, self._patch_share()
+                    slot, version, shards, plan, self._patch_share()
                 )
             except NotFinite as error:
                 self._refuse(Refusal(version=version, failure=to_failure(error)))
@@ -214,7 +160,7 @@ class TrainerRank:
 
     def take_back_lent(self) -> None:
         if self._lend:
-            self._own.withdraw()
+            self._withdraw_own()
             with self._connection.lock:
                 self._withdraw(0)
 
@@ -224,9 +170,9 @@ class TrainerRank:
         self._await_finish()
         self._attachment.close()
         with self._publishing, self._connection.lock:
-            self._own.close()
+            self._own = self._mover = None
             self._slots, self._offered, self._told = [], {}, {}
-            self._writer = SnapshotWriter(Keep.HOST, None, False)
+            self._writer = SnapshotWriter(0, Keep.HOST, None, False)
 
     def _finish(
         self, rest: Callable[[], None], slot: int, contents: Contents, seconds: float
@@ -244,9 +190,9 @@ class TrainerRank:
 
     def _announce(self, slot: int, contents: Contents, seconds: float) -> None:
         try:
-            self._own.serve(contents, self._view.transport or self._transport)
+            self._serve_own(contents.own)
         except RefitError as error:
-            if contents.arena is None:
+            if self._lend:
                 raise
             if str(error) not in self._warned_of:
                 self._warned_of.add(str(error))
@@ -255,6 +201,24 @@ class TrainerRank:
             # The agent names the rank's mover, so nothing here needs to keep lent tensors alive.
             self._offer(slot, contents._replace(own=None), seconds)
             self._end_refusal(contents.version)
+
+    def _serve_own(self, tiles: TileSet | None) -> None:
+        with self._serving:
+            if tiles and not self._mover:
+                self._mover = self._attachment.mover()
+            if self._mover:
+                self._own = tiles
+                self._mover.expose(own_store(self.instance), [tiles] if tiles else [])
+            if self._mover and tiles:
+                self._mover.serve(self._view.transport or self._transport)
+
+    def _withdraw_own(self) -> None:
+        with self._serving:
+            if self._own and self._own.arena:
+                self._own.forget()
+                # The trainer may free its GPU memory for the engine, so none stays registered.
+                if self._lend and any(each.device != "cpu" for each in self._own.arena.regions):
+                    self._serve_own(None)
 
     def _check_can_publish(self, version: int) -> None:
         self._connection.check_open()
@@ -270,7 +234,7 @@ class TrainerRank:
             )
 
     def _refuse(self, refusal: Refusal) -> None:
-        """So that whoever waits for the version hears why it will not come."""
+        """Tell the rendezvous, so that whoever waits for the version hears why it will not come."""
         with self._connection.lock:
             self._identity.refusal.CopyFrom(refusal)
             self._connection.send(pb.ToAgent(refusal=refusal))
@@ -282,7 +246,7 @@ class TrainerRank:
         return SLOW_LINK_SHARE if self._delta else 0
 
     def _claim(self) -> Slot:
-        """An empty slot, else the oldest that no reader needs."""
+        """Withdraw and return an empty slot, else the oldest that no reader needs."""
 
         def version(slot: Slot) -> int:
             return self._offered[slot.number].version if slot.number in self._offered else -1
@@ -327,23 +291,25 @@ class TrainerRank:
             self._connection.send(pb.ToAgent(withdraw=slot))
 
     def _offer(self, slot: int, contents: Contents, seconds: float = 0) -> None:
-        arrangement, version = contents.arrangement, contents.version
-        known = [told for cut, told in self._told.values() if cut is arrangement]
-        kept = list(arrangement.log.steps)
+        plan, version = contents.plan, contents.version
+        known = [told for of, told in self._told.values() if of is plan]
+        kept = list(plan.log.steps)
         steps = [step for step in kept if max(known, default=-1) < step.version <= version]
-        offer = contents.offer(contents.arena, with_documents=not known)
+        digests = DocumentCache().seal_digests(contents.tiles.digests, self._delta is False)
+        offer = offer_of(version, plan.document, digests, contents.not_finite, bool(known))
         offer.MergeFrom(
             pb.SnapshotOffer(
                 slot=slot,
-                changes=[step.encode() for step in steps],
+                changes=map(encode_step, steps),
                 oldest=kept[0].since if kept else version,
-                no_delta=self._delta is False,
                 seconds=seconds,
-                mover=self._own.contact,
+                mover=self._mover.contact if self._mover else None,
             )
         )
-        arenas = list(filter(None, [contents.arena, *(step.arena for step in steps)]))
-        self._offered[slot], self._told[slot] = contents, (arrangement, version)
+        if arena := contents.tiles.arena:
+            offer.arena, offer.offsets = arena.id, encode_ints(plan.tiling.offsets)
+        arenas = list(filter(None, [arena, *(step.arena for step in steps)]))
+        self._offered[slot], self._told[slot] = contents, (plan, version)
         self._connection.send(pb.ToAgent(offer=offer), arenas)
 
     def _greet(self, attach: pb.Attach) -> None:
@@ -363,8 +329,11 @@ class TrainerRank:
             if warning.reason and (warning.reason, warning.tensor) not in self._logged:
                 self._logged.add((warning.reason, warning.tensor))
                 log.warning("%s", warning.message)
-            if message.trainer.transport != self._view.transport:
-                self._own.use(message.trainer.transport)
+            try:
+                if self._mover and message.trainer.transport != self._view.transport:
+                    self._mover.serve(message.trainer.transport)
+            except RefitError as error:
+                log.error("%s", error)
             with self._connection.lock:
                 self._view = message.trainer
                 self._identity.run_id = self._identity.run_id or self._view.publisher.run_id

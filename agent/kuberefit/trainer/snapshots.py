@@ -1,11 +1,16 @@
-"""How a trainer rank's shards get into a slot, and what changed on the way."""
+"""Writes a trainer rank's shards into a slot, with their digests and the patches since the last.
+
+The digests made here are the ones that the commit names, and all that follows is checked against
+them. Patches are made against a slot's older bytes, so they may be wrong, which only costs time.
+With `snapshot="device"` the pass runs on the GPU, and the slot follows after `publish` returns.
+"""
 
 from __future__ import annotations
 
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
@@ -19,103 +24,29 @@ from kuberefit.errors import NotFinite
 from kuberefit.kernels import WHOLE, Published
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import DocumentCache, encode_ints
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.mover import THREADS
-from kuberefit.net.patch_log import MAX_SHARE, PatchWriter
 from kuberefit.net.protocol import some
-from kuberefit.net.tileset import UNKNOWN
 from kuberefit.tiles import pinning
 from kuberefit.tiles.accelerators import CPU, NoRoom
-from kuberefit.tiles.arena import ABSENT, Arena, Mask, PatchPlaces, Places
+from kuberefit.tiles.arena import ABSENT, Mask, PatchPlaces
 from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.device import DeviceArena, can_hold_tiles
 from kuberefit.tiles.host import HostArena
-from kuberefit.tiles.layout import Edges, cut
-from kuberefit.tiles.tiling import ALIGNMENT, pack, repack
+from kuberefit.tiles.layout import Edges, cut, tile_numbers
+from kuberefit.tiles.patch_log import MAX_SHARE, UNKNOWN, PatchWriter
+from kuberefit.tiles.tileset import TileSet
+from kuberefit.tiles.tiling import ALIGNMENT, Tiling, pack, repack
 from kuberefit.trainer.publish_pass import Previous, PublishedTiles
 from kuberefit.trainer.sources.source import LocalShards
-from kuberefit.v1.rendezvous_pb2 import Snapshot
-from kuberefit.v1.sidecar_pb2 import SnapshotOffer
 
 log = logging.getLogger(__name__)
 
-
-class SnapshotTiling:
-    """How the shards are cut into tiles and packed, with the patches that were made for that cut.
-
-    With `lend`, tiles that readers can take straight from the live tensors are not copied.
-    `device` is where the publish pass runs.
-    """
-
-    def __init__(
-        self, held: LocalShards, edges: Edges, lend: bool, shared: bool, device: torch.device
-    ) -> None:
-        self.edges, self._shards = edges, _shards(held)
-        catalog = held.catalog
-        self.layout = layout = cut(catalog, BoxTable.of(catalog, self._shards), edges)
-        self.tiles, self._place = PublishedTiles(layout, tensors_of(held), device, lend), held.place
-        copied = np.flatnonzero(~self.tiles.lendable)
-        self.packing = pack(catalog, layout.tiles[copied], layout.parents[copied])
-        offsets = np.full(len(layout.tiles), ABSENT)
-        offsets[copied[self.packing.order]] = self.packing.offsets
-        sizes = layout.tiles.nbytes(catalog)
-        self.places = Places(offsets, sizes, catalog.item_sizes[layout.tiles.tensor])
-        self.log = PatchWriter(sizes, partial(HostArena.for_patches, shared=shared))
-
-        sealed = DocumentCache().seal_layout(layout)
-        self.documents = [sealed, sealed.catalog_document]
-
-    @property
-    def id(self) -> str:
-        return self.documents[0].id
-
-    def fits(self, held: LocalShards) -> bool:
-        """If so, it also notes where the tensors are now."""
-        if held.place is self._place:
-            return True
-        same = held.catalog is self.layout.catalog and _shards(held) == self._shards
-        if fits := same and self.tiles.follow(tensors_of(held)):
-            self._place = held.place
-        return fits
-
-
-class Contents(NamedTuple):
-    """A version, as it lies in a slot."""
-
-    version: int
-    arrangement: SnapshotTiling
-    # The slot's arena, which the agent serves. None if the tiles are lent.
-    arena: HostArena | None
-    # What the rank serves itself: the lent tiles, or the copy on its GPU.
-    own: Arena | None
-    # Of the tiles, in either.
-    offsets: Ints
-    digests: Ints
-    # The names of the tensors that have a NaN or an Inf.
-    not_finite: list[str]
-
-    def offer(self, arena: Arena | None, with_documents: bool) -> SnapshotOffer:
-        """Of its tiles as they lie in that arena. With none, it only says that they exist."""
-        cut, not_finite = self.arrangement, next(iter(self.not_finite), "")
-        offer = SnapshotOffer(
-            snapshot=Snapshot(version=self.version, layout=cut.id, not_finite=not_finite),
-            documents=[document.sealed for document in cut.documents if with_documents],
-        )
-        if arena:
-            columns = self.offsets, cut.places.sizes, self.digests
-            offer.offsets, offer.sizes, offer.digests = map(encode_ints, columns)
-            offer.arena = arena.id
-        return offer
-
-
-def _shards(held: LocalShards) -> list[tuple[str, Box]]:
-    return [(piece.name, piece.box) for piece in held.pieces]
-
-
-def tensors_of(held: LocalShards) -> list[Tensor]:
-    return [piece.tensor for piece in held.pieces]
-
-
+# A patch this small costs nothing, so it is made even for a tile that is not much larger.
+SMALL_PATCH_BYTES = 256
+# Bringing an older snapshot up to date takes scattered writes. Past this share of a tile in
+# patches, they cost more than it does to write the tile from end to end.
+MAX_CATCH_UP_SHARE = 0.015
 # Past this share of a tile in patches, a copy over PCIe is quicker than the scattered writes.
 MAX_PATCHED_SHARE = 0.15
 # Patches never touch most of a host snapshot, so a fault there would stay. Each version therefore
@@ -123,69 +54,122 @@ MAX_PATCHED_SHARE = 0.15
 SCRUB_VERSIONS = 17
 
 
+class PublishPlan:
+    """Says how the shards are cut into tiles and packed, and keeps the patches for that cut.
+
+    With `lend`, tiles that readers can take straight from the live tensors are not copied.
+    `device` is where the publish pass runs.
+    """
+
+    def __init__(
+        self,
+        shards: LocalShards,
+        rank: int,
+        edges: Edges,
+        lend: bool,
+        shared: bool,
+        device: torch.device,
+    ) -> None:
+        self.edges, self._boxes, self._place = edges, _boxes(shards), shards.place
+        catalog = shards.catalog
+        self.layout = layout = cut(catalog, BoxTable.of(catalog, self._boxes), edges)
+        self.tiles = PublishedTiles(layout, tensors_of(shards), device, lend)
+        copied, offsets = ~self.tiles.lendable, np.full(len(layout.tiles), ABSENT)
+        offsets[copied] = pack(catalog, layout.tiles[copied], layout.parents[copied])
+        numbers = tile_numbers(rank, np.arange(len(offsets)))
+        self.tiling = Tiling(catalog, layout.tiles, numbers, offsets)
+        self.log = PatchWriter(self.tiling.sizes, partial(HostArena.for_patches, shared=shared))
+        self.document = DocumentCache().seal_layout(layout)
+
+    def fits(self, shards: LocalShards) -> bool:
+        """Return whether it suits these shards, and if so note where their tensors are now."""
+        if shards.place is self._place:
+            return True
+        same = shards.catalog is self.layout.catalog and _boxes(shards) == self._boxes
+        if fits := same and self.tiles.follow(tensors_of(shards)):
+            self._place = shards.place
+        return fits
+
+
+class Contents(NamedTuple):
+    """A version, as it lies in a slot."""
+
+    version: int
+    plan: PublishPlan
+    # In the slot's arena, which the agent serves. They have no arena if they are lent.
+    tiles: TileSet
+    # What the rank serves itself: the lent tiles, or the copy on its GPU.
+    own: TileSet | None
+    # The names of the tensors that have a NaN or an Inf.
+    not_finite: list[str]
+
+    @property
+    def arena(self) -> HostArena:
+        assert isinstance(self.tiles.arena, HostArena)
+        return self.tiles.arena
+
+
+def _boxes(shards: LocalShards) -> list[tuple[str, Box]]:
+    return [(piece.name, piece.box) for piece in shards.pieces]
+
+
+def tensors_of(shards: LocalShards) -> list[Tensor]:
+    return [piece.tensor for piece in shards.pieces]
+
+
 class DeviceCopy:
-    """One thread at a time calls it."""
+    """Holds the last version on the GPU, for `snapshot="device"`. One thread at a time calls it."""
 
     def __init__(self, arena: DeviceArena) -> None:
         self.arena = arena
         # The cut and the version that it holds. None while it is being written.
-        self._holds: tuple[SnapshotTiling, int] | None = None
+        self._holds: tuple[PublishPlan, int] | None = None
         self._versions = 0
 
     def previous(
-        self, last: Contents | None, arrangement: SnapshotTiling, spare: HostArena
+        self, last: Contents | None, plan: PublishPlan, spare: HostArena
     ) -> Previous | None:
-        """For the pass that is about to write to it. A new cut of `last` is made in `spare`."""
+        """Get ready for the pass that writes to it. A new cut of `last` is made in `spare`."""
         held, self._holds = self._holds, None
-        places, catalog = arrangement.places, arrangement.layout.catalog
-        if last is None or last.arrangement.layout.catalog.key != catalog.key:
+        if last is None or last.plan.layout.catalog.key != plan.layout.catalog.key:
             return None
-        if held != (arrangement, last.version):
+        if held != (plan, last.version):
             source = last.arena
-            assert source is not None
-            if last.arrangement is not arrangement:
-                repack(catalog, source, last.arrangement.packing, spare, arrangement.packing)
+            if last.plan is not plan:
+                repack(source, last.plan.tiling, spare, plan.tiling)
                 source = spare
-            everything = np.array([0]), np.array([arrangement.packing.nbytes])
+            everything = np.array([0]), np.array([plan.tiling.nbytes])
             pinning.pin(source, *everything, self.arena.gpu, paced=False)
             pinning.upload(source, *everything, self.arena, everything[0])
-        count = len(places.sizes)
+        count = len(plan.tiling)
         return Previous(self.arena, np.ones(count, bool), PatchPlaces.none(count))
 
     def bring_to_host(self, new: Contents, was: Contents | None) -> None:
-        """It holds `new`, whose arena still has `was`."""
-        self._holds, self._versions = (new.arrangement, new.version), self._versions + 1
-        host, places = new.arena, new.arrangement.places
-        assert host is not None
+        """Bring the slot's arena, which still has `was`, to `new`, which the GPU now holds."""
+        self._holds, self._versions = (new.plan, new.version), self._versions + 1
+        host, places = new.arena, new.plan.tiling.places
         whole = np.flatnonzero(~self._patch(host, new, was))
         offsets, sizes, _ = places.take(whole[np.argsort(places.offsets[whole])])
         pinning.pin(host, offsets, sizes, self.arena.gpu, paced=True)
         pinning.download(host, offsets, sizes, self.arena, offsets)
 
     def _patch(self, host: HostArena, new: Contents, was: Contents | None) -> Mask:
-        """Returns the tiles that are right afterwards."""
-        places = new.arrangement.places
+        """Apply the small patches, and return the tiles that are right afterwards."""
+        places = new.plan.tiling.places
         right = np.zeros(len(places.sizes), bool)
-        if was is None or was.arrangement is not new.arrangement:
+        if was is None or was.plan is not new.plan:
             return right
-        if not (steps := new.arrangement.log.between(was.version, new.version)):
+        if not (steps := new.plan.log.between(was.version, new.version)):
             return right
         cost = sum(np.where(step.sizes == WHOLE, places.sizes, step.sizes) for step in steps)
         rows: Ints = np.flatnonzero(cost <= places.sizes * MAX_PATCHED_SHARE)
-        digests = was.digests[rows]
+        digests = was.tiles.digests[rows]
         for step in steps:
             digests += host.patch(places.take(rows), step.patches.take(rows), THREADS)
         scrubbed = (rows + self._versions) % SCRUB_VERSIONS == 0
         digests[scrubbed] = host.digest(places.take(rows[scrubbed]), THREADS)
-        right[rows] = digests == new.digests[rows]
+        right[rows] = digests == new.tiles.digests[rows]
         return right
-
-
-# A patch this small costs nothing, so it is made even for a tile that is not much larger.
-SMALL_PATCH_BYTES = 256
-# Bringing an older snapshot up to date takes scattered writes. Past this share of a tile in
-# patches, they cost more than it does to write the tile from end to end.
-MAX_CATCH_UP_SHARE = 0.015
 
 
 class Keep(Enum):
@@ -222,9 +206,10 @@ class SnapshotWriter:
     `folder` is where to make arenas that a sidecar maps, if there is one.
     """
 
-    def __init__(self, keep: Keep, folder: Path | None, require_finite: bool) -> None:
+    def __init__(self, rank: int, keep: Keep, folder: Path | None, require_finite: bool) -> None:
+        self._rank = rank
         self._keep, self._folder, self._require_finite = keep, folder, require_finite
-        self._arrangement: SnapshotTiling | None = None
+        self._plan: PublishPlan | None = None
         # The readers' edges that it was last found to suit.
         self._edges: Edges | None = None
         # The slot that was written last.
@@ -234,51 +219,50 @@ class SnapshotWriter:
         # Set if the pass runs on a GPU. It has what the slot would have of lent tiles, too.
         self._copy: DeviceCopy | None = None
 
-    def arrange(self, held: LocalShards, edges: Edges) -> SnapshotTiling:
-        """The last arrangement, unless the shards have changed or a reader needs a new cut."""
-        old = self._arrangement if self._arrangement and self._arrangement.fits(held) else None
+    def arrange(self, shards: LocalShards, edges: Edges) -> PublishPlan:
+        """Return the last plan, unless the shards have changed or a reader needs a new cut."""
+        old = self._plan if self._plan and self._plan.fits(shards) else None
         if old and (edges is self._edges or old.edges.includes(edges)):
             self._edges = edges
             return old
-        new = self._new_arrangement(held, edges)
-        if old and (old.id, old.tiles.device) == (new.id, new.tiles.device):
+        new = self._new_plan(shards, edges)
+        if old and (old.document.id, old.tiles.device) == (new.document.id, new.tiles.device):
             old.edges, new = edges, old
-        self._arrangement = new
+        self._plan = new
         return new
 
     def write(
         self,
         slot: Slot,
         version: int,
-        held: LocalShards,
-        arrangement: SnapshotTiling,
+        shards: LocalShards,
+        plan: PublishPlan,
         patch_share: float,
     ) -> Written:
-        """A tile gets a patch if that takes no more than `patch_share` of its bytes."""
+        """Run the pass. A tile gets a patch if that takes at most `patch_share` of its bytes."""
         last = self._newest.contents if self._newest and patch_share else None
         was, slot.contents = slot.contents, None
         if self._keep is Keep.LENT:
-            return Written(self._lend(slot, version, held, arrangement), None)
-        before, arena = slot.arena, self._arena_of(slot, arrangement)
+            return Written(self._lend(slot, version, shards, plan), None)
+        before, arena = slot.arena, self._arena_of(slot, plan)
         was = was if arena is before else None
         if copy := self._copy:
-            previous = copy.previous(last, arrangement, arena)
+            previous = copy.previous(last, plan, arena)
         else:
-            previous = _previous(arena, was, last, arrangement) if last else None
-        sizes, offsets = arrangement.places.sizes, arrangement.places.offsets
+            previous = _previous(arena, was, last, plan) if last else None
+        sizes = plan.tiling.sizes
         limits = np.minimum(np.maximum(sizes * patch_share, SMALL_PATCH_BYTES), sizes * MAX_SHARE)
         target = copy.arena if copy else arena
         published, not_finite = self._run_pass(
-            version, held, arrangement, target, previous, limits.astype(np.int64)
+            version, shards, plan, target, previous, limits.astype(np.int64)
         )
-        own = copy.arena if copy and copy.arena.gpu.reachable else None
-        contents = Contents(
-            version, arrangement, arena, own, offsets, published.digests, not_finite
-        )
+        holding = partial(TileSet.holding, plan.tiling, digests=published.digests, version=version)
+        own = holding(copy.arena) if copy and copy.arena.gpu.reachable else None
+        contents = Contents(version, plan, holding(arena), own, not_finite)
 
         def rest() -> None:
             since = last.version if last else UNKNOWN
-            self._keep_patches(arrangement.log, since, version, published)
+            self._keep_patches(plan.log, since, version, published)
             if copy:
                 copy.bring_to_host(contents, was)
             slot.contents, self._newest = contents._replace(own=None), slot
@@ -287,60 +271,58 @@ class SnapshotWriter:
             rest()
         return Written(contents, rest if copy else None)
 
-    def _lend(
-        self, slot: Slot, version: int, held: LocalShards, arrangement: SnapshotTiling
-    ) -> Contents:
-        rest = self._copy.arena if self._copy else self._arena_of(slot, arrangement)
-        places = arrangement.places
-        published, not_finite = self._run_pass(
-            version, held, arrangement, rest, None, 0 * places.sizes
-        )
-        lent, offsets = arrangement.tiles.lend(tensors_of(held), rest, places.offsets)
-        return Contents(version, arrangement, None, lent, offsets, published.digests, not_finite)
+    def _lend(self, slot: Slot, version: int, shards: LocalShards, plan: PublishPlan) -> Contents:
+        rest = self._copy.arena if self._copy else self._arena_of(slot, plan)
+        tiling = plan.tiling
+        published, not_finite = self._run_pass(version, shards, plan, rest, None, 0 * tiling.sizes)
+        lent, offsets = plan.tiles.lend(tensors_of(shards), rest, tiling.offsets)
+        own = TileSet.holding(replace(tiling, offsets=offsets), lent, published.digests, version)
+        tiles = TileSet.holding(tiling, None, published.digests, version)
+        return Contents(version, plan, tiles, own, not_finite)
 
-    def _new_arrangement(self, held: LocalShards, edges: Edges) -> SnapshotTiling:
+    def _new_plan(self, shards: LocalShards, edges: Edges) -> PublishPlan:
         lend, shared = self._keep is Keep.LENT, self._folder is not None
-        device = CPU if self._keep is Keep.HOST else _main_device(held)
+        device = CPU if self._keep is Keep.HOST else _main_device(shards)
         if can_hold_tiles(device) if lend else passes_on(device):
             try:
-                arrangement = SnapshotTiling(held, edges, lend, shared, device)
-                copy, nbytes = self._copy, arrangement.packing.nbytes
+                plan = PublishPlan(shards, self._rank, edges, lend, shared, device)
+                copy, nbytes = self._copy, plan.tiling.nbytes
                 if not (copy and copy.arena.gpu.device == device and copy.arena.nbytes >= nbytes):
                     self._replace_copy(DeviceCopy(DeviceArena(nbytes, device)))
-                return arrangement
+                return plan
             except NoRoom as error:
                 if not lend:
                     raise
                 log.warning("Tiles will pass through host memory. %s", error)
         self._replace_copy(None)
-        return SnapshotTiling(held, edges, lend, shared, CPU)
+        return PublishPlan(shards, self._rank, edges, lend, shared, CPU)
 
     def _replace_copy(self, new: DeviceCopy | None) -> None:
         if self._copy:
             self._copy.arena.linger()
         self._copy = new
 
-    def _arena_of(self, slot: Slot, arrangement: SnapshotTiling) -> HostArena:
-        if slot.arena is None or slot.arena.nbytes < arrangement.packing.nbytes:
-            nbytes = max(arrangement.packing.nbytes, ALIGNMENT)
+    def _arena_of(self, slot: Slot, plan: PublishPlan) -> HostArena:
+        if slot.arena is None or slot.arena.nbytes < plan.tiling.nbytes:
+            nbytes = max(plan.tiling.nbytes, ALIGNMENT)
             slot.arena = HostArena.allocate(nbytes, self._folder)
         return slot.arena
 
     def _run_pass(
         self,
         version: int,
-        held: LocalShards,
-        arrangement: SnapshotTiling,
+        shards: LocalShards,
+        plan: PublishPlan,
         target: HostArena | DeviceArena,
         previous: Previous | None,
         limits: Ints,
     ) -> tuple[Published, list[str]]:
-        """With the names of the tensors that have a NaN or an Inf."""
+        """Return the pass's results, and the names of the tensors that have a NaN or an Inf."""
         if previous and self._patches.nbytes < limits.sum():
             self._patches = HostArena(int(limits.sum()))
-        tensors, layout = partial(tensors_of, held), arrangement.layout
-        published = arrangement.tiles.publish(
-            tensors, target, arrangement.places.offsets, previous, limits, self._patches, THREADS
+        tensors, layout = partial(tensors_of, shards), plan.layout
+        published = plan.tiles.publish(
+            tensors, target, plan.tiling.offsets, previous, limits, self._patches, THREADS
         )
         numbers = np.unique(layout.tiles.tensor[published.not_finite]).tolist()
         not_finite = [layout.catalog.names[number] for number in numbers]
@@ -364,23 +346,22 @@ class SnapshotWriter:
 
 
 def _previous(
-    arena: HostArena, was: Contents | None, last: Contents, arrangement: SnapshotTiling
+    arena: HostArena, was: Contents | None, last: Contents, plan: PublishPlan
 ) -> Previous | None:
-    """Where the pass finds the last version. `was` is what `arena`, which it writes to, has now.
+    """Say where the pass finds the last version. `arena`, which it writes to, now has `was`.
 
     A tile that small patches bring to that version is compared in place, which saves writing it.
     """
-    places, catalog = arrangement.places, arrangement.layout.catalog
-    assert last.arena is not None
+    places = plan.tiling.places
     everywhere, nothing = np.ones(len(places.sizes), bool), PatchPlaces.none(len(places.sizes))
-    if last.arrangement is not arrangement:
-        if last.arrangement.layout.catalog.key != catalog.key:
+    if last.plan is not plan:
+        if last.plan.layout.catalog.key != plan.layout.catalog.key:
             return None
-        repack(catalog, last.arena, last.arrangement.packing, arena, arrangement.packing)
+        repack(last.arena, last.plan.tiling, arena, plan.tiling)
         return Previous(arena, everywhere, nothing)
     steps = None
-    if was and was.arrangement is arrangement:
-        steps = arrangement.log.between(was.version, last.version)
+    if was and was.plan is plan:
+        steps = plan.log.between(was.version, last.version)
     if steps is None:
         return Previous(last.arena, ~everywhere, nothing)
     catch_up = sum(np.where(step.sizes == WHOLE, places.sizes, step.sizes) for step in steps)
@@ -390,8 +371,8 @@ def _previous(
     return Previous(last.arena, in_place, steps[-1].patches if steps else nothing)
 
 
-def _main_device(held: LocalShards) -> torch.device:
+def _main_device(shards: LocalShards) -> torch.device:
     nbytes: Counter[torch.device] = Counter()
-    for tensor in tensors_of(held):
+    for tensor in tensors_of(shards):
         nbytes[tensor.device] += tensor.nbytes
     return max(nbytes, key=nbytes.__getitem__, default=CPU)

@@ -66,6 +66,20 @@ class Manifest(_message.Message):
     layouts: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, layouts: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class Digests(_message.Message):
+    __slots__ = ("digests", "no_delta")
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
+    digests: bytes
+    no_delta: bool
+    def __init__(self, digests: _Optional[bytes] = ..., no_delta: bool = ...) -> None: ...
+
+class DigestList(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: bytes
+    def __init__(self, ids: _Optional[bytes] = ...) -> None: ...
+
 class Edges(_message.Message):
     __slots__ = ("compressed",)
     class Cuts(_message.Message):
@@ -87,16 +101,20 @@ class Edges(_message.Message):
     def __init__(self, compressed: _Optional[bytes] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("layout", "manifest", "edges", "catalog")
+    __slots__ = ("layout", "manifest", "edges", "catalog", "digests", "digest_list")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     CATALOG_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_LIST_FIELD_NUMBER: _ClassVar[int]
     layout: Layout
     manifest: Manifest
     edges: Edges
     catalog: Catalog
-    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., edges: _Optional[_Union[Edges, _Mapping]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ...) -> None: ...
+    digests: Digests
+    digest_list: DigestList
+    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., edges: _Optional[_Union[Edges, _Mapping]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., digests: _Optional[_Union[Digests, _Mapping]] = ..., digest_list: _Optional[_Union[DigestList, _Mapping]] = ...) -> None: ...
 
 class Sealed(_message.Message):
     __slots__ = ("id", "document")

@@ -27,7 +27,7 @@ REPLICA_STATE_SERVING: ReplicaState
 REPLICA_STATE_FAILED: ReplicaState
 
 class Commit(_message.Message):
-    __slots__ = ("revision", "run_id", "run", "version", "manifest", "weight_set", "adapter")
+    __slots__ = ("revision", "run_id", "run", "version", "manifest", "weight_set", "adapter", "digests")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class Commit(_message.Message):
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     revision: int
     run_id: str
     run: str
@@ -42,7 +43,8 @@ class Commit(_message.Message):
     manifest: str
     weight_set: str
     adapter: bool
-    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ..., weight_set: _Optional[str] = ..., adapter: bool = ...) -> None: ...
+    digests: str
+    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ..., weight_set: _Optional[str] = ..., adapter: bool = ..., digests: _Optional[str] = ...) -> None: ...
 
 class Domain(_message.Message):
     __slots__ = ("key", "value")

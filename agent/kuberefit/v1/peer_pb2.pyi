@@ -10,12 +10,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PeerRequest(_message.Message):
-    __slots__ = ("documents", "query")
+    __slots__ = ("documents", "query", "wait_seconds")
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     documents: _containers.RepeatedScalarFieldContainer[str]
     query: TileQuery
-    def __init__(self, documents: _Optional[_Iterable[str]] = ..., query: _Optional[_Union[TileQuery, _Mapping]] = ...) -> None: ...
+    wait_seconds: float
+    def __init__(self, documents: _Optional[_Iterable[str]] = ..., query: _Optional[_Union[TileQuery, _Mapping]] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class PeerResponse(_message.Message):
     __slots__ = ("documents", "offer", "refusal")
@@ -28,37 +30,33 @@ class PeerResponse(_message.Message):
     def __init__(self, documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offer: _Optional[_Union[TileOffer, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class TileQuery(_message.Message):
-    __slots__ = ("store", "commit", "tiles", "versions", "wait_seconds", "generation")
+    __slots__ = ("store", "version", "tiles", "digests", "versions", "generation")
     STORE_FIELD_NUMBER: _ClassVar[int]
-    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
-    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     store: str
-    commit: _fleet_pb2.Commit
+    version: int
     tiles: bytes
+    digests: bytes
     versions: bytes
-    wait_seconds: float
     generation: int
-    def __init__(self, store: _Optional[str] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., tiles: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., wait_seconds: _Optional[float] = ..., generation: _Optional[int] = ...) -> None: ...
+    def __init__(self, store: _Optional[str] = ..., version: _Optional[int] = ..., tiles: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class TileOffer(_message.Message):
-    __slots__ = ("rows", "digests", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "no_delta", "endpoint")
+    __slots__ = ("rows", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "endpoint")
     ROWS_FIELD_NUMBER: _ClassVar[int]
-    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PATCH_COUNTS_FIELD_NUMBER: _ClassVar[int]
     PATCH_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PATCH_SIZES_FIELD_NUMBER: _ClassVar[int]
-    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     rows: bytes
-    digests: bytes
     addresses: bytes
     patch_counts: bytes
     patch_addresses: bytes
     patch_sizes: bytes
-    no_delta: bool
     endpoint: _transport_pb2.Endpoint
-    def __init__(self, rows: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., no_delta: bool = ..., endpoint: _Optional[_Union[_transport_pb2.Endpoint, _Mapping]] = ...) -> None: ...
+    def __init__(self, rows: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., endpoint: _Optional[_Union[_transport_pb2.Endpoint, _Mapping]] = ...) -> None: ...

@@ -136,14 +136,16 @@ class Refusal(_message.Message):
     def __init__(self, version: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("version", "layout", "not_finite")
+    __slots__ = ("version", "layout", "not_finite", "digests")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     NOT_FINITE_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     version: int
     layout: str
     not_finite: str
-    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., not_finite: _Optional[str] = ...) -> None: ...
+    digests: bytes
+    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., not_finite: _Optional[str] = ..., digests: _Optional[bytes] = ...) -> None: ...
 
 class Proof(_message.Message):
     __slots__ = ("manifest", "failure")

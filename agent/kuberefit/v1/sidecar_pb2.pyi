@@ -79,17 +79,14 @@ class ReceiverAttach(_message.Message):
     def __init__(self, group: _Optional[str] = ..., state: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., control: _Optional[str] = ..., weight_set: _Optional[str] = ...) -> None: ...
 
 class SnapshotOffer(_message.Message):
-    __slots__ = ("slot", "snapshot", "arena", "documents", "offsets", "sizes", "digests", "changes", "oldest", "no_delta", "seconds", "mover")
+    __slots__ = ("slot", "snapshot", "arena", "documents", "offsets", "changes", "oldest", "seconds", "mover")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
-    SIZES_FIELD_NUMBER: _ClassVar[int]
-    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     OLDEST_FIELD_NUMBER: _ClassVar[int]
-    NO_DELTA_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVER_FIELD_NUMBER: _ClassVar[int]
     slot: int
@@ -97,14 +94,11 @@ class SnapshotOffer(_message.Message):
     arena: str
     documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
     offsets: bytes
-    sizes: bytes
-    digests: bytes
     changes: _containers.RepeatedCompositeFieldContainer[Changes]
     oldest: int
-    no_delta: bool
     seconds: float
     mover: _transport_pb2.Contact
-    def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., no_delta: bool = ..., seconds: _Optional[float] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ...) -> None: ...
+    def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., seconds: _Optional[float] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("catalog", "boxes", "serial", "failure", "commit")
@@ -121,12 +115,12 @@ class Needs(_message.Message):
     def __init__(self, catalog: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., serial: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
 
 class Damage(_message.Message):
-    __slots__ = ("commit", "rows")
+    __slots__ = ("commit", "tiles")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
-    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
-    rows: bytes
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., rows: _Optional[bytes] = ...) -> None: ...
+    tiles: bytes
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., tiles: _Optional[bytes] = ...) -> None: ...
 
 class ToRank(_message.Message):
     __slots__ = ("welcome", "trainer", "edges", "capture", "handover", "engine", "refusal", "repair", "arenas")
@@ -189,24 +183,16 @@ class Capture(_message.Message):
     def __init__(self, key: _Optional[str] = ..., catalog: _Optional[_Union[_documents_pb2.Catalog, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., mode: _Optional[str] = ...) -> None: ...
 
 class RankTiles(_message.Message):
-    __slots__ = ("id", "store", "tiles", "rows", "offsets", "blocks", "block_offsets", "numbers")
+    __slots__ = ("id", "boxes", "numbers", "offsets")
     ID_FIELD_NUMBER: _ClassVar[int]
-    STORE_FIELD_NUMBER: _ClassVar[int]
-    TILES_FIELD_NUMBER: _ClassVar[int]
-    ROWS_FIELD_NUMBER: _ClassVar[int]
-    OFFSETS_FIELD_NUMBER: _ClassVar[int]
-    BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    BLOCK_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    BOXES_FIELD_NUMBER: _ClassVar[int]
     NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
     id: str
-    store: str
-    tiles: _documents_pb2.Boxes
-    rows: bytes
-    offsets: bytes
-    blocks: _documents_pb2.Boxes
-    block_offsets: bytes
+    boxes: _documents_pb2.Boxes
     numbers: bytes
-    def __init__(self, id: _Optional[str] = ..., store: _Optional[str] = ..., tiles: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., rows: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., blocks: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., block_offsets: _Optional[bytes] = ..., numbers: _Optional[bytes] = ...) -> None: ...
+    offsets: bytes
+    def __init__(self, id: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., numbers: _Optional[bytes] = ..., offsets: _Optional[bytes] = ...) -> None: ...
 
 class Handover(_message.Message):
     __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta", "transport", "parent", "no_encrypt")

@@ -26,7 +26,7 @@ from kuberefit.v1 import documents_pb2 as kuberefit_dot_v1_dot_documents__pb2
 from kuberefit.v1 import fleet_pb2 as kuberefit_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kuberefit/v1/store.proto\x12\x0ckuberefit.v1\x1a\x1ckuberefit/v1/documents.proto\x1a\x18kuberefit/v1/fleet.proto\"F\n\x0cStoredTiling\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12\r\n\x05tiles\x18\x02 \x01(\x0c\"\x82\x01\n\x0cStoredRecord\x12$\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\r\n\x05whole\x18\x02 \x01(\x03\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x12,\n\x07\x63hanges\x18\x04 \x01(\x0b\x32\x1b.kuberefit.v1.StoredChanges\"0\n\rStoredChanges\x12\r\n\x05sizes\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kuberefit/v1/store.proto\x12\x0ckuberefit.v1\x1a\x1ckuberefit/v1/documents.proto\x1a\x18kuberefit/v1/fleet.proto\"F\n\x0cStoredTiling\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12\r\n\x05tiles\x18\x02 \x01(\x0c\"\xab\x01\n\x0cStoredRecord\x12$\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\r\n\x05whole\x18\x02 \x01(\x03\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x12,\n\x07\x63hanges\x18\x04 \x01(\x0b\x32\x1b.kuberefit.v1.StoredChanges\x12\'\n\tdocuments\x18\x05 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\"0\n\rStoredChanges\x12\r\n\x05sizes\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOREDTILING']._serialized_start=98
   _globals['_STOREDTILING']._serialized_end=168
   _globals['_STOREDRECORD']._serialized_start=171
-  _globals['_STOREDRECORD']._serialized_end=301
-  _globals['_STOREDCHANGES']._serialized_start=303
-  _globals['_STOREDCHANGES']._serialized_end=351
+  _globals['_STOREDRECORD']._serialized_end=342
+  _globals['_STOREDCHANGES']._serialized_start=344
+  _globals['_STOREDCHANGES']._serialized_end=392
 # @@protoc_insertion_point(module_scope)

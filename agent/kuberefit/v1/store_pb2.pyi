@@ -17,16 +17,18 @@ class StoredTiling(_message.Message):
     def __init__(self, documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., tiles: _Optional[bytes] = ...) -> None: ...
 
 class StoredRecord(_message.Message):
-    __slots__ = ("commit", "whole", "digests", "changes")
+    __slots__ = ("commit", "whole", "digests", "changes", "documents")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
+    DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
     whole: int
     digests: bytes
     changes: StoredChanges
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., whole: _Optional[int] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Union[StoredChanges, _Mapping]] = ...) -> None: ...
+    documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., whole: _Optional[int] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Union[StoredChanges, _Mapping]] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ...) -> None: ...
 
 class StoredChanges(_message.Message):
     __slots__ = ("sizes", "checksum")

@@ -4,7 +4,10 @@ import logging
 import math
 from enum import Enum, auto
 
+from kuberefit.agent import jobs
 from kuberefit.agent.machines import effects as do
+from kuberefit.agent.machines.engine_rank import EngineRankRecord
+from kuberefit.agent.metrics import Measure
 from kuberefit.net.protocol import copy
 from kuberefit.v1.fleet_pb2 import Failure, Policy
 from kuberefit.v1.rendezvous_pb2 import DriverState, LocalReplicaView
@@ -29,12 +32,17 @@ class DriverPhase(Enum):
 
 
 class DriverMachine:
-    """`engine` is the engine's kind and its URL."""
+    """Has one engine paused for each decision. `engine` is its kind and its URL."""
 
     def __init__(
-        self, owner: str, engine: tuple[str, str], finished_turn: int, effects: list[do.Effect]
+        self,
+        owner: str,
+        engine: tuple[str, str],
+        finished_turn: int,
+        ranks: list[EngineRankRecord],
+        effects: list[do.Effect],
     ) -> None:
-        self._owner, self.engine, self._effects = owner, engine, effects
+        self._owner, self.engine, self._ranks, self._effects = owner, engine, ranks, effects
         self.phase = DriverPhase.WATCHING
         # The last turn that was seen through, up to the cache reset and the resume.
         self.finished_turn = finished_turn
@@ -44,7 +52,6 @@ class DriverMachine:
         self.alarm = math.inf
         # This turn has written nothing so far, and no earlier one was left half done.
         self._unwritten = False
-        self._job: do.EngineJob | None = None
         self._turn, self._began, self._pause_seconds = 0, 0.0, 0.0
 
     def state(self) -> DriverState:
@@ -57,48 +64,56 @@ class DriverMachine:
             pause_seconds=self._pause_seconds,
         )
 
-    def advance(self, view: LocalReplicaView, policy: Policy, taken_turn: int, now: float) -> None:
-        """`taken_turn` is the newest turn that one of the engine's ranks has taken up."""
+    def advance(self, view: LocalReplicaView, policy: Policy, now: float) -> None:
+        taken_turn = self._taken_turn
         if self.phase is DriverPhase.RESTING and self._unwritten and taken_turn == self._turn:
             self.finished_turn = max(self.finished_turn, taken_turn)
         owed = view.pending and view.decision.turn > self.finished_turn
         if self.phase is DriverPhase.RESTING and now >= self.alarm:
             self.phase, self.alarm, self._unwritten = DriverPhase.WATCHING, math.inf, False
         if self.phase is DriverPhase.WATCHING and (view.due or owed):
-            self._start(DriverPhase.PROBING, do.ProbeEngine(self._owner, self.engine))
+            self.phase = DriverPhase.PROBING
+            self._effects.append(do.Start(jobs.ProbeEngine(self._owner, self.engine), self._probed))
         elif self.phase is DriverPhase.ASKING and owed:
             if view.unheard:
                 return
             self._turn, self._began = view.decision.turn, now
             self._unwritten = taken_turn <= self.finished_turn and not self.stopped
-            job = do.DriveInstall(
+            job = jobs.DriveInstall(
                 self._owner, self.engine, copy(view.decision.commit), copy(policy)
             )
-            self._start(DriverPhase.INSTALLING, job)
+            self.phase = DriverPhase.INSTALLING
+            self._effects.append(do.Start(job, self._installed))
         elif self.phase is DriverPhase.ASKING and not view.due:
             self.phase = DriverPhase.WATCHING
 
-    def finished(self, job: do.Job, result: do.JobResult, taken_turn: int, now: float) -> None:
-        if job is not self._job:
-            return
-        if isinstance(result, do.Resumed):
-            result = result.failure
-        elif self.phase is DriverPhase.INSTALLING:
-            self.stopped, self._unwritten = isinstance(result, Failure), False
-        if isinstance(result, Failure):
-            log.error("%s", result.message)
-            self.failure = result
-            self._effects.append(do.Measure("failures", result.reason))
-        if isinstance(result, Failure) or result is False:
-            self.phase, self.alarm = DriverPhase.RESTING, now + RETRY_SECONDS
-        elif self.phase is DriverPhase.PROBING:
+    @property
+    def _taken_turn(self) -> int:
+        """The newest turn that one of the engine's ranks has taken up."""
+        return max((rank.state.taken.turn for rank in self._ranks), default=0)
+
+    def _probed(self, awake: bool | Failure, now: float) -> None:
+        if awake is True:
             self.phase = DriverPhase.ASKING
         else:
-            self.phase, self.failure = DriverPhase.WATCHING, None
-            self.finished_turn = max(self._turn, taken_turn)
-            self._pause_seconds = now - self._began
-            self._effects.append(do.Measure("pause_seconds", "", self._pause_seconds))
+            self._rest(awake or None, now)
 
-    def _start(self, phase: DriverPhase, job: do.EngineJob) -> None:
-        self.phase, self._job = phase, job
-        self._effects.append(job)
+    def _installed(self, outcome: jobs.Resumed | Failure | None, now: float) -> None:
+        if isinstance(outcome, jobs.Resumed):
+            self._rest(outcome.failure, now)
+            return
+        self.stopped, self._unwritten = outcome is not None, False
+        if outcome is not None:
+            self._rest(outcome, now)
+            return
+        self.phase, self.failure = DriverPhase.WATCHING, None
+        self.finished_turn = max(self._turn, self._taken_turn)
+        self._pause_seconds = now - self._began
+        self._effects.append(Measure("pause_seconds", "", self._pause_seconds))
+
+    def _rest(self, failure: Failure | None, now: float) -> None:
+        if failure is not None:
+            log.error("%s", failure.message)
+            self.failure = failure
+            self._effects.append(Measure("failures", failure.reason))
+        self.phase, self.alarm = DriverPhase.RESTING, now + RETRY_SECONDS

@@ -119,14 +119,6 @@ class PodMachine:
         elif machine:
             machine.ranks[:] = [rank for rank in machine.ranks if rank.connection != connection]
 
-    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
-        if machine := self.trainers.get(job.owner) or self.replicas.get(job.owner):
-            machine.finished(job, result, now)
-
-    def progressed(self, job: do.Job, nbytes: int) -> None:
-        if replica := self.replicas.get(job.owner):
-            replica.stager.progressed(job, nbytes)
-
     def _machines(self) -> list[TrainerMachine | LocalReplica]:
         return [*self.trainers.values(), *self.replicas.values()]
 

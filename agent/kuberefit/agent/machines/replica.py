@@ -3,11 +3,13 @@
 import logging
 import math
 
+from kuberefit.agent import jobs
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverMachine, DriverPhase
 from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.stager import Stager
+from kuberefit.agent.metrics import Measure
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     is_held,
@@ -29,9 +31,10 @@ HOLD_SECONDS = 0.25
 
 
 class LocalReplica:
-    """It outlives its ranks, so that a restarted engine finds its weights here.
+    """Joins a pod's ranks of one replica to their staging and their driver.
 
-    With `drives`, it pauses and resumes the engine itself wherever the policy says so.
+    It outlives its ranks, so that a restarted engine finds its weights here. With `drives`, it
+    pauses and resumes the engine itself wherever the policy says so.
     """
 
     def __init__(
@@ -81,12 +84,6 @@ class LocalReplica:
             if was.installing and not state.installing:
                 self._count_install(state)
 
-    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
-        if not isinstance(job, do.EngineJob):
-            self.stager.finished(job, result, now)
-        elif self.driver:
-            self.driver.finished(job, result, self._taken_turn, now)
-
     def advance(self, news: AgentInputs, now: float) -> None:
         ours = (
             v
@@ -103,10 +100,10 @@ class LocalReplica:
             self.judged_ready = view.ready and current
         if self._lag != view.lag:
             self._lag = view.lag
-            self._effects.append(do.Measure("version_lag", self.group, view.lag, self.weight_set))
+            self._effects.append(Measure("version_lag", self.group, view.lag, self.weight_set))
         if news.has_view and self._serving != news.transport(self._transport):
             self._serving = news.transport(self._transport)
-            self._effects.append(do.ServeTransport(self.name, self._serving))
+            self._effects.append(do.Start(jobs.ServeTransport(self.name, self._serving)))
         self._driven |= self.driver is not None or view.driven_elsewhere
         for rank in self.ranks:
             rank.take_answer(view, self._driven)
@@ -114,21 +111,17 @@ class LocalReplica:
         self.stager.advance(self.view, news, paused, now)
         self._appoint_driver(news.policy)
         if self.driver:
-            self.driver.advance(self.view, news.policy, self._taken_turn, now)
+            self.driver.advance(self.view, news.policy, now)
         for rank in self.ranks:
             self._tell(rank, view, news)
         self._report(now)
 
     def close(self) -> None:
         self.stager.close()
-        self._effects.append(do.LetGo(self.name))
-
-    @property
-    def _taken_turn(self) -> int:
-        return max((rank.state.taken.turn for rank in self.ranks), default=0)
+        self._effects.append(do.Start(jobs.LetGo(self.name)))
 
     def _remember(self, news: AgentInputs) -> None:
-        """What readiness needs to know of the past."""
+        """Note what readiness needs to know of the past."""
         if not self.ranks:
             self.has_held, self.first_companions = False, None
             return
@@ -183,19 +176,19 @@ class LocalReplica:
             self.driver = None
         if wanted and not self.driver:
             finished = max(rank.state.finished_turn for rank in self.ranks)
-            self.driver = DriverMachine(self.name, wanted, finished, self._effects)
+            self.driver = DriverMachine(self.name, wanted, finished, self.ranks, self._effects)
 
     def _count_install(self, state: RankState) -> None:
         seconds = state.last_refit.pause_seconds
         extra = {"replica": self.group, "rank": state.rank, "version": state.taken.commit.version}
         if state.failure.reason:
-            self._effects.append(do.Measure("failures", state.failure.reason))
+            self._effects.append(Measure("failures", state.failure.reason))
             log.error("%s", state.failure.message, extra=extra)
             return
         writing = state.last_refit.stages.get("install", 0)
-        self._effects.append(do.Measure("stage_seconds", "install", writing))
+        self._effects.append(Measure("stage_seconds", "install", writing))
         if not self.driver:
-            self._effects.append(do.Measure("pause_seconds", "", seconds))
+            self._effects.append(Measure("pause_seconds", "", seconds))
         log.info("Installed in %.3f s", seconds, extra=extra)
 
 
@@ -204,7 +197,7 @@ def _identity(state: RankState) -> tuple[str, int, int]:
 
 
 def _can_wait(state: LocalReplicaState, told: LocalReplicaState) -> bool:
-    """Whether its ranks are part of the way through a step, and all is well."""
+    """Tell whether its ranks are part of the way through a step, and all is well."""
     if _pressing(state) != _pressing(told) or any(rank.HasField("ask") for rank in state.ranks):
         return False
     steps = {(key(rank.ready), rank.installing, key(rank.holds)) for rank in state.ranks}
@@ -212,6 +205,6 @@ def _can_wait(state: LocalReplicaState, told: LocalReplicaState) -> bool:
 
 
 def _pressing(state: LocalReplicaState) -> object:
-    """What others wait for, or must know at once."""
+    """Pick out what others wait for, or must know at once."""
     ranks = [(rank.instance, rank.HasField("holds"), rank.failure) for rank in state.ranks]
     return ranks, state.aim, state.heard_turn, state.edges, state.complete, state.failure

@@ -1,15 +1,25 @@
-"""Brings a local replica's store to its target, and hands the version to the ranks."""
+"""Brings a local replica's staging to its target, and hands the version to the ranks.
+
+Staging has room for one version, and ranks install straight from it. So a new pull must not begin
+while a rank reads it, or has been promised to the rendezvous as ready to.
+"""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
+from typing import Any
 
+from kuberefit.agent import jobs
+from kuberefit.agent.jobs import R
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord, Handed
+from kuberefit.agent.metrics import Measure
 from kuberefit.errors import RefitTimeout, TransferFailed
 from kuberefit.net.protocol import copy, key, pulls_itself, replica_store, timeout_of, to_failure
+from kuberefit.net.staging import Plan
 from kuberefit.net.timing import Backoff
 from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -54,7 +64,7 @@ Captures = list[tuple[int, int]]
 
 
 class Stager:
-    """`ranks` is the local replica's own list, which changes as ranks come and go."""
+    """Takes each version through the phases. The list `ranks` changes as ranks come and go."""
 
     def __init__(
         self,
@@ -69,16 +79,16 @@ class Stager:
         self.phase, self._entered = Phase.IDLE, 0.0
         # The deadline while it is at work, and the time of the next attempt once it has failed.
         self.alarm = math.inf
-        self._job: do.Job | None = None
+        self._job: jobs.Job[Any] | None = None
         self._route = Route()
         # What the rendezvous is told of it.
         self._state = LocalReplicaState(weight_set=weight_set, group=group)
         self._captures: Captures = []
         # Kept from one version to the next, each with the manifest that it is for.
         self._request: tuple[str, pb.Capture] | None = None
-        self._plan: tuple[str, Captures, do.PlanSummary] | None = None
+        self._plan: tuple[str, Captures, Plan] | None = None
         # It also keeps the edges, which the state names, in the library.
-        self._last_plan: do.PlanSummary | None = None
+        self._last_plan: Plan | None = None
         self._best_rate = 0.0
         # Of the attempts at this commit.
         self._failures = 0
@@ -99,7 +109,7 @@ class Stager:
         return state
 
     def advance(self, view: LocalReplicaView, news: AgentInputs, paused: bool, now: float) -> None:
-        """With `paused`, a driver has stopped the engine so that it can take what is staged."""
+        """Take the next step. With `paused`, a driver has stopped the engine for what is staged."""
         if self.phase in (Phase.OPENING, Phase.CAPTURING):
             self._captures = self._current_captures()
         moved = key(view.target) not in (None, key(self.commit))
@@ -121,35 +131,13 @@ class Stager:
         if self.phase is Phase.ROUTING or self.phase is Phase.FETCHING:
             self._follow_route(view, news, now)
 
-    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
-        if isinstance(job, do.RepairTiles):
-            self._repaired(job, result, now)
-        elif job is not self._job:
-            return
-        elif isinstance(result, Failure):
-            self._fail(result, now)
-        elif isinstance(result, pb.Capture):
-            self._request = self.commit.manifest, result
-            self._enter(Phase.CAPTURING, now)
-        elif isinstance(result, do.PlanSummary):
-            self._plan = self.commit.manifest, self._captures, result
-            self._state.complete &= bool(self._last_plan and self._last_plan.id == result.id)
-            self._last_plan, self._state.edges = result, result.edges.id
-            self._state.total_bytes = result.total_bytes
-            self._enter(Phase.ROUTING, now)
-        elif isinstance(result, do.Pulled) and isinstance(job, do.FetchTiles):
-            self._pulled(result, job.transport, now)
-
-    def progressed(self, job: do.Job, nbytes: int) -> None:
-        if job is self._job:
-            self._state.pulled_bytes = nbytes
-
     def repair(self, rank: EngineRankRecord, damage: pb.Damage, news: AgentInputs) -> None:
         log.warning("Staged bytes have changed, and are pulled again")
-        self._effects.append(do.Measure("failures", "CorruptTransfer"))
+        self._effects.append(Measure("failures", "CorruptTransfer"))
         if rank.handed is Handed.VALID and key(damage.commit) == key(self.commit):
             transport = news.transport(self._transport)
-            self._effects.append(do.RepairTiles(self._name, rank.connection, damage, transport))
+            job = jobs.RepairTiles(self._name, damage, transport)
+            self._effects.append(do.Start(job, partial(self._repaired, rank.connection)))
         else:
             failure = to_failure(TransferFailed("The agent no longer has that version."))
             self._effects.append(
@@ -157,19 +145,20 @@ class Stager:
             )
 
     def forget_failure(self) -> None:
-        """A rank's model has changed, or it wants to be asked again."""
+        """Start afresh, since a rank's model has changed or it wants to be asked again."""
         self._failures = 0
         self._state.ClearField("failure")
 
     def close(self) -> None:
         if self._job:
             self._effects.append(do.Cancel(self._job))
+        self._job = None
 
     def _current_captures(self) -> Captures:
         return [(rank.connection, rank.needs.serial) for rank in self._ranks]
 
     def _in_use(self, view: LocalReplicaView) -> bool:
-        """Nothing is written to the store while a rank installs from it, or is bound to."""
+        """Tell whether a rank installs from staging, or is bound to. Nothing is written then."""
         return any(
             rank.reading or (rank.handed is Handed.VALID and rank.state.instance in view.owing)
             for rank in self._ranks
@@ -198,7 +187,11 @@ class Stager:
         if self._request and self._request[0] == target.manifest:
             self._enter(Phase.CAPTURING, now)
         else:
-            self._enter(Phase.OPENING, now, do.OpenVersion(self._name, copy(target)))
+            self._run(Phase.OPENING, jobs.OpenVersion(self._name, copy(target)), self._opened, now)
+
+    def _opened(self, request: pb.Capture, now: float) -> None:
+        self._request = self.commit.manifest, request
+        self._enter(Phase.CAPTURING, now)
 
     def _capture(self, news: AgentInputs, now: float) -> None:
         assert self._request is not None
@@ -221,21 +214,28 @@ class Stager:
         else:
             self._plan, needs = None, [rank.needs for rank in self._ranks]
             patches_only = all(pulls_itself(rank.state) for rank in self._ranks)
-            job = do.MakePlan(self._name, commit, needs, patches_only)
-            self._enter(Phase.PLANNING, now, job)
+            job = jobs.MakePlan(self._name, commit, needs, patches_only)
+            self._run(Phase.PLANNING, job, self._planned, now)
+
+    def _planned(self, plan: Plan, now: float) -> None:
+        self._plan = self.commit.manifest, self._captures, plan
+        self._state.complete &= bool(self._last_plan and self._last_plan.id == plan.id)
+        self._last_plan, self._state.edges = plan, plan.edges.id
+        self._state.total_bytes = plan.total_bytes
+        self._enter(Phase.ROUTING, now)
 
     def _follow_route(self, view: LocalReplicaView, news: AgentInputs, now: float) -> None:
         assert self._plan is not None
         plan = self._plan[2]
         routed = view.route.plan == plan.id
         route = copy(view.route) if routed else Route()
-        if isinstance(self._job, do.FetchTiles):
+        if isinstance(self._job, jobs.FetchTiles):
             if routed and route != self._route:
                 self._route = route
                 self._effects.append(do.Reroute(self._job, route))
         elif routed or news.offline:
             holds = [copy(self._oldest_held(rank.state)) for rank in self._ranks]
-            job = do.FetchTiles(
+            job = jobs.FetchTiles(
                 self._name,
                 copy(self.commit),
                 news.transport(self._transport),
@@ -245,13 +245,13 @@ class Stager:
                 list(zip(plan.ranks, holds, strict=True)),
             )
             self._route = route
-            self._enter(Phase.FETCHING, now, job)
+            self._run(Phase.FETCHING, job, partial(self._pulled, job.transport), now)
 
     def _oldest_held(self, rank: RankState) -> Commit:
-        """An engine that has slept holds nothing, but its staging on the GPU still does."""
+        """Say where its patches start. After a sleep, only its staging on the GPU has a version."""
         return self._state.base if rank.HasField("mover") and not key(rank.holds) else rank.holds
 
-    def _pulled(self, pulled: do.Pulled, transport: str, now: float) -> None:
+    def _pulled(self, transport: str, pulled: jobs.Pulled, now: float) -> None:
         state, figures = self._state, self._figures
         figures.wire_bytes += pulled.figures.wire_bytes
         figures.trainer_bytes += pulled.figures.trainer_bytes
@@ -270,7 +270,7 @@ class Stager:
         # If the ranks have changed meanwhile, the next advance() begins again for them.
         if self._captures == self._current_captures():
             self._hand_over(pulled.handovers, transport)
-        self._effects += (do.Measure("stage_seconds", *each) for each in figures.stages.items())
+        self._effects += (Measure("stage_seconds", *each) for each in figures.stages.items())
         log.info(
             "Staged: pulled %d bytes over %s in %.3f s",
             figures.wire_bytes,
@@ -295,12 +295,11 @@ class Stager:
             rank.handed, rank.tiles = Handed.VALID, (tiles.id, rank.needs.serial)
             self._effects.append(do.Tell(rank.connection, pb.ToRank(handover=handover), arenas))
 
-    def _repaired(self, job: do.RepairTiles, result: do.JobResult, now: float) -> None:
-        pulled = result if isinstance(result, do.Pulled) else do.Pulled(Refit())
-        failure = result if isinstance(result, Failure) else pulled.failure
-        repair = pb.Repair(failure=failure, wire_bytes=pulled.figures.wire_bytes)
-        self._effects.append(do.Tell(job.connection, pb.ToRank(repair=repair)))
-        if failure and self.phase is Phase.STAGED:
+    def _repaired(self, connection: int, outcome: jobs.Pulled | Failure, now: float) -> None:
+        pulled = jobs.Pulled(Refit(), outcome) if isinstance(outcome, Failure) else outcome
+        repair = pb.Repair(failure=pulled.failure, wire_bytes=pulled.figures.wire_bytes)
+        self._effects.append(do.Tell(connection, pb.ToRank(repair=repair)))
+        if (failure := pulled.failure) and self.phase is Phase.STAGED:
             self._fail(failure, now)
 
     def _fail(self, failure: Failure, now: float, report: bool = False) -> None:
@@ -313,7 +312,7 @@ class Stager:
         report |= not failure.transient or self._failures >= QUIET_FAILURES
         if report and failure.reason != "Unreachable" and failure != self._state.failure:
             self._state.failure.CopyFrom(failure)
-            self._effects.append(do.Measure("failures", failure.reason))
+            self._effects.append(Measure("failures", failure.reason))
             extra = {"replica": self._state.group, "version": self.commit.version}
             log.error("%s", failure.message, extra=extra)
 
@@ -327,9 +326,28 @@ class Stager:
         self._enter(phase, now)
         self.alarm = math.inf
 
-    def _enter(self, phase: Phase, now: float, job: do.Job | None = None) -> None:
+    def _run(
+        self, phase: Phase, job: jobs.Job[R], then: Callable[[R, float], None], now: float
+    ) -> None:
+        """Spend a phase on a job. Its end counts only if no other phase has begun since."""
+
+        def ended(outcome: R | Failure, now: float) -> None:
+            if job is not self._job:
+                return
+            if isinstance(outcome, Failure):
+                self._fail(outcome, now)
+            else:
+                then(outcome, now)
+
+        def progressed(nbytes: int) -> None:
+            if job is self._job:
+                self._state.pulled_bytes = nbytes
+
+        self._enter(phase, now)
+        self._job = job
+        self._effects.append(do.Start(job, ended, progressed))
+
+    def _enter(self, phase: Phase, now: float) -> None:
         if self.phase in TIMED_AS:
             self._figures.stages[TIMED_AS[self.phase]] += now - self._entered
-        self.phase, self._entered, self._job = phase, now, job
-        if job:
-            self._effects.append(job)
+        self.phase, self._entered, self._job = phase, now, None

@@ -4,9 +4,12 @@ import logging
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
+from kuberefit.agent import jobs
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.effects import AgentInputs
+from kuberefit.agent.metrics import Measure
 from kuberefit.agent.pipe import Arenas
 from kuberefit.net.protocol import MAX_RETAIN, copy, require
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -30,12 +33,12 @@ class SlotState(Enum):
 class SlotRecord:
     """A snapshot that the rank has offered."""
 
-    job: do.ServeSnapshot
+    offer: pb.SnapshotOffer
     state: SlotState = SlotState.OFFERED
 
 
 class TrainerMachine:
-    """It outlives its rank, so that a finished or crashed trainer's last version can be pulled."""
+    """Serves one rank's snapshots. It outlives the rank, so that its last one can be pulled."""
 
     def __init__(self, connection: int, attach: pb.Attach, effects: list[do.Effect]) -> None:
         self.identity = copy(attach.publisher)
@@ -44,8 +47,7 @@ class TrainerMachine:
         self._slots: dict[int, SlotRecord] = {}
         self._serving = ""
         self._edges: list[str] = []
-        self._proving: do.Prove | None = None
-        self._comparing: do.CompareCopies | None = None
+        self._proving = self._comparing = False
         # The last version whose copies were compared.
         self._compared = -1
         self._told: pb.TrainerRankView | None = None
@@ -60,67 +62,52 @@ class TrainerMachine:
     def state(self) -> PublisherState:
         state = copy(self.identity)
         readable = (slot for slot in self._slots.values() if slot.state is SlotState.READABLE)
-        state.snapshots.extend(slot.job.offer.snapshot for slot in readable)
+        state.snapshots.extend(slot.offer.snapshot for slot in readable)
         return state
 
     def hear(self, message: pb.ToAgent, arenas: Arenas, news: AgentInputs) -> None:
         if message.HasField("offer"):
             offer, transport = message.offer, news.transport(self._transport)
             require(offer.slot < MAX_RETAIN, "a slot's number is too high")
-            job = do.ServeSnapshot(self._name, self.identity.rank, offer, arenas, transport)
-            self._slots[offer.slot] = SlotRecord(job)
+            slot = self._slots[offer.slot] = SlotRecord(offer)
             if offer.HasField("mover"):
                 self.identity.mover.CopyFrom(offer.mover)
-            self._effects.append(job)
+            job = jobs.ServeSnapshot(self._name, self.identity.rank, offer, arenas, transport)
+            self._effects.append(do.Start(job, partial(self._served, slot)))
             if offer.seconds:
-                self._effects.append(do.Measure("stage_seconds", "digest", offer.seconds))
+                self._effects.append(Measure("stage_seconds", "digest", offer.seconds))
         elif message.HasField("refusal"):
             self.identity.ClearField("refusal")
             if message.refusal.failure.reason:
                 self.identity.refusal.CopyFrom(message.refusal)
-                self._effects.append(do.Measure("failures", message.refusal.failure.reason))
+                self._effects.append(Measure("failures", message.refusal.failure.reason))
         else:
             require(message.HasField("withdraw"), "a trainer rank cannot send that")
             if self._slots.pop(message.withdraw, None):
-                self._effects.append(do.WithdrawSnapshot(self._name, message.withdraw))
+                self._effects.append(do.Start(jobs.WithdrawSnapshot(self._name, message.withdraw)))
 
     def detach(self) -> None:
-        """What only the rank could serve goes with it."""
+        """Note that the rank has gone, and with it what only the rank could serve."""
         self.identity.detached = True
         self.identity.ClearField("mover")
-        self._slots = {n: slot for n, slot in self._slots.items() if slot.job.offer.arena}
+        self._slots = {n: slot for n, slot in self._slots.items() if slot.offer.arena}
 
     def close(self) -> None:
-        self._effects.append(do.LetGo(self._name))
-
-    def finished(self, job: do.Job, result: do.JobResult, now: float) -> None:
-        failure = result if isinstance(result, Failure) else None
-        if isinstance(result, TrainerWarning):
-            self.identity.warning.CopyFrom(result)
-        if isinstance(job, do.ServeSnapshot):
-            self._served(job, failure)
-        elif job is self._proving:
-            self.identity.proof.CopyFrom(Proof(manifest=job.commit.manifest, failure=failure))
-            self._proving = None
-            if failure and failure.transient:
-                self.alarm = now + RETRY_SECONDS
-        elif job is self._comparing:
-            self._comparing = None
-        elif isinstance(result, pb.ReaderEdges):
-            self._tell(pb.ToRank(edges=result))
-        elif isinstance(job, do.ServeTransport) and failure:
-            self._fail(failure)
+        self._effects.append(do.Start(jobs.LetGo(self._name)))
 
     def advance(self, news: AgentInputs, now: float) -> None:
         view = news.view.publishers.get(self._name)
         self.identity.run_id = self.identity.run_id or (view.run_id if view else "")
         if news.has_view and self._serving != news.transport(self._transport):
             self._serving = news.transport(self._transport)
-            self._effects.append(do.ServeTransport(self._name, self._serving))
+            job = jobs.ServeTransport(self._name, self._serving)
+            self._effects.append(do.Start(job, self._fail))
         if view and view.edges != self._edges:
             # If they are not to be had, tiles ignore them, which costs bytes and nothing else.
             self._edges = list(view.edges)
-            self._effects.append(do.FetchEdges(self._name, self._edges))
+            self._effects.append(
+                do.Start(jobs.FetchEdges(self._name, self._edges), self._got_edges)
+            )
         self._prove(view or PublisherView(), now)
         self._compare_copies(news)
         told = pb.TrainerRankView(publisher=view, offline=news.offline)
@@ -134,13 +121,16 @@ class TrainerMachine:
             self._told = told
             self._tell(pb.ToRank(trainer=told))
 
-    def _served(self, job: do.ServeSnapshot, failure: Failure | None) -> None:
-        slot = self._slots.get(job.offer.slot)
-        if slot is None or slot.job is not job:
+    def _got_edges(self, edges: pb.ReaderEdges | Failure, now: float) -> None:
+        if isinstance(edges, pb.ReaderEdges):
+            self._tell(pb.ToRank(edges=edges))
+
+    def _served(self, slot: SlotRecord, failure: Failure | None, now: float) -> None:
+        if self._slots.get(slot.offer.slot) is not slot:
             return
         if failure:
-            del self._slots[job.offer.slot]
-            self._fail(failure)
+            del self._slots[slot.offer.slot]
+            self._fail(failure, now)
         else:
             slot.state = SlotState.READABLE
             self.identity.ClearField("failure")
@@ -151,9 +141,19 @@ class TrainerMachine:
             self.alarm = math.inf
         answered = proof.manifest == manifest and not proof.failure.transient
         if manifest and not (answered or self._proving) and self.alarm == math.inf:
-            self._proving = do.Prove(self._name, copy(view.unproved))
-            self._effects.append(self._proving)
-            self._compared = view.unproved.version
+            self._proving, self._compared = True, view.unproved.version
+            job = jobs.CheckShards(self._name, copy(view.unproved))
+            self._effects.append(do.Start(job, partial(self._proved, manifest)))
+
+    def _proved(self, manifest: str, outcome: TrainerWarning | Failure, now: float) -> None:
+        self._proving = False
+        self.identity.proof.CopyFrom(Proof(manifest=manifest))
+        if isinstance(outcome, TrainerWarning):
+            self.identity.warning.CopyFrom(outcome)
+            return
+        self.identity.proof.failure.CopyFrom(outcome)
+        if outcome.transient:
+            self.alarm = now + RETRY_SECONDS
 
     def _compare_copies(self, news: AgentInputs) -> None:
         identity = self.identity
@@ -161,14 +161,21 @@ class TrainerMachine:
             return
         ours = [c for c in news.view.commits if c.run_id == identity.run_id]
         if ours and ours[-1].version > self._compared:
-            self._compared = ours[-1].version
-            self._comparing = do.CompareCopies(self._name, copy(ours[-1]))
-            self._effects.append(self._comparing)
+            self._comparing, self._compared = True, ours[-1].version
+            job = jobs.CheckShards(self._name, copy(ours[-1]))
+            self._effects.append(do.Start(job, self._copies_compared))
 
-    def _fail(self, failure: Failure) -> None:
+    def _copies_compared(self, outcome: TrainerWarning | Failure, now: float) -> None:
+        self._comparing = False
+        if isinstance(outcome, TrainerWarning):
+            self.identity.warning.CopyFrom(outcome)
+
+    def _fail(self, failure: Failure | None, now: float) -> None:
+        if failure is None:
+            return
         log.error("%s", failure.message)
         self.identity.failure.CopyFrom(failure)
-        self._effects.append(do.Measure("failures", failure.reason))
+        self._effects.append(Measure("failures", failure.reason))
 
     def _tell(self, message: pb.ToRank) -> None:
         if not self.identity.detached:

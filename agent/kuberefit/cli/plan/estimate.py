@@ -18,7 +18,7 @@ from kuberefit.tiles import layout
 from kuberefit.tiles.boxes import Box, BoxTable, subtract
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.layout import Assembly, Edges, assemble
-from kuberefit.tiles.tiling import Plan, plan
+from kuberefit.tiles.tiling import Tiling, plan
 
 # Publisher's default `retain`.
 SNAPSHOTS = 2
@@ -63,7 +63,7 @@ def estimate(ranks: PlannedRanks, ranks_per_pod: int, progress: Callable[[str], 
     groups = [captured[at : at + ranks_per_pod] for at in range(0, len(captured), ranks_per_pod)]
     pods = [list(dict.fromkeys(need for needs, _ in group for need in needs)) for group in groups]
     first = assemble(cut_all(ranks, []))
-    first_wire_bytes = sum(plan_for(first, pod).wire_bytes for pod in pods)
+    first_wire_bytes = sum(int(plan_for(first, pod).sizes.sum()) for pod in pods)
     del first
 
     layouts = cut_all(ranks, pods)
@@ -72,10 +72,10 @@ def estimate(ranks: PlannedRanks, ranks_per_pod: int, progress: Callable[[str], 
     for group, pod in zip(groups, pods, strict=True):
         made, plan_seconds = timed(plan_for, assembly, pod)
         seconds.append(max(spent for _, spent in group) + proof_seconds + plan_seconds)
-        pulled[made.tiles] = True
+        pulled[assembly.rows(made.numbers)] = True
         needed = distinct_bytes(ranks.catalog, pod)
         inference.append(
-            InferencePod(len(group), needed, made.wire_bytes, len(made.tiles), made.packing.nbytes)
+            InferencePod(len(group), needed, int(made.sizes.sum()), len(made), made.nbytes)
         )
     trainers = _trainer_pods(assembly, pulled, ranks_per_pod)
     return Estimate(max(seconds), first_wire_bytes, inference, trainers)
@@ -100,7 +100,7 @@ def cut_all(ranks: PlannedRanks, pods: Sequence[Needs]) -> list[layout.Layout]:
     return layouts
 
 
-def plan_for(assembly: Assembly, needs: Needs) -> Plan:
+def plan_for(assembly: Assembly, needs: Needs) -> Tiling:
     return plan(assembly, BoxTable.of(assembly.catalog, needs))
 
 

@@ -10,8 +10,8 @@ from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.sidecar import is_being_stored
 from kuberefit.cli.push.rank import PushRank, catalog_of, offer_files
 from kuberefit.errors import RefitError, RefitTimeout, Unreachable
-from kuberefit.net.holders import Holders
 from kuberefit.net.protocol import DEFAULT_NAME, MAX_VERSION, store_problem, to_error
+from kuberefit.net.sources import Attempt, Holders, Sources
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.steering import by_set
 from kuberefit.store.checkpoints import Checkpoint
@@ -26,7 +26,7 @@ Progress = Callable[[str, int, int], None]
 
 
 class Push:
-    """`timeout` is for each wait, or None for the RefitJob's."""
+    """Publishes a checkpoint. `timeout` is for each wait, or None for the RefitJob's."""
 
     def __init__(
         self, attachment: Attachment, weight_set: str, timeout: float | None, show: Progress
@@ -55,8 +55,8 @@ class Push:
         def show_reading(done: int) -> None:
             self._show("Reading the checkpoint", done, total)
 
-        offer, files = offer_files(checkpoint, catalog, rank.edges(), version, show_reading)
-        rank.publish(offer, {files.id: files})
+        offer, tiles = offer_files(checkpoint, catalog, rank.edges(), version, show_reading)
+        rank.publish(offer, tiles)
         request = WaitRequest(version=version, state="serving", min_replicas=1)
         request.publisher, request.weight_set = rank.instance, self._weight_set
         try:
@@ -77,7 +77,7 @@ class Push:
         return by_set(whole).get(self._weight_set) or Fleet(settling=whole.settling)
 
     def _settled_fleet(self) -> Fleet:
-        """Until the agents have rejoined a restarted rendezvous, the last number is not known."""
+        """Wait for agents to rejoin a restarted rendezvous, and so tell it the last number."""
         deadline, cause = time.monotonic() + self._seconds, "The rendezvous is still starting."
         while True:
             try:
@@ -90,11 +90,11 @@ class Push:
             time.sleep(POLL_SECONDS)
 
     def _names_in(self, commit: Commit) -> list[str]:
-        """Replicas keep what they have staged only if the tensors keep their order."""
+        """Return its tensors' order. Replicas keep what they have staged only if that stays."""
         with suppress(RefitError):
             if commit.revision:
                 holders = Holders(self._attachment.mover(), self._client)
-                return holders.index(commit).assembly.catalog.names
+                return Sources(holders, Attempt(commit)).manifest().assembly.catalog.names
         return []
 
     def _await_replicas(self, request: WaitRequest) -> WaitResponse:
@@ -118,7 +118,7 @@ class Push:
                 raise RefitTimeout(f"{late} Still waiting for {cause}.")
 
     def _warn_of_what_stays(self, before: Commit) -> None:
-        """A commit cannot be taken back, and new replicas start from the newest."""
+        """Say that a failed push cannot be taken back, and that new replicas start from it."""
         fleet = self._fleet()
         if (revision := fleet.latest.revision) > before.revision:
             stored = any(revision in store.revisions for store in fleet.stores)
@@ -130,7 +130,7 @@ class Push:
             )
 
     def _await_stores(self, version: int) -> None:
-        """The fleet serves the version either way, so this only warns."""
+        """Wait for the stores. The fleet serves the version either way, so this only warns."""
         deadline = time.monotonic() + self._seconds
         with suppress(Unreachable):
             while is_being_stored(fleet := self._fleet()) and time.monotonic() < deadline:

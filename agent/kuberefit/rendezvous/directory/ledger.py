@@ -25,6 +25,8 @@ class Entry:
     commit: Commit
     # None for a commit of an earlier rendezvous, until a holder brings it.
     manifest: Document | None = None
+    # Likewise, until its trainers are back. Readers then get this one from any holder.
+    digests: Document | None = None
 
     @property
     def key(self) -> Key:
@@ -83,25 +85,25 @@ class Ledger:
         for version in run.versions():
             at = run.id, version
             entry, latest = self.entries.get(at), self.latest
-            known = entry.manifest is not None if entry else latest and at < latest.key
+            known = entry.digests is not None if entry else latest and at < latest.key
             if known or at in self.refusals:
                 continue
-            manifest = self._manifest(run, version)
+            manifest, digests = self._documents(run, version)
             commit = Commit(run_id=run.id, run=run.name or run.id, weight_set=self._weight_set)
-            commit.version, commit.manifest = version, manifest.id
+            commit.version, commit.manifest, commit.digests = version, manifest.id, digests.id
             commit.adapter, proof = run.members[0].state.adapter, run.members[0].state.proof
             if entry is not None:
-                entry.manifest = manifest
+                entry.manifest, entry.digests = manifest, digests
             elif manifest.id == self._proved or proof == Proof(manifest=manifest.id):
                 self._proved = manifest.id
                 commit.revision = max(self.floor, latest.commit.revision if latest else 0) + 1
-                self.entries[at] = Entry(commit, manifest)
+                self.entries[at] = Entry(commit, manifest, digests)
                 log.info("Committed version %d as revision %d", version, commit.revision)
             elif proof.manifest == manifest.id and not proof.failure.transient:
                 log.warning("Version %d cannot be committed: %s", version, proof.failure.message)
                 self.refusals = dict([*self.refusals.items(), (at, copy(proof.failure))][-HISTORY:])
             else:
-                self.unproved[run] = Entry(commit, manifest)
+                self.unproved[run] = Entry(commit, manifest, digests)
                 break
             changed = True
         if 0 in run.members and (was_unproved or run in self.unproved):
@@ -114,10 +116,13 @@ class Ledger:
                 del self.entries[old]
         self.renumbered = {n: e for n, e in self.renumbered.items() if e.key in self.entries}
 
-    def _manifest(self, run: Run, version: int) -> Document:
-        snapshots = [run.members[rank].snapshot(version) for rank in range(run.world_size)]
-        manifest = documents_pb2.Manifest(layouts=[each.layout for each in snapshots if each])
-        return self._library.seal(documents_pb2.Document(manifest=manifest))
+    def _documents(self, run: Run, version: int) -> tuple[Document, Document]:
+        """Seal the manifest and the digest list, which name each rank's own documents."""
+        ranks = (run.members[rank].snapshot(version) for rank in range(run.world_size))
+        snapshots = [each for each in ranks if each]
+        manifest = documents_pb2.Manifest(layouts=[each.layout for each in snapshots])
+        digests = self._library.seal_digest_list(each.digests for each in snapshots)
+        return self._library.seal(documents_pb2.Document(manifest=manifest)), digests
 
     def _adopt(self, commit: Commit, former: dict[Entry, int]) -> bool:
         entry = self.find(commit)

@@ -358,7 +358,7 @@ class WeightSet:
         return news
 
     def _noted(self, commit: Commit) -> Commit:
-        require_names(commit.run, commit.run_id, commit.manifest)
+        require_names(commit.run, commit.run_id, commit.manifest, commit.digests)
         self.runs.note(commit.run_id)
         return commit
 

@@ -1,8 +1,12 @@
-"""The recent patches of a tile store."""
+"""Keeps the recent patches of a TileSet, and finds those that lead from one version to another.
+
+Nothing rests on the log being right: whoever applies a patch checks the result against the
+commit's digest, and takes the tile whole if that fails.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,23 +15,22 @@ import numpy as np
 from kuberefit.errors import OutOfSharedMemory
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import decode_ints, encode_ints
-from kuberefit.net.protocol import require
-from kuberefit.tiles.arena import Arena, PatchPlaces, Rows
+from kuberefit.tiles.arena import PatchPlaces
 from kuberefit.tiles.host import HostArena
-from kuberefit.v1.sidecar_pb2 import Changes
 
+# As a version: nothing is known.
+UNKNOWN = -1
 # How many versions' patches are kept, beside those of the version that is being written.
 KEPT_VERSIONS = 8
-# Past this share of a tile, patches save too little. For the same reason, all of a store's patches
-# together take no more than this share of its size.
+# Past this share of a tile, patches save too little. For the same reason, all patches together
+# take no more than this share of the tiles' size.
 MAX_SHARE = 0.5
 MIN_ARENA_BYTES = 64 << 10
 
 
 @dataclass(eq=False)
 class Step:
-    """How each tile changed after version `since`, up to `version`.
+    """Says how each tile changed after version `since`, up to `version`.
 
     A patch holds new values, not differences, so it also applies to any version in between.
     """
@@ -45,24 +48,6 @@ class Step:
     def patches(self) -> PatchPlaces:
         return PatchPlaces(self.arena, self.offsets, self.sizes)
 
-    def encode(self, rows: Rows = slice(None)) -> Changes:
-        return Changes(
-            since=self.since,
-            version=self.version,
-            arena=self.arena.id if self.arena else "",
-            offsets=encode_ints(self.offsets[rows]),
-            sizes=encode_ints(self.sizes[rows]),
-        )
-
-    @classmethod
-    def decode(cls, changes: Changes, count: int, arenas: Mapping[str, Arena]) -> Step:
-        offsets, sizes = (decode_ints(c, count) for c in (changes.offsets, changes.sizes))
-        arena, patched = arenas.get(changes.arena), sizes > 0
-        host = arena if isinstance(arena, HostArena) else None
-        inside = host.contains(offsets[patched], sizes[patched]) if host else not patched.any()
-        require(inside and (sizes >= WHOLE).all(), "a patch lies outside its arena")
-        return cls(changes.since, changes.version, offsets, sizes, host)
-
 
 class Chains(NamedTuple):
     """The patches that bring each of some tiles to a version."""
@@ -75,10 +60,7 @@ class Chains(NamedTuple):
 
 
 class PatchLog:
-    """The steps that led to a store's version, oldest first, each starting where the last ended.
-
-    Nothing rests on it: whoever applies a patch checks the result against the tile's digest.
-    """
+    """Holds steps, oldest first, each of which starts where the last one ended."""
 
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         self.steps = list(steps)
@@ -88,21 +70,25 @@ class PatchLog:
         return [step.arena for step in self.steps if step.arena]
 
     def between(self, since: int, version: int) -> list[Step] | None:
-        """The steps from one version to another. None if the log does not have them all."""
+        """Return the steps from one version to another, or None if some are missing."""
         steps = [step for step in self.steps if since < step.version <= version]
         whole = steps and steps[0].since <= since and steps[-1].version == version
         return steps if whole or since == version else None
 
-    def chains(self, rows: Ints, versions: Ints, version: int, tile_sizes: Ints) -> Chains:
-        """For tiles that are each at their one of `versions`."""
-        oldest = int(versions.min(initial=version))
-        steps = [step for step in self.steps if oldest < step.version <= version]
+    def chains(self, rows: Ints, since: Ints, until: Ints, tile_sizes: Ints) -> Chains:
+        """Find the patches that bring each of these tiles from its `since` to its `until`."""
+        oldest, newest = since.min(), until.max()
+        steps = [step for step in self.steps if oldest < step.version <= newest]
         nothing = np.zeros(0, np.int64)
-        if not steps or steps[-1].version != version:
-            return Chains(np.where(versions == version, 0, WHOLE), nothing, nothing)
+        if not steps:
+            unchanged = (since == until) & (since != UNKNOWN)
+            return Chains(np.where(unchanged, 0, WHOLE), nothing, nothing)
         # A row for each step, and a column for each tile.
-        sizes = np.stack([np.where(versions < s.version, s.sizes[rows], 0) for s in steps])
-        whole = (versions < steps[0].since) | (versions > version) | (sizes == WHOLE).any(axis=0)
+        sizes = np.stack(
+            [s.sizes[rows] * ((since < s.version) & (s.version <= until)) for s in steps]
+        )
+        whole = (since < steps[0].since) | (since > until) | (until > steps[-1].version)
+        whole |= (sizes == WHOLE).any(axis=0)
         if whole.all():
             return Chains(np.full(len(rows), WHOLE), nothing, nothing)
         whole |= sizes.sum(axis=0) > MAX_SHARE * tile_sizes
@@ -113,7 +99,7 @@ class PatchLog:
 
 
 class PatchWriter(PatchLog):
-    """The log of the process that makes or pulls the patches. Once warm, it allocates nothing."""
+    """Adds the patches that this process makes or pulls. Once warm, it allocates nothing."""
 
     def __init__(self, tile_sizes: Ints, allocate: Callable[[int], HostArena]) -> None:
         super().__init__()
@@ -127,7 +113,7 @@ class PatchWriter(PatchLog):
         return [*super().arenas, *filter(None, [self._spare])]
 
     def begin(self, held: int, version: int) -> Step:
-        """The step to `version`. A log that does not lead there starts anew from `held`."""
+        """Return the step to `version`. A log that does not lead there starts anew from `held`."""
         newest = self.steps[-1].version if self.steps else None
         if newest == version:
             return self.steps[-1]
@@ -144,7 +130,7 @@ class PatchWriter(PatchLog):
             self._drop_oldest()
 
     def reserve(self, nbytes: int) -> int | None:
-        """An offset in the newest step's arena, which may be replaced. None if there is no room."""
+        """Return an offset in the newest step's arena, which may be replaced, or None if full."""
         step = self.steps[-1]
         start, needed = step.used, step.used + nbytes
         if step.arena is None or step.arena.nbytes < needed:

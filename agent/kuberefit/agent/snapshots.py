@@ -1,0 +1,115 @@
+"""The agent's data path for a trainer rank: it serves the snapshots, and compares their copies."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from kuberefit.errors import TransferFailed, VersionGone
+from kuberefit.net.documents import Document, decode_ints, decode_step
+from kuberefit.net.mover import Mover
+from kuberefit.net.protocol import require, some
+from kuberefit.net.sources import Attempt, Holders, Sources
+from kuberefit.tiles.arena import Arena
+from kuberefit.tiles.layout import tile_numbers
+from kuberefit.tiles.patch_log import PatchLog
+from kuberefit.tiles.tileset import TileSet
+from kuberefit.tiles.tiling import Tiling
+from kuberefit.v1.fleet_pb2 import TrainerWarning
+from kuberefit.v1.sidecar_pb2 import SnapshotOffer
+
+
+class _Served(NamedTuple):
+    """A slot's tiles, with the documents that readers ask for."""
+
+    tiles: TileSet | None
+    layout: Document
+    digests: Document
+
+
+class ServedSnapshots:
+    """Lets peers read the tiles and patches that a rank writes. One thread at a time calls it."""
+
+    def __init__(self, mover: Mover, name: str, rank: int) -> None:
+        self._mover, self._name, self._rank = mover, name, rank
+        self._slots: dict[int, _Served] = {}
+
+    def serve(self, offer: SnapshotOffer, arenas: Mapping[str, Arena], transport: str) -> None:
+        """Take a slot's new version. Where the rank serves the tiles, keep only the documents."""
+        cache = self._mover.library
+        brought = cache.admit(offer.documents)
+        layout, digests = cache[offer.snapshot.layout], cache[offer.snapshot.digests.hex()]
+        count = len(layout.layout.tiles)
+        del brought  # The cache holds documents weakly. The layout now holds its catalog.
+        require(len(digests.digests) == count, "a snapshot's digests do not fit its layout")
+        if not offer.arena:
+            self._slots[offer.slot] = _Served(None, layout, digests)
+            return
+        alike = (each.tiles for each in self._slots.values() if each.layout is layout)
+        known = next(filter(None, alike), None)
+        offsets, arena = decode_ints(offer.offsets, count), arenas.get(offer.arena)
+        if known and np.array_equal(known.tiling.offsets, offsets):
+            tiling = known.tiling
+        else:
+            numbers = tile_numbers(self._rank, np.arange(count))
+            tiling = Tiling(layout.layout.catalog, layout.layout.tiles, numbers, offsets)
+        require(arena and arena.contains(offsets, tiling.sizes), "a tile lies outside its arena")
+        log = known.log if known else PatchLog()
+        new = [decode_step(changes, count, arenas) for changes in offer.changes]
+        first = min((step.version for step in new), default=np.inf)
+        log.steps = [s for s in log.steps if s.since >= offer.oldest and s.version < first] + new
+        tiles = TileSet.holding(tiling, arena, digests.digests, offer.snapshot.version, log)
+        self._slots[offer.slot] = _Served(tiles, layout, digests)
+        self._mover.expose(self._name, [s.tiles for s in self._slots.values() if s.tiles])
+        self._mover.serve(transport)
+
+    def withdraw(self, slot: int) -> None:
+        """Stop offering a slot. Its arena stays registered, since the next version goes there."""
+        if (served := self._slots.get(slot)) and served.tiles:
+            served.tiles.forget()
+
+    def close(self) -> None:
+        self._slots.clear()
+        self._mover.expose(self._name, [])
+
+
+class Copies:
+    """Finds the tiles of one manifest that several trainer ranks publish with different bytes.
+
+    Readers take each shard from one of its holders, so such copies would reach them as a blend.
+    Making one raises IncompleteRefit unless the manifest's shards cover every tensor.
+    """
+
+    def __init__(self, holders: Holders, attempt: Attempt) -> None:
+        self._holders, self.manifest = holders, attempt.commit.manifest
+        assembly = Sources(holders, attempt).manifest().assembly
+        order = starts = np.zeros(0, np.int64)
+        if len(assembly.elected) < len(assembly.tiles):
+            order, starts = assembly.tiles.twins()
+        counts = np.diff(starts, append=len(order))
+        rows = order[np.repeat(counts > 1, counts)]
+        # A tile's copies lie side by side, and `_first` has the place of the first for each.
+        counts = counts[counts > 1]
+        self._numbers = assembly.numbers(rows)
+        self._first = np.repeat(np.cumsum(counts) - counts, counts)
+        self._tensors = assembly.tiles.tensor[rows]
+        self._names = assembly.catalog.names if len(rows) else []
+
+    def compare(self, attempt: Attempt) -> TrainerWarning:
+        """Return a warning, which is empty if the copies agree or the ranks have moved on."""
+        differing = self._tensors[:0]
+        if len(self._numbers):
+            self._holders.mover.drop_departed_peers()
+            with suppress(TransferFailed, VersionGone):
+                digests = Sources(self._holders, attempt).target(self._numbers)[0].digests
+                differing = np.unique(self._tensors[digests != digests[self._first]])
+        if not (names := [self._names[number] for number in differing.tolist()]):
+            return TrainerWarning()
+        return TrainerWarning(
+            reason="CopiesDiffer",
+            message=f"In version {attempt.commit.version}, trainer ranks publish different values "
+            f"for the same elements of {some(names)}, and engines take each from any one of them. "
+            "A plain tensor means the whole: publish a part as a Shard, and average buffers first.",
+            tensor=names[0],
+        )
