@@ -19,7 +19,7 @@ from kuberefit.v1.documents_pb2 import Document
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.simulation.engines import Driven, Place
 from tests.simulation.pod import Pod
-from tests.simulation.ranks import TrainerRank
+from tests.simulation.ranks import EngineRank, TrainerRank
 
 RANKS_PER_REPLICA = 8
 # The least and the most that each thing takes in a pod.
@@ -58,6 +58,8 @@ class Clock:
 
 class Job:
     """The pods' world, and their operator. It ends when a task fails, as when one is dropped."""
+
+    Pod, EngineRank = Pod, EngineRank
 
     def __init__(
         self, shape: Shape, address: Address, tasks: asyncio.TaskGroup, exits: AsyncExitStack
@@ -146,9 +148,6 @@ class Job:
 
     def is_bad(self, commit: Commit) -> bool:
         return False
-
-    def can_pull(self, pod: Pod, commit: Commit) -> bool:
-        return True
 
     def broke(self, replica: Driven) -> bool:
         """The length of a pause is not judged, since all pods share one core."""

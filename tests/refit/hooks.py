@@ -1,5 +1,12 @@
 """The only place where tests of whole refits reach into a rank's or an agent's private state."""
 
+import numpy as np
+
+from kuberefit.net.documents import decode_ints, encode_ints
+from kuberefit.net.offers import TileServer
+from kuberefit.net.protocol import copy
+from kuberefit.tiles.tileset import TileSet
+
 # A Publisher
 
 
@@ -62,3 +69,31 @@ def staged(agent):
     """The tiles of its one replica."""
     (staging,) = agent.jobs.resources.stagings.values()
     return staging.tiles
+
+
+# A TileServer
+
+
+def served(server, name):
+    return server._sets.get(name, ())
+
+
+def mislabelled_offer(server, query, offer=TileServer.offer):
+    """What it answers if it takes the bytes of its oldest TileSet for those that are asked for."""
+    if sets := served(server, query.store):
+        oldest = min(sets, key=lambda tiles: tiles.versions.max(initial=0))
+        rows, _ = oldest.tiling.find(decode_ints(query.tiles))
+        query = copy(query)
+        query.version = oldest.versions[0]
+        query.digests = encode_ints(oldest.digests[rows])
+    return offer(server, query)
+
+
+def trust_holders(replace=setattr):
+    """Takes out the check against the commit: whatever arrives is taken to be right."""
+
+    def matches(tiles, rows, digests):
+        tiles.target.digests[rows] = digests
+        return np.ones(len(rows), bool)
+
+    replace(TileSet, "_matches", matches)

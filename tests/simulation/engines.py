@@ -2,10 +2,8 @@
 
 from functools import partial
 
-from kuberefit.agent.machines import effects as do
+from kuberefit.agent.jobs import Resumed
 from kuberefit.v1.fleet_pb2 import Failure
-from tests.simulation.pod import Pod
-from tests.simulation.ranks import EngineRank
 
 TIMEOUT_SECONDS = 20.0
 STEP_SECONDS = 0.4
@@ -14,7 +12,7 @@ MAX_PAUSE_SECONDS = 3.0
 
 
 class Violation(AssertionError):
-    """Its first word is its kind: mixture, stuck, outage, pause or copies."""
+    """It begins with its kind: wrong bytes, mixture, stuck, outage, pause or copies."""
 
 
 class Place:
@@ -22,7 +20,7 @@ class Place:
 
     def __init__(self, world, name, engine=None):
         self.world, self.name, self.ranks, self._engine = world, name, [], engine
-        self.pod = Pod(world, name, engine)
+        self.pod = world.Pod(world, name, engine)
 
     def kill_sidecar(self):
         self.pod.alive = False
@@ -31,7 +29,7 @@ class Place:
             rank.hang_up()
 
     def start_sidecar(self):
-        self.pod = Pod(self.world, self.name, self._engine)
+        self.pod = self.world.Pod(self.world, self.name, self._engine)
         for rank in self.ranks:
             rank.dial()
 
@@ -46,7 +44,9 @@ class Replica:
         self.places, self._control = places, control
         attach = {"group": self.name, "weight_set": self.weight_set}
         self.ranks = [
-            EngineRank(self.world, place, n, len(places), control="" if n else control, **attach)
+            self.world.EngineRank(
+                self.world, place, n, len(places), control="" if n else control, **attach
+            )
             for n, place in enumerate(places)
         ]
 
@@ -136,7 +136,7 @@ class Driven(Replica):
                 ended(failure)
                 return
             self._paused, self._cache = False, self.forward() if not raised else self._cache
-            ended(do.Resumed(failure) if raised else None)
+            ended(Resumed(failure) if raised else None)
 
         def paused(ranks=self.ranks):
             if ranks is self.ranks:

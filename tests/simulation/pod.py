@@ -10,12 +10,13 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
 
+from kuberefit.agent import jobs
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.pod import AgentSettings, PodMachine
-from kuberefit.errors import TransferFailed
 from kuberefit.net.address import Address
 from kuberefit.net.documents import DocumentCache
-from kuberefit.net.protocol import key, to_failure
+from kuberefit.net.protocol import key
+from kuberefit.net.staging import Plan
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure, Refit, TrainerWarning
 
@@ -45,8 +46,8 @@ class Pod:
         self._wires[connection := next(self._connections)] = wire, hear
         return connection
 
-    def hear(self, connection, message):
-        self.event(self.machine.hear, connection, message, {})
+    def hear(self, connection, message, arenas):
+        self.event(self.machine.hear, connection, message, arenas)
 
     def leave(self, connection):
         self._wires.pop(connection)[0].close()
@@ -65,8 +66,8 @@ class Pod:
                 wire.send(partial(hear, effect.message, effect.arenas))
             elif isinstance(effect, do.Cancel):
                 self._cancelled.add(effect.job)
-            elif isinstance(effect, do.Job):
-                queue = self._queues[effect.owner, isinstance(effect, do.EngineJob)]
+            elif isinstance(effect, do.Start):
+                queue = self._queues[effect.job.owner, effect.job.queue]
                 queue.append(effect)
                 if len(queue) == 1:
                     clock.after(0, partial(self._begin, queue))
@@ -82,49 +83,65 @@ class Pod:
         self._alarm = math.inf if alarm == self._alarm else self._alarm
 
     def _begin(self, queue):
-        def end(result=None):
-            self._cancelled.discard(job := queue.popleft())
+        def end(outcome=None):
+            self._cancelled.discard(queue.popleft().job)
             if queue:
                 self.world.clock.after(0, partial(self._begin, queue))
-            self.event(self.machine.finished, job, result, self.world.clock.now)
+            self.event(start.on_end, outcome, self.world.clock.now)
 
-        job = queue[0]
+        job = (start := queue[0]).job
         if not self.alive or job in self._cancelled:
             end()
-        elif isinstance(job, do.OpenVersion | do.Prove):
-            self.session.look_up(job.commit, lambda found: end(self._opened(job, found)))
-        elif isinstance(job, do.FetchEdges):
+        elif isinstance(job, jobs.FetchEdges):
             self.session.fetch(job.names, lambda _: end(pb.ReaderEdges()))
-        elif isinstance(job, do.MakePlan):
+        elif isinstance(job, jobs.FetchTiles):
+            self._fetch(job, end)
+        elif isinstance(job, jobs.DriveInstall):
+            self._engine.drive(self, job.commit.version, end)
+        elif isinstance(job, jobs.ProbeEngine):
+            self.later(partial(end, True))
+        else:
+            self.run(job, end)
+
+    def later(self, event):
+        self.world.clock.after(self.world.seconds("job"), event)
+
+    def run(self, job, end):
+        """It asks the rendezvous for what the real job would."""
+        known = [each.id for each in self._documents.get(job.owner, ())]
+        if isinstance(job, jobs.CheckShards) and job.commit.manifest in known:
+            self.session.fetch([job.commit.digests], lambda _: end(TrainerWarning()))
+        elif isinstance(job, jobs.OpenVersion | jobs.CheckShards):
+            self.session.look_up(job.commit, lambda found: end(self._opened(job, found)))
+        elif isinstance(job, jobs.MakePlan):
             edges = self.library.seal(self.world.edges)
             tiles = [pb.RankTiles(id="tiles")] * len(job.needs)
-            self._later(end, do.PlanSummary(job.commit.manifest, edges, 1 << 30, tiles))
-        elif isinstance(job, do.FetchTiles):
-            self._fetch(job, end)
-        elif isinstance(job, do.DriveInstall):
-            self._engine.drive(self, job.commit.version, end)
+            self.later(partial(end, Plan(job.commit.manifest, edges, 1 << 30, tiles)))
         else:
-            self._later(end, True if isinstance(job, do.ProbeEngine) else None)
+            self.later(end)
 
-    def _later(self, end, result):
-        self.world.clock.after(self.world.seconds("job"), partial(end, result))
+    def pull(self, job):
+        if not job.route.HasField("parent"):
+            self.session.fetch([job.commit.digests], lambda _: None)
+        handovers = [(pb.Handover(commit=job.commit), []) for _ in job.ranks]
+        return jobs.Pulled(Refit(), handovers=handovers)
 
     def _opened(self, job, found):
         if isinstance(found, Failure):
             return found
         self._documents[job.owner] = self.library.admit(found)
-        return TrainerWarning() if isinstance(job, do.Prove) else pb.Capture(key="catalog")
+        return TrainerWarning() if isinstance(job, jobs.CheckShards) else pb.Capture(key="catalog")
 
     def _fetch(self, job, end):
         staging, at = self.stagings[job.owner], key(job.commit)
 
         def landed():
-            if staging.holds == at or (self.alive and self.world.can_pull(self, job.commit)):
+            outcome = self.pull(job) if self.alive else None
+            if isinstance(outcome, jobs.Pulled) and not outcome.failure:
                 staging.holds = at
-                handovers = [(pb.Handover(commit=job.commit), [staging]) for _ in job.ranks]
-                end(do.Pulled(Refit(), handovers=handovers))
-            else:
-                end(do.Pulled(Refit(), to_failure(TransferFailed("Nobody holds it."))))
+                for _, arenas in outcome.handovers:
+                    arenas.insert(0, staging)
+            end(outcome)
 
         if staging.holds != at:
             staging.holds = None

@@ -1,4 +1,4 @@
-"""Stand-ins for the threads of rank/. An engine rank's decisions are the real `Agreement`'s."""
+"""Stand-ins for the threads of a rank. An engine rank's decisions are the real `Agreement`'s."""
 
 from functools import partial
 
@@ -38,9 +38,16 @@ class Rank:
             self._pod.leave(self._connection)
         self.hang_up()
 
-    def send(self, **body):
+    def send(self, arenas=(), **body):
         if self._up:
-            self._up.send(partial(self._pod.hear, self._connection, pb.ToAgent(**body)))
+            self._up.send(
+                partial(
+                    self._pod.hear,
+                    self._connection,
+                    pb.ToAgent(**body),
+                    {each.id: each for each in arenas},
+                )
+            )
 
 
 class TrainerRank(Rank):
@@ -56,23 +63,23 @@ class TrainerRank(Rank):
         slot = (min if free else max)(free or (0, 1), key=lambda slot: self.slots.get(slot, -1))
         self.slots[slot] = version
         self.send(withdraw=slot)
-        self._offer(slot)
+        self.offer(slot)
 
     def greet(self, attach):
         attach.publisher.CopyFrom(self.identity)
         self.send(attach=attach)
         for slot in sorted(self.slots, key=self.slots.get):
-            self._offer(slot)
+            self.offer(slot)
 
     def hear(self, message, _):
         if message.HasField("trainer"):
             self.view = message.trainer.publisher
             self.identity.run_id = self.identity.run_id or self.view.run_id
 
-    def _offer(self, slot):
+    def offer(self, slot):
         version = self.slots[slot]
         layout = f"{self.identity.rank:016x}{version // RECUT_VERSIONS:016x}"
-        snapshot = Snapshot(version=version, layout=layout)
+        snapshot = Snapshot(version=version, layout=layout, digests=version.to_bytes(16))
         self.send(offer=pb.SnapshotOffer(slot=slot, snapshot=snapshot))
 
 
@@ -114,7 +121,7 @@ class EngineRank(Rank):
             return
         if message.HasField("capture"):
             self.agreement.handed = Commit()
-            self._send_needs(catalog=message.capture.key)
+            self._send_needs(catalog=message.capture.key, boxes=self.boxes())
         elif message.HasField("handover"):
             self._prepare(message.handover, *arenas)
         elif message.HasField("engine"):
@@ -123,7 +130,16 @@ class EngineRank(Rank):
                 self._take(answer)
         self._report()
 
-    def _prepare(self, handover, staging):
+    def boxes(self):
+        """Those that its loader reads."""
+
+    def receive(self, handover, arenas):
+        """It has been handed a version."""
+
+    def write(self):
+        self.weights = self._staging.holds
+
+    def _prepare(self, handover, staging, *arenas):
         self.agreement.handed, commit = Commit(), handover.commit
         if self.world.is_bad(commit) or self._fails_at("prepare"):
             transient = not self.world.is_bad(commit)
@@ -133,6 +149,7 @@ class EngineRank(Rank):
             self._send_needs(catalog=self._needs.catalog, commit=commit, failure=failure)
         elif handover.serial == self._needs.serial:
             self.agreement.handed, self._staging = commit, staging
+            self.receive(handover, arenas)
 
     def _take(self, answer):
         decided = answer.HasField("decision")
@@ -155,13 +172,16 @@ class EngineRank(Rank):
         """
         pod = self.place.pod
         orphaned = not (pod.alive and self._staging in pod.stagings.values())
-        return orphaned and self._staging.holds != key(self.agreement.handed)
+        return orphaned and not self.is_staged()
+
+    def is_staged(self):
+        return self._staging.holds == key(self.agreement.handed)
 
     def _finish(self):
         if failed := self._fails_at("write"):
             self.agreement.failed(Failure(reason="InstallFailed"), began_to_write=True)
         else:
-            self.weights = self._staging.holds
+            self.write()
             stages = dict.fromkeys(("capture", "plan", "pull", "install"), 0.1)
             self.agreement.installed(Refit(commit=self.state.taken.commit, stages=stages))
         self._return(raised=failed)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kuberefit.errors import Unreachable, VersionGone
+from kuberefit.errors import Unreachable
 from kuberefit.net.protocol import LEASE_SECONDS, copy, to_failure
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import rendezvous_pb2 as pb
@@ -120,13 +120,7 @@ class Session:
         self.stream = None
 
     def look_up(self, commit, found):
-        def check(documents):
-            gone = to_failure(VersionGone("Nobody holds it."))
-            found(
-                documents if documents == AWAY or self.world.can_pull(self._pod, commit) else gone
-            )
-
-        self.fetch([commit.manifest], check)
+        self.fetch([commit.manifest], found)
 
     def fetch(self, names, found):
         server = self.world.server

@@ -4,12 +4,15 @@ import pytest
 
 from kuberefit.v1.fleet_pb2 import Policy
 from tests.simulation.engines import Driven, Place
-from tests.simulation.ranks import TrainerRank
+from tests.simulation.pod import Pod
+from tests.simulation.ranks import EngineRank, TrainerRank
 from tests.simulation.world import World
 
 
 class Job(World):
     """A world with no faults, and with any number of trainer ranks and driven replicas."""
+
+    Pod, EngineRank = Pod, EngineRank
 
     def __init__(self, trainers=1, replicas=1, ranks=1, max_unavailable=""):
         self._shape = trainers, replicas, ranks, max_unavailable
@@ -28,9 +31,6 @@ class Job(World):
 
     def is_bad(self, commit):
         return False
-
-    def can_pull(self, pod, commit):
-        return True
 
     def refit(self, version):
         for rank in self.ranks:

@@ -1,4 +1,4 @@
-"""A short run, and the faults of release 0.1.0 put back, which it must find."""
+"""A short run, and faults put into the product on purpose, which it must find."""
 
 import logging
 
@@ -8,6 +8,7 @@ from kuberefit.agent.machines.driver import DriverMachine
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.stager import Stager
 from kuberefit.net.protocol import LEASE_SECONDS
+from tests.refit import hooks
 from tests.simulation.engines import Violation
 from tests.simulation.world import FAULTS, World, run
 
@@ -22,6 +23,13 @@ def quiet():
 def test_no_storm_leaves_a_mixture_a_stuck_replica_or_a_needless_outage():
     faults = [run(seed, storms=8) for seed in range(10)]
     assert {kind for counts in faults for kind in counts} == {kind.__name__ for kind in FAULTS}
+
+
+def test_replicas_read_from_each_other_and_some_of_what_they_get_is_wrong():
+    world = World(seed=0)
+    for _ in range(20):
+        world.storm()
+    assert all(world.pulls[kind] for kind in ("trainer", "replica", "wrong"))
 
 
 def test_a_seed_repeats_its_run():
@@ -64,8 +72,8 @@ def a_paused_rank_asks_the_rendezvous_again(monkeypatch):
 def a_new_sidecar_knows_of_no_finished_turn(monkeypatch):
     start = DriverMachine.__init__
 
-    def forgetful(driver, owner, engine, finished_turn, effects):
-        start(driver, owner, engine, 0, effects)
+    def forgetful(driver, owner, engine, finished_turn, *rest):
+        start(driver, owner, engine, 0, *rest)
 
     monkeypatch.setattr(DriverMachine, "__init__", forgetful)
 
@@ -80,6 +88,10 @@ def a_reader_with_no_route_goes_to_the_trainers_after_a_second(monkeypatch):
     monkeypatch.setattr(Stager, "_follow_route", impatient)
 
 
+def readers_take_the_holders_word(monkeypatch):
+    hooks.trust_holders(monkeypatch.setattr)
+
+
 @pytest.mark.parametrize(
     ("put_back", "found"),
     [
@@ -87,6 +99,7 @@ def a_reader_with_no_route_goes_to_the_trainers_after_a_second(monkeypatch):
         (a_paused_rank_asks_the_rendezvous_again, r"pause of driven for \d+ s"),
         (a_new_sidecar_knows_of_no_finished_turn, "pause of driven for the version that it serves"),
         (a_reader_with_no_route_goes_to_the_trainers_after_a_second, "copies"),
+        (readers_take_the_holders_word, "wrong bytes"),
     ],
 )
 def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, found):

@@ -6,12 +6,11 @@ from collections import Counter
 from functools import partial
 
 from kuberefit.agent.machines.pod import why_not_ready
-from kuberefit.net.protocol import key
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import Policy
 from tests.simulation.clock import Clock
+from tests.simulation.data import DataEngineRank, DataPod, DataTrainerRank
 from tests.simulation.engines import TIMEOUT_SECONDS, Driven, Place, Polling, Violation
-from tests.simulation.ranks import TrainerRank
 from tests.simulation.rendezvous import Server, Session
 
 # The least and the most that each thing takes.
@@ -40,8 +39,14 @@ class Trainer:
         size, self.version = draw.choice([1, 2, 2]), max(self.version - draw.randrange(4), 0)
         shared = {"world_size": size, "run": self.run, "weight_set": self.weight_set}
         self.ranks = [
-            TrainerRank(self._world, self._places[n], rank=n, **shared) for n in range(size)
+            DataTrainerRank(self._world, self._places[n], rank=n, **shared) for n in range(size)
         ]
+        self.cut_anew()
+
+    def cut_anew(self):
+        seed = self._world.random.random()
+        for rank in self.ranks:
+            rank.cut_anew(seed)
 
     def kill(self):
         for rank in self.ranks:
@@ -55,18 +60,18 @@ class Trainer:
         for rank in self.ranks:
             rank.publish(self.version)
 
-    def holds(self, commit):
-        ranks = [rank for rank in self.ranks if rank.place.pod.alive]
-        whole = ranks and ranks == self.ranks and commit.run == self.run
-        return whole and all(commit.version in rank.slots.values() for rank in ranks)
-
 
 class World:
+    Pod, EngineRank = DataPod, DataEngineRank
+
     def __init__(self, seed):
         self.random, self.clock, self.numbers = random.Random(seed), Clock(), itertools.count()
         self.edges, self.faults, self.history = documents_pb2.Document(), Counter(), []
         # By pod, how many faults of the kind last.
-        self.cut, self.slow, self._starved = Counter(), Counter(), Counter()
+        self.cut, self.slow, self.starved = Counter(), Counter(), Counter()
+        self.mislabelling = Counter()
+        # The bytes that were pulled, by the kind of holder, and the tiles that failed their check.
+        self.pulls = Counter()
         # The pods that this storm has given a good reason to leave service, or to install again.
         self._excused, self._doubted, self._calm = set(), set(), False
         # The replicas in whose pods something has failed, other than the network.
@@ -104,11 +109,12 @@ class World:
     def is_bad(self, commit):
         return (commit.run, commit.version) in self.trainers[commit.weight_set].bad
 
-    def can_pull(self, pod, commit):
-        pods = (place.pod for place in self.places if place.pod.alive)
-        relayed = any(s.holds == key(commit) for each in pods for s in each.stagings.values())
-        held = relayed or self.trainers[commit.weight_set].holds(commit)
-        return held and not self._starved[pod.name]
+    def living(self, agent):
+        pods = (place.pod for place in self.places)
+        return next((pod for pod in pods if pod.alive and pod.id == agent), None)
+
+    def count_pull(self, stats):
+        self.pulls.update({kind: n for (kind, _), n in stats.pulled.items()}, wrong=stats.corrupt)
 
     def broke(self, replica):
         return not self._calm or replica.name in self._broken
@@ -219,7 +225,7 @@ class World:
         return session.stream and (session.lose(session.stream) or (place.name, lambda: None))
 
     def cut_data_link(self):
-        return self._lasting_state(self._starved, self.random.choice(self.places))
+        return self._lasting_state(self.starved, self.random.choice(self.places))
 
     def kill_rendezvous(self):
         def start():
@@ -255,6 +261,26 @@ class World:
         trainer.publish(bad=True)
         return trainer.weight_set, lambda: None
 
+    def cut_tiles_anew(self):
+        trainer = self.random.choice(list(self.trainers.values()))
+        trainer.cut_anew()
+        trainer.publish()
+        return trainer.weight_set, lambda: None
+
+    def move_needs(self):
+        replica, count = self.random.choice(self.replicas), self.random.choice([1, 2, 3])
+        if not replica.ranks or any(rank.agreement.in_call for rank in replica.ranks):
+            return None
+        self.excuse(replica.places)
+        self._broken.add(replica.name)
+        self._doubted.add(replica.name)
+        for rank in replica.ranks:
+            rank.move_needs((self.random.randrange(count), count))
+        return replica.name, lambda: None
+
+    def mislabel_tiles(self):
+        return self._lasting_state(self.mislabelling, self.random.choice(self.places))
+
     def fail_a_step(self):
         replica, step = self.random.choice(self.replicas), self.random.choice(STEPS)
         if not replica.ranks:
@@ -277,6 +303,9 @@ FAULTS = [
     World.kill_engine,
     World.publish_bad_version,
     World.fail_a_step,
+    World.cut_tiles_anew,
+    World.move_needs,
+    World.mislabel_tiles,
 ]
 
 

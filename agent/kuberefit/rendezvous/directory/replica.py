@@ -289,12 +289,14 @@ class Replica:
                 self.answers[record.state.instance] = answer
 
     def _find_serving(self) -> Entry | None:
+        return self._context.ledger.find(self.ranks[0].holds) if self._has_one_version() else None
+
+    def _has_one_version(self) -> bool:
         if not self.whole or len({key(rank.holds) for rank in self.ranks}) > 1:
-            return None
+            return False
         # Until the driver has finished, the engine's caches may still be the old version's.
-        if self.driver and any(r.taken.turn > self.driver.finished_turn for r in self.ranks):
-            return None
-        return self._context.ledger.find(self.ranks[0].holds)
+        driver = self.driver
+        return not (driver and any(r.taken.turn > driver.finished_turn for r in self.ranks))
 
     def _recover(self, now: float) -> None:
         """Take up a decision of an earlier rendezvous that only some ranks have heard."""
@@ -453,13 +455,16 @@ class Replica:
     def _update_readiness(self, now: float) -> None:
         """Decide whether it takes traffic. An install that is going well changes nothing."""
         policy, serving, released = self._context.policy, self.serving, self.released
-        if serving and released:
-            self.lag = max(released.commit.revision - serving.commit.revision, 0)
+        # The ledger may lack that version, since it takes none from an agent that may only read.
+        settled = self._has_one_version() and key(self.ranks[0].holds) is not None
+        if settled and released:
+            held = serving.commit if serving else self.ranks[0].holds
+            self.lag = max(released.commit.revision - held.revision, 0)
         in_time = self.busy and self._before(self._decided_at + timeout_of(policy), now)
         self.installing_in_time = in_time and self.whole and not self.install_failure()
         holds = self.whole and all(key(rank.holds) for rank in self.ranks)
         fresh = not policy.HasField("max_version_lag") or self.lag <= policy.max_version_lag
-        steady = serving is not None or (self.ready and in_time)
+        steady = settled or (self.ready and in_time)
         self.ready = holds and fresh and steady and not self._stopped
 
     def _before(self, moment: float, now: float) -> bool:
