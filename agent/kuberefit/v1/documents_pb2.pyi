@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Catalog(_message.Message):
-    __slots__ = ("tensors", "aliases", "adapter", "config")
+    __slots__ = ("tensors", "aliases", "adapter", "config", "files", "base")
     class Tensor(_message.Message):
-        __slots__ = ("name", "dtype", "shape", "cast_from")
+        __slots__ = ("name", "dtype", "shape", "cast_from", "buffer")
         NAME_FIELD_NUMBER: _ClassVar[int]
         DTYPE_FIELD_NUMBER: _ClassVar[int]
         SHAPE_FIELD_NUMBER: _ClassVar[int]
         CAST_FROM_FIELD_NUMBER: _ClassVar[int]
+        BUFFER_FIELD_NUMBER: _ClassVar[int]
         name: str
         dtype: str
         shape: _containers.RepeatedScalarFieldContainer[int]
         cast_from: str
-        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., cast_from: _Optional[str] = ...) -> None: ...
+        buffer: bool
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., cast_from: _Optional[str] = ..., buffer: bool = ...) -> None: ...
     class AliasesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -26,15 +28,41 @@ class Catalog(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class BaseEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Sample
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Sample, _Mapping]] = ...) -> None: ...
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[Catalog.Tensor]
     aliases: _containers.ScalarMap[str, str]
     adapter: str
     config: str
-    def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., config: _Optional[str] = ...) -> None: ...
+    files: _containers.ScalarMap[str, bytes]
+    base: _containers.MessageMap[str, Sample]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., config: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., base: _Optional[_Mapping[str, Sample]] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("positions", "values")
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    positions: bytes
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, positions: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Boxes(_message.Message):
     __slots__ = ("dims", "tensors", "low", "high")
@@ -92,10 +120,19 @@ class Edges(_message.Message):
         at: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., at: _Optional[_Iterable[int]] = ...) -> None: ...
     class List(_message.Message):
-        __slots__ = ("cuts",)
+        __slots__ = ("cuts", "wider")
+        class WiderEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
         CUTS_FIELD_NUMBER: _ClassVar[int]
+        WIDER_FIELD_NUMBER: _ClassVar[int]
         cuts: _containers.RepeatedCompositeFieldContainer[Edges.Cuts]
-        def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ...) -> None: ...
+        wider: _containers.ScalarMap[str, str]
+        def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ..., wider: _Optional[_Mapping[str, str]] = ...) -> None: ...
     COMPRESSED_FIELD_NUMBER: _ClassVar[int]
     compressed: bytes
     def __init__(self, compressed: _Optional[bytes] = ...) -> None: ...
