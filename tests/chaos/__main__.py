@@ -22,6 +22,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    parser.add_argument(
+        "--trust-holders", action="store_true", help="take out the check against the commit"
+    )
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     Path("build/chaos").mkdir(parents=True, exist_ok=True)
@@ -30,14 +33,14 @@ def main():
     for transport, delta in SETTINGS:
         name = f"{transport}-delta" if delta else transport
         print(f"Seed {arguments.seed}, {name}", flush=True)
-        with Storm(logs / name, arguments.seed, transport, delta) as storm:
+        with Storm(logs / name, arguments.seed, transport, delta, arguments.trust_holders) as storm:
             storm.begin()
             storm.blow(-(-arguments.faults // len(SETTINGS)), long_share=0.05)
         counts += storm.counts
         kinds += storm.kinds
         recoveries += storm.recoveries
     print(", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
-    totals = "faults", "bits flipped in patches", "samples", "store kills"
+    totals = "faults", "bits flipped in patches", "mislabelled offers", "samples", "store kills"
     totals += "stored revisions checked", *VIOLATIONS
     print(", ".join(f"{counts[kind]} {kind}" for kind in totals))
     slowest = max(recoveries, default=0)

@@ -5,7 +5,8 @@ from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
 
-from tests.chaos.members import ROWS, digest, published
+from tests.chaos.damage import digest
+from tests.chaos.members import ROWS, published
 from tests.refit.rig import Engine
 
 
@@ -41,9 +42,9 @@ class Checker:
             self.counts["samples"] += 1
             if in_service and len(held) > 1:
                 self._count("mixtures", replica, samples)
-            for rank, (run, version, found, damaged) in enumerate(samples):
+            for rank, (run, version, found, damaged, share) in enumerate(samples):
                 judged = version is not None and not damaged
-                if judged and found != expected(run, version, rank, len(samples)):
+                if judged and found != expected(run, version, *share or (rank, len(samples))):
                     self._count("wrong bytes", replica, samples)
             now = min(held) if in_service else None
             if now != self.serving.get(replica):

@@ -11,21 +11,20 @@ from kuberefit import RefitError
 from kuberefit.inference.capture import capture
 from kuberefit.inference.rank import EngineRank
 from kuberefit.net import ASLEEP, UNTOUCHED
-from tests.chaos.damage import Parameters
-from tests.chaos.members import ROWS, STEP_SECONDS, Sample, digest, patiently
+from tests.chaos.damage import Parameters, digest
+from tests.chaos.members import ROWS, STEP_SECONDS, Sample, patiently
 from tests.refit.rig import Engine
 
 
 class Worker:
     def __init__(self, rank, size, strikes, options):
-        self._model = model = Engine(rank, size, ROWS)
+        self._model = model = Engine(rank, strikes.parts, ROWS)
         self._parameters = Parameters(model, strikes)
         options |= {"rank": rank, "world_size": size}
         self._rank = patiently(lambda: EngineRank(lambda c: capture(model, None, c), **options))
 
     def forward(self):
-        self._parameters.suffer()
-        return digest(self._model.parameters()), self._parameters.damaged
+        return self._parameters.forward()
 
     def update(self, version, timeout):
         """Returns the run or the error, and whether the weights have changed."""
@@ -35,7 +34,7 @@ class Worker:
         except RefitError as error:
             print(f"{time.time():.3f} update: {error!r}", flush=True)
             return error, before != digest(self._model.parameters())
-        self._parameters.damaged = False
+        self._parameters.installed()
         return run, True
 
 

@@ -14,6 +14,7 @@ from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Policy
 from tests.chaos import driven, members
 from tests.chaos.cable import Cable, Valve
+from tests.chaos.damage import Mislabelling, Strikes
 from tests.refit.rig import eventually
 from tests.support.forks import FORKS, preload
 
@@ -34,8 +35,9 @@ STORED_REVISIONS = 3
 class Fleet(ExitStack):
     """Processes are named "rendezvous", "store", "sidecar-x", or by unit and rank: "wide/0"."""
 
-    def __init__(self, logs, checker, transport, delta):
+    def __init__(self, logs, checker, transport, delta, trusting):
         super().__init__()
+        self._trusting = trusting
         self._logs, self._checker, self._transport, self.delta = logs, checker, transport, delta
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         self.callback(lambda: [self.kill(name) for name in list(self.processes)])
@@ -45,8 +47,11 @@ class Fleet(ExitStack):
         self.bad = FORKS.RawArray("q", [-1, 0])
         # By agent, for all its connections to its peers.
         self.data_links = {name: Valve() for name in AGENTS}
-        # By engine rank, how often its parameters have been overwritten.
-        self.strikes = defaultdict(lambda: FORKS.RawValue("q", 0))
+        self.mislabelling = {name: Mislabelling() for name in AGENTS}
+        # By engine rank. All but the replica "single" take half of each tensor.
+        self.strikes = defaultdict(lambda: Strikes(2), {"single/0": Strikes(1)})
+        # For each of the last versions, the number of the cut that the trainer gives it.
+        self.cuts = FORKS.RawArray("q", 1024)
 
     def start_all(self):
         preload("tests.chaos.driven", "torch._dynamo", "kuberefit.receiver")
@@ -80,7 +85,7 @@ class Fleet(ExitStack):
         self.bad[0] = -1
         for rank in range(size):
             options = self._options(TRAINER_SIDECARS[rank % 2]) | {"delta": self.delta}
-            arguments = self.step, self.bad, rank, size, self.run, options
+            arguments = self.step, self.bad, self.cuts, rank, size, self.run, options
             self._fork(f"trainer/{rank}", members.trainer, *arguments)
 
     def signal(self, name, number):
@@ -127,6 +132,8 @@ class Fleet(ExitStack):
 
     def _fork(self, name, *work):
         log = self._logs / f"{name.replace('/', '-')}.log"
-        arguments = log, self.data_links.get(name.partition("/")[0]), *work
+        unit = name.partition("/")[0]
+        faults = self.data_links.get(unit), self.mislabelling.get(unit), self._trusting
+        arguments = log, *faults, *work
         self.processes[name] = FORKS.Process(target=members.start, args=arguments, daemon=True)
         self.processes[name].start()

@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
-import xxhash
 
 import kuberefit
 from kuberefit import cli
 from tests.chaos.cable import lay_data_links
 from tests.chaos.damage import Parameters
+from tests.refit import hooks
 from tests.refit.rig import Engine, row_shards, weights
 
 # Several tiles for each tensor and rank.
@@ -31,6 +31,8 @@ class Sample(NamedTuple):
     digest: int
     # The storm has overwritten some of it, and no install has come since.
     damaged: bool = False
+    # Which part of how many it took at its last install, unless that is its rank's.
+    share: tuple[int, int] | None = None
 
 
 @lru_cache(8)
@@ -42,20 +44,16 @@ def published(run, version):
     return full
 
 
-def digest(tensors):
-    state = xxhash.xxh3_64()
-    for tensor in tensors:
-        state.update(tensor.contiguous().numpy())
-    return state.intdigest()
-
-
-def start(log, data_links, body, *arguments):
+def start(log, data_links, mislabelling, trusting, body, *arguments):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(1)
     if data_links:
         lay_data_links(data_links)
+        mislabelling.hook()
+    if trusting:
+        hooks.trust_holders()
     body(*arguments)
 
 
@@ -71,8 +69,9 @@ def patiently(connect):
             return connect()
 
 
-def flawed_shards(full, flaw, rank, size):
-    full = dict(full)
+def flawed_shards(full, flaw, rank, size, cut):
+    """With each new cut the ranks swap their rows, and with some the tensors change places."""
+    full, rank = dict(reversed(full.items()) if cut % 3 == 2 else full), (rank + cut) % size
     if flaw == "NaN":
         full["norm"] = torch.full_like(full["norm"], torch.nan)
     elif flaw == "missing tensor":
@@ -82,8 +81,8 @@ def flawed_shards(full, flaw, rank, size):
     return row_shards(full, rank, size + (flaw == "gap"))
 
 
-def trainer(step, bad, rank, size, run, options):
-    """`bad` has the number of the last bad version, and of its flaw."""
+def trainer(step, bad, cuts, rank, size, run, options):
+    """`bad` has the number of the last bad version, and of its flaw. `cuts` is by version."""
     current, options = {}, options | {"rank": rank, "world_size": size, "run": run}
     publisher = patiently(lambda: kuberefit.Publisher(current, require_finite=True, **options))
     last = None
@@ -93,7 +92,8 @@ def trainer(step, bad, rank, size, run, options):
             continue
         flaw = FLAWS[bad[1]] if bad[0] == version else None
         current.clear()
-        current.update(flawed_shards(published(run, version), flaw, rank, size))
+        cut = cuts[version % len(cuts)]
+        current.update(flawed_shards(published(run, version), flaw, rank, size, cut))
         with suppress(*[kuberefit.NotFinite] * (flaw == "NaN")):
             publisher.publish(last := version)
         if version % 8 == 0:
@@ -104,17 +104,18 @@ def trainer(step, bad, rank, size, run, options):
 
 def engine(checker, peer, rank, size, strikes, options):
     """The ranks of a replica step together, as their collectives would make them."""
-    model, run = Engine(rank, size, ROWS), ""
-    parameters = Parameters(model, strikes)
+    parameters, run = Parameters(Engine(rank, strikes.parts, ROWS), strikes), ""
+    model = parameters.model
     receiver = patiently(lambda: kuberefit.Receiver(model, rank=rank, world_size=size, **options))
     while True:
         try:
             if report := receiver.update():
-                run, parameters.damaged = report.run, False
+                run = report.run
+                parameters.installed()
         except kuberefit.RefitError as error:
             print(f"{time.time():.3f} update: {error!r}", flush=True)
-        parameters.suffer()
-        samples = [Sample(run, receiver.version, digest(model.parameters()), parameters.damaged)]
+        forward = parameters.forward()
+        samples = [Sample(run, receiver.version, *forward)]
         if peer:
             try:
                 peer.send(samples[0])

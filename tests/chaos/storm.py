@@ -11,7 +11,7 @@ from functools import partial
 from tests.chaos import stored
 from tests.chaos.checker import Checker
 from tests.chaos.damage import PatchSpoiler
-from tests.chaos.fleet import REPLICAS, SIDECARS, STORED_REVISIONS, Fleet
+from tests.chaos.fleet import AGENTS, REPLICAS, SIDECARS, STORED_REVISIONS, Fleet
 from tests.chaos.members import FLAWS
 
 VERSION_SECONDS = 0.3
@@ -23,7 +23,8 @@ VIOLATIONS += ("store flaws",)
 
 
 class Storm(ExitStack):
-    def __init__(self, logs, seed, transport, delta):
+    def __init__(self, logs, seed, transport, delta, trusting=False):
+        """With `trusting`, the check against the commit is taken out of the product."""
         super().__init__()
         logs.mkdir(parents=True)
         self._history = self.enter_context((logs / "history.txt").open("w", buffering=1))
@@ -31,7 +32,8 @@ class Storm(ExitStack):
         self._random = random.Random(f"{seed} {transport} {delta}")
         self.checker = Checker(self.note)
         self.counts, self.recoveries = self.checker.counts, []
-        self.fleet = self.enter_context(Fleet(logs, self.checker, transport, delta))
+        self.fleet = self.enter_context(Fleet(logs, self.checker, transport, delta, trusting))
+        self._cut = 0
         self.kinds = Counter()
         # How many revisions the store's disk had when it was last inspected.
         self._stored = 0
@@ -111,6 +113,7 @@ class Storm(ExitStack):
         with self._stepping:
             if flaw:
                 self.fleet.bad[:] = self.fleet.step.value + 1, FLAWS.index(flaw)
+            self.fleet.cuts[(self.fleet.step.value + 1) % len(self.fleet.cuts)] = self._cut
             self.fleet.step.value += 1
 
     def _burst(self, size, long_share):
@@ -135,11 +138,13 @@ class Storm(ExitStack):
         if unit in self.fleet.cables:
             kinds += [self.cut_off, self.cut_data_links, self.slow_data_links]
         if unit in REPLICAS:
-            kinds.append(self.overwrite_parameters)
+            kinds += [self.overwrite_parameters] + [self.move_needs] * 2 * (unit != "single")
+        if unit in AGENTS:
+            kinds += [self.mislabel_tiles] * 2
         if unit in [*SIDECARS, "trainer"] and self.fleet.delta:
             kinds.append(self.corrupt_patches)
         if unit == "trainer":
-            kinds += [self.publish_bad_version] * 4
+            kinds += [self.publish_bad_version, self.cut_tiles_anew] * 4
         kind, victim = self._random.choice(kinds), self._random.choice(self.fleet.ranks(unit))
         self.note(f"{kind.__name__} {victim}")
         self.kinds[kind.__name__] += 1
@@ -172,8 +177,29 @@ class Storm(ExitStack):
 
     def overwrite_parameters(self, unit, victim):
         """The next install must mend them."""
-        self.fleet.strikes[victim].value += 1
+        self.fleet.strikes[victim].overwrites.value += 1
         return self._step
+
+    def move_needs(self, unit, victim):
+        for rank in self.fleet.ranks(unit):
+            self.fleet.strikes[rank].moves.value += 1
+        return self._step
+
+    def cut_tiles_anew(self, unit, victim):
+        self._cut += 1
+        self._step()
+        return self._step
+
+    def mislabel_tiles(self, unit, victim):
+        mislabelling = self.fleet.mislabelling[unit]
+        mislabelling.on.value = 1
+        self._step()
+
+        def end():
+            self.counts["mislabelled offers"] += mislabelling.offers.value
+            mislabelling.on.value = mislabelling.offers.value = 0
+
+        return end
 
     def publish_bad_version(self, unit, victim):
         self._step(flaw := self._random.choice(FLAWS))

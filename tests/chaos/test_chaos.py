@@ -7,7 +7,7 @@ from tests.chaos.checker import Checker, expected
 from tests.chaos.fleet import SIDECARS
 from tests.chaos.members import Sample
 from tests.chaos.storm import Storm
-from tests.refit.rig import WAIT
+from tests.refit.rig import WAIT, eventually
 
 
 @pytest.fixture
@@ -33,6 +33,14 @@ def test_the_checker_notices_a_mixture_and_wrong_bytes():
 def test_random_faults_leave_each_engine_whole_or_out_of_service(storm):
     storm.blow(8, long_share=0)
     assert storm.counts["faults"] == 8
+
+
+def test_it_finds_wrong_bytes_once_the_check_against_the_commit_is_taken_out(tmp_path):
+    with Storm(tmp_path / "logs", 1, "sendrecv", True, trusting=True) as storm:
+        storm.begin()
+        assert not storm.violations
+        storm.mislabel_tiles("sidecar-s", "sidecar-s")
+        eventually(lambda: "wrong bytes" in storm.violations)
 
 
 @pytest.mark.parametrize("storm", [("sendrecv", False)], indirect=True, ids=str)
