@@ -108,4 +108,4 @@ def test_copies_share_the_load():
     catalog = Catalog({f"w{i}": TensorSpec("float32", (8, 4)) for i in range(6)})
     halves = [[(name, rows(a, a + 4)) for name in catalog.names] for a in (0, 4, 0, 4)]
     assembly = assemble([layout(catalog, boxes) for boxes in halves])
-    assert np.bincount(assembly.ranks(assembly.elected)).tolist() == [3, 3, 3, 3]
+    assert np.bincount(assembly.numbers(assembly.elected) >> 32).tolist() == [3, 3, 3, 3]

@@ -48,7 +48,7 @@ class Driver(Protocol):
         """Pause, have every rank call update() for that commit, drop the caches, and resume."""
 
     def awake(self) -> bool:
-        """Whether the engine answers and has its weights' memory."""
+        """Tell whether the engine answers and has its weights' memory."""
 
 
 # From an engine's kind and its URL.

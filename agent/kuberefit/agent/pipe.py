@@ -41,10 +41,10 @@ class Pipe(Protocol[Out, In]):
     """One end of the line."""
 
     def send(self, message: Out, arenas: Sequence[Arena] = ()) -> None:
-        """The message is the pipe's from now on. Only shared arenas can cross a socket."""
+        """Queue a message, which the pipe then owns. Only shared arenas can cross a socket."""
 
     def receive(self) -> tuple[In, Arenas] | None:
-        """None once either end has closed."""
+        """Wait for a message, or return None once either end has closed."""
 
     def close(self) -> None: ...
 
@@ -131,7 +131,7 @@ class SocketPipe(Generic[Out, In]):
         self._hang_up()
 
     def _write_one(self, item: tuple[Out, Sequence[Arena]] | None) -> bool:
-        """It is a method of its own so that no variable keeps the last arenas alive."""
+        """Write a message. It is a method so that no variable keeps the last arenas alive."""
         if item is None:
             return False
         message, descriptors = item[0], []

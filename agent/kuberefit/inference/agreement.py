@@ -1,7 +1,8 @@
 """Makes all ranks of a replica install in the same call of update().
 
-It is pure: `Calls` feeds it under a lock, and sends each new report to the agent. The other
-half of the agreement is rendezvous/directory/replica.py.
+If one rank installed before a forward pass and another after it, that pass would mix two versions.
+So ranks number their calls, and the rendezvous decides on one number for all. A rank that misses a
+decision gives up its version. The other half is rendezvous/directory/replica.py.
 """
 
 import time
@@ -17,7 +18,10 @@ from kuberefit.v1.sidecar_pb2 import EngineRankView
 
 
 class Agreement:
-    """A call of update() goes through begin_call(), end_ask(), take(), and one of the endings."""
+    """Holds what a rank says and has heard. It has no I/O, so the simulation runs it too.
+
+    A call of update() goes through begin_call(), end_ask(), take(), and one of the endings.
+    """
 
     def __init__(self, identity: RankState) -> None:
         self.state = identity
@@ -42,7 +46,7 @@ class Agreement:
         return self.state.HasField("ask") or self.state.installing
 
     def begin_call(self, version: int | None, run: str = "") -> bool:
-        """Returns whether the call has to wait for an answer. Its ask replaces any other."""
+        """Number a call, and return whether it must wait for an answer to its ask."""
         call = self.state.next_call
         self.skip_call()
         if version is None and not self.ready:
@@ -64,13 +68,13 @@ class Agreement:
         self.state.ClearField("ask")
 
     def give_up(self) -> None:
-        """No answer has come. The other ranks' polls may have had one, and have installed."""
+        """End an ask that got no answer. The other ranks may have had one, and have installed."""
         if not self.state.ask.HasField("version"):
             self._fall_behind()
         self.end_ask()
 
     def take(self, decision: Decision) -> bool:
-        """Returns whether it has that version, and so begins to install it."""
+        """Take up a decision. Return whether it has that version, and so begins to install it."""
         self.state.taken.CopyFrom(decision)
         # After a poll that timed out, it comes late, and the others have counted calls since.
         counted = decision.call != NEXT_CALL and not self.state.ask.HasField("version")
@@ -90,7 +94,7 @@ class Agreement:
         self.state.installing = False
 
     def refused(self) -> None:
-        """The loader cannot take this version, and nothing was written."""
+        """Note that the loader cannot take this version, and that nothing was written."""
         self._fall_behind()
         self.state.installing = False
 
@@ -106,7 +110,7 @@ class Agreement:
         self.state.ClearField("holds")
 
     def _fall_behind(self) -> None:
-        """It has written nothing. If other ranks go ahead, its version is not the replica's."""
+        """Give up the version if other ranks may have gone ahead, though nothing was written."""
         if self.state.world_size > 1:
             self.lose_weights()
 
@@ -125,7 +129,7 @@ POLL_SECONDS = 2.0
 
 
 class Calls:
-    """Any thread may call it, with the connection's lock held. One call asks at a time.
+    """Feeds the agreement for one call at a time, on any thread that has the connection's lock.
 
     poll() and wait_for() return True once the rank has begun an install, which the caller must end.
     """
@@ -145,14 +149,14 @@ class Calls:
         return self._reported
 
     def report(self) -> None:
-        """Call it after each change of the agreement."""
+        """Tell the agent the state if it is new. Call it after each change of the agreement."""
         if (state := self._agreement.report()) != self._reported:
             self._reported = state
             self._connection.send(pb.ToAgent(rank=state))
         self._connection.lock.notify_all()
 
     def poll(self, limit: float) -> bool:
-        """It waits for no other thread's call. On a lone rank it goes before one that waits."""
+        """Ask whether to install now. On a lone rank it goes before a call that waits."""
         agreement = self._agreement
         if self.lone:
             self._raise_refusal()
@@ -181,7 +185,7 @@ class Calls:
         raise self._timeout(f"Version {version}" + (f" of run {run}" if run else ""), limit)
 
     def _ask(self, deadline: float) -> bool | None:
-        """None if no answer has come, in time or before a poll took the call's place."""
+        """Wait for the answer. Return None if the time ran out, or a poll took the call's place."""
         agreement, serial, answer = self._agreement, self._agreement.serial, None
         try:
             self.report()
@@ -212,7 +216,7 @@ class Calls:
         return self._connection.lock.wait_for(holds, deadline - time.monotonic())
 
     def _raise_refusal(self) -> None:
-        """Once for each version. A rank of a larger group cannot: its answer is the group's."""
+        """Raise a version's refusal once. In a larger group, that comes as the answer instead."""
         view = self._agreement.view
         if view.failure.reason and needs_remedy(view.failure) and self.raised != key(view.target):
             self.raised = key(view.target)

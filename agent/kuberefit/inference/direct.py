@@ -1,4 +1,8 @@
-"""Direct mode: tiles land in the live parameters, or pass through a small scratch arena."""
+"""Direct mode: tiles land in the live parameters, or pass through a small scratch arena.
+
+There is no staged copy, so a pull that fails in the pause leaves the model half-written. Before the
+first write, some holder must therefore have offered every tile that has no patch.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ class Scratch(NamedTuple):
 
 
 class DirectInstall:
-    """A recipe, bound to one plan. Patches come before the pause, and whole tiles in it."""
+    """Binds a recipe to one plan. Patches come before the pause, and whole tiles in it."""
 
     def __init__(
         self, recipe: Installable, tiles: Tiling, reader: TileReader, scratch: Scratch
@@ -51,8 +55,8 @@ class DirectInstall:
         self._scratch, places = scratch.arena, tiles.places
         self._memory = as_tensor(self._scratch)
         # Where each tile lies in the scratch arena, if it has to pass through there.
-        self._waves = Batches.of(places.sizes)
-        offsets = self._waves.offsets
+        self._batches = Batches.of(places.sizes)
+        offsets = self._batches.offsets
         views = blocks_in(self._memory, tiles.catalog, tiles.boxes, offsets)
         found = [(row, copy) for row, view in enumerate(views) for copy in recipe.copies(*view)]
         rows = np.array([row for row, _ in found], np.int64)
@@ -73,7 +77,7 @@ class DirectInstall:
         reader.mover.register(self._regions)
 
     def check(self, staged: StagedVersion, holds: Commit) -> None:
-        """A holder that is away must be found out while the engine still has a whole version."""
+        """Raise if a holder is away, while the engine still has a whole version."""
         self._reader.check_quiet()
         rows, patched = self.in_place.live.rows, self.in_place.to_patch(staged, holds)
         whole = np.ones(len(self._tiles.boxes), bool)
@@ -117,22 +121,22 @@ class DirectInstall:
 
         def use(rows: Ints) -> None:
             own = entries[np.isin(live.rows[entries], rows)]
-            digests, offsets = staged.digests[live.rows[own]], self._waves.offsets[live.rows[own]]
+            digests, offsets = staged.digests[live.rows[own]], self._batches.offsets[live.rows[own]]
             whole = TileWrites([], np.zeros(len(own), bool), digests, self._scratch, offsets)
             if (live.install(own, whole, None, 1) == Installed.WRONG).any():
                 raise TransferFailed("A tile changed between its check and its copy.")
             accelerators.copy_all([c for row in rows.tolist() for c in self._copies.get(row, ())])
 
         rows = np.union1d(live.rows[entries], self._copied)
-        self._pull_waves(rows, self._waves.take(rows), staged, lambda which: use(rows[which]))
+        self._pull_batches(rows, self._batches.take(rows), staged, lambda which: use(rows[which]))
 
     def _fetch(self, name: str, box: Box, into: Tensor, staged: StagedVersion) -> None:
         tiles = self._tiles
         same_tensor = tiles.rows_of(name)
         wanted = BoxTable.of(tiles.catalog, [(name, box)])
         rows = same_tensor[wanted.overlaps(tiles.boxes[same_tensor])[1]]
-        waves, copies = Batches.of(tiles.places.sizes[rows]), []
-        views = blocks_in(self._memory, tiles.catalog, tiles.boxes[rows], waves.offsets)
+        batches, copies = Batches.of(tiles.places.sizes[rows]), []
+        views = blocks_in(self._memory, tiles.catalog, tiles.boxes[rows], batches.offsets)
         for _, tile, data in views:
             common = tile.intersect(box)
             assert common is not None
@@ -141,21 +145,21 @@ class DirectInstall:
         def use(which: Ints) -> None:
             accelerators.copy_all([copies[number] for number in which.tolist()])
 
-        self._pull_waves(rows, waves, staged, use)
+        self._pull_batches(rows, batches, staged, use)
 
-    def _pull_waves(
-        self, rows: Ints, waves: Batches, staged: StagedVersion, use: Callable[[Ints], None]
+    def _pull_batches(
+        self, rows: Ints, batches: Batches, staged: StagedVersion, use: Callable[[Ints], None]
     ) -> None:
-        """`use` is told which of `rows` lie verified at their places in the scratch arena."""
-        scratch, places = self._scratch, Places(waves.offsets, *self._tiles.places.take(rows)[1:])
-        for wave in waves.split():
+        """Pull through the scratch arena. `use` is told which of `rows` lie there, checked."""
+        scratch, places = self._scratch, Places(batches.offsets, *self._tiles.places.take(rows)[1:])
+        for batch in batches.split():
 
-            def take(landed: Ints, wave: Ints = wave) -> Mask:
-                which = wave[landed]
+            def take(landed: Ints, batch: Ints = batch) -> Mask:
+                which = batch[landed]
                 good: Mask = scratch.digest(places.take(which)) == staged.digests[rows[which]]
                 use(which[good])
                 return good
 
             self._reader.pull(
-                self._tiles, rows[wave], scratch.addresses(places.offsets[wave]), take
+                self._tiles, rows[batch], scratch.addresses(places.offsets[batch]), take
             )

@@ -75,7 +75,7 @@ class StagedVersion(NamedTuple):
 
 
 class InPlace:
-    """The cached copies that the install pass can do. `places` are those of the rank's tiles."""
+    """Patches the live parameters, for the cached copies that the install pass can do."""
 
     def __init__(self, copies: Sequence[Copy], starts: Ints, places: Places) -> None:
         self.live = LiveTiles(copies, starts, places)
@@ -85,7 +85,7 @@ class InPlace:
         self._installs = 0
 
     def to_patch(self, staged: StagedVersion, holds: Commit) -> Mask:
-        """The entries that the next install tries to patch. It writes the others whole."""
+        """Return the entries that the next install tries to patch. It writes the others whole."""
         hopeful = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
         tried: Mask = self._has_patch(staged.steps_from(holds)) & hopeful
         return tried
@@ -102,7 +102,7 @@ class InPlace:
     def _order(
         self, staged: StagedVersion, holds: Commit, staging: Arena | None
     ) -> tuple[TileWrites, object]:
-        """With a name for its patches."""
+        """Say what is to become of each entry, with a name for its patches."""
         found, rows = staged.steps_from(holds), self.live.rows
         steps = [] if isinstance(found, WhyWhole) else found
         patches, tried = [step.patches.take(rows) for step in steps], self.to_patch(staged, holds)
@@ -113,7 +113,7 @@ class InPlace:
     def install(
         self, staged: StagedVersion, holds: Commit, staging: Arena | None, written: InstalledBytes
     ) -> Ints:
-        """Returns the entries that are still wrong. With no staging, those are to be pulled."""
+        """Write the entries, and return those that are still wrong and so must be pulled."""
         self.live.check_unmoved()
         steps, (order, name) = staged.steps_from(holds), self._order(staged, holds, staging)
         has_patch, tried = self._has_patch(steps), order.to_patch

@@ -1,4 +1,8 @@
-"""An engine's live parameters as tiles, and the install pass over them."""
+"""Sees an engine's live parameters as tiles, and runs the install pass over them.
+
+The pass writes to raw addresses, which were read when the recipe was bound. So each install first
+checks that no parameter has moved since.
+"""
 
 from __future__ import annotations
 
@@ -55,13 +59,13 @@ class TileWrites(NamedTuple):
 
 
 class OnHost:
-    """Tiles in host memory. A method's `rows` are those of `tiles` that it is about."""
+    """Runs the pass on the host. A method's `rows` are those of `tiles` that it is about."""
 
     def __init__(self, tiles: Tiles) -> None:
         self._tiles = tiles
 
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
-        """The patches are in reach already."""
+        """Do nothing, since the patches are in reach already."""
 
     def digest(self, rows: Ints) -> Ints:
         return kernels.digest(self._tiles.take(rows))
@@ -77,7 +81,7 @@ class OnHost:
 
 
 class OnGpu:
-    """Tiles on one GPU. The methods are those of OnHost."""
+    """Runs the pass on one GPU. The methods are those of OnHost."""
 
     def __init__(self, tiles: Tiles, device: torch.device) -> None:
         self._tiles, self._uploader = tiles, GpuUploader.to(device)
@@ -90,7 +94,7 @@ class OnGpu:
         self._ahead: tuple[object, Patches] | None = None
 
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
-        """For all of its tiles. An install that gives the same `name` finds the patches there."""
+        """Upload all tiles' patches. An install that gives the same `name` finds them there."""
         self._ahead = None
         if not order.steps:
             return
@@ -126,7 +130,9 @@ class OnGpu:
         if len(waiting := np.flatnonzero(late)):
             self._uploader.carry_patches(
                 order.take(waiting).steps,
-                lambda wave, there: run(waiting[wave], there.for_kernels(), staged[waiting[wave]]),
+                lambda batch, there: run(
+                    waiting[batch], there.for_kernels(), staged[waiting[batch]]
+                ),
                 threads,
             )
         if isinstance(order.staging, HostArena):
@@ -134,15 +140,15 @@ class OnGpu:
             self._uploader.carry_tiles(
                 order.staging,
                 Places(order.offsets, tiles.sizes, tiles.item_sizes).take(wrong),
-                lambda wave, there: run(
-                    wrong[wave], _no_patches(len(wave), WHOLE), scratch.addresses(there.offsets)
+                lambda batch, there: run(
+                    wrong[batch], _no_patches(len(batch), WHOLE), scratch.addresses(there.offsets)
                 ),
             )
         mended = order.to_patch & (outcomes == Installed.COPIED)
         return np.where(mended, Installed.MENDED.value, outcomes)
 
     def _room_for(self, nbytes: int) -> DeviceArena | None:
-        """It only grows, and by a margin, so that a warm refit allocates nothing."""
+        """Return room for patches. It grows by a margin, so a warm refit allocates nothing."""
         if self._room is None or self._room.nbytes < min(nbytes, self._most_ahead):
             self._room, size = None, min(max(nbytes * 5 // 4, MIN_AHEAD_BYTES), self._most_ahead)
             try:
@@ -169,7 +175,7 @@ class LiveTiles:
     """
 
     def __init__(self, copies: Sequence[Copy], starts: Ints, places: Places) -> None:
-        """Each copy's source begins at its one of `starts`, counted as `places` are."""
+        """Match copies to tiles. Each copy's source begins at its one of `starts` in the arena."""
         width = max((source.ndim for _, source in copies), default=1) or 1
         shapes = padded([tuple(source.shape) for _, source in copies], width, 1)
         read = padded([source.stride() for _, source in copies], width, 0)
@@ -220,7 +226,7 @@ class LiveTiles:
                 self._devices.append((entries, on))
 
     def open_to_transports(self, device: torch.device) -> tuple[Mask, set[Region]]:
-        """The entries on that device that a transport can write in place, and their memory."""
+        """Return the entries on that device that a transport can write, and their memory."""
         regions = [
             region_of(destination.untyped_storage()) if destination.device == device else None
             for destination in self._destinations
@@ -229,7 +235,7 @@ class LiveTiles:
         return reached & (self._tiles.row_sizes == self._tiles.sizes), set(filter(None, regions))
 
     def addresses(self, entries: Ints) -> Ints:
-        """What a transport calls these contiguous entries."""
+        """Return where a transport finds these contiguous entries."""
         return self._tiles.addresses[entries]
 
     def check_unmoved(self) -> None:
@@ -258,7 +264,7 @@ class LiveTiles:
         return outcomes
 
     def _by_device(self, entries: Ints) -> Iterator[tuple[Ints, Ints, OnHost | OnGpu]]:
-        """Which of the entries lie on each device, and their rows among that device's."""
+        """Yield which of the entries lie on each device, and their rows among that device's."""
         for own, on in self._devices:
             rows = own.searchsorted(entries) % len(own)
             if len(which := np.flatnonzero(own[rows] == entries)):
@@ -269,7 +275,7 @@ class LiveTiles:
 
 
 def _is_plain(destination: Tensor, source: Tensor) -> bool:
-    """Whether it is a copy of bytes, to a device whose kernels can be given the source."""
+    """Tell whether it is a copy of bytes, to a device whose kernels can be given the source."""
     device = destination.device
     return (
         is_plain_memory(destination)

@@ -1,4 +1,8 @@
-"""Keeps an engine rank's model captured, and the version that its agent hands over ready."""
+"""Keeps an engine rank's model captured, and the version that its agent hands over ready.
+
+This happens while the engine serves, on other threads than the engine's. Three locks keep them
+apart, and are taken in this order: the handover's, the model's, and the connection's.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class CancellableThread:
-    """The work must call check() often."""
+    """Runs one piece of work at a time, which must call check() often."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -40,7 +44,7 @@ class CancellableThread:
         self._thread = thread
 
     def cancel(self) -> None:
-        """Returns once the work has ended."""
+        """Stop the work, and return once it has ended."""
         if thread := self._thread:
             self._cancelled = thread
             thread.join()
@@ -60,7 +64,7 @@ MAX_SECONDS = 9e9
 
 
 class Preparer:
-    """The connection's thread calls capture() and receive(), and the engine's threads the rest.
+    """Captures and receives on the connection's thread. The engine's threads call the rest.
 
     While `asleep()`, the model's memory may be unmapped, and nothing here looks at it. With no
     `mode`, it takes the RefitJob's at its first capture.
@@ -94,13 +98,13 @@ class Preparer:
 
     @contextmanager
     def model(self) -> Iterator[None]:
-        """Nobody else looks at the model meanwhile."""
+        """Keep everybody else from looking at the model."""
         with _holding(self._model, self._timeout):
             yield
 
     @contextmanager
     def installing(self, began: float, deadline: float) -> Iterator[None]:
-        """As model(), once any handover is prepared and the model has been inspected."""
+        """Do as model(), once any handover is prepared and the model has been inspected."""
         left = deadline - time.monotonic()
         with _holding(self._handling, left), _holding(self._model, left):
             if self._inspected < began:
@@ -136,7 +140,7 @@ class Preparer:
         self._send_needs(pb.Needs())
 
     def set_staged(self, staged: StagedVersion | None) -> None:
-        """The caller reports the change."""
+        """Note the version that is ready to be installed. The caller reports the change."""
         self.staged = staged
         self._agreement.handed = staged.handover.commit if staged else Commit()
 
@@ -181,7 +185,7 @@ class Preparer:
             self._receive(handover, arenas)
 
     def _capture(self, request: pb.Capture) -> pb.Needs | None:
-        """None if the engine sleeps."""
+        """Capture the loader and return its needs, or None if the engine sleeps."""
         self._mode = self._mode or Mode.named(request.mode.lower() or Mode.STAGED)
         with accelerators.visiting(self._installer.devices()):
             self._inspect(thorough=True)
@@ -200,7 +204,7 @@ class Preparer:
             self._offer(None)
 
     def _prepare(self, handover: pb.Handover, arenas: Arenas) -> bool:
-        """It lets go of the model for the slow part, so that a sleep need not wait for that.
+        """Get a handover ready. The model is let go in the slow part, so a sleep need not wait.
 
         Returns False if the handover is for a capture that no longer holds.
         """
@@ -230,7 +234,7 @@ class Preparer:
         return True
 
     def _inspect(self, thorough: bool) -> None:
-        """With the model's lock held. A model that has changed is captured again."""
+        """Have the model captured again if it has changed. The model's lock must be held."""
         if (recipe := self._installer.recipe) is None or self._asleep():
             return
         began = time.monotonic()

@@ -1,4 +1,8 @@
-"""An engine rank's conversation with its agent. `Receiver` and the engines' plugins wrap it."""
+"""An engine rank's conversation with its agent, which `Receiver` and the plugins wrap.
+
+An install that fails after its first write leaves the model with no version, and one that fails
+before it leaves the model intact. Every way out of update() must report which it was.
+"""
 
 import secrets
 import time
@@ -160,7 +164,7 @@ class EngineRank:
             raise error from cause
 
     def invalidate(self) -> None:
-        """The model has lost its weights. If it refused a version, it is asked again."""
+        """Note that the model has lost its weights. If it refused a version, it is asked again."""
         self._connection.fork_guard.check()
         with self._preparer.model(), self._connection.lock:
             self._agreement.lose_weights()

@@ -51,9 +51,9 @@ class UploadedCopies:
         self.rows, self._places = rows, tiles.places.take(rows)
         self._uploader = GpuUploader.to(device)
         self._checks_there = passes_on(device) is not None
-        waves = Batches.of(self._places.sizes)
+        batches = Batches.of(self._places.sizes)
         views = blocks_in(
-            self._uploader.scratch.tensor, tiles.catalog, tiles.boxes[rows], waves.offsets
+            self._uploader.scratch.tensor, tiles.catalog, tiles.boxes[rows], batches.offsets
         )
         # By the tile's place in `rows`.
         self._copies: dict[int, list[Copy]] = defaultdict(list)
@@ -62,15 +62,15 @@ class UploadedCopies:
                 self._copies[number] += recipe.copies(name, part, data[part.within(tile)])
 
     def run(self, arena: HostArena, digests: Ints) -> Ints:
-        """Returns the rows of the tiles that did not match their digests."""
+        """Do the copies, and return the rows of the tiles that did not match their digests."""
         found = np.zeros(len(self.rows), np.int64)
 
-        def use(wave: Ints, there: Places) -> None:
+        def use(batch: Ints, there: Places) -> None:
             if self._checks_there:
-                found[wave] = self._uploader.scratch.digest(there)
+                found[batch] = self._uploader.scratch.digest(there)
             else:
-                found[wave] = arena.digest(self._places.take(wave), THREADS)
-            accelerators.copy_all([copy for n in wave.tolist() for copy in self._copies[n]])
+                found[batch] = arena.digest(self._places.take(batch), THREADS)
+            accelerators.copy_all([copy for n in batch.tolist() for copy in self._copies[n]])
 
         self._uploader.carry_tiles(arena, self._places, use)
         wrong: Ints = self.rows[found != digests[self.rows]]
@@ -144,7 +144,7 @@ class StagedInstall:
         self.check(staged, holds)
 
     def close(self) -> None:
-        """It holds nothing but references."""
+        """Do nothing, since it holds only references."""
 
     @contextmanager
     def _reading(

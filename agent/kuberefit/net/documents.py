@@ -1,4 +1,8 @@
-"""Large immutable messages, named by their content and decoded once."""
+"""Encodes tables as messages, and names the large ones that never change by their hash.
+
+Such a document can be taken from anybody, since its name proves its content. Decoding checks all
+that later arithmetic relies on, because offsets and sizes end up as addresses.
+"""
 
 from __future__ import annotations
 
@@ -252,7 +256,7 @@ class DocumentCache:
         return self._documents.setdefault(document.id, document)
 
     def seal_layout(self, layout: Layout) -> Document:
-        """Raises if the catalog is past a limit, where a reader would refuse it only later."""
+        """Seal a layout and its catalog. Raise now if a reader would refuse the catalog later."""
         catalog = self.seal(pb.Document(catalog=encode_catalog(layout.catalog)))
         decode_catalog(catalog.body.catalog)
         sealed = self.seal(pb.Document(layout=encode_layout(layout, catalog.id)))
@@ -284,7 +288,7 @@ class DocumentCache:
         return document
 
     def named_by(self, state: AgentState) -> dict[str, Document]:
-        """What the rendezvous keeps for an agent in this state. The agent sends what is new."""
+        """Return the documents that the rendezvous keeps for an agent in this state."""
         found = {replica.edges: self[replica.edges] for replica in state.replicas if replica.edges}
         # With these, a new rendezvous can lead readers here even if the trainer is gone.
         held = *(replica.commit for replica in state.replicas), *state.store.stored

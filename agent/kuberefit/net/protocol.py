@@ -83,27 +83,27 @@ def key(commit: Commit) -> Key | None:
 
 
 def asks_for(ask: Ask, commit: Commit) -> bool:
-    """Whether a call of update() that names a version may be given that commit."""
+    """Tell whether a call of update() that names a version may be given that commit."""
     return ask.version == commit.version and ask.run in ("", commit.run)
 
 
 def replica_store(weight_set: str, group: str) -> str:
-    """The name by which peers ask for a local replica's tiles. A trainer's is its instance."""
+    """Name a local replica's TileSet for peers. A trainer's goes by its instance."""
     return f"{quote(weight_set, safe='')}/{group}"
 
 
 def loaded_tiles(weight_set: str) -> str:
-    """The name by which peers ask `kuberefit store` for the revisions that it has in memory."""
+    """Name for peers the revisions that `kuberefit store` has in memory."""
     return replica_store(weight_set, "loaded")
 
 
 def pulls_itself(rank: RankState) -> bool:
-    """Whether it pulls its whole tiles, and needs only patches of its agent."""
+    """Tell whether it pulls its whole tiles, and needs only patches of its agent."""
     return rank.direct or rank.HasField("mover")
 
 
 def own_store(instance: str) -> str:
-    """The name of the store that a rank serves itself."""
+    """Name for peers the TileSet that a rank serves itself."""
     return f"{instance}.own"
 
 
@@ -124,17 +124,17 @@ def pin_of(policy: Policy, weight_set: str) -> int | None:
 
 
 def is_held(policy: Policy, weight_set: str) -> bool:
-    """Whether the set's target stays where it is. A pin concerns only the default set."""
+    """Tell whether the set's target stays where it is. A pin concerns only the default set."""
     return policy.hold_target if weight_set == DEFAULT_SET else policy.suspend
 
 
 def sidecars_install(policy: Policy) -> bool:
-    """Whether they pause the engines, have them install, and resume them."""
+    """Tell whether sidecars pause the engines, have them install, and resume them."""
     return policy.engine not in ("", "custom") and not policy.manual_install
 
 
 def is_the_model(commit: Commit) -> bool:
-    """Only such a version becomes an engine's label. An adapter's or a draft's does not."""
+    """Tell whether it becomes an engine's label, which an adapter's or a draft's does not."""
     return commit.weight_set == DEFAULT_SET and not commit.adapter
 
 
@@ -188,7 +188,7 @@ def to_error(failure: Failure) -> errors.RefitError:
 
 
 def needs_remedy(failure: Failure) -> bool:
-    """Whether somebody has to change something, so that callers should not go on waiting."""
+    """Tell whether somebody has to change something, so that callers should stop waiting."""
     return isinstance(to_error(failure), _NEED_REMEDY)
 
 
@@ -205,7 +205,7 @@ def some(items: Iterable[object]) -> str:
 
 
 def install_path(refits: Iterable[Refit]) -> tuple[str, str]:
-    """How these installs wrote their tiles, "patch", "whole" or "mixed", and why not as patches."""
+    """Say how these installs wrote their tiles, "patch", "whole" or "mixed", and why."""
     refits = list(refits)
     worst = max(refits, key=lambda refit: refit.rewritten_bytes, default=Refit())
     if not worst.rewritten_bytes:

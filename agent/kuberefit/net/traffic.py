@@ -106,7 +106,7 @@ class Reads:
 
 
 def _starts(sizes: Ints) -> Ints:
-    """Where each begins if they lie back to back, and then where the last ends."""
+    """Return where each begins if they lie back to back, and then where the last ends."""
     starts = np.zeros(len(sizes) + 1, np.int64)
     sizes.cumsum(out=starts[1:])
     return starts
@@ -198,7 +198,7 @@ class Traffic:
                 return
 
     def _take(self) -> tuple[Reads, slice] | None:
-        """Holders take turns."""
+        """Take the next batch of the holder whose turn it is."""
         with self._lock:
             for _ in range(len(self._waiting)):
                 reads = self._waiting.popleft()
@@ -211,7 +211,7 @@ class Traffic:
         return None
 
     def _collect(self, batch: _Batch) -> _Batch | None:
-        """Returns the batch if it is still on its way."""
+        """Hand on a batch that has landed, or return it if it is still on its way."""
         reads, tiles, transfer, seen = batch
         try:
             if not transfer.wait(POLL_SECONDS):

@@ -74,7 +74,7 @@ class Arena(ABC):
 
     @abstractmethod
     def addresses(self, offsets: Ints) -> Ints:
-        """What a transport calls these offsets, to be passed on to one. 0 for ABSENT."""
+        """Return where a transport finds these offsets, with 0 for ABSENT."""
 
     @abstractmethod
     def contains(self, offsets: Ints, sizes: Ints) -> bool: ...

@@ -88,14 +88,14 @@ class Addressable(Arena):
     def differences(
         self, places: Places, older: Addressable, were: Places, limits: Ints
     ) -> PatchPlaces:
-        """Patches to these tiles from those in `older`, which it overwrites with them."""
+        """Make patches to these tiles from those in `older`, which is overwritten with them."""
         out, bases, zeros = HostArena(int(limits.sum())), older.addresses(were.offsets), 0 * limits
         nothing, tiles = kernels.Patches(zeros, zeros), self._tiles(places)
         made = kernels.publish(tiles, zeros != 0, zeros, bases, bases, nothing, limits, out.address)
         return PatchPlaces(out, made.patch_offsets, made.patch_sizes)
 
     def inspect(self, places: Places, formats: Ints, threads: int = 1) -> tuple[Ints, Mask]:
-        """Each tile's digest, and whether it has a NaN or an Inf in its one of `formats`."""
+        """Return each tile's digest, and whether it has a NaN or an Inf in its one of `formats`."""
         zeros = 0 * formats
         nothing, tiles = kernels.Patches(zeros, zeros), self._tiles(places)
         seen = kernels.publish(tiles, zeros != 0, formats, zeros, zeros, nothing, zeros, 0, threads)
@@ -119,12 +119,12 @@ class BorrowedArena(Addressable):
         return self._regions
 
     def contains(self, offsets: Ints, sizes: Ints) -> bool:
-        """It never leaves the process that made it, and transports check each read themselves."""
+        """Accept any span. It never leaves its process, and transports check each read."""
         return True
 
 
 class HostArena(Addressable):
-    """Private if it has no descriptor. Arrays and tensors made from it count as references."""
+    """Maps memory, shared if it has a descriptor. Arrays made from it count as references."""
 
     def __init__(self, nbytes: int, descriptor: int | None = None, name: str = "") -> None:
         self.id = name or secrets.token_hex(8)
@@ -148,7 +148,7 @@ class HostArena(Addressable):
 
     @classmethod
     def allocate(cls, nbytes: int, folder: Path | None) -> HostArena:
-        """Shared if there is a folder. Its pages are taken now, so no later write can SIGBUS."""
+        """Make one, shared if there is a folder. It takes its pages now, so no write can SIGBUS."""
         if folder is None:
             arena = cls(nbytes)
             arena._take_pages()
@@ -173,7 +173,7 @@ class HostArena(Addressable):
 
     @classmethod
     def for_patches(cls, nbytes: int, shared: bool) -> HostArena:
-        """It lies outside the pod's volume, which the user has sized for whole tiles."""
+        """Make one outside the pod's volume, which the user has sized for whole tiles."""
         descriptor = None
         if shared:
             require_room(HEADER + nbytes)
@@ -230,7 +230,7 @@ class HostArena(Addressable):
         _libc.madvise(self.address + offset, size, MADV_POPULATE_WRITE)
 
     def _take_pages(self) -> None:
-        """On several threads, since clearing pages is slow. Failures are left to fallocate."""
+        """Clear the pages on several threads, since that is slow. Failures show in fallocate."""
         _interleave(self.address - HEADER, HEADER + self.nbytes)
         starts = range(0, self.nbytes, _STRETCH)
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
@@ -332,7 +332,7 @@ def _release(
 
 
 class MappedFiles(BorrowedArena):
-    """It can only be read. `starts` has the offset at which each file begins."""
+    """Maps files for reading only. `starts` has the offset at which each file begins."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         regions = {path: _map_file(path) for path in paths}

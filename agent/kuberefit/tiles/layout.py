@@ -51,7 +51,7 @@ class Edges:
         )
 
     def axes(self, catalog: Catalog) -> list[Ints]:
-        """For each dim, the cuts that are worth making, as sorted `tensor * SPAN + at`."""
+        """Return for each dim the cuts that are worth making, as sorted `tensor * SPAN + at`."""
         if catalog.key not in self._axes:
             keys: list[list[int]] = [[] for _ in range(catalog.dims)]
             for name in {name for name, _ in self.cuts} & catalog.tensors.keys():
@@ -153,7 +153,7 @@ def layout_rows(numbers: Ints) -> Ints:
 
 
 def assemble(layouts: Sequence[Layout]) -> Assembly:
-    """Raises IncompleteRefit unless the shards cover every element of every tensor."""
+    """Join the ranks' layouts. Raise IncompleteRefit unless they cover every tensor."""
     catalog = Catalog.merge(layout.catalog for layout in layouts)
     numbers = {
         key: np.array([catalog.index[name] for name in part.names], np.int64)
@@ -178,7 +178,7 @@ def assemble(layouts: Sequence[Layout]) -> Assembly:
 
 
 def _elect(shards: BoxTable, nbytes: Ints, holders: Ints) -> Ints:
-    """One copy of each shard. Shards with the same first holder are dealt out, largest first."""
+    """Choose one copy of each shard. Those with the same first holder go round, largest first."""
     order, starts = shards.twins()
     copies = np.diff(starts, append=len(order))
     first = order[starts]

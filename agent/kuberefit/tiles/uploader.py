@@ -19,13 +19,13 @@ from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tiling import ALIGNMENT
 
-# A wave is the tiles that start within this many bytes, so its last one may reach past them.
+# A batch is the tiles that start within this many bytes, so its last one may reach past them.
 BATCH_BYTES = 3 * MAX_TILE_BYTES
 SCRATCH_BYTES = BATCH_BYTES + MAX_TILE_BYTES
 
 
 class Batches(NamedTuple):
-    """For each tile, the number of its wave and its offset in the scratch arena."""
+    """Gives each tile the number of its batch, and its offset in the scratch arena."""
 
     numbers: Ints
     offsets: Ints
@@ -39,12 +39,12 @@ class Batches(NamedTuple):
         return Batches(self.numbers[rows], self.offsets[rows])
 
     def split(self) -> list[Ints]:
-        """The tiles of each wave."""
+        """Return the tiles of each batch."""
         return split_at_changes(self.numbers)
 
 
 def split_at_changes(numbers: Ints) -> list[Ints]:
-    """The places of each run of equal numbers."""
+    """Return the places of each run of equal numbers."""
     runs = np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1)
     return runs if len(numbers) else []
 
@@ -54,7 +54,7 @@ _making = threading.Lock()
 
 
 class GpuUploader:
-    """A process has one for each GPU that it installs on. Threads take turns with it."""
+    """Uploads through one GPU's scratch arena, with which a process's threads take turns."""
 
     def __init__(self, device: torch.device) -> None:
         self.scratch = DeviceArena(SCRATCH_BYTES, device)
@@ -71,37 +71,37 @@ class GpuUploader:
     def carry_tiles(
         self, arena: HostArena, places: Places, use: Callable[[Ints, Places], None]
     ) -> None:
-        """`use` is told which of the tiles are in the scratch arena, and where: as in `Batches`."""
-        waves = Batches.of(places.sizes)
+        """Upload tiles in batches. `use` is told which are in the scratch arena, and where."""
+        batches = Batches.of(places.sizes)
         with self._lock:
-            for wave in waves.split():
-                offsets, sizes, items = places.take(wave)
-                pinning.upload(arena, offsets, sizes, self.scratch, waves.offsets[wave])
-                use(wave, Places(waves.offsets[wave], sizes, items))
+            for batch in batches.split():
+                offsets, sizes, items = places.take(batch)
+                pinning.upload(arena, offsets, sizes, self.scratch, batches.offsets[batch])
+                use(batch, Places(batches.offsets[batch], sizes, items))
 
     def carry_patches(
         self, steps: Sequence[PatchPlaces], use: Callable[[Ints, PatchPlaces], None], threads: int
     ) -> None:
-        """`use` is told which tiles' joined patches are in the scratch arena, and where."""
+        """Upload joined patches in batches. `use` is told whose are in scratch, and where."""
         with self._lock:
-            for wave in Batches.of(joined_sizes(steps)).split():
-                use(wave, self.join([step.take(wave) for step in steps], self.scratch, threads))
+            for batch in Batches.of(joined_sizes(steps)).split():
+                use(batch, self.join([step.take(batch) for step in steps], self.scratch, threads))
 
     def join(self, steps: Sequence[PatchPlaces], into: DeviceArena, threads: int) -> PatchPlaces:
         """Puts each tile's patches end to end, which makes them one. They must fit."""
         totals = joined_sizes(steps)
-        offsets, waves = np.cumsum(totals) - totals, Batches.of(totals)
+        offsets, batches = np.cumsum(totals) - totals, Batches.of(totals)
         sources = np.column_stack([step.for_kernels().addresses for step in steps])
         sizes = np.column_stack([step.sizes for step in steps])
         with self._lock:
-            for wave in waves.split():
-                taken = (sizes[wave] > 0) & (totals[wave, None] > 0)
-                own, gathered = sizes[wave][taken], self._gathered
+            for batch in batches.split():
+                taken = (sizes[batch] > 0) & (totals[batch, None] > 0)
+                own, gathered = sizes[batch][taken], self._gathered
                 span = np.array([0]), own.sum(keepdims=True)
                 pinning.pin(gathered, *span, into.gpu, paced=False)
                 targets = gathered.addresses(np.cumsum(own) - own)
-                kernels.copy(sources[wave][taken], targets, own, threads)
-                pinning.upload(gathered, *span, into, offsets[wave[:1]])
+                kernels.copy(sources[batch][taken], targets, own, threads)
+                pinning.upload(gathered, *span, into, offsets[batch[:1]])
         return PatchPlaces(into, offsets, totals)
 
 

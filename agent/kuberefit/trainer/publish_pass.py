@@ -33,7 +33,7 @@ LAUNCH_BYTES = 128 << 20
 
 
 class DevicePublish:
-    """Has the device memory in which patches are made. One thread at a time calls it."""
+    """Runs the pass on a GPU, and brings its patches to the host. One thread calls it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -49,7 +49,7 @@ class DevicePublish:
         patches: HostArena,
         start: int,
     ) -> kernels.Published:
-        """As `DevicePasses.publish`. The patches go to `patches`, from `start` on."""
+        """Do as `DevicePasses.publish`. The patches go to `patches`, from `start` on."""
         wanted = np.maximum(limits, 0)
         half = min(int(wanted.sum()), LAUNCH_BYTES + int(wanted.max(initial=0)))
         if self._room.nbytes < 2 * half:
@@ -106,7 +106,7 @@ class _Batch(NamedTuple):
 
 
 class PublishedTiles:
-    """Worked out once for tensors of one form. follow() tells it of new addresses.
+    """Sees tensors of one form as tiles. follow() tells it of their new addresses.
 
     The pass runs on `device`, and reads most of that device's tensors where they are. The others
     first go through a small scratch arena. With `lend`, it finds the tiles that need no copy.
@@ -143,12 +143,12 @@ class PublishedTiles:
         self.lendable = walkable & ~self._narrow & (self._tiles.row_sizes == self._tiles.sizes)
         self.lendable &= np.array([form.registrable for form in self._forms], bool)[shards]
         self._located = self._locate(tensors)
-        self._waves: list[_Batch] = []
+        self._batches: list[_Batch] = []
         if not walkable.all():
-            self._cut_waves(np.flatnonzero(~walkable), {tensor.device for tensor in tensors})
+            self._cut_batches(np.flatnonzero(~walkable), {tensor.device for tensor in tensors})
 
     def follow(self, tensors: Sequence[Tensor]) -> bool:
-        """From now on it reads these tensors, unless they have another form."""
+        """Read these tensors from now on, or return False if they have another form."""
         if same := self._forms_of(tensors) == self._forms:
             self._located = self._locate(tensors)
         return same
@@ -156,7 +156,7 @@ class PublishedTiles:
     def lend(
         self, tensors: Sequence[Tensor], rest: HostArena | DeviceArena, offsets: Ints
     ) -> tuple[BorrowedArena, Ints]:
-        """One arena of the lendable tiles where they are, and the rest at `offsets` in `rest`."""
+        """Return one arena of the lendable tiles where they are, and the others in `rest`."""
         lent = np.unique(self._layout.parents[self.lendable]).tolist()
         regions = filter(None, (region_of(tensors[shard].untyped_storage()) for shard in lent))
         addresses = np.where(self.lendable, self._located.addresses, rest.addresses(offsets))
@@ -211,30 +211,30 @@ class PublishedTiles:
     ) -> Iterator[tuple[Ints, kernels.Tiles, Mask]]:
         rows = self._walkable
         yield rows, self._located.take(rows), self._narrow[rows]
-        shards = tensors() if self._waves else ()
-        for rows, offsets, copies in self._waves:
+        shards = tensors() if self._batches else ()
+        for rows, offsets, copies in self._batches:
             accelerators.copy_all([(to, shards[n].detach()[index]) for to, n, index in copies])
             sizes, items = self._tiles.sizes[rows], self._tiles.item_sizes[rows]
             copied = kernels.Tiles.dense(self._scratch.addresses(offsets), sizes, items)
             yield rows, copied, np.zeros(len(rows), bool)
 
-    def _cut_waves(self, rows: Ints, devices: set[torch.device]) -> None:
+    def _cut_batches(self, rows: Ints, devices: set[torch.device]) -> None:
         layout, sizes = self._layout, self._tiles.sizes[rows]
         sizes = sizes + -sizes % ALIGNMENT
         starts = np.cumsum(sizes) - sizes
-        # A wave has the tiles that start within one stretch, so its last one may reach past that.
+        # A batch has the tiles that start within one stretch, so its last one may reach past that.
         nbytes = min(int(sizes.sum()), SCRATCH_BYTES + int(sizes.max()))
         self._scratch = new_scratch(nbytes, self.device, devices)
         memory = as_tensor(self._scratch)
         shards = [box for _, box in layout.shards.boxes(layout.catalog)]
         breaks = np.flatnonzero(np.diff(starts // SCRATCH_BYTES)) + 1
-        for wave, at in zip(np.split(rows, breaks), np.split(starts, breaks), strict=True):
-            views = blocks_in(memory, layout.catalog, layout.tiles[wave], at - at[0])
+        for batch, at in zip(np.split(rows, breaks), np.split(starts, breaks), strict=True):
+            views = blocks_in(memory, layout.catalog, layout.tiles[batch], at - at[0])
             copies = [
                 (view, shard, box.within(shards[shard]))
-                for (_, box, view), shard in zip(views, layout.parents[wave].tolist(), strict=True)
+                for (_, box, view), shard in zip(views, layout.parents[batch].tolist(), strict=True)
             ]
-            self._waves.append(_Batch(wave, at - at[0], copies))
+            self._batches.append(_Batch(batch, at - at[0], copies))
 
     def _forms_of(self, tensors: Sequence[Tensor]) -> list[_Form]:
         forms = []

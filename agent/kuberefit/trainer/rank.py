@@ -56,7 +56,7 @@ def resolve(rank: int | None, world_size: int | None, run: str | None) -> tuple[
 
 
 def _agree(rank: int) -> str:
-    """One name for every rank's Nth Publisher: the first to ask proposes it, and nobody waits."""
+    """Agree on a name for every rank's Nth Publisher. The first proposes it, and nobody waits."""
     store = dist.distributed_c10d._get_default_store()
     # The store of an elastic agent can outlive the workers that it restarts.
     attempt = f"kuberefit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"

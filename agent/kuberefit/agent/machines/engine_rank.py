@@ -49,7 +49,7 @@ class EngineRankRecord:
         return self.answered or self.state.installing
 
     def must_capture(self, catalog: str, commit: Commit) -> bool:
-        """A refusal stands for one version at most, since the model may have changed since."""
+        """Tell whether to ask. A refusal stands for one version, since the model may change."""
         failure = self.needs.failure
         if self.needs.catalog != catalog:
             return True
@@ -59,7 +59,7 @@ class EngineRankRecord:
         return spent or key(self.needs.commit) != key(commit)
 
     def take_answer(self, view: LocalReplicaView, driven: bool) -> None:
-        """A driver may have paused for a decision that the rendezvous has lost since."""
+        """Note the rendezvous's answer, or repeat a decision that it has lost since a pause."""
         if self.state.instance in view.owing or not driven:
             self.owes = view.decision if self.state.instance in view.owing else Decision()
         state, decision = self.state, self.owes
@@ -78,7 +78,7 @@ class EngineRankRecord:
             self.answer = Answer(serial=state.ask.serial, decision=decision)
 
     def report(self, staged: Commit) -> RankState:
-        """Its state, with what the agent knows and the rank has yet to say."""
+        """Return its state, with what the agent knows and the rank has yet to say."""
         state = copy(self.state)
         state.ClearField("finished_turn")  # The rank keeps that for the next sidecar.
         if self.answered:

@@ -87,7 +87,7 @@ def needs_of(engine: EngineShape, catalog: Catalog) -> Needs:
 
 
 def cut_all(ranks: PlannedRanks, pods: Sequence[Needs]) -> list[layout.Layout]:
-    """Each trainer rank's tiles, once it knows what these pods need."""
+    """Cut each trainer rank's tiles as it would once it knows what these pods need."""
     whole = ranks.catalog
     edges = Edges.union(Edges.of(whole, BoxTable.of(whole, pod)) for pod in pods)
     catalogs: dict[tuple[str, ...], Catalog] = {}
@@ -119,7 +119,7 @@ def timed(function: Callable[..., T], *arguments: object) -> tuple[T, float]:
 
 
 def _trainer_pods(assembly: Assembly, pulled: NDArray[np.bool_], size: int) -> list[TrainerPod]:
-    """A trainer sends each tile once. Other pods that want it can read it from the first."""
+    """Add up what trainers send. Each tile goes once, and other pods read it from the first."""
     nbytes = assembly.tiles.nbytes(assembly.catalog)
     count = len(assembly.starts) - 1
     pods = []
@@ -151,7 +151,7 @@ class LinkRate:
 
 @dataclass(frozen=True)
 class PlanReport:
-    """Its fields are the JSON's. Bytes and reads are those of one replica."""
+    """Holds the fields of the JSON. Bytes and reads are those of one replica."""
 
     model: str
     tensors: int
@@ -222,7 +222,7 @@ def _cells(pod: InferencePod | TrainerPod, needs: str, wire: str) -> list[str]:
 
 
 def _alike(side: str, pods: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Neighbours with the same figures share a row."""
+    """Group neighbours with the same figures, which share a row."""
     for pod, run in itertools.groupby(enumerate(pods), lambda numbered: numbered[1]):
         numbers = [number for number, _ in run]
         yield f"{side} {numbers[0]}" + (f"-{numbers[-1]} (each)" if numbers[1:] else ""), pod

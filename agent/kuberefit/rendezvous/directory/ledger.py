@@ -1,4 +1,9 @@
-"""The committed versions, and their revisions."""
+"""Commits versions, and gives them their revisions.
+
+A commit names the ranks' layouts and digests by hash, so it fixes every byte of its version
+although the rendezvous sees no tile. Nothing here is on disk: after a restart, commits come back
+from agents and stores in any order, and a revision may have to be raised.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -138,7 +143,7 @@ class Ledger:
         return news
 
     def _renumber(self, former: dict[Entry, int]) -> None:
-        """Later commits move up past those that we have only now heard of.
+        """Move later commits up, past those that we have only now heard of.
 
         `former` is given the first number of each that moves.
         """

@@ -24,7 +24,7 @@ Who = tuple[Session, str]
 
 
 class Relay:
-    """`origin` tells where the trainers of a commit are, and gives None if they do not hold it."""
+    """Tracks holders and readers. `origin` says where a commit's trainers are, if they hold it."""
 
     def __init__(self, origin: Callable[[Key], Location | None]) -> None:
         self._origin = origin
@@ -65,7 +65,7 @@ class Relay:
             tree.add(node)
 
     def note_trainers(self) -> None:
-        """They may have gone, or their locations may have become known."""
+        """Look again where the trainers are. They may have gone, or have become known."""
         for tree in self._trees.values():
             tree.origin = self._origin(tree.commit)
 
@@ -96,7 +96,7 @@ class Relay:
         return at in self._holders
 
     def holdings(self, at: Key, reader: Location) -> list[Holding]:
-        """The nearest replicas of each plan that hold all their tiles of a version."""
+        """Return the nearest replicas of each plan that hold all their tiles of a version."""
         held = [(session, local) for (session, _), local in self._holders.get(at, {}).items()]
         held.sort(key=lambda pair: -nearness(pair[0].location, reader))
         holdings: list[Holding] = []
@@ -125,7 +125,7 @@ class Relay:
 
 
 def has_staged(rank: RankState, at: Key) -> bool:
-    """For a rank that stages on its GPU. It says that it is ready only until its install begins."""
+    """Tell whether a rank has it on its GPU. It says "ready" only until its install begins."""
     return at in (key(rank.ready), key(rank.holds)) or (
         rank.installing and at == key(rank.taken.commit)
     )
@@ -160,7 +160,7 @@ class StoreContents(NamedTuple):
     loaded: frozenset[Key] = frozenset()
 
     def lacks(self, entry: Entry) -> bool:
-        """Whether it has yet to take that commit. It takes none that is older than its newest."""
+        """Tell whether it has yet to take that commit. It takes none older than its newest."""
         return not self.stored or entry.key > max(self.stored)
 
 
@@ -172,7 +172,7 @@ class Stores:
         self.stocks: dict[Session, StoreContents] = {}
 
     def note(self, session: Session) -> frozenset[Key]:
-        """Its state has changed. Returns the commits that it has newly stored or loaded."""
+        """Take a session's new state, and return the commits that it has newly stored or loaded."""
         old, state = self.stocks.pop(session, StoreContents()), session.state
         if not state.HasField("store"):
             return frozenset()
@@ -187,7 +187,7 @@ class Stores:
         return any(at in stock.loaded for stock in self.stocks.values())
 
     def holdings(self, at: Key, reader: Location) -> list[Holding]:
-        """The nearest first."""
+        """Return the stores that have a version in memory, the nearest first."""
         sessions = [session for session, stock in self.stocks.items() if at in stock.loaded]
         return [
             Holding(

@@ -55,7 +55,7 @@ class RestOfDirectory(Protocol):
 
 
 class WeightSet:
-    """The directory hands it each agent's new state, and it picks out what concerns it."""
+    """Picks out of each agent's new state what concerns one weight set, and acts on it."""
 
     def __init__(self, name: str, job: RestOfDirectory) -> None:
         self.name, self._job = name, job
@@ -96,7 +96,7 @@ class WeightSet:
         return self.ledger.at(self._target_revision) if self.held else self.ledger.latest
 
     def run_id(self, name: str = "") -> str:
-        """Of the last run of that name, or with none the newest. Empty while it is yet to form."""
+        """Return the id of the last run of that name, or of the newest, once it has formed."""
         if not name:
             run = self.runs.newest(self.ledger.latest_run)
             return run.id if run else self.ledger.latest_run
@@ -106,13 +106,13 @@ class WeightSet:
         return committed if run is None or run.aborted else run.id and max(run.id, committed)
 
     def refusal(self, at: Key) -> Failure | None:
-        """Why that version will not be committed."""
+        """Return why that version will not be committed, if it will not."""
         run = self.runs.by_id.get(at[0])
         own = (r.failure for r in (run.refusals.values() if run else ()) if r.version == at[1])
         return self.ledger.refusals.get(at) or next(own, None)
 
     def may_return(self, entry: Entry) -> bool:
-        """Whether it is the newest version, and a trainer rank that holds it is only silent."""
+        """Tell whether it is the newest version, and a trainer rank with it is only silent."""
         return entry is self.ledger.latest and bool(self.runs.silent.get(entry.commit.run_id))
 
     @property
@@ -120,11 +120,11 @@ class WeightSet:
         return self._job.settling
 
     def readable(self, entry: Entry) -> bool:
-        """Whether somebody has it in memory."""
+        """Tell whether somebody has it in memory."""
         return self._running_pods_hold(entry) or self.stores.has_loaded(entry.key)
 
     def available(self, entry: Entry) -> bool:
-        """Whether it is readable, or a store can make it so."""
+        """Tell whether it is readable, or a store can make it so."""
         return self.readable(entry) or self.stores.has_stored(entry.key)
 
     def take_turn(self, replica: Replica) -> bool:
@@ -138,7 +138,7 @@ class WeightSet:
             self.refresh()
 
     def apply(self, session: Session, before: pb.AgentState) -> None:
-        """The session's state has changed from `before`."""
+        """Act on the change of a session's state from `before`."""
         locals_ = [local for local in session.state.replicas if local.weight_set == self.name]
         commits = [local.commit for local in locals_]
         commits += [rank.holds for local in locals_ for rank in local.ranks]
@@ -177,7 +177,7 @@ class WeightSet:
         self.refresh()
 
     def offer_turns(self) -> None:
-        """A pause for another set may have ended."""
+        """Let waiting replicas go on, since a pause for another set may have ended."""
         if self.turns.waiting:
             self._advance([])
 
@@ -189,7 +189,7 @@ class WeightSet:
         return min((replica.alarm for replica in self._alarms), default=math.inf)
 
     def refresh(self) -> None:
-        """After a change that concerns everybody."""
+        """Look at every replica and wake every session, after a change that concerns them all."""
         self._retained = self._held_by_trainers()
         self.relay.note_trainers()
         # That a version has gone is not worth a message to every agent. It goes with the next one.
@@ -218,7 +218,7 @@ class WeightSet:
         return wanted and self.name != DEFAULT_SET
 
     def host_of(self, name: str) -> Replica | None:
-        """If this is a companion set, that engine's replica of the default set."""
+        """Return that engine's replica of the default set, if this is a companion set."""
         host = self._job.sets[DEFAULT_SET].replicas.get(name)
         return host if host and host.whole and host.plugin and self.is_companion else None
 
@@ -240,12 +240,12 @@ class WeightSet:
             view.store[self.name].CopyFrom(self._store_view(self.stores.stocks[session]))
 
     def yet_to_store(self, stock: StoreContents) -> list[Entry]:
-        """Oldest first."""
+        """Return the readable commits that a store lacks, oldest first."""
         lacking = takewhile(stock.lacks, reversed(self.ledger.entries.values()))
         return list(filter(self.readable, lacking))[::-1]
 
     def origin(self, at: Key) -> Location | None:
-        """The narrowest domain that has all the trainers of a version. None if they lack it."""
+        """Return the narrowest domain with all trainers of a version, or None if they lack it."""
         run = self.runs.by_id.get(at[0])
         if run is None or not run.holds(at[1]):
             return None
@@ -327,8 +327,10 @@ class WeightSet:
         return view
 
     def _wanted_from(self, stock: StoreContents) -> Entry | None:
-        """A store loads one revision at a time. No install is robbed of it, and else the job's
-        target goes first, so that a replica that is stuck on another holds up nobody.
+        """Choose the one revision that a store is to load.
+
+        No install is robbed of it. Otherwise the job's target goes first, so that a replica that is
+        stuck on another holds up nobody.
         """
         target, best = self.untriggered_target, None
         for replica in self._reading:
@@ -363,7 +365,7 @@ class WeightSet:
         return commit
 
     def _follow_pin(self) -> None:
-        """A pin means a revision as it is numbered now."""
+        """Take a pin to mean a revision as it is numbered now."""
         if pin := pin_of(self.policy, self.name):
             self.ledger.renumbered.pop(pin, None)
 
@@ -388,7 +390,7 @@ class WeightSet:
         return news or self._retained != self._held_by_trainers()
 
     def _trainers_news(self) -> object:
-        """What concerns everybody when it changes, beside the commits."""
+        """Pick out what concerns everybody when it changes, beside the commits."""
         runs = self.runs.by_id.values()
         refused = [(run.lost, {each.version for each in run.refusals.values()}) for run in runs]
         return self.run_id(), refused, [bool(ranks) for ranks in self.runs.silent.values()]
