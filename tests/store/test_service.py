@@ -208,12 +208,12 @@ def test_a_replica_that_is_stuck_on_one_stored_revision_holds_up_no_rollback(job
 def test_a_store_that_comes_late_sends_no_replica_back_to_an_old_revision(
     job, path, monkeypatch, suspend, stays_up
 ):
-    gate, converse = Gate(job), RendezvousSession._converse
+    gate, converse = Gate(job), RendezvousSession._run_stream
     if stays_up:
         session, training = RunningStore(job, path).store._session, Training(job)
         old = {training.step(): training.weights[number] for number in (1, 2, 3)}
         training.trainer.close()
-        monkeypatch.setattr(session, "_converse", lambda: gate() or converse(session))
+        monkeypatch.setattr(session, "_run_stream", lambda: gate() or converse(session))
         job.restart_rendezvous()
     else:
         old = fill(job, path, 3)
