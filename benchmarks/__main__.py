@@ -19,7 +19,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import footprint, network, plot, refit, store, sweep, tensors, zones
+from benchmarks import footprint, network, plot, refit, released, store, sweep, tensors, zones
 from benchmarks.bookkeeping import rows as bookkeeping
 from benchmarks.figures import Findings
 from benchmarks.fleet import rows as fleet
@@ -40,6 +40,7 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "medium": partial(refit.medium, workload),
         "dense": partial(refit.dense, workload),
         "peers": partial(refit.peers, workload),
+        "released": partial(released.refits, round(workload.nbytes / 1e6)),
         "sweep": partial(sweep.shares, workload),
         "sealing": partial(network.sealing, workload),
         "fan-out": partial(network.fan_out, workload),
