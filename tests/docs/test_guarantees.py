@@ -62,6 +62,7 @@ TESTS = {
         a_bit_that_keeps_flipping_is_blamed_on_its_tensor_and_holder""",
     "A bit flips in staging": """a_bit_that_flips_in_staging_is_caught_and_pulled_again
         a_flipped_bit_that_nobody_can_replace_is_never_served""",
+    "A holder offers other": "a_relay_that_mislabels_its_tiles_gets_none_of_them_installed",
     "A patch is damaged": "a_patch_that_goes_wrong_is_replaced_by_the_whole_tile",
     "The engine's parameters": """
         an_engine_that_was_written_behind_our_back_is_exact_after_its_next_update""",

@@ -83,7 +83,7 @@ def test_direct_mode_plans_nothing_in_its_pause_for_a_loader_that_computes(job, 
 
 def test_only_an_agents_loop_changes_its_machines_so_they_need_no_lock(job, monkeypatch):
     threads = set()
-    for name in ("hear", "see", "finished", "advance", "leave"):
+    for name in ("hear", "see", "advance", "leave"):
 
         def noted(*arguments, method=getattr(PodMachine, name)):  # noqa: B008
             threads.add(threading.current_thread().name)

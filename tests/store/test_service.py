@@ -16,6 +16,7 @@ from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
 from kuberefit.store import reading, service
 from kuberefit.store.files import Folder
+from kuberefit.store.history import History
 from kuberefit.store.service import Store
 from tests.refit.rig import WAIT, Engine, Gate, Steps, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
@@ -397,3 +398,15 @@ def test_the_commands_serve_a_store_of_format_1_under_a_spec_that_pins(job, path
         assert client.status().stored_revisions == (7, 8, 9)
     store.terminate()
     assert store.wait(WAIT) == 0
+
+
+def test_a_bit_that_flips_in_the_stores_memory_never_reaches_its_disk(job, path, monkeypatch):
+    monkeypatch.setattr(History, "_write_changes", lambda *_: None)  # Each is a whole copy.
+    store, trainer = RunningStore(job, path).store, job.trainer(transport="auto")
+    for version in (1, 2):
+        trainer.publish(version, weights(1))
+        eventually(lambda version=version: version in stored(job))
+        store._sets[""].staging.arena.array()[0] ^= 1
+    disk = Disk(Folder(path).of_set("")).reopened()
+    assert disk.revisions == [1, 2] and len(disk.files("whole")) == 2
+    assert all((disk.read(2)[name] == each.numpy()).all() for name, each in weights(1).items())
