@@ -312,7 +312,7 @@ def test_equal_bytes_never_give_equal_records():
 @pytest.mark.parametrize(
     "fault", ["a bit", "the tag", "the order", "one twice", "the last read's", "cut short"]
 )
-def test_a_record_that_is_not_the_holders_fails_the_read_and_does_not_land(fault):
+def test_a_record_that_is_not_the_holders_fails_the_read_and_leaves_no_byte(fault):
     with tapped_link() as (tap, read):
         read()
         last = read()

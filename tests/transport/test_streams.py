@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kuberefit.errors import TransferFailed
 from kuberefit.net import listener as listening
-from kuberefit.net.connection import TICK_SECONDS
+from kuberefit.net.connection import KEY_BYTES, TICK_SECONDS
 from kuberefit.net.protocol import copy
 from kuberefit.net.transports.sendrecv import stream as streams
 from kuberefit.net.transports.sendrecv.backend import MAX_STREAMS
@@ -112,8 +112,10 @@ def test_reads_go_on_when_the_holder_has_room_for_only_one_stream(holder, reader
 @pytest.mark.parametrize("sealed", [True, False])
 def test_bytes_that_trickle_in_are_counted_and_land_in_their_spans(holder, reader, sealed):
     offsets, sizes = np.arange(3000) * 16, np.full(3000, 10)
-    data, key = noise(30_000), os.urandom(32) if sealed else b""
-    sent = AESGCM(key).encrypt(bytes(12), data.tobytes(), None) if sealed else data.tobytes()
+    data, key = noise(30_000), os.urandom(KEY_BYTES) if sealed else b""
+    sent = data.tobytes()
+    if sealed:
+        sent = AESGCM(key[:16]).encrypt(key[16:] + bytes(4), sent, None)
     reader.encrypt = sealed
     with scripted_holder(holder) as next_request:
         spans = holder.data.ctypes.data + offsets, reader.into.ctypes.data + offsets, sizes
@@ -136,7 +138,7 @@ def test_a_holder_that_falls_silent_mid_read_is_given_up(holder, reader, monkeyp
     with scripted_holder(holder) as next_request:
         link = reader.link(holder.endpoint(), "sendrecv")
         transfer = start_copy(link, holder.data.ctypes.data, reader.into[:8])
-        (connection := next_request()).send_frame(Frame(key=bytes(32 if sealed else 0)))
+        (connection := next_request()).send_frame(Frame(key=bytes(KEY_BYTES if sealed else 0)))
         os.write(connection.fileno(), b"half")
         with pytest.raises(TransferFailed, match="no byte has come"):
             transfer.wait(WAIT)

@@ -9,13 +9,14 @@ as AES-GCM records, under a key that TLS has just carried:
     sealed spans      TLS(Frame(key)), a record for each RECORD_BYTES
     open spans        TLS(Frame(key=b"")), the bytes
 
-A record is its ciphertext and its tag, and its nonce is its number under that key. Both ends know
-every length from TLS, so a record that is altered, replayed, moved or cut short fails the read.
+A record is its ciphertext and its tag, and its nonce counts the records under that key. Both ends
+know each length from TLS, so one that is altered, replayed, moved or cut short fails the read.
 
 Hazards:
-- A key must seal only one message or one list of spans, since nonces begin at 0 under each.
+- A key must seal only one message or one list of spans, since the count begins at 0 under each.
 - TLS runs on memory buffers and is given one of its records at a time. On the socket itself it
   could read ahead into the bytes that follow.
+- Until a read has ended well, its destination may hold bytes whose tag has not been checked.
 - After any error the two ends may be out of step, so the connection must be closed.
 """
 
@@ -53,9 +54,11 @@ from kuberefit.v1.transport_pb2 import Contact, Frame
 
 T = TypeVar("T")
 
-# Each record costs a few turns of the GIL. Larger ones gain nothing, since they leave the cache.
-RECORD_BYTES = 512 << 10
-TAG_BYTES, _KEY_BYTES, _NONCE_BYTES = 16, 32, 12
+# Each record costs a few turns of the GIL. Each stream that is busy holds one in memory.
+RECORD_BYTES = 1 << 20
+TAG_BYTES = 16
+# A key is an AES-128 key, and then a salt with which its nonces begin, as in TLS.
+KEY_BYTES, _AES_BYTES = 24, 16
 _LENGTH = struct.Struct("<I")
 _TLS_HEADER_BYTES, _TLS_RECORD_BYTES = 5, 16 << 10
 MAX_SHORT_BYTES = _TLS_RECORD_BYTES - _LENGTH.size
@@ -162,8 +165,8 @@ class Connection:
             self._tls.write(length + message)
             self._flush(flags)
             return
-        key = os.urandom(_KEY_BYTES)
-        record = AESGCM(key).encrypt(_nonce(0), message, None)
+        key = os.urandom(KEY_BYTES)
+        record = AESGCM(key[:_AES_BYTES]).encrypt(_nonce(key, 0), message, None)
         self._tls.write(length + key)
         self._flush(socket.MSG_MORE)
         self._send_all(record, flags)
@@ -174,12 +177,13 @@ class Connection:
         length, rest = int.from_bytes(data[: _LENGTH.size], "little"), data[_LENGTH.size :]
         require(length <= limit, f"it is over {limit:,} bytes")
         short = length <= MAX_SHORT_BYTES
-        whole = len(data) == _LENGTH.size + (length if short else _KEY_BYTES)
+        whole = len(data) == _LENGTH.size + (length if short else KEY_BYTES)
         require(whole, "it does not have the length that it gives")
         if short:
             return rest
+        key, record = rest, self._exactly(length + TAG_BYTES)
         try:
-            return AESGCM(rest).decrypt(_nonce(0), self._exactly(length + TAG_BYTES), None)
+            return AESGCM(key[:_AES_BYTES]).decrypt(_nonce(key, 0), record, None)
         except InvalidTag:
             raise InvalidMessage(_FORGED) from None
 
@@ -200,15 +204,14 @@ class Connection:
     # Spans of host memory. The caller vouches for the addresses.
 
     def send_spans(self, addresses: Ints, sizes: Ints, sealed: bool) -> None:
-        key = os.urandom(_KEY_BYTES) if sealed else b""
+        key = os.urandom(KEY_BYTES) if sealed else b""
         self.send_frame(Frame(key=key), socket.MSG_MORE)
         if not sealed:
             self._move(_libc.sendmsg, addresses, sizes, lambda _: None)
             return
-        aes = algorithms.AES(key)
         with _record_buffer() as record:
             for number, (pieces, nbytes) in enumerate(_cut_into_records(addresses, sizes)):
-                encryptor, at = Cipher(aes, modes.GCM(_nonce(number))).encryptor(), 0
+                encryptor, at = _cipher(key, number).encryptor(), 0
                 for piece in pieces if len(pieces) <= _FEW_PIECES else [b"".join(pieces)]:
                     at += encryptor.update_into(piece, record[at:])
                 encryptor.finalize()
@@ -220,26 +223,17 @@ class Connection:
     ) -> None:
         """Fill the spans, and tell `arrived` of the bytes as they come.
 
-        If they are sealed, no byte is written before its record has proved authentic.
+        A record is decrypted straight into its place, which is zeroed if it proves to be forged.
         """
         key = self.receive_frame("key").key
-        require(len(key) == (_KEY_BYTES if sealed else 0), "its key has the wrong size")
+        require(len(key) == (KEY_BYTES if sealed else 0), "its key has the wrong size")
         if not sealed:
             self._move(_libc.recvmsg, addresses, sizes, arrived)
             return
-        aes = algorithms.AES(key)
         with _record_buffer() as record:
             for number, (pieces, nbytes) in enumerate(_cut_into_records(addresses, sizes)):
                 self._fill(record, nbytes, arrived)
-                tag = bytes(record[nbytes : nbytes + TAG_BYTES])
-                decryptor = Cipher(aes, modes.GCM(_nonce(number), tag)).decryptor()
-                with _record_buffer() as plain:
-                    decryptor.update_into(record[:nbytes], plain)
-                    try:
-                        decryptor.finalize()
-                    except InvalidTag:
-                        raise InvalidMessage(_FORGED) from None
-                    _scatter(plain, pieces)
+                _decrypt(_cipher(key, number), record[: nbytes + TAG_BYTES], pieces)
 
     def _fill(self, record: memoryview, nbytes: int, arrived: Callable[[int], None]) -> None:
         """Receive a record. Its bytes count before it is whole, or a slow link would look dead."""
@@ -361,21 +355,25 @@ def _client_context() -> ssl.SSLContext:
     return context
 
 
-def _nonce(number: int) -> bytes:
-    return number.to_bytes(_NONCE_BYTES)
+def _nonce(key: bytes, number: int) -> bytes:
+    return key[_AES_BYTES:] + number.to_bytes(4)
 
 
-# More pieces than this are cheaper to join than to encrypt one by one.
-_FEW_PIECES = 8
-# A copy of this size is worth letting go of the GIL for.
-_LARGE_PIECE = 64 << 10
+def _cipher(key: bytes, number: int) -> Cipher[modes.GCM]:
+    return Cipher(algorithms.AES(key[:_AES_BYTES]), modes.GCM(_nonce(key, number)))
+
+
+# More pieces than this are cheaper to join than to give to the cipher one by one.
+_FEW_PIECES = 32
+# `update_into` of cryptography 42 wants almost a block more room than it fills.
+_SPARE_BYTES = 16
 _ADDRESS_SPACE = ctypes.c_ubyte * (1 << 62)
-_spare_buffers: deque[memoryview] = deque(maxlen=32)
+_spare_buffers: deque[memoryview] = deque(maxlen=16)
 
 
 @contextmanager
 def _record_buffer() -> Iterator[memoryview]:
-    """Lend room for a record. `update_into` of cryptography 42 wants 15 bytes to spare too."""
+    """Lend room for a record. That of its tag also serves as _SPARE_BYTES."""
     try:
         buffer = _spare_buffers.pop()
     except IndexError:
@@ -404,14 +402,28 @@ def _cut_into_records(addresses: Ints, sizes: Ints) -> Iterator[tuple[list[memor
         yield pieces, RECORD_BYTES - room
 
 
-def _scatter(source: memoryview, pieces: list[memoryview]) -> None:
+def _decrypt(cipher: Cipher[modes.GCM], record: memoryview, pieces: list[memoryview]) -> None:
+    decryptor = cipher.decryptor()
     end = 0
-    for piece in pieces:
-        start, end = end, end + len(piece)
-        if len(piece) < _LARGE_PIECE:
-            piece[:] = source[start:end]
-        else:
-            np.asarray(piece)[:] = source[start:end]
+    if len(pieces) <= _FEW_PIECES:
+        for piece in pieces:
+            start, end = end, end + len(piece)
+            tail = max(end - _SPARE_BYTES, start)
+            if tail > start:
+                decryptor.update_into(record[start:tail], piece)
+            piece[tail - start :] = decryptor.update(record[tail:end])
+    else:
+        with _record_buffer() as plain:
+            decryptor.update_into(record[:-TAG_BYTES], plain)
+            for piece in pieces:
+                start, end = end, end + len(piece)
+                piece[:] = plain[start:end]
+    try:
+        decryptor.finalize_with_tag(bytes(record[-TAG_BYTES:]))
+    except InvalidTag:
+        for piece in pieces:
+            piece[:] = bytes(len(piece))
+        raise InvalidMessage(_FORGED) from None
 
 
 # Linux's limit on the spans of one call.
