@@ -21,7 +21,7 @@ from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import documents_pb2 as documents
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1 import sidecar_pb2 as local
-from kuberefit.v1.fleet_pb2 import Failure, Policy, Refit
+from kuberefit.v1.fleet_pb2 import Failure, Policy, Refit, TrainerWarning
 
 NUMBERS = itertools.count()
 # The trainers' tiles are cut anew after this many versions.
@@ -149,7 +149,7 @@ class Agent:
         self.step()
 
     def result_of(self, job):
-        return None
+        return TrainerWarning() if isinstance(job, jobs.CheckShards) else None
 
     def send(self, server):
         """Reconnects if it must, and sends its state if that has changed."""

@@ -22,7 +22,7 @@ from kuberefit.net.documents import (
     offer_of,
 )
 from kuberefit.net.offers import TileServer
-from kuberefit.net.protocol import key, to_failure
+from kuberefit.net.protocol import to_failure
 from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.catalog import Catalog, TensorSpec
 from kuberefit.tiles.host import HostArena
@@ -131,33 +131,35 @@ class DataPod(Pod):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.network = Network(self)
+        # By the staging's name: its plan, and while that is all there, also the digests' id.
+        self._plans, self._staged = {}, {}
         metrics = SimpleNamespace(count_pull=self.world.count_pull)
         self._resources = jobs.Resources(self.network, self.network, metrics, None)
 
     def run(self, job, end):
-        self.later(lambda: end(self._outcome(job, jobs.Control()) if self.alive else None))
+        def now():
+            outcome = self._outcome(job, jobs.Control()) if self.alive else None
+            if isinstance(job, jobs.MakePlan | jobs.LetGo):
+                self._staged.pop(job.owner, None)
+                self._plans[job.owner] = getattr(outcome, "id", None)
+            end(outcome)
+
+        self.later(now)
 
     def pull(self, job):
         """It cannot wait for a parent within an instant, so it follows only one that is ahead."""
         self.pulling, parent = job.commit, job.route.parent
         holder = self.world.living(parent.contact.agent)
-        ahead = holder and holder.has_all(parent.store, job.commit, self._tiles(job.owner))
-        return self._outcome(job, jobs.Control(route=None if ahead else Route()))
+        ahead = holder and holder.staged(parent.store) == (job.route.plan, job.commit.digests)
+        ahead = ahead and self._plans[job.owner] == job.route.plan
+        self._staged.pop(job.owner, None)
+        pulled = self._outcome(job, jobs.Control(route=None if ahead else Route()))
+        if not pulled.failure:
+            self._staged[job.owner] = self._plans[job.owner], job.commit.digests
+        return pulled
 
-    def has_all(self, store, commit, wanted):
-        tiles = self._tiles(store)
-        if not (tiles and wanted and self.stagings[store].holds == key(commit)):
-            return False
-        known = self._resources.stagings[store].documents[0].id == commit.digests
-        same = known and np.array_equal(tiles.tiling.boxes.low, wanted.tiling.boxes.low)
-        return (
-            same
-            and hasattr(tiles, "target")
-            and np.array_equal(tiles.tiling.numbers, wanted.tiling.numbers)
-        )
-
-    def _tiles(self, store):
-        return (staging := self._resources.stagings.get(store)) and staging.tiles
+    def staged(self, name):
+        return self._staged.get(name)
 
     def _outcome(self, job, control):
         """An error that is not kuberefit's own is a fault of the product, and ends the run."""
