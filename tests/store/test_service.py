@@ -410,3 +410,16 @@ def test_a_bit_that_flips_in_the_stores_memory_never_reaches_its_disk(job, path,
     disk = Disk(Folder(path).of_set("")).reopened()
     assert disk.revisions == [1, 2] and len(disk.files("whole")) == 2
     assert all((disk.read(2)[name] == each.numpy()).all() for name, each in weights(1).items())
+
+
+def test_a_pin_reaches_a_revision_whose_number_and_some_of_whose_tiles_a_later_run_has(job, path):
+    RunningStore(job, path)
+    later = weights(1) | {"by_rows": weights(2)["by_rows"]}
+    for revision, full in enumerate([weights(1), later], 1):
+        trainer = job.trainer(transport="auto")
+        trainer.publish(1, full)
+        eventually(lambda revision=revision: revision in stored(job))
+        trainer.close()
+    job.set_policy(target_revision=1, hold_target=True, pin_revision=1)
+    model, receiver = job.engine(transport="auto")
+    assert eventually(receiver.update).revision == 1 and model.holds(weights(1))

@@ -38,8 +38,6 @@ from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Snapshot
 from kuberefit.v1.sidecar_pb2 import Changes, RankTiles, SnapshotOffer
 
-# Leaves room for a later release to choose larger tiles.
-
 ID_BYTES = 16
 
 

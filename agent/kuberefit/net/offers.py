@@ -192,19 +192,24 @@ class TileServer:
     def offer(self, query: TileQuery) -> TileOffer | None:
         numbers = decode_ints(query.tiles)
         digests, versions = (decode_ints(c, len(numbers)) for c in (query.digests, query.versions))
-        # An older snapshot may have some of the same tiles, but it is the next to be overwritten.
+        best: tuple[TileSet, Ints, Ints] | None = None
+        # The set that has the most of them answers. A tie goes to the one that is named for that
+        # version, since an older snapshot is the next to be overwritten.
         sets = self._sets.get(query.store, ())
         for tiles in sorted(sets, key=lambda each: query.version not in each.versions[:1]):
             rows, held = tiles.find(numbers, digests)
-            if held.any():
-                rows, chosen = rows[held], np.flatnonzero(held)
-                chains = tiles.patches_from(rows, versions[chosen])
-                arena, offsets = tiles.arena, tiles.tiling.offsets[rows]
-                return TileOffer(
-                    rows=encode_ints(chosen),
-                    addresses=encode_ints(arena.addresses(offsets) if arena else 0 * offsets),
-                    patch_counts=encode_ints(chains.counts),
-                    patch_addresses=encode_ints(chains.addresses),
-                    patch_sizes=encode_ints(chains.sizes),
-                )
-        return None
+            if len(chosen := np.flatnonzero(held)) > (len(best[1]) if best else 0):
+                best = tiles, chosen, rows[chosen]
+            if len(chosen) == len(numbers):
+                break
+        if best is None:
+            return None
+        tiles, chosen, rows = best
+        chains, offsets = tiles.patches_from(rows, versions[chosen]), tiles.tiling.offsets[rows]
+        return TileOffer(
+            rows=encode_ints(chosen),
+            addresses=encode_ints(tiles.arena.addresses(offsets) if tiles.arena else 0 * offsets),
+            patch_counts=encode_ints(chains.counts),
+            patch_addresses=encode_ints(chains.addresses),
+            patch_sizes=encode_ints(chains.sizes),
+        )

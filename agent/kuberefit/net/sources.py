@@ -63,9 +63,11 @@ class ParentSpeedCheck:
     """Notices when the replica that a reader follows is holding it up.
 
     `best_rate` is that of the reader's fastest large pull so far, in bytes a second, or 0.
+    The wait for the parent's documents, since `began`, counts against the parent too.
     """
 
-    def __init__(self, best_rate: float) -> None:
+    def __init__(self, best_rate: float, began: float) -> None:
+        self._began = began
         self._best_rate, self._interval = best_rate, PROBE_SECONDS
         self._state = Following.PARENT
         # When this stretch began, with the bytes of tiles then lacking, and the bytes pulled.
@@ -74,7 +76,7 @@ class ParentSpeedCheck:
 
     def step(self, now: float, lacking: int, pulled: int) -> Following:
         """Say whom to read from. Call it before each round."""
-        began, lacked, had_pulled = self._start = self._start or (now, lacking, pulled)
+        began, lacked, had_pulled = self._start = self._start or (self._began, lacking, pulled)
         elapsed = max(now - began, 1e-6)
         rate = (lacked - lacking) / elapsed
         if self._state is Following.PROBE:
@@ -187,11 +189,10 @@ class Sources:
 
     def __init__(self, holders: Holders, attempt: Attempt) -> None:
         self._mover, self._holders, self.attempt = holders.mover, holders, attempt
-        self._failed = attempt.tally.failed
+        self._failed, self._began = attempt.tally.failed, time.monotonic()
         self._strikes: Counter[str] = Counter()
-        self._speed_check = ParentSpeedCheck(attempt.best_rate)
+        self._speed_check = ParentSpeedCheck(attempt.best_rate, self._began)
         self._looked_for_patches = False
-        self._parent_deadline = time.monotonic() + PROBE_SECONDS
 
     # Documents
 
@@ -250,7 +251,7 @@ class Sources:
 
     def _ask_parent_for(self, found: Found) -> None:
         """Wait a while for the parent to get them, or a whole fleet would ask the trainers."""
-        while None in found.values() and time.monotonic() < self._parent_deadline:
+        while None in found.values() and time.monotonic() < self._began + PROBE_SECONDS:
             self.attempt.check()
             if (parent := self._parent(self.attempt.route())) is None:
                 return

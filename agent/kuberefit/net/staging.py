@@ -85,7 +85,7 @@ class Staging:
         manifest = self.open(attempt)
         catalog = manifest.assembly.catalog
         boxes = [decode_boxes(each.boxes, catalog) for each in needs]
-        tiling = plan(manifest.assembly, BoxTable.concat(boxes))
+        tiling = plan(manifest.assembly, needed := BoxTable.concat(boxes))
         way = f"{manifest.document.id}{patches_only}".encode()
         plan_id = xxhash.xxh3_128_hexdigest(way + tiling.numbers.data)
         if plan_id != self._plan_id:
@@ -95,7 +95,7 @@ class Staging:
         rows = [np.unique(each.overlaps(tiling.boxes)[1]) for each in boxes]
         ranks = [encode_tiling(tiling.subset(each)) for each in rows]
         self._rows = {rank.id: own for rank, own in zip(ranks, rows, strict=True)}
-        edges = encode_edges(Edges.of(catalog, BoxTable.concat(boxes)))
+        edges = encode_edges(Edges.of(catalog, needed))
         sealed = self._mover.library.seal(documents_pb2.Document(edges=edges))
         return Plan(plan_id, sealed, int(tiling.sizes.sum()), ranks)
 

@@ -8,9 +8,10 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.errors import RefitError, TransferFailed
@@ -60,6 +61,14 @@ LOADED_SECONDS = 60.0
 CLOSE_SECONDS = 20.0
 
 
+class _Recalled(NamedTuple):
+    """A revision in memory, with the documents that readers ask for."""
+
+    commit: Commit
+    tiles: TileSet
+    documents: list[Document]
+
+
 @dataclass
 class _Kept:
     """One weight set in the store."""
@@ -71,8 +80,7 @@ class _Kept:
     cut: Cut | None = None
     staged: Commit | None = None
     # The revision that was read from the disk for a replica, and when it was last wanted.
-    recalled: tuple[Commit, TileSet] | None = None
-    recalled_documents: Sequence[Document] = ()
+    recalled: _Recalled | None = None
     wanted_at: float = 0
     # The version that it lets the replicas pull first, and since when. It does so for only one
     # between two that it stores, or replicas that are always busy would starve it.
@@ -86,7 +94,7 @@ class _Kept:
     @property
     def loaded(self) -> list[tuple[Commit, TileSet]]:
         taken = [(self.staged, self.staging.tiles)] if self.staged and self.staging.tiles else []
-        return [*taken, *filter(None, [self.recalled])]
+        return [*taken, *([self.recalled[:2]] if self.recalled else [])]
 
 
 class Store:
@@ -152,7 +160,7 @@ class Store:
 
     def _attend(self, kept: _Kept, view: StoreView, now: float) -> None:
         wanted = key(view.wanted)
-        if kept.recalled and wanted == key(kept.recalled[0]):
+        if kept.recalled and wanted == key(kept.recalled.commit):
             kept.wanted_at = now
         elif kept.recalled and now > kept.wanted_at + LOADED_SECONDS:
             kept.recalled = None
@@ -191,7 +199,6 @@ class Store:
 
     def _take(self, kept: _Kept, commit: Commit) -> None:
         attempt = Attempt(commit, self._transport, self._go_on, suspects=kept.suspects)
-        self._report(overwriting=kept)
         try:
             version = self._pull(kept, attempt)
         finally:
@@ -206,6 +213,7 @@ class Store:
     def _pull(self, kept: _Kept, attempt: Attempt) -> TakenVersion:
         """Stage the version as a replica would that needs everything."""
         commit, staging, before, kept.staged = attempt.commit, kept.staging, kept.staged, None
+        self._report()  # Its staging is about to be overwritten.
         if kept.cut is None or kept.cut.manifest.document.id != commit.manifest:
             kept.cut, manifest = None, staging.open(attempt)
             everything = Needs(boxes=encode_boxes(BoxTable.whole(manifest.assembly.catalog)))
@@ -240,8 +248,8 @@ class Store:
         kept.recalled = None
         self._report()
         self._mover.serve(self._transport)
-        kept.recalled = record.commit, kept.history.load(record)
-        kept.recalled_documents = self._mover.library.admit(record.message.documents)
+        documents = self._mover.library.admit(record.message.documents)
+        kept.recalled = _Recalled(record.commit, kept.history.load(record), documents)
         kept.wanted_at = time.monotonic()
         log.info("Read from the disk", extra={"revision": commit.revision})
 
@@ -268,14 +276,14 @@ class Store:
                 log.error("%s", failure.message)
             kept.failure = StoreFailure(commit=commit, failure=failure)
 
-    def _report(self, overwriting: _Kept | None = None) -> None:
+    def _report(self) -> None:
         """Serve what is in memory, and tell the rendezvous how things stand."""
         state = AgentState()
         damage = map(_describe_damage, self._histories.values())
         state.store.damage = next(filter(None, damage), "")[:MAX_NAME_LENGTH]
         state.store.SetInParent()
         for kept in self._sets.values():
-            loaded = [*filter(None, [kept.recalled])] if kept is overwriting else kept.loaded
+            loaded = kept.loaded
             self._mover.expose(loaded_tiles(kept.name), [store for _, store in loaded])
             state.store.loaded.extend(commit for commit, _ in loaded)
             sound = kept.history.sound
