@@ -178,6 +178,18 @@ def test_after_a_rotation_a_replica_that_only_reads_still_feeds_a_new_one(job):
     assert late.update(1, WAIT).revision == 1 and model.holds(trainer.full)
 
 
+def test_an_engine_stays_ready_under_a_new_job_that_does_not_know_its_version(job):
+    agent, socket = inference_pod(job, Address.parse(job.address))
+    job.trainer().publish(1)
+    job.engine(rendezvous=socket)[1].update(1, WAIT)
+    other = job.enter_context(Rendezvous())
+    agent.set_address(Address.parse(other.address).limited_to(Access.READ))
+    job.rendezvous.close()
+    with Client(other.address) as client:
+        (replica,) = eventually(lambda: client.status().replicas)
+        assert replica.ready and client.status().version is None
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "node.example"])
 def test_a_token_that_other_machines_could_guess_is_refused(host):
     with pytest.raises(ValueError, match="under 16 characters") as raised:
