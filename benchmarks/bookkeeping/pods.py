@@ -114,7 +114,7 @@ class Trainers:
 
     def holdings(self) -> list[bytes]:
         return [
-            Holding(contact=mover.contact, store=STORE, trainer_rank=rank).SerializeToString()
+            Holding(contact=mover.contact, tile_set=STORE, trainer_rank=rank).SerializeToString()
             for rank, (mover, _) in enumerate(self._ranks)
         ]
 
@@ -125,7 +125,7 @@ class Trainers:
             tiles.digests[:], tiles.versions[:] = DIGEST, version
             # One more digest, of no tile, makes each document new and unlike the other ranks'.
             digests = np.append(tiles.digests, tile_numbers(rank, np.array(version)))
-            self._documents.append(mover.library.seal_digests(digests, no_delta=True))
+            self._documents.append(mover.cache.seal_digests(digests, no_delta=True))
         listing = DocumentCache().seal_digest_list(each.raw_id for each in self._documents)
         return listing.sealed.SerializeToString()
 
@@ -142,7 +142,7 @@ class Replica:
         self._holders, self._best_rate = Holders(self._mover, self), 0.0
 
     def holding(self) -> bytes:
-        return Holding(contact=self._mover.contact, store=STORE).SerializeToString()
+        return Holding(contact=self._mover.contact, tile_set=STORE).SerializeToString()
 
     def find_holders(self, commit: Commit) -> list[Holding]:
         return self._trainers
@@ -161,7 +161,7 @@ class Replica:
         target, self._documents = sources.target(tiles.tiling.numbers)
         tiles.aim_at(target)
         fetch(sources, tiles.tiling, TileSetSink(self._mover, STORE, tiles, lambda nbytes: None))
-        figures, seconds = attempt.tally.figures(), time.perf_counter() - began
+        figures, seconds = attempt.stats.figures(), time.perf_counter() - began
         assert figures.transport == "nixl" and not tiles.missing().any()
         self._best_rate = max(self._best_rate, figures.wire_bytes / seconds)
         return Pull(time.process_time() - spent, seconds, figures.wire_bytes, figures.trainer_bytes)

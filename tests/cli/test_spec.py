@@ -15,6 +15,7 @@ import yaml
 import kuberefit
 from kuberefit.cli.rendezvous import SPEC_SECONDS
 from kuberefit.errors import RefitError
+from kuberefit.net.credentials import Access
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.follower import SpecFollower
 from kuberefit.rendezvous.spec import parse
@@ -107,7 +108,9 @@ def test_a_suspended_target_outlives_the_rendezvous_though_no_replica_holds_it(t
     follower.steer(directory)
     commits = [Commit(run_id="r", version=at, revision=at) for at in (1, 2)]
     policy = Policy(hold_target=True, suspend=True, target_revision=1)
-    directory.join(Hello(agent="trainer", commits=commits, policy=policy), lambda: None)
+    directory.join(
+        Hello(agent="trainer", commits=commits, policy=policy), lambda: None, Access.STEER
+    )
     now[0] = 5
     follower.steer(directory)
     assert directory.policy.target_revision == 1

@@ -80,7 +80,7 @@ def served(server, name):
 
 def mislabelled_offer(server, query, offer=TileServer.offer):
     """What it answers if it takes the bytes of its oldest TileSet for those that are asked for."""
-    if sets := served(server, query.store):
+    if sets := served(server, query.tile_set):
         oldest = min(sets, key=lambda tiles: tiles.versions.max(initial=0))
         rows, _ = oldest.tiling.find(decode_ints(query.tiles))
         query = copy(query)

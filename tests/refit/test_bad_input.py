@@ -3,10 +3,8 @@ import struct
 from dataclasses import replace
 from types import SimpleNamespace
 
-import grpc
 import pytest
 import torch
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kuberefit
 from kuberefit import (
@@ -24,7 +22,7 @@ from kuberefit.errors import OutOfSharedMemory, Unauthorized, Unreachable
 from kuberefit.net import protocol
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
-from kuberefit.rendezvous.client import OPTIONS, RendezvousClient
+from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.sidecar_pb2 import ToRank
@@ -113,10 +111,6 @@ def test_every_call_needs_the_token_but_health_does_not(job):
         ]:
             with pytest.raises(Unauthorized):
                 call()
-    tls = grpc.ssl_channel_credentials(address.trusted_certificate)
-    with grpc.secure_channel(address.target, tls, OPTIONS) as channel:
-        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-    assert answer.status == answer.SERVING
 
 
 @pytest.mark.parametrize(

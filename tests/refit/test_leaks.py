@@ -6,13 +6,14 @@ import stat
 import subprocess
 import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kuberefit import Client, RefitError, Rendezvous, Unauthorized
+from kuberefit.agent.sidecar import Sidecar
 from kuberefit.client import FollowedAddress
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
@@ -100,6 +101,13 @@ def test_a_socket_in_a_folder_that_existed_admits_others_only_when_asked(
 ):
     job.folder.chmod(0o755)
     assert mode(agent(job, program, *options)[1]) == expected
+
+
+@pytest.mark.parametrize(("folder_mode", "refused"), [(0o777, True), (0o1777, False)])
+def test_a_folder_in_which_others_could_replace_the_socket_is_refused(job, folder_mode, refused):
+    job.folder.chmod(folder_mode)
+    with pytest.raises(RefitError, match="could replace") if refused else nullcontext():
+        Sidecar(job.pod("p").agent, job.folder / "s").close()
 
 
 def test_a_rendezvous_keeps_its_files_private_also_where_some_existed(job, program):

@@ -14,6 +14,7 @@ from kuberefit.agent.machines.pod import AgentSettings, PodMachine
 from kuberefit.errors import Unreachable, VersionGone
 from kuberefit.inference.agreement import Agreement
 from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_SET, PROTOCOL, copy, key, to_failure
 from kuberefit.net.staging import Plan
@@ -51,7 +52,7 @@ class Server:
 
     def join(self, hello, request):
         stream = Stream()
-        stream.session = self.directory.join(hello, stream.wake)
+        stream.session = self.directory.join(hello, stream.wake, Access.STEER)
         self.streams.append(stream)
         self.hear(stream, request)
         return stream
@@ -107,14 +108,14 @@ class Agent:
     """A pod's machines. `job` is the test, which has the clock and the current rendezvous."""
 
     def __init__(self, job):
-        self.job, self.name, self.library = job, f"agent-{next(NUMBERS)}", DocumentCache()
+        self.job, self.name, self.cache = job, f"agent-{next(NUMBERS)}", DocumentCache()
         self.pod = PodMachine(AgentSettings(Address("host", 1, "token")), self.name, drives=False)
         self.stream, self.ranks = None, {}
         self.jobs, self.cancelled = deque(), set()
 
     @property
     def view(self):
-        return self.pod.news.view
+        return self.pod.inputs.view
 
     @property
     def connected(self):
@@ -158,7 +159,7 @@ class Agent:
         state = self.pod.state()
         if self.connected and state == self.stream.last_state:
             return
-        named = self.library.named_by(state).values()
+        named = self.cache.named_by(state).values()
         request = pb.JoinRequest(state=state, documents=[each.sealed for each in named])
         if self.connected:
             self.stream.up.append(request)
@@ -349,7 +350,7 @@ class EngineAgent(Agent):
         super().__init__(job)
         # The version that is whole in its store.
         self.staged = self._fetching = self._manifest = None
-        self._edges = self.library.seal(documents.Document(edges=documents.Edges()))
+        self._edges = self.cache.seal(documents.Document(edges=documents.Edges()))
 
     @property
     def replica_view(self):
@@ -374,9 +375,9 @@ class EngineAgent(Agent):
 
     def result_of(self, job):
         if isinstance(job, jobs.OpenVersion):
-            if (manifest := self.job.directory.library.get(job.commit.manifest)) is None:
+            if (manifest := self.job.directory.cache.get(job.commit.manifest)) is None:
                 return to_failure(VersionGone("Nobody holds it."))
-            (self._manifest,) = self.library.admit([manifest.sealed])
+            (self._manifest,) = self.cache.admit([manifest.sealed])
             return local.Capture(key="catalog")
         if isinstance(job, jobs.MakePlan):
             tiles = [local.RankTiles(id="tiles")] * len(job.needs)

@@ -8,12 +8,14 @@ import pytest
 from kuberefit import InvalidMessage, Rendezvous
 from kuberefit.net import documents, protocol
 from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from kuberefit.net.documents import DocumentCache
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.tiles.layout import Edges
 from kuberefit.v1 import documents_pb2 as pb
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest
+from kuberefit.v1.transport_pb2 import Contact
 
 
 def catalog(*tensors, **aliases):
@@ -77,7 +79,7 @@ def test_a_bad_layout_is_refused(tiles, parents, cause):
 )
 def test_a_bad_state_is_refused_and_changes_nothing(publishers, cause):
     directory = Directory(lambda: 0, lambda: 0)
-    session = directory.join(Hello(agent="a"), lambda: None)
+    session = directory.join(Hello(agent="a"), lambda: None, Access.STEER)
     with pytest.raises(InvalidMessage, match=cause):
         directory.hear(session, JoinRequest(state=AgentState(publishers=publishers)))
     assert not directory.sets[protocol.DEFAULT_SET].runs.members
@@ -120,3 +122,9 @@ def test_edges_are_not_unpacked_past_the_limit_of_a_message(monkeypatch):
     monkeypatch.setattr(documents, "MAX_MESSAGE_BYTES", 10_000)
     with pytest.raises(InvalidMessage):
         documents.decode_edges(message)
+
+
+def test_an_agent_cannot_join_with_the_contact_of_another():
+    hello = Hello(agent="reader", contact=Contact(agent="trainer"))
+    with pytest.raises(InvalidMessage, match="another agent's"):
+        Directory(lambda: 0, lambda: 0).join(hello, lambda: None, Access.READ)

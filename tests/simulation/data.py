@@ -80,27 +80,27 @@ class Network:
 
     def __init__(self, pod):
         self._pod, self._world = pod, pod.world
-        self.library, self.tiles = pod.library, TileServer()
+        self.cache, self.tiles = pod.cache, TileServer()
         self.expose = self.tiles.put
 
     def find_holders(self, commit):
         return self._directory().weight_set(commit.weight_set).holders(commit, ())
 
     def fetch(self, names):
-        return [each.sealed for each in map(self._directory().library.get, names) if each]
+        return [each.sealed for each in map(self._directory().cache.get, names) if each]
 
     def documents(self, holding, names, wait):
-        found = map(self._reach(holding).library.get, names)
-        return self.library.admit(each.sealed for each in found if each)
+        found = map(self._reach(holding).cache.get, names)
+        return self.cache.admit(each.sealed for each in found if each)
 
     def query(self, holding, query, wait):
         holder = self._reach(holding)
         server = holder.network.tiles
-        if self._world.mislabelling[holder.name] and (sets := hooks.served(server, query.store)):
+        if self._world.mislabelling[holder.name] and (sets := hooks.served(server, query.tile_set)):
             # It has the bytes of the version before, and takes them for those that are asked for.
             tiling, server = sets[0].tiling, TileServer()
             self._older = arena_with(tiling, self._pod.pulling.run, query.version - 1)
-            server.put(query.store, [TileSet(tiling, self._older)])
+            server.put(query.tile_set, [TileSet(tiling, self._older)])
             return hooks.mislabelled_offer(server, query) or TileOffer()
         return server.offer(query) or TileOffer()
 
@@ -150,7 +150,7 @@ class DataPod(Pod):
         """It cannot wait for a parent within an instant, so it follows only one that is ahead."""
         self.pulling, parent = job.commit, job.route.parent
         holder = self.world.living(parent.contact.agent)
-        ahead = holder and holder.staged(parent.store) == (job.route.plan, job.commit.digests)
+        ahead = holder and holder.staged(parent.tile_set) == (job.route.plan, job.commit.digests)
         ahead = ahead and self._plans[job.owner] == job.route.plan
         self._staged.pop(job.owner, None)
         pulled = self._outcome(job, jobs.Control(route=None if ahead else Route()))

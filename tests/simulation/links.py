@@ -47,7 +47,7 @@ class LinkedJob(Job):
         return self.clock.now - began
 
     def _flow(self):
-        routes = {pod: pod.machine.news.view.replicas[0].route for pod in self._readers}
+        routes = {pod: pod.machine.inputs.view.replicas[0].route for pod in self._readers}
         parents = {pod: route.parent.contact.agent for pod, route in routes.items()}
         # The trainer's agent is "" here.
         had, readers = self._shares | {"": 1}, Counter(parents.values())

@@ -33,7 +33,7 @@ class Pod:
 
     def __init__(self, world, name, engine=None):
         self.world, self.name, self._engine = world, name, engine
-        self.id, self.alive, self.library = f"{name}-{next(world.numbers)}", True, DocumentCache()
+        self.id, self.alive, self.cache = f"{name}-{next(world.numbers)}", True, DocumentCache()
         settings = AgentSettings(Address("host", 1, "token"), name, "fleet")
         self.machine = PodMachine(settings, name, drives=engine is not None)
         self.stagings, self._wires = defaultdict(Staging), {}
@@ -73,7 +73,7 @@ class Pod:
                     clock.after(0, partial(self._begin, queue))
         if (state := self.machine.state()) != self._reported:
             self._reported = state
-            self.session.tell(state, self.library.named_by(state))
+            self.session.tell(state, self.cache.named_by(state))
         if (alarm := self.machine.alarm) < self._alarm:
             self._alarm = alarm
             clock.after(alarm - clock.now + 1e-6, partial(self.event, self._ring, alarm))
@@ -114,7 +114,7 @@ class Pod:
         elif isinstance(job, jobs.OpenVersion | jobs.CheckShards):
             self.session.look_up(job.commit, lambda found: end(self._opened(job, found)))
         elif isinstance(job, jobs.MakePlan):
-            edges = self.library.seal(self.world.edges)
+            edges = self.cache.seal(self.world.edges)
             tiles = [pb.RankTiles(id="tiles")] * len(job.needs)
             self.later(partial(end, Plan(job.commit.manifest, edges, 1 << 30, tiles)))
         else:
@@ -129,7 +129,7 @@ class Pod:
     def _opened(self, job, found):
         if isinstance(found, Failure):
             return found
-        self._documents[job.owner] = self.library.admit(found)
+        self._documents[job.owner] = self.cache.admit(found)
         return TrainerWarning() if isinstance(job, jobs.CheckShards) else pb.Capture(key="catalog")
 
     def _fetch(self, job, end):

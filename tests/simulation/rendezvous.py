@@ -3,6 +3,7 @@
 from functools import partial
 
 from kuberefit.errors import Unreachable
+from kuberefit.net.credentials import Access
 from kuberefit.net.protocol import LEASE_SECONDS, copy, to_failure
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1 import rendezvous_pb2 as pb
@@ -45,7 +46,7 @@ class Stream:
 
     def hear(self, request):
         directory = self._server.directory
-        self._session = self._session or directory.join(request.hello, self._wake)
+        self._session = self._session or directory.join(request.hello, self._wake, Access.STEER)
         directory.hear(self._session, request)
 
     def heartbeat(self):
@@ -124,7 +125,7 @@ class Session:
 
     def fetch(self, names, found):
         server = self.world.server
-        documents = filter(None, map(server.directory.library.get, names))
+        documents = filter(None, map(server.directory.cache.get, names))
         answer = [each.sealed for each in documents] if server.alive and self.whole() else AWAY
         self.world.clock.after(2 * self.latency(), partial(found, answer))
 

@@ -67,7 +67,7 @@ def test_the_relay_tree_stays_shallow_when_relays_die():
         replica.places[0].kill_sidecar()
         job.clock.run(0.05)
         pods = [each.places[0].pod for each in job.replicas if each.places[0].pod.alive]
-        parents = {p.id: p.machine.news.view.replicas[0].route.parent.contact.agent for p in pods}
+        parents = {p.id: p.machine.inputs.view.replicas[0].route.parent.contact.agent for p in pods}
         for agent in parents:
             depths.append(-1)
             while agent:

@@ -81,9 +81,11 @@ def a_new_sidecar_knows_of_no_finished_turn(monkeypatch):
 def a_reader_with_no_route_goes_to_the_trainers_after_a_second(monkeypatch):
     follow = Stager._follow_route
 
-    def impatient(stager, view, news, now):
+    def impatient(stager, view, inputs, now):
         late = now - stager._entered > 1
-        follow(stager, view, type(news)(**vars(news) | {"offline": late or news.offline}), now)
+        follow(
+            stager, view, type(inputs)(**vars(inputs) | {"offline": late or inputs.offline}), now
+        )
 
     monkeypatch.setattr(Stager, "_follow_route", impatient)
 

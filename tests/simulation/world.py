@@ -123,7 +123,7 @@ class World:
         return not self._calm or replica.name in self._doubted
 
     def note_pull(self, pod, job):
-        if not job.route.plan and not pod.machine.news.offline:
+        if not job.route.plan and not pod.machine.inputs.offline:
             raise Violation(f"copies: {pod.name} reads from the trainers with no place in the tree")
 
     def inspect(self, pod):
@@ -191,7 +191,7 @@ class World:
         trainer = self.trainers[replica.weight_set]
         newest = trainer.ranks[0].identity.run_id, trainer.version
         machines = [place.pod.machine for place in replica.places]
-        ready = not any(m.news.offline or why_not_ready(m, "inference") for m in machines)
+        ready = not any(m.inputs.offline or why_not_ready(m, "inference") for m in machines)
         return ready and replica.serves == newest
 
     def excuse(self, places):

@@ -52,24 +52,24 @@ class Disk:
     """One weight set's history, which takes arrays as a trainer of `ranks` would send them."""
 
     def __init__(self, path):
-        self.path, self.library = path, DocumentCache()
-        self.history = History(path, self.library)
+        self.path, self.cache = path, DocumentCache()
+        self.history = History(path, self.cache)
 
     def add(self, number, tensors=None, ranks=1, columns=()):
         tensors = arrays(number) if tensors is None else tensors
         catalog = Catalog({n: TensorSpec(a.dtype.name, a.shape) for n, a in tensors.items()})
         edges = Edges({(name, 1): columns for name in tensors})
         shards = [BoxTable.of(catalog, _rows(tensors, rank, ranks)) for rank in range(ranks)]
-        layouts = [self.library.seal_layout(cut(catalog, each, edges)) for each in shards]
+        layouts = [self.cache.seal_layout(cut(catalog, each, edges)) for each in shards]
         manifest = pb.Document(manifest=pb.Manifest(layouts=[each.id for each in layouts]))
-        manifest = Manifest.of(self.library.seal(manifest), layouts)
+        manifest = Manifest.of(self.cache.seal(manifest), layouts)
         tiling, name = plan(manifest.assembly, BoxTable.whole(catalog)), manifest.document.id
         known = self.history.cuts.get(name) or Cut(manifest, tiling)
         arena = HostArena(tiling.nbytes)
         for tensor, place, tile in _tiles(tiling, arena):
             tile[...] = tensors[tensor][place]
         digests = arena.digest(tiling.places)
-        documents = known.seal_digests(digests, self.library)
+        documents = known.seal_digests(digests, self.cache)
         commit = Commit(revision=number, run_id="a", version=number, manifest=name)
         commit.digests = documents[0].id
         self.history.add(TakenVersion(commit, known, arena, digests, documents))

@@ -45,8 +45,8 @@ def echoing():
 
     def echo(request):
         listener.asked.append(request.query.tiles)
-        if request.query.store:
-            raise InvalidMessage(f"There is no {request.query.store}.")
+        if request.query.tile_set:
+            raise InvalidMessage(f"There is no {request.query.tile_set}.")
         return PeerResponse(offer={"rows": request.query.tiles})
 
     listener.handlers["queries"] = lambda connection, _: answer_queries(connection, echo)
@@ -103,7 +103,7 @@ def test_queries_of_any_size_are_answered_on_one_connection_and_never_in_the_cle
 
 def test_a_refused_query_gives_its_cause_and_the_next_is_answered(listener, client):
     with pytest.raises(TransferFailed, match="There is no such store"):
-        client.call(listener.contact, PeerRequest(query={"store": "such store"}))
+        client.call(listener.contact, PeerRequest(query={"tile_set": "such store"}))
     assert ask(client, listener.contact) == b"hello"
 
 

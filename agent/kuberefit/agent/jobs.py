@@ -199,7 +199,7 @@ class FetchEdges(Job[pb.ReaderEdges]):
     names: Sequence[str]
 
     def run(self, using: Resources, control: Control) -> pb.ReaderEdges:
-        documents = using.mover.library.admit(using.lookup.fetch(self.names))
+        documents = using.mover.cache.admit(using.lookup.fetch(self.names))
         return pb.ReaderEdges(edges=[document.body.edges for document in documents])
 
 
@@ -264,8 +264,8 @@ class Pulled:
             pull()
         except RefitError as error:
             failure = to_failure(error)
-        metrics.count_pull(attempt.tally)
-        return cls(attempt.tally.figures(), failure, frozenset(attempt.tally.failed))
+        metrics.count_pull(attempt.stats)
+        return cls(attempt.stats.figures(), failure, frozenset(attempt.stats.failed))
 
 
 @dataclass(frozen=True, eq=False)

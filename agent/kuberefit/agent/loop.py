@@ -72,7 +72,7 @@ class Agent:
         self._ended = ""
 
         self.metrics = Metrics()
-        self.metrics.connected.set_function(lambda: pod.news.offline is None)
+        self.metrics.connected.set_function(lambda: pod.inputs.offline is None)
         host = facing(settings.address)
         self.mover = Mover(self.id, interface=settings.interface, host=host, folder=folder)
         self.address = settings.address
@@ -111,12 +111,12 @@ class Agent:
 
     def view(self) -> View:
         """Return what the rendezvous has last told it."""
-        return self._ask(lambda: self._pod.news.view)
+        return self._ask(lambda: self._pod.inputs.view)
 
     @property
     def expected_triggers(self) -> dict[str, int]:
         """The targets that the operator has told the rendezvous, or 0."""
-        policy = self._pod.news.policy
+        policy = self._pod.inputs.policy
         return {DEFAULT_SET: policy.target_revision, **policy.target_revisions}
 
     def attend(self, pipe: AgentEnd) -> None:
@@ -142,7 +142,7 @@ class Agent:
                 replica.driver.engine: replica.group
                 for replica in self._pod.replicas.values()
                 if replica.driver and replica.driver.phase is not DriverPhase.INSTALLING
-                if not self._pod.news.policy.no_readiness_gate
+                if not self._pod.inputs.policy.no_readiness_gate
             }
 
         try:
@@ -213,7 +213,7 @@ class Agent:
 
     def _see(self, view: View) -> None:
         self._pod.see(view)
-        self.mover.encrypt = not self._pod.news.policy.no_encrypt
+        self.mover.encrypt = not self._pod.inputs.policy.no_encrypt
 
     def _hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> RefitError | None:
         try:
@@ -246,7 +246,7 @@ class Agent:
             self._carry_out(effect)
         if (state := self._pod.state()) != self._reported:
             self._reported = state
-            self._session.tell(state, self.mover.library.named_by(state))
+            self._session.tell(state, self.mover.cache.named_by(state))
 
     def _carry_out(self, effect: do.Effect) -> None:
         match effect:

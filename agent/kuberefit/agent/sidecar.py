@@ -1,7 +1,9 @@
 """The agent as a sidecar: its Unix socket, and how it serves the last version before it stops."""
 
 import logging
+import os
 import socket
+import stat
 import threading
 import time
 from collections.abc import Callable
@@ -30,6 +32,11 @@ class Sidecar:
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not shared and _others_can_replace_files_in(path.parent):
+                raise RefitError(
+                    f"Another user could replace {path}, and so get this job's weights. Choose "
+                    "a folder that only you can write to, or pass --share-socket."
+                )
             with socket.socket(socket.AF_UNIX) as probe:
                 if probe.connect_ex(str(path)) == 0:
                     raise RefitError(f"Another agent is listening on {path}.")
@@ -68,6 +75,12 @@ POLL_SECONDS = 0.25
 UNREACHABLE_SECONDS = 60.0
 # What a trainer sent just before it exited may be unread. One that stays this long has not exited.
 HANG_UP_SECONDS = 2.0
+
+
+def _others_can_replace_files_in(folder: Path) -> bool:
+    info = folder.stat()
+    open_to_all = info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX
+    return bool(open_to_all) or info.st_uid not in (0, os.geteuid())
 
 
 def serve_last_version(agent: Agent, interrupted: Callable[[float], bool]) -> None:

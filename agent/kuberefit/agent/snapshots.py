@@ -37,7 +37,7 @@ class ServedSnapshots:
 
     def serve(self, offer: SnapshotOffer, arenas: Mapping[str, Arena], transport: str) -> None:
         """Take a slot's new version. Where the rank serves the tiles, keep only the documents."""
-        cache = self._mover.library
+        cache = self._mover.cache
         brought = cache.admit(offer.documents)
         layout, digests = cache[offer.snapshot.layout], cache[offer.snapshot.digests.hex()]
         count = len(layout.layout.tiles)

@@ -57,7 +57,7 @@ class Installer:
     """Takes each handover from its arrival to its install, in any of the modes.
 
     Its methods are never called at the same time, but for bring_near() and repair(). `reader`
-    gives the rank's own, and `store` is the name under which it would serve tiles.
+    gives the rank's own, and `name` is the one under which it would serve tiles.
     """
 
     def __init__(
@@ -65,10 +65,10 @@ class Installer:
         capture: Callable[[Catalog], Installable],
         devices: Callable[[], set[torch.device]],
         reader: Callable[[], TileReader],
-        store: str,
+        name: str,
     ) -> None:
         self._capture, self.devices = capture, devices
-        self._make_reader, self._store = reader, store
+        self._make_reader, self._name = reader, name
         self._catalog = Catalog({})
         self.recipe: Installable | None = None
         self._tiles: Tiling | None = None
@@ -207,7 +207,7 @@ class Installer:
             self._reader.mover.register(self._scratch.arena.regions)
         elif mode is Mode.DEVICE and device != accelerators.CPU and not self._staging:
             self._reader = self._reader or self._make_reader()
-            self._staging = DeviceStaging(device, self._reader, self._store)
+            self._staging = DeviceStaging(device, self._reader, self._name)
 
     def _arena_of(self, tiles: Tiling, handed: object) -> HostArena | DeviceArena | None:
         if self._staging or self._scratch:

@@ -34,7 +34,7 @@ from kuberefit.inference.reader import Limits, TileReader
 from kuberefit.inference.staged import StagingDamaged
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import encode_ints
-from kuberefit.net.protocol import DEFAULT_SET, copy, key, own_store, to_failure
+from kuberefit.net.protocol import DEFAULT_SET, copy, key, own_tiles, to_failure
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
@@ -96,7 +96,7 @@ class EngineRank:
             capture,
             devices,
             lambda: TileReader(attachment.mover(), attachment.client()),
-            own_store(instance),
+            own_tiles(instance),
         )
         # The rest is under the connection's lock.
         identity = RankState(instance=instance, rank=rank, world_size=world_size)

@@ -113,7 +113,7 @@ class TileReader:
         try:
             fetch(Sources(self._holders, attempt), tiles, sink)
         finally:
-            figures, self._suspects = attempt.tally.figures(), frozenset(attempt.tally.failed)
+            figures, self._suspects = attempt.stats.figures(), frozenset(attempt.stats.failed)
             refit.wire_bytes += figures.wire_bytes
             refit.trainer_bytes += figures.trainer_bytes
             refit.transport = figures.transport or refit.transport

@@ -185,10 +185,10 @@ def in_range(values: Ints, stop: int) -> bool:
 class Document:
     """One such message. Its id is the hash of its bytes."""
 
-    def __init__(self, data: bytes, library: DocumentCache) -> None:
+    def __init__(self, data: bytes, cache: DocumentCache) -> None:
         self.id = xxhash.xxh3_128_hexdigest(data)
         self.data = data
-        self._library = library
+        self._cache = cache
 
     @property
     def sealed(self) -> pb.Sealed:
@@ -205,7 +205,7 @@ class Document:
     def catalog_document(self) -> Document:
         """The one that this layout names. From the first use on, the layout keeps it alive."""
         require(self.body.HasField("layout"), "a document is not a layout")
-        return self._library[self.body.layout.catalog]
+        return self._cache[self.body.layout.catalog]
 
     @cached_property
     def catalog(self) -> Catalog:

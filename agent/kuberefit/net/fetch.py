@@ -255,14 +255,14 @@ def _run(sources: Sources, reads: list[Reads], rate: float) -> float:
             traffic.run()
         finally:
             for each in reads:
-                sources.attempt.tally.count(each.holding, each.link.name, each.nbytes)
+                sources.attempt.stats.count(each.holding, each.link.name, each.nbytes)
                 if each.error:
                     sources.give_up(each.holding, each.error)
         _let_settle(reads, sources.attempt.check)
         return traffic.rate
     finally:
         if unsettled := [each for each in reads if not each.settled]:
-            error = sources.attempt.tally.failed[unsettled[0].holding.contact.agent]
+            error = sources.attempt.stats.failed[unsettled[0].holding.contact.agent]
             raise Abandoned(str(error), [t for each in unsettled for t in each.given_up])
 
 

@@ -14,6 +14,7 @@ from kuberefit.net.connection import Connection
 from kuberefit.net.documents import Document, DocumentCache
 from kuberefit.net.listener import PeerClient, answer_queries
 from kuberefit.net.offers import TileServer
+from kuberefit.net.protocol import require
 from kuberefit.net.transports.base import Link
 from kuberefit.net.transports.host import Domains, address_of
 from kuberefit.net.transports.selector import TransportSelector
@@ -42,7 +43,7 @@ class Mover:
     def __init__(self, agent: str, *, interface: str, host: str, folder: Path | None) -> None:
         host = address_of(interface) if interface else host
         self._folder = folder
-        self.library = DocumentCache()
+        self.cache = DocumentCache()
         self._selector = TransportSelector(agent, host=host)
         self._client = PeerClient(self._selector.domains.encode())
         self._endpoints: dict[str, Endpoint] = {}
@@ -116,7 +117,7 @@ class Mover:
         """Fetch those of the documents that this holder has. With a wait, it is all or none."""
         request = PeerRequest(documents=names, wait_seconds=wait)
         response = self._client.call(holding.contact, request)
-        return self.library.admit(response.documents)
+        return self.cache.admit(response.documents)
 
     def query(self, holding: Holding, query: TileQuery, wait: float = 0) -> TileOffer:
         known = self._endpoints.get(holding.contact.agent)
@@ -124,6 +125,7 @@ class Mover:
         request = PeerRequest(query=query, wait_seconds=wait)
         offer = self._client.call(holding.contact, request).offer
         if offer.HasField("endpoint"):
+            require(offer.endpoint.agent == holding.contact.agent, "its endpoint is another's")
             self._endpoints[holding.contact.agent] = offer.endpoint
         return offer
 
@@ -149,7 +151,7 @@ class Mover:
         names, wait = request.documents, request.wait_seconds
 
         def documents() -> list[Sealed]:
-            found = list(filter(None, map(self.library.get, names)))
+            found = list(filter(None, map(self.cache.get, names)))
             return [each.sealed for each in found] if not wait or len(found) == len(names) else []
 
         if not request.HasField("query"):

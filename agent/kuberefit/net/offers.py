@@ -40,9 +40,9 @@ class Lacking(NamedTuple):
     def take(self, which: Rows) -> Lacking:
         return Lacking(*(column[which] for column in self))
 
-    def query(self, store: str, version: int) -> TileQuery:
+    def query(self, tile_set: str, version: int) -> TileQuery:
         columns = self.tiles, self.digests, self.versions
-        query = TileQuery(store=store, version=version)
+        query = TileQuery(tile_set=tile_set, version=version)
         query.tiles, query.digests, query.versions = map(encode_ints, columns)
         return query
 
@@ -195,7 +195,7 @@ class TileServer:
         best: tuple[TileSet, Ints, Ints] | None = None
         # The set that has the most of them answers. A tie goes to the one that is named for that
         # version, since an older snapshot is the next to be overwritten.
-        sets = self._sets.get(query.store, ())
+        sets = self._sets.get(query.tile_set, ())
         for tiles in sorted(sets, key=lambda each: query.version not in each.versions[:1]):
             rows, held = tiles.find(numbers, digests)
             if len(chosen := np.flatnonzero(held)) > (len(best[1]) if best else 0):

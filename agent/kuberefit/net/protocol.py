@@ -87,14 +87,14 @@ def asks_for(ask: Ask, commit: Commit) -> bool:
     return ask.version == commit.version and ask.run in ("", commit.run)
 
 
-def replica_store(weight_set: str, group: str) -> str:
+def replica_tiles(weight_set: str, group: str) -> str:
     """Name a local replica's TileSet for peers. A trainer's goes by its instance."""
     return f"{quote(weight_set, safe='')}/{group}"
 
 
 def loaded_tiles(weight_set: str) -> str:
     """Name for peers the revisions that `kuberefit store` has in memory."""
-    return replica_store(weight_set, "loaded")
+    return replica_tiles(weight_set, "loaded")
 
 
 def pulls_itself(rank: RankState) -> bool:
@@ -102,7 +102,7 @@ def pulls_itself(rank: RankState) -> bool:
     return rank.direct or rank.HasField("mover")
 
 
-def own_store(instance: str) -> str:
+def own_tiles(instance: str) -> str:
     """Name for peers the TileSet that a rank serves itself."""
     return f"{instance}.own"
 

@@ -141,7 +141,7 @@ class Attempt:
     # Agents that failed in the last attempt. They are asked last, so they cannot stall each one.
     suspects: frozenset[str] = frozenset()
     best_rate: float = 0.0
-    tally: PullStats = field(default_factory=PullStats)
+    stats: PullStats = field(default_factory=PullStats)
     # Where a trainer rank has a tile both on its GPU and in its agent, it is read from the GPU.
     ranks_first: bool = False
 
@@ -189,7 +189,7 @@ class Sources:
 
     def __init__(self, holders: Holders, attempt: Attempt) -> None:
         self._mover, self._holders, self.attempt = holders.mover, holders, attempt
-        self._failed, self._began = attempt.tally.failed, time.monotonic()
+        self._failed, self._began = attempt.stats.failed, time.monotonic()
         self._strikes: Counter[str] = Counter()
         self._speed_check = ParentSpeedCheck(attempt.best_rate, self._began)
         self._looked_for_patches = False
@@ -228,7 +228,7 @@ class Sources:
 
     def _named_by_commit(self, name: str) -> Document:
         """Get a document from the parent, else the rendezvous, else whoever has it."""
-        found, cache = {name: self._mover.library.get(name)}, self._mover.library
+        found, cache = {name: self._mover.cache.get(name)}, self._mover.cache
         self._ask_parent_for(found)
         if found[name] is None:
             found |= {each.id: each for each in cache.admit(self._holders.lookup.fetch([name]))}
@@ -240,7 +240,7 @@ class Sources:
 
     def _of_ranks(self, names: dict[int, str], kind: str) -> dict[int, Document]:
         """Get a document of each of these trainer ranks."""
-        found = {name: self._mover.library.get(name) for name in names.values()}
+        found = {name: self._mover.cache.get(name) for name in names.values()}
         self._ask_parent_for(found)
         self._ask_around_for(found, names)
         documents = {rank: each for rank, name in names.items() if (each := found[name])}
@@ -289,7 +289,7 @@ class Sources:
         following = Following.NOBODY
         if self._parent(route):
             following = self._speed_check.step(
-                time.monotonic(), backlog.nbytes, self.attempt.tally.nbytes
+                time.monotonic(), backlog.nbytes, self.attempt.stats.nbytes
             )
         if following is Following.NOBODY:
             offers, rest = self._ask_around(backlog.whole())
@@ -331,7 +331,7 @@ class Sources:
             "it, or its memory or link is faulty."
         )
         log.warning("%s", error)
-        self.attempt.tally.corrupt += 1
+        self.attempt.stats.corrupt += 1
         self._strikes[holding.contact.agent] += 1
         if self._strikes[holding.contact.agent] >= STRIKES:
             self._failed[holding.contact.agent] = error
@@ -400,7 +400,7 @@ class Sources:
     def _ask(self, holding: Holding, lacking: Lacking, wait: float = 0) -> Offer:
         if holding.contact.agent not in self._failed:
             try:
-                query = lacking.query(holding.store, self.attempt.commit.version)
+                query = lacking.query(holding.tile_set, self.attempt.commit.version)
                 return Offer.decode(holding, lacking, self._mover.query(holding, query, wait))
             except (TransferFailed, InvalidMessage) as error:
                 self.give_up(holding, error)

@@ -96,7 +96,7 @@ class Staging:
         ranks = [encode_tiling(tiling.subset(each)) for each in rows]
         self._rows = {rank.id: own for rank, own in zip(ranks, rows, strict=True)}
         edges = encode_edges(Edges.of(catalog, needed))
-        sealed = self._mover.library.seal(documents_pb2.Document(edges=edges))
+        sealed = self._mover.cache.seal(documents_pb2.Document(edges=edges))
         return Plan(plan_id, sealed, int(tiling.sizes.sum()), ranks)
 
     def fetch(

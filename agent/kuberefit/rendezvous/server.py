@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
 
 from kuberefit import arguments
 from kuberefit.errors import RefitError
@@ -102,7 +101,6 @@ class RendezvousServer:
 
     async def _start(self, at: Address, identity: Identity) -> int:
         self._server = grpc.aio.server(handlers=[self._service.handler()], options=OPTIONS)
-        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self._server)
         tls = grpc.ssl_server_credentials([(identity.key, identity.certificate)])
         port = self._server.add_secure_port(at.target, tls)
         await self._server.start()

@@ -199,8 +199,8 @@ class Service:
     async def _join(self, requests: AsyncIterator[pb.JoinRequest], context: Context) -> None:
         first = await anext(aiter(requests), pb.JoinRequest())
         woken = asyncio.Event()
-        # The library holds documents weakly, and these must live until the state has named them.
-        brought = self.directory.library.admit(first.documents)
+        # The cache holds documents weakly, and these must live until the state has named them.
+        brought = self.directory.cache.admit(first.documents)
         session = self.directory.join(
             first.hello, woken.set, self._access(context), self._is_signed(first.hello)
         )
@@ -254,7 +254,7 @@ class Service:
 
     async def _fetch(self, request: pb.FetchRequest, context: Context) -> None:
         for name in request.ids:
-            if document := self.directory.library.get(name):
+            if document := self.directory.cache.get(name):
                 await context.write(pb.FetchResponse(document=document.sealed))
 
     async def _watch(self, request: pb.WatchRequest, context: Context) -> None:

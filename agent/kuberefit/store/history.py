@@ -36,8 +36,8 @@ _NUMBERED = re.compile(rf"(\d+)\.({'|'.join(FileKind)})")
 class History:
     """Keeps each revision as a whole copy and a chain of changes. Only one thread may call it."""
 
-    def __init__(self, folder: Path, library: DocumentCache) -> None:
-        self._folder, self._library = folder, library
+    def __init__(self, folder: Path, cache: DocumentCache) -> None:
+        self._folder, self._cache = folder, cache
         self._records: dict[int, Record] = {}
         # By the number of the record that cannot be read because of it.
         self.damage: dict[int, Damaged] = {}
@@ -146,10 +146,10 @@ class History:
         self.last = copy(message.commit)
         if (manifest := message.commit.manifest) not in self.cuts:
             stored = StoredTiling.FromString(read_message(tiling_file(self._folder, manifest)))
-            self.cuts[manifest] = Cut.decode(manifest, stored, self._library)
+            self.cuts[manifest] = Cut.decode(manifest, stored, self._cache)
         record = Record(self._folder, number, message, self.cuts[manifest], kind)
         if not message.documents:
-            documents = record.cut.seal_digests(record.digests, self._library)
+            documents = record.cut.seal_digests(record.digests, self._cache)
             message.commit.digests = documents[0].id
             message.documents.extend(document.sealed for document in documents)
         return record

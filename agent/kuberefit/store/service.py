@@ -25,7 +25,7 @@ from kuberefit.net.protocol import (
     key,
     loaded_tiles,
     pin_of,
-    replica_store,
+    replica_tiles,
     some,
     timeout_of,
     to_failure,
@@ -133,7 +133,7 @@ class Store:
     def _run(self) -> None:
         try:
             for path in self._folder.of_every_set():
-                self._histories[path.name] = history = History(path, self._mover.library)
+                self._histories[path.name] = history = History(path, self._mover.cache)
                 self._check(history)
                 if history.last:
                     self._kept(history.last.weight_set)
@@ -152,9 +152,9 @@ class Store:
     def _kept(self, name: str) -> _Kept:
         if name not in self._sets:
             path = self._folder.of_set(name)
-            history = self._histories.get(path.name) or History(path, self._mover.library)
+            history = self._histories.get(path.name) or History(path, self._mover.cache)
             self._histories[path.name] = history
-            staging = Staging(self._mover, self._client, replica_store(name, "taken"))
+            staging = Staging(self._mover, self._client, replica_tiles(name, "taken"))
             self._sets[name] = _Kept(name, history, staging)
         return self._sets[name]
 
@@ -202,11 +202,11 @@ class Store:
         try:
             version = self._pull(kept, attempt)
         finally:
-            kept.suspects = frozenset(attempt.tally.failed)
+            kept.suspects = frozenset(attempt.stats.failed)
         kept.history.add(version)
         kept.failures, kept.failure, kept.yielding = 0, None, None
         fields = {"version": commit.version, "revision": commit.revision}
-        log.info("Stored, after pulling %d bytes", attempt.tally.nbytes, extra=fields)
+        log.info("Stored, after pulling %d bytes", attempt.stats.nbytes, extra=fields)
         self._report()
         self._prune(kept)
 
@@ -248,7 +248,7 @@ class Store:
         kept.recalled = None
         self._report()
         self._mover.serve(self._transport)
-        documents = self._mover.library.admit(record.message.documents)
+        documents = self._mover.cache.admit(record.message.documents)
         kept.recalled = _Recalled(record.commit, kept.history.load(record), documents)
         kept.wanted_at = time.monotonic()
         log.info("Read from the disk", extra={"revision": commit.revision})
@@ -295,7 +295,7 @@ class Store:
                 state.store.last_revisions[kept.name] = kept.history.last.revision
         if state != self._told:
             self._told = state
-            self._session.tell(state, self._mover.library.named_by(state))
+            self._session.tell(state, self._mover.cache.named_by(state))
 
 
 def _patches_since_stored(

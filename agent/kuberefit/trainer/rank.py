@@ -23,7 +23,7 @@ from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import NotFinite, RefitError
 from kuberefit.net.documents import DocumentCache, decode_edges, encode_ints, encode_step, offer_of
 from kuberefit.net.mover import Mover
-from kuberefit.net.protocol import LEASE_SECONDS, own_store, some, to_failure
+from kuberefit.net.protocol import LEASE_SECONDS, own_tiles, some, to_failure
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.tiles.layout import Edges
 from kuberefit.tiles.tileset import TileSet
@@ -208,7 +208,7 @@ class TrainerRank:
                 self._mover = self._attachment.mover()
             if self._mover:
                 self._own = tiles
-                self._mover.expose(own_store(self.instance), [tiles] if tiles else [])
+                self._mover.expose(own_tiles(self.instance), [tiles] if tiles else [])
             if self._mover and tiles:
                 self._mover.serve(self._view.transport or self._transport)
 

@@ -30,20 +30,20 @@ class PeerResponse(_message.Message):
     def __init__(self, documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offer: _Optional[_Union[TileOffer, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class TileQuery(_message.Message):
-    __slots__ = ("store", "version", "tiles", "digests", "versions", "generation")
-    STORE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("tile_set", "version", "tiles", "digests", "versions", "generation")
+    TILE_SET_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
-    store: str
+    tile_set: str
     version: int
     tiles: bytes
     digests: bytes
     versions: bytes
     generation: int
-    def __init__(self, store: _Optional[str] = ..., version: _Optional[int] = ..., tiles: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
+    def __init__(self, tile_set: _Optional[str] = ..., version: _Optional[int] = ..., tiles: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class TileOffer(_message.Message):
     __slots__ = ("rows", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "endpoint")

@@ -426,22 +426,22 @@ class Route(_message.Message):
     def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ..., ranks: _Optional[_Mapping[int, Holding]] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("contact", "label", "store", "trainer_rank", "in_rank", "crosses", "stored")
+    __slots__ = ("contact", "label", "tile_set", "trainer_rank", "in_rank", "crosses", "stored")
     CONTACT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
-    STORE_FIELD_NUMBER: _ClassVar[int]
+    TILE_SET_FIELD_NUMBER: _ClassVar[int]
     TRAINER_RANK_FIELD_NUMBER: _ClassVar[int]
     IN_RANK_FIELD_NUMBER: _ClassVar[int]
     CROSSES_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     contact: _transport_pb2.Contact
     label: str
-    store: str
+    tile_set: str
     trainer_rank: int
     in_rank: bool
     crosses: str
     stored: bool
-    def __init__(self, contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., store: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ..., crosses: _Optional[str] = ..., stored: bool = ...) -> None: ...
+    def __init__(self, contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., label: _Optional[str] = ..., tile_set: _Optional[str] = ..., trainer_rank: _Optional[int] = ..., in_rank: bool = ..., crosses: _Optional[str] = ..., stored: bool = ...) -> None: ...
 
 class FindHoldersRequest(_message.Message):
     __slots__ = ("commit", "agent")

@@ -15,7 +15,7 @@ class Handed(Enum):
     # Not by this agent. The rank may still map an earlier sidecar's arena, which nobody writes to.
     NEVER = auto()
     VALID = auto()
-    # The store has been, or is about to be, overwritten.
+    # Staging has been, or is about to be, overwritten.
     VOID = auto()
 
 

@@ -18,7 +18,7 @@ from kuberefit.net.credentials import Access
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     key,
-    replica_store,
+    replica_tiles,
     require,
     require_names,
     require_rank,
@@ -52,8 +52,8 @@ class PodMachine:
     def __init__(self, settings: AgentSettings, unnamed: str, drives: bool) -> None:
         self._settings, self._unnamed, self._drives = settings, unnamed, drives
         silent = Unreachable(f"The rendezvous at {settings.address.target} has not answered yet.")
-        self.news = AgentInputs(to_failure(silent))
-        # Both by the name of their store.
+        self.inputs = AgentInputs(to_failure(silent))
+        # Both by the name of their TileSet.
         self.trainers: dict[str, TrainerMachine] = {}
         self.replicas: dict[str, LocalReplica] = {}
         # A connection with no machine is that of a Client.
@@ -69,7 +69,7 @@ class PodMachine:
 
     def state(self) -> AgentState:
         return AgentState(
-            triggers=self.news.triggers,
+            triggers=self.inputs.triggers,
             trigger_problem=self._trigger_problem,
             publishers=[trainer.state() for trainer in self.trainers.values()],
             replicas=[replica.state for replica in self.replicas.values() if replica.ranks],
@@ -77,7 +77,7 @@ class PodMachine:
 
     def advance(self, now: float) -> list[do.Effect]:
         for machine in self._machines():
-            machine.advance(self.news, now)
+            machine.advance(self.inputs, now)
         effects = self._effects.copy()
         self._effects.clear()
         return effects
@@ -86,14 +86,14 @@ class PodMachine:
 
     def see(self, view: View) -> None:
         if not view.HasField("policy"):
-            view.policy.CopyFrom(self.news.policy)
-        self.news = replace(self.news, view=view, has_view=True, offline=None)
+            view.policy.CopyFrom(self.inputs.policy)
+        self.inputs = replace(self.inputs, view=view, has_view=True, offline=None)
 
     def lose_rendezvous(self, cause: Failure) -> None:
-        self.news = replace(self.news, offline=cause)
+        self.inputs = replace(self.inputs, offline=cause)
 
     def set_triggers(self, triggers: dict[str, int]) -> None:
-        self.news = replace(self.news, triggers=triggers)
+        self.inputs = replace(self.inputs, triggers=triggers)
 
     def set_trigger_problem(self, problem: str) -> None:
         self._trigger_problem = problem[: protocol.MAX_NAME_LENGTH]
@@ -108,10 +108,10 @@ class PodMachine:
         if connection not in self._connections:
             self._admit(connection, message.attach)
         elif isinstance(machine := self._connections[connection], TrainerMachine):
-            machine.hear(message, arenas, self.news)
+            machine.hear(message, arenas, self.inputs)
         elif machine:
             rank = next(rank for rank in machine.ranks if rank.connection == connection)
-            machine.hear(rank, message, self.news)
+            machine.hear(rank, message, self.inputs)
 
     def leave(self, connection: int) -> None:
         if isinstance(machine := self._connections.pop(connection, None), TrainerMachine):
@@ -164,7 +164,7 @@ class PodMachine:
         require_rank(receiver.state.rank, receiver.state.world_size)
         group = self._group(weight_set, receiver.group)
         require_names(receiver.state.instance, group, receiver.control, weight_set)
-        name = replica_store(weight_set, group)
+        name = replica_tiles(weight_set, group)
         if name not in self.replicas:
             # A new replica needs the room of one whose engine has gone.
             for old in list(self.replicas.values()):
@@ -181,7 +181,7 @@ class PodMachine:
         if name:
             scope = self._settings.replica or self._settings.pod
             return f"{scope}/{name}" if scope else name
-        # The first free number, so that an engine that restarts finds its own store again.
+        # The first free number, so that an engine that restarts finds its own staging again.
         taken = {r.group for r in self.replicas.values() if r.ranks and r.weight_set == weight_set}
         names = (f"{self._unnamed}#{number}" if number else self._unnamed for number in count())
         return next(name for name in names if name not in taken)
@@ -193,17 +193,17 @@ class PodMachine:
 
 def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> str:
     """Say why the pod is not ready, if so. `asleep` has the groups whose engines do not serve."""
-    news = pod.news
-    if role == "trainer" or news.policy.no_readiness_gate:
+    inputs = pod.inputs
+    if role == "trainer" or inputs.policy.no_readiness_gate:
         return ""
-    if not news.has_view:
+    if not inputs.has_view:
         return "the rendezvous has not answered yet"
     if not pod.replicas and not (pod.trainers and role == "auto"):
-        early = news.policy.serve_initial_weights and not _published(DEFAULT_SET, news)
+        early = inputs.policy.serve_initial_weights and not _published(DEFAULT_SET, inputs)
         return "" if early else "no engine has registered"
     problems = []
     for replica in pod.replicas.values():
-        if _needs_a_version(replica, pod) and (problem := _of_replica(replica, news)):
+        if _needs_a_version(replica, pod) and (problem := _of_replica(replica, inputs)):
             named = f" (weight set {replica.weight_set})" if replica.weight_set else ""
             problems.append(problem + named)
         problems += _missing_companions(replica, pod)
@@ -211,9 +211,9 @@ def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> s
     return next(iter(problems), "")
 
 
-def _published(weight_set: str, news: AgentInputs) -> bool:
-    committed = any(commit.weight_set == weight_set for commit in news.view.commits)
-    return committed or bool(news.triggers.get(weight_set))
+def _published(weight_set: str, inputs: AgentInputs) -> bool:
+    committed = any(commit.weight_set == weight_set for commit in inputs.view.commits)
+    return committed or bool(inputs.triggers.get(weight_set))
 
 
 def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
@@ -221,35 +221,35 @@ def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
         # An adapter that comes later, or that the engine refuses, takes no pod out of service.
         failed = any(rank.state.failure.reason for rank in replica.ranks)
         return replica.has_held or failed or bool(replica.driver and replica.driver.stopped)
-    if _published(replica.weight_set, pod.news):
+    if _published(replica.weight_set, pod.inputs):
         return True
     # In a job that trains only adapters, the base is the checkpoint that the engine started on.
     companions = (r for r in pod.replicas.values() if r.companion and r.group == replica.group)
     on_its_checkpoint = all(rank.state.initial_weights for rank in replica.ranks)
     adapted = on_its_checkpoint and any(companion.has_held for companion in companions)
-    return not (adapted or pod.news.policy.serve_initial_weights)
+    return not (adapted or pod.inputs.policy.serve_initial_weights)
 
 
 def _missing_companions(replica: LocalReplica, pod: PodMachine) -> list[str]:
     """List the job's adapters and draft that a new engine lacks, unless it cannot take them."""
     missing = []
     for name in replica.first_companions or ():
-        companion = pod.replicas.get(replica_store(name, replica.group))
+        companion = pod.replicas.get(replica_tiles(name, replica.group))
         if not (companion and (companion.has_held or companion.stager.failure.reason)):
             missing.append(f"{replica.group} holds no version of the weight set {name}")
     return missing
 
 
-def _of_replica(replica: LocalReplica, news: AgentInputs) -> str:
-    policy, group = news.policy, replica.group
+def _of_replica(replica: LocalReplica, inputs: AgentInputs) -> str:
+    policy, group = inputs.policy, replica.group
     if not replica.ranks:
         return f"the engine of {group} has gone"
     for state in (rank.state for rank in replica.ranks):
         if not key(state.holds):
             return state.failure.message or f"rank {state.rank} of {group} holds no version"
         # The rendezvous judges this too, but it may be away.
-        lag = news.triggers.get(replica.weight_set, 0) - state.holds.revision
-        if news.offline and policy.HasField("max_version_lag") and lag > policy.max_version_lag:
+        lag = inputs.triggers.get(replica.weight_set, 0) - state.holds.revision
+        if inputs.offline and policy.HasField("max_version_lag") and lag > policy.max_version_lag:
             return f"{group} is {lag} revisions behind"
     if replica.driver and replica.driver.failure and replica.driver.stopped:
         return replica.driver.failure.message

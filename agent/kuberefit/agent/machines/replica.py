@@ -14,7 +14,7 @@ from kuberefit.net.protocol import (
     DEFAULT_SET,
     is_held,
     key,
-    replica_store,
+    replica_tiles,
     require,
     sidecars_install,
     target_of,
@@ -40,7 +40,7 @@ class LocalReplica:
     def __init__(
         self, weight_set: str, group: str, transport: str, drives: bool, effects: list[do.Effect]
     ) -> None:
-        self.weight_set, self.group, self.name = weight_set, group, replica_store(weight_set, group)
+        self.weight_set, self.group, self.name = weight_set, group, replica_tiles(weight_set, group)
         self._transport, self._drives, self._effects = transport, drives, effects
         self.ranks: list[EngineRankRecord] = []
         self.stager = Stager(weight_set, group, transport, self.ranks, effects)
@@ -68,7 +68,7 @@ class LocalReplica:
     def alarm(self) -> float:
         return min(self._hold_until, *(m.alarm for m in (self.stager, self.driver) if m))
 
-    def hear(self, rank: EngineRankRecord, message: pb.ToAgent, news: AgentInputs) -> None:
+    def hear(self, rank: EngineRankRecord, message: pb.ToAgent, inputs: AgentInputs) -> None:
         if message.HasField("needs"):
             rank.needs, rank.failure_reported = message.needs, False
             if rank.needs.serial:  # Else it is a new rank's greeting, which answers no request.
@@ -76,7 +76,7 @@ class LocalReplica:
             if not rank.needs.catalog:
                 self.stager.forget_failure()
         elif message.HasField("damage"):
-            self.stager.repair(rank, message.damage, news)
+            self.stager.repair(rank, message.damage, inputs)
         else:
             state, was = message.rank, rank.state
             require(_identity(state) == _identity(was), "an engine rank has changed its number")
@@ -84,51 +84,51 @@ class LocalReplica:
             if was.installing and not state.installing:
                 self._count_install(state)
 
-    def advance(self, news: AgentInputs, now: float) -> None:
+    def advance(self, inputs: AgentInputs, now: float) -> None:
         ours = (
             v
-            for v in news.view.replicas
+            for v in inputs.view.replicas
             if (v.weight_set, v.group) == (self.weight_set, self.group)
         )
         view = next(ours, LocalReplicaView())
         # A view that counts on other ranks than ours says nothing about what to stage.
         current = set(view.ranks) == {rank.state.instance for rank in self.ranks}
         self.view = view if current else LocalReplicaView()
-        self._aim = 0 if news.offline else self.view.aim
-        self._remember(news)
-        if not news.view.settling or view.ready:
+        self._aim = 0 if inputs.offline else self.view.aim
+        self._remember(inputs)
+        if not inputs.view.settling or view.ready:
             self.judged_ready = view.ready and current
         if self._lag != view.lag:
             self._lag = view.lag
             self._effects.append(Measure("version_lag", self.group, view.lag, self.weight_set))
-        if news.has_view and self._serving != news.transport(self._transport):
-            self._serving = news.transport(self._transport)
+        if inputs.has_view and self._serving != inputs.transport(self._transport):
+            self._serving = inputs.transport(self._transport)
             self._effects.append(do.Start(jobs.ServeTransport(self.name, self._serving)))
         self._driven |= self.driver is not None or view.driven_elsewhere
         for rank in self.ranks:
             rank.take_answer(view, self._driven)
         paused = self.driver is not None and self.driver.phase is DriverPhase.INSTALLING
-        self.stager.advance(self.view, news, paused, now)
-        self._appoint_driver(news.policy)
+        self.stager.advance(self.view, inputs, paused, now)
+        self._appoint_driver(inputs.policy)
         if self.driver:
-            self.driver.advance(self.view, news.policy, now)
+            self.driver.advance(self.view, inputs.policy, now)
         for rank in self.ranks:
-            self._tell(rank, view, news)
+            self._tell(rank, view, inputs)
         self._report(now)
 
     def close(self) -> None:
         self.stager.close()
         self._effects.append(do.Start(jobs.LetGo(self.name)))
 
-    def _remember(self, news: AgentInputs) -> None:
+    def _remember(self, inputs: AgentInputs) -> None:
         """Note what readiness needs to know of the past."""
         if not self.ranks:
             self.has_held, self.first_companions = False, None
             return
         self.companion = self.weight_set != DEFAULT_SET and self.ranks[0].state.plugin
         self.has_held |= all(key(rank.state.holds) for rank in self.ranks)
-        if self.first_companions is None and self.view.ranks and not news.view.settling:
-            policy, names = news.policy, self.view.companions
+        if self.first_companions is None and self.view.ranks and not inputs.view.settling:
+            policy, names = inputs.policy, self.view.companions
             self.first_companions = [
                 n for n in names if target_of(policy, n) or not is_held(policy, n)
             ]
@@ -145,21 +145,21 @@ class LocalReplica:
         if now >= self._hold_until or state == self.state or not _can_wait(state, self.state):
             self.state, self._hold_until = state, math.inf
 
-    def _tell(self, rank: EngineRankRecord, view: LocalReplicaView, news: AgentInputs) -> None:
+    def _tell(self, rank: EngineRankRecord, view: LocalReplicaView, inputs: AgentInputs) -> None:
         stager, state = self.stager, rank.state
         owes = view.pending and state.taken.turn < view.decision.turn
         failed = stager.failure.reason and key(stager.commit) == key(view.target)
         taken = state.taken.commit.run_id, state.taken.commit.version
-        commits = (c for c in news.view.commits if c.weight_set == self.weight_set)
+        commits = (c for c in inputs.view.commits if c.weight_set == self.weight_set)
         told = pb.EngineRankView(
             target=view.target,
             answer=rank.answer,
             waiting_for=view.waiting_for,
-            offline=news.offline,
+            offline=inputs.offline,
             due=view.due or owes,
             registered=state.instance in view.ranks,
             failure=stager.failure if failed else None,
-            timeout_seconds=news.policy.timeout_seconds,
+            timeout_seconds=inputs.policy.timeout_seconds,
             finished_turn=self.driver.finished_turn if self.driver else 0,
             companions=view.companions,
             superseded=state.installing and any((c.run_id, c.version) > taken for c in commits),

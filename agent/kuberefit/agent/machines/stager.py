@@ -18,7 +18,7 @@ from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord, Handed
 from kuberefit.agent.metrics import Measure
 from kuberefit.errors import RefitTimeout, TransferFailed
-from kuberefit.net.protocol import copy, key, pulls_itself, replica_store, timeout_of, to_failure
+from kuberefit.net.protocol import copy, key, pulls_itself, replica_tiles, timeout_of, to_failure
 from kuberefit.net.staging import Plan
 from kuberefit.net.timing import Backoff
 from kuberefit.tiles.arena import Arena
@@ -74,7 +74,7 @@ class Stager:
         ranks: list[EngineRankRecord],
         effects: list[do.Effect],
     ) -> None:
-        self._name, self._transport = replica_store(weight_set, group), transport
+        self._name, self._transport = replica_tiles(weight_set, group), transport
         self._ranks, self._effects = ranks, effects
         self.phase, self._entered = Phase.IDLE, 0.0
         # The deadline while it is at work, and the time of the next attempt once it has failed.
@@ -87,7 +87,7 @@ class Stager:
         # Kept from one version to the next, each with the manifest that it is for.
         self._request: tuple[str, pb.Capture] | None = None
         self._plan: tuple[str, Captures, Plan] | None = None
-        # It also keeps the edges, which the state names, in the library.
+        # It also keeps the edges, which the state names, in the cache.
         self._last_plan: Plan | None = None
         self._best_rate = 0.0
         # Of the attempts at this commit.
@@ -108,7 +108,9 @@ class Stager:
             state.manifest, state.plan = self._plan[0], self._plan[2].id
         return state
 
-    def advance(self, view: LocalReplicaView, news: AgentInputs, paused: bool, now: float) -> None:
+    def advance(
+        self, view: LocalReplicaView, inputs: AgentInputs, paused: bool, now: float
+    ) -> None:
         """Take the next step. With `paused`, a driver has stopped the engine for what is staged."""
         if self.phase in (Phase.OPENING, Phase.CAPTURING):
             self._captures = self._current_captures()
@@ -125,17 +127,17 @@ class Stager:
             due = True
         in_use = self._in_use(view) or (paused and moved and self._awaited())
         if due and key(view.target) and self._ranks and not in_use:
-            self._begin(view.target, news, now)
+            self._begin(view.target, inputs, now)
         if self.phase is Phase.CAPTURING:
-            self._capture(news, now)
+            self._capture(inputs, now)
         if self.phase is Phase.ROUTING or self.phase is Phase.FETCHING:
-            self._follow_route(view, news, now)
+            self._follow_route(view, inputs, now)
 
-    def repair(self, rank: EngineRankRecord, damage: pb.Damage, news: AgentInputs) -> None:
+    def repair(self, rank: EngineRankRecord, damage: pb.Damage, inputs: AgentInputs) -> None:
         log.warning("Staged bytes have changed, and are pulled again")
         self._effects.append(Measure("failures", "CorruptTransfer"))
         if rank.handed is Handed.VALID and key(damage.commit) == key(self.commit):
-            transport = news.transport(self._transport)
+            transport = inputs.transport(self._transport)
             job = jobs.RepairTiles(self._name, damage, transport)
             self._effects.append(do.Start(job, partial(self._repaired, rank.connection)))
         else:
@@ -172,7 +174,7 @@ class Stager:
             for rank in self._ranks
         )
 
-    def _begin(self, target: Commit, news: AgentInputs, now: float) -> None:
+    def _begin(self, target: Commit, inputs: AgentInputs, now: float) -> None:
         state = self._state
         if key(target) != key(state.commit):
             self._failures, state.complete, state.pulled_bytes = 0, False, 0
@@ -183,7 +185,7 @@ class Stager:
             self._figures = Refit(transport=self._figures.transport, stages=stages)
         state.commit.CopyFrom(target)
         self._void_handovers()
-        self._captures, self.alarm = self._current_captures(), now + timeout_of(news.policy)
+        self._captures, self.alarm = self._current_captures(), now + timeout_of(inputs.policy)
         if self._request and self._request[0] == target.manifest:
             self._enter(Phase.CAPTURING, now)
         else:
@@ -193,7 +195,7 @@ class Stager:
         self._request = self.commit.manifest, request
         self._enter(Phase.CAPTURING, now)
 
-    def _capture(self, news: AgentInputs, now: float) -> None:
+    def _capture(self, inputs: AgentInputs, now: float) -> None:
         assert self._request is not None
         request, commit = self._request[1], copy(self.commit)
         waiting = [rank for rank in self._ranks if rank.must_capture(request.key, commit)]
@@ -201,7 +203,7 @@ class Stager:
             if rank.capturing != request.key:
                 rank.capturing, message = request.key, pb.ToRank(capture=request)
                 message.capture.commit.CopyFrom(commit)
-                message.capture.mode = news.policy.mode
+                message.capture.mode = inputs.policy.mode
                 self._effects.append(do.Tell(rank.connection, message))
         if waiting or not self._ranks:
             return
@@ -224,7 +226,7 @@ class Stager:
         self._state.total_bytes = plan.total_bytes
         self._enter(Phase.ROUTING, now)
 
-    def _follow_route(self, view: LocalReplicaView, news: AgentInputs, now: float) -> None:
+    def _follow_route(self, view: LocalReplicaView, inputs: AgentInputs, now: float) -> None:
         assert self._plan is not None
         plan = self._plan[2]
         routed = view.route.plan == plan.id
@@ -233,12 +235,12 @@ class Stager:
             if routed and route != self._route:
                 self._route = route
                 self._effects.append(do.Reroute(self._job, route))
-        elif routed or news.offline:
+        elif routed or inputs.offline:
             holds = [copy(self._oldest_held(rank.state)) for rank in self._ranks]
             job = jobs.FetchTiles(
                 self._name,
                 copy(self.commit),
-                news.transport(self._transport),
+                inputs.transport(self._transport),
                 route,
                 frozenset(self._state.avoid),
                 self._best_rate,

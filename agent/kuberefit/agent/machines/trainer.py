@@ -65,9 +65,9 @@ class TrainerMachine:
         state.snapshots.extend(slot.offer.snapshot for slot in readable)
         return state
 
-    def hear(self, message: pb.ToAgent, arenas: Arenas, news: AgentInputs) -> None:
+    def hear(self, message: pb.ToAgent, arenas: Arenas, inputs: AgentInputs) -> None:
         if message.HasField("offer"):
-            offer, transport = message.offer, news.transport(self._transport)
+            offer, transport = message.offer, inputs.transport(self._transport)
             require(offer.slot < MAX_RETAIN, "a slot's number is too high")
             slot = self._slots[offer.slot] = SlotRecord(offer)
             if offer.HasField("mover"):
@@ -95,11 +95,11 @@ class TrainerMachine:
     def close(self) -> None:
         self._effects.append(do.Start(jobs.LetGo(self._name)))
 
-    def advance(self, news: AgentInputs, now: float) -> None:
-        view = news.view.publishers.get(self._name)
+    def advance(self, inputs: AgentInputs, now: float) -> None:
+        view = inputs.view.publishers.get(self._name)
         self.identity.run_id = self.identity.run_id or (view.run_id if view else "")
-        if news.has_view and self._serving != news.transport(self._transport):
-            self._serving = news.transport(self._transport)
+        if inputs.has_view and self._serving != inputs.transport(self._transport):
+            self._serving = inputs.transport(self._transport)
             job = jobs.ServeTransport(self._name, self._serving)
             self._effects.append(do.Start(job, self._fail))
         if view and view.edges != self._edges:
@@ -109,13 +109,13 @@ class TrainerMachine:
                 do.Start(jobs.FetchEdges(self._name, self._edges), self._got_edges)
             )
         self._prove(view or PublisherView(), now)
-        self._compare_copies(news)
-        told = pb.TrainerRankView(publisher=view, offline=news.offline)
+        self._compare_copies(inputs)
+        told = pb.TrainerRankView(publisher=view, offline=inputs.offline)
         if view and self.identity.warning.reason:
             told.publisher.warning.CopyFrom(self.identity.warning)
-        told.timeout_seconds = news.policy.timeout_seconds
-        told.transport = news.transport(self._transport)
-        if view and news.offline:
+        told.timeout_seconds = inputs.policy.timeout_seconds
+        told.transport = inputs.transport(self._transport)
+        if view and inputs.offline:
             del told.publisher.leased[:]  # Nobody could tell us when they end.
         if told != self._told:
             self._told = told
@@ -155,11 +155,11 @@ class TrainerMachine:
         if outcome.transient:
             self.alarm = now + RETRY_SECONDS
 
-    def _compare_copies(self, news: AgentInputs) -> None:
+    def _compare_copies(self, inputs: AgentInputs) -> None:
         identity = self.identity
         if identity.rank or identity.world_size == 1 or self._comparing:
             return
-        ours = [c for c in news.view.commits if c.run_id == identity.run_id]
+        ours = [c for c in inputs.view.commits if c.run_id == identity.run_id]
         if ours and ours[-1].version > self._compared:
             self._comparing, self._compared = True, ours[-1].version
             job = jobs.CheckShards(self._name, copy(ours[-1]))

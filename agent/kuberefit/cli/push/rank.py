@@ -11,7 +11,7 @@ from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.pipe import Arenas
 from kuberefit.net.documents import DocumentCache, decode_edges, offer_of
 from kuberefit.net.mover import THREADS
-from kuberefit.net.protocol import own_store, some
+from kuberefit.net.protocol import own_tiles, some
 from kuberefit.store.checkpoints import Checkpoint
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog
@@ -102,7 +102,7 @@ class PushRank:
     def publish(self, offer: pb.SnapshotOffer, tiles: TileSet) -> None:
         """Serve the tiles from this process, and tell the agent only that they exist."""
         mover = self._attachment.mover()
-        mover.expose(own_store(self.instance), [tiles])
+        mover.expose(own_tiles(self.instance), [tiles])
         mover.serve(self.view.transport or "auto")
         offer.mover.CopyFrom(mover.contact)
         with self._connection.lock:

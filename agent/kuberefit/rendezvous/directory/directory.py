@@ -46,7 +46,7 @@ class Directory:
         """Runs are named by the `calendar`'s seconds, so that they sort across restarts."""
         self.clock, self.calendar = clock, calendar
         self.life = calendar()
-        self.library = DocumentCache()
+        self.cache = DocumentCache()
         # Agents are told the policy, so it is kept apart from the pods' locations.
         self.policy = Policy()
         self._locations: dict[str, location.Location] = {}
@@ -89,15 +89,12 @@ class Directory:
         return self.sets[name]
 
     def join(
-        self,
-        hello: pb.Hello,
-        wake: Callable[[], None],
-        access: Access = Access.STEER,
-        signed: bool = False,
+        self, hello: pb.Hello, wake: Callable[[], None], access: Access, signed: bool = False
     ) -> Session:
         """Open a session. With `signed`, the hello's commits and policy are a rendezvous's own."""
         most = 4 * MAX_RETAIN * len({commit.weight_set for commit in hello.commits})
         require(hello.agent and len(hello.commits) <= most, "its hello is not valid")
+        require(hello.contact.agent in ("", hello.agent), "its contact is another agent's")
         require_names(hello.agent, hello.pod, hello.contact.host)
         stated = location.decode(hello.location)
         if earlier := self.sessions.get(hello.agent):
@@ -139,9 +136,9 @@ class Directory:
         session.heard = self.clock()
         if request.HasField("state") and not session.ended:
             check(request.state, session.access)
-            # The library holds documents weakly, so these live on only if the state names them.
-            admitted = self.library.admit(request.documents)
-            session.documents = self.library.named_by(request.state)
+            # The cache holds documents weakly, so these live on only if the state names them.
+            admitted = self.cache.admit(request.documents)
+            session.documents = self.cache.named_by(request.state)
             del admitted
             self._apply(session, request.state)
 

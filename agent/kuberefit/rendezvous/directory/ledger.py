@@ -44,8 +44,8 @@ class Ledger:
     The layouts never come here, so the agent of the run's rank 0 is asked for that proof.
     """
 
-    def __init__(self, weight_set: str, library: DocumentCache) -> None:
-        self._weight_set, self._library = weight_set, library
+    def __init__(self, weight_set: str, cache: DocumentCache) -> None:
+        self._weight_set, self._cache = weight_set, cache
         # The last manifest that was proved.
         self._proved = ""
         # For each run, the version that waits for a proof.
@@ -79,10 +79,10 @@ class Ledger:
         One that comes late may bring numbers that replicas already follow.
         """
         former: dict[Entry, int] = {}
-        news = [self._adopt(commit, former) for commit in commits if key(commit)]
+        changed = [self._adopt(commit, former) for commit in commits if key(commit)]
         for entry, number in former.items():
             self.renumbered.setdefault(number, entry)
-        return any(news)
+        return any(changed)
 
     def commit(self, run: Run) -> bool:
         """Commit what all of a run's ranks hold. Returns whether anything changed."""
@@ -126,21 +126,21 @@ class Ledger:
         ranks = (run.members[rank].snapshot(version) for rank in range(run.world_size))
         snapshots = [each for each in ranks if each]
         manifest = documents_pb2.Manifest(layouts=[each.layout for each in snapshots])
-        digests = self._library.seal_digest_list(each.digests for each in snapshots)
-        return self._library.seal(documents_pb2.Document(manifest=manifest)), digests
+        digests = self._cache.seal_digest_list(each.digests for each in snapshots)
+        return self._cache.seal(documents_pb2.Document(manifest=manifest)), digests
 
     def _adopt(self, commit: Commit, former: dict[Entry, int]) -> bool:
         entry = self.find(commit)
-        news = entry is None or entry.commit.revision < commit.revision
+        changed = entry is None or entry.commit.revision < commit.revision
         if entry is None:
             entry = Entry(copy(commit))
             self.entries = dict(sorted([*self.entries.items(), (entry.key, entry)]))
-        if news:
+        if changed:
             entry.commit.revision = commit.revision
             self._renumber(former)
-        if entry.manifest is None and (manifest := self._library.get(commit.manifest)):
-            entry.manifest, news = manifest, True
-        return news
+        if entry.manifest is None and (manifest := self._cache.get(commit.manifest)):
+            entry.manifest, changed = manifest, True
+        return changed
 
     def _renumber(self, former: dict[Entry, int]) -> None:
         """Move later commits up, past those that we have only now heard of.

@@ -52,19 +52,19 @@ def _fleet(weights: WeightSet) -> pb.Fleet:
         warning=warning(weights.runs, ledger),
         waiting_for=next_commit(weights.runs, ledger),
         settling=weights.settling,
-        stores=[_store(session, weights) for session in weights.stores.stocks],
+        stores=[_store(session, weights) for session in weights.stores.contents],
         renumbered={number: entry.commit for number, entry in ledger.renumbered.items()},
     )
 
 
 def _store(session: Session, weights: WeightSet) -> pb.Store:
-    state, stock, ledger = session.state.store, weights.stores.stocks[session], weights.ledger
-    stored = (entry for at, entry in ledger.entries.items() if at in stock.stored)
+    state, contents, ledger = session.state.store, weights.stores.contents[session], weights.ledger
+    stored = (entry for at, entry in ledger.entries.items() if at in contents.stored)
     failed = next((each for each in state.failures if each.commit.weight_set == weights.name), None)
     return pb.Store(
         pod=session.pod,
         revisions=[entry.commit.revision for entry in stored],
-        behind=bool(weights.yet_to_store(stock)),
+        behind=bool(weights.yet_to_store(contents)),
         failure=failed.failure if failed else None,
         failed_on_latest=bool(failed and ledger.find(failed.commit) is ledger.latest),
         damage=state.damage,

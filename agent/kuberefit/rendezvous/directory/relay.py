@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from kuberefit.net.protocol import Key, key, loaded_tiles, own_store, replica_store
+from kuberefit.net.protocol import Key, key, loaded_tiles, own_tiles, replica_tiles
 from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.tree import Node, Tree
@@ -136,7 +136,7 @@ def _ranks_holdings(session: Session, local: LocalReplicaState) -> dict[int, Hol
         rank.rank: Holding(
             contact=rank.mover,
             label=session.label(f"rank {rank.rank} of replica {local.group}"),
-            store=own_store(rank.instance),
+            tile_set=own_tiles(rank.instance),
             in_rank=True,
         )
         for rank in local.ranks
@@ -148,7 +148,7 @@ def _holding(session: Session, local: LocalReplicaState, reader: Location) -> Ho
     return Holding(
         contact=session.contact,
         label=session.label(f"replica {local.group}"),
-        store=replica_store(local.weight_set, local.group),
+        tile_set=replica_tiles(local.weight_set, local.group),
         crosses=crossed(session.location, reader),
     )
 
@@ -169,31 +169,31 @@ class Stores:
 
     def __init__(self, weight_set: str) -> None:
         self._weight_set = weight_set
-        self.stocks: dict[Session, StoreContents] = {}
+        self.contents: dict[Session, StoreContents] = {}
 
     def note(self, session: Session) -> frozenset[Key]:
         """Take a session's new state, and return the commits that it has newly stored or loaded."""
-        old, state = self.stocks.pop(session, StoreContents()), session.state
+        old, state = self.contents.pop(session, StoreContents()), session.state
         if not state.HasField("store"):
             return frozenset()
         new = StoreContents(self._keys(state.store.stored), self._keys(state.store.loaded))
-        self.stocks[session] = new
+        self.contents[session] = new
         return (new.stored - old.stored) | (new.loaded - old.loaded)
 
     def has_stored(self, at: Key) -> bool:
-        return any(at in stock.stored for stock in self.stocks.values())
+        return any(at in contents.stored for contents in self.contents.values())
 
     def has_loaded(self, at: Key) -> bool:
-        return any(at in stock.loaded for stock in self.stocks.values())
+        return any(at in contents.loaded for contents in self.contents.values())
 
     def holdings(self, at: Key, reader: Location) -> list[Holding]:
         """Return the stores that have a version in memory, the nearest first."""
-        sessions = [session for session, stock in self.stocks.items() if at in stock.loaded]
+        sessions = [session for session, contents in self.contents.items() if at in contents.loaded]
         return [
             Holding(
                 contact=session.contact,
                 label=session.label("the store"),
-                store=loaded_tiles(self._weight_set),
+                tile_set=loaded_tiles(self._weight_set),
                 crosses=crossed(session.location, reader),
                 stored=True,
             )

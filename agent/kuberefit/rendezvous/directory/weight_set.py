@@ -12,7 +12,7 @@ from kuberefit.net.protocol import (
     DRAFT_SET,
     Key,
     is_held,
-    own_store,
+    own_tiles,
     pin_of,
     require_names,
     target_of,
@@ -39,7 +39,7 @@ class RestOfDirectory(Protocol):
 
     clock: Callable[[], float]
     calendar: Callable[[], float]
-    library: DocumentCache
+    cache: DocumentCache
     policy: Policy
     has_policy: bool
     sessions: dict[str, Session]
@@ -60,7 +60,7 @@ class WeightSet:
     def __init__(self, name: str, job: RestOfDirectory) -> None:
         self.name, self._job = name, job
         self.runs = Runs(job.calendar)
-        self.ledger = Ledger(name, job.library)
+        self.ledger = Ledger(name, job.cache)
         self.relay = Relay(self.origin)
         self.stores = Stores(name)
         self.replicas: dict[str, Replica] = {}
@@ -142,12 +142,12 @@ class WeightSet:
         locals_ = [local for local in session.state.replicas if local.weight_set == self.name]
         commits = [local.commit for local in locals_]
         commits += [rank.holds for local in locals_ for rank in local.ranks]
-        news = self._adopt(self._job.believed(session, self.name, commits))
+        changed = self._adopt(self._job.believed(session, self.name, commits))
         if before.publishers or session.state.publishers:
-            news |= self._apply_publishers(session, before)
+            changed |= self._apply_publishers(session, before)
         touched: list[Replica] = []
         if before.HasField("store") or session.state.HasField("store"):
-            news |= self._apply_store(session)
+            changed |= self._apply_store(session)
             touched += self._reading
         groups = {local.group for local in before.replicas if local.weight_set == self.name}
         for group in sorted(groups - {local.group for local in locals_}):
@@ -163,10 +163,10 @@ class WeightSet:
             entry = self.ledger.find(local.commit)
             missing = entry is not None and not self.readable(entry)
             self.relay.note_holder(session, local)
-            news |= missing and entry is not None and self.readable(entry)
+            changed |= missing and entry is not None and self.readable(entry)
             self._note_for_trainers(session, local)
         self._advance(touched)
-        if news:
+        if changed:
             self.refresh()
 
     def follow_policy(self) -> None:
@@ -236,12 +236,12 @@ class WeightSet:
         for local in session.state.replicas:
             if local.weight_set == self.name:
                 view.replicas.append(self._replica_view(session, local))
-        if session in self.stores.stocks and self.ledger.entries:
-            view.store[self.name].CopyFrom(self._store_view(self.stores.stocks[session]))
+        if session in self.stores.contents and self.ledger.entries:
+            view.store[self.name].CopyFrom(self._store_view(self.stores.contents[session]))
 
-    def yet_to_store(self, stock: StoreContents) -> list[Entry]:
+    def yet_to_store(self, contents: StoreContents) -> list[Entry]:
         """Return the readable commits that a store lacks, oldest first."""
-        lacking = takewhile(stock.lacks, reversed(self.ledger.entries.values()))
+        lacking = takewhile(contents.lacks, reversed(self.ledger.entries.values()))
         return list(filter(self.readable, lacking))[::-1]
 
     def origin(self, at: Key) -> Location | None:
@@ -256,11 +256,11 @@ class WeightSet:
         trainers = []
         for rank, member in run.members.items() if run else ():
             state, label = member.state, member.session.label(f"trainer rank {rank}")
-            stores = {False: (member.session.contact, state.instance)}
+            sets = {False: (member.session.contact, state.instance)}
             if state.HasField("mover"):
-                stores[True] = state.mover, own_store(state.instance)
-            for in_rank, (contact, name) in stores.items():
-                holding = pb.Holding(contact=contact, label=label, store=name, trainer_rank=rank)
+                sets[True] = state.mover, own_tiles(state.instance)
+            for in_rank, (contact, name) in sets.items():
+                holding = pb.Holding(contact=contact, label=label, tile_set=name, trainer_rank=rank)
                 holding.in_rank, holding.crosses = in_rank, crossed(member.session.location, reader)
                 trainers.append(holding)
         at = commit.run_id, commit.version
@@ -314,19 +314,19 @@ class WeightSet:
             companions=sorted(each.name for each in sets if each.is_companion),
         )
 
-    def _store_view(self, stock: StoreContents) -> pb.StoreView:
+    def _store_view(self, contents: StoreContents) -> pb.StoreView:
         target = self.ledger.at(self._target_revision)
         view = pb.StoreView(target=target.commit if target else None)
-        if due := self.yet_to_store(stock):
+        if due := self.yet_to_store(contents):
             view.oldest.CopyFrom(due[0].commit)
             view.newest.CopyFrom(due[-1].commit)
             replicas = () if self.held else self.replicas.values()
             view.replicas_first = any(replica.is_taking(due[-1]) for replica in replicas)
-        if wanted := self._wanted_from(stock):
+        if wanted := self._wanted_from(contents):
             view.wanted.CopyFrom(wanted.commit)
         return view
 
-    def _wanted_from(self, stock: StoreContents) -> Entry | None:
+    def _wanted_from(self, contents: StoreContents) -> Entry | None:
         """Choose the one revision that a store is to load.
 
         No install is robbed of it. Otherwise the job's target goes first, so that a replica that is
@@ -334,8 +334,8 @@ class WeightSet:
         """
         target, best = self.untriggered_target, None
         for replica in self._reading:
-            if (entry := replica.to_read) and entry.key in stock.stored:
-                loaded = entry.key in stock.loaded
+            if (entry := replica.to_read) and entry.key in contents.stored:
+                loaded = entry.key in contents.loaded
                 claim = loaded and replica.busy, entry is target, loaded
                 needed = loaded or replica.fetch_failure() or not self.readable(entry)
                 if needed and (best is None or claim > best[0]):
@@ -355,9 +355,9 @@ class WeightSet:
     # Bookkeeping
 
     def _adopt(self, commits: Iterable[Commit]) -> bool:
-        news = self.ledger.adopt(map(self._noted, commits))
+        changed = self.ledger.adopt(map(self._noted, commits))
         self._follow_pin()
-        return news
+        return changed
 
     def _noted(self, commit: Commit) -> Commit:
         require_names(commit.run, commit.run_id, commit.manifest, commit.digests)
@@ -371,25 +371,25 @@ class WeightSet:
 
     def _apply_store(self, session: Session) -> bool:
         store = session.state.store
-        news = self._adopt(each for each in store.stored if each.weight_set == self.name)
+        changed = self._adopt(each for each in store.stored if each.weight_set == self.name)
         self.ledger.floor = max(self.ledger.floor, store.last_revisions.get(self.name, 0))
         gained = filter(None, map(self.ledger.entries.get, self.stores.note(session)))
-        return news or not all(map(self._running_pods_hold, gained))
+        return changed or not all(map(self._running_pods_hold, gained))
 
     def _apply_publishers(self, session: Session, before: pb.AgentState) -> bool:
-        was = self._trainers_news()
+        was = self._trainers_summary()
         current = [each for each in session.state.publishers if each.weight_set == self.name]
         for instance in {p.instance for p in before.publishers} - {p.instance for p in current}:
             self.runs.drop(session, instance)
         runs = [self.runs.update(session, publisher) for publisher in current]
         _include(self._trainers, session, bool(current))
-        news = was != self._trainers_news()
+        changed = was != self._trainers_summary()
         for run in dict.fromkeys(runs):
             if run and run.id and self._job.has_policy:
-                news |= self.ledger.commit(run)
-        return news or self._retained != self._held_by_trainers()
+                changed |= self.ledger.commit(run)
+        return changed or self._retained != self._held_by_trainers()
 
-    def _trainers_news(self) -> object:
+    def _trainers_summary(self) -> object:
         """Pick out what concerns everybody when it changes, beside the commits."""
         runs = self.runs.by_id.values()
         refused = [(run.lost, {each.version for each in run.refusals.values()}) for run in runs]
@@ -401,7 +401,7 @@ class WeightSet:
         new_edges = local.edges and local.edges not in self._edges
         if new_edges:
             every = [each for r in self.replicas.values() for each in r.locals.values()]
-            self._edges = {e.edges: self._job.library[e.edges] for e in every if e.edges}
+            self._edges = {e.edges: self._job.cache[e.edges] for e in every if e.edges}
         if new_edges or was_slow != bool(self._slow_readers):
             _wake(self._trainers)
 
@@ -419,7 +419,7 @@ class WeightSet:
             self.turns.note(replica)
         if leased != set(self._leased):
             _wake(self._trainers)
-        _wake(self.stores.stocks)
+        _wake(self.stores.contents)
 
     def _account(self, replica: Replica, was_whole: bool) -> None:
         if old := self._leases.pop(replica, None):
