@@ -39,8 +39,7 @@ def _decide(request: Json, api: Api, settings: Settings) -> Json:
         return _refuse(503, f"cannot read RefitJob {name!r}: {error}")
     if not job or job.deleting:
         return _refuse(
-            403,
-            f"the label {names.JOB_LABEL} names RefitJob {name!r}, {NO_SUCH_JOB} {namespace!r}",
+            403, f"the label {names.JOB_LABEL} names RefitJob {name!r}, {NO_SUCH_JOB} {namespace!r}"
         )
     try:
         release = release_of(job, running, settings)

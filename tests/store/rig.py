@@ -8,11 +8,11 @@ from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.net.address import Address
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.sources import Manifest
+from kuberefit.store.chains import TakenVersion
 from kuberefit.store.files import Folder
 from kuberefit.store.history import History
 from kuberefit.store.record import Cut
 from kuberefit.store.service import Store
-from kuberefit.store.writing import TakenVersion
 from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.catalog import Catalog, TensorSpec
 from kuberefit.tiles.host import HostArena

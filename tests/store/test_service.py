@@ -14,7 +14,7 @@ from kuberefit import Client, RefitTimeout, Shard
 from kuberefit.agent import sidecar
 from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
-from kuberefit.store import reading, service
+from kuberefit.store import chains, service
 from kuberefit.store.files import Folder
 from kuberefit.store.history import History
 from kuberefit.store.service import Store
@@ -155,8 +155,8 @@ def test_a_nearer_holder_goes_first_and_a_replica_says_when_it_waits_for_the_dis
     fill(job, path, 2)
     RunningStore(job, path)
     eventually(lambda: stored(job))
-    gate, read = Gate(job), reading.Reader.read
-    monkeypatch.setattr(reading.Reader, "read", lambda *arguments: gate() or read(*arguments))
+    gate, read = Gate(job), chains.Reader.read
+    monkeypatch.setattr(chains.Reader, "read", lambda *arguments: gate() or read(*arguments))
     pods = [job.pod(name) for name in ("first", "second")]
     receiver = engine(job, rendezvous=pods[0].address)[1]
     eventually(lambda: "read revision 2 from its disk" in job.replica("first").waiting_for)

@@ -11,10 +11,10 @@ from kuberefit.errors import RefitError
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_NAME
 from kuberefit.store import checkpoints
+from kuberefit.store.chains import Reader
 from kuberefit.store.checkpoints import Stored, make_header
 from kuberefit.store.files import BadStore, Folder, replacing
 from kuberefit.store.history import History
-from kuberefit.store.reading import Reader
 from kuberefit.store.record import Record, stretches
 from kuberefit.tiles.catalog import Catalog, TensorSpec
 

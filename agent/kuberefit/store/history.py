@@ -9,7 +9,8 @@ from pathlib import Path
 
 from kuberefit.net.documents import DocumentCache, encode_ints
 from kuberefit.net.protocol import Key, copy
-from kuberefit.store import writing
+from kuberefit.store import chains
+from kuberefit.store.chains import Chain, DoesNotPay, Reader, TakenVersion
 from kuberefit.store.files import (
     PARTIAL,
     Damaged,
@@ -19,9 +20,7 @@ from kuberefit.store.files import (
     require_size,
     write_message,
 )
-from kuberefit.store.reading import Chain, Reader
 from kuberefit.store.record import Cut, FileKind, Record, numbered, stretches, tiling_file
-from kuberefit.store.writing import DoesNotPay, TakenVersion
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.fleet_pb2 import Commit
@@ -93,7 +92,7 @@ class History:
 
     def add(self, version: TakenVersion) -> None:
         """Store a version. Its record is written last, so until then nothing names its files."""
-        writing.require_one_value(version)
+        chains.require_one_value(version)
         self._mend()
         number = max([0, *self._records, *self.damage]) + 1
         if not self._folder.exists():
@@ -111,7 +110,7 @@ class History:
             message.changes.CopyFrom(changes)
         else:
             message.whole = number
-            writing.write_whole(record.whole_file, version)
+            chains.write_whole(record.whole_file, version)
         write_message(record.path, message)
         self._records[number], self.cuts[manifest], self.last = record, version.cut, version.commit
 
@@ -199,7 +198,7 @@ class History:
             for each in chain[1:]:
                 require_size(each.changes_file, each.changes_bytes)
             with suppress(DoesNotPay):
-                return writing.write_changes(record.changes_file, version, chain)
+                return chains.write_changes(record.changes_file, version, chain)
         return None
 
     @staticmethod
@@ -210,7 +209,7 @@ class History:
         return len(records) >= count or sum(r.changes_bytes for r in records) > share * model_bytes
 
     def _fold(self, chain: Chain) -> None:
-        writing.fold(chain)
+        chains.fold(chain)
         old = chain[-1]
         message = copy(old.message)
         message.ClearField("changes")

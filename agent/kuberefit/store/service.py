@@ -35,10 +35,10 @@ from kuberefit.net.staging import Staging
 from kuberefit.net.timing import Backoff
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
+from kuberefit.store.chains import TakenVersion
 from kuberefit.store.files import BadStore, Damaged, Folder
 from kuberefit.store.history import History
 from kuberefit.store.record import Cut
-from kuberefit.store.writing import TakenVersion
 from kuberefit.tiles.arena import PatchPlaces
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.patch_log import Step

@@ -232,12 +232,7 @@ class SnapshotWriter:
         return new
 
     def write(
-        self,
-        slot: Slot,
-        version: int,
-        shards: LocalShards,
-        plan: PublishPlan,
-        patch_share: float,
+        self, slot: Slot, version: int, shards: LocalShards, plan: PublishPlan, patch_share: float
     ) -> Written:
         """Run the pass. A tile gets a patch if that takes at most `patch_share` of its bytes."""
         last = self._newest.contents if self._newest and patch_share else None

@@ -11,8 +11,7 @@ import typer
 
 def command(
     rendezvous: Annotated[
-        str | None,
-        typer.Option(help="Default: $KUBEREFIT_RENDEZVOUS, else the pod's sidecar."),
+        str | None, typer.Option(help="Default: $KUBEREFIT_RENDEZVOUS, else the pod's sidecar.")
     ] = None,
 ) -> None:
     """Check this machine or container, and say how to mend what is wrong.

@@ -56,10 +56,7 @@ class Opaque(Recipe):
         """Check that these values make a whole refit, and keep the variant with which they do."""
         super().prove(fetch)
         errors, others = [], [each for each in self._loading.variants() if each != self._loading]
-        for variant in (
-            self._loading,
-            *others,
-        ):
+        for variant in (self._loading, *others):
             if (error := self._dry_run(variant, fetch)) is None:
                 self._loading = variant
                 return

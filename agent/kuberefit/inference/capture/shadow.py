@@ -30,11 +30,7 @@ from kuberefit.inference.capture.trace import Area, Trace, is_plain
 
 class Shadow:
     def __init__(
-        self,
-        model: torch.nn.Module,
-        load: Callable[..., Any],
-        live: Iterable[Tensor],
-        trace: Trace,
+        self, model: torch.nn.Module, load: Callable[..., Any], live: Iterable[Tensor], trace: Trace
     ) -> None:
         reach = Reach(model, load)
         self._trace = trace
