@@ -84,7 +84,7 @@ def test_a_holder_offers_only_the_tiles_whose_numbers_and_digests_it_has():
     strangers = [-1, 0, numbers[1] + 1, numbers[0] + 1, 2**63 - 1, -(2**63)]
     asked = np.array([(n, digest) for n in [*numbers, *strangers] for digest in (10, 12, 13)]).T
     query = Lacking(asked[0], asked[0], asked[0], asked[1], 0 * asked[0]).query("s", version=5)
-    offered = decode_ints(server.offer(query).rows)
+    offered = np.delete(np.arange(len(asked.T)), decode_ints(server.offer(query).absent))
     assert asked.T[offered].tolist() == [[numbers[0], 10], [numbers[2], 12]]
 
 

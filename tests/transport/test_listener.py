@@ -47,7 +47,7 @@ def echoing():
         listener.asked.append(request.query.tiles)
         if request.query.tile_set:
             raise InvalidMessage(f"There is no {request.query.tile_set}.")
-        return PeerResponse(offer={"rows": request.query.tiles})
+        return PeerResponse(offer={"absent": request.query.tiles})
 
     listener.handlers["queries"] = lambda connection, _: answer_queries(connection, echo)
     return listener
@@ -66,7 +66,7 @@ def client():
 
 
 def ask(client, contact, data=b"hello"):
-    return client.call(contact, PeerRequest(query={"tiles": data})).offer.rows
+    return client.call(contact, PeerRequest(query={"tiles": data})).offer.absent
 
 
 def call(listener):

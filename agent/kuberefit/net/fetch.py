@@ -104,7 +104,7 @@ class TileSetSink:
         # The ranks pull whole tiles themselves. A count of 0 or WHOLE means the same as a size.
         no_patch: Mask = offer.patch_counts <= 0
         self._tiles.record(offer.rows[no_patch], offer.patch_counts[no_patch])
-        self._report(offer.rows[no_patch])
+        self._report(int(offer.lacking.sizes[no_patch].sum()))
         return no_patch
 
     def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
@@ -118,7 +118,7 @@ class TileSetSink:
 
     def take_patches(self, rows: Ints) -> None:
         self._tiles.take_patches(rows, self._patches.take(rows))
-        self._report(rows[~self._tiles.missing(rows)])
+        self._report(int(self._tiling.sizes[rows].sum(where=~self._tiles.missing(rows))))
 
     def room_for_tiles(self, rows: Ints) -> Ints:
         assert self._tiles.arena is not None
@@ -126,14 +126,15 @@ class TileSetSink:
         return self._tiles.arena.addresses(self._tiling.offsets[rows])
 
     def take_tiles(self, rows: Ints) -> Mask:
-        threads = total(self._tiling.sizes[rows]) // BYTES_PER_DIGEST_THREAD
-        right = self._tiles.take_tiles(rows, min(MAX_DIGEST_THREADS, threads) or 1)
-        self._report(rows[right])
+        nbytes = total(self._tiling.sizes[rows])
+        threads = min(MAX_DIGEST_THREADS, nbytes // BYTES_PER_DIGEST_THREAD) or 1
+        right = self._tiles.take_tiles(rows, threads)
+        self._report(nbytes - int(self._tiling.sizes[rows[~right]].sum()))
         return right
 
-    def _report(self, done: Ints) -> None:
+    def _report(self, nbytes: int) -> None:
         with self._tiles.lock:
-            self._done_bytes += int(self._tiling.sizes[done].sum())
+            self._done_bytes += nbytes
         self._mover.tiles.announce()
         self._on_progress(self._done_bytes)
 

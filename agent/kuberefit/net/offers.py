@@ -12,7 +12,7 @@ import numpy as np
 
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import decode_ints, encode_ints
+from kuberefit.net.documents import decode_ints, encode_ints, in_range
 from kuberefit.net.protocol import require
 from kuberefit.tiles.arena import Mask, Rows
 from kuberefit.tiles.tileset import TileSet
@@ -41,9 +41,8 @@ class Lacking(NamedTuple):
         return Lacking(*(column[which] for column in self))
 
     def query(self, tile_set: str, version: int) -> TileQuery:
-        columns = self.tiles, self.digests, self.versions
-        query = TileQuery(tile_set=tile_set, version=version)
-        query.tiles, query.digests, query.versions = map(encode_ints, columns)
+        query = TileQuery(tile_set=tile_set, version=version, versions=_encode_alike(self.versions))
+        query.tiles, query.digests = encode_ints(self.tiles), encode_ints(self.digests)
         return query
 
 
@@ -60,17 +59,17 @@ class Offer:
 
     @classmethod
     def decode(cls, holding: Holding, asked: Lacking, message: TileOffer) -> Offer:
-        which = decode_ints(message.rows)
-        inside = not len(which) or (which[0] >= 0 and which[-1] < len(asked.rows))
-        in_order = inside and (which[1:] > which[:-1]).all()
-        require(in_order, "it offers tiles that were not asked for")
-        columns = message.addresses, message.patch_counts
-        addresses, counts = (decode_ints(each, len(which)) for each in columns)
+        addresses, absent = decode_ints(message.addresses), decode_ints(message.absent)
+        require(in_range(absent, len(asked.rows)), "it names tiles that were not asked for")
+        offered = np.full(len(asked.rows), bool(len(addresses)))
+        offered[absent] = False
+        require(offered.sum() == len(addresses), "it offers tiles that were not asked for")
+        counts = _decode_alike(message.patch_counts, len(addresses))
         sizes = decode_ints(message.patch_sizes)
         counted = ((counts >= WHOLE) & (counts <= len(sizes))).all()
         require(counted and counts[counts > 0].sum() == len(sizes), "its patches do not add up")
         starts = decode_ints(message.patch_addresses, len(sizes))
-        lacking = asked if len(which) == len(asked.rows) else asked.take(which)
+        lacking = asked if len(addresses) == len(asked.rows) else asked.take(offered)
         offer = cls(holding, lacking, addresses, counts, starts, sizes)
         if len(sizes):
             small = ((sizes > 0) & (sizes <= lacking.sizes[offer._owners])).all()
@@ -191,25 +190,36 @@ class TileServer:
 
     def offer(self, query: TileQuery) -> TileOffer | None:
         numbers = decode_ints(query.tiles)
-        digests, versions = (decode_ints(c, len(numbers)) for c in (query.digests, query.versions))
-        best: tuple[TileSet, Ints, Ints] | None = None
+        digests = decode_ints(query.digests, len(numbers))
+        best: tuple[int, TileSet, Ints, Mask] | None = None
         # The set that has the most of them answers. A tie goes to the one that is named for that
         # version, since an older snapshot is the next to be overwritten.
         sets = self._sets.get(query.tile_set, ())
         for tiles in sorted(sets, key=lambda each: query.version not in each.versions[:1]):
             rows, held = tiles.find(numbers, digests)
-            if len(chosen := np.flatnonzero(held)) > (len(best[1]) if best else 0):
-                best = tiles, chosen, rows[chosen]
-            if len(chosen) == len(numbers):
+            if (count := int(np.count_nonzero(held))) > (best[0] if best else 0):
+                best = count, tiles, rows, held
+            if count == len(numbers):
                 break
         if best is None:
             return None
-        tiles, chosen, rows = best
-        chains, offsets = tiles.patches_from(rows, versions[chosen]), tiles.tiling.offsets[rows]
+        count, tiles, rows, held = best
+        versions = _decode_alike(query.versions, len(numbers))
+        if count < len(numbers):
+            rows, versions = rows[held], versions[held]
+        chains, offsets = tiles.patches_from(rows, versions), tiles.tiling.offsets[rows]
         return TileOffer(
-            rows=encode_ints(chosen),
+            absent=encode_ints(np.flatnonzero(~held)),
             addresses=encode_ints(tiles.arena.addresses(offsets) if tiles.arena else 0 * offsets),
-            patch_counts=encode_ints(chains.counts),
+            patch_counts=_encode_alike(chains.counts),
             patch_addresses=encode_ints(chains.addresses),
             patch_sizes=encode_ints(chains.sizes),
         )
+
+
+def _encode_alike(values: Ints) -> bytes:
+    return encode_ints(values[:1] if (values == values[:1]).all() else values)
+
+
+def _decode_alike(data: bytes, count: int) -> Ints:
+    return np.repeat(decode_ints(data), count) if len(data) == 8 else decode_ints(data, count)

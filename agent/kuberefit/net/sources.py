@@ -227,8 +227,10 @@ class Sources:
         return Target(digests, commit.run_id, commit.version, no_delta), [listing, *documents]
 
     def _named_by_commit(self, name: str) -> Document:
-        """Get a document from the parent, else the rendezvous, else whoever has it."""
-        found, cache = {name: self._mover.cache.get(name)}, self._mover.cache
+        """Get a document from the route or the parent, else the rendezvous, else anyone."""
+        cache = self._mover.cache
+        routed = {each.id: each for each in cache.admit(self.attempt.route().documents)}
+        found = {name: routed.get(name) or cache.get(name)}
         self._ask_parent_for(found)
         if found[name] is None:
             found |= {each.id: each for each in cache.admit(self._holders.lookup.fetch([name]))}

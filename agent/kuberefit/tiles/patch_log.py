@@ -77,12 +77,12 @@ class PatchLog:
 
     def chains(self, rows: Ints, since: Ints, until: Ints, tile_sizes: Ints) -> Chains:
         """Find the patches that bring each of these tiles from its `since` to its `until`."""
-        oldest, newest = since.min(), until.max()
+        known, newest = since != UNKNOWN, until.max()
+        oldest = since.min(initial=newest, where=known)
         steps = [step for step in self.steps if oldest < step.version <= newest]
         nothing = np.zeros(0, np.int64)
         if not steps:
-            unchanged = (since == until) & (since != UNKNOWN)
-            return Chains(np.where(unchanged, 0, WHOLE), nothing, nothing)
+            return Chains(np.where(known & (since == until), 0, WHOLE), nothing, nothing)
         # A row for each step, and a column for each tile.
         sizes = np.stack(
             [s.sizes[rows] * ((since < s.version) & (s.version <= until)) for s in steps]

@@ -46,17 +46,17 @@ class TileQuery(_message.Message):
     def __init__(self, tile_set: _Optional[str] = ..., version: _Optional[int] = ..., tiles: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class TileOffer(_message.Message):
-    __slots__ = ("rows", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "endpoint")
-    ROWS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("absent", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "endpoint")
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PATCH_COUNTS_FIELD_NUMBER: _ClassVar[int]
     PATCH_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PATCH_SIZES_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
-    rows: bytes
+    absent: bytes
     addresses: bytes
     patch_counts: bytes
     patch_addresses: bytes
     patch_sizes: bytes
     endpoint: _transport_pb2.Endpoint
-    def __init__(self, rows: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., endpoint: _Optional[_Union[_transport_pb2.Endpoint, _Mapping]] = ...) -> None: ...
+    def __init__(self, absent: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., endpoint: _Optional[_Union[_transport_pb2.Endpoint, _Mapping]] = ...) -> None: ...

@@ -407,7 +407,7 @@ class LocalReplicaView(_message.Message):
     def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ..., companions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("plan", "parent", "same_base", "ranks")
+    __slots__ = ("plan", "parent", "same_base", "ranks", "documents")
     class RanksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -419,11 +419,13 @@ class Route(_message.Message):
     PARENT_FIELD_NUMBER: _ClassVar[int]
     SAME_BASE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     plan: str
     parent: Holding
     same_base: bool
     ranks: _containers.MessageMap[int, Holding]
-    def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ..., ranks: _Optional[_Mapping[int, Holding]] = ...) -> None: ...
+    documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
+    def __init__(self, plan: _Optional[str] = ..., parent: _Optional[_Union[Holding, _Mapping]] = ..., same_base: bool = ..., ranks: _Optional[_Mapping[int, Holding]] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("contact", "label", "tile_set", "trainer_rank", "in_rank", "crosses", "stored")

@@ -32,6 +32,8 @@ T = TypeVar("T")
 MAX_DEPARTURES = 4096
 # Under this many bytes a second, sending a tile costs far more than making and applying a patch.
 SLOW_LINK = 1e9
+# A digest list up to this size, which is that of 16 ranks, goes with each reader's route.
+MAX_ROUTED_BYTES = 272
 
 
 class RestOfDirectory(Protocol):
@@ -293,13 +295,16 @@ class WeightSet:
         replica = self.replicas[local.group]
         target, answers, drives = replica.target, replica.answers, local.HasField("driver")
         ranks = [rank.instance for rank in local.ranks]
+        route, digests = self.relay.route(session, local.group), target and target.digests
+        if route and digests and len(digests.data) <= MAX_ROUTED_BYTES:
+            route.documents.append(digests.sealed)
         sets = self._job.sets.values() if self.name == DEFAULT_SET and replica.plugin else ()
         return pb.LocalReplicaView(
             group=local.group,
             weight_set=self.name,
             ranks=ranks,
             target=target.commit if target and replica.whole else None,
-            route=self.relay.route(session, local.group),
+            route=route,
             answers={name: answers[name] for name in ranks if name in answers},
             decision=replica.decision,
             pending=bool(replica.owed),
