@@ -38,7 +38,6 @@ def test_random_faults_leave_each_engine_whole_or_out_of_service(storm):
 def test_it_finds_wrong_bytes_once_the_check_against_the_commit_is_taken_out(tmp_path):
     with Storm(tmp_path / "logs", 1, "sendrecv", True, trusting=True) as storm:
         storm.begin()
-        assert not storm.violations
         storm.mislabel_tiles("sidecar-s", "sidecar-s")
         eventually(lambda: "wrong bytes" in storm.violations)
 

@@ -68,7 +68,7 @@ def test_every_version_of_a_mixture_of_experts_reaches_both_engines_over_nixl(tm
 
 def test_one_wrong_element_fails_the_demo(model):
     code = (
-        "from kuberefit.cli import main; from kuberefit.tools.demo import steps;"
+        "from kuberefit.cli import main; from kuberefit.cli.demo import steps;"
         "steps.ENGINE = 'tests.cli.test_demo:FaultyEngine'; main()"
     )
     with running([sys.executable, "-c", code, "demo"], model) as (demo, _):

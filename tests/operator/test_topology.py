@@ -23,6 +23,8 @@ def test_one_copy_enters_each_zone_and_each_host_and_the_status_shows_how(platfo
         labels = {ZONE: node[0], HOST: node, "rack": "r"}
         platform.api.send("POST", "/api/v1/nodes", {"metadata": {"name": node, "labels": labels}})
     job = platform.create_job(platform.namespace("topology"), "grpo")
+    # As between real nodes. On one host, a parent that is starting NIXL can look stalled.
+    job.set(transport="sendrecv")
     home, *pods = job.add_pods(**{node: {"node": node} for node in ("a0", "b0", "a1", "b1")})
     trainer = Trainer(home)
     with ExitStack() as stack, trainer.publisher, kuberefit.Client(home.socket) as client:

@@ -1,4 +1,4 @@
-"""The only place where tests of whole refits reach into a rank's or an agent's private state."""
+"""Named ways for tests of whole refits to reach into a rank's or an agent's private state."""
 
 import numpy as np
 

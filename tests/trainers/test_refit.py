@@ -77,7 +77,7 @@ def test_hsdp_copies_share_the_load(ranks):
     tables = [BoxTable.of(h.catalog, [(p.name, p.box) for p in h.pieces]) for h in helds]
     assembly = assemble([cut(h.catalog, t, Edges()) for h, t in zip(helds, tables, strict=True)])
     sizes = assembly.tiles[assembly.elected].nbytes(assembly.catalog)
-    sent = np.bincount(assembly.ranks(assembly.elected), sizes, WORLD)
+    sent = np.bincount(assembly.numbers(assembly.elected) >> 32, sizes, WORLD)
     assert sent.min() > sent.sum() / WORLD / 2
 
 

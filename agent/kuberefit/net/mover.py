@@ -35,7 +35,7 @@ MAX_CALLS_AT_ONCE = 16
 
 
 class Mover:
-    """Serves this process's tile stores to peers, and reaches theirs. Any thread may call it.
+    """Serves this process's TileSets to peers, and reaches theirs. Any thread may call it.
 
     `folder` is where to make arenas that other processes map. With none, they are private.
     """

@@ -63,20 +63,22 @@ class ParentSpeedCheck:
     """Notices when the replica that a reader follows is holding it up.
 
     `best_rate` is that of the reader's fastest large pull so far, in bytes a second, or 0.
-    The wait for the parent's documents, since `began`, counts against the parent too.
     """
 
-    def __init__(self, best_rate: float, began: float) -> None:
-        self._began = began
+    def __init__(self, best_rate: float) -> None:
         self._best_rate, self._interval = best_rate, PROBE_SECONDS
         self._state = Following.PARENT
         # When this stretch began, with the bytes of tiles then lacking, and the bytes pulled.
         self._start: tuple[float, int, int] | None = None
         self._parent_rate = 0.0
 
+    def stalled(self) -> None:
+        """Note that the parent did not get its documents in time, so others are tried first."""
+        self._interval = 0
+
     def step(self, now: float, lacking: int, pulled: int) -> Following:
         """Say whom to read from. Call it before each round."""
-        began, lacked, had_pulled = self._start = self._start or (self._began, lacking, pulled)
+        began, lacked, had_pulled = self._start = self._start or (now, lacking, pulled)
         elapsed = max(now - began, 1e-6)
         rate = (lacked - lacking) / elapsed
         if self._state is Following.PROBE:
@@ -86,7 +88,7 @@ class ParentSpeedCheck:
         elif self._state is Following.PARENT and elapsed >= self._interval:
             as_usual = 0 < self._best_rate < PROBE_ADVANTAGE * (pulled - had_pulled) / elapsed
             self._state = Following.PARENT if as_usual else Following.PROBE
-            self._parent_rate, self._interval = rate, 2 * self._interval
+            self._parent_rate, self._interval = rate, 2 * (self._interval or PROBE_SECONDS)
             self._start = now, lacking, pulled
         return self._state
 
@@ -191,7 +193,7 @@ class Sources:
         self._mover, self._holders, self.attempt = holders.mover, holders, attempt
         self._failed, self._began = attempt.stats.failed, time.monotonic()
         self._strikes: Counter[str] = Counter()
-        self._speed_check = ParentSpeedCheck(attempt.best_rate, self._began)
+        self._speed_check = ParentSpeedCheck(attempt.best_rate)
         self._looked_for_patches = False
 
     # Documents
@@ -253,9 +255,10 @@ class Sources:
 
     def _ask_parent_for(self, found: Found) -> None:
         """Wait a while for the parent to get them, or a whole fleet would ask the trainers."""
-        while None in found.values() and time.monotonic() < self._began + PROBE_SECONDS:
+        while None in found.values() and (parent := self._parent(self.attempt.route())):
             self.attempt.check()
-            if (parent := self._parent(self.attempt.route())) is None:
+            if time.monotonic() > self._began + PROBE_SECONDS:
+                self._speed_check.stalled()
                 return
             self._ask_for(parent, _absent(found), found, PARENT_SECONDS)
 

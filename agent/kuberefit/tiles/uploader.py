@@ -65,8 +65,8 @@ class GpuUploader:
     @staticmethod
     def to(device: torch.device) -> GpuUploader:
         with _making:
-            conveyor = _uploaders[device] = _uploaders.get(device) or GpuUploader(device)
-            return conveyor
+            uploader = _uploaders[device] = _uploaders.get(device) or GpuUploader(device)
+            return uploader
 
     def carry_tiles(
         self, arena: HostArena, places: Places, use: Callable[[Ints, Places], None]
