@@ -49,8 +49,8 @@ def build() -> list[Path]:
         progress(f"Making {rootfs.name}")
         _bootstrap(rootfs, packages)
     progress("Downloading wheels")
-    _download_wheels()
     check_out_the_old_release()
+    _download_wheels()
     # buildah writes to /run, /var/lib and /etc, so it gets mounts of its own, and no network.
     unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
     subprocess.run(
@@ -103,6 +103,7 @@ def _download_wheels() -> None:
         f"torch=={version('torch').partition('+')[0]}",
         *PROJECT["build-system"]["requires"],
         *PROJECT["project"]["dependencies"],
+        *tomllib.loads((OLD_SOURCE / "pyproject.toml").read_text())["project"]["dependencies"],
         *extras["operator"],
         *extras["agent"],
     ]
