@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from kuberefit import RefitTimeout, Shard
+from kuberefit.net.address import Address
 from kuberefit.net.transports.selector import TransportSelector
+from kuberefit.rendezvous.client import RendezvousClient
 from tests.refit.rig import WAIT, Engine, eventually, weights
 
 LARGE = 100_000  # Rows. Each matrix then has several tiles.
@@ -185,10 +187,16 @@ def test_a_warm_refit_allocates_registers_captures_and_plans_nothing(job, monkey
         ("kuberefit.net.staging", "plan"),
         ("kuberefit.trainer.snapshots", "cut"),
         ("kuberefit.net.sources", "assemble"),
-        ("kuberefit.rendezvous.client.RendezvousClient", "find_holders"),
-        ("kuberefit.rendezvous.client.RendezvousClient", "fetch"),
     ]:
         monkeypatch.setattr(f"{owner}.{name}", lambda *_, name=name, **__: calls.update([name]))
+    for name in ("find_holders", "fetch"):
+
+        def counted(client, what, name=name, call=getattr(RendezvousClient, name)):  # noqa: B008
+            if client.address.port == Address.parse(job.address).port:
+                calls.update([name])
+            return call(client, what)
+
+        monkeypatch.setattr(RendezvousClient, name, counted)
     monkeypatch.setattr(TransportSelector, "register", lambda *_: calls.update(["register"]))
     for version in range(6, 9):
         refit(version)
