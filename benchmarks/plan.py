@@ -73,9 +73,9 @@ def measure(engine, catalog, layouts):
     marks.append(time.process_time())
     wall = time.perf_counter() - start
     peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    ratio = plan.wire_bytes / estimate.distinct_bytes(catalog, needs)
+    ratio = int(plan.sizes.sum()) / estimate.distinct_bytes(catalog, needs)
     spent = (after - before for before, after in itertools.pairwise(marks))
-    return Cost(*spent, wall, peak_kib / 2**20, len(plan.tiles), ratio)
+    return Cost(*spent, wall, peak_kib / 2**20, len(plan), ratio)
 
 
 def run(label, settings, trainers):

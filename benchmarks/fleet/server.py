@@ -71,10 +71,10 @@ def _run_command() -> None:
             if (late := time.monotonic() - due) > longest:
                 print(longest := late, flush=True)
 
-    async def keep_time(service: Service) -> None:
+    async def run_timers(service: Service) -> None:
         await asyncio.gather(timers(service), report_stalls())
 
-    timers, Service.keep_time = Service.keep_time, keep_time
+    timers, Service.run_timers = Service.run_timers, run_timers
     main()
 
 
