@@ -45,6 +45,7 @@ class Publisher:
         require_finite: If True, `publish` raises NotFinite for a NaN or an Inf. If False, the
             version goes out with a warning.
         vocab_size: Leaves out the rows past this many in the embedding and the output layer.
+        replace: Takes the weight set over from a trainer that is alive.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Publisher:
         transport: str = "auto",
         require_finite: bool = False,
         vocab_size: int | None = None,
+        replace: bool = False,
     ) -> None:
         options = PublishOptions(
             keep=_keep(snapshot),
@@ -87,6 +89,7 @@ class Publisher:
         rank, world_size, run = resolve(rank, world_size, run)
         identity = PublisherState(rank=rank, world_size=world_size, run=run)
         identity.weight_set, identity.adapter = self._weight_set, adapter is not None
+        identity.replace = arguments.flag("replace", replace)
         self._rank = TrainerRank(source, identity, options, rendezvous, transport)
 
     def publish(self, version: int) -> None:

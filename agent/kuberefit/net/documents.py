@@ -7,6 +7,7 @@ that later arithmetic relies on, because offsets and sizes end up as addresses.
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -29,7 +30,7 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.tiles.arena import Arena, Rows
 from kuberefit.tiles.boxes import BoxTable
-from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
+from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, Sample, TensorSpec
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges, Layout
 from kuberefit.tiles.patch_log import Step
@@ -39,6 +40,8 @@ from kuberefit.v1.rendezvous_pb2 import AgentState, Snapshot
 from kuberefit.v1.sidecar_pb2 import Changes, RankTiles, SnapshotOffer
 
 ID_BYTES = 16
+# It may lie in one folder, as a further chat template does.
+_FILE_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def encode_ints(values: Ints) -> bytes:
@@ -54,21 +57,35 @@ def decode_ints(data: bytes, count: int | None = None) -> Ints:
 def encode_catalog(catalog: Catalog) -> pb.Catalog:
     tensors = (
         pb.Catalog.Tensor(
-            name=name, dtype=dtype, shape=shape, cast_from=catalog.cast_from.get(name)
+            name=name,
+            dtype=dtype,
+            shape=shape,
+            cast_from=catalog.cast_from.get(name),
+            buffer=name in catalog.buffers,
         )
         for name, (dtype, shape) in catalog.tensors.items()
     )
+    base = {
+        name: pb.Sample(positions=encode_ints(np.array(positions)), values=values)
+        for name, (positions, values) in catalog.base.items()
+    }
     return pb.Catalog(
-        tensors=tensors, aliases=catalog.aliases, adapter=catalog.adapter, config=catalog.config
+        tensors=tensors,
+        aliases=catalog.aliases,
+        adapter=catalog.adapter,
+        config=catalog.config,
+        files=catalog.files,
+        base=base,
     )
 
 
 def decode_catalog(message: pb.Catalog) -> Catalog:
     count = len(message.tensors)
-    require(count + len(message.aliases) <= MAX_TENSORS, f"it has over {MAX_TENSORS} tensors")
+    named = count + len(message.aliases) + len(message.base)
+    require(named <= MAX_TENSORS, f"it has over {MAX_TENSORS} tensors")
     tensors = {t.name: TensorSpec(t.dtype, tuple(t.shape)) for t in message.tensors}
     require(len(tensors) == count, "a tensor is named twice")
-    require_names("", *tensors, *message.aliases)
+    require_names("", *tensors, *message.aliases, *message.base, *message.files)
     for dtype, shape in set(tensors.values()):
         require(dtype in ITEM_SIZES, f"the dtype {dtype[:40]!r} is unknown")
         require(len(shape) <= MAX_DIMS, f"a tensor has over {MAX_DIMS} dims")
@@ -79,7 +96,20 @@ def decode_catalog(message: pb.Catalog) -> Catalog:
     cast_from = {t.name: t.cast_from for t in message.tensors if t.cast_from}
     require(set(cast_from.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
     aliases = dict(sorted(message.aliases.items()))
-    return Catalog(tensors, aliases, cast_from, message.adapter, message.config)
+    buffers = frozenset(t.name for t in message.tensors if t.buffer)
+    # An export writes these under their names.
+    require(all(map(_FILE_NAME.fullmatch, message.files)), "a file's name is not a plain one")
+    files = dict(sorted(message.files.items()))
+    base = {name: _decode_sample(message.base[name]) for name in sorted(message.base)}
+    return Catalog(
+        tensors, aliases, cast_from, message.adapter, message.config, buffers, files, base
+    )
+
+
+def _decode_sample(message: pb.Sample) -> Sample:
+    positions = decode_ints(message.positions, len(message.values))
+    require((positions >= 0).all(), "a sample's position is negative")
+    return Sample(tuple(positions.tolist()), tuple(message.values))
 
 
 def encode_boxes(boxes: BoxTable) -> pb.Boxes:
@@ -133,7 +163,8 @@ def decode_layout(message: pb.Layout, catalog: Catalog) -> Layout:
 
 def encode_edges(edges: Edges) -> pb.Edges:
     cuts = (pb.Edges.Cuts(name=n, dim=dim, at=at) for (n, dim), at in sorted(edges.cuts.items()))
-    return pb.Edges(compressed=zlib.compress(pb.Edges.List(cuts=cuts).SerializeToString()))
+    listed = pb.Edges.List(cuts=cuts, wider=edges.wider)
+    return pb.Edges(compressed=zlib.compress(listed.SerializeToString(deterministic=True)))
 
 
 def decode_edges(message: pb.Edges) -> Edges:
@@ -143,7 +174,8 @@ def decode_edges(message: pb.Edges) -> Edges:
     except (zlib.error, DecodeError) as error:
         raise InvalidMessage(f"Refused a message: {error}.") from None
     require(stream.eof and len(listed.cuts) <= MAX_TENSORS, "its cuts are too many or cut short")
-    return Edges({(cuts.name, cuts.dim): cuts.at for cuts in listed.cuts})
+    require(set(listed.wider.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
+    return Edges({(cuts.name, cuts.dim): cuts.at for cuts in listed.cuts}, listed.wider)
 
 
 def encode_tiling(tiling: Tiling) -> RankTiles:

@@ -41,6 +41,13 @@ class TensorSpec(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
+class Sample(NamedTuple):
+    """Some elements of a tensor. The positions are in the flattened tensor, and ascend."""
+
+    positions: tuple[int, ...]
+    values: tuple[float, ...]
+
+
 @dataclass(frozen=True)
 class Catalog:
     """Full tensors by name. `aliases` maps further names of a tied tensor to one in `tensors`."""
@@ -51,9 +58,14 @@ class Catalog:
     cast_from: Mapping[str, str] = field(default_factory=dict)
     # Set if the tensors are a PEFT adapter's: its configuration, as JSON.
     adapter: str = ""
-    # Set if they are a transformers model's: its config.json. Only an export reads it, so it is
-    # no part of `key`.
+    # Set if they are a transformers model's: its config.json.
     config: str = ""
+    # The tensors that no gradient trains, so that the ranks' copies of them may differ.
+    buffers: frozenset[str] = frozenset()
+    # By name, the other small files that `save_pretrained` would write. Only an export reads them.
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    # For an adapter: by name, a sample of each weight that it adapts.
+    base: Mapping[str, Sample] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> list[str]:
@@ -94,8 +106,9 @@ class Catalog:
 
     @cached_property
     def key(self) -> str:
-        notes = sorted(self.aliases.items()), sorted(self.cast_from.items()), self.adapter
-        content = list(self.tensors.items()), notes
+        """A hash of all that an engine's capture depends on."""
+        tables = [sorted(table.items()) for table in (self.aliases, self.cast_from, self.base)]
+        content = list(self.tensors.items()), tables, self.adapter, self.config
         return xxhash.xxh3_128_hexdigest(repr(content).encode())
 
     @classmethod
@@ -106,11 +119,20 @@ class Catalog:
         cast_from: dict[str, str] = {}
         adapters: set[str] = set()
         config = ""
+        buffers: set[str] = set()
+        trained: set[str] = set()
+        files: dict[str, bytes] = {}
+        samples: dict[str, dict[int, float]] = {}
         for part in {id(part): part for part in parts}.values():
             config = config or part.config
             adapters.add(part.adapter)
             aliases.update(part.aliases)
             cast_from.update(part.cast_from)
+            buffers |= part.buffers
+            trained |= part.tensors.keys() - part.buffers
+            files = {**part.files, **files}
+            for name, sample in part.base.items():  # Each rank samples the shards that it holds.
+                samples.setdefault(name, {}).update(zip(*sample, strict=True))
             for name, spec in part.tensors.items():
                 if tensors.setdefault(name, spec) != spec:
                     raise UnsupportedReshard(
@@ -123,4 +145,13 @@ class Catalog:
                 "Trainer ranks disagree on the adapter's configuration, or on whether they publish "
                 "an adapter. Pass the same adapter= on every rank."
             )
-        return cls(tensors, aliases, cast_from, max(adapters, default=""), config)
+        base = {name: _sample(elements) for name, elements in sorted(samples.items())}
+        adapter = max(adapters, default="")
+        return cls(
+            tensors, aliases, cast_from, adapter, config, frozenset(buffers - trained), files, base
+        )
+
+
+def _sample(elements: Mapping[int, float]) -> Sample:
+    positions = tuple(sorted(elements))
+    return Sample(positions, tuple(elements[position] for position in positions))

@@ -20,14 +20,23 @@ FREE_TILES = 64
 
 
 class Edges:
-    """Cut points by tensor name and dim, so that they outlive a change of catalog."""
+    """What readers ask of trainers, by tensor name, so that it outlives a change of catalog.
 
-    def __init__(self, cuts: Mapping[tuple[str, int], Iterable[int]] | None = None) -> None:
+    `cuts` has the points at which their boxes begin and end, by name and dim. `wider` has the dtype
+    of each tensor that an engine holds wider than `dtype=` would send it.
+    """
+
+    def __init__(
+        self,
+        cuts: Mapping[tuple[str, int], Iterable[int]] | None = None,
+        wider: Mapping[str, str] | None = None,
+    ) -> None:
+        self.wider = dict(wider or {})
         self.cuts = {key: sorted(set(at)) for key, at in (cuts or {}).items()}
         self._axes: dict[str, list[Ints]] = {}
 
     @classmethod
-    def of(cls, catalog: Catalog, needs: BoxTable) -> Edges:
+    def of(cls, catalog: Catalog, needs: BoxTable, wider: Mapping[str, str] | None = None) -> Edges:
         cuts = defaultdict(list)
         tensor = np.tile(needs.tensor, 2)
         for dim in range(catalog.dims):
@@ -35,15 +44,17 @@ class Edges:
             inner = (at > 0) & (at < catalog.shapes[tensor, dim])
             for key in np.unique(tensor[inner] * SPAN + at[inner]).tolist():
                 cuts[catalog.names[key // SPAN], dim].append(key % SPAN)
-        return cls(cuts)
+        return cls(cuts, wider)
 
     @classmethod
     def union(cls, parts: Iterable[Edges]) -> Edges:
         cuts: dict[tuple[str, int], list[int]] = defaultdict(list)
+        wider: dict[str, str] = {}
         for part in parts:
+            wider |= part.wider
             for key, at in part.cuts.items():
                 cuts[key] += at
-        return cls(cuts)
+        return cls(cuts, wider)
 
     def includes(self, other: Edges) -> bool:
         return other is self or all(
