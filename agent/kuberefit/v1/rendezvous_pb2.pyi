@@ -71,7 +71,7 @@ class AgentState(_message.Message):
     def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ...) -> None: ...
 
 class StoreState(_message.Message):
-    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote")
+    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal")
     class LastRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,7 @@ class StoreState(_message.Message):
     LAST_REVISIONS_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     REMOTE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     loaded: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     failures: _containers.RepeatedCompositeFieldContainer[StoreFailure]
@@ -93,7 +94,8 @@ class StoreState(_message.Message):
     last_revisions: _containers.ScalarMap[str, int]
     follows: bool
     remote: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Replica]
-    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ...) -> None: ...
+    refusal: _fleet_pb2.Failure
+    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class StoreFailure(_message.Message):
     __slots__ = ("commit", "failure")
@@ -104,7 +106,7 @@ class StoreFailure(_message.Message):
     def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class PublisherState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "refusal", "warning", "mover", "replace", "launch", "trial")
+    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "refusal", "warning", "mover", "replace", "launch", "trial", "lends")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +124,7 @@ class PublisherState(_message.Message):
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
+    LENDS_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -139,7 +142,8 @@ class PublisherState(_message.Message):
     replace: bool
     launch: str
     trial: bool
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., replace: bool = ..., launch: _Optional[str] = ..., trial: bool = ...) -> None: ...
+    lends: bool
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., replace: bool = ..., launch: _Optional[str] = ..., trial: bool = ..., lends: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("version", "failure")
