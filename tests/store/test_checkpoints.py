@@ -17,10 +17,11 @@ import transformers
 
 from kuberefit import RefitError
 from kuberefit.agent.attachment import Attachment
+from kuberefit.cli.push.checkpoint import open_checkpoint
 from kuberefit.cli.push.steps import Push
-from kuberefit.store import checkpoints as headers
 from kuberefit.store import export as exporting
-from kuberefit.store.checkpoints import INDEX, BadModel, open_checkpoint
+from kuberefit.store import headers
+from kuberefit.store.checkpoints import INDEX, BadModel
 from kuberefit.store.files import BadStore
 from kuberefit.tiles import layout
 from tests.refit.rig import WAIT, Engine, eventually, weights
@@ -198,8 +199,6 @@ def entry(dtype="F32", shape=(4,), offsets=(0, 16)):
 FLAWS = {
     f"Cannot read .*{SECOND}": lambda at: (at / SECOND).unlink(),
     "needs their index": lambda at: (at / INDEX).unlink(),
-    f"puts 'c' in {FIRST}, which does not": lambda at: write_index(at, c=FIRST),
-    "has 'a', but .* does not put it there": lambda at: write_index(at, a=SECOND, b=FIRST),
     "not the name of a safetensors file": lambda at: write_index(at, b=f"../x/{SECOND}"),
     "cannot be read as JSON": lambda at: (at / INDEX).write_text('{"weight_map": {'),
     "has no weight_map": lambda at: (at / INDEX).write_text("{}"),

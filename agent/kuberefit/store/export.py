@@ -12,8 +12,8 @@ from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_NAME
 from kuberefit.store import checkpoints
 from kuberefit.store.chains import Reader
-from kuberefit.store.checkpoints import Stored, make_header
 from kuberefit.store.files import BadStore, Folder, replacing
+from kuberefit.store.headers import Stored, make_header
 from kuberefit.store.history import History
 from kuberefit.store.record import Record, stretches
 from kuberefit.tiles.catalog import Catalog, TensorSpec

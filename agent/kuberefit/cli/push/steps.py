@@ -12,6 +12,7 @@ from kuberefit import arguments, kernels
 from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.pipe import Arenas
 from kuberefit.agent.sidecar import is_being_stored
+from kuberefit.cli.push.checkpoint import Checkpoint
 from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.net.documents import DocumentCache, decode_edges, offer_of
 from kuberefit.net.mover import THREADS
@@ -26,7 +27,6 @@ from kuberefit.net.protocol import (
 from kuberefit.net.sources import Attempt, Holders, Sources
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.steering import by_set
-from kuberefit.store.checkpoints import Checkpoint
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.host import MappedFiles
