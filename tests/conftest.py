@@ -1,5 +1,6 @@
 import os
 import signal
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -45,6 +46,13 @@ def pytest_runtest_setup(item):
 
         if not torch.accelerator.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """A test may leave replicas stuck, for which a Publisher that a fixture closes would wait."""
+    with mock.patch("kuberefit.agent.linger._wait"):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

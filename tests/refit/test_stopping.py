@@ -8,8 +8,8 @@ import time
 import pytest
 
 from kuberefit import Client
+from kuberefit.agent.linger import serve_last_version
 from kuberefit.agent.loop import Agent
-from kuberefit.agent.sidecar import serve_last_version
 from kuberefit.agent.snapshots import ServedSnapshots
 from kuberefit.errors import OutOfSharedMemory, UnsupportedReshard
 from kuberefit.rendezvous.identity import Identity

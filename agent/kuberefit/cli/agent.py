@@ -47,8 +47,9 @@ def command(
     linger: Annotated[
         bool | None,
         typer.Option(
-            help="After SIGTERM, serve a trainer's last version until the replicas have it. "
-            "Default: with --job."
+            help="After SIGTERM, serve a trainer's last version until somebody has it, even if no "
+            "replica is there yet. Default: with --job. Without, only the live replicas and the "
+            "store are waited for."
         ),
     ] = None,
     http_port: Annotated[
@@ -62,9 +63,10 @@ def command(
     Example: kuberefit agent --rendezvous-file job.address --socket /dev/shm/j/agent.sock
     """
     from kuberefit.agent.drivers import make
+    from kuberefit.agent.linger import serve_last_version
     from kuberefit.agent.loop import Agent
     from kuberefit.agent.machines.pod import AgentSettings
-    from kuberefit.agent.sidecar import Sidecar, serve_last_version
+    from kuberefit.agent.sidecar import Sidecar
     from kuberefit.cli.daemon import Followed, StopSignal, serve_http
     from kuberefit.net.credentials import Access
     from kuberefit.net.protocol import DEFAULT_SET
@@ -115,8 +117,10 @@ def command(
 
         while not stopped(options.FILE_SECONDS):
             pass
-        if bool(job) if linger is None else linger:
-            serve_last_version(agent, stopped)
-        sidecar.close()
+        try:
+            if linger is not False:
+                serve_last_version(agent, stopped, until_held=bool(linger or job))
+        finally:
+            sidecar.close()
     finally:
         agent.close()

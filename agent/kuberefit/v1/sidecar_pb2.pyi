@@ -33,7 +33,7 @@ class Changes(_message.Message):
     def __init__(self, since: _Optional[int] = ..., version: _Optional[int] = ..., arena: _Optional[str] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "damage", "refusal", "arenas")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "damage", "refusal", "verdict", "goodbye", "arenas")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,8 @@ class ToAgent(_message.Message):
     RANK_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
     ARENAS_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: SnapshotOffer
@@ -49,8 +51,10 @@ class ToAgent(_message.Message):
     rank: _rendezvous_pb2.RankState
     damage: Damage
     refusal: _rendezvous_pb2.Refusal
+    verdict: _rendezvous_pb2.Verdict
+    goodbye: bool
     arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., verdict: _Optional[_Union[_rendezvous_pb2.Verdict, _Mapping]] = ..., goodbye: bool = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("protocol", "transport", "publisher", "receiver", "release")
@@ -132,7 +136,7 @@ class Damage(_message.Message):
     def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., tiles: _Optional[bytes] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("welcome", "trainer", "edges", "capture", "handover", "engine", "refusal", "repair", "arenas")
+    __slots__ = ("welcome", "trainer", "edges", "capture", "handover", "engine", "refusal", "repair", "trial", "arenas")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +145,7 @@ class ToRank(_message.Message):
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     REPAIR_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
     ARENAS_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     trainer: TrainerRankView
@@ -150,8 +155,9 @@ class ToRank(_message.Message):
     engine: EngineRankView
     refusal: _fleet_pb2.Failure
     repair: Repair
+    trial: Capture
     arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., trainer: _Optional[_Union[TrainerRankView, _Mapping]] = ..., edges: _Optional[_Union[ReaderEdges, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., handover: _Optional[_Union[Handover, _Mapping]] = ..., engine: _Optional[_Union[EngineRankView, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., repair: _Optional[_Union[Repair, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., trainer: _Optional[_Union[TrainerRankView, _Mapping]] = ..., edges: _Optional[_Union[ReaderEdges, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., handover: _Optional[_Union[Handover, _Mapping]] = ..., engine: _Optional[_Union[EngineRankView, _Mapping]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., repair: _Optional[_Union[Repair, _Mapping]] = ..., trial: _Optional[_Union[Capture, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("rendezvous", "interface")
