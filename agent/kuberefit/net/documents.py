@@ -66,8 +66,10 @@ def encode_catalog(catalog: Catalog) -> pb.Catalog:
         for name, (dtype, shape) in catalog.tensors.items()
     )
     base = {
-        name: pb.Sample(positions=encode_ints(np.array(positions)), values=values)
-        for name, (positions, values) in catalog.base.items()
+        name: pb.Sample(
+            shape=shape, positions=encode_ints(np.array(at)), values=values, error=error
+        )
+        for name, (shape, at, values, error) in catalog.base.items()
     }
     return pb.Catalog(
         tensors=tensors,
@@ -108,8 +110,11 @@ def decode_catalog(message: pb.Catalog) -> Catalog:
 
 def _decode_sample(message: pb.Sample) -> Sample:
     positions = decode_ints(message.positions, len(message.values))
-    require((positions >= 0).all(), "a sample's position is negative")
-    return Sample(tuple(positions.tolist()), tuple(message.values))
+    require(len(message.shape) <= MAX_DIMS, f"a tensor has over {MAX_DIMS} dims")
+    shape = tuple(message.shape)
+    elements = min(math.prod(shape), MAX_TENSOR_BYTES)
+    require(in_range(positions, elements), "a sample lies outside its tensor")
+    return Sample(shape, tuple(positions.tolist()), tuple(message.values), message.error)
 
 
 def encode_boxes(boxes: BoxTable) -> pb.Boxes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -42,10 +42,23 @@ class TensorSpec(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Some elements of a tensor. The positions are in the flattened tensor, and ascend."""
+    """Some elements of a tensor of `shape`. The positions are in the flat tensor, and ascend."""
 
+    shape: tuple[int, ...]
     positions: tuple[int, ...]
     values: tuple[float, ...]
+    # The values' relative error, which is above 0 if the trainer holds the tensor quantised.
+    error: float = 0.0
+
+    @classmethod
+    def merge(cls, parts: Sequence[Sample]) -> Sample:
+        """Join the elements that each rank holds. Of copies, the lowest rank's count."""
+        elements: dict[int, float] = {}
+        for part in reversed(parts):
+            elements.update(zip(part.positions, part.values, strict=True))
+        positions = tuple(sorted(elements))
+        values = tuple(elements[position] for position in positions)
+        return cls(parts[0].shape, positions, values, max(part.error for part in parts))
 
 
 @dataclass(frozen=True)
@@ -122,7 +135,7 @@ class Catalog:
         buffers: set[str] = set()
         trained: set[str] = set()
         files: dict[str, bytes] = {}
-        samples: dict[str, dict[int, float]] = {}
+        samples: dict[str, list[Sample]] = {}
         for part in {id(part): part for part in parts}.values():
             config = config or part.config
             adapters.add(part.adapter)
@@ -131,27 +144,31 @@ class Catalog:
             buffers |= part.buffers
             trained |= part.tensors.keys() - part.buffers
             files = {**part.files, **files}
-            for name, sample in part.base.items():  # Each rank samples the shards that it holds.
-                samples.setdefault(name, {}).update(zip(*sample, strict=True))
+            for name, sample in part.base.items():
+                samples.setdefault(name, []).append(sample)
             for name, spec in part.tensors.items():
                 if tensors.setdefault(name, spec) != spec:
-                    raise UnsupportedReshard(
-                        f"Trainer ranks disagree on {name}: one publishes {tensors[name]} and "
-                        f"another {spec}. A Shard's shape is that of the full tensor."
-                    )
+                    raise _disagreement(name, tensors[name], spec)
         aliases = {name: to for name, to in aliases.items() if name not in tensors}
         if len(adapters) > 1:
             raise UnsupportedReshard(
                 "Trainer ranks disagree on the adapter's configuration, or on whether they publish "
                 "an adapter. Pass the same adapter= on every rank."
             )
-        base = {name: _sample(elements) for name, elements in sorted(samples.items())}
+        base = {name: Sample.merge(each) for name, each in sorted(samples.items())}
         adapter = max(adapters, default="")
         return cls(
             tensors, aliases, cast_from, adapter, config, frozenset(buffers - trained), files, base
         )
 
 
-def _sample(elements: Mapping[int, float]) -> Sample:
-    positions = tuple(sorted(elements))
-    return Sample(positions, tuple(elements[position] for position in positions))
+def _disagreement(name: str, one: TensorSpec, another: TensorSpec) -> UnsupportedReshard:
+    advice = (
+        "Pass the same dtype= on every rank. If an engine has just asked for this tensor uncast, "
+        "publish the next version."
+        if one.shape == another.shape
+        else "A Shard's shape is that of the full tensor."
+    )
+    return UnsupportedReshard(
+        f"Trainer ranks disagree on {name}: one publishes {one} and another {another}. {advice}"
+    )

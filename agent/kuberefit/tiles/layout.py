@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kuberefit.errors import IncompleteRefit
 from kuberefit.kernels.tiles import Ints
@@ -33,7 +34,9 @@ class Edges:
     ) -> None:
         self.wider = dict(wider or {})
         self.cuts = {key: sorted(set(at)) for key, at in (cuts or {}).items()}
-        self._axes: dict[str, list[Ints]] = {}
+        # For the catalog with this key, which was the last that was cut.
+        self._key = ""
+        self._axes: list[Ints] = []
 
     @classmethod
     def of(cls, catalog: Catalog, needs: BoxTable, wider: Mapping[str, str] | None = None) -> Edges:
@@ -63,13 +66,14 @@ class Edges:
 
     def axes(self, catalog: Catalog) -> list[Ints]:
         """Return for each dim the cuts that are worth making, as sorted `tensor * SPAN + at`."""
-        if catalog.key not in self._axes:
+        if catalog.key != self._key:
             keys: list[list[int]] = [[] for _ in range(catalog.dims)]
             for name in {name for name, _ in self.cuts} & catalog.tensors.keys():
                 for dim, at in self._affordable(name, catalog.tensors[name]):
                     keys[dim] += [catalog.index[name] * SPAN + point for point in at]
-            self._axes[catalog.key] = [np.sort(np.array(axis, np.int64)) for axis in keys]
-        return self._axes[catalog.key]
+            self._axes = [np.sort(np.array(axis, np.int64)) for axis in keys]
+            self._key = catalog.key
+        return self._axes
 
     def _affordable(self, name: str, spec: TensorSpec) -> Iterable[tuple[int, list[int]]]:
         nbytes = spec.nbytes
@@ -136,9 +140,10 @@ class Assembly:
     # Every rank's tiles. Rank r has those from `starts[r]` to `starts[r + 1]`.
     tiles: BoxTable
     starts: Ints
-    # The tiles that readers take. Where ranks hold copies of a shard, all readers take the same
-    # copy, so replicas agree even if the copies do not.
+    # The tiles that readers take. Where ranks hold copies of a shard, all readers take the same.
     elected: Ints
+    # The tiles that must agree wherever they overlap: all but the buffers' that nobody takes.
+    compared: Ints
 
     def numbers(self, rows: Ints) -> Ints:
         """Return the numbers by which peers know the tiles at these rows."""
@@ -181,22 +186,43 @@ def assemble(layouts: Sequence[Layout]) -> Assembly:
     shards = BoxTable.concat(shard_tables)
     chosen = np.zeros(len(shards), bool)
     holders = np.repeat(np.arange(len(layouts)), [len(table) for table in shard_tables])
-    chosen[_elect(shards, shards.nbytes(catalog), holders)] = True
+    is_buffer = np.array([name in catalog.buffers for name in catalog.names], bool)[shards.tensor]
+    chosen[_elect(shards, shards.nbytes(catalog), holders, is_buffer)] = True
+    chosen[_covered(catalog, shards, np.flatnonzero(chosen & is_buffer))] = False
     _prove_cover(catalog, shards[chosen])
     starts = np.cumsum([0, *map(len, tile_tables)])
-    elected = np.flatnonzero(chosen[np.concatenate(parents)])
-    return Assembly(catalog, BoxTable.concat(tile_tables), starts, elected)
+    parent = np.concatenate(parents)
+    elected, compared = (np.flatnonzero(each[parent]) for each in (chosen, chosen | ~is_buffer))
+    return Assembly(catalog, BoxTable.concat(tile_tables), starts, elected, compared)
 
 
-def _elect(shards: BoxTable, nbytes: Ints, holders: Ints) -> Ints:
-    """Choose one copy of each shard. Those with the same first holder go round, largest first."""
+def _elect(shards: BoxTable, nbytes: Ints, holders: Ints, is_buffer: NDArray[np.bool_]) -> Ints:
+    """Choose one copy of each shard. Those with the same first holder go round, largest first.
+
+    A buffer's copies may differ, so they all come from the lowest rank, as in DDP's checkpoints.
+    """
     order, starts = shards.twins()
     copies = np.diff(starts, append=len(order))
     first = order[starts]
     turn = np.empty(len(starts), np.int64)
     turn[np.lexsort([-nbytes[first], holders[first]])] = np.arange(len(starts))
-    elected: Ints = order[starts + turn % copies]
+    elected: Ints = order[starts + np.where(is_buffer[first], 0, turn % copies)]
     return elected
+
+
+def _covered(catalog: Catalog, shards: BoxTable, rows: Ints) -> list[int]:
+    """Find those of these shards that the ones before them, which are lower ranks', cover."""
+    some = shards[rows]
+    earlier = defaultdict(list)
+    for mine, theirs in zip(*(each.tolist() for each in some.overlaps(some)), strict=True):
+        if theirs < mine:
+            earlier[mine].append(theirs)
+    boxes = [box for _, box in some.boxes(catalog)] if earlier else []
+    return [
+        int(rows[mine])
+        for mine, others in earlier.items()
+        if not subtract([boxes[mine]], (boxes[other] for other in others))
+    ]
 
 
 def _prove_cover(catalog: Catalog, shards: BoxTable) -> None:

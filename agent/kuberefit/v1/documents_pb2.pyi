@@ -57,12 +57,16 @@ class Catalog(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., config: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., base: _Optional[_Mapping[str, Sample]] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("positions", "values")
+    __slots__ = ("positions", "values", "shape", "error")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     positions: bytes
     values: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, positions: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    error: float
+    def __init__(self, positions: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., shape: _Optional[_Iterable[int]] = ..., error: _Optional[float] = ...) -> None: ...
 
 class Boxes(_message.Message):
     __slots__ = ("dims", "tensors", "low", "high")
