@@ -195,7 +195,7 @@ class Trainer(_message.Message):
     def __init__(self, pod: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., version: _Optional[int] = ..., attached: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for", "weight_set", "links", "trigger_problem")
+    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for", "weight_set", "links", "trigger_problem", "direct")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PODS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +213,7 @@ class Replica(_message.Message):
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     TRIGGER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     name: str
     pods: _containers.RepeatedScalarFieldContainer[str]
     ranks: int
@@ -230,7 +231,8 @@ class Replica(_message.Message):
     weight_set: str
     links: _containers.RepeatedCompositeFieldContainer[Link]
     trigger_problem: str
-    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., trigger_problem: _Optional[str] = ...) -> None: ...
+    direct: bool
+    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., direct: bool = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ("pod", "location", "parent", "parent_pod", "crosses", "bytes_per_second")

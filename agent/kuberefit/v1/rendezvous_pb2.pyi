@@ -10,18 +10,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JoinRequest(_message.Message):
-    __slots__ = ("hello", "documents", "state", "partial", "sets")
+    __slots__ = ("hello", "documents", "state", "partial")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
-    SETS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     documents: _containers.RepeatedCompositeFieldContainer[_documents_pb2.Sealed]
     state: AgentState
     partial: bool
-    sets: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., state: _Optional[_Union[AgentState, _Mapping]] = ..., partial: bool = ..., sets: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., state: _Optional[_Union[AgentState, _Mapping]] = ..., partial: bool = ...) -> None: ...
 
 class JoinResponse(_message.Message):
     __slots__ = ("view",)
@@ -30,7 +28,14 @@ class JoinResponse(_message.Message):
     def __init__(self, view: _Optional[_Union[View, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("agent", "pod", "commits", "policy", "contact", "location", "told_by", "signature")
+    __slots__ = ("agent", "pod", "commits", "policy", "contact", "location", "told_by", "signature", "signatures")
+    class SignaturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     AGENT_FIELD_NUMBER: _ClassVar[int]
     POD_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +44,7 @@ class Hello(_message.Message):
     LOCATION_FIELD_NUMBER: _ClassVar[int]
     TOLD_BY_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURES_FIELD_NUMBER: _ClassVar[int]
     agent: str
     pod: str
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
@@ -47,10 +53,11 @@ class Hello(_message.Message):
     location: _fleet_pb2.Location
     told_by: float
     signature: bytes
-    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ..., signature: _Optional[bytes] = ...) -> None: ...
+    signatures: _containers.ScalarMap[str, bytes]
+    def __init__(self, agent: _Optional[str] = ..., pod: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., contact: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., location: _Optional[_Union[_fleet_pb2.Location, _Mapping]] = ..., told_by: _Optional[float] = ..., signature: _Optional[bytes] = ..., signatures: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class AgentState(_message.Message):
-    __slots__ = ("triggers", "publishers", "replicas", "trigger_problem", "store")
+    __slots__ = ("triggers", "publishers", "replicas", "trigger_problem", "store", "gone_publishers", "gone_replicas", "gone_triggers", "stored_sets")
     class TriggersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -63,12 +70,20 @@ class AgentState(_message.Message):
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     TRIGGER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
+    GONE_PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
+    GONE_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    GONE_TRIGGERS_FIELD_NUMBER: _ClassVar[int]
+    STORED_SETS_FIELD_NUMBER: _ClassVar[int]
     triggers: _containers.ScalarMap[str, int]
     publishers: _containers.RepeatedCompositeFieldContainer[PublisherState]
     replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaState]
     trigger_problem: str
     store: StoreState
-    def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ...) -> None: ...
+    gone_publishers: _containers.RepeatedScalarFieldContainer[str]
+    gone_replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaState]
+    gone_triggers: _containers.RepeatedScalarFieldContainer[str]
+    stored_sets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., gone_triggers: _Optional[_Iterable[str]] = ..., stored_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoreState(_message.Message):
     __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal")
@@ -310,7 +325,7 @@ class Answer(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("commits", "policy", "publishers", "replicas", "settling", "life", "store", "held", "signature", "partial", "sets")
+    __slots__ = ("commits", "policy", "publishers", "replicas", "settling", "life", "store", "held", "signature", "partial", "sets", "signatures", "gone_publishers", "gone_replicas")
     class PublishersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -325,6 +340,13 @@ class View(_message.Message):
         key: str
         value: StoreView
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[StoreView, _Mapping]] = ...) -> None: ...
+    class SignaturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     COMMITS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +358,9 @@ class View(_message.Message):
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     SETS_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    GONE_PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
+    GONE_REPLICAS_FIELD_NUMBER: _ClassVar[int]
     commits: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     policy: _fleet_pb2.Policy
     publishers: _containers.MessageMap[str, PublisherView]
@@ -347,7 +372,10 @@ class View(_message.Message):
     signature: bytes
     partial: bool
     sets: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ..., held: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., signature: _Optional[bytes] = ..., partial: bool = ..., sets: _Optional[_Iterable[str]] = ...) -> None: ...
+    signatures: _containers.ScalarMap[str, bytes]
+    gone_publishers: _containers.RepeatedScalarFieldContainer[str]
+    gone_replicas: _containers.RepeatedCompositeFieldContainer[LocalReplicaView]
+    def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ..., held: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., signature: _Optional[bytes] = ..., partial: bool = ..., sets: _Optional[_Iterable[str]] = ..., signatures: _Optional[_Mapping[str, bytes]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ...) -> None: ...
 
 class StoreView(_message.Message):
     __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target")
@@ -364,7 +392,7 @@ class StoreView(_message.Message):
     def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
 
 class PublisherView(_message.Message):
-    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "replaced_by", "warning", "refusing", "dismissal", "contested")
+    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "replaced_by", "warning", "refusing", "dismissal", "contested", "unproved_digests")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -377,6 +405,7 @@ class PublisherView(_message.Message):
     REFUSING_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
     CONTESTED_FIELD_NUMBER: _ClassVar[int]
+    UNPROVED_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     leased: _containers.RepeatedScalarFieldContainer[int]
     target: int
@@ -389,7 +418,8 @@ class PublisherView(_message.Message):
     refusing: bool
     dismissal: _fleet_pb2.Failure
     contested: bool
-    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replaced_by: _Optional[str] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ...) -> None: ...
+    unproved_digests: _documents_pb2.Sealed
+    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replaced_by: _Optional[str] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ..., unproved_digests: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ...) -> None: ...
 
 class LocalReplicaView(_message.Message):
     __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions", "trial", "dismissal")
@@ -506,14 +536,20 @@ class FetchResponse(_message.Message):
     def __init__(self, document: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("partial",)
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    partial: bool
+    def __init__(self, partial: bool = ...) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("fleet",)
+    __slots__ = ("fleet", "partial", "gone_sets")
     FLEET_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    GONE_SETS_FIELD_NUMBER: _ClassVar[int]
     fleet: _fleet_pb2.Fleet
-    def __init__(self, fleet: _Optional[_Union[_fleet_pb2.Fleet, _Mapping]] = ...) -> None: ...
+    partial: bool
+    gone_sets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, fleet: _Optional[_Union[_fleet_pb2.Fleet, _Mapping]] = ..., partial: bool = ..., gone_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
     __slots__ = ("version", "state", "min_replicas", "timeout_seconds", "publisher", "weight_set", "run")
