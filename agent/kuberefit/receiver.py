@@ -9,7 +9,7 @@ import torch
 
 from kuberefit import arguments
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference.capture import capture
+from kuberefit.inference.capture import capture, ignored_by_environment
 from kuberefit.inference.capture.adapters import adapter_loader
 from kuberefit.inference.capture.recipe import Recipe
 from kuberefit.inference.capture.slots import slots
@@ -36,6 +36,8 @@ class Receiver:
         rank: This rank's number in the group.
         world_size: How many ranks the group has.
         frozen: Glob patterns of parameters that need no published tensor, or only a part of one.
+        ignore: Glob patterns of published tensors that this engine is meant to leave out. The
+            default is $KUBEREFIT_IGNORE, with commas between them.
         transport: "auto", "nixl" or "sendrecv".
         self_check: Whether to run the real loader after each install, and compare the results.
     """
@@ -52,6 +54,7 @@ class Receiver:
         rank: int = 0,
         world_size: int = 1,
         frozen: Iterable[str] = (),
+        ignore: Iterable[str] | None = None,
         transport: str = "auto",
         self_check: bool = False,
     ) -> None:
@@ -59,7 +62,8 @@ class Receiver:
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         arguments.function("load", load)
         weight_set = arguments.weight_set(name)
-        patterns, self_check = _patterns(frozen), arguments.flag("self_check", self_check)
+        patterns, self_check = _patterns("frozen", frozen), arguments.flag("self_check", self_check)
+        left_out = ignored_by_environment() if ignore is None else _patterns("ignore", ignore)
 
         @cache
         def devices() -> set[torch.device]:
@@ -72,7 +76,9 @@ class Receiver:
                 loader, base = adapter_loader(model, name, catalog.adapter)
                 untouched += base
             _refuse_offloaded(model, untouched)
-            return capture(model, loader, catalog, frozen=untouched, self_check=self_check)
+            return capture(
+                model, loader, catalog, frozen=untouched, ignore=left_out, self_check=self_check
+            )
 
         self._rank = EngineRank(
             recipe,
@@ -137,12 +143,10 @@ class Receiver:
         self.close()
 
 
-def _patterns(frozen: object) -> tuple[str, ...]:
-    patterns = (
-        [frozen] if isinstance(frozen, str) or not isinstance(frozen, Iterable) else [*frozen]
-    )
+def _patterns(name: str, globs: object) -> tuple[str, ...]:
+    patterns = [globs] if isinstance(globs, str) or not isinstance(globs, Iterable) else [*globs]
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"frozen must be glob patterns of parameters' names, not {frozen!r:.80}.")
+        raise TypeError(f"{name} must be glob patterns of tensors' names, not {globs!r:.80}.")
     return tuple(map(str, patterns))
 
 

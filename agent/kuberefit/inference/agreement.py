@@ -40,6 +40,13 @@ class Agreement:
     def see(self, view: EngineRankView) -> None:
         self.view = copy(view)
         self.state.finished_turn = max(self.state.finished_turn, view.finished_turn)
+        # A store that joins late can give the commit another number.
+        if key(view.target) and key(view.target) == key(self.state.holds):
+            self.state.holds.revision = view.target.revision
+
+    def compact(self) -> None:
+        """Free what the state has held before. Protobuf frees nothing in a message that lives."""
+        self.state = copy(self.state)
 
     @property
     def in_call(self) -> bool:
@@ -152,6 +159,7 @@ class Calls:
         """Tell the agent the state if it is new. Call it after each change of the agreement."""
         if (state := self._agreement.report()) != self._reported:
             self._reported = state
+            self._agreement.compact()
             self._connection.send(pb.ToAgent(rank=state))
         self._connection.lock.notify_all()
 

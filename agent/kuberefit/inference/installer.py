@@ -101,6 +101,10 @@ class Installer:
         self.recipe = recipe
         return pb.Needs(boxes=boxes)
 
+    def try_capture(self, request: pb.Capture) -> None:
+        """Raise what a capture would, and keep nothing of it."""
+        self._capture(decode_catalog(request.catalog))
+
     # A handover goes through these in order, while the engine serves
 
     def receive(self, handover: pb.Handover, arenas: Arenas) -> StagedVersion:
@@ -157,6 +161,7 @@ class Installer:
         if self._bound is None:
             version = staged.handover.commit.version
             raise InstallFailed(f"The model changed as the install of version {version} began.")
+        getattr(self.recipe, "check", bool)()
         if self._reader and self._scratch:
             self._reader.begin(staged.handover, refit, limits)
         self._bound.check(staged, holds)

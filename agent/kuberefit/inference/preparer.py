@@ -18,6 +18,7 @@ from kuberefit.agent.connection import AgentConnection
 from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import RefitError, RefitTimeout
 from kuberefit.inference.agreement import Agreement, Calls
+from kuberefit.inference.capture.casts import SentTooNarrow
 from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.installer import Installer, Mode
 from kuberefit.inference.reader import Limits
@@ -147,11 +148,15 @@ class Preparer:
     def refuse(
         self, error: Exception, catalog: str, commit: Commit, transient: bool | None = None
     ) -> None:
-        unexpected = not isinstance(error, RefitError)
-        log.error("%s", error, exc_info=unexpected, extra={"rank": self._agreement.state.rank})
+        needs = pb.Needs(catalog=catalog, failure=to_failure(error, transient), commit=commit)
+        if isinstance(error, SentTooNarrow):
+            # This is a request to the trainer. The agent makes a refusal of it if none answers.
+            needs.wider.update(error.wider)
+        else:
+            unexpected = not isinstance(error, RefitError)
+            log.error("%s", error, exc_info=unexpected, extra={"rank": self._agreement.state.rank})
         with self._connection.lock:
-            failure = to_failure(error, transient)
-            self._send_needs(pb.Needs(catalog=catalog, failure=failure, commit=commit))
+            self._send_needs(needs)
             self._calls.report()
 
     # On the connection's thread, or on that of a pull to the GPU
@@ -167,14 +172,30 @@ class Preparer:
             if needs is None:
                 self._postponed = True
                 return
-            needs.catalog, state = request.key, self._agreement.state
+            needs.catalog = request.key
             with self._connection.lock:
+                state = self._agreement.state
                 # The agent plans by these two, so it hears of them first.
                 state.direct = self._mode is Mode.DIRECT
                 state.ClearField("mover")
                 state.MergeFrom(RankState(mover=self._installer.mover))
                 self._calls.report()
                 self._send_needs(needs)
+
+    def judge(self, trial: pb.Capture) -> None:
+        """Tell the agent whether the model could take a version that is not committed yet."""
+        verdict = pb.Verdict(commit=trial.commit)
+        try:
+            with self._model, accelerators.visiting(self._installer.devices()):
+                if self._asleep():
+                    asleep = RefitError("The engine's weights are asleep.")
+                    verdict.failure.CopyFrom(to_failure(asleep, transient=True))
+                else:
+                    self._installer.try_capture(trial)
+        except Exception as error:
+            verdict.failure.CopyFrom(to_failure(error))
+        with self._connection.lock:
+            self._connection.send(pb.ToAgent(verdict=verdict))
 
     def receive(self, handover: pb.Handover, arenas: Arenas) -> None:
         self.stop_pulling()

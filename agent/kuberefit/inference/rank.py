@@ -304,6 +304,8 @@ class EngineRank:
                 self._connection.lock.notify_all()
         elif message.HasField("capture"):
             self._preparer.capture(message.capture)
+        elif message.HasField("trial"):
+            self._preparer.judge(message.trial)
         elif message.HasField("handover"):
             self._preparer.receive(message.handover, arenas)
 

@@ -6,15 +6,18 @@ is a recipe: `traced` if every step was seen, or `opaque` if values steer the lo
 """
 
 import gc
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
 from kuberefit.errors import RefitError
 from kuberefit.inference.capture import refusals
+from kuberefit.inference.capture.casts import SentTooNarrow
 from kuberefit.inference.capture.default import default_loader
 from kuberefit.inference.capture.dryrun import DryRun, Loading
 from kuberefit.inference.capture.opaque import Opaque
@@ -24,7 +27,7 @@ from kuberefit.inference.capture.traced import Traced
 from kuberefit.inference.capture.weights import Load
 from kuberefit.tiles.catalog import Catalog
 
-__all__ = ["Installable", "Recipe", "capture"]
+__all__ = ["Installable", "Recipe", "capture", "ignored_by_environment"]
 
 
 def capture(
@@ -33,18 +36,34 @@ def capture(
     catalog: Catalog,
     *,
     frozen: Iterable[str] = (),
+    ignore: Iterable[str] = (),
     self_check: bool = False,
     bookkeeping: tuple[str, ...] = (),
+    check: Callable[[], None] = lambda: None,
 ) -> Recipe:
     """Learn how `model` takes a version of `catalog`. Raises a RefitError if it cannot.
 
-    The model is never changed, and may serve on another thread meanwhile. `bookkeeping` names
-    attributes of modules that the loader updates, and that an install need not run it for.
+    The model is never changed, and may serve on another thread meanwhile. `frozen` has globs of
+    its tensors that need no source, and `ignore` of published ones that the loader is not to see.
+    `bookkeeping` names attributes of modules that the loader updates, and that an install need not
+    run it for. `check` becomes the recipe's.
     """
-    globs = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+    globs, left_out = _globs(frozen), _globs(ignore)
+    published = (*catalog.tensors, *catalog.aliases) if left_out else ()
+    ignored = frozenset(n for n in published if any(fnmatchcase(n, glob) for glob in left_out))
     with _gc_paused():
         load = default_loader(model, catalog) if load is None else load
-        return _first_that_works(Loading(model, load, catalog, globs, bookkeeping), self_check)
+        loading = Loading(model, load, catalog, globs, bookkeeping, check, ignored)
+        return _first_that_works(loading, self_check)
+
+
+def ignored_by_environment() -> tuple[str, ...]:
+    """Return the globs in $KUBEREFIT_IGNORE, which commas separate."""
+    return tuple(filter(None, map(str.strip, os.environ.get("KUBEREFIT_IGNORE", "").split(","))))
+
+
+def _globs(patterns: Iterable[str]) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
 def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
@@ -65,6 +84,8 @@ def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
         else:
             try:
                 return Traced(run, self_check)
+            except SentTooNarrow:
+                raise
             except RefitError as error:
                 errors.append(error)
     if doubted:

@@ -56,6 +56,10 @@ class Loading:
     catalog: Catalog
     frozen: tuple[str, ...]
     bookkeeping: tuple[str, ...]
+    # Raises if the model cannot take a version at the moment.
+    check: Callable[[], None]
+    # Published names that the engine is meant to leave out.
+    ignored: frozenset[str]
     paired: bool = True
     aliased: bool = True
     # Published names that it is not handed.
@@ -72,7 +76,7 @@ class Loading:
         """List what to try, in order: pairs or a true mapping, with a tie's aliases or without."""
         aliasing = (True, False) if self.catalog.aliases else (True,)
         return [
-            replace(self, hidden=hidden, paired=paired, aliased=aliased)
+            replace(self, hidden=hidden | self.ignored, paired=paired, aliased=aliased)
             for hidden, paired, aliased in product(self._hidings(), (True, False), aliasing)
         ]
 
@@ -212,10 +216,12 @@ class DryRun:
                 self.trace.record(
                     TracedStep(Effect.COMPUTE, reads, (own,), replaces=slot.parameter)
                 )
-            elif slot.parameter and not self.error:
+            elif not self.error and (
+                slot.parameter or (isinstance(new, Tensor) and not own.view.empty)
+            ):
                 self.error = UnsupportedReshard(
                     f"The loader replaces {slot.name}, which is {_describe(own.live())}, with "
-                    f"{_describe(new)}. A refit keeps every parameter where it is, so the loader "
+                    f"{_describe(new)}. A refit keeps every tensor where it is, so the loader "
                     "must copy into it, or assign the same shape and dtype."
                 )
 

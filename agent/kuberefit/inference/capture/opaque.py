@@ -25,8 +25,11 @@ class Opaque(Recipe):
     def __init__(self, run: DryRun) -> None:
         super().__init__(run)
         check_ties(run)
+        catalog, ignored = run.loading.catalog, run.loading.ignored
         tensors = {
-            n: spec for n, spec in run.loading.catalog.tensors.items() if 0 not in spec.shape
+            name: spec
+            for name, spec in catalog.tensors.items()
+            if 0 not in spec.shape and not ignored.issuperset(catalog.every_name[name])
         }
         self.needs = {name: [Box.whole(spec.shape)] for name, spec in tensors.items()}
         self.needed_bytes = sum(spec.nbytes for spec in tensors.values())

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.inference.capture import refusals, slots
+from kuberefit.inference.capture.addresses import addresses_kept
 from kuberefit.inference.capture.dryrun import DryRun, Loading
-from kuberefit.inference.capture.slots import addresses_kept
 from kuberefit.inference.capture.trace import MARK, bytes_of, installing
 from kuberefit.inference.capture.weights import Load, TensorPool, Weights
 from kuberefit.tiles.boxes import Box, BoxIndex, subtract
@@ -39,6 +39,9 @@ class Installable(Protocol):
 
     def prove(self, fetch: Fetch) -> None:
         """Raise if these values make no whole refit. It writes nothing, so the model may serve."""
+
+    def check(self) -> None:
+        """Raise if the model cannot take a version now. It comes just before each install."""
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return the cached copies from `data`, which is `box` of a source, as (to, from)."""
@@ -72,6 +75,9 @@ class Recipe(Installable, ABC):
 
     def prove(self, fetch: Fetch) -> None:
         refusals.prove(self._loading, self.needs, fetch)
+
+    def check(self) -> None:
+        self._loading.check()
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
         for group in self._sharded:

@@ -8,24 +8,21 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference.capture import messages
+from kuberefit.inference.capture import casts, messages
 from kuberefit.inference.capture.dryrun import DryRun, Loading
 from kuberefit.inference.capture.slots import saved_buffers
 from kuberefit.inference.capture.trace import (
     Area,
     Effect,
-    Flow,
     Memory,
     MemoryKind,
-    flows,
-    lossless,
 )
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.views import View, unfilled
@@ -44,9 +41,9 @@ def check(run: DryRun, used: Collection[str], warn: bool = True) -> tuple[str, .
     check_ties(run)
     _check_adapters(unused)
     _check_coverage(run, unused)
-    _check_scales(run, unused)
-    if warn:
-        _warn(run)
+    casts.check(run, unused, warn)
+    for warning in _of_buffers(run) if warn else ():
+        warnings.warn(warning, stacklevel=1)
     return tuple(unused)
 
 
@@ -90,16 +87,6 @@ def _only_padding_is_left(area: Area, parts: Sequence[View]) -> bool:
     data = live.reshape(-1).view(torch.uint8)
     last_row = data[max(0, written - len(data) // len(live)) : written]
     return bool(last_row.any()) and not data[written:].any()
-
-
-def _check_scales(run: DryRun, unused: Sequence[str]) -> None:
-    scales = {name.rpartition("_scale")[0]: name for name in unused if "_scale" in name}
-    for flow, target in _casts(run) if scales else ():
-        if flow.name in scales and flow.source.dtype.itemsize < target.itemsize:
-            raise UnsupportedReshard(
-                f"{flow.name} is quantised, and the loader casts it to {_short(target)} "
-                f"without {scales[flow.name]}. Publish it unquantised, or quantise the engine."
-            )
 
 
 def ties_to_prove(run: DryRun) -> dict[str, str]:
@@ -178,72 +165,6 @@ def _by_writes(run: DryRun, names: dict[Area, list[str]]) -> list[list[str]]:
     return [own for target, own in writers.items() if not target.view.empty]
 
 
-def _warn(run: DryRun) -> None:
-    for warning in (*_of_the_loaders_casts(run), *_of_the_wires_casts(run), *_of_buffers(run)):
-        warnings.warn(warning, stacklevel=1)
-
-
-def _casts(run: DryRun) -> Iterator[tuple[Flow, torch.dtype]]:
-    """Yield each copy into the model that may cast, with the dtype that it ends in."""
-    for step in run.trace.steps:
-        if step.effect is Effect.COPY and step.writes[0].memory.kind is MemoryKind.MODEL:
-            (source,), (target,) = step.reads, step.writes
-            if source.memory.kind is not MemoryKind.SOURCE or source.dtype != target.dtype:
-                yield from ((flow, target.dtype) for flow in flows(source, target.view) or ())
-
-
-def _short(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _of_the_loaders_casts(run: DryRun) -> Iterator[str]:
-    lossy: dict[str, dict[str, None]] = defaultdict(dict)
-    for flow, target in _casts(run):
-        first = flow.source.dtype
-        if worst := next((d for d in (*flow.casts, target) if not lossless(first, d)), None):
-            lossy[f"{_short(first)} to {_short(worst)}"][flow.name] = None
-    for cast, names in lossy.items():
-        yield f"The engine's loader makes a lossy cast from {cast} of {_named(list(names))}."
-
-
-def _of_the_wires_casts(run: DryRun) -> Iterator[str]:
-    """Warn where dtype= loses bits that the engine could hold. Its loader would lose the rest."""
-    catalog = run.loading.catalog
-    wires = {name: getattr(torch, catalog.tensors[name].dtype) for name in catalog.cast_from}
-    wires = {
-        n: w for n, w in wires.items() if not lossless(getattr(torch, catalog.cast_from[n]), w)
-    }
-    lossy: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, dtype in _destinations(run, wires.keys()) if wires else ():
-        if dtype.is_floating_point and not lossless(dtype, wires[name]):
-            cast = f"{catalog.cast_from[name]} to {_short(wires[name])}"
-            lossy[f"from {cast}, which the engine holds as {_short(dtype)}"][name] = None
-    for cast, names in lossy.items():
-        yield (
-            f"The Publisher's dtype= makes a lossy cast {cast}, of {_named(list(names))}. Give it "
-            "a function that returns None for them."
-        )
-
-
-def _destinations(run: DryRun, sources: Set[str]) -> Iterator[tuple[str, torch.dtype]]:
-    """Yield each of these sources with the dtypes of the model's tensors that it goes into."""
-    origins: dict[Memory, set[str]] = {}
-
-    def origins_of(memory: Memory) -> set[str]:
-        if memory not in origins:
-            inputs = (origins_of(operand.memory) for operand in memory.operands)
-            origins[memory] = set(filter(sources.__contains__, memory.sources)).union(*inputs)
-        return origins[memory]
-
-    for step in run.trace.steps:
-        names = set[str]().union(*(origins_of(area.memory) for area in step.reads))
-        for area in step.writes:
-            if area.memory.kind is MemoryKind.MODEL:
-                yield from ((name, area.dtype) for name in sorted(names))
-            else:
-                origins_of(area.memory).update(names)
-
-
 def _of_buffers(run: DryRun) -> Iterator[str]:
     saved, frozen = saved_buffers(run.loading.model), run.loading.frozen
     written = {area.memory for step in run.trace.steps for area in step.writes}
@@ -258,7 +179,3 @@ def _of_buffers(run: DryRun) -> Iterator[str]:
             f"{messages.listing(stale)}. Publish those that training changes, as state_dict() "
             "does, and list the others in frozen=."
         )
-
-
-def _named(names: list[str]) -> str:
-    return f"{messages.counted(names, 'tensor')}: {messages.listing(names)}"

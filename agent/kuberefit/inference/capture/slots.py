@@ -1,12 +1,10 @@
-"""Finds the slots in which a model holds tensors, and keeps those tensors at their addresses.
+"""Finds the slots in which a model holds tensors.
 
-A loader may assign where it could have copied, while CUDA graphs point to the old tensor. And FSDP2
-keeps its shards aside during a forward pass: a refit writes those, and not the gathered copy.
+FSDP2 keeps its shards aside during a forward pass: a refit writes those, and not the gathered copy.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,8 +16,9 @@ class TensorSlot(NamedTuple):
     """A place where a module holds a tensor."""
 
     name: str
-    holder: dict[str, Any]
-    key: str
+    # A dict, or a list.
+    holder: Any
+    key: Any
     tensor: Tensor
     parameter: bool
 
@@ -67,32 +66,6 @@ def layout_of(tensor: Tensor) -> tuple[object, ...]:
         return tuple(item for part in parts for item in layout_of(part)) or (id(tensor),)
     storage = tensor.untyped_storage()
     return storage._cdata, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-@contextmanager
-def addresses_kept(model: nn.Module) -> Iterator[None]:
-    """On leaving, put back each tensor that was replaced, with the values of its replacement."""
-    before = [(slot, slot.tensor.data) for slot in slots(model) if is_plain(slot.tensor)]
-    try:
-        yield
-    finally:
-        storages = Counter(old.untyped_storage()._cdata for _, old in before)
-        moved = []
-        for slot, old in before:
-            new = slot.now()
-            if not (isinstance(new, Tensor) and fits(new, old) and is_plain(new)):
-                continue
-            # What was only a view of a parameter has no address of its own to keep.
-            own = slot.parameter or storages[old.untyped_storage()._cdata] == 1
-            if own and layout_of(new) != layout_of(old):
-                # One tensor may have been given another's memory, or a view of its own.
-                shared = new.untyped_storage()._cdata in storages
-                moved.append((slot, old, new.data.clone() if shared else new.data))
-        for slot, old, values in moved:
-            slot.tensor.data = old
-            slot.holder[slot.key] = slot.tensor
-            once = tuple(slice(None if stride else 1) for stride in old.stride())  # if expanded
-            old[once].copy_(values[once])
 
 
 def parameter_groups(model: nn.Module) -> list[Any]:
