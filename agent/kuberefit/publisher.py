@@ -9,7 +9,8 @@ from kuberefit import arguments
 from kuberefit.client import wait_for
 from kuberefit.net.protocol import MAX_RETAIN
 from kuberefit.reports import Outcome
-from kuberefit.trainer.rank import PublishOptions, TrainerRank, resolve
+from kuberefit.trainer.launch import joining, place
+from kuberefit.trainer.rank import PublishOptions, TrainerRank
 from kuberefit.trainer.snapshots import Keep
 from kuberefit.trainer.sources.source import Source, Weights, WireDtype
 from kuberefit.trainer.sources.tracing import Convert
@@ -30,9 +31,9 @@ class Publisher:
         rank: This rank's number among those that publish. The default is torch.distributed's.
         world_size: How many ranks publish. The default is torch.distributed's.
         run: Names this life of the trainer, alike on all ranks. By default the ranks agree on a
-            new name through torch.distributed's store.
+            new name through torch.distributed's store. Without one, pass a new name at each launch.
         dtype: The dtype in which floating tensors are sent, or a function from a tensor's name to
-            one. None keeps a tensor's own.
+            one. None keeps a tensor's own. A tensor that an engine holds wider is sent uncast.
         convert: Turns a dict of the trainer's full tensors into a dict of the checkpoint's. It
             runs on placeholders, so nothing is gathered.
         snapshot: True copies each version to host memory. "device" also keeps the last one on the
@@ -42,8 +43,8 @@ class Publisher:
         delta: None sends a tile as a patch where that saves time. True makes larger patches too,
             to save bytes. False sends every tile whole.
         transport: "auto", "nixl" or "sendrecv".
-        require_finite: If True, `publish` raises NotFinite for a NaN or an Inf. If False, the
-            version goes out with a warning.
+        require_finite: `publish` raises NotFinite for a NaN, for a new Inf and for a cast that
+            overflows. Masks of -inf pass. With False, every value goes out.
         vocab_size: Leaves out the rows past this many in the embedding and the output layer.
         replace: Takes the weight set over from a trainer that is alive.
     """
@@ -64,7 +65,7 @@ class Publisher:
         retain: int = 2,
         delta: bool | None = None,
         transport: str = "auto",
-        require_finite: bool = False,
+        require_finite: bool = True,
         vocab_size: int | None = None,
         replace: bool = False,
     ) -> None:
@@ -86,11 +87,13 @@ class Publisher:
             vocab_size=tokens,
             adapter=adapter,
         )
-        rank, world_size, run = resolve(rank, world_size, run)
-        identity = PublisherState(rank=rank, world_size=world_size, run=run)
+        rank, world_size = place(rank, world_size)
+        identity = PublisherState(rank=rank, world_size=world_size, run=arguments.text("run", run))
         identity.weight_set, identity.adapter = self._weight_set, adapter is not None
         identity.replace = arguments.flag("replace", replace)
-        self._rank = TrainerRank(source, identity, options, rendezvous, transport)
+        identity.lends = options.keep is Keep.LENT
+        with joining(identity):
+            self._rank = TrainerRank(source, identity, options, rendezvous, transport)
 
     def publish(self, version: int) -> None:
         """Offer the weights as they are now. Versions must grow.
@@ -116,25 +119,27 @@ class Publisher:
             min_replicas: The wait also lasts until there are this many replicas.
             run: The run that `version` belongs to. The default is this publisher's own.
         """
-        rank, client = self._rank, self._rank.client
+        rank = self._rank
         try:
             limit = arguments.seconds(timeout, rank.timeout_seconds)
-            request = WaitRequest(
-                state="serving", publisher=rank.instance, weight_set=self._weight_set
-            )
-            return wait_for(client, request, version, limit, min_replicas, run)
+            request = WaitRequest(state="serving", weight_set=self._weight_set)
+            return wait_for(rank, request, version, limit, min_replicas, run)
         finally:
             rank.take_back_lent()
 
     def close(self) -> None:
-        """Disconnect. A sidecar goes on serving the snapshots, but an embedded agent ends."""
+        """Disconnect. Unless a sidecar serves on, wait first for the last version to be taken.
+
+        Raises:
+            RefitTimeout: A live replica or a store was left without that version.
+        """
         self._rank.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._rank.close(wait=kind is not KeyboardInterrupt)
 
 
 def _keep(snapshot: object) -> Keep:

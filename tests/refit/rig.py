@@ -204,6 +204,8 @@ class Job(ExitStack):
 
     def publisher(self, source, **options):
         options = {"rendezvous": self.address, "transport": "memory"} | options
+        if options.get("world_size", 1) != 1:
+            options.setdefault("run", "run")
         return self.enter_context(Publisher(source, **options))
 
     def receiver(self, model, **options):

@@ -249,7 +249,8 @@ def test_without_deltas_the_report_says_so(job):
 
 
 def test_values_that_are_not_finite_travel_exactly_and_are_warned_of_once(job, caplog):
-    steps, (model, receiver) = Steps(job.trainer(rows=1000)), job.engine(rows=1000)
+    steps = Steps(job.trainer(rows=1000, require_finite=False))
+    model, receiver = job.engine(rows=1000)
     steps.full["by_rows"][3, :2] = torch.tensor([torch.nan, -0.0])
     with caplog.at_level(logging.WARNING):
         warm(steps, receiver)

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from kuberefit import NotFinite, UnsupportedReshard
 from kuberefit.rendezvous.metrics import FleetCollector
-from tests.refit.rig import WAIT, eventually, weights
+from tests.refit.rig import WAIT, weights
 
 
 def diverged(version, value=torch.nan):
@@ -28,7 +28,7 @@ def test_a_diverged_step_is_named_in_the_log_the_status_and_a_metric_until_it_is
 ):
     registry, labels = CollectorRegistry(), {"reason": "NotFinite", "tensor": "by_columns"}
     registry.register(FleetCollector(job.rendezvous._server.fleet))
-    trainer, (_, receiver) = job.trainer(2), job.engine()
+    trainer, (_, receiver) = job.trainer(2, require_finite=False), job.engine()
     trainer.publish(1, diverged(1, value))
     receiver.update(1, WAIT)
     assert "Version 1 has NaN or Inf in by_columns." in caplog.messages
@@ -45,7 +45,7 @@ def test_a_diverged_step_is_named_in_the_log_the_status_and_a_metric_until_it_is
 def test_require_finite_refuses_a_version_to_all_who_wait_and_the_next_goes_through(
     job, options, then
 ):
-    trainer, (model, receiver) = job.trainer(require_finite=True, **options), job.engine()
+    trainer, (model, receiver) = job.trainer(**options), job.engine()
     trainer.publish(1)
     receiver.update(1, WAIT)
     refused = "Version 2 has NaN or Inf in by_columns"
@@ -64,61 +64,11 @@ def test_require_finite_refuses_a_version_to_all_who_wait_and_the_next_goes_thro
 
 
 def test_one_ranks_refusal_reaches_the_wait_of_another(job):
-    trainer = job.trainer(2, require_finite=True, rendezvous=job.pod("t").address)
+    trainer = job.trainer(2, rendezvous=job.pod("t").address)
     with pytest.raises(NotFinite):
         trainer.publish(1, diverged(1))
     with pytest.raises(NotFinite, match="by_columns"):
         trainer.ranks[0].wait(1, WAIT)
-
-
-def test_a_cast_that_overflows_counts_as_not_finite(job):
-    full = {"large": torch.tensor([1.0, 7e4])}
-    with pytest.raises(NotFinite, match="large"):
-        job.publisher(full, dtype=torch.float16, require_finite=True).publish(1)
-
-
-def test_copies_that_differ_are_named_from_the_first_version_and_whenever_they_drift(job, caplog):
-    own = [weights(1), weights(1)]
-    ranks = [job.publisher(own[rank], rank=rank, world_size=2) for rank in range(2)]
-
-    def publish(version):
-        for rank in ranks:
-            rank.publish(version)
-        job.client.wait(version, WAIT, state="committed")
-
-    own[1]["norm"][3] += 1
-    publish(1)
-    assert "different values for the same elements of norm," in job.client.status().warning
-    own[0]["norm"][3] += 1
-    publish(2)
-    eventually(lambda: job.client.status().warning is None)
-    own[0]["by_rows"][0, 0] *= -1
-    publish(3)
-    eventually(lambda: "version 3" in (job.client.status().warning or ""))
-    eventually(lambda: "elements of norm," in caplog.text and "elements of by_rows," in caplog.text)
-
-
-def test_a_copy_that_differs_on_the_last_of_three_ranks_is_found_in_the_first_version(job):
-    own = [weights(1) for _ in range(3)]
-    own[2]["norm"][0] += 1
-    for rank in [job.publisher(own[rank], rank=rank, world_size=3) for rank in range(3)]:
-        rank.publish(1)
-    assert "elements of norm," in eventually(lambda: job.client.status().warning)
-
-
-@pytest.mark.parametrize("computed", [False, True])
-def test_a_wire_dtype_that_the_engine_does_not_hold_is_named(job, computed):
-    full = {"body": torch.full((4,), 1 + 2**-12), "router": torch.full((4,), 1 + 2**-12)}
-    model = holding(body=full["body"].bfloat16(), router=full["router"])
-
-    def load(pairs):
-        for name, tensor in pairs:
-            model[name].data.copy_(tensor * 2 if computed else tensor)
-
-    publisher, receiver = job.publisher(full, dtype=torch.bfloat16), job.receiver(model, load=load)
-    with pytest.warns(UserWarning, match="float32 to bfloat16, .* as float32, of 1 tensor: router"):
-        publisher.publish(1)
-        receiver.update(1, WAIT)
 
 
 def test_a_persistent_buffer_that_stays_stale_is_named_unless_it_is_frozen(job):

@@ -219,7 +219,9 @@ def test_a_state_dict_of_copies_is_read_afresh(address):
 def publishing(address, held):
     with contextlib.ExitStack() as stack:
         yield [
-            stack.enter_context(Publisher(w, rendezvous=address, rank=n, world_size=len(held)))
+            stack.enter_context(
+                Publisher(w, rendezvous=address, run="r", rank=n, world_size=len(held))
+            )
             for n, w in enumerate(held)
         ]
 

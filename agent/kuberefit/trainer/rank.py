@@ -8,29 +8,29 @@ the agent cannot map, which are lent ones and those on a GPU, are served by the 
 from __future__ import annotations
 
 import logging
-import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch.distributed as dist
+from xxhash import xxh3_64_hexdigest
 
-from kuberefit import arguments
 from kuberefit.agent.attachment import Attachment
+from kuberefit.agent.linger import linger, linger_at_exit
 from kuberefit.agent.pipe import Arenas
-from kuberefit.errors import NotFinite, RefitError
+from kuberefit.errors import RefitError
 from kuberefit.net.documents import DocumentCache, decode_edges, encode_ints, encode_step, offer_of
 from kuberefit.net.mover import Mover
-from kuberefit.net.protocol import LEASE_SECONDS, own_tiles, some, to_failure
-from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.net.protocol import LEASE_SECONDS, copy, own_tiles, some, to_error, to_failure
 from kuberefit.tiles.layout import Edges
 from kuberefit.tiles.tileset import TileSet
+from kuberefit.trainer.launch import place
 from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, SnapshotWriter
 from kuberefit.trainer.sources.source import Source
+from kuberefit.trainer.widening import Widening
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal
+from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal, WaitRequest, WaitResponse
 
 log = logging.getLogger(__name__)
 
@@ -40,28 +40,12 @@ FAST_LINK_SHARE = 0.07
 SLOW_LINK_SHARE = 0.4
 # How long a publish waits for the rendezvous to hear of a refusal, or of its end.
 REFUSAL_SECONDS = 2.0
+# While an engine may yet ask for tensors uncast, a wait asks the rendezvous afresh this often.
+UNSETTLED_SECONDS = 1.0
 
 
-def resolve(rank: int | None, world_size: int | None, run: str | None) -> tuple[int, int, str]:
-    """Fill in the defaults. The run is "" where the ranks have no way to agree on a name."""
-    grouped = dist.is_available() and dist.is_initialized()
-    default = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-    rank, world_size = arguments.ranks(
-        default[0] if rank is None else rank, default[1] if world_size is None else world_size
-    )
-    if run is None:
-        # A Publisher with another numbering may have peers that this store does not reach.
-        run = _agree(rank) if grouped and (rank, world_size) == default else ""
-    return rank, world_size, arguments.text("run", run)
-
-
-def _agree(rank: int) -> str:
-    """Agree on a name for every rank's Nth Publisher. The first proposes it, and nobody waits."""
-    store = dist.distributed_c10d._get_default_store()
-    # The store of an elastic agent can outlive the workers that it restarts.
-    attempt = f"kuberefit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    nth = store.add(f"{attempt}/publishers/{rank}", 1)
-    return store.compare_set(f"{attempt}/run/{nth}", "", secrets.token_hex(6)).decode()
+def resolve(rank: int | None, world_size: int | None, run: str) -> tuple[int, int, str]:
+    return *place(rank, world_size), run
 
 
 class PublishOptions(NamedTuple):
@@ -86,7 +70,7 @@ class TrainerRank:
     ) -> None:
         self._source, self._identity, self._transport = source, identity, transport
         self._lend, self._delta = options.keep is Keep.LENT, options.delta
-        identity.instance = self.instance = secrets.token_hex(8)
+        identity.instance, self._launch = secrets.token_hex(8), identity.launch
         self._attachment = Attachment(rendezvous, transport)
         self._connection = self._attachment.connection
         # Held for a whole publish. It is taken before the connection's lock.
@@ -100,30 +84,37 @@ class TrainerRank:
         # It brings the last version from the GPU to its slot, and offers it.
         self._finishing: threading.Thread | None = None
         self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
-        self._last = -1
+        # The last number that was used up, and whether no version has been published yet.
+        self._last, self._first = -1, True
+        self._widening = Widening()
         # Tensors that have had a NaN or an Inf, and failures to serve from the GPU.
         self._warned_of: set[str] = set()
         # The rendezvous's warnings, by reason and tensor.
         self._logged: set[tuple[str, str]] = set()
         # The rest is under the connection's lock.
         self._edges = Edges()
+        # The tensors that engines have ever asked to get uncast.
+        self._wanted_wider: frozenset[str] = frozenset()
+        # It is not a part of `_identity`, as a message never frees what was assigned to it.
+        self._refusal: Refusal | None = None
+        # False from the end of a run until the next one's line opens. Views are then the old one's.
+        self._greeted = False
         self._view = pb.TrainerRankView()
         # What readers may pull, by slot.
         self._offered: dict[int, Contents] = {}
         # What the agent on this line was last offered in each slot, even if withdrawn since.
         self._told: dict[int, tuple[PublishPlan, int]] = {}
+        self._cancel_linger_at_exit = linger_at_exit(self._linger)
         try:
             self._attachment.open(self._greet, self._hear)
-            self._attachment.await_registration(
-                lambda: self._view.HasField("publisher"), lambda: self._view.offline
-            )
+            self._await_admission()
         except BaseException:
             self.close()
             raise
 
     @property
-    def client(self) -> RendezvousClient:
-        return self._attachment.client()
+    def instance(self) -> str:
+        return self._identity.instance
 
     @property
     def timeout_seconds(self) -> float:
@@ -134,45 +125,136 @@ class TrainerRank:
         with self._publishing:
             self._await_finish()
             self._check_can_publish(version)
-            shards = self._source.read()
-            plan = self._writer.arrange(shards, self._edges)
-            slot, began = self._claim(), time.perf_counter()
-            self._withdraw_own()
+            self._widen()
             try:
-                contents, rest = self._writer.write(
-                    slot, version, shards, plan, self._patch_share()
-                )
-            except NotFinite as error:
+                self._publish(version)
+            except Exception as error:
+                # Other ranks may have published this number, and a second try may be another step.
+                if self._identity.world_size > 1:
+                    self._last = version
                 self._refuse(Refusal(version=version, failure=to_failure(error)))
                 raise
             self._last = version
-            arguments = slot.number, contents, time.perf_counter() - began
-            if rest is None:
-                self._announce(*arguments)
-            else:
-                self._finishing = threading.Thread(
-                    target=self._finish, args=(rest, *arguments), name="kuberefit-snapshot"
-                )
-                self._finishing.start()
-            if new := [name for name in contents.not_finite if name not in self._warned_of]:
-                self._warned_of.update(new)
-                log.warning("Version %d has NaN or Inf in %s.", version, some(new))
+
+    def wait(self, request: WaitRequest) -> WaitResponse:
+        """Ask the rendezvous about this rank's run, which `_widen` may end at any moment."""
+        request.publisher = self.instance
+        if self._widening.has_copies:
+            request.timeout_seconds = min(request.timeout_seconds, UNSETTLED_SECONDS)
+        response = self._attachment.client().wait(request)
+        if request.publisher == self.instance:
+            return response
+        return WaitResponse(waiting_for="the trainer to send some tensors uncast")
 
     def take_back_lent(self) -> None:
         if self._lend:
-            self._withdraw_own()
-            with self._connection.lock:
-                self._withdraw(0)
+            with self._publishing:
+                self._widening.forget()
+                self._withdraw_own()
+                with self._connection.lock:
+                    self._withdraw(0)
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         if not self._connection.fork_guard.here:
             return
+        self._cancel_linger_at_exit()
+        try:
+            self._await_finish()
+            if wait:
+                self._linger()
+        finally:
+            self._attachment.close()
+            with self._publishing, self._connection.lock:
+                self._own = self._mover = None
+                self._slots, self._offered, self._told = [], {}, {}
+                self._writer = SnapshotWriter(0, Keep.HOST, None, False)
+                self._widening.forget()
+
+    def _publish(self, version: int) -> None:
+        shards = self._widening.applied(self._source.read())
+        plan = self._writer.arrange(shards, self._edges)
+        slot, began = self._claim(), time.perf_counter()
+        self._withdraw_own()
+        self._widening.forget()
+        contents, rest = self._writer.write(slot, version, shards, plan, self._patch_share())
+        if self._lend:
+            self._widening.keep_lent(shards)
+        elif self._first or not self._view.publisher.edges:
+            self._widening.keep_copies(shards, self._first)
+        self._first = False
+        arguments = slot.number, contents, time.perf_counter() - began
+        if rest is None:
+            self._announce(*arguments)
+        else:
+            self._finishing = threading.Thread(
+                target=self._finish, args=(rest, *arguments), name="kuberefit-snapshot"
+            )
+            self._finishing.start()
+        if new := [name for name in contents.not_finite if name not in self._warned_of]:
+            self._warned_of.update(new)
+            log.warning("Version %d has NaN or Inf in %s.", version, some(new))
+
+    def _widen(self) -> None:
+        """Begin a new run if engines want more tensors uncast, and offer the last version in it.
+
+        The ranks hear of that at different moments. As the names are a part of the launch, all
+        shards of a version are cast alike even so. It is called with `_publishing` held.
+        """
+        names, dismissed = self._wanted_wider, self._view.publisher.dismissal.reason
+        if names == self._widening.names or dismissed or self._connection.closed:
+            return
         self._await_finish()
-        self._attachment.close()
-        with self._publishing, self._connection.lock:
-            self._own = self._mover = None
-            self._slots, self._offered, self._told = [], {}, {}
-            self._writer = SnapshotWriter(0, Keep.HOST, None, False)
+        with self._connection.lock:
+            number, last = max(self._offered.items(), key=_version, default=(0, None))
+        shards, own = self._widening.widen(names, last), self._own
+        self._serve_own(None)
+        if last and shards:
+            try:
+                slot, plan = Slot(number), self._writer.arrange(shards, self._edges)
+                last, rest = self._writer.write(slot, last.version, shards, plan, 0)
+                assert rest is None, "only tensors on a GPU leave work for later"
+                self._slots[number], own = slot, last.own
+            except RefitError as error:
+                log.warning("Version %d stays cast. %s", last.version, error)
+        with self._connection.lock:
+            identity = self._identity
+            identity.instance, identity.run_id = secrets.token_hex(8), ""
+            identity.launch = f"{self._launch}/{xxh3_64_hexdigest(repr(sorted(names)).encode())}"
+            self._offered, self._greeted = {}, False
+            self._view = copy(self._view)
+            self._view.ClearField("publisher")
+            self._connection.redial()
+        if last:
+            self._announce(number, last._replace(own=own), 0)
+
+    def _widen_in_turn(self) -> None:
+        with self._publishing:
+            self._widen()
+
+    def _await_admission(self) -> None:
+        """Wait while the rendezvous finds out if another trainer is alive, and raise if it is."""
+        self._attachment.await_registration(
+            lambda: self._view.HasField("publisher"), lambda: self._view.offline
+        )
+        with self._connection.lock:
+            self._connection.lock.wait_for(
+                lambda: not self._view.publisher.contested or self._view.offline.reason,
+                2 * LEASE_SECONDS,
+            )
+        self._check_not_dismissed()
+
+    def _linger(self) -> None:
+        """Wait until the last version has been taken, also if it is made again meanwhile."""
+        waited_as = ""
+        while True:
+            with self._publishing:
+                self._await_finish()
+                with self._connection.lock:
+                    versions = [contents.version for contents in self._offered.values()]
+                if self._connection.closed or not versions or waited_as == self.instance:
+                    return
+                waited_as = self.instance
+            linger(self._attachment, self._identity, max(versions), lambda: self._view, self._lend)
 
     def _finish(
         self, rest: Callable[[], None], slot: int, contents: Contents, seconds: float
@@ -222,21 +304,26 @@ class TrainerRank:
 
     def _check_can_publish(self, version: int) -> None:
         self._connection.check_open()
-        if newer := self._view.publisher.replaced_by:
+        self._check_not_dismissed()
+        if version == self._last and self._refusal and self._refusal.version == version:
             raise RefitError(
-                f"A newer run, {newer}, has replaced this one, so version {version} would reach no "
-                "engine. A weight set has one trainer at a time, so give each model a name=."
+                f"Version {version} has failed on this rank, and other ranks may have published "
+                "it. Publish the next number on every rank, so that no version mixes two steps."
             )
         if version <= self._last:
             raise RefitError(
-                f"Version {version} cannot follow version {self._last}. To go back to an "
-                "earlier number, make a new Publisher on every rank, which starts a new run."
+                f"Version {version} cannot follow version {self._last}. To go back to an earlier "
+                "number, close this Publisher and make a new one on every rank."
             )
+
+    def _check_not_dismissed(self) -> None:
+        if (dismissal := self._view.publisher.dismissal).reason:
+            raise to_error(dismissal)
 
     def _refuse(self, refusal: Refusal) -> None:
         """Tell the rendezvous, so that whoever waits for the version hears why it will not come."""
         with self._connection.lock:
-            self._identity.refusal.CopyFrom(refusal)
+            self._refusal = refusal
             self._connection.send(pb.ToAgent(refusal=refusal))
             self._await_refusing(True)
 
@@ -274,9 +361,8 @@ class TrainerRank:
     # With the connection's lock held
 
     def _end_refusal(self, version: int) -> None:
-        if self._identity.HasField("refusal"):
-            again = version == self._identity.refusal.version
-            self._identity.ClearField("refusal")
+        if self._refusal and version >= self._refusal.version:
+            again, self._refusal = version == self._refusal.version, None
             self._connection.send(pb.ToAgent(refusal=Refusal()))
             if again:  # A wait for it that follows must not be given the refusal.
                 self._await_refusing(False)
@@ -314,9 +400,11 @@ class TrainerRank:
 
     def _greet(self, attach: pb.Attach) -> None:
         attach.publisher.CopyFrom(self._identity)
+        if self._refusal:
+            attach.publisher.refusal.CopyFrom(self._refusal)
         self._connection.send(pb.ToAgent(attach=attach))
-        self._told = {}
-        for slot, contents in sorted(self._offered.items(), key=lambda each: each[1].version):
+        self._told, self._greeted = {}, True
+        for slot, contents in sorted(self._offered.items(), key=_version):
             self._offer(slot, contents)
 
     # On the connection's thread
@@ -324,6 +412,9 @@ class TrainerRank:
     def _hear(self, message: pb.ToRank, arenas: Arenas) -> None:
         if message.HasField("edges"):
             self._edges = Edges.union(map(decode_edges, message.edges.edges))
+            if not self._wanted_wider.issuperset(self._edges.wider):
+                self._wanted_wider = self._wanted_wider.union(self._edges.wider)
+                threading.Thread(target=self._widen_in_turn, name="kuberefit-widen").start()
         elif message.HasField("trainer"):
             warning = message.trainer.publisher.warning
             if warning.reason and (warning.reason, warning.tensor) not in self._logged:
@@ -335,6 +426,12 @@ class TrainerRank:
             except RefitError as error:
                 log.error("%s", error)
             with self._connection.lock:
-                self._view = message.trainer
-                self._identity.run_id = self._identity.run_id or self._view.publisher.run_id
+                if self._greeted:
+                    self._view = message.trainer
+                if self._view.publisher.run_id and not self._identity.run_id:
+                    self._identity.run_id = self._view.publisher.run_id
                 self._connection.lock.notify_all()
+
+
+def _version(offered: tuple[int, Contents]) -> int:
+    return offered[1].version

@@ -20,13 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kuberefit.errors import NotFinite
 from kuberefit.kernels import WHOLE, Published
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.mover import THREADS
-from kuberefit.net.protocol import some
 from kuberefit.tiles import pinning
 from kuberefit.tiles.accelerators import CPU, NoRoom
 from kuberefit.tiles.arena import ABSENT, Mask, PatchPlaces
@@ -39,6 +37,7 @@ from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import ALIGNMENT, Tiling, pack, repack
 from kuberefit.trainer.publish_pass import Previous, PublishedTiles
 from kuberefit.trainer.sources.source import LocalShards
+from kuberefit.trainer.values import ValueCheck
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +82,16 @@ class PublishPlan:
 
     def fits(self, shards: LocalShards) -> bool:
         """Return whether it suits these shards, and if so note where their tensors are now."""
+        if shards.catalog is not self.layout.catalog:
+            return False
         if shards.place is self._place:
             return True
-        same = shards.catalog is self.layout.catalog and _boxes(shards) == self._boxes
-        if fits := same and self.tiles.follow(tensors_of(shards)):
+        if fits := _boxes(shards) == self._boxes and self.tiles.follow(tensors_of(shards)):
             self._place = shards.place
         return fits
+
+    def has_the_tensors_of(self, other: PublishPlan) -> bool:
+        return other is self or other.layout.catalog.tensors == self.layout.catalog.tensors
 
 
 class Contents(NamedTuple):
@@ -100,7 +103,7 @@ class Contents(NamedTuple):
     tiles: TileSet
     # What the rank serves itself: the lent tiles, or the copy on its GPU.
     own: TileSet | None
-    # The names of the tensors that have a NaN or an Inf.
+    # With `require_finite=False`, the names of the tensors that have a NaN or an Inf.
     not_finite: list[str]
 
     @property
@@ -131,7 +134,7 @@ class DeviceCopy:
     ) -> Previous | None:
         """Get ready for the pass that writes to it. A new cut of `last` is made in `spare`."""
         held, self._holds = self._holds, None
-        if last is None or last.plan.layout.catalog.key != plan.layout.catalog.key:
+        if last is None or not last.plan.has_the_tensors_of(plan):
             return None
         if held != (plan, last.version):
             source = last.arena
@@ -208,7 +211,8 @@ class SnapshotWriter:
 
     def __init__(self, rank: int, keep: Keep, folder: Path | None, require_finite: bool) -> None:
         self._rank = rank
-        self._keep, self._folder, self._require_finite = keep, folder, require_finite
+        self._keep, self._folder = keep, folder
+        self._values = ValueCheck() if require_finite else None
         self._plan: PublishPlan | None = None
         # The readers' edges that it was last found to suit.
         self._edges: Edges | None = None
@@ -312,20 +316,18 @@ class SnapshotWriter:
         previous: Previous | None,
         limits: Ints,
     ) -> tuple[Published, list[str]]:
-        """Return the pass's results, and the names of the tensors that have a NaN or an Inf."""
+        """Return the pass's results, and the tensors with a NaN or an Inf if none is refused."""
         if previous and self._patches.nbytes < limits.sum():
             self._patches = HostArena(int(limits.sum()))
         tensors, layout = partial(tensors_of, shards), plan.layout
         published = plan.tiles.publish(
             tensors, target, plan.tiling.offsets, previous, limits, self._patches, THREADS
         )
+        if self._values:
+            self._values.check(version, layout, tensors, published)
+            return published, []
         numbers = np.unique(layout.tiles.tensor[published.not_finite]).tolist()
-        not_finite = [layout.catalog.names[number] for number in numbers]
-        if not_finite and self._require_finite:
-            raise NotFinite(
-                f"Version {version} has NaN or Inf in {some(not_finite)}, and was not published."
-            )
-        return published, not_finite
+        return published, [layout.catalog.names[number] for number in numbers]
 
     def _keep_patches(
         self, patches: PatchWriter, last: int, version: int, published: Published
@@ -350,7 +352,7 @@ def _previous(
     places = plan.tiling.places
     everywhere, nothing = np.ones(len(places.sizes), bool), PatchPlaces.none(len(places.sizes))
     if last.plan is not plan:
-        if last.plan.layout.catalog.key != plan.layout.catalog.key:
+        if not last.plan.has_the_tensors_of(plan):
             return None
         repack(last.arena, last.plan.tiling, arena, plan.tiling)
         return Previous(arena, everywhere, nothing)

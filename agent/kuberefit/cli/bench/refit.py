@@ -86,6 +86,7 @@ class Publishing(Side):
             rendezvous=rendezvous,
             rank=trainer.rank,
             world_size=trainer.size,
+            run="bench",
             dtype=torch.bfloat16,
             snapshot="device" if method.on_device else self._snapshot,
             delta=method.delta,
