@@ -13,27 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.inference.capture.adapter_settings import check_settings
+from kuberefit.inference.capture.bases import is_quantised
 from kuberefit.inference.capture.default import copy_into
+from kuberefit.inference.capture.names import PREFIX, WRAPPER, plain_name
 from kuberefit.inference.capture.slots import slots
 from kuberefit.inference.capture.weights import Load
+from kuberefit.tiles.catalog import Catalog
 
-# What begins each name in an adapter's file, before the bare model's own.
-PREFIX = "base_model.model."
-WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-# Settings that, beside its tensors, decide what an adapter computes.
-_DECISIVE = re.compile(
-    r"peft_type|r|rank_pattern|.*alpha.*|.*scaling.*|use_.*|alora_.*|.*_indices|layer_replication"
-)
-
-
-def configuration(settings: Any) -> str:
-    """Serialise a PeftConfig or a mapping. Equal settings give equal text in every process."""
-    fields = settings.to_dict() if hasattr(settings, "to_dict") else settings
-    return json.dumps(dict(fields), sort_keys=True, default=_plain)
-
-
-def _plain(value: object) -> object:
-    return sorted(value) if isinstance(value, set | frozenset) else str(value)
+# The frozen weights that PEFT puts into the file of an adapter that targets them.
+_SAVED_EMBEDDING = re.compile(r".*\.(embed_tokens|lm_head)\.base_layer\.\w+")
 
 
 def peft_root(model: nn.Module) -> nn.Module | None:
@@ -44,6 +33,13 @@ def peft_root(model: nn.Module) -> nn.Module | None:
 
 def _is_peft_model(module: nn.Module) -> bool:
     return hasattr(type(module), "peft_config")
+
+
+def file_prefix(root: nn.Module) -> str:
+    """Return what an adapter's file has before the root's own name for a tensor."""
+    if _is_peft_model(root):
+        return ""
+    return "base_model." if hasattr(type(root), "inject_adapter") else PREFIX
 
 
 def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]:
@@ -60,24 +56,28 @@ def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]
     )
     try:
         saved = get_peft_model_state_dict(root, markers, adapter, save_embedding_layers=False)
-    except (IndexError, KeyError, RuntimeError) as error:
+    except (IndexError, KeyError, RuntimeError, ValueError) as error:
         raise refusal from error
     if not all(id(marker) in owners for marker in saved.values()):
         raise refusal
-    prefix = "" if _is_peft_model(root) else PREFIX
-    return {owners[id(marker)]: prefix + name for name, marker in saved.items()}
+    return {owners[id(marker)]: file_prefix(root) + name for name, marker in saved.items()}
 
 
-def adapter_loader(model: nn.Module, name: str, published: str) -> tuple[Load, tuple[str, ...]]:
+def adapter_loader(
+    model: nn.Module, name: str, catalog: Catalog | str, ignore: Iterable[str] = ()
+) -> tuple[Load, tuple[str, ...]]:
     """Return a loader of the set `name` into a PEFT model, and globs of the other tensors."""
+    catalog = Catalog({}, adapter=catalog) if isinstance(catalog, str) else catalog
     root: Any = peft_root(model)
     if root is None:
         raise UnsupportedReshard(
             f"The weight set {name} is a PEFT adapter, and this model has none. Give Receiver a "
             "PEFT model or a load=, or have Publisher merge the adapter by leaving out adapter=."
         )
-    adapter = _adapter_for(name, list(root.peft_config))
-    _check_settings(adapter, json.loads(configuration(root.peft_config[adapter])), published)
+    adapter, settings = _adapter_for(name, list(root.peft_config)), json.loads(catalog.adapter)
+    exact = bool(catalog.base) and not any(sample.error for sample in catalog.base.values())
+    exact = exact and not any(map(is_quantised, root.modules()))
+    check_settings(root.peft_config[adapter], settings, ignore, base_is_compared=exact)
     if any(adapter in vars(module).get("merged_adapters", ()) for module in root.modules()):
         raise UnsupportedReshard(
             f"The adapter {adapter} is merged into the model's weights, which would keep its old "
@@ -85,24 +85,44 @@ def adapter_loader(model: nn.Module, name: str, published: str) -> tuple[Load, t
         )
     path = next(path for path, module in model.named_modules() if module is root)
     inside = f"{path}." if path else ""
-    present = [slot.name for slot in slots(model)]
+    present = {slot.name: id(slot.tensor) for slot in slots(model)}
     plain = {WRAPPER.sub("", n.removeprefix(inside)): n for n in present if n.startswith(inside)}
     own = {saved: plain[n] for n, saved in saved_names(root, adapter, plain).items()}
+    base = {plain_name(file_prefix(root) + n): full for n, full in plain.items()}
+    beside = {
+        name: base[plain_name(name)]
+        for name in (*catalog.tensors, *catalog.aliases)
+        if name not in own and plain_name(name) in base and not _is_a_copy(name, settings)
+    }
+    shared = {name for name in beside if not _SAVED_EMBEDDING.fullmatch(name)}
+    targets, shared = own | beside, shared if len(root.peft_config) > 1 else set()
 
     def load(weights: Iterable[tuple[str, Tensor]]) -> None:
-        copy_into(model, _renamed(weights, own, adapter))
+        copy_into(model, _renamed(weights, targets, shared, adapter))
 
-    return load, tuple(map(glob.escape, set(present) - set(own.values())))
+    # A method may hold one tensor under many names, of which PEFT saves one.
+    written = {present[target] for target in targets.values()}
+    return load, tuple(glob.escape(n) for n, tensor in present.items() if tensor not in written)
+
+
+def _is_a_copy(name: str, settings: Mapping[str, Any]) -> bool:
+    """Whether it is in a module of which the trainer's adapter has a copy, with no ties."""
+    return any(f"{module}." in name for module in settings.get("modules_to_save") or ())
 
 
 def _renamed(
-    weights: Iterable[tuple[str, Tensor]], own: Mapping[str, str], adapter: str
+    weights: Iterable[tuple[str, Tensor]], own: Mapping[str, str], shared: set[str], adapter: str
 ) -> Iterable[tuple[str, Tensor]]:
     for name, weight in weights:
         if name not in own:
             raise UnsupportedReshard(
                 f"The model's adapter {adapter} has no place for {name}. Make it with the "
                 "trainer's target_modules and modules_to_save."
+            )
+        if name in shared:
+            raise UnsupportedReshard(
+                f"{name} is trained beside the adapter {adapter}, and would change the base of "
+                "the model's other adapters. List its module in modules_to_save on both sides."
             )
         yield own[name], weight
 
@@ -114,14 +134,3 @@ def _adapter_for(name: str, adapters: list[str]) -> str:
             f"weight set, {name}. Add one with that name."
         )
     return name if name in adapters else adapters[0]
-
-
-def _check_settings(adapter: str, own: Mapping[str, Any], published: str) -> None:
-    theirs = json.loads(published)
-    for key in sorted(theirs.keys() | own.keys()):
-        value = theirs.get(key)
-        if _DECISIVE.fullmatch(key) and (own.get(key) or None) != (value or None):
-            raise UnsupportedReshard(
-                f"The trainer's adapter has {key}={value!r:.80}, and the model's adapter {adapter} "
-                f"has {own.get(key)!r:.80}. Make both with the same configuration."
-            )

@@ -5,20 +5,19 @@ transformers 5 holds some tensors, such as experts, under other names than its c
 
 import json
 import logging
+import os
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from kuberefit.inference.capture.adapters import (
-    PREFIX,
-    WRAPPER,
-    configuration,
-    peft_root,
-    saved_names,
-)
+from kuberefit.inference.capture.adapter_settings import configuration
+from kuberefit.inference.capture.adapters import peft_root, saved_names
+from kuberefit.inference.capture.names import PREFIX, WRAPPER
 from kuberefit.net.protocol import some
+from kuberefit.store.checkpoints import CONFIG, BadModel, side_files
 from kuberefit.trainer.sources import wrappers
 from kuberefit.trainer.sources.tracing import Convert
 from kuberefit.trainer.sources.wrappers import ModuleState
@@ -39,19 +38,57 @@ def converter(model: nn.Module) -> Convert | None:
 
 def saved_config(wrapped: object) -> str:
     """Return the model's config.json, or "" if it is no transformers model."""
-    model: Any = wrappers.innermost(wrapped) if isinstance(wrapped, nn.Module) else None
-    if "PreTrainedModel" not in wrappers.lineage(model):
+    if (model := transformers_model(wrapped)) is None:
         return ""
     try:
         settings = json.loads(model.config.to_json_string())
-    except TypeError as error:  # Users put their own objects there, and a refit needs none of it.
-        log.warning("An export of this model will have no config.json. %s", error)
-        return ""
+    except TypeError:  # Users put their own objects there, which no config.json can hold.
+        settings = json.loads(json.dumps(model.config.to_diff_dict(), default=lambda _: None))
     # FSDP2 gives a sharded model a class of its own.
     settings["architectures"] = [type(model).__name__.removeprefix("FSDP")]
     # The config still has the dtype in which the model was loaded.
     settings["dtype"] = str(model.dtype).removeprefix("torch.")
     return json.dumps(settings, sort_keys=True)
+
+
+def saved_files(wrapped: object) -> dict[str, bytes]:
+    """Return the model's generation config, and the tokenizer that lay beside its checkpoint."""
+    if (model := transformers_model(wrapped)) is None:
+        return {}
+    try:
+        files = side_files(folder) if (folder := source_folder(model)) else {}
+    except BadModel as error:  # No engine needs them, so they must not stop a training run.
+        log.warning("An export of this model will have no tokenizer, and will say so. %s", error)
+        files = {}
+    # That describes the checkpoint's tensors, and not the trainer's.
+    files.pop("hf_quant_config.json", None)
+    if model.can_generate() and model.generation_config is not None:
+        # transformers leaves this field out too, as it cannot read it back.
+        settings = json.loads(model.generation_config.to_json_string())
+        settings.pop("compile_config", None)
+        files["generation_config.json"] = json.dumps(settings, indent=2).encode()
+    return files
+
+
+def transformers_model(wrapped: object) -> Any:
+    """Return the transformers model within the wrappers, or None if there is none."""
+    model = wrappers.innermost(wrapped) if isinstance(wrapped, nn.Module) else None
+    return model if "PreTrainedModel" in wrappers.lineage(model) else None
+
+
+def source_folder(model: Any) -> Path | None:
+    """Find the folder from which the model was loaded, also in the hub's cache, with no request."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name = str(model.config.name_or_path or "")
+    if os.path.isdir(name):
+        return Path(name)
+    try:
+        revision = getattr(model.config, "_commit_hash", None)
+        path = try_to_load_from_cache(name, CONFIG, revision=revision)
+    except ValueError:  # It is no hub name either.
+        return None
+    return Path(path).parent if isinstance(path, str) else None
 
 
 class ModelAdapter:

@@ -8,15 +8,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference.capture.adapters import WRAPPER
+from kuberefit.inference.capture.names import WRAPPER
 from kuberefit.tiles.catalog import ORIGINAL
 from kuberefit.trainer.sources import merging, sharding
-from kuberefit.trainer.sources.layout import LocalParts
+from kuberefit.trainer.sources.layout import LocalParts, Values
 from kuberefit.trainer.sources.merging import computed
+from kuberefit.trainer.sources.reading import Reading
+from kuberefit.trainer.sources.shard import Shard
 
 # The attribute that holds what each class wraps.
 _INSIDE = {
@@ -34,6 +37,7 @@ _EDITED = {
     "TrainableTokensWrapper",
 }
 _LORA = re.compile(r"(^|\.)(lora_(embedding_)?[AaBb]|lora_magnitude_vector)(\.|$)")
+_SENT_ALONE: WeakKeyDictionary[nn.Module, WeakSet[Any]] = WeakKeyDictionary()
 
 
 def lineage(module: object) -> frozenset[str]:
@@ -48,22 +52,36 @@ def _lineage(kind: type) -> frozenset[str]:
 
 def innermost(model: nn.Module) -> nn.Module:
     while wrapper := lineage(model) & _INSIDE.keys():
-        if (prompt := model._modules.get("prompt_encoder")) is not None:
-            name = next((name for name, _ in prompt.named_parameters()), "")
-            raise UnsupportedReshard(
-                f"prompt_encoder.{name} holds a learned prompt, which is no part of the model's "
-                "weights, so engines would serve the untrained model. Train an adapter that "
-                "can be merged, such as LoRA."
-            )
+        refuse_prompts(model)
         model = getattr(model, _INSIDE[min(wrapper)])
     return model
 
 
-class ModuleState:
-    """Reads a wrapped module's tensors, under the names that the bare module has for them."""
+def refuse_prompts(model: nn.Module) -> None:
+    if (prompt := model._modules.get("prompt_encoder")) is not None:
+        name = next((name for name, _ in prompt.named_parameters()), "")
+        raise UnsupportedReshard(
+            f"prompt_encoder.{name} holds a learned prompt, which is no part of the model's "
+            "weights, so engines would serve the untrained model. Train an adapter that "
+            "can be merged, such as LoRA."
+        )
 
-    def __init__(self, wrapped: nn.Module) -> None:
-        self.model = innermost(wrapped)
+
+def sent_alone(model: nn.Module) -> WeakSet[Any]:
+    """Return the readers that now send one of the model's adapters alone. Each has its `name`."""
+    return _SENT_ALONE.setdefault(innermost(model), WeakSet())
+
+
+class ModuleState:
+    """Reads a wrapped module's tensors, under the names that the bare module has for them.
+
+    With `within`, they are those of that module instead, which may be one of the wrappers.
+    """
+
+    def __init__(self, wrapped: nn.Module, within: nn.Module | None = None) -> None:
+        self.model = innermost(wrapped) if within is None else within
+        # The flat parameter that FSDP1 has made of each module's own.
+        self._flat: dict[nn.Module, Tensor] = {}
         self._flattened: dict[nn.Module, dict[str, Tensor | sharding.FlatShard]] = {}
         self._wrappers: dict[str, Any] = {}
         self._parametrized = False
@@ -71,6 +89,7 @@ class ModuleState:
             if "FullyShardedDataParallel" in (kinds := lineage(module)):
                 for owner, name, run in sharding.of_fsdp1(WRAPPER.sub("", path), module):
                     self._flattened.setdefault(owner, {})[name] = run
+                    self._flat[owner] = module._handle.flat_param
             elif "ParametrizationList" in kinds:
                 self._parametrized = True
             elif not kinds.isdisjoint(_EDITED):
@@ -90,6 +109,29 @@ class ModuleState:
         edited = any("DistributedDataParallel" not in lineage(m) for m in self._wrappers.values())
         return not (edited or self._flattened or self._parametrized)
 
+    @property
+    def is_flattened(self) -> bool:
+        return bool(self._flattened)
+
+    def trained(self) -> dict[str, int]:
+        """Find the parameters that take gradients. Names that are tied get the same number."""
+        found = {}
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            for key, value in {**module._parameters, **self._flattened.get(module, {})}.items():
+                flag = module._parameters.get(key, self._flat.get(module))
+                if flag is not None and flag.requires_grad and key != "_flat_param":
+                    found[WRAPPER.sub("", f"{path}.{key}" if path else key)] = id(value)
+        return found
+
+    def base_names(self, names: Iterable[str]) -> list[str]:
+        """Pick the names from `unedited` that lie in none of the adapters of PEFT's layers."""
+        edits = _edits(self._wrappers, adapted=False)
+        return [name for name in names if _edited(name, edits) is not None]
+
+    def merged_prefixes(self) -> tuple[str, ...]:
+        """List the beginnings of the names in the layers whose weights hold an adapter now."""
+        return tuple(p for p, layer in self._wrappers.items() if vars(layer).get("merged_adapters"))
+
     def adapter_names(self, names: Iterable[str]) -> list[str]:
         """Pick the names from `as_it_is` that belong to unmerged adapters."""
         edits = _edits(self._unmerged)
@@ -102,6 +144,10 @@ class ModuleState:
     def merged(self) -> dict[str, Any]:
         tensors, edits = self._renamed(self._wrappers), _edits(self._wrappers)
         outer, refusals = None, []
+        alone = {reader.name for reader in _SENT_ALONE.get(self.model, ())}
+        for prefix, layer in self._wrappers.items() if alone else ():
+            if twice := alone.intersection(vars(layer).get("merged_adapters", ())):
+                raise _counted_twice(min(twice), prefix)
         for prefix, layer in self._unmerged.items():
             # A layer merges those inside it too, and they follow it in the order of modules.
             if outer is not None and prefix.startswith(outer):
@@ -110,6 +156,10 @@ class ModuleState:
             if (plain := _edited(f"{prefix}base_layer.", edits)) is not None:
                 try:
                     results = merging.merged(plain.removesuffix("."), layer, self._flattened)
+                    # An adapter that is still zero adds nothing, so this is the base itself.
+                    twice = alone.intersection(layer.active_adapters)
+                    if twice and any(_differs(tensors, plain, *each) for each in results.items()):
+                        raise _counted_twice(min(twice), prefix)
                 except UnsupportedReshard as refusal:
                     refusals.append(refusal)  # The other ranks go on gathering, and would hang.
                 else:
@@ -180,6 +230,22 @@ class ModuleState:
                     yield f"{path}.{name}" if path else name, value
 
 
+def _differs(tensors: Mapping[str, Any], prefix: str, key: str, merged: list[Shard]) -> bool:
+    """Whether a merge has changed this rank's parts of a weight."""
+    reading = Reading([(key, tensors[prefix + key])])
+    parts, values = reading.layouts()[key].parts, Values(reading.locals)
+    pairs = zip(parts, merged, strict=False)
+    return not all(values[part].cpu().equal(shard.tensor) for part, shard in pairs)
+
+
+def _counted_twice(adapter: str, prefix: str) -> UnsupportedReshard:
+    return UnsupportedReshard(
+        f"The adapter {adapter} would count twice: this Publisher merges it into {prefix}weight, "
+        "and another sends it alone. Publish the base within `with model.disable_adapter():`, or "
+        "close the other Publisher."
+    )
+
+
 def _is_unmerged(module: Any) -> bool:
     if "BaseTunerLayer" not in lineage(module) or module.disable_adapters:
         return False
@@ -187,8 +253,11 @@ def _is_unmerged(module: Any) -> bool:
     return bool(present.intersection(module.active_adapters) - set(module.merged_adapters))
 
 
-def _edits(wrappers: Mapping[str, Any]) -> dict[str, str | None]:
-    """Map prefixes of names to what replaces each. None drops the tensors under a prefix."""
+def _edits(wrappers: Mapping[str, Any], adapted: bool = True) -> dict[str, str | None]:
+    """Map prefixes of names to what replaces each. None drops the tensors under a prefix.
+
+    With `adapted`, a module that an active adapter has a copy of is replaced by that copy.
+    """
     edits: dict[str, str | None] = {}
     for prefix, module in wrappers.items():
         kinds = lineage(module)
@@ -197,7 +266,7 @@ def _edits(wrappers: Mapping[str, Any]) -> dict[str, str | None]:
         elif "TrainableTokensWrapper" in kinds:
             kept = ["token_adapter"]
         elif "ModulesToSaveWrapper" in kinds:
-            active = [] if module.disable_adapters else module.active_adapters
+            active = module.active_adapters if adapted and not module.disable_adapters else []
             kept = [f"modules_to_save.{name}" for name in active if name in module.modules_to_save]
             kept = kept or ["original_module"]
         else:
