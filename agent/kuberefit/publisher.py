@@ -80,14 +80,15 @@ class Publisher:
         arguments.function("convert", convert)
         tokens = None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1)
         self._weight_set = arguments.weight_set(name)
+        rank, world_size = place(rank, world_size)
         source = Source(
             weights,
             dtype=dtype or None,
             convert=convert or None,
             vocab_size=tokens,
             adapter=adapter,
+            files=rank == 0,
         )
-        rank, world_size = place(rank, world_size)
         identity = PublisherState(rank=rank, world_size=world_size, run=arguments.text("run", run))
         identity.weight_set, identity.adapter = self._weight_set, adapter is not None
         identity.replace = arguments.flag("replace", replace)

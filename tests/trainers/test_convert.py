@@ -103,20 +103,20 @@ def test_regroupings_are_views_of_the_local_shards(dim):
         assert {piece.tensor.untyped_storage().data_ptr() for piece in held.pieces} <= local
 
 
-def test_convert_is_traced_once_and_new_values_still_arrive():
-    full, calls = weights(), []
+def test_the_geometry_of_convert_is_worked_out_once_and_new_values_still_arrive(monkeypatch):
+    full = weights()
 
     def convert(w):
-        calls.append(None)
         return {"sum": w["a"] + w["b"], **regrouping(w)}
 
     source = Source(full, convert=convert)
     first = source.read()
+    monkeypatch.delattr("kuberefit.trainer.sources.tracing._apply")
     full["a"] = full["a"] + 0.5
     full["b"].mul_(2)
     with torch.inference_mode():
         second = source.read()
-    assert len(calls) == 1 and second.catalog is first.catalog
+    assert second.catalog is first.catalog
     assert_same(put_together([second]), convert(full))
 
 

@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kuberefit import Shard, UnsupportedReshard
-from kuberefit.trainer.rank import resolve
+from kuberefit.trainer.launch import place
 from kuberefit.trainer.sources.source import Source
 from tests.trainers.whole import assert_same, numbered, put_together, rows
 
@@ -101,14 +101,6 @@ def test_a_lazy_conjugate_or_negation_is_no_tie():
     )
 
 
-def test_a_cast_that_loses_range_is_named(caplog):
-    published({"w": numbered(2), "half": numbered(2).half()}, dtype=torch.float16)
-    published({"w": numbered(2)}, dtype=torch.bfloat16)
-    assert caplog.messages == [
-        "dtype= casts w from float32 to float16, which holds no value beyond 65504."
-    ]
-
-
 def test_an_iterator_is_refused_because_it_could_be_read_only_once():
     with pytest.raises(TypeError, match="not a generator"):
         Source(nn.Linear(2, 2).named_parameters())
@@ -195,8 +187,8 @@ def test_a_modules_extra_state_is_not_published_whatever_its_type(state):
         assert "0._extra_state" in published(model.state_dict)
 
 
-def test_without_a_process_group_there_is_one_rank_and_no_run_name():
-    assert resolve(None, None, None) == (0, 1, "")
-    assert resolve(2, 3, "mine") == (2, 3, "mine")
+def test_without_a_process_group_there_is_one_rank():
+    assert place(None, None) == (0, 1)
+    assert place(2, 3) == (2, 3)
     with pytest.raises(ValueError, match="Rank 2"):
-        resolve(2, None, None)
+        place(2, None)

@@ -164,6 +164,7 @@ class TrainerRank:
                 self._linger()
         finally:
             self._attachment.close()
+            self._source.close()
             with self._publishing, self._connection.lock:
                 self._own = self._mover = None
                 self._slots, self._offered, self._told = [], {}, {}

@@ -10,7 +10,8 @@ from torch.nn import Parameter
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.tiles.boxes import Box, disjoint
-from kuberefit.trainer.sources import sharding
+from kuberefit.tiles.tensors import is_plain_memory
+from kuberefit.trainer.sources import parallel, sharding
 from kuberefit.trainer.sources.layout import LocalParts, Part, crop
 from kuberefit.trainer.sources.shard import Shard
 from kuberefit.trainer.sources.sharding import FlatShard
@@ -46,6 +47,13 @@ class Reading:
     def signature(self) -> object:
         return self._entries, self._forms
 
+    def names_in(self, tensors: Iterable[Tensor]) -> set[str]:
+        """Return the names whose local tensors are all among these."""
+        local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors)
+        held = {(t.data_ptr(), t.device) for t in local if is_plain_memory(t) and _is_dense(t)}
+        inside = {n for n, t in self.locals.items() if (t.data_ptr(), t.device) in held}
+        return {name for name, _, numbers in self._entries if inside.issuperset(numbers)}
+
     def layouts(self) -> dict[str, LocalParts]:
         """Work out each name's parts. Names that share memory get the same `Part.local`."""
         layouts: dict[str, LocalParts] = {}
@@ -69,6 +77,8 @@ class Reading:
         where: Hashable
         if not isinstance(name, str):
             raise UnsupportedReshard(f"A tensor's name is a string, and {name!r} is not.")
+        if isinstance(value, Parameter) and vars(value):
+            value = parallel.as_parts(name, value)
         if hasattr(value, "ds_tensor"):
             value = sharding.of_zero3(name, value)
         if type(value) in (Tensor, Parameter):
@@ -150,6 +160,10 @@ class CopiedReading(Reading):
 
 def host_copy(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ reading's signature, when only addresses have. A stale hit would publish wrong b
 is cleared before the work that may raise, and is set only once that has succeeded.
 """
 
-import logging
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections import ChainMap, OrderedDict, UserDict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,18 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.net.protocol import some
+from kuberefit.inference.capture.names import WRAPPER
 from kuberefit.tiles.boxes import Box
-from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, TensorSpec
+from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, Sample, TensorSpec
 from kuberefit.trainer.sources import megatron, pretrained, wrappers
+from kuberefit.trainer.sources.adapter import ModelAdapter, given_configuration
+from kuberefit.trainer.sources.extra_state import ExtraStates
 from kuberefit.trainer.sources.fingerprint import StateDictCache, WeightsFingerprint
 from kuberefit.trainer.sources.layout import LocalParts, Part, Values, unpadded
-from kuberefit.trainer.sources.pretrained import ModelAdapter, given_configuration
 from kuberefit.trainer.sources.reading import CopiedReading, Reading
 from kuberefit.trainer.sources.tracing import Conversion, trace
 from kuberefit.trainer.sources.tracing import Convert as Convert
-
-log = logging.getLogger(__name__)
 
 Weights = (
     nn.Module
@@ -35,6 +34,10 @@ Weights = (
     | Callable[[], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 )
 WireDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
+
+_PLAIN_LOOKUPS = {kind.__getitem__ for kind in (dict, OrderedDict, UserDict, ChainMap)}
+# A mapping does not say which of its tensors are buffers, but those of torch's norms have names.
+_NORM_BUFFERS = {"running_mean", "running_var", "num_batches_tracked"}
 
 
 class Piece(NamedTuple):
@@ -74,7 +77,10 @@ class _Given(NamedTuple):
 
 
 class Source:
-    """Reads the tensors afresh each time, and works out their geometry only when it changes."""
+    """Reads the tensors afresh each time, and works out their geometry only when it changes.
+
+    With `files`, its catalog also has a transformers model's small files. One rank's is enough.
+    """
 
     def __init__(
         self,
@@ -84,6 +90,7 @@ class Source:
         convert: Convert | None = None,
         vocab_size: int | None = None,
         adapter: object = None,
+        files: bool = False,
     ) -> None:
         if not (isinstance(weights, Mapping) or callable(weights) or megatron.chunks(weights)):
             raise TypeError(
@@ -91,10 +98,11 @@ class Source:
                 f"function that returns them, not a {type(weights).__name__}."
             )
         self._weights, self._dtype, self._convert = weights, dtype, convert
-        self._vocab_size = vocab_size
+        self._vocab_size, self._files = vocab_size, files
         self._adapter = ModelAdapter(weights, adapter) if isinstance(adapter, str) else None
         # The adapter's configuration, if the weights are one.
         self._configuration = ""
+        self._base: Mapping[str, Sample] = {}
         if adapter is not None and self._adapter is None:
             if isinstance(weights, nn.Module):
                 raise TypeError(f"For a model, adapter must be a name, not {adapter!r:.80}.")
@@ -102,6 +110,9 @@ class Source:
         # Whether `convert` adds a PEFT model's adapters to its weights. None until that is known.
         self._convert_merges: bool | None = None if convert else False
         self._signature: object = None
+        # The trace of the user's `convert`. Those of frameworks depend only on the model's config.
+        self._traced: Conversion | None = None
+        self._extra_states = ExtraStates()
         self._catalog = Catalog({})
         self._parts: list[tuple[str, Part]] = []
         self._fingerprint: WeightsFingerprint | None = None
@@ -109,7 +120,17 @@ class Source:
 
     @torch.no_grad()
     def read(self) -> LocalShards:
-        given = self._given()
+        shards = self._read(self._given())
+        self._extra_states.check()
+        return shards
+
+    def close(self) -> None:
+        if self._adapter:
+            self._adapter.close()
+
+    def _read(self, given: _Given | Reading) -> LocalShards:
+        if self._convert and self._traced and not self._traced.repeats(self._convert):
+            self._signature = self._fingerprint = self._traced = None
         if isinstance(given, Reading):
             return self._local_shards(given, None, None)
         if self._fingerprint and self._fingerprint.matches(given.names, given.values):
@@ -126,44 +147,61 @@ class Source:
     ) -> LocalShards:
         self._fingerprint = None
         if reading.signature != self._signature:
-            self._signature = None
+            self._signature = self._traced = None
             layouts = wrappers.plain_names(reading.layouts())
             convert = self._convert or default
-            traced = trace(convert, layouts) if convert else Conversion(layouts, set(layouts))
+            traced = trace(convert, layouts) if convert else Conversion.identity(layouts)
             if dropped := wrappers.lora_names(layouts.keys() - traced.used):
                 raise UnsupportedReshard(
                     f"convert leaves out {min(dropped)}, which belongs to a LoRA adapter. Add the "
                     "adapter to its weight, or pass Publisher the PEFT model, which it merges."
                 )
             tokens = self._vocab_size
-            self._arrange(unpadded(traced.layouts, tokens) if tokens else traced.layouts)
-            self._signature = reading.signature if traced.repeatable else None
+            sent = unpadded(traced.layouts, tokens) if tokens else traced.layouts
+            self._arrange(sent, self._buffers(reading, traced))
+            if isinstance(self._weights, nn.Module) and not self._adapter:
+                self._extra_states.find(self._weights)
+            if traced.repeatable:
+                self._signature = reading.signature
+                self._traced = traced if self._convert else None
         views = all(isinstance(part.local, int) and not part.casts for _, part in self._parts)
         self._fingerprint = fingerprint if views and self._signature else None
         pieces = _pieces(self._parts, reading)
         return LocalShards(self._catalog, self._fingerprint or object(), lambda: pieces)
 
+    def _buffers(self, reading: Reading, traced: Conversion) -> set[str]:
+        """Find the published names that are made of buffers alone."""
+        owner = getattr(self._weights, "__self__", self._weights)
+        owners = owner if isinstance(owner, list | tuple) else [owner]
+        modules = [each for each in owners if isinstance(each, nn.Module)]
+        found = reading.names_in(buffer for module in modules for buffer in module.buffers())
+        given = {WRAPPER.sub("", name) for name in found}
+        given.update(name for name in traced.used if name.rpartition(".")[2] in _NORM_BUFFERS)
+        return {name for name, origins in traced.origins.items() if origins and origins <= given}
+
     def _given(self) -> _Given | Reading:
-        """Ask for the weights. An iterator may reuse its tensors, so it is copied as it goes."""
+        """Ask for the weights. What may reuse its tensors is copied as it goes."""
         weights: Any = self._weights
         if self._adapter:
-            if (configuration := self._adapter.configuration) != self._configuration:
-                self._configuration = configuration
+            tensors = self._adapter.tensors()
+            configuration, base = self._adapter.configuration, self._adapter.base()
+            if configuration != self._configuration or base is not self._base:
+                self._configuration, self._base = configuration, base
                 self._signature = self._fingerprint = None  # Else the catalog would keep the old.
-            return _Given.of(self._adapter.tensors())
+            return _Given.of(tensors)
         if chunks := megatron.chunks(weights):
             return _Given.of(megatron.shards(chunks), megatron.converter(chunks[0]))
         if isinstance(weights, nn.Module):
             return self._of_module(weights)
-        named = weights() if callable(weights) else weights
+        named = _with_parameters(weights) if callable(weights) else weights
         if isinstance(named, Mapping):
-            return _Given.of(named)
+            return _Given.of(named) if _is_stable(named) else CopiedReading(named.items())
         if not isinstance(named, Iterable):
             raise UnsupportedReshard(
                 f"The weights' function must return a mapping or pairs, not {type(named).__name__}."
             )
         stable = getattr(weights, "__func__", None) is nn.Module.named_parameters
-        if not (stable or isinstance(named, Collection)):
+        if not (stable or _is_stable(named)):
             return CopiedReading(named)
         pairs = list(named)
         return _Given([name for name, _ in pairs], [value for _, value in pairs])
@@ -193,7 +231,7 @@ class Source:
         adapters = set(state.adapter_names(layouts))
         return adapters <= traced.used and not wrappers.lora_names(traced.layouts)
 
-    def _arrange(self, layouts: Mapping[str, LocalParts]) -> None:
+    def _arrange(self, layouts: Mapping[str, LocalParts], buffers: set[str]) -> None:
         tensors: dict[str, TensorSpec] = {}
         aliases: dict[str, str] = {}
         cast_from: dict[str, str] = {}
@@ -214,11 +252,20 @@ class Source:
                 aliases[name] = first
             # Else this rank holds nothing of either and cannot tell whether they are tied. It
             # leaves the name to the ranks that can.
-        catalog = Catalog(tensors, aliases, cast_from, self._configuration)
-        if catalog.key != self._catalog.key:
-            config = "" if catalog.adapter else pretrained.saved_config(self._weights)
-            self._catalog = replace(catalog, config=config)
-            _warn_of_lost_range(catalog)
+        catalog = replace(
+            self._catalog,
+            tensors=tensors,
+            aliases=aliases,
+            cast_from=cast_from,
+            adapter=self._configuration,
+            buffers=frozenset(buffers & tensors.keys()),
+            base=self._base,
+        )
+        if (catalog.key, catalog.buffers) != (self._catalog.key, self._catalog.buffers):
+            exported = self._files and not catalog.adapter
+            files = pretrained.saved_files(self._weights) if exported else {}
+            config = pretrained.saved_config(self._weights)
+            self._catalog = replace(catalog, config=config, files=files)
 
     def _wire_dtype(self, name: str, own: torch.dtype) -> torch.dtype:
         if not own.is_floating_point:
@@ -236,22 +283,20 @@ def _pieces(parts: Sequence[tuple[str, Part]], reading: Reading) -> list[Piece]:
     return [Piece(name, part.box, values[part]) for name, part in parts]
 
 
-def _warn_of_lost_range(catalog: Catalog) -> None:
-    """Warn of casts that can overflow. Only the engine's side can tell if lost bits matter."""
+def _is_stable(named: object) -> bool:
+    """Tell whether these weights just hold their tensors. Others may make each in one buffer."""
+    if isinstance(named, Mapping):
+        return type(named).__getitem__ in _PLAIN_LOOKUPS
+    return isinstance(named, list | tuple | type({}.items()))
 
-    def largest(dtype: str) -> float:
-        return float(torch.finfo(getattr(torch, dtype)).max)
 
-    for own, wire in {(own, catalog.tensors[n].dtype) for n, own in catalog.cast_from.items()}:
-        if largest(wire) < largest(own) / 2:
-            cast = (n for n, of in catalog.cast_from.items() if of == own)
-            log.warning(
-                "dtype= casts %s from %s to %s, which holds no value beyond %g.",
-                some(name for name in cast if catalog.tensors[name].dtype == wire),
-                own,
-                wire,
-                largest(wire),
-            )
+def _with_parameters(function: Any) -> Any:
+    """Call the weights' function. A state dict keeps its parameters, which have shards' marks."""
+    if getattr(function, "__func__", None) is nn.Module.state_dict:
+        modules = function.__self__.modules()
+        if not any(module._state_dict_hooks for module in modules):
+            return function(keep_vars=True)
+    return function()
 
 
 def _uncast(part: Part, wire: torch.dtype) -> Part:

@@ -5,6 +5,9 @@ this rank's parts end up, so each operation carries the parts forwards.
 
 Whatever only moves elements becomes geometry. Arithmetic becomes a local computation, provided
 that the rank holds all that each of its results depends on.
+
+`convert` may read anything, such as a scale that a schedule changes. Whatever it reads can only
+show in the operations that it applies, so a replay that compares those proves a trace still true.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,13 +34,56 @@ Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 aten = torch.ops.aten
 
 
+class _Operation(NamedTuple):
+    """What was applied to placeholders, with a LocalParts in the place of each tensor."""
+
+    call: tuple[Any, list[Any], dict[str, Any]]
+    result: Any
+
+
 @dataclass
 class Conversion:
+    """The trace of one call of `convert`."""
+
     layouts: dict[str, LocalParts] = field(default_factory=dict)
-    # The given names that reach a result.
-    used: set[str] = field(default_factory=set)
+    # For each result, the given names that reach it.
+    origins: dict[str, frozenset[str]] = field(default_factory=dict)
     # False once a tensor from elsewhere takes part: it may differ at the next call.
     repeatable: bool = True
+    given: dict[str, Tensor] = field(default_factory=dict)
+    _operations: list[_Operation] = field(default_factory=list)
+    # During a replay, how many of the operations have been repeated.
+    _repeated: int | None = None
+
+    @classmethod
+    def identity(cls, layouts: dict[str, LocalParts]) -> Conversion:
+        return cls(layouts, {name: frozenset([name]) for name in layouts})
+
+    @property
+    def used(self) -> frozenset[str]:
+        """The given names that reach a result."""
+        return frozenset().union(*self.origins.values())
+
+    def repeats(self, convert: Convert) -> bool:
+        """Call `convert` again, with no geometry, and tell whether it does just what it did."""
+        self._repeated = 0
+        try:
+            converted = _call(convert, self.given)
+        except RefitError:
+            return False  # A new trace gives the cause, if there is one.
+        layouts = [(name, self.layout_of(tensor)) for name, tensor in converted.items()]
+        return self.repeatable and layouts == list(self.layouts.items())
+
+    def apply(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if self._repeated is None:
+            self._operations.append(_Operation((func, args, kwargs), _apply(func, args, kwargs)))
+            return self._operations[-1].result
+        known = self._operations[self._repeated : self._repeated + 1]
+        if not known or known[0].call != (func, args, kwargs):
+            self.repeatable = False
+            raise RefitError("convert has left its trace.")
+        self._repeated += 1
+        return known[0].result
 
     def unwrap(self, argument: Any) -> Any:
         if isinstance(argument, list):
@@ -81,7 +127,7 @@ class SourcePlaceholder(Tensor):
         trace, origins = operands[0].within, frozenset().union(*(x.origins for x in operands))
         try:
             named = {key: trace.unwrap(value) for key, value in kwargs.items()}
-            result = _apply(func, [trace.unwrap(value) for value in args], named)
+            result = trace.apply(func, [trace.unwrap(value) for value in args], named)
         except _NeedsGather as reason:
             raise UnsupportedReshard(
                 f"convert applies {func.overloadpacket.__name__} to {min(origins)}, which {reason}"
@@ -97,11 +143,18 @@ def _flat(arguments: list[Any]) -> list[Any]:
 
 def trace(convert: Convert, layouts: Mapping[str, LocalParts]) -> Conversion:
     result = Conversion()
+    with torch.inference_mode(False):
+        for name, x in layouts.items():
+            result.given[name] = SourcePlaceholder(x, frozenset([name]), result)
+    for name, tensor in _call(convert, result.given).items():
+        result.layouts[name] = result.layout_of(tensor)
+        result.origins[name] = getattr(tensor, "origins", frozenset())
+    return result
+
+
+def _call(convert: Convert, given: dict[str, Tensor]) -> Mapping[str, Tensor]:
     # Inference mode would hand us composite operations whole.
     with torch.inference_mode(False), torch.no_grad():
-        given = {
-            name: SourcePlaceholder(x, frozenset([name]), result) for name, x in layouts.items()
-        }
         try:
             converted = convert(dict(given))
         except RefitError:
@@ -115,9 +168,7 @@ def trace(convert: Convert, layouts: Mapping[str, LocalParts]) -> Conversion:
             raise UnsupportedReshard(
                 f"convert must map names to tensors, but gave {name!r} a {type(tensor).__name__}."
             )
-        result.layouts[name] = result.layout_of(tensor)
-        result.used.update(getattr(tensor, "origins", ()))
-    return result
+    return converted
 
 
 class _NeedsGather(Exception):
