@@ -42,7 +42,8 @@ def refits(megabytes: int, rounds: int, progress: Callable[[str], None]) -> "Fin
         )
         for method, ours in seconds["ours"].items():
             name = f"{percent:g}% changed, {method}, publish to installed"
-            figures.append(Figure(name, ours / seconds["released"][method], f"x {RELEASE}", 1.05))
+            ratio = ours["total"] / seconds["released"][method]["total"]
+            figures.append(Figure(name, ratio, f"x {RELEASE}", 1.05))
     progress("Bookkeeping")
     measured["bookkeeping"] = rates = _in_turns("bookkeeping", rounds)
     for name, ours in rates["ours"].items():
@@ -57,13 +58,15 @@ def _install() -> None:
         source = subprocess.check_output(["git", "archive", COMMIT], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", FOLDER], input=source, check=True)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-        subprocess.run([*pip, "--target", FOLDER / "site", FOLDER], check=True)
+        # It has one dependency that this tree lacks, given here at the oldest release it allows.
+        health = "grpcio-health-checking==1.71.0"
+        subprocess.run([*pip, "--target", FOLDER / "site", FOLDER, health], check=True)
 
 
-def _in_turns(*arguments: object) -> dict[str, dict[str, float]]:
+def _in_turns(*arguments: object) -> dict[str, dict[str, Any]]:
     """Run both sides. Each writes an empty line after a turn, and at last its result."""
     _install()
-    results: dict[str, dict[str, float]] = {}
+    results: dict[str, dict[str, Any]] = {}
     with ExitStack() as stack:
         sides = {}
         for name, (path, package) in SIDES.items():
@@ -86,7 +89,8 @@ def _next_turn(_: str = "") -> None:
     input()
 
 
-def _time_refits(package: str, megabytes: int, percent: float, rounds: int) -> dict[str, float]:
+def _time_refits(package: str, megabytes: int, percent: float, rounds: int) -> dict[str, Any]:
+    """Give each method's seconds, in all and by stage."""
     refit, turns, workload = (
         importlib.import_module(f"{package}.{name}") for name in ("refit", "rounds", "workload")
     )
@@ -97,7 +101,10 @@ def _time_refits(package: str, megabytes: int, percent: float, rounds: int) -> d
     ) as ranks:
         samples = turns.take_turns(methods, ranks, rounds, _next_turn)
         _next_turn()  # So that the other side's last round does not run beside the clean-up.
-    return {name: sample.seconds for name, sample in samples.items()}
+    return {
+        name: {"total": sample.seconds, "trainer": sample.trainer_wait, **sample.stages}
+        for name, sample in samples.items()
+    }
 
 
 def _rate_bookkeeping(package: str, rounds: int) -> dict[str, float]:
