@@ -22,7 +22,7 @@ from kuberefit.net.transports.nixl import rdma
 from kuberefit.net.transports.nixl.agent import NixlAgent
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog, TensorSpec
-from kuberefit.tiles.host import HEADER, HostArena
+from kuberefit.tiles.host import HEADER, HostArena, memory_file
 from kuberefit.tiles.layout import tile_numbers
 from kuberefit.tiles.patch_log import PatchLog, PatchWriter
 from kuberefit.tiles.tileset import TileSet
@@ -94,7 +94,7 @@ def tiling_of(numbers: Ints, size: int) -> Tiling:
 
 def _serving(name: str, tiling: Tiling, log: PatchLog) -> tuple[Mover, TileSet]:
     mover = Mover(name, interface="", host="127.0.0.1", folder=None)
-    descriptor = os.memfd_create(name)
+    descriptor = memory_file(name)
     os.ftruncate(descriptor, HEADER + tiling.nbytes)
     tiles = TileSet(tiling, HostArena(tiling.nbytes, descriptor), log)
     mover.expose(STORE, [tiles])

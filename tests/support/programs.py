@@ -24,6 +24,8 @@ PACKAGES = {
     "kubectl": f"kubernetes-client {KUBERNETES}",
     "kubelet": f"kubernetes-node {KUBERNETES}",
     "prometheus": "prometheus",
+    # Of this one's release, so that it can import the same packages.
+    "python": f"python {sys.version_info.major}.{sys.version_info.minor}.*",
 }
 
 

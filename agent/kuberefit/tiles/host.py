@@ -17,6 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -53,9 +54,11 @@ def require_room(nbytes: int) -> None:
 # The first page holds the stamp.
 HEADER = mmap.PAGESIZE
 # A holder crashes if it unmaps memory under a TCP read, and cannot tell when the last one is over.
-# So a released arena gives its pages back at once, but keeps its addresses for this long.
+# So an arena that was open to peers gives its pages back when it is released, but keeps its
+# addresses for this long.
 BLANK_SECONDS = 600.0
 MAP_FIXED, MAP_NORESERVE, MADV_POPULATE_WRITE = 0x10, 0x4000, 23
+_MFD_CLOEXEC = 1
 _STRETCH, _MAX_THREADS = 64 << 20, 16
 # The number of the system call mbind, for which libc has no function.
 _MBIND = {"x86_64": 237, "aarch64": 235}
@@ -68,6 +71,14 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _blanks: deque[tuple[float, int, int]] = deque()
+
+
+def memory_file(name: str) -> int:
+    """Return the descriptor of a new file in memory. conda's Python has no `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 class Addressable(Arena):
@@ -141,9 +152,8 @@ class HostArena(Addressable):
         self.address = start + HEADER
         self._stamp = ctypes.c_int64.from_address(start)
         self.before_release: list[Callable[[], None]] = []
-        self._release = weakref.finalize(
-            self, _release, start, size, descriptor, self.before_release
-        )
+        self._mapping = _Mapping(start, size, descriptor, self.before_release)
+        self._release = weakref.finalize(self, self._mapping.release)
         self._release.atexit = False
 
     @classmethod
@@ -178,7 +188,7 @@ class HostArena(Addressable):
         if shared:
             require_room(HEADER + nbytes)
             try:
-                descriptor = os.memfd_create("kuberefit-patches")
+                descriptor = memory_file("kuberefit-patches")
                 os.posix_fallocate(descriptor, 0, HEADER + nbytes)
             except OSError as error:
                 if descriptor is not None:
@@ -206,6 +216,7 @@ class HostArena(Addressable):
 
     @property
     def regions(self) -> tuple[Region]:
+        self._mapping.open_to_peers = True
         return (Region(self.address, self._mapped, owner=self),)
 
     def contains(self, offsets: Ints, sizes: Ints) -> bool:
@@ -221,8 +232,8 @@ class HostArena(Addressable):
 
     def abandon(self) -> None:
         """Give its pages back, but never its addresses: a read may land there at any time."""
-        if held := self._release.detach():
-            _blank(*held[2])
+        if self._release.detach():
+            self._mapping.blank()
 
     def populate(self, offset: int = 0, nbytes: int | None = None) -> None:
         """Take the page faults now, not in a copy that is waited for. `offset` starts a page."""
@@ -313,22 +324,33 @@ def _map(address: int | None, size: int, flags: int, descriptor: int) -> int:
     return start
 
 
-def _blank(start: int, size: int, descriptor: int | None, first: list[Callable[[], None]]) -> None:
-    for undo in first:
-        undo()
-    _map(start, size, PRIVATE | MAP_FIXED | MAP_NORESERVE, -1)
-    if descriptor is not None:
-        os.close(descriptor)
+@dataclass
+class _Mapping:
+    """What outlives a HostArena, to give its memory back."""
 
+    start: int
+    size: int
+    descriptor: int | None
+    before_release: list[Callable[[], None]]
+    open_to_peers: bool = False
 
-def _release(
-    start: int, size: int, descriptor: int | None, first: list[Callable[[], None]]
-) -> None:
-    _blank(start, size, descriptor, first)
-    now = time.monotonic()
-    _blanks.append((now, start, size))
-    while _blanks[0][0] < now - BLANK_SECONDS:
-        _libc.munmap(*_blanks.popleft()[1:])
+    def blank(self) -> None:
+        """Give back the pages, and keep the addresses."""
+        for undo in self.before_release:
+            undo()
+        _map(self.start, self.size, PRIVATE | MAP_FIXED | MAP_NORESERVE, -1)
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+
+    def release(self) -> None:
+        self.blank()
+        if not self.open_to_peers:
+            _libc.munmap(self.start, self.size)
+            return
+        now = time.monotonic()
+        _blanks.append((now, self.start, self.size))
+        while _blanks[0][0] < now - BLANK_SECONDS:
+            _libc.munmap(*_blanks.popleft()[1:])
 
 
 class MappedFiles(BorrowedArena):
