@@ -241,10 +241,10 @@ def test_a_holder_that_falls_silent_for_a_while_fails_no_pull_to_the_gpu(job, de
     mover, silences = hooks.own_mover(rank[1]), [Silent("It is busy.")] * 4
     query = mover.query
 
-    def hesitant(*arguments):
-        if threading.current_thread().name == "kuberefit-stage" and silences:
-            raise silences.pop()
-        return query(*arguments)
+    def hesitant(questions, wait):
+        if threading.current_thread().name == "kuberefit-stage" and questions and silences:
+            return [silences.pop()] * len(questions)
+        return query(questions, wait)
 
     monkeypatch.setattr(mover, "query", hesitant)
     refit(trainer, [rank], 1)

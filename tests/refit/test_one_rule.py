@@ -55,9 +55,9 @@ def test_a_follower_gets_the_digests_from_its_parent_and_not_from_the_trainers(j
     receivers = [job.engine(rendezvous=pod.address)[1] for pod in pods]
     asked, documents = [], Mover.documents
 
-    def noted(mover, holding, *rest):
-        asked.append(holding.HasField("trainer_rank"))
-        return documents(mover, holding, *rest)
+    def noted(mover, questions, *rest):
+        asked.extend(holding.HasField("trainer_rank") for holding, _ in questions)
+        return documents(mover, questions, *rest)
 
     monkeypatch.setattr(Mover, "documents", noted)
     for _ in range(2):

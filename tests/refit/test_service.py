@@ -40,6 +40,17 @@ def failing(monkeypatch, owner, name, error, times=1):
     monkeypatch.setattr(owner, name, method)
 
 
+def unanswered(monkeypatch, error, times):
+    """That many queries for tiles get the error for an answer."""
+    query, left = Mover.query, iter(range(times))
+
+    def answers(mover, questions, wait):
+        lost = [error for _ in zip(questions, left, strict=False)]
+        return lost + query(mover, questions[len(lost) :], wait)
+
+    monkeypatch.setattr(Mover, "query", answers)
+
+
 def serving(job, **options):
     """A trainer, and an engine in a pod that serves its version 1."""
     pod, trainer = job.pod("e"), job.trainer()
@@ -63,7 +74,7 @@ def driven(job):
 
 @pytest.mark.parametrize("mode", ["staged", "direct"])
 def test_a_version_that_the_loader_rejects_does_not_keep_out_the_next(job, mode):
-    model, trainer = Engine(), job.trainer()
+    model, trainer = Engine(), job.trainer(require_finite=False)
 
     def load(pairs):
         for name, full in pairs:
@@ -182,7 +193,7 @@ def test_direct_mode_finds_a_lost_holder_before_it_writes(job, monkeypatch):
     trainer, _, model, receiver = serving(job, mode="direct")
     trainer.publish(2)
     job.client.wait(2, WAIT, state="staged")
-    failing(monkeypatch, Mover, "query", TransferFailed("Connection refused."), times=2 * TRIES)
+    unanswered(monkeypatch, TransferFailed("Connection refused."), times=2 * TRIES)
     with pytest.raises(TransferFailed, match="refused"):
         receiver.update(2, WAIT)
     assert receiver.version == 1 and model.holds(weights(1))
@@ -191,7 +202,7 @@ def test_direct_mode_finds_a_lost_holder_before_it_writes(job, monkeypatch):
 @pytest.mark.parametrize("moment", ["before it writes", "in mid-write"])
 def test_direct_mode_waits_out_a_holder_that_is_only_silent(job, wire, monkeypatch, moment):
     def fall_silent(*_):
-        failing(monkeypatch, Mover, "query", Silent("timed out"), times=3)
+        unanswered(monkeypatch, Silent("timed out"), times=3)
         wire.before = lambda *_: None
         raise Silent("Nothing has arrived.")
 
@@ -201,7 +212,7 @@ def test_direct_mode_waits_out_a_holder_that_is_only_silent(job, wire, monkeypat
     if moment == "in mid-write":
         wire.before = fall_silent
     else:
-        failing(monkeypatch, Mover, "query", Silent("timed out"), times=3)
+        unanswered(monkeypatch, Silent("timed out"), times=3)
     receiver.update(2, WAIT)
     assert model.holds(weights(2))
 
@@ -212,7 +223,7 @@ def test_direct_mode_waits_for_a_silent_holder_until_the_deadline_or_a_newer_ver
     trainer, _, model, receiver = serving(job, mode="direct")
     trainer.publish(2)
     job.client.wait(2, WAIT, state="staged")
-    failing(monkeypatch, Mover, "query", Silent("timed out"), times=10_000)
+    unanswered(monkeypatch, Silent("timed out"), times=10_000)
     with pytest.raises(TransferFailed):
         eventually(receiver.update)
     with pytest.raises(RefitTimeout):

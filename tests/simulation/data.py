@@ -71,6 +71,13 @@ def part(dim, number, count):
     return Box(tuple(offset), tuple(shape))
 
 
+def answer(ask, *question):
+    try:
+        return ask(*question)
+    except TransferFailed as error:
+        return error
+
+
 class Network:
     """Stands in for one pod's Mover, for its links, and for its calls of the rendezvous."""
 
@@ -89,11 +96,16 @@ class Network:
     def fetch(self, names):
         return [each.sealed for each in map(self._directory().cache.get, names) if each]
 
-    def documents(self, holding, names, wait):
-        found = map(self._reach(holding).cache.get, names)
-        return self.cache.admit(each.sealed for each in found if each)
+    def documents(self, questions, wait):
+        return [answer(self._documents, *question) for question in questions]
 
-    def query(self, holding, query, wait):
+    def query(self, questions, wait):
+        return [answer(self._offer, *question) for question in questions]
+
+    def _documents(self, holding, names):
+        return [each.sealed for each in map(self._reach(holding).cache.get, names) if each]
+
+    def _offer(self, holding, query):
         holder = self._reach(holding)
         server = holder.network.tiles
         if self._world.mislabelling[holder.name] and (sets := hooks.served(server, query.tile_set)):

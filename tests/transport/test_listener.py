@@ -14,9 +14,11 @@ import pytest
 
 from kuberefit.errors import InvalidMessage, TransferFailed
 from kuberefit.net import listener as listening
+from kuberefit.net import queries
 from kuberefit.net.connection import MAX_SHORT_BYTES, RECORD_BYTES, TAG_BYTES, Connection
-from kuberefit.net.listener import Listener, PeerClient, answer_queries
+from kuberefit.net.listener import Listener
 from kuberefit.net.protocol import copy
+from kuberefit.net.queries import PeerClient, answer_queries
 from kuberefit.net.timing import Silent
 from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse
 from kuberefit.v1.transport_pb2 import Contact, Frame
@@ -38,9 +40,9 @@ RECORD = RECORD_BYTES + TAG_BYTES
 SIZE = 3 * RECORD_BYTES
 
 
-def echoing():
+def echoing(name="holder"):
     """A listener that answers each query with its `tiles`, and notes them in `.asked`."""
-    listener = Listener("holder", "127.0.0.1")
+    listener = Listener(name, "127.0.0.1")
     listener.asked = []
 
     def echo(request):
@@ -65,8 +67,11 @@ def client():
         yield client
 
 
-def ask(client, contact, data=b"hello"):
-    return client.call(contact, PeerRequest(query={"tiles": data})).offer.absent
+def ask(client, contact, data=b"hello", **query):
+    (answer,) = client.call([(contact, PeerRequest(query={"tiles": data, **query}))])
+    if isinstance(answer, Exception):
+        raise answer
+    return answer.offer.absent
 
 
 def call(listener):
@@ -103,7 +108,7 @@ def test_queries_of_any_size_are_answered_on_one_connection_and_never_in_the_cle
 
 def test_a_refused_query_gives_its_cause_and_the_next_is_answered(listener, client):
     with pytest.raises(TransferFailed, match="There is no such store"):
-        client.call(listener.contact, PeerRequest(query={"tile_set": "such store"}))
+        ask(client, listener.contact, tile_set="such store")
     assert ask(client, listener.contact) == b"hello"
 
 
@@ -152,8 +157,34 @@ def test_a_listener_with_another_certificate_is_not_shown_the_secret(listener, c
         assert not other.asked
 
 
+def test_holders_that_hang_fail_no_other_call(client, monkeypatch):
+    def hang(connection, _):
+        """It answers once, and then neither reads nor writes."""
+        connection.receive()
+        connection.send(b"")
+        over.wait(WAIT)
+
+    over = threading.Event()
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(closing(echoing(f"holder-{n}"))) for n in range(5)]
+        stack.callback(over.set)
+        for listener in listeners[1:4]:
+            listener.handlers["queries"] = hang
+        client.call([(listener.contact, PeerRequest()) for listener in listeners])
+        # Those of 16 MiB fill the sockets, so the second holder hangs its call in mid-request.
+        data = [b"a" * 16 * MIB, b"b" * 16 * MIB, b"c", b"d", b"e", b"f" * MIB]
+        calls = [
+            (listener.contact, PeerRequest(query={"tiles": tiles}))
+            for listener, tiles in zip([*listeners, listeners[0]], data, strict=True)
+        ]
+        monkeypatch.setattr(queries, "QUERY_SECONDS", 2.0)
+        first, *hung, fifth, sixth = client.call(calls)
+    assert [each.offer.absent for each in (first, fifth, sixth)] == [data[0], *data[4:]]
+    assert [type(each) for each in hung] == [Silent] * 3
+
+
 def test_a_holder_that_says_nothing_is_silent_and_one_that_is_gone_is_not(client, monkeypatch):
-    monkeypatch.setattr(listening, "QUERY_SECONDS", 0.1)
+    monkeypatch.setattr(queries, "QUERY_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         contact = Contact(host="127.0.0.1", port=mute.getsockname()[1])
         with pytest.raises(Silent):

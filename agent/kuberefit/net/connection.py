@@ -35,10 +35,10 @@ import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -63,11 +63,20 @@ _LENGTH = struct.Struct("<I")
 _TLS_HEADER_BYTES, _TLS_RECORD_BYTES = 5, 16 << 10
 MAX_SHORT_BYTES = _TLS_RECORD_BYTES - _LENGTH.size
 _FORGED = "Refused a record: it was altered on its way."
+_CLOSED = "the connection was closed"
+_AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 CONNECT_SECONDS = 20.0
 # How often a thread that expects bytes returns from the kernel, to count them and see the time.
 TICK_SECONDS = 0.5
 _SAME_HOST_BUFFER = 256 << 10
+
+
+class Wait(NamedTuple):
+    """A socket, and the event of `poll` that an exchange needs before it can go on."""
+
+    descriptor: int
+    event: int
 
 
 def family(host: str) -> socket.AddressFamily:
@@ -160,32 +169,45 @@ class Connection:
     # Messages
 
     def send(self, message: bytes, flags: int = 0) -> None:
-        length = _LENGTH.pack(len(message))
-        if len(message) <= MAX_SHORT_BYTES:
-            self._tls.write(length + message)
-            self._flush(flags)
-            return
-        key = os.urandom(KEY_BYTES)
-        record = AESGCM(key[:_AES_BYTES]).encrypt(_nonce(key, 0), message, None)
-        self._tls.write(length + key)
-        self._flush(socket.MSG_MORE)
-        self._send_all(record, flags)
+        *first, last = self._seal(message)
+        for data in first:
+            self._send_all(data, socket.MSG_MORE)
+        self._send_all(last, flags)
 
     def receive(self, limit: int = MAX_MESSAGE_BYTES) -> bytes:
         self._take_tls_record()
-        data = self._run_tls(lambda: self._tls.read(_TLS_RECORD_BYTES))
-        length, rest = int.from_bytes(data[: _LENGTH.size], "little"), data[_LENGTH.size :]
-        require(length <= limit, f"it is over {limit:,} bytes")
-        short = length <= MAX_SHORT_BYTES
-        whole = len(data) == _LENGTH.size + (length if short else KEY_BYTES)
-        require(whole, "it does not have the length that it gives")
-        if short:
+        length, rest = _head(self._run_tls(lambda: self._tls.read(_TLS_RECORD_BYTES)), limit)
+        if length <= MAX_SHORT_BYTES:
             return rest
-        key, record = rest, self._exactly(length + TAG_BYTES)
-        try:
-            return AESGCM(key[:_AES_BYTES]).decrypt(_nonce(key, 0), record, None)
-        except InvalidTag:
-            raise InvalidMessage(_FORGED) from None
+        return _unseal(rest, self._exactly(length + TAG_BYTES))
+
+    def exchange(self, message: bytes) -> Generator[Wait, None, bytes]:
+        """Send a message and return the reply. It never blocks, and the caller keeps the time."""
+        unsent = memoryview(b"".join(self._seal(message)))
+        while unsent:
+            try:
+                unsent = unsent[self._socket.send(unsent, _AT_ONCE) :]
+            except BlockingIOError:
+                yield Wait(self.fileno(), select.POLLOUT)
+        del unsent  # Even empty, it holds the whole message.
+        yield Wait(self.fileno(), select.POLLIN)
+        header = yield from self._arriving(_TLS_HEADER_BYTES)
+        self._incoming.write(header + (yield from self._arriving(_tls_length(header))))
+        length, rest = _head(self._tls.read(_TLS_RECORD_BYTES), MAX_MESSAGE_BYTES)
+        if length <= MAX_SHORT_BYTES:
+            return rest
+        return _unseal(rest, (yield from self._arriving(length + TAG_BYTES)))
+
+    def _seal(self, message: bytes) -> list[bytes]:
+        """Return what crosses the socket for a message."""
+        length = _LENGTH.pack(len(message))
+        if len(message) <= MAX_SHORT_BYTES:
+            self._tls.write(length + message)
+            return [self._outgoing.read()]
+        key = os.urandom(KEY_BYTES)
+        record = AESGCM(key[:_AES_BYTES]).encrypt(_nonce(key, 0), message, None)
+        self._tls.write(length + key)
+        return [self._outgoing.read(), record]
 
     def send_frame(self, frame: Frame, flags: int = 0) -> None:
         self.send(frame.SerializeToString(), flags)
@@ -299,11 +321,11 @@ class Connection:
 
     def _take_tls_record(self) -> None:
         header = self._exactly(_TLS_HEADER_BYTES)
-        self._incoming.write(header + self._exactly(int.from_bytes(header[-2:])))
+        self._incoming.write(header + self._exactly(_tls_length(header)))
 
-    def _flush(self, flags: int = 0) -> None:
+    def _flush(self) -> None:
         if self._outgoing.pending:
-            self._send_all(self._outgoing.read(), flags)
+            self._send_all(self._outgoing.read())
 
     def _send_all(self, data: bytes | memoryview, flags: int = 0) -> None:
         self._sending(lambda always: self._socket.sendall(data, flags | always))
@@ -321,6 +343,20 @@ class Connection:
             size -= len(chunks[-1])
         return b"".join(chunks)
 
+    def _arriving(self, size: int) -> Generator[Wait, None, bytes]:
+        """Do as _exactly, but yield where that would block."""
+        chunks = []
+        while size:
+            try:
+                chunks.append(self._socket.recv(size, socket.MSG_DONTWAIT))
+            except BlockingIOError:
+                yield Wait(self.fileno(), select.POLLIN)
+                continue
+            if not chunks[-1]:
+                raise ConnectionResetError(_CLOSED)
+            size -= len(chunks[-1])
+        return b"".join(chunks)
+
     def _receiving(self, call: Callable[..., T], *arguments: object) -> T:
         """Repeat a call that receives until it brings something.
 
@@ -331,7 +367,7 @@ class Connection:
             try:
                 if received := call(*arguments, socket.MSG_WAITALL):
                     return received
-                raise ConnectionResetError("the connection was closed")
+                raise ConnectionResetError(_CLOSED)
             except BlockingIOError:
                 silent += TICK_SECONDS
         raise TimeoutError(f"no byte has come for {self._timeout:g} seconds")
@@ -353,6 +389,26 @@ def _client_context() -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
+
+
+def _tls_length(header: bytes) -> int:
+    return int.from_bytes(header[-2:])
+
+
+def _head(data: bytes, limit: int) -> tuple[int, bytes]:
+    """Return a message's length, and the message itself if it is short, or else its key."""
+    length = int.from_bytes(data[: _LENGTH.size], "little")
+    require(length <= limit, f"it is over {limit:,} bytes")
+    whole = len(data) == _LENGTH.size + (length if length <= MAX_SHORT_BYTES else KEY_BYTES)
+    require(whole, "it does not have the length that it gives")
+    return length, data[_LENGTH.size :]
+
+
+def _unseal(key: bytes, record: bytes) -> bytes:
+    try:
+        return AESGCM(key[:_AES_BYTES]).decrypt(_nonce(key, 0), record, None)
+    except InvalidTag:
+        raise InvalidMessage(_FORGED) from None
 
 
 def _nonce(key: bytes, number: int) -> bytes:

@@ -22,7 +22,7 @@ from kuberefit.net.sources import Sources
 from kuberefit.net.traffic import POLL_SECONDS, Reads, Traffic
 from kuberefit.net.transports.base import Transfer
 from kuberefit.net.transports.regions import total
-from kuberefit.tiles.arena import Mask, PatchPlaces, Rows
+from kuberefit.tiles.arena import Mask, PatchPlaces, Rows, as_slice
 from kuberefit.tiles.patch_log import UNKNOWN
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import Tiling
@@ -46,7 +46,10 @@ class Abandoned(TransferFailed):
 
 
 class Sink(Protocol):
-    """Takes the tiles of a fetch. Several threads call the methods that take what has landed."""
+    """Takes the tiles of a fetch. Several threads call the methods that take what has landed.
+
+    The rows of one holder's tiles are given in rising order.
+    """
 
     # Whether take_tiles() spreads a large batch over the cores by itself.
     spreads: bool
@@ -122,11 +125,11 @@ class TileSetSink:
 
     def room_for_tiles(self, rows: Ints) -> Ints:
         assert self._tiles.arena is not None
-        self._tiles.forget(rows)
-        return self._tiles.arena.addresses(self._tiling.offsets[rows])
+        self._tiles.forget(wanted := as_slice(rows))
+        return self._tiles.arena.addresses(self._tiling.offsets[wanted])
 
     def take_tiles(self, rows: Ints) -> Mask:
-        nbytes = total(self._tiling.sizes[rows])
+        nbytes = total(self._tiling.sizes[as_slice(rows)])
         threads = min(MAX_DIGEST_THREADS, nbytes // BYTES_PER_DIGEST_THREAD) or 1
         right = self._tiles.take_tiles(rows, threads)
         self._report(nbytes - int(self._tiling.sizes[rows[~right]].sum()))

@@ -22,14 +22,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from google.protobuf.message import DecodeError
-
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.net.certificates import self_signed
 from kuberefit.net.connection import Connection, close_on_fork, family, fingerprint
-from kuberefit.net.protocol import to_failure
-from kuberefit.net.timing import Silent
-from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse
 from kuberefit.v1.transport_pb2 import Contact, Frame
 
 log = logging.getLogger(__name__)
@@ -40,8 +35,8 @@ MAX_STRANGERS = 256
 # A stranger has this long to show the secret, but only the shorter time while others wait for its
 # place. A crowd of true readers thus queues in the kernel, and they do not push each other out.
 HELLO_SECONDS, CROWDED_HELLO_SECONDS = 20.0, 1.0
-# A peer that owes an answer to a query, or bytes of a stream, is given up after this much silence.
-QUERY_SECONDS, STREAM_SECONDS = 5.0, 120.0
+# A peer that owes bytes of a stream is given up after this much silence.
+STREAM_SECONDS = 120.0
 
 # Serves a caller that has shown the secret. A RefitError that it raises is sent as a refusal.
 Handler = Callable[[Connection, Frame.Hello], None]
@@ -162,87 +157,6 @@ class Listener:
             self._strangers.pop(connection, None)
             self._changed.notify()
         connection.close()
-
-
-def answer_queries(connection: Connection, answer: Callable[[PeerRequest], PeerResponse]) -> None:
-    """Serve a PeerClient's connection until it ends."""
-    while True:
-        try:
-            request = connection.receive()
-        except RefitError as error:  # The client could not parse a refusal's Frame.
-            raise ConnectionError(error) from None
-        try:
-            response = answer(PeerRequest.FromString(request))
-        except (RefitError, DecodeError) as error:
-            response = PeerResponse(refusal=to_failure(error))
-        connection.send(response.SerializeToString())
-        del request, response  # Either may be large, and the next request far off.
-
-
-class PeerClient:
-    """Keeps connections for queries. Each call has one to itself, so any thread may call."""
-
-    def __init__(self, memory_domain: str = "") -> None:
-        self._hello = Frame.Hello(queries=Frame.Queries(memory_domain=memory_domain))
-        self._lock = threading.Lock()
-        self._idle: dict[str, list[Connection]] = {}
-        self._busy: set[Connection] = set()
-        self._closed = False
-
-    def call(self, contact: Contact, request: PeerRequest) -> PeerResponse:
-        try:
-            with self._connection_to(contact) as connection:
-                connection.send(request.SerializeToString())
-                response = PeerResponse.FromString(connection.receive())
-        except (OSError, DecodeError, RefitError) as error:
-            kind = Silent if isinstance(error, TimeoutError) else TransferFailed
-            where = f"{contact.host} port {contact.port}"
-            raise kind(f"Its agent at {where} gave no answer: {error}") from None
-        if response.HasField("refusal"):
-            raise TransferFailed(response.refusal.message)
-        return response
-
-    def departed(self) -> list[str]:
-        """Close the connections of the agents that have hung up, and give their names."""
-        with self._lock:
-            gone = [name for name, idle in self._idle.items() if any(c.hung_up for c in idle)]
-            for name in gone:
-                for connection in self._idle.pop(name):
-                    connection.close()
-        return gone
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for connection in self._busy:
-                connection.interrupt()
-            while self._idle:
-                for connection in self._idle.popitem()[1]:
-                    connection.close()
-
-    @contextmanager
-    def _connection_to(self, contact: Contact) -> Iterator[Connection]:
-        """Lend a connection, and keep it for the next call unless this one fails."""
-        with self._lock:
-            if self._closed:
-                raise ConnectionAbortedError("this agent is closed")
-            idle = self._idle.get(contact.agent)
-            kept = idle.pop() if idle else None
-            connection = kept or Connection(socket.socket(family(contact.host)), QUERY_SECONDS)
-            self._busy.add(connection)
-        in_step = False
-        try:
-            if not kept:
-                connection.dial(contact, self._hello)
-            yield connection
-            in_step = True
-        finally:
-            with self._lock:
-                self._busy.remove(connection)
-                if in_step and not self._closed:
-                    self._idle.setdefault(contact.agent, []).append(connection)
-                else:
-                    connection.close()
 
 
 def _server_context() -> tuple[ssl.SSLContext, bytes]:

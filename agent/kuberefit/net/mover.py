@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from kuberefit.errors import TransferFailed
 from kuberefit.net.connection import Connection
-from kuberefit.net.documents import Document, DocumentCache
-from kuberefit.net.listener import PeerClient, answer_queries
+from kuberefit.net.documents import DocumentCache
 from kuberefit.net.offers import TileServer
-from kuberefit.net.protocol import require
+from kuberefit.net.protocol import copy
+from kuberefit.net.queries import Answer, PeerClient, answer_queries
 from kuberefit.net.transports.base import Link
 from kuberefit.net.transports.host import Domains, address_of
 from kuberefit.net.transports.selector import TransportSelector
@@ -26,12 +24,8 @@ from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse, TileOffer, TileQuer
 from kuberefit.v1.rendezvous_pb2 import Holding
 from kuberefit.v1.transport_pb2 import Contact, Endpoint, Frame
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 # How many threads work on tiles at once. More would only wait for memory.
 THREADS = min(8, len(os.sched_getaffinity(0)))
-MAX_CALLS_AT_ONCE = 16
 
 
 class Mover:
@@ -113,21 +107,28 @@ class Mover:
 
     # Its peers' memory
 
-    def documents(self, holding: Holding, names: Iterable[str], wait: float = 0) -> list[Document]:
-        """Fetch those of the documents that this holder has. With a wait, it is all or none."""
-        request = PeerRequest(documents=names, wait_seconds=wait)
-        response = self._client.call(holding.contact, request)
-        return self.cache.admit(response.documents)
+    def documents(
+        self, questions: Sequence[tuple[Holding, list[str]]], wait: float = 0
+    ) -> list[Sequence[Sealed] | TransferFailed]:
+        """Ask each holder for those of some documents that it has. With a wait, all or none."""
+        calls = [
+            (holding.contact, PeerRequest(documents=names, wait_seconds=wait))
+            for holding, names in questions
+        ]
+        answers = self._client.call(calls)
+        return [each if isinstance(each, TransferFailed) else each.documents for each in answers]
 
-    def query(self, holding: Holding, query: TileQuery, wait: float = 0) -> TileOffer:
-        known = self._endpoints.get(holding.contact.agent)
-        query.generation = known.generation if known else 0
-        request = PeerRequest(query=query, wait_seconds=wait)
-        offer = self._client.call(holding.contact, request).offer
-        if offer.HasField("endpoint"):
-            require(offer.endpoint.agent == holding.contact.agent, "its endpoint is another's")
-            self._endpoints[holding.contact.agent] = offer.endpoint
-        return offer
+    def query(
+        self, questions: Sequence[tuple[Holding, TileQuery]], wait: float = 0
+    ) -> list[TileOffer | TransferFailed]:
+        """Ask each holder for its offer of some tiles."""
+        calls = []
+        for holding, query in questions:
+            known = self._endpoints.get(holding.contact.agent)
+            query.generation = known.generation if known else 0
+            calls.append((holding.contact, PeerRequest(query=query, wait_seconds=wait)))
+        answers = zip(calls, self._client.call(calls), strict=True)
+        return [self._offer_in(answer, contact.agent) for (contact, _), answer in answers]
 
     def link(self, holding: Holding, transport: str) -> Link:
         """Give the link to the tiles that this holder has offered."""
@@ -142,6 +143,16 @@ class Mover:
     def drop_departed_peers(self) -> None:
         for agent in self._client.departed():
             self.disconnect(agent)
+
+    def _offer_in(self, answer: Answer, agent: str) -> TileOffer | TransferFailed:
+        if isinstance(answer, TransferFailed):
+            return answer
+        if answer.offer.HasField("endpoint"):
+            if answer.offer.endpoint.agent != agent:
+                return TransferFailed("Its endpoint is another's.")
+            # A copy, or the whole answer would stay in memory with it.
+            self._endpoints[agent] = copy(answer.offer.endpoint)
+        return answer.offer
 
     def _serve_reader(self, connection: Connection, hello: Frame.Hello) -> None:
         reader = Domains.decode(hello.queries.memory_domain)
@@ -164,11 +175,3 @@ class Mover:
             if endpoint.generation != request.query.generation:
                 response.offer.endpoint.CopyFrom(endpoint)
         return response
-
-
-def at_once(call: Callable[[T], R], holders: Sequence[T]) -> list[R]:
-    """Ask several holders side by side, so that those that do not answer cost one wait."""
-    if len(holders) < 2:
-        return list(map(call, holders))
-    with ThreadPoolExecutor(MAX_CALLS_AT_ONCE, "kuberefit-ask") as pool:
-        return list(pool.map(call, holders))

@@ -14,7 +14,7 @@ from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import decode_ints, encode_ints, in_range
 from kuberefit.net.protocol import require
-from kuberefit.tiles.arena import Mask, Rows
+from kuberefit.tiles.arena import Mask, Rows, as_slice
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.peer_pb2 import TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
@@ -22,6 +22,11 @@ from kuberefit.v1.rendezvous_pb2 import Holding
 T = TypeVar("T")
 
 MAX_WAIT_SECONDS = 1.0
+# A reader that follows another asks it for this many tiles at a time.
+HEAD_TILES = 4096
+# It asks for as many again for each HEAD_RATE bytes a second at which it pulls, up to a limit.
+HEAD_RATE = 10e9
+MAX_HEADS = 32
 _NONE = slice(0)
 
 
@@ -105,13 +110,6 @@ class Offer:
         return np.repeat(np.arange(len(self.rows)), np.maximum(self.patch_counts, 0))
 
 
-# A reader that follows another asks it for this many tiles at a time.
-HEAD_TILES = 4096
-# It asks for as many again for each HEAD_RATE bytes a second at which it pulls, up to a limit.
-HEAD_RATE = 10e9
-MAX_HEADS = 32
-
-
 class Backlog:
     """Tracks what a sink has yet to take, for a fetch that may have thousands of small rounds.
 
@@ -139,7 +137,7 @@ class Backlog:
         self._scanned = self._scan() if self._stale else None
         while self._start < len(self._rows):
             self._stop = min(max(self._stop, self._start + count), len(self._rows))
-            self.head = self._lacking(self._rows[self._start : self._stop])
+            self.head = self._lacking(as_slice(self._rows[self._start : self._stop]))
             if len(self.head.rows):
                 self._start += int(self._rows[self._start :].searchsorted(self.head.rows[0]))
                 return True

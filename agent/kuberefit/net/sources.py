@@ -10,10 +10,10 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -26,21 +26,23 @@ from kuberefit.errors import (
 )
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import Document
-from kuberefit.net.mover import Mover, at_once
+from kuberefit.net.mover import Mover
 from kuberefit.net.offers import Backlog, Lacking, Offer
 from kuberefit.net.protocol import require
 from kuberefit.net.timing import Silent
 from kuberefit.net.transports.base import Link
-from kuberefit.tiles.layout import Assembly, assemble, layout_rows, trainer_ranks
+from kuberefit.tiles.layout import Assembly, assemble, trainer_ranks
 from kuberefit.tiles.patch_log import UNKNOWN
 from kuberefit.tiles.tileset import Target
-from kuberefit.tiles.tiling import Tiling
+from kuberefit.tiles.tiling import Slots, Tiling
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.peer_pb2 import TileOffer
 from kuberefit.v1.rendezvous_pb2 import Holding, Route
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # A reader behind a replica that is slower than usual tries the other holders after this long, then
 # after twice as long, and so on. It leaves a parent that is this many times slower than they.
@@ -157,11 +159,17 @@ class Lookup(Protocol):
 
 
 class Holders:
-    """Remembers a run's trainers, so that a warm refit need not look them up."""
+    """Remembers a run's trainers and where their tiles are listed, for the next warm refit."""
 
     def __init__(self, mover: Mover, lookup: Lookup) -> None:
         self.mover, self.lookup = mover, lookup
         self._trainers: tuple[str, list[Holding]] = "", []
+        self._slots: tuple[Ints, Slots] | None = None
+
+    def slots_of(self, numbers: Ints) -> Slots:
+        if self._slots is None or self._slots[0] is not numbers:
+            self._slots = numbers, Slots.of(numbers)
+        return self._slots[1]
 
     def each_list(self, commit: Commit) -> Iterator[list[Holding]]:
         """Yield the trainers as last seen and then, for a caller that goes on, all holders now."""
@@ -212,21 +220,18 @@ class Sources:
 
         Peers can get the documents here for as long as the caller keeps them.
         """
-        commit, ranks, rows = self.attempt.commit, trainer_ranks(numbers), layout_rows(numbers)
+        commit, (lengths, slots) = self.attempt.commit, self._holders.slots_of(numbers)
         listing = self._named_by_commit(commit.digests)
-        names, makers = listing.listed_digests, np.flatnonzero(np.bincount(ranks)).tolist()
-        require(max(makers, default=-1) < len(names), "a commit lacks a rank's digests")
+        names, makers = listing.listed_digests, np.flatnonzero(lengths).tolist()
+        require(len(lengths) <= len(names), "a commit lacks a rank's digests")
         by_rank = self._of_ranks({rank: names[rank] for rank in makers}, "digests")
+        parts = (by_rank[rank].digests[: lengths[rank]] for rank in makers)
+        table = np.concatenate([numbers[:0], *parts])
+        require(len(table) == lengths.sum(), "a rank's digests do not fit its layout")
         # Ranks that hold copies of the same shards have the same document.
         documents = list(dict.fromkeys(by_rank.values()))
-        ends = dict(zip(documents, accumulate(len(d.digests) for d in documents), strict=True))
-        starts, counts = np.zeros((2, len(names)), np.int64)
-        counts[makers] = [len(each.digests) for each in by_rank.values()]
-        starts[makers] = [ends[each] - len(each.digests) for each in by_rank.values()]
-        require((rows < counts[ranks]).all(), "a rank's digests do not fit its layout")
-        digests = np.concatenate([rows[:0], *(d.digests for d in documents)])[starts[ranks] + rows]
         no_delta = any(each.body.digests.no_delta for each in documents)
-        return Target(digests, commit.run_id, commit.version, no_delta), [listing, *documents]
+        return Target(table[slots], commit.run_id, commit.version, no_delta), [listing, *documents]
 
     def _named_by_commit(self, name: str) -> Document:
         """Get a document from the route or the parent, else the rendezvous, else anyone."""
@@ -260,7 +265,7 @@ class Sources:
             if time.monotonic() > self._began + PROBE_SECONDS:
                 self._speed_check.stalled()
                 return
-            self._ask_for(parent, _absent(found), found, PARENT_SECONDS)
+            self._ask_for([(parent, _absent(found))], found, PARENT_SECONDS)
 
     def _ask_around_for(self, found: Found, made_by: dict[int, str]) -> None:
         lists = self._lists()
@@ -273,18 +278,17 @@ class Sources:
             for name in _absent(found):
                 if maker := makers.get(name):
                     questions.setdefault(maker.contact.agent, (maker, []))[1].append(name)
-            at_once(lambda question: self._ask_for(*question, found), list(questions.values()))
+            self._ask_for(questions.values(), found)
             for replica in (each for each in agents if not each.HasField("trainer_rank")):
-                self._ask_for(replica, _absent(found), found)
+                self._ask_for([(replica, _absent(found))], found)
 
-    def _ask_for(self, holding: Holding, names: list[str], found: Found, wait: float = 0) -> None:
-        if names and holding.contact.agent not in self._failed:
-            try:
-                found.update(
-                    (each.id, each) for each in self._mover.documents(holding, names, wait)
-                )
-            except (TransferFailed, InvalidMessage) as error:
-                self.give_up(holding, error)
+    def _ask_for(
+        self, questions: Iterable[tuple[Holding, list[str]]], found: Found, wait: float = 0
+    ) -> None:
+        asked = [(holding, names) for holding, names in questions if names and self._sound(holding)]
+        for (holding, _), answer in zip(asked, self._mover.documents(asked, wait), strict=True):
+            with self._giving_up_on_failure(holding):
+                found.update((each.id, each) for each in self._mover.cache.admit(_given(answer)))
 
     # Tiles
 
@@ -398,18 +402,36 @@ class Sources:
             for holding in trainers
             if len(own := made_by(holding.trainer_rank))
         ]
-        new = at_once(lambda question: self._ask(*question), questions)
+        new = self._ask_side_by_side(questions)
         offers += new
         return _without(lacking, new)
 
     def _ask(self, holding: Holding, lacking: Lacking, wait: float = 0) -> Offer:
-        if holding.contact.agent not in self._failed:
-            try:
-                query = lacking.query(holding.tile_set, self.attempt.commit.version)
-                return Offer.decode(holding, lacking, self._mover.query(holding, query, wait))
-            except (TransferFailed, InvalidMessage) as error:
+        offers = self._ask_side_by_side([(holding, lacking)], wait)
+        return offers[0] if offers else Offer.decode(holding, lacking, TileOffer())
+
+    def _ask_side_by_side(
+        self, questions: list[tuple[Holding, Lacking]], wait: float = 0
+    ) -> list[Offer]:
+        """Return the offers of those holders that answer. The others are given up."""
+        asked = [(holding, lacking) for holding, lacking in questions if self._sound(holding)]
+        version, offers = self.attempt.commit.version, []
+        queries = [(each, lacking.query(each.tile_set, version)) for each, lacking in asked]
+        for (holding, lacking), answer in zip(asked, self._mover.query(queries, wait), strict=True):
+            with self._giving_up_on_failure(holding):
+                offers.append(Offer.decode(holding, lacking, _given(answer)))
+        return offers
+
+    def _sound(self, holding: Holding) -> bool:
+        return holding.contact.agent not in self._failed
+
+    @contextmanager
+    def _giving_up_on_failure(self, holding: Holding) -> Iterator[None]:
+        try:
+            yield
+        except (TransferFailed, InvalidMessage) as error:
+            if self._sound(holding):  # An agent with several ranks fails once for each.
                 self.give_up(holding, error)
-        return Offer.decode(holding, lacking, TileOffer())
 
     def _nobody_holds(self, what: str, rank: int) -> TransferFailed:
         corrupt = [error for error in self._failed.values() if isinstance(error, CorruptTransfer)]
@@ -421,12 +443,18 @@ class Sources:
         )
 
 
+def _given(answer: T | TransferFailed) -> T:
+    if isinstance(answer, TransferFailed):
+        raise answer
+    return answer
+
+
 def _absent(found: Found) -> list[str]:
     return [name for name, document in found.items() if document is None]
 
 
 def _without(lacking: Lacking, offers: list[Offer]) -> Lacking:
-    offered = np.concatenate([lacking.rows[:0], *(offer.rows for offer in offers)])
-    if len(offered) == len(lacking.rows):
+    if sum(len(offer.rows) for offer in offers) == len(lacking.rows):
         return lacking.take(slice(0))
+    offered = np.concatenate([lacking.rows[:0], *(offer.rows for offer in offers)])
     return lacking.take(~np.isin(lacking.rows, offered))

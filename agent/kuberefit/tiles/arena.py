@@ -20,6 +20,13 @@ Rows = Ints | Mask | slice
 ABSENT = -1
 
 
+def as_slice(rows: Ints) -> Rows:
+    """Return rising rows as a slice if they have no gaps, since tables are then not gathered."""
+    if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
+        return slice(int(rows[0]), int(rows[-1]) + 1)
+    return rows
+
+
 @dataclass(frozen=True)
 class Region:
     """Local memory that peers may read and that reads may land in."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.tiles.arena import Arena, Mask, PatchPlaces, Rows
+from kuberefit.tiles.arena import Arena, Mask, PatchPlaces, Rows, as_slice
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.patch_log import UNKNOWN, Chains, PatchLog, PatchWriter
 from kuberefit.tiles.tiling import Tiling, repack
@@ -135,13 +135,14 @@ class TileSet:
             self.record(rows, WHOLE)
 
     def take_tiles(self, rows: Ints, threads: int = 1) -> Mask:
-        """Check tiles that have landed whole, and return which of them are right."""
+        """Check tiles that have landed whole, and return which are right. `rows` must rise."""
         assert self.arena is not None
-        right = self._matches(rows, self.arena.digest(self.tiling.places.take(rows), threads))
-        self.record(rows[right], WHOLE)
+        landed = as_slice(rows)
+        right = self._matches(landed, self.arena.digest(self.tiling.places.take(landed), threads))
+        self.record(landed if right.all() else rows[right], WHOLE)
         return right
 
-    def record(self, rows: Ints, patch_sizes: Ints | int) -> None:
+    def record(self, rows: Rows, patch_sizes: Ints | int) -> None:
         """Count these tiles as held. With an arena, they must have been checked."""
         with self.lock:
             self._step.sizes[rows] = patch_sizes
@@ -170,7 +171,7 @@ class TileSet:
             new.verify(threads=threads)
         return new
 
-    def _matches(self, rows: Ints, digests: Ints) -> Mask:
+    def _matches(self, rows: Rows, digests: Ints) -> Mask:
         """Compare digests of bytes that have arrived with the commit's."""
         right: Mask = digests == self.target.digests[rows]
         return right

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,22 @@ from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Assembly, layout_rows, trainer_ranks
 
 ALIGNMENT = 64
+
+
+class Slots(NamedTuple):
+    """Where some tiles are in a table that has the rows of each trainer rank's layout in turn."""
+
+    # For each rank, its rows up to the last of those tiles.
+    lengths: Ints
+    # For each tile.
+    places: Ints
+
+    @classmethod
+    def of(cls, numbers: Ints) -> Slots:
+        ranks, rows = trainer_ranks(numbers), layout_rows(numbers)
+        lengths = np.zeros(ranks.max(initial=-1) + 1, np.int64)
+        np.maximum.at(lengths, ranks, rows + 1)
+        return cls(lengths, (np.cumsum(lengths) - lengths)[ranks] + rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,12 +114,10 @@ class Tiling:
     @cached_property
     def _by_number(self) -> tuple[Ints, Ints]:
         """A table with a slot for each row of each layout, and where each rank's slots begin."""
-        ranks, rows = trainer_ranks(self.numbers), layout_rows(self.numbers)
-        lengths = np.zeros(ranks.max() + 1, np.int64)
-        np.maximum.at(lengths, ranks, rows + 1)
-        starts, table = np.cumsum(lengths) - lengths, np.zeros(lengths.sum(), np.int64)
-        table[starts[ranks] + rows] = np.arange(len(self))
-        return starts, table
+        lengths, slots = Slots.of(self.numbers)
+        table = np.zeros(lengths.sum(), np.int64)
+        table[slots] = np.arange(len(self))
+        return np.cumsum(lengths) - lengths, table
 
     @cached_property
     def _by_tensor(self) -> tuple[Ints, Ints]:
