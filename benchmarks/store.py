@@ -23,7 +23,7 @@ from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.refit import Refit
 from kuberefit.cli.bench.rounds import Ranks, local_ranks, warmed
 from kuberefit.cli.bench.workload import Workload
-from kuberefit.store.checkpoints import make_header
+from kuberefit.store.headers import make_header
 from kuberefit.tiles.catalog import TensorSpec
 from tests.support.control_plane import eventually
 from tests.support.netns import Network
