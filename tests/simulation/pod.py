@@ -18,7 +18,8 @@ from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import key
 from kuberefit.net.staging import Plan
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Failure, Refit, TrainerWarning
+from kuberefit.v1.fleet_pb2 import Failure, Refit
+from kuberefit.v1.rendezvous_pb2 import Proof
 
 
 @dataclass(eq=False)
@@ -38,7 +39,7 @@ class Pod:
         self.machine = PodMachine(settings, name, drives=engine is not None)
         self.stagings, self._wires = defaultdict(Staging), {}
         self._queues, self._cancelled, self._documents = defaultdict(deque), set(), {}
-        self._connections, self._alarm, self._reported = itertools.count(), math.inf, None
+        self._connections, self._alarm = itertools.count(), math.inf
         self.session = world.connect(self)
 
     def attend(self, wire, hear):
@@ -71,8 +72,8 @@ class Pod:
                 queue.append(effect)
                 if len(queue) == 1:
                     clock.after(0, partial(self._begin, queue))
-        if (state := self.machine.state()) != self._reported:
-            self._reported = state
+        if self.machine.changes():
+            state = self.machine.state()
             self.session.tell(state, self.cache.named_by(state))
         if (alarm := self.machine.alarm) < self._alarm:
             self._alarm = alarm
@@ -108,10 +109,7 @@ class Pod:
 
     def run(self, job, end):
         """It asks the rendezvous for what the real job would."""
-        known = [each.id for each in self._documents.get(job.owner, ())]
-        if isinstance(job, jobs.CheckShards) and job.commit.manifest in known:
-            self.session.fetch([job.commit.digests], lambda _: end(TrainerWarning()))
-        elif isinstance(job, jobs.OpenVersion | jobs.CheckShards):
+        if isinstance(job, jobs.OpenVersion | jobs.CheckShards):
             self.session.look_up(job.commit, lambda found: end(self._opened(job, found)))
         elif isinstance(job, jobs.MakePlan):
             edges = self.cache.seal(self.world.edges)
@@ -130,7 +128,7 @@ class Pod:
         if isinstance(found, Failure):
             return found
         self._documents[job.owner] = self.cache.admit(found)
-        return TrainerWarning() if isinstance(job, jobs.CheckShards) else pb.Capture(key="catalog")
+        return Proof() if isinstance(job, jobs.CheckShards) else pb.Capture(key="catalog")
 
     def _fetch(self, job, end):
         staging, at = self.stagings[job.owner], key(job.commit)

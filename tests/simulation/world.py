@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from functools import partial
 
-from kuberefit.agent.machines.pod import why_not_ready
+from kuberefit.agent.machines.readiness import why_not_ready
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import Policy
 from tests.simulation.clock import Clock

@@ -116,6 +116,13 @@ class AgentConnection:
         if self._pipe:
             self._pipe.send(message, arenas)
 
+    def redial(self) -> None:
+        """Hang up and connect again, so that `greet` is called anew. Any thread may call it."""
+        with self.lock:
+            pipe, self._pipe = self._pipe, None
+        if pipe:
+            pipe.close()
+
     def check_open(self) -> None:
         self.fork_guard.check()
         if self.closed:
@@ -137,7 +144,6 @@ class AgentConnection:
         while not self.closed:
             try:
                 self._run_pipe(self._dial())
-                raise Unreachable("The agent has hung up.")
             except Exception as error:
                 # One that is no RefitError is our own fault. Callers who wait are given it.
                 with self.lock:
@@ -159,6 +165,8 @@ class AgentConnection:
                 )
             while self._take_one(pipe):
                 pass
+            if self._pipe is pipe or self.closed:  # Else redial() has hung up.
+                raise Unreachable("The agent has hung up.")
         finally:
             with self.lock:
                 self._pipe = None

@@ -15,19 +15,22 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from kuberefit.agent.copies import Copies
 from kuberefit.agent.metrics import Metrics
 from kuberefit.agent.pipe import Arenas
-from kuberefit.agent.snapshots import Copies, ServedSnapshots
+from kuberefit.agent.snapshots import ServedSnapshots
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.net.documents import decode_ints, encode_catalog
+from kuberefit.net.documents import Document, decode_ints, encode_catalog, encode_edges
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import timeout_of, to_failure
-from kuberefit.net.sources import Attempt, Holders, Lookup
+from kuberefit.net.sources import Attempt, Holders, Lookup, Manifest, Sources
 from kuberefit.net.staging import Plan, Staging
 from kuberefit.tiles.arena import Arena
+from kuberefit.tiles.layout import Edges
+from kuberefit.v1 import documents_pb2
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit, TrainerWarning
-from kuberefit.v1.rendezvous_pb2 import Route
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit
+from kuberefit.v1.rendezvous_pb2 import Proof, Route
 
 log = logging.getLogger(__name__)
 
@@ -204,19 +207,24 @@ class FetchEdges(Job[pb.ReaderEdges]):
 
 
 @dataclass(frozen=True, eq=False)
-class CheckShards(Job[TrainerWarning]):
-    """Fails unless the shards of all ranks cover every tensor, and warns if their copies differ."""
+class CheckShards(Job[Proof]):
+    """Proves that the shards of all ranks cover every tensor, and that their copies agree."""
 
     queue = Queue.PEERS
     commit: Commit
+    transport: str
+    # The commit's list of digests, if it came with the request.
+    documents: Sequence[documents_pb2.Sealed]
 
-    def run(self, using: Resources, control: Control) -> TrainerWarning:
+    def run(self, using: Resources, control: Control) -> Proof:
+        route = Route(documents=self.documents)
+        attempt = Attempt(self.commit, self.transport, control.check, lambda: route)
         copies = using.copies.get(self.owner)
         if copies is None or copies.manifest != self.commit.manifest:
-            copies = Copies(Holders(using.mover, using.lookup), Attempt(self.commit))
+            copies = Copies(Holders(using.mover, using.lookup), attempt, f"{self.owner}.copies")
             if self.owner in using.snapshots:
                 using.copies[self.owner] = copies
-        return copies.compare(Attempt(self.commit))
+        return Proof()
 
 
 # A local replica's
@@ -229,8 +237,35 @@ class OpenVersion(Job[pb.Capture]):
     commit: Commit
 
     def run(self, using: Resources, control: Control) -> pb.Capture:
-        catalog = using.staging(self.owner).open(Attempt(self.commit)).assembly.catalog
-        return pb.Capture(key=catalog.key, catalog=encode_catalog(catalog))
+        return _capture_of(using.staging(self.owner).open(Attempt(self.commit)))
+
+
+@dataclass(frozen=True, eq=False)
+class OpenTrial(Job[pb.Capture]):
+    """Does the same for a version that is on trial, and leaves staging alone."""
+
+    queue = Queue.PEERS
+    commit: Commit
+
+    def run(self, using: Resources, control: Control) -> pb.Capture:
+        holders = Holders(using.mover, using.lookup)
+        return _capture_of(Sources(holders, Attempt(self.commit)).manifest())
+
+
+def _capture_of(manifest: Manifest) -> pb.Capture:
+    catalog = manifest.assembly.catalog
+    return pb.Capture(key=catalog.key, catalog=encode_catalog(replace(catalog, files={})))
+
+
+@dataclass(frozen=True, eq=False)
+class AskForWider(Job[Document]):
+    """Makes the edges that tell the trainer which tensors these ranks hold in a wider dtype."""
+
+    needs: Sequence[pb.Needs]
+
+    def run(self, using: Resources, control: Control) -> Document:
+        edges = Edges.union(Edges(wider=each.wider) for each in self.needs)
+        return using.mover.cache.seal(documents_pb2.Document(edges=encode_edges(edges)))
 
 
 @dataclass(frozen=True, eq=False)

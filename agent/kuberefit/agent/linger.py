@@ -228,7 +228,7 @@ def _awaited(
     yield from _of_stores(last, fleet)
     stored = any(latest.revision in store.revisions for store in fleet.stores)
     live = [replica for replica in fleet.replicas if replica.ranks == replica.world_size]
-    lacking = [replica for replica in live if not _has(replica, latest, last.view)]
+    lacking = [replica for replica in live if not _has(replica, latest)]
     for replica in lacking:
         what = f"replica {replica.name}, which waits for {replica.waiting_for or 'its next step'}"
         if _is_reading(replica) and replica.target.run_id == own:
@@ -264,10 +264,10 @@ def _of_stores(last: LastVersion, fleet: pb.Fleet) -> Iterator[Awaited]:
             yield Awaited(last, f"the store, which has failed: {store.failure.message}", seconds)
 
 
-def _has(replica: pb.Replica, commit: pb.Commit, view: PublisherView) -> bool:
+def _has(replica: pb.Replica, commit: pb.Commit) -> bool:
     """Tell whether a replica needs no holder of that commit any more."""
     in_hand = replica.state in (pb.REPLICA_STATE_STAGED, pb.REPLICA_STATE_INSTALLING)
-    staged = in_hand and replica.target == commit and commit.version not in view.leased
+    staged = in_hand and replica.target == commit and not replica.direct
     return staged or replica.serving == commit
 
 

@@ -22,8 +22,9 @@ from typing import TypeVar
 from kuberefit.agent.jobs import JobRunner, MakeDriver, Resources
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverPhase
-from kuberefit.agent.machines.pod import AgentSettings, PodMachine, why_not_ready
-from kuberefit.agent.metrics import Measure, Metrics
+from kuberefit.agent.machines.pod import AgentSettings, PodMachine
+from kuberefit.agent.machines.readiness import why_not_ready
+from kuberefit.agent.metrics import DropGauge, Measure, Metrics
 from kuberefit.agent.pipe import AgentEnd, Arenas
 from kuberefit.errors import RefitError
 from kuberefit.net.address import Address, facing
@@ -67,7 +68,6 @@ class Agent:
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._pipes: dict[int, AgentEnd] = {}
         self._connections = itertools.count(1)
-        self._reported: AgentState | None = None
         # Why the loop has ended, once it has.
         self._ended = ""
 
@@ -95,6 +95,9 @@ class Agent:
 
     def set_trigger_problem(self, problem: str) -> None:
         self._post(partial(self._pod.set_trigger_problem, problem))
+
+    def set_rendezvous_down(self, down: bool) -> None:
+        self._post(partial(self._pod.set_rendezvous_down, down))
 
     def set_address(self, address: Address) -> None:
         """Switch to the rendezvous's new credentials."""
@@ -161,7 +164,7 @@ class Agent:
         self.jobs.close()
         self.mover.close()
         # The machines and the events that nobody will take keep arenas alive.
-        self._pod.trainers.clear()
+        self._pod.close()
         self._inbox = SimpleQueue()
 
     # On any thread
@@ -244,8 +247,8 @@ class Agent:
     def _step(self) -> None:
         for effect in self._pod.advance(time.monotonic()):
             self._carry_out(effect)
-        if (state := self._pod.state()) != self._reported:
-            self._reported = state
+        if self._pod.changes():
+            state = self._pod.state()
             self._session.tell(state, self.mover.cache.named_by(state))
 
     def _carry_out(self, effect: do.Effect) -> None:
@@ -255,6 +258,8 @@ class Agent:
                     pipe.send(effect.message, effect.arenas)
             case Measure():
                 self.metrics.record(effect)
+            case DropGauge():
+                self.metrics.drop(effect)
             case do.Start(job, on_end, on_progress):
                 self.jobs.start(
                     job,

@@ -1,5 +1,6 @@
 """An agent's Prometheus metrics. Each agent has its own registry: a process can hold several."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,14 @@ class Measure:
     label: str
     value: float = 1
     weight_set: str = DEFAULT_SET
+
+
+@dataclass(frozen=True)
+class DropGauge:
+    """Stop reporting the lag of a replica that has been let go."""
+
+    weight_set: str
+    group: str
 
 
 class Metrics:
@@ -77,6 +86,13 @@ class Metrics:
             self.crossed_bytes.labels(level).inc(nbytes)
         if stats.corrupt:
             self.failures.labels("CorruptTransfer").inc(stats.corrupt)
+
+    def drop(self, gauge: DropGauge) -> None:
+        with suppress(KeyError):
+            if gauge.weight_set:
+                self.weight_set_version_lag.remove(gauge.weight_set, gauge.group)
+            else:
+                self.version_lag.remove(gauge.group)
 
     def record(self, measure: Measure) -> None:
         match measure.metric:

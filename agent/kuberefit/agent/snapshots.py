@@ -1,22 +1,18 @@
-"""The agent's data path for a trainer rank: it serves the snapshots, and compares their copies."""
+"""The agent's data path for a trainer rank: it serves the snapshots."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from kuberefit.errors import TransferFailed, VersionGone
 from kuberefit.net.documents import Document, decode_ints, decode_step
 from kuberefit.net.mover import Mover
-from kuberefit.net.protocol import require, some
-from kuberefit.net.sources import Attempt, Holders, Sources
+from kuberefit.net.protocol import require
 from kuberefit.tiles.arena import Arena
 from kuberefit.tiles.layout import tile_numbers
 from kuberefit.tiles.patch_log import PatchLog
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import Tiling
-from kuberefit.v1.fleet_pb2 import TrainerWarning
 from kuberefit.v1.sidecar_pb2 import SnapshotOffer
 
 
@@ -72,44 +68,3 @@ class ServedSnapshots:
     def close(self) -> None:
         self._slots.clear()
         self._mover.expose(self._name, [])
-
-
-class Copies:
-    """Finds the tiles of one manifest that several trainer ranks publish with different bytes.
-
-    Readers take each shard from one of its holders, so such copies would reach them as a blend.
-    Making one raises IncompleteRefit unless the manifest's shards cover every tensor.
-    """
-
-    def __init__(self, holders: Holders, attempt: Attempt) -> None:
-        self._holders, self.manifest = holders, attempt.commit.manifest
-        assembly = Sources(holders, attempt).manifest().assembly
-        order = starts = np.zeros(0, np.int64)
-        if len(assembly.elected) < len(assembly.tiles):
-            order, starts = assembly.tiles.twins()
-        counts = np.diff(starts, append=len(order))
-        rows = order[np.repeat(counts > 1, counts)]
-        # A tile's copies lie side by side, and `_first` has the place of the first for each.
-        counts = counts[counts > 1]
-        self._numbers = assembly.numbers(rows)
-        self._first = np.repeat(np.cumsum(counts) - counts, counts)
-        self._tensors = assembly.tiles.tensor[rows]
-        self._names = assembly.catalog.names if len(rows) else []
-
-    def compare(self, attempt: Attempt) -> TrainerWarning:
-        """Return a warning, which is empty if the copies agree or the ranks have moved on."""
-        differing = self._tensors[:0]
-        if len(self._numbers):
-            self._holders.mover.drop_departed_peers()
-            with suppress(TransferFailed, VersionGone):
-                digests = Sources(self._holders, attempt).target(self._numbers)[0].digests
-                differing = np.unique(self._tensors[digests != digests[self._first]])
-        if not (names := [self._names[number] for number in differing.tolist()]):
-            return TrainerWarning()
-        return TrainerWarning(
-            reason="CopiesDiffer",
-            message=f"In version {attempt.commit.version}, trainer ranks publish different values "
-            f"for the same elements of {some(names)}, and engines take each from any one of them. "
-            "A plain tensor means the whole: publish a part as a Shard, and average buffers first.",
-            tensor=names[0],
-        )

@@ -32,6 +32,7 @@ class Trigger:
     A target is never withdrawn: if the status is wiped or the job is deleted, the last one stands.
     `expected` gives the targets that the operator has told the rendezvous, or 0.
     `on_problem` is told why the job cannot be read, and "" once it can.
+    `on_outage` is told whether the job's status says that the rendezvous is down.
     """
 
     def __init__(
@@ -41,9 +42,11 @@ class Trigger:
         on_targets: Callable[[dict[str, int]], None],
         expected: Callable[[], dict[str, int]] = dict,
         on_problem: Callable[[str], None] = lambda problem: None,
+        on_outage: Callable[[bool], None] = lambda down: None,
     ) -> None:
         self._job, self._kubeconfig = job, kubeconfig
         self._on_targets, self._expected, self._on_problem = on_targets, expected, on_problem
+        self._on_outage = on_outage
         # RBAC grants list and watch of a single name only with this selector.
         self._path, self._selector = job_path(job[0]), f"metadata.name={job[1]}"
         self._stopped, self._lock = threading.Event(), threading.Lock()
@@ -118,6 +121,9 @@ class Trigger:
         version = int(job["metadata"]["resourceVersion"])
         with self._lock:
             if found and version > self._read_at and not self._stopped.is_set():
+                # The operator cannot tell what is published while it has no rendezvous.
+                said = ((each["type"], each["status"]) for each in status.get("conditions", ()))
+                self._on_outage(("Published", "Unknown") in said)
                 targets = self._targets | found
                 if targets != self._targets:
                     self._on_targets(targets)

@@ -98,6 +98,7 @@ def command(
                 agent.set_triggers,
                 lambda: agent.expected_triggers,
                 agent.set_trigger_problem,
+                agent.set_rendezvous_down,
             )
         if http_port:
             probes = {

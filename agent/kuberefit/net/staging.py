@@ -51,6 +51,24 @@ class Plan(NamedTuple):
     ranks: Sequence[pb.RankTiles]
 
 
+def fill(
+    mover: Mover,
+    name: str,
+    tiles: TileSet,
+    sources: Sources,
+    on_progress: Callable[[int], None] = lambda nbytes: None,
+) -> None:
+    """Bring tiles, which the mover serves as `name`, to their target. Abandoned ends their use."""
+    mover.serve(sources.attempt.transport)
+    try:
+        fetch(sources, tiles.tiling, TileSetSink(mover, name, tiles, on_progress))
+    except Abandoned:
+        mover.expose(name, [])
+        for arena in tiles.arenas:
+            arena.abandon()
+        raise
+
+
 class Staging:
     """Holds the TileSet that peers know as `name`. One thread at a time calls it."""
 
@@ -146,14 +164,10 @@ class Staging:
         self.tiles = None
 
     def _fill(self, tiles: TileSet, sources: Sources, on_progress: Callable[[int], None]) -> None:
-        self._mover.serve(sources.attempt.transport)
         try:
-            fetch(sources, tiles.tiling, TileSetSink(self._mover, self._name, tiles, on_progress))
+            fill(self._mover, self._name, tiles, sources, on_progress)
         except Abandoned:
-            arenas = [*filter(None, [self.arena]), *tiles.log.arenas]
             self.close()
-            for arena in arenas:
-                arena.abandon()
             raise
 
     def _retile(self, tiling: Tiling, patches_only: bool) -> TileSet:

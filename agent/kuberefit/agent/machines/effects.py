@@ -5,27 +5,45 @@ from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from kuberefit.agent.jobs import FetchTiles, Job, R
-from kuberefit.agent.metrics import Measure
+from kuberefit.agent.metrics import DropGauge, Measure
 from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Failure, Policy
-from kuberefit.v1.rendezvous_pb2 import Route, View
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.rendezvous_pb2 import LocalReplicaView, PublisherView, Route, View
 
 
-@dataclass(frozen=True)
+@dataclass
 class AgentInputs:
-    """What an agent has last heard from outside. The view stays while the rendezvous is away."""
+    """What an agent has last heard from outside. The views stay while the rendezvous is away."""
 
     # Why the rendezvous cannot be reached, while it cannot.
     offline: Failure | None
-    view: View = field(default_factory=View)
+    # That has lasted a while, and the RefitJob does not say that the rendezvous is down.
+    cut_off: bool = False
     has_view: bool = False
+    policy: Policy = field(default_factory=Policy)
+    # As in View.
+    settling: bool = False
+    life: float = 0
+    # By weight set, oldest first.
+    commits: dict[str, list[Commit]] = field(default_factory=dict)
+    # Both by the name of the machine that they are about.
+    publishers: dict[str, PublisherView] = field(default_factory=dict)
+    replicas: dict[str, LocalReplicaView] = field(default_factory=dict)
     # The RefitJob's target revision for each weight set. Empty outside a cluster.
     triggers: dict[str, int] = field(default_factory=dict)
 
     @property
-    def policy(self) -> Policy:
-        return self.view.policy
+    def view(self) -> View:
+        """All that the rendezvous has said, as one message."""
+        return View(
+            policy=self.policy,
+            settling=self.settling,
+            life=self.life,
+            commits=[commit for each in self.commits.values() for commit in each],
+            publishers=self.publishers,
+            replicas=self.replicas.values(),
+        )
 
     def transport(self, asked: str) -> str:
         """Choose the transport. A rank's own choice goes before the RefitJob's."""
@@ -65,4 +83,4 @@ class Reroute:
     route: Route
 
 
-Effect = Tell | Measure | Start[Any] | Cancel | Reroute
+Effect = Tell | Measure | DropGauge | Start[Any] | Cancel | Reroute

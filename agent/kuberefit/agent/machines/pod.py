@@ -1,9 +1,16 @@
-"""All of one agent's machines, which connection belongs to which, and whether the pod is ready."""
+"""All of one agent's machines, and which connection belongs to which.
+
+An event turns only the machines that it concerns, and only those whose state has changed are
+reported. So a rank's step costs the same however many other sets and replicas the pod has.
+"""
 
 import math
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
+from typing import TypeVar
 
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.effects import AgentInputs
@@ -16,8 +23,7 @@ from kuberefit.net import protocol
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
 from kuberefit.net.protocol import (
-    DEFAULT_SET,
-    key,
+    copy,
     replica_tiles,
     require,
     require_names,
@@ -27,8 +33,14 @@ from kuberefit.net.protocol import (
 from kuberefit.net.transports.selector import CHOICES
 from kuberefit.rendezvous.location import Location
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Failure
-from kuberefit.v1.rendezvous_pb2 import AgentState, View
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.rendezvous_pb2 import AgentState, LocalReplicaState, PublisherState, View
+
+T = TypeVar("T")
+Machine = TrainerMachine | LocalReplica
+
+# By then the agent has rejoined a rendezvous that restarted, or the operator has reported it down.
+CUT_OFF_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ class AgentSettings:
 
 
 class PodMachine:
-    """Routes events to an agent's machines. advance() gives what to do, state() what to report.
+    """Routes events to an agent's machines. advance() gives what to do, changes() what to say.
 
     `unnamed` is the group of a replica that names none. With `drives`, it may pause engines.
     """
@@ -56,47 +68,100 @@ class PodMachine:
         # Both by the name of their TileSet.
         self.trainers: dict[str, TrainerMachine] = {}
         self.replicas: dict[str, LocalReplica] = {}
+        self._by_set: dict[str, dict[str, Machine]] = {}
         # A connection with no machine is that of a Client.
-        self._connections: dict[int, TrainerMachine | LocalReplica | None] = {}
+        self._connections: dict[int, Machine | None] = {}
         self._effects: list[do.Effect] = []
+        # Those that the next advance() turns, in a fixed order, and those that wait for a time.
+        self._due: dict[Machine, None] = {}
+        self._alarms: dict[Machine, float] = {}
+        # What each machine last had to report, and what has changed since changes().
+        self._states: dict[Machine, PublisherState | LocalReplicaState | None] = {}
+        self._changed: dict[str, Machine] = {}
+        self._told_triggers: dict[str, int] = {}
+        self._job_has_changed = True
         # Why the RefitJob cannot be read.
         self._trigger_problem = ""
+        self._rendezvous_down = False
+        self._offline_since, self._cut_off_at = math.inf, math.inf
 
     @property
     def alarm(self) -> float:
         """When advance() has to run again even if nothing happens."""
-        return min((machine.alarm for machine in self._machines()), default=math.inf)
+        return min(self._cut_off_at, min(self._alarms.values(), default=math.inf))
 
     def state(self) -> AgentState:
-        return AgentState(
-            triggers=self.inputs.triggers,
-            trigger_problem=self._trigger_problem,
-            publishers=[trainer.state() for trainer in self.trainers.values()],
-            replicas=[replica.state for replica in self.replicas.values() if replica.ranks],
+        return self._state_of(self._states, self.inputs.triggers)
+
+    def changes(self) -> AgentState | None:
+        """Return the parts of the state that have changed since the last call, if any have."""
+        if not (self._changed or self._job_has_changed):
+            return None
+        changed, triggers = self._changed.values(), self.inputs.triggers
+        moved = (
+            dict(triggers.items() - self._told_triggers.items()) if self._job_has_changed else {}
         )
+        change = self._state_of(changed, moved)
+        for machine in (each for each in changed if self._states.get(each) is None):
+            if isinstance(machine, TrainerMachine):
+                change.gone_publishers.append(machine.name)
+            else:
+                change.gone_replicas.add(weight_set=machine.weight_set, group=machine.group)
+        if self._job_has_changed:
+            change.gone_triggers.extend(self._told_triggers.keys() - triggers.keys())
+        self._changed, self._told_triggers, self._job_has_changed = {}, triggers, False
+        return change
 
     def advance(self, now: float) -> list[do.Effect]:
-        for machine in self._machines():
+        self._notice_cut_off(now)
+        if now >= self.alarm:
+            self._turn(machine for machine, alarm in self._alarms.items() if now >= alarm)
+        due, self._due = self._due, {}
+        for machine in due:
             machine.advance(self.inputs, now)
-        effects = self._effects.copy()
+            self._note(machine)
+        effects = [self._followed(each) for each in self._effects]
         self._effects.clear()
         return effects
 
     # Events
 
     def see(self, view: View) -> None:
-        if not view.HasField("policy"):
-            view.policy.CopyFrom(self.inputs.policy)
-        self.inputs = replace(self.inputs, view=view, has_view=True, offline=None)
+        inputs = self.inputs
+        policy = copy(view.policy) if view.HasField("policy") else inputs.policy
+        new_policy = policy is not inputs.policy and _rules(policy) != _rules(inputs.policy)
+        if inputs.offline or new_policy or view.settling != inputs.settling:
+            self._turn(self._states)
+        inputs.offline, inputs.has_view, inputs.policy = None, True, policy
+        inputs.settling, inputs.life = view.settling, view.life
+        commits: defaultdict[str, list[Commit]] = defaultdict(list)
+        for commit in view.commits:
+            commits[commit.weight_set].append(commit)
+        for name in _merge(inputs.commits, commits, view.sets if view.partial else None):
+            self._turn(self._machines(name))
+        gone = view.gone_publishers if view.partial else None
+        self._turn(map(self.trainers.get, _merge(inputs.publishers, view.publishers, gone)))
+        replicas = {replica_tiles(each.weight_set, each.group): each for each in view.replicas}
+        left = [replica_tiles(each.weight_set, each.group) for each in view.gone_replicas]
+        changed = _merge(inputs.replicas, replicas, left if view.partial else None)
+        self._turn(map(self.replicas.get, changed))
 
     def lose_rendezvous(self, cause: Failure) -> None:
-        self.inputs = replace(self.inputs, offline=cause)
+        if cause != self.inputs.offline:
+            self._turn(self._states)
+        self.inputs.offline = cause
 
     def set_triggers(self, triggers: dict[str, int]) -> None:
-        self.inputs = replace(self.inputs, triggers=triggers)
+        self._job_has_changed |= triggers != self.inputs.triggers
+        self.inputs.triggers = triggers
 
     def set_trigger_problem(self, problem: str) -> None:
-        self._trigger_problem = problem[: protocol.MAX_NAME_LENGTH]
+        if self._trigger_problem != (problem := problem[: protocol.MAX_NAME_LENGTH]):
+            self._trigger_problem, self._job_has_changed = problem, True
+
+    def set_rendezvous_down(self, down: bool) -> None:
+        """Take the RefitJob's word on whether the operator cannot reach the rendezvous either."""
+        self._rendezvous_down = down
 
     def set_address(self, address: Address) -> None:
         """Take a new address, and tell the ranks, which call the rendezvous too."""
@@ -112,15 +177,95 @@ class PodMachine:
         elif machine:
             rank = next(rank for rank in machine.ranks if rank.connection == connection)
             machine.hear(rank, message, self.inputs)
+        self._turn([self._connections[connection]])
 
     def leave(self, connection: int) -> None:
         if isinstance(machine := self._connections.pop(connection, None), TrainerMachine):
             machine.detach()
         elif machine:
             machine.ranks[:] = [rank for rank in machine.ranks if rank.connection != connection]
+        self._turn([machine])
 
-    def _machines(self) -> list[TrainerMachine | LocalReplica]:
-        return [*self.trainers.values(), *self.replicas.values()]
+    def close(self) -> None:
+        """Let go of every machine, since those keep arenas alive."""
+        for machine in list(self._states):
+            self._drop(machine)
+        self._connections.clear()
+        self._effects.clear()
+
+    # Its machines
+
+    def _machines(self, weight_set: str) -> list[Machine]:
+        return list(self._by_set.get(weight_set, {}).values())
+
+    def _state_of(self, machines: Iterable[Machine], triggers: dict[str, int]) -> AgentState:
+        states = list(map(self._states.get, machines))
+        return AgentState(
+            triggers=triggers,
+            trigger_problem=self._trigger_problem,
+            publishers=[each for each in states if isinstance(each, PublisherState)],
+            replicas=[each for each in states if isinstance(each, LocalReplicaState)],
+        )
+
+    def _turn(self, machines: Iterable[Machine | None]) -> None:
+        self._due.update((each, None) for each in machines if each and each in self._states)
+
+    def _note(self, machine: Machine) -> None:
+        """Take down what a machine has to report after its turn, and when its next is due."""
+        self._alarms.pop(machine, None)
+        if (alarm := machine.alarm) < math.inf:
+            self._alarms[machine] = alarm
+        if (state := machine.report()) != self._states[machine]:
+            self._states[machine] = state
+            self._changed[machine.name] = machine
+        if machine.dismissed and not self._is_worth_keeping(machine):
+            self._drop(machine)
+
+    def _is_worth_keeping(self, machine: Machine) -> bool:
+        """Tell whether a dismissed machine still has ranks, or versions to roll back to."""
+        if isinstance(machine, LocalReplica):
+            return bool(machine.ranks)
+        own, commits = machine.identity, self.inputs.commits.get(machine.weight_set, ())
+        others = (m for m in self._machines(own.weight_set) if m is not machine)
+        followed = any(isinstance(m, TrainerMachine) and m.follows(own) for m in others)
+        return not own.detached or (not followed and any(c.run_id == own.run_id for c in commits))
+
+    def _followed(self, effect: do.Effect) -> do.Effect:
+        """Have the news of a job turn the machine that started it."""
+        if not isinstance(effect, do.Start):
+            return effect
+        machine = self.trainers.get(effect.job.owner) or self.replicas.get(effect.job.owner)
+
+        def pass_on(event: Callable[..., None], *arguments: object) -> None:
+            event(*arguments)
+            self._turn([machine])
+
+        calls = partial(pass_on, effect.on_end), partial(pass_on, effect.on_progress)
+        return do.Start(effect.job, *calls)
+
+    def _add(self, machine: Machine) -> None:
+        self._by_set.setdefault(machine.weight_set, {})[machine.name] = machine
+        self._states[machine] = None
+
+    def _drop(self, machine: Machine) -> None:
+        machine.close()
+        del (self.trainers if isinstance(machine, TrainerMachine) else self.replicas)[machine.name]
+        del self._by_set[machine.weight_set][machine.name]
+        if not self._by_set[machine.weight_set]:
+            del self._by_set[machine.weight_set]
+        del self._states[machine]
+        self._alarms.pop(machine, None)
+        self._due.pop(machine, None)
+        self._changed[machine.name] = machine
+
+    def _notice_cut_off(self, now: float) -> None:
+        inputs = self.inputs
+        self._offline_since = min(self._offline_since, now) if inputs.offline else math.inf
+        moment = self._offline_since + CUT_OFF_SECONDS
+        self._cut_off_at = moment if now < moment else math.inf
+        inputs.cut_off = now >= moment and not self._rendezvous_down
+
+    # Admitting ranks
 
     def _admit(self, connection: int, attach: pb.Attach) -> None:
         if attach.protocol != protocol.PROTOCOL:
@@ -130,7 +275,7 @@ class PodMachine:
         limit = protocol.MAX_RANKS_PER_AGENT
         require(len(self._connections) < limit, f"an agent has over {limit} ranks")
         require(attach.transport in CHOICES, "its transport is unknown")
-        machine: TrainerMachine | LocalReplica | None = None
+        machine: Machine | None = None
         if attach.HasField("publisher"):
             machine = self._admit_publisher(connection, attach)
         elif attach.HasField("receiver"):
@@ -150,14 +295,18 @@ class PodMachine:
         require_names(new.instance, new.run, new.run_id, new.weight_set)
         require(new.instance.isalnum(), "its instance is not a plain word")
         # A new run's snapshots need the room that those of the last one take.
-        for name, trainer in list(self.trainers.items()):
-            old = trainer.identity
-            replaced = old.rank == new.rank or (old.run_id and old.run_id != new.run_id)
-            gone = old.detached and old.weight_set == new.weight_set and replaced
-            if gone or name == new.instance:
-                self.trainers.pop(name).close()
-        self.trainers[new.instance] = TrainerMachine(connection, attach, self._effects)
-        return self.trainers[new.instance]
+        for machine in self._machines(new.weight_set):
+            if isinstance(machine, TrainerMachine) and machine.identity.detached:
+                old = machine.identity
+                # A push reads its own files, and may yet be refused.
+                if not new.trial and (old.rank == new.rank or old.run_id not in ("", new.run_id)):
+                    self._drop(machine)
+        if earlier := self.trainers.get(new.instance):
+            self._drop(earlier)
+        self._require_room()
+        trainer = self.trainers[new.instance] = TrainerMachine(connection, attach, self._effects)
+        self._add(trainer)
+        return trainer
 
     def _admit_receiver(self, connection: int, attach: pb.Attach) -> LocalReplica:
         receiver, weight_set = attach.receiver, attach.receiver.weight_set
@@ -165,17 +314,30 @@ class PodMachine:
         group = self._group(weight_set, receiver.group)
         require_names(receiver.state.instance, group, receiver.control, weight_set)
         name = replica_tiles(weight_set, group)
+        self._require_room()
         if name not in self.replicas:
             # A new replica needs the room of one whose engine has gone.
-            for old in list(self.replicas.values()):
-                if not old.ranks and old.weight_set == weight_set:
-                    self.replicas.pop(old.name).close()
+            for old in self._machines(weight_set):
+                if isinstance(old, LocalReplica) and not old.ranks:
+                    self._drop(old)
             self.replicas[name] = LocalReplica(
                 weight_set, group, attach.transport, self._drives, self._effects
             )
+            self._add(self.replicas[name])
         replica = self.replicas[name]
+        replica.said_goodbye = False
         replica.ranks.append(EngineRankRecord(connection, receiver.state, receiver.control))
         return replica
+
+    def _require_room(self) -> None:
+        """Count as the rendezvous does, for which a trainer rank that has left is still one."""
+        limit = protocol.MAX_RANKS_PER_AGENT
+        ranks = len(self.trainers) + sum(len(each.ranks) for each in self.replicas.values())
+        if ranks >= limit:
+            spent = next((each for each in self.trainers.values() if each.spent), None)
+            require(spent, f"an agent has over {limit} ranks, with those whose snapshots it keeps")
+            assert spent is not None
+            self._drop(spent)
 
     def _group(self, weight_set: str, name: str) -> str:
         if name:
@@ -191,68 +353,19 @@ class PodMachine:
         return pb.ToRank(welcome=pb.Welcome(rendezvous=address.reveal(), interface=interface))
 
 
-def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> str:
-    """Say why the pod is not ready, if so. `asleep` has the groups whose engines do not serve."""
-    inputs = pod.inputs
-    if role == "trainer" or inputs.policy.no_readiness_gate:
-        return ""
-    if not inputs.has_view:
-        return "the rendezvous has not answered yet"
-    if not pod.replicas and not (pod.trainers and role == "auto"):
-        early = inputs.policy.serve_initial_weights and not _published(DEFAULT_SET, inputs)
-        return "" if early else "no engine has registered"
-    problems = []
-    for replica in pod.replicas.values():
-        if _needs_a_version(replica, pod) and (problem := _of_replica(replica, inputs)):
-            named = f" (weight set {replica.weight_set})" if replica.weight_set else ""
-            problems.append(problem + named)
-        problems += _missing_companions(replica, pod)
-    problems += [f"the engine of {group} is asleep or does not answer" for group in asleep]
-    return next(iter(problems), "")
+def _merge(known: dict[str, T], news: Mapping[str, T], gone: Iterable[str] | None) -> list[str]:
+    """Take in a view's parts, and name those that differ. With no `gone`, the view is whole."""
+    dropped = [name for name in (known if gone is None else gone) if name not in news]
+    changed = [name for name in sorted(news) if news[name] != known.get(name)]
+    for name in dropped:
+        known.pop(name, None)
+    known.update(news)
+    return changed + dropped
 
 
-def _published(weight_set: str, inputs: AgentInputs) -> bool:
-    committed = any(commit.weight_set == weight_set for commit in inputs.view.commits)
-    return committed or bool(inputs.triggers.get(weight_set))
-
-
-def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
-    if replica.companion:
-        # An adapter that comes later, or that the engine refuses, takes no pod out of service.
-        failed = any(rank.state.failure.reason for rank in replica.ranks)
-        return replica.has_held or failed or bool(replica.driver and replica.driver.stopped)
-    if _published(replica.weight_set, pod.inputs):
-        return True
-    # In a job that trains only adapters, the base is the checkpoint that the engine started on.
-    companions = (r for r in pod.replicas.values() if r.companion and r.group == replica.group)
-    on_its_checkpoint = all(rank.state.initial_weights for rank in replica.ranks)
-    adapted = on_its_checkpoint and any(companion.has_held for companion in companions)
-    return not (adapted or pod.inputs.policy.serve_initial_weights)
-
-
-def _missing_companions(replica: LocalReplica, pod: PodMachine) -> list[str]:
-    """List the job's adapters and draft that a new engine lacks, unless it cannot take them."""
-    missing = []
-    for name in replica.first_companions or ():
-        companion = pod.replicas.get(replica_tiles(name, replica.group))
-        if not (companion and (companion.has_held or companion.stager.failure.reason)):
-            missing.append(f"{replica.group} holds no version of the weight set {name}")
-    return missing
-
-
-def _of_replica(replica: LocalReplica, inputs: AgentInputs) -> str:
-    policy, group = inputs.policy, replica.group
-    if not replica.ranks:
-        return f"the engine of {group} has gone"
-    for state in (rank.state for rank in replica.ranks):
-        if not key(state.holds):
-            return state.failure.message or f"rank {state.rank} of {group} holds no version"
-        # The rendezvous judges this too, but it may be away.
-        lag = inputs.triggers.get(replica.weight_set, 0) - state.holds.revision
-        if inputs.offline and policy.HasField("max_version_lag") and lag > policy.max_version_lag:
-            return f"{group} is {lag} revisions behind"
-    if replica.driver and replica.driver.failure and replica.driver.stopped:
-        return replica.driver.failure.message
-    if not replica.judged_ready:
-        return f"{group} waits for {replica.view.waiting_for or 'the rendezvous'}"
-    return ""
+def _rules(policy: Policy) -> Policy:
+    """Leave out the targets, which change with each version and on which no machine acts."""
+    rules = copy(policy)
+    rules.ClearField("target_revision")
+    rules.ClearField("target_revisions")
+    return rules

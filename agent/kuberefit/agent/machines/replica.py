@@ -9,7 +9,8 @@ from kuberefit.agent.machines.driver import DriverMachine, DriverPhase
 from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.stager import Stager
-from kuberefit.agent.metrics import Measure
+from kuberefit.agent.machines.trial import Trial
+from kuberefit.agent.metrics import DropGauge, Measure
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     is_held,
@@ -45,6 +46,11 @@ class LocalReplica:
         self.ranks: list[EngineRankRecord] = []
         self.stager = Stager(weight_set, group, transport, self.ranks, effects)
         self.driver: DriverMachine | None = None
+        self._trial: Trial | None = None
+        # The job has no place for it.
+        self.dismissed = False
+        # Its last ranks were closed on purpose.
+        self.said_goodbye = False
         # The rendezvous's view of it, if that counts on the ranks that it has now.
         self.view = LocalReplicaView()
         # The rendezvous's last verdict on whether the whole replica should take traffic.
@@ -66,7 +72,11 @@ class LocalReplica:
 
     @property
     def alarm(self) -> float:
-        return min(self._hold_until, *(m.alarm for m in (self.stager, self.driver) if m))
+        machines = self.stager, self.driver, self._trial
+        return min(self._hold_until, *(machine.alarm for machine in machines if machine))
+
+    def report(self) -> LocalReplicaState | None:
+        return self.state if self.ranks else None
 
     def hear(self, rank: EngineRankRecord, message: pb.ToAgent, inputs: AgentInputs) -> None:
         if message.HasField("needs"):
@@ -75,6 +85,11 @@ class LocalReplica:
                 rank.capturing = ""
             if not rank.needs.catalog:
                 self.stager.forget_failure()
+        elif message.HasField("verdict"):
+            if self._trial:
+                self._trial.hear(rank, message.verdict)
+        elif message.HasField("goodbye"):
+            self.said_goodbye = True
         elif message.HasField("damage"):
             self.stager.repair(rank, message.damage, inputs)
         else:
@@ -85,18 +100,14 @@ class LocalReplica:
                 self._count_install(state)
 
     def advance(self, inputs: AgentInputs, now: float) -> None:
-        ours = (
-            v
-            for v in inputs.view.replicas
-            if (v.weight_set, v.group) == (self.weight_set, self.group)
-        )
-        view = next(ours, LocalReplicaView())
+        view = inputs.replicas.get(self.name) or LocalReplicaView()
+        self.dismissed = bool(view.dismissal.reason) or (self.dismissed and not self.ranks)
         # A view that counts on other ranks than ours says nothing about what to stage.
         current = set(view.ranks) == {rank.state.instance for rank in self.ranks}
         self.view = view if current else LocalReplicaView()
         self._aim = 0 if inputs.offline else self.view.aim
         self._remember(inputs)
-        if not inputs.view.settling or view.ready:
+        if not inputs.settling or view.ready:
             self.judged_ready = view.ready and current
         if self._lag != view.lag:
             self._lag = view.lag
@@ -112,13 +123,22 @@ class LocalReplica:
         self._appoint_driver(inputs.policy)
         if self.driver:
             self.driver.advance(self.view, inputs.policy, now)
+        self._follow_trial(view, inputs, now)
         for rank in self.ranks:
             self._tell(rank, view, inputs)
         self._report(now)
 
     def close(self) -> None:
         self.stager.close()
-        self._effects.append(do.Start(jobs.LetGo(self.name)))
+        self._effects += do.Start(jobs.LetGo(self.name)), DropGauge(self.weight_set, self.group)
+
+    def _follow_trial(self, view: LocalReplicaView, inputs: AgentInputs, now: float) -> None:
+        if not (view.trial.manifest and self.ranks):
+            self._trial = None
+            return
+        if self._trial is None or self._trial.commit != view.trial:
+            self._trial = Trial(self.name, view.trial, self.ranks, self._effects)
+        self._trial.advance(inputs.policy.mode, now)
 
     def _remember(self, inputs: AgentInputs) -> None:
         """Note what readiness needs to know of the past."""
@@ -127,7 +147,7 @@ class LocalReplica:
             return
         self.companion = self.weight_set != DEFAULT_SET and self.ranks[0].state.plugin
         self.has_held |= all(key(rank.state.holds) for rank in self.ranks)
-        if self.first_companions is None and self.view.ranks and not inputs.view.settling:
+        if self.first_companions is None and self.view.ranks and not inputs.settling:
             policy, names = inputs.policy, self.view.companions
             self.first_companions = [
                 n for n in names if target_of(policy, n) or not is_held(policy, n)
@@ -138,6 +158,8 @@ class LocalReplica:
         state.aim = self._aim
         state.heard_turn = self.view.decision.turn if self.view.driven_elsewhere else 0
         state.ranks.extend(rank.report(state.commit) for rank in self.ranks)
+        if self._trial and (verdict := self._trial.verdict):
+            state.verdict.CopyFrom(verdict)
         if self.driver:
             state.driver.CopyFrom(self.driver.state())
             state.driver.SetInParent()
@@ -149,20 +171,20 @@ class LocalReplica:
         stager, state = self.stager, rank.state
         owes = view.pending and state.taken.turn < view.decision.turn
         failed = stager.failure.reason and key(stager.commit) == key(view.target)
-        taken = state.taken.commit.run_id, state.taken.commit.version
-        commits = (c for c in inputs.view.commits if c.weight_set == self.weight_set)
+        newest = inputs.commits.get(self.weight_set, [])[-1:]
+        superseded = any(key(commit) != key(state.taken.commit) for commit in newest)
         told = pb.EngineRankView(
             target=view.target,
             answer=rank.answer,
             waiting_for=view.waiting_for,
-            offline=inputs.offline,
+            offline=view.dismissal if view.dismissal.reason else inputs.offline,
             due=view.due or owes,
             registered=state.instance in view.ranks,
             failure=stager.failure if failed else None,
             timeout_seconds=inputs.policy.timeout_seconds,
             finished_turn=self.driver.finished_turn if self.driver else 0,
             companions=view.companions,
-            superseded=state.installing and any((c.run_id, c.version) > taken for c in commits),
+            superseded=state.installing and superseded,
         )
         if told != rank.told:
             rank.told = told
@@ -207,4 +229,5 @@ def _can_wait(state: LocalReplicaState, told: LocalReplicaState) -> bool:
 def _pressing(state: LocalReplicaState) -> object:
     """Pick out what others wait for, or must know at once."""
     ranks = [(rank.instance, rank.HasField("holds"), rank.failure) for rank in state.ranks]
-    return ranks, state.aim, state.heard_turn, state.edges, state.complete, state.failure
+    staging = state.edges, state.complete, state.failure
+    return ranks, state.aim, state.heard_turn, staging, state.verdict

@@ -18,6 +18,7 @@ from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord, Handed
 from kuberefit.agent.metrics import Measure
 from kuberefit.errors import RefitTimeout, TransferFailed
+from kuberefit.net.documents import Document
 from kuberefit.net.protocol import copy, key, pulls_itself, replica_tiles, timeout_of, to_failure
 from kuberefit.net.staging import Plan
 from kuberefit.net.timing import Backoff
@@ -33,6 +34,8 @@ QUIET_FAILURES = 3
 BACKOFF = Backoff(0.1, 2.0)
 # A shorter pull measures the latency, not the link.
 MIN_RATE_BYTES = 16 << 20
+# How long a trainer has to publish a version again, with the tensors that the engine holds wider.
+WIDER_SECONDS = 10.0
 
 
 class Phase(Enum):
@@ -78,7 +81,9 @@ class Stager:
         self._ranks, self._effects = ranks, effects
         self.phase, self._entered = Phase.IDLE, 0.0
         # The deadline while it is at work, and the time of the next attempt once it has failed.
-        self.alarm = math.inf
+        self._deadline = math.inf
+        # Until when it waits for wider tensors, once it has asked for them.
+        self._wider_until = math.inf
         self._job: jobs.Job[Any] | None = None
         self._route = Route()
         # What the rendezvous is told of it.
@@ -87,12 +92,21 @@ class Stager:
         # Kept from one version to the next, each with the manifest that it is for.
         self._request: tuple[str, pb.Capture] | None = None
         self._plan: tuple[str, Captures, Plan] | None = None
-        # It also keeps the edges, which the state names, in the cache.
-        self._last_plan: Plan | None = None
+        self._last_plan = ""
+        # This keeps the edges, which the state names, in the cache.
+        self._edges: Document | None = None
         self._best_rate = 0.0
         # Of the attempts at this commit.
         self._failures = 0
         self._figures = Refit()
+
+    @property
+    def alarm(self) -> float:
+        return min(self._deadline, self._wider_until)
+
+    @property
+    def has_refused(self) -> bool:
+        return bool(self.failure.reason) and not self.failure.transient
 
     @property
     def commit(self) -> Commit:
@@ -118,11 +132,11 @@ class Stager:
         outdated = moved or self._captures != self._current_captures()
         if self.phase in TIMED_AS and outdated:
             self._stop(Phase.IDLE, now)
-        elif self.phase in TIMED_AS and now >= self.alarm:
+        elif self.phase in TIMED_AS and now >= self._deadline:
             late = f"Version {self.commit.version} was not staged within the job's timeout."
             self._fail(to_failure(RefitTimeout(late)), now, report=True)
         due = outdated or self.phase is Phase.IDLE
-        if self.phase is Phase.FAILED and now >= self.alarm:
+        if self.phase is Phase.FAILED and now >= self._deadline:
             self._stop(Phase.IDLE, now)
             due = True
         in_use = self._in_use(view) or (paused and moved and self._awaited())
@@ -175,7 +189,8 @@ class Stager:
         )
 
     def _begin(self, target: Commit, inputs: AgentInputs, now: float) -> None:
-        state = self._state
+        # Protobuf frees nothing within a message that lives on.
+        state = self._state = copy(self._state)
         if key(target) != key(state.commit):
             self._failures, state.complete, state.pulled_bytes = 0, False, 0
             state.ClearField("failure")
@@ -185,7 +200,7 @@ class Stager:
             self._figures = Refit(transport=self._figures.transport, stages=stages)
         state.commit.CopyFrom(target)
         self._void_handovers()
-        self._captures, self.alarm = self._current_captures(), now + timeout_of(inputs.policy)
+        self._captures, self._deadline = self._current_captures(), now + timeout_of(inputs.policy)
         if self._request and self._request[0] == target.manifest:
             self._enter(Phase.CAPTURING, now)
         else:
@@ -206,8 +221,11 @@ class Stager:
                 message.capture.mode = inputs.policy.mode
                 self._effects.append(do.Tell(rank.connection, message))
         if waiting or not self._ranks:
+            self._wider_until = math.inf
             return
         if refusing := [rank for rank in self._ranks if rank.needs.failure.reason]:
+            if self._awaits_wider(refusing, now):
+                return
             for rank in refusing:
                 rank.failure_reported = True
             self._fail(refusing[0].needs.failure, now, report=True)
@@ -219,11 +237,25 @@ class Stager:
             job = jobs.MakePlan(self._name, commit, needs, patches_only)
             self._run(Phase.PLANNING, job, self._planned, now)
 
+    def _awaits_wider(self, refusing: list[EngineRankRecord], now: float) -> bool:
+        """Ask the trainer for tensors that its cast has rounded, and give it a while."""
+        if not all(rank.needs.wider for rank in refusing):
+            return False
+        if self._wider_until == math.inf:
+            self._wider_until = now + WIDER_SECONDS
+            job = jobs.AskForWider(self._name, [rank.needs for rank in refusing])
+            self._effects.append(do.Start(job, self._set_edges))
+        return now < self._wider_until
+
+    def _set_edges(self, edges: Document | Failure, now: float) -> None:
+        if isinstance(edges, Document):
+            self._edges, self._state.edges = edges, edges.id
+
     def _planned(self, plan: Plan, now: float) -> None:
         self._plan = self.commit.manifest, self._captures, plan
-        self._state.complete &= bool(self._last_plan and self._last_plan.id == plan.id)
-        self._last_plan, self._state.edges = plan, plan.edges.id
-        self._state.total_bytes = plan.total_bytes
+        self._state.complete &= self._last_plan == plan.id
+        self._last_plan, self._state.total_bytes = plan.id, plan.total_bytes
+        self._set_edges(plan.edges, now)
         self._enter(Phase.ROUTING, now)
 
     def _follow_route(self, view: LocalReplicaView, inputs: AgentInputs, now: float) -> None:
@@ -266,7 +298,7 @@ class Stager:
             state.rate = pulled.figures.wire_bytes / max(now - self._entered, 1e-6)
             self._best_rate = max(self._best_rate, state.rate)
         self._enter(Phase.STAGED, now)
-        state.complete, state.pulled_bytes, self.alarm = True, state.total_bytes, math.inf
+        state.complete, state.pulled_bytes, self._deadline = True, state.total_bytes, math.inf
         state.base.CopyFrom(state.commit)
         state.ClearField("failure")
         # If the ranks have changed meanwhile, the next advance() begins again for them.
@@ -310,7 +342,7 @@ class Stager:
         self._failures += 1
         self._state.complete = False
         if failure.transient:
-            self.alarm = now + BACKOFF.delay(self._failures)
+            self._deadline = now + BACKOFF.delay(self._failures)
         report |= not failure.transient or self._failures >= QUIET_FAILURES
         if report and failure.reason != "Unreachable" and failure != self._state.failure:
             self._state.failure.CopyFrom(failure)
@@ -326,7 +358,7 @@ class Stager:
     def _stop(self, phase: Phase, now: float) -> None:
         self.close()
         self._enter(phase, now)
-        self.alarm = math.inf
+        self._deadline = math.inf
 
     def _run(
         self, phase: Phase, job: jobs.Job[R], then: Callable[[R, float], None], now: float
@@ -353,3 +385,4 @@ class Stager:
         if self.phase in TIMED_AS:
             self._figures.stages[TIMED_AS[self.phase]] += now - self._entered
         self.phase, self._entered, self._job = phase, now, None
+        self._wider_until = math.inf

@@ -13,7 +13,7 @@ from kuberefit.agent.metrics import Measure
 from kuberefit.agent.pipe import Arenas
 from kuberefit.net.protocol import MAX_RETAIN, copy, require
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Failure, TrainerWarning
+from kuberefit.v1.fleet_pb2 import Commit, Failure, TrainerWarning
 from kuberefit.v1.rendezvous_pb2 import Proof, PublisherState, PublisherView
 
 log = logging.getLogger(__name__)
@@ -43,36 +43,48 @@ class TrainerMachine:
     def __init__(self, connection: int, attach: pb.Attach, effects: list[do.Effect]) -> None:
         self.identity = copy(attach.publisher)
         self._connection, self._transport, self._effects = connection, attach.transport, effects
-        self._name = self.identity.instance
+        self.name, self.weight_set = self.identity.instance, self.identity.weight_set
         self._slots: dict[int, SlotRecord] = {}
         self._serving = ""
         self._edges: list[str] = []
-        self._proving = self._comparing = False
-        # The last version whose copies were compared.
-        self._compared = -1
+        self._proving = False
+        # The rendezvous will commit nothing more of its run.
+        self.dismissed = False
         self._told: pb.TrainerRankView | None = None
         # When advance() has to run again even if nothing happens.
         self.alarm = math.inf
 
     @property
     def registering(self) -> bool:
-        """Whether it has been offered a snapshot that state() does not list yet."""
+        """Whether it has been offered a snapshot that report() does not list yet."""
         return any(slot.state is SlotState.OFFERED for slot in self._slots.values())
 
-    def state(self) -> PublisherState:
+    @property
+    def spent(self) -> bool:
+        """Whether the rank has gone, and has left nothing to serve."""
+        return self.identity.detached and not self._slots
+
+    def follows(self, earlier: PublisherState) -> bool:
+        """Tell whether it has taken that rank's place, and has snapshots of its own here."""
+        in_place = self.identity.rank == earlier.rank and not self.dismissed
+        return in_place and any(slot.offer.arena for slot in self._slots.values())
+
+    def report(self) -> PublisherState:
         state = copy(self.identity)
         readable = (slot for slot in self._slots.values() if slot.state is SlotState.READABLE)
         state.snapshots.extend(slot.offer.snapshot for slot in readable)
         return state
 
     def hear(self, message: pb.ToAgent, arenas: Arenas, inputs: AgentInputs) -> None:
+        # Protobuf frees nothing within a message that lives on.
+        self.identity = copy(self.identity)
         if message.HasField("offer"):
             offer, transport = message.offer, inputs.transport(self._transport)
             require(offer.slot < MAX_RETAIN, "a slot's number is too high")
             slot = self._slots[offer.slot] = SlotRecord(offer)
             if offer.HasField("mover"):
                 self.identity.mover.CopyFrom(offer.mover)
-            job = jobs.ServeSnapshot(self._name, self.identity.rank, offer, arenas, transport)
+            job = jobs.ServeSnapshot(self.name, self.identity.rank, offer, arenas, transport)
             self._effects.append(do.Start(job, partial(self._served, slot)))
             if offer.seconds:
                 self._effects.append(Measure("stage_seconds", "digest", offer.seconds))
@@ -84,7 +96,7 @@ class TrainerMachine:
         else:
             require(message.HasField("withdraw"), "a trainer rank cannot send that")
             if self._slots.pop(message.withdraw, None):
-                self._effects.append(do.Start(jobs.WithdrawSnapshot(self._name, message.withdraw)))
+                self._effects.append(do.Start(jobs.WithdrawSnapshot(self.name, message.withdraw)))
 
     def detach(self) -> None:
         """Note that the rank has gone, and with it what only the rank could serve."""
@@ -93,26 +105,27 @@ class TrainerMachine:
         self._slots = {n: slot for n, slot in self._slots.items() if slot.offer.arena}
 
     def close(self) -> None:
-        self._effects.append(do.Start(jobs.LetGo(self._name)))
+        self._effects.append(do.Start(jobs.LetGo(self.name)))
 
     def advance(self, inputs: AgentInputs, now: float) -> None:
-        view = inputs.view.publishers.get(self._name)
-        self.identity.run_id = self.identity.run_id or (view.run_id if view else "")
+        view = inputs.publishers.get(self.name)
+        if view and view.run_id and not self.identity.run_id:
+            self.identity.run_id = view.run_id
+        self.dismissed = bool(view and view.dismissal.reason)
         if inputs.has_view and self._serving != inputs.transport(self._transport):
             self._serving = inputs.transport(self._transport)
-            job = jobs.ServeTransport(self._name, self._serving)
+            job = jobs.ServeTransport(self.name, self._serving)
             self._effects.append(do.Start(job, self._fail))
         if view and view.edges != self._edges:
             # If they are not to be had, tiles ignore them, which costs bytes and nothing else.
             self._edges = list(view.edges)
-            self._effects.append(
-                do.Start(jobs.FetchEdges(self._name, self._edges), self._got_edges)
-            )
-        self._prove(view or PublisherView(), now)
-        self._compare_copies(inputs)
+            self._effects.append(do.Start(jobs.FetchEdges(self.name, self._edges), self._got_edges))
+        self._prove(view or PublisherView(), inputs, now)
         told = pb.TrainerRankView(publisher=view, offline=inputs.offline)
-        if view and self.identity.warning.reason:
-            told.publisher.warning.CopyFrom(self.identity.warning)
+        if view and (refusal := self.identity.proof.failure).reason and not refusal.transient:
+            # For the trainer's log, in case it never calls wait().
+            warning = TrainerWarning(reason=refusal.reason, message=refusal.message)
+            told.publisher.warning.CopyFrom(warning)
         told.timeout_seconds = inputs.policy.timeout_seconds
         told.transport = inputs.transport(self._transport)
         if view and inputs.offline:
@@ -135,40 +148,29 @@ class TrainerMachine:
             slot.state = SlotState.READABLE
             self.identity.ClearField("failure")
 
-    def _prove(self, view: PublisherView, now: float) -> None:
-        proof, manifest = self.identity.proof, view.unproved.manifest
+    def _prove(self, view: PublisherView, inputs: AgentInputs, now: float) -> None:
+        proof, commit = self.identity.proof, view.unproved
         if now >= self.alarm:
             self.alarm = math.inf
-        answered = proof.manifest == manifest and not proof.failure.transient
-        if manifest and not (answered or self._proving) and self.alarm == math.inf:
-            self._proving, self._compared = True, view.unproved.version
-            job = jobs.CheckShards(self._name, copy(view.unproved))
-            self._effects.append(do.Start(job, partial(self._proved, manifest)))
-
-    def _proved(self, manifest: str, outcome: TrainerWarning | Failure, now: float) -> None:
-        self._proving = False
-        self.identity.proof.CopyFrom(Proof(manifest=manifest))
-        if isinstance(outcome, TrainerWarning):
-            self.identity.warning.CopyFrom(outcome)
+        answered = proof.manifest == commit.manifest and proof.digests in ("", commit.digests)
+        if not commit.manifest or self._proving or (answered and not proof.failure.transient):
             return
-        self.identity.proof.failure.CopyFrom(outcome)
-        if outcome.transient:
+        if not answered or self.alarm == math.inf:
+            self._proving, transport = True, inputs.transport(self._transport)
+            listing = [copy(view.unproved_digests)] if view.unproved_digests.id else []
+            job = jobs.CheckShards(self.name, copy(commit), transport, listing)
+            self._effects.append(do.Start(job, partial(self._proved, job.commit)))
+
+    def _proved(self, commit: Commit, outcome: Proof | Failure, now: float) -> None:
+        failure = outcome if isinstance(outcome, Failure) else None
+        proof = outcome if isinstance(outcome, Proof) else Proof(failure=failure)
+        proof.manifest = commit.manifest
+        self._proving, self.identity = False, copy(self.identity)
+        self.identity.proof.CopyFrom(proof)
+        if proof.failure.transient:
             self.alarm = now + RETRY_SECONDS
-
-    def _compare_copies(self, inputs: AgentInputs) -> None:
-        identity = self.identity
-        if identity.rank or identity.world_size == 1 or self._comparing:
-            return
-        ours = [c for c in inputs.view.commits if c.run_id == identity.run_id]
-        if ours and ours[-1].version > self._compared:
-            self._comparing, self._compared = True, ours[-1].version
-            job = jobs.CheckShards(self._name, copy(ours[-1]))
-            self._effects.append(do.Start(job, self._copies_compared))
-
-    def _copies_compared(self, outcome: TrainerWarning | Failure, now: float) -> None:
-        self._comparing = False
-        if isinstance(outcome, TrainerWarning):
-            self.identity.warning.CopyFrom(outcome)
+        elif proof.failure.reason:
+            self._effects.append(Measure("failures", proof.failure.reason))
 
     def _fail(self, failure: Failure | None, now: float) -> None:
         if failure is None:
