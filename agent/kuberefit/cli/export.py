@@ -29,3 +29,5 @@ def command(
     typer.echo(f"Wrote version {commit.version}, revision {commit.revision}, to {out}.")
     if not (catalog.config or catalog.adapter or (out / "config.json").exists()):
         typer.echo("The trainer sent no config.json. For transformers, copy the model's there.")
+    elif not (catalog.adapter or any(out.glob("tokenizer*"))):
+        typer.echo("No tokenizer came with it. For transformers, copy the model's files there.")

@@ -27,6 +27,11 @@ SIDE_FILES = (
 MAX_CONFIG_BYTES, MAX_INDEX_BYTES = 16 << 20, 128 << 20
 # For all of them together. The largest tokenizers take half of that.
 MAX_SIDE_BYTES = 96 << 20
+# What checkpoints call the tensors that have a row for each token.
+TOKEN_TABLE = re.compile(
+    r"((^|\.)(embed_tokens|lm_head|wte|word_embeddings|output_layer|tok_embeddings|embed_in"
+    r"|embed_out)|^output)\.(weight|bias)$"
+)
 _RELATIVE_IMPORT = re.compile(rb"^\s*from \.(\w+) import", re.MULTILINE)
 
 

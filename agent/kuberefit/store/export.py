@@ -1,17 +1,19 @@
 """`kuberefit export`: a stored revision as a checkpoint that transformers or PEFT would save."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from statistics import mode
-from typing import Any
+
+import xxhash
 
 from kuberefit.errors import RefitError
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_NAME
 from kuberefit.store import checkpoints
 from kuberefit.store.chains import Reader
+from kuberefit.store.configs import as_json, small_files
 from kuberefit.store.files import BadStore, Folder, replacing
 from kuberefit.store.headers import Stored, make_header
 from kuberefit.store.history import History
@@ -43,12 +45,12 @@ def export(
                 f"{folder} has no weight set {weight_set or DEFAULT_NAME}. It has: {sets}."
             )
         record = _choose(history, revision, f"{folder} has no", weight_set or DEFAULT_NAME)
-        for name, content in _configs(record.cut.tiling.catalog):
-            if (out / name).exists() and checkpoints.read_json(out / name) != content:
-                raise RefitError(f"{out / name} exists, and is not this revision's. Move it away.")
+        reader = Reader(history.chain(record))
+        catalog = record.cut.tiling.catalog
+        files = small_files(catalog, partial(_hash_of, reader))
         try:
-            out.mkdir(parents=True, exist_ok=True)
-            _write(Reader(history.chain(record)), record.cut.tiling.catalog, out, on_progress)
+            absent = {name: data for name, data in files.items() if _is_absent(out, name, data)}
+            _write(reader, catalog, absent, out, on_progress)
         except OSError as error:
             raise RefitError(f"Cannot write to {out}: {error.strerror}.") from None
     return record
@@ -68,10 +70,38 @@ def _choose(history: History, revision: int | None, lacks: str, weight_set: str)
     )
 
 
+def _hash_of(reader: Reader, name: str) -> bytes:
+    catalog = reader.uncut.catalog
+    if not catalog.tensors[name].nbytes:
+        return b""
+    window = reader.read(range(catalog.index[name], catalog.index[name] + 1))
+    window.recut(reader.uncut)
+    return xxhash.xxh3_128_digest(window.bytes.data)
+
+
+def _is_absent(out: Path, name: str, content: bytes) -> bool:
+    """Tell whether a small file is yet to be written. Raise if another has its place."""
+    path = out / name
+    if path.parent != out and path.parent.is_symlink():
+        raise RefitError(f"{path.parent} is a link. Move it away.")
+    if not path.exists():
+        return True
+    found = checkpoints.read_bytes(path, checkpoints.MAX_SIDE_BYTES)
+    with suppress(ValueError, RecursionError):
+        if found == content or json.loads(found) == json.loads(content):
+            return False
+    raise RefitError(f"{path} exists, and is not this revision's. Move it away.")
+
+
 def _write(
-    reader: Reader, catalog: Catalog, out: Path, on_progress: Callable[[int, int], None]
+    reader: Reader,
+    catalog: Catalog,
+    small: dict[str, bytes],
+    out: Path,
+    on_progress: Callable[[int, int], None],
 ) -> None:
     """Write the files. None takes its name until every tensor has been read and checked."""
+    out.mkdir(parents=True, exist_ok=True)
     # A tied tensor is written under each of its names, since any loader takes that.
     names = catalog.every_name
     tensors = {each: catalog.tensors[name] for name in names for each in names[name]}
@@ -92,10 +122,11 @@ def _write(
                     opened[place.path].seek(place.offset)
                     opened[place.path].write(window.bytes[offset : offset + size].data)
             on_progress(window.start + len(window.bytes), reader.uncut.nbytes)
-    for name, content in (*_configs(catalog), *_index(placed)):
-        if not (out / name).exists():
+        # These take their names first, so that no loader finds the weights without them.
+        for name, content in (small | _index(placed)).items():
+            (out / name).parent.mkdir(exist_ok=True)
             with replacing(out / name) as file:
-                file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")
+                file.write(content)
 
 
 def _split(tensors: dict[str, TensorSpec], adapter: bool) -> dict[str, dict[str, TensorSpec]]:
@@ -113,19 +144,9 @@ def _split(tensors: dict[str, TensorSpec], adapter: bool) -> dict[str, dict[str,
     return {f"model-{n:05d}-of-{len(groups):05d}.safetensors": g for n, g in enumerate(groups, 1)}
 
 
-def _configs(catalog: Catalog) -> Iterator[tuple[str, Any]]:
-    if catalog.adapter:
-        yield checkpoints.ADAPTER_CONFIG, json.loads(catalog.adapter)
-    if catalog.config:
-        config = json.loads(catalog.config)
-        # from_pretrained takes its dtype from there, and the trainer's may not be what it sent.
-        if sent := [catalog.tensors[name].dtype for name in catalog.cast_from]:
-            config["dtype"] = mode(sent)
-        yield checkpoints.CONFIG, config
-
-
-def _index(placed: dict[str, Stored]) -> Iterator[tuple[str, Any]]:
-    if len({each.path for each in placed.values()}) > 1:
-        metadata = {"total_size": sum(each.spec.nbytes for each in placed.values())}
-        weight_map = {name: each.path.name for name, each in placed.items()}
-        yield checkpoints.INDEX, {"metadata": metadata, "weight_map": weight_map}
+def _index(placed: dict[str, Stored]) -> dict[str, bytes]:
+    if len({each.path for each in placed.values()}) < 2:
+        return {}
+    metadata = {"total_size": sum(each.spec.nbytes for each in placed.values())}
+    weight_map = {name: each.path.name for name, each in placed.items()}
+    return {checkpoints.INDEX: as_json({"metadata": metadata, "weight_map": weight_map})}
