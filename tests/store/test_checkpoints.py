@@ -63,11 +63,11 @@ def follow(job, model, **options):
     return reports
 
 
-def push(job, folder, version=None, name="", timeout=WAIT):
+def push(job, folder, version=None, name="", timeout=WAIT, **options):
     attachment = Attachment(job.address, "auto")
     try:
         pusher = Push(attachment, name, timeout, lambda *_: None)
-        return pusher.run(open_checkpoint(str(folder)), version).commit
+        return pusher.run(open_checkpoint(str(folder)), version, **options).commit
     finally:
         attachment.close()
 
@@ -158,14 +158,12 @@ def test_an_adapter_goes_from_peft_to_the_fleet_and_back_to_peft(job, tmp_path):
         push(job, tmp_path / "whole", name="math")
 
 
-def test_a_push_that_is_not_served_fails_with_the_cause(job, tmp_path, caplog):
+def test_a_push_that_is_not_served_fails_with_the_cause(job, tmp_path):
     safetensors.torch.save_file({"norm": torch.zeros(16)}, tmp_path / "model.safetensors")
-    with pytest.raises(RefitError, match="Still waiting for 1 replicas, of which 0 are there"):
-        push(job, tmp_path, timeout=2)
-    job.engine(transport="auto")
-    with pytest.raises(RefitError, match="would stay stale"):
-        push(job, tmp_path, 2**63 - 1)
-    assert "revision, 2, and is in no store" in caplog.text and "pinRevision: 1" in caplog.text
+    with pytest.raises(RefitError, match=r"Still waiting for 1 replicas, of which 0 are there"):
+        push(job, tmp_path, timeout=1)
+    with pytest.raises(RefitError, match=r"revision, 2, and is in no store.* pinRevision: 1"):
+        push(job, tmp_path, 2**63 - 1, timeout=1)
     with pytest.raises(RefitError, match="Give a --version"):
         push(job, tmp_path)
 

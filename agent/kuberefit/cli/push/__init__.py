@@ -19,10 +19,14 @@ def command(
     timeout: Annotated[
         int | None, typer.Option(min=0, help="Seconds to wait for it. Default: the RefitJob's.")
     ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take the weight set over from a live trainer.")
+    ] = False,
+    require_finite: Annotated[bool, typer.Option(help="Refuse NaN and Inf.")] = True,
 ) -> None:
     """Publish a safetensors checkpoint, and return when the fleet serves it.
 
-    It is a new run, so it replaces the weight set's trainer. In a job's pod it needs no address.
+    Nothing changes unless every replica can take it. In a job's pod it needs no address.
 
     Example: kuberefit push checkpoints/step-400 --rendezvous-file job.address
     """
@@ -40,6 +44,7 @@ def command(
     with closing(Attachment(address, "auto")) as attachment:
         checkpoint = open_checkpoint(model)
         with showing() as show:
-            served = Push(attachment, weight_set, timeout, show).run(checkpoint, version)
+            push = Push(attachment, weight_set, timeout, show)
+            served = push.run(checkpoint, version, replace, require_finite)
     commit, replicas = served.commit, some(served.serving)
     typer.echo(f"Version {commit.version}, revision {commit.revision}, is served by {replicas}.")

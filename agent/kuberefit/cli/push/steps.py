@@ -1,23 +1,23 @@
 """Puts a checkpoint's files in the place of a trainer rank, until the fleet serves them."""
 
-import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kuberefit import arguments, kernels
 from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.pipe import Arenas
-from kuberefit.agent.sidecar import is_being_stored
 from kuberefit.cli.push.checkpoint import Checkpoint
-from kuberefit.errors import RefitError, RefitTimeout, Unreachable
+from kuberefit.errors import NotFinite, RefitError, RefitTimeout, Unreachable
 from kuberefit.net.documents import DocumentCache, decode_edges, offer_of
 from kuberefit.net.mover import THREADS
 from kuberefit.net.protocol import (
     DEFAULT_NAME,
+    LEASE_SECONDS,
     MAX_VERSION,
     own_tiles,
     some,
@@ -29,16 +29,15 @@ from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.steering import by_set
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog
+from kuberefit.tiles.finite import FiniteCheck
 from kuberefit.tiles.host import MappedFiles
 from kuberefit.tiles.layout import Edges, cut, tile_numbers
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1 import sidecar_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Fleet
+from kuberefit.v1.fleet_pb2 import Commit, Fleet, Store
 from kuberefit.v1.rendezvous_pb2 import PublisherState, WaitRequest, WaitResponse
 from kuberefit.v1.sidecar_pb2 import SnapshotOffer
-
-log = logging.getLogger(__name__)
 
 # Progress is told after this many tiles.
 BATCH_TILES = 128
@@ -53,7 +52,9 @@ def catalog_of(checkpoint: Checkpoint, order: Sequence[str]) -> Catalog:
     """List first the tensors that `order` names, in that order, and then the others."""
     names = dict.fromkeys([*filter(checkpoint.tensors.__contains__, order), *checkpoint.tensors])
     tensors = {name: checkpoint.tensors[name].spec for name in names}
-    return Catalog(tensors, adapter=checkpoint.adapter, config=checkpoint.config)
+    return Catalog(
+        tensors, adapter=checkpoint.adapter, config=checkpoint.config, files=checkpoint.files
+    )
 
 
 def offer_files(
@@ -61,6 +62,7 @@ def offer_files(
     catalog: Catalog,
     edges: Edges,
     version: int,
+    require_finite: bool,
     on_progress: Callable[[int], None],
 ) -> tuple[SnapshotOffer, TileSet]:
     """Read every byte once, for the digests. `on_progress` is told how many that has been."""
@@ -83,23 +85,32 @@ def offer_files(
         rows = slice(first, first + BATCH_TILES)
         digests[rows], flagged[rows] = files.inspect(places.take(rows), formats[rows], THREADS)
         on_progress(int(ends[rows][-1]))
-    not_finite = [catalog.names[number] for number in np.unique(tiles.tensor[flagged])]
-    if not_finite:
-        log.warning("The checkpoint has NaN or Inf in %s.", some(not_finite))
 
-    offer = offer_of(
-        version, cache.seal_layout(layout), cache.seal_digests(digests), sorted(not_finite)
-    )
+    def read(row: int) -> NDArray[np.uint8]:
+        path = stored[tiles.tensor[row]].path
+        start = int(offsets[row]) - files.starts[path]
+        return np.fromfile(path, np.uint8, int(places.sizes[row]), offset=start)
+
+    diverged = FiniteCheck().diverged(layout, flagged, digests, read)
+    if diverged and require_finite:
+        raise NotFinite(
+            f"The checkpoint has NaN or Inf in {some(diverged)}, so nothing was pushed. Push an "
+            "earlier one, or pass --no-require-finite if those values are meant."
+        )
+
+    offer = offer_of(version, cache.seal_layout(layout), cache.seal_digests(digests), diverged)
     return offer, TileSet.holding(tiling, files, digests, version)
 
 
 class PushRank:
     """Talks to the agent as a trainer of one rank. The connection's lock guards its state."""
 
-    def __init__(self, attachment: Attachment, weight_set: str, adapter: bool) -> None:
+    def __init__(
+        self, attachment: Attachment, weight_set: str, adapter: bool, replace: bool
+    ) -> None:
         self._attachment, self._connection = attachment, attachment.connection
         self.instance = secrets.token_hex(8)
-        self._identity = PublisherState(instance=self.instance, world_size=1)
+        self._identity = PublisherState(instance=self.instance, world_size=1, replace=replace)
         self._identity.weight_set, self._identity.adapter = weight_set, adapter
         self.view = pb.TrainerRankView()
         self._edges: Edges | None = None
@@ -108,6 +119,15 @@ class PushRank:
         attachment.await_registration(
             lambda: self.view.HasField("publisher"), lambda: self.view.offline
         )
+
+    def await_admission(self) -> None:
+        """Raise if the weight set has a trainer that is alive, and this is not to replace it."""
+        with self._connection.lock:
+            self._connection.lock.wait_for(
+                lambda: not self.view.publisher.contested, 2 * LEASE_SECONDS
+            )
+            if self.view.publisher.HasField("dismissal"):
+                raise to_error(self.view.publisher.dismissal)
 
     def edges(self) -> Edges:
         with self._connection.lock:
@@ -150,18 +170,24 @@ class Push:
         self._attachment, self._weight_set = attachment, weight_set
         self._timeout, self._show = timeout, show
 
-    def run(self, checkpoint: Checkpoint, version: int | None) -> WaitResponse:
-        rank = PushRank(self._attachment, self._weight_set, bool(checkpoint.adapter))
+    def run(
+        self,
+        checkpoint: Checkpoint,
+        version: int | None,
+        replace: bool = False,
+        require_finite: bool = True,
+    ) -> WaitResponse:
+        rank = PushRank(self._attachment, self._weight_set, bool(checkpoint.adapter), replace)
         self._seconds = arguments.seconds(self._timeout, rank.view.timeout_seconds)
         latest = self._settled_fleet().latest
-        if latest.revision and latest.adapter != bool(checkpoint.adapter):
+        rank.await_admission()
+        if latest.revision and latest.adapter != bool(checkpoint.adapter) and not replace:
             kinds = ("a whole model", "an adapter")
             raise RefitError(
                 f"The weight set {self._weight_set or DEFAULT_NAME} is {kinds[latest.adapter]}, "
-                f"and the checkpoint is {kinds[not latest.adapter]}. Give it another --name."
+                f"and the checkpoint is {kinds[not latest.adapter]}. Give it another --name, or "
+                "pass --replace."
             )
-        if any(each.HasField("trainer_rank") for each in self._client.find_holders(latest)):
-            log.warning("This replaces the run %s, whose trainer can publish no more.", latest.run)
         version = latest.version + 1 if version is None else version
         if version > MAX_VERSION:
             raise RefitError(f"No number follows version {latest.version}. Give a --version.")
@@ -171,17 +197,18 @@ class Push:
         def show_reading(done: int) -> None:
             self._show("Reading the checkpoint", done, total)
 
-        offer, tiles = offer_files(checkpoint, catalog, rank.edges(), version, show_reading)
+        offer, tiles = offer_files(
+            checkpoint, catalog, rank.edges(), version, require_finite, show_reading
+        )
         rank.publish(offer, tiles)
         request = WaitRequest(version=version, state="serving", min_replicas=1)
         request.publisher, request.weight_set = rank.instance, self._weight_set
         try:
             served = self._await_replicas(request)
-        except RefitError:
-            with suppress(Unreachable):
-                self._warn_of_what_stays(latest)
-            raise
-        self._await_stores(version)
+        except RefitError as error:
+            outcome = self._what_stays(rank.view.publisher.run_id, latest)
+            raise type(error)(f"{error} {outcome}".rstrip()) from None
+        self._await_stores(served.commit)
         return served
 
     @property
@@ -233,25 +260,44 @@ class Push:
                 late = f"Version {request.version} is not served after {self._seconds:g} s."
                 raise RefitTimeout(f"{late} Still waiting for {cause}.")
 
-    def _warn_of_what_stays(self, before: Commit) -> None:
-        """Say that a failed push cannot be taken back, and that new replicas start from it."""
-        fleet = self._fleet()
-        if (revision := fleet.latest.revision) > before.revision:
-            stored = any(revision in store.revisions for store in fleet.stores)
-            fate = "is in the store" if stored else "is in no store"
-            way_back = f" Or set pinRevision: {before.revision}." if before.revision else ""
-            advice = f"To replace it, publish again.{'' if self._weight_set else way_back}"
-            log.warning(
-                "The push stays the newest revision, %d, and %s. %s", revision, fate, advice
-            )
+    def _what_stays(self, run_id: str, before: Commit) -> str:
+        """Say whether a failed push was committed, in which case new replicas start from it."""
+        try:
+            fleet = self._fleet()
+        except Unreachable:
+            return ""
+        if not run_id or fleet.latest.run_id != run_id:
+            return "Nothing has changed." if fleet.latest == before else ""
+        revision = fleet.latest.revision
+        stored = any(revision in store.revisions for store in fleet.stores)
+        fate = "is in the store" if stored else "is in no store"
+        way_back = f" Or set pinRevision: {before.revision}." if before.revision else ""
+        advice = f"To replace it, publish again.{'' if self._weight_set else way_back}"
+        return f"The push stays the newest revision, {revision}, and {fate}. {advice}"
 
-    def _await_stores(self, version: int) -> None:
-        """Wait for the stores. The fleet serves the version either way, so this only warns."""
+    def _await_stores(self, commit: Commit) -> None:
+        """Wait for the stores, which may have nobody else to read from. Raise if one lacks it."""
         deadline = time.monotonic() + self._seconds
-        with suppress(Unreachable):
-            while is_being_stored(fleet := self._fleet()) and time.monotonic() < deadline:
-                self._show("Waiting for the store", 0, 0)
-                time.sleep(POLL_SECONDS)
-            if any(store.behind for store in fleet.stores):
+        while True:
+            try:
+                fleet = self._fleet()
+            except Unreachable as error:
+                cause, hopeless = str(error), False
+            else:
+                lacking = [s for s in fleet.stores if max(s.revisions, default=0) < commit.revision]
+                if not (lacking or fleet.settling):
+                    return
                 cause = store_problem(fleet) or "It has not taken it in time."
-                log.warning("The store lacks version %d. %s", version, cause)
+                hopeless = bool(lacking) and all(map(_has_given_up, lacking))
+            if hopeless or time.monotonic() > deadline:
+                raise RefitError(
+                    f"The replicas serve version {commit.version}, but the store lacks it, so it "
+                    f"would be lost with them. {cause} Push again once the store works."
+                )
+            self._show("Waiting for the store", 0, 0)
+            time.sleep(POLL_SECONDS)
+
+
+def _has_given_up(store: Store) -> bool:
+    lasting = store.HasField("failure") and not store.failure.transient
+    return lasting and (store.failed_on_latest or not store.behind)
