@@ -1,5 +1,7 @@
 """Versions for a store's disk with no job around it, and a store inside a job."""
 
+import os
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -132,3 +134,5 @@ def flip(path, offset=None):
     data = bytearray(path.read_bytes())
     data[len(data) // 2 if offset is None else offset] ^= 1
     path.write_bytes(data)
+    # The kernel's own stamp may be as coarse as the time since the store wrote the file.
+    os.utime(path, ns=(time.time_ns(),) * 2)

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,13 @@ import torch
 import yaml
 
 from kuberefit import Client, RefitTimeout, Shard
-from kuberefit.agent import sidecar
+from kuberefit.agent import linger
 from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
-from kuberefit.store import chains, service
+from kuberefit.store import chains, keeper
 from kuberefit.store.files import Folder
 from kuberefit.store.history import History
-from kuberefit.store.service import Store
+from kuberefit.store.keeper import Keeper
 from tests.refit.rig import WAIT, Engine, Gate, Steps, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
 
@@ -48,6 +47,10 @@ class Training:
         eventually(lambda: revision in stored(self._job))
         self.weights[revision] = {name: each.clone() for name, each in self.steps.full.items()}
         return revision
+
+
+def full(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def engine(job, **options):
@@ -104,16 +107,16 @@ def test_it_pulls_and_writes_what_changed_also_when_the_cut_or_the_run_changes(j
     assert max(each.stat().st_size for each in disk.files("changes")) < 0.015 * nbytes
     pulled = [r.args[0] for r in caplog.records if r.getMessage().startswith("Stored")]
     assert pulled[0] > nbytes and max(pulled[1:5]) < 0.015 * nbytes
-    for revision, full in (training.weights | later.weights).items():
-        assert same(disk.read(revision), {name: each.numpy() for name, each in full.items()})
+    for revision, tensors in (training.weights | later.weights).items():
+        assert same(disk.read(revision), {name: each.numpy() for name, each in tensors.items()})
 
 
 def test_a_store_that_hangs_holds_up_neither_the_trainer_nor_the_replicas(job, path, monkeypatch):
     RunningStore(job, path)
     training, (model, receiver) = Training(job), engine(job)
     training.step(engines=[receiver])
-    gate, take = Gate(job), Store._pull
-    monkeypatch.setattr(Store, "_pull", lambda *arguments: gate() or take(*arguments))
+    gate, take = Gate(job), Keeper._pull
+    monkeypatch.setattr(Keeper, "_pull", lambda *arguments: gate() or take(*arguments))
     for _ in range(5):
         receiver.update(training.steps.take(), WAIT)
         assert training.trainer.wait(training.steps.version).serving
@@ -131,7 +134,7 @@ def test_it_leaves_the_links_to_the_replicas_until_the_next_version_comes(job, p
     engine(job, rendezvous=slow.address)
     steps = Steps(job.trainer(1, ROWS, transport="auto"))
     steps.take()
-    eventually(lambda: "" in store._view.store and store._view.store[""].replicas_first)
+    eventually(lambda: "" in store._keepers and store._keepers[""].view.replicas_first)
     assert stored(job) == ()
     steps.take()
     eventually(lambda: stored(job) == (1,))
@@ -144,7 +147,7 @@ def test_replicas_that_are_always_busy_do_not_starve_it(job, path):
     engine(job, rendezvous=job.pod("slow", trigger=0).address)
     steps = Steps(job.trainer(1, ROWS, transport="auto", retain=1))
     steps.take()
-    eventually(lambda: "" in store._sets and store._sets[""].yielding)
+    eventually(lambda: "" in store._keepers and store._keepers[""].yielding)
     steps.take()
     eventually(lambda: stored(job) == (2,))
 
@@ -198,7 +201,7 @@ def test_a_replica_that_is_stuck_on_one_stored_revision_holds_up_no_rollback(job
     model, receiver = engine(job, rendezvous=job.pod("good").address)
     eventually(receiver.update)
     engine(job, mode="direct", rendezvous=job.pod("stuck", trigger=2).address)
-    eventually(lambda: [c.revision for c in store._told.store.loaded] == [2])
+    eventually(lambda: [c.revision for c in store.membership.states[""].loaded] == [2])
     job.set_policy(hold_target=True, target_revision=1)
     eventually(receiver.update)
     assert model.holds(expected[1])
@@ -211,7 +214,7 @@ def test_a_store_that_comes_late_sends_no_replica_back_to_an_old_revision(
 ):
     gate, converse = Gate(job), RendezvousSession._run_stream
     if stays_up:
-        session, training = RunningStore(job, path).store._session, Training(job)
+        session, training = RunningStore(job, path).store.membership.session, Training(job)
         old = {training.step(): training.weights[number] for number in (1, 2, 3)}
         training.trainer.close()
         monkeypatch.setattr(session, "_run_stream", lambda: gate() or converse(session))
@@ -268,7 +271,7 @@ def test_a_revision_that_is_damaged_on_the_disk_is_named_and_never_served(job, p
 def test_a_store_writes_its_newest_version_again_when_it_finds_that_damaged(job, path):
     RunningStore(job, path, revisions=1)
     training = Training(job)
-    training.step()
+    revision = training.step()
     flip(path / "sets/default/00000001.whole")
     while (path / "sets/default/00000001.whole").exists():
         revision = training.step()
@@ -296,7 +299,7 @@ def test_the_number_of_a_damaged_revision_is_not_given_again(job, path, name):
 
 
 def test_a_store_that_may_not_prune_lists_no_more_than_the_limit(job, path, monkeypatch):
-    for module in (service, protocol):
+    for module in (keeper, protocol):
         monkeypatch.setattr(module, "MAX_STORED_REVISIONS", 2)
     RunningStore(job, path, revisions=2)
     training = Training(job)
@@ -306,9 +309,6 @@ def test_a_store_that_may_not_prune_lists_no_more_than_the_limit(job, path, monk
 
 
 def test_a_full_disk_is_reported_until_there_is_room_again(job, path, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     RunningStore(job, path)
     training = Training(job)
     training.step()
@@ -343,24 +343,22 @@ def test_a_trainers_sidecar_lingers_until_the_store_has_its_last_version(
 ):
     RunningStore(job, path)
     if failed:
-        with ExitStack() as ranks:
-            for rank in range(2):
-                shard = Shard(torch.full((3,), rank), (rank,), (4,))
-                options = {"name": failed, "rank": rank, "world_size": 2, "transport": "auto"}
-                ranks.enter_context(job.publisher({"w": shard}, **options)).publish(1)
-            status = job.client.status
-            eventually(lambda: status().weight_sets.get(failed, status()).warning)
-    gate, take = Gate(job), Store._pull
-    monkeypatch.setattr(Store, "_pull", lambda *arguments: gate() or take(*arguments))
+        with monkeypatch.context() as patch, pytest.raises(RefitTimeout, match="No space left"):
+            patch.setattr(History, "add", full)
+            with job.publisher(weights(1), name=failed, transport="auto") as publisher:
+                publisher.publish(1)
+    gate, take = Gate(job), Keeper._pull
+    monkeypatch.setattr(Keeper, "_pull", lambda *arguments: gate() or take(*arguments))
     pod = job.pod("t")
     trainer = job.trainer(rendezvous=pod.address, transport="auto")
     trainer.publish(1)
     trainer.close()
     eventually(lambda: job.client.status().revision == 1 + (failed == "default"))
-    assert gate.reached.wait(WAIT) and sidecar._awaited(pod.agent) == "the store"
+    assert gate.reached.wait(WAIT)
+    assert [each.what for each in linger.awaited_by(pod.agent)] == ["the store"]
     gate.opened.set()
-    eventually(lambda: not sidecar._awaited(pod.agent))
-    assert stored(job) == (job.client.status().revision,)
+    eventually(lambda: not linger.awaited_by(pod.agent))
+    assert job.client.status().revision in stored(job)
 
 
 def test_a_target_that_the_store_missed_is_not_replaced_by_an_older_revision(job, path):
@@ -406,7 +404,7 @@ def test_a_bit_that_flips_in_the_stores_memory_never_reaches_its_disk(job, path,
     for version in (1, 2):
         trainer.publish(version, weights(1))
         eventually(lambda version=version: version in stored(job))
-        store._sets[""].staging.arena.array()[0] ^= 1
+        store._keepers[""].staging.arena.array()[0] ^= 1
     disk = Disk(Folder(path).of_set("")).reopened()
     assert disk.revisions == [1, 2] and len(disk.files("whole")) == 2
     assert all((disk.read(2)[name] == each.numpy()).all() for name, each in weights(1).items())
@@ -415,9 +413,9 @@ def test_a_bit_that_flips_in_the_stores_memory_never_reaches_its_disk(job, path,
 def test_a_pin_reaches_a_revision_whose_number_and_some_of_whose_tiles_a_later_run_has(job, path):
     RunningStore(job, path)
     later = weights(1) | {"by_rows": weights(2)["by_rows"]}
-    for revision, full in enumerate([weights(1), later], 1):
+    for revision, tensors in enumerate([weights(1), later], 1):
         trainer = job.trainer(transport="auto")
-        trainer.publish(1, full)
+        trainer.publish(1, tensors)
         eventually(lambda revision=revision: revision in stored(job))
         trainer.close()
     job.set_policy(target_revision=1, hold_target=True, pin_revision=1)

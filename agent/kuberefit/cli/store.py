@@ -49,4 +49,7 @@ def command(
                 raise RefitError("The store has crashed.")
             if address.changed():
                 store.address = address.value
-        store.close()
+        log.info("Storing the newest versions before stopping")
+        store.close(interrupted=lambda: stop.wait(options.FILE_SECONDS / 100))
+    if store.missed:
+        raise RefitError(f"The store has stopped. {store.missed}")

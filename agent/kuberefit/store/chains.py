@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import Document, encode_ints
 from kuberefit.net.mover import THREADS
 from kuberefit.store.files import Damaged, checksum_of, flush, opened, replacing
-from kuberefit.store.record import Cut, Record, rows_of, stretches
+from kuberefit.store.record import Changes, Cut, Record, rows_of, stretches
 from kuberefit.tiles.arena import Arena, Mask, PatchPlaces
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.patch_log import MAX_SHARE
@@ -69,15 +70,15 @@ class Window:
         """Compare its tiles with their part of the whole tiling's digests."""
         return bool((self.arena.digest(self.part.places, THREADS) == digests[self.rows]).all())
 
-    def apply_changes(self, record: Record) -> None:
+    def apply_changes(self, path: Path, changes: Changes) -> None:
         rows, places = self.rows, self.part.places
-        sizes, (patches, tiles) = record.patch_sizes[rows], record.starts
+        sizes, patches, tiles = changes.patch_sizes[rows], changes.patches, changes.tiles
         first, nbytes = int(patches[rows.start]), int(patches[rows.stop] - patches[rows.start])
         self._patches = _at_least(self._patches, nbytes)
         memory, whole = self.arena.array(), sizes == WHOLE
         spans = zip(tiles[rows][whole], places.offsets[whole], places.sizes[whole], strict=True)
         _read(
-            record.changes_file,
+            path,
             [
                 (first, self._patches.array()[:nbytes]),
                 *((at, memory[offset : offset + size]) for at, offset, size in spans),
@@ -93,11 +94,16 @@ class Reader:
     def __init__(self, chain: Chain) -> None:
         self._chain, self.window = chain, Window()
         self.uncut = Tiling.uncut(chain[0].cut.tiling.catalog)
+        self._digests, self._changes = cache(Record.read_digests), cache(Record.read_changes)
+
+    def has(self, record: Record) -> bool:
+        """Tell whether each tile in the window has that record's digest."""
+        return self.window.matches(self._digests(record))
 
     def read(self, tensors: range) -> Window:
         """Read them as of the last revision. Raise Damaged unless each tile has its digest."""
         *_, last = self.replay(tensors)
-        if not self.window.matches(last.digests):
+        if not self.has(last):
             raise self.blame(last)
         return self.window
 
@@ -109,13 +115,13 @@ class Reader:
         for record in self._chain:
             window.recut(record.cut.tiling)
             if not record.begins_chain:
-                window.apply_changes(record)
+                window.apply_changes(record.changes_file, self._changes(record))
             yield record
 
     def blame(self, wrong: Record) -> Damaged:
         """Name the damaged file. The whole copy has no checksum, so it is if no other is."""
         for record in self._chain[1 : self._chain.index(wrong) + 1]:
-            if checksum_of(record.changes_file) != record.message.changes.checksum:
+            if record.changes and checksum_of(record.changes_file) != record.changes.checksum:
                 return Damaged(record.changes_file, "it does not match its checksum")
         return Damaged(wrong.whole_file, "its tiles do not match their digests")
 
@@ -174,7 +180,7 @@ def write_changes(path: Path, version: TakenVersion, previous: Chain) -> StoredC
     known = version.patches or PatchPlaces.none(len(places.sizes), WHOLE)
     offsets, sizes = known.offsets.copy(), known.sizes.copy()
     if previous[-1].cut is version.cut:
-        sizes[previous[-1].digests == version.digests] = 0
+        sizes[previous[-1].read_digests() == version.digests] = 0
     with replacing(path) as file:
 
         def write(arena: Arena | None, offset: int, size: int) -> None:

@@ -9,22 +9,28 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 from google.protobuf.message import Message
 
 from kuberefit.errors import RefitError
-from kuberefit.net.protocol import DEFAULT_NAME, release
+from kuberefit.net.protocol import DEFAULT_NAME, MAX_NAME_LENGTH, release
 
 FORMAT = 1
 MARKER = "kuberefit-store.json"
+LOCK = "writer.lock"
+# Holds the name of the job whose versions these are.
+OWNER = "job"
 # Of a file that is still being written.
 PARTIAL = ".partial"
+# A record or a tiling. A model of 10 TB needs half of that.
+MAX_DESCRIPTION_BYTES = 1 << 30
 _CHECKSUM_BYTES = 16
+_MARKER_BYTES = 4096
 
 
 class BadStore(RefitError):
@@ -38,16 +44,24 @@ class Damaged(BadStore):
         super().__init__(f"{path} is damaged: {fault}.")
 
 
+class Unreadable(Damaged):
+    """A file cannot be read now, which says nothing of what it holds."""
+
+    def __init__(self, path: Path, error: OSError) -> None:
+        BadStore.__init__(self, f"Cannot read {path} now: {error.strerror}.")
+
+
 class Folder:
     """Finds the files of one store. Making one raises unless this release can read it."""
 
     def __init__(self, path: Path) -> None:
         self.path, marker = path, path / MARKER
         try:
-            found = json.loads(marker.read_bytes())["format"]
+            with marker.open("rb") as file:
+                found = json.loads(file.read(_MARKER_BYTES))["format"]
         except OSError as error:
             raise BadStore(f"{path} is not a store. {marker}: {error.strerror}.") from None
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             raise Damaged(marker, 'it should hold {"format": NUMBER}') from None
         if found != FORMAT:
             raise BadStore(
@@ -55,27 +69,16 @@ class Folder:
                 f"only format {FORMAT}. Use the release that wrote it, or a later one."
             )
 
-    @classmethod
+    @staticmethod
     @contextmanager
-    def owned(cls, path: Path) -> Iterator["Folder"]:
+    def owned(path: Path) -> Iterator["OwnedFolder"]:
         """Lock the store for the one process that writes to it, and make it if there is none."""
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            with open(path / "writer.lock", "ab", opener=_open_privately) as lock:
-                if not _try_lock(lock):
-                    raise BadStore(f"Another store is running on {path}.")
-                if not (path / MARKER).exists() and not (path / "sets").exists():
-                    with replacing(path / MARKER) as file:
-                        file.write(json.dumps({"format": FORMAT}).encode() + b"\n")
-                folder = cls(path)
-                # A folder that existed may have files that are open to all.
-                for name in ("writer.lock", MARKER, "sets"):
-                    with suppress(FileNotFoundError, PermissionError):
-                        mode = stat.S_IMODE((path / name).stat().st_mode)
-                        (path / name).chmod(mode & ~_withheld_bits(path))
-                yield folder
-        except OSError as error:
-            raise BadStore(f"Cannot keep a store in {path}: {error.strerror}.") from None
+        with ExitStack() as locks:
+            try:
+                folder = OwnedFolder(path, locks)
+            except OSError as error:
+                raise BadStore(f"Cannot keep a store in {path}: {error.strerror}.") from None
+            yield folder
 
     def of_set(self, weight_set: str) -> Path:
         """Return a set's folder. Its name is a user's text, so only the hash goes into a path."""
@@ -92,11 +95,58 @@ class Folder:
             fcntl.flock(file, fcntl.LOCK_SH)
             yield
 
+
+class OwnedFolder(Folder):
+    """Holds a store's folder for its one writer. `locks` keeps the lock's file open."""
+
+    def __init__(self, path: Path, locks: ExitStack) -> None:
+        self.path, self._locks = path, locks
+        self._lock()
+        if not (path / MARKER).exists() and not (path / "sets").exists():
+            self._write_marker()
+        super().__init__(path)
+        # A folder that existed may have files that are open to all.
+        for name in (LOCK, MARKER, "sets"):
+            with suppress(FileNotFoundError, PermissionError):
+                mode = stat.S_IMODE((path / name).stat().st_mode)
+                (path / name).chmod(mode & ~_withheld_bits(path))
+
+    def restore(self) -> None:
+        """Make the folder a store again, if somebody has emptied or removed it."""
+        if not (self.path / LOCK).exists():
+            self._lock()
+        if not (self.path / MARKER).exists():
+            self._write_marker()
+
+    def owner(self) -> str:
+        """Read the name of the job that the folder belongs to, or "" if it has none yet."""
+        if not (self.path / OWNER).exists():
+            return ""
+        with opened(self.path / OWNER) as file:
+            return file.read(MAX_NAME_LENGTH).decode("utf-8-sig", "replace").strip()
+
+    def adopt(self, job: str) -> None:
+        if job and not (self.path / OWNER).exists():
+            with replacing(self.path / OWNER) as file:
+                file.write(f"{job}\n".encode())
+
     @contextmanager
     def pruning(self) -> Iterator[bool]:
         """Keep readers out, or give False if one is reading. The writer does not wait for it."""
         with (self.path / MARKER).open("r+b") as file:
             yield _try_lock(file)
+
+    def _lock(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            lock = stack.enter_context(open(self.path / LOCK, "ab", opener=_open_privately))
+            if not _try_lock(lock):
+                raise BadStore(f"Another store is running on {self.path}.")
+            self._locks.push(stack.pop_all())
+
+    def _write_marker(self) -> None:
+        with replacing(self.path / MARKER) as file:
+            file.write(json.dumps({"format": FORMAT}).encode() + b"\n")
 
 
 def _withheld_bits(folder: Path) -> int:
@@ -145,46 +195,69 @@ def flush_folder(path: Path) -> None:
 
 @contextmanager
 def opened(path: Path) -> Iterator[BufferedReader]:
-    """Open a file for reading. Whatever keeps it from being read counts as damage."""
+    """Open a file for reading. One that is not there is damaged, and any other error may pass."""
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise Damaged(path, "it is not a file")
             yield file
-    except OSError as error:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise Damaged(path, str(error.strerror).lower()) from None
+    except OSError as error:
+        raise Unreadable(path, error) from None
+
+
+class Stamp(NamedTuple):
+    """What changes when somebody writes to a file."""
+
+    nbytes: int
+    modified: int
+
+    @classmethod
+    def of(cls, file: "Path | os.DirEntry[str]") -> "Stamp":
+        info = file.stat()
+        return cls(info.st_size, info.st_mtime_ns)
+
+
+def stamps_in(folder: Path) -> dict[str, Stamp]:
+    """List a folder's files by name. A folder that is not there has none."""
+    stamps = {}
+    try:
+        with suppress(FileNotFoundError), os.scandir(folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    stamps[entry.name] = Stamp.of(entry)
+    except OSError as error:
+        raise Unreadable(folder, error) from None
+    return stamps
 
 
 def write_message(path: Path, message: Message) -> None:
     data = message.SerializeToString()
+    if len(data) + _CHECKSUM_BYTES > MAX_DESCRIPTION_BYTES:
+        raise BadStore(f"{path} would take over {MAX_DESCRIPTION_BYTES} bytes.")
     with replacing(path) as file:
         file.write(xxhash.xxh3_128_digest(data) + data)
 
 
 def read_message(path: Path) -> bytes:
+    """Return a record's or a tiling's message. Memory is taken for it only once it is verified."""
     with opened(path) as file:
-        checksum, data = file.read(_CHECKSUM_BYTES), file.read()
-    if xxhash.xxh3_128_digest(data) != checksum:
-        raise Damaged(path, "it does not match its checksum")
-    return data
-
-
-def is_intact(path: Path) -> bool:
-    """Whether a message's file matches its checksum."""
-    try:
-        read_message(path)
-    except Damaged:
-        return False
-    return True
-
-
-def require_size(path: Path, nbytes: int) -> None:
-    with opened(path) as file:
-        if file.seek(0, os.SEEK_END) < nbytes:
-            raise Damaged(path, "it is cut short")
+        if Stamp.of(path).nbytes > MAX_DESCRIPTION_BYTES:
+            raise Damaged(path, f"it has over {MAX_DESCRIPTION_BYTES} bytes")
+        if file.read(_CHECKSUM_BYTES) != _checksum_of_rest(file):
+            raise Damaged(path, "it does not match its checksum")
+        file.seek(_CHECKSUM_BYTES)
+        return file.read()
 
 
 def checksum_of(path: Path) -> bytes:
-    checksum = xxhash.xxh3_128()
     with opened(path) as file:
-        while piece := file.read(1 << 20):
-            checksum.update(piece)
+        return _checksum_of_rest(file)
+
+
+def _checksum_of_rest(file: BufferedReader) -> bytes:
+    checksum = xxhash.xxh3_128()
+    while piece := file.read(1 << 20):
+        checksum.update(piece)
     return checksum.digest()

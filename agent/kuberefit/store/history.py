@@ -1,26 +1,37 @@
-"""The revisions of one weight set that a store has on disk."""
+"""The revisions of one weight set that a store has on disk.
+
+Others can remove or change its files at any time, and any read can fail for a while. So it notes
+each file's stamp, and looks again before it builds on them. Damage only ever takes a revision off
+the list. Its files go when it would have been dropped anyway, and never while it is spared.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+import time
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from kuberefit.net.documents import DocumentCache, encode_ints
+from google.protobuf.message import DecodeError, Message
+
+from kuberefit.errors import RefitError
+from kuberefit.net.documents import DocumentCache, decode_ints
 from kuberefit.net.protocol import Key, copy
+from kuberefit.net.timing import Backoff
 from kuberefit.store import chains
 from kuberefit.store.chains import Chain, DoesNotPay, Reader, TakenVersion
 from kuberefit.store.files import (
     PARTIAL,
     Damaged,
+    Stamp,
+    Unreadable,
     flush_folder,
-    is_intact,
     read_message,
-    require_size,
+    stamps_in,
     write_message,
 )
-from kuberefit.store.record import Cut, FileKind, Record, numbered, stretches, tiling_file
+from kuberefit.store.record import Cut, FileKind, Record, numbered, stretches, tiling_name
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.fleet_pb2 import Commit
@@ -29,29 +40,21 @@ from kuberefit.v1.store_pb2 import StoredChanges, StoredRecord, StoredTiling
 # The changes of dropped revisions are folded into the whole copy when they take this share of it,
 # or are this many. Folding rewrites all of the copy, so it is not done for each one.
 FOLD_SHARE, FOLD_COUNT = 0.04, 64
+# Files that could not be read are tried again ever more slowly, since that reads the whole set.
+REREAD_BACKOFF = Backoff(0.5, 3600.0)
 _NUMBERED = re.compile(rf"(\d+)\.({'|'.join(FileKind)})")
+_RECORDS, _WEIGHTS = (FileKind.RECORD, FileKind.DROPPED), (FileKind.WHOLE, FileKind.CHANGES)
 
 
 class History:
     """Keeps each revision as a whole copy and a chain of changes. Only one thread may call it."""
 
     def __init__(self, folder: Path, cache: DocumentCache) -> None:
-        self._folder, self._cache = folder, cache
-        self._records: dict[int, Record] = {}
-        # By the number of the record that cannot be read because of it.
-        self.damage: dict[int, Damaged] = {}
-        # By the manifest's id.
-        self.cuts: dict[str, Cut] = {}
+        self.folder, self._cache = folder, cache
         # The newest commit that was written, whether or not it can be served.
         self.last: Commit | None = None
-        for number, kind in sorted(self._numbered_files().values()):
-            if kind in (FileKind.RECORD, FileKind.DROPPED):
-                try:
-                    self._records[number] = record = self._read_record(number, kind)
-                    if not record.begins_chain:
-                        self._require_link(record)
-                except Damaged as error:
-                    self.damage[number] = error
+        self._rereads, self._reread_at = 0, 0.0
+        self._open()
 
     @property
     def sound(self) -> list[Record]:
@@ -62,8 +65,20 @@ class History:
     @property
     def lost(self) -> dict[int, Damaged]:
         """The damage that costs a revision which would be kept."""
-        dropped = {n for n, record in self._records.items() if record.kind is FileKind.DROPPED}
-        return {number: error for number, error in self.damage.items() if number not in dropped}
+        return {
+            number: error
+            for number, error in self.damage.items()
+            if number not in self._records or self._records[number].kind is FileKind.RECORD
+        }
+
+    @property
+    def records(self) -> Iterable[Record]:
+        """All that could be read, also the dropped and the damaged."""
+        return self._records.values()
+
+    @property
+    def file_count(self) -> int:
+        return len(self._stamps)
 
     def record(self, number: int) -> Record | None:
         return self._records.get(number)
@@ -81,94 +96,158 @@ class History:
         for tensors in stretches(tiling.catalog):
             window = reader.read(tensors)
             window.of(model)[:] = window.bytes
-        return TileSet.holding(tiling, model, record.digests, record.commit.version)
+        return TileSet.holding(tiling, model, record.read_digests(), record.commit.version)
 
     def check(self) -> None:
         """Read every revision, and note those that are damaged."""
-        for last in {record.message.whole: record for record in self.sound}.values():
-            chain = self.chain(last)
-            for tensors in stretches(last.cut.tiling.catalog):
+        for chain in self._chains():
+            for tensors in stretches(chain[0].cut.tiling.catalog):
                 chain = chain and self._check_stretch(chain, tensors)
+
+    def audit(self) -> None:
+        """Find out what others have done to the files, and try again those that were unreadable.
+
+        While nothing has happened, this reads no file.
+        """
+        found = stamps_in(self.folder)
+        changed = {name for name, _ in found.items() ^ self._stamps.items()}
+        if any(name.endswith(_WEIGHTS) for name in changed):
+            self.check()
+        if changed:
+            self._mend(changed)
+        # A backup may have brought back a record, or mended a file.
+        restored = changed & found.keys()
+        unknown = any(n.endswith(_RECORDS) for n in restored - self._stamps.keys())
+        unreadable = any(isinstance(error, Unreadable) for error in self.damage.values())
+        retry = unreadable and time.monotonic() > self._reread_at
+        if unknown or retry or (restored and self.damage):
+            self._open()
+            self.check()
+            self._rereads += 1
+            self._reread_at = time.monotonic() + REREAD_BACKOFF.delay(self._rereads)
+        elif changed:
+            self._stamps = stamps_in(self.folder)
+        elif not unreadable:
+            self._rereads = 0
 
     def add(self, version: TakenVersion) -> None:
         """Store a version. Its record is written last, so until then nothing names its files."""
         chains.require_one_value(version)
-        self._mend()
+        self.audit()
         number = max([0, *self._records, *self.damage]) + 1
-        if not self._folder.exists():
-            self._folder.mkdir(parents=True)
-            flush_folder(self._folder.parent)
-            flush_folder(self._folder.parent.parent)
+        if not self.folder.exists():
+            self.folder.mkdir(parents=True)
+            flush_folder(self.folder.parent)
+            flush_folder(self.folder.parent.parent)
         manifest = version.commit.manifest
-        if manifest not in self.cuts:
-            write_message(tiling_file(self._folder, manifest), version.cut.encode())
-        message = StoredRecord(commit=version.commit, digests=encode_ints(version.digests))
+        if manifest not in self.cuts or tiling_name(manifest) not in self._stamps:
+            self._write(tiling_name(manifest), version.cut.encode())
+        message = StoredRecord(commit=version.commit, whole=number)
         message.documents.extend(document.sealed for document in version.documents)
-        record = Record(self._folder, number, message, version.cut)
-        if changes := self._write_changes(record, version):
-            message.whole = self._records[number - 1].message.whole
+        if changes := self._write_changes(number, version):
+            message.whole = self._records[number - 1].whole
             message.changes.CopyFrom(changes)
         else:
-            message.whole = number
-            chains.write_whole(record.whole_file, version)
-        write_message(record.path, message)
-        self._records[number], self.cuts[manifest], self.last = record, version.cut, version.commit
+            chains.write_whole(self.folder / numbered(number, FileKind.WHOLE), version)
+        record = Record(self.folder, number, message, version.cut)
+        self._note(record.weights_name)
+        self._write(record.name, record.encode())
+        self._records[number], self.cuts[manifest], self.last = record, version.cut, record.commit
 
     def prune(
-        self, count: int, spared: Container[Key | None] = (), thoroughly: bool = False
+        self,
+        count: int,
+        spared: Container[Key | None] = (),
+        thoroughly: bool = False,
+        spare_unread: bool = False,
     ) -> None:
-        """Keep the last `count` sound revisions and the spared. Damaged ones age out like them."""
-        sound = self.sound
+        """Keep the last `count` sound revisions, and the spared whether they are sound or not.
+
+        With `spare_unread`, so are those whose records cannot be read, one of which may be meant.
+        """
+        sound, lost = self.sound, self.lost
         oldest = sound[-count].number if len(sound) >= count else 0
+        # Or a disk that damages all that it is given would be filled.
+        kept = sorted([*(record.number for record in sound), *lost])
+        oldest_damaged = max(oldest, kept[-2 * count] if len(kept) >= 2 * count else 0)
         for record in self._records.values():
-            stays = record.key in spared and record.number not in self.damage
-            if record.number < oldest and record.kind is FileKind.RECORD and not stays:
-                record.path.rename(numbered(self._folder, record.number, FileKind.DROPPED))
-                record.kind = FileKind.DROPPED
-        flush_folder(self._folder)
-        self.damage = {number: error for number, error in self.damage.items() if number >= oldest}
+            aged = record.number < (oldest_damaged if record.number in lost else oldest)
+            if aged and record.kind is FileKind.RECORD and record.key not in spared:
+                self._drop(record)
+        if self._stamps:
+            flush_folder(self.folder)
+        for number in [number for number in self.damage if number < oldest_damaged]:
+            known = self._records.get(number)
+            if not (known.kind is FileKind.RECORD if known else spare_unread):
+                del self.damage[number]
         self._delete_unneeded()
-        for first in {record.message.whole: record for record in reversed(self.sound)}.values():
+        for first in {record.whole: record for record in reversed(self.sound)}.values():
             chain = self.chain(first)
             worth = thoroughly or self._is_heavy(chain[1:], FOLD_SHARE, FOLD_COUNT)
             if len(chain) > 1 and worth and not any(r.number in self.damage for r in chain):
                 self._fold(chain)
 
-    def _numbered_files(self) -> dict[Path, tuple[int, FileKind]]:
-        matches = ((path, _NUMBERED.fullmatch(path.name)) for path in self._folder.glob("*.*"))
-        return {path: (int(match[1]), FileKind(match[2])) for path, match in matches if match}
+    # Reading
+
+    def _open(self) -> None:
+        """Read the records and the tilings."""
+        self._records: dict[int, Record] = {}
+        # By the number of the record that cannot be read because of it.
+        self.damage: dict[int, Damaged] = {}
+        # By the manifest's id.
+        self.cuts: dict[str, Cut] = {}
+        # The files as they were when this last wrote or judged them.
+        self._stamps: dict[str, Stamp] = {}
+        try:
+            self._stamps = stamps_in(self.folder)
+        except Unreadable as error:
+            self.damage[0] = error
+        before, self.last = self.last, None
+        for number, kind in sorted(_parse(self._stamps).values()):
+            if kind in _RECORDS:
+                try:
+                    self._records[number] = record = self._read_record(number, kind)
+                    if not record.begins_chain:
+                        self._require_link(record)
+                except Damaged as error:
+                    self.damage[number] = error
+        self.last = max(filter(None, [self.last, before]), key=lambda c: c.revision, default=None)
 
     def _read_record(self, number: int, kind: FileKind) -> Record:
         if self.last:
             self.last.revision += 1  # At least, if this one cannot be read.
-        message = StoredRecord.FromString(read_message(numbered(self._folder, number, kind)))
+        path = self.folder / numbered(number, kind)
+        try:
+            message = StoredRecord.FromString(read_message(path))
+            if not re.fullmatch(r"[0-9a-f]{32}", manifest := message.commit.manifest):
+                raise DecodeError
+        except DecodeError:
+            raise Damaged(path, "it is not a record") from None
         self.last = copy(message.commit)
-        if (manifest := message.commit.manifest) not in self.cuts:
-            stored = StoredTiling.FromString(read_message(tiling_file(self._folder, manifest)))
-            self.cuts[manifest] = Cut.decode(manifest, stored, self._cache)
-        record = Record(self._folder, number, message, self.cuts[manifest], kind)
+        cut = self.cuts[manifest] = self.cuts.get(manifest) or self._read_cut(manifest)
         if not message.documents:
-            documents = record.cut.seal_digests(record.digests, self._cache)
+            documents = cut.seal_digests(decode_ints(message.digests), self._cache)
             message.commit.digests = documents[0].id
             message.documents.extend(document.sealed for document in documents)
-        return record
+        return Record(self.folder, number, message, cut, kind)
+
+    def _read_cut(self, manifest: str) -> Cut:
+        data = read_message(path := self.folder / tiling_name(manifest))
+        try:
+            return Cut.decode(manifest, StoredTiling.FromString(data), self._cache)
+        except (DecodeError, KeyError, RefitError):
+            raise Damaged(path, "it is not the tiling that its name says") from None
 
     def _require_link(self, record: Record) -> None:
         if error := self.damage.get(record.number - 1):
             raise error
         if record.number - 1 not in self._records:
-            raise Damaged(
-                numbered(self._folder, record.number - 1, FileKind.RECORD), "it is missing"
-            )
+            missing = self.folder / numbered(record.number - 1, FileKind.RECORD)
+            raise Damaged(missing, "it is missing")
 
-    def _mend(self) -> None:
-        """Write again, from memory, any record or tiling whose file has gone bad."""
-        for manifest, cut in self.cuts.items():
-            if not is_intact(path := tiling_file(self._folder, manifest)):
-                write_message(path, cut.encode())
-        for record in self._records.values():
-            if not is_intact(record.path):
-                write_message(record.path, record.message)
+    def _chains(self) -> list[Chain]:
+        """List the chains that have a sound revision, each up to the last of those."""
+        return [self.chain(last) for last in {each.whole: each for each in self.sound}.values()]
 
     def _check_stretch(self, chain: Chain, tensors: range) -> Chain:
         """Return the part of the chain whose files can be read."""
@@ -176,16 +255,36 @@ class History:
         try:
             for record in reader.replay(tensors):
                 judged = record.kind is FileKind.RECORD and record.number not in self.damage
-                if judged and not reader.window.matches(record.digests):
+                if judged and not reader.has(record):
                     self.damage[record.number] = reader.blame(record)
                 reached += 1
         except Damaged as error:
             self.damage.update({record.number: error for record in chain[reached:]})
         return chain[:reached]
 
-    def _write_changes(self, record: Record, version: TakenVersion) -> StoredChanges | None:
+    # Writing
+
+    def _write(self, name: str, message: Message) -> None:
+        write_message(self.folder / name, message)
+        self._note(name)
+
+    def _note(self, name: str) -> None:
+        self._stamps[name] = Stamp.of(self.folder / name)
+
+    def _mend(self, changed: set[str]) -> None:
+        """Write again, from memory, any of these records and tilings that a revision needs."""
+        needed: dict[str, Record | Cut] = {}
+        for record in (record for chain in self._chains() for record in chain):
+            needed |= {record.name: record, tiling_name(record.commit.manifest): record.cut}
+        for name in changed & needed.keys():
+            try:
+                read_message(self.folder / name)
+            except Damaged:
+                self._write(name, needed[name].encode())
+
+    def _write_changes(self, number: int, version: TakenVersion) -> StoredChanges | None:
         """Write the changes since the last revision, or return None to begin a new chain."""
-        last = self._records.get(record.number - 1)
+        last = self._records.get(number - 1)
         if last is None or last not in self.sound[-1:]:
             return None
         chain, catalog = self.chain(last), version.cut.tiling.catalog
@@ -193,12 +292,13 @@ class History:
         # Behind a pinned revision nothing can be folded, so dropped ones pile up.
         dropped = [each for each in chain if each.kind is FileKind.DROPPED]
         if same and not self._is_heavy(dropped, 1, 4 * FOLD_COUNT):
-            # Patches that came over the network are stored with no look at what they build on.
-            require_size(last.whole_file, chain[0].cut.tiling.catalog.sizes.sum())
-            for each in chain[1:]:
-                require_size(each.changes_file, each.changes_bytes)
-            with suppress(DoesNotPay):
-                return chains.write_changes(record.changes_file, version, chain)
+            path = self.folder / numbered(number, FileKind.CHANGES)
+            try:
+                return chains.write_changes(path, version, chain)
+            except DoesNotPay:
+                pass
+            except Damaged:
+                self.check()
         return None
 
     @staticmethod
@@ -208,32 +308,65 @@ class History:
         model_bytes = records[0].cut.tiling.catalog.sizes.sum()
         return len(records) >= count or sum(r.changes_bytes for r in records) > share * model_bytes
 
+    def _drop(self, record: Record) -> None:
+        dropped = numbered(record.number, FileKind.DROPPED)
+        if record.name in self._stamps:
+            (self.folder / record.name).rename(self.folder / dropped)
+            self._stamps[dropped] = self._stamps.pop(record.name)
+        record.kind = FileKind.DROPPED
+
     def _fold(self, chain: Chain) -> None:
-        chains.fold(chain)
         old = chain[-1]
-        message = copy(old.message)
+        try:
+            chains.fold(chain)
+        finally:
+            with suppress(OSError):
+                self._note(old.whole_file.name)
+        message = old.encode()
         message.ClearField("changes")
-        write_message(old.path, message)
-        self._records[old.number] = Record(self._folder, old.number, message, old.cut)
+        self._write(old.name, message)
+        self._records[old.number] = Record(self.folder, old.number, message, old.cut)
         self._delete_unneeded()
 
     def _delete_unneeded(self) -> None:
         """Delete unused files, but none that a damaged revision needs if a backup mends it."""
-        records = {each.number: each for last in self.sound for each in self.chain(last)}
-        needed = {record.path for record in records.values()}
-        needed |= {r.whole_file if r.begins_chain else r.changes_file for r in records.values()}
+        records = {each.number: each for chain in self._chains() for each in chain}
+        needed = {name for each in records.values() for name in (each.name, each.weights_name)}
+        doubtful = self._doubtful()
+        files = _parse(self._stamps.keys() - needed).items()
         # Records go before what they name, and the newest first. So a kill leaves no broken chain.
-        files = sorted(self._numbered_files().items(), key=lambda each: each[1][0], reverse=True)
-        copies = [number for _, (number, kind) in files if kind is FileKind.WHOLE]
-        doubtful: set[int] = set()
-        for damaged in self.damage:
-            start = next((number for number in copies if number <= damaged), 0)
-            doubtful.update(range(start, damaged + 1))
-        for path, (number, _) in sorted(files, key=lambda each: each[1][1] is not FileKind.DROPPED):
-            if path not in needed and number not in doubtful:
-                path.unlink()
+        for name, (number, _) in sorted(files, key=lambda f: (f[1][1] in _WEIGHTS, -f[1][0])):
+            if number not in doubtful:
+                self._delete(name)
         self._records = {n: r for n, r in self._records.items() if n in records or n in doubtful}
         self.cuts = {record.commit.manifest: record.cut for record in self._records.values()}
-        unused = (path for path in self._folder.glob("*.tiling") if path.stem not in self.cuts)
-        for path in [*self._folder.glob(f"*{PARTIAL}"), *([] if self.damage else unused)]:
-            path.unlink()
+        tilings = set(map(tiling_name, self.cuts))
+        # A record that cannot be read does not say which tiling is its own.
+        unread = self.damage.keys() - self._records.keys()
+        for name in self._stamps.keys() - needed - tilings:
+            if name.endswith(PARTIAL) or (name.endswith(".tiling") and not unread):
+                self._delete(name)
+
+    def _doubtful(self) -> set[int]:
+        """Return the numbers from each damaged record back to the whole copy that it may need."""
+        files = _parse(self._stamps).values() if self.damage else ()
+        copies = [number for number, kind in files if kind is FileKind.WHOLE]
+        numbers = {*self._records, *(number for number, _ in files)}
+        doubtful: set[int] = set()
+        for damaged in sorted(self.damage, reverse=True):
+            if damaged not in doubtful:
+                known = self._records.get(damaged)
+                last_copy = max((number for number in copies if number <= damaged), default=0)
+                start = known.whole if known else last_copy
+                doubtful.update(number for number in numbers if start <= number <= damaged)
+        return doubtful
+
+    def _delete(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+        del self._stamps[name]
+
+
+def _parse(names: Iterable[str]) -> dict[str, tuple[int, FileKind]]:
+    """Return the number and the kind of each numbered file, by its name."""
+    matches = filter(None, map(_NUMBERED.fullmatch, names))
+    return {match[0]: (int(match[1]), FileKind(match[2])) for match in matches}

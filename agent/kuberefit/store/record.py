@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from enum import StrEnum
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +12,12 @@ import numpy as np
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import Document, DocumentCache, decode_ints, encode_ints
-from kuberefit.net.protocol import Key
+from kuberefit.net.protocol import Key, copy
 from kuberefit.net.sources import Manifest
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.tileset import NO_DIGEST
 from kuberefit.tiles.tiling import Tiling
-from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.store_pb2 import StoredRecord, StoredTiling
 
 # A store reads and writes about this much of a model at a time.
@@ -56,6 +55,17 @@ class Cut(NamedTuple):
         documents = [cache.seal_digests(each) for each in np.split(every, assembly.starts[1:-1])]
         return [cache.seal_digest_list(each.raw_id for each in documents), *documents]
 
+    def digests_in(self, sealed: Sequence[Sealed]) -> Ints:
+        """Pick its tiles' digests out of a digest list and the documents that the list names."""
+        assembly, cache = self.manifest.assembly, DocumentCache()
+        listing, *documents = cache.admit(sealed)
+        by_id, starts = {each.id: each for each in documents}, assembly.starts
+        every = np.full(len(assembly.tiles), NO_DIGEST)
+        for rank, name in enumerate(listing.listed_digests):
+            if name in by_id:
+                every[starts[rank] : starts[rank + 1]] = by_id[name].digests
+        return every[assembly.rows(self.tiling.numbers)]
+
 
 def rows_of(tiling: Tiling, tensors: range) -> slice:
     return slice(*tiling.boxes.tensor.searchsorted([tensors.start, tensors.stop]))
@@ -79,67 +89,84 @@ class FileKind(StrEnum):
     CHANGES = "changes"
 
 
-def numbered(folder: Path, number: int, kind: FileKind) -> Path:
-    return folder / f"{number:08d}.{kind}"
+def numbered(number: int, kind: FileKind) -> str:
+    return f"{number:08d}.{kind}"
 
 
-def tiling_file(folder: Path, manifest: str) -> Path:
-    return folder / f"{manifest}.tiling"
+def tiling_name(manifest: str) -> str:
+    return f"{manifest}.tiling"
 
 
-@dataclass(eq=False)
+class Changes(NamedTuple):
+    """Says where each tile's change lies in a file that has all patches, then all whole tiles."""
+
+    # 0 where the tile did not change, and WHOLE where it has no patch.
+    patch_sizes: Ints
+    # Each has an offset for each tile, and one more for where the last ends.
+    patches: Ints
+    tiles: Ints
+
+
 class Record:
-    """Describes one revision. Records are numbered as they are written, a chain's in a row."""
+    """Describes one revision. Records are numbered as they are written, a chain's in a row.
 
-    folder: Path
-    number: int
-    message: StoredRecord
-    cut: Cut
-    kind: FileKind = FileKind.RECORD
+    A store holds up to a thousand for each set. So it has the digests only as the documents that
+    readers ask for, and makes its tables when they are wanted.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        number: int,
+        message: StoredRecord,
+        cut: Cut,
+        kind: FileKind = FileKind.RECORD,
+    ) -> None:
+        self.folder, self.number, self.cut, self.kind = folder, number, cut, kind
+        self.commit, self.whole = copy(message.commit), message.whole
+        self.key: Key = self.commit.run_id, self.commit.version
+        self.documents = [copy(each) for each in message.documents]
+        self.changes = copy(message.changes) if message.HasField("changes") else None
+        self.changes_bytes = int(self.read_changes().tiles[-1]) if self.changes else 0
+
+    def encode(self) -> StoredRecord:
+        return StoredRecord(
+            commit=self.commit,
+            whole=self.whole,
+            digests=encode_ints(self.read_digests()),
+            changes=self.changes,
+            documents=self.documents,
+        )
 
     @property
-    def commit(self) -> Commit:
-        return self.message.commit
-
-    @property
-    def key(self) -> Key:
-        return self.commit.run_id, self.commit.version
-
-    @property
-    def path(self) -> Path:
-        return numbered(self.folder, self.number, self.kind)
+    def name(self) -> str:
+        return numbered(self.number, self.kind)
 
     @property
     def begins_chain(self) -> bool:
-        return not self.message.HasField("changes")
+        return self.changes is None
+
+    @property
+    def weights_name(self) -> str:
+        """The name of the file that it adds to its chain."""
+        if self.begins_chain:
+            return numbered(self.whole, FileKind.WHOLE)
+        return numbered(self.number, FileKind.CHANGES)
 
     @property
     def whole_file(self) -> Path:
-        return numbered(self.folder, self.message.whole, FileKind.WHOLE)
+        return self.folder / numbered(self.whole, FileKind.WHOLE)
 
     @property
     def changes_file(self) -> Path:
-        return numbered(self.folder, self.number, FileKind.CHANGES)
+        return self.folder / numbered(self.number, FileKind.CHANGES)
 
-    @cached_property
-    def digests(self) -> Ints:
-        return decode_ints(self.message.digests, len(self.cut.tiling))
+    def read_digests(self) -> Ints:
+        return self.cut.digests_in(self.documents)
 
-    @cached_property
-    def patch_sizes(self) -> Ints:
-        return decode_ints(self.message.changes.sizes, len(self.cut.tiling))
-
-    @cached_property
-    def starts(self) -> Ints:
-        """Where things lie in the changes' file, which has all patches and then all whole tiles.
-
-        The first row is for patches, and the second for whole tiles. Each has a column for each
-        tile, and one more for where the last ends.
-        """
-        sizes, tile_sizes = self.patch_sizes, self.cut.tiling.sizes
-        lengths = np.stack([np.maximum(sizes, 0), np.where(sizes == WHOLE, tile_sizes, 0)])
-        return np.cumsum(np.pad(lengths, ((0, 0), (1, 0)))).reshape(2, -1)
-
-    @property
-    def changes_bytes(self) -> int:
-        return 0 if self.begins_chain else int(self.starts[-1, -1])
+    def read_changes(self) -> Changes:
+        assert self.changes is not None
+        sizes = decode_ints(self.changes.sizes, len(self.cut.tiling))
+        lengths = np.zeros((2, len(sizes) + 1), np.int64)
+        lengths[:, 1:] = np.maximum(sizes, 0), np.where(sizes == WHOLE, self.cut.tiling.sizes, 0)
+        return Changes(sizes, *np.cumsum(lengths).reshape(2, -1))
