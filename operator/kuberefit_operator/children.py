@@ -12,7 +12,7 @@ from kubernetes.utils import parse_quantity
 from kuberefit.errors import RefitError
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
-from kuberefit.net.kube import API_VERSION, Api, Json, path
+from kuberefit.net.kube import API_VERSION, Api, Json, job_path, path
 from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob
@@ -125,7 +125,7 @@ def store(job: RefitJob, release: Release, settings: Settings) -> Json:
             {"name": "store", "mountPath": STORE_FOLDER},
         ],
     }
-    pod = {
+    pod: Json = {
         "volumes": [
             address_volume("address", job, names.PUBLISH_ADDRESS),
             {"name": "store", "persistentVolumeClaim": {"claimName": job.store.claim_name}},
@@ -133,6 +133,8 @@ def store(job: RefitJob, release: Release, settings: Settings) -> Json:
         # A new volume belongs to root.
         "securityContext": {"fsGroup": IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"},
     }
+    if release.finishes_its_pull:
+        pod["terminationGracePeriodSeconds"] = job.grace_seconds
     labels = {names.JOB_LABEL: job.name, names.STORE_LABEL: "true"}
     spec = _one_pod(labels, container, pod, settings)
     deployment = _child(job, "apps/v1", "Deployment", spec=spec)
@@ -267,6 +269,8 @@ class Provisioner:
         self.release: Release | None = None
         # When a Secret was last made, or got other credentials.
         self.renewed_at: datetime | None = None
+        # The other RefitJob whose store runs on this one's claim, if there is one.
+        self.claim_taken_by: str | None = None
         # The job's rotation mark when the identity was made.
         self._rotation = ""
         self._api = api
@@ -297,12 +301,30 @@ class Provisioner:
     def _provide_store(self, job: RefitJob, release: Release) -> None:
         """Run the store, or scale one that is not wanted to zero. The operator may not delete."""
         where = path("apps/v1", "deployments", job.namespace, names.store(job.name))
-        if job.store:
+        self.claim_taken_by = self._holder_of_claim(job)
+        if job.store and not self.claim_taken_by:
             self._write(store(job, release, self._settings), self._own(job, where))
         elif (live := self._api.find(where)) and live["spec"]["replicas"]:
             owners = live["metadata"].get("ownerReferences", ())
             if any(owner["uid"] == job.uid for owner in owners):
                 self._api.send("PATCH", where, {"spec": {"replicas": 0}}, "merge-patch+json")
+
+    def _holder_of_claim(self, job: RefitJob) -> str | None:
+        """Name another job whose store was on this job's claim first."""
+        if job.store is None:
+            return None
+        claim, running = {"claimName": job.store.claim_name}, []
+        for other in self._api.get(job_path(job.namespace))["items"]:
+            name = other["metadata"]["name"]
+            if other["spec"].get("store", {}).get("claimName") != job.store.claim_name:
+                continue
+            live = self._api.find(path("apps/v1", "deployments", job.namespace, names.store(name)))
+            if live and live["spec"]["replicas"]:
+                volumes = live["spec"]["template"]["spec"]["volumes"]
+                if any(each.get("persistentVolumeClaim") == claim for each in volumes):
+                    running.append((live["metadata"]["creationTimestamp"], name))
+        first: str = min(running)[1] if running else job.name
+        return None if first == job.name else first
 
     def _choose_identity(self, job: RefitJob, secret: Json) -> tuple[Identity, str]:
         identity, rotation = self.identity, self._rotation

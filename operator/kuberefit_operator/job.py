@@ -12,6 +12,9 @@ from kuberefit.rendezvous.steering import Steering
 from kuberefit.v1.fleet_pb2 import Policy
 from kuberefit_operator import names
 
+# What the API server gives a pod that names no terminationGracePeriodSeconds.
+DEFAULT_GRACE_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -231,6 +234,11 @@ class RefitJob:
     @property
     def policy(self) -> Policy:
         return self.steering.policy
+
+    @property
+    def grace_seconds(self) -> int:
+        """How long a pod that is being stopped may take to hand over or to store a version."""
+        return max(int(self.policy.timeout_seconds), DEFAULT_GRACE_SECONDS)
 
     def role(self, labels: Mapping[str, str]) -> str:
         """Return the agent's --role in a pod with these labels."""

@@ -156,9 +156,11 @@ class Reconciler:
             self._threads.append(repeat(name, step, pause, self.stopped, self._log))
         threading.Thread(target=self._disconnect_at_the_end, daemon=True).start()
 
-    def see_job(self, job: RefitJob) -> None:
+    def see_job(self, job: RefitJob, read_after: RefitJob | None = None) -> None:
+        """Take a newer state of the job. One that was read after the last has its place anyway."""
         with self._lock:
-            if job.resource_version <= self.job.resource_version:
+            # A cluster that was restored from a backup counts anew.
+            if job.resource_version <= self.job.resource_version and self.job is not read_after:
                 return
             if (job.generation, job.rotation) != (self.job.generation, self.job.rotation):
                 self._next_resync = 0
@@ -206,11 +208,13 @@ class Reconciler:
             located,
             running.version if running else None,
             self._provisioner.renewed_at,
+            self._provisioner.claim_taken_by,
         )
         status = core.next_status(job, pods, fleet, now, observed)
         started = time.monotonic()
         if self._link and isinstance(fleet, Fleet):
             policy = job.steering.policy_for(status.targets)
+            policy.job = job.name
             for name, where in locations.items():
                 policy.locations[name].CopyFrom(location.encode(where))
             # First, so that no agent acts on a new target under an old policy.
@@ -287,10 +291,11 @@ class Reconciler:
 
     def _refresh(self) -> None:
         """Read the job anew, since a watch that restarts misses what was deleted in between."""
-        body = self._api.find(job_path(self.job.namespace, self.job.name))
+        last = self.job
+        body = self._api.find(job_path(last.namespace, last.name))
         job = body and RefitJob.parse(body)
         if job and job.uid == self.job.uid and not job.deleting:
-            self.see_job(job)
+            self.see_job(job, read_after=last)
         else:
             self.stopped.set()
 

@@ -27,6 +27,11 @@ class Release:
         return self.version != WITHOUT_ROLES
 
     @property
+    def finishes_its_pull(self) -> bool:
+        """Whether its store takes the newest versions after SIGTERM."""
+        return self.version not in EARLIER
+
+    @property
     def annotations(self) -> dict[str, str]:
         return {_VERSION: self.version, _AGENT_IMAGE: self.agent_image}
 

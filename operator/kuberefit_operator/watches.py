@@ -57,7 +57,7 @@ class Jobs:
             if gone and same:
                 del self._known[key]
                 self._restart(key)
-            elif not gone and (known is None or job.resource_version > known.resource_version):
+            elif not gone and (same or not known or job.resource_version > known.resource_version):
                 self._known[key] = job
                 if not same:
                     self._restart(key)

@@ -9,7 +9,7 @@ from kuberefit.errors import RefitError
 from kuberefit.net.kube import Api, ApiError, Json, job_path, path
 from kuberefit_operator import metrics, names
 from kuberefit_operator.children import IMAGE_USER, address_volume, field, fitted, probe, restricted
-from kuberefit_operator.job import RefitJob
+from kuberefit_operator.job import DEFAULT_GRACE_SECONDS, RefitJob
 from kuberefit_operator.release import Release, recorded_in, release_of
 from kuberefit_operator.settings import Settings
 
@@ -72,7 +72,7 @@ HOST_PORTS = range(20000, 30000)
 def inject(
     pod: Json, job: RefitJob, release: Release, settings: Settings, request_id: str
 ) -> list[Json]:
-    """Return a JSON patch that only adds. What the pod has, by name or by mount path, stays."""
+    """Return a JSON patch. What the pod has chosen, by name or by mount path, stays."""
     spec = pod["spec"]
     everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
     if any(container.get("name") == names.SIDECAR for container in everything):
@@ -91,6 +91,10 @@ def inject(
         # Last, so that a mesh's proxy is up before it, and no init container waits for it.
         *_append("/spec", spec, "initContainers", [sidecar]),
     ]
+    # The kubelet ends the sidecar with this, while it may still be handing over the last version.
+    grace, may_publish = "terminationGracePeriodSeconds", job.may_publish(pod["metadata"]["labels"])
+    if may_publish and spec.get(grace, DEFAULT_GRACE_SECONDS) == DEFAULT_GRACE_SECONDS:
+        patch.append({"op": "add", "path": f"/spec/{grace}", "value": job.grace_seconds})
     for index, container in enumerate(spec["containers"]):
         patch += _append(
             f"/spec/containers/{index}", container, "volumeMounts", [SHARED], "mountPath"

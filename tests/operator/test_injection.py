@@ -72,6 +72,16 @@ def test_the_patch_only_adds_and_is_empty_the_second_time(pod):
         assert after == before | {"volumeMounts": [*before.get("volumeMounts", []), ours]}
 
 
+@pytest.mark.parametrize(
+    ("app", "own", "seconds"), [("trainer", 30, 900), ("trainer", 5, 5), ("engine", 30, 30)]
+)
+def test_a_trainer_with_the_default_grace_period_gets_the_time_of_a_refit(app, own, seconds):
+    pod = copy.deepcopy(BARE)
+    pod["metadata"]["labels"]["app"], pod["spec"]["terminationGracePeriodSeconds"] = app, own
+    grpo = job(timeoutSeconds=900, trainer={"selector": {"matchLabels": {"app": "trainer"}}})
+    assert injected(pod, grpo)["spec"]["terminationGracePeriodSeconds"] == seconds
+
+
 def test_the_sidecar_is_not_root_in_a_pod_that_is():
     assert sidecar(CROWDED)["securityContext"]["runAsUser"] == 65532
     assert "runAsUser" not in sidecar(BARE)["securityContext"]

@@ -12,7 +12,7 @@ STORE = {"claimName": "weights", "revisions": 10}
 OURS = {"kuberefit.dev/store": "true"}
 
 
-def test_the_store_runs_on_the_claim_for_as_long_as_the_spec_asks(platform):
+def test_the_store_runs_on_the_claim_for_as_long_as_the_spec_asks_and_no_other_jobs_does(platform):
     namespace = platform.namespace("stored")
     restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     platform.api.send("PATCH", f"/api/v1/namespaces/{namespace}", restricted, "merge-patch+json")
@@ -31,7 +31,14 @@ def test_the_store_runs_on_the_claim_for_as_long_as_the_spec_asks(platform):
     assert "initContainers" not in body["spec"]
     assert "--revisions=10" in body["spec"]["containers"][0]["args"]
     assert body["spec"]["volumes"][1]["persistentVolumeClaim"] == {"claimName": "weights"}
+    assert body["spec"]["terminationGracePeriodSeconds"] == 300
     live.await_reason("Ready", "WaitingForTrainer")
+
+    rival = platform.create_job(namespace, "another")
+    rival.set(store=STORE)
+    assert "the RefitJob grpo keeps" in rival.await_reason("Stored", "StoreUnavailable")["message"]
+    assert not platform.api.find(path("apps/v1", "deployments", namespace, "refitstore-another"))
+    rival.delete()
 
     live.set(store=None)
     eventually(lambda: not platform.kubelet.running(namespace, "refitstore"), "the store to stop")

@@ -117,11 +117,6 @@ def awaited_by(agent: Agent, until_held: bool = False) -> list[Awaited]:
     return _look(agent, list(distinct.values()), patience, until_held)
 
 
-def is_being_stored(fleet: pb.Fleet) -> bool:
-    """Tell whether a store has yet to take the newest version of that set, and is able to."""
-    return any(store.behind and not store.failed_on_latest for store in fleet.stores)
-
-
 _at_exit: dict[object, Callable[[], None]] = {}
 
 
@@ -256,7 +251,7 @@ def _of_ranks(last: LastVersion, fleet: pb.Fleet, waiting_for: str) -> Iterator[
 
 
 def _of_stores(last: LastVersion, fleet: pb.Fleet) -> Iterator[Awaited]:
-    if is_being_stored(fleet):
+    if any(store.behind and not store.failed_on_latest for store in fleet.stores):
         yield Awaited(last, "the store")
     for store in fleet.stores:
         if store.failed_on_latest and fleet.latest.revision not in store.revisions:

@@ -7,7 +7,6 @@ import stat
 import threading
 from pathlib import Path
 
-from kuberefit.agent.linger import is_being_stored as is_being_stored
 from kuberefit.agent.loop import Agent
 from kuberefit.agent.pipe import SocketPipe
 from kuberefit.errors import RefitError

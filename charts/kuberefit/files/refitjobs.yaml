@@ -62,8 +62,8 @@ spec:
                       type: object
                       description: >-
                         Selects the trainer pods, which alone may publish. If unset, all pods may that the
-                        inference selector does not match. Their readiness never waits for weights, unless
-                        the inference selector matches them too.
+                        inference selector does not match. Their readiness waits for weights only if an
+                        engine runs in them, or the inference selector matches them too.
                       x-kubernetes-validations: &selector-rules
                         - rule: >-
                             (has(self.matchLabels) && size(self.matchLabels) > 0) ||
@@ -273,7 +273,9 @@ spec:
                   default: true
                 timeoutSeconds:
                   type: integer
-                  description: The deadline for a replica to take a version.
+                  description: >-
+                    The deadline for a replica to take a version, and for a trainer or a store that is
+                    being stopped to finish with its last one.
                   minimum: 1
                   maximum: 86400
                   default: 300
@@ -332,8 +334,8 @@ spec:
                     claimName:
                       type: string
                       description: >-
-                        A PersistentVolumeClaim in the job's namespace, which you create. Deleting the job
-                        leaves it alone.
+                        A PersistentVolumeClaim in the job's namespace, which you create and no other job
+                        uses. Deleting the job leaves it alone.
                       maxLength: 253
                       pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
                     revisions:

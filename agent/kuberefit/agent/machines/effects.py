@@ -18,8 +18,10 @@ class AgentInputs:
 
     # Why the rendezvous cannot be reached, while it cannot.
     offline: Failure | None
-    # That has lasted a while, and the RefitJob does not say that the rendezvous is down.
+    # That has lasted a while.
     cut_off: bool = False
+    # The RefitJob says that the operator cannot reach it either.
+    rendezvous_down: bool = False
     has_view: bool = False
     policy: Policy = field(default_factory=Policy)
     # As in View.

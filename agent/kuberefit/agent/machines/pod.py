@@ -82,7 +82,6 @@ class PodMachine:
         self._job_has_changed = True
         # Why the RefitJob cannot be read.
         self._trigger_problem = ""
-        self._rendezvous_down = False
         self._offline_since, self._cut_off_at = math.inf, math.inf
 
     @property
@@ -161,7 +160,7 @@ class PodMachine:
 
     def set_rendezvous_down(self, down: bool) -> None:
         """Take the RefitJob's word on whether the operator cannot reach the rendezvous either."""
-        self._rendezvous_down = down
+        self.inputs.rendezvous_down = down
 
     def set_address(self, address: Address) -> None:
         """Take a new address, and tell the ranks, which call the rendezvous too."""
@@ -263,7 +262,7 @@ class PodMachine:
         self._offline_since = min(self._offline_since, now) if inputs.offline else math.inf
         moment = self._offline_since + CUT_OFF_SECONDS
         self._cut_off_at = moment if now < moment else math.inf
-        inputs.cut_off = now >= moment and not self._rendezvous_down
+        inputs.cut_off = now >= moment
 
     # Admitting ranks
 

@@ -101,6 +101,6 @@ def _why_stale(holds: Commit, weight_set: str, inputs: AgentInputs) -> str:
     lag = target - holds.revision
     if policy.HasField("max_version_lag") and lag > 0:
         return f"is {lag} revisions behind" if lag > policy.max_version_lag else ""
-    if lag and inputs.cut_off:
+    if lag and inputs.cut_off and not inputs.rendezvous_down:
         return f"is cut off from the rendezvous, and the job has moved on to revision {target}"
     return ""
