@@ -29,15 +29,21 @@ class AdapterTrainer:
         }
 
     @torch.no_grad()
+    def rebase(self, base):
+        """Go on with the same adapters and Publishers, on the base in that folder."""
+        weights = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).state_dict()
+        for key, shard in self.model.get_base_model().named_parameters():
+            if (value := weights.get(key.replace("base_layer.", ""))) is not None:
+                _fill(shard, value)
+
+    @torch.no_grad()
     def publish(self, name, version, folder):
         """Returns the folder in which PEFT has saved it."""
         torch.manual_seed(sum(name.encode()) + 1000 * version)
         shards = dict(self.model.named_parameters())
         for key, whole in self.whole.named_parameters():
             if name in key.split("."):
-                mesh, placements = shards[key].device_mesh, shards[key].placements
-                value = whole.normal_(std=0.3).data
-                shards[key].copy_(distribute_tensor(value, mesh, placements, src_data_rank=None))
+                _fill(shards[key], whole.normal_(std=0.3).data)
         if self.rank == 0:
             self.whole.save_pretrained(folder, selected_adapters=[name], is_main_process=True)
         self.publishers[name].publish(version)
@@ -46,6 +52,10 @@ class AdapterTrainer:
     def stop(self):
         while self.publishers:
             self.publishers.popitem()[1].close()
+
+
+def _fill(shard, value):
+    shard.copy_(distribute_tensor(value, shard.device_mesh, shard.placements, src_data_rank=None))
 
 
 def _adapted(base, adapters):

@@ -1,9 +1,11 @@
 """Adapters and drafts in vLLM's real workers equal the same ones loaded from disk, bit for bit."""
 
 import itertools
+import shutil
 import tempfile
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import kuberefit
 from kuberefit.net import UNTOUCHED
@@ -52,7 +54,8 @@ class TestAdapters:
 
     @pytest.fixture
     def send(self, job, ranks, trainer):
-        def send(name):
+        def send(name, base=None):
+            trainer.rebase(base or str(job.folder / f"version-{job.version}"))
             version = next(VERSIONS)
             folder = trainer.publish(name, version, str(job.folder / f"adapter-{version}"))[0]
             ranks.install(version, name)
@@ -75,6 +78,17 @@ class TestAdapters:
                 assert served == ranks.slot_for(name, numbers[name])
                 assert served not in seen
                 seen.append(served)
+
+    @pytest.mark.parametrize("changed", ["q_proj", "v_proj", "up_proj", "down_proj", "model.norm"])
+    def test_one_on_another_base_is_refused_whichever_weight_differs(
+        self, job, send, tmp_path, changed
+    ):
+        shutil.copytree(job.folder / f"version-{job.version}", tmp_path, dirs_exist_ok=True)
+        weights = load_file(tmp_path / "model.safetensors")
+        other = {name: -value if changed in name else value for name, value in weights.items()}
+        save_file(other, tmp_path / "model.safetensors", {"format": "pt"})
+        with pytest.raises(RuntimeError, match=f"{UNTOUCHED}.*another base.*{changed}.weight"):
+            send("math", str(tmp_path))
 
     def test_a_version_replaces_the_one_that_is_in_its_slot(self, ranks, send):
         send("math")

@@ -18,7 +18,6 @@ from tests.trainers.whole import assert_same, put_together
 
 TIMEOUT = 120
 TOKENS = torch.tensor([[3, 9, 4, 2, 30]])
-ALONE = [method for method in adapters.METHODS if method != "vera"]
 
 
 def saved(model, folder):
@@ -50,7 +49,7 @@ def logits(model, adapter="default"):
     return model.eval()(TOKENS).logits
 
 
-@pytest.mark.parametrize("method", ALONE)
+@pytest.mark.parametrize("method", adapters.METHODS)
 def test_it_is_what_peft_saves_and_a_peft_model_then_computes_the_same(address, tmp_path, method):
     trainer = adapters.trained(method)
     held = Source(trainer, adapter="default").read()
@@ -169,13 +168,3 @@ def test_a_method_that_is_saved_in_another_form_is_refused():
     model = peft.get_peft_model(tiny("qwen2"), peft.ShiraConfig(r=1, target_modules=["q_proj"]))
     with pytest.raises(UnsupportedReshard, match="SHIRA"):
         Source(model, adapter="default").read()
-
-
-def test_a_trained_weight_outside_the_adapter_is_warned_of(caplog):
-    model = with_adapters(default=lora(), other=lora())
-    model.base_model.set_adapter(["default", "other"])
-    Source(model, adapter="default").read()
-    assert not caplog.messages
-    model.base_model.model.model.norm.weight.requires_grad_()
-    Source(model, adapter="default").read()
-    assert "norm.weight" in caplog.text

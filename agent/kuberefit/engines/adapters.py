@@ -2,20 +2,24 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from kuberefit.engines.bases import EngineBase
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.inference.capture import capture
+from kuberefit.inference.capture.adapter_settings import START, decisive
+from kuberefit.inference.capture.bases import BaseCheck
+from kuberefit.inference.capture.names import is_allowed
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
 
-# These initialisations of an adapter take what it holds out of the base's weights.
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+MERGE = "Leave out adapter= to have Publisher merge it."
 
 
 class Adapter(NamedTuple):
@@ -28,6 +32,11 @@ class Adapter(NamedTuple):
 
 class AdapterSlots(ABC):
     """Where one rank of an engine keeps the adapters that it serves."""
+
+    # The layers to which it applies them, if the engine has any to read.
+    base: EngineBase | None = None
+    # The settings, beside the rank and alpha, with which the engine computes as PEFT does.
+    settings: tuple[str, ...] = ()
 
     @abstractmethod
     def check(self, adapter: Adapter) -> None:
@@ -54,6 +63,7 @@ class AdapterRecipe:
         catalog: Catalog,
         check_base: Callable[[], None],
         on_write: Callable[[], None],
+        ignore: Sequence[str] = (),
     ) -> None:
         self._check_base = check_base
         check_base()
@@ -61,12 +71,15 @@ class AdapterRecipe:
         self._tensors = {
             name: nn.Parameter(torch.zeros(shape, dtype=getattr(torch, dtype), device="cpu"), False)
             for name, (dtype, shape) in catalog.tensors.items()
+            if not any(fnmatchcase(name, glob) for glob in ignore)
         }
         blank = self._adapter(lambda tensor: tensor.to("meta"))
-        _check_kind(blank)
+        check_settings(blank, slots.settings, ignore)
         slots.check(blank)
+        read = slots.base.reader(catalog) if slots.base else lambda _: None
+        self._compare_base = BaseCheck(catalog, read, ignore)
         self._recipe = recipe = capture(
-            nn.ParameterList(self._tensors.values()), self._load, catalog
+            nn.ParameterList(self._tensors.values()), self._load, catalog, ignore=ignore
         )
         self.needs, self.unused = recipe.needs, recipe.unused
         self.needed_bytes = recipe.needed_bytes
@@ -83,6 +96,9 @@ class AdapterRecipe:
 
     def prove(self, fetch: Fetch) -> None:
         self._recipe.prove(fetch)
+
+    def check(self) -> None:
+        self._compare_base()
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         return self._recipe.copies(name, box, data)
@@ -102,17 +118,24 @@ class AdapterRecipe:
                 self._tensors[name].data.copy_(weight)
 
     def _adapter(self, form: Callable[[Tensor], Tensor]) -> Adapter:
-        sources = {name: name for name in self._tensors} | dict(self._catalog.aliases)
+        sources = {name: name for name in self._tensors}
+        sources |= {a: name for a, name in self._catalog.aliases.items() if name in self._tensors}
         tensors = {name: form(self._tensors[source].data) for name, source in sources.items()}
         return Adapter(self._name, json.loads(self._catalog.adapter), tensors)
 
 
-def _check_kind(adapter: Adapter) -> None:
-    merge = "Leave out adapter= to have Publisher merge it."
-    if (kind := adapter.config.get("peft_type", "LORA")) != "LORA":
-        raise UnsupportedReshard(f"The adapter {adapter.name} is {kind}, and not LoRA. {merge}")
-    if str(start := adapter.config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+def check_settings(adapter: Adapter, known: Sequence[str], ignore: Sequence[str]) -> None:
+    """Refuse each setting that may change the result, unless the engine is known to follow it."""
+    settings = decisive(adapter.config)
+    if (kind := settings.pop("peft_type", "LORA")) != "LORA":
+        raise UnsupportedReshard(f"The adapter {adapter.name} is {kind}, and not LoRA. {MERGE}")
+    for key in sorted(settings.keys() - {"r", "lora_alpha", *known}):
+        if is_allowed("adapter_config", key, ignore):
+            continue
+        fault, harmless = "this engine does not compute as PEFT does", "it changes nothing"
+        if key == START:
+            fault, harmless = "has changed the trainer's base", "the engine has that changed base"
         raise UnsupportedReshard(
-            f"The adapter {adapter.name} has init_lora_weights={start!r}, which has changed the "
-            f"trainer's base. {merge} If the engine has that changed base, set the field to True."
+            f"The adapter {adapter.name} has {key}={settings[key]!r:.100}, which {fault}. {MERGE} "
+            f"If {harmless}, list 'adapter_config.{key}' in KUBEREFIT_IGNORE."
         )

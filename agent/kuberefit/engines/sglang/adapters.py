@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.lora.lora import LoRAAdapter
 from sglang.srt.lora.lora_config import LoRAConfig
 from sglang.srt.lora.lora_registry import LoRARef
@@ -12,17 +13,15 @@ from sglang.srt.lora.utils import get_normalized_target_modules, get_target_modu
 from torch import Tensor
 
 from kuberefit.engines.adapters import Adapter, AdapterSlots
+from kuberefit.engines.bases import EngineBase, LinearPart
 from kuberefit.engines.sglang import releases
 from kuberefit.errors import InstallFailed, UnsupportedReshard
 from kuberefit.net import NAME
 
 _MATRIX = re.compile(r"(?P<module>.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
 _EXPERT = re.compile(r"experts\.\d+\.")
-# Settings that change what PEFT computes, and that SGLang ignores or refuses.
-_DECISIVE = re.compile(
-    r"use_.*|.*_pattern(?<!layers_pattern)|bias|lora_bias|modules_to_save|alora_.*|arrow_config"
-    r"|layer_replication|trainable_token_indices"
-)
+_LAYER = re.compile(r"layers\.(\d+)\.(.+)")
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _MERGE = "or leave out adapter= to have Publisher merge it."
 
 
@@ -31,6 +30,7 @@ class SglangAdapters(AdapterSlots):
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
+        self.base = _Base(manager)
         # The ids of those that came from weight sets, by name.
         self.ids: dict[str, str] = {}
 
@@ -116,13 +116,42 @@ class SglangAdapters(AdapterSlots):
             raise ValueError(f"it has no place for {lost[0]}")
 
 
+class _Base(EngineBase):
+    """The layers that SGLang's LoRA manager has wrapped. It knows them by number and last names."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def linear(self, path: str) -> LinearPart | None:
+        match, layers = _LAYER.search(path), self._manager.lora_modules
+        if match is None or int(match[1]) >= len(layers):
+            return None
+        for own, module in layers[int(match[1])].items():
+            owner, _, last = own.rpartition(".")
+            names = [own, *(f"{owner}.{part}" for part in _FUSED.get(last, ()))]
+            found = [n for n, name in enumerate(names) if name.endswith(f".{match[2]}")]
+            if found and isinstance(layer := getattr(module, "base_layer", None), LinearBase):
+                return LinearPart(layer, found[0] - 1 if found[0] else None, *_place(layer))
+        return None
+
+    def parameters(self) -> dict[str, Tensor]:
+        return dict(self._manager.base_model.named_parameters())
+
+
+def _place(layer: Any) -> tuple[int, int]:
+    """Return this rank's number among those that split a layer, and how many they are."""
+    if (group := getattr(layer, "tp_group", None)) is not None:
+        return group.rank_in_group, group.world_size
+    return getattr(layer, "tp_rank", 0), getattr(layer, "tp_size", 1)
+
+
 def reference(name: str, lora_id: str, *, pinned: bool = False) -> Any:
     return LoRARef(lora_id=lora_id, lora_name=name, lora_path=f"{NAME}:{name}", pinned=pinned)
 
 
 def _check_settings(adapter: Adapter) -> None:
-    for key, value in adapter.config.items():
-        if _DECISIVE.fullmatch(key) and value and value != "none":
+    for key in ("bias", "modules_to_save"):
+        if (value := adapter.config.get(key)) and value != "none":
             raise UnsupportedReshard(
                 f"The adapter {adapter.name} has {key}={value!r:.100}, which SGLang does not "
                 f"compute as PEFT does. Train without it, {_MERGE}"

@@ -22,25 +22,14 @@ from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.utils import PPMissingLayer
 
-from kuberefit.engines.adapters import Adapter, AdapterSlots
+from kuberefit.engines.adapters import MERGE, Adapter, AdapterSlots
+from kuberefit.engines.bases import EngineBase, LinearPart
 from kuberefit.engines.vllm import releases
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.inference.capture.names import PREFIX
+from kuberefit.tiles.host import memory_file
 
-MERGE = "Leave out adapter= to have Publisher merge it."
 _FACTOR = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB])$")
-# PEFT's settings that change what an adapter computes, and that some releases do not even read.
-_UNSUPPORTED = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-    "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
-    "use_bdlora",
-    "use_dora",
-    "use_qalora",
-)
 
 # A method of the workers, which lists the adapters that they hold.
 ADAPTERS = "kuberefit_adapters"
@@ -58,6 +47,9 @@ class VllmAdapters(AdapterSlots):
     def __init__(self, loras: Any, config: Any) -> None:
         self._loras = loras
         self._checks = _AdapterChecks(loras._adapter_manager, config)
+        self.base = _Base(loras._adapter_manager)
+        followed = {"use_rslora", "rank_pattern", "alpha_pattern"}
+        self.settings = tuple(followed.difference(releases.ignored_adapter_settings()))
         self._saved: dict[str, _AdapterFiles] = {}
         # vLLM's caches know an adapter only by the number in its requests.
         self._names: dict[int, str] = {}
@@ -95,12 +87,33 @@ class VllmAdapters(AdapterSlots):
             return self._read_from_disk(request)
 
 
+class _Base(EngineBase):
+    """The layers that vLLM's LoRA manager has wrapped."""
+
+    def __init__(self, manager: Any) -> None:
+        self._model, self._renames = manager.model, releases.adapter_renames(manager.model)
+        self._layers: dict[str, LinearPart] = {}
+        for path, module in manager.modules.items():
+            if isinstance(layer := module.base_layer, LinearBase):
+                whole = self._layers[path] = LinearPart(layer, None, module.tp_rank, module.tp_size)
+                parts = manager.packed_modules.get(path, ())
+                if len(parts) == len(getattr(layer, "output_sizes", ())):
+                    self._layers |= {name: whole._replace(part=n) for n, name in enumerate(parts)}
+
+    def linear(self, path: str) -> LinearPart | None:
+        own, _ = parse_fine_tuned_lora_name(f"{PREFIX}{path}.lora_A.weight", self._renames)
+        return self._layers.get(own)
+
+    def parameters(self) -> dict[str, Tensor]:
+        return dict(self._model.named_parameters())
+
+
 class _AdapterFiles:
     """An adapter's two files. That of the weights is in memory, and ends with the process."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._config = json.dumps(adapter.config)
-        self._weights = os.fdopen(os.memfd_create("kuberefit-adapter"), "wb")
+        self._weights = os.fdopen(memory_file("kuberefit-adapter"), "wb")
         self._weights.write(safetensors.torch.save(adapter.tensors))
         self._weights.flush()
 
@@ -184,9 +197,8 @@ class _AdapterChecks:
             )
 
     def _check_settings(self, settings: dict[str, Any]) -> None:
-        for key in (*_UNSUPPORTED, *releases.ignored_adapter_settings()):
-            if settings.get(key):
-                raise _Refusal(f"has {key}={settings[key]!r}, which this vLLM lacks. {MERGE}")
+        if modules := settings.get("modules_to_save"):
+            raise _Refusal(f"has modules_to_save={modules!r}, which this vLLM lacks. {MERGE}")
         if (bias := settings.get("bias", "none")) != "none":
             raise _Refusal(f"has bias={bias!r}, which this vLLM lacks. {MERGE}")
         rank = max([settings.get("r", 0), *(settings.get("rank_pattern") or {}).values()])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -46,7 +46,7 @@ def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_settings(
-    config: Any, published: Mapping[str, Any], ignore: Iterable[str], *, base_is_compared: bool
+    config: Any, published: Mapping[str, Any], ignore: Sequence[str], *, base_is_compared: bool
 ) -> None:
     """Raise unless an adapter of the PeftConfig `config` computes what the published one does."""
     defaults = {each.name: each.default for each in fields(config) if each.default is not MISSING}
@@ -59,4 +59,4 @@ def check_settings(
         for key in sorted(keys, key=lambda key: (key != "peft_type", key))
         if theirs.get(key) != own.get(key)
     ]
-    refuse("adapter", "Make both with the same configuration", found, ignore)
+    refuse("adapter_config", found, ignore)

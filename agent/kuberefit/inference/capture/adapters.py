@@ -6,7 +6,7 @@ PEFT is imported only for a model that it has made.
 import glob
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,9 +50,15 @@ def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]
     markers = {name: torch.empty(0, device="meta") for name in names}
     owners = {id(marker): name for name, marker in markers.items()}
     method = root.peft_config[adapter].peft_type
+    if root.peft_config[adapter].is_prompt_learning:
+        raise UnsupportedReshard(
+            f"The adapter {adapter} is a learned prompt, which is no part of the model's weights. "
+            "Train an adapter that changes its layers, such as LoRA."
+        )
     refusal = UnsupportedReshard(
         f"PEFT saves an adapter of the kind {getattr(method, 'value', method)} in another form "
-        "than it trains it, so it cannot be sent alone. Leave out adapter= to have it merged."
+        "than it trains it, so it cannot be sent alone. Leave out adapter= to have it merged, or "
+        "push what merge_and_unload() gives."
     )
     try:
         saved = get_peft_model_state_dict(root, markers, adapter, save_embedding_layers=False)
@@ -64,7 +70,7 @@ def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]
 
 
 def adapter_loader(
-    model: nn.Module, name: str, catalog: Catalog | str, ignore: Iterable[str] = ()
+    model: nn.Module, name: str, catalog: Catalog | str, ignore: Sequence[str] = ()
 ) -> tuple[Load, tuple[str, ...]]:
     """Return a loader of the set `name` into a PEFT model, and globs of the other tensors."""
     catalog = Catalog({}, adapter=catalog) if isinstance(catalog, str) else catalog

@@ -8,7 +8,6 @@ another checkpoint moves them further.
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference.capture.names import plain_name
+from kuberefit.inference.capture.names import is_allowed, plain_name
 from kuberefit.inference.capture.slots import slots
 from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
@@ -71,17 +70,16 @@ def probed(
 ) -> Sample:
     """Read a matrix in any form, however packed, by multiplying its `box` with unit vectors.
 
-    `multiply` takes inputs with the dtype and device of `like`, and may add a bias.
+    `multiply` takes inputs with the dtype and device of `like`.
     """
     (top, left), (height, width) = box
     columns = sorted(
         {c for position in wanted if left <= (c := position % shape[1]) < left + width}
     )
-    units = like.new_zeros(len(columns) + 1, width)
+    units = like.new_zeros(len(columns), width)
     units[range(len(columns)), [column - left for column in columns]] = 1
     with torch.no_grad():
-        outputs = multiply(units).double().cpu()
-    found = outputs[:-1] - outputs[-1]
+        found = multiply(units).cpu() if columns else units
     parts = ((Box((top, c), (height, 1)), found[n, :, None]) for n, c in enumerate(columns))
     return elements(shape, wanted, parts)
 
@@ -103,7 +101,13 @@ def of_quantised(module: Any, wanted: Sequence[int] | None, like: Tensor) -> Sam
     if not hasattr(module, "in_features"):
         return None
     shape = module.out_features, module.in_features
-    sample = probed(shape, wanted or positions(shape), Box.whole(shape), module.forward, like)
+    bias = module.bias if isinstance(getattr(module, "bias", None), Tensor) else 0
+
+    def multiply(units: Tensor) -> Tensor:
+        outputs: Tensor = module.forward(units) - bias  # The module's hooks must not run.
+        return outputs
+
+    sample = probed(shape, wanted or positions(shape), Box.whole(shape), multiply, like)
     return sample._replace(error=QUANTISED)
 
 
@@ -140,11 +144,10 @@ class BaseCheck:
     """
 
     def __init__(
-        self, catalog: Catalog, model: nn.Module | Read, ignore: Iterable[str] = ()
+        self, catalog: Catalog, model: nn.Module | Read, ignore: Sequence[str] = ()
     ) -> None:
-        globs = [glob for glob in ignore if glob.startswith("base.")]
         self._published = catalog.base
-        names = [n for n in catalog.base if not any(fnmatchcase(f"base.{n}", g) for g in globs)]
+        names = [n for n in catalog.base if not is_allowed("base", n, ignore)]
         read = _reader(model, catalog.base) if isinstance(model, nn.Module) else model
         self._sampler = Sampler(sorted(names), read)
         self._passed: object = None

@@ -10,12 +10,12 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.inference.capture.names import is_allowed
 from kuberefit.net.protocol import some
 from kuberefit.tiles.catalog import Catalog
 
@@ -64,11 +64,11 @@ class Difference(NamedTuple):
     engine: object
 
     def __str__(self) -> str:
-        return f"{self.field}={self.trainer!r:.80}, and the engine {self.engine!r:.80}"
+        return f"{self.field}={self.trainer!r:.80}, and the engine's has {self.engine!r:.80}"
 
 
 def check_config(
-    catalog: Catalog, model: object, ignore: Iterable[str] = (), *, draft: bool = False
+    catalog: Catalog, model: object, ignore: Sequence[str] = (), *, draft: bool = False
 ) -> None:
     """Raise unless the published config computes what `model`, a module or a config, does.
 
@@ -77,19 +77,18 @@ def check_config(
     configs = list(_configs_of(model)) if catalog.config else []
     if configs:
         found = _differences(json.loads(catalog.config, object_hook=_untagged), configs, draft)
-        refuse("model", "Build both from one config", found, ignore)
+        refuse("config", found, ignore)
 
 
-def refuse(what: str, remedy: str, found: Iterable[Difference], ignore: Iterable[str]) -> None:
-    """Raise for the differences that the user has not allowed."""
-    globs = [glob for glob in ignore if glob.startswith("config.")]
-    left = [d for d in found if not any(fnmatchcase(f"config.{d.field}", glob) for glob in globs)]
-    if left:
+def refuse(kind: str, found: Iterable[Difference], ignore: Sequence[str]) -> None:
+    """Raise for the differences in a "config" or an "adapter_config", but those in `ignore`."""
+    if left := [each for each in found if not is_allowed(kind, each.field, ignore)]:
         others = f" They also differ in {some(d.field for d in left[1:])}." if left[1:] else ""
-        glob = "config.*" if left[0].field == "model_type" else f"config.{left[0].field}"
+        glob = f"{kind}.{'*' if left[0].field == 'model_type' else left[0].field}"
         raise UnsupportedReshard(
-            f"The engine has another {what}: the trainer has {left[0]}.{others} "
-            f"{remedy}. If that is meant, list {glob!r} in ignore= or KUBEREFIT_IGNORE."
+            f"The engine would compute otherwise: the trainer's {kind} has {left[0]}.{others} "
+            f"Give both the same. If they are meant to differ, list {glob!r} in ignore= or "
+            "KUBEREFIT_IGNORE."
         )
 
 

@@ -1,6 +1,8 @@
 """Strips from a tensor's name what wrappers and PEFT have put into it."""
 
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 # What begins each name in an adapter's file, before the bare model's own.
 PREFIX = "base_model.model."
@@ -17,3 +19,8 @@ def unwrapped(name: str) -> str:
 def plain_name(name: str) -> str:
     """Return the name that a tensor or a module has in the model with no wrapper and no PEFT."""
     return _REPLACED.sub("", unwrapped(f"{name}.").removeprefix(PREFIX)).removesuffix(".")
+
+
+def is_allowed(kind: str, name: str, ignore: Iterable[str]) -> bool:
+    """Whether the user lets a field or a base weight differ, by a glob such as `config.*`."""
+    return any(fnmatchcase(f"{kind}.{name}", g) for g in ignore if g.startswith(f"{kind}."))

@@ -40,7 +40,8 @@ def merged(path: str, layer: Any, flattened: Flattened) -> dict[str, list[Shard]
         base = _merge(stand_in.layer)
     except (NotImplementedError, AttributeError, ValueError, TypeError) as error:
         raise UnsupportedReshard(
-            f"PEFT cannot merge the adapter of {path} into its weights: {error!r}."
+            f"PEFT cannot merge the adapter of {path} into its weights: {error!r}. Send it alone "
+            "to a PEFT model, with adapter=."
         ) from error
     results = {}
     for name, boxes in stand_in.boxes.items():
@@ -115,7 +116,8 @@ class _StandIn:
         layout, values = reading.layouts()[full_name], Values(reading.locals)
         if not layout.dtype.is_floating_point or layout.dtype.itemsize < 2:
             raise UnsupportedReshard(
-                f"{full_name} is quantised, so its adapter cannot be merged into it exactly."
+                f"{full_name} is quantised, so its adapter cannot be merged into it exactly. "
+                "Send it alone, with adapter=."
             )
         full = torch.empty(layout.shape, dtype=layout.dtype, device=reading.locals[0].device)
         self.boxes[name] = [part.box for part in layout.parts]

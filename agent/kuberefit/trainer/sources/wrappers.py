@@ -36,6 +36,7 @@ _EDITED = {
     "ModulesToSaveWrapper",
     "TrainableTokensWrapper",
 }
+_NEVER_MERGED = {"AdaptionPromptModel", "XLoraModel"}
 _LORA = re.compile(r"(^|\.)(lora_(embedding_)?[AaBb]|lora_magnitude_vector)(\.|$)")
 _SENT_ALONE: WeakKeyDictionary[nn.Module, WeakSet[Any]] = WeakKeyDictionary()
 
@@ -90,6 +91,11 @@ class ModuleState:
                 for owner, name, run in sharding.of_fsdp1(WRAPPER.sub("", path), module):
                     self._flattened.setdefault(owner, {})[name] = run
                     self._flat[owner] = module._handle.flat_param
+            elif within is None and not kinds.isdisjoint(_NEVER_MERGED):
+                raise UnsupportedReshard(
+                    f"What {type(module).__name__} adds depends on the input, so it cannot be "
+                    "merged into the weights. Send it alone to a PEFT model, with adapter=."
+                )
             elif "ParametrizationList" in kinds:
                 self._parametrized = True
             elif not kinds.isdisjoint(_EDITED):
