@@ -19,7 +19,18 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import footprint, network, plot, refit, released, store, sweep, tensors, zones
+from benchmarks import (
+    footprint,
+    growth,
+    network,
+    plot,
+    refit,
+    released,
+    store,
+    sweep,
+    tensors,
+    zones,
+)
 from benchmarks.bookkeeping import rows as bookkeeping
 from benchmarks.figures import Findings
 from benchmarks.fleet import rows as fleet
@@ -51,6 +62,8 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "store-refit": partial(store.slowdown, workload),
         "push": store.push_memory,
         "memory": partial(footprint.memory, workload),
+        "growth": growth.memory,
+        "growth-cost": growth.cost,
         "scale": refit.ten_times,
         "agents": fleet.trillion,
         "agents-scale": fleet.ten_times,

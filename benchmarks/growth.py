@@ -50,7 +50,7 @@ class Job:
         address = folder / "job.address"
         self._start("the rendezvous", address, "rendezvous", "--address-file", address)
         job = "--rendezvous-file", address
-        store = "store", folder / "store", "--keep", size.revisions
+        store = "store", folder / "store", "--revisions", size.revisions
         self._start("the store", folder / "store", *store, *job)
         for pod in ("trainer", "engine"):
             socket = folder / pod / "agent.sock"
