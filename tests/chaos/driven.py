@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from kuberefit import RefitError
 from kuberefit.inference.capture import capture
 from kuberefit.inference.rank import EngineRank
-from kuberefit.net import ASLEEP, UNTOUCHED
+from kuberefit.net import ASLEEP, WHOLE
 from tests.chaos.damage import Parameters, digest
 from tests.chaos.members import ROWS, STEP_SECONDS, Sample, patiently
 from tests.refit.rig import Engine
@@ -63,22 +63,22 @@ class Server(ThreadingHTTPServer):
         if route == "/is_sleeping":
             return {"is_sleeping": self.paused}
         if route == "/collective_rpc":
-            return {"results": [{ASLEEP: False}]}
+            return {"results": [{ASLEEP: False, WHOLE: not self._touched}]}
         with self.lock:
             if route in ("/pause", "/resume"):
                 self.paused = route == "/pause"
             elif route == "/update_weights":
                 order = body["update_info"]
                 self.outcomes = self.on_all("update", order["version"], order["timeout"])
+                self._touched |= any(changed for _, changed in self.outcomes)
             elif route == "/finish_weight_update":
                 self._finish(int(body["weight_version"]))
         return {}
 
     def _finish(self, version):
-        results, changed = zip(*self.outcomes, strict=True)
-        self._touched |= any(changed)
+        results = [result for result, _ in self.outcomes]
         if errors := [each for each in results if isinstance(each, RefitError)]:
-            raise errors[0] if self._touched else RefitError(f"{UNTOUCHED} {errors[0]}")
+            raise errors[0]
         self.label, self._touched = (results[0], version), False
 
 

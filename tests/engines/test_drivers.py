@@ -14,14 +14,20 @@ from kuberefit.agent import drivers
 from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.net import ASLEEP, DRAIN, UNTOUCHED
+from kuberefit.net import ASLEEP, DRAIN, UNTOUCHED, WHOLE
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 
 HANG = object()
 SEVEN = Commit(version=7)
 AWAKE = {
     "/is_sleeping": (200, {"is_sleeping": False}),
-    "/server_info": (200, {"internal_states": [{}]}),
+    "/server_info": (200, {"internal_states": [{WHOLE: True}]}),
+    "/collective_rpc": (200, {"results": [{WHOLE: True}]}),
+}
+# The second rank has a part of a version.
+HALF_WRITTEN = {
+    "/server_info": (200, {"internal_states": [{WHOLE: True}, {WHOLE: False}]}),
+    "/collective_rpc": (200, {"results": [{WHOLE: True}, {WHOLE: False}]}),
 }
 VLLM_UPDATE = ["/start_weight_update", "/update_weights", "/finish_weight_update"]
 
@@ -130,7 +136,7 @@ def test_vllm_takes_no_version_if_its_cache_cannot_be_cleared(engine):
 
 
 def test_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
-    engine.answers["/plugin_weight_update"] = (400, {"message": "the cache was not flushed"})
+    engine.answers = {"/plugin_weight_update": (400, "the cache was not flushed")} | HALF_WRITTEN
     with pytest.raises(InstallFailed, match="not flushed"):
         make("sglang", engine.url).install(SEVEN, Policy(), 30)
     assert engine.routes[-2:] == ["/plugin_weight_update", "/end_weight_update"]
@@ -148,27 +154,40 @@ def test_a_pause_that_hangs_ends_at_the_deadline_and_is_undone(engine, name, pau
 
 
 def test_an_engine_that_kept_its_weights_is_resumed(engine):
-    long_error = f"{UNTOUCHED} VersionGone. {'A long list. ' * 1000}"
+    long_error = f"VersionGone. {'A long list. ' * 1000}"
     engine.answers["/finish_weight_update"] = (500, {"error": long_error})
     with pytest.raises(StillServing, match="VersionGone"):
         make("vllm", engine.url).install(SEVEN, Policy(), 30)
     assert engine.routes[-1] == "/resume"
 
 
-def test_an_engine_with_part_of_a_version_stays_paused_until_one_is_whole(engine):
-    driver = make("vllm", engine.url)
-    failures = [
-        {"/finish_weight_update": (500, "Rank 1: out of memory")},
-        {"/pause": (500, "busy")},
-        {"/finish_weight_update": (500, UNTOUCHED)},
-    ]
-    for engine.answers in failures:
-        with pytest.raises(InstallFailed):
-            driver.install(SEVEN, Policy(), 30)
-    assert "/resume" not in engine.routes
+@pytest.mark.parametrize(
+    ("name", "route", "resume"),
+    [
+        ("vllm", "/pause", "/resume"),
+        ("vllm", "/finish_weight_update", "/resume"),
+        ("sglang", "/pause_generation", "/continue_generation"),
+        ("sglang", "/end_weight_update", "/continue_generation"),
+    ],
+)
+def test_a_new_sidecar_leaves_a_half_written_engine_paused_whatever_its_error_says(
+    engine, name, route, resume
+):
+    driver = make(name, engine.url)
+    engine.answers = {route: (500, UNTOUCHED)} | HALF_WRITTEN
+    with pytest.raises(InstallFailed) as failure:
+        driver.install(SEVEN, Policy(), 30)
+    assert resume not in engine.routes and not isinstance(failure.value, StillServing)
     engine.answers = {}
     driver.install(SEVEN, Policy(), 30)
-    assert engine.routes[-1] == "/resume"
+    assert engine.routes[-1] == resume
+
+
+def test_an_update_that_got_no_answer_may_yet_begin_so_the_engine_stays_paused(engine):
+    engine.answers["/update_weights"] = (504, {})
+    with pytest.raises(Unreachable):
+        make("vllm", engine.url).install(SEVEN, Policy(), 30)
+    assert "/resume" not in engine.routes
 
 
 @pytest.mark.parametrize("asleep", [False, True])
@@ -181,9 +200,8 @@ def test_a_pause_is_told_from_sleep(engine, asleep):
 
 
 def test_an_engine_that_fell_asleep_just_before_the_install_is_not_resumed(engine):
-    engine.answers["/finish_weight_update"] = (500, f"The weights are asleep. {UNTOUCHED}")
-    engine.answers["/is_sleeping"] = (200, {"is_sleeping": True})
-    engine.answers["/collective_rpc"] = (200, {"results": [{ASLEEP: True}]})
+    engine.answers["/finish_weight_update"] = (500, "The weights are asleep.")
+    engine.answers["/collective_rpc"] = (200, {"results": [{ASLEEP: True, WHOLE: True}]})
     with pytest.raises(InstallFailed, match="asleep"):
         make("vllm", engine.url).install(SEVEN, Policy(), 30)
     assert "/resume" not in engine.routes

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 import kuberefit
-from kuberefit.engines.base import Engine, Order
-from kuberefit.engines.model import Rebuild
+from kuberefit.engines.base import Engine, Order, Outcome
+from kuberefit.engines.model import replace_repacked
 from kuberefit.engines.plugins import register_vllm
 from kuberefit.engines.twin import blank, own_parameters
-from kuberefit.errors import IncompleteRefit, InstallFailed, RefitError
+from kuberefit.errors import IncompleteRefit, InstallFailed, RefitError, UnsupportedReshard
 from tests.capture.rig import page_faults
 from tests.refit.rig import eventually
 
@@ -43,8 +43,8 @@ class Model(nn.Module):
 
 
 class Toy(Engine):
-    def __init__(self):
-        super().__init__(Model())
+    def __init__(self, initial_weights=False):
+        super().__init__(Model(), initial_weights=initial_weights)
         self._blueprint = {
             module: {name: blank(like) for name, like in own_parameters(module).items()}
             for module in self.model.modules()
@@ -82,10 +82,9 @@ class Quantising(Toy):
 
     @contextmanager
     def reloading(self):
-        rebuild = Rebuild(self.model, self.blueprint)
+        replace_repacked(self.model, self.blueprint)
         yield
         self.process()
-        rebuild.finish()
 
     def expected(self, source):
         return {f"layer.{name}": value for name, value in self._quantise(source[:, 6:]).items()}
@@ -198,7 +197,7 @@ def test_a_new_placement_means_a_new_capture(start):
 @pytest.mark.parametrize("frozen", ["", "other.*, vision.*"])
 def test_a_parameter_with_no_source_is_refused_unless_it_is_frozen(start, monkeypatch, frozen):
     monkeypatch.setenv("KUBEREFIT_FROZEN", frozen)
-    engine = Repacking()
+    engine = Repacking(initial_weights=True)
     engine.model.vision = nn.Linear(2, 2)
     engine._blueprint[engine.model.vision] = own_parameters(engine.model.vision)
     job = start(engine)
@@ -222,14 +221,83 @@ def test_a_post_load_step_that_fails_leaves_no_version(start):
     assert job.engine.version() is None
 
 
-def test_a_rebuild_refuses_a_post_load_step_that_gives_another_shape():
-    engine = Quantising()
-    old = engine.model.layer.weight
-    rebuild = Rebuild(engine.model, engine.blueprint)
-    with pytest.raises(InstallFailed, match="did not remake weight of Layer"):
-        rebuild.finish()
-    rebuild.abandon()
-    assert engine.model.layer.weight is old
+class Moving(Toy):
+    """Its post-load step gives the weight new memory, and derives a tensor from it."""
+
+    def process(self):
+        layer = self.model.layer
+        layer.weight.data = layer.weight * 2
+        layer.sums = layer.weight.sum(0)
+
+    @contextmanager
+    def reloading(self):
+        yield
+        self.process()
+
+
+def test_what_a_post_load_step_moves_is_found_where_a_graph_would_read_it(start):
+    job = start(Moving())
+    layer = job.engine.model.layer
+    weight, sums = layer.weight.data, layer.sums.data
+    for version in (1, 2):
+        job.publish(version)
+        job.engine.update(Order(version, 30))
+        assert torch.equal(weight, job.weights["layer.weight"][:, 6:] * 2)
+        assert torch.equal(sums, weight.sum(0))
+    assert job.engine.in_place
+
+
+def test_an_install_whose_tensors_cannot_be_put_back_has_failed(start):
+    job = start(Quantising())
+    old = job.engine.model.layer.weight
+    job.engine.process = lambda: None
+    job.publish(1)
+    with pytest.raises(InstallFailed, match=r"cannot be put back: layer\.weight"):
+        job.engine.update(Order(1, 30))
+    assert job.engine.model.layer.weight is old
+    assert job.engine.version() is None and "refitted: default" in job.engine.why_not_serving()
+
+
+def test_an_engine_must_not_serve_on_dummy_or_discarded_weights(start):
+    def install():
+        engine.update(Order(1, 30))
+        engine.conclude("", Outcome("", wrote=True))
+
+    assert not Repacking(initial_weights=True).why_not_serving()
+    job = start(engine := Repacking())
+    job.publish(1)
+    assert "dummy weights" in engine.why_not_serving()
+    install()
+    for discards in (False, True):
+        engine.sleep(discards=discards)
+        engine.wake()
+        assert bool(engine.why_not_serving()) == discards
+    install()
+    assert not engine.why_not_serving()
+
+
+def test_frozen_parameters_are_refused_where_they_would_be_dummy_or_discarded(start, monkeypatch):
+    monkeypatch.setenv("KUBEREFIT_FROZEN", "vision.*")
+    with pytest.raises(UnsupportedReshard, match=r"leaves vision\.\*.*--load-format dummy"):
+        start(Repacking())
+    job = start(engine := Repacking(initial_weights=True))
+    job.publish(1)
+    engine.sleep(discards=False)
+    engine.wake()
+    engine.update(Order(1, 30))
+    engine.sleep()
+    engine.wake()
+    with pytest.raises(UnsupportedReshard, match="a sleep that keeps the weights"):
+        engine.update(Order(1, 30))
+
+
+def test_a_tensor_that_the_engine_is_told_to_ignore_never_reaches_its_loader(start, monkeypatch):
+    monkeypatch.setenv("KUBEREFIT_IGNORE", "value_head.*")
+    job = start(Repacking())
+    job.weights["value_head.weight"] = torch.ones(2)
+    job.publish(1)
+    job.engine.update(Order(1, 30))
+    assert job.holds_the_last_version()
 
 
 def test_a_warm_rebuild_touches_no_new_pages_and_still_starts_from_zeros():
@@ -237,11 +305,12 @@ def test_a_warm_rebuild_touches_no_new_pages_and_still_starts_from_zeros():
     wanted = {"weight": blank(nn.Parameter(torch.empty(4096, 4096).T, requires_grad=False))}
 
     def rebuild():
-        rebuilding = Rebuild(model, lambda _: wanted)
+        old = model.weight
+        replace_repacked(model, lambda _: wanted)
         assert model.weight.stride() == wanted["weight"].stride()
         assert model.weight.sum() == 0
         model.weight.fill_(1)
-        rebuilding.abandon()
+        model.weight = old
 
     rebuild()
     assert page_faults(rebuild) < wanted["weight"].nbytes // mmap.PAGESIZE // 10

@@ -9,7 +9,7 @@ from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.engines.sglang import hooks as sglang_hooks
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.net import DRAIN, NO_SESSIONS, UNTOUCHED
+from kuberefit.net import DRAIN, NO_SESSIONS, WHOLE
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.engines.test_drivers import engine  # noqa: F401
 
@@ -24,7 +24,7 @@ def server(engine):  # noqa: F811
 
 @pytest.fixture
 def older(server):
-    server.answers["/server_info"] = (200, {"internal_states": [{NO_SESSIONS: True}]})
+    server.answers["/server_info"] = (200, {"internal_states": [{NO_SESSIONS: True, WHOLE: True}]})
     return server
 
 
@@ -66,7 +66,8 @@ def test_an_adapter_or_a_draft_opens_no_session_and_keeps_the_label(server, name
 
 @pytest.mark.parametrize("untouched", [True, False])
 def test_after_an_adapter_fails_only_an_untouched_engine_is_resumed(server, untouched):
-    server.answers[ONE_CALL] = (400, {"message": UNTOUCHED if untouched else "Out of memory."})
+    server.answers[ONE_CALL] = (400, {"message": "Out of memory."})
+    server.answers["/server_info"] = (200, {"internal_states": [{WHOLE: untouched}]})
     with pytest.raises(InstallFailed) as failure:
         make("sglang", server.url).install(Commit(weight_set="math", adapter=True), Policy(), 30)
     assert isinstance(failure.value, StillServing) == untouched

@@ -47,17 +47,24 @@ class Loader:
 
 
 class Worker:
+    load_format = "AUTO"
+
     def setup_engine(self):
         self.model = Model(3, 2, bias=False)
         self.steps = self.model.steps = []
         self.engine = SimpleNamespace(
-            model_engine=SimpleNamespace(model=self.model, model_loader=Loader(self.model)),
+            model_engine=SimpleNamespace(
+                model=self.model,
+                model_loader=Loader(self.model),
+                llm_args=SimpleNamespace(load_format=self.load_format),
+            ),
             control_action=self._control_action,
             reset_prefix_cache=lambda: self.steps.append("reset"),
         )
 
     def sleep(self, tags):
-        pass
+        with self.engine.control_action(drain=True):
+            self.steps.append("sleep or wake")
 
     wakeup = sleep
 
@@ -130,6 +137,30 @@ def test_a_version_goes_through_the_engines_own_loader_and_hooks(worker):
         worker.wakeup(["model"])
         worker.update_weights(ORDER)
         assert torch.equal(worker.model.weight, weight[:2])
+
+
+def test_the_loop_stays_stopped_from_a_failed_install_until_one_succeeds(worker):
+    with kuberefit.Publisher({"weight": torch.randn(4, 3)}) as publisher:
+        publisher.publish(1)
+        worker.model.post_load_weights = lambda: 1 / 0
+        with pytest.raises(kuberefit.InstallFailed, match="ZeroDivisionError"):
+            worker.update_weights(ORDER)
+        assert "resume" not in worker.steps
+        del worker.model.post_load_weights
+        worker.update_weights(ORDER)
+    assert worker.steps == ["pause, drain=True", "pre", "pre", "post", "reset", "resume"]
+
+
+def test_the_loop_stays_stopped_on_dummy_weights_also_through_a_sleep(monkeypatch, request):
+    monkeypatch.setattr(Worker, "load_format", "DUMMY")
+    worker = request.getfixturevalue("worker")
+    worker.sleep(["kv_cache"])
+    worker.wakeup(["kv_cache"])
+    assert worker.steps == ["pause, drain=True", "sleep or wake", "sleep or wake"]
+    with kuberefit.Publisher({"weight": torch.randn(4, 3)}) as publisher:
+        publisher.publish(1)
+        worker.update_weights(ORDER)
+    assert worker.steps[3:] == ["pre", "post", "reset", "resume"]
 
 
 def test_two_ranks_form_one_replica_while_the_engine_waits_in_a_collective(tmp_path):

@@ -90,12 +90,21 @@ class LoaderChecks:
         job.trainer.start("qwen3", form="fp8", **FP8_SIZES)
         refit(job, ranks)
 
+    def test_another_config_is_refused_before_any_write(self, job, ranks):
+        job.trainer.start("qwen3", rms_norm_eps=0.1)
+        ranks.start(job.next_version()[1])
+        before = ranks.digests()
+        job.trainer.start("qwen3")
+        job.publish()
+        eventually(lambda: "'config.rms_norm_eps' in" in job.replica().failure.message)
+        assert ranks.digests() == before
+
     def test_fp8_weights_without_their_scales_are_refused(self, job, ranks):
         job.trainer.start("qwen3", form="fp8", omit="_scale_inv", **FP8_SIZES)
         ranks.start(job.next_version()[1])
         before = ranks.digests()
         job.publish()
-        failure = eventually(lambda: job.replica().failure.message)
-        assert "weight_scale_inv" in failure
+        # The last test's version may be refused first.
+        eventually(lambda: "weight_scale_inv" in job.replica().failure.message)
         assert job.replica().failure.reason == "IncompleteRefit"
         assert ranks.digests() == before

@@ -7,8 +7,10 @@ import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
-from urllib.error import URLError
+from urllib.error import HTTPError, URLError
 from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
 
 from tests.real_engines.job import eventually, free_port
 from tests.real_engines.ranks import ENVIRONMENT
@@ -26,6 +28,8 @@ class Answer(NamedTuple):
 class Server:
     # Whether the release takes patches in the memory from which it serves.
     in_place = True
+    # Whether a refused request gets the reason.
+    says_why = True
 
     def __init__(self, folder, job=None, port=None, flags=(), dummy=True):
         """With a job it takes refits, and starts on dummy weights unless that is turned off."""
@@ -66,6 +70,14 @@ class Server:
         with build_opener(ProxyHandler({})).open(request, timeout=240) as response:
             is_json = response.headers.get_content_type() == "application/json"
             return json.load(response) if is_json else None
+
+    def assert_refuses(self, reason):
+        with pytest.raises(HTTPError) as caught:
+            self.generate()
+        with caught.value as answer:
+            assert answer.code >= 500
+            if self.says_why:
+                assert (answer.code, reason in answer.read().decode()) == (503, True)
 
     def key(self, route):
         return "user/key" if route in ("/generate", "/model_info") else "admin:key"

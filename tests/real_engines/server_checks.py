@@ -37,8 +37,16 @@ class ServerChecks:
         set_policy(started)
         return started
 
-    def test_a_whole_refit_and_a_patch_drop_no_request_and_it_answers_as_a_cold_start(self, pod):
+    def test_on_dummy_weights_it_is_healthy_and_refuses_requests_until_its_first_version(self, pod):
         assert not pod.job.ready()
+        pod.server.assert_refuses("dummy weights")
+        pod.server.call("/health", "GET")
+        pod.server.call("/health_generate" if pod.server.in_place else "/health", "GET")
+        refit(pod)
+        assert len(pod.server.generate().tokens) == 12
+
+    def test_a_whole_refit_and_a_patch_drop_no_request_and_it_answers_as_a_cold_start(self, pod):
+        refit(pod)
         with pod.server.traffic() as answers:
             for sparse in (False, True):
                 folder = refit(pod, sparse)

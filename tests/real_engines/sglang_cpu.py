@@ -1,5 +1,6 @@
 """Lets SGLang's build for CUDA run on a CPU. As a program, it is SGLang's server."""
 
+import os
 import runpy
 
 import torch
@@ -32,6 +33,17 @@ class _Unpinned:
 
 layers.torch = logits_processor.torch = torch_backend.torch = _Unpinned()
 torch.Tensor.pin_memory = lambda self: self
+
+if _flag := os.environ.get("KUBEREFIT_TEST_BREAK_LAST_RANK_WHILE"):
+    from kuberefit.engines.sglang.model import SglangModel
+
+    def _rebuild(model, rebuild=SglangModel.rebuild):
+        last = torch.distributed.get_rank() + 1 == torch.distributed.get_world_size()
+        if last and os.path.exists(_flag):
+            raise MemoryError("The test broke this install.")
+        rebuild(model)
+
+    SglangModel.rebuild = _rebuild
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -1,8 +1,11 @@
 """One rank of SGLang's real models, loaders, LoRA manager and updaters, with no scheduler."""
 
+from contextlib import ExitStack
 from inspect import signature
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from sglang.srt import server_args
 from sglang.srt.configs.device_config import DeviceConfig
@@ -11,18 +14,20 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.eplb import expert_location
 from sglang.srt.layers.dp_attention import initialize_dp_attention
+from sglang.srt.layers.quantization import fp8, fp8_utils
 from sglang.srt.lora.layers import BaseLayerWithLoRA
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers import io_struct
 from sglang.srt.model_loader import get_model
+from sglang.srt.model_loader import utils as loader_utils
 from sglang.srt.plugins import load_plugins
 from torch import nn
 
 from kuberefit.engines.sglang import hooks
 from kuberefit.engines.sglang.releases import UPDATER, find, has_sessions, updates_class
 from tests.real_engines import sglang_cpu  # noqa: F401
-from tests.real_engines.engine_rank import EngineRank, digests
+from tests.real_engines.engine_rank import EngineRank, digests, tensors
 from tests.real_engines.ranks import serve
 
 RANK, SLOTS = 8, 2
@@ -39,6 +44,7 @@ class SglangRank(EngineRank):
         self.rank, self.size, self.store = rank, size, store
         self.layout = None
         self.slots = None
+        self.forced = ExitStack()
         load_plugins()
 
     def start(self, folder, lora=None, draft=None, **options):
@@ -150,8 +156,46 @@ class SglangRank(EngineRank):
         order = {"version": version, "timeout": timeout, "name": name}
         return self.engine.install(order, flush_cache=False, label=None)
 
-    def why_paused(self):
-        return self.engine.why_paused()
+    def why_not_serving(self):
+        return self.engine.why_not_serving()
+
+    def force_deepgemm(self, forced):
+        """Has SGLang requantise block FP8 as on a B200. Only the scales' packing needs DeepGEMM."""
+        self.forced.close()
+        if forced:
+            requantise = fp8_utils.requant_block_scale_ue8m0_for_deepgemm
+            for owner, name, value in [
+                (fp8_utils, "transform_scale_ue8m0", _pack_scales),
+                (loader_utils, "should_deepgemm_weight_requant_ue8m0", lambda **_: True),
+                (fp8, requantise.__name__, _with_deepgemm(requantise)),
+            ]:
+                self.forced.enter_context(patch.object(owner, name, value))
+
+    def record_graph(self):
+        """Keeps what a CUDA graph does: each tensor's memory, whatever the model is given later."""
+        self.graph = nn.Module()
+        vars(self.graph).update({name: tensor.data for name, tensor in tensors(self.model)})
+
+    def read_by_the_graph(self):
+        return {name[1:]: digest for name, digest in digests(self.graph).items()}
+
+    def most_weights_away_at_once(self, version):
+        """Installs, and counts the FP8 weights that are in new memory as each module is done."""
+        weights = [p for p in self.model.parameters() if p.dtype == torch.float8_e4m3fn]
+        homes, counts = [weight.data_ptr() for weight in weights], []
+        requantise = fp8_utils.requant_weight_ue8m0_inplace
+
+        def counted(*args):
+            requantise(*args)
+            counts.append(sum(w.data_ptr() != at for w, at in zip(weights, homes, strict=True)))
+
+        with patch.object(fp8_utils, requantise.__name__, counted):
+            assert not self.install(version)
+        return max(counts)
+
+    def end_a_session_with_no_refit(self):
+        self.sessions.begin_weight_update(io_struct.BeginWeightUpdateReqInput(selector="target"))
+        self.sessions.end_weight_update(io_struct.EndWeightUpdateReqInput())
 
     def digests(self):
         return self._unwrapped(super().digests())
@@ -237,6 +281,16 @@ class SglangRank(EngineRank):
             for name, value in by_name.items()
             if name.rpartition(".")[0] not in wrappers
         }
+
+
+def _with_deepgemm(requantise):
+    return lambda *args, **kwargs: requantise(*args, **kwargs | {"use_deepgemm_runner": True})
+
+
+def _pack_scales(scales, mn, **_):
+    """Gives each row its blocks' exponents, four to a word."""
+    exponents = (scales.repeat_interleave(128, -2)[..., :mn, :].view(torch.int32) >> 23).byte()
+    return nn.functional.pad(exponents, (0, -exponents.shape[-1] % 4)).view(torch.int32)
 
 
 def _load(config, load_format):

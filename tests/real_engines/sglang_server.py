@@ -15,6 +15,11 @@ class Sglang(Server):
     # It waits, since the scheduler holds a request for a moment after it has answered it.
     flush_route = "/flush_cache?timeout=60"
 
+    def __init__(self, folder, job=None, port=None, flags=(), dummy=True):
+        # On dummy weights the plugin must see to that itself.
+        quick = [] if job and dummy else ["--skip-server-warmup"]
+        super().__init__(folder, job, port, [*quick, *flags], dummy)
+
     def flags(self, folder):
         return [
             f"--model-path={folder}",
@@ -24,7 +29,6 @@ class Sglang(Server):
             "--device=cpu",
             "--attention-backend=torch_native",
             "--skip-tokenizer-init",
-            "--skip-server-warmup",
             "--disable-overlap-schedule",
             "--max-total-tokens=2048",
             "--sleep-on-idle",

@@ -59,6 +59,36 @@ class TestSglang(LoaderChecks):
         assert ranks.install(version) == ["", ""]
         assert ranks.digests() == ranks.cold(folder)
 
+    if IS_NEWEST:
+
+        def test_weights_that_deepgemm_requantises_stay_where_a_graph_reads_them(self, job, ranks):
+            job.trainer.start("qwen3", form="fp8", **FP8_SIZES)
+            ranks.force_deepgemm(True)
+            try:
+                ranks.start(job.next_version()[1])
+                assert (
+                    "int32" in ranks.digests()[0]["model.layers.0.mlp.down_proj.weight_scale_inv"]
+                )
+                ranks.record_graph()
+                version, folder = job.publish()
+                ranks.update(version)
+                assert ranks.read_by_the_graph() == ranks.digests() == ranks.cold(folder)
+                version, folder = job.publish(sparse=True)
+                assert ranks.most_weights_away_at_once(version) == [1, 1]
+                assert ranks.read_by_the_graph() == ranks.digests() == ranks.cold(folder)
+            finally:
+                ranks.force_deepgemm(False)
+
+        def test_a_session_that_ends_with_no_refit_leaves_the_engine_to_be_made_whole(
+            self, job, ranks
+        ):
+            job.trainer.start("qwen3")
+            folder = refit(job, ranks)
+            ranks.end_a_session_with_no_refit()
+            assert all("refitted: default" in reason for reason in ranks.why_not_serving())
+            ranks.update(job.version)
+            assert (ranks.why_not_serving(), ranks.digests()) == (["", ""], ranks.cold(folder))
+
     # The job keeps a weight set for good, so those that add one come last.
 
     def test_adapters_equal_those_from_disk_and_leave_the_base_alone(self, job, ranks):
@@ -91,10 +121,10 @@ class TestSglang(LoaderChecks):
                 assert "broke this load" in error
                 assert UNTOUCHED not in error
             assert ranks.install(2, "chat") == ["", ""]
-            assert all("math" in reason for reason in ranks.why_paused())
+            assert all("math" in reason for reason in ranks.why_not_serving())
             assert not any(UNTOUCHED in error for error in ranks.install(9, "chat", 0.2))
             assert ranks.install(2, "math") == ["", ""]
-            assert (ranks.adapter("math"), ranks.why_paused()) == (second, ["", ""])
+            assert (ranks.adapter("math"), ranks.why_not_serving()) == (second, ["", ""])
 
     def test_what_sglang_would_not_compute_as_peft_does_is_refused(self, job, ranks):
         attention = "model.layers.0.self_attn"

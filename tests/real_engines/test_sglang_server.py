@@ -3,9 +3,12 @@ from urllib.error import HTTPError
 
 import pytest
 
-from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.agent import drivers
+from kuberefit.agent.jobs import StillServing
+from kuberefit.errors import InstallFailed
+from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.real_engines.job import eventually, new_job
-from tests.real_engines.server_checks import ServerChecks, check_direct_mode
+from tests.real_engines.server_checks import ServerChecks, check_direct_mode, refit, set_policy
 from tests.real_engines.sglang_server import IS_NEWEST, Sglang
 
 LORA = [
@@ -23,6 +26,53 @@ ADAPTERS = {
 
 class TestSglang(ServerChecks):
     server, long = Sglang, 150
+
+    if IS_NEWEST:
+
+        def test_half_written_it_ends_its_requests_when_resumed_and_is_made_whole(self, pod):
+            server = pod.server
+            refit(pod)
+            answer = server.generate()
+            set_policy(pod, manual_install=True)
+            with ThreadPoolExecutor() as pool:
+                running = pool.submit(server.generate, self.long)
+                server.generate(2)
+                server.call("/pause_generation", mode="in_place")
+                server.call("/begin_weight_update", selector="target")
+                with pytest.raises(HTTPError, match="400"):
+                    server.call("/end_weight_update")
+                server.call("/continue_generation", torch_empty_cache=False)
+            assert running.result().finish == "abort"
+            server.assert_refuses("refitted: default")
+            eventually(lambda: not pod.job.ready())
+            set_policy(pod)
+            eventually(pod.job.ready)
+            assert server.generate().tokens == answer.tokens
+
+
+@pytest.mark.timeout(1200)
+def test_a_failure_in_a_later_pipeline_stage_is_the_whole_servers(tmp_path):
+    broken = tmp_path / "broken"
+    with new_job() as job:
+        job.trainer.start("qwen3")
+        job.environment["KUBEREFIT_TEST_BREAK_LAST_RANK_WHILE"] = str(broken)
+        with Sglang(job.next_version()[1], job, flags=["--tp-size=1", "--pp-size=2"]) as server:
+            driver = drivers.make(
+                "sglang", f"http://admin%3Akey:user%2Fkey@127.0.0.1:{server.port}"
+            )
+            server.wait_until_up()
+            driver.install(Commit(version=job.publish()[0]), Policy(), 180)
+            first = server.generate()
+            broken.touch()
+            commit = Commit(version=job.publish()[0])
+            with pytest.raises(InstallFailed, match="broke this install") as caught:
+                driver.install(commit, Policy(), 180)
+            assert not isinstance(caught.value, StillServing)
+            server.call("/continue_generation", torch_empty_cache=False)
+            server.assert_refuses("refitted: default")
+            broken.unlink()
+            driver.install(commit, Policy(), 180)
+            assert server.generate().logprobs != first.logprobs
 
 
 # Nothing in direct mode depends on the release, and it starts two more servers.

@@ -7,6 +7,12 @@ from urllib.error import HTTPError
 
 import pytest
 
+from kuberefit.agent import drivers
+from kuberefit.agent.jobs import StillServing
+from kuberefit.errors import InstallFailed
+from kuberefit.net import STATE, WHOLE
+from kuberefit.v1.fleet_pb2 import Commit, Policy
+from tests.real_engines.architectures import EXPERTS
 from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.server import PROMPT, Answer
@@ -29,6 +35,9 @@ class TestVllm(ServerChecks):
             pod.server.call("/finish_weight_update")
         assert "must not serve" in caught.value.read().decode()
         eventually(lambda: not pod.job.ready())
+        pod.server.call("/resume")
+        pod.server.assert_refuses("refitted: default")
+        pod.server.call("/health", "GET")
         pod.server.call("/start_weight_update")  # As if a sidecar had died after this call.
         set_policy(pod)
         eventually(pod.job.ready)
@@ -58,11 +67,41 @@ class TestVllm(ServerChecks):
         environment = job.environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         with Ranks(python("vllm"), "vllm_offline", 1, job.folder, **environment) as offline:
             offline.start(job.next_version()[1])
+            assert offline.generate(PROMPT, 3) == [[]]
             for _ in range(2):
                 version, _ = job.publish()
                 offline.install(version)
                 job.client.wait(version, 180, min_replicas=2)
                 assert offline.generate(PROMPT, 3) == [pod.server.generate(3).tokens]
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("model", ["qwen3", "qwen3_moe"])
+def test_all_data_parallel_engines_answer_for_an_install(model):
+    """A dense model's engines are replicas of their own. Those of experts are one."""
+
+    def whole():
+        return [rank[WHOLE] for rank in server.call("/collective_rpc", method=STATE)["results"]]
+
+    flags = ["--tensor-parallel-size=1", "--data-parallel-size=2", "--api-server-count=1"]
+    with new_job() as job:
+        job.trainer.start(model)
+        with Vllm(job.next_version()[1], job, flags=flags) as server:
+            driver, policy = drivers.make("vllm", f"http://127.0.0.1:{server.port}"), Policy()
+            server.wait_until_up()
+            driver.install(Commit(version=job.publish()[0]), policy, 180)
+            server.call("/collective_rpc", method="refuse_next_install", args=["0"])
+            commit = Commit(version=job.publish()[0])
+            with pytest.raises(InstallFailed, match="refused this install") as caught:
+                driver.install(commit, policy, 180)
+            assert not isinstance(caught.value, StillServing)
+            assert (whole(), server.call("/is_paused", "GET")) == ([False] * 2, {"is_paused": True})
+            if model in EXPERTS:
+                server.call("/resume")
+                server.assert_refuses("refitted: default")
+            driver.install(commit, policy, 180)
+            assert (whole(), server.call("/is_paused", "GET")) == ([True] * 2, {"is_paused": False})
+            job.wait_until("serving", commit.version)
 
 
 @pytest.mark.timeout(1200)

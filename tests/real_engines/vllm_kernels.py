@@ -74,6 +74,17 @@ class Worker(CPUWorker):
     def installed_version(self):
         return self.weight_transfer_engine.engine.version()
 
+    def refuse_next_install(self, data_parallel_index):
+        """That engine fails before it writes. It takes the version up, as its peers wait for it."""
+        installer = self.weight_transfer_engine.engine._ranks[""]._installer
+
+        def fail(*_):
+            del installer.check
+            raise MemoryError("The test refused this install.")
+
+        if self.parallel_config.data_parallel_index == int(data_parallel_index):
+            installer.check = fail
+
     def break_next_install(self, rank):
         def fail():
             del model.process_weights_after_loading

@@ -15,7 +15,7 @@ class Vllm(Server):
         "--middleware=kuberefit.engines.middleware.PrivateDevRoutes",
     )
     status_route, flush_route = "/is_sleeping", "/reset_prefix_cache"
-    in_place = RELEASE >= (0, 35)
+    in_place = says_why = RELEASE >= (0, 35)
 
     def flags(self, folder):
         return [

@@ -129,11 +129,16 @@ def test_nemo_rls_workers_meet_with_no_address_given_and_leave_their_loop_free(m
 
     def connect(policies, rollouts):
         metadata = [dict(each.prepare(), rank=0) for each in (*policies, *rollouts)]
+        assert {Address.parse(note["rendezvous"]).access for note in metadata} == {Access.READ}
+        # The policy workers' process group, whose first rank comes first here.
+        gathered = []
+        monkeypatch.setattr(nemo_rl, "together", lambda work: gathered.append(work()) or gathered)
         sizes = {"train_world_size": 2, "rollout_world_size": len(rollouts), "metadata": metadata}
         for rank, each in enumerate(policies):
             each.init_policy_process_group(worker_rank=rank, **sizes)
         for rank, each in enumerate(rollouts):
             each.init_rollout_process_group(rollout_rank=rank, **sizes)
+        assert Address.parse(gathered[0]["rendezvous"]).access is Access.PUBLISH
 
     async def sync(policies, rollouts, step):
         loop, loop_ran = asyncio.get_running_loop(), threading.Event()

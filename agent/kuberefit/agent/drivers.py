@@ -1,7 +1,7 @@
 """Pauses an engine, has it install a version and resumes it, over HTTP, from the sidecar.
 
-An engine that may hold a part of a version must stay paused. So after a failure it is resumed only
-if the update was never sent, or if the plugin's error says UNTOUCHED.
+An engine that holds a part of a version stays paused, so that its requests outlast the repair.
+After a failure its ranks are asked whether it does, since a sidecar that restarts cannot know.
 """
 
 import hmac
@@ -18,7 +18,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from kuberefit.agent.jobs import Driver, StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS, UNTOUCHED
+from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS, STATE, WHOLE
 from kuberefit.net.protocol import is_the_model
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 
@@ -30,8 +30,12 @@ _BRIEF_SECONDS = 5.0
 _PROBE_SECONDS = 3.0
 # The ranks give up before the call does, so that the error names what they waited for.
 _RANKS_SHARE = 0.9
+# What a proxy answers for a server that is not there.
+GATEWAY_ERRORS = (502, 503, 504)
 # Every release has this route. The plugin answers it for its own load formats, and reads no disk.
 _ONE_CALL = "/update_weights_from_disk"
+# What the plugin says on each rank that answers.
+States = list[dict[str, Any]]
 
 
 class Deadline:
@@ -90,9 +94,8 @@ class Control:
             with error:
                 said = error.read(_LONGEST_ERROR).decode(errors="replace")
             cause = self._advice.get(error.code, said)
-            raise InstallFailed(
-                f"{self._who} answered {route} with {error.code}. {cause}"
-            ) from None
+            kind = Unreachable if error.code in GATEWAY_ERRORS else InstallFailed
+            raise kind(f"{self._who} answered {route} with {error.code}. {cause}") from None
         except (OSError, HTTPException, ValueError) as error:
             if isinstance(getattr(error, "reason", error), TimeoutError):
                 raise RefitTimeout(f"{self._who} did not answer {route} in time.") from None
@@ -117,32 +120,30 @@ class _HttpDriver(ABC):
 class _PausingDriver(_HttpDriver):
     """Pauses, updates and resumes. An engine that may be half-written stays paused."""
 
-    def __init__(self) -> None:
-        self._whole = True
-
     def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
-        deadline = Deadline(timeout)
-        was_whole = self._whole
+        deadline, sent = Deadline(timeout), False
         try:
             self._pause(policy, deadline)
-            self._whole = False
+            sent = True
             self._update(commit, policy, deadline)
         except RefitError as error:
-            if was_whole and UNTOUCHED in str(error):
-                self._whole = True
-            # Also after a pause that timed out, since that may yet take effect.
-            if self._whole and self._resumed() and isinstance(error, InstallFailed):
+            answered = isinstance(error, InstallFailed)
+            # An update with no answer may yet begin. So may a pause, which is therefore undone.
+            if (answered or not sent) and self._resume_if_whole() and answered:
                 raise StillServing(error) from None
             raise
-        self._whole = True
         self._resume(Deadline(max(deadline.left, _BRIEF_SECONDS)))
 
-    def _resumed(self) -> bool:
+    def _resume_if_whole(self) -> bool:
         with suppress(RefitError):
-            if not self._asleep(Deadline(_BRIEF_SECONDS)):
+            ranks = self._states(Deadline(_BRIEF_SECONDS))
+            if all(rank.get(WHOLE) and not rank.get(ASLEEP) for rank in ranks):
                 self._resume(Deadline(_BRIEF_SECONDS))
                 return True
         return False
+
+    @abstractmethod
+    def _states(self, deadline: Deadline) -> States: ...
 
     @abstractmethod
     def _pause(self, policy: Policy, deadline: Deadline) -> None: ...
@@ -164,7 +165,6 @@ class Vllm(_PausingDriver):
     """Drives vLLM through the routes of its dev mode."""
 
     def __init__(self, url: str) -> None:
-        super().__init__()
         self._engine = Control(
             "vLLM", url, {404: "Start it with VLLM_SERVER_DEV_MODE=1, or set install: Manual."}
         )
@@ -173,8 +173,11 @@ class Vllm(_PausingDriver):
         if not self._engine.get("/is_sleeping", deadline)["is_sleeping"]:
             return False
         # vLLM also calls itself asleep when it is only paused, as after an install that failed.
-        ranks = self._engine.post("/collective_rpc", deadline, method=ASLEEP)["results"]
-        return any(rank[ASLEEP] for rank in ranks)
+        return any(rank[ASLEEP] for rank in self._states(deadline))
+
+    def _states(self, deadline: Deadline) -> States:
+        states: States = self._engine.post("/collective_rpc", deadline, method=STATE)["results"]
+        return states
 
     def _pause(self, policy: Policy, deadline: Deadline) -> None:
         # Nothing runs between this and the resume, so the caches are still empty then.
@@ -196,7 +199,6 @@ class Sglang(_PausingDriver):
     """Drives SGLang. From 1.0 a whole model goes through its sessions, and all else in one call."""
 
     def __init__(self, url: str) -> None:
-        super().__init__()
         self._engine = Control("SGLang", url, {404: "Refits need SGLang 0.5.12 or later."})
         self._sessions = True
 
@@ -204,8 +206,11 @@ class Sglang(_PausingDriver):
         return self._reports(ASLEEP, deadline)
 
     def _reports(self, field: str, deadline: Deadline) -> bool:
-        ranks: list[dict[str, Any]] = self._engine.get("/server_info", deadline)["internal_states"]
-        return any(rank.get(field) for rank in ranks)
+        return any(rank.get(field) for rank in self._states(deadline))
+
+    def _states(self, deadline: Deadline) -> States:
+        states: States = self._engine.get("/server_info", deadline)["internal_states"]
+        return states
 
     def _pause(self, policy: Policy, deadline: Deadline) -> None:
         # Asked each time, since the engine's container may have restarted on another release.

@@ -1,7 +1,8 @@
 """Makes one rank of a stock engine a receiver. All the plugins build on `Engine`.
 
 The engine calls from its own thread, while captures and registrations run on ours. A failed install
-can leave a weight set half-written, and the engine must not serve until it is whole.
+can leave a weight set half-written. Such an engine, like one with dummy weights, must not serve: a
+plugin refuses requests for as long as `why_not_serving` gives a reason.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from kuberefit.engines.adapters import AdapterRecipe, AdapterSlots
 from kuberefit.engines.model import EngineModel, EngineRecipe
 from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError, UnsupportedReshard
+from kuberefit.inference.capture.configs import check_config
 from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
@@ -30,6 +32,10 @@ from kuberefit.tiles.catalog import Catalog
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_NO_WEIGHTS = (
+    "The engine has dummy weights, or a sleep has discarded its own. It refuses requests until a "
+    "version of the default weight set is installed."
+)
 _FIELDS = {"version": (int,), "timeout": (int, float), "name": (str,), "run": (str,)}
 Follow = Callable[[Sequence[str]], None]
 
@@ -56,6 +62,18 @@ class Order(NamedTuple):
         return cls(fields.get("version"), fields.get("timeout"), weight_set, fields.get("run"))
 
 
+class Outcome(NamedTuple):
+    """How an install ended, on one rank or on several."""
+
+    error: str
+    wrote: bool
+
+    @classmethod
+    def of_all(cls, ranks: Sequence["Outcome"]) -> "Outcome":
+        errors = dict.fromkeys(rank.error for rank in ranks if rank.error)
+        return cls(" | ".join(errors), any(rank.wrote for rank in ranks))
+
+
 class Engine(EngineModel):
     """A model that takes versions from its pod's agent, unless it is asleep.
 
@@ -70,8 +88,33 @@ class Engine(EngineModel):
         # How many times an install has begun to write.
         self.installs = 0
         # The sets that have been written to since they were last known to be whole on all ranks.
-        # The plugin takes a set out, and lets the engine serve only while there is none.
         self.incomplete: set[str] = set()
+        # The error of the last install that left a set so.
+        self._cause = ""
+        # The weights are dummy, or a sleep has discarded them, and no install has begun since.
+        self._blank = not initial_weights
+        # No install brings back the parameters that the trainer does not publish.
+        self._frozen_lost = not initial_weights
+
+    def conclude(self, weight_set: str, outcome: Outcome) -> None:
+        """Record how an install has ended on all the replica's ranks, so that they refuse alike."""
+        if outcome.wrote and outcome.error:
+            self.incomplete.add(weight_set)
+            self._cause = outcome.error
+        elif outcome.wrote:
+            self.incomplete.discard(weight_set)
+
+    def why_half_written(self) -> str:
+        """Name the weight sets that are half-written, and the cause. Returns "" if none is."""
+        if not self.incomplete:
+            return ""
+        names = ", ".join(sorted(name or DEFAULT_NAME for name in self.incomplete))
+        reason = f"The engine must not serve until these weight sets are refitted: {names}."
+        return f"{self._cause} {reason}".lstrip()
+
+    def why_not_serving(self) -> str:
+        """Say why requests must be refused, or return "" if the engine may serve."""
+        return self.why_half_written() or (_NO_WEIGHTS if self._blank else "")
 
     def adapters(self) -> AdapterSlots:
         """Return the engine's adapter slots. Raises UnsupportedReshard if it serves none."""
@@ -84,6 +127,7 @@ class Engine(EngineModel):
         raise UnsupportedReshard(f"This engine has no model for the weight set {DRAFT_SET}.")
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
+        self._check_frozen()
         devices = {p.device for p in self.model.parameters() if not p.is_meta}
         rendezvous = os.environ.get("KUBEREFIT_RENDEZVOUS")
 
@@ -109,6 +153,7 @@ class Engine(EngineModel):
 
     def capture(self, catalog: Catalog, weight_set: str = DEFAULT_SET) -> Installable:
         if catalog.adapter:
+            check_config(catalog, self.hf_config, self.ignore)
             slots, name = self.adapters(), weight_set or DEFAULT_NAME
             check_base = partial(self._check_base, weight_set)
             return AdapterRecipe(
@@ -120,6 +165,7 @@ class Engine(EngineModel):
                 f"the set {DRAFT_SET}, and adapters."
             )
         model = self.draft() if weight_set == DRAFT_SET else self
+        check_config(catalog, model.hf_config, model.ignore, draft=model is not self)
         return EngineRecipe(model, catalog, partial(self._note_model_write, weight_set))
 
     def update(self, order: Order) -> None:
@@ -127,6 +173,7 @@ class Engine(EngineModel):
             raise RefitError("The engine is not connected to a kuberefit agent.")
         if self._asleep:
             raise RefitError("The engine's weights are asleep. Wake them before an install.")
+        self._check_frozen()
         try:
             sets.rank(order.weight_set).update(order.version, order.timeout, order.run)
         finally:
@@ -146,6 +193,11 @@ class Engine(EngineModel):
         if rank := self._ranks.get(weight_set):
             rank.invalidate()
 
+    def note_other_load(self) -> None:
+        """Note that the engine has loaded weights by its own means, which are of no version."""
+        self._blank = self._frozen_lost = False
+        self.forget()
+
     def sleep(self, *, discards: bool = True) -> None:
         """Wait until no capture looks at the memory that the engine is about to unmap.
 
@@ -155,6 +207,7 @@ class Engine(EngineModel):
         for rank in self._ranks.values():
             rank.invalidate()
         if discards:
+            self._blank = self._frozen_lost = True
             self._lose_initial_weights()
 
     def wake(self) -> None:
@@ -171,6 +224,15 @@ class Engine(EngineModel):
     def _ranks(self) -> Mapping[str, EngineRank]:
         return {} if (sets := self._sets) is None else sets.ranks
 
+    def _check_frozen(self) -> None:
+        if self.frozen and self._frozen_lost:
+            raise UnsupportedReshard(
+                f"KUBEREFIT_FROZEN leaves {', '.join(self.frozen)} as the engine has it, but its "
+                "weights are dummy, or a sleep has discarded them. Start it from its checkpoint, "
+                "without --load-format dummy, and use only a sleep that keeps the weights. Or "
+                "publish those parameters too, and unset the variable."
+            )
+
     def _check_base(self, weight_set: str) -> None:
         if weight_set == DEFAULT_SET and not self._initial_weights:
             raise UnsupportedReshard(
@@ -181,8 +243,10 @@ class Engine(EngineModel):
 
     def _note_model_write(self, weight_set: str) -> None:
         self._note_write(weight_set)
-        if weight_set == DEFAULT_SET and self._initial_weights:
-            self._lose_initial_weights()
+        if weight_set == DEFAULT_SET:
+            self._blank = False
+            if self._initial_weights:
+                self._lose_initial_weights()
 
     def _note_write(self, weight_set: str) -> None:
         self.installs += 1

@@ -19,16 +19,16 @@ from torch import Tensor, nn
 
 from kuberefit.engines.twin import Blueprint, TensorForm, make_twin, own_parameters, stand_in
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
-from kuberefit.inference.capture import capture
+from kuberefit.inference.capture import capture, ignored_by_environment
+from kuberefit.inference.capture.addresses import addresses_kept
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.capture.weights import TensorPool
-from kuberefit.tiles.accelerators import copy_all
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
 
 Load = Callable[[Iterable[tuple[str, Tensor]]], object]
 
-# For each model, the host memory of its last rebuild, which the next one uses again.
+# For each model, the host memory of its last `replace_repacked`, which the next one uses again.
 _POOLS: WeakKeyDictionary[nn.Module, TensorPool] = WeakKeyDictionary()
 
 
@@ -48,6 +48,14 @@ class EngineModel(ABC):
         self.in_place = True
         patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
         self.frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
+        # Globs of published tensors, and of config fields, that this engine leaves out.
+        self.ignore = ignored_by_environment()
+        # The transformers config from which the engine has built the model, if it has one.
+        self.hf_config: object = None
+
+    def keeping_addresses(self) -> AbstractContextManager[None]:
+        """Put back each tensor that a reload moves, with its new values, or raise InstallFailed."""
+        return addresses_kept(self.model)
 
     @abstractmethod
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
@@ -74,48 +82,19 @@ class EngineModel(ABC):
         return None
 
 
-class Rebuild:
-    """Gives repacked modules fresh parameters in host memory, for the engine to load and process.
+def replace_repacked(model: nn.Module, blueprint: Blueprint) -> None:
+    """Give repacked modules fresh parameters in host memory, for the engine to load and process.
 
-    `finish` then copies what came of them into the old tensors, which CUDA graphs still point to.
+    Call it within `keeping_addresses`, which copies what comes of them into the old tensors.
     """
-
-    def __init__(self, model: nn.Module, blueprint: Blueprint) -> None:
-        self._old: dict[nn.Module, dict[str, Tensor]] = {}
-        pool = _POOLS.setdefault(model, TensorPool())
-        for path, module in model.named_modules():
-            live, wanted = own_parameters(module), blueprint(module)
-            changed = [name for name in wanted if not _loads_like(live.get(name), wanted[name])]
-            if changed:
-                self._old[module] = _tensors(module)
-            for name in changed:
-                like = wanted[name]
+    pool = _POOLS.setdefault(model, TensorPool())
+    for path, module in model.named_modules():
+        live = own_parameters(module)
+        for name, like in blueprint(module).items():
+            if not _loads_like(live.get(name), like):
                 data = pool.empty((path, name), like.shape, like.dtype, stride=like.stride())
-                # What the loader leaves out, such as padding, must not hold the last rebuild's.
+                # What the loader leaves out, such as padding, must not hold the last install's.
                 setattr(module, name, stand_in(like, data.zero_()))
-
-    def finish(self) -> None:
-        for module, old in self._old.items():
-            new = _tensors(module)
-            for name, tensor in old.items():
-                if name not in new or (new[name].shape, new[name].dtype) != (
-                    tensor.shape,
-                    tensor.dtype,
-                ):
-                    raise InstallFailed(
-                        f"The engine's post-load step did not remake {name} of "
-                        f"{type(module).__name__} as it did at the start."
-                    )
-            copy_all([(tensor, new[name]) for name, tensor in old.items()])
-            self._put_back(module)
-
-    def abandon(self) -> None:
-        for module in self._old:
-            self._put_back(module)
-
-    def _put_back(self, module: nn.Module) -> None:
-        for name, tensor in self._old[module].items():
-            setattr(module, name, tensor)
 
 
 def _loads_like(live: Tensor | None, wanted: Tensor) -> bool:
@@ -125,11 +104,6 @@ def _loads_like(live: Tensor | None, wanted: Tensor) -> bool:
         and isinstance(live, type(wanted))
         and hasattr(live, "weight_loader") >= hasattr(wanted, "weight_loader")
     )
-
-
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    attributes = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
-    return attributes | dict(module.named_buffers(recurse=False)) | own_parameters(module)
 
 
 @dataclass
@@ -155,7 +129,9 @@ class EngineRecipe:
         )
         load = _SwappableLoad(engine.loader(twin))
         frozen = [*engine.frozen, *engine.optional(twin)]
-        recipe = capture(twin, load, catalog, frozen=frozen, bookkeeping=engine.bookkeeping)
+        recipe = capture(
+            twin, load, catalog, frozen=frozen, ignore=engine.ignore, bookkeeping=engine.bookkeeping
+        )
         self._recipe = recipe
         self.needs, self.unused = recipe.needs, recipe.unused
         self.needed_bytes = recipe.needed_bytes
@@ -177,6 +153,9 @@ class EngineRecipe:
     def prove(self, fetch: Fetch) -> None:
         self._recipe.prove(fetch)
 
+    def check(self) -> None:
+        self._recipe.check()
+
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         return self._recipe.copies(name, box, data) if self._copies else []
 
@@ -193,7 +172,7 @@ class EngineRecipe:
 
     def _reload(self, copy: Callable[[], None], fetch: Fetch) -> None:
         engine = self._engine
-        with torch.no_grad(), engine.reloading():
+        with torch.no_grad(), engine.keeping_addresses(), engine.reloading():
             as_captured = self._copies and self._places.items() <= _places(engine.model).items()
             if as_captured:
                 self._recipe.install(copy, fetch)

@@ -24,7 +24,13 @@ def register_vllm() -> None:
     # Only a process that is to be an HTTP server has imported this.
     serving = sys.modules.get("vllm.entrypoints.openai.models.serving")
     if models := getattr(serving, "OpenAIServingModels", None):
-        models.__init__ = _naming_adapters(models.__init__)
+        models.__init__ = _extending_the_server(models.__init__)
+    # A process that has read an engine's arguments may go on to run its core, or to fork it.
+    if sys.modules.keys() & {"vllm.v1.engine.core", "vllm.engine.arg_utils"}:
+        from vllm.v1.engine.core import EngineCore
+
+        # Plugins may be loaded within a core's __init__, which calls this afterwards.
+        EngineCore._initialize_kv_caches = _gating_requests(EngineCore._initialize_kv_caches)
 
 
 def register_sglang() -> None:
@@ -33,15 +39,36 @@ def register_sglang() -> None:
     register()
 
 
-def _naming_adapters(init: Any) -> Any:
+def _takes_refits(config: Any) -> bool:
+    return getattr(getattr(config, "weight_transfer_config", None), "backend", None) == "kuberefit"
+
+
+def _extending_the_server(init: Any) -> Any:
     @wraps(init)
-    def init_and_name(models: Any, *args: Any, **kwargs: Any) -> None:
+    def init_and_extend(models: Any, *args: Any, **kwargs: Any) -> None:
         init(models, *args, **kwargs)
-        config = getattr(getattr(models, "engine_client", None), "vllm_config", None)
-        backend = getattr(getattr(config, "weight_transfer_config", None), "backend", None)
-        if backend == "kuberefit" and getattr(config, "lora_config", None):
+        config: Any = getattr(getattr(models, "engine_client", None), "vllm_config", None)
+        if not _takes_refits(config):
+            return
+        if config.parallel_config.data_parallel_size > 1:
+            from kuberefit.engines.vllm_requests import ask_every_engine
+
+            ask_every_engine(models.engine_client)
+        if config.lora_config:
             from kuberefit.engines.vllm.adapters import name_adapters
 
             name_adapters(models)
 
-    return init_and_name
+    return init_and_extend
+
+
+def _gating_requests(initialize: Any) -> Any:
+    @wraps(initialize)
+    def gate_and_initialize(core: Any, *args: Any, **kwargs: Any) -> Any:
+        if _takes_refits(core.vllm_config):
+            from kuberefit.engines.vllm_requests import RequestGate
+
+            RequestGate(core)
+        return initialize(core, *args, **kwargs)
+
+    return gate_and_initialize

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from kuberefit.frameworks.sync import Pairs
+from kuberefit.frameworks.sync import Pairs, together
 from kuberefit.frameworks.workers import Batch, Note, SyncWorker, for_engines, own_device
 
 # NeMo-RL sizes its buckets by a GPU's memory, but these batches wait in the host's.
@@ -29,20 +29,30 @@ class Transport:
         options = {"delta": False} | options
         self._worker = SyncWorker(min(bucket_size, MAX_BATCH_BYTES), **options)
         self._place: dict[str, int] = {}
+        self._proposal = self._worker.note
 
     def prepare(self) -> Note:
-        """Propose a rendezvous. A worker does not know its side yet, so every rank 0 proposes."""
+        """Propose a rendezvous. A worker does not know its side yet, so every rank 0 proposes.
+
+        NeMo-RL's driver hands each note to every worker, so its address can only read.
+        """
         first = not dist.is_initialized() or dist.get_rank() == 0
-        return self._worker.propose(_node_address) if first else self._worker.note
+        self._proposal = self._worker.propose(_node_address) if first else self._worker.note
+        return for_engines(self._proposal)
 
     def init_policy_process_group(
         self, *, worker_rank: int, train_world_size: int, metadata: Sequence[Note], **_: object
     ) -> None:
+        """Take the address to publish from the first policy worker, through their own group."""
         self._place = {"rank": worker_rank, "world_size": train_world_size}
-        self._worker.adopt(metadata[0])
+        note = metadata[0]
+        if note["rendezvous"]:
+            proposals = together(lambda: self._proposal if worker_rank == 0 else None)
+            note = next(filter(None, proposals), note)
+        self._worker.adopt(note)
 
     def init_rollout_process_group(self, *, metadata: Sequence[Note], **_: object) -> None:
-        self._worker.adopt(for_engines(metadata[0]))
+        self._worker.adopt(metadata[0])
 
     def get_target_weight_layout(self) -> None:
         """Return no layout, since every engine rank takes every tensor."""

@@ -23,6 +23,8 @@ from skyrl.backends.skyrl_train.weight_sync import control_plane, sources, weigh
 __all__ = ["enable", "main"]
 
 _WORKERS = {"fsdp": "FSDPPolicyWorkerBase", "megatron": "MegatronPolicyWorkerBase"}
+# The one that this worker has built, if any.
+_senders: list[TrainerEngine] = []
 
 
 def enable(cfg: Any, **options: Any) -> None:
@@ -31,7 +33,7 @@ def enable(cfg: Any, **options: Any) -> None:
     Args:
         cfg: The config from which the experiment is yet to be built. This call changes it.
         options: Arguments of `Publisher`, except `rank`, `world_size`, `run` and `snapshot=False`.
-            `timeout` bounds each wait and each install, in seconds.
+            `timeout` bounds what the engines take over a sync, in seconds.
     """
     check_options(options)
     _check(cfg)
@@ -100,7 +102,11 @@ def _build(
     source = source_factory(dtype, InitInfo.backend)
     client = control_plane.SkyrlWeightSyncClient(server_urls, data_parallel_size)
     info = InitInfo({"dtype": dtype, **options}, rank=rank)
-    return _SkyrlTrainerEngine.trainer_init(info, client=client, source=source)
+    # A worker that is given new engines builds another sender, beside one that is still attached.
+    while _senders:
+        _senders.pop().shutdown()
+    _senders.append(_SkyrlTrainerEngine.trainer_init(info, client=client, source=source))
+    return _senders[0]
 
 
 class _SkyrlTrainerEngine(weight_senders.SkyrlTrainerCapabilities, TrainerEngine):  # type: ignore[misc]

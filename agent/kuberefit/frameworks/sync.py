@@ -5,9 +5,13 @@ can fail goes through `together`.
 """
 
 import inspect
+import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kuberefit import arguments
+from kuberefit.agent.drivers import Deadline
 from kuberefit.client import Client, FollowedAddress
-from kuberefit.errors import RefitError, RefitTimeout
+from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.net.protocol import (
     DEFAULT_NAME,
     DEFAULT_TIMEOUT,
@@ -26,12 +31,25 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.publisher import Publisher
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
-from kuberefit.trainer.rank import resolve
+from kuberefit.trainer.launch import place
 from kuberefit.trainer.sources.shard import Shard
 from kuberefit.trainer.sources.source import Weights
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.v1.rendezvous_pb2 import Hello, View
 
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+# How long a sync waits for the replicas before it looks for one that has restarted.
+_LOOK_SECONDS = 5.0
+_TO_SIDECARS = (
+    "The job's spec leaves installs to sidecars. If the engines have none that reaches their "
+    "server, set install: Manual."
+)
+_TO_US = (
+    "The trainer installs only into the servers that its framework calls. Take any other replica "
+    "out of the job, or have sidecars install into all, with engine: vllm in the job's spec."
+)
 # Parts of the names of tensors that engines hold in float32, whatever the model's dtype.
 _WIDE = ("e_score_correction_bias", "expert_bias", "A_log")
 T = TypeVar("T")
@@ -102,6 +120,12 @@ class Sync:
         assert self._watch is not None
         return self._watch.automatic
 
+    @property
+    def timeout(self) -> float:
+        """The seconds that the engines may take over one sync. Only rank 0 knows."""
+        assert self._watch is not None
+        return arguments.seconds(self._timeout, self._watch.policy.timeout_seconds)
+
     def start(self, weights: Weights, **defaults: Any) -> None:
         """Make the Publisher. `defaults` are its arguments, which the user's options override."""
 
@@ -135,22 +159,55 @@ class Sync:
         client, watch, version = self._client, self._watch, self._version
         if client is None or watch is None:
             return
-        limit = arguments.seconds(self._timeout, watch.policy.timeout_seconds)
-        if not watch.automatic:
-            # The engines go on serving meanwhile, and a refusal comes before any pause.
-            client.wait(version, limit, state="staged", run=self._run, name=self._name)
-            commit = Commit(version=version, run=self._run)
-            commit.weight_set = arguments.weight_set(self._name)
-            commit.adapter = self._options.get("adapter") is not None
-            self._install(commit, limit)
-            return
+        deadline = Deadline(self.timeout)
+        wait = partial(client.wait, version, run=self._run, name=self._name)
         try:
-            client.wait(version, limit, run=self._run, name=self._name)
+            if watch.automatic:
+                wait(deadline.left)
+            else:
+                self._install_everywhere(client, wait, deadline)
         except RefitTimeout as error:
-            raise RefitTimeout(
-                f"{error} The job's spec leaves installs to sidecars. If the engines have none "
-                "that reaches their server, set install: Manual."
-            ) from None
+            raise RefitTimeout(f"{error} {_TO_SIDECARS if watch.automatic else _TO_US}") from None
+
+    def _install_everywhere(
+        self, client: Client, wait: Callable[..., object], deadline: Deadline
+    ) -> None:
+        """Have the framework's servers install, and return once every live replica serves."""
+        commit = Commit(version=self._version, run=self._run)
+        commit.weight_set = arguments.weight_set(self._name)
+        commit.adapter = self._options.get("adapter") is not None
+
+        def install() -> None:
+            # The engines go on serving meanwhile, and a refusal comes before any pause.
+            wait(deadline.left, state="staged")
+            self._install(commit, deadline.left)
+
+        until_reached(install, deadline)
+        while deadline.left > _LOOK_SECONDS:
+            with suppress(RefitTimeout):
+                wait(_LOOK_SECONDS)
+                return
+            # A server that has restarted since the install needs another.
+            job = client.status()
+            replicas = job.weight_sets.get(self._name, job).replicas
+            if any(replica.version is None for replica in replicas):
+                until_reached(install, deadline)
+        wait(deadline.left)
+
+
+def until_reached(call: Callable[[], T], deadline: Deadline) -> T:
+    """Make a call again for as long as its server is away, as it is while it restarts."""
+    warned = False
+    while True:
+        try:
+            return call()
+        except Unreachable as error:
+            if deadline.left < 2 * _RETRY_SECONDS:
+                raise
+            if not warned:
+                warned = True
+                log.warning("%s. Trying again for %.0f s.", str(error).rstrip("."), deadline.left)
+        time.sleep(_RETRY_SECONDS)
 
 
 class _PolicyWatch:
@@ -193,8 +250,7 @@ class SplitPublisher:
     """
 
     def __init__(self, **options: Any) -> None:
-        place = resolve(options.get("rank"), options.get("world_size"), run="")
-        self._rank, self._world_size, _ = place
+        self._rank, self._world_size = place(options.get("rank"), options.get("world_size"))
         self._pairs: Pairs = ()
         self.publisher = Publisher(self._parts, **options)
 

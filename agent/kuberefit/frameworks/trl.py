@@ -11,7 +11,7 @@ from kuberefit.agent.drivers import Control, Deadline, Vllm
 from kuberefit.client import Client
 from kuberefit.engines.releases import check_release
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.frameworks.sync import Sync, check_options, narrowed, together
+from kuberefit.frameworks.sync import Sync, check_options, narrowed, together, until_reached
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_TIMEOUT
 from kuberefit.trainer.sources.wrappers import innermost
 from kuberefit.v1.fleet_pb2 import Commit, Policy
@@ -35,7 +35,7 @@ def enable(**options: Any) -> None:
 
     Args:
         options: Arguments of `Publisher`, except `rank`, `world_size`, `run` and `snapshot=False`.
-            `timeout` bounds each wait and each install, in seconds.
+            `timeout` bounds what the engines take over a sync, in seconds.
     """
     check_options(options)
 
@@ -95,8 +95,11 @@ class _ServerSync:
         if self._options.get("adapter") is not None:
             client.model = self._options.get("name", DEFAULT_NAME)
         server = Control("vLLM", client.base_url, {})
+        deadline = Deadline(self._options.get("timeout") or DEFAULT_TIMEOUT)
         try:
-            answer = server.get("/server_info?config_format=json", Deadline(DEFAULT_TIMEOUT))
+            answer = until_reached(
+                lambda: server.get("/server_info?config_format=json", deadline), deadline
+            )
         except InstallFailed as error:
             log.warning("Without dtype=, the weights go out in the trainer's dtype. %s", error)
             return None

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 import vllm
 
-from kuberefit.agent.drivers import order
+from kuberefit.agent.drivers import GATEWAY_ERRORS, Deadline, order
 from kuberefit.engines.plugins import register_vllm
-from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.frameworks.sync import Sync, part_of, together
+from kuberefit.errors import InstallFailed, RefitError, Unreachable
+from kuberefit.frameworks.sync import Sync, part_of, together, until_reached
 from kuberefit.net.protocol import is_the_model
 from kuberefit.trainer.sources.shard import Shard
 from kuberefit.trainer.sources.source import Weights
@@ -41,7 +41,7 @@ class InitInfo(TrainerInitInfo):  # type: ignore[misc]
     Attributes:
         rank: This process's rank in the default process group.
         options: Arguments of `Publisher`, except `rank`, `world_size`, `run` and `snapshot=False`.
-            `timeout` bounds each wait and each install, in seconds.
+            `timeout` bounds what the engines take over a sync, in seconds.
     """
 
     backend: ClassVar[str] = "kuberefit"
@@ -84,7 +84,8 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
     def _init_engines(self) -> None:
         """Tell the engines to connect, unless sidecars install: the routes may then be closed."""
         if self.is_sender and not self._sync.automatic:
-            _call(self.client.init_weight_transfer_engine, {})
+            connect = partial(_call, self.client.init_weight_transfer_engine, {})
+            until_reached(connect, Deadline(self._sync.timeout))
 
     def _install(self, commit: Commit, timeout: float) -> None:
         _call(self.client.start_weight_update)
@@ -108,8 +109,12 @@ def _call(method: Callable[..., object], *arguments: object) -> None:
         method(*arguments)
     except Exception as error:
         # vLLM's HTTP client leaves the server's own words out of its error.
-        said = getattr(getattr(error, "response", None), "text", "")
-        raise InstallFailed(f"vLLM's {method.__name__} failed: {error} {said}".strip()) from error
+        response = getattr(error, "response", None)
+        said = f"vLLM's {method.__name__} failed: {error} {getattr(response, 'text', '')}".strip()
+        # The errors of `requests` are OSErrors.
+        unanswered = isinstance(error, OSError) and response is None
+        away = unanswered or getattr(response, "status_code", None) in GATEWAY_ERRORS
+        raise (Unreachable if away else InstallFailed)(said) from error
 
 
 def _weights_of(source: Any, rank: int) -> Weights:

@@ -43,9 +43,13 @@ class Note(TypedDict):
 
 def for_engines(note: Note) -> Note:
     """Copy a note for the engines' side, with an address that can neither publish nor steer."""
+    return _limited(note, Access.READ)
+
+
+def _limited(note: Note, access: Access) -> Note:
     rendezvous = note["rendezvous"]
     if rendezvous and isinstance(address := locate(rendezvous), Address):
-        rendezvous = address.limited_to(Access.READ).reveal()
+        rendezvous = address.limited_to(access).reveal()
     return Note(rendezvous=rendezvous, run=note["run"], version=note["version"])
 
 
@@ -70,13 +74,13 @@ class SyncWorker:
         self._stream: TensorStream | None = None
 
     def propose(self, host: Callable[[], str]) -> Note:
-        """Return this worker's note. If it finds no rendezvous, it starts one at `host()`."""
+        """Return a note for the trainer's ranks. With no rendezvous, start one at `host()`."""
         try:
             locate(self.note["rendezvous"])
         except Unreachable:
             self._hosted = Rendezvous(host=host())
             self.note["rendezvous"] = self._hosted.address
-        return self.note
+        return _limited(self.note, Access.PUBLISH)
 
     def adopt(self, note: Note) -> None:
         if note["run"] != self.note["run"]:
@@ -237,6 +241,9 @@ class _EveryTensor:
 
     def prove(self, fetch: Fetch) -> None:
         """Check nothing, since the framework's loader cannot be seen from here."""
+
+    def check(self) -> None:
+        pass
 
     def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
         return []

@@ -3,10 +3,13 @@
 # The strings that a sidecar's driver and an engine's plugin agree on. They are here, where nothing
 # is imported, because SGLang and verl load our hooks in every process, in use or not.
 NAME = "kuberefit"
-# Begins an error after which the engine may serve again. A driver reads only the start of one.
+# Begins an error after which a caller that installs by hand may resume the engine.
 UNTOUCHED = "The engine kept the weights it had."
-# A method of vLLM's workers, and a field of SGLang's internal state.
+# A method of vLLM's workers. Its answer, like SGLang's internal state, has the next two fields.
+STATE = "kuberefit_state"
 ASLEEP = "kuberefit_asleep"
+# No weight set is half-written on any of the engine's ranks.
+WHOLE = "kuberefit_whole"
 # Asks SGLang, which has no such mode, to pause once the running requests have finished.
 DRAIN = "kuberefit-drain"
 # A field of SGLang's internal state, true on a release that has no sessions for plugins.

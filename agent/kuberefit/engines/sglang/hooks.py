@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kuberefit.engines.sglang import releases
+from kuberefit.engines.sglang import releases, requests
 from kuberefit.errors import RefitError
-from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS
+from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS, WHOLE
 
 if TYPE_CHECKING:
     from kuberefit.engines.sglang.plugin import SglangEngine
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Hook = Callable[..., Any]
 
 _WEIGHTS = "weights"
+# Where else SGLang takes weights from, beside the disk.
+_SOURCES = "tensor", "distributed", "ipc"
 
 # A scheduler has a process to itself.
 _engine: SglangEngine | None = None
@@ -28,7 +30,7 @@ _missing: list[str] = []
 
 # Fields of the scheduler's internal state.
 _ADAPTERS = "kuberefit_adapters"
-_WHY_PAUSED = "kuberefit_why_paused"
+_WHY_HALF_WRITTEN = "kuberefit_why_half_written"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _ONE_WORKER = "inFlight: Wait needs --tokenizer-worker-num 1."
 
@@ -37,6 +39,7 @@ def hooks() -> dict[str, Hook]:
     updates = releases.updates_class()
     sessions: dict[str, Hook] = {
         f"{updates}.begin_weight_update": _begin_session,
+        f"{updates}.plugin_weight_update": _update_in_session,
         f"{releases.UPDATER}.end_weight_update": _process,
         f"{updates}.end_weight_update": _end_session,
     }
@@ -46,10 +49,15 @@ def hooks() -> dict[str, Hook]:
         f"{releases.SCHEDULER}.__init__": _start_scheduler,
         f"{releases.SCHEDULER}.get_internal_state": _internal_state,
         f"{releases.SCHEDULER}.unload_lora_adapter": _unload_adapter,
+        f"{releases.SCHEDULER}.process_input_requests": _take_requests,
+        f"{releases.SCHEDULER}._add_request_to_queue": _queue_request,
+        f"{releases.SCHEDULER}.continue_generation": _continue,
         f"{updates}.update_weights_from_disk": _install,
+        **{f"{updates}.update_weights_from_{source}": _load_otherwise for source in _SOURCES},
         f"{updates}.release_memory_occupation": _release_memory,
         f"{updates}.resume_memory_occupation": _resume_memory,
         **(sessions if releases.has_sessions() else {}),
+        f"{_TOKENIZER}.__init__": _start_tokenizer,
         f"{_TOKENIZER}.pause_generation": _pause,
         f"{_TOKENIZER}.update_weights_from_disk": _update,
         f"{_TOKENIZER}._update_model_path_info": _note_path,
@@ -127,9 +135,11 @@ def _internal_state(original: Hook, self: Any, request: Any) -> Any:
         answer.internal_state.update(
             {
                 ASLEEP: bool(releases.released_memory(self)),
-                NO_SESSIONS: not releases.has_sessions(),
+                WHOLE: _engine.whole,
+                # Only the answer to one call is for all the stages of a pipeline.
+                NO_SESSIONS: not releases.has_sessions() or _engine.has_stages,
                 _ADAPTERS: _engine.adapter_ids,
-                _WHY_PAUSED: _engine.why_paused(),
+                _WHY_HALF_WRITTEN: _engine.why_half_written(),
             }
         )
     return answer
@@ -142,9 +152,35 @@ def _unload_adapter(original: Hook, self: Any, request: Any) -> Any:
     return answer
 
 
+def _take_requests(original: Hook, self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    # The batch that had the last install has been passed on by now, so no stage waits for this one.
+    if _engine is not None and batch:
+        _engine.hear_other_stages()
+    return original(self, batch, *args, **kwargs)
+
+
+def _queue_request(original: Hook, self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    reason = "" if _engine is None else _engine.why_not_serving()
+    if not (reason and requests.refuse(self, request, reason)):
+        original(self, request, *args, **kwargs)
+
+
+def _continue(original: Hook, self: Any, request: Any) -> Any:
+    if _engine is not None and _engine.why_not_serving():
+        requests.abort_all(self)
+    return original(self, request)
+
+
+def _load_otherwise(original: Hook, self: Any, request: Any) -> Any:
+    answer = original(self, request)
+    if _engine is not None and answer.success:
+        _engine.note_other_load()
+    return answer
+
+
 def _install(original: Hook, self: Any, request: Any) -> Any:
     if request.load_format != NAME:
-        return original(self, request)
+        return _load_otherwise(original, self, request)
     from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqOutput
 
     error = f"SGLang takes no refits. Start it with --custom-weight-loader {NAME}."
@@ -179,10 +215,15 @@ def _resume_memory(original: Hook, self: Any, request: Any) -> Any:
 def _begin_session(original: Hook, self: Any, request: Any) -> Any:
     if _engine is None or request.selector == "draft":
         return original(self, request)
-    with _engine.loadable():
-        answer = original(self, request)
-    if answer.success:
-        _engine.begin_session()
+    return _engine.begin_session(lambda: original(self, request))
+
+
+def _update_in_session(original: Hook, self: Any, request: Any) -> Any:
+    if request.handler != NAME:
+        return _load_otherwise(original, self, request)
+    answer = original(self, request)
+    if _engine is not None and not answer.success:
+        _engine.fail_session()  # Another rank has failed, or the cache was not flushed.
     return answer
 
 
@@ -196,13 +237,18 @@ def _end_session(original: Hook, self: Any, request: Any) -> Any:
     answer = original(self, request)
     if _engine is None:
         return answer
-    refitted = _engine.end_session(whole=answer.success)
-    if refitted and (reason := _engine.why_paused()):
+    if reason := _engine.end_session("" if answer.success else answer.message):
         return type(answer)(success=False, message=reason)
     return answer
 
 
 # In the tokenizer process
+
+
+def _start_tokenizer(original: Hook, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if _enabled() and releases.setting("load_format") == "dummy":
+        requests.skip_warm_up_requests()
 
 
 async def _pause(original: Hook, self: Any, request: Any) -> None:
@@ -225,7 +271,7 @@ async def _update(original: Hook, self: Any, request: Any, *args: Any, **kwargs:
             await self.lora_registry.register(reference(name, lora_id))
         # Once it is unloaded, SGLang must not look for it on disk.
         self.lora_ref_cache.pop(name, None)
-    return (False, state[_WHY_PAUSED], 0) if state[_WHY_PAUSED] else answer
+    return (False, reason, 0) if (reason := state[_WHY_HALF_WRITTEN]) else answer
 
 
 def _note_path(original: Hook, self: Any, path: str, load_format: str) -> None:

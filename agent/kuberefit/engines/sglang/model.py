@@ -1,8 +1,9 @@
 """The models of an SGLang scheduler, the target and the draft, as their loaders must see them."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import Tensor, nn
 
 from kuberefit.engines.base import parameters_of
-from kuberefit.engines.model import EngineModel, Load, Rebuild
+from kuberefit.engines.model import EngineModel, Load, replace_repacked
 from kuberefit.engines.sglang import releases
-from kuberefit.engines.twin import blank, own_parameters, substituted
+from kuberefit.engines.twin import TensorForm, blank, own_parameters, substituted
+from kuberefit.inference.capture.trace import is_plain
 
 _BLUEPRINT = "_kuberefit_blueprint"
 _UNSET_SCALE = -1.0
@@ -39,6 +41,14 @@ class SglangModel(EngineModel):
     def __init__(self, runner: Any, **options: Any) -> None:
         super().__init__(runner.model, **options)
         self.runner = runner
+        self.hf_config = config = runner.model_config.hf_config
+        # SGLang sets this for some models, to choose among all the groups of experts.
+        if getattr(config, "topk_group", 0) == getattr(config, "n_group", None):
+            self.ignore += ("config.topk_group",)
+        methods = (getattr(module, "quant_method", None) for module in self.model.modules())
+        for method in {id(each): each for each in methods if each is not None}.values():
+            step = method.process_weights_after_loading
+            method.process_weights_after_loading = partial(_process_in_place, step)
         if has_dummy_weights(runner):
             # Most trainers publish no cache scales, so these must not stay random.
             for name in parameters_of(self.model, BaseKVCacheMethod):
@@ -62,22 +72,13 @@ class SglangModel(EngineModel):
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        rebuild = None
-        with self.loadable():
-            try:
-                with releases.reloading(self.runner):
-                    rebuild = self.rebuild()
-                    yield
-                if rebuild is not None:
-                    rebuild.finish()
-            except BaseException:
-                if rebuild is not None:
-                    rebuild.abandon()
-                raise
+        with self.loadable(), releases.reloading(self.runner):
+            self.rebuild()
+            yield
 
-    def rebuild(self) -> Rebuild | None:
-        needless = releases.quantises_in_its_loader(self.model)
-        return None if needless else Rebuild(self.model, self.blueprint)
+    def rebuild(self) -> None:
+        if not releases.quantises_in_its_loader(self.model):
+            replace_repacked(self.model, self.blueprint)
 
     @contextmanager
     def loadable(self) -> Iterator[None]:
@@ -111,6 +112,22 @@ class SglangDraft(SglangModel):
         vars(hollow).update(_parameters=parameters, _modules={}, quant_method=None)
         vars(hollow).pop(_BLUEPRINT, None)
         return hollow
+
+
+def _process_in_place(step: Callable[[nn.Module], None], module: nn.Module) -> None:
+    """Run one module's post-load step, and give its parameters their memory back at once.
+
+    If that waited for the end of the install, a step that moves every weight, as DeepGEMM's
+    requantisation does, would need room on the GPU for a second model.
+    """
+    before = [(parameter, parameter.data) for parameter in own_parameters(module).values()]
+    step(module)
+    owned = {_memory(old) for _, old in before if is_plain(old)}
+    for parameter, old in before:
+        new = parameter.data
+        alike = TensorForm.of(new) == TensorForm.of(old) and new.device == old.device
+        if alike and is_plain(new) and _memory(new) not in owned:
+            parameter.data = old.copy_(new)
 
 
 def _memory(tensor: Tensor) -> tuple[torch.device, int]:

@@ -6,7 +6,7 @@ can also come within one of SGLang's own sessions, through the handler "kuberefi
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -15,12 +15,13 @@ import torch
 from sglang.srt.distributed.parallel_state import get_world_group
 from torch import Tensor
 
-from kuberefit.engines.base import Engine, Order, configured_url, server_name
-from kuberefit.engines.model import Rebuild
+from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name
 from kuberefit.engines.sglang import releases
 from kuberefit.engines.sglang.adapters import SglangAdapters
 from kuberefit.engines.sglang.model import TOKEN_MAPS, SglangDraft, SglangModel, has_dummy_weights
+from kuberefit.engines.sglang.stages import StageOutcomes
 from kuberefit.errors import RefitError, UnsupportedReshard
+from kuberefit.inference.capture.addresses import Addresses
 from kuberefit.inference.capture.recipe import Installable
 from kuberefit.net import UNTOUCHED
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
@@ -38,10 +39,12 @@ _NOT_IN_A_SESSION = (
 class _WeightUpdate:
     """One of SGLang's sessions. It unpacks the weights at its start, and repacks at its end."""
 
-    rebuild: Rebuild | None = None
+    addresses: Addresses
     loaded: bool = False
     # Whether its refit succeeded on this rank. None if it has had none.
     succeeded: bool | None = None
+    # It has had weights from elsewhere.
+    loaded_otherwise: bool = False
 
 
 class SglangEngine(SglangModel, Engine):
@@ -55,6 +58,9 @@ class SglangEngine(SglangModel, Engine):
         manager = getattr(runner, "lora_manager", None)
         self._adapters = None if manager is None else SglangAdapters(manager)
         self._session: _WeightUpdate | None = None
+        self._stages = StageOutcomes() if releases.setting("pp_size") > 1 else None
+        # The set of the last install, until the other stages' outcomes of it have been read.
+        self._unheard: str | None = None
 
     def start(self) -> None:
         if releases.setting("dp_size") > 1:
@@ -128,12 +134,31 @@ class SglangEngine(SglangModel, Engine):
             del self.adapters().ids[name]
             self.forget(DEFAULT_SET if name == DEFAULT_NAME else name)
 
-    def why_paused(self) -> str:
-        """Say why the engine must stay paused, or return "" if it may serve."""
-        if not self.incomplete:
-            return ""
-        names = ", ".join(sorted(name or DEFAULT_NAME for name in self.incomplete))
-        return f"The engine must stay paused until an install of {names} succeeds."
+    @property
+    def has_stages(self) -> bool:
+        return self._stages is not None
+
+    @property
+    def whole(self) -> bool:
+        """Whether no set is half-written, and no session has unpacked the weights."""
+        return not self.why_half_written() and self._session is None
+
+    def note_other_load(self) -> None:
+        super().note_other_load()
+        if self._session is not None:
+            self._session.loaded_otherwise = True
+
+    def _conclude_stage(self, weight_set: str, outcome: Outcome) -> None:
+        """Record how an install has ended in this pipeline stage, and tell any others."""
+        self.conclude(weight_set, outcome)
+        if self._stages is not None:
+            self._stages.post(outcome)
+            self._unheard = weight_set
+
+    def hear_other_stages(self) -> None:
+        weight_set, self._unheard = self._unheard, None
+        if weight_set is not None and self._stages is not None:
+            self.conclude(weight_set, Outcome.of_all(self._stages.collect()))
 
     # In one call
 
@@ -150,24 +175,35 @@ class SglangEngine(SglangModel, Engine):
         except Exception as cause:  # It would end the scheduler.
             log.exception("The install failed.")
             error = f"{type(cause).__name__}: {cause}"
-        outcomes = releases.gather(self.scheduler, (error, self.installs > installs))
-        error = " | ".join(dict.fromkeys(error for error, _ in outcomes if error))
-        if any(wrote for _, wrote in outcomes):
-            self.incomplete.add(order.weight_set)
-            if not error and flush_cache and not releases.flush_cache(self.scheduler):
-                error = "The cache cannot be flushed while requests run. Pause with mode retract."
-            if not error:
-                self.incomplete.discard(order.weight_set)
-                releases.label(self.scheduler, label)
-        all_heard = len(outcomes) == get_world_group().world_size
-        if error and all_heard and not self.incomplete and self._session is None:
+        own = Outcome(error, self.installs > installs)
+        error, wrote = Outcome.of_all(releases.gather(self.scheduler, own))
+        if wrote and not error and flush_cache and not releases.flush_cache(self.scheduler):
+            error = "The cache cannot be flushed while requests run. Pause with mode retract."
+        if wrote and not error:
+            releases.label(self.scheduler, label)
+        self._conclude_stage(order.weight_set, Outcome(error, wrote))
+        if error and not self.has_stages and self.whole:
             return f"{UNTOUCHED} {error}"
         return error
 
     # In a session
 
-    def begin_session(self) -> None:
-        self._session = _WeightUpdate()
+    def begin_session(self, unpack: Callable[[], Any]) -> Any:
+        """Have SGLang open a session with `unpack`, and return its answer."""
+        addresses = Addresses(self.model)
+        with self.loadable():
+            answer = unpack()
+        if answer.success:
+            self._session = _WeightUpdate(addresses)
+        return answer
+
+    def fail_session(self) -> None:
+        if self._session is not None:
+            self._session.succeeded = False
+
+    def keeping_addresses(self) -> AbstractContextManager[None]:
+        """Leave it to `process` while a session is open, since that runs the post-load step."""
+        return super().keeping_addresses() if self._session is None else nullcontext()
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
@@ -177,7 +213,8 @@ class SglangEngine(SglangModel, Engine):
             return
         with self.loadable():
             if not session.loaded:
-                session.loaded, session.rebuild = True, self.rebuild()
+                session.loaded = True
+                self.rebuild()
             yield
 
     def handle(self, context: Any, payload: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
@@ -203,33 +240,34 @@ class SglangEngine(SglangModel, Engine):
 
     def process(self, post_load: Callable[[], str | None]) -> str | None:
         """Run SGLang's post-load step. Returns why the weights are not whole, if they are not."""
-        if (session := self._session) is None:
+        session = self._session
+        if session is None or (session.succeeded is None and session.loaded_otherwise):
             return post_load()
-        rebuild = session.rebuild
-        error: str | None = "The refit failed, so the engine must not serve until one succeeds."
+        error: str | None = "The refit has failed."
         try:
             if session.succeeded is not False:
                 with self.loadable():
                     error = post_load()
-            if rebuild is not None and error is None:
-                rebuild.finish()
+            if error is None:
+                session.addresses.restore()
         except Exception as cause:
             # An exception would end the scheduler, and a later refit can still repair the model.
             error = f"{type(cause).__name__}: {cause}"
-        if error is not None and rebuild is not None:
-            rebuild.abandon()
+        if error is not None:
+            session.addresses.abandon()
         return error
 
-    def end_session(self, *, whole: bool) -> bool:
-        """Close the session, and tell if it was a refit. `whole` means that no rank has failed."""
+    def end_session(self, error: str) -> str:
+        """Close the session, given its ranks' errors. Returns any other reason to fail it."""
         session, self._session = self._session, None
         if session is None:
-            return False
-        if whole and session.succeeded:
-            self.incomplete.discard(DEFAULT_SET)
-            return True
-        # A session with no refit may have loaded other weights, or processed these a second time.
-        self.forget()
-        if session.succeeded is not None:
+            return ""
+        if session.succeeded is None and session.loaded_otherwise:
+            return ""
+        # Ending a session that has loaded nothing processes the weights a second time.
+        cause = error or ("" if session.succeeded else "A session has ended with no refit.")
+        if cause:
+            self.forget()
             self._note_model_write(DEFAULT_SET)
-        return False
+        self._conclude_stage(DEFAULT_SET, Outcome(cause, wrote=True))
+        return "" if error else self.why_half_written()

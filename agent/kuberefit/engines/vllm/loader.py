@@ -51,10 +51,14 @@ class VllmModel(EngineModel):
         super().__init__(model, **options)
         self.in_place = releases.reloads_in_place(model)
         self._config, self._model_config, self._device = config, model_config, device
+        self.hf_config = model_config.hf_config
+        if model_config.disable_sliding_window:
+            self.ignore += ("config.*sliding_window",)
         self._direct_writes = _DirectWrites(model)
         # Where the worker keeps its balancer of experts, if it has one.
         self.balancer: Callable[[], Any] = lambda: None
-        if load_config.load_format == "dummy":
+        self._dummy = load_config.load_format == "dummy"
+        if self._dummy:
             _unset_cache_scales(model)
 
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
@@ -77,7 +81,7 @@ class VllmModel(EngineModel):
         return lambda weights: model.load_weights(pair for pair in weights if not unused(pair[0]))
 
     def optional(self, twin: nn.Module) -> Sequence[str]:
-        preserved = releases.preserved_parameters(self._model_config)
+        preserved = () if self._dummy else releases.preserved_parameters(self._model_config)
         return [*parameters_of(twin, BaseKVCacheMethod), *preserved, *_SCALES, *_EXPERT_MAPS]
 
     def start_reload(self) -> None:
@@ -93,7 +97,6 @@ class VllmModel(EngineModel):
             set_current_vllm_config(self._config),
             set_default_torch_dtype(self._model_config.dtype),
             releases.buffers_kept(self.model),
-            releases.derived_tensors_kept(self.model),
         ):
             try:
                 self.start_reload()

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,14 +16,15 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kuberefit.engines.base import Engine, Order, configured_url, server_name, vllm_url
+from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name, vllm_url
 from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, MERGE, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
+from kuberefit.engines.vllm_requests import REFUSAL, VERSIONS
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard
-from kuberefit.net import ASLEEP, UNTOUCHED
-from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
+from kuberefit.net import ASLEEP, STATE, UNTOUCHED, WHOLE
+from kuberefit.net.protocol import DEFAULT_SET, DRAFT_SET
 
 log = logging.getLogger(__name__)
 
@@ -95,15 +96,6 @@ class VllmEngine(VllmModel, Engine):
         releases.restore_logit_order(self.model)
 
 
-class _RankResult(NamedTuple):
-    """How a session ended on one rank."""
-
-    errors: list[str]
-    # The version that it holds of each set whose update has succeeded in this session.
-    versions: dict[str, int | None]
-    incomplete: set[str]
-
-
 class Plugin(WeightTransferEngine):  # type: ignore[misc]
     """vLLM's backend. `update_weights` does all the work, so no forward pass can interrupt it."""
 
@@ -113,8 +105,10 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._config = worker.vllm_config
         self.engine = VllmEngine(self.model, self._config, worker.device, worker.model_runner)
         self._sleeping: set[str] = set()
-        # For each set that this session has named, the error of its last update, or "".
+        # For each set that this session has named, any rank's error in its last update, or "".
         self._errors: dict[str | None, str] = {}
+        # The version that was last written of each set. A failure before a write leaves it.
+        self._versions: dict[str, int | None] = {}
         # The set of an update that names none.
         self._session_set = DEFAULT_SET
         releases.route_updates(worker, self)
@@ -128,10 +122,11 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._around("finish_weight_update", self._finish)
         self._around("sleep", self._sleep)
         self._around("wake_up", self._wake_up)
-        setattr(self._worker, ASLEEP, lambda: {ASLEEP: bool(self._sleeping)})
+        self._around("reload_weights", self._reload_weights)
+        setattr(worker, STATE, self._state)
         setattr(worker, ADAPTERS, lambda: self.engine.adapter_names)
         # For vLLM's /ready. Its own answer would count a session that has written nothing.
-        worker.has_incomplete_weight_update = lambda: bool(self.engine.incomplete)
+        worker.has_incomplete_weight_update = lambda: bool(self.engine.why_not_serving())
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> None:
         pass
@@ -143,7 +138,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._errors = {}
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        weight_set, error = None, ""
+        weight_set, error, installs = None, "", self.engine.installs
         try:
             order = Order.parse({"name": self._session_set, **update_info})
             weight_set = order.weight_set
@@ -151,8 +146,13 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         except Exception as cause:
             log.exception("The refit failed on this rank")
             error = f"Rank {get_world_group().rank}: {type(cause).__name__}: {cause}"
+        outcome = _among_ranks(Outcome(error, self.engine.installs > installs))
         self._errors.pop(None, None)
-        self._errors[weight_set] = error
+        self._errors[weight_set] = outcome.error
+        if weight_set is not None:
+            self.engine.conclude(weight_set, outcome)
+            if outcome.wrote:
+                self._versions[weight_set] = self.engine.version(weight_set)
 
     def receive_weights(self, update_info: Order) -> None:
         if (balancer := self.engine.balancer()) is not None:
@@ -160,20 +160,19 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self.engine.update(update_info)
 
     def finish_weight_update(self) -> None:
-        groups = [get_tp_group(), get_pcp_group(), get_pp_group()]
-        results = [self._result()]
-        for group in groups:
-            results = _gather(results, group)
-        whole = {
-            weight_set
-            for weight_set, version in results[0].versions.items()
-            if version is not None and all(r.versions.get(weight_set) == version for r in results)
-        }
-        self.engine.incomplete -= whole
         # vLLM stops reading the ranks' answers at the first error, and would take the unread
-        # ones for answers to its next calls. So only the last rank raises.
-        if all(group.is_last_rank for group in groups):
-            _raise_failure(results, whole)
+        # ones for answers to its next calls. So only the last rank of each engine raises.
+        if not all(
+            group.is_last_rank for group in (get_tp_group(), get_pcp_group(), get_pp_group())
+        ):
+            return
+        error = next(filter(None, self._errors.values()), "")
+        if half_written := self.engine.why_half_written():
+            raise InstallFailed(
+                half_written if error in half_written else f"{error} {half_written}"
+            )
+        if error:
+            raise RefitError(f"{UNTOUCHED} {error}")
 
     def shutdown(self) -> None:
         self.engine.close()
@@ -182,13 +181,13 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
     def trainer_send_weights(*_: Any, **__: Any) -> None:
         raise RefitError("A trainer sends its weights to this backend with kuberefit.Publisher.")
 
-    def _result(self) -> _RankResult:
-        done = [name for name, error in self._errors.items() if name is not None and not error]
-        return _RankResult(
-            [error for error in self._errors.values() if error],
-            {weight_set: self.engine.version(weight_set) for weight_set in done},
-            set(self.engine.incomplete),
-        )
+    def _state(self) -> dict[str, object]:
+        return {
+            ASLEEP: bool(self._sleeping),
+            WHOLE: not self.engine.incomplete,
+            REFUSAL: self.engine.why_not_serving(),
+            VERSIONS: dict(self._versions),
+        }
 
     def _around(self, method: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(self._worker, method)
@@ -225,11 +224,15 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
     def _finish(self, original: Callable[[], None]) -> None:
         self.engine.forget_adapter_slots()  # Some releases evict all adapters after an update.
         # A client may repeat a call that has failed, and some ranks have then closed their session.
-        # All must still take part, and give the same answer as before.
+        # All must still give the same answer as before.
         if self._worker._weight_update_active:
             original()
         else:
             self.finish_weight_update()
+
+    def _reload_weights(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self.engine.note_other_load()
 
     def _sleep(self, original: Callable[[int], None], level: int = 1) -> None:
         self._sleeping = {"weights", "kv_cache"}
@@ -251,20 +254,11 @@ def _calling_worker() -> Any:
     raise RefitError("The kuberefit backend can only be created by a vLLM worker.")
 
 
-def _gather(results: list[_RankResult], group: Any) -> list[_RankResult]:
-    parts = [results] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(parts, results, group=group.cpu_group)
-    return [result for part in parts for result in part]
-
-
-def _raise_failure(results: list[_RankResult], whole: set[str]) -> None:
-    errors = [error for result in results for error in result.errors]
-    if incomplete := {name for result in results for name in result.incomplete} - whole:
-        names = ", ".join(sorted(name or DEFAULT_NAME for name in incomplete))
-        cause = errors[0] if errors else "An earlier install has failed."
-        raise InstallFailed(
-            f"{cause} The engine must not serve until these weight sets are refitted: {names}."
-        )
-    if errors:
-        raise RefitError(f"{UNTOUCHED} {errors[0]}")
+def _among_ranks(own: Outcome) -> Outcome:
+    """Join the outcomes of the replica's ranks. With experts, it has all data-parallel engines."""
+    world = get_world_group()
+    outcomes = [own] * world.world_size
+    if world.world_size > 1:
+        torch.distributed.all_gather_object(outcomes, own, group=world.cpu_group)
+    first_error = next((outcome.error for outcome in outcomes if outcome.error), "")
+    return Outcome(first_error, any(outcome.wrote for outcome in outcomes))

@@ -89,27 +89,6 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
             module._non_persistent_buffers_set.update(computed)
 
 
-@contextmanager
-def derived_tensors_kept(model: nn.Module) -> Iterator[None]:
-    """Keep attention's derived weights where CUDA graphs point. Before 0.26 a reload moves them."""
-    older = not hasattr(get_layerwise_info(model), "kernel_non_persistent_buffers")
-    before = [
-        (module, name, value)
-        for module in (model.modules() if older else ())
-        for name, value in vars(module).items()
-        if isinstance(value, Tensor) and not value.is_meta
-    ]
-    try:
-        yield
-    finally:
-        for module, name, old in before:
-            new = vars(module).get(name)
-            if isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype):
-                if new.data_ptr() != old.data_ptr():
-                    old.copy_(new)
-                vars(module)[name] = old
-
-
 def unused_weights(model: nn.Module) -> Callable[[str], bool]:
     """Return a test for the names that a cold load keeps from the model's loader, from 0.32."""
     return getattr(model, "is_unused_checkpoint_weight", None) or (lambda name: False)

@@ -1,0 +1,55 @@
+"""Keeps requests from an SGLang scheduler whose weights are dummy or half-written.
+
+Requests are refused on their way into the queue, by every rank alike, since ranks that disagreed
+would hang in a collective. SGLang takes any answer of the scheduler for a sign of health, so a
+server that waits for its first version still passes its probes.
+"""
+
+import logging
+import sys
+from http import HTTPStatus
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+def refuse(scheduler: Any, request: Any, reason: str) -> bool:
+    """Fail a request with 503. Returns False if it must still be queued to get that answer."""
+    if hasattr(scheduler, "_abort_unavailable"):
+        scheduler._abort_unavailable(request, message=reason)
+        return True
+    request.set_finish_with_abort(reason)
+    request.to_finish.status_code = HTTPStatus.SERVICE_UNAVAILABLE
+    return False
+
+
+def abort_all(scheduler: Any) -> None:
+    """End the requests that a pause has kept. A running one would take one more step first."""
+    from sglang.srt.managers.io_struct import AbortReq, PauseGenerationReqInput
+
+    scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+    scheduler.abort_request(AbortReq(abort_all=True))
+
+
+def skip_warm_up_requests() -> None:
+    """Keep the HTTP server from sending itself requests. It would exit when they are refused."""
+    server: Any = sys.modules.get("sglang.srt.entrypoints.http_server")
+    if server is None:
+        return
+
+    def mark_up(arguments: Any) -> bool:
+        log.info("The server's warm-up requests are left out, since it has dummy weights.")
+        if hasattr(server, "_mark_server_up"):
+            server._mark_server_up(arguments)
+        else:
+            server._global_state.tokenizer_manager.server_status = server.ServerStatus.Up
+        return True
+
+    async def skip(*_: Any) -> None:
+        pass
+
+    wait_and_warm_up = server._wait_and_warmup
+    server.execute_warmups = skip
+    server._wait_and_warmup = lambda **options: wait_and_warm_up(
+        **options | {"execute_warmup_func": mark_up}
+    )

@@ -1,0 +1,103 @@
+"""Keeps requests from a vLLM engine whose weights are dummy or half-written.
+
+This runs in vLLM's engine core and HTTP server, which hold no model, and so lies outside the
+workers' package. An exception in a worker's forward pass would end the engine, and warm-ups and
+health probes must still run. So requests are ended in the scheduler, before a step takes them.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from kuberefit.net import STATE, WHOLE
+
+log = logging.getLogger(__name__)
+
+# More fields of a worker's state: why it must not serve, and the versions of its whole sets.
+REFUSAL, VERSIONS = "kuberefit_refusal", "kuberefit_versions"
+
+
+class RequestGate:
+    """Ends an engine core's requests while its workers say that they must not serve.
+
+    A paused engine computes nothing, so its requests go on waiting for the install.
+    """
+
+    def __init__(self, core: Any) -> None:
+        self._core = core
+        # None when the workers must be asked again.
+        self._refusal: str | None = None
+        for name in ("collective_rpc", "sleep"):
+            setattr(core, name, self._changing(getattr(core, name)))
+        for name in ("step", "step_with_batch_queue"):
+            setattr(core, name, self._guarded(getattr(core, name)))
+
+    def _changing(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._refusal = None
+            return method(*args, **kwargs)
+
+        return call
+
+    def _guarded(self, step: Callable[[], Any]) -> Callable[[], Any]:
+        def guarded_step() -> Any:
+            if self._refusal != "" and (outputs := self._refuse_requests()):
+                return outputs, False
+            return step()
+
+        return guarded_step
+
+    def _refuse_requests(self) -> dict[int, Any]:
+        """End every request if the engine must not serve, and return each client's outputs."""
+        core = self._core
+        if core.is_scheduler_paused():
+            return {}
+        if self._refusal is None:
+            ranks = core.model_executor.collective_rpc(STATE)
+            self._refusal = max(rank[REFUSAL] for rank in ranks)
+        if not self._refusal:
+            return {}
+        by_client = defaultdict(list)
+        for request in core.scheduler.requests.values():
+            if not request.is_finished():
+                by_client[request.client_index].append(request.request_id)
+        for ids in by_client.values():
+            log.warning("Refused %d requests. %s", len(ids), self._refusal)
+            core.abort_requests(ids)
+        return {client: _errors(ids, self._refusal) for client, ids in by_client.items()}
+
+
+def _errors(ids: list[str], message: str) -> Any:
+    """Make the outputs that fail those requests. Older releases have no room for the message."""
+    from vllm.v1 import engine
+
+    ending: dict[str, Any] = {"finish_reason": engine.FinishReason.ERROR}
+    if hasattr(engine, "RequestError"):
+        ending["error"] = engine.RequestError(code="no_weights", message=message, retryable=True)
+    outputs = [engine.EngineCoreOutput(request_id, [], **ending) for request_id in ids]
+    return engine.EngineCoreOutputs(outputs=outputs, finished_requests=set(ids))
+
+
+def ask_every_engine(client: Any) -> None:
+    """Have the server give the state of all its data-parallel engines, and not just the first's."""
+    call, cores = client.collective_rpc, client.engine_core
+
+    async def call_all(method: Any, *args: Any, **kwargs: Any) -> Any:
+        if method != STATE:
+            return await call(method, *args, **kwargs)
+        answers = await asyncio.gather(
+            *(
+                cores._call_utility_async("collective_rpc", STATE, engine=engine)
+                for engine in cores.core_engines
+            )
+        )
+        ranks = [rank for answer in answers for rank in answer]
+        # The engines of a dense model install independently, and the server has one label.
+        alike = all(rank[VERSIONS] == ranks[0][VERSIONS] for rank in ranks)
+        return [rank | {WHOLE: rank[WHOLE] and alike} for rank in ranks]
+
+    client.collective_rpc = call_all

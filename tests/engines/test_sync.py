@@ -1,0 +1,89 @@
+"""A framework's sync, where the trainer installs: with real replicas, and no framework."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kuberefit import InstallFailed, RefitTimeout
+from kuberefit.errors import Unreachable
+from kuberefit.frameworks import sync
+from tests.refit.rig import WAIT, Job, eventually, weights
+
+
+@pytest.fixture
+def job(tmp_path):
+    with Job(tmp_path) as job:
+        yield job
+
+
+@pytest.fixture
+def start(job, monkeypatch):
+    monkeypatch.setattr(sync, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(sync, "_LOOK_SECONDS", 0.1)
+
+    def start(install, timeout=WAIT):
+        options = {"rendezvous": job.address, "transport": "memory", "timeout": timeout}
+        made = sync.Sync(options, lambda commit, seconds: install(commit.version))
+        job.callback(made.close)
+        made.start(weights(1))
+        return made
+
+    return start
+
+
+def test_a_sync_waits_for_every_replica_and_names_one_that_stays_behind(job, start):
+    (_, first), (second_model, second) = job.engine(group="first"), job.engine(group="second")
+    made = start(first.update)
+    with ThreadPoolExecutor() as pool:
+        sending = pool.submit(made.send)
+        eventually(lambda: first.version == 1)
+        with pytest.raises(TimeoutError):
+            sending.result(0.3)
+        assert second_model.untouched
+        second.update(1)
+        sending.result(WAIT)
+    made._timeout = 2
+    with pytest.raises(RefitTimeout, match=r"replica second.*out of the job"):
+        made.send()
+    second.close()
+    made._timeout = WAIT
+    made.send()
+    assert first.version == 3
+
+
+def test_a_sync_waits_for_a_server_that_is_away(job, start):
+    def install(version):
+        if faults:
+            raise faults.pop()
+        receiver.update(version)
+
+    model, receiver = job.engine()
+    faults = [Unreachable("The connection was refused.")] * 3
+    start(install).send()
+    assert model.holds(weights(1))
+
+
+def test_a_server_that_restarts_just_after_its_install_gets_another(job, start):
+    def install(version):
+        engines[-1][1].update(version)
+        if len(engines) == 1:
+            engines[0][1].close()
+            engines.append(job.engine(group="server"))
+            eventually(lambda: [r.version for r in job.client.status().replicas] == [None])
+
+    engines = [job.engine(group="server")]
+    start(install).send()
+    assert engines[1][0].holds(weights(1))
+
+
+@pytest.mark.parametrize(("fault", "again"), [(Unreachable, True), (InstallFailed, False)])
+def test_only_a_passing_fault_is_tried_again_and_only_until_the_deadline(job, start, fault, again):
+    def install(version):
+        calls.append(version)
+        raise fault("The server has a fault.")
+
+    calls = []
+    job.engine()
+    with pytest.raises(fault, match="has a fault"):
+        start(install, timeout=3).send()
+    assert (len(calls) > 1) == again
