@@ -142,7 +142,7 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
 
     with new_job() as job, job.adapter_trainer() as trainer:
         job.trainer.start("qwen3")
-        base = job.next_version()[1]
+        version, base = job.publish()
         trainer.start(base, {name: {"target_modules": "all-linear"} for name in ("math", "code")})
         flags = ["--enable-lora", "--max-loras=1", f"--lora-modules=disk={publish('math', 11)}"]
         if RELEASE == (0, 24):  # Its own LoRA layers cannot run on several CPU ranks.
@@ -151,7 +151,7 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
             pod = SimpleNamespace(job=job, server=server)
             set_policy(pod)
             server.wait_until_up()
-            refit(pod)
+            job.wait_until("serving", version)
             publish("code", 11)
             for name in ("math", "code"):
                 job.wait_until("serving", 11, name)

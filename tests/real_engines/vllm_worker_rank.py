@@ -7,7 +7,7 @@ from vllm.distributed import destroy_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
-from kuberefit.engines.adapters import Adapter
+from kuberefit.engines.adapters import Adapter, check_settings
 from kuberefit.engines.vllm.releases import draft_model
 from tests.real_engines import vllm_rank  # noqa: F401
 from tests.real_engines.engine_rank import digests
@@ -54,7 +54,9 @@ class WorkerRank:
 
     def check(self, name, config, shapes):
         tensors = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
-        self.engine.adapters().check(Adapter(name, config, tensors))
+        adapter, slots = Adapter(name, config, tensors), self.engine.adapters()
+        check_settings(adapter, slots.settings, ())
+        slots.check(adapter)
 
     def break_next_adapter(self, rank):
         def fail(request):

@@ -157,7 +157,7 @@ class Engine(EngineModel):
             slots, name = self.adapters(), weight_set or DEFAULT_NAME
             check_base = partial(self._check_base, weight_set)
             return AdapterRecipe(
-                slots, name, catalog, check_base, partial(self._note_write, weight_set)
+                slots, name, catalog, check_base, partial(self._note_write, weight_set), self.ignore
             )
         if weight_set not in (DEFAULT_SET, DRAFT_SET):
             raise UnsupportedReshard(
