@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import suppress
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,8 +20,9 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import kuberefit
-from kuberefit.trainer import rank
+from kuberefit.trainer import launch
 from kuberefit.trainer.sources.source import Source
+from kuberefit.v1.rendezvous_pb2 import PublisherState
 from tests.trainers.models import tiny
 from tests.trainers.whole import numbered
 
@@ -209,6 +211,11 @@ def close():
         _state.pop("publisher").close()
 
 
-def run_name(attempt):
-    with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=attempt):
-        return rank.resolve(None, None, None)
+def joined(attempt, run="", rank=None, world_size=None, fails=False):
+    rank, world_size = launch.place(rank, world_size)
+    identity = PublisherState(rank=rank, world_size=world_size, run=run)
+    restarts = mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=attempt)
+    with restarts, suppress(kuberefit.Unreachable), launch.joining(identity):
+        if fails:
+            raise kuberefit.Unreachable
+    return identity.rank, identity.world_size, identity.run, identity.launch

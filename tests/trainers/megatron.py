@@ -15,6 +15,7 @@ with warnings.catch_warnings(action="ignore"):
         get_gpt_layer_local_spec,
         get_gpt_mtp_block_spec,
     )
+    from megatron.core.tensor_parallel import ColumnParallelLinear
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.module import Float16Module
 
@@ -47,6 +48,17 @@ def build(saved, tp, pp, ep, chunks, predicted=None):
     spec = get_gpt_layer_local_spec(experts, qk_layernorm=bool(experts), normalization="RMSNorm")
     models = [_stage(config, spec, saved, n) for n in (range(chunks) if chunks else [None])]
     return models if chunks else models[0]
+
+
+def parameters_alone():
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(2)
+    config = TransformerConfig(
+        num_layers=1, hidden_size=4, num_attention_heads=2, use_cpu_initialization=True
+    )
+    return ColumnParallelLinear(
+        4, 4, config=config, init_method=torch.nn.init.ones_
+    ).named_parameters
 
 
 def in_bfloat16(saved):

@@ -4,10 +4,10 @@ from torch import nn
 
 from kuberefit import Receiver, UnsupportedReshard
 from kuberefit.trainer.sources.source import Source
-from tests.trainers import adapters, zero3
+from tests.trainers import adapters, parts, zero3
 from tests.trainers.models import tiny
 from tests.trainers.ranks import WORLD, started
-from tests.trainers.whole import assert_same
+from tests.trainers.whole import assert_same, put_together
 
 
 @pytest.fixture(scope="module")
@@ -57,3 +57,25 @@ def test_a_partition_that_is_not_in_memory_is_refused_by_name():
     model.weight.ds_tensor.ds_numel, model.weight.data = 8, torch.empty(0)
     with pytest.raises(UnsupportedReshard, match=r"weight is partitioned.*NVMe"):
         Source(model).read()
+
+
+@pytest.mark.parametrize(
+    ("kind", "as_method"), [("qwen2", False), ("phi3", False), ("llama", True)]
+)
+def test_the_parts_of_deepspeeds_tensor_parallelism_are_put_together(ranks, kind, as_method):
+    helds = ranks.call(parts.read_autotp, kind, 2, as_method)
+    expected = parts.whole(kind).state_dict()
+    assert sum(piece.tensor.numel() for piece in helds[0].pieces) < sum(
+        tensor.numel() for tensor in expected.values()
+    )
+    assert_same(put_together(helds), expected)
+
+
+def test_those_parts_are_refused_if_zero3_partitions_them_again(ranks):
+    with pytest.raises(UnsupportedReshard, match=r"q_proj\.weight is only .* tensor parallelism"):
+        ranks.call(parts.read_autotp, "llama", 3)
+
+
+def test_experts_under_their_local_numbers_are_refused(ranks):
+    with pytest.raises(UnsupportedReshard, match=r"experts\.0\.weight is this rank's own expert"):
+        ranks.call(parts.read_experts)

@@ -25,7 +25,7 @@ CONFIG = {
 _state = {}
 
 
-def connect(address, method, adapter=None):
+def imported():
     sys.path.append(str(Path(sys.prefix, "deepspeed")))
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
@@ -33,6 +33,11 @@ def connect(address, method, adapter=None):
 
     # It would compile a collective for shared memory, and gloo does as well.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    return deepspeed
+
+
+def connect(address, method, adapter=None):
+    deepspeed = imported()
     model = adapters.trained(method) if method else tiny("qwen2", tie_word_embeddings=True)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.1)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)[0]

@@ -125,6 +125,7 @@ class TrainerRank:
         with self._publishing:
             self._await_finish()
             self._check_can_publish(version)
+            self._await_free_slot()
             self._widen()
             try:
                 self._publish(version)
@@ -333,33 +334,39 @@ class TrainerRank:
             return SLOW_LINK_SHARE if self._view.publisher.slow_link else FAST_LINK_SHARE
         return SLOW_LINK_SHARE if self._delta else 0
 
+    def _await_free_slot(self) -> None:
+        """Wait for readers to let go of a slot. One that wants wider tensors is not reading."""
+        with self._connection.lock:
+            self._connection.lock.wait_for(
+                lambda: self._free() or self._wanted_wider != self._widening.names, LEASE_SECONDS
+            )
+
     def _claim(self) -> Slot:
         """Withdraw and return an empty slot, else the oldest that no reader needs."""
-
-        def version(slot: Slot) -> int:
-            return self._offered[slot.number].version if slot.number in self._offered else -1
-
-        def age(slot: Slot) -> tuple[bool, int]:
-            view = self._view.publisher
-            return view.HasField("target") and version(slot) == view.target, version(slot)
-
-        def spare() -> list[Slot]:
-            pinned = self._view.publisher.hold_target
-            return [slot for slot in self._slots if not (pinned and age(slot)[0])] or self._slots
-
-        def free() -> list[Slot]:
-            leased = () if self._connection.offline or self._lend else self._view.publisher.leased
-            return [slot for slot in spare() if version(slot) not in leased]
-
         with self._connection.lock:
-            self._connection.lock.wait_for(free, LEASE_SECONDS)
             # If all are still being read, the newest goes: its readers have lost the least, and
             # the slowest replica gets to finish.
-            slot = min(free(), key=age) if free() else max(spare(), key=age)
+            free = self._free()
+            slot = min(free, key=self._age) if free else max(self._spare(), key=self._age)
             self._withdraw(slot.number)
             return slot
 
     # With the connection's lock held
+
+    def _version_in(self, slot: Slot) -> int:
+        return self._offered[slot.number].version if slot.number in self._offered else -1
+
+    def _age(self, slot: Slot) -> tuple[bool, int]:
+        view, version = self._view.publisher, self._version_in(slot)
+        return view.HasField("target") and version == view.target, version
+
+    def _spare(self) -> list[Slot]:
+        pinned = self._view.publisher.hold_target
+        return [slot for slot in self._slots if not (pinned and self._age(slot)[0])] or self._slots
+
+    def _free(self) -> list[Slot]:
+        leased = () if self._connection.offline or self._lend else self._view.publisher.leased
+        return [slot for slot in self._spare() if self._version_in(slot) not in leased]
 
     def _end_refusal(self, version: int) -> None:
         if self._refusal and version >= self._refusal.version:
@@ -414,7 +421,9 @@ class TrainerRank:
         if message.HasField("edges"):
             self._edges = Edges.union(map(decode_edges, message.edges.edges))
             if not self._wanted_wider.issuperset(self._edges.wider):
-                self._wanted_wider = self._wanted_wider.union(self._edges.wider)
+                with self._connection.lock:
+                    self._wanted_wider = self._wanted_wider.union(self._edges.wider)
+                    self._connection.lock.notify_all()
                 threading.Thread(target=self._widen_in_turn, name="kuberefit-widen").start()
         elif message.HasField("trainer"):
             warning = message.trainer.publisher.warning

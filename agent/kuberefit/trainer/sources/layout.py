@@ -8,7 +8,6 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,14 +16,10 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.store.checkpoints import TOKEN_TABLE
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.views import dense_strides
 
-# What checkpoints call the tensors that have a row for each token.
-_TOKEN_TABLE = re.compile(
-    r"((^|\.)(embed_tokens|lm_head|wte|word_embeddings|output_layer|tok_embeddings|embed_in"
-    r"|embed_out)|^output)\.(weight|bias)$"
-)
 # A reshape that leaves more parts than this is cheaper on a local copy of them.
 MANY_PARTS = 256
 Dims = tuple[int, ...]
@@ -241,7 +236,7 @@ def _put(dims: Dims, dim: int, value: int) -> Dims:
 
 def unpadded(layouts: Mapping[str, LocalParts], tokens: int) -> dict[str, LocalParts]:
     return {
-        name: _first_rows(name, layout, tokens) if _TOKEN_TABLE.search(name) else layout
+        name: _first_rows(name, layout, tokens) if TOKEN_TABLE.search(name) else layout
         for name, layout in layouts.items()
     }
 
