@@ -1,5 +1,7 @@
 """The inference side of a refit, for any PyTorch module."""
 
+import atexit
+import sys
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import cache
@@ -9,8 +11,11 @@ import torch
 
 from kuberefit import arguments
 from kuberefit.errors import UnsupportedReshard
+from kuberefit.inference import groups
 from kuberefit.inference.capture import capture, ignored_by_environment
 from kuberefit.inference.capture.adapters import adapter_loader
+from kuberefit.inference.capture.bases import BaseCheck
+from kuberefit.inference.capture.configs import check_config
 from kuberefit.inference.capture.recipe import Recipe
 from kuberefit.inference.capture.slots import slots
 from kuberefit.inference.installer import Mode
@@ -32,14 +37,17 @@ class Receiver:
             as "unix:///path". The default is $KUBEREFIT_RENDEZVOUS, else the pod's sidecar.
         mode: "staged" pulls into host memory while the engine serves, and "device" into the GPU's.
             "direct" keeps only patches, and pulls other tiles into the parameters during `update`.
-        group: The name of the replica, whose ranks serve together. Needed with several ranks.
+        group: The name of the replica, whose ranks serve together. Needed with a `world_size`.
         rank: This rank's number in the group.
-        world_size: How many ranks the group has.
-        frozen: Glob patterns of parameters that need no published tensor, or only a part of one.
+        world_size: How many ranks the group has. By default the group is the ranks over which
+            the model's DTensors are sharded, or else this rank alone.
+        frozen: Glob patterns of parameters and buffers that training does not change, and that
+            need no published tensor, or only a part of one.
         ignore: Glob patterns of published tensors that this engine is meant to leave out. The
             default is $KUBEREFIT_IGNORE, with commas between them.
         transport: "auto", "nixl" or "sendrecv".
         self_check: Whether to run the real loader after each install, and compare the results.
+            The first install after a capture is always compared.
     """
 
     def __init__(
@@ -51,8 +59,8 @@ class Receiver:
         rendezvous: str | None = None,
         mode: str = "staged",
         group: str | None = None,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         frozen: Iterable[str] = (),
         ignore: Iterable[str] | None = None,
         transport: str = "auto",
@@ -64,6 +72,11 @@ class Receiver:
         weight_set = arguments.weight_set(name)
         patterns, self_check = _patterns("frozen", frozen), arguments.flag("self_check", self_check)
         left_out = ignored_by_environment() if ignore is None else _patterns("ignore", ignore)
+        chosen = Mode.named(mode)
+        if world_size is None:
+            place = groups.group_of(model, group, rank)
+        else:
+            place = groups.Group(group, 0 if rank is None else rank, world_size)
 
         @cache
         def devices() -> set[torch.device]:
@@ -71,26 +84,39 @@ class Receiver:
 
         def recipe(catalog: Catalog) -> Recipe:
             devices.cache_clear()
+            check_config(catalog, model, left_out)
             loader, untouched = load if callable(load) else None, patterns
             if catalog.adapter and loader is None:
-                loader, base = adapter_loader(model, name, catalog.adapter)
+                loader, base = adapter_loader(model, name, catalog, left_out)
                 untouched += base
             _refuse_offloaded(model, untouched)
-            return capture(
-                model, loader, catalog, frozen=untouched, ignore=left_out, self_check=self_check
+            made = capture(
+                model,
+                loader,
+                catalog,
+                frozen=untouched,
+                ignore=left_out,
+                whole=world_size in (None, 1),
+                self_check=self_check,
+                check=BaseCheck(catalog, model, left_out),
             )
+            if world_size is None:
+                groups.refuse_parts(model, catalog, made, place)
+            return made
 
         self._rank = EngineRank(
             recipe,
             rendezvous=rendezvous,
             weight_set=weight_set,
-            mode=Mode.named(mode),
-            group=group,
-            rank=rank,
-            world_size=world_size,
+            mode=chosen,
+            group=place.name,
+            rank=place.rank,
+            world_size=place.world_size,
             transport=transport,
             devices=devices,
+            guarded=model,
         )
+        atexit.register(self._at_exit)
 
     @property
     def version(self) -> int | None:
@@ -130,17 +156,31 @@ class Receiver:
         return None if refit is None else Report._of(refit)
 
     def invalidate(self) -> None:
-        """Say that the model has lost its weights, as in a sleep, so that update() reinstalls."""
+        """Say that the model has lost its weights, as in a sleep, or has only dummy ones.
+
+        Its forward pass then raises until update() has installed a version.
+        """
         self._rank.invalidate()
 
     def close(self) -> None:
-        self._rank.close()
+        self._close(on_purpose=True)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._close(on_purpose=failure is None)
+
+    def _close(self, on_purpose: bool) -> None:
+        atexit.unregister(self._at_exit)
+        if on_purpose:
+            self._rank.say_goodbye()
+        self._rank.close()
+
+    def _at_exit(self) -> None:
+        # Python sets this when an exception ends the program.
+        if not hasattr(sys, "last_value"):
+            self._rank.say_goodbye()
 
 
 def _patterns(name: str, globs: object) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """A toy inference engine with its own weight loader. Under torchrun it is tensor-parallel.
 
-GET / gives the version that it serves, and its logits for the token 7.
+GET / gives the version that it serves, and its logits for the token 7, or 503 if it has none.
 """
 
 import json
@@ -45,12 +45,17 @@ def main() -> None:
     model = Model(rank, world_size)
     receiver = kuberefit.Receiver(model, group="engine", rank=rank, world_size=world_size)
 
-    def step() -> torch.Tensor:
+    def step() -> torch.Tensor | None:
         try:
             receiver.update()  # Between forward passes, on every rank.
         except kuberefit.RefitError as error:
-            # If the weights are no longer whole, the sidecar takes the pod out of its Service.
             logging.warning("No refit: %s", error)
+        # A rank has no version before its first install, or after one that failed half-way.
+        whole = torch.tensor(int(receiver.version is not None))
+        if world_size > 1:
+            dist.all_reduce(whole, dist.ReduceOp.MIN)
+        if not whole:
+            return None
         logits = model()
         if world_size > 1:
             dist.all_reduce(logits)
@@ -58,11 +63,13 @@ def main() -> None:
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            logits = step().tolist()
-            answer = {"pod": socket.gethostname(), "version": receiver.version, "logits": logits}
+            if (logits := step()) is None:
+                self.send_error(503, "The engine holds no whole version")
+                return
+            answer = {"pod": socket.gethostname(), "version": receiver.version}
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode() + b"\n")
+            self.wfile.write(json.dumps(answer | {"logits": logits.tolist()}).encode() + b"\n")
 
     if rank == 0:
         server = HTTPServer((os.environ.get("HOST", "0.0.0.0"), 8000), Handler)

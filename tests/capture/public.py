@@ -20,8 +20,8 @@ class Job(ExitStack):
             self.publisher(partial(self._shards, rank), rank, ranks) for rank in range(ranks)
         ]
 
-    def publisher(self, weights, rank, world_size):
-        options = {"rendezvous": self.address, "transport": "memory"}
+    def publisher(self, weights, rank, world_size, **options):
+        options |= {"rendezvous": self.address, "transport": "memory", "run": "run"}
         return self.enter_context(Publisher(weights, rank=rank, world_size=world_size, **options))
 
     def _shards(self, rank):

@@ -321,7 +321,7 @@ def test_an_unmerged_adapter_is_never_dropped(job):
 def test_a_buffer_arrives_and_the_engines_own_survives(job):
     model = model_of(weight=(2, 2))
     model.register_buffer("router_bias", torch.zeros(4))
-    model.register_buffer("inv_freq", torch.arange(3.0))
+    model.register_buffer("inv_freq", torch.arange(3.0), persistent=False)
     receiver, weight = job.receiver(model), torch.ones(2, 2)
     for number in (1, 2, 3):
         bias = torch.arange(4.0) + number
@@ -370,16 +370,14 @@ def test_a_draft_with_no_source_is_refused(job):
     refused(job, with_a_draft(), None, tensors, IncompleteRefit, r"draft\.weight(?s:.*)frozen=")
 
 
-def test_a_frozen_draft_is_untouched_and_unused_sources_are_reported(job, caplog):
+def test_a_frozen_draft_is_untouched(job):
     model = with_a_draft()
     receiver, before = job.receiver(model, frozen=["draft.*"]), model.draft.weight.clone()
     for number in (1, 2):
-        tensors = version(number, {"main.weight": (2, 2), "value_head.weight": (1, 2)})
-        with caplog.at_level("INFO", "kuberefit"):
-            assert job.refit(receiver, tensors).needed_bytes == 16
+        tensors = version(number, {"main.weight": (2, 2)})
+        job.refit(receiver, tensors)
         assert same(model.main.weight, tensors["main.weight"])
         assert same(model.draft.weight, before)
-    assert "value_head.weight" in caplog.text
 
 
 KINDS = {

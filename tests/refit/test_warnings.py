@@ -1,6 +1,5 @@
 """What may be wrong with the weights is named, though the refit may go on."""
 
-import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -69,22 +68,6 @@ def test_one_ranks_refusal_reaches_the_wait_of_another(job):
         trainer.publish(1, diverged(1))
     with pytest.raises(NotFinite, match="by_columns"):
         trainer.ranks[0].wait(1, WAIT)
-
-
-def test_a_persistent_buffer_that_stays_stale_is_named_unless_it_is_frozen(job):
-    def engine():
-        model = holding(weight=torch.zeros(4))
-        model.register_buffer("correction", torch.zeros(4))
-        model.register_buffer("cache", torch.zeros(4), persistent=False)
-        return model
-
-    job.publisher({"weight": torch.ones(4)}).publish(1)
-    with pytest.warns(UserWarning, match=r"1 persistent buffer stale: correction\."):
-        job.receiver(engine()).update(1, WAIT)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        job.receiver(engine(), frozen="correction").update(1, WAIT)
-    assert not heard
 
 
 @pytest.mark.parametrize("mode", ["staged", "direct"])

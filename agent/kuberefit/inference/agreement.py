@@ -30,6 +30,8 @@ class Agreement:
         self.handed = Commit()
         # Of the last ask.
         self.serial = 0
+        # Why the model must not compute, if so.
+        self.unfit = ""
 
     def report(self) -> RankState:
         state = copy(self.state)
@@ -98,6 +100,7 @@ class Agreement:
         self.state.holds.CopyFrom(self.state.taken.commit)
         self.state.last_refit.CopyFrom(refit)
         self.state.ClearField("failure")
+        self.unfit = ""
         self.state.installing = False
 
     def refused(self) -> None:
@@ -108,6 +111,7 @@ class Agreement:
     def failed(self, failure: Failure, *, began_to_write: bool) -> None:
         if began_to_write:
             self.lose_weights()
+            self.unfit = f"the install of version {self.state.taken.commit.version} failed half-way"
         else:
             self._fall_behind()
         self.state.failure.CopyFrom(failure)
@@ -120,6 +124,7 @@ class Agreement:
         """Give up the version if other ranks may have gone ahead, though nothing was written."""
         if self.state.world_size > 1:
             self.lose_weights()
+            self.unfit = self.unfit or "its group's other ranks may have another version"
 
     @property
     def ready(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import InstallFailed
-from kuberefit.inference.capture.recipe import Installable
+from kuberefit.inference.capture.recipe import Installable, Recipe
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
 from kuberefit.inference.in_place import InstalledBytes, StagedVersion
@@ -34,6 +34,7 @@ from kuberefit.tiles.patch_log import PatchLog
 from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Refit
+from kuberefit.v1.rendezvous_pb2 import Span
 from kuberefit.v1.transport_pb2 import Contact
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,8 @@ class Installer:
         self._make_reader, self._name = reader, name
         self._catalog = Catalog({})
         self.recipe: Installable | None = None
+        # Whether check_model() raised when it was last called.
+        self.model_refused = False
         self._tiles: Tiling | None = None
         self._bound: StagedInstall | DirectInstall | None = None
         self._reader: TileReader | None = None
@@ -88,6 +91,17 @@ class Installer:
     def mover(self) -> Contact | None:
         """Where it serves its tiles, if it stages them on its GPU."""
         return self._reader.mover.contact if self._reader and self._staging else None
+
+    @property
+    def unplaced(self) -> list[Span]:
+        """The runs of the catalog's tensors for which the model has no place."""
+        names, spans = self._catalog.names, list[Span]()
+        dropped = self.recipe.unplaced if isinstance(self.recipe, Recipe) else ()
+        for number in sorted(self._catalog.index[name] for name in dropped):
+            if not spans or spans[-1].stop != number:
+                spans.append(Span(start=number, first=names[number]))
+            spans[-1].stop = number + 1
+        return spans
 
     def capture(self, request: pb.Capture, mode: Mode) -> pb.Needs:
         self.forget_recipe()
@@ -154,6 +168,12 @@ class Installer:
                 self._bound.prove(staged)
                 self._proved = staged
 
+    def check_model(self) -> None:
+        """Raise if the model cannot take a version as it is now, as on an adapter's other base."""
+        self.model_refused = True
+        getattr(self.recipe, "check", bool)()
+        self.model_refused = False
+
     # In the pause
 
     def check(self, staged: StagedVersion, holds: Commit, refit: Refit, limits: Limits) -> None:
@@ -161,7 +181,7 @@ class Installer:
         if self._bound is None:
             version = staged.handover.commit.version
             raise InstallFailed(f"The model changed as the install of version {version} began.")
-        getattr(self.recipe, "check", bool)()
+        self.check_model()
         if self._reader and self._scratch:
             self._reader.begin(staged.handover, refit, limits)
         self._bound.check(staged, holds)
@@ -190,6 +210,7 @@ class Installer:
     def forget_recipe(self) -> None:
         self._unbind()
         self.recipe = self._tiles = None
+        self.model_refused = False
 
     def close(self) -> None:
         self.forget_recipe()

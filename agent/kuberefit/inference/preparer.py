@@ -16,7 +16,7 @@ from functools import partial
 from kuberefit import arguments
 from kuberefit.agent.connection import AgentConnection
 from kuberefit.agent.pipe import Arenas
-from kuberefit.errors import RefitError, RefitTimeout
+from kuberefit.errors import IncompleteRefit, RefitError, RefitTimeout, UnsupportedReshard
 from kuberefit.inference.agreement import Agreement, Calls
 from kuberefit.inference.capture.casts import SentTooNarrow
 from kuberefit.inference.in_place import StagedVersion
@@ -121,6 +121,26 @@ class Preparer:
             finally:
                 self._model.release()
 
+    def check_model(self) -> None:
+        """Refuse the version at hand if the model cannot take it now, or ask again once it can.
+
+        An install checks that too, but a group that has decided to install is then out of service.
+        """
+        refused, staged = self._installer.model_refused, self.staged
+        early = staged is not None and self._agreement.ready and not self._calls.lone
+        if not (refused or early) or self._asleep() or not self._model.acquire(blocking=False):
+            return
+        try:
+            self._installer.check_model()
+            if refused:
+                self.ask_for_capture()
+        except (IncompleteRefit, UnsupportedReshard) as error:
+            if staged is not None:
+                self._offer(None)
+                self.refuse(error, self.needs.catalog, staged.handover.commit)
+        finally:
+            self._model.release()
+
     def wake(self) -> None:
         with self.model(), self._connection.lock:
             if self._postponed:
@@ -178,7 +198,10 @@ class Preparer:
                 # The agent plans by these two, so it hears of them first.
                 state.direct = self._mode is Mode.DIRECT
                 state.ClearField("mover")
-                state.MergeFrom(RankState(mover=self._installer.mover))
+                state.ClearField("unplaced")
+                state.MergeFrom(
+                    RankState(mover=self._installer.mover, unplaced=self._installer.unplaced)
+                )
                 self._calls.report()
                 self._send_needs(needs)
 
@@ -251,6 +274,8 @@ class Preparer:
             self._installer.prepare(staged, self._agreement.state.holds)
             if not self._asleep():
                 self._installer.prove_early(staged)
+                if self._agreement.in_call and not self._calls.lone:
+                    self._installer.check_model()  # The caller waits, so the model stays as it is.
             self._offer(staged)
         return True
 

@@ -25,6 +25,7 @@ from kuberefit.errors import (
     Unreachable,
     UnsupportedReshard,
 )
+from kuberefit.inference import guard
 from kuberefit.inference.agreement import Agreement, Calls
 from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.in_place import StagedVersion
@@ -42,6 +43,7 @@ from kuberefit.v1.rendezvous_pb2 import RankState
 
 # How often one install has damaged staging pulled again before it gives up.
 MAX_REPAIRS = 2
+_INVALIDATED = "invalidate() has said that it lost its weights"
 
 
 @dataclass
@@ -64,6 +66,7 @@ class EngineRank:
     """Installs versions on the engine's threads. `Preparer` describes `mode` and `asleep`.
 
     An engine's plugin gives `follow`, which the connection's thread calls with the companion sets.
+    A `guarded` model raises in its forward pass for as long as it is not whole.
     """
 
     def __init__(
@@ -82,11 +85,14 @@ class EngineRank:
         asleep: Callable[[], bool] = bool,
         follow: Callable[[Sequence[str]], None] | None = None,
         initial_weights: bool = False,
+        guarded: torch.nn.Module | None = None,
     ) -> None:
         chosen = None if mode is None else Mode.named(mode)
         rank, world_size = arguments.ranks(rank, world_size)
         self._group, self._control = arguments.text("group", group), control
         self._weight_set, self._follow = weight_set, follow
+        # The second is the reason for which it has been blocked, if it has.
+        self._guarded, self._blocked = guarded, ""
         if world_size > 1 and not group:
             raise ValueError("With world_size over 1, pass group= to name the replica.")
         self._attachment = attachment = Attachment(rendezvous, transport)
@@ -148,6 +154,7 @@ class EngineRank:
         # A version that is handed over later brings an inspection of its own.
         likely = self._agreement.ready if call.polls else self._agreement.handed.version == version
         self._preparer.notice_change(thorough=likely)
+        self._preparer.check_model()
         try:
             self._ask(call, version, run)
             if call.staged is None:
@@ -162,12 +169,17 @@ class EngineRank:
             if error is cause or not isinstance(cause, Exception):
                 raise
             raise error from cause
+        finally:
+            if self._agreement.unfit != self._blocked:
+                self._guard()
 
     def invalidate(self) -> None:
         """Note that the model has lost its weights. If it refused a version, it is asked again."""
         self._connection.fork_guard.check()
         with self._preparer.model(), self._connection.lock:
             self._agreement.lose_weights()
+            self._agreement.unfit = self._agreement.unfit or _INVALIDATED
+            self._guard()
             if self._preparer.needs.failure.reason:
                 self._preparer.ask_for_capture()
             self._calls.report()
@@ -180,9 +192,19 @@ class EngineRank:
     def wake(self) -> None:
         self._preparer.wake()
 
+    def say_goodbye(self) -> None:
+        """Tell the agent that the engine is about to leave on purpose, so it is not missed."""
+        if self._connection.fork_guard.here:
+            with self._connection.lock:
+                self._connection.send(pb.ToAgent(goodbye=True))
+
     def close(self) -> None:
         if not self._connection.fork_guard.here:
             return
+        with self._connection.lock:
+            # The weights are now the owner's to bring back.
+            if self._blocked == _INVALIDATED:
+                self._unguard()
         self._connection.close()
         self._preparer.stop_pulling()
         with suppress(RefitTimeout), self._preparer.model():
@@ -191,6 +213,17 @@ class EngineRank:
             self._installer.close()
             self._preparer.staged = None
         self._attachment.close()
+
+    def _guard(self) -> None:
+        with self._connection.lock:
+            if self._guarded is not None and self._agreement.unfit and not self._state.installing:
+                self._blocked = self._agreement.unfit
+                guard.block(self._guarded, self._weight_set, self._blocked)
+
+    def _unguard(self) -> None:
+        self._blocked = ""
+        if self._guarded is not None:
+            guard.unblock(self._guarded, self._weight_set)
 
     # Installing
 
@@ -209,8 +242,8 @@ class EngineRank:
                 call.staged = self._preparer.staged
 
     def _install(self, call: _UpdateCall, staged: StagedVersion, paused_at: float) -> Refit:
-        state, refit = self._state, copy(staged.handover.pull)
-        refit.commit.CopyFrom(state.taken.commit)
+        refit = copy(staged.handover.pull)
+        refit.commit.CopyFrom(self._state.taken.commit)
 
         def patient() -> bool:
             free_to_serve = call.polls and self._calls.lone and not call.began_to_write
@@ -220,9 +253,11 @@ class EngineRank:
         for repairs_left in range(MAX_REPAIRS, -1, -1):
             try:
                 with self._preparer.installing(call.began, call.deadline):
-                    self._installer.check(staged, state.holds, refit, limits)
+                    holds = self._state.holds
+                    self._installer.check(staged, holds, refit, limits)
                     call.began_to_write = True
-                    self._installer.install(staged, state.holds, refit)
+                    self._unguard()  # The loader may call the model's modules.
+                    self._installer.install(staged, holds, refit)
                 break
             except StagingDamaged as damage:
                 if not repairs_left:

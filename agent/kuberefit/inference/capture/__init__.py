@@ -37,6 +37,7 @@ def capture(
     *,
     frozen: Iterable[str] = (),
     ignore: Iterable[str] = (),
+    whole: bool = False,
     self_check: bool = False,
     bookkeeping: tuple[str, ...] = (),
     check: Callable[[], None] = lambda: None,
@@ -46,14 +47,25 @@ def capture(
     The model is never changed, and may serve on another thread meanwhile. `frozen` has globs of
     its tensors that need no source, and `ignore` of published ones that the loader is not to see.
     `bookkeeping` names attributes of modules that the loader updates, and that an install need not
-    run it for. `check` becomes the recipe's.
+    run it for. `check` becomes the recipe's. `whole` says that no other rank has the tensors which
+    this model has no place for.
     """
     globs, left_out = _globs(frozen), _globs(ignore)
     published = (*catalog.tensors, *catalog.aliases) if left_out else ()
     ignored = frozenset(n for n in published if any(fnmatchcase(n, glob) for glob in left_out))
     with _gc_paused():
-        load = default_loader(model, catalog) if load is None else load
-        loading = Loading(model, load, catalog, globs, bookkeeping, check, ignored)
+        default = load is None and not callable(getattr(model, "load_weights", None))
+        loading = Loading(
+            model,
+            default_loader(model, catalog) if load is None else load,
+            catalog,
+            frozen=globs,
+            bookkeeping=bookkeeping,
+            check=check,
+            ignored=ignored,
+            default=default,
+            whole=whole,
+        )
         return _first_that_works(loading, self_check)
 
 

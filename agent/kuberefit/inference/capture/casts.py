@@ -30,12 +30,11 @@ def is_quantised(dtype: torch.dtype) -> bool:
     return dtype != torch.bool and dtype.itemsize <= 4
 
 
-def check(run: DryRun, unused: Sequence[str], warn: bool) -> None:
-    """Raise if a cast leaves the engine with other values than the trainer's checkpoint would."""
+def check_loader(run: DryRun, unused: Sequence[str], warn: bool) -> None:
+    """Raise if a quantised tensor and its scales would not belong together."""
     casts = list(_casts(run))
     _check_quantised(run, casts)
     _check_scales(run, unused)
-    _check_wire(run)
     if warn:
         _warn_of_rounding(casts)
 
@@ -92,12 +91,12 @@ def _check_scales(run: DryRun, unused: Sequence[str]) -> None:
             if taken and is_quantised(_dtype(tensors[owner].dtype)):
                 raise UnsupportedReshard(
                     f"{owner} is quantised, and the loader takes it without {name}. Publish it "
-                    "unquantised to an engine that is, or give Receiver a load= that takes both. "
-                    "If the engine needs only the codes, list the other in ignore=."
+                    "unquantised to an unquantised engine, or give Receiver a load= that takes "
+                    "both. If the engine needs only the codes, list the other in ignore=."
                 )
 
 
-def _check_wire(run: DryRun) -> None:
+def check_wire(run: DryRun) -> None:
     """Refuse where dtype= has lost bits that the engine could hold."""
     catalog = run.loading.catalog
     wires = {name: _dtype(catalog.tensors[name].dtype) for name in catalog.cast_from}

@@ -60,6 +60,10 @@ class Loading:
     check: Callable[[], None]
     # Published names that the engine is meant to leave out.
     ignored: frozenset[str]
+    # Whether `load` is kuberefit's own, which drops what it has no place for.
+    default: bool
+    # Whether no other rank holds a part of the model that this one lacks.
+    whole: bool
     paired: bool = True
     aliased: bool = True
     # Published names that it is not handed.

@@ -26,7 +26,10 @@ def counted(names: Sequence[str], noun: str) -> str:
     return f"{len(names)} {noun}{'s' * (len(names) != 1)}"
 
 
-def incomplete(stale: Sequence[str], partly: Sequence[str], unused: Sequence[str]) -> RefitError:
+def incomplete(
+    stale: Sequence[str], partly: Sequence[str], unused: Sequence[str], scales: bool
+) -> RefitError:
+    """Word the refusal. `scales` says that those of a quantised weight are among the stale."""
     named = [f"{name} (only a part is written)" if name in partly else name for name in stale]
     lines = [f"{counted(stale, 'parameter')} would stay stale: {listing(named)}."]
     if unused:
@@ -37,7 +40,9 @@ def incomplete(stale: Sequence[str], partly: Sequence[str], unused: Sequence[str
             prefix_hint(unused, stale)
             or "If the trainer's names differ from the checkpoint's, pass convert= to Publisher."
         )
-    lines.append("Publish what is missing, or list what needs no source in frozen=.")
+    if scales:
+        lines.append("Publish each quantised weight with the scales that it was made with.")
+    lines.append("Publish what is missing, or list what training does not change in frozen=.")
     return IncompleteRefit("\n".join(lines))
 
 

@@ -57,6 +57,8 @@ class Recipe(Installable, ABC):
     replayed: frozenset[str]
     # The names whose tensors the loader may change, and then ask for again.
     _mutated: Collection[str]
+    # The published tensors that some other rank must have a place for.
+    unplaced: Sequence[str] = ()
 
     def __init__(self, run: DryRun) -> None:
         self._loading: Loading = run.loading

@@ -1,31 +1,25 @@
 """Refuses a loader's run that would make a wrong refit, before anything is written.
 
-It looks for parameters that would stay stale, for ties that would lose a tensor, and for ignored
-adapters and scales. Lossy casts and stale buffers get only a warning.
+The ties that would lose a tensor, and ignored adapters, are found here. `coverage` and `casts` have
+the rest.
 """
 
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference.capture import casts, messages
+from kuberefit.inference.capture import casts, coverage, messages
 from kuberefit.inference.capture.dryrun import DryRun, Loading
-from kuberefit.inference.capture.slots import saved_buffers
 from kuberefit.inference.capture.trace import (
     Area,
     Effect,
-    Memory,
-    MemoryKind,
 )
 from kuberefit.tiles.boxes import Box
-from kuberefit.tiles.views import View, unfilled
 
 # How much of each tensor is compared at a time.
 _STEP_ELEMENTS = 1 << 24
@@ -40,10 +34,12 @@ def check(run: DryRun, used: Collection[str], warn: bool = True) -> tuple[str, .
     unused = [name for name in unused if 0 not in catalog.tensors[name].shape]
     check_ties(run)
     _check_adapters(unused)
-    _check_coverage(run, unused)
-    casts.check(run, unused, warn)
-    for warning in _of_buffers(run) if warn else ():
-        warnings.warn(warning, stacklevel=1)
+    casts.check_loader(run, unused, warn)
+    coverage.check_written(run, used, unused)
+    if run.loading.whole and (dropped := coverage.unplaced(run, unused)):
+        raise coverage.no_place(dropped)
+    # This comes last, since the trainer answers it with another version.
+    casts.check_wire(run)
     return tuple(unused)
 
 
@@ -53,40 +49,6 @@ def _check_adapters(unused: Sequence[str]) -> None:
             f"The loader ignored {messages.counted(adapters, 'LoRA tensor')}: "
             f"{messages.listing(adapters)}. Pass Publisher the PEFT model, which it merges."
         )
-
-
-def _check_coverage(run: DryRun, unused: Sequence[str]) -> None:
-    writes: dict[Memory, list[View]] = defaultdict(list)
-    for step in run.trace.steps:
-        for area in step.writes if step.replaces else ():
-            if area.memory.kind is MemoryKind.MODEL and not area.view.empty:
-                writes[area.memory].append(area.bytes)
-    stale, partly = [], []
-    for area, names in run.parameters().items():
-        whole, parts = area.bytes, writes[area.memory]
-        missing = 0 if whole in parts else unfilled(whole, parts)
-        if not missing or any(fnmatchcase(n, glob) for n in names for glob in run.loading.frozen):
-            continue
-        if missing < unfilled(whole, []):
-            if _only_padding_is_left(area, parts):
-                continue
-            partly.append(names[0])
-        stale.append(names[0])
-    if stale:
-        raise messages.incomplete(stale, partly, unused)
-
-
-def _only_padding_is_left(area: Area, parts: Sequence[View]) -> bool:
-    """Whether one write leaves a short tail, which holds zeros while the rows before it do not."""
-    whole, live = area.bytes, area.live()
-    if len(set(parts)) > 1 or live.is_meta or len(whole.shape) > 1 or len(parts[0].shape) > 1:
-        return False
-    written = parts[0].end - whole.offset
-    if parts[0].offset != whole.offset or written * 2 <= whole.shape[0] or not live.is_contiguous():
-        return False
-    data = live.reshape(-1).view(torch.uint8)
-    last_row = data[max(0, written - len(data) // len(live)) : written]
-    return bool(last_row.any()) and not data[written:].any()
 
 
 def ties_to_prove(run: DryRun) -> dict[str, str]:
@@ -163,19 +125,3 @@ def _by_writes(run: DryRun, names: dict[Area, list[str]]) -> list[list[str]]:
         if step.effect is Effect.COPY and step.writes[0].memory in tied:
             writers[step.writes[0]] += step.reads[0].memory.sources[:1]
     return [own for target, own in writers.items() if not target.view.empty]
-
-
-def _of_buffers(run: DryRun) -> Iterator[str]:
-    saved, frozen = saved_buffers(run.loading.model), run.loading.frozen
-    written = {area.memory for step in run.trace.steps for area in step.writes}
-    if stale := [
-        name
-        for name, area, _ in run.model_tensors
-        if name in saved and area.memory not in written and not area.view.empty
-        if not any(fnmatchcase(name, glob) for glob in frozen)
-    ]:
-        yield (
-            f"Refits leave {messages.counted(stale, 'persistent buffer')} stale: "
-            f"{messages.listing(stale)}. Publish those that training changes, as state_dict() "
-            "does, and list the others in frozen=."
-        )

@@ -26,6 +26,7 @@ from kuberefit.inference.capture.reach import (
     slot_values,
 )
 from kuberefit.inference.capture.trace import Area, Trace, is_plain
+from kuberefit.inference.guard import BlockedForward
 
 
 class Shadow:
@@ -171,6 +172,8 @@ class Shadow:
                 state = getattr(made, "__dict__", {})
                 for name, value in list(getattr(thing, "__dict__", {}).items()):
                     value = self._instead.get(id(value), value)
+                    if type(value) is BlockedForward and (value := value.displaced) is None:
+                        continue
                     if id(value) in copied:
                         value = copy(value)
                     elif type(value) is OrderedDict and name in HOOKS:

@@ -16,7 +16,7 @@ import xxhash
 from torch import Tensor
 
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.inference.capture import messages, refusals
+from kuberefit.inference.capture import coverage, messages, refusals
 from kuberefit.inference.capture.drift import Drift
 from kuberefit.inference.capture.dryrun import DryRun
 from kuberefit.inference.capture.recipe import Fetch, Recipe
@@ -180,6 +180,7 @@ class Traced(Recipe):
         super().__init__(run)
         self._schedule = schedule = _Schedule(run)
         self.unused = refusals.check(run, schedule.needs.keys() | schedule.replayed)
+        self.unplaced = coverage.unplaced(run, self.unused)
         equal = run.loading.equal.items()
         self.needs = schedule.needs | {
             name: schedule.needs[to] for name, to in equal if to in schedule.needs
