@@ -1,26 +1,42 @@
 """Builds a small model of each transformers class whose checkpoints have other names."""
 
+import copy
 import re
+from contextlib import suppress
+from functools import partial
 
 import torch
 import transformers
-from transformers import conversion_mapping
+from transformers import conversion_mapping, initialization
 from transformers.models.auto import modeling_auto
 
 # Of a model type's classes, the first that it has is taken.
 HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "OBJECT_DETECTION")
 # The most that a config's fields may be.
-LIMITS = {
-    r"(.*_)?(layers|depth|blocks)|n_layer": 2,
-    r"(.*_)?(heads|head)": 2,
-    r".*(experts_per_tok(en)?|top_?k|moe_k)": 2,
+DEPTH = {r"(.*_)?(layers|depth|blocks)|n_layer": 2}
+HEAD_SIZES = {r"(.*_)?(heads|head)": 2, r".*head_dim|.*head_size|d_kv": 16}
+WIDTH = {
+    r".*(hidden|embed(ding)?|model|proj(ection)?)(_size|_dim)?": 32,
+    r".*_channels|.*_width|dim": 64,
+}
+OTHERS = {
+    r".*(experts_per_tok(en)?|moe_top_?k|moe_k)": 2,
     r"n_group|topk_group|first_k_dense_replace|n_shared_experts": 1,
     r".*experts": 4,
-    r".*head_dim|.*head_size|d_kv": 16,
-    r".*(hidden|intermediate|embed(ding)?|ffn|ff|model|mlp|proj(ection)?)(_size|_dim)?(_mlp)?": 32,
-    r".*_rank|.*vocab_size.*|max_(\w+_)?position(s|_embeddings)|.*_channels|.*_width|dim": 64,
+    r".*(intermediate|ffn|ff|mlp)(_size|_dim)?(_mlp)?|num_filters": 32,
+    r".*_rank|.*vocab_size.*|max_(\w+_)?position(s|_embeddings)": 64,
 }
-MOST_ELEMENTS = 30_000_000
+# Many a class checks some of its fields against others, so each try leaves more of them alone.
+TRIES = (
+    OTHERS | DEPTH | HEAD_SIZES | WIDTH,
+    OTHERS | HEAD_SIZES | WIDTH,
+    OTHERS | DEPTH | {r"(.*_)?(heads|head)": 2, "hidden_size": 256},
+    OTHERS | DEPTH,
+    OTHERS,
+)
+# Defaults that are None where the model needs a number.
+UNSET = re.compile(r"n_\w+_experts|num_experts_per_tok|vocab_size|head_dim")
+MOST_ELEMENTS = 40_000_000
 
 
 def names():
@@ -35,37 +51,42 @@ def names():
 
 
 def small(name):
-    """Raises if transformers cannot build the class from its default config, made small."""
+    """A function of a seed that builds the class, or None if its default config makes none."""
     kind = getattr(transformers, name)
-    config = kind.config_class()
-    _shrink(config)
-    config = kind.config_class.from_dict(config.to_dict())
-    with torch.device("meta"):
-        size = sum(tensor.numel() for tensor in kind(config).state_dict().values())
-    if size > MOST_ELEMENTS:
-        raise ValueError(f"it still has {size} elements")
-    return lambda seed: _randomised(kind, config, seed)
+    for limits in TRIES:
+        with suppress(Exception):
+            config = kind.config_class.from_dict(_shrunk(kind.config_class(), limits).to_dict())
+            with torch.device("meta"):
+                tensors = kind(config).state_dict().values()
+            if sum(tensor.numel() for tensor in tensors) <= MOST_ELEMENTS:
+                return partial(_randomised, kind, config)
+    return None
 
 
 def _randomised(kind, config, seed):
     torch.manual_seed(seed)
-    with transformers.initialization.no_init_weights():
-        model = kind(config)
+    with initialization.no_init_weights():
+        model = kind(copy.deepcopy(config))
     model.tie_weights()
     for tensor in model.state_dict().values():
         tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()
     return model
 
 
-def _shrink(config):
-    layers = vars(config).get("num_hidden_layers")
-    for key, value in vars(config).items():
-        limit = next((most for pattern, most in LIMITS.items() if re.fullmatch(pattern, key)), None)
+def _shrunk(config, limits):
+    fields = vars(config)
+    layers = fields.get("num_hidden_layers")
+    for key, value in fields.items():
+        limit = next((most for pattern, most in limits.items() if re.fullmatch(pattern, key)), None)
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrink(value)
+            _shrunk(value, limits)
         elif key.endswith("_token_id") and isinstance(value, int):
-            vars(config)[key] = min(value, 1)
+            fields[key] = min(value, 1)
+        elif value is None and UNSET.fullmatch(key):
+            fields[key] = limit
         elif limit and type(value) is int:
-            vars(config)[key] = min(value, limit)
-        elif isinstance(value, list) and len(value) == layers and layers > 2:
-            vars(config)[key] = [value[0], value[-1]]
+            fields[key] = min(value, limit)
+    for key, value in fields.items() if fields.get("num_hidden_layers") != layers else ():
+        if isinstance(value, list) and len(value) == layers:
+            fields[key] = [value[0], value[-1]]
+    return config

@@ -1,6 +1,7 @@
 import pytest
 
 from kuberefit import Rendezvous
+from tests.refit.conftest import job  # noqa: F401
 
 
 @pytest.fixture

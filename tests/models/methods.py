@@ -15,16 +15,19 @@ SETTINGS = {
     "FOURIERFT": {"n_frequency": 8},
     "IA3": {"feedforward_modules": ["o_proj"]},
     "OFT": {"oft_block_size": 4},
+    "POLY": {"task_type": "CAUSAL_LM"},
     "ROAD": {"group_size": 4},
     "VBLORA": {"vector_length": 4, "num_vectors": 8},
     "WAVEFT": {"n_frequency": 8},
 }
 OTHERS = {
     "ADAPTION_PROMPT": {"task_type": "CAUSAL_LM", "adapter_len": 2, "adapter_layers": 1},
+    "SHADOW": {"task_type": "CAUSAL_LM"},
     "LN_TUNING": {"target_modules": ["input_layernorm"]},
     "TRAINABLE_TOKENS": {"target_modules": ["embed_tokens"], "token_indices": [3, 9]},
 }
-NAMES = sorted(kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING)
+# AdaMSS needs scikit-learn, and X-LoRA other adapters' folders.
+NAMES = sorted({kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING} - {"ADAMSS", "XLORA"})
 
 
 def config(method):

@@ -3,11 +3,13 @@
 from contextlib import closing
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from kuberefit import Publisher, Receiver, RefitError
+from kuberefit.cli.push.base import base_of
 from kuberefit.inference.capture import capture
 from kuberefit.inference.capture.adapters import adapter_loader
 from kuberefit.inference.capture.bases import BaseCheck
@@ -15,10 +17,17 @@ from kuberefit.inference.capture.configs import check_config
 from kuberefit.tiles.boxes import Box
 from kuberefit.trainer.sources.source import Source
 from tests.capture.rig import bind, catalog_of
+from tests.trainers.models import tiny
 from tests.trainers.whole import assert_same, put_together
 
 TIMEOUT = 120
 TOKENS = torch.tensor([[3, 9, 4, 2, 30]])
+TARGETS = ["q_proj", "down_proj"]
+
+
+def tuned(base=0, **settings):
+    base = tiny("llama", base) if isinstance(base, int) else base
+    return peft.get_peft_model(base, peft.LoraConfig(r=2, **{"target_modules": TARGETS} | settings))
 
 
 @torch.no_grad()
@@ -65,7 +74,8 @@ def pushed(folder):
     """The catalog and the tensors that `kuberefit push` sends for a model or an adapter."""
     if (config := folder / "adapter_config.json").exists():
         tensors = load_file(folder / "adapter_model.safetensors")
-        return replace(catalog_of(tensors), adapter=config.read_text()), tensors
+        base = base_of(config.read_text(), tensors)
+        return replace(catalog_of(tensors), adapter=config.read_text(), base=base), tensors
     tensors = load_file(folder / "model.safetensors")
     return replace(catalog_of(tensors), config=(folder / "config.json").read_text()), tensors
 

@@ -1,8 +1,11 @@
 """One rank of an FSDP2 trainer of LoRA adapters. PEFT also saves each version, for a cold load."""
 
+import shutil
+
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 from transformers import AutoModelForCausalLM
@@ -52,6 +55,15 @@ class AdapterTrainer:
     def stop(self):
         while self.publishers:
             self.publishers.popitem()[1].close()
+
+
+def negated(base, part):
+    """A copy of a checkpoint's folder, with the other sign in each tensor whose name has `part`."""
+    folder = shutil.copytree(base, f"{base}-{part}")
+    weights = load_file(f"{base}/model.safetensors")
+    other = {name: -value if part in name else value for name, value in weights.items()}
+    save_file(other, f"{folder}/model.safetensors", {"format": "pt"})
+    return folder
 
 
 def _fill(shard, value):

@@ -3,6 +3,7 @@ import torch
 
 import kuberefit
 from kuberefit.net import UNTOUCHED
+from tests.real_engines.adapter_trainer import negated
 from tests.real_engines.architectures import FP8_SIZES, SGLANG
 from tests.real_engines.job import eventually
 from tests.real_engines.loader_checks import LoaderChecks, refit
@@ -114,13 +115,22 @@ class TestSglang(LoaderChecks):
             assert ranks.adapter("math") == cold["math"]
             assert ranks.digests() == before
 
+            # The engine's linear layers are in FP8 here, so it can tell only if most differ.
+            for version, changed in enumerate(["_proj", "model.norm"], 3):
+                trainer.rebase(negated(base, changed))
+                publish("chat", version)
+                for error in ranks.install(version, "chat"):
+                    assert error.startswith(UNTOUCHED) and f"{changed}.weight" in error
+            trainer.rebase(base)
+            publish("chat", 5)
+
             assert all(error.startswith(UNTOUCHED) for error in ranks.install(9, "math", 0.2))
             second = publish("math", 2)
             ranks.break_next_adapter()
             for error in ranks.install(2, "math"):
                 assert "broke this load" in error
                 assert UNTOUCHED not in error
-            assert ranks.install(2, "chat") == ["", ""]
+            assert ranks.install(5, "chat") == ["", ""]
             assert all("math" in reason for reason in ranks.why_not_serving())
             assert not any(UNTOUCHED in error for error in ranks.install(9, "chat", 0.2))
             assert ranks.install(2, "math") == ["", ""]

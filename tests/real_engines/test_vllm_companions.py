@@ -1,14 +1,13 @@
 """Adapters and drafts in vLLM's real workers equal the same ones loaded from disk, bit for bit."""
 
 import itertools
-import shutil
 import tempfile
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 import kuberefit
 from kuberefit.net import UNTOUCHED
+from tests.real_engines.adapter_trainer import negated
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.vllm_drafts import DRAFTS, save_draft
 from tests.real_engines.vllm_server import RELEASE
@@ -80,15 +79,9 @@ class TestAdapters:
                 seen.append(served)
 
     @pytest.mark.parametrize("changed", ["q_proj", "v_proj", "up_proj", "down_proj", "model.norm"])
-    def test_one_on_another_base_is_refused_whichever_weight_differs(
-        self, job, send, tmp_path, changed
-    ):
-        shutil.copytree(job.folder / f"version-{job.version}", tmp_path, dirs_exist_ok=True)
-        weights = load_file(tmp_path / "model.safetensors")
-        other = {name: -value if changed in name else value for name, value in weights.items()}
-        save_file(other, tmp_path / "model.safetensors", {"format": "pt"})
+    def test_one_on_another_base_is_refused_whichever_weight_differs(self, job, send, changed):
         with pytest.raises(RuntimeError, match=f"{UNTOUCHED}.*another base.*{changed}.weight"):
-            send("math", str(tmp_path))
+            send("math", negated(job.folder / f"version-{job.version}", changed))
 
     def test_a_version_replaces_the_one_that_is_in_its_slot(self, ranks, send):
         send("math")

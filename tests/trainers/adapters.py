@@ -8,6 +8,8 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.utils import parametrizations, parametrize
 
+from kuberefit import UnsupportedReshard
+from kuberefit.inference.capture.bases import BaseCheck
 from kuberefit.trainer.sources.source import Source
 from tests.trainers import layouts
 from tests.trainers.models import tiny
@@ -44,16 +46,16 @@ def merged(model):
     return copy.deepcopy(model).merge_and_unload().state_dict()
 
 
-def under_fsdp2(method):
-    model = trained(method)
+def under_fsdp2(method, make=trained):
+    model = make(method)
     for layer in model.base_model.model.model.layers:
         fully_shard(layer, mesh=layouts.mesh(dp=4))
     return fully_shard(model, mesh=layouts.mesh(dp=4))
 
 
-def under_fsdp1(method):
+def under_fsdp1(method, make=trained):
     options = {"device_id": torch.device("cpu"), "use_orig_params": True}
-    return FullyShardedDataParallel(trained(method), **options)
+    return FullyShardedDataParallel(make(method), **options)
 
 
 def read_and_compare(build, method):
@@ -68,8 +70,8 @@ def read_and_compare(build, method):
     return held, all(map(torch.equal, before, local_tensors()))
 
 
-def read_alone(build, method):
-    return layouts.sendable(Source(build(method), adapter="default").read())
+def read_alone(build, method, make=trained):
+    return layouts.sendable(Source(build(method, make), adapter="default").read())
 
 
 class Masked(nn.Module):
@@ -96,3 +98,24 @@ def parametrized(kind, seed=0):
 
 def parametrized_under_fsdp2(kind):
     return fully_shard(parametrized(kind), mesh=layouts.mesh(dp=4))
+
+
+def beside(method):
+    """Its final norm is trained too."""
+    model = trained(method)
+    model.base_model.model.model.norm.requires_grad_()
+    return model
+
+
+def compare_sharded_base(catalog, seed):
+    """Whether this rank of an engine under FSDP2 finds its shards to be the adapter's base."""
+    engine = fully_shard(tiny("qwen2", seed), mesh=layouts.mesh(dp=4))
+    try:
+        BaseCheck(catalog, engine)()
+    except UnsupportedReshard:
+        return False
+    return True
+
+
+def experts_under_fsdp2():
+    return fully_shard(tiny("mixtral"), mesh=layouts.mesh(dp=4))

@@ -11,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 
 from kuberefit import IncompleteRefit, Publisher, Receiver, UnsupportedReshard
+from kuberefit.tiles.catalog import Catalog
 from kuberefit.trainer.sources.source import Source
 from tests.trainers import adapters
 from tests.trainers.models import tiny
@@ -75,6 +76,21 @@ def test_sharded_ranks_send_their_own_parts(ranks, tmp_path, build, method):
     assert_same(put_together(helds), expected)
     sent = sum(piece.tensor.numel() for held in helds for piece in held.pieces)
     assert sent == sum(tensor.numel() for tensor in expected.values())
+
+
+@pytest.mark.parametrize("build", [adapters.under_fsdp2, adapters.under_fsdp1])
+def test_sharded_ranks_send_what_is_trained_beside_it_and_sample_the_rest(ranks, build):
+    helds = ranks.call(adapters.read_alone, build, "lora", adapters.beside)
+    whole = Source(adapters.beside("lora"), adapter="default").read()
+    assert "base_model.model.model.norm.weight" in whole.catalog.tensors
+    assert_same(put_together(helds), put_together([whole]))
+    assert Catalog.merge(held.catalog for held in helds).base == whole.catalog.base != {}
+
+
+def test_each_rank_of_a_sharded_engine_compares_its_own_part_of_the_base(ranks):
+    catalog = Source(adapters.trained("lora"), adapter="default").read().catalog
+    assert ranks.call(adapters.compare_sharded_base, catalog, 0) == [True] * 4
+    assert ranks.call(adapters.compare_sharded_base, catalog, 1) == [False] * 4
 
 
 def test_wrappers_and_transformers_own_adapters_give_the_same_names():

@@ -4,6 +4,7 @@ from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 from kuberefit import Publisher, Receiver
 from kuberefit.trainer.sources import pretrained
 from kuberefit.trainer.sources.source import Source
+from tests.trainers import adapters, layouts
 from tests.trainers.models import SIZES, checkpoint, tiny
 from tests.trainers.whole import assert_same, put_together, rows
 
@@ -22,6 +23,11 @@ def test_fused_experts_come_apart_however_they_are_sharded(dim, tmp_path):
         shards = {n: rows(t, rank, 3, dim % t.ndim) for n, t in model.state_dict().items()}
         helds.append(Source(shards, convert=pretrained.converter(model)).read())
     assert_same(put_together(helds), checkpoint(model, tmp_path))
+
+
+def test_a_model_that_fsdp2_has_given_another_class_is_published_as_its_checkpoint(ranks, tmp_path):
+    helds = ranks.call(layouts.read, adapters.experts_under_fsdp2)
+    assert_same(put_together(helds), checkpoint(tiny("mixtral"), tmp_path))
 
 
 def test_a_tied_vision_model_that_was_loaded_reaches_one_built_from_its_config(address, tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from kuberefit.inference.capture.configs import Difference, refuse
+from kuberefit.tiles.samples import changes_the_base
 
 _INERT = re.compile(
     # Where it came from, and how it was started and is trained.
@@ -17,8 +18,6 @@ _INERT = re.compile(
     r"|(target|exclude)_modules|target_parameters|layers_(to_transform|pattern)|modules_to_save"
     r"|bias|fan_in_fan_out|(target_)?modules_to_tie|ensure_weight_tying"
 )
-# These initialisations of LoRA take what the adapter holds out of the base's weights.
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 START = "init_lora_weights"
 
 
@@ -35,7 +34,7 @@ def _plain(value: object) -> object:
 def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Pick the settings that are in use, and that may change what the adapter computes."""
     found = {key: value for key, value in settings.items() if value and not _INERT.fullmatch(key)}
-    if not str(found.get(START)).lower().startswith(_CHANGE_THE_BASE):
+    if not changes_the_base(found.get(START)):
         found.pop(START, None)
     # Some methods choose a variant by a name there.
     if found.get("init_weights") is True:

@@ -70,10 +70,9 @@ def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]
 
 
 def adapter_loader(
-    model: nn.Module, name: str, catalog: Catalog | str, ignore: Sequence[str] = ()
+    model: nn.Module, name: str, catalog: Catalog, ignore: Sequence[str] = ()
 ) -> tuple[Load, tuple[str, ...]]:
     """Return a loader of the set `name` into a PEFT model, and globs of the other tensors."""
-    catalog = Catalog({}, adapter=catalog) if isinstance(catalog, str) else catalog
     root: Any = peft_root(model)
     if root is None:
         raise UnsupportedReshard(
@@ -94,6 +93,7 @@ def adapter_loader(
     present = {slot.name: id(slot.tensor) for slot in slots(model)}
     plain = {WRAPPER.sub("", n.removeprefix(inside)): n for n in present if n.startswith(inside)}
     own = {saved: plain[n] for n, saved in saved_names(root, adapter, plain).items()}
+    own |= {old: own[new] for old, new in _respelled(root, adapter, catalog, own).items()}
     base = {plain_name(file_prefix(root) + n): full for n, full in plain.items()}
     beside = {
         name: base[plain_name(name)]
@@ -111,6 +111,25 @@ def adapter_loader(
     return load, tuple(glob.escape(n) for n, tensor in present.items() if tensor not in written)
 
 
+def _respelled(root: Any, adapter: str, catalog: Catalog, own: Mapping[str, str]) -> dict[str, str]:
+    """Find today's names for the tensors of a file that was saved under transformers 4."""
+    markers = {
+        name: torch.empty(spec.shape, device="meta")
+        for name, spec in catalog.tensors.items()
+        if name not in own and ".lora_" in name
+    }
+    try:
+        from peft.utils.transformers_weight_conversion import (
+            convert_peft_adapter_state_dict_for_transformers as convert,
+        )
+
+        found = convert(root, root.peft_config[adapter], dict(markers), adapter) if markers else {}
+    except Exception:  # This release has no conversions, or these tensors fit none.
+        return {}
+    old = {id(marker): name for name, marker in markers.items()}
+    return {old[id(each)]: new for new, each in found.items() if id(each) in old and new in own}
+
+
 def _is_a_copy(name: str, settings: Mapping[str, Any]) -> bool:
     """Whether it is in a module of which the trainer's adapter has a copy, with no ties."""
     return any(f"{module}." in name for module in settings.get("modules_to_save") or ())
@@ -123,7 +142,7 @@ def _renamed(
         if name not in own:
             raise UnsupportedReshard(
                 f"The model's adapter {adapter} has no place for {name}. Make it with the "
-                "trainer's target_modules and modules_to_save."
+                "trainer's target_modules and modules_to_save, or send the adapter merged."
             )
         if name in shared:
             raise UnsupportedReshard(

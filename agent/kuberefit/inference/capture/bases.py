@@ -21,28 +21,17 @@ from kuberefit.inference.capture.slots import slots
 from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog, Sample
+from kuberefit.tiles.samples import positions
 
 # How far two copies of one weight may lie apart, as a share of its root mean square.
 QUANTISED = 0.25
 _HALF_PRECISION = 2**-7
 _FULL_PRECISION = 1e-4
-# A sample is a grid of this many rows and columns.
-_SIDE = 4
 # How many weights are read again to see whether the base has changed.
 _SPOT = 8
 
 # Reads this rank's elements of the weight of that name. None if it cannot.
 Read = Callable[[str], Sample | None]
-
-
-def positions(shape: Sequence[int]) -> tuple[int, ...]:
-    """Choose a grid of elements. It has the last row, where a vocabulary's new tokens are."""
-    width = shape[-1] if shape else 1
-    rows, columns = (
-        sorted({(n - 1) * step // _SIDE for step in range(1, _SIDE + 1)})
-        for n in (math.prod(shape) // width, width)
-    )
-    return tuple(row * width + column for row, column in product(rows, columns))
 
 
 def elements(

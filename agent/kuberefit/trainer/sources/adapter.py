@@ -12,14 +12,13 @@ from kuberefit.inference.capture.adapters import file_prefix, peft_root, saved_n
 from kuberefit.inference.capture.names import PREFIX, WRAPPER, plain_name
 from kuberefit.net.protocol import some
 from kuberefit.store.checkpoints import CONFIG, BadModel, read_json
+from kuberefit.tiles import samples
 from kuberefit.tiles.catalog import Sample
 from kuberefit.trainer.sources import pretrained, wrappers
 from kuberefit.trainer.sources.layout import Values
 from kuberefit.trainer.sources.reading import Reading
 from kuberefit.trainer.sources.wrappers import ModuleState
 
-# The most weights to sample, both of those that have an adapter and of the others.
-_SAMPLED = 128
 # A forward pass changes these, also where the base is frozen.
 _STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
@@ -39,8 +38,6 @@ class ModelAdapter:
         if name not in self._root.peft_config:
             known = ", ".join(self._root.peft_config)
             raise ValueError(f"The model has no adapter {name!r:.80}, only {known}.")
-        # The published names that are not trained by gradients.
-        self.buffers: frozenset[str] = frozenset()
         # The root's tensors at the last reading, and the published name of each that is sent.
         self._tensors: dict[str, Any] = {}
         self._published: dict[str, str] = {}
@@ -100,8 +97,6 @@ class ModelAdapter:
                 f"{some(lost)} are trained, and PEFT does not save them with the adapter. Leave "
                 "out adapter= to have it merged."
             )
-        buffers = {WRAPPER.sub("", n) for n, _ in root.named_buffers(remove_duplicate=False)}
-        self.buffers = frozenset(self._published[n] for n in buffers & self._published.keys())
         # The original of a module that the adapter has a copy of takes no part in the result.
         frozen = [n for n in base if n not in beside and "original_module" not in n.split(".")]
         self._sampler = self._sampler_of(state, [n for n in frozen if not n.startswith(merged)])
@@ -120,7 +115,7 @@ class ModelAdapter:
     def _sampler_of(self, state: ModuleState, names: Sequence[str]) -> bases.Sampler:
         root, prefix = self._root, file_prefix(self._root)
         adapted = [name for name in names if name.endswith(".base_layer.weight")]
-        chosen = _spread(adapted) + _spread(sorted(set(names) - set(adapted)))
+        chosen = samples.choose(adapted, sorted(set(names) - set(adapted)))
         own = {plain_name(prefix + name): name for name in chosen}
         modules = {
             WRAPPER.sub("", f"{p}."): m for p, m in root.named_modules(remove_duplicate=False)
@@ -139,12 +134,6 @@ class ModelAdapter:
         return bases.Sampler(own, read)
 
 
-def _spread(names: list[str]) -> list[str]:
-    """Keep an even choice of the names, if they are too many."""
-    count = min(len(names), _SAMPLED)
-    return [names[n * len(names) // count] for n in range(count)]
-
-
 def _sample(name: str, value: Any) -> Sample | None:
     try:
         reading = Reading([(name, value)])
@@ -154,7 +143,7 @@ def _sample(name: str, value: Any) -> Sample | None:
     if not layout.dtype.is_floating_point or layout.dtype.itemsize < 2 or 0 in layout.shape:
         return None
     parts = ((part.box, values[part]) for part in layout.parts)
-    return bases.elements(layout.shape, bases.positions(layout.shape), parts)
+    return bases.elements(layout.shape, samples.positions(layout.shape), parts)
 
 
 def _resized_tables(wrapped: nn.Module) -> Iterable[str]:

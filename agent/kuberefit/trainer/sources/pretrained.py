@@ -5,14 +5,14 @@ transformers 5 holds some tensors, such as experts, under other names than its c
 
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from kuberefit.inference.capture.conversions import as_loaded
-from kuberefit.store.checkpoints import CONFIG, BadModel, side_files
+from kuberefit.store.checkpoints import BadModel, side_files
+from kuberefit.store.origin import local_folder
 from kuberefit.trainer.sources import wrappers
 from kuberefit.trainer.sources.tracing import Convert
 
@@ -71,15 +71,5 @@ def transformers_model(wrapped: object) -> Any:
 
 
 def source_folder(model: Any) -> Path | None:
-    """Find the folder from which the model was loaded, also in the hub's cache, with no request."""
-    from huggingface_hub import try_to_load_from_cache
-
-    name = str(model.config.name_or_path or "")
-    if os.path.isdir(name):
-        return Path(name)
-    try:
-        revision = getattr(model.config, "_commit_hash", None)
-        path = try_to_load_from_cache(name, CONFIG, revision=revision)
-    except ValueError:  # It is no hub name either.
-        return None
-    return Path(path).parent if isinstance(path, str) else None
+    commit = getattr(model.config, "_commit_hash", None)
+    return local_folder(str(model.config.name_or_path or ""), commit)
