@@ -12,6 +12,7 @@ from kuberefit.store import chains, files, history, service
 from kuberefit.store.files import Damaged, Folder
 from kuberefit.store.history import History
 from kuberefit.store.keeper import Keeper
+from kuberefit.tiles.arena import PatchPlaces
 from tests.refit.rig import WAIT, Gate, eventually
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
 from tests.store.test_service import Training, engine, fill, full, stored
@@ -219,3 +220,16 @@ def test_another_jobs_folder_is_left_alone_until_a_user_hands_it_over(job, path)
     (path / "job").unlink()
     eventually(receiver.update)
     assert model.holds(expected[2]) and (path / "job").read_text() == "ours\n"
+
+
+def test_patches_are_stored_only_on_the_revision_that_they_lead_from(disk, monkeypatch):
+    disk.add(1), disk.add(2)
+    add = History.add
+
+    def with_patches_from_the_first(self, version):
+        unchanged = PatchPlaces.none(len(version.digests), 0)
+        add(self, version._replace(patches=unchanged, since=("a", 1)))
+
+    monkeypatch.setattr(History, "add", with_patches_from_the_first)
+    disk.add(3, arrays(1))
+    assert same(disk.read(3), arrays(1))

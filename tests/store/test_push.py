@@ -15,6 +15,7 @@ from kuberefit import NotFinite, RefitError
 from kuberefit.cli.push.checkpoint import open_checkpoint
 from kuberefit.store.checkpoints import INDEX, WEIGHTS, BadModel, side_files
 from kuberefit.store.history import History
+from kuberefit.store.keeper import Keeper
 from tests.refit.rig import Engine, weights
 from tests.store.rig import RunningStore
 from tests.store.test_checkpoints import (
@@ -201,3 +202,11 @@ def test_a_models_own_code_comes_along_and_no_other_file_does(tmp_path):
     for name in ("layers.py", "train.py", "trainer_state.json", "optimizer.pt", "merges.txt"):
         (tmp_path / name).touch()
     assert side_files(tmp_path).keys() == {"modeling.py", "layers.py", "merges.txt"}
+
+
+def test_a_push_fails_if_the_store_goes_away_without_it(job, tmp_path, monkeypatch):
+    store = RunningStore(job, tmp_path / "store").store
+    monkeypatch.setattr(Keeper, "take", lambda *_: store.membership.session.close())
+    follow(job, Engine())
+    with pytest.raises(RefitError, match="the store lacks it"):
+        push(job, save(weights(1), tmp_path / WEIGHTS), timeout=3)

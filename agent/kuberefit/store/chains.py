@@ -18,6 +18,7 @@ from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import Document, encode_ints
 from kuberefit.net.mover import THREADS
+from kuberefit.net.protocol import Key
 from kuberefit.store.files import Damaged, checksum_of, flush, opened, replacing
 from kuberefit.store.record import Changes, Cut, Record, rows_of, stretches
 from kuberefit.tiles.arena import Arena, Mask, PatchPlaces
@@ -148,8 +149,9 @@ class TakenVersion(NamedTuple):
     digests: Ints
     # Those through which the commit names the digests.
     documents: Sequence[Document]
-    # The trainer's patches, if they are known to lead here from the newest stored revision.
+    # The trainer's patches, and the version that they are known to lead here from.
     patches: PatchPlaces | None = None
+    since: Key | None = None
 
 
 class DoesNotPay(Exception):
@@ -177,7 +179,9 @@ def write_whole(path: Path, version: TakenVersion) -> None:
 def write_changes(path: Path, version: TakenVersion, previous: Chain) -> StoredChanges:
     tiling, reader, checksum = version.cut.tiling, Reader(previous), xxhash.xxh3_128()
     places = tiling.places
-    known = version.patches or PatchPlaces.none(len(places.sizes), WHOLE)
+    # Patches are stored with no look at what they build on.
+    fitting = version.patches if version.since == previous[-1].key else None
+    known = fitting or PatchPlaces.none(len(places.sizes), WHOLE)
     offsets, sizes = known.offsets.copy(), known.sizes.copy()
     if previous[-1].cut is version.cut:
         sizes[previous[-1].read_digests() == version.digests] = 0

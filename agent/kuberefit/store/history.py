@@ -42,6 +42,8 @@ from kuberefit.v1.store_pb2 import StoredChanges, StoredRecord, StoredTiling
 FOLD_SHARE, FOLD_COUNT = 0.04, 64
 # Files that could not be read are tried again ever more slowly, since that reads the whole set.
 REREAD_BACKOFF = Backoff(0.5, 3600.0)
+# In place of a record's number, for the damage of a folder that cannot be listed.
+_FOLDER = 0
 _NUMBERED = re.compile(rf"(\d+)\.({'|'.join(FileKind)})")
 _RECORDS, _WEIGHTS = (FileKind.RECORD, FileKind.DROPPED), (FileKind.WHOLE, FileKind.CHANGES)
 
@@ -113,20 +115,16 @@ class History:
         changed = {name for name, _ in found.items() ^ self._stamps.items()}
         if any(name.endswith(_WEIGHTS) for name in changed):
             self.check()
-        if changed:
-            self._mend(changed)
-        # A backup may have brought back a record, or mended a file.
-        restored = changed & found.keys()
-        unknown = any(n.endswith(_RECORDS) for n in restored - self._stamps.keys())
+        mended = self._mend(changed) if changed else {}
+        unknown = any(name.endswith(_RECORDS) for name in found.keys() - self._stamps.keys())
+        self._stamps = found | mended
+        maybe_restored = unknown or (self.damage and changed & found.keys())
         unreadable = any(isinstance(error, Unreadable) for error in self.damage.values())
-        retry = unreadable and time.monotonic() > self._reread_at
-        if unknown or retry or (restored and self.damage):
+        if maybe_restored or (unreadable and time.monotonic() > self._reread_at):
             self._open()
             self.check()
             self._rereads += 1
             self._reread_at = time.monotonic() + REREAD_BACKOFF.delay(self._rereads)
-        elif changed:
-            self._stamps = stamps_in(self.folder)
         elif not unreadable:
             self._rereads = 0
 
@@ -134,6 +132,8 @@ class History:
         """Store a version. Its record is written last, so until then nothing names its files."""
         chains.require_one_value(version)
         self.audit()
+        if _FOLDER in self.damage:
+            raise self.damage[_FOLDER]  # Any number might be one that is in use.
         number = max([0, *self._records, *self.damage]) + 1
         if not self.folder.exists():
             self.folder.mkdir(parents=True)
@@ -201,7 +201,7 @@ class History:
         try:
             self._stamps = stamps_in(self.folder)
         except Unreadable as error:
-            self.damage[0] = error
+            self.damage[_FOLDER] = error
         before, self.last = self.last, None
         for number, kind in sorted(_parse(self._stamps).values()):
             if kind in _RECORDS:
@@ -271,16 +271,19 @@ class History:
     def _note(self, name: str) -> None:
         self._stamps[name] = Stamp.of(self.folder / name)
 
-    def _mend(self, changed: set[str]) -> None:
+    def _mend(self, changed: set[str]) -> dict[str, Stamp]:
         """Write again, from memory, any of these records and tilings that a revision needs."""
         needed: dict[str, Record | Cut] = {}
         for record in (record for chain in self._chains() for record in chain):
             needed |= {record.name: record, tiling_name(record.commit.manifest): record.cut}
+        mended = {}
         for name in changed & needed.keys():
             try:
                 read_message(self.folder / name)
             except Damaged:
                 self._write(name, needed[name].encode())
+                mended[name] = self._stamps[name]
+        return mended
 
     def _write_changes(self, number: int, version: TakenVersion) -> StoredChanges | None:
         """Write the changes since the last revision, or return None to begin a new chain."""
@@ -341,10 +344,9 @@ class History:
         self._records = {n: r for n, r in self._records.items() if n in records or n in doubtful}
         self.cuts = {record.commit.manifest: record.cut for record in self._records.values()}
         tilings = set(map(tiling_name, self.cuts))
-        # A record that cannot be read does not say which tiling is its own.
-        unread = self.damage.keys() - self._records.keys()
         for name in self._stamps.keys() - needed - tilings:
-            if name.endswith(PARTIAL) or (name.endswith(".tiling") and not unread):
+            # A record that cannot be read does not say which tiling is its own.
+            if name.endswith(PARTIAL) or (name.endswith(".tiling") and not self.damage):
                 self._delete(name)
 
     def _doubtful(self) -> set[int]:

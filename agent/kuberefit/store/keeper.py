@@ -33,9 +33,7 @@ from kuberefit.store.files import BadStore, Damaged, OwnedFolder, Unreadable
 from kuberefit.store.history import History
 from kuberefit.store.membership import Membership
 from kuberefit.store.record import Cut
-from kuberefit.tiles.arena import PatchPlaces
 from kuberefit.tiles.boxes import BoxTable
-from kuberefit.tiles.patch_log import Step
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.v1.rendezvous_pb2 import StoreFailure, StoreState, StoreView
@@ -224,10 +222,15 @@ class Keeper:
         staging.repair(attempt, tiles.tiling.numbers)
         assert staging.arena is not None
         self._staged, cut = commit, self.history.cuts.get(commit.manifest, self._cut)
-        patches = _patches_since_stored(self.history, before, commit, tiles.log.steps[-1])
-        return TakenVersion(
-            commit, cut, staging.arena, tiles.target.digests, staging.documents, patches
-        )
+        version = TakenVersion(commit, cut, staging.arena, tiles.target.digests, staging.documents)
+        step = tiles.log.steps[-1]
+        if (
+            before
+            and before.manifest == commit.manifest
+            and key(before) == (commit.run_id, step.since)
+        ):
+            return version._replace(patches=step.patches, since=key(before))
+        return version
 
     def _fail(self, commit: Commit, error: RefitError) -> Failure:
         failure = to_failure(error)
@@ -291,13 +294,3 @@ class Keeper:
 
     def _cannot_write(self, error: OSError) -> str:
         return f"Cannot write to {self._store.folder.path}: {error.strerror}."
-
-
-def _patches_since_stored(
-    history: History, before: Commit | None, commit: Commit, step: Step
-) -> PatchPlaces | None:
-    """Return the pulled patches if they fit the disk, which they were not checked against."""
-    if before is None or not history.sound or history.sound[-1].key != key(before):
-        return None
-    same_tiles = (before.manifest, before.run_id) == (commit.manifest, commit.run_id)
-    return step.patches if same_tiles and step.since == before.version else None

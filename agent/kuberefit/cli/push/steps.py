@@ -169,6 +169,8 @@ class Push:
     ) -> None:
         self._attachment, self._weight_set = attachment, weight_set
         self._timeout, self._show = timeout, show
+        # Whether it has seen one. A store that goes away meanwhile is still waited for.
+        self._has_store = False
 
     def run(
         self,
@@ -217,6 +219,7 @@ class Push:
 
     def _fleet(self) -> Fleet:
         whole = self._client.fleet()
+        self._has_store |= bool(whole.stores)
         return by_set(whole).get(self._weight_set) or Fleet(settling=whole.settling)
 
     def _settled_fleet(self) -> Fleet:
@@ -285,7 +288,7 @@ class Push:
                 cause, hopeless = str(error), False
             else:
                 lacking = [s for s in fleet.stores if max(s.revisions, default=0) < commit.revision]
-                if not (lacking or fleet.settling):
+                if not (lacking or fleet.settling or (self._has_store and not fleet.stores)):
                     return
                 cause = store_problem(fleet) or "It has not taken it in time."
                 hopeless = bool(lacking) and all(map(_has_given_up, lacking))
