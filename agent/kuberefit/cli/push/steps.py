@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kuberefit import arguments, kernels
 from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.pipe import Arenas
+from kuberefit.cli.push.base import base_of
 from kuberefit.cli.push.checkpoint import Checkpoint
 from kuberefit.errors import NotFinite, RefitError, RefitTimeout, Unreachable
 from kuberefit.net.documents import DocumentCache, decode_edges, offer_of
@@ -53,7 +54,11 @@ def catalog_of(checkpoint: Checkpoint, order: Sequence[str]) -> Catalog:
     names = dict.fromkeys([*filter(checkpoint.tensors.__contains__, order), *checkpoint.tensors])
     tensors = {name: checkpoint.tensors[name].spec for name in names}
     return Catalog(
-        tensors, adapter=checkpoint.adapter, config=checkpoint.config, files=checkpoint.files
+        tensors,
+        adapter=checkpoint.adapter,
+        config=checkpoint.config,
+        files=checkpoint.files,
+        base=base_of(checkpoint.adapter, checkpoint.tensors),
     )
 
 
