@@ -214,13 +214,14 @@ def test_a_relay_that_plans_the_next_version_passes_on_no_tile_as_the_last_one(j
     first.update(1, WAIT)
     asking, planned, query = Gate(job), threading.Event(), Mover.query
 
-    def held_up(mover, holding, message, wait):
+    def held_up(mover, questions, wait):
+        holding, message = questions[0]
         if holding.contact.agent == relay.agent.id:
             asking()
         elif message.version == 2:
             planned.set()
             assert done.wait(WAIT)
-        return query(mover, holding, message, wait)
+        return query(mover, questions, wait)
 
     job.callback((done := threading.Event()).set)
     monkeypatch.setattr(Mover, "query", held_up)
@@ -343,7 +344,7 @@ def test_a_restarted_trainer_repeats_a_number_with_other_weights_and_ranks(job):
     for version in (4, 5):
         old.publish(version)
         first = receiver.update(version, WAIT)
-    new = job.trainer(3, seed=1, delta=True)
+    new = job.trainer(3, seed=1, delta=True, run="new", replace=True)
     with pytest.raises(RefitTimeout):
         job.client.wait(4, 0.2)
     new.publish(4)
@@ -354,10 +355,9 @@ def test_a_restarted_trainer_repeats_a_number_with_other_weights_and_ranks(job):
         old.wait(5)
 
 
-@pytest.mark.parametrize("run", [None, "same-name"])
-def test_ranks_of_two_runs_are_never_combined(job, run):
-    old = job.trainer(2, run=run)
-    job.publisher(weights(1), rank=0, world_size=2, run=run).publish(1)
+def test_ranks_of_two_runs_are_never_combined(job):
+    old = job.trainer(2, run="same-name")
+    job.publisher(weights(1), rank=0, world_size=2, run="same-name", replace=True).publish(1)
     old.ranks[1].publish(1)
     with pytest.raises(RefitTimeout, match="rank 1 of 2 to register"):
         job.client.wait(1, 0.5, state="committed")

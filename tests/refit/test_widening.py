@@ -58,6 +58,15 @@ def test_an_engine_that_joins_after_the_next_step_still_gets_the_first_version_e
     assert receiver.update(2, WAIT).run == report.run and holds(model, trained(2))
 
 
+def test_a_trainer_that_ends_at_once_stays_to_send_its_version_uncast(job):
+    model = engine("router")
+    receiver = job.receiver(model)
+    with job.publisher(trained(1), dtype=torch.bfloat16) as publisher:
+        publisher.publish(1)
+    receiver.update(1, WAIT)
+    assert holds(model, trained(1))
+
+
 @pytest.mark.parametrize("snapshot", [True, False, "device"])
 def test_a_trainer_that_waits_for_its_first_version_sees_it_served(job, snapshot):
     full, model = trained(1), engine("router", "lm_head")
@@ -69,6 +78,16 @@ def test_a_trainer_that_waits_for_its_first_version_sees_it_served(job, snapshot
         job.receiver(model).update(1, WAIT, run="named")
         assert [wait.result().run for wait in waits] == ["named"] * 2
     assert holds(model, full)
+
+
+@pytest.mark.parametrize("run", ["named", None])
+def test_a_client_that_waits_for_the_first_version_follows_it(job, run):
+    model = engine("router")
+    receiver = job.receiver(model)
+    for rank in ranks_of(job, trained(1), 2, run="named"):
+        rank.publish(1)
+    job.client.wait(1, WAIT, state="staged", run=run)
+    assert receiver.update(1, WAIT, run=run).revision == 2 and holds(model, trained(1))
 
 
 def test_a_trainer_that_restarts_sends_it_uncast_too(job):

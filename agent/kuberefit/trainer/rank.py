@@ -3,6 +3,9 @@
 Each publish claims a slot that no reader needs, has the pass write it, and offers it with its
 sealed digests. The agent may restart at any time, so a greeting offers all slots again. Tiles that
 the agent cannot map, which are lent ones and those on a GPU, are served by the rank itself.
+
+When an engine asks for a tensor uncast, a thread of its own takes a publish's turn, and makes the
+last version again.
 """
 
 from __future__ import annotations
@@ -25,7 +28,6 @@ from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import LEASE_SECONDS, copy, own_tiles, some, to_error, to_failure
 from kuberefit.tiles.layout import Edges
 from kuberefit.tiles.tileset import TileSet
-from kuberefit.trainer.launch import place
 from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, SnapshotWriter
 from kuberefit.trainer.sources.source import Source
 from kuberefit.trainer.widening import Widening
@@ -42,10 +44,6 @@ SLOW_LINK_SHARE = 0.4
 REFUSAL_SECONDS = 2.0
 # While an engine may yet ask for tensors uncast, a wait asks the rendezvous afresh this often.
 UNSETTLED_SECONDS = 1.0
-
-
-def resolve(rank: int | None, world_size: int | None, run: str) -> tuple[int, int, str]:
-    return *place(rank, world_size), run
 
 
 class PublishOptions(NamedTuple):
@@ -213,9 +211,10 @@ class TrainerRank:
         if last and shards:
             try:
                 slot, plan = Slot(number), self._writer.arrange(shards, self._edges)
-                last, rest = self._writer.write(slot, last.version, shards, plan, 0)
-                assert rest is None, "only tensors on a GPU leave work for later"
-                self._slots[number], own = slot, last.own
+                again, rest = self._writer.write(slot, last.version, shards, plan, 0)
+                if rest:
+                    rest()
+                self._slots[number], last, own = slot, again, again.own
             except RefitError as error:
                 log.warning("Version %d stays cast. %s", last.version, error)
         with self._connection.lock:
