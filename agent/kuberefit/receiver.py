@@ -82,6 +82,9 @@ class Receiver:
         def devices() -> set[torch.device]:
             return {parameter.device for parameter in model.parameters() if not parameter.is_meta}
 
+        # What installs have found that the loader hides from a capture.
+        doubts = [""]
+
         def recipe(catalog: Catalog) -> Recipe:
             devices.cache_clear()
             check_config(catalog, model, left_out)
@@ -98,10 +101,12 @@ class Receiver:
                 ignore=left_out,
                 whole=world_size in (None, 1),
                 self_check=self_check,
+                distrust=doubts[-1],
                 check=BaseCheck(catalog, model, left_out),
             )
             if world_size is None:
                 groups.refuse_parts(model, catalog, made, place)
+            made.on_disproved = doubts.append
             return made
 
         self._rank = EngineRank(

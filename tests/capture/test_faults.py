@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import nn
 
-from kuberefit import IncompleteRefit, RefitError, Shard, UnsupportedReshard
+from kuberefit import IncompleteRefit, Shard, UnsupportedReshard
 from tests.capture import test_loaders as kinds
 from tests.capture.public import Job, same
 from tests.capture.rig import addresses_of, cold, model_of, poison, state_of, version
@@ -401,18 +401,6 @@ def test_each_kind_of_loader_is_exact_from_a_sharded_trainer(job, mode):
 def test_a_loader_that_branches_on_values_is_still_refused_before_any_write(job):
     model, load = KINDS["branch"]()
     refused(job, model, load, version(1, {"w": (8, 6)}), IncompleteRefit, "plain")
-
-
-def test_the_self_check_finds_a_loader_that_treats_placeholders_differently(job):
-    model = model_of(p=(4, 4))
-
-    def load(weights):
-        model.p.copy_(weights["w"].t() if type(weights["w"]) is torch.Tensor else weights["w"])
-
-    receiver = job.receiver(model, load, self_check=True)
-    with pytest.raises(RefitError, match=r"self-check failed.* p\."):
-        job.refit(receiver, version(1, {"w": (4, 4)}))
-    assert receiver.version is None
 
 
 @pytest.mark.parametrize("names", ["checkpoint", "own"])

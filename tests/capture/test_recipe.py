@@ -231,7 +231,10 @@ def test_an_install_runs_the_loader_only_for_state_that_matters(bookkeeping, not
         model.weight.copy_(weights["weight"])
         model.loaded["weight"] = model.rows
 
-    Staged(model, load, tensors, bookkeeping=bookkeeping).install(tensors)
+    staged = Staged(model, load, tensors, bookkeeping=bookkeeping)
+    staged.install(tensors)
+    model.loaded.clear()
+    staged.install(tensors)
     assert bits(model.weight) == bits(tensors["weight"])
     assert model.loaded == noted
 

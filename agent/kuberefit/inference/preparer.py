@@ -127,7 +127,9 @@ class Preparer:
         An install checks that too, but a group that has decided to install is then out of service.
         """
         refused, staged = self._installer.model_refused, self.staged
-        early = staged is not None and self._agreement.ready and not self._calls.lone
+        # A plugin's driver would go on pausing the engine for a version that stays ready.
+        serves_on = self._calls.lone and not self._agreement.state.plugin
+        early = staged is not None and self._agreement.ready and not serves_on
         if not (refused or early) or self._asleep() or not self._model.acquire(blocking=False):
             return
         try:

@@ -189,6 +189,10 @@ class EngineRank:
             self._state.initial_weights = False
             self._calls.report()
 
+    def check_model(self) -> None:
+        """Do the check with which update() begins, as after an install of an adapter's base."""
+        self._preparer.check_model()
+
     def wake(self) -> None:
         self._preparer.wake()
 

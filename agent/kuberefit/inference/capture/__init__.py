@@ -39,16 +39,24 @@ def capture(
     ignore: Iterable[str] = (),
     whole: bool = False,
     self_check: bool = False,
+    distrust: str = "",
+    watch: bool = True,
     bookkeeping: tuple[str, ...] = (),
     check: Callable[[], None] = lambda: None,
 ) -> Recipe:
     """Learn how `model` takes a version of `catalog`. Raises a RefitError if it cannot.
 
-    The model is never changed, and may serve on another thread meanwhile. `frozen` has globs of
-    its tensors that need no source, and `ignore` of published ones that the loader is not to see.
-    `bookkeeping` names attributes of modules that the loader updates, and that an install need not
-    run it for. `check` becomes the recipe's. `whole` says that no other rank has the tensors which
-    this model has no place for.
+    The model is never changed, and may serve on another thread meanwhile.
+
+    Args:
+        frozen: Globs of the model's tensors that need no source.
+        ignore: Globs of published tensors that the loader is not to see.
+        whole: Whether no other rank has the tensors for which this model has no place.
+        self_check: Whether each install is compared with the real loader, and not only the first.
+        distrust: An earlier recipe's `disproved`. The real loader then does all the work.
+        watch: Whether the recipe's stale() is to notice all the state that the loader names.
+        bookkeeping: Attributes of modules that the loader updates, and need not be run for.
+        check: Becomes the recipe's check().
     """
     globs, left_out = _globs(frozen), _globs(ignore)
     published = (*catalog.tensors, *catalog.aliases) if left_out else ()
@@ -65,8 +73,9 @@ def capture(
             ignored=ignored,
             default=default,
             whole=whole,
+            watch=watch,
         )
-        return _first_that_works(loading, self_check)
+        return _first_that_works(loading, self_check, distrust)
 
 
 def ignored_by_environment() -> tuple[str, ...]:
@@ -78,13 +87,14 @@ def _globs(patterns: Iterable[str]) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
-def _first_that_works(loading: Loading, self_check: bool) -> Recipe:
+def _first_that_works(loading: Loading, self_check: bool, distrust: str) -> Recipe:
     errors: list[RefitError] = []
     doubted: DryRun | None = None
     for variant in loading.variants():
         run = DryRun(variant, Trace())
         if equal := refusals.ties_to_prove(run):
             run = DryRun(replace(variant, equal=equal), Trace())
+        run.trace.doubt = run.trace.doubt or distrust
         if run.trace.guesses:
             return Opaque(run)
         if run.trace.doubt:

@@ -14,12 +14,10 @@ from torch import Tensor, nn
 
 from kuberefit.errors import InstallFailed
 from kuberefit.inference.capture import messages
-from kuberefit.inference.capture.slots import TensorSlot, fits, layout_of, slots
+from kuberefit.inference.capture.slots import REGISTRIES, TensorSlot, fits, layout_of, slots_in
 from kuberefit.inference.capture.trace import is_plain, plain_parts
 
 _CONTAINERS = (dict, list, tuple)
-# The attributes in which torch itself keeps a module's parameters, children and hooks.
-_REGISTRIES = frozenset(vars(nn.Module()))
 
 
 class _Noted(NamedTuple):
@@ -77,7 +75,8 @@ def addresses_kept(model: nn.Module) -> Iterator[None]:
 
 def _reachable(model: nn.Module) -> Iterator[TensorSlot]:
     """Yield the plain tensors in modules, in their lists and dicts, and inside other tensors."""
-    for slot in slots(model):
+    modules = list(model.named_modules(remove_duplicate=False))
+    for slot in slots_in(modules):
         # These come first, so that a tensor's attributes are put back before it is.
         for key, value in vars(slot.tensor).items():
             if isinstance(value, Tensor) and is_plain(value):
@@ -87,9 +86,9 @@ def _reachable(model: nn.Module) -> Iterator[TensorSlot]:
         else:
             for number, part in enumerate(filter(is_plain, plain_parts(slot.tensor))):
                 yield TensorSlot(f"{slot.name}[{number}]", {}, number, part, slot.parameter)
-    for path, module in model.named_modules():
-        for name, holder in vars(module).items():
-            if type(holder) in _CONTAINERS and holder and name not in _REGISTRIES:
+    for path, module in modules:
+        for name in (state := vars(module)).keys() - REGISTRIES:
+            if type(holder := state[name]) in _CONTAINERS and holder:
                 yield from _contained(f"{path}.{name}" if path else name, holder)
 
 

@@ -92,7 +92,8 @@ def _check_scales(run: DryRun, unused: Sequence[str]) -> None:
                 raise UnsupportedReshard(
                     f"{owner} is quantised, and the loader takes it without {name}. Publish it "
                     "unquantised to an unquantised engine, or give Receiver a load= that takes "
-                    "both. If the engine needs only the codes, list the other in ignore=."
+                    "both. If the engine needs only the codes, list the other in ignore= or "
+                    "KUBEREFIT_IGNORE."
                 )
 
 

@@ -36,15 +36,34 @@ def check_written(run: DryRun, used: Collection[str], unused: Sequence[str]) -> 
         raise IncompleteRefit(
             f"{messages.counted(stale, 'persistent buffer')} would stay stale: "
             f"{messages.listing(stale)}. Publish the model or its state_dict(), and not only its "
-            "parameters. List those that training does not change in frozen=."
+            "parameters. List those that training does not change in frozen= or KUBEREFIT_FROZEN."
         )
     if stale := _unfrozen(run, _stale_extras(run, used)):
         raise IncompleteRefit(
             f"{messages.counted(stale, 'tensor')} would stay stale: {messages.listing(stale)}. "
             "They are neither parameters nor buffers, as a quantised weight's scales may be. "
             "Publish them, and give Receiver a load= that writes them. List those that training "
-            "does not change in frozen=."
+            "does not change in frozen= or KUBEREFIT_FROZEN."
         )
+
+
+def required(run: DryRun) -> dict[str, Area]:
+    """Return the parameters and buffers that a load must write, each under one name."""
+    tensors = run.parameters() | _buffers(run)
+    areas = {names[0]: area for area, names in tensors.items()}
+    return {name: areas[name] for name in _unfrozen(run, tensors.values())}
+
+
+def unwritten(run: DryRun) -> frozenset[str]:
+    """Return all the names of the parameters of which the loader writes nothing."""
+    writes = _writes(run, replacing=False)
+    return frozenset(
+        name
+        for area, names in run.parameters().items()
+        if area.bytes not in (parts := writes[area.memory])
+        if unfilled(area.bytes, parts) == unfilled(area.bytes, [])
+        for name in names
+    )
 
 
 def unplaced(run: DryRun, unused: Sequence[str]) -> list[str]:
@@ -150,21 +169,24 @@ def _only_padding_is_left(area: Area, parts: Sequence[View]) -> bool:
     return bool(last_row.any()) and not data[written:].any()
 
 
-def _stale_buffers(run: DryRun) -> Iterator[list[str]]:
+def _buffers(run: DryRun) -> dict[Area, list[str]]:
+    """Return each buffer that a checkpoint must have, with all its names."""
     saved, names = saved_buffers(run.loading.model), defaultdict(list)
     for name, area, _ in run.model_tensors:
         # Batch norm's counter has no part in its output.
         if name in saved and not area.view.empty and not name.endswith("num_batches_tracked"):
             names[area].append(name)
-    writes = _writes(run, replacing=False) if names else {}
-    optional: set[str] | None = None
-    for area, own in names.items():
+    optional = _declared(run.loading.model, "_keys_to_ignore_on_load_missing") if names else ()
+    return {a: own for a, own in names.items() if not any(re.search(p, own[0]) for p in optional)}
+
+
+def _stale_buffers(run: DryRun) -> Iterator[list[str]]:
+    buffers = _buffers(run)
+    writes = _writes(run, replacing=False) if buffers else {}
+    for area, names in buffers.items():
         parts = writes[area.memory]
         if not parts or (unfilled(area.bytes, parts) and not _only_padding_is_left(area, parts)):
-            if optional is None:
-                optional = _declared(run.loading.model, "_keys_to_ignore_on_load_missing")
-            if not any(re.search(pattern, own[0]) for pattern in optional):
-                yield own
+            yield names
 
 
 def _stale_extras(run: DryRun, used: Collection[str]) -> Iterator[list[str]]:
@@ -198,5 +220,6 @@ def _extras(module: nn.Module, attributes: bool) -> dict[str, Tensor]:
             beside = {f"{name}.{key}": value for key, value in vars(weight).items()}
             beside |= vars(module) if attributes else {}
             found |= {key: value for key, value in beside.items() if _SCALE.search(key)}
-    usual = {*module._parameters, *module._buffers, "_extra_state"}
+    usual = {name for name, _ in (*module._parameters.items(), *module._buffers.items())}
+    usual.add("_extra_state")
     return {k: v for k, v in found.items() if k not in usual and isinstance(v, Tensor)}

@@ -24,7 +24,8 @@ from kuberefit.tiles.tensors import TensorFingerprint
 
 T = TypeVar("T")
 
-# State that changes this often to no effect on the loader is the forward pass's, and is ignored.
+# State that changes this often to no effect on the loader is the forward pass's. Spot checks then
+# ignore it, and so does the full check unless the loader can read it.
 _MAX_HARMLESS = 3
 # How much one spot check covers.
 _SPOT_CHECK_TENSORS = 256
@@ -38,14 +39,18 @@ class Drift:
     """
 
     def __init__(self, run: DryRun, after: Drift | None = None) -> None:
-        self._watches = [watch for watches in run.consulted for watch in watches]
+        self._watches = [watch for watches in run.watches for watch in watches]
         self._tables = list(run.trace.tables.items())
         self._last: set[Change] = set()
         self._harmless: Counter[Change] = Counter()
         if after is not None:
             self._harmless = after._harmless + Counter(c for c in after._last if not c.rewritten)
+        self._restless = {change for change, n in self._harmless.items() if n >= _MAX_HARMLESS}
+        unread = {change for change in self._restless if not run.consulted.can_read(change)}
+        # What the loader changes at each run is its log, and not a cache that it depends on.
+        self._notes = run.notes
         for watch in self._watches:
-            watch.ignore(change for change, n in self._harmless.items() if n >= _MAX_HARMLESS)
+            watch.ignore(unread | (run.notes & after._notes if after else set()))
         written = {key for key, memory in run.trace.model.items() if memory.written}
         slots = [
             (slot, layout) for slot, layout in run.layouts if slot.parameter or layout[0] in written
@@ -56,7 +61,7 @@ class Drift:
 
         self._next_places = cycle(self._places)
         self._next_tables = cycle(_in_parts(self._tables, _SPOT_CHECK_TABLES))
-        self._next_watches = [cycle(_turns(watches)) for watches in run.consulted]
+        self._next_watches = [cycle(_turns(watches)) for watches in run.watches]
 
     def moved(self) -> bool:
         """Whether a tensor that the loader writes has been replaced, moved or reshaped."""
@@ -72,7 +77,8 @@ class Drift:
 
     def spot_check_changed(self) -> bool:
         watches = [watch for turns in self._next_watches for watch in islice(turns, 1) if watch]
-        return any(watch.changes() for watch in watches) or _differ(next(self._next_tables, ()))
+        changed = any(watch.changes() - self._restless for watch in watches)
+        return changed or _differ(next(self._next_tables, ()))
 
 
 class _CapturedSlots:

@@ -25,8 +25,8 @@ from torch.overrides import TorchFunctionMode
 
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.inference.capture import operators, placeholder
+from kuberefit.inference.capture.consulted import Consulted, recording
 from kuberefit.inference.capture.messages import loader_failed
-from kuberefit.inference.capture.reach import Watch
 from kuberefit.inference.capture.shadow import Shadow
 from kuberefit.inference.capture.shapes import map_tensors
 from kuberefit.inference.capture.slots import TensorSlot, fits, layout_of, slots
@@ -64,6 +64,8 @@ class Loading:
     default: bool
     # Whether no other rank holds a part of the model that this one lacks.
     whole: bool
+    # Whether to find the state that the loader names, so that a change of it is noticed.
+    watch: bool
     paired: bool = True
     aliased: bool = True
     # Published names that it is not handed.
@@ -138,7 +140,7 @@ class DryRun:
                 if area
             ]
             self.tensors = shadow.tensors
-            self.consulted: tuple[list[Watch], ...] = (shadow.owned, shadow.outside)
+            trace.executed = {} if loading.watch and make is None else None
             try:
                 self.error = self._run(shadow, make)
                 self.changed = shadow.changed(loading.bookkeeping)
@@ -146,9 +148,13 @@ class DryRun:
                 self._record_lent()
             finally:
                 trace.finished = True
-        # A loader's own notes are not something that it depends on.
-        for watch in shadow.outside:
-            watch.ignore(watch.changes())
+        self.notes = shadow.notes()
+        ran = list((trace.executed or {}).items())
+        executed = {code: shadow.live_globals(scope) for code, scope in ran}
+        roots = (loading.load, loading.model) if executed else ()
+        self.consulted = Consulted(executed, roots, shadow.watched if roots else ())
+        trace.executed = None  # It would keep the shadow alive.
+        self.watches = shadow.owned, shadow.outside, self.consulted.watches
         self.kept = [] if self.error or trace.doubt else self._kept()
 
     def parameters(self) -> dict[Area, list[str]]:
@@ -311,7 +317,7 @@ def _guard(trace: Trace) -> Iterator[None]:
     outer = current()
     set_current(trace)
     try:
-        with _hooks.installed(), _GuardMode(trace):
+        with _hooks.installed(), _GuardMode(trace), recording(trace.executed):
             yield
     finally:
         set_current(outer)
@@ -322,7 +328,7 @@ def _guarded(work: Callable[..., Any], trace: Trace) -> Callable[..., Any]:
         outer = current()
         set_current(trace)
         try:
-            with _GuardMode(trace):
+            with _GuardMode(trace), recording(trace.executed):
                 return work(*args, **kwargs)
         finally:
             set_current(outer)

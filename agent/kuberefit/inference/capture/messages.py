@@ -42,7 +42,10 @@ def incomplete(
         )
     if scales:
         lines.append("Publish each quantised weight with the scales that it was made with.")
-    lines.append("Publish what is missing, or list what training does not change in frozen=.")
+    lines.append(
+        "Publish what is missing, or list what training does not change in frozen= or "
+        "KUBEREFIT_FROZEN."
+    )
     return IncompleteRefit("\n".join(lines))
 
 

@@ -1,20 +1,24 @@
 """The recipe for a loader whose steps depend on values: all of every source, and the real loader.
 
 Any later step could hang on a value, so no slice and no skipped name can be trusted. Coverage is
-proved for each version instead, by a dry run on the shadow with the real sources.
+proved for each version instead, by a dry run on the shadow with the real sources. Where that
+cannot finish, the install loads twice, onto different old values, and the results must agree.
 """
 
 import logging
+from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
-from kuberefit.errors import RefitError
-from kuberefit.inference.capture import refusals
+from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.inference.capture import coverage, messages, refusals
+from kuberefit.inference.capture.comparison import Contents, live_bytes
 from kuberefit.inference.capture.drift import Drift, ModulePaths
 from kuberefit.inference.capture.dryrun import DryRun, Loading
 from kuberefit.inference.capture.recipe import Fetch, Recipe
 from kuberefit.inference.capture.refusals import check_ties
-from kuberefit.inference.capture.trace import Trace
+from kuberefit.inference.capture.trace import Area, Trace
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.boxes import Box
 
@@ -40,6 +44,9 @@ class Opaque(Recipe):
         self._devices = {
             tensor.area.live().device for tensor in run.model_tensors if tensor.parameter
         }
+        self._required = coverage.required(run)
+        # What an install has found stale. It is refused from then on.
+        self._left_out: list[str] = []
         log.warning("The loader %s, so this rank pulls every tensor whole.", run.trace.doubt)
 
     def stale(self) -> bool:
@@ -53,7 +60,29 @@ class Opaque(Recipe):
 
     def _finish(self, fetch: Fetch) -> None:
         self._load(lambda name: self._assemble(name, fetch))
+        if self.unproved:
+            self._prove_by_loading(fetch)
         accelerators.synchronize(self._devices)
+
+    def check(self) -> None:
+        super().check()
+        if self._left_out:
+            raise messages.incomplete(self._left_out, (), (), scales=False)
+
+    def _prove_by_loading(self, fetch: Fetch) -> None:
+        """Flip a bit of each byte and load again. Only what the loader writes comes out right."""
+        areas = {name: area for name, area in self._required.items() if area.in_memory}
+        loaded, flipped = Contents(areas), list(areas)
+        _flip(areas.values())
+        try:
+            self._load(lambda name: self._assemble(name, fetch))
+            self._left_out = flipped = loaded.changed()
+        finally:
+            # What the loader leaves out gets its values back, in case it is to be frozen.
+            _flip(areas[name] for name in flipped)
+        if self._left_out:
+            refusal = messages.incomplete(self._left_out, (), (), scales=False)
+            raise InstallFailed(f"The model holds a part of the version. {refusal}")
 
     def prove(self, fetch: Fetch) -> None:
         """Check that these values make a whole refit, and keep the variant with which they do."""
@@ -68,7 +97,7 @@ class Opaque(Recipe):
 
     def _dry_run(self, loading: Loading, fetch: Fetch) -> RefitError | None:
         """Return the refusal, if any. Values that the loader reads from the model are guessed."""
-        refusal = None
+        refusal, self.unproved = None, ""
         for guess in (1, 0):
             trace = Trace(guess)
             run = DryRun(loading, trace, lambda name: self._assemble(name, fetch))
@@ -79,6 +108,7 @@ class Opaque(Recipe):
             if not run.error:
                 try:
                     self.unused = refusals.check(run, trace.touched)
+                    self.unwritten = coverage.unwritten(run)
                     return None
                 except RefitError as error:
                     refusal = error
@@ -86,6 +116,12 @@ class Opaque(Recipe):
                 refusal = run.error
             if not trace.guesses:
                 break
-        if refusal is None:
-            log.warning("The loader %s, so its coverage cannot be proved.", trace.doubt)
+        if refusal is None and self._required:
+            self.unproved = f"The loader {trace.doubt}, so no dry run can prove its coverage."
         return refusal
+
+
+def _flip(areas: Iterable[Area]) -> None:
+    with torch.inference_mode():
+        for area in areas:
+            live_bytes(area).bitwise_xor_(1)

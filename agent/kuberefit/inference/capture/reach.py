@@ -8,6 +8,7 @@ import types
 import weakref
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from enum import Enum, auto
 from functools import cache, partial
 from itertools import chain
@@ -80,13 +81,17 @@ def _shape_of(cls: type) -> Shape | None:
     package = str(cls.__module__).partition(".")[0]
     if package in sys.stdlib_module_names or hasattr(cls, "__del__") or issubclass(cls, Enum):
         return None
-    if cls.__module__.startswith(_OURS):
+    if is_ours(cls):
         return None
     try:
         object.__new__(cls)
     except TypeError:
         return None
     return Shape.INSTANCE
+
+
+def is_ours(cls: type) -> bool:
+    return str(cls.__module__).startswith(_OURS)
 
 
 def _slots_of(cls: type) -> tuple[Any, ...]:
@@ -99,7 +104,11 @@ slots_of: Callable[[Any], tuple[Any, ...]] = cache(_slots_of)
 
 
 def slot_values(thing: object) -> dict[Any, Any]:
-    return {s: s.__get__(thing) for s in slots_of(type(thing)) if hasattr(thing, s.__name__)}
+    values = {}
+    for slot in slots_of(type(thing)):
+        with suppress(AttributeError):  # It has not been set.
+            values[slot] = slot.__get__(thing)
+    return values
 
 
 @cache
@@ -223,14 +232,20 @@ class Change(NamedTuple):
     rewritten: bool
 
 
-class Watch:
-    """Notices changes in what `things` hold. With `tables`, also in small integer tensors."""
+# An object, and a function that lists what must stay the same in it.
+Probe = tuple[Any, Callable[[Any], list[Any]]]
 
-    def __init__(self, things: Iterable[Any], tables: bool = False) -> None:
+
+class Watch:
+    """Notices changes in what `things` hold. With `tables`, also in tensors that can steer."""
+
+    def __init__(
+        self, things: Iterable[Any], tables: bool = False, probes: Iterable[Probe] = ()
+    ) -> None:
         self._states: list[dict[str, Any]] = []
         self._dicts: list[dict[Any, Any]] = []
         self._sequences: list[Any] = []
-        self._others: list[tuple[Any, Callable[[Any], list[Any]]]] = []
+        self._others = list(probes)
         for thing in things:
             match shape_of(type(thing)):
                 case Shape.DICT:
@@ -241,10 +256,10 @@ class Watch:
                     self._states.append(getattr(thing, "__dict__", {}))
                     if shape is Shape.INSTANCE and slot_values(thing):
                         self._others.append((thing, _slots))
-                    if shape is Shape.TENSOR and tables and _is_table(thing):
+                    if shape is Shape.TENSOR and tables and (_is_table(thing) or _is_number(thing)):
                         self._others.append((thing, _tensor))
-                case Shape.ARRAY if thing.dtype.kind in "biu" and is_table(
-                    torch.bool, thing.nbytes
+                case Shape.ARRAY if thing.size == 1 or (
+                    thing.dtype.kind in "biu" and thing.nbytes <= TABLE_BYTES
                 ):
                     self._others.append((thing, _array))
                 case Shape.CELL:
@@ -292,7 +307,7 @@ class Watch:
                     if not _same(pair[:1], pair[1:]):
                         yield Change(id(state), name, _are_tables(pair))
         for holder, then in zip([*self._dicts, *self._sequences], dicts + sequences, strict=True):
-            if not _same(_entries(holder.copy()), _entries(then)):
+            if not _same(entries(holder.copy()), entries(then)):
                 yield Change(id(holder), None, len(holder) == len(then))
 
 
@@ -340,7 +355,11 @@ def _is_table(value: Any) -> bool:
     return is_table(value.dtype, value.nbytes)
 
 
-def _entries(holder: Any) -> list[Any]:
+def _is_number(tensor: Tensor) -> bool:
+    return is_plain(tensor) and not tensor.is_meta and tensor.numel() == 1
+
+
+def entries(holder: Any) -> list[Any]:
     if isinstance(holder, set):
         return sorted(holder, key=id)
     return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
@@ -355,4 +374,4 @@ def _array(array: Any) -> list[Any]:
 
 
 def _tensor(tensor: Tensor) -> list[Any]:
-    return [tensor.numpy(force=True).tobytes()]
+    return [tensor.item() if tensor.numel() == 1 else tensor.numpy(force=True).tobytes()]

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,10 +60,17 @@ class Recipe(Installable, ABC):
     _mutated: Collection[str]
     # The published tensors that some other rank must have a place for.
     unplaced: Sequence[str] = ()
+    # What the real loader does that its capture did not show, once an install has found that.
+    disproved = ""
+    # The parameters of which the loader writes nothing, as far as that is known.
+    unwritten: frozenset[str] = frozenset()
+    # Why prove() could not tell whether the loader writes everything. install() then finds out.
+    unproved = ""
 
     def __init__(self, run: DryRun) -> None:
         self._loading: Loading = run.loading
         self._inference = any(tensor.is_inference() for tensor in run.tensors)
+        self.on_disproved: Callable[[str], object] = lambda reason: None
         self._sharded = slots.parameter_groups(run.loading.model)
         # None for a loader that may resize a tensor's storage, which a pool's does not allow.
         self._pool: TensorPool | None = TensorPool()
@@ -94,19 +102,30 @@ class Recipe(Installable, ABC):
         """
         self._call(load, lambda name: self._assemble(name, fetch))
 
-    def _assemble(self, name: str, fetch: Fetch, fill: bool = False) -> Tensor:
+    def _assemble(self, name: str, fetch: Fetch) -> Tensor:
         """Build a full tensor for the loader to keep. Only the parts that it reads take memory."""
+        return self._assemble_in(self._pool, name, fetch)
+
+    def _assemble_in(
+        self, pool: TensorPool | None, name: str, fetch: Fetch, marks: int | None = 0
+    ) -> Tensor:
+        """Do that from `pool`. Outside those parts, `marks` elements show if they are read.
+
+        With None all of them do, which takes the memory of the whole tensor.
+        """
         source = self._loading.resolve(name)
         dtype, shape = self._loading.catalog.tensors[source]
         boxes = tuple(self.needs.get(source, ()))
         with torch.inference_mode(False):
-            # Filling touches every page, and the pool must not hold on to all those.
-            if fill or self._pool is None:
+            if pool is None:
                 full = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
             else:
-                full = self._pool.empty(name, shape, getattr(torch, dtype), written=boxes)
-        if fill:
+                full = pool.empty(name, shape, getattr(torch, dtype), written=boxes)
+        if marks is None:
             bytes_of(full.untyped_storage()).fill_(MARK)
+        elif marks and full.numel():
+            scattered = np.random.default_rng(0).integers(full.numel(), size=marks)
+            bytes_of(full.untyped_storage()).numpy().reshape(full.numel(), -1)[scattered] = MARK
         for box in boxes:
             fetch(source, box, full[box.within(Box.whole(shape))])
         return full

@@ -17,6 +17,7 @@ from torch import Tensor
 from kuberefit.inference.capture import placeholder
 from kuberefit.inference.capture.reach import (
     HOOKS,
+    Change,
     Reach,
     Shape,
     Watch,
@@ -39,6 +40,8 @@ class Shadow:
         self._unfilled: list[tuple[Any, Any, Shape]] = []
         self._stand_ins: list[tuple[placeholder.Placeholder, Area]] = []
         self._keyed: list[tuple[Any, list[Any]]] = []
+        # By the id of a copy of a function's globals, the real ones.
+        self._scopes: dict[int, dict[str, Any]] = {}
         self._owned, self._instead = reach.owned, reach.instead
         # A scripted module holds its tensors where the walk does not go.
         found = reach.owned | {id(tensor): tensor for tensor in live}
@@ -77,6 +80,20 @@ class Shadow:
                 if name in bookkeeping or (name not in live and _is_cached(made, name)):
                     changes -= {(id(state), name), (id(value), None)}
         return bool(changes)
+
+    def notes(self) -> set[Change]:
+        """Return what the loader has changed outside the model, and watch on from there."""
+        if changes := {change for watch in self.outside for change in watch.changes()}:
+            self.outside = in_parts(self._reach.outside.values(), tables=True)
+        return changes
+
+    def live_globals(self, scope: dict[str, Any]) -> dict[str, Any]:
+        return self._scopes.get(id(scope), scope)
+
+    @property
+    def watched(self) -> set[int]:
+        """The ids of the live objects that `owned` and `outside` watch."""
+        return {*self._owned, *self._reach.outside}
 
     def rebound(self) -> Iterator[Area]:
         """Yield what each `tensor.data = ...` was given."""
@@ -122,6 +139,7 @@ class Shadow:
                 scope = thing.__globals__
                 if any(id(scope.get(n)) in self._copied for n in global_names(thing.__code__)):
                     scope = dict(scope)
+                    self._scopes[id(scope)] = thing.__globals__
                 return types.FunctionType(thing.__code__, scope, closure=copy(thing.__closure__))
             case Shape.METHOD:
                 if isinstance(thing, types.MethodType):

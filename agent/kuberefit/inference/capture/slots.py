@@ -4,12 +4,15 @@ FSDP2 keeps its shards aside during a forward pass: a refit writes those, and no
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from kuberefit.inference.capture.trace import is_plain, plain_parts
+
+# The attributes in which torch itself keeps a module's parameters, children and hooks.
+REGISTRIES = frozenset(vars(nn.Module()))
 
 
 class TensorSlot(NamedTuple):
@@ -28,13 +31,18 @@ class TensorSlot(NamedTuple):
 
 
 def slots(model: nn.Module) -> Iterator[TensorSlot]:
-    sharded = fsdp_keepers(model)
-    for path, module in model.named_modules(remove_duplicate=False):
-        holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
-        keepers = sharded.get(module, {})
-        for holder in holders:
+    return slots_in(list(model.named_modules(remove_duplicate=False)))
+
+
+def slots_in(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[TensorSlot]:
+    """Yield the slots of these modules, which come with their paths."""
+    sharded = _keepers_in(module for _, module in modules)
+    for path, module in modules:
+        keepers, state = sharded.get(module, {}), vars(module)
+        parameters = module._parameters
+        for holder in (parameters, module._buffers, state):
             for key, value in list(holder.items()):
-                if type(value) is dict or not isinstance(value, Tensor):
+                if (holder is state and key in REGISTRIES) or not isinstance(value, Tensor):
                     continue
                 name = f"{path}.{key}" if path else key
                 if keeper := keepers.get(key):
@@ -42,7 +50,7 @@ def slots(model: nn.Module) -> Iterator[TensorSlot]:
                         name, vars(keeper), "sharded_param", keeper.sharded_param, True
                     )
                 else:
-                    yield TensorSlot(name, holder, key, value, holder is holders[0])
+                    yield TensorSlot(name, holder, key, value, holder is parameters)
 
 
 def saved_buffers(model: nn.Module) -> set[str]:
@@ -69,8 +77,12 @@ def layout_of(tensor: Tensor) -> tuple[object, ...]:
 
 
 def parameter_groups(model: nn.Module) -> list[Any]:
+    return _groups_in(model.modules())
+
+
+def _groups_in(modules: Iterable[nn.Module]) -> list[Any]:
     groups: list[Any] = []
-    for module in model.modules():
+    for module in modules:
         if hasattr(type(module), "_get_fsdp_state"):
             from torch.distributed._composable_state import _get_module_state
 
@@ -83,8 +95,12 @@ def parameter_groups(model: nn.Module) -> list[Any]:
 
 def fsdp_keepers(model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
     """Find, by module and name, the object whose `sharded_param` is that parameter's shard."""
+    return _keepers_in(model.modules())
+
+
+def _keepers_in(modules: Iterable[nn.Module]) -> dict[nn.Module, dict[str, Any]]:
     found: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
-    for keeper in (each for group in parameter_groups(model) for each in group.fsdp_params):
+    for keeper in (each for group in _groups_in(modules) for each in group.fsdp_params):
         where = keeper._module_info
         found[where.module][where.param_name] = keeper
         for module, name in zip(where.shared_modules, where.shared_param_names, strict=True):

@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,6 +66,12 @@ class Area(NamedTuple):
     @property
     def bytes(self) -> View:
         return in_bytes(self.view, self.dtype.itemsize)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether it has elements of the live model, on a device that holds values."""
+        storage = self.memory.storage
+        return storage is not None and storage.device.type != "meta" and not self.view.empty
 
     def live(self) -> Tensor:
         """Return the live model's own elements."""
@@ -175,6 +182,8 @@ class Trace:
     """Records steps from any thread. `guess` stands for unknown values, and None refuses them."""
 
     def __init__(self, guess: int | None = None) -> None:
+        # The code that the loader has run, with its globals. None while that is not recorded.
+        self.executed: dict[CodeType, dict[str, Any]] | None = None
         self.steps: list[TracedStep] = []
         self.guess = guess
         # Why the steps may not be those that real values lead to.

@@ -12,11 +12,11 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-import xxhash
 from torch import Tensor
 
 from kuberefit.errors import InstallFailed, RefitError
 from kuberefit.inference.capture import coverage, messages, refusals
+from kuberefit.inference.capture.comparison import Contents
 from kuberefit.inference.capture.drift import Drift
 from kuberefit.inference.capture.dryrun import DryRun
 from kuberefit.inference.capture.recipe import Fetch, Recipe
@@ -30,17 +30,22 @@ from kuberefit.inference.capture.trace import (
     TracedStep,
     Untraceable,
     boxes_of,
-    bytes_of,
     collapses,
     flows,
+    lossless,
     over,
     sources_under,
     strided,
     view_of,
 )
+from kuberefit.inference.capture.weights import TensorPool
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.boxes import Box, BoxIndex, disjoint
 from kuberefit.tiles.views import Lattice, View, meetings, place
+
+# How many elements of a source are marked, to show a loader that reads more than was pulled. Each
+# takes a page of memory at most.
+_MARKS = 1024
 
 
 class _Move(NamedTuple):
@@ -108,6 +113,8 @@ class _Schedule:
         for step in run.trace.steps:
             self._add(step)
         self._replay(run.kept)
+        # The sources whose copies something later may write over.
+        self.overwritten: set[str] = set()
         self._keep_order()
         self._keep_together(run.trace.joined)
         self.rerun |= bool(self.replayed)
@@ -148,10 +155,12 @@ class _Schedule:
 
     def _keep_order(self) -> None:
         for touches in self._touches.values():
-            if len(touches) > 1 and any(move for _, move in touches[1:]):
+            if len(touches) > 1 and any(move for _, move in touches):
                 for first, second in meetings([area.bytes for area, _ in touches]):
-                    if (move := touches[second][1]) and move != touches[first][1]:
-                        self.replayed.update(move.source.memory.sources)
+                    earlier, later = touches[first][1], touches[second][1]
+                    if later != earlier:
+                        self.replayed.update(later.source.memory.sources if later else ())
+                        self.overwritten.update(earlier.source.memory.sources if earlier else ())
 
     def _keep_together(self, joined: list[tuple[str, ...]]) -> None:
         while mixed := [
@@ -180,6 +189,7 @@ class Traced(Recipe):
         super().__init__(run)
         self._schedule = schedule = _Schedule(run)
         self.unused = refusals.check(run, schedule.needs.keys() | schedule.replayed)
+        self.unwritten = coverage.unwritten(run)
         self.unplaced = coverage.unplaced(run, self.unused)
         equal = run.loading.equal.items()
         self.needs = schedule.needs | {
@@ -192,12 +202,15 @@ class Traced(Recipe):
         self._stale = False
         # For a source with several moves: the boxes that they read, and each one's move.
         self._reads: dict[str, tuple[list[int], BoxIndex]] = {}
-        self._checked = _checkable(run) if self_check else {}
+        self._self_check, self._checked = self_check, _checkable(run)
+        consulted = run.consulted
+        # A loader that runs at each install finds out for itself whether a file is there.
+        self._volatile = consulted.reads_files or (consulted.looks_for_files and not schedule.rerun)
         self._whole: Callable[[Memory, torch.dtype], Tensor] = cache(_whole)
 
     def stale(self) -> bool:
         self._stale = self._stale or self._drift.moved()
-        if not self._stale and self._drift.changed():
+        if not self._stale and (self._drift.changed() or self._volatile):
             self._stale = not self._still_holds()
         return self._stale
 
@@ -247,7 +260,8 @@ class Traced(Recipe):
         if schedule.rerun or schedule.zeroed:
             accelerators.synchronize(self._drift.devices)
         if self._checked:
-            self._self_check(fetch)
+            self._compare(fetch)
+            self._checked = self._checked if self._self_check else {}
 
     def _rerun(self, fetch: Fetch) -> None:
         """Run the real loader with every name. What is copied already comes as a placeholder."""
@@ -290,16 +304,60 @@ class Traced(Recipe):
         self._drift = Drift(run, after=self._drift)
         return True
 
-    def _self_check(self, fetch: Fetch) -> None:
-        installed = {name: _digest(area) for name, area in self._checked.items()}
-        self._load(lambda name: self._assemble(name, fetch, fill=True))
-        if wrong := [n for n, area in self._checked.items() if _digest(area) != installed[n]]:
-            self._stale = True
+    def _compare(self, fetch: Fetch) -> None:
+        """Run the real loader on real tensors, and raise if it changes what was installed."""
+        installed = Contents(self._checked)
+        try:
+            self._load(self._source_for_comparison(fetch))
+        except (RefitError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            self._disprove(f"fails on parts of tensors with {error!r}")
+            raise
+        if wrong := installed.changed():
+            self._disprove("acts differently on placeholders and on tensors")
             raise InstallFailed(
                 f"The self-check failed: the loader gives other values than the install did for "
                 f"{messages.counted(wrong, 'tensor')}: {messages.listing(wrong)}. It acts "
-                "differently on placeholders and on real tensors, or from one call to the next."
+                "differently on placeholders and on real tensors, or from one call to the next. "
+                "The next update() gives it whole tensors, and leaves all the work to it."
             )
+
+    def _disprove(self, reason: str) -> None:
+        self._stale, self.disproved = True, reason
+        self.on_disproved(reason)
+
+    def _source_for_comparison(self, fetch: Fetch) -> Callable[[str], Tensor]:
+        """Return a maker of real sources that pulls little again, and whose memory is soon free."""
+        if self._self_check:
+            return lambda name: self._assemble_in(None, name, fetch, marks=None)
+        pool, marked = TensorPool(), set()
+
+        def make(name: str) -> Tensor:
+            source = self._loading.resolve(name)
+            if source not in self.replayed:
+                held = self._can_read_back(source)
+                return self._assemble_in(pool, name, self._read_back if held else fetch)
+            # Both loads would find zeros outside what was pulled, so one of each kind gets marks.
+            kind = self._loading.catalog.tensors[source], tuple(self.needs.get(source, ()))
+            marks = 0 if kind in marked else _MARKS
+            marked.add(kind)
+            return self._assemble_in(self._pool, name, fetch, marks)
+
+        return make
+
+    def _can_read_back(self, source: str) -> bool:
+        """Whether the model holds enough of a source for the same copies to come of it again."""
+        casts = {(m.source.dtype, m.target.dtype) for m in self._schedule.moves.get(source, ())}
+        if len(casts) != 1 or source in self._schedule.overwritten:
+            return False
+        ((read, written),) = casts
+        return lossless(read, written) or lossless(written, read)
+
+    def _read_back(self, name: str, box: Box, into: Tensor) -> None:
+        for installed, source in self.copies(name, box, into):
+            once = tuple(slice(None if stride else 1) for stride in source.stride())  # if expanded
+            source[once].copy_(installed[once])
 
 
 def _whole(memory: Memory, dtype: torch.dtype) -> Tensor:
@@ -331,10 +389,5 @@ def _checkable(run: DryRun) -> dict[str, Area]:
     return {
         name: area
         for name, area, parameter in run.model_tensors
-        if first.get(area.memory, parameter) and not area.view.empty
+        if first.get(area.memory, parameter) and area.in_memory
     }
-
-
-def _digest(area: Area) -> int:
-    data = area.live().cpu().clone(memory_format=torch.contiguous_format)
-    return xxhash.xxh3_128_intdigest(bytes_of(data.untyped_storage()).numpy().data)
