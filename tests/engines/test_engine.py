@@ -291,6 +291,63 @@ def test_frozen_parameters_are_refused_where_they_would_be_dummy_or_discarded(st
         engine.update(Order(1, 30))
 
 
+class WithATower(Repacking):
+    """Has a frozen layer, which its post-load step may shuffle, in the same shape or another."""
+
+    def __init__(self, repack, shape=(4, 6)):
+        self.repack = lambda tower: None
+        super().__init__(initial_weights=True)
+        self.model.tower = tower = Layer()
+        self._blueprint[tower] = {"weight": blank(tower.weight)}
+        tower.weight.data = torch.arange(24.0).view(shape)
+        self.repack = repack
+        self.sample_frozen()
+
+    def process(self):
+        super().process()
+        self.repack(getattr(self.model, "tower", None))
+
+
+def test_a_frozen_parameter_that_the_engine_repacks_is_refused_before_any_write(start, monkeypatch):
+    monkeypatch.setenv("KUBEREFIT_FROZEN", "tower.*")
+    job = start(WithATower(lambda tower: None, shape=(6, 4)))
+    job.publish(1)
+    with pytest.raises(UnsupportedReshard, match=r"leaves out tower\.weight.*Publish them"):
+        job.engine.update(Order(1, 30))
+    assert not job.engine.installs
+
+
+def test_an_install_that_shuffles_a_frozen_parameter_fails_until_it_is_published(
+    start, monkeypatch
+):
+    monkeypatch.setenv("KUBEREFIT_FROZEN", "tower.*")
+    job = start(WithATower(lambda tower: tower.weight.copy_(tower.weight.roll(1, 0))))
+    for version in (1, 2):
+        job.publish(version)
+        with pytest.raises(InstallFailed, match=r"leaves out tower\.weight.*Publish them"):
+            job.engine.update(Order(version, 30))
+    job.weights["tower.weight"] = tower = torch.randn(4, 12)
+    job.publish(3)
+    job.engine.update(Order(3, 30))
+    assert torch.equal(job.engine.model.tower.weight, tower[:, 6:].roll(1, 0))
+
+
+def test_a_loader_that_tells_placeholders_apart_is_found_out_and_then_does_all_the_work(start):
+    def load(parameter, source):
+        parameter.copy_(source[:, 6:] if type(source) is torch.Tensor else source[:, :6])
+
+    engine = Repacking()
+    layer = engine.model.layer
+    layer.weight.weight_loader = engine.blueprint(layer)["weight"].weight_loader = load
+    job = start(engine)
+    job.publish(1)
+    with pytest.raises(InstallFailed, match="self-check"):
+        engine.update(Order(1, 30))
+    assert engine.why_not_serving()
+    engine.update(Order(1, 30))
+    assert job.holds_the_last_version()
+
+
 def test_a_tensor_that_the_engine_is_told_to_ignore_never_reaches_its_loader(start, monkeypatch):
     monkeypatch.setenv("KUBEREFIT_IGNORE", "value_head.*")
     job = start(Repacking())

@@ -42,7 +42,8 @@ class TestSglang(ServerChecks):
                 with pytest.raises(HTTPError, match="400"):
                     server.call("/end_weight_update")
                 server.call("/continue_generation", torch_empty_cache=False)
-            assert running.result().finish == "abort"
+            with pytest.raises(HTTPError, match="503"):
+                running.result()
             server.assert_refuses("refitted: default")
             eventually(lambda: not pod.job.ready())
             set_policy(pod)

@@ -45,6 +45,23 @@ class TestVllm(ServerChecks):
         assert pod.server.label() == str(version)
         assert len(pod.server.generate().tokens) == 12
 
+    def test_an_update_with_no_pause_drops_the_old_versions_cache(self, pod):
+        def update():
+            version, _ = pod.job.publish()
+            pod.server.call("/start_weight_update")
+            pod.server.call("/update_weights", update_info={"version": version})
+            pod.server.call("/finish_weight_update")
+
+        refit(pod)
+        set_policy(pod, manual_install=True)
+        with pod.server.traffic() as answers:
+            update()
+        assert [a for a in answers if not isinstance(a, Answer) or len(a.tokens) != 12] == []
+        update()
+        first = pod.server.generate(2)
+        pod.server.call(pod.server.flush_route)
+        assert first == pod.server.generate(2)
+
     def test_a_mistaken_update_says_that_the_weights_are_untouched(self, pod):
         pod.server.call("/start_weight_update")
         pod.server.call("/update_weights", update_info={"versoin": 3})
@@ -86,6 +103,9 @@ def test_all_data_parallel_engines_answer_for_an_install(model):
     flags = ["--tensor-parallel-size=1", "--data-parallel-size=2", "--api-server-count=1"]
     with new_job() as job:
         job.trainer.start(model)
+        job.environment["VLLM_CPU_SIM_MULTI_NUMA"] = (
+            "1"  # Else each engine needs a node of its own.
+        )
         with Vllm(job.next_version()[1], job, flags=flags) as server:
             driver, policy = drivers.make("vllm", f"http://127.0.0.1:{server.port}"), Policy()
             server.wait_until_up()

@@ -28,7 +28,6 @@ class Offline:
         self.llm.start_weight_update()
         self.llm.update_weights({"update_info": {"version": version}})
         self.llm.finish_weight_update()
-        self.llm.reset_prefix_cache()
 
     def generate(self, prompt, length):
         sampling = SamplingParams(max_tokens=length, temperature=0, ignore_eos=True)

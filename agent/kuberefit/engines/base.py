@@ -179,6 +179,14 @@ class Engine(EngineModel):
         finally:
             if order.weight_set not in self.incomplete:
                 sets.drop_if_unwanted(order.weight_set)
+        if order.weight_set == DEFAULT_SET:
+            self.recheck_adapters()
+
+    def recheck_adapters(self) -> None:
+        """Compare the adapters that are staged or were refused with the base as it is now."""
+        for weight_set, rank in self._ranks.items():
+            if weight_set != DEFAULT_SET:
+                rank.check_model()
 
     @property
     def connected(self) -> bool:
@@ -196,6 +204,7 @@ class Engine(EngineModel):
     def note_other_load(self) -> None:
         """Note that the engine has loaded weights by its own means, which are of no version."""
         self._blank = self._frozen_lost = False
+        self.sample_frozen()
         self.forget()
 
     def sleep(self, *, discards: bool = True) -> None:

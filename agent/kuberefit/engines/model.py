@@ -8,21 +8,25 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from kuberefit.engines.frozen import FrozenSamples, cannot_keep, matching
 from kuberefit.engines.twin import Blueprint, TensorForm, make_twin, own_parameters, stand_in
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.inference.capture import capture, ignored_by_environment
 from kuberefit.inference.capture.addresses import addresses_kept
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.capture.weights import TensorPool
+from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
 
@@ -48,14 +52,38 @@ class EngineModel(ABC):
         self.in_place = True
         patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
         self.frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
+        # Those of the frozen parameters that the last install has left out.
+        self.unloaded: Sequence[str] = ()
+        self.sample_frozen()
+        # Why a capture's cached copies have proved wrong, if they have. The loader then does all.
+        self.distrust = ""
         # Globs of published tensors, and of config fields, that this engine leaves out.
         self.ignore = ignored_by_environment()
         # The transformers config from which the engine has built the model, if it has one.
         self.hf_config: object = None
 
-    def keeping_addresses(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def keeping_tensors(self) -> Iterator[None]:
         """Put back each tensor that a reload moves, with its new values, or raise InstallFailed."""
-        return addresses_kept(self.model)
+        with addresses_kept(self.model):
+            yield
+        self.check_unloaded()
+
+    def check_unloaded(self) -> None:
+        """Raise if a reload has changed a frozen parameter that it has not loaded."""
+        if changed := self._samples.changed(self.unloaded):
+            raise InstallFailed(cannot_keep(some(changed)))
+
+    def sample_frozen(self) -> None:
+        self._samples = FrozenSamples(self.model, self.frozen)
+
+    def keeps(self, module: nn.Module, unloaded: Collection[str]) -> bool:
+        """Whether a reload can leave those parameters of a module as they are."""
+        live, wanted = own_parameters(module), self.blueprint(module)
+        return all(
+            name in live and TensorForm.of(live[name]) == TensorForm.of(wanted[name])
+            for name in unloaded
+        )
 
     @abstractmethod
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
@@ -85,19 +113,19 @@ class EngineModel(ABC):
 def replace_repacked(model: nn.Module, blueprint: Blueprint) -> None:
     """Give repacked modules fresh parameters in host memory, for the engine to load and process.
 
-    Call it within `keeping_addresses`, which copies what comes of them into the old tensors.
+    Call it within `keeping_tensors`, which copies what comes of them into the old tensors.
     """
     pool = _POOLS.setdefault(model, TensorPool())
     for path, module in model.named_modules():
         live = own_parameters(module)
         for name, like in blueprint(module).items():
-            if not _loads_like(live.get(name), like):
+            if not loads_like(live.get(name), like):
                 data = pool.empty((path, name), like.shape, like.dtype, stride=like.stride())
                 # What the loader leaves out, such as padding, must not hold the last install's.
                 setattr(module, name, stand_in(like, data.zero_()))
 
 
-def _loads_like(live: Tensor | None, wanted: Tensor) -> bool:
+def loads_like(live: Tensor | None, wanted: Tensor) -> bool:
     return (
         live is not None
         and TensorForm.of(live) == TensorForm.of(wanted)
@@ -129,10 +157,18 @@ class EngineRecipe:
         )
         load = _SwappableLoad(engine.loader(twin))
         frozen = [*engine.frozen, *engine.optional(twin)]
-        recipe = capture(
-            twin, load, catalog, frozen=frozen, ignore=engine.ignore, bookkeeping=engine.bookkeeping
+        self._recipe = recipe = capture(
+            twin,
+            load,
+            catalog,
+            frozen=frozen,
+            ignore=engine.ignore,
+            bookkeeping=engine.bookkeeping,
+            distrust=engine.distrust,
+            watch=False,
         )
-        self._recipe = recipe
+        recipe.on_disproved = partial(setattr, engine, "distrust")
+        _check_kept(engine, self._unloaded)
         self.needs, self.unused = recipe.needs, recipe.unused
         self.needed_bytes = recipe.needed_bytes
         self._places = _places(twin)
@@ -142,16 +178,27 @@ class EngineRecipe:
             # What is more than a copy goes through the model's own loader, not the twin's.
             load.to = engine.loader(engine.model)
 
+    @property
+    def _unloaded(self) -> list[str]:
+        return matching(self._recipe.unwritten, self._engine.frozen) if self._engine.frozen else []
+
     def stale(self) -> bool:
         # A twin that the model has moved away from holds on to memory for nothing.
         abandoned = self._copies and not self._engine.in_place
-        return abandoned or self._engine.placement() != self._placement
+        disproved = bool(self._recipe.disproved)
+        return abandoned or disproved or self._engine.placement() != self._placement
 
     def spot_check_stale(self) -> bool:
         return self.stale()
 
     def prove(self, fetch: Fetch) -> None:
         self._recipe.prove(fetch)
+        if doubt := self._recipe.unproved:
+            raise IncompleteRefit(
+                f"{doubt} To go without that proof, start the engine from its checkpoint, with "
+                "KUBEREFIT_FROZEN='*'."
+            )
+        _check_kept(self._engine, self._unloaded)
 
     def check(self) -> None:
         self._recipe.check()
@@ -161,6 +208,7 @@ class EngineRecipe:
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
         self._on_write()
+        self._engine.unloaded = self._unloaded
         try:
             try:
                 self._reload(copy, fetch)
@@ -172,13 +220,26 @@ class EngineRecipe:
 
     def _reload(self, copy: Callable[[], None], fetch: Fetch) -> None:
         engine = self._engine
-        with torch.no_grad(), engine.keeping_addresses(), engine.reloading():
+        with torch.no_grad(), engine.keeping_tensors(), engine.reloading():
             as_captured = self._copies and self._places.items() <= _places(engine.model).items()
             if as_captured:
                 self._recipe.install(copy, fetch)
             else:
                 engine.in_place = False
                 self._recipe.replay(fetch, engine.loader(engine.model))
+
+
+def _check_kept(engine: EngineModel, unloaded: Sequence[str]) -> None:
+    by_module = defaultdict(list)
+    for name in unloaded:
+        path, _, key = name.rpartition(".")
+        by_module[path].append(key)
+    for path, keys in by_module.items():
+        module = engine.substitute(engine.model)
+        for child in filter(None, path.split(".")):
+            module = engine.substitute(module.get_submodule(child))
+        if not engine.keeps(module, keys):
+            raise UnsupportedReshard(cannot_keep(some(f"{path}.{key}" for key in keys)))
 
 
 def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, TensorForm]]:

@@ -66,9 +66,10 @@ def _gating_requests(initialize: Any) -> Any:
     @wraps(initialize)
     def gate_and_initialize(core: Any, *args: Any, **kwargs: Any) -> Any:
         if _takes_refits(core.vllm_config):
-            from kuberefit.engines.vllm_requests import RequestGate
+            from kuberefit.engines.vllm_requests import RequestGate, drop_caches_after_installs
 
             RequestGate(core)
+            drop_caches_after_installs(core)
         return initialize(core, *args, **kwargs)
 
     return gate_and_initialize

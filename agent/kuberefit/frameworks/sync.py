@@ -14,7 +14,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -50,8 +49,6 @@ _TO_US = (
     "The trainer installs only into the servers that its framework calls. Take any other replica "
     "out of the job, or have sidecars install into all, with engine: vllm in the job's spec."
 )
-# Parts of the names of tensors that engines hold in float32, whatever the model's dtype.
-_WIDE = ("e_score_correction_bias", "expert_bias", "A_log")
 T = TypeVar("T")
 Pairs = Iterable[tuple[str, Tensor]]
 # Has the engines install a commit, within that many seconds.
@@ -267,19 +264,6 @@ class SplitPublisher:
     def _parts(self) -> Iterator[tuple[str, Tensor | Shard]]:
         for name, whole in self._pairs:
             yield name, part_of(whole, self._rank, self._world_size)
-
-
-def narrowed(
-    model: torch.nn.Module, engine: torch.dtype | None
-) -> Callable[[str], torch.dtype | None]:
-    """Make Publisher's `dtype=`. What it leaves uncast is still exact, as the loader casts it."""
-    declared = (
-        getattr(type(module), field, None) or ()
-        for module in model.modules()
-        for field in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    )
-    wide = set(_WIDE).union(*declared)
-    return lambda name: None if any(part in name for part in wide) else engine
 
 
 def part_of(whole: Tensor, index: int, count: int) -> Tensor | Shard:

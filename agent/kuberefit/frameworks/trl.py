@@ -11,7 +11,7 @@ from kuberefit.agent.drivers import Control, Deadline, Vllm
 from kuberefit.client import Client
 from kuberefit.engines.releases import check_release
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.frameworks.sync import Sync, check_options, narrowed, together, until_reached
+from kuberefit.frameworks.sync import Sync, check_options, together, until_reached
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_TIMEOUT
 from kuberefit.trainer.sources.wrappers import innermost
 from kuberefit.v1.fleet_pb2 import Commit, Policy
@@ -77,8 +77,7 @@ class _ServerSync:
     def send(self) -> None:
         # The model is wrapped and sharded only once training begins.
         if not self._started:
-            dtype = narrowed(self._model, self._wire_dtype())
-            self._sync.start(self._prepared_model(), dtype=dtype)
+            self._sync.start(self._prepared_model(), dtype=self._wire_dtype())
             self._started = True
         self._sync.send()
 

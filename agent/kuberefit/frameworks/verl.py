@@ -76,14 +76,12 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
         """Publish `weights`, which are verl's training engine, or else its gathered tensors."""
-        from kuberefit.frameworks.sync import narrowed
         from kuberefit.frameworks.workers import on_own_device
 
         if not hasattr(weights, "get_per_tensor_param"):
             await self._worker.publish(weights)
         elif _holds_plain_shards(weights):
-            dtype = narrowed(weights.module, self._engine_dtype)
-            await self._worker.publish(weights.module, dtype=dtype)
+            await self._worker.publish(weights.module, dtype=self._engine_dtype)
         else:
             pairs, adapter = await on_own_device(weights.get_per_tensor_param)
             if adapter is not None:
@@ -126,10 +124,13 @@ class _DriverSync:
             return {}
         notes = await _on_all(manager.actor_wg, "prepare")
         note = next(filter(None, notes))
-        await self._timed("publish", self._publish(note))
-        note = for_engines(note)
         reasons = await asyncio.gather(*map(_why_verl_loads, self._replicas))
-        if reason := next(filter(None, reasons), ""):
+        reason = next(filter(None, reasons), "")
+        # Only a captured loader can say which tensors its engine holds wider than the rest.
+        dtype = None if reason else self._replicas[0].config.dtype
+        await self._timed("publish", self._publish(note, dtype))
+        note = for_engines(note)
+        if reason:
             if not note["version"]:
                 log.warning("verl will load whole tensors, with no staging, because %s.", reason)
             await self._timed("pause", self._stream(note))
@@ -143,8 +144,8 @@ class _DriverSync:
         await work
         self._seconds[f"{NAME}/{stage}_seconds"] = time.monotonic() - began
 
-    async def _publish(self, note: "Note") -> None:
-        actors, dtype = self._manager.actor_wg, self._replicas[0].config.dtype
+    async def _publish(self, note: "Note", dtype: str | None) -> None:
+        actors = self._manager.actor_wg
         await _on_all(actors, "init_process_group", note=note, dtype=dtype)
         await asyncio.gather(*actors.update_weights(global_steps=self._step, mode=_WITH_THE_MODEL))
 

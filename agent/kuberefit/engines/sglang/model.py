@@ -1,7 +1,7 @@
 """The models of an SGLang scheduler, the target and the draft, as their loaders must see them."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import Tensor, nn
 
 from kuberefit.engines.base import parameters_of
-from kuberefit.engines.model import EngineModel, Load, replace_repacked
+from kuberefit.engines.model import EngineModel, Load, loads_like, replace_repacked
 from kuberefit.engines.sglang import releases
 from kuberefit.engines.twin import TensorForm, blank, own_parameters, substituted
 from kuberefit.inference.capture.trace import is_plain
@@ -65,6 +65,10 @@ class SglangModel(EngineModel):
 
     def optional(self, twin: nn.Module) -> Sequence[str]:
         return parameters_of(twin, BaseKVCacheMethod)
+
+    def keeps(self, module: nn.Module, unloaded: Collection[str]) -> bool:
+        live, wanted = own_parameters(module), self.blueprint(module)
+        return all(loads_like(live.get(name), wanted[name]) for name in unloaded)
 
     def placement(self) -> Hashable:
         experts = get_global_expert_location_metadata()

@@ -201,9 +201,13 @@ class SglangEngine(SglangModel, Engine):
         if self._session is not None:
             self._session.succeeded = False
 
-    def keeping_addresses(self) -> AbstractContextManager[None]:
+    def recheck_adapters(self) -> None:
+        if self._session is None:  # Else the base is still unpacked.
+            super().recheck_adapters()
+
+    def keeping_tensors(self) -> AbstractContextManager[None]:
         """Leave it to `process` while a session is open, since that runs the post-load step."""
-        return super().keeping_addresses() if self._session is None else nullcontext()
+        return super().keeping_tensors() if self._session is None else nullcontext()
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
@@ -250,6 +254,7 @@ class SglangEngine(SglangModel, Engine):
                     error = post_load()
             if error is None:
                 session.addresses.restore()
+                self.check_unloaded()
         except Exception as cause:
             # An exception would end the scheduler, and a later refit can still repair the model.
             error = f"{type(cause).__name__}: {cause}"
@@ -269,5 +274,7 @@ class SglangEngine(SglangModel, Engine):
         if cause:
             self.forget()
             self._note_model_write(DEFAULT_SET)
+        else:
+            self.recheck_adapters()
         self._conclude_stage(DEFAULT_SET, Outcome(cause, wrote=True))
         return "" if error else self.why_half_written()

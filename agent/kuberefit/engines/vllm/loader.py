@@ -1,7 +1,7 @@
 """Captures and reloads one rank's model in vLLM, and its draft model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
@@ -83,6 +83,12 @@ class VllmModel(EngineModel):
     def optional(self, twin: nn.Module) -> Sequence[str]:
         preserved = () if self._dummy else releases.preserved_parameters(self._model_config)
         return [*parameters_of(twin, BaseKVCacheMethod), *preserved, *_SCALES, *_EXPERT_MAPS]
+
+    def keeps(self, module: nn.Module, unloaded: Collection[str]) -> bool:
+        if releases.reloads_in_place(self.model):
+            return super().keeps(module, unloaded)
+        # Layer by layer, vLLM leaves alone only a layer of which nothing is loaded.
+        return self.blueprint(module).keys() <= set(unloaded)
 
     def start_reload(self) -> None:
         releases.start_reload(self.model)

@@ -21,7 +21,7 @@ from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, MERGE, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
-from kuberefit.engines.vllm_requests import REFUSAL, VERSIONS
+from kuberefit.engines.vllm_requests import INSTALLS, REFUSAL, VERSIONS
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard
 from kuberefit.net import ASLEEP, STATE, UNTOUCHED, WHOLE
 from kuberefit.net.protocol import DEFAULT_SET, DRAFT_SET
@@ -186,6 +186,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             ASLEEP: bool(self._sleeping),
             WHOLE: not self.engine.incomplete,
             REFUSAL: self.engine.why_not_serving(),
+            INSTALLS: self.engine.installs,
             VERSIONS: dict(self._versions),
         }
 
@@ -237,6 +238,10 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
     def _sleep(self, original: Callable[[int], None], level: int = 1) -> None:
         self._sleeping = {"weights", "kv_cache"}
         self.engine.sleep(discards=level > 1)
+        if level > 1 and self._config.lora_config:
+            # Their slots are discarded too. An adapter that is evicted comes back when asked for.
+            self._worker.model_runner.lora_manager.remove_all_adapters()
+            self.engine.forget_adapter_slots()
         original(level)
 
     def _wake_up(self, original: Callable[..., None], tags: list[str] | None = None) -> None:
