@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Protocol, Self
 
 from kuberefit import arguments
 from kuberefit.agent.connection import (
@@ -17,7 +17,7 @@ from kuberefit.net.address import Address
 from kuberefit.net.protocol import MAX_REPLICAS, to_error
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.reports import Outcome, Status
-from kuberefit.v1.rendezvous_pb2 import WaitRequest
+from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
 
 STATES = ("committed", "staged", "serving")
 # A long wait is a series of calls, so that a rendezvous that has stopped is noticed.
@@ -89,8 +89,14 @@ class Client:
         self.close()
 
 
+class Waiter(Protocol):
+    """Makes one call of the rendezvous's Wait."""
+
+    def wait(self, request: WaitRequest) -> WaitResponse: ...
+
+
 def wait_for(
-    connection: RendezvousClient,
+    connection: Waiter,
     request: WaitRequest,
     version: int,
     timeout: float,

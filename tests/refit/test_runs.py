@@ -51,11 +51,11 @@ def test_a_replaced_run_can_neither_publish_nor_be_waited_for(job):
     policy, (_, receiver) = job.trainer(run="policy"), job.engine()
     policy.publish(1)
     receiver.update(1, WAIT)
-    teacher = job.trainer(seed=1, run="teacher")
+    teacher = job.trainer(seed=1, run="teacher", replace=True)
     policy.publish(2)
     job.client.wait(2, WAIT, state="committed", run="policy")
     teacher.publish(1)
-    eventually(lambda: policy.view.replaced_by)
+    eventually(lambda: policy.view.dismissal.reason)
     with pytest.raises(RefitError, match="A newer run, teacher, has replaced this one"):
         policy.publish(3)
     with pytest.raises(RefitError, match="newer run"):
@@ -70,7 +70,8 @@ def test_a_launch_that_ends_before_it_has_published_blocks_nothing(job, size, si
     live, (model, receiver) = job.trainer(run="live"), job.engine()
     live.publish(1)
     where = job.pod("t").address if sidecar else job.address
-    job.publisher(weights(9), rank=0, world_size=size, run="aborted", rendezvous=where).close()
+    options = {"world_size": size, "run": "aborted", "replace": True, "rendezvous": where}
+    job.publisher(weights(9), rank=0, **options).close()
     live.publish(2)
     assert receiver.update(2, WAIT).run == job.client.wait(2, WAIT).run == "live"
     assert model.holds(weights(2)) and job.client.status().run == "live"

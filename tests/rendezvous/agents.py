@@ -19,10 +19,12 @@ from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_SET, PROTOCOL, copy, key, to_failure
 from kuberefit.net.staging import Plan
 from kuberefit.rendezvous.directory.directory import Directory
+from kuberefit.rendezvous.directory.feed import ViewFeed
+from kuberefit.rendezvous.parts import ViewInbox, split_view
 from kuberefit.v1 import documents_pb2 as documents
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1 import sidecar_pb2 as local
-from kuberefit.v1.fleet_pb2 import Failure, Policy, Refit, TrainerWarning
+from kuberefit.v1.fleet_pb2 import Failure, Policy, Refit
 
 NUMBERS = itertools.count()
 # The trainers' tiles are cut anew after this many versions.
@@ -34,8 +36,8 @@ class Stream:
 
     def __init__(self):
         self.up, self.down = deque(), deque()
-        self.session = self.last_state = self.last_view = None
-        self.woken = True
+        self.session = self.feed = self.last_state = None
+        self.told, self.woken = ViewInbox(), True
 
     def wake(self):
         self.woken = True
@@ -53,6 +55,7 @@ class Server:
     def join(self, hello, request):
         stream = Stream()
         stream.session = self.directory.join(hello, stream.wake, Access.STEER)
+        stream.feed = ViewFeed(self.directory, stream.session)
         self.streams.append(stream)
         self.hear(stream, request)
         return stream
@@ -72,12 +75,11 @@ class Server:
     def _after_event(self):
         self.streams = [stream for stream in self.streams if not stream.session.ended]
         for stream in self.streams:
-            view = self.directory.view(stream.session)
-            if view != stream.last_view and stream.woken:
-                stream.last_view = copy(view)
-                stream.down.append(stream.last_view)
-            elif view != stream.last_view:
-                assert not urgent(stream.last_view, view), "a wake-up was lost"
+            if stream.woken and (view := stream.feed.take()):
+                stream.told.add(view)
+                stream.down.append(view)
+            whole = self.directory.view(stream.session)
+            assert urgent(stream.told.whole()) == urgent(whole), "a wake-up was lost"
             stream.woken = False
         self._check_turns()
 
@@ -96,12 +98,11 @@ class Server:
         self._turns = {replica: (replica.decision.turn, replica.ready) for replica in replicas}
 
 
-def urgent(old, new):
-    """Whether two views differ by more than the hints that may wait for the next heartbeat."""
-    new = copy(new)
-    for was, replica in zip(old.replicas, new.replicas, strict=False):
-        replica.waiting_for = was.waiting_for
-    return old != new
+def urgent(view):
+    """The parts of a view, without the hints that may wait for its next change."""
+    for replica in view.replicas:
+        replica.ClearField("waiting_for")
+    return {part: content for part, content in split_view(view).items() if content}
 
 
 class Agent:
@@ -150,7 +151,7 @@ class Agent:
         self.step()
 
     def result_of(self, job):
-        return TrainerWarning() if isinstance(job, jobs.CheckShards) else None
+        return pb.Proof() if isinstance(job, jobs.CheckShards) else None
 
     def send(self, server):
         """Reconnects if it must, and sends its state if that has changed."""

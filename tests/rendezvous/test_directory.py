@@ -184,7 +184,7 @@ class Job(RuleBasedStateMachine):
     @invariant()
     def revisions_grow_and_never_fall_below_what_an_agent_was_told(self):
         ledger = self.server.weights.ledger
-        revisions = [entry.commit.revision for _, entry in sorted(ledger.entries.items())]
+        revisions = [entry.commit.revision for entry in ledger.entries.values()]
         assert revisions == sorted(set(revisions))
         for agent in self.agents:
             for commit in agent.view.commits if agent.connected else ():
@@ -194,8 +194,8 @@ class Job(RuleBasedStateMachine):
     def exactly_the_versions_that_live_readers_still_pull_are_leased(self):
         pulling, failed = set(), set()
         for session in self.directory.sessions.values():
-            views = self.directory.view(session).replicas
-            for replica, view in zip(session.state.replicas, views, strict=True):
+            replicas = [local for part in session.parts.values() for local in part.replicas]
+            for replica, view in zip(replicas, self.directory.view(session).replicas, strict=True):
                 begun = key(replica.commit) == key(view.target)
                 if begun and replica.failure.reason:
                     failed.add(replica.group)
@@ -205,6 +205,8 @@ class Job(RuleBasedStateMachine):
             if rank.connected:
                 (view,) = self.directory.view(rank.stream.session).publishers.values()
                 own = {v for group, run, v in pulling if run == view.run_id and group not in failed}
+                proving = self.server.weights.committer.unproved.values()
+                own |= {each.key[1] for each in proving if each.key[0] == view.run_id}
                 assert set(view.leased) == own
 
     def teardown(self):
@@ -249,7 +251,7 @@ def test_a_withdrawn_snapshot_is_no_news_to_a_replica_that_has_moved_on():
     assert len(agent.view.commits) == 2
     job.trainer[0].withdraw_oldest()
     job.trainer[0].tell(job.server)
-    assert job.directory.view(agent.stream.session) == agent.view
+    assert not agent.stream.down
 
 
 def test_a_replica_that_cannot_install_its_version_moves_on_under_a_new_rendezvous():

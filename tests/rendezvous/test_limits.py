@@ -73,7 +73,7 @@ def test_a_bad_layout_is_refused(tiles, parents, cause):
     [
         ([{"rank": 2, "world_size": 2}], "rank 2 of 2"),
         ([{"world_size": protocol.MAX_WORLD_SIZE + 1}], "limit is 65536"),
-        ([{"world_size": 1}] * (protocol.MAX_RANKS_PER_AGENT + 1), "over 1024 ranks"),
+        ([{"world_size": 1, "instance": str(n)} for n in range(1025)], "over 1024 ranks"),
         ([{"world_size": 1, "snapshots": [{}] * (protocol.MAX_RETAIN + 1)}], "too many snapshots"),
     ],
 )

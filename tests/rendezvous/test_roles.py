@@ -109,6 +109,7 @@ def test_a_reader_cannot_renumber_a_commit(job):
         (commit,) = view.commits
     commit.revision = 7
     claims = {"commits": [commit], "policy": view.policy, "signature": view.signature}
+    claims["signatures"] = dict(view.signatures)
     with joined(limited(job, Access.READ), holding(commit), **claims):
         assert job.client.status().revision == 1
 

@@ -15,6 +15,7 @@ from kuberefit.net.protocol import HEARTBEAT_SECONDS, LEASE_SECONDS, copy, to_fa
 from kuberefit.net.timing import SilenceTimer
 from kuberefit.rendezvous import forks
 from kuberefit.rendezvous.forks import ForkGuard
+from kuberefit.rendezvous.parts import StateOutbox, ViewInbox
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Fleet, Policy
@@ -84,10 +85,20 @@ class RendezvousClient:
             return [response.document for response in call]
 
     def watch(self, timeout: float | None = None) -> Iterator[Fleet]:
+        """Yield the whole fleet, now and after each change."""
         with self._translated():
-            call = self._call("unary_stream", "Watch", pb.WatchRequest(), timeout)
+            call = self._call("unary_stream", "Watch", pb.WatchRequest(partial=True), timeout)
+        sets: dict[str, Fleet] = {}
         try:
-            yield from (response.fleet for response in self._stream(call))
+            for response in self._stream(call):
+                fleet = response.fleet
+                changed = {name: copy(each) for name, each in fleet.weight_sets.items()}
+                for name in response.gone_sets if response.partial else list(sets):
+                    sets.pop(name, None)
+                for name in sets.keys() - changed.keys():
+                    fleet.weight_sets[name].CopyFrom(sets[name])
+                sets |= changed
+                yield fleet
         finally:
             call.cancel()
 
@@ -173,10 +184,12 @@ class RendezvousClient:
 
 
 RETRY_SECONDS = 0.2
+# How long a session that is closed waits for the rendezvous to hear of that.
+FAREWELL_SECONDS = 1.0
 
 
 class RendezvousSession:
-    """Keeps an agent joined, and sends the rendezvous the newest state that it has been given.
+    """Keeps an agent joined, and sends the rendezvous what changes in its state.
 
     Its own thread calls `on_view` with each view, and `on_loss` whenever the stream ends.
     """
@@ -187,9 +200,13 @@ class RendezvousSession:
         hello: Hello,
         on_view: Callable[[View], None],
         on_loss: Callable[[Failure], None],
+        partial_views: bool = False,
     ) -> None:
         self._client, self._hello, self._on_view, self._on_loss = client, hello, on_view, on_loss
-        self._newest: tuple[AgentState, dict[str, Document]] = AgentState(), {}
+        self._partial_views = partial_views
+        self._inbox, self._outbox = ViewInbox(), StateOutbox()
+        # Guards the outbox.
+        self._lock = threading.Lock()
         self._changed = threading.Event()
         self._closed = threading.Event()
         self._silence = SilenceTimer()
@@ -198,12 +215,31 @@ class RendezvousSession:
         self._cancel: Callable[[], object] = lambda: None
         self.thread = threading.Thread(target=self._run, name="kuberefit-session", daemon=True)
 
-    def tell(self, state: AgentState, documents: dict[str, Document]) -> None:
-        self._newest = state, documents
+    def update(self, change: AgentState, documents: dict[str, Document]) -> None:
+        """Take a partial state, and the documents that it names."""
+        with self._lock:
+            self._outbox.update(change, documents)
+        self._changed.set()
+
+    def tell(
+        self, state: AgentState, documents: dict[str, Document], sets: Iterable[str] | None = None
+    ) -> None:
+        """Take a whole state, or with `sets` all that a store has of those."""
+        if sets is not None:
+            change = copy(state)
+            change.stored_sets.extend(sets)
+            self.update(change, documents)
+            return
+        with self._lock:
+            self._outbox.replace(state, documents)
         self._changed.set()
 
     def close(self) -> None:
+        """Say farewell, so that nobody waits for this agent to come back, and disconnect."""
         self._closed.set()
+        self._changed.set()
+        if self._logged is None:
+            self.thread.join(FAREWELL_SECONDS)
         self._client.close()
         self.thread.join(LEASE_SECONDS)
 
@@ -225,10 +261,10 @@ class RendezvousSession:
         changed = self._changed = threading.Event()
         over = threading.Event()
         self._silence.renew()
-        responses, self._cancel = self._client.join(
-            self._requests(copy(self._hello), changed, over)
-        )
         try:
+            responses, self._cancel = self._client.join(
+                self._requests(self._inbox.hello(self._hello), changed, over)
+            )
             for response in responses:
                 self._silence.renew()
                 if response.HasField("view"):
@@ -242,35 +278,30 @@ class RendezvousSession:
         if self._logged:
             log.info("Joined the rendezvous at %s", self._client.address)
         self._logged = None
-        # The next hello tells a restarted rendezvous what this one has told us.
-        hello = self._hello
-        hello.ClearField("commits")
-        hello.ClearField("policy")
-        hello.commits.extend([*view.commits, *view.held])
-        if view.HasField("policy"):
-            hello.policy.CopyFrom(view.policy)
-        hello.told_by, hello.signature = view.life, view.signature
-        self._on_view(view)
+        self._inbox.add(view)
+        self._on_view(view if self._partial_views else self._inbox.whole())
 
     def _requests(
         self, hello: Hello, changed: threading.Event, over: threading.Event
     ) -> Iterator[JoinRequest]:
-        """Yield the hello, then new states and heartbeats. gRPC runs it on a thread of its own."""
-        told: AgentState | None = None
-        sent: set[str] = set()
-        sent_at = 0.0
-        while not over.is_set():
+        """Yield the hello, then changes and heartbeats. gRPC runs it on a thread of its own."""
+        first, sent_at = True, 0.0
+        while True:
             changed.clear()
-            request, (state, documents) = JoinRequest(hello=None if told else hello), self._newest
-            if state is not told:
-                request.state.CopyFrom(state)
-                request.state.SetInParent()
-                request.documents.extend(d.sealed for d in documents.values() if d.id not in sent)
-                told, sent = state, set(documents)
+            if self._closed.is_set():
+                yield JoinRequest(hello=hello if first else None, state=AgentState())
+                return
+            with self._lock:
+                # The sender of an old stream must not take changes from that of the next.
+                if over.is_set():
+                    return
+                request = self._outbox.take(whole=first)
+            if request and first:
+                request.hello.CopyFrom(hello)
             now = time.monotonic()
             if self._silence.waited() > LEASE_SECONDS:
                 self._cancel()
-            if request.HasField("state") or now - sent_at >= HEARTBEAT_SECONDS:
-                sent_at = now
-                yield request
+            if request or now - sent_at >= HEARTBEAT_SECONDS:
+                first, sent_at = False, now
+                yield request or JoinRequest()
             changed.wait(sent_at + HEARTBEAT_SECONDS - time.monotonic())

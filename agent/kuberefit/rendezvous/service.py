@@ -11,9 +11,9 @@ import contextlib
 import hmac
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import grpc
 
@@ -21,56 +21,14 @@ from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachab
 from kuberefit.net import credentials, protocol
 from kuberefit.net.credentials import Access
 from kuberefit.net.timing import STALL_SECONDS
-from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
+from kuberefit.rendezvous.directory.feed import ViewFeed
 from kuberefit.rendezvous.directory.session import Session
-from kuberefit.rendezvous.directory.weight_set import WeightSet
+from kuberefit.rendezvous.observers import Waits, Watch
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
 
 log = logging.getLogger(__name__)
-
-
-class PendingWait:
-    """Holds the answer to a Wait. `over` is set while waiting longer would not change it."""
-
-    def __init__(self, evaluate: Callable[[], WaitResponse]) -> None:
-        self._evaluate, self.over = evaluate, asyncio.Event()
-        self.reconsider()
-
-    def reconsider(self) -> None:
-        self.answer = self._evaluate()
-        if self.answer.reached or self.answer.failure.reason:
-            self.over.set()
-        else:
-            self.over.clear()
-
-
-class Waits:
-    """Lets callers that wait for the same thing share one evaluation of it."""
-
-    def __init__(self) -> None:
-        self._pending: WeakValueDictionary[tuple[object, ...], PendingWait] = WeakValueDictionary()
-
-    def ask(self, weights: WeightSet, request: WaitRequest) -> PendingWait:
-        # A publisher's run never changes. The newest run, or the last of a name, may.
-        own = observe.run_meant(weights, request) if request.publisher and not request.run else ""
-
-        def evaluate() -> WaitResponse:
-            return observe.progress(weights, request, own or observe.run_meant(weights, request))
-
-        about = weights.name, request.run, "" if request.run else own or request.publisher
-        name = *about, request.version, request.state, request.min_replicas
-        return self._pending.get(name) or self._pending.setdefault(name, PendingWait(evaluate))
-
-    def reconsider(self) -> None:
-        for pending in list(self._pending.values()):
-            pending.reconsider()
-
-    def interrupt(self) -> None:
-        for pending in list(self._pending.values()):
-            pending.over.set()
 
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -86,6 +44,8 @@ MAX_PAUSE_SECONDS = 5.0
 # A fleet of this many agents is told everything at once.
 SMALL_FLEET = 20
 TICK_SECONDS = 1.0
+# The most documents that one call may ask for.
+MAX_FETCHED = protocol.MAX_WORLD_SIZE
 
 
 class Service:
@@ -100,7 +60,8 @@ class Service:
         self.directory = Directory(time.monotonic, time.time, managed=managed)
         self._dirty = asyncio.Event()
         self._changed = asyncio.Event()
-        self._waits = Waits()
+        self._waits = Waits(self.directory)
+        self._watches: set[Watch] = set()
         # Why the timers have stopped, if they have.
         self._crash = ""
 
@@ -153,7 +114,10 @@ class Service:
                 self.directory.excuse(gap - STALL_SECONDS)
             ticked = time.monotonic()
             self.directory.tick()
-            self._waits.reconsider()
+            touched, self.directory.touched = self.directory.touched, set()
+            self._waits.reconsider(touched)
+            for watch in self._watches:
+                watch.touched |= touched
             changed, self._changed = self._changed, asyncio.Event()
             changed.set()
             await asyncio.sleep(min(self._pause(SHORT_PAUSE_PER_AGENT), TICK_SECONDS))
@@ -179,18 +143,31 @@ class Service:
                 return access
         raise Unauthorized("The rendezvous refused the token. Is it another job's address?")
 
-    def _signature(self, commits: Iterable[Commit], policy: Policy | None) -> bytes:
-        content = pb.Hello(commits=commits, policy=policy).SerializeToString(deterministic=True)
-        return hmac.digest(self._signing_key, content, "sha256")[:16]
+    def _signature(self, content: pb.Hello) -> bytes:
+        data = content.SerializeToString(deterministic=True)
+        return hmac.digest(self._signing_key, data, "sha256")[:16]
 
-    def _sign(self, view: pb.View) -> pb.View:
-        signed, policy = protocol.copy(view), view.policy if view.HasField("policy") else None
-        signed.signature = self._signature([*view.commits, *view.held], policy)
-        return signed
+    def _signatures(self, commits: Iterable[Commit]) -> dict[str, bytes]:
+        """Sign each weight set's commits apart, since a view may have only some sets."""
+        sets: dict[str, pb.Hello] = defaultdict(pb.Hello)
+        for commit in commits:
+            sets[commit.weight_set].commits.append(commit)
+        return {name: self._signature(content) for name, content in sets.items()}
+
+    def _policy_signature(self, policy: Policy) -> bytes:
+        return self._signature(pb.Hello(policy=policy))
+
+    def _sign(self, view: pb.View) -> None:
+        view.signatures.update(self._signatures([*view.commits, *view.held]))
+        if view.HasField("policy"):
+            view.signature = self._policy_signature(view.policy)
 
     def _is_signed(self, hello: pb.Hello) -> bool:
-        policy = hello.policy if hello.HasField("policy") else None
-        return hmac.compare_digest(hello.signature, self._signature(hello.commits, policy))
+        ours = self._signatures(hello.commits)
+        pairs = [(hello.signatures.get(name, b""), each) for name, each in ours.items()]
+        if hello.HasField("policy"):
+            pairs.append((hello.signature, self._policy_signature(hello.policy)))
+        return all(hmac.compare_digest(*pair) for pair in pairs)
 
     def _check_running(self) -> None:
         if self._crash:
@@ -227,57 +204,58 @@ class Service:
                 self._dirty.set()
 
     async def _send_views(self, session: Session, woken: asyncio.Event, context: Context) -> None:
-        view, told, due = self.directory.view(session), pb.View(), 0.0
+        feed, due = ViewFeed(self.directory, session), 0.0
         while not session.ended:
             self._check_running()
             now = time.monotonic()
-            if woken.is_set():
-                woken.clear()
-                if (view := self.directory.view(session)) != told:
-                    urgent = _awaited_part(view) != _awaited_part(told)
-                    due = min(due, now if urgent else now + self._pause(LONG_PAUSE_PER_AGENT))
+            woken.clear()
+            urgent = feed.gather()
+            if feed.has_news:
+                due = min(due, now if urgent else now + self._pause(LONG_PAUSE_PER_AGENT))
             if now >= due:
-                await context.write(
-                    pb.JoinResponse(view=self._sign(view) if view != told else None)
-                )
-                told, due = view, now + protocol.HEARTBEAT_SECONDS
+                if view := feed.take():
+                    self._sign(view)
+                await context.write(pb.JoinResponse(view=view))
+                due = now + protocol.HEARTBEAT_SECONDS
             await _until(woken, due - time.monotonic())
         raise Unreachable("The session has expired.")
 
     async def _find_holders(
         self, request: pb.FindHoldersRequest, context: Context
     ) -> pb.FindHoldersResponse:
-        weights = self.directory.weight_set(request.commit.weight_set)
-        asker = self.directory.sessions.get(request.agent)
-        holdings = weights.holders(request.commit, asker.location if asker else ())
+        holdings = self.directory.find_holders(request.commit, request.agent)
         return pb.FindHoldersResponse(holdings=holdings)
 
     async def _fetch(self, request: pb.FetchRequest, context: Context) -> None:
-        for name in request.ids:
+        protocol.require(len(request.ids) <= MAX_FETCHED, f"it names over {MAX_FETCHED} documents")
+        for name in dict.fromkeys(request.ids):
             if document := self.directory.cache.get(name):
                 await context.write(pb.FetchResponse(document=document.sealed))
 
     async def _watch(self, request: pb.WatchRequest, context: Context) -> None:
-        told = None
-        while True:
-            self._check_running()
-            changed, newest = self._changed, self.directory.newest
-            fleet = observe.fleet(self.directory)
-            due = time.monotonic() + self._pause(LONG_PAUSE_PER_AGENT)
-            if fleet != told:
-                await context.write(pb.WatchResponse(fleet=fleet))
-                told = fleet
-            await changed.wait()
-            while self.directory.newest == newest and time.monotonic() < due:
-                await _until(self._changed, due - time.monotonic())
+        directory, watch = self.directory, Watch(self.directory, request.partial)
+        self._watches.add(watch)
+        try:
+            while True:
+                self._check_running()
+                changed, commits = self._changed, directory.commits_made
+                due = time.monotonic() + self._pause(LONG_PAUSE_PER_AGENT)
+                if response := watch.take():
+                    await context.write(response)
+                await changed.wait()
+                while directory.commits_made == commits and time.monotonic() < due:
+                    await _until(self._changed, due - time.monotonic())
+        finally:
+            self._watches.remove(watch)
 
     async def _wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         protocol.require(request.state in ("committed", "staged", "serving"), "unknown state")
+        protocol.require(request.timeout_seconds >= 0, "the timeout is not valid")
+        protocol.require_names(request.weight_set, request.run, request.publisher)
         deadline = time.monotonic() + request.timeout_seconds
-        weights = self.directory.weight_set(request.weight_set)
         if self._dirty.is_set():  # The shared answers are out of date.
             await self._changed.wait()
-        pending = self._waits.ask(weights, request)
+        pending = self._waits.ask(request)
         await _until(pending.over, deadline - time.monotonic())
         self._check_running()
         return pending.answer
@@ -294,12 +272,6 @@ class Service:
 
 def _metadata(context: Context) -> dict[str, str]:
     return {name: str(value) for name, value in context.invocation_metadata() or ()}
-
-
-def _awaited_part(view: pb.View) -> object:
-    """Return what an agent needs for its next step. The rest can go with the next message."""
-    publishers = {name: (p.run_id, p.unproved, p.refusing) for name, p in view.publishers.items()}
-    return view.replicas, publishers, dict(view.store)
 
 
 async def _until(event: asyncio.Event, seconds: float) -> None:

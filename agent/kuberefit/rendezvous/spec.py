@@ -199,4 +199,5 @@ def parse(content: bytes) -> Steering:
     ]
     if len(jobs) != 1:
         raise RefitError(f"it must have one document with kind: RefitJob, and has {len(jobs)}")
-    return Steering.parse(admit(jobs[0]))
+    spec = admit(jobs[0])
+    return Steering.parse(spec, str((jobs[0].get("metadata") or {}).get("name") or ""))

@@ -16,10 +16,11 @@ class Steering:
     policy: Policy
 
     @classmethod
-    def parse(cls, spec: Mapping[str, Any]) -> "Steering":
-        """Read a spec that has the CRD's defaults."""
+    def parse(cls, spec: Mapping[str, Any], name: str = "") -> "Steering":
+        """Read a spec that has the CRD's defaults. `name` is the RefitJob's, if it has one."""
         inference = spec["inference"]
         policy = Policy(
+            job=name,
             hold_target=spec["suspend"] or "pinRevision" in spec,
             suspend=spec["suspend"],
             pin_revision=spec.get("pinRevision"),

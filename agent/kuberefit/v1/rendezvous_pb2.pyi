@@ -121,7 +121,7 @@ class StoreFailure(_message.Message):
     def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class PublisherState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "refusal", "warning", "mover", "replace", "launch", "trial", "lends")
+    __slots__ = ("instance", "rank", "world_size", "run", "run_id", "detached", "snapshots", "failure", "weight_set", "proof", "adapter", "refusal", "mover", "replace", "launch", "trial", "lends")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -134,7 +134,6 @@ class PublisherState(_message.Message):
     PROOF_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
-    WARNING_FIELD_NUMBER: _ClassVar[int]
     MOVER_FIELD_NUMBER: _ClassVar[int]
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
@@ -152,13 +151,12 @@ class PublisherState(_message.Message):
     proof: Proof
     adapter: bool
     refusal: Refusal
-    warning: _fleet_pb2.TrainerWarning
     mover: _transport_pb2.Contact
     replace: bool
     launch: str
     trial: bool
     lends: bool
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., replace: bool = ..., launch: _Optional[str] = ..., trial: bool = ..., lends: bool = ...) -> None: ...
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., run_id: _Optional[str] = ..., detached: bool = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., weight_set: _Optional[str] = ..., proof: _Optional[_Union[Proof, _Mapping]] = ..., adapter: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., replace: bool = ..., launch: _Optional[str] = ..., trial: bool = ..., lends: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("version", "failure")
@@ -404,7 +402,7 @@ class StoreView(_message.Message):
     def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
 
 class PublisherView(_message.Message):
-    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "replaced_by", "warning", "refusing", "dismissal", "contested", "unproved_digests")
+    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "warning", "refusing", "dismissal", "contested", "unproved_digests")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -412,7 +410,6 @@ class PublisherView(_message.Message):
     SLOW_LINK_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     UNPROVED_FIELD_NUMBER: _ClassVar[int]
-    REPLACED_BY_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
     REFUSING_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
@@ -425,13 +422,12 @@ class PublisherView(_message.Message):
     slow_link: bool
     edges: _containers.RepeatedScalarFieldContainer[str]
     unproved: _fleet_pb2.Commit
-    replaced_by: str
     warning: _fleet_pb2.TrainerWarning
     refusing: bool
     dismissal: _fleet_pb2.Failure
     contested: bool
     unproved_digests: _documents_pb2.Sealed
-    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replaced_by: _Optional[str] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ..., unproved_digests: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ...) -> None: ...
+    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ..., unproved_digests: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ...) -> None: ...
 
 class LocalReplicaView(_message.Message):
     __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions", "trial", "dismissal")

@@ -2,22 +2,30 @@
 
 from kuberefit.net.protocol import some
 from kuberefit.rendezvous.directory.ledger import Ledger
-from kuberefit.rendezvous.directory.replica import Replica, Turns
-from kuberefit.rendezvous.directory.runs import Run, Runs
+from kuberefit.rendezvous.directory.replica import Replica
+from kuberefit.rendezvous.directory.runs import Run
+from kuberefit.rendezvous.directory.turns import Turns
+from kuberefit.rendezvous.directory.weight_set import WeightSet
 from kuberefit.v1.fleet_pb2 import TrainerWarning
 
+BASE = "a version of the default set, since the engine has no weights of its own"
 
-def next_commit(runs: Runs, ledger: Ledger) -> str:
-    """Say what the next commit waits for, or return "" if nothing is under way."""
-    run = runs.newest(ledger.latest_run)
+
+def next_commit(weights: WeightSet, run: Run | None = None) -> str:
+    """Say what a run's next commit waits for, or return "". By default it is the newest run."""
+    run, ledger, trial = run or weights.succession.newest(), weights.ledger, weights.committer.trial
     if run is None:
         return "a trainer to register"
     if len(run.members) < run.world_size:
         absent = (rank for rank in range(run.world_size) if rank not in run.members)
         return f"trainer rank {some(absent)} of {run.world_size} to register"
+    if run.contested:
+        return "the weight set's last trainer to go"
     if not run.held:
         return "the trainer to publish"
-    if run in ledger.unproved:
+    if trial and trial.run is run:
+        return trial.waiting_for
+    if run in weights.committer.unproved:
         obstacle = run.members[0].state.proof.failure.message if 0 in run.members else ""
         check = "trainer rank 0's agent to check the shards of all ranks"
         return f"{check}: {obstacle}" if obstacle else check
@@ -30,18 +38,16 @@ def next_commit(runs: Runs, ledger: Ledger) -> str:
     return f"trainer rank {some(late)} to publish version {version}"
 
 
-def warning(runs: Runs, ledger: Ledger) -> TrainerWarning | None:
+def warning(weights: WeightSet) -> TrainerWarning | None:
     """Say what is wrong with the newest run's versions, though refits may go on."""
-    if (run := runs.newest(ledger.latest_run)) is None:
-        return None
-    copies = run.members[0].state.warning if 0 in run.members else TrainerWarning()
-    found = lost_versions(run, ledger) or _not_finite(run, ledger) or copies
-    return found if found.reason else None
+    run, ledger = weights.succession.newest(), weights.ledger
+    found = run and (lost_versions(run, ledger) or _not_finite(run, ledger))
+    return found or weights.succession.warning
 
 
 def lost_versions(run: Run, ledger: Ledger) -> TrainerWarning | None:
     """Warn of a version that the ranks never all held, until a later one is committed."""
-    if run.lost is None or (ledger.latest and ledger.latest.key >= (run.id, run.lost)):
+    if run.lost is None or ledger.has_passed((run.id, run.lost - 1)):
         return None
     return TrainerWarning(
         reason="VersionsLost",
@@ -87,6 +93,8 @@ def next_step(replica: Replica, turns: Turns) -> str:
         return ""
     if not replica.staged:
         return f"the pull of version {target.commit.version}"
+    if replica.awaits_base:
+        return BASE
     if replica in turns.waiting:
         return "its turn to pause"
     if replica.plugin and replica.driver is None:

@@ -1,8 +1,8 @@
 """Reports the directory to observers: the fleet, and whether a wait is over."""
 
+from collections.abc import Iterable
 from functools import partial
 
-from kuberefit.errors import RefitError
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     Key,
@@ -11,46 +11,45 @@ from kuberefit.net.protocol import (
     needs_remedy,
     some,
     target_of,
-    to_failure,
 )
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.rendezvous.directory.explain import next_commit, next_step, warning, why_held
-from kuberefit.rendezvous.directory.ledger import Entry
+from kuberefit.rendezvous.directory.explain import BASE, next_commit, next_step, warning, why_held
+from kuberefit.rendezvous.directory.order import Entry
 from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.runs import Member
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.weight_set import WeightSet
 from kuberefit.rendezvous.location import Location
+from kuberefit.rendezvous.parts import Kind, Part
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
-
-_BASE = "a version of the default set, since the engine has no weights of its own"
+from kuberefit.v1.rendezvous_pb2 import AgentState, StoreFailure, WaitRequest, WaitResponse
 
 
-def fleet(directory: Directory) -> pb.Fleet:
+def fleet(directory: Directory, names: Iterable[str] | None = None) -> pb.Fleet:
+    """Describe the job. Of the weight sets beside the default, it has those in `names`, or all."""
     whole = _fleet(directory.sets[DEFAULT_SET])
     whole.pods.extend(sorted({each.pod for each in directory.sessions.values() if each.pod}))
     whole.spec_problem = directory.spec_problem
-    for name, weights in directory.sets.items():
-        if name != DEFAULT_SET and weights.in_use:
+    for name in directory.sets if names is None else names:
+        if name != DEFAULT_SET and (weights := directory.sets.get(name)) and weights.in_use:
             whole.weight_sets[name].CopyFrom(_fleet(weights))
     return whole
 
 
 def _fleet(weights: WeightSet) -> pb.Fleet:
-    ledger, run = weights.ledger, weights.runs.newest(weights.ledger.latest_run)
+    ledger, run = weights.ledger, weights.succession.newest()
     refused = [*run.versions()[-1:], *(r.version for r in run.refusals.values())] if run else []
     trainers = {member.session.location for member in run.members.values()} if run else set()
     return pb.Fleet(
         latest=ledger.latest.commit if ledger.latest else None,
         retained=[entry.commit for entry in ledger.entries.values() if weights.available(entry)],
-        run=(run.name or run.id) if run else "",
+        run=run.label if run else "",
         trainers=[_trainer(run.members[rank]) for rank in sorted(run.members)] if run else [],
         replicas=[_replica(r, weights, trainers) for _, r in sorted(weights.replicas.items())],
         refusal=weights.refusal((run.id, max(refused))) if run and refused else None,
-        warning=warning(weights.runs, ledger),
-        waiting_for=next_commit(weights.runs, ledger),
+        warning=warning(weights),
+        waiting_for=next_commit(weights),
         settling=weights.settling,
         stores=[_store(session, weights) for session in weights.stores.contents],
         renumbered={number: entry.commit for number, entry in ledger.renumbered.items()},
@@ -58,17 +57,27 @@ def _fleet(weights: WeightSet) -> pb.Fleet:
 
 
 def _store(session: Session, weights: WeightSet) -> pb.Store:
-    state, contents, ledger = session.state.store, weights.stores.contents[session], weights.ledger
+    general, contents, ledger = (
+        session.general.store,
+        weights.stores.contents[session],
+        weights.ledger,
+    )
     stored = (entry for at, entry in ledger.entries.items() if at in contents.stored)
-    failed = next((each for each in state.failures if each.commit.weight_set == weights.name), None)
+    failed = _store_failure(session, weights)
+    refusals = [general.refusal, *session.refused.values()]
     return pb.Store(
         pod=session.pod,
-        revisions=[entry.commit.revision for entry in stored],
-        behind=bool(weights.yet_to_store(contents)),
-        failure=failed.failure if failed else None,
+        revisions=[entry.revision for entry in stored],
+        behind=bool(weights.yet_to_store(session)),
+        failure=failed.failure if failed else next((r for r in refusals if r.reason), None),
         failed_on_latest=bool(failed and ledger.find(failed.commit) is ledger.latest),
-        damage=state.damage,
+        damage=general.damage,
     )
+
+
+def _store_failure(session: Session, weights: WeightSet) -> StoreFailure | None:
+    state = session.parts.get(Part(Kind.SET, weights.name), AgentState())
+    return next(iter(state.store.failures), None)
 
 
 def _trainer(member: Member) -> pb.Trainer:
@@ -103,14 +112,15 @@ def _replica(replica: Replica, weights: WeightSet, trainers: set[Location]) -> p
         failure=failure[1] if failure else None,
         failed_pod=failure[0].pod if failure else "",
         waiting_for=next_step(replica, weights.turns)
-        or (_BASE if baseless else _trigger(replica, weights)),
+        or (BASE if baseless else _trigger(replica, weights)),
         links=[_link(session, replica, weights, trainers) for session in replica.locals],
         trigger_problem=_trigger_problem(replica),
+        direct=replica.direct,
     )
 
 
 def _trigger_problem(replica: Replica) -> str:
-    return max(session.state.trigger_problem for session in replica.locals)
+    return max(session.general.trigger_problem for session in replica.locals)
 
 
 def _trigger(replica: Replica, weights: WeightSet) -> str:
@@ -185,22 +195,19 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     at, ledger = (run_id, request.version), weights.ledger
     if refusal := weights.refusal(at):
         return WaitResponse(failure=refusal)
-    if run_id and ledger.latest_run > run_id:
-        replaced = RefitError(
-            "A newer run has replaced this one. If that is another model's, give each a name=."
-        )
-        return WaitResponse(failure=to_failure(replaced))
-    entry = next((e for e in ledger.entries.values() if _reaches(e, at)), None)
+    member = weights.runs.members.get(request.publisher) if not request.run else None
+    run = member.run if member else weights.runs.by_id.get(run_id)
+    if dismissal := (run and run.dismissal) or weights.succession.dismissal(run_id):
+        return WaitResponse(failure=dismissal)
+    later = (each for each in ledger.entries.values() if _reaches(each, at))
+    entry = ledger.entries.get(at) or next(later, None)
     if request.run and not run_id:
         return WaitResponse(waiting_for=f"all the ranks of the run {request.run} to register")
     if entry is None:
-        run = weights.runs.by_id.get(run_id)
-        for member in run.members.values() if run else ():
-            if member.state.failure.reason:
-                return WaitResponse(failure=member.state.failure)
-        cause = (
-            next_commit(weights.runs, ledger) or f"the trainer to publish version {request.version}"
-        )
+        for each in run.members.values() if run else ():
+            if each.state.failure.reason:
+                return WaitResponse(failure=each.state.failure)
+        cause = next_commit(weights, run) or f"the trainer to publish version {request.version}"
         return WaitResponse(waiting_for=cause)
 
     live = [replica for replica in weights.replicas.values() if replica.whole]
@@ -222,10 +229,12 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         response.reached = True
     elif late:
         _explain_late(response, late, at, weights)
-    elif absent := _hosts_to_come(weights, staged):
+    elif absent := _agents_to_return(weights, at) or _hosts_to_come(weights, staged):
         response.waiting_for = some(absent)
     elif len(live) < request.min_replicas:
         response.waiting_for = f"{request.min_replicas} replicas, of which {len(live)} are there"
+    elif _is_yet_to_store(weights, entry):
+        response.waiting_for = "the store, since only the trainer's live tensors have the version"
     elif weights.settling:
         response.waiting_for = "agents to rejoin the restarted rendezvous"
     else:
@@ -245,6 +254,19 @@ def _explain_late(response: WaitResponse, late: list[Replica], at: Key, weights:
     )
 
 
+def _agents_to_return(weights: WeightSet, at: Key) -> list[str]:
+    """List the replicas that may be serving an older version, although their streams broke."""
+    late = (name for name, serving in weights.absent.items() if not _reaches(serving, at))
+    return [f"replica {name}, whose agent has lost its connection" for name in late]
+
+
+def _is_yet_to_store(weights: WeightSet, entry: Entry) -> bool:
+    """Tell whether a store that is able to would miss the version if the wait ended now."""
+    able = (each for each in weights.stores.contents if not _store_failure(each, weights))
+    lacking = any(entry in weights.yet_to_store(store) for store in able)
+    return lacking and weights.is_only_lent(entry)
+
+
 def _hosts_to_come(weights: WeightSet, staged: bool) -> list[str]:
     """List the engines that have yet to register for an adapter or a draft, or to get a base."""
     absent = []
@@ -252,7 +274,7 @@ def _hosts_to_come(weights: WeightSet, staged: bool) -> list[str]:
         if not ((replica := weights.replicas.get(host.name)) and replica.whole):
             absent.append(f"replica {host.name} to register for this weight set")
         elif not (staged or host.has_weights):
-            absent.append(f"replica {host.name}, which waits for {_BASE}")
+            absent.append(f"replica {host.name}, which waits for {BASE}")
     return absent
 
 

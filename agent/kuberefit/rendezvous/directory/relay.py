@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from kuberefit.net.protocol import Key, key, loaded_tiles, own_tiles, replica_tiles
-from kuberefit.rendezvous.directory.ledger import Entry
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.tree import Node, Tree
 from kuberefit.rendezvous.location import Location, crossed, nearness
 from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.v1.rendezvous_pb2 import Holding, LocalReplicaState, RankState, Route
+from kuberefit.v1.rendezvous_pb2 import Holding, LocalReplicaState, RankState, Route, StoreState
 
 # How many replicas of one plan a reader is told about, to fall back on.
 SPARE_HOLDERS = 3
@@ -159,10 +158,6 @@ class StoreContents(NamedTuple):
     stored: frozenset[Key] = frozenset()
     loaded: frozenset[Key] = frozenset()
 
-    def lacks(self, entry: Entry) -> bool:
-        """Tell whether it has yet to take that commit. It takes none older than its newest."""
-        return not self.stored or entry.key > max(self.stored)
-
 
 class Stores:
     """A store takes no lease and no turn, so nobody waits for one unless it is the last holder."""
@@ -171,12 +166,12 @@ class Stores:
         self._weight_set = weight_set
         self.contents: dict[Session, StoreContents] = {}
 
-    def note(self, session: Session) -> frozenset[Key]:
-        """Take a session's new state, and return the commits that it has newly stored or loaded."""
-        old, state = self.contents.pop(session, StoreContents()), session.state
-        if not state.HasField("store"):
+    def note(self, session: Session, store: StoreState) -> frozenset[Key]:
+        """Take what a session has of the set, and return what it has newly stored or loaded."""
+        old = self.contents.pop(session, StoreContents())
+        if not session.general.HasField("store"):
             return frozenset()
-        new = StoreContents(self._keys(state.store.stored), self._keys(state.store.loaded))
+        new = StoreContents(_keys(store.stored), _keys(store.loaded))
         self.contents[session] = new
         return (new.stored - old.stored) | (new.loaded - old.loaded)
 
@@ -200,5 +195,6 @@ class Stores:
             for session in sorted(sessions, key=lambda each: -nearness(each.location, reader))
         ]
 
-    def _keys(self, commits: Iterable[Commit]) -> frozenset[Key]:
-        return frozenset((c.run_id, c.version) for c in commits if c.weight_set == self._weight_set)
+
+def _keys(commits: Iterable[Commit]) -> frozenset[Key]:
+    return frozenset((commit.run_id, commit.version) for commit in commits)

@@ -1,4 +1,4 @@
-"""What one replica stages, when its ranks install it, and how many replicas pause at once.
+"""What one replica stages, and when its ranks install it.
 
 All ranks must install in the same call of update(). A rank that has a version ready says so along
 with the number of its next call, and from then on asks in every call. The first ask that finds the
@@ -7,13 +7,11 @@ anything is owed the target stays, so no staging buffer is overwritten under a s
 """
 
 import math
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
-from kuberefit.errors import InvalidMessage, RefitError, VersionGone
+from kuberefit.errors import RefitError, TransferFailed, VersionGone
 from kuberefit.net.protocol import (
     LEASE_SECONDS,
     NEXT_CALL,
@@ -24,7 +22,9 @@ from kuberefit.net.protocol import (
     timeout_of,
     to_failure,
 )
-from kuberefit.rendezvous.directory.ledger import Entry, Ledger
+from kuberefit.rendezvous.directory import unplaced
+from kuberefit.rendezvous.directory.ledger import Ledger
+from kuberefit.rendezvous.directory.order import Entry
 from kuberefit.rendezvous.directory.relay import has_staged
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
@@ -40,6 +40,8 @@ from kuberefit.v1.rendezvous_pb2 import (
 # How long a version may have no holder before a caller who waits for it is told so. It covers a
 # sidecar's restart.
 MISSING_SECONDS = 5.0
+# A pull that fails for one of these reasons has only not found the right holder yet.
+_NO_HOLDER = (TransferFailed.__name__, VersionGone.__name__)
 
 
 class ReplicaContext(Protocol):
@@ -68,9 +70,13 @@ class ReplicaContext(Protocol):
 
     def available(self, entry: Entry) -> bool: ...
 
+    def has_every_tile(self, entry: Entry) -> bool: ...
+
     def may_return(self, entry: Entry) -> bool: ...
 
     def take_turn(self, replica: "Replica") -> bool: ...
+
+    def host_of(self, name: str) -> "Replica | None": ...
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,11 @@ class Replica:
         # Calls below this number have been told that there is nothing to install.
         self._first_open_call = 0
         self.answers: dict[str, Answer] = {}
+        # Why its ranks together cannot take the target, and those that have raised it.
+        self._refusal: Failure | None = None
+        self._told_of_refusal: set[str] = set()
+        # It is an adapter or a draft, and its engine's model has yet to come.
+        self.awaits_base = False
 
         self.ready = True
         # It is in an install that has neither failed nor passed the job's timeout.
@@ -150,7 +161,7 @@ class Replica:
 
     @property
     def due(self) -> bool:
-        if self.target is None or not self.whole or self.busy:
+        if self.target is None or not self.whole or self.busy or self.awaits_base:
             return False
         if self.serving is not self.target:
             return True
@@ -158,34 +169,42 @@ class Replica:
 
     @property
     def lease(self) -> Key | None:
-        """The version that holders must keep for it."""
+        """The version that holders must keep for it, because it is reading that now."""
         if self.target is None or not self.whole or self.fetch_failure():
             return None
-        reading = self._direct and (self.busy or self.serving is not self.target)
-        at = self.target.key
-        pulled = all(s.complete and key(s.commit) == at for s in self.locals.values())
-        pulled &= all(has_staged(rank, at) for rank in self.ranks if rank.HasField("mover"))
-        return at if reading or not pulled else None
+        # In direct mode the reads wait for the engine, which may not ask for a long time.
+        return self.target.key if not self._pulled or (self.direct and self.busy) else None
 
     @property
     def to_read(self) -> Entry | None:
-        """The version that it needs a holder for."""
-        unread = self.target if self.lease or self.fetch_failure() else None
-        return (self.awaited or unread) if self.whole else None
+        """The version that it needs a holder for, now or in its next install."""
+        unread = self.direct and self.serving is not self.target
+        needed = self.target if unread or self.lease or self.fetch_failure() else None
+        return (self.awaited or needed) if self.whole else None
 
     def is_taking(self, entry: Entry) -> bool:
         """Whether it is pulling or installing that commit, or is about to."""
         if not self.whole or self.fetch_failure() or self.install_failure():
             return False
+        if self.target is not entry:
+            return not any(session.general.trigger_problem for session in self.locals)
         called_for = self.due and (self.driver is not None or bool(self._asking()))
-        return self.target is not entry or self.lease is not None or self.busy or called_for
+        return self.lease is not None or self.busy or called_for
 
     @property
     def released(self) -> Entry | None:
         """The newest commit that its agents' triggers allow."""
         context = self._context
-        triggers = [s.state.triggers.get(context.name, 0) for s in self.locals if s.state.triggers]
-        return context.ledger.at(min(triggers)) if triggers else context.untriggered_target
+        triggers = [s.triggers.get(context.name, 0) for s in self.locals if s.triggers]
+        if not triggers:
+            return context.untriggered_target
+        entry = context.ledger.at(min(triggers))
+        # Any agent can claim a trigger, but only the policy says what is pinned.
+        return None if context.held and entry is not context.untriggered_target else entry
+
+    @property
+    def direct(self) -> bool:
+        return any(rank.direct for rank in self.ranks)
 
     @property
     def plugin(self) -> bool:
@@ -200,7 +219,7 @@ class Replica:
         for session, local in self.locals.items():
             if local.failure.reason and self.target and key(local.commit) == self.target.key:
                 return session, local.failure
-        return None
+        return (self.records[0].session, self._refusal) if self._refusal else None
 
     def install_failure(self) -> tuple[Session, Failure] | None:
         """Return a failed install. A harmless one is forgotten once there is nothing to install."""
@@ -215,13 +234,17 @@ class Replica:
         return any(local.driver.stopped for local in self.locals.values())
 
     @property
-    def _direct(self) -> bool:
-        return any(rank.direct for rank in self.ranks)
+    def _pulled(self) -> bool:
+        """Whether its agents, and its ranks that stage on their GPUs, have all of the target."""
+        if (at := self.target and self.target.key) is None:
+            return False
+        on_gpus = all(has_staged(rank, at) for rank in self.ranks if rank.HasField("mover"))
+        return on_gpus and all(s.complete and key(s.commit) == at for s in self.locals.values())
 
     @property
     def _unreadable(self) -> bool:
         """Whether nobody can feed an install in direct mode, which would only spoil the weights."""
-        return self._direct and self.target is not None and not self._context.readable(self.target)
+        return self.direct and self.target is not None and not self._context.readable(self.target)
 
     def _asking(self) -> list[RankState]:
         return [
@@ -246,6 +269,7 @@ class Replica:
         current = (self.locals[record.session] for record in self.records.values())
         self.driver = next((local.driver for local in current if local.HasField("driver")), None)
         self.serving = self._find_serving()
+        self._check_places()
         # Also while others are away: a rank that took a decision twice would count its calls anew.
         self.owed -= {rank.instance for rank in self.ranks if rank.taken.turn >= self.decision.turn}
         if self.whole:
@@ -255,6 +279,8 @@ class Replica:
             self._clear_owed_after_driver(now)
             if not self.busy:
                 self._choose_target(now)
+                self._check_places()
+        self._check_base()
         for rank in self._asking():
             if (answer := self._answer(rank, now)) is not None:
                 answer.serial = rank.ask.serial
@@ -288,6 +314,19 @@ class Replica:
                 answer = Answer(serial=record.state.ask.serial, failure=to_failure(replaced))
                 self.answers[record.state.instance] = answer
 
+    def _check_places(self) -> None:
+        at = self.target.key if self.target and self.whole else None
+        all_ready = at is not None and all(key(rank.ready) == at for rank in self.ranks)
+        self._refusal = unplaced.refusal(self.ranks) if all_ready else None
+
+    def _check_base(self) -> None:
+        """Hold an adapter back until its base has come. A plugin compares them only in a pause."""
+        if (host := self._context.host_of(self.name)) is None:
+            self.awaits_base = False
+            return
+        coming = host.serving is None and host.target is not None and host.is_taking(host.target)
+        self.awaits_base = not host.has_weights or coming
+
     def _find_serving(self) -> Entry | None:
         return self._context.ledger.find(self.ranks[0].holds) if self._has_one_version() else None
 
@@ -307,8 +346,18 @@ class Replica:
             # A driver that has paused since then did so for a later one, which its agent remembers.
             driver = self.driver
             moved_on = driver is not None and driver.busy and driver.finished_turn >= last.turn
-            if not moved_on and (entry := self._context.ledger.find(last.commit)):
+            entry = None if moved_on else self._context.ledger.find(last.commit)
+            if entry and self._may_finish(entry):
                 self._set_target(entry, now)
+
+    def _may_finish(self, entry: Entry) -> bool:
+        """Tell whether a rank's word that it was decided on may make a commit the target.
+
+        Anybody with the token to read can pose as a rank. So a held target gives way only to what
+        all ranks have staged already, also those that another has registered in the place of.
+        """
+        present = (rank for local in self.locals.values() for rank in local.ranks)
+        return not self._context.held or all(has_staged(rank, entry.key) for rank in present)
 
     def _clear_owed(self) -> None:
         """Release each rank that has installed, left, or lost what it would install."""
@@ -351,13 +400,13 @@ class Replica:
 
     def _set_target(self, target: Entry, now: float) -> None:
         self.target, self._target_since, self._hold_until = target, now, None
-        self.aim += 1
+        self.aim, self._told_of_refusal = self.aim + 1, set()
 
     def _worth_finishing(self, wanted: Entry, now: float) -> bool:
         target = self.target
         if target is None or target is self.serving or self.fetch_failure() or self._unreadable:
             return False
-        if target.commit.run_id != wanted.commit.run_id or target.key > wanted.key:
+        if self._context.held or target.key[0] != wanted.key[0] or target.key > wanted.key:
             return False
         if self._hold_until is None:
             until = self._target_since + timeout_of(self._context.policy)
@@ -370,7 +419,7 @@ class Replica:
         if ask is None or released is None:
             return None
         entry = self._context.ledger.entries.get(self._meant_by(ask))
-        if entry is None or entry.key > released.key:
+        if entry is None or entry.revision > released.revision:
             return None
         held_elsewhere = self._context.held and entry is not released
         return None if held_elsewhere else entry
@@ -387,6 +436,9 @@ class Replica:
 
         if not self._seen_whole:
             return None  # The missing ranks may have heard a decision of an earlier rendezvous.
+        if self._refusal and rank.instance not in self._told_of_refusal | self.owed:
+            self._told_of_refusal.add(rank.instance)
+            return Answer(failure=self._refusal)
         # The first call that no other rank has returned from. One that is asking is still in its.
         asking = self._asking()
         calls = (r.ask.call if r in asking else r.next_call for r in self.ranks if r is not rank)
@@ -405,17 +457,18 @@ class Replica:
 
     def _lasting_failure(self, ask: Ask, now: float) -> Failure | None:
         context, at, version = self._context, self._meant_by(ask), ask.version
-        entry, latest = context.ledger.entries.get(at), context.ledger.latest
+        entry = context.ledger.entries.get(at)
         if entry is None and (refusal := context.refusal(at)):
             return refusal
         if entry is not None and context.may_return(entry):
             self._missing_since = None
             return None
         targeted = entry is not None and entry is self.target
-        if targeted and (failure := self.fetch_failure()):
-            return failure[1]
-        in_hand = targeted and self.staged and not self._direct
-        passed = latest is not None and bool(at[0]) and latest.key > at
+        if entry is not None and targeted and (failure := self.fetch_failure()):
+            passing = failure[1].reason in _NO_HOLDER and context.has_every_tile(entry)
+            return None if passing else failure[1]
+        in_hand = targeted and self.staged and not self.direct
+        passed = context.ledger.has_passed(at)
         if context.settling or in_hand or (context.available(entry) if entry else not passed):
             self._missing_since = None
             return None
@@ -430,7 +483,7 @@ class Replica:
         target, driver = self.target, self.driver
         if target is None or not self.whole or self._ranks_busy or self._unreadable:
             return
-        if any(key(rank.ready) != target.key for rank in self.ranks):
+        if self._refusal or any(key(rank.ready) != target.key for rank in self.ranks):
             return
         # That rank would not install it, and the replica would be left with two versions.
         if any(_wants_another(r, target.commit) and key(r.holds) != target.key for r in self.ranks):
@@ -475,60 +528,3 @@ class Replica:
 
 def _wants_another(rank: RankState, commit: Commit) -> bool:
     return rank.ask.HasField("version") and not asks_for(rank.ask, commit)
-
-
-class Turns:
-    """Which of one weight set's replicas are pausing, and which wait for one of those to finish.
-
-    Replicas of one name in several sets are one engine, whose pause stops them all. So `every`
-    has the turns of all the job's sets, these among them.
-    """
-
-    def __init__(self, replicas: dict[str, Replica], every: list["Turns"]) -> None:
-        self._replicas, self._every = replicas, every
-        every.append(self)
-        self._pausing: set[str] = set()
-        self.waiting: dict[Replica, None] = {}
-
-    @staticmethod
-    def limit(policy: Policy, replicas: int) -> int:
-        match = re.fullmatch(r"(\d{1,9})(%?)", policy.max_unavailable or "100%")
-        if match is None:
-            raise InvalidMessage("maxUnavailable must be a count or a percentage.")
-        return max(int(match[1]) * replicas // 100 if match[2] else int(match[1]), 1)
-
-    def take(self, replica: Replica, policy: Policy) -> bool:
-        stopped = self._stopped()
-        full = len(stopped) - (replica.name in stopped) >= self.limit(policy, len(self._replicas))
-        # A replica that takes no traffic costs nothing to pause.
-        if full and self._takes_traffic(replica.name):
-            self.waiting[replica] = None
-            return False
-        self.waiting.pop(replica, None)
-        return True
-
-    def note(self, replica: Replica) -> None:
-        """Record whether a replica pauses. One that has failed or is overdue holds nobody up."""
-        if not replica.due:
-            self.waiting.pop(replica, None)
-        if replica.installing_in_time and self._takes_traffic(replica.name):
-            self._pausing.add(replica.name)
-        else:
-            self._pausing.discard(replica.name)
-
-    def next_in_line(self, policy: Policy) -> Iterator[Replica]:
-        """Yield waiting replicas while there is room. The caller advances each before the next."""
-        while self.waiting and len(self._stopped()) < self.limit(policy, len(self._replicas)):
-            first = next(iter(self.waiting))
-            del self.waiting[first]
-            yield first
-
-    def _stopped(self) -> set[str]:
-        """Name those of this set's replicas whose engines pause, for whichever set."""
-        others = (turns._pausing for turns in self._every if turns is not self)
-        elsewhere = {name for pausing in others for name in pausing if name in self._replicas}
-        return self._pausing | elsewhere if elsewhere else self._pausing
-
-    def _takes_traffic(self, name: str) -> bool:
-        replicas = (turns._replicas.get(name) for turns in self._every)
-        return any(replica.ready for replica in replicas if replica)

@@ -7,13 +7,14 @@ registers later is part of the next run, so ranks of two runs are never combined
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import xxhash
 
-from kuberefit.net.protocol import require
 from kuberefit.rendezvous.directory.session import Session
+from kuberefit.rendezvous.parts import publisher_part
+from kuberefit.v1.fleet_pb2 import Failure
 from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal, Snapshot
 
 
@@ -28,15 +29,27 @@ class Member:
     def snapshot(self, version: int) -> Snapshot | None:
         return next((s for s in self.state.snapshots if s.version == version), None)
 
+    def wake(self) -> None:
+        self.session.wake(publisher_part(self.state.instance))
+
+
+class Terms(NamedTuple):
+    """What ranks must have in common to form a run."""
+
+    name: str
+    launch: str
+    world_size: int
+
 
 @dataclass(eq=False)
 class Run:
     """One life of a trainer: the ranks that registered together."""
 
-    name: str
-    world_size: int
+    terms: Terms
     # Empty while it is forming.
     id: str = ""
+    # An earlier rendezvous gave it that id, or its ranks have all been away.
+    returned: bool = False
     members: dict[int, Member] = field(default_factory=dict)
     # How many ranks hold each version.
     held: Counter[int] = field(default_factory=Counter)
@@ -46,10 +59,45 @@ class Run:
     refusals: dict[int, Refusal] = field(default_factory=dict)
     # How many of its ranks' processes are still there.
     attached: int = 0
-    # The sum of its members' hashes. An id ends with that of all the run's ranks.
+    # The sum of its members' hashes. That of all its ranks is its id.
     hash_sum: int = 0
     # The last version that some rank overwrote before another had published it.
     lost: int | None = None
+    # Since when it has waited to hear whether another trainer is alive.
+    contested_since: float | None = None
+    # Why it commits nothing more.
+    dismissal: Failure | None = None
+
+    @property
+    def name(self) -> str:
+        return self.terms.name
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
+
+    @property
+    def world_size(self) -> int:
+        return self.terms.world_size
+
+    @property
+    def asked(self) -> PublisherState:
+        """The state of one of its ranks, for the options that they all share."""
+        return next(iter(self.members.values())).state
+
+    @property
+    def contested(self) -> bool:
+        return self.contested_since is not None
+
+    @property
+    def live(self) -> bool:
+        """Whether it is a trainer that can commit another version. A push is none."""
+        return self.attached == self.world_size and not (self.dismissal or self.asked.trial)
+
+    @property
+    def aborted(self) -> bool:
+        """Whether its processes have gone, and have left no whole version behind."""
+        return not self.attached and not (self.id and self.versions())
 
     def add(self, member: Member) -> None:
         state = member.state
@@ -68,75 +116,51 @@ class Run:
         self._count(member.state, -1)
         member.run = None
 
-    def _count(self, state: PublisherState, sign: int) -> None:
-        versions = sorted({snapshot.version for snapshot in state.snapshots})
-        self.held += Counter(dict.fromkeys(versions, sign))
-        self.fronts += Counter(dict.fromkeys(versions[-1:], sign))
-        self.attached += sign * (not state.detached)
-        self.hash_sum += sign * xxhash.xxh32_intdigest(state.instance.encode())
-
-    @property
-    def aborted(self) -> bool:
-        """Whether its processes have gone, and have left no whole version behind."""
-        return not self.attached and not (self.id and self.versions())
-
     def holds(self, version: int) -> bool:
         return self.held[version] == self.world_size
 
     def versions(self) -> list[int]:
         return sorted(filter(self.holds, self.held))
 
+    def wake(self) -> None:
+        for member in self.members.values():
+            member.wake()
+
+    def _count(self, state: PublisherState, sign: int) -> None:
+        versions = sorted({snapshot.version for snapshot in state.snapshots})
+        self.held += Counter(dict.fromkeys(versions, sign))
+        self.fronts += Counter(dict.fromkeys(versions[-1:], sign))
+        self.attached += sign * (not state.detached)
+        self.hash_sum += sign * xxhash.xxh64_intdigest(state.instance.encode())
+
 
 class Runs:
     """One weight set's runs, those that are still forming too."""
 
-    def __init__(self, calendar: Callable[[], float]) -> None:
-        self._calendar = calendar
+    def __init__(self) -> None:
+        # In the order in which they were formed, or came back.
         self.by_id: dict[str, Run] = {}
         self.members: dict[str, Member] = {}
-        self._forming: dict[tuple[str, int], Run] = {}
-        # The greatest id ever seen, also of runs that have gone.
-        self._last_id = ""
-        self._last_begun: Run | None = None
+        # In the order in which each last gained a rank.
+        self.forming: dict[Terms, Run] = {}
         # The ranks whose agents fell silent, and so may be back: by run, their instances.
         self.silent: dict[str, set[str]] = {}
 
-    def newest(self, committed: str) -> Run | None:
-        """Find the run that version numbers refer to, unless it is `committed` and has gone.
-
-        `committed` is the id of the last run that has committed a version.
-        """
-        begun = self._last_begun
-        forming = [begun] if begun and begun in self._forming.values() else []
-        later = sorted((id for id in self.by_id if id >= committed), reverse=True)
-        runs = [*forming, *(self.by_id[id] for id in later)]
-        going = (run for run in runs if not run.aborted or (committed and run.id == committed))
-        return next(going, None if committed else next(iter(runs), None))
-
-    def named(self, name: str) -> Run | None:
-        """Find the last run of that name, or of that id if it has none."""
-        forming = (run for run in self._forming.values() if run.name == name and run.attached)
-        known = (self.by_id[id] for id in sorted(self.by_id, reverse=True))
-        return next(forming, None) or next((r for r in known if (r.name or r.id) == name), None)
-
-    def note(self, run_id: str) -> None:
-        self._last_id = max(self._last_id, run_id)
-
-    def update(self, session: Session, state: PublisherState) -> Run | None:
+    def update(self, session: Session, state: PublisherState) -> None:
         member = self.members.get(state.instance)
         if member is None:
-            member = self.members[state.instance] = Member(session, state)
-            self._register(member)
-            return member.run
-        same = (state.rank, state.world_size) == (member.state.rank, member.state.world_size)
-        require(same, "a trainer rank has changed its number")
+            self._register(Member(session, state))
+            return
+        if (state.rank, state.world_size) != (member.state.rank, member.state.world_size):
+            self.drop(member.session, state.instance)
+            self._register(Member(session, state))
+            return
         run = member.run
         if run:
             run.remove(member)
         member.session, member.state = session, state
         if run:
             run.add(member)
-        return run
 
     def drop(self, session: Session, instance: str) -> None:
         member = self.members.get(instance)
@@ -150,51 +174,55 @@ class Runs:
             if not run.members and run.id:
                 del self.by_id[run.id]
             elif not run.members:
-                del self._forming[run.name, run.world_size]
+                self._stop_forming(run)
+
+    def dismiss(self, run: Run, why: Failure) -> None:
+        run.dismissal, run.contested_since = why, None
+        self._stop_forming(run)
+        run.wake()
+
+    def _stop_forming(self, run: Run) -> None:
+        if self.forming.get(run.terms) is run:
+            del self.forming[run.terms]
 
     def _register(self, member: Member) -> None:
         state = member.state
-        shape = state.run, state.world_size
+        terms = Terms(state.run, state.launch, state.world_size)
+        self.members[state.instance] = member
         if state.run_id:
-            run = self.by_id.setdefault(state.run_id, Run(*shape, state.run_id))
-            require(run.world_size == state.world_size, "a run has changed its size")
-            self.note(run.id)
+            run = self.by_id.get(state.run_id) or Run(terms, state.run_id, returned=True)
+            if run.world_size != state.world_size:
+                return  # It cannot be of the run that it names, and is left in none.
+            self.by_id[run.id] = run
             self.silent.get(run.id, set()).discard(state.instance)
-            run.add(member)
         else:
-            run = self._last_begun = self._forming.setdefault(shape, Run(*shape))
-            # With no name to go by, or a rank that comes twice, those who left were another run.
-            if run.attached < len(run.members) and (not run.name or state.rank in run.members):
+            run = self.forming[terms] = self.forming.pop(terms, None) or Run(terms)
+            # With no launch to go by, those who have left may have been of an earlier one.
+            if run.attached < len(run.members) and not terms.launch:
                 for gone in [m for m in run.members.values() if m.state.detached]:
                     run.remove(gone)
-            run.add(member)
-        if shape in self._forming:
-            self._complete(self._forming[shape])
+        run.add(member)
+        if terms in self.forming:
+            self._complete(self.forming[terms])
 
     def _complete(self, forming: Run) -> None:
-        # A rendezvous can die when it has told only some ranks their run's id. The id carries a
-        # hash of all members, by which its successor recognises the others.
-        shape = forming.name, forming.world_size
+        # A rendezvous can die when it has told only some ranks their run's id. The id is a hash of
+        # all members, by which its successor recognises the others.
         for run in self.by_id.values():
-            fits = len(forming.members) + len(run.members) == run.world_size
-            if fits and run.id.endswith(_hex(forming.hash_sum + run.hash_sum)):
+            if run.id == _hex(forming.hash_sum + run.hash_sum):
                 for member in list(forming.members.values()):
                     forming.remove(member)
                     run.add(member)
-        if len(forming.members) == forming.world_size:
-            stamp = max(int(self._calendar() * 1000), _stamp(self._last_id) + 1)
-            forming.id = self._last_id = f"{stamp:011x}-{_hex(forming.hash_sum)}"
+                    member.wake()
+        # One that has left and comes back from its sidecar may be of an earlier launch too.
+        certain = forming.terms.launch or forming.attached == forming.world_size
+        if len(forming.members) == forming.world_size and (certain or forming.world_size == 1):
+            forming.id = _hex(forming.hash_sum)
             self.by_id[forming.id], self.silent = forming, {}
+            forming.wake()
         if forming.id or not forming.members:
-            del self._forming[shape]
+            self._stop_forming(forming)
 
 
 def _hex(hash_sum: int) -> str:
-    return f"{hash_sum % (1 << 32):08x}"
-
-
-def _stamp(run_id: str) -> int:
-    try:
-        return int(run_id.partition("-")[0], 16)
-    except ValueError:
-        return 0
+    return f"{hash_sum % (1 << 64):016x}"

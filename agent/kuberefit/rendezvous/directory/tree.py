@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from kuberefit.net.protocol import Key, key
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.location import Location, nearness
+from kuberefit.rendezvous.parts import Kind, Part
 from kuberefit.v1.rendezvous_pb2 import LocalReplicaState
 
 # A chain uses each link once but adds a tile's latency with each hop. When it is this many hops
@@ -77,7 +78,7 @@ class Node:
             shared = node.parent.depths[: node.level + 1] if node.parent else []
             entered = [0] * (len(node.location) + 1 - len(shared))
             node.depths = [depth + 1 for depth in shared] + entered
-        self.session.wake()
+        self.session.wake(Part(Kind.REPLICA, self.local.weight_set, self.local.group))
 
     def subtree(self) -> list[Node]:
         """List this node and its descendants, each after its parent."""

@@ -1,0 +1,172 @@
+"""Decides which of a weight set's runs may commit.
+
+The run that made the newest commit keeps the set while all its ranks are there. A newcomer waits
+until that run has either lost a rank, or has shown that it is alive, and is then admitted or
+refused. So a trainer that restarts needs no argument, even if its old node has only fallen silent.
+"""
+
+import logging
+import math
+
+from kuberefit.errors import RefitError
+from kuberefit.net.protocol import DEFAULT_NAME, HEARTBEAT_SECONDS, to_failure
+from kuberefit.rendezvous.directory.ledger import HISTORY, Ledger
+from kuberefit.rendezvous.directory.order import Source
+from kuberefit.rendezvous.directory.runs import Run, Runs
+from kuberefit.v1.fleet_pb2 import Failure, TrainerWarning
+
+log = logging.getLogger(__name__)
+
+# A trainer that has just ended can still be heard for a moment, so only a later word shows life.
+GRACE_SECONDS = HEARTBEAT_SECONDS
+# How often it looks whether that word has come.
+LOOK_SECONDS = 0.25
+
+
+class Succession:
+    """Admits, refuses and replaces one weight set's runs."""
+
+    def __init__(self, weight_set: str, runs: Runs, ledger: Ledger) -> None:
+        self._weight_set, self._runs, self._ledger = weight_set, runs, ledger
+        # By id, the last runs that were dismissed. Their ranks may be away, and come back.
+        self._dismissed: dict[str, Failure] = {}
+        # A newcomer that is refused soon leaves, so the status tells of it until the next commit.
+        self.warning: TrainerWarning | None = None
+        # When review() has to run again even if nothing happens.
+        self.alarm = math.inf
+
+    def may_commit(self, run: Run) -> bool:
+        held_up = run.dismissal or run.contested
+        return bool(run.id) and not held_up and not self._ledger.has_replaced(run.id)
+
+    def dismissal(self, run_id: str) -> Failure | None:
+        """Return why that run commits nothing more, if it does not."""
+        if run := self._runs.by_id.get(run_id):
+            return run.dismissal
+        replaced = self._replaced() if self._ledger.has_replaced(run_id) else None
+        return self._dismissed.get(run_id) or replaced
+
+    def newest(self) -> Run | None:
+        """Find the run that version numbers refer to, unless it has committed and has gone."""
+        runs, committed = self._runs, self._ledger.latest_run
+        candidates = [*reversed(runs.forming.values()), *reversed(runs.by_id.values())]
+        newcomers = [run for run in candidates if self._is_coming(run)]
+        going = next((run for run in newcomers if not run.aborted), None)
+        return going or (runs.by_id.get(committed) if committed else next(iter(newcomers), None))
+
+    def run_id(self, name: str = "") -> str:
+        """Return the id of the last run of that name, or of the newest, once it has formed."""
+        if not name:
+            run = self.newest()
+            return run.id if run else self._ledger.latest_run
+        forming = (run for run in self._runs.forming.values() if run.attached)
+        for run in (*forming, *reversed(self._runs.by_id.values())):
+            if run.label == name and self._is_coming(run) and not run.aborted:
+                return run.id
+        commits = (entry.commit for entry in reversed(self._ledger.entries.values()))
+        dismissed = (run.id for run in self._runs.by_id.values() if run.label == name)
+        return next((c.run_id for c in commits if c.run == name), None) or next(dismissed, "")
+
+    def review(self, now: float, settling: bool) -> bool:
+        """Look at every run. Return whether that has changed the order of the commits."""
+        reordered, self.alarm = not settling and self._defend_live_run(), math.inf
+        ledger, runs = self._ledger, self._runs
+        owner = runs.by_id.get(ledger.latest_run)
+        rivals = [owner] if owner and owner.live else []
+        # After a restart, ranks of the run that has the set may be back in a moment.
+        ended = owner is not None and owner.attached < len(owner.members)
+        unsure = settling and ledger.latest is not None and not ended
+        for run in (*runs.by_id.values(), *runs.forming.values()):
+            if run.dismissal:
+                continue
+            if why := self._dismissed.get(run.id) or self._outdated(run):
+                self._dismiss(run, why)
+            elif ledger.knows(run.id):
+                self._contest(run, None)
+            else:
+                self._judge(run, rivals, unsure, now)
+                if run.live and self.may_commit(run):
+                    rivals.append(run)
+        return reordered
+
+    def note_commit(self, run: Run, first: bool) -> None:
+        """Note that a run has committed. With its `first` commit, it replaces all before it."""
+        self.warning = None
+        for earlier in list(self._runs.by_id.values()) if first else ():
+            if earlier is run:
+                break
+            if not earlier.dismissal:
+                self._dismiss(earlier, self._replaced())
+
+    def _is_coming(self, run: Run) -> bool:
+        """Tell whether it is about to take the set. A push on trial has changed nothing yet."""
+        on_trial = run.asked.trial and self._ledger.latest is not None
+        return not (run.dismissal or on_trial or self._ledger.knows(run.id) or run.contested)
+
+    def _has_live_owner(self) -> bool:
+        owner = self._runs.by_id.get(self._ledger.latest_run)
+        return owner is not None and owner.live
+
+    def _defend_live_run(self) -> bool:
+        """Put a live trainer's commits behind those that a store has brought from elsewhere."""
+        if self._has_live_owner():
+            return False
+        behind = (run for run in self._runs.by_id.values() if self._ledger.has_replaced(run.id))
+        return any(run.live and self._ledger.put_last(run.id) for run in behind)
+
+    def _outdated(self, run: Run) -> Failure | None:
+        """Tell a run that a later one has committed."""
+        ledger, latest = self._ledger, self._ledger.latest
+        if latest is None or run.id == latest.commit.run_id:
+            return None
+        if ledger.knows(run.id):
+            # If the later one was only found, this one prevails should all its ranks come back.
+            committed = ledger.latest_committed
+            newest = max(e.revision for e in ledger.entries.values() if e.key[0] == run.id)
+            certain = self._has_live_owner() or (committed and committed.revision > newest)
+            return self._replaced() if certain else None
+        left_over = run.returned and not run.attached and latest.source is Source.MADE
+        return self._replaced() if left_over else None
+
+    def _judge(self, run: Run, rivals: list[Run], unsure: bool, now: float) -> None:
+        if run.asked.replace or not (rivals or unsure):
+            self._contest(run, None)
+            return
+        since = now if run.contested_since is None else run.contested_since
+        self._contest(run, since)
+        for rival in rivals:
+            if min(m.session.heard for m in rival.members.values()) >= since + GRACE_SECONDS:
+                self._refuse(run, rival)
+                return
+        self.alarm = now + LOOK_SECONDS
+
+    def _contest(self, run: Run, since: float | None) -> None:
+        if since != run.contested_since:
+            run.contested_since = since
+            run.wake()
+
+    def _refuse(self, run: Run, rival: Run) -> None:
+        where = rival.members[0].session.label(f"the run {rival.label}")
+        message = (
+            f"The weight set {self._weight_set or DEFAULT_NAME} has a live trainer, {where}. Give "
+            "another model a name= of its own, or a push a --name. To take the set over and end "
+            "that run, pass replace=True, or --replace to a push."
+        )
+        log.warning("Refused a second trainer. %s", message)
+        self.warning = TrainerWarning(reason="NewcomerRefused", message=message)
+        self._dismiss(run, to_failure(RefitError(message)))
+
+    def _replaced(self) -> Failure:
+        latest = self._ledger.latest
+        return to_failure(
+            RefitError(
+                f"A newer run, {latest.commit.run if latest else ''}, has replaced this one, whose "
+                "versions reach no engine any more. To take the weight set back, make a new "
+                "Publisher on every rank, with replace=True if that run is still alive."
+            )
+        )
+
+    def _dismiss(self, run: Run, why: Failure) -> None:
+        self._runs.dismiss(run, why)
+        if run.id:
+            self._dismissed = dict([*self._dismissed.items(), (run.id, why)][-HISTORY:])
