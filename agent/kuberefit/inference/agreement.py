@@ -42,9 +42,13 @@ class Agreement:
     def see(self, view: EngineRankView) -> None:
         self.view = copy(view)
         self.state.finished_turn = max(self.state.finished_turn, view.finished_turn)
-        # A store that joins late can give the commit another number.
-        if key(view.target) and key(view.target) == key(self.state.holds):
-            self.state.holds.revision = view.target.revision
+        self._follow_renumbering()
+
+    def _follow_renumbering(self) -> None:
+        """Take the number that the job now has for the held commit. A late store can change it."""
+        holds, target = self.state.holds, self.view.target
+        if key(holds) and key(holds) == key(target):
+            holds.revision = max(holds.revision, target.revision)
 
     def compact(self) -> None:
         """Free what the state has held before. Protobuf frees nothing in a message that lives."""
@@ -98,6 +102,7 @@ class Agreement:
 
     def installed(self, refit: Refit) -> None:
         self.state.holds.CopyFrom(self.state.taken.commit)
+        self._follow_renumbering()
         self.state.last_refit.CopyFrom(refit)
         self.state.ClearField("failure")
         self.unfit = ""

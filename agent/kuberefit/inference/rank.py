@@ -274,7 +274,8 @@ class EngineRank:
             self._agreement.installed(refit)
             call.staged = None
             # Installing it again pulls nothing.
-            staged.handover.pull.CopyFrom(Refit(transport=refit.transport))
+            if staged.handover.pull != (nothing := Refit(transport=refit.transport)):
+                staged.handover.pull.CopyFrom(nothing)
             self._calls.report()
         return refit
 
