@@ -26,7 +26,7 @@ from kuberefit.net.protocol import to_failure
 from kuberefit.tiles import accelerators
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.v1.rendezvous_pb2 import RankState
+from kuberefit.v1.rendezvous_pb2 import RankState, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -209,7 +209,7 @@ class Preparer:
 
     def judge(self, trial: pb.Capture) -> None:
         """Tell the agent whether the model could take a version that is not committed yet."""
-        verdict = pb.Verdict(commit=trial.commit)
+        verdict = Verdict(commit=trial.commit)
         try:
             with self._model, accelerators.visiting(self._installer.devices()):
                 if self._asleep():

@@ -105,7 +105,9 @@ def _contained(name: str, holder: Any) -> Iterator[TensorSlot]:
 def _put_back(before: list[_Noted], after: dict[str, TensorSlot]) -> list[str]:
     """Return the names of the tensors whose old memory cannot have their new values."""
     users = Counter(noted.layout[0] for noted in before)
-    lost, moved = [], []
+    lost: list[str] = []
+    # Each with its new values, if they fit.
+    moved: list[tuple[_Noted, TensorSlot, Tensor | None]] = []
     for noted in before:
         now = after.get(noted.slot.name)
         if not noted.memory.numel():

@@ -214,7 +214,7 @@ def _extras(module: nn.Module, attributes: bool) -> dict[str, Tensor]:
     found: dict[str, Any] = {}
     if type(module)._save_to_state_dict is not nn.Module._save_to_state_dict:
         with suppress(Exception):  # A model that cannot be saved has no checkpoint to go by.
-            module._save_to_state_dict(found, "", keep_vars=True)  # type: ignore[no-untyped-call]
+            module._save_to_state_dict(found, "", keep_vars=True)
     for name, weight in module._parameters.items():
         if weight is not None and is_quantised(weight.dtype):
             beside = {f"{name}.{key}": value for key, value in vars(weight).items()}
