@@ -1,4 +1,5 @@
 # Sends a checkpoint on a volume to the engines of the job grpo, and completes when they serve it.
+# If the job's trainer is running, the push is refused. Add --replace to take its place.
 apiVersion: batch/v1
 kind: Job
 metadata: {name: push}

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from kuberefit import InvalidMessage
-from kuberefit.agent.machines import pod as machines
+from kuberefit.agent.machines import replica
 from kuberefit.agent.trigger import Trigger
 from kuberefit.errors import TransferFailed
 from kuberefit.net import protocol
@@ -82,7 +82,7 @@ def test_initial_weights_are_served_only_if_they_are_not_dummies(job, monkeypatc
 
 
 def test_a_replica_that_is_cut_off_leaves_service_when_the_job_moves_on(job, monkeypatch):
-    monkeypatch.setattr(machines, "CUT_OFF_SECONDS", 0.1)
+    monkeypatch.setattr(replica, "CUT_OFF_SECONDS", 0.1)
     monkeypatch.setattr(Trigger, "_repeat", lambda *_: None)
     pod = job.pod("e", trigger=1)
     serving(job, pod)
@@ -99,9 +99,10 @@ def test_a_replica_that_is_cut_off_leaves_service_when_the_job_moves_on(job, mon
     job.rendezvous.close()
     eventually(lambda: not is_ready_with(2, "True"))
     assert "cut off" in agent.why_not_ready("inference")
-    assert is_ready_with(1, "True")
     # With the rendezvous down for everybody, the whole fleet would leave.
-    assert is_ready_with(2, "Unknown")
+    eventually(lambda: is_ready_with(2, "Unknown"))
+    eventually(lambda: not is_ready_with(2, "True"))
+    assert is_ready_with(1, "True")
 
 
 def test_a_rank_past_an_agents_limit_is_refused_alone(job, monkeypatch):

@@ -134,7 +134,7 @@ def _exit() -> None:
             log.error("%s", error)
 
 
-# In atexit's turn no thread pool works any more, and multiprocessing's children never get there.
+# By atexit's turn Python 3.12 starts no threads, and multiprocessing's children never get there.
 threading._register_atexit(_exit)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_at_exit.clear)
 

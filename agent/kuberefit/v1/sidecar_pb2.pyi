@@ -246,7 +246,7 @@ class Repair(_message.Message):
     def __init__(self, failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., wire_bytes: _Optional[int] = ...) -> None: ...
 
 class EngineRankView(_message.Message):
-    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds", "finished_turn", "superseded", "companions", "removed")
+    __slots__ = ("target", "answer", "waiting_for", "offline", "due", "registered", "failure", "timeout_seconds", "finished_turn", "superseded", "companions", "removed", "holds")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +259,7 @@ class EngineRankView(_message.Message):
     SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
     COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
     target: _fleet_pb2.Commit
     answer: _rendezvous_pb2.Answer
     waiting_for: str
@@ -271,4 +272,5 @@ class EngineRankView(_message.Message):
     superseded: bool
     companions: _containers.RepeatedScalarFieldContainer[str]
     removed: bool
-    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., finished_turn: _Optional[int] = ..., superseded: bool = ..., companions: _Optional[_Iterable[str]] = ..., removed: bool = ...) -> None: ...
+    holds: _fleet_pb2.Commit
+    def __init__(self, target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., answer: _Optional[_Union[_rendezvous_pb2.Answer, _Mapping]] = ..., waiting_for: _Optional[str] = ..., offline: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., due: bool = ..., registered: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., finished_turn: _Optional[int] = ..., superseded: bool = ..., companions: _Optional[_Iterable[str]] = ..., removed: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...

@@ -18,8 +18,6 @@ class AgentInputs:
 
     # Why the rendezvous cannot be reached, while it cannot.
     offline: Failure | None
-    # That has lasted a while.
-    cut_off: bool = False
     # The RefitJob says that the operator cannot reach it either.
     rendezvous_down: bool = False
     has_view: bool = False
@@ -27,7 +25,7 @@ class AgentInputs:
     # As in View.
     settling: bool = False
     life: float = 0
-    # By weight set, oldest first.
+    # By weight set. The last is the newest.
     commits: dict[str, list[Commit]] = field(default_factory=dict)
     # Both by the name of the machine that they are about.
     publishers: dict[str, PublisherView] = field(default_factory=dict)

@@ -39,9 +39,6 @@ from kuberefit.v1.rendezvous_pb2 import AgentState, LocalReplicaState, Publisher
 T = TypeVar("T")
 Machine = TrainerMachine | LocalReplica
 
-# By then the agent has rejoined a rendezvous that restarted, or the operator has reported it down.
-CUT_OFF_SECONDS = 4.0
-
 
 @dataclass(frozen=True)
 class AgentSettings:
@@ -82,12 +79,11 @@ class PodMachine:
         self._job_has_changed = True
         # Why the RefitJob cannot be read.
         self._trigger_problem = ""
-        self._offline_since, self._cut_off_at = math.inf, math.inf
 
     @property
     def alarm(self) -> float:
         """When advance() has to run again even if nothing happens."""
-        return min(self._cut_off_at, min(self._alarms.values(), default=math.inf))
+        return min(self._alarms.values(), default=math.inf)
 
     def state(self) -> AgentState:
         return self._state_of(self._states, self.inputs.triggers)
@@ -112,7 +108,6 @@ class PodMachine:
         return change
 
     def advance(self, now: float) -> list[do.Effect]:
-        self._notice_cut_off(now)
         if now >= self.alarm:
             self._turn(machine for machine, alarm in self._alarms.items() if now >= alarm)
         due, self._due = self._due, {}
@@ -134,7 +129,7 @@ class PodMachine:
         inputs.offline, inputs.has_view, inputs.policy = None, True, policy
         inputs.settling, inputs.life = view.settling, view.life
         commits: defaultdict[str, list[Commit]] = defaultdict(list)
-        for commit in view.commits:
+        for commit in (*view.held, *view.commits):
             commits[commit.weight_set].append(commit)
         for name in _merge(inputs.commits, commits, view.sets if view.partial else None):
             self._turn(self._machines(name))
@@ -153,6 +148,7 @@ class PodMachine:
     def set_triggers(self, triggers: dict[str, int]) -> None:
         self._job_has_changed |= triggers != self.inputs.triggers
         self.inputs.triggers = triggers
+        self._turn(self.replicas.values() if self.inputs.offline else ())
 
     def set_trigger_problem(self, problem: str) -> None:
         if self._trigger_problem != (problem := problem[: protocol.MAX_NAME_LENGTH]):
@@ -161,6 +157,7 @@ class PodMachine:
     def set_rendezvous_down(self, down: bool) -> None:
         """Take the RefitJob's word on whether the operator cannot reach the rendezvous either."""
         self.inputs.rendezvous_down = down
+        self._turn(self.replicas.values() if self.inputs.offline else ())
 
     def set_address(self, address: Address) -> None:
         """Take a new address, and tell the ranks, which call the rendezvous too."""
@@ -256,13 +253,6 @@ class PodMachine:
         self._alarms.pop(machine, None)
         self._due.pop(machine, None)
         self._changed[machine.name] = machine
-
-    def _notice_cut_off(self, now: float) -> None:
-        inputs = self.inputs
-        self._offline_since = min(self._offline_since, now) if inputs.offline else math.inf
-        moment = self._offline_since + CUT_OFF_SECONDS
-        self._cut_off_at = moment if now < moment else math.inf
-        inputs.cut_off = now >= moment
 
     # Admitting ranks
 

@@ -86,7 +86,7 @@ def _of_replica(replica: LocalReplica, inputs: AgentInputs) -> str:
     for state in (rank.state for rank in replica.ranks):
         if not key(state.holds):
             return state.failure.message or f"rank {state.rank} of {group} holds no version"
-        if inputs.offline and (problem := _why_stale(state.holds, replica.weight_set, inputs)):
+        if inputs.offline and (problem := _why_stale(replica, state.holds, inputs)):
             return f"{group} {problem}"
     if replica.driver and replica.driver.failure and replica.driver.stopped:
         return replica.driver.failure.message
@@ -95,12 +95,12 @@ def _of_replica(replica: LocalReplica, inputs: AgentInputs) -> str:
     return ""
 
 
-def _why_stale(holds: Commit, weight_set: str, inputs: AgentInputs) -> str:
+def _why_stale(replica: LocalReplica, holds: Commit, inputs: AgentInputs) -> str:
     """Judge a replica by its RefitJob, while the rendezvous cannot be reached."""
-    target, policy = inputs.triggers.get(weight_set) or holds.revision, inputs.policy
+    target, policy = inputs.triggers.get(replica.weight_set) or holds.revision, inputs.policy
     lag = target - holds.revision
     if policy.HasField("max_version_lag") and lag > 0:
         return f"is {lag} revisions behind" if lag > policy.max_version_lag else ""
-    if lag and inputs.cut_off and not inputs.rendezvous_down:
+    if lag and replica.cut_off:
         return f"is cut off from the rendezvous, and the job has moved on to revision {target}"
     return ""

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 # Ranks take each step one after another. The rendezvous is told once, when the last has taken it,
 # or after this long. Its work for a version would otherwise grow with the ranks, not the pods.
 HOLD_SECONDS = 0.25
+# Enough to rejoin after a restart or new credentials, or for the operator to report an outage.
+CUT_OFF_SECONDS = 4.0
 
 
 class LocalReplica:
@@ -61,6 +63,8 @@ class LocalReplica:
         self.has_held = False
         # The companion sets that the job had when its ranks came. None until that is known.
         self.first_companions: list[str] | None = None
+        # The job has gone on to another target, and only this agent cannot reach the rendezvous.
+        self.cut_off, self._cut_off_at = False, math.inf
         self._aim = 0
         # This agent or another pauses the engine for its installs.
         self._driven = False
@@ -73,7 +77,10 @@ class LocalReplica:
     @property
     def alarm(self) -> float:
         machines = self.stager, self.driver, self._trial
-        return min(self._hold_until, *(machine.alarm for machine in machines if machine))
+        cut_off_at = math.inf if self.cut_off else self._cut_off_at
+        return min(
+            self._hold_until, cut_off_at, *(machine.alarm for machine in machines if machine)
+        )
 
     def report(self) -> LocalReplicaState | None:
         return self.state if self.ranks else None
@@ -107,6 +114,7 @@ class LocalReplica:
         self.view = view if current else LocalReplicaView()
         self._aim = 0 if inputs.offline else self.view.aim
         self._remember(inputs)
+        self._notice_cut_off(inputs, now)
         if not inputs.settling or view.ready:
             self.judged_ready = view.ready and current
         if self._lag != view.lag:
@@ -153,6 +161,13 @@ class LocalReplica:
                 n for n in names if target_of(policy, n) or not is_held(policy, n)
             ]
 
+    def _notice_cut_off(self, inputs: AgentInputs, now: float) -> None:
+        alone = inputs.offline and not inputs.rendezvous_down
+        target = inputs.triggers.get(self.weight_set) if alone else None
+        behind = target and any(rank.state.holds.revision != target for rank in self.ranks)
+        self._cut_off_at = min(self._cut_off_at, now + CUT_OFF_SECONDS) if behind else math.inf
+        self.cut_off = now >= self._cut_off_at
+
     def _report(self, now: float) -> None:
         state = self.stager.state()
         state.aim = self._aim
@@ -171,8 +186,9 @@ class LocalReplica:
         stager, state = self.stager, rank.state
         owes = view.pending and state.taken.turn < view.decision.turn
         failed = stager.failure.reason and key(stager.commit) == key(view.target)
-        newest = inputs.commits.get(self.weight_set, [])[-1:]
-        superseded = any(key(commit) != key(state.taken.commit) for commit in newest)
+        commits = inputs.commits.get(self.weight_set, [])
+        held = (c for c in commits if key(c) == key(state.holds))
+        superseded = any(key(commit) != key(state.taken.commit) for commit in commits[-1:])
         told = pb.EngineRankView(
             target=view.target,
             answer=rank.answer,
@@ -184,6 +200,7 @@ class LocalReplica:
             timeout_seconds=inputs.policy.timeout_seconds,
             finished_turn=self.driver.finished_turn if self.driver else 0,
             companions=view.companions,
+            holds=next((c for c in held if c.revision != state.holds.revision), None),
             superseded=state.installing and superseded,
         )
         if told != rank.told:
