@@ -11,12 +11,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 
-from kuberefit import NotFinite, RefitError
+from kuberefit import IncompleteRefit, NotFinite, RefitError
 from kuberefit.cli.push.checkpoint import open_checkpoint
 from kuberefit.store.checkpoints import INDEX, WEIGHTS, BadModel, side_files
 from kuberefit.store.history import History
 from kuberefit.store.keeper import Keeper
-from tests.refit.rig import Engine, weights
+from tests.refit.rig import WAIT, Engine, weights
 from tests.store.rig import RunningStore
 from tests.store.test_checkpoints import (
     FIRST,
@@ -27,6 +27,7 @@ from tests.store.test_checkpoints import (
     language_model,
     push,
     sharded,  # noqa: F401
+    with_adapter,
     write_header,
     write_index,
 )
@@ -210,3 +211,47 @@ def test_a_push_fails_if_the_store_goes_away_without_it(job, tmp_path, monkeypat
     follow(job, Engine())
     with pytest.raises(RefitError, match="the store lacks it"):
         push(job, save(weights(1), tmp_path / WEIGHTS), timeout=3)
+
+
+def test_a_push_takes_the_place_of_a_live_trainer_only_on_request(job, tmp_path):
+    follow(job, model := Engine())
+    trainer = job.trainer(transport="auto")
+    trainer.publish(1)
+    trainer.wait(1)
+    save(weights(9), tmp_path / WEIGHTS)
+    with pytest.raises(RefitError, match="--replace"):
+        push(job, tmp_path)
+    assert model.holds(weights(1))
+    push(job, tmp_path, replace=True)
+    assert model.holds(weights(9))
+
+
+def test_a_push_that_an_engine_refuses_changes_nothing(job, tmp_path):
+    follow(job, model := Engine())
+    trainer = job.trainer(transport="auto")
+    trainer.publish(1)
+    trainer.wait(1)
+    save({"norm": torch.zeros(16)}, tmp_path / WEIGHTS)
+    with pytest.raises(IncompleteRefit, match=r"would stay stale.* Nothing has changed\.$"):
+        push(job, tmp_path, replace=True)
+    trainer.publish(2)
+    assert trainer.wait(2, WAIT).revision == 2 and model.holds(weights(2))
+
+
+@pytest.mark.parametrize("engine_is_there", [True, False])
+def test_an_adapter_that_is_pushed_with_no_name_does_not_keep_the_model_out(
+    job, tmp_path, engine_is_there
+):
+    with_adapter(1).save_pretrained(tmp_path / "adapter")
+    (saved := language_model(seed=1)).save_pretrained(tmp_path / "whole")
+    engine = language_model(seed=2)
+    if engine_is_there:
+        follow(job, engine)
+    with pytest.raises(RefitError):
+        push(job, tmp_path / "adapter", timeout=WAIT if engine_is_there else 1)
+    if not engine_is_there:
+        with pytest.raises(RefitError, match=r"default is an adapter.* or pass --replace"):
+            push(job, tmp_path / "whole")
+        follow(job, engine)
+    push(job, tmp_path / "whole", replace=not engine_is_there)
+    assert equal(engine, saved)

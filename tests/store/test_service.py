@@ -13,12 +13,14 @@ from kuberefit import Client, RefitTimeout, Shard
 from kuberefit.agent import linger
 from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
+from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.store import chains, keeper
 from kuberefit.store.files import Folder
 from kuberefit.store.history import History
 from kuberefit.store.keeper import Keeper
 from tests.refit.rig import WAIT, Engine, Gate, Steps, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
+from tests.store.test_checkpoints import follow
 
 ROWS = 2000
 
@@ -421,3 +423,41 @@ def test_a_pin_reaches_a_revision_whose_number_and_some_of_whose_tiles_a_later_r
     job.set_policy(target_revision=1, hold_target=True, pin_revision=1)
     model, receiver = job.engine(transport="auto")
     assert eventually(receiver.update).revision == 1 and model.holds(weights(1))
+
+
+def test_it_has_each_version_that_only_live_tensors_and_a_direct_engine_hold(job, path):
+    store = RunningStore(job, path).store
+    eventually(lambda: store.membership.admitted)
+    follow(job, Engine(), mode="direct")
+    live = weights(1)
+    publisher = job.publisher(live, snapshot=False, transport="auto")
+    for version in (1, 2, 3):
+        for name, tensor in weights(version).items():
+            live[name].copy_(tensor)
+        publisher.publish(version)
+        publisher.wait(version, WAIT)
+        assert version in stored(job)
+    found = Disk(path / "sets/default").read(3)
+    assert same(found, {name: each.numpy() for name, each in weights(3).items()})
+
+
+def test_a_version_of_one_set_is_reported_without_the_others(job, path, monkeypatch):
+    RunningStore(job, path)
+    publishers = [job.publisher(weights(1), name=name, transport="auto") for name in "ab"]
+    for publisher in publishers:
+        publisher.publish(1)
+
+    def revisions():
+        return [each.stored_revisions for each in job.client.status().weight_sets.values()]
+
+    eventually(lambda: revisions() == [(1,), (1,)])
+    hear, listed = Directory.hear, set()
+
+    def noting(self, session, request):
+        listed.update(commit.weight_set for commit in request.state.store.stored)
+        hear(self, session, request)
+
+    monkeypatch.setattr(Directory, "hear", noting)
+    publishers[1].publish(2)
+    eventually(lambda: revisions() == [(1,), (1, 2)])
+    assert listed == {"b"}

@@ -33,7 +33,7 @@ class Membership:
         on_news: Callable[[], None],
     ) -> None:
         self._folder, self._cache, self._on_news = folder, cache, on_news
-        self.session = RendezvousSession(client, hello, self._see, self._lose)
+        self.session = RendezvousSession(client, hello, self._see, self._lose, partial_views=True)
         # Guards all that follows.
         self._lock = threading.Lock()
         self._owner = folder.owner()
@@ -84,7 +84,7 @@ class Membership:
             if name is not None:
                 self.states[name] = state
             if self._listing and (news or damage != self._damage):
-                self._send(list(self.states.values()), damage)
+                self._send([state], damage, [] if name is None else [name])
             self._damage = damage
 
     def _see(self, view: View) -> None:
@@ -110,7 +110,7 @@ class Membership:
         if not listing and job is not None:
             refusal = to_failure(self._another_jobs(job))
         if listing and not self._listing:
-            self._send(list(self.states.values()), self._damage)
+            self._send(list(self.states.values()), self._damage, None)
         elif not listing and (self._listing or refusal != self._refusal):
             self.session.tell(AgentState(store=refusal and StoreState(refusal=refusal)), {})
             if refusal:
@@ -125,8 +125,8 @@ class Membership:
             f"{self._folder.path / OWNER}."
         )
 
-    def _send(self, parts: list[StoreState], damage: str) -> None:
+    def _send(self, parts: list[StoreState], damage: str, sets: list[str] | None) -> None:
         state = AgentState(store=StoreState(damage=damage))
         for part in parts:
             state.store.MergeFrom(part)
-        self.session.tell(state, self._cache.named_by(state))
+        self.session.tell(state, self._cache.named_by(state), sets)

@@ -115,7 +115,9 @@ class PushRank:
     ) -> None:
         self._attachment, self._connection = attachment, attachment.connection
         self.instance = secrets.token_hex(8)
-        self._identity = PublisherState(instance=self.instance, world_size=1, replace=replace)
+        self._identity = PublisherState(
+            instance=self.instance, world_size=1, replace=replace, trial=True
+        )
         self._identity.weight_set, self._identity.adapter = weight_set, adapter
         self.view = pb.TrainerRankView()
         self._edges: Edges | None = None
