@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from kuberefit import Client, RefitTimeout, Shard
+from kuberefit import Client, RefitError, RefitTimeout, Shard
 from kuberefit.agent import linger
 from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
@@ -333,7 +333,9 @@ def test_shards_that_overlap_are_stored_only_if_they_agree(job, path, differ):
     for rank, shard in enumerate(shards):
         job.publisher({"w": shard}, rank=rank, world_size=2, transport="auto").publish(1)
     if differ:
-        assert "overlap, and differ" in eventually(lambda: job.client.status().warning)
+        with pytest.raises(RefitError, match="differ"):
+            job.client.wait(1, WAIT, state="committed")
+        assert not stored(job)
     else:
         eventually(lambda: stored(job))
         assert same(Disk(path / "sets/default").read(1), {"w": full.numpy()})

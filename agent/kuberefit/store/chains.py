@@ -13,7 +13,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kuberefit.errors import UnsupportedReshard
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import Document, encode_ints
@@ -156,16 +155,6 @@ class TakenVersion(NamedTuple):
 
 class DoesNotPay(Exception):
     """So much has changed that a new whole copy is better."""
-
-
-def require_one_value(version: TakenVersion) -> None:
-    """Raise if overlapping shards differ, since a whole copy has one value for each element."""
-    tiling = version.cut.tiling
-    if tiling.places.sizes.sum() > tiling.catalog.sizes.sum():
-        for window in _uncut(version):
-            window.recut(tiling)
-            if not window.matches(version.digests):
-                raise UnsupportedReshard("Trainer ranks' shards overlap, and differ where they do.")
 
 
 def write_whole(path: Path, version: TakenVersion) -> None:

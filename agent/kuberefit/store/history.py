@@ -130,7 +130,6 @@ class History:
 
     def add(self, version: TakenVersion) -> None:
         """Store a version. Its record is written last, so until then nothing names its files."""
-        chains.require_one_value(version)
         self.audit()
         if _FOLDER in self.damage:
             raise self.damage[_FOLDER]  # Any number might be one that is in use.

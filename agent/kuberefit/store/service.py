@@ -29,6 +29,7 @@ from kuberefit.v1.rendezvous_pb2 import Hello, StoreState
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
+JOIN_SECONDS = 1.0
 # This often, it looks whether others have touched its files. It takes the sets in turn, and stops
 # after the one with which it has seen this many files.
 AUDIT_SECONDS, AUDIT_FILES = 1.0, 250
@@ -112,12 +113,13 @@ class Store:
                     self._audit()
                     audit_at = time.monotonic() + AUDIT_SECONDS
                 self._news.wait(TICK_SECONDS)
-            if self.membership.admitted:
+            if self._await_admission():
                 self._take_the_newest()
             self.membership.session.close()
             self.mover.close()
         except Exception:
             log.exception("The store has crashed")
+            self.missed = "It has crashed."
 
     def _work(self, every: bool) -> None:
         """Attend to the sets that have news, or to `every` one that has something to do."""
@@ -162,6 +164,13 @@ class Store:
             self.report(history, self._keeper_of(history), problem)
             if (seen := seen + history.file_count + 1) >= AUDIT_FILES:
                 return
+
+    def _await_admission(self) -> bool:
+        """Give a store that is stopped just as it joins the time to hear of the job."""
+        deadline = time.monotonic() + JOIN_SECONDS
+        while not self.membership.admitted and time.monotonic() < deadline:
+            time.sleep(TICK_SECONDS)
+        return self.membership.admitted
 
     def _take_the_newest(self) -> None:
         """Ask afresh, since the last view may be older than the trainer's last step."""
