@@ -99,6 +99,7 @@ def test_it_pulls_and_writes_what_changed_also_when_the_cut_or_the_run_changes(j
     for _ in range(4):
         training.step()
     del ranks
+    training.trainer.close()
     later = Training(job, size=3)
     later.steps.full = training.steps.full
     later.step()

@@ -161,7 +161,7 @@ class Keeper:
         fields = {"version": commit.version, "revision": commit.revision}
         log.info("Stored, after pulling %d bytes", attempt.stats.nbytes, extra=fields)
         self._report()
-        self._prune()
+        self._unpruned = self._prune()
         self._report()
         return None
 
@@ -242,11 +242,12 @@ class Keeper:
         self._report()
         return failure
 
-    def _prune(self, thoroughly: bool = False) -> None:
+    def _prune(self, thoroughly: bool = False) -> str:
+        """Drop the old revisions. Return why it could not, if so."""
         policy = self._store.membership.policy
         # Without a policy, it cannot know which revision is pinned.
         if policy is None or self._store.membership.settling:
-            return
+            return ""
         # A pin becomes the target only some time after this store has listed it.
         numbers = {pin_of(policy, self.name) or 0, target_of(policy, self.name)} - {0}
         meant = [each for each in self.history.records if each.commit.revision in numbers]
@@ -258,7 +259,7 @@ class Keeper:
                 if alone:
                     self.history.prune(self._store.revisions, spared, thoroughly, unfound)
 
-        self._unpruned = self._on_disk(prune)
+        return self._on_disk(prune)
 
     def _recall(self, at: Key) -> None:
         record = next((each for each in self.history.sound if each.key == at), None)

@@ -6,7 +6,7 @@ folder that has a job's name lists nothing, and hears nothing, until a policy be
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import MAX_NAME_LENGTH, copy, to_failure
@@ -84,7 +84,9 @@ class Membership:
             if name is not None:
                 self.states[name] = state
             if self._listing and (news or damage != self._damage):
-                self._send([state], damage, [] if name is None else [name])
+                change = _joined([state], damage)
+                change.stored_sets.extend([] if name is None else [name])
+                self.session.update(change, self._cache.named_by(change))
             self._damage = damage
 
     def _see(self, view: View) -> None:
@@ -110,7 +112,8 @@ class Membership:
         if not listing and job is not None:
             refusal = to_failure(self._another_jobs(job))
         if listing and not self._listing:
-            self._send(list(self.states.values()), self._damage, None)
+            whole = _joined(self.states.values(), self._damage)
+            self.session.tell(whole, self._cache.named_by(whole))
         elif not listing and (self._listing or refusal != self._refusal):
             self.session.tell(AgentState(store=refusal and StoreState(refusal=refusal)), {})
             if refusal:
@@ -125,8 +128,9 @@ class Membership:
             f"{self._folder.path / OWNER}."
         )
 
-    def _send(self, parts: list[StoreState], damage: str, sets: list[str] | None) -> None:
-        state = AgentState(store=StoreState(damage=damage))
-        for part in parts:
-            state.store.MergeFrom(part)
-        self.session.tell(state, self._cache.named_by(state), sets)
+
+def _joined(parts: Iterable[StoreState], damage: str) -> AgentState:
+    state = AgentState(store=StoreState(damage=damage))
+    for part in parts:
+        state.store.MergeFrom(part)
+    return state
