@@ -232,7 +232,7 @@ def test_a_push_that_an_engine_refuses_changes_nothing(job, tmp_path):
     trainer.publish(1)
     trainer.wait(1)
     save({"norm": torch.zeros(16)}, tmp_path / WEIGHTS)
-    with pytest.raises(IncompleteRefit, match=r"would stay stale.* Nothing has changed\.$"):
+    with pytest.raises(IncompleteRefit, match=r"(?s)would stay stale.* Nothing has changed\.$"):
         push(job, tmp_path, replace=True)
     trainer.publish(2)
     assert trainer.wait(2, WAIT).revision == 2 and model.holds(weights(2))
