@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from kuberefit import UnsupportedReshard
+from kuberefit.agent.jobs import StillServing
 from kuberefit.engines.adapters import Adapter, check_settings
 from kuberefit.engines.bases import EngineBase, LinearPart
 from kuberefit.inference.capture.bases import BaseCheck
@@ -98,6 +99,15 @@ def pod(job, serve):  # noqa: F811
     """A server on dummy weights, and trainers of its base and of an adapter."""
     server, base, pauses = serve(), Trainer(job), []
     server.slots.base, server.paused = WithANorm(server), lambda: pauses.append(1)
+    install = server.install
+
+    def resume_after_a_refusal(*order):
+        try:
+            install(*order)
+        except UnsupportedReshard as refusal:
+            raise StillServing(str(refusal)) from refusal
+
+    server.install = resume_after_a_refusal
     model = nn.ModuleDict({"proj": nn.Linear(4, 4), "norm": nn.Linear(4, 6, bias=False)})
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["proj"]))
     adapter = job.publisher(model, name="math", adapter="default", transport="auto")
