@@ -1,6 +1,7 @@
 """An adapter is served only on the base on which it was trained, and never counts twice."""
 
 import copy
+from itertools import product
 
 import peft
 import pytest
@@ -92,8 +93,35 @@ def test_a_head_that_each_side_has_started_at_random_and_the_adapter_replaces_is
     assert torch.equal(logits(engine), logits(trainer))
 
 
-@pytest.mark.parametrize("side", ["trainer", "engine"])
-def test_a_base_that_changes_between_two_versions_is_noticed(address, side):
+def load_one_weight(model, address):
+    with torch.no_grad():
+        model.base_model.model.model.norm.weight.neg_()
+
+
+def load_all_unseen_by_torch(model, address):
+    for own, other in zip(model.parameters(), tuned(1).parameters(), strict=True):
+        own.data.copy_(other)
+
+
+def refit_one_weight(model, address):
+    base = tiny("llama")
+    base.model.norm.weight.data.neg_()
+    with (
+        Publisher(base, name="base", rendezvous=address) as publisher,
+        Receiver(model, name="base", frozen="*lora_*", rendezvous=address) as receiver,
+    ):
+        publisher.publish(1)
+        receiver.update(1, TIMEOUT)
+
+
+@pytest.mark.parametrize(
+    ("side", "change"),
+    [
+        *product(["trainer", "engine"], [load_one_weight, load_all_unseen_by_torch]),
+        ("engine", refit_one_weight),
+    ],
+)
+def test_a_base_that_changes_between_two_versions_is_noticed(address, side, change):
     models = {"trainer": tuned(), "engine": tuned()}
     with (
         Publisher(models["trainer"], adapter="default", rendezvous=address) as publisher,
@@ -101,7 +129,7 @@ def test_a_base_that_changes_between_two_versions_is_noticed(address, side):
     ):
         publisher.publish(1)
         receiver.update(1, TIMEOUT)
-        models[side].load_state_dict(tuned(1).state_dict())
+        change(models[side], address)
         publisher.publish(2)
         with pytest.raises(UnsupportedReshard, match="another base"):
             receiver.update(2, TIMEOUT)

@@ -7,7 +7,7 @@ another checkpoint moves them further.
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture.names import is_allowed, plain_name
-from kuberefit.inference.capture.slots import slots
+from kuberefit.inference.capture.slots import TensorSlot, slots
 from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog, Sample
@@ -29,6 +29,8 @@ _HALF_PRECISION = 2**-7
 _FULL_PRECISION = 1e-4
 # How many weights are read again to see whether the base has changed.
 _SPOT = 8
+_NEVER = object()
+_installs = 0
 
 # Reads this rank's elements of the weight of that name. None if it cannot.
 Read = Callable[[str], Sample | None]
@@ -104,22 +106,41 @@ def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(p, "device_mesh") or hasattr(p, "ds_id") for p in model.parameters())
 
 
-class Sampler:
-    """Samples a base. It reads only a few weights each time, in turn, until one has changed."""
+def note_install() -> None:
+    """Have every base in this process read again, as a refit has written to some model."""
+    global _installs
+    _installs += 1
 
-    def __init__(self, names: Iterable[str], read: Read) -> None:
-        self._names, self._read = list(names), read
-        self._samples: dict[str, Sample] | None = None
+
+def writes_to(tensor: Tensor) -> Hashable:
+    """Return what changes when a tensor is replaced, or is written to other than by `.data`."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    plain = type(local) in (Tensor, nn.Parameter)
+    return local.data_ptr() if plain else id(local), 0 if tensor.is_inference() else tensor._version
+
+
+class Sampler:
+    """Samples a base again only when it may have changed.
+
+    That is when `writes` returns something new. Not every write shows there, so a few weights are
+    also read each time, in turn.
+    """
+
+    def __init__(self, names: Iterable[str], read: Read, writes: Callable[[], Hashable]) -> None:
+        self._names, self._read, self._writes = list(names), read, writes
+        self._samples: dict[str, Sample] = {}
+        self._seen: Hashable = _NEVER
         self._turn = 0
 
     def samples(self) -> dict[str, Sample]:
         """Return the samples by name. It is the same object for as long as they are the same."""
         stride = max(-(-len(self._names) // _SPOT), 1)
         self._turn = (self._turn + 1) % stride
-        known, spot = self._samples, self._names[self._turn :: stride]
-        if known is None or any(self._sample(name) != known.get(name) for name in spot):
-            self._samples = known = {n: each for n in self._names if (each := self._sample(n))}
-        return known
+        known, spot, writes = self._samples, self._names[self._turn :: stride], self._writes()
+        if writes != self._seen or any(self._sample(name) != known.get(name) for name in spot):
+            found = {name: sample for name in self._names if (sample := self._sample(name))}
+            self._samples, self._seen = known if found == known else found, writes
+        return self._samples
 
     def _sample(self, name: str) -> Sample | None:
         sample = self._read(name)
@@ -137,8 +158,16 @@ class BaseCheck:
     ) -> None:
         self._published = catalog.base
         names = [n for n in catalog.base if not is_allowed("base", n, ignore)]
-        read = _reader(model, catalog.base) if isinstance(model, nn.Module) else model
-        self._sampler = Sampler(sorted(names), read)
+        read, held = model, []
+        if isinstance(read, nn.Module):
+            by_name = {plain_name(slot.name): slot for slot in slots(read)} if names else {}
+            read, held = _reader(read, by_name, catalog.base), [*map(by_name.get, names)]
+
+        def writes() -> Hashable:
+            tensors = (slot.now() for slot in held if slot)
+            return _installs, *(writes_to(each) for each in tensors if isinstance(each, Tensor))
+
+        self._sampler = Sampler(sorted(names), read, writes)
         self._passed: object = None
 
     def __call__(self) -> None:
@@ -187,11 +216,12 @@ def _rounding(theirs: Sequence[float], own: Sequence[float]) -> float:
     return _FULL_PRECISION
 
 
-def _reader(model: nn.Module, published: Mapping[str, Sample]) -> Read:
+def _reader(
+    model: nn.Module, held: Mapping[str, TensorSlot], published: Mapping[str, Sample]
+) -> Read:
     """Read a model's weights by their names without PEFT. One of another shape is passed over."""
-    if not published:
+    if not held:
         return lambda _: None
-    held = {plain_name(slot.name): slot for slot in slots(model)}
     # A base layer comes after the layer that wraps it, and has the same plain name.
     modules = {plain_name(path): each for path, each in model.named_modules(remove_duplicate=False)}
     sharded = is_sharded(model)

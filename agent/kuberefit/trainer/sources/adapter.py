@@ -1,9 +1,9 @@
 """Reads one adapter of a PEFT model: all that PEFT would save, and what is trained beside it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture import bases
@@ -44,7 +44,7 @@ class ModelAdapter:
         # Every parameter that has taken gradients. One that is frozen later has still changed.
         self._trained: dict[str, int] = {}
         self._merged: tuple[str, ...] = ()
-        self._sampler = bases.Sampler((), lambda _: None)
+        self._sampler = bases.Sampler((), lambda _: None, tuple)
         wrappers.sent_alone(root).add(self)
 
     @property
@@ -131,7 +131,13 @@ class ModelAdapter:
                 return None
             return bases.of_quantised(module, None, bases.an_input(root, module))
 
-        return bases.Sampler(own, read)
+        def writes() -> Hashable:
+            values = (self._tensors[name] for name in chosen)
+            # What FSDP1 and ZeRO-3 keep of a parameter.
+            tensors = (getattr(v, "ds_tensor", getattr(v, "tensor", v)) for v in values)
+            return tuple(bases.writes_to(each) for each in tensors if isinstance(each, Tensor))
+
+        return bases.Sampler(own, read, writes)
 
 
 def _sample(name: str, value: Any) -> Sample | None:
