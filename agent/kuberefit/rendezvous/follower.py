@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kuberefit.errors import RefitError
 from kuberefit.net.protocol import DEFAULT_SET, is_held, target_of
-from kuberefit.rendezvous import spec
+from kuberefit.rendezvous import spec, yaml_file
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.steering import by_set
@@ -22,7 +22,7 @@ class SpecFollower:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            content = spec.read(path)
+            content = yaml_file.read(path)
             self._steering = self._applied = spec.parse(content)
         except RefitError as error:
             raise RefitError(f"Cannot use {path}: {error}.") from None
@@ -39,7 +39,7 @@ class SpecFollower:
         """Read the file. An edit counts once it stands still, since half a file can be valid."""
         before = self._seen
         try:
-            self._seen = spec.read(self._path)
+            self._seen = yaml_file.read(self._path)
         except RefitError as error:
             self._seen = str(error)
         if self._seen != before or self._seen == self._taken:

@@ -16,6 +16,7 @@ from kuberefit.net.credentials import Access
 from kuberefit.net.protocol import SERVER_NAME
 
 FILES = ("token", "tls.crt", "tls.key")
+MAX_FILE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +48,7 @@ class Identity:
     @classmethod
     def load(cls, folder: Path) -> Identity:
         try:
-            return cls.of({name: (folder / name).read_bytes() for name in FILES})
+            return cls.of({name: _read(folder / name) for name in FILES})
         except OSError as error:
             raise RefitError(f"Cannot use {error.filename}: {error.strerror}.") from None
         except (ValueError, TypeError) as error:
@@ -58,6 +59,14 @@ class Identity:
         write_privately(folder / "tls.crt", self.certificate)
         write_privately(folder / "tls.key", self.key)
         write_privately(folder / "token", self.token.encode())
+
+
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"{path.name} has over 64 KiB")
+    return content
 
 
 def write_privately(path: Path, content: bytes) -> None:

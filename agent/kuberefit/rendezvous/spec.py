@@ -1,4 +1,4 @@
-"""Reads a RefitJob from a YAML file, checks it against the CRD, and fills in its defaults."""
+"""Finds the RefitJob in a YAML file, checks it against the CRD, and fills in its defaults."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -6,14 +6,13 @@ from decimal import Decimal
 from difflib import get_close_matches
 from functools import cache
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonschema import Draft7Validator, ValidationError, validators
-from yaml.composer import Composer
 
 from kuberefit.errors import RefitError
+from kuberefit.rendezvous import yaml_file
 from kuberefit.rendezvous.steering import Steering
 
 Json = dict[str, Any]
@@ -35,7 +34,9 @@ def _is_a_share(value: int | str) -> bool:
 
 
 def _bytes(quantity: int | str) -> Decimal:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)(e[0-9]{1,4}|[KMGTPE]i|[kMGTPE]|)", str(quantity))
+    match = re.fullmatch(
+        r"([0-9]{0,40}\.?[0-9]{1,40})(e[0-9]{1,4}|[KMGTPE]i|[kMGTPE]|)", str(quantity)
+    )
     if match is None:
         return Decimal(0)
     number, unit = match.groups()
@@ -150,44 +151,8 @@ _Fields = _extend(
 _Rules = _extend(Draft7Validator, {"x-kubernetes-validations": _rules})
 
 
-MAX_FILE_BYTES = 1 << 20
-
-
-class _YamlLoader(Composer, yaml.CSafeLoader):
-    """Parses with libyaml, which takes tabs as kubectl does. Its composer crashes on deep nests."""
-
-    def __init__(self, content: bytes) -> None:
-        yaml.CSafeLoader.__init__(self, content)
-        Composer.__init__(self)
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Refuse a key that is set twice, since one of the two would be dropped in silence."""
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise RefitError(f"line {key.start_mark.line + 1} sets {key.value} again")
-                seen.add(key.value)
-        return node
-
-
-def read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise RefitError(str(error.strerror)) from None
-
-
 def parse(content: bytes) -> Steering:
-    if len(content) > MAX_FILE_BYTES:
-        raise RefitError("it has over 1 MiB")
-    try:
-        documents = [each for each in yaml.load_all(content, _YamlLoader) if isinstance(each, dict)]
-    except RefitError:
-        raise
-    except Exception as error:  # A value with a wrong tag can raise anything.
-        raise RefitError(f"it is not valid YAML: {' '.join(str(error).split()):.300}") from None
+    documents = [each for each in yaml_file.load(content) if isinstance(each, dict)]
     # `kubectl get` writes a list.
     listed = [
         item for each in documents if isinstance(each.get("items"), list) for item in each["items"]
