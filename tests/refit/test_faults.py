@@ -552,9 +552,11 @@ def test_a_pinned_revision_is_kept_and_a_lagging_replica_is_not_ready(job):
         job.client.wait(version, WAIT, state="committed")
     assert job.client.status().retained_revisions == (1, 4)
     assert receiver.update() is None and pod.ready
+    job.set_policy(target_revision=1, max_version_lag=2)
     pod.set_trigger(4)
     eventually(lambda: not pod.ready)
     assert eventually(receiver.update).version == 4
+    job.set_policy(target_revision=1, hold_target=True, max_version_lag=2)
     pod.set_trigger(1)
     assert eventually(receiver.update).version == 1
     assert model.holds(weights(1))

@@ -42,10 +42,10 @@ def test_a_teacher_of_the_same_architecture_never_reaches_the_policys_engine(job
 
 def test_a_new_run_replaces_only_its_own_set(job, both):
     _, policy, teacher, _, (expert, takes_teacher) = both
-    job.trainer(seed=2, name="teacher").publish(1)
+    job.trainer(seed=2, name="teacher", replace=True).publish(1)
     takes_teacher.update(1, WAIT)
     assert expert.holds(weights(1, run=2))
-    with pytest.raises(RefitError, match="give each a name="):
+    with pytest.raises(RefitError, match="has replaced this one"):
         teacher.wait(7)
     policy.publish(3)
     assert job.client.wait(3, WAIT, state="committed").revision == 3

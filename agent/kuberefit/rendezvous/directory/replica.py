@@ -182,12 +182,17 @@ class Replica:
         needed = self.target if unread or self.lease or self.fetch_failure() else None
         return (self.awaited or needed) if self.whole else None
 
-    def is_taking(self, entry: Entry) -> bool:
-        """Whether it is pulling or installing that commit, or is about to."""
+    @property
+    def follows(self) -> bool:
+        """Whether it would take up a newer version, since nothing has failed."""
+        deaf = any(session.general.trigger_problem for session in self.locals)
+        return self.whole and not (deaf or self.fetch_failure() or self.install_failure())
+
+    @property
+    def is_taking(self) -> bool:
+        """Whether it is pulling or installing its target, or its engine has called for that."""
         if not self.whole or self.fetch_failure() or self.install_failure():
             return False
-        if self.target is not entry:
-            return not any(session.general.trigger_problem for session in self.locals)
         called_for = self.due and (self.driver is not None or bool(self._asking()))
         return self.lease is not None or self.busy or called_for
 
@@ -236,8 +241,9 @@ class Replica:
     @property
     def _pulled(self) -> bool:
         """Whether its agents, and its ranks that stage on their GPUs, have all of the target."""
-        if (at := self.target and self.target.key) is None:
+        if self.target is None:
             return False
+        at = self.target.key
         on_gpus = all(has_staged(rank, at) for rank in self.ranks if rank.HasField("mover"))
         return on_gpus and all(s.complete and key(s.commit) == at for s in self.locals.values())
 
@@ -324,8 +330,7 @@ class Replica:
         if (host := self._context.host_of(self.name)) is None:
             self.awaits_base = False
             return
-        coming = host.serving is None and host.target is not None and host.is_taking(host.target)
-        self.awaits_base = not host.has_weights or coming
+        self.awaits_base = not host.has_weights or (host.serving is None and host.is_taking)
 
     def _find_serving(self) -> Entry | None:
         return self._context.ledger.find(self.ranks[0].holds) if self._has_one_version() else None

@@ -196,7 +196,7 @@ class Runs:
             self.by_id[run.id] = run
             self.silent.get(run.id, set()).discard(state.instance)
         else:
-            run = self.forming[terms] = self.forming.pop(terms, None) or Run(terms)
+            run = self.forming[terms] = self.forming.pop(terms, Run(terms))
             # With no launch to go by, those who have left may have been of an earlier one.
             if run.attached < len(run.members) and not terms.launch:
                 for gone in [m for m in run.members.values() if m.state.detached]:

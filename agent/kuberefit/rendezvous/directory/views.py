@@ -50,7 +50,7 @@ def of_publisher(weights: WeightSet, publisher: pb.PublisherState) -> pb.Publish
 
 def _of_run(weights: WeightSet, run: Run, rank: int) -> pb.PublisherView:
     target, unproved = weights.target, weights.committer.unproved.get(run)
-    leased = {version for run_id, version in weights.leased if run_id == run.id}
+    leased = {version for run_id, version in weights.demand.leased if run_id == run.id}
     # The proof reads the ranks' digests, and tiles where their copies are cut differently.
     leased.update([unproved.commit.version] if unproved else [])
     view = pb.PublisherView(
@@ -116,8 +116,7 @@ def _of_store(weights: WeightSet, session: Session) -> pb.StoreView:
         view.oldest.CopyFrom(due[0].commit)
         view.newest.CopyFrom(due[-1].commit)
         can_wait = not weights.held and not weights.is_only_lent(due[-1])
-        replicas = weights.replicas.values() if can_wait else ()
-        view.replicas_first = any(replica.is_taking(due[-1]) for replica in replicas)
+        view.replicas_first = can_wait and weights.demand.is_being_taken(due[-1])
     if wanted := _wanted_from(weights, weights.stores.contents[session]):
         view.wanted.CopyFrom(wanted.commit)
     return view
@@ -130,11 +129,11 @@ def _wanted_from(weights: WeightSet, contents: StoreContents) -> Entry | None:
     stuck on another holds up nobody.
     """
     target, best = weights.untriggered_target, None
-    for replica in weights.reading:
-        if (entry := replica.to_read) and entry.key in contents.stored:
+    for entry, installing, failed in weights.demand.readers:
+        if entry.key in contents.stored:
             loaded = entry.key in contents.loaded
-            claim = loaded and replica.busy, entry is target, loaded
-            needed = loaded or replica.fetch_failure() or not weights.readable(entry)
+            claim = loaded and installing, entry is target, loaded
+            needed = loaded or failed or not weights.readable(entry)
             if needed and (best is None or claim > best[0]):
                 best = claim, entry
     return best[1] if best else None

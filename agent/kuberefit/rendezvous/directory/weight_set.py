@@ -24,6 +24,7 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.rendezvous.directory.alarms import Alarms
 from kuberefit.rendezvous.directory.commits import Committer
+from kuberefit.rendezvous.directory.demand import Demand
 from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.order import Entry, Source
 from kuberefit.rendezvous.directory.relay import Relay, Stores
@@ -99,9 +100,7 @@ class WeightSet:
         # Those of them that went with no farewell, until their leases have run out. Each has the
         # version that it served, which it may well be serving still.
         self.absent: dict[str, Entry | None] = {}
-        self.leased: Counter[Key] = Counter()
-        # The replicas that have a version yet to read, also those that have failed to.
-        self.reading: dict[Replica, None] = {}
+        self.demand = Demand()
         self.slow_readers: dict[tuple[Session, str], None] = {}
         # The readers' Edges by id, held so that trainers can fetch them.
         self.edges: dict[str, object] = {}
@@ -109,7 +108,6 @@ class WeightSet:
         self.announced: set[Entry] = set()
         self._retained: set[Entry] = set()
         self._newest: tuple[Entry, int] | None = None
-        self._leases: dict[Replica, Key] = {}
         # In the default set, the plugins' replicas that are whole, and whether they have weights.
         self._hosts: dict[str, bool] = {}
 
@@ -230,7 +228,8 @@ class WeightSet:
         touched: list[Replica] = []
         if Kind.SET in kinds or Kind.GENERAL in kinds:
             changed |= self._apply_store(session)
-            touched += self.reading if session in self.stores.contents or Kind.SET in kinds else ()
+            is_store = session in self.stores.contents or Kind.SET in kinds
+            touched += self.demand.reading if is_store else ()
         if Kind.PUBLISHER in kinds:
             changed |= self._apply_publishers(session, changes)
         for change in replicas:
@@ -391,7 +390,7 @@ class WeightSet:
             self._wake_trainers()
 
     def _advance(self, replicas: Iterable[Replica]) -> None:
-        leased = set(self.leased)
+        leased = set(self.demand.leased)
         for replica in chain(replicas, self.turns.next_in_line(self.policy)):
             was_whole = replica.whole
             replica.advance(self.job.clock())
@@ -401,18 +400,13 @@ class WeightSet:
             self.wake_replica(replica)
             self._account(replica, was_whole)
             self.turns.note(replica)
-        if leased != set(self.leased):
+        if leased != set(self.demand.leased):
             self._wake_trainers()
         self._wake_sets(self.stores.contents)
         self.job.touched.add(self.name)
 
     def _account(self, replica: Replica, was_whole: bool) -> None:
-        if old := self._leases.pop(replica, None):
-            self.leased -= Counter([old])
-        if lease := replica.lease:
-            self._leases[replica] = lease
-            self.leased[lease] += 1
-        _include(self.reading, replica, replica.to_read is not None)
+        self.demand.note(replica)
         alarm = replica.alarm if replica.locals else math.inf
         advance = partial(self._advance, [replica])
         self.job.alarms.set(replica, alarm, advance)
