@@ -214,7 +214,7 @@ def resharding():
     fused, norm = torch.randn(8, 6), torch.randn(6)
 
     def convert(weights):
-        gate, up = weights["fused"].chunk(2)
+        gate, up = weights["fused"].bfloat16().chunk(2)
         return {"gate": gate, "up": up, "norm": weights["norm"]}
 
     def rows(first, last):

@@ -62,7 +62,9 @@ def test_a_host_snapshot_crosses_whole(job, device):
 @pytest.mark.parametrize("transport", ["nixl", "sendrecv"])
 @pytest.mark.parametrize("mode", ["device", "direct"])
 @pytest.mark.parametrize("snapshot", ["device", False])
-def test_whole_tiles_go_from_device_to_device(job, device, snapshot, mode, transport):
+def test_whole_tiles_go_from_device_to_device(job, device, snapshot, mode, transport, monkeypatch):
+    # A first version also brings exact copies of small tensors to the host, which no reader takes.
+    monkeypatch.setattr("kuberefit.trainer.widening.COPIED_BYTES", 0)
     machine.settings.shared_gpu = False
     options = {"shapes": LARGER, "transport": transport}
     trainer = Trainer(job, device, snapshot=snapshot, rendezvous=job.pod("t").address, **options)

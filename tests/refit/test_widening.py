@@ -9,7 +9,7 @@ from torch import nn
 from kuberefit import UnsupportedReshard
 from kuberefit.trainer import widening
 from tests.refit import hooks
-from tests.refit.rig import WAIT, eventually, row_shards
+from tests.refit.rig import WAIT, Gate, eventually, flip, row_shards
 
 SHAPES = {"body": (64, 32), "router": (4, 32), "lm_head": (128, 32)}
 
@@ -115,7 +115,7 @@ def test_a_version_that_cannot_be_made_again_is_refused_and_the_next_is_exact(jo
     publisher, first = job.publisher(full, dtype=torch.bfloat16), job.receiver(narrow)
     publisher.publish(1)
     first.update(1, WAIT)
-    eventually(lambda: hooks.trainer_view(publisher).edges)
+    eventually(lambda: publisher._rank._has_readers)
     publisher.publish(2)
     first.update(2, WAIT)
     second = job.receiver(wide)
@@ -127,6 +127,43 @@ def test_a_version_that_cannot_be_made_again_is_refused_and_the_next_is_exact(jo
     for receiver in (first, second):
         receiver.update(3, WAIT)
     assert holds(narrow, full) and holds(wide, full)
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_ranks_that_hear_of_it_before_and_during_a_publish_send_that_version_alike(job, replace):
+    full, model, reading = trained(1), engine("router"), Gate(job, nth=2)
+    options = {"world_size": 2, "dtype": torch.bfloat16, "replace": replace}
+    early = job.publisher(row_shards(full, 0, 2), rank=0, **options)
+    late = job.publisher(lambda: reading() or row_shards(full, 1, 2), rank=1, **options)
+    for rank in (early, late):
+        rank.publish(1)
+    job.client.wait(1, WAIT, state="committed")
+    step(full, 2)
+    with ThreadPoolExecutor() as pool:
+        publishing = pool.submit(late.publish, 2)
+        assert reading.reached.wait(WAIT)
+        receiver = job.receiver(model)
+        eventually(lambda: early._rank._widening.names and late._rank._wanted_wider)
+        early.publish(2)
+        eventually(lambda: hooks.trainer_view(early).edges)
+        reading.opened.set()
+        publishing.result()
+    receiver.update(2, WAIT)
+    assert holds(model, full)
+
+
+@pytest.mark.parametrize("snapshot", [True, False])
+def test_bytes_that_have_changed_are_not_sent_again_as_that_version(job, monkeypatch, snapshot):
+    monkeypatch.setattr("kuberefit.agent.machines.stager.WIDER_SECONDS", 0.5)
+    full = trained(1)
+    publisher = job.publisher(full, dtype=torch.bfloat16, snapshot=snapshot)
+    publisher.publish(1)
+    if snapshot:
+        flip(hooks.snapshot_arena(publisher).address)
+    else:
+        step(full, 2)
+    with pytest.raises(UnsupportedReshard, match=r"holds router\.weight as float32"):
+        job.receiver(engine("router")).update(1, WAIT)
 
 
 def test_a_cast_in_convert_rounds_on_purpose(job):

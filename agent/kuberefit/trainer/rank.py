@@ -90,7 +90,7 @@ class TrainerRank:
         # The rendezvous's warnings, by reason and tensor.
         self._logged: set[tuple[str, str]] = set()
         # The rest is under the connection's lock.
-        self._edges = Edges()
+        self._edges, self._has_readers = Edges(), False
         # The tensors that engines have ever asked to get uncast.
         self._wanted_wider: frozenset[str] = frozenset()
         # It is not a part of `_identity`, as a message never frees what was assigned to it.
@@ -179,7 +179,7 @@ class TrainerRank:
         contents, rest = self._writer.write(slot, version, shards, plan, self._patch_share())
         if self._lend:
             self._widening.keep_lent(shards)
-        elif self._first or not self._view.publisher.edges:
+        elif self._first or not self._has_readers or self._wanted_wider != self._widening.names:
             self._widening.keep_copies(shards, self._first)
         self._first = False
         arguments = slot.number, contents, time.perf_counter() - began
@@ -424,6 +424,7 @@ class TrainerRank:
                     self._wanted_wider = self._wanted_wider.union(self._edges.wider)
                     self._connection.lock.notify_all()
                 threading.Thread(target=self._widen_in_turn, name="kuberefit-widen").start()
+            self._has_readers = bool(message.edges.edges)
         elif message.HasField("trainer"):
             warning = message.trainer.publisher.warning
             if warning.reason and (warning.reason, warning.tensor) not in self._logged:

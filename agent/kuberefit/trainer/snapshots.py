@@ -90,6 +90,13 @@ class PublishPlan:
             self._place = shards.place
         return fits
 
+    def digests_of(self, shards: LocalShards) -> Ints:
+        """Digest the shards that it last fitted, as they are now, and write nothing."""
+        nowhere, absent = HostArena(0), np.full(len(self.tiling), ABSENT)
+        tensors = partial(tensors_of, shards)
+        done = self.tiles.publish(tensors, nowhere, absent, None, 0 * absent, nowhere, THREADS)
+        return done.digests
+
     def has_the_tensors_of(self, other: PublishPlan) -> bool:
         return other is self or other.layout.catalog.tensors == self.layout.catalog.tensors
 

@@ -10,6 +10,10 @@ import re
 from collections.abc import Set
 from dataclasses import replace
 
+import numpy as np
+
+from kuberefit.kernels.tiles import Ints
+from kuberefit.net.mover import THREADS
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog
 from kuberefit.tiles.tensors import as_tensor, blocks_in
 from kuberefit.trainer.snapshots import Contents
@@ -29,7 +33,7 @@ class Widening:
         self.names: frozenset[str] = frozenset()
         # The last catalog as `dtype=` makes it, and as it is sent.
         self._catalogs: tuple[Catalog, Catalog] | None = None
-        # By name, the uncast pieces of the last version. If it is lent, these are all its pieces.
+        # By name, the uncast pieces of the last version. If it is lent, all its shards instead.
         self._exact: dict[str, list[Piece]] = {}
         self._lent: LocalShards | None = None
 
@@ -79,6 +83,9 @@ class Widening:
         wanted = self.names & catalog.cast_from.keys()
         if not wanted or not (self._lent or wanted <= self._exact.keys()):
             return None
+        # It will get new digests, which must not vouch for bytes that have changed.
+        if not np.array_equal(self._digests_now(last), last.tiles.digests):
+            return None
         if self._lent:
             pieces = self._lent.pieces
         else:
@@ -87,6 +94,11 @@ class Widening:
             pieces += (piece for name in sorted(wanted) for piece in self._exact[name])
             pieces.sort(key=lambda piece: catalog.index[piece.name])
         return LocalShards(_uncast(catalog, wanted), object(), lambda: pieces)
+
+    def _digests_now(self, last: Contents) -> Ints:
+        if self._lent:
+            return last.plan.digests_of(self._lent)
+        return last.arena.digest(last.plan.tiling.places, THREADS)
 
 
 def _uncast(catalog: Catalog, names: Set[str]) -> Catalog:
