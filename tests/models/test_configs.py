@@ -111,12 +111,25 @@ def test_an_engine_whose_class_has_the_spelling_of_transformers_4_takes_that_of_
 def test_what_engines_write_into_their_configs_is_no_difference():
     trainer, engine = (config("deepseek_v3", rope_parameters=dict(YARN)) for _ in range(2))
     engine.rope_parameters["rope_type"] = "deepseek_yarn"
-    engine.update({"context_len": 8, "swa_head_dim": 4, "quantization_config": {"bits": 4}})
+    engine.update({"context_len": 8, "quantization_config": {"bits": 4}})
+    engine.update({"swa_num_key_value_heads": 4, "num_key_value_heads": 1})
     check(trainer, engine)
     engine.update({"model_type": "deepseek_mtp", "num_hidden_layers": 1})
     check(trainer, engine, draft=True)
     with pytest.raises(UnsupportedReshard, match="num_hidden_layers"):
         check(trainer, engine)
+
+
+def test_an_engines_own_class_is_held_to_what_the_trainer_has_written_and_not_to_its_defaults():
+    class Flat(transformers.PreTrainedConfig):
+        model_type = "gemma3"
+        query_pre_attn_scalar: int = 1
+        derived: int = 0
+
+    trainer = transformers.Gemma3Config(text_config={"query_pre_attn_scalar": 3})
+    check(trainer, Flat(query_pre_attn_scalar=3, derived=1))
+    with pytest.raises(UnsupportedReshard, match="query_pre_attn_scalar"):
+        check(trainer, Flat())
 
 
 def test_the_text_model_of_a_vision_model_is_compared_on_either_side():

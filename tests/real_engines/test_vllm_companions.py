@@ -47,7 +47,7 @@ class TestAdapters:
         base = job.next_version()[1]
         with job.adapter_trainer() as trainer:
             ranks.start(base, **ONE_SLOT)
-            trainer.start(base, ADAPTERS)
+            trainer.start(refit(job, ranks), ADAPTERS)
             yield trainer
             trainer.stop()
 
@@ -140,6 +140,7 @@ class TestAdapters:
 
     def test_each_pipeline_stage_takes_its_part(self, job, ranks, send):
         ranks.start(job.next_version()[1], pipeline=2, **ONE_SLOT)
+        refit(job, ranks)
         version, folder = send("math")
         assert ranks.slot_for("math", 1) == ranks.slot_for("from disk", 100 + version, folder)
 

@@ -40,7 +40,7 @@ def elements(
     shape: Sequence[int], wanted: Iterable[int], parts: Iterable[tuple[Box, Tensor]]
 ) -> Sample:
     """Read those of the wanted elements that lie in these parts of a weight, and are finite."""
-    shape, found = tuple(shape), {}
+    shape, found = tuple(shape), dict[int, float]()
     flat = np.fromiter(wanted, np.int64)
     indices = np.stack(np.unravel_index(flat, shape or (1,)), axis=1)
     for box, tensor in parts:

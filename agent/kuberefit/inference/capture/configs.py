@@ -123,13 +123,18 @@ def _differences(published: Fields, configs: Sequence[Any], draft: bool) -> list
         theirs = published
     common = (_root_class(config) or type(config))().to_dict().keys() - _STRUCTURAL
     own = _plain(config.to_dict())
-    written, read = _canonical(theirs), _canonical(_as_read_by(type(config), theirs))
+    if isinstance(theirs.get("text_config"), dict) and "text_config" not in own:
+        theirs = theirs["text_config"] | theirs
+    own, written = _canonical(own), _canonical(theirs)
+    read = _canonical(_as_read_by(type(config), theirs))
+    given = {path: _same(a, b) for path, a, b in _pairs(written, own, common)}
+    # The defaults of an engine's own class say nothing of what the trainer computes.
+    foreign = not type(config).__module__.startswith("transformers")
     # Some classes derive a field from its own value, so that a second reading changes it.
-    alike = {path for path, a, b in _pairs(written, _canonical(own), common) if _same(a, b)}
     return [
         Difference(path, a, b)
-        for path, a, b in _pairs(read, _canonical(own), common)
-        if not (_same(a, b) or path in alike or (draft and _OF_A_DRAFT.fullmatch(path)))
+        for path, a, b in _pairs(read, own, common)
+        if not (_same(a, b) or given.get(path, foreign) or (draft and _OF_A_DRAFT.fullmatch(path)))
     ]
 
 
@@ -217,7 +222,10 @@ def _pairs(
     theirs, own = _IMPLIED | theirs, _IMPLIED | own
     for key in sorted((theirs.keys() & own.keys()) - common):
         a, b = theirs[key], own[key]
-        if _INERT.fullmatch(key):
+        # SGLang moves the sizes of sliding layers there, to make room for those of the others.
+        b = a if own.get(f"swa_{key}", b) == a and f"swa_{key}" not in theirs else b
+        # An engine may leave out a tower, such as that for images. The tensors show that.
+        if _INERT.fullmatch(key) or (key.endswith("_config") and None in (a, b)):
             continue
         if isinstance(a, dict) and isinstance(b, dict):
             if ("rope_type" in a) != ("rope_type" in b):
