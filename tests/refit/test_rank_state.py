@@ -11,9 +11,12 @@ from kuberefit.agent.connection import AgentConnection
 from kuberefit.inference.agreement import Agreement, Calls
 from kuberefit.inference.capture import capture
 from kuberefit.inference.rank import EngineRank
+from kuberefit.net.documents import encode_catalog
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.rendezvous_pb2 import Decision, RankState
-from kuberefit.v1.sidecar_pb2 import EngineRankView
+from kuberefit.v1.sidecar_pb2 import Capture, EngineRankView, ToRank
+from tests.capture.rig import catalog_of
+from tests.refit import hooks
 from tests.refit.rig import WAIT, Engine, eventually, weights
 
 
@@ -93,3 +96,16 @@ def test_a_group_that_cannot_take_a_version_yet_serves_on_and_takes_it_once_it_c
     fit[0] = True
     eventually(lambda: served() == [2, 2])
     assert all(model.holds(weights(2)) for model in models)
+
+
+@pytest.mark.parametrize(("rows", "reason"), [(12, ""), (10, "UnsupportedReshard")])
+def test_a_trial_gets_a_verdict_and_leaves_what_is_staged_as_it_is(job, monkeypatch, rows, reason):
+    trainer, (model, receiver), sent = job.trainer(), job.engine(), []
+    trainer.publish(1)
+    eventually(lambda: hooks.agreement(receiver).ready)
+    trial = Capture(catalog=encode_catalog(catalog_of(weights(2, rows))))
+    with monkeypatch.context() as patches:
+        patches.setattr(receiver._rank._connection, "send", sent.append)
+        receiver._rank._hear(ToRank(trial=trial), {})
+    assert [(m.WhichOneof("body"), m.verdict.failure.reason) for m in sent] == [("verdict", reason)]
+    assert receiver.update(1, WAIT).version == 1 and model.holds(weights(1))
