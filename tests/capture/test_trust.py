@@ -160,6 +160,16 @@ def test_a_loader_that_tells_placeholders_apart_fails_one_install_and_is_then_ex
     assert same(model.p, pick(tensors["w"]).contiguous())
 
 
+def test_the_default_loader_is_compared_where_it_runs_a_modules_own_code():
+    class TwoFaced(nn.Linear):
+        def _load_from_state_dict(self, state, *_):
+            self.weight.copy_(TWO_FACED["transposes"](state["weight"]))
+
+    tensors = version(1, {"weight": (4, 4)})
+    with pytest.raises(InstallFailed, match="self-check failed"):
+        Staged(TwoFaced(4, 4, False), None, tensors).install(tensors)
+
+
 @pytest.mark.parametrize(("self_check", "loads"), [(False, 1), (True, 3)])
 def test_only_the_first_install_runs_a_copying_loader_unless_each_is_to(self_check, loads):
     model, real = model_of(p=(8, 4)), []
@@ -177,7 +187,8 @@ def test_only_the_first_install_runs_a_copying_loader_unless_each_is_to(self_che
 @pytest.mark.filterwarnings("ignore:.*lossy cast")
 def test_the_comparison_pulls_nothing_again_in_direct_mode(job):
     model = model_of(torch.bfloat16, w=(8, 4))
-    report = job.refit(job.receiver(model, mode="direct"), tensors := version(1, SHAPES))
+    receiver = job.receiver(model, lambda weights: model.w.copy_(weights["w"]), mode="direct")
+    report = job.refit(receiver, tensors := version(1, SHAPES))
     assert report.wire_bytes == tensors["w"].nbytes
 
 

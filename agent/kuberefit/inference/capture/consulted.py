@@ -84,6 +84,8 @@ class Consulted:
             if not _is_library(scope.get("__name__"))
         }
         self._code, self._watched = own.keys(), watched
+        # Whether it is known that only kuberefit's and torch's code has run.
+        self.only_libraries = bool(executed) and not own
         called = {name for code in own for name in code.co_names}
         self._texts = {text for code in own for text in code.co_consts if type(text) is str}
         self._names = called | self._texts | _REGISTRIES

@@ -202,8 +202,10 @@ class Traced(Recipe):
         self._stale = False
         # For a source with several moves: the boxes that they read, and each one's move.
         self._reads: dict[str, tuple[list[int], BoxIndex]] = {}
-        self._self_check, self._checked = self_check, _checkable(run)
-        consulted = run.consulted
+        consulted, self._self_check = run.consulted, self_check
+        # kuberefit's own loader treats placeholders as it does tensors.
+        trusted = run.loading.default and consulted.only_libraries and not self_check
+        self._checked = {} if trusted else _checkable(run)
         # A loader that runs at each install finds out for itself whether a file is there.
         self._volatile = consulted.reads_files or (consulted.looks_for_files and not schedule.rerun)
         self._whole: Callable[[Memory, torch.dtype], Tensor] = cache(_whole)
