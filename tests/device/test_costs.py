@@ -62,13 +62,14 @@ def test_a_host_snapshot_crosses_whole(job, device):
 @pytest.mark.parametrize("transport", ["nixl", "sendrecv"])
 @pytest.mark.parametrize("mode", ["device", "direct"])
 @pytest.mark.parametrize("snapshot", ["device", False])
-def test_whole_tiles_go_from_device_to_device(job, device, snapshot, mode, transport, monkeypatch):
-    # A first version also brings exact copies of small tensors to the host, which no reader takes.
-    monkeypatch.setattr("kuberefit.trainer.widening.COPIED_BYTES", 0)
+def test_whole_tiles_go_from_device_to_device(job, device, snapshot, mode, transport):
     machine.settings.shared_gpu = False
     options = {"shapes": LARGER, "transport": transport}
-    trainer = Trainer(job, device, snapshot=snapshot, rendezvous=job.pod("t").address, **options)
+    pod = job.pod("t").address
+    trainer = Trainer(job, device, snapshot=snapshot, delta=False, rendezvous=pod, **options)
     model, receiver = engine(job, device, mode=mode, rendezvous=job.pod("e").address, **options)
+    # The first install is compared with the real loader, which takes its tensors on the host.
+    refit(trainer, [(model, receiver)])
     with counting() as counts:
         report = install(receiver, trainer.publish())
 

@@ -37,6 +37,9 @@ def test_the_revision_that_a_rank_holds_follows_a_renumbering():
     assert agreement.state.holds.revision == 2
     install(agreement, Commit(run_id="new", version=101, revision=1))
     assert agreement.state.holds.revision == 2
+    behind = Commit(run_id="new", version=101, revision=3)
+    agreement.see(EngineRankView(target=Commit(run_id="new", version=102), holds=behind))
+    assert agreement.state.holds.revision == 3
 
 
 def resident_bytes():

@@ -46,9 +46,10 @@ class Agreement:
 
     def _follow_renumbering(self) -> None:
         """Take the number that the job now has for the held commit. A late store can change it."""
-        holds, target = self.state.holds, self.view.target
-        if key(holds) and key(holds) == key(target):
-            holds.revision = max(holds.revision, target.revision)
+        holds = self.state.holds
+        for commit in (self.view.target, self.view.holds):
+            if key(holds) and key(holds) == key(commit):
+                holds.revision = max(holds.revision, commit.revision)
 
     def compact(self) -> None:
         """Free what the state has held before. Protobuf frees nothing in a message that lives."""

@@ -10,6 +10,7 @@ import torch
 
 from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import InstallFailed
+from kuberefit.inference.capture import bases
 from kuberefit.inference.capture.recipe import Installable, Recipe
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
@@ -195,7 +196,11 @@ class Installer:
         began, pulled, written = time.perf_counter(), refit.stages["pull"], InstalledBytes()
         devices = self.devices()
         accelerators.synchronize(devices)
-        self._bound.install(staged, holds, written)
+        try:
+            self._bound.install(staged, holds, written)
+        finally:
+            if not self._catalog.adapter:
+                bases.note_install()
         accelerators.synchronize(devices)
         written.record(refit)
         refit.needed_bytes = self.recipe.needed_bytes
