@@ -182,8 +182,10 @@ def test_a_device_with_no_room_for_staging_says_so_and_keeps_its_weights(job, de
 def test_a_trainer_with_no_room_is_refused_a_copy_but_can_still_lend(job, device, caplog):
     gc.collect()
     machine.settings.room = driver.taken() + 100
+    refused = Trainer(job, device, shapes=PLAIN, snapshot="device", **NIXL)
     with pytest.raises(RefitError, match="cannot spare 5,120 bytes"):
-        Trainer(job, device, shapes=PLAIN, snapshot="device", **NIXL).publish()
+        refused.publish()
+    refused.close()
     trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, **NIXL)
     refit(trainer, [engine(job, "cpu", shapes=PLAIN, **NIXL)])
     assert "Tiles will pass through host memory" in caplog.text
