@@ -109,13 +109,17 @@ def test_an_engine_leaves_a_teacher_alone(job, serve):
     eventually(lambda: server.pod.ready)
 
 
+def _replicas(job, name):
+    return getattr(job.client.status().weight_sets.get(name), "replicas", ())
+
+
 def test_an_adapter_on_dummy_weights_is_not_served_until_the_base_has_come(job, serve):
     server, math = serve(), Trainer(job, "math", LORA)
     math.publish()
-    eventually(lambda: "math" in server.slots.loaded)
+    eventually(lambda: [each.state for each in _replicas(job, "math")] == ["staged"])
     with pytest.raises(RefitTimeout, match="no weights of its own"):
         math.publisher.wait(1, 1)
-    assert not server.pod.ready
+    assert not server.pod.ready and not server.slots.loaded
     assert not job.client.status().weight_sets["math"].replicas[0].ready
     Trainer(job).refit()
     math.publisher.wait(1, WAIT)

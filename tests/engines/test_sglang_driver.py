@@ -99,7 +99,7 @@ def bare_sglang(monkeypatch):
         monkeypatch.setattr(sglang_hooks, "_missing", [])
         sglang_hooks.register()
         (hook,) = hooks.values()
-        return hook(lambda: "the model")
+        return hook(lambda config: "the model", None)
 
     return build
 

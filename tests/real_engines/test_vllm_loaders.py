@@ -2,6 +2,7 @@ import pytest
 
 from tests.real_engines.architectures import VLLM
 from tests.real_engines.loader_checks import LoaderChecks, refit
+from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.vllm_server import RELEASE
 
 # 0.24 has no attention for DeepSeek on a CPU, and its own loader fails on gpt-oss in bf16.
@@ -29,3 +30,14 @@ class TestVllm(LoaderChecks):
         job.trainer.start("mixtral")
         ranks.start(job.next_version()[1])
         assert ranks.route_after_a_refit([[3, 1, 0, 2], [2, 3, 1, 0]]) == [[[0, 1, 2, 3]] * 2] * 2
+
+
+@pytest.mark.timeout(900)
+def test_a_model_that_rewrites_its_config_is_compared_by_the_config_as_given(job, tmp_path):
+    """vLLM's Llama 4 turns attn_temperature_tuning off for short contexts."""
+    job.trainer.start("llama4_text")
+    version, folder = job.publish()
+    with Ranks(python("vllm"), "vllm_worker_rank", 1, tmp_path, **job.environment) as worker:
+        worker.start(folder)
+        worker.install(version)
+        assert worker.digests() == worker.cold(folder)

@@ -103,9 +103,6 @@ def test_all_data_parallel_engines_answer_for_an_install(model):
     flags = ["--tensor-parallel-size=1", "--data-parallel-size=2", "--api-server-count=1"]
     with new_job() as job:
         job.trainer.start(model)
-        job.environment["VLLM_CPU_SIM_MULTI_NUMA"] = (
-            "1"  # Else each engine needs a node of its own.
-        )
         with Vllm(job.next_version()[1], job, flags=flags) as server:
             driver, policy = drivers.make("vllm", f"http://127.0.0.1:{server.port}"), Policy()
             server.wait_until_up()

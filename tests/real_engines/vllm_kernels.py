@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from vllm.model_executor.kernels.linear import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 try:
@@ -45,6 +46,8 @@ _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = _store
 _cpu_ops.cpu_attention_with_kv_cache = _attend
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+# Each data-parallel engine would need a NUMA node of its own.
+cpu_worker.get_worker_memory_nodes = lambda assigned: [0]
 # Older releases look these up even where they use plain torch.
 torch.ops._C.gelu_tanh_and_mul = torch.ops._C.silu_and_mul = None
 torch.ops._C.gelu_new = lambda out, x: out.copy_(F.gelu(x, approximate="tanh"))

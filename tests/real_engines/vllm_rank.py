@@ -15,6 +15,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import base_loader, get_model
 from vllm.model_executor.models import registry
 
+from kuberefit.engines import configs
 from kuberefit.engines.base import Order
 from kuberefit.engines.vllm.loader import route_to_initial_slots
 from kuberefit.engines.vllm.plugin import VllmEngine
@@ -45,6 +46,7 @@ class VllmRank(EngineRank):
             weight_transfer_config={"backend": "kuberefit"},
             **options,
         ).create_engine_config()
+        configs.remember(config.model_config.hf_config)  # As a worker does.
         layout = (pipeline, config.model_config.is_moe)
         with set_current_vllm_config(config):
             if layout != self.layout:

@@ -1,9 +1,12 @@
 """The entry points. Engines call them in every process, in use or not, so they import little."""
 
+import os
 import sys
 from contextlib import suppress
 from functools import wraps
 from typing import Any
+
+from kuberefit.engines import configs
 
 _VLLM_BACKENDS = {
     "WeightTransferEngineFactory": ("kuberefit.engines.vllm", "Plugin"),
@@ -25,6 +28,8 @@ def register_vllm() -> None:
     serving = sys.modules.get("vllm.entrypoints.openai.models.serving")
     if models := getattr(serving, "OpenAIServingModels", None):
         models.__init__ = _extending_the_server(models.__init__)
+    if workers := sys.modules.get("vllm.v1.worker.worker_base"):
+        workers.WorkerBase.__init__ = _remembering_configs(workers.WorkerBase.__init__)
     # A process that has read an engine's arguments may go on to run its core, or to fork it.
     if sys.modules.keys() & {"vllm.v1.engine.core", "vllm.engine.arg_utils"}:
         from vllm.v1.engine.core import EngineCore
@@ -60,6 +65,20 @@ def _extending_the_server(init: Any) -> Any:
             name_adapters(models)
 
     return init_and_extend
+
+
+def _remembering_configs(init: Any) -> Any:
+    @wraps(init)
+    def init_and_remember(worker: Any, *args: Any, **kwargs: Any) -> None:
+        init(worker, *args, **kwargs)
+        config = worker.vllm_config
+        # verl's workers take refits with no backend set.
+        if _takes_refits(config) or "VERL_REPLICA_RANK" in os.environ:
+            draft = getattr(config.speculative_config, "draft_model_config", None)
+            for model in filter(None, (config.model_config, draft)):
+                configs.remember(model.hf_config)
+
+    return init_and_remember
 
 
 def _gating_requests(initialize: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kuberefit.engines import configs
 from kuberefit.engines.sglang import releases, requests
 from kuberefit.errors import RefitError
 from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS, WHOLE
@@ -105,9 +106,10 @@ def _enabled() -> bool:
     return True
 
 
-def _initialize_model(original: Hook, *args: Any, **kwargs: Any) -> Any:
-    enabled = _enabled()
-    model = original(*args, **kwargs)
+def _initialize_model(original: Hook, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    if enabled := _enabled():
+        configs.remember(model_config.hf_config)
+    model = original(model_config, *args, **kwargs)
     if enabled:
         from kuberefit.engines.sglang.model import record_blueprint
 

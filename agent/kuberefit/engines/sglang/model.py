@@ -13,6 +13,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import Tensor, nn
 
 from kuberefit.engines.base import parameters_of
+from kuberefit.engines.configs import as_given
 from kuberefit.engines.model import EngineModel, Load, loads_like, replace_repacked
 from kuberefit.engines.sglang import releases
 from kuberefit.engines.twin import TensorForm, blank, own_parameters, substituted
@@ -41,7 +42,7 @@ class SglangModel(EngineModel):
     def __init__(self, runner: Any, **options: Any) -> None:
         super().__init__(runner.model, **options)
         self.runner = runner
-        self.hf_config = config = runner.model_config.hf_config
+        self.hf_config = config = as_given(runner.model_config.hf_config)
         # SGLang sets this for some models, to choose among all the groups of experts.
         if getattr(config, "topk_group", 0) == getattr(config, "n_group", None):
             self.ignore += ("config.topk_group",)

@@ -25,6 +25,7 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kuberefit.engines.base import parameters_of
+from kuberefit.engines.configs import as_given
 from kuberefit.engines.model import EngineModel, Load, LoadAgain
 from kuberefit.engines.twin import blank, own_parameters, stand_in, substituted
 from kuberefit.engines.vllm import releases
@@ -51,7 +52,7 @@ class VllmModel(EngineModel):
         super().__init__(model, **options)
         self.in_place = releases.reloads_in_place(model)
         self._config, self._model_config, self._device = config, model_config, device
-        self.hf_config = model_config.hf_config
+        self.hf_config = as_given(model_config.hf_config)
         if model_config.disable_sliding_window:
             self.ignore += ("config.*sliding_window",)
         self._direct_writes = _DirectWrites(model)
