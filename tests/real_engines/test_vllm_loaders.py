@@ -1,6 +1,7 @@
 import pytest
 
 from tests.real_engines.architectures import VLLM
+from tests.real_engines.job import free_port
 from tests.real_engines.loader_checks import LoaderChecks, refit
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.vllm_server import RELEASE
@@ -41,3 +42,19 @@ def test_a_model_that_rewrites_its_config_is_compared_by_the_config_as_given(job
         worker.start(folder)
         worker.install(version)
         assert worker.digests() == worker.cold(folder)
+
+
+@pytest.mark.timeout(900)
+def test_data_parallel_engines_that_share_experts_all_answer_for_an_install(job, tmp_path):
+    job.trainer.start("qwen3_moe")
+    version, folder = job.publish()
+    with Ranks(python("vllm"), "vllm_worker_rank", 2, tmp_path, **job.environment) as engines:
+        engines.start(folder, data_parallel_port=free_port())
+        engines.install(version)
+        engines.refuse_next_install(0)
+        version, _ = job.publish()
+        for error in engines.error_of_install(version):
+            assert "refused this install" in error and "must not serve" in error
+        assert engines.whole() == [False, False]
+        engines.install(version)
+        assert engines.whole() == [True, True]

@@ -12,7 +12,6 @@ from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed
 from kuberefit.net import STATE, WHOLE
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from tests.real_engines.architectures import EXPERTS
 from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.server import PROMPT, Answer
@@ -93,16 +92,13 @@ class TestVllm(ServerChecks):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("model", ["qwen3", "qwen3_moe"])
-def test_all_data_parallel_engines_answer_for_an_install(model):
-    """A dense model's engines are replicas of their own. Those of experts are one."""
-
+def test_a_server_whose_data_parallel_engines_hold_two_versions_stays_paused():
     def whole():
         return [rank[WHOLE] for rank in server.call("/collective_rpc", method=STATE)["results"]]
 
     flags = ["--tensor-parallel-size=1", "--data-parallel-size=2", "--api-server-count=1"]
     with new_job() as job:
-        job.trainer.start(model)
+        job.trainer.start("qwen3")
         with Vllm(job.next_version()[1], job, flags=flags) as server:
             driver, policy = drivers.make("vllm", f"http://127.0.0.1:{server.port}"), Policy()
             server.wait_until_up()
@@ -113,9 +109,6 @@ def test_all_data_parallel_engines_answer_for_an_install(model):
                 driver.install(commit, policy, 180)
             assert not isinstance(caught.value, StillServing)
             assert (whole(), server.call("/is_paused", "GET")) == ([False] * 2, {"is_paused": True})
-            if model in EXPERTS:
-                server.call("/resume")
-                server.assert_refuses("refitted: default")
             driver.install(commit, policy, 180)
             assert (whole(), server.call("/is_paused", "GET")) == ([True] * 2, {"is_paused": False})
             job.wait_until("serving", commit.version)

@@ -9,6 +9,8 @@ from vllm.lora.request import LoRARequest
 
 from kuberefit.engines.adapters import Adapter, check_settings
 from kuberefit.engines.vllm.releases import draft_model
+from kuberefit.errors import RefitError
+from kuberefit.net import STATE, WHOLE
 from tests.real_engines import vllm_rank  # noqa: F401
 from tests.real_engines.engine_rank import digests
 from tests.real_engines.ranks import serve
@@ -67,6 +69,18 @@ class WorkerRank:
         if rank == self.rank:
             loras.add_adapter = fail
 
+    def refuse_next_install(self, data_parallel_index):
+        self.worker.refuse_next_install(data_parallel_index)
+
+    def error_of_install(self, version):
+        try:
+            self.install(version)
+        except RefitError as error:
+            return str(error)
+
+    def whole(self):
+        return getattr(self.worker, STATE)()[WHOLE]
+
     def sleep_and_wake(self):
         self.worker.sleep(level=2)
         self.worker.wake_up()
@@ -76,7 +90,11 @@ class WorkerRank:
             self.engine.close()
         self.worker = None
 
-    def _build(self, folder, load_format="dummy", pipeline=1, **options):
+    def _build(self, folder, load_format="dummy", pipeline=1, data_parallel_port=None, **options):
+        """With a port to meet at, each rank is a data-parallel engine."""
+        size, rank = (1, 0) if data_parallel_port else (self.size, self.rank)
+        if data_parallel_port:
+            options |= {"data_parallel_size": self.size, "enable_expert_parallel": True}
         config = EngineArgs(
             model=folder,
             served_model_name="base",
@@ -86,14 +104,18 @@ class WorkerRank:
             max_model_len=128,
             max_num_seqs=4,
             kv_cache_memory_bytes=1 << 25,
-            tensor_parallel_size=self.size // pipeline,
+            tensor_parallel_size=size // pipeline,
             pipeline_parallel_size=pipeline,
             weight_transfer_config={"backend": "kuberefit"},
             compilation_config={"custom_ops": ["none"]},
             **options,
         ).create_engine_config()
+        if data_parallel_port:
+            parallel = config.parallel_config
+            parallel.data_parallel_rank = parallel.data_parallel_index = self.rank
+            parallel._data_parallel_master_port_list = [data_parallel_port]
         with set_current_vllm_config(config):
-            worker = Worker(config, self.rank, self.rank, self.store)
+            worker = Worker(config, rank, rank, self.store)
             worker.init_device()
             worker.load_model()
         return worker
