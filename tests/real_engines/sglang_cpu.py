@@ -12,6 +12,10 @@ from sglang.srt.lora.backend import torch_backend
 
 # FP8 weights are then processed as for a GPU, which takes no compiled kernel.
 fp8._is_cpu = False
+# Only a comparison with an adapter's base multiplies with them, and only where they have no blocks.
+fp8.Fp8LinearMethod.apply = lambda self, layer, x, bias=None: (
+    x.float() @ (layer.weight.float() * layer.weight_scale.flatten())
+).to(x.dtype)
 
 torch.cuda.synchronize = lambda device=None: None
 

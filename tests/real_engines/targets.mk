@@ -20,7 +20,7 @@ test-grpo: setup
 # Both engines' loaders on two ranks, an adapter and a draft in each, and one vLLM server under load.
 CI_TESTS := tp2-qwen3] or ep2-deepseek or fp8_engine or made_whole or (vllm and a_cold_start) \
 	or also_after_an_eviction or adapters_equal or (leaves_the_target_alone and eagle) \
-	or deepgemm or another_config or (vllm and on_dummy_weights)
+	or deepgemm or another_config or share_experts or (vllm and on_dummy_weights)
 
 test-engines-ci:
 	@$(MAKE) --no-print-directory test-vllm-0.35.0 test-sglang-1.0.1 ONLY='$(CI_TESTS)'
