@@ -42,6 +42,10 @@ class Stream:
     def wake(self):
         self.woken = True
 
+    def send(self, view):
+        self.told.add(view)
+        self.down.append(view)
+
 
 class Server:
     """One life of the rendezvous. Like the real one, it sends views to the sessions that woke."""
@@ -76,10 +80,12 @@ class Server:
         self.streams = [stream for stream in self.streams if not stream.session.ended]
         for stream in self.streams:
             if stream.woken and (view := stream.feed.take()):
-                stream.told.add(view)
-                stream.down.append(view)
-            whole = self.directory.view(stream.session)
-            assert urgent(stream.told.whole()) == urgent(whole), "a wake-up was lost"
+                stream.send(view)
+            stream.session.stale = dict.fromkeys(self.directory.parts_for(stream.session))
+            if missed := stream.feed.take():
+                before = urgent(stream.told.whole())
+                stream.send(missed)
+                assert urgent(stream.told.whole()) == before, "a wake-up was lost"
             stream.woken = False
         self._check_turns()
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kuberefit.net.protocol import LEASE_SECONDS
 from tests.rendezvous.scripted import Engine, Job, Trainer
 
 REFUSED = {"reason": "IncompleteRefit", "message": "It does not fit."}
@@ -97,12 +98,15 @@ def test_a_push_that_one_replica_refuses_changes_nothing(job, trial):
     assert job.order == [("live", 1, 1), ("live", 2, 2)]
 
 
-def test_a_trial_waits_for_no_replica_that_has_gone_and_ends_with_its_push(job, trial):
+def test_a_trial_ends_with_its_push_and_waits_a_lease_for_a_replica_that_drops_out(job, trial):
     _, push, late = trial
     push.agent.lose_stream()
     assert not late.view.HasField("trial")
     push.agent.join()
     late.agent.lose_stream()
+    job.pass_time(LEASE_SECONDS - 1)
+    assert job.fleet().latest.run == "live"
+    job.pass_time(1)
     assert job.order[-1] == ("push", 7, 2)
 
 

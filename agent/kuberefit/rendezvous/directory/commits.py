@@ -7,7 +7,7 @@ gap, and that the ranks' copies of a shard agree. A push must then pass a trial 
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
-from kuberefit.net.protocol import key, some
+from kuberefit.net.protocol import LEASE_SECONDS, key, some
 from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.order import Entry
 from kuberefit.rendezvous.directory.replica import Replica
@@ -24,9 +24,11 @@ class Trial:
         self.run, self.draft = run, draft
         # The replicas that have yet to answer, each with what keeps it from that, if it has said.
         self._awaited: dict[str, str] = {}
+        # Until when it waits for each of those that has lost a rank, and may be back to refuse.
+        self.deadlines: dict[str, float] = {}
         self.failure: Failure | None = None
         for replica in replicas:
-            self.note(replica)
+            self.note(replica, 0)
 
     @property
     def over(self) -> bool:
@@ -37,9 +39,18 @@ class Trial:
         late = some(f"{name} ({why})" if why else name for name, why in self._awaited.items())
         return f"replica {late} to try the version" if late else "agents to rejoin the rendezvous"
 
-    def note(self, replica: Replica) -> None:
+    def give_up(self, now: float) -> None:
+        for name in [name for name, deadline in self.deadlines.items() if deadline <= now]:
+            del self.deadlines[name], self._awaited[name]
+
+    def note(self, replica: Replica, now: float) -> None:
+        if not replica.whole:
+            if replica.name in self._awaited:
+                self.deadlines.setdefault(replica.name, now + LEASE_SECONDS)
+            return
         self._awaited.pop(replica.name, None)
-        for record in replica.records.values() if replica.whole else ():
+        self.deadlines.pop(replica.name, None)
+        for record in replica.records.values():
             verdict = replica.locals[record.session].verdict
             failure = verdict.failure
             if key(verdict.commit) != self.draft.key:

@@ -242,8 +242,7 @@ class WeightSet:
             self.refresh()
         else:
             self._advance(dict.fromkeys(touched))
-        if self.committer.trial and self.committer.trial.over:
-            self._review_runs()
+        self._review_trial()
 
     def follow_policy(self) -> None:
         self.ledger.floor = max(self.ledger.floor, target_of(self.policy, self.name))
@@ -338,6 +337,14 @@ class WeightSet:
         if self._commit() or was != self._trainers_summary():
             self.refresh()
 
+    def _review_trial(self) -> None:
+        if trial := self.committer.trial:
+            trial.give_up(self.job.clock())
+            deadline = min(trial.deadlines.values(), default=math.inf)
+            self.job.alarms.set(self.committer, deadline, self._review_trial)
+            if trial.over:
+                self._review_runs()
+
     def _apply_replica(self, session: Session, change: Change) -> bool:
         """Record an agent's share of a replica. Return whether that makes a version readable."""
         group = change.part.name
@@ -412,7 +419,7 @@ class WeightSet:
         self.job.alarms.set(replica, alarm, advance)
         self._note_awaiting_base(replica, advance)
         if trial := self.committer.trial:
-            trial.note(replica)
+            trial.note(replica, self.job.clock())
         if self.name == DEFAULT_SET:
             self._note_host(replica)
         if replica.whole:
