@@ -76,8 +76,10 @@ class Reason(Enum):
     Committed = Finding(True, "", "The trainer has committed a version.")
     TrainerFinished = Finding(True, "", "The trainer has finished. Its last version is {version}.")
     NotFinite = Finding(True, "", "The trainer may have diverged. {warning}", warning=True)
+    # Only a job on release 0.2.0 commits such a version.
     CopiesDiffer = Finding(True, "", "The trainer's ranks disagree. {warning}", warning=True)
     VersionsLost = Finding(True, "", "The trainer's ranks are out of step. {warning}", warning=True)
+    NewcomerRefused = Finding(True, "", "A newcomer was refused. {warning}", warning=True)
     WaitingForTrainer = Finding(False, "", "No version is committed. Waiting for {waiting}.")
 
     # Synced

@@ -218,7 +218,7 @@ class RefitJob:
             trainer_network=AgentNetwork.parse(trainer.get("agent", {})),
             engine_network=AgentNetwork.parse(inference.get("agent", {})),
             replica_label=inference.get("replicaLabel"),
-            steering=Steering.parse(spec),
+            steering=Steering.parse(spec, metadata["name"]),
             agent_image=agent.get("image"),
             agent_resources=agent.get("resources"),
             shared_memory=agent["sharedMemory"],

@@ -214,7 +214,6 @@ class Reconciler:
         started = time.monotonic()
         if self._link and isinstance(fleet, Fleet):
             policy = job.steering.policy_for(status.targets)
-            policy.job = job.name
             for name, where in locations.items():
                 policy.locations[name].CopyFrom(location.encode(where))
             # First, so that no agent acts on a new target under an old policy.

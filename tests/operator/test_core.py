@@ -42,7 +42,7 @@ def test_a_commit_becomes_the_target_and_the_job_stays_ready():
     assert story(status, "Synced") == ("False", "Refitting")
 
 
-@pytest.mark.parametrize("reason", ["NotFinite", "CopiesDiffer", "VersionsLost"])
+@pytest.mark.parametrize("reason", ["NotFinite", "CopiesDiffer", "VersionsLost", "NewcomerRefused"])
 def test_a_trainers_warning_is_in_the_condition_and_an_event_and_the_job_stays_ready(reason):
     seen = fleet([1], replica("a", 1), replica("b", 1))
     seen.warning.reason, seen.warning.message = reason, "It is in {norm}.weight."

@@ -10,7 +10,6 @@ import pytest
 from kuberefit import RefitTimeout, UnsupportedReshard
 from kuberefit.agent import linger
 from kuberefit.net.staging import Staging
-from kuberefit.store.service import Store
 from tests.refit.rig import WAIT, Gate, eventually, weights
 from tests.refit.test_stopping import sidecar
 from tests.store.rig import RunningStore
@@ -66,7 +65,7 @@ def test_close_waits_for_an_engine_in_direct_mode_to_install(job, lingering):
 
 def test_close_waits_for_the_store(job, monkeypatch, lingering):
     RunningStore(job, job.folder / "store")
-    gate, trainer = hold(job, monkeypatch, Store, "_pull"), job.trainer(transport="auto")
+    gate, trainer = hold(job, monkeypatch, Staging, "fetch"), job.trainer(transport="auto")
     trainer.publish(1)
     closing = lingering(trainer.close, "the store")
     gate.opened.set()

@@ -76,7 +76,7 @@ def test_a_sidecar_that_is_stopped_while_it_takes_in_the_last_version_still_serv
     trainer.close()
     assert gate.reached.wait(WAIT)
     if hold is hold_registration:
-        eventually(lambda: pod.agent.state().publishers[0].detached)
+        eventually(lambda: not pod.agent._pipes)
     serve_last_version(pod.agent, lambda seconds: gate.opened.set() or time.sleep(seconds))
     assert gate.opened.is_set()
     pod.close()

@@ -89,9 +89,11 @@ class Network:
         self._pod, self._world = pod, pod.world
         self.cache, self.tiles = pod.cache, TileServer()
         self.expose = self.tiles.put
+        # The arenas that mislabelling holders have offered for the job at hand.
+        self.older = []
 
     def find_holders(self, commit):
-        return self._directory().weight_set(commit.weight_set).holders(commit, ())
+        return self._directory().find_holders(commit)
 
     def fetch(self, names):
         return [each.sealed for each in map(self._directory().cache.get, names) if each]
@@ -111,8 +113,8 @@ class Network:
         if self._world.mislabelling[holder.name] and (sets := hooks.served(server, query.tile_set)):
             # It has the bytes of the version before, and takes them for those that are asked for.
             tiling, server = sets[0].tiling, TileServer()
-            self._older = arena_with(tiling, self._pod.pulling.run, query.version - 1)
-            server.put(query.tile_set, [TileSet(tiling, self._older)])
+            self.older.append(arena_with(tiling, self._pod.pulling.run, query.version - 1))
+            server.put(query.tile_set, [TileSet(tiling, self.older[-1])])
             return hooks.mislabelled_offer(server, query) or TileOffer()
         return server.offer(query) or TileOffer()
 
@@ -160,7 +162,7 @@ class DataPod(Pod):
 
     def pull(self, job):
         """It cannot wait for a parent within an instant, so it follows only one that is ahead."""
-        self.pulling, parent = job.commit, job.route.parent
+        parent = job.route.parent
         holder = self.world.living(parent.contact.agent)
         ahead = holder and holder.staged(parent.tile_set) == (job.route.plan, job.commit.digests)
         ahead = ahead and self._plans[job.owner] == job.route.plan
@@ -175,6 +177,7 @@ class DataPod(Pod):
 
     def _outcome(self, job, control):
         """An error that is not kuberefit's own is a fault of the product, and ends the run."""
+        self.pulling, self.network.older = getattr(job, "commit", None), []
         try:
             return job.run(self._resources, control)
         except RefitError as error:
@@ -187,9 +190,13 @@ class DataTrainerRank(TrainerRank):
         super().__init__(*arguments, **identity)
 
     def cut_anew(self, seed):
-        """Ranks that are given the same seed share the rows out between them."""
+        """Ranks that are given the same seed share the rows out, or each hold a copy of them."""
         draw, size, rank = random.Random(seed), self.identity.world_size, self.identity.rank
         shards = [(name, part(0, draw.sample(range(size), size)[rank], size)) for name in NAMES]
+        self.has_copies = size > 1 and draw.random() < 0.5
+        if self.has_copies:
+            shards = [(name, Box.whole((SIDE, SIDE))) for name in NAMES]
+            draw.seed(seed + rank * draw.randrange(2))  # Copies need not be cut alike.
         edges = {
             (n, dim): draw.sample(range(1, SIDE), draw.randrange(3))
             for n in NAMES
@@ -200,9 +207,9 @@ class DataTrainerRank(TrainerRank):
         numbers = tile_numbers(rank, np.arange(len(layout.tiles)))
         self._tiling = Tiling.packed(CATALOG, layout.tiles, numbers)
 
-    def publish(self, version):
+    def publish(self, version, astray=False):
         tiling, run = self._tiling, self.identity.run
-        arena = arena_with(tiling, run, version)
+        arena = arena_with(tiling, run, version + astray)
         if self._last is not None:
             older, places = arena_with(tiling, run, self._last), tiling.places
             made = arena.differences(places, older, places, tiling.sizes // 2)

@@ -12,7 +12,7 @@ MAX_PAUSE_SECONDS = 3.0
 
 
 class Violation(AssertionError):
-    """It begins with its kind: wrong bytes, mixture, stuck, outage, pause or copies."""
+    """It begins with its kind: wrong bytes, mixture, stuck, outage, pause, copies or displaced."""
 
 
 class Place:

@@ -72,9 +72,8 @@ class Pod:
                 queue.append(effect)
                 if len(queue) == 1:
                     clock.after(0, partial(self._begin, queue))
-        if self.machine.changes():
-            state = self.machine.state()
-            self.session.tell(state, self.cache.named_by(state))
+        if change := self.machine.changes():
+            self.session.update(change, self.cache.named_by(change))
         if (alarm := self.machine.alarm) < self._alarm:
             self._alarm = alarm
             clock.after(alarm - clock.now + 1e-6, partial(self.event, self._ring, alarm))

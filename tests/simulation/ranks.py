@@ -6,7 +6,7 @@ from kuberefit.inference.agreement import Agreement
 from kuberefit.net.protocol import PROTOCOL, copy, key
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
-from kuberefit.v1.rendezvous_pb2 import PublisherState, PublisherView, RankState, Snapshot
+from kuberefit.v1.rendezvous_pb2 import PublisherState, PublisherView, RankState, Snapshot, Verdict
 from tests.simulation.clock import Wire
 
 # The trainers' tiles are cut anew after this many versions.
@@ -74,7 +74,8 @@ class TrainerRank(Rank):
     def hear(self, message, _):
         if message.HasField("trainer"):
             self.view = message.trainer.publisher
-            self.identity.run_id = self.identity.run_id or self.view.run_id
+            if self.view.run_id and not self.identity.run_id:
+                self.identity.run_id = self.view.run_id
 
     def offer(self, slot):
         version = self.slots[slot]
@@ -86,8 +87,8 @@ class TrainerRank(Rank):
 class EngineRank(Rank):
     def __init__(self, world, place, rank, size, **attach):
         super().__init__(world, place)
-        self.state = RankState(instance=self.instance, rank=rank, world_size=size)
-        self.agreement, self._attach = Agreement(self.state), attach
+        identity = RankState(instance=self.instance, rank=rank, world_size=size)
+        self.agreement, self._attach = Agreement(identity), attach
         # The truth: the version that is in its parameters, or None for anything else.
         self.weights, self.writes = None, 0
         # The step at which it fails next: "prepare", "check" or "write".
@@ -95,6 +96,10 @@ class EngineRank(Rank):
         self._needs, self._staging, self._returned, self._held_back = pb.Needs(), None, None, []
         if place.pod.alive:
             self.dial()
+
+    @property
+    def state(self):
+        return self.agreement.state
 
     @property
     def claims(self):
@@ -122,6 +127,10 @@ class EngineRank(Rank):
         if message.HasField("capture"):
             self.agreement.handed = Commit()
             self._send_needs(catalog=message.capture.key, boxes=self.boxes())
+        elif message.HasField("trial"):
+            commit = message.trial.commit
+            failure = Failure(reason="RefitError") if self.world.is_bad(commit) else None
+            self.send(verdict=Verdict(commit=commit, failure=failure))
         elif message.HasField("handover"):
             self._prepare(message.handover, *arenas)
         elif message.HasField("engine"):
@@ -200,6 +209,7 @@ class EngineRank(Rank):
         return fails
 
     def _return(self, raised):
+        self.agreement.compact()
         self._report()
         self._returned(raised)
 

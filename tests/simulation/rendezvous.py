@@ -4,8 +4,10 @@ from functools import partial
 
 from kuberefit.errors import Unreachable
 from kuberefit.net.credentials import Access
-from kuberefit.net.protocol import LEASE_SECONDS, copy, to_failure
+from kuberefit.net.protocol import LEASE_SECONDS, to_failure
 from kuberefit.rendezvous.directory.directory import Directory
+from kuberefit.rendezvous.directory.feed import ViewFeed
+from kuberefit.rendezvous.parts import StateOutbox, ViewInbox
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.transport_pb2 import Contact
 from tests.simulation.clock import Wire
@@ -41,12 +43,15 @@ class Stream:
     def __init__(self, session, server):
         self._agent, self._server, self._clock = session, server, session.world.clock
         self.up, self._down = (Wire(self._clock, session.latency, session.whole) for _ in range(2))
-        self._session, self._view, self._woken, self.abandoned = None, None, False, False
+        self._session, self._feed, self._woken, self.abandoned = None, None, False, False
         server.streams.append(self)
 
     def hear(self, request):
         directory = self._server.directory
-        self._session = self._session or directory.join(request.hello, self._wake, Access.STEER)
+        if self._session is None:
+            self._session = directory.join(request.hello, self._wake, Access.STEER)
+            self._feed = ViewFeed(directory, self._session)
+            self._wake()
         directory.hear(self._session, request)
 
     def heartbeat(self):
@@ -74,12 +79,8 @@ class Stream:
         self._woken = False
         if self._session.ended:
             self.reset()
-        elif (
-            self._server.alive
-            and (view := self._server.directory.view(self._session)) != self._view
-        ):
-            self._view = view
-            self._down.send(partial(self._agent.see, copy(view)))
+        elif self._server.alive and (view := self._feed.take()):
+            self._down.send(partial(self._agent.see, view))
 
 
 class Session:
@@ -88,7 +89,7 @@ class Session:
     def __init__(self, pod):
         self._pod, self.world, self.stream = pod, pod.world, None
         self._hello = pb.Hello(agent=pod.id, pod=pod.name, contact=Contact(agent=pod.id))
-        self._request, self._heard = pb.JoinRequest(state=pb.AgentState()), 0
+        self._outbox, self._inbox, self._heard = StateOutbox(), ViewInbox(), 0
         self.world.clock.after(0, self._watch)
 
     def whole(self):
@@ -97,17 +98,13 @@ class Session:
     def latency(self):
         return self.world.seconds("slow" if self.world.slow[self._pod.name] else "network")
 
-    def tell(self, state, documents):
-        self._request = pb.JoinRequest(
-            state=state, documents=[d.sealed for d in documents.values()]
-        )
-        if self.stream:
-            self.stream.up.send(partial(self.stream.hear, self._request))
+    def update(self, change, documents):
+        self._outbox.update(change, documents)
+        if self.stream and (request := self._outbox.take(whole=False)):
+            self.stream.up.send(partial(self.stream.hear, request))
 
     def see(self, view):
-        self._hello.ClearField("commits")
-        self._hello.commits.extend(view.commits)
-        self._hello.told_by = view.life
+        self._inbox.add(view)
         self._pod.event(self._pod.machine.see, view)
 
     def lose(self, stream):
@@ -137,7 +134,7 @@ class Session:
         if self.stream and now - self._heard > LEASE_SECONDS:
             self.lose(self.stream)
         if self.stream is None and self.whole() and self.world.server.alive:
-            self.stream, first = Stream(self, self.world.server), copy(self._request)
-            first.hello.CopyFrom(self._hello)
+            self.stream, first = Stream(self, self.world.server), self._outbox.take(whole=True)
+            first.hello.CopyFrom(self._inbox.hello(self._hello))
             self.stream.up.send(partial(self.stream.hear, first))
         self.world.clock.after(RETRY_SECONDS, self._watch)

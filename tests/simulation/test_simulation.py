@@ -4,10 +4,13 @@ import logging
 
 import pytest
 
+from kuberefit.agent.copies import Copies
 from kuberefit.agent.machines.driver import DriverMachine
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.machines.stager import Stager
+from kuberefit.agent.machines.trial import Trial
 from kuberefit.net.protocol import LEASE_SECONDS
+from kuberefit.v1.rendezvous_pb2 import Verdict
 from tests.refit import hooks
 from tests.simulation.engines import Violation
 from tests.simulation.world import FAULTS, World, run
@@ -94,6 +97,14 @@ def readers_take_the_holders_word(monkeypatch):
     hooks.trust_holders(monkeypatch.setattr)
 
 
+def every_trial_is_passed(monkeypatch):
+    monkeypatch.setattr(Trial, "verdict", property(lambda trial: Verdict(commit=trial.commit)))
+
+
+def copies_are_not_compared(monkeypatch):
+    monkeypatch.setattr(Copies, "compare", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("put_back", "found"),
     [
@@ -102,6 +113,8 @@ def readers_take_the_holders_word(monkeypatch):
         (a_new_sidecar_knows_of_no_finished_turn, "pause of driven for the version that it serves"),
         (a_reader_with_no_route_goes_to_the_trainers_after_a_second, "copies"),
         (readers_take_the_holders_word, "wrong bytes"),
+        (copies_are_not_compared, "wrong bytes"),
+        (every_trial_is_passed, "displaced"),
     ],
 )
 def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, found):

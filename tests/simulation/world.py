@@ -31,7 +31,8 @@ RECOVERY_SECONDS = 90.0
 class Trainer:
     def __init__(self, world, weight_set, places):
         self._world, self.weight_set, self._places = world, weight_set, places
-        self.ranks, self.version, self.bad = [], 0, set()
+        # By run and version: those that engines refuse, and those whose copies differ.
+        self.ranks, self.version, self.bad, self.split = [], 0, set(), set()
         self.start()
 
     def start(self):
@@ -53,12 +54,14 @@ class Trainer:
             rank.exit()
         self.ranks = []
 
-    def publish(self, bad=False):
+    def publish(self, bad=False, split=False):
         self.version += 1
         if bad:
             self.bad.add((self.run, self.version))
+        if split:
+            self.split.add((self.run, self.version))
         for rank in self.ranks:
-            rank.publish(self.version)
+            rank.publish(self.version, astray=split and rank.identity.rank == 1)
 
 
 class World:
@@ -76,6 +79,8 @@ class World:
         self._excused, self._doubted, self._calm = set(), set(), False
         # The replicas in whose pods something has failed, other than the network.
         self._broken = set()
+        # A push of this storm may find no replica to try it on, and so replace a trainer.
+        self._may_displace = False
         self._policy = Policy(engine="vllm", timeout_seconds=TIMEOUT_SECONDS)
         self._policy.max_unavailable = self.random.choice(["", "1"])
         self.server = Server(self.clock, self._policy)
@@ -137,6 +142,7 @@ class World:
         """Each has only some kinds of fault, or the harshest would hide what the others do."""
         draw = self.random
         kinds = draw.sample(FAULTS, draw.choice([1, 2, 3, len(FAULTS)]))
+        self._may_displace = World.push_a_bad_version in kinds and bool(HIDING & set(kinds))
         longest = draw.choice([1, 3, 12, 30])
         self.history, self._training = [], draw.random() < 0.75
         for _ in range(draw.randint(1, 60)):
@@ -172,10 +178,12 @@ class World:
         """Every replica must reach the newest version, and be Ready."""
         for trainer in self.trainers.values():
             lost = not all(trainer.version in rank.slots.values() for rank in trainer.ranks)
-            if publish or lost or (trainer.run, trainer.version) in trainer.bad:
+            if publish or lost or (trainer.run, trainer.version) in trainer.bad | trainer.split:
                 trainer.publish()
         for _ in range(int(RECOVERY_SECONDS)):
             self.clock.run(1)
+            for trainer in self.trainers.values():
+                self._restart_if_dismissed(trainer)
             if not (behind := [r.name for r in self.replicas if not self._up_to_date(r)]):
                 break
         else:
@@ -186,6 +194,14 @@ class World:
             for rank in replica.ranks:
                 rank.fails = None
         self._excused, self._doubted, self._broken, self._calm = set(), set(), set(), True
+
+    def _restart_if_dismissed(self, trainer):
+        if why := max(rank.view.dismissal.message for rank in trainer.ranks):
+            if not self._may_displace:
+                raise Violation(f"displaced: {trainer.run}. {why}")
+            trainer.kill()
+            trainer.start()
+            trainer.publish()
 
     def _up_to_date(self, replica):
         trainer = self.trainers[replica.weight_set]
@@ -261,6 +277,26 @@ class World:
         trainer.publish(bad=True)
         return trainer.weight_set, lambda: None
 
+    def publish_copies_that_differ(self):
+        trainer = self.random.choice(list(self.trainers.values()))
+        if not (trainer.ranks and trainer.ranks[0].has_copies):
+            return None
+        trainer.publish(split=True)
+        return trainer.weight_set, lambda: None
+
+    def push_a_bad_version(self):
+        """It asks to replace the trainer, but fails its trial on any replica that is there."""
+        trainer, run = (
+            self.random.choice(list(self.trainers.values())),
+            f"push-{next(self.numbers)}",
+        )
+        asks = {"run": run, "weight_set": trainer.weight_set, "trial": True, "replace": True}
+        push = DataTrainerRank(self, self.places[0], world_size=1, **asks)
+        push.cut_anew(self.random.random())
+        trainer.bad.add((run, 1))
+        push.publish(1)
+        return trainer.weight_set, push.exit
+
     def cut_tiles_anew(self):
         trainer = self.random.choice(list(self.trainers.values()))
         trainer.cut_anew()
@@ -302,11 +338,21 @@ FAULTS = [
     World.kill_trainer,
     World.kill_engine,
     World.publish_bad_version,
+    World.publish_copies_that_differ,
+    World.push_a_bad_version,
     World.fail_a_step,
     World.cut_tiles_anew,
     World.move_needs,
     World.mislabel_tiles,
 ]
+# Those that can hide a replica from the rendezvous.
+HIDING = {
+    World.cut_off,
+    World.lose_messages,
+    World.kill_rendezvous,
+    World.kill_sidecar,
+    World.kill_engine,
+}
 
 
 def run(seed, storms):

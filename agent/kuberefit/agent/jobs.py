@@ -224,7 +224,14 @@ class CheckShards(Job[Proof]):
             copies = Copies(Holders(using.mover, using.lookup), attempt, f"{self.owner}.copies")
             if self.owner in using.snapshots:
                 using.copies[self.owner] = copies
-        return Proof()
+        if not copies:
+            return Proof()
+        proof = Proof(has_copies=True, digests=self.commit.digests)
+        try:
+            copies.compare(attempt)
+        except RefitError as error:
+            proof.failure.CopyFrom(to_failure(error))
+        return proof
 
 
 # A local replica's

@@ -85,6 +85,7 @@ class Agent:
             hello,
             lambda view: self._post(partial(self._see, view)),
             lambda cause: self._post(partial(pod.lose_rendezvous, cause)),
+            partial_views=True,
         )
         self._thread = threading.Thread(target=self._run, name="kuberefit-agent", daemon=True)
         self._thread.start()
@@ -247,9 +248,8 @@ class Agent:
     def _step(self) -> None:
         for effect in self._pod.advance(time.monotonic()):
             self._carry_out(effect)
-        if self._pod.changes():
-            state = self._pod.state()
-            self._session.tell(state, self.mover.cache.named_by(state))
+        if change := self._pod.changes():
+            self._session.update(change, self.mover.cache.named_by(change))
 
     def _carry_out(self, effect: do.Effect) -> None:
         match effect:

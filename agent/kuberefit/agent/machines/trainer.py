@@ -71,6 +71,8 @@ class TrainerMachine:
 
     def report(self) -> PublisherState:
         state = copy(self.identity)
+        # A rank that has left without its last snapshot would not be waited for.
+        state.detached &= not self.registering
         readable = (slot for slot in self._slots.values() if slot.state is SlotState.READABLE)
         state.snapshots.extend(slot.offer.snapshot for slot in readable)
         return state
@@ -162,8 +164,7 @@ class TrainerMachine:
             self._effects.append(do.Start(job, partial(self._proved, job.commit)))
 
     def _proved(self, commit: Commit, outcome: Proof | Failure, now: float) -> None:
-        failure = outcome if isinstance(outcome, Failure) else None
-        proof = outcome if isinstance(outcome, Proof) else Proof(failure=failure)
+        proof = outcome if isinstance(outcome, Proof) else Proof(failure=outcome)
         proof.manifest = commit.manifest
         self._proving, self.identity = False, copy(self.identity)
         self.identity.proof.CopyFrom(proof)
