@@ -10,6 +10,7 @@ import grpc
 from kuberefit.net import protocol
 from kuberefit.net.documents import Document
 from kuberefit.rendezvous import client
+from kuberefit.rendezvous.parts import StateOutbox
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.fleet_pb2 import Commit
@@ -52,14 +53,14 @@ class Session:
         hello = pb.Hello(agent=pod.id, pod=pod.name, contact=contact)
         self._outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
         self._outbox.put_nowait(pb.JoinRequest(hello=hello, state=pb.AgentState()))
-        self._sent: set[str] = set()
+        self._parts = StateOutbox()
         self._trainers_of = ""
         job.start(self._converse())
 
-    def tell(self, state: pb.AgentState, documents: dict[str, Document]) -> None:
-        new = [each.sealed for each in documents.values() if each.id not in self._sent]
-        self._outbox.put_nowait(pb.JoinRequest(state=state, documents=new))
-        self._sent = set(documents)
+    def update(self, change: pb.AgentState, documents: dict[str, Document]) -> None:
+        self._parts.update(change, documents)
+        if request := self._parts.take(whole=False):
+            self._outbox.put_nowait(request)
 
     def look_up(self, commit: Commit, found: Callable[[list[Sealed]], None]) -> None:
         async def ask() -> None:

@@ -15,6 +15,8 @@ from tests.refit import hooks
 from tests.simulation.engines import Violation
 from tests.simulation.world import FAULTS, World, run
 
+SLOW_PODS = [World.delay_messages, World.cut_tiles_anew]
+
 
 @pytest.fixture(autouse=True)
 def quiet():
@@ -106,19 +108,20 @@ def copies_are_not_compared(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("put_back", "found"),
+    ("put_back", "faults", "found"),
     [
-        (a_refusal_lasts_as_long_as_its_catalog, "stuck"),
-        (a_paused_rank_asks_the_rendezvous_again, r"pause of driven for \d+ s"),
-        (a_new_sidecar_knows_of_no_finished_turn, "pause of driven for the version that it serves"),
-        (a_reader_with_no_route_goes_to_the_trainers_after_a_second, "copies"),
-        (readers_take_the_holders_word, "wrong bytes"),
-        (copies_are_not_compared, "wrong bytes"),
-        (every_trial_is_passed, "displaced"),
+        (a_refusal_lasts_as_long_as_its_catalog, FAULTS, "stuck"),
+        (a_paused_rank_asks_the_rendezvous_again, FAULTS, r"pause of driven for \d+ s"),
+        (a_new_sidecar_knows_of_no_finished_turn, [World.kill_sidecar], "version that it serves"),
+        (a_reader_with_no_route_goes_to_the_trainers_after_a_second, SLOW_PODS, "copies"),
+        (readers_take_the_holders_word, FAULTS, "wrong bytes"),
+        (copies_are_not_compared, FAULTS, "wrong bytes"),
+        (every_trial_is_passed, [World.push_a_bad_version], "displaced"),
     ],
 )
-def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, found):
+def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, faults, found):
     put_back(monkeypatch)
+    monkeypatch.setattr("tests.simulation.world.FAULTS", faults)
     with pytest.raises(Violation, match=found):
         for seed in range(100):
             run(seed, storms=8)

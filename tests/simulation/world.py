@@ -141,7 +141,7 @@ class World:
     def storm(self):
         """Each has only some kinds of fault, or the harshest would hide what the others do."""
         draw = self.random
-        kinds = draw.sample(FAULTS, draw.choice([1, 2, 3, len(FAULTS)]))
+        kinds = draw.sample(FAULTS, min(draw.choice([1, 2, 3, len(FAULTS)]), len(FAULTS)))
         self._may_displace = World.push_a_bad_version in kinds and bool(HIDING & set(kinds))
         longest = draw.choice([1, 3, 12, 30])
         self.history, self._training = [], draw.random() < 0.75

@@ -65,7 +65,8 @@ def fill(
     except Abandoned:
         mover.expose(name, [])
         for arena in tiles.arenas:
-            arena.abandon()
+            if isinstance(arena, HostArena):
+                arena.abandon()
         raise
 
 

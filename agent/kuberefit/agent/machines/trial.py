@@ -35,7 +35,7 @@ class Trial:
         if all(each == Failure() for each in answers):
             return Verdict(commit=self.commit)
         failure = min(failures, key=lambda each: each.transient, default=None)
-        return failure and Verdict(commit=self.commit, failure=failure)
+        return Verdict(commit=self.commit, failure=failure) if failure else None
 
     def hear(self, rank: EngineRankRecord, verdict: Verdict) -> None:
         if verdict.commit == self.commit:
