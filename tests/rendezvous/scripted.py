@@ -66,6 +66,7 @@ class Agent:
         self.job, self.id, self._access = job, f"agent-{next(NUMBERS)}", access
         self._outbox, self._inbox = StateOutbox(), ViewInbox()
         self.session, self.silent, self.bytes_heard = None, False, 0
+        self.trainers = []
         job.agents.append(self)
         self.join()
 
@@ -90,6 +91,10 @@ class Agent:
         if self.session and not (self.silent or self.session.ended) and (view := self._feed.take()):
             self.bytes_heard += view.ByteSize()
             self._inbox.add(view)
+            for trainer in (
+                each for each in self.trainers if each.state.instance in view.publishers
+            ):
+                trainer.look()
 
     def forget(self):
         """Its next hello brings nothing back, like that of a new process."""
@@ -109,6 +114,7 @@ class Trainer:
         fields = {"instance": f"t{next(NUMBERS)}", "world_size": 1} | fields
         self.state = pb.PublisherState(**fields)
         self.say()
+        self.agent.trainers.append(self)
 
     @property
     def view(self):
@@ -123,7 +129,9 @@ class Trainer:
         self.state.ClearField("refusal")
         del self.state.snapshots[:-1]
         self.say(snapshots=[{"version": version, "layout": "l", "digests": b"%16d" % version}])
-        if self._proves and self.view.unproved.manifest:
+
+    def look(self):
+        if self._proves and self.view.unproved.manifest not in ("", self.state.proof.manifest):
             self.prove()
 
     def prove(self, **fields):

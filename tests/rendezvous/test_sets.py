@@ -107,6 +107,7 @@ def test_the_directory_keeps_nothing_of_versions_and_runs_that_have_gone():
             pods.refit(pods.names[0])
             passing = Trainer(pods.job)
             passing.publish(1)
+            passing.exit()
             passing.agent.lose_stream()
             pods.job.agents.remove(passing.agent)
         gc.collect()

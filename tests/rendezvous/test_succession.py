@@ -84,6 +84,17 @@ def test_a_newcomer_waits_for_the_trainer_to_rejoin_a_restarted_rendezvous(job, 
     assert newcomer.view.dismissal.reason and job.order == [("live", 1, 1)]
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_newcomer_waits_for_a_trainer_whose_sidecar_may_be_restarting(job, live, comes_back):
+    live.agent.lose_stream()
+    Trainer(job, run="other").publish(1)
+    job.pass_time(2)
+    if comes_back:
+        live.agent.join()
+    job.pass_time(LEASE_SECONDS)
+    assert job.fleet().latest.run == ("live" if comes_back else "other")
+
+
 def test_a_push_keeps_no_trainer_out(job):
     push = Trainer(job, run="push", trial=True)
     push.publish(1)

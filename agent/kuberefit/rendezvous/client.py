@@ -221,15 +221,8 @@ class RendezvousSession:
             self._outbox.update(change, documents)
         self._changed.set()
 
-    def tell(
-        self, state: AgentState, documents: dict[str, Document], sets: Iterable[str] | None = None
-    ) -> None:
-        """Take a whole state, or with `sets` all that a store has of those."""
-        if sets is not None:
-            change = copy(state)
-            change.stored_sets.extend(sets)
-            self.update(change, documents)
-            return
+    def tell(self, state: AgentState, documents: dict[str, Document]) -> None:
+        """Take a whole state, and the documents that it names."""
         with self._lock:
             self._outbox.replace(state, documents)
         self._changed.set()

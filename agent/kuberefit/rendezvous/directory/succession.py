@@ -13,6 +13,7 @@ from kuberefit.net.protocol import DEFAULT_NAME, HEARTBEAT_SECONDS, to_failure
 from kuberefit.rendezvous.directory.ledger import HISTORY, Ledger
 from kuberefit.rendezvous.directory.order import Source
 from kuberefit.rendezvous.directory.runs import Run, Runs
+from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1.fleet_pb2 import Failure, TrainerWarning
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = HEARTBEAT_SECONDS
 # How often it looks whether that word has come.
 LOOK_SECONDS = 0.25
+# How long a trainer keeps its set when a stream has broken. It covers a sidecar's restart.
+RETURN_SECONDS = 5.0
 
 
 class Succession:
@@ -32,6 +35,8 @@ class Succession:
         self._dismissed: dict[str, Failure] = {}
         # A newcomer that is refused soon leaves, so the status tells of it until the next commit.
         self.warning: TrainerWarning | None = None
+        # The run that had the set when a stream of its broke, and until when it may be back.
+        self._away = "", -math.inf
         # When review() has to run again even if nothing happens.
         self.alarm = math.inf
 
@@ -73,9 +78,10 @@ class Succession:
         ledger, runs = self._ledger, self._runs
         owner = runs.by_id.get(ledger.latest_run)
         rivals = [owner] if owner and owner.live else []
-        # After a restart, ranks of the run that has the set may be back in a moment.
+        # Ranks of the run that has the set may be back in a moment.
         ended = owner is not None and owner.attached < len(owner.members)
-        unsure = settling and ledger.latest is not None and not ended
+        away = self._away[0] == ledger.latest_run and now < self._away[1]
+        unsure = (settling or away) and ledger.latest is not None and not ended
         for run in (*runs.by_id.values(), *runs.forming.values()):
             if run.dismissal:
                 continue
@@ -88,6 +94,18 @@ class Succession:
                 if run.live and self.may_commit(run):
                     rivals.append(run)
         return reordered
+
+    def note_leaving(self, session: Session, instance: str) -> None:
+        """Note a rank that is about to be dropped. If its stream broke, it may still be alive."""
+        member = self._runs.members.get(instance)
+        if member is None or member.session is not session or (run := member.run) is None:
+            return
+        if run.id != self._ledger.latest_run:
+            return
+        if member.state.detached or not session.ended:
+            self._away = "", -math.inf
+        elif run.live:
+            self._away = run.id, session.heard + RETURN_SECONDS
 
     def note_commit(self, run: Run, first: bool) -> None:
         """Note that a run has committed. With its `first` commit, it replaces all before it."""

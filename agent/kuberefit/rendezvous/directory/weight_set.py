@@ -306,6 +306,7 @@ class WeightSet:
         publishers = [change for change in changes if change.part.kind is Kind.PUBLISHER]
         for part, _, after in sorted(publishers, key=lambda change: change.after is not None):
             if after is None:
+                self.succession.note_leaving(session, part.name)
                 self.runs.drop(session, part.name)
             else:
                 self.runs.update(session, after.publishers[0])
