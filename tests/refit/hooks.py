@@ -94,6 +94,6 @@ def trust_holders(replace=setattr):
 
     def matches(tiles, rows, digests):
         tiles.target.digests[rows] = digests
-        return np.ones(len(rows), bool)
+        return np.ones(len(digests), bool)
 
     replace(TileSet, "_matches", matches)
