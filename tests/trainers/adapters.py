@@ -119,3 +119,12 @@ def compare_sharded_base(catalog, seed):
 
 def experts_under_fsdp2():
     return fully_shard(tiny("mixtral"), mesh=layouts.mesh(dp=4))
+
+
+@torch.no_grad()
+def notices_a_new_norm():
+    """Whether this rank under FSDP2 samples a frozen weight anew once it has been written."""
+    source = Source(model := under_fsdp2("lora"), adapter="default")
+    before = source.read().catalog.base
+    model.base_model.model.model.layers[1].input_layernorm.weight.neg_()
+    return source.read().catalog.base != before

@@ -87,6 +87,10 @@ def test_sharded_ranks_send_what_is_trained_beside_it_and_sample_the_rest(ranks,
     assert Catalog.merge(held.catalog for held in helds).base == whole.catalog.base != {}
 
 
+def test_sharded_ranks_notice_when_one_weight_of_their_base_changes(ranks):
+    assert ranks.call(adapters.notices_a_new_norm) == [True] * 4
+
+
 def test_each_rank_of_a_sharded_engine_compares_its_own_part_of_the_base(ranks):
     catalog = Source(adapters.trained("lora"), adapter="default").read().catalog
     assert ranks.call(adapters.compare_sharded_base, catalog, 0) == [True] * 4

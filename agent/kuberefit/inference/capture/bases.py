@@ -28,7 +28,7 @@ QUANTISED = 0.25
 _HALF_PRECISION = 2**-7
 _FULL_PRECISION = 1e-4
 # How many weights are read again to see whether the base has changed.
-_SPOT = 8
+_SPOT = 2
 _NEVER = object()
 _installs = 0
 
@@ -114,9 +114,9 @@ def note_install() -> None:
 
 def writes_to(tensor: Tensor) -> Hashable:
     """Return what changes when a tensor is replaced, or is written to other than by `.data`."""
-    local = getattr(tensor, "_local_tensor", tensor)
-    plain = type(local) in (Tensor, nn.Parameter)
-    return local.data_ptr() if plain else id(local), 0 if tensor.is_inference() else tensor._version
+    # A subclass, such as DTensor, may have no address of its own.
+    where = tensor.data_ptr() if type(tensor) in (nn.Parameter, Tensor) else id(tensor)
+    return where, 0 if tensor.is_inference() else tensor._version
 
 
 class Sampler:

@@ -55,7 +55,7 @@ class ModelAdapter:
         wrappers.refuse_prompts(self._root)
         state = ModuleState(self._model, within=self._root)
         tensors = {WRAPPER.sub("", name): value for name, value in state.unedited()}
-        trained, merged = self._trained | state.trained(), state.merged_prefixes()
+        trained, merged = self._trained | state.trained(tensors), state.merged_prefixes()
         known = list(self._tensors), list(self._trained), self._merged
         if (list(tensors), list(trained), merged) != known:
             self._choose(state, list(tensors), trained, merged)
@@ -133,9 +133,9 @@ class ModelAdapter:
 
         def writes() -> Hashable:
             values = (self._tensors[name] for name in chosen)
-            # What FSDP1 and ZeRO-3 keep of a parameter.
-            tensors = (getattr(v, "ds_tensor", getattr(v, "tensor", v)) for v in values)
-            return tuple(bases.writes_to(each) for each in tensors if isinstance(each, Tensor))
+            if sharded:  # FSDP1 and ZeRO-3 keep a rank's part elsewhere.
+                values = (getattr(v, "ds_tensor", getattr(v, "tensor", v)) for v in values)
+            return tuple(bases.writes_to(each) for each in values if isinstance(each, Tensor))
 
         return bases.Sampler(own, read, writes)
 

@@ -119,8 +119,10 @@ class ModuleState:
     def is_flattened(self) -> bool:
         return bool(self._flattened)
 
-    def trained(self) -> dict[str, int]:
-        """Find the parameters that take gradients. Names that are tied get the same number."""
+    def trained(self, tensors: Mapping[str, Any]) -> dict[str, int]:
+        """Find which of the `unedited` tensors take gradients. Tied names get the same number."""
+        if not self._flattened and _keeps_variables(self.model):
+            return {n: id(t) for n, t in tensors.items() if getattr(t, "requires_grad", False)}
         found = {}
         for path, module in self.model.named_modules(remove_duplicate=False):
             for key, value in {**module._parameters, **self._flattened.get(module, {})}.items():
@@ -217,7 +219,7 @@ class ModuleState:
         if self._flattened:
             return self._walk()
         # Detaching a DTensor costs more than all the rest, but an override may take no arguments.
-        if type(model).state_dict is nn.Module.state_dict and "state_dict" not in vars(model):
+        if _keeps_variables(model):
             return model.state_dict(keep_vars=True).items()
         partitioned = {
             name: parameter
@@ -234,6 +236,11 @@ class ModuleState:
                 saved = name != "_flat_param" and name not in module._non_persistent_buffers_set
                 if saved and value is not None:
                     yield f"{path}.{name}" if path else name, value
+
+
+def _keeps_variables(model: nn.Module) -> bool:
+    """Whether its `state_dict` is torch's, which can return the parameters themselves."""
+    return type(model).state_dict is nn.Module.state_dict and "state_dict" not in vars(model)
 
 
 def _differs(tensors: Mapping[str, Any], prefix: str, key: str, merged: list[Shard]) -> bool:
