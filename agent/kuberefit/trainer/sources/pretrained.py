@@ -52,7 +52,7 @@ def saved_files(wrapped: object) -> dict[str, bytes]:
     try:
         files = side_files(folder) if (folder := source_folder(model)) else {}
     except BadModel as error:  # No engine needs them, so they must not stop a training run.
-        log.warning("An export of this model will have no tokenizer, and will say so. %s", error)
+        log.warning("An export of this model will have no tokenizer. %s", error)
         files = {}
     # That describes the checkpoint's tensors, and not the trainer's.
     files.pop("hf_quant_config.json", None)
