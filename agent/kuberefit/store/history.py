@@ -55,6 +55,8 @@ class History:
         self.folder, self._cache = folder, cache
         # The newest commit that was written, whether or not it can be served.
         self.last: Commit | None = None
+        # The files as they were when this last wrote or judged them.
+        self._stamps: dict[str, Stamp] = {}
         self._rereads, self._reread_at = 0, 0.0
         self._open()
 
@@ -195,8 +197,7 @@ class History:
         self.damage: dict[int, Damaged] = {}
         # By the manifest's id.
         self.cuts: dict[str, Cut] = {}
-        # The files as they were when this last wrote or judged them.
-        self._stamps: dict[str, Stamp] = {}
+        self._stamps = {}
         try:
             self._stamps = stamps_in(self.folder)
         except Unreadable as error:

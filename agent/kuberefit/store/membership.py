@@ -115,7 +115,9 @@ class Membership:
             whole = _joined(self.states.values(), self._damage)
             self.session.tell(whole, self._cache.named_by(whole))
         elif not listing and (self._listing or refusal != self._refusal):
-            self.session.tell(AgentState(store=refusal and StoreState(refusal=refusal)), {})
+            self.session.tell(
+                AgentState(store=StoreState(refusal=refusal) if refusal else None), {}
+            )
             if refusal:
                 log.error("%s", refusal.message)
         self._listing, self._refusal = listing, refusal
