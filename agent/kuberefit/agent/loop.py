@@ -85,7 +85,6 @@ class Agent:
             hello,
             lambda view: self._post(partial(self._see, view)),
             lambda cause: self._post(partial(pod.lose_rendezvous, cause)),
-            partial_views=True,
         )
         self._thread = threading.Thread(target=self._run, name="kuberefit-agent", daemon=True)
         self._thread.start()

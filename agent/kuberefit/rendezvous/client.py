@@ -191,7 +191,8 @@ FAREWELL_SECONDS = 1.0
 class RendezvousSession:
     """Keeps an agent joined, and sends the rendezvous what changes in its state.
 
-    Its own thread calls `on_view` with each view, and `on_loss` whenever the stream ends.
+    Its own thread calls `on_view` with each view, and `on_loss` whenever the stream ends. Only a
+    stream's first view is whole.
     """
 
     def __init__(
@@ -200,10 +201,8 @@ class RendezvousSession:
         hello: Hello,
         on_view: Callable[[View], None],
         on_loss: Callable[[Failure], None],
-        partial_views: bool = False,
     ) -> None:
         self._client, self._hello, self._on_view, self._on_loss = client, hello, on_view, on_loss
-        self._partial_views = partial_views
         self._inbox, self._outbox = ViewInbox(), StateOutbox()
         # Guards the outbox.
         self._lock = threading.Lock()
@@ -272,7 +271,7 @@ class RendezvousSession:
             log.info("Joined the rendezvous at %s", self._client.address)
         self._logged = None
         self._inbox.add(view)
-        self._on_view(view if self._partial_views else self._inbox.whole())
+        self._on_view(view)
 
     def _requests(
         self, hello: Hello, changed: threading.Event, over: threading.Event

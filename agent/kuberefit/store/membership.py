@@ -33,7 +33,7 @@ class Membership:
         on_news: Callable[[], None],
     ) -> None:
         self._folder, self._cache, self._on_news = folder, cache, on_news
-        self.session = RendezvousSession(client, hello, self._see, self._lose, partial_views=True)
+        self.session = RendezvousSession(client, hello, self._see, self._lose)
         # Guards all that follows.
         self._lock = threading.Lock()
         self._owner = folder.owner()
