@@ -247,6 +247,24 @@ def test_what_a_post_load_step_moves_is_found_where_a_graph_would_read_it(start)
     assert job.engine.in_place
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_tensor_that_the_first_install_derives_stays_where_it_is_from_then_on(start, declared):
+    engine = Moving()
+    layer = engine.model.layer
+    layer.sums = None
+    if not declared:
+        del layer.sums
+    engine.places.search()
+    engine.process = lambda: setattr(layer, "sums", layer.weight.sum(0))
+    job = start(engine)
+    job.publish(1)
+    engine.update(Order(1, 30))
+    sums = layer.sums.data
+    job.publish(2)
+    engine.update(Order(2, 30))
+    assert torch.equal(sums, job.weights["layer.weight"][:, 6:].sum(0))
+
+
 def test_an_install_whose_tensors_cannot_be_put_back_has_failed(start):
     job = start(Quantising())
     old = job.engine.model.layer.weight

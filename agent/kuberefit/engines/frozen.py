@@ -50,6 +50,6 @@ class FrozenSamples:
 
     def _sample(self, name: str) -> Tensor:
         module, key = self._places[name]
-        flat = getattr(module, key).data.reshape(-1)
+        flat: Tensor = getattr(module, key).data.reshape(-1)
         picked = flat[:: max(len(flat) // _SAMPLES, 1) | 1]
         return picked.clone(memory_format=torch.contiguous_format).view(torch.uint8).cpu()

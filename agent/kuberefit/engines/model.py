@@ -23,7 +23,7 @@ from kuberefit.engines.frozen import FrozenSamples, cannot_keep, matching
 from kuberefit.engines.twin import Blueprint, TensorForm, make_twin, own_parameters, stand_in
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.inference.capture import capture, ignored_by_environment
-from kuberefit.inference.capture.addresses import addresses_kept
+from kuberefit.inference.capture.addresses import Places, addresses_kept
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.capture.weights import TensorPool
 from kuberefit.net.protocol import some
@@ -47,7 +47,7 @@ class EngineModel(ABC):
     bookkeeping: tuple[str, ...] = ()
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
+        self.model, self.places = model, Places(model)
         # Whether the engine's loader writes into the memory from which it serves.
         self.in_place = True
         patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
@@ -65,7 +65,7 @@ class EngineModel(ABC):
     @contextmanager
     def keeping_tensors(self) -> Iterator[None]:
         """Put back each tensor that a reload moves, with its new values, or raise InstallFailed."""
-        with addresses_kept(self.model):
+        with addresses_kept(self.places):
             yield
         self.check_unloaded()
 

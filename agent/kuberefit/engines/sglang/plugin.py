@@ -6,7 +6,7 @@ can also come within one of SGLang's own sessions, through the handler "kuberefi
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -190,7 +190,7 @@ class SglangEngine(SglangModel, Engine):
 
     def begin_session(self, unpack: Callable[[], Any]) -> Any:
         """Have SGLang open a session with `unpack`, and return its answer."""
-        addresses = Addresses(self.model)
+        addresses = Addresses(self.places)
         with self.loadable():
             answer = unpack()
         if answer.success:
@@ -205,9 +205,11 @@ class SglangEngine(SglangModel, Engine):
         if self._session is None:  # Else the base is still unpacked.
             super().recheck_adapters()
 
-    def keeping_tensors(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def keeping_tensors(self) -> Iterator[None]:
         """Leave it to `process` while a session is open, since that runs the post-load step."""
-        return super().keeping_tensors() if self._session is None else nullcontext()
+        with super().keeping_tensors() if self._session is None else nullcontext():
+            yield
 
     @contextmanager
     def reloading(self) -> Iterator[None]:

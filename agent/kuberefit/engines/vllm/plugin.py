@@ -16,10 +16,11 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kuberefit.engines.adapters import MERGE
 from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name, vllm_url
 from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
-from kuberefit.engines.vllm.adapters import ADAPTERS, MERGE, VllmAdapters
+from kuberefit.engines.vllm.adapters import ADAPTERS, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
 from kuberefit.engines.vllm_requests import INSTALLS, REFUSAL, VERSIONS
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard

@@ -28,28 +28,89 @@ class _Noted(NamedTuple):
     layout: tuple[object, ...]
 
 
+class Places:
+    """Remembers which of a model's attributes hold tensors, since finding them takes longest.
+
+    It keeps no tensor alive, and searches again once the model has a new module or attribute.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.search()
+
+    def search(self) -> None:
+        modules = list(self.model.named_modules(remove_duplicate=False))
+        self._slots = [(s.name, s.holder, s.key, s.parameter) for s in slots_in(modules)]
+        self._holders: list[dict[str, Any]] = [
+            holder for _, m in modules for holder in (m._parameters, m._buffers, vars(m))
+        ]
+        self._modules = list(self.model.modules())
+        self._size = sum(map(len, self._holders))
+        self._unset = [(h, key) for h in self._holders for key, value in h.items() if value is None]
+        self._containers = [
+            (f"{path}.{key}" if path else key, vars(module), key)
+            for path, module in modules
+            for key, value in vars(module).items()
+            if type(value) in _CONTAINERS and key not in REGISTRIES and _may_hold_tensors(value)
+        ]
+
+    def refresh(self) -> None:
+        filled = any(key in holder and holder[key] is not None for holder, key in self._unset)
+        added = sum(map(len, self._holders)) != self._size
+        if filled or added or list(self.model.modules()) != self._modules:
+            self.search()
+
+    def __iter__(self) -> Iterator[TensorSlot]:
+        """Yield the plain tensors in modules, in their lists and dicts, and in other tensors."""
+        for name, holder, key, parameter in self._slots:
+            if key not in holder or not isinstance(tensor := holder[key], Tensor):
+                continue
+            # These come first, so that a tensor's attributes are put back before it is.
+            for attribute, value in vars(tensor).items():
+                if isinstance(value, Tensor) and is_plain(value):
+                    yield TensorSlot(f"{name}.{attribute}", vars(tensor), attribute, value, False)
+            if is_plain(tensor):
+                yield TensorSlot(name, holder, key, tensor, parameter)
+            else:
+                for number, part in enumerate(filter(is_plain, plain_parts(tensor))):
+                    yield TensorSlot(f"{name}[{number}]", {}, number, part, parameter)
+        for name, state, key in self._containers:
+            if type(container := state.get(key)) in _CONTAINERS:
+                yield from _contained(name, container)
+
+
 class Addresses:
     """Notes where a model's tensors lie, and keeps that memory alive."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module | Places) -> None:
+        self._places = places = model if isinstance(model, Places) else Places(model)
+        places.refresh()
         with torch._C.DisableTorchFunction():
             self._noted = [
                 _Noted(slot, slot.tensor.data, layout_of(slot.tensor))
-                for slot in _reachable(model)
+                for slot in places
                 if not slot.tensor.is_meta
             ]
 
     def restore(self) -> None:
         """Put back each tensor that has moved, with its new values. Raises if one cannot be."""
         with torch._C.DisableTorchFunction():
-            lost = _put_back(self._noted, {slot.name: slot for slot in _reachable(self._model)})
+            if self._unmoved():
+                return
+            self._places.search()
+            lost = _put_back(self._noted, {slot.name: slot for slot in self._places})
         if lost:
             raise InstallFailed(
                 f"Loading has moved {messages.counted(lost, 'tensor')} that cannot be put back: "
                 f"{messages.listing(lost)}. A CUDA graph would go on reading the old memory. The "
                 "loader must copy into each, or assign it one tensor of the same shape and dtype."
             )
+
+    def _unmoved(self) -> bool:
+        now = [
+            (slot.name, layout_of(slot.tensor)) for slot in self._places if not slot.tensor.is_meta
+        ]
+        return now == [(noted.slot.name, noted.layout) for noted in self._noted]
 
     def abandon(self) -> None:
         """Put the old tensors back in their slots, with whatever values they have."""
@@ -62,7 +123,7 @@ class Addresses:
 
 
 @contextmanager
-def addresses_kept(model: nn.Module) -> Iterator[None]:
+def addresses_kept(model: nn.Module | Places) -> Iterator[None]:
     """On leaving, do what `Addresses.restore` does. After an error, the old tensors are back."""
     addresses = Addresses(model)
     try:
@@ -73,23 +134,9 @@ def addresses_kept(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def _reachable(model: nn.Module) -> Iterator[TensorSlot]:
-    """Yield the plain tensors in modules, in their lists and dicts, and inside other tensors."""
-    modules = list(model.named_modules(remove_duplicate=False))
-    for slot in slots_in(modules):
-        # These come first, so that a tensor's attributes are put back before it is.
-        for key, value in vars(slot.tensor).items():
-            if isinstance(value, Tensor) and is_plain(value):
-                yield TensorSlot(f"{slot.name}.{key}", vars(slot.tensor), key, value, False)
-        if is_plain(slot.tensor):
-            yield slot
-        else:
-            for number, part in enumerate(filter(is_plain, plain_parts(slot.tensor))):
-                yield TensorSlot(f"{slot.name}[{number}]", {}, number, part, slot.parameter)
-    for path, module in modules:
-        for name in (state := vars(module)).keys() - REGISTRIES:
-            if type(holder := state[name]) in _CONTAINERS and holder:
-                yield from _contained(f"{path}.{name}" if path else name, holder)
+def _may_hold_tensors(container: Any) -> bool:
+    values = container.values() if type(container) is dict else container[:1]
+    return not container or any(value is None or isinstance(value, Tensor) for value in values)
 
 
 def _contained(name: str, holder: Any) -> Iterator[TensorSlot]:
