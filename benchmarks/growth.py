@@ -30,6 +30,8 @@ Progress = Callable[[str], None]
 Measures = dict[str, float]
 
 SIDE = 64
+# What the store logs for each version.
+STORED = "Stored, after"
 # Two medians of the same step's CPU time differ by this much.
 NOISE = 1.1
 
@@ -52,6 +54,7 @@ class Job:
         job = "--rendezvous-file", address
         store = "store", folder / "store", "--revisions", size.revisions
         self._start("the store", folder / "store", *store, *job)
+        self._log = stack.enter_context((folder / "the store.log").open())
         for pod in ("trainer", "engine"):
             socket = folder / pod / "agent.sock"
             self._start(f"the {pod}'s sidecar", socket, "agent", "--socket", socket, *job)
@@ -67,13 +70,22 @@ class Job:
             each.install()
 
     def await_store(self, sets: int | None = None) -> None:
-        """Wait by the store's folder, since asking the rendezvous would add to its work."""
-        folders = self._folder / "store" / "sets"
-        wanted = [f"{each.revision:08}.record" for each in self._sets[:sets]]
-        deadline = time.monotonic() + PATIENCE
-        while any(len([*folders.glob(f"*/{name}")]) < wanted.count(name) for name in {*wanted}):
+        """Wait by the store's log, since asking the rendezvous would add to its work."""
+        wanted, deadline = len(self._sets[:sets]), time.monotonic() + PATIENCE
+        while wanted:
             assert time.monotonic() < deadline, "The store lacks a version."
             time.sleep(0.01)
+            wanted -= self._log.read().count(STORED)
+
+    def await_newest_stored(self) -> None:
+        """Wait for a store that may have skipped versions."""
+
+        def stored() -> bool:
+            status = self._client.status()
+            each_set = status, *status.weight_sets.values()
+            return all(each.revision in each.stored_revisions for each in each_set)
+
+        eventually(stored, "the store", PATIENCE)
 
     def cpu_seconds(self) -> Measures:
         """Give each process's. Linux makes the id of a process's CPU clock from its pid."""
@@ -90,7 +102,8 @@ class Job:
 
     def _start(self, name: str, makes: Path, *arguments: object) -> None:
         command = [sys.executable, "-m", "kuberefit", *map(str, arguments)]
-        process = self._stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+        with (self._folder / f"{name}.log").open("w") as log:
+            process = self._stack.enter_context(subprocess.Popen(command, stderr=log))
         self._stack.callback(process.terminate)
         self._pids[name] = process.pid
         eventually(makes.exists, name, PATIENCE)
@@ -109,10 +122,6 @@ class WeightSet:
             for n, m in enumerate(self._served)
         ]
         self._version = 0
-
-    @property
-    def revision(self) -> int | None:
-        return self._receivers[0].revision
 
     def publish(self) -> None:
         self._version += 1
@@ -142,7 +151,7 @@ def _run(steps: int) -> Measures:
     """Take steps with no pause, and give the memory afterwards."""
     for _ in range(steps):
         _job.step()
-    _job.await_store()
+    _job.await_newest_stored()
     return _job.resident_mib()
 
 

@@ -14,7 +14,7 @@ class IncompleteRefit(RefitError):
 
 
 class NotFinite(RefitError):
-    """A tensor has a NaN or an Inf, and the Publisher has require_finite=True."""
+    """A tensor has a NaN, or an Inf that is no mask, and so its version is not published."""
 
 
 class RefitTimeout(RefitError, TimeoutError):

@@ -176,3 +176,10 @@ def test_no_call_repeats_a_token_that_is_in_the_wrong_place(call, monkeypatch):
     with pytest.raises((RefitError, TypeError)) as raised:
         call()
     assert "s3cret" not in str(raised.value)
+
+
+def test_an_address_file_with_no_end_is_refused_by_name(tmp_path):
+    with (file := tmp_path / "job.address").open("wb") as opened:
+        opened.truncate(1 << 40)
+    with pytest.raises(RefitError, match=r"job\.address: it is over 64 KiB"):
+        Address.read(file)

@@ -1,9 +1,10 @@
 """A failure ends with its cause, and only a write that began takes an engine out of service."""
 
-import os
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -288,20 +289,23 @@ def test_a_group_installs_nothing_that_one_of_its_ranks_would_leave_out(job):
         assert ranks[1].update(2, WAIT).version == waiting.result().version == 2
 
 
-def test_a_new_receiver_follows_state_that_capture_cannot_see(job, monkeypatch):
+def test_the_self_check_finds_state_that_capture_cannot_see(job):
     trainer, model = job.trainer(), Engine(0, 2)
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as settings:
 
-    def load(pairs):
-        for name, full in pairs:
-            getattr(model, name).copy_(Engine(int(os.environ["PART"]), 2).part(name, full))
+        def load(pairs):
+            (part,) = settings.execute("pragma user_version").fetchone()
+            for name, full in pairs:
+                getattr(model, name).copy_(Engine(part, 2).part(name, full))
 
-    for version in (0, 1):
-        monkeypatch.setenv("PART", str(version))
-        trainer.publish(version)
-        with job.receiver(model, load=load) as receiver:
-            receiver.update(version, WAIT)
-        model.rank = version
-        assert model.holds(weights(version))
+        receiver = job.receiver(model, load=load, self_check=True)
+        trainer.publish(1)
+        receiver.update(1, WAIT)
+        settings.execute("pragma user_version = 1")
+        trainer.publish(2)
+        with pytest.raises(InstallFailed):
+            receiver.update(2, WAIT)
+        assert receiver.version is None
 
 
 def test_a_groups_poll_with_no_time_to_wait_still_gets_its_answer(job):

@@ -15,6 +15,7 @@ from kuberefit.net.credentials import Access
 
 # As a path, an address has lost one of its slashes.
 TOKEN_IN_ADDRESS = re.compile(r"(?<=kuberefit:/)/?([^/@\s]+)@")
+MAX_FILE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,11 @@ class Address:
     @classmethod
     def read(cls, file: Path) -> Address:
         try:
-            return cls.parse(file.read_text("utf-8-sig"))
+            with file.open("rb") as opened:
+                data = opened.read(MAX_FILE_BYTES + 1)
+            if len(data) > MAX_FILE_BYTES:
+                raise ValueError(f"it is over {MAX_FILE_BYTES >> 10} KiB.")
+            return cls.parse(data.decode("utf-8-sig"))
         except (OSError, ValueError, RefitError) as error:
             raise RefitError(redacted(f"Cannot use {file}: {error}")) from None
 
