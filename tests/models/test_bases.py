@@ -86,6 +86,18 @@ def test_a_quantised_base_is_the_same_base_and_another_one_is_still_told_apart(q
         compare(build("trainer"), build("engine", other=True))
 
 
+def test_a_quantised_base_is_compared_while_the_model_does_not_compute(address):
+    trainer, engine = step(tuned()), tuned(FourBits.everywhere(tiny("llama")))
+    with (
+        Publisher(trainer, adapter="default", rendezvous=address) as publisher,
+        Receiver(engine, rendezvous=address) as receiver,
+    ):
+        receiver.invalidate()
+        publisher.publish(1)
+        receiver.update(1, TIMEOUT)
+    assert_same(*map(peft.get_peft_model_state_dict, (engine, trainer)))
+
+
 def test_a_head_that_each_side_has_started_at_random_and_the_adapter_replaces_is_no_base(address):
     trainer, engine = (tuned(modules_to_save=["lm_head"]) for _ in range(2))
     engine.base_model.model.lm_head.original_module.weight.data.normal_()

@@ -2,6 +2,7 @@
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -82,6 +83,21 @@ def test_a_model_that_has_lost_its_weights_raises_and_then_gets_its_own_forward_
     job.publisher(trainer).publish(1)
     receiver.update(1, WAIT)
     assert model.forward is own and torch.equal(model(INPUT), trainer[0](INPUT))
+
+
+def test_a_forward_that_was_wrapped_while_the_model_had_no_weights_computes_afterwards(job):
+    trainer, model = stack(), stack()
+    receiver = job.receiver(model)
+    receiver.invalidate()
+    model.forward = wrapper = partial(model.forward)
+    publisher = job.publisher(trainer)
+    for version in (1, 2):
+        with pytest.raises(InstallFailed, match="lost its weights"):
+            model(INPUT)
+        publisher.publish(version)
+        receiver.update(version, WAIT)
+        assert model.forward is wrapper and torch.equal(model(INPUT), trainer(INPUT))
+        receiver.invalidate()
 
 
 def test_a_refusal_leaves_the_model_computing(job):

@@ -5,11 +5,14 @@ model pays nothing. A hook would not do: a direct call of `forward` skips hooks,
 does not notice new ones.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 
 from kuberefit.errors import InstallFailed
+
+# A blocked module also has its stand-in under this name, since its owner may wrap `forward`.
+_BLOCKED = "_kuberefit_blocked"
 
 
 class BlockedForward:
@@ -20,33 +23,39 @@ class BlockedForward:
         # What it has displaced among the module's own attributes, if anything.
         self.displaced = vars(module).get("forward")
         # Libraries read the signature of forward() before they call it.
-        self.__wrapped__ = getattr(module, "forward", None)
+        self.__wrapped__: Any = getattr(module, "forward", None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InstallFailed(
-            f"The model does not compute until update() has installed a version, because "
-            f"{next(iter(self.reasons.values()))}."
-        )
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for reason in self.reasons.values():
+            raise InstallFailed(
+                f"The model does not compute until update() has installed a version, because "
+                f"{reason}."
+            )
+        return self.__wrapped__(*args, **kwargs)
 
 
 def block(model: nn.Module, weight_set: str, reason: str) -> None:
     for module in model.modules():
-        if not isinstance(blocked := vars(module).get("forward"), BlockedForward):
-            blocked = BlockedForward(module)
-        blocked.reasons[weight_set] = reason
-        vars(module)["forward"] = blocked
+        if _BLOCKED not in (state := vars(module)):
+            state[_BLOCKED] = state["forward"] = BlockedForward(module)
+        state[_BLOCKED].reasons[weight_set] = reason
 
 
 def unblock(model: nn.Module, weight_set: str) -> None:
     """Take back that weight set's block, also one that an earlier Receiver has left."""
-    if not isinstance(vars(model).get("forward"), BlockedForward):
-        return
-    for module in model.modules():
-        if isinstance(blocked := vars(module).get("forward"), BlockedForward):
-            blocked.reasons.pop(weight_set, None)
-            if blocked.reasons:
-                continue
-            if blocked.displaced is None:
-                del vars(module)["forward"]
-            else:
-                vars(module)["forward"] = blocked.displaced
+    for state in map(vars, model.modules() if _BLOCKED in vars(model) else ()):
+        if (blocked := state.get(_BLOCKED)) is None:
+            continue
+        blocked.reasons.pop(weight_set, None)
+        if blocked.reasons:
+            continue
+        del state[_BLOCKED]
+        if state.get("forward") is blocked:
+            del state["forward"]
+            if blocked.displaced is not None:
+                state["forward"] = blocked.displaced
+
+
+def own_forward(module: nn.Module) -> Any:
+    """Return the module's forward(), past any block."""
+    return vars(module)[_BLOCKED].__wrapped__ if _BLOCKED in vars(module) else module.forward

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture.names import is_allowed, plain_name
 from kuberefit.inference.capture.slots import TensorSlot, slots
+from kuberefit.inference.guard import own_forward
 from kuberefit.net.protocol import some
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog, Sample
@@ -95,7 +96,7 @@ def of_quantised(module: Any, wanted: Sequence[int] | None, like: Tensor) -> Sam
     bias = module.bias if isinstance(getattr(module, "bias", None), Tensor) else 0
 
     def multiply(units: Tensor) -> Tensor:
-        outputs: Tensor = module.forward(units) - bias  # The module's hooks must not run.
+        outputs: Tensor = own_forward(module)(units) - bias  # The module's hooks must not run.
         return outputs
 
     sample = probed(shape, wanted or positions(shape), Box.whole(shape), multiply, like)
