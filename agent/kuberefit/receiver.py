@@ -12,7 +12,7 @@ import torch
 from kuberefit import arguments
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference import groups
-from kuberefit.inference.capture import capture, ignored_by_environment
+from kuberefit.inference.capture import capture, frozen_by_environment, ignored_by_environment
 from kuberefit.inference.capture.adapters import adapter_loader
 from kuberefit.inference.capture.bases import BaseCheck
 from kuberefit.inference.capture.configs import check_config
@@ -42,7 +42,7 @@ class Receiver:
         world_size: How many ranks the group has. By default the group is the ranks over which
             the model's DTensors are sharded, or else this rank alone.
         frozen: Glob patterns of parameters and buffers that training does not change, and that
-            need no published tensor, or only a part of one.
+            need no published tensor, or only a part of one. The default is $KUBEREFIT_FROZEN.
         ignore: Glob patterns of published tensors that this engine is meant to leave out. The
             default is $KUBEREFIT_IGNORE, with commas between them.
         transport: "auto", "nixl" or "sendrecv".
@@ -70,7 +70,8 @@ class Receiver:
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         arguments.function("load", load)
         weight_set = arguments.weight_set(name)
-        patterns, self_check = _patterns("frozen", frozen), arguments.flag("self_check", self_check)
+        self_check = arguments.flag("self_check", self_check)
+        patterns = _patterns("frozen", frozen) or frozen_by_environment()
         left_out = ignored_by_environment() if ignore is None else _patterns("ignore", ignore)
         chosen = Mode.named(mode)
         if world_size is None:

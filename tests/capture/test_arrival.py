@@ -26,6 +26,16 @@ def stack(*numbers, bias=True):
     return poison(nn.ModuleDict({"layers": layers}))
 
 
+class Skipping(nn.ModuleDict):
+    """Passes over what it has no place for, as the engines' own loaders do."""
+
+    def load_weights(self, weights):
+        own = dict(self.named_parameters())
+        for name, weight in weights:
+            if name in own:
+                own[name].data.copy_(weight)
+
+
 def tensors_for(model):
     return version(1, {name: tensor.shape for name, tensor in model.state_dict().items()})
 
@@ -72,8 +82,9 @@ def test_a_draft_layer_or_a_constant_that_the_engine_lacks_needs_no_argument(job
     assert holds(model, tensors)
 
 
-def test_the_stages_of_a_pipeline_must_have_a_place_for_each_tensor_between_them(job):
-    stages = [stack(0), stack(2)]
+@pytest.mark.parametrize("kind", [nn.ModuleDict, Skipping])
+def test_the_stages_of_a_pipeline_must_have_a_place_for_each_tensor_between_them(job, kind):
+    stages = [kind(stack(0)), kind(stack(2))]
     ranks = [job.receiver(m, group="g", rank=n, world_size=2) for n, m in enumerate(stages)]
     job.publish(tensors := tensors_for(stack(0, 2)))
     with ThreadPoolExecutor() as pool:
@@ -84,6 +95,38 @@ def test_the_stages_of_a_pipeline_must_have_a_place_for_each_tensor_between_them
             with pytest.raises(UnsupportedReshard, match=r"place for layers\.1\.weight"):
                 update.result()
     assert [rank.version for rank in ranks] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("engine", "dropped"),
+    [(lambda: stack(0), "layers.1.*"), (lambda: stack(0, 1, bias=False), "*.bias")],
+    ids=["a layer", "the biases"],
+)
+def test_what_a_models_own_loader_skips_is_refused_until_it_is_ignored(job, engine, dropped):
+    tensors, model = tensors_for(stack(0, 1)), Skipping(engine())
+    refused(job, model, None, tensors, UnsupportedReshard, r"no place for 2 .*1\.bias.*ignore=")
+    job.update(job.receiver(model, ignore=dropped))
+    assert holds(model, tensors)
+
+
+@pytest.mark.parametrize(
+    "spare",
+    [
+        "layers.1.weight",
+        "layers.0.experts.7.weight",
+        "layers.0.attn.bias",
+        "lm_head.weight",
+        "vision_tower.layers.1.weight",
+        "talker.layers.0.weight",
+    ],
+    ids=["a draft", "an expert", "a mask", "a head", "a tower's last layer", "a tower"],
+)
+def test_a_models_own_loader_may_skip_what_engines_leave_out_on_purpose(spare):
+    model = Skipping({**stack(0), "vision_tower": stack(0)})
+    model.config = SimpleNamespace(num_hidden_layers=1, num_mtp_modules=1)
+    tensors = tensors_for(model) | {spare: torch.ones(2)}
+    Staged(model, None, tensors, whole=True).install(tensors)
+    assert holds(model, tensors)
 
 
 def with_buffers():
@@ -97,6 +140,12 @@ def test_a_persistent_buffer_with_no_source_is_refused_until_it_is_frozen(job):
     tensors = {"weight": torch.ones(4)}
     refused(job, with_buffers(), None, tensors, IncompleteRefit, r"stale: correction\. .*frozen=")
     job.update(job.receiver(model := with_buffers(), frozen="correction"))
+    assert same(model.weight, tensors["weight"])
+
+
+def test_a_receiver_takes_what_is_frozen_from_the_environment_too(job, monkeypatch):
+    monkeypatch.setenv("KUBEREFIT_FROZEN", "cache, correction")
+    job.refit(job.receiver(model := with_buffers()), tensors := {"weight": torch.ones(4)})
     assert same(model.weight, tensors["weight"])
 
 

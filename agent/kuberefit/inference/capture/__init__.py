@@ -27,7 +27,7 @@ from kuberefit.inference.capture.traced import Traced
 from kuberefit.inference.capture.weights import Load
 from kuberefit.tiles.catalog import Catalog
 
-__all__ = ["Installable", "Recipe", "capture", "ignored_by_environment"]
+__all__ = ["Installable", "Recipe", "capture", "frozen_by_environment", "ignored_by_environment"]
 
 
 def capture(
@@ -38,6 +38,7 @@ def capture(
     frozen: Iterable[str] = (),
     ignore: Iterable[str] = (),
     whole: bool = False,
+    is_models_own: bool = False,
     self_check: bool = False,
     distrust: str = "",
     watch: bool = True,
@@ -52,6 +53,7 @@ def capture(
         frozen: Globs of the model's tensors that need no source.
         ignore: Globs of published tensors that the loader is not to see.
         whole: Whether no other rank has the tensors for which this model has no place.
+        is_models_own: Whether `load` runs the model's `load_weights`, as the default does.
         self_check: Whether each install is compared with the real loader, and not only the first.
         distrust: An earlier recipe's `disproved`. The real loader then does all the work.
         watch: Whether the recipe's stale() is to notice all the state that the loader names.
@@ -72,6 +74,7 @@ def capture(
             check=check,
             ignored=ignored,
             default=default,
+            users_own=not (load is None or is_models_own),
             whole=whole,
             watch=watch,
         )
@@ -79,8 +82,15 @@ def capture(
 
 
 def ignored_by_environment() -> tuple[str, ...]:
-    """Return the globs in $KUBEREFIT_IGNORE, which commas separate."""
-    return tuple(filter(None, map(str.strip, os.environ.get("KUBEREFIT_IGNORE", "").split(","))))
+    return _globs_in("KUBEREFIT_IGNORE")
+
+
+def frozen_by_environment() -> tuple[str, ...]:
+    return _globs_in("KUBEREFIT_FROZEN")
+
+
+def _globs_in(variable: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, os.environ.get(variable, "").split(","))))
 
 
 def _globs(patterns: Iterable[str]) -> tuple[str, ...]:

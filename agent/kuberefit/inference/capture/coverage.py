@@ -1,6 +1,7 @@
 """Checks that all of the engine is written, and that all that was published arrives."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -23,7 +24,14 @@ from kuberefit.tiles.views import View, unfilled
 # Layers for multi-token prediction have a name of their own, or follow the model's last layer.
 _DRAFT = re.compile(r"(^|\.)(mtp|nextn)(_[a-z_]+)?\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
-_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_DRAFT_COUNTS = (
+    "num_nextn_predict_layers",
+    "num_mtp_layers",
+    "num_mtp_modules",
+    "mtp_num_hidden_layers",
+)
+# Engines leave out an encoder of images or sound, or its last layers, if they need no output of it.
+_TOWER = re.compile(r"vision|visual|vit[._]|image|audio|speech|tower|encoder")
 # Tables that older checkpoints have, and that models now compute.
 _CONSTANTS = r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias)$"
 _SCALE = re.compile(r"scale|absmax|zero_point|scb", re.IGNORECASE)
@@ -67,15 +75,12 @@ def unwritten(run: DryRun) -> frozenset[str]:
 
 
 def unplaced(run: DryRun, unused: Sequence[str]) -> list[str]:
-    """Return the published tensors that the default loader has dropped for want of a place.
-
-    An engine's own loader decides for itself what it leaves out.
-    """
+    """Return the published tensors that the loader has dropped for want of a place."""
     loading = run.loading
-    if not loading.default:
+    if loading.users_own or not unused:
         return []
-    names = without_drafts(loading.model, loading.catalog, unused)
-    if not names:
+    names = unused if loading.default else _computed_with(run, unused)
+    if not (names := without_drafts(loading.model, loading.catalog, names)):
         return []
     spare = [_CONSTANTS, *_declared(loading.model, "_keys_to_ignore_on_load_unexpected")]
     names = [name for name in names if not any(re.search(pattern, name) for pattern in spare)]
@@ -87,6 +92,28 @@ def unplaced(run: DryRun, unused: Sequence[str]) -> list[str]:
     return names
 
 
+def _computed_with(run: DryRun, unused: Sequence[str]) -> list[str]:
+    """Pick the whole layers and the biases among what a model's `load_weights` has skipped.
+
+    It skips much else on purpose, such as heads, other ranks' experts and shared projections.
+    """
+    catalog = run.loading.catalog
+    taken = catalog.tensors.keys() - run.loading.hidden - set(unused)
+    found = [layer for layer in map(_LAYER.search, taken) if layer]
+    layers = {layer.string[: layer.end()] for layer in found}
+    # A rank that holds only experts computes no layer by itself.
+    stacks = {layer.string[: layer.start(1)] for layer in found if "experts." not in layer.string}
+    config = json.loads(catalog.config or "{}")
+    depth = _field(config.get("text_config") or config, "num_hidden_layers") or math.inf
+
+    def matters(name: str) -> bool:
+        if (layer := _LAYER.search(name)) and name[: layer.end()] not in layers:
+            return name[: layer.start(1)] in stacks and int(layer[1]) < depth
+        return name.endswith(".bias") and f"{name.removesuffix('bias')}weight" in taken
+
+    return [name for name in unused if matters(name) and not _TOWER.search(name)]
+
+
 def _declared(model: nn.Module, attribute: str) -> set[str]:
     """Collect the names that transformers' classes declare to be no part of their weights."""
     return {name for module in model.modules() for name in getattr(module, attribute, None) or ()}
@@ -96,8 +123,8 @@ def no_place(names: Sequence[str]) -> UnsupportedReshard:
     return UnsupportedReshard(
         f"The engine has no place for {messages.counted(names, 'published tensor')}: "
         f"{messages.listing(names)}. It would serve another model than the trainer's. Build both "
-        "from one config, or list what it is meant to leave out in ignore=. If other ranks hold "
-        "them, pass group=, rank= and world_size=."
+        "from one config, or list what it is meant to leave out in ignore= or KUBEREFIT_IGNORE. "
+        "If other ranks hold them, pass Receiver group=, rank= and world_size=."
     )
 
 

@@ -47,6 +47,8 @@ class Loading:
     ignored: frozenset[str]
     # Whether `load` is kuberefit's own, which drops what it has no place for.
     default: bool
+    # Whether the user has written `load`, and so has chosen what it leaves out.
+    users_own: bool
     # Whether no other rank holds a part of the model that this one lacks.
     whole: bool
     # Whether to find the state that the loader names, so that a change of it is noticed.
