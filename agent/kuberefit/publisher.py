@@ -1,5 +1,6 @@
 """The trainer's side of a refit."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -7,6 +8,7 @@ import torch
 
 from kuberefit import arguments
 from kuberefit.client import wait_for
+from kuberefit.errors import RefitTimeout
 from kuberefit.net.protocol import MAX_RETAIN
 from kuberefit.reports import Outcome
 from kuberefit.trainer.launch import joining, place
@@ -15,6 +17,8 @@ from kuberefit.trainer.snapshots import Keep
 from kuberefit.trainer.sources.source import Source, Weights, WireDtype
 from kuberefit.trainer.sources.tracing import Convert
 from kuberefit.v1.rendezvous_pb2 import PublisherState, WaitRequest
+
+log = logging.getLogger(__name__)
 
 
 class Publisher:
@@ -124,7 +128,10 @@ class Publisher:
         try:
             limit = arguments.seconds(timeout, rank.timeout_seconds)
             request = WaitRequest(state="serving", weight_set=self._weight_set)
-            return wait_for(rank, request, version, limit, min_replicas, run)
+            outcome = wait_for(rank, request, version, limit, min_replicas, run)
+            if outcome.serving and not run:
+                rank.note_served(outcome.version)
+            return outcome
         finally:
             rank.take_back_lent()
 
@@ -140,7 +147,12 @@ class Publisher:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._rank.close(wait=kind is not KeyboardInterrupt)
+        try:
+            self._rank.close(wait=kind is not KeyboardInterrupt)
+        except RefitTimeout as error:
+            if kind is None:
+                raise
+            log.error("%s", error)  # The caller is to get the error that has ended the block.
 
 
 def _keep(snapshot: object) -> Keep:

@@ -28,6 +28,7 @@ from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import LEASE_SECONDS, copy, own_tiles, some, to_error, to_failure
 from kuberefit.tiles.layout import Edges
 from kuberefit.tiles.tileset import TileSet
+from kuberefit.trainer import sigterm
 from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, SnapshotWriter
 from kuberefit.trainer.sources.source import Source
 from kuberefit.trainer.widening import Widening
@@ -120,6 +121,8 @@ class TrainerRank:
 
     def publish(self, version: int) -> None:
         self._connection.fork_guard.check()
+        if self._attachment.agent or self._lend:
+            sigterm.defer(self._linger)
         with self._publishing:
             self._await_finish()
             self._check_can_publish(version)
@@ -145,6 +148,11 @@ class TrainerRank:
             return response
         return WaitResponse(waiting_for="the trainer to send some tensors uncast")
 
+    def note_served(self, version: int) -> None:
+        """Let SIGTERM end the process at once, if the version that replicas serve is the last."""
+        if version == self._last:
+            sigterm.cancel(self._linger)
+
     def take_back_lent(self) -> None:
         if self._lend:
             with self._publishing:
@@ -162,6 +170,7 @@ class TrainerRank:
             if wait:
                 self._linger()
         finally:
+            sigterm.cancel(self._linger)
             self._attachment.close()
             self._source.close()
             with self._publishing, self._connection.lock:
