@@ -2,7 +2,8 @@
 
 import pytest
 
-from kuberefit.net.protocol import LEASE_SECONDS
+from kuberefit.net.protocol import LEASE_SECONDS, MAX_RETAIN
+from kuberefit.rendezvous.directory.ledger import HISTORY, Ledger
 from tests.rendezvous.scripted import Engine, Job, Trainer
 
 REFUSED = {"reason": "IncompleteRefit", "message": "It does not fit."}
@@ -28,7 +29,29 @@ def test_a_version_that_one_rank_has_refused_is_not_completed_by_its_second_try(
     assert job.order == [("run", 3, 1)]
 
 
-@pytest.mark.parametrize("launches", [("", ""), ("a", "b")], ids=["no token", "tokens"])
+def test_more_refused_versions_than_a_ledger_remembers_are_each_refused_once(job, monkeypatch):
+    trainer, refused, refuse = Trainer(job, proves=False), [], Ledger.refuse
+
+    def refuse_once(ledger, at, failure):
+        assert at not in refused
+        refused.append(at)
+        refuse(ledger, at, failure)
+
+    monkeypatch.setattr(Ledger, "refuse", refuse_once)
+    trainer.publish(0)
+    trainer.prove(failure=REFUSED)
+    for version in range(1, MAX_RETAIN):
+        trainer.say(snapshots=[{"version": version, "layout": "l", "digests": b"%16d" % version}])
+    assert job.wait(0).failure.message == REFUSED["message"]
+    trainer.publish(MAX_RETAIN)
+    assert len(job.directory.sets[""].ledger.refusals) == HISTORY
+
+
+@pytest.mark.parametrize(
+    "launches",
+    [("", ""), ("a", "b"), ("/uncast", "/uncast")],
+    ids=["no token", "tokens", "no token, and tensors sent uncast"],
+)
 def test_a_rank_that_a_launch_has_left_behind_joins_no_other_of_that_name(job, launches):
     old = Trainer(job, run="run", launch=launches[0], rank=0, world_size=2)
     old.publish(1)

@@ -20,7 +20,7 @@ from kuberefit.v1.fleet_pb2 import Commit, Failure
 
 log = logging.getLogger(__name__)
 
-# Beyond these, only commits that somebody still holds are remembered.
+# Beyond these, only the commits and the refusals of versions that somebody holds are remembered.
 HISTORY = 32
 
 
@@ -129,7 +129,12 @@ class Ledger:
 
     def refuse(self, at: Key, failure: Failure) -> None:
         log.warning("Version %d cannot be committed: %s", at[1], failure.message)
-        self.refusals = dict([*self.refusals.items(), (at, copy(failure))][-HISTORY:])
+        self.refusals[at] = copy(failure)
+
+    def prune_refusals(self, needed: Callable[[Key], bool]) -> None:
+        for at in list(self.refusals)[:-HISTORY]:
+            if not needed(at):
+                del self.refusals[at]
 
     def prune(self, needed: Callable[[Entry], bool]) -> None:
         for entry in list(islice(self.entries.values(), max(len(self.entries) - HISTORY, 0))):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from kuberefit.net.protocol import Key
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.parts import publisher_part
 from kuberefit.v1.fleet_pb2 import Failure
@@ -39,6 +40,11 @@ class Terms(NamedTuple):
     name: str
     launch: str
     world_size: int
+
+    @property
+    def has_token(self) -> bool:
+        """Whether they tell one launch of that name from another."""
+        return bool(self.launch.partition("/")[0])
 
 
 @dataclass(eq=False)
@@ -176,6 +182,12 @@ class Runs:
             elif not run.members:
                 self._stop_forming(run)
 
+    def mention(self, at: Key) -> bool:
+        """Tell whether some rank still offers or refuses that version."""
+        if (run := self.by_id.get(at[0])) is None:
+            return False
+        return at[1] in run.held or any(each.version == at[1] for each in run.refusals.values())
+
     def dismiss(self, run: Run, why: Failure) -> None:
         run.dismissal, run.contested_since = why, None
         self._stop_forming(run)
@@ -197,8 +209,8 @@ class Runs:
             self.silent.get(run.id, set()).discard(state.instance)
         else:
             run = self.forming[terms] = self.forming.pop(terms, Run(terms))
-            # With no launch to go by, those who have left may have been of an earlier one.
-            if run.attached < len(run.members) and not terms.launch:
+            # With no token to go by, those who have left may have been of an earlier one.
+            if run.attached < len(run.members) and not terms.has_token:
                 for gone in [m for m in run.members.values() if m.state.detached]:
                     run.remove(gone)
         run.add(member)
@@ -215,7 +227,7 @@ class Runs:
                     run.add(member)
                     member.wake()
         # One that has left and comes back from its sidecar may be of an earlier launch too.
-        certain = forming.terms.launch or forming.attached == forming.world_size
+        certain = forming.terms.has_token or forming.attached == forming.world_size
         if len(forming.members) == forming.world_size and (certain or forming.world_size == 1):
             forming.id = _hex(forming.hash_sum)
             self.by_id[forming.id], self.silent = forming, {}

@@ -260,6 +260,7 @@ class WeightSet:
             self.announced = self._retained
         wanted = {self.target} | {e for r in self.replicas.values() for e in (r.target, r.serving)}
         ledger.prune(lambda entry: entry in wanted or self.available(entry))
+        ledger.prune_refusals(self.runs.mention)
         newest = (ledger.latest, ledger.latest.revision) if ledger.latest else None
         job.commits_made += newest != self._newest
         self._newest = newest
