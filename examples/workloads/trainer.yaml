@@ -4,6 +4,7 @@ metadata:
   name: trainer
 spec:
   replicas: 1
+  strategy: {type: Recreate}  # A second trainer is refused while the first is running.
   selector:
     matchLabels: {app: trainer}
   template:

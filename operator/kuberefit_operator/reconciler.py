@@ -216,6 +216,7 @@ class Reconciler:
             policy = job.steering.policy_for(status.targets)
             for name, where in locations.items():
                 policy.locations[name].CopyFrom(location.encode(where))
+            policy.terminating.extend(sorted(p.name for p in pods if not (p.alive or p.outcome)))
             # First, so that no agent acts on a new target under an old policy.
             self._link.set_policy(policy)
         if core.is_due(job.status, status, self._writes, started - self._written):

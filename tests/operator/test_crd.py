@@ -192,7 +192,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         no_encrypt=True,
     )
     unset = set(Policy.DESCRIPTOR.fields_by_name) - {f.name for f, _ in policy.ListFields()}
-    assert unset == {"locations", "removed"}  # Neither is a part of the spec.
+    assert unset == {"locations", "removed", "terminating"}  # None is a part of the spec.
 
 
 def test_a_job_that_an_older_crd_has_stored_means_what_it_did(platform):

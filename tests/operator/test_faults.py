@@ -8,6 +8,7 @@ import pytest
 from kuberefit.agent import trigger
 from kuberefit.net.kube import ApiError, job_path, path
 from tests.operator.platform import pod_manifest, probe
+from tests.operator.ranks import Trainer
 from tests.support.control_plane import eventually, write_kubeconfig
 
 PODS = path("v1", "pods", "faults")
@@ -169,3 +170,20 @@ def test_a_selected_pod_with_no_sidecar_is_named(job, platform):
     )
     job.remove_pod("forgotten")
     job.await_reason("Connected", "AgentsConnected")
+
+
+def test_a_trainer_whose_pod_is_being_deleted_keeps_no_replacement_out(platform):
+    job = platform.create_job(platform.namespace("evicted"), "grpo")
+    old, new = job.add_pods(old={}, new={})
+    where, evicted = path("v1", "pods", job.namespace, "old"), Trainer(old)
+    with evicted.publisher:
+        evicted.publish()
+        job.await_status(targetRevision=1)
+        # The finalizer keeps it running, as its grace period would.
+        platform.patch(where, metadata={"finalizers": ["example.com/slow"]})
+        job.remove_pod("old")
+        with (replacement := Trainer(new)).publisher:
+            replacement.publish()
+            job.await_status(targetRevision=2)
+    platform.patch(where, metadata={"finalizers": None})
+    job.delete()

@@ -55,9 +55,10 @@ class Directory:
         """The `calendar` only tells this rendezvous from the job's others. It orders nothing."""
         self.clock, self.life = clock, calendar()
         self.cache = DocumentCache()
-        # Agents are told the policy, so it is kept apart from the pods' locations.
+        # Agents are told the policy, so it is kept apart from what it says of single pods.
         self.policy = Policy()
         self._locations: dict[str, location.Location] = {}
+        self._terminating: set[str] = set()
         # A rendezvous that an operator manages commits nothing until it has been given a policy.
         self.has_policy = not managed
         # What an earlier rendezvous had, as its agents remember it.
@@ -141,6 +142,7 @@ class Directory:
         session = Session(hello.agent, hello.pod, copy(hello.contact), self.clock(), notify, access)
         session.stated_location = stated
         session.location = self._locations.get(hello.pod, stated)
+        session.terminating = hello.pod in self._terminating
         self.sessions[hello.agent] = session
         return session
 
@@ -183,8 +185,11 @@ class Directory:
         turns.limit(policy, 1)
         require(0 <= policy.timeout_seconds < math.inf, "the timeout is not valid")
         moved = self._locate({pod: location.decode(at) for pod, at in policy.locations.items()})
-        policy = copy(policy)
+        self._terminating, policy = set(policy.terminating), copy(policy)
+        for session in self.sessions.values():
+            session.terminating = session.pod in self._terminating
         policy.ClearField("locations")
+        policy.ClearField("terminating")
         names = _concerned(self.policy, policy) if self.has_policy and not moved else None
         changed = policy != self.policy or not self.has_policy
         self.policy, self.has_policy = policy, True

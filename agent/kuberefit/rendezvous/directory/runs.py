@@ -101,6 +101,11 @@ class Run:
         return self.attached == self.world_size and not (self.dismissal or self.asked.trial)
 
     @property
+    def terminating(self) -> bool:
+        """Whether it is about to lose a rank, whose pod is being deleted."""
+        return any(member.session.terminating for member in self.members.values())
+
+    @property
     def aborted(self) -> bool:
         """Whether its processes have gone, and have left no whole version behind."""
         return not self.attached and not (self.id and self.versions())

@@ -33,6 +33,8 @@ class Session:
     # Where the agent says that it is, and where it counts as being.
     stated_location: Location = ()
     location: Location = ()
+    # Its pod is being deleted.
+    terminating: bool = False
     # Its state, and the documents that each part of it names.
     parts: dict[Part, AgentState] = field(default_factory=dict)
     documents: dict[Part, dict[str, Document]] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 The run that made the newest commit keeps the set while all its ranks are there. A newcomer waits
 until that run has either lost a rank, or has shown that it is alive, and is then admitted or
 refused. So a trainer that restarts needs no argument, even if its old node has only fallen silent.
+Nor does one whose old pod is being deleted, and has yet to end.
 """
 
 import logging
@@ -147,6 +148,7 @@ class Succession:
         return self._replaced() if left_over else None
 
     def _judge(self, run: Run, rivals: list[Run], unsure: bool, now: float) -> None:
+        rivals = [rival for rival in rivals if not rival.terminating]
         if run.asked.replace or not (rivals or unsure):
             self._contest(run, None)
             return
