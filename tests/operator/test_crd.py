@@ -154,6 +154,7 @@ def test_the_defaults_are_the_documented_ones(platform):
         in_flight="Keep",
         transport="auto",
         timeout_seconds=300,
+        job="grpo",
     )
 
 
@@ -190,6 +191,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         transport="nixl",
         timeout_seconds=7,
         no_encrypt=True,
+        job="grpo",
     )
     unset = set(Policy.DESCRIPTOR.fields_by_name) - {f.name for f, _ in policy.ListFields()}
     assert unset == {"locations", "removed", "terminating"}  # None is a part of the spec.
