@@ -3,7 +3,6 @@
 import atexit
 import sys
 from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, Self, overload
 
@@ -16,6 +15,7 @@ from kuberefit.inference.capture import capture, frozen_by_environment, ignored_
 from kuberefit.inference.capture.adapters import adapter_loader
 from kuberefit.inference.capture.bases import BaseCheck
 from kuberefit.inference.capture.configs import check_config
+from kuberefit.inference.capture.names import matches
 from kuberefit.inference.capture.recipe import Recipe
 from kuberefit.inference.capture.slots import slots
 from kuberefit.inference.installer import Mode
@@ -198,7 +198,7 @@ def _patterns(name: str, globs: object) -> tuple[str, ...]:
 
 def _refuse_offloaded(model: torch.nn.Module, frozen: tuple[str, ...]) -> None:
     absent = [slot.name for slot in slots(model) if slot.parameter and slot.tensor.is_meta]
-    if absent := [name for name in absent if not any(fnmatchcase(name, glob) for glob in frozen)]:
+    if absent := [name for name in absent if not matches(name, frozen)]:
         raise UnsupportedReshard(
             f"A refit cannot reach {some(absent)}: they are on the meta device, as parameters are "
             "that device_map has offloaded. Keep the whole model in memory, or list them in "

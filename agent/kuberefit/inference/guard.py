@@ -44,8 +44,9 @@ def block(model: nn.Module, weight_set: str, reason: str) -> None:
 def unblock(model: nn.Module, weight_set: str) -> None:
     """Take back that weight set's block, also one that an earlier Receiver has left."""
     for state in map(vars, model.modules() if _BLOCKED in vars(model) else ()):
-        if (blocked := state.get(_BLOCKED)) is None:
+        if _BLOCKED not in state:
             continue
+        blocked: BlockedForward = state[_BLOCKED]
         blocked.reasons.pop(weight_set, None)
         if blocked.reasons:
             continue

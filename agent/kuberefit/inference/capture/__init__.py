@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
@@ -20,6 +19,7 @@ from kuberefit.inference.capture import refusals
 from kuberefit.inference.capture.casts import SentTooNarrow
 from kuberefit.inference.capture.default import default_loader
 from kuberefit.inference.capture.dryrun import DryRun, Loading
+from kuberefit.inference.capture.names import matches
 from kuberefit.inference.capture.opaque import Opaque
 from kuberefit.inference.capture.recipe import Installable, Recipe
 from kuberefit.inference.capture.trace import Trace
@@ -62,7 +62,7 @@ def capture(
     """
     globs, left_out = _globs(frozen), _globs(ignore)
     published = (*catalog.tensors, *catalog.aliases) if left_out else ()
-    ignored = frozenset(n for n in published if any(fnmatchcase(n, glob) for glob in left_out))
+    ignored = frozenset(n for n in published if matches(n, left_out))
     with _gc_paused():
         default = load is None and not callable(getattr(model, "load_weights", None))
         loading = Loading(

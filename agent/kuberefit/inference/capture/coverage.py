@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from kuberefit.errors import IncompleteRefit, UnsupportedReshard
 from kuberefit.inference.capture import messages
 from kuberefit.inference.capture.casts import is_quantised
 from kuberefit.inference.capture.dryrun import DryRun
+from kuberefit.inference.capture.names import matches
 from kuberefit.inference.capture.slots import saved_buffers
 from kuberefit.inference.capture.trace import Area, Memory, MemoryKind, is_plain
 from kuberefit.tiles.catalog import Catalog
@@ -151,7 +151,7 @@ def _field(config: Any, name: str) -> Any:
 def _unfrozen(run: DryRun, tensors: Iterable[list[str]]) -> list[str]:
     """Take tensors by all their names, and return the first name of each that is not frozen."""
     frozen = run.loading.frozen
-    names = [own[0] for own in tensors if not any(fnmatchcase(n, g) for n in own for g in frozen)]
+    names = [own[0] for own in tensors if not any(matches(n, frozen) for n in own)]
     unsaved = _declared(run.loading.model, "_keys_to_ignore_on_save") if names else ()
     return [name for name in names if not any(f".{name}".endswith(f".{own}") for own in unsaved)]
 

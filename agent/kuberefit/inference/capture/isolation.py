@@ -20,12 +20,7 @@ from torch.overrides import TorchFunctionMode
 from kuberefit.inference.capture import placeholder
 from kuberefit.inference.capture.consulted import recording
 from kuberefit.inference.capture.shapes import map_tensors
-from kuberefit.inference.capture.trace import (
-    Trace,
-    current,
-    is_straggler,
-    set_current,
-)
+from kuberefit.inference.capture.trace import Trace, current, is_straggler, set_current
 
 _RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 

@@ -5,7 +5,6 @@ the rest.
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -15,15 +14,12 @@ from torch import Tensor
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture import casts, coverage, messages
 from kuberefit.inference.capture.dryrun import DryRun, Loading
-from kuberefit.inference.capture.trace import (
-    Area,
-    Effect,
-)
+from kuberefit.inference.capture.names import LORA
+from kuberefit.inference.capture.trace import Area, Effect
 from kuberefit.tiles.boxes import Box
 
 # How much of each tensor is compared at a time.
 _STEP_ELEMENTS = 1 << 24
-_LORA = re.compile(r"(^|\.)lora_(embedding_)?[AaBb](\.|$)")
 
 
 def check(run: DryRun, used: Collection[str], warn: bool = True) -> tuple[str, ...]:
@@ -44,7 +40,7 @@ def check(run: DryRun, used: Collection[str], warn: bool = True) -> tuple[str, .
 
 
 def _check_adapters(unused: Sequence[str]) -> None:
-    if adapters := [name for name in unused if _LORA.search(name)]:
+    if adapters := [name for name in unused if LORA.search(name)]:
         raise UnsupportedReshard(
             f"The loader ignored {messages.counted(adapters, 'LoRA tensor')}: "
             f"{messages.listing(adapters)}. Pass Publisher the PEFT model, which it merges."

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference.capture.names import WRAPPER
+from kuberefit.inference.capture.names import LORA, WRAPPER
 from kuberefit.tiles.catalog import ORIGINAL
 from kuberefit.trainer.sources import merging, sharding
 from kuberefit.trainer.sources.layout import LocalParts, Values
@@ -37,7 +37,6 @@ _EDITED = {
     "TrainableTokensWrapper",
 }
 _NEVER_MERGED = {"AdaptionPromptModel", "XLoraModel"}
-_LORA = re.compile(r"(^|\.)(lora_(embedding_)?[AaBb]|lora_magnitude_vector)(\.|$)")
 _SENT_ALONE: WeakKeyDictionary[nn.Module, WeakSet[Any]] = WeakKeyDictionary()
 
 
@@ -313,4 +312,4 @@ def plain_names(layouts: Mapping[str, LocalParts]) -> dict[str, LocalParts]:
 
 
 def lora_names(names: Iterable[str]) -> list[str]:
-    return [name for name in names if _LORA.search(name)]
+    return [name for name in names if LORA.search(name)]
