@@ -51,6 +51,17 @@ def test_a_sync_waits_for_every_replica_and_names_one_that_stays_behind(job, sta
     assert first.version == 3
 
 
+def test_a_sync_closes_whole_and_raises_on_no_rank_alone(job, start, caplog):
+    job.set_policy(timeout_seconds=0.5)
+    job.engine(mode="direct")
+    made = start(lambda version: None, timeout=1)
+    with pytest.raises(RefitTimeout):
+        made.send()
+    made.close()
+    assert "may be lost" in caplog.text
+    assert not made._watch._session.thread.is_alive()
+
+
 def test_a_sync_waits_for_a_server_that_is_away(job, start):
     def install(version):
         if faults:

@@ -88,6 +88,15 @@ def together(work: Callable[[], T]) -> list[T]:
     return [result for result, _ in outcomes]
 
 
+def close_all(*parts: Any) -> None:
+    """Close each part that is not None. A lost version is only logged, so no rank raises alone."""
+    for part in filter(None, parts):
+        try:
+            part.close()
+        except RefitTimeout as error:
+            log.error("%s", error)
+
+
 class Sync:
     """Syncs one run of a trainer. Every rank of the default process group makes and calls one.
 
@@ -140,9 +149,7 @@ class Sync:
         together(self._deliver)
 
     def close(self) -> None:
-        for part in (self._publisher, self._watch, self._client):
-            if part is not None:
-                part.close()
+        close_all(self._publisher, self._watch, self._client)
         self._publisher = None
 
     def _connect(self) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from kuberefit.agent.connection import locate
 from kuberefit.errors import RefitError, Unreachable
-from kuberefit.frameworks.sync import Pairs, SplitPublisher
+from kuberefit.frameworks.sync import Pairs, SplitPublisher, close_all
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
@@ -118,8 +118,7 @@ class SyncWorker:
     def close(self) -> None:
         parts = self._publisher, self._stream, self._hosted
         self._publisher = self._stream = self._hosted = None
-        for part in filter(None, parts):
-            part.close()
+        close_all(*parts)
 
 
 def _moved(batch: Batch, device: torch.device) -> Batch:
@@ -225,6 +224,7 @@ class _EveryTensor:
     """Stands for a loader's recipe. It needs every tensor whole, and hands them on in batches."""
 
     unused: tuple[str, ...] = ()
+    unplaced: tuple[str, ...] = ()
 
     def __init__(self, catalog: Catalog, batch_bytes: int, give: Callable[[Batch], None]) -> None:
         self._catalog, self._batch_bytes, self._give = catalog, batch_bytes, give
