@@ -10,7 +10,7 @@ import torch
 from kuberefit import InstallFailed, RefitTimeout, UnsupportedReshard
 from kuberefit.engines.adapters import AdapterSlots
 from kuberefit.engines.base import Order
-from tests.engines.test_engine import Repacking
+from tests.engines.test_engine import Model, Repacking
 from tests.refit.rig import WAIT, Gate, Job, eventually
 
 LORA = {"peft_type": "LORA", "r": 2}
@@ -107,6 +107,27 @@ def test_an_engine_leaves_a_teacher_alone(job, serve):
     Trainer(job).refit()
     assert job.client.status().weight_sets["teacher"].replicas == ()
     eventually(lambda: server.pod.ready)
+
+
+def test_a_bias_that_the_loader_skips_is_refused_with_no_pause_but_not_in_a_draft(
+    job, serve, monkeypatch
+):
+    def load_weights(model, pairs, load=Model.load_weights):
+        load(model, (pair for pair in pairs if pair[0] != "layer.bias"))
+
+    monkeypatch.setattr(Model, "load_weights", load_weights)
+    server, weights = serve(checkpoint=True), {"layer.weight": torch.ones(4, 12)}
+    base, draft = (job.publisher(weights, name=n, transport="auto") for n in ("default", "draft"))
+    base.publish(1)
+    base.wait(1, WAIT)
+    weights["layer.bias"] = torch.ones(4)
+    draft.publish(1)
+    draft.wait(1, WAIT)
+    server.paused = lambda: pytest.fail("The engine was paused.")
+    base.publish(2)
+    with pytest.raises(UnsupportedReshard, match=r"place for layer\.bias.*KUBEREFIT_IGNORE"):
+        base.wait(2, WAIT)
+    assert server.version() == 1 and server.pod.ready
 
 
 def _replicas(job, name):

@@ -3,7 +3,6 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
 from kuberefit.inference.capture import capture
 from kuberefit.inference.capture.adapter_settings import START, decisive
 from kuberefit.inference.capture.bases import BaseCheck
-from kuberefit.inference.capture.names import is_allowed
+from kuberefit.inference.capture.names import is_allowed, matches
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
@@ -71,7 +70,7 @@ class AdapterRecipe:
         self._tensors = {
             name: nn.Parameter(torch.zeros(shape, dtype=getattr(torch, dtype), device="cpu"), False)
             for name, (dtype, shape) in catalog.tensors.items()
-            if not any(fnmatchcase(name, glob) for glob in ignore)
+            if not matches(name, ignore)
         }
         blank = self._adapter(lambda tensor: tensor.to("meta"))
         check_settings(blank, slots.settings, ignore)
@@ -81,7 +80,7 @@ class AdapterRecipe:
         self._recipe = recipe = capture(
             nn.ParameterList(self._tensors.values()), self._load, catalog, ignore=ignore
         )
-        self.needs, self.unused = recipe.needs, recipe.unused
+        self.needs, self.unused, self.unplaced = recipe.needs, recipe.unused, recipe.unplaced
         self.needed_bytes = recipe.needed_bytes
 
     def stale(self) -> bool:

@@ -164,9 +164,11 @@ class Engine(EngineModel):
                 f"The weight set {weight_set} is a whole model. An engine takes the default set, "
                 f"the set {DRAFT_SET}, and adapters."
             )
-        model = self.draft() if weight_set == DRAFT_SET else self
-        check_config(catalog, model.hf_config, model.ignore, draft=model is not self)
-        return EngineRecipe(model, catalog, partial(self._note_model_write, weight_set))
+        draft = weight_set == DRAFT_SET
+        model = self.draft() if draft else self
+        check_config(catalog, model.hf_config, model.ignore, draft=draft)
+        on_write = partial(self._note_model_write, weight_set)
+        return EngineRecipe(model, catalog, on_write, draft=draft)
 
     def update(self, order: Order) -> None:
         if (sets := self._sets) is None:

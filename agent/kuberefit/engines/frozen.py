@@ -5,12 +5,12 @@ repacked already, and no later install could bring a frozen one back.
 """
 
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
 from kuberefit.engines.twin import own_parameters
+from kuberefit.inference.capture.names import matches
 from kuberefit.inference.capture.trace import is_plain
 
 # A repacking moves nearly every element, so a few show it.
@@ -18,7 +18,7 @@ _SAMPLES = 256
 
 
 def matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
-    return sorted(name for name in names if any(fnmatchcase(name, glob) for glob in globs))
+    return sorted(name for name in names if matches(name, globs))
 
 
 def cannot_keep(names: str) -> str:

@@ -6,7 +6,6 @@ once a reload has begun the model is no longer whole, so no error may pass for a
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 from kuberefit.engines.frozen import FrozenSamples, cannot_keep, matching
 from kuberefit.engines.twin import Blueprint, TensorForm, make_twin, own_parameters, stand_in
 from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
-from kuberefit.inference.capture import capture, ignored_by_environment
+from kuberefit.inference.capture import capture, frozen_by_environment, ignored_by_environment
 from kuberefit.inference.capture.addresses import Places, addresses_kept
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.capture.weights import TensorPool
@@ -50,8 +49,7 @@ class EngineModel(ABC):
         self.model, self.places = model, Places(model)
         # Whether the engine's loader writes into the memory from which it serves.
         self.in_place = True
-        patterns = os.environ.get("KUBEREFIT_FROZEN", "").split(",")
-        self.frozen = [pattern.strip() for pattern in patterns if pattern.strip()]
+        self.frozen: Sequence[str] = frozen_by_environment()
         # Those of the frozen parameters that the last install has left out.
         self.unloaded: Sequence[str] = ()
         self.sample_frozen()
@@ -149,7 +147,9 @@ class EngineRecipe:
     Otherwise the engine's loader does all the work, which is slower and always right.
     """
 
-    def __init__(self, engine: EngineModel, catalog: Catalog, on_write: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: EngineModel, catalog: Catalog, on_write: Callable[[], None], *, draft: bool
+    ) -> None:
         self._engine, self._on_write = engine, on_write
         self._placement = engine.placement()
         twin = make_twin(
@@ -163,13 +163,15 @@ class EngineRecipe:
             catalog,
             frozen=frozen,
             ignore=engine.ignore,
+            # A draft may be given its target's checkpoint, of which it takes one layer.
+            is_models_own=not draft,
             bookkeeping=engine.bookkeeping,
             distrust=engine.distrust,
             watch=False,
         )
         recipe.on_disproved = partial(setattr, engine, "distrust")
         _check_kept(engine, self._unloaded)
-        self.needs, self.unused = recipe.needs, recipe.unused
+        self.needs, self.unused, self.unplaced = recipe.needs, recipe.unused, recipe.unplaced
         self.needed_bytes = recipe.needed_bytes
         self._places = _places(twin)
         on_the_model = not any(parameter.is_meta for parameter in twin.parameters())

@@ -11,7 +11,7 @@ import torch
 from kuberefit.agent.pipe import Arenas
 from kuberefit.errors import InstallFailed
 from kuberefit.inference.capture import bases
-from kuberefit.inference.capture.recipe import Installable, Recipe
+from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
 from kuberefit.inference.in_place import InstalledBytes, StagedVersion
@@ -97,7 +97,7 @@ class Installer:
     def unplaced(self) -> list[Span]:
         """The runs of the catalog's tensors for which the model has no place."""
         names, spans = self._catalog.names, list[Span]()
-        dropped = self.recipe.unplaced if isinstance(self.recipe, Recipe) else ()
+        dropped = self.recipe.unplaced if self.recipe else ()
         for number in sorted(self._catalog.index[name] for name in dropped):
             if not spans or spans[-1].stop != number:
                 spans.append(Span(start=number, first=names[number]))
@@ -172,7 +172,8 @@ class Installer:
     def check_model(self) -> None:
         """Raise if the model cannot take a version as it is now, as on an adapter's other base."""
         self.model_refused = True
-        getattr(self.recipe, "check", bool)()
+        if self.recipe:
+            self.recipe.check()
         self.model_refused = False
 
     # In the pause

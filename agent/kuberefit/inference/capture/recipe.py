@@ -31,6 +31,8 @@ class Installable(Protocol):
     needed_bytes: int
     # The published names that the loader ignored.
     unused: tuple[str, ...]
+    # Those of them that some other rank must have a place for.
+    unplaced: tuple[str, ...]
 
     def stale(self) -> bool:
         """Whether the model has changed so that it must be captured again."""
@@ -58,8 +60,7 @@ class Recipe(Installable, ABC):
     replayed: frozenset[str]
     # The names whose tensors the loader may change, and then ask for again.
     _mutated: Collection[str]
-    # The published tensors that some other rank must have a place for.
-    unplaced: Sequence[str] = ()
+    unplaced: tuple[str, ...] = ()
     # What the real loader does that its capture did not show, once an install has found that.
     disproved = ""
     # The parameters of which the loader writes nothing, as far as that is known.

@@ -190,7 +190,7 @@ class Traced(Recipe):
         self._schedule = schedule = _Schedule(run)
         self.unused = refusals.check(run, schedule.needs.keys() | schedule.replayed)
         self.unwritten = coverage.unwritten(run)
-        self.unplaced = coverage.unplaced(run, self.unused)
+        self.unplaced = tuple(coverage.unplaced(run, self.unused))
         equal = run.loading.equal.items()
         self.needs = schedule.needs | {
             name: schedule.needs[to] for name, to in equal if to in schedule.needs
