@@ -92,14 +92,25 @@ def inject(
         *_append("/spec", spec, "initContainers", [sidecar]),
     ]
     # The kubelet ends the sidecar with this, while it may still be handing over the last version.
-    grace, may_publish = "terminationGracePeriodSeconds", job.may_publish(pod["metadata"]["labels"])
-    if may_publish and spec.get(grace, DEFAULT_GRACE_SECONDS) == DEFAULT_GRACE_SECONDS:
+    grace = "terminationGracePeriodSeconds"
+    if _trains(pod, job) and spec.get(grace, DEFAULT_GRACE_SECONDS) == DEFAULT_GRACE_SECONDS:
         patch.append({"op": "add", "path": f"/spec/{grace}", "value": job.grace_seconds})
     for index, container in enumerate(spec["containers"]):
         patch += _append(
             f"/spec/containers/{index}", container, "volumeMounts", [SHARED], "mountPath"
         )
     return patch
+
+
+def _trains(pod: Json, job: RefitJob) -> bool:
+    """Tell whether it is a trainer's pod. With no selectors, that is one which can finish.
+
+    An engine whose first process ignores SIGTERM would take all of a trainer's grace period to go.
+    """
+    finishes = pod["spec"].get("restartPolicy", "Always") != "Always"
+    return job.may_publish(pod["metadata"]["labels"]) and bool(
+        job.trainers or job.engines or finishes
+    )
 
 
 def warnings(pod: Json) -> list[str]:

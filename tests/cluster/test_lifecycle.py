@@ -248,10 +248,11 @@ def test_running_pods_rejoin_the_job_and_follow_a_rotation_with_no_restart(examp
     eventually(lambda: example.kubectl("logs", "deployment/refit-grpo").count("Listening") == 2)
     example.set(inference={"labelPods": True})
     example.wait("currentVersion", example.train())
+    # A pod whose new credentials come late stays Ready on the version before.
+    eventually(lambda: len(example.get("pods", "-l", "kuberefit.dev/version=7")["items"]) == 3)
     example.check_served(7, replicas=3)
     assert address() != old
     assert (example.lives(), example.engines(), rendezvous(example)) == (lives, engines, before)
-    eventually(lambda: len(example.get("pods", "-l", "kuberefit.dev/version=7")["items"]) == 3)
 
 
 def test_a_trainer_that_is_a_job_hands_over_its_last_version_after_it_has_exited(example):

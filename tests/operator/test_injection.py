@@ -82,6 +82,14 @@ def test_a_trainer_with_the_default_grace_period_gets_the_time_of_a_refit(app, o
     assert injected(pod, grpo)["spec"]["terminationGracePeriodSeconds"] == seconds
 
 
+@pytest.mark.parametrize(("restarts", "seconds"), [("Always", 30), ("OnFailure", 900)])
+def test_with_no_selectors_a_pod_that_never_ends_by_itself_keeps_that_period(restarts, seconds):
+    pod = copy.deepcopy(BARE)
+    pod["spec"] |= {"restartPolicy": restarts, "terminationGracePeriodSeconds": 30}
+    spec = injected(pod, job(timeoutSeconds=900))["spec"]
+    assert spec["terminationGracePeriodSeconds"] == seconds
+
+
 def test_the_sidecar_is_not_root_in_a_pod_that_is():
     assert sidecar(CROWDED)["securityContext"]["runAsUser"] == 65532
     assert "runAsUser" not in sidecar(BARE)["securityContext"]

@@ -1,6 +1,7 @@
 """When a pod or a machine takes traffic, and what one rank too many costs the others."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,8 @@ from kuberefit.agent.trigger import Trigger
 from kuberefit.errors import TransferFailed
 from kuberefit.net import protocol
 from kuberefit.net.staging import Staging
+from kuberefit.rendezvous.identity import Identity
+from kuberefit.rendezvous.server import RendezvousServer
 from tests.engines.test_companions import LORA, Server, Trainer
 from tests.refit import hooks
 from tests.refit.rig import WAIT, eventually, weights
@@ -103,6 +106,24 @@ def test_a_replica_that_is_cut_off_leaves_service_when_the_job_moves_on(job, mon
     eventually(lambda: is_ready_with(2, "Unknown"))
     eventually(lambda: not is_ready_with(2, "True"))
     assert is_ready_with(1, "True")
+
+
+def test_a_replica_stays_in_service_while_new_credentials_may_be_on_their_way(job, monkeypatch):
+    monkeypatch.setattr(replica, "CUT_OFF_SECONDS", 0)
+    old, new = (RendezvousServer("127.0.0.1", 0, Identity.generate()) for _ in range(2))
+    job.callback(new.close)
+    job.address = old.address.reveal()
+    pod = job.pod("e", trigger=1)
+    serving(job, pod)
+    old.close()
+    pod.agent.set_address(replace(old.address, port=new.address.port))
+    eventually(lambda: "rotated" in getattr(pod.agent._pod.inputs.offline, "message", ""))
+    pod.set_trigger(2)
+    pod.agent.state()  # By its answer, the trigger has been taken in.
+    assert pod.ready
+    monkeypatch.setattr(replica, "ROTATION_SECONDS", 0)
+    pod.set_trigger(3)
+    eventually(lambda: "cut off" in pod.agent.why_not_ready("inference"))
 
 
 def test_a_rank_past_an_agents_limit_is_refused_alone(job, monkeypatch):

@@ -34,6 +34,7 @@ from kuberefit.net.timing import SilenceTimer
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Failure
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, View
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ class Agent:
             client,
             hello,
             lambda view: self._post(partial(self._see, view)),
-            lambda cause: self._post(partial(pod.lose_rendezvous, cause)),
+            self._lose_rendezvous,
         )
         self._thread = threading.Thread(target=self._run, name="kuberefit-agent", daemon=True)
         self._thread.start()
@@ -185,6 +186,9 @@ class Agent:
             if silence.waited() > ANSWER_SECONDS:
                 raise RefitError("The agent's loop does not answer.")
         return answer.result()
+
+    def _lose_rendezvous(self, cause: Failure) -> None:
+        self._post(partial(self._pod.lose_rendezvous, cause, self._session.has_other_credentials))
 
     def _end(self, cause: str) -> None:
         self._ended = self._ended or cause

@@ -214,6 +214,11 @@ class RendezvousSession:
         self._cancel: Callable[[], object] = lambda: None
         self.thread = threading.Thread(target=self._run, name="kuberefit-session", daemon=True)
 
+    @property
+    def has_other_credentials(self) -> bool:
+        """Whether its last try has found a rendezvous whose credentials are not the address's."""
+        return self._logged is OtherCredentials
+
     def update(self, change: AgentState, documents: dict[str, Document]) -> None:
         """Take a partial state, and the documents that it names."""
         with self._lock:

@@ -20,6 +20,8 @@ class AgentInputs:
     offline: Failure | None
     # The RefitJob says that the operator cannot reach it either.
     rendezvous_down: bool = False
+    # Since it was last reached, it has shown other credentials than the agent's.
+    rotating: bool = False
     has_view: bool = False
     policy: Policy = field(default_factory=Policy)
     # As in View.

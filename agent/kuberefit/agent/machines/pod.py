@@ -127,7 +127,7 @@ class PodMachine:
         if inputs.offline or new_policy or view.settling != inputs.settling:
             self._turn(self._states)
         inputs.offline, inputs.has_view, inputs.policy = None, True, policy
-        inputs.settling, inputs.life = view.settling, view.life
+        inputs.settling, inputs.life, inputs.rotating = view.settling, view.life, False
         commits: defaultdict[str, list[Commit]] = defaultdict(list)
         for commit in (*view.held, *view.commits):
             commits[commit.weight_set].append(commit)
@@ -140,9 +140,10 @@ class PodMachine:
         changed = _merge(inputs.replicas, replicas, left if view.partial else None)
         self._turn(map(self.replicas.get, changed))
 
-    def lose_rendezvous(self, cause: Failure) -> None:
+    def lose_rendezvous(self, cause: Failure, rotated: bool = False) -> None:
         if cause != self.inputs.offline:
             self._turn(self._states)
+        self.inputs.rotating |= rotated
         self.inputs.offline = cause
 
     def set_triggers(self, triggers: dict[str, int]) -> None:

@@ -29,8 +29,10 @@ log = logging.getLogger(__name__)
 # Ranks take each step one after another. The rendezvous is told once, when the last has taken it,
 # or after this long. Its work for a version would otherwise grow with the ranks, not the pods.
 HOLD_SECONDS = 0.25
-# Enough to rejoin after a restart or new credentials, or for the operator to report an outage.
+# Enough to rejoin after a restart, or for the operator to report an outage.
 CUT_OFF_SECONDS = 4.0
+# New credentials lock all pods out at once, and a kubelet can take two minutes to bring them.
+ROTATION_SECONDS = 180.0
 
 
 class LocalReplica:
@@ -64,7 +66,7 @@ class LocalReplica:
         # The companion sets that the job had when its ranks came. None until that is known.
         self.first_companions: list[str] | None = None
         # The job has gone on to another target, and only this agent cannot reach the rendezvous.
-        self.cut_off, self._cut_off_at = False, math.inf
+        self.cut_off, self._cut_off_at, self._behind_since = False, math.inf, math.inf
         self._aim = 0
         # This agent or another pauses the engine for its installs.
         self._driven = False
@@ -165,7 +167,9 @@ class LocalReplica:
         alone = inputs.offline and not inputs.rendezvous_down
         target = inputs.triggers.get(self.weight_set) if alone else None
         behind = target and any(rank.state.holds.revision != target for rank in self.ranks)
-        self._cut_off_at = min(self._cut_off_at, now + CUT_OFF_SECONDS) if behind else math.inf
+        self._behind_since = min(self._behind_since, now) if behind else math.inf
+        allowed = ROTATION_SECONDS if inputs.rotating else CUT_OFF_SECONDS
+        self._cut_off_at = self._behind_since + allowed
         self.cut_off = now >= self._cut_off_at
 
     def _report(self, now: float) -> None:
