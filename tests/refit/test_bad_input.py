@@ -214,8 +214,10 @@ def test_a_volume_that_is_too_small_is_refused_with_the_size_needed(job, monkeyp
     model, receiver = job.engine(rows=100_000, rendezvous=pod.address)
     with monkeypatch.context() as patch:
         patch.setattr("os.posix_fallocate", full)
+        cramped = job.trainer(rows=100_000, rendezvous=pod.address)
         with pytest.raises(OutOfSharedMemory, match=r"13 MiB.*agent\.sharedMemory"):
-            job.trainer(rows=100_000, rendezvous=pod.address).publish(1)
+            cramped.publish(1)
+        cramped.close()
         trainer = job.trainer(rows=100_000)
         trainer.publish(1)
         with pytest.raises(OutOfSharedMemory, match="13 MiB"):

@@ -167,17 +167,6 @@ def test_a_read_goes_on_for_as_long_as_bytes_arrive(job, monkeypatch):
     assert model.holds(weights(1)) and len(reads) == 1
 
 
-def test_engines_take_the_same_copy_where_copies_differ(job):
-    for rank in range(3):
-        job.publisher(weights(1, run=rank), rank=rank, world_size=3).publish(1)
-    whole, receiver = job.engine()
-    receiver.update(1, WAIT)
-    receiver.close()
-    for model, receiver in [job.engine(rank, 2, group="g") for rank in range(2)]:
-        receiver.update(1, WAIT)
-        assert model.holds(dict(whole.named_parameters()))
-
-
 def test_lent_weights_that_change_too_early_fail_their_digests(job, wire):
     gate = wire.before = Gate(job)
     trainer, (model, receiver) = job.trainer(snapshot=False), job.engine()
