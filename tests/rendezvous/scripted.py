@@ -193,8 +193,9 @@ class Engine:
         self.rank.ClearField("ask")
         self.say()
 
-    def judge(self, **failure):
-        self.state.verdict.CopyFrom(pb.Verdict(commit=self.view.trial, failure=failure or None))
+    def judge(self, unplaced=(), **failure):
+        verdict = pb.Verdict(commit=self.view.trial, failure=failure or None, unplaced=unplaced)
+        self.state.verdict.CopyFrom(verdict)
         self.say()
 
 

@@ -145,3 +145,14 @@ def test_a_tensor_that_no_pipeline_stage_has_a_place_for_is_refused(job, second,
     for answer in (stages[0].ask(), stages[1].ask(1), job.wait(1)):
         assert ("has a place for t2" in answer.failure.message) is refused
     assert stages[0].view.pending is not refused
+
+
+@pytest.mark.parametrize(("second", "refused"), [((0, 2), False), ((0, 3), True)])
+def test_a_trial_finds_such_a_tensor_too(job, second, refused):
+    Trainer(job, run="live").publish(1)
+    stages = [Engine(job, rank=rank, world_size=2) for rank in range(2)]
+    Trainer(job, run="push", trial=True, replace=True).publish(1)
+    for stage, (a, b) in zip(stages, [(2, 4), second], strict=True):
+        stage.judge(unplaced=[{"spans": [{"start": a, "stop": b, "first": f"t{a}"}]}])
+    assert job.fleet().latest.run == ("live" if refused else "push")
+    assert ("has a place for t2" in job.fleet().warning.message) is refused

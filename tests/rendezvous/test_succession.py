@@ -7,6 +7,7 @@ import pytest
 from kuberefit.net.protocol import LEASE_SECONDS
 from kuberefit.rendezvous.directory.directory import SETTLE_SECONDS
 from kuberefit.v1.fleet_pb2 import Policy
+from kuberefit.v1.rendezvous_pb2 import PublisherState
 from tests.rendezvous.scripted import Agent, Engine, Job, Store, Trainer, stored
 
 # As release 0.2.0 made them, on clocks that were far behind and far ahead.
@@ -182,3 +183,67 @@ def test_a_rank_that_poses_as_a_replicas_cannot_claim_a_decision_past_a_pin(job,
     older = job.fleet().retained[0]
     Engine(job, ready=older, installing=True, taken={"turn": 9, "commit": older})
     assert pinned.view.target.revision == 2
+
+
+@pytest.mark.parametrize("overtaken", [False, True])
+@pytest.mark.parametrize("replace", [False, True])
+def test_a_trainer_that_ends_while_its_stream_is_broken_keeps_its_version_unless_overtaken(
+    job, live, replace, overtaken
+):
+    if not replace:
+        live.exit()
+    brief = Trainer(job, run="brief", replace=replace)
+    brief.agent.lose_stream()
+    brief.publish(1)
+    brief.exit()
+    live.publish(2 if replace else 1)
+    if overtaken:
+        Trainer(job, run="later", replace=True).publish(1)
+    brief.agent.join()
+    assert job.fleet().latest.run == ("later" if overtaken else "brief")
+    assert bool(brief.view.dismissal.reason) is overtaken
+
+
+def widen(job, rank):
+    """Puts a rank of the next run in that one's place, in one change, as its agent does."""
+    agent, old = rank.agent, rank.state
+    agent.trainers.remove(rank)
+    earlier = [*old.earlier_runs, rank.view.run_id]
+    rank.state = PublisherState(instance=f"{old.instance}w", launch="/uncast", earlier_runs=earlier)
+    rank.state.run, rank.state.rank, rank.state.world_size = old.run, old.rank, old.world_size
+    agent.say(publishers=[rank.state], gone_publishers=[old.instance])
+    agent.trainers.append(rank)
+
+
+@pytest.mark.parametrize("committed", [False, True])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_trainer_keeps_its_set_while_it_begins_a_run_to_send_tensors_uncast(job, size, committed):
+    ranks = [Trainer(job, run="live", rank=rank, world_size=size) for rank in range(size)]
+    for rank in ranks if committed else ():
+        rank.publish(1)
+    newcomer = Trainer(job, run="other")
+    newcomer.publish(9)
+    for rank in ranks:
+        job.pass_time(0.5)
+        widen(job, rank)
+    job.pass_time(3)
+    for rank in ranks:
+        rank.publish(1)
+    assert "has a live trainer, the run live" in newcomer.view.dismissal.message
+    assert [run for run, _, _ in job.order] == ["live"] * (1 + committed)
+
+
+def test_a_trainer_that_loses_a_rank_as_it_begins_that_run_keeps_nobody_out(job):
+    ranks = [Trainer(job, run="hung", rank=rank, world_size=2) for rank in range(2)]
+    widen(job, ranks[0])
+    ranks[1].exit()
+    Trainer(job, run="restarted").publish(1)
+    assert job.order == [("restarted", 1, 1)]
+
+
+def test_a_trainer_that_has_been_replaced_does_not_come_back_with_that_run(job, live):
+    push = Trainer(job, run="push", trial=True, replace=True)
+    push.publish(1)
+    widen(job, live)
+    live.publish(1)
+    assert job.fleet().latest.run == "push" and live.view.dismissal.reason

@@ -33,7 +33,7 @@ class Changes(_message.Message):
     def __init__(self, since: _Optional[int] = ..., version: _Optional[int] = ..., arena: _Optional[str] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "damage", "refusal", "verdict", "goodbye", "arenas")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "damage", "refusal", "verdict", "goodbye", "redial", "arenas")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class ToAgent(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    REDIAL_FIELD_NUMBER: _ClassVar[int]
     ARENAS_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: SnapshotOffer
@@ -53,8 +54,9 @@ class ToAgent(_message.Message):
     refusal: _rendezvous_pb2.Refusal
     verdict: _rendezvous_pb2.Verdict
     goodbye: bool
+    redial: bool
     arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., verdict: _Optional[_Union[_rendezvous_pb2.Verdict, _Mapping]] = ..., goodbye: bool = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., verdict: _Optional[_Union[_rendezvous_pb2.Verdict, _Mapping]] = ..., goodbye: bool = ..., redial: bool = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("protocol", "transport", "publisher", "receiver", "release")

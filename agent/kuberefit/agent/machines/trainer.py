@@ -19,6 +19,8 @@ from kuberefit.v1.rendezvous_pb2 import Proof, PublisherState, PublisherView
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
+# How long a rank that has hung up to begin a new run still counts as being there.
+REDIAL_SECONDS = 5.0
 
 
 class SlotState(Enum):
@@ -51,8 +53,14 @@ class TrainerMachine:
         # The rendezvous will commit nothing more of its run.
         self.dismissed = False
         self._told: pb.TrainerRankView | None = None
-        # When advance() has to run again even if nothing happens.
-        self.alarm = math.inf
+        self._prove_at = math.inf
+        # Whether its rank is about to come back in another machine, and by when.
+        self._redials, self._back_by = False, math.inf
+
+    @property
+    def alarm(self) -> float:
+        """When advance() has to run again even if nothing happens."""
+        return min(self._prove_at, self._back_by)
 
     @property
     def registering(self) -> bool:
@@ -73,6 +81,8 @@ class TrainerMachine:
         state = copy(self.identity)
         # A rank that has left without its last snapshot would not be waited for.
         state.detached &= not self.registering
+        # A newcomer would take the weight set between a trainer's two runs.
+        state.detached &= not self._redials
         readable = (slot for slot in self._slots.values() if slot.state is SlotState.READABLE)
         state.snapshots.extend(slot.offer.snapshot for slot in readable)
         return state
@@ -95,6 +105,9 @@ class TrainerMachine:
             if message.refusal.failure.reason:
                 self.identity.refusal.CopyFrom(message.refusal)
                 self._effects.append(Measure("failures", message.refusal.failure.reason))
+        elif message.HasField("redial"):
+            self._redials = True
+            self.detach()
         else:
             require(message.HasField("withdraw"), "a trainer rank cannot send that")
             if self._slots.pop(message.withdraw, None):
@@ -110,6 +123,8 @@ class TrainerMachine:
         self._effects.append(do.Start(jobs.LetGo(self.name)))
 
     def advance(self, inputs: AgentInputs, now: float) -> None:
+        self._redials &= now < self._back_by
+        self._back_by = min(self._back_by, now + REDIAL_SECONDS) if self._redials else math.inf
         view = inputs.publishers.get(self.name)
         if view and view.run_id and not self.identity.run_id:
             self.identity.run_id = view.run_id
@@ -152,12 +167,12 @@ class TrainerMachine:
 
     def _prove(self, view: PublisherView, inputs: AgentInputs, now: float) -> None:
         proof, commit = self.identity.proof, view.unproved
-        if now >= self.alarm:
-            self.alarm = math.inf
+        if now >= self._prove_at:
+            self._prove_at = math.inf
         answered = proof.manifest == commit.manifest and proof.digests in ("", commit.digests)
         if not commit.manifest or self._proving or (answered and not proof.failure.transient):
             return
-        if not answered or self.alarm == math.inf:
+        if not answered or self._prove_at == math.inf:
             self._proving, transport = True, inputs.transport(self._transport)
             listing = [copy(view.unproved_digests)] if view.unproved_digests.id else []
             job = jobs.CheckShards(self.name, copy(commit), transport, listing)
@@ -169,7 +184,7 @@ class TrainerMachine:
         self._proving, self.identity = False, copy(self.identity)
         self.identity.proof.CopyFrom(proof)
         if proof.failure.transient:
-            self.alarm = now + RETRY_SECONDS
+            self._prove_at = now + RETRY_SECONDS
         elif proof.failure.reason:
             self._effects.append(Measure("failures", proof.failure.reason))
 

@@ -22,32 +22,34 @@ class Trial:
     ) -> None:
         self._owner, self.commit, self._ranks, self._effects = owner, copy(commit), ranks, effects
         self._opening, self._request = False, pb.Capture()
-        # By connection. None until the rank has answered, and empty if it could take the version.
-        self._answers: dict[int, Failure | None] = {}
+        # By connection. None until the rank has answered.
+        self._answers: dict[int, Verdict | None] = {}
         # Why the version could not be opened, or the last cause that may pass.
         self._obstacle = Failure()
         self.alarm = math.inf
 
     @property
     def verdict(self) -> Verdict | None:
-        answers = [self._answers.get(rank.connection) for rank in self._ranks]
-        failures = [each for each in (*answers, self._obstacle) if each and each.reason]
-        if all(each == Failure() for each in answers):
-            return Verdict(commit=self.commit)
+        answers = list(filter(None, (self._answers.get(rank.connection) for rank in self._ranks)))
+        failures = [each.failure for each in answers if each.failure.reason]
+        if len(answers) == len(self._ranks) and not failures:
+            return Verdict(commit=self.commit, unplaced=[u for a in answers for u in a.unplaced])
+        failures += [self._obstacle] if self._obstacle.reason else []
         failure = min(failures, key=lambda each: each.transient, default=None)
         return Verdict(commit=self.commit, failure=failure) if failure else None
 
     def hear(self, rank: EngineRankRecord, verdict: Verdict) -> None:
         if verdict.commit == self.commit:
-            self._answers[rank.connection] = verdict.failure
+            self._answers[rank.connection] = verdict
 
     def advance(self, mode: str, now: float) -> None:
         if now >= self.alarm:
             self.alarm, self._opening = math.inf, False
-            self._answers = {n: a for n, a in self._answers.items() if not (a and a.transient)}
+            answers = self._answers.items()
+            self._answers = {n: a for n, a in answers if not (a and a.failure.transient)}
         for answer in self._answers.values():
-            if answer and answer.transient:
-                self._obstacle, self.alarm = answer, min(self.alarm, now + RETRY_SECONDS)
+            if answer and answer.failure.transient:
+                self._obstacle, self.alarm = answer.failure, min(self.alarm, now + RETRY_SECONDS)
         if not (self._request.key or self._opening):
             self._opening = True
             job = jobs.OpenTrial(self._owner, self.commit)

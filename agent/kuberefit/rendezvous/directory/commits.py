@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from kuberefit.net.protocol import LEASE_SECONDS, key, some
+from kuberefit.rendezvous.directory import unplaced
 from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.order import Entry
 from kuberefit.rendezvous.directory.replica import Replica
@@ -50,16 +51,24 @@ class Trial:
             return
         self._awaited.pop(replica.name, None)
         self.deadlines.pop(replica.name, None)
-        for record in replica.records.values():
-            verdict = replica.locals[record.session].verdict
+        sessions = dict.fromkeys(record.session for record in replica.records.values())
+        lacking = []
+        for verdict in (replica.locals[session].verdict for session in sessions):
             failure = verdict.failure
             if key(verdict.commit) != self.draft.key:
                 self._awaited.setdefault(replica.name, "")
             elif failure.transient:
                 self._awaited[replica.name] = failure.message
-            elif failure.reason and not self.failure:
-                message = f"Replica {replica.name}: {failure.message}"
-                self.failure = Failure(reason=failure.reason, message=message)
+            elif failure.reason:
+                self._fail(replica, failure)
+            else:
+                lacking += [rank.spans for rank in verdict.unplaced]
+        if len(lacking) >= replica.world_size and (refusal := unplaced.refusal(lacking)):
+            self._fail(replica, refusal)
+
+    def _fail(self, replica: Replica, failure: Failure) -> None:
+        message = f"Replica {replica.name}: {failure.message}"
+        self.failure = self.failure or Failure(reason=failure.reason, message=message)
 
 
 class Committer:

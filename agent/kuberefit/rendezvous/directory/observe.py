@@ -198,7 +198,8 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     member = weights.runs.members.get(request.publisher) if not request.run else None
     run = member.run if member else weights.runs.by_id.get(run_id)
     if dismissal := (run and run.dismissal) or weights.succession.dismissal(run_id):
-        return WaitResponse(failure=dismissal)
+        made = ledger.entries.get(at)
+        return WaitResponse(failure=dismissal, commit=made.commit if made else None)
     later = (each for each in ledger.entries.values() if _reaches(each, at))
     entry = ledger.entries.get(at) or next(later, None)
     if request.run and not run_id:

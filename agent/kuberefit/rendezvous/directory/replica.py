@@ -323,7 +323,8 @@ class Replica:
     def _check_places(self) -> None:
         at = self.target.key if self.target and self.whole else None
         all_ready = at is not None and all(key(rank.ready) == at for rank in self.ranks)
-        self._refusal = unplaced.refusal(self.ranks) if all_ready else None
+        lacking = [rank.unplaced for rank in self.ranks]
+        self._refusal = unplaced.refusal(lacking) if all_ready else None
 
     def _check_base(self) -> None:
         """Hold an adapter back until its base has come. A plugin compares them only in a pause."""

@@ -92,6 +92,11 @@ class Run:
         return next(iter(self.members.values())).state
 
     @property
+    def first_id(self) -> str:
+        """The id of its trainer's first run, which is this one unless it sends tensors uncast."""
+        return next(iter(self.asked.earlier_runs), self.id)
+
+    @property
     def contested(self) -> bool:
         return self.contested_since is not None
 
@@ -109,6 +114,10 @@ class Run:
     def aborted(self) -> bool:
         """Whether its processes have gone, and have left no whole version behind."""
         return not self.attached and not (self.id and self.versions())
+
+    def continues(self, other: Run) -> bool:
+        """Tell whether it is that run, or another of the same trainer."""
+        return other.first_id == self.first_id or other.id in self.asked.earlier_runs
 
     def add(self, member: Member) -> None:
         state = member.state

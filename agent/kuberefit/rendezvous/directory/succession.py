@@ -4,13 +4,16 @@ The run that made the newest commit keeps the set while all its ranks are there.
 until that run has either lost a rank, or has shown that it is alive, and is then admitted or
 refused. So a trainer that restarts needs no argument, even if its old node has only fallen silent.
 Nor does one whose old pod is being deleted, and has yet to end.
+
+A trainer that begins a new run to send tensors uncast is no newcomer. That run is called an heir.
 """
 
 import logging
 import math
+from typing import TypeVar
 
 from kuberefit.errors import RefitError
-from kuberefit.net.protocol import DEFAULT_NAME, HEARTBEAT_SECONDS, to_failure
+from kuberefit.net.protocol import DEFAULT_NAME, HEARTBEAT_SECONDS, Key, to_failure
 from kuberefit.rendezvous.directory.ledger import HISTORY, Ledger
 from kuberefit.rendezvous.directory.order import Source
 from kuberefit.rendezvous.directory.runs import Run, Runs
@@ -18,6 +21,8 @@ from kuberefit.rendezvous.directory.session import Session
 from kuberefit.v1.fleet_pb2 import Failure, TrainerWarning
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # A trainer that has just ended can still be heard for a moment, so only a later word shows life.
 GRACE_SECONDS = HEARTBEAT_SECONDS
@@ -34,6 +39,10 @@ class Succession:
         self._weight_set, self._runs, self._ledger = weight_set, runs, ledger
         # By id, the last runs that were dismissed. Their ranks may be away, and come back.
         self._dismissed: dict[str, Failure] = {}
+        # By id, the last runs that had yet to commit, each with the newest commit that it has seen.
+        self._seen: dict[str, Key] = {}
+        # The first run of the trainer that was last let in.
+        self._admitted = ""
         # A newcomer that is refused soon leaves, so the status tells of it until the next commit.
         self.warning: TrainerWarning | None = None
         # The run that had the set when a stream of its broke, and until when it may be back.
@@ -78,12 +87,15 @@ class Succession:
         reordered, self.alarm = not settling and self._defend_live_run(), math.inf
         ledger, runs = self._ledger, self._runs
         owner = runs.by_id.get(ledger.latest_run)
-        rivals = [owner] if owner and owner.live else []
+        every = [*runs.by_id.values(), *runs.forming.values()]
+        heirs = list(filter(self._is_heir, every))
+        rivals = [run for run in (owner, *heirs) if run and run.live]
         # Ranks of the run that has the set may be back in a moment.
         ended = owner is not None and owner.attached < len(owner.members)
         away = self._away[0] == ledger.latest_run and now < self._away[1]
         unsure = (settling or away) and ledger.latest is not None and not ended
-        for run in (*runs.by_id.values(), *runs.forming.values()):
+        unsure |= any(self._is_gathering(heir, every) for heir in heirs)
+        for run in every:
             if run.dismissal:
                 continue
             if why := self._dismissed.get(run.id) or self._outdated(run):
@@ -91,9 +103,16 @@ class Succession:
             elif ledger.knows(run.id):
                 self._contest(run, None)
             else:
-                self._judge(run, rivals, unsure, now)
+                if run in heirs:
+                    strangers = [r for r in rivals if not (r in heirs or run.continues(r))]
+                    self._judge(run, strangers, False, now)
+                else:
+                    self._judge(run, rivals, unsure, now)
                 if run.live and self.may_commit(run):
                     rivals.append(run)
+                    self._admitted = run.first_id
+                if run.id and ledger.latest:
+                    _remember(self._seen, run.id, ledger.latest.key)
         return reordered
 
     def note_leaving(self, session: Session, instance: str) -> None:
@@ -111,16 +130,30 @@ class Succession:
     def note_commit(self, run: Run, first: bool) -> None:
         """Note that a run has committed. With its `first` commit, it replaces all before it."""
         self.warning = None
+        if first:
+            self._admitted = run.first_id
         for earlier in list(self._runs.by_id.values()) if first else ():
             if earlier is run:
                 break
-            if not earlier.dismissal:
+            # A newcomer that was waiting for this very trainer is yet to be told why it is refused.
+            if not (earlier.dismissal or (earlier.contested and run.asked.earlier_runs)):
                 self._dismiss(earlier, self._replaced())
 
     def _is_coming(self, run: Run) -> bool:
         """Tell whether it is about to take the set. A push on trial has changed nothing yet."""
         on_trial = run.asked.trial and self._ledger.latest is not None
         return not (run.dismissal or on_trial or self._ledger.knows(run.id) or run.contested)
+
+    def _is_heir(self, run: Run) -> bool:
+        earlier, ledger = run.asked.earlier_runs, self._ledger
+        if not earlier or run.dismissal or ledger.knows(run.id):
+            return False
+        return run.first_id == self._admitted or ledger.latest_run in earlier
+
+    def _is_gathering(self, heir: Run, every: list[Run]) -> bool:
+        """Tell whether all its trainer's ranks are there, and some have yet to come over to it."""
+        attached = sum(run.attached for run in every if heir.continues(run))
+        return not heir.live and attached >= heir.world_size
 
     def _has_live_owner(self) -> bool:
         owner = self._runs.by_id.get(self._ledger.latest_run)
@@ -144,8 +177,17 @@ class Succession:
             newest = max(e.revision for e in ledger.entries.values() if e.key[0] == run.id)
             certain = self._has_live_owner() or (committed and committed.revision > newest)
             return self._replaced() if certain else None
+        ended = next(filter(None, map(self._dismissed.get, run.asked.earlier_runs)), None)
+        if ended and not self._is_heir(run):
+            return ended
         left_over = run.returned and not run.attached and latest.source is Source.MADE
-        return self._replaced() if left_over else None
+        return self._replaced() if left_over and self._was_overtaken(run, latest.key) else None
+
+    def _was_overtaken(self, run: Run, latest: Key) -> bool:
+        """Tell whether that commit was made while the run was away, and is not its to replace."""
+        if (seen := self._seen.get(run.id)) is None:
+            return True
+        return seen[0] != latest[0] if run.asked.replace else seen != latest
 
     def _judge(self, run: Run, rivals: list[Run], unsure: bool, now: float) -> None:
         rivals = [rival for rival in rivals if not rival.terminating]
@@ -189,4 +231,10 @@ class Succession:
     def _dismiss(self, run: Run, why: Failure) -> None:
         self._runs.dismiss(run, why)
         if run.id:
-            self._dismissed = dict([*self._dismissed.items(), (run.id, why)][-HISTORY:])
+            _remember(self._dismissed, run.id, why)
+
+
+def _remember(recent: dict[str, T], run_id: str, value: T) -> None:
+    recent[run_id] = value
+    if len(recent) > HISTORY:
+        del recent[next(iter(recent))]

@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.net.protocol import to_failure
 from kuberefit.v1.fleet_pb2 import Failure
-from kuberefit.v1.rendezvous_pb2 import RankState, Span
+from kuberefit.v1.rendezvous_pb2 import Span
 
 
-def refusal(ranks: Sequence[RankState]) -> Failure | None:
-    """Return why these ranks, which are all ready for one version, must not install it."""
-    if not all(rank.unplaced for rank in ranks):
+def refusal(ranks: Sequence[Sequence[Span]]) -> Failure | None:
+    """Return why a replica must not take a version, given what each of its ranks lacks of it."""
+    if not all(ranks):
         return None
     # Whatever all ranks lack begins where some rank's span does.
-    starts = {span.start: span.first for rank in ranks for span in rank.unplaced}
+    starts = {span.start: span.first for spans in ranks for span in spans}
     for start in sorted(starts):
-        if all(_covers(rank.unplaced, start) for rank in ranks):
+        if all(_covers(spans, start) for spans in ranks):
             return to_failure(
                 UnsupportedReshard(
                     f"No rank of the engine has a place for {starts[start]}, so it would serve "

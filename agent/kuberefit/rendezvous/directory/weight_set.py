@@ -259,7 +259,7 @@ class WeightSet:
         if not self.announced >= self._retained:
             self.announced = self._retained
         wanted = {self.target} | {e for r in self.replicas.values() for e in (r.target, r.serving)}
-        ledger.prune(lambda entry: entry in wanted or self.available(entry))
+        ledger.prune(lambda e: e in wanted or self.runs.mention(e.key) or self.available(e))
         ledger.prune_refusals(self.runs.mention)
         newest = (ledger.latest, ledger.latest.revision) if ledger.latest else None
         job.commits_made += newest != self._newest
