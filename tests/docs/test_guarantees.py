@@ -45,6 +45,7 @@ TESTS = {
     "The trainer restarts": """a_restarted_trainer_repeats_a_number_with_other_weights_and_ranks
         a_trainer_restarts_with_no_argument_while_its_old_sidecar_has_its_snapshots
         a_restart_waits_out_a_lost_node_whose_trainer_is_told_if_it_comes_back
+        a_trainer_whose_pod_is_being_deleted_keeps_no_replacement_out
         what_a_late_store_brings_goes_before_what_the_job_has_committed
         two_launches_under_one_name_are_told_apart ranks_of_two_runs_are_never_combined""",
     "A publish fails": "a_version_that_fails_on_one_rank_is_not_completed_by_its_second_try",
