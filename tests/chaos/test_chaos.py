@@ -54,6 +54,7 @@ def test_a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing(sto
     assert "fleet/single" in outcome.dropped
     fleet.signal("sidecar-d", signal.SIGCONT)
     fleet.start("direct")
+    storm.training = False  # Or a trainer's sidecar would stay for each new version.
     storm.kill("store", "store")()
     storm.settle()
     storm.settle_store()

@@ -105,6 +105,7 @@ TESTS = {
         a_ranks_state_does_not_grow_with_the_versions""",
     "A store is given": "another_jobs_folder_is_left_alone_until_a_user_hands_it_over",
     "SIGTERM": """a_store_that_is_stopped_first_takes_the_newest_version
+        sigterm_ends_a_trainer_once_its_last_version_has_been_taken
         a_store_that_stops_without_the_newest_version_says_so
         a_stopped_agent_waits_for_live_replicas_with_no_option
         a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing

@@ -97,7 +97,7 @@ def _refit(processes: Processes, version: int, table: Table) -> None:
         stall = max(processes.call(TRAINERS, "publish", version))
         reports = processes.call(ENGINES, "update", version)
     with _console.status("Comparing the weights"):
-        expected = processes.call(TRAINERS, "digests")[0]
+        expected = processes.call(TRAINERS, "digests", processes.call(ENGINES, "dtypes")[0])[0]
         for name, held in zip(ENGINES, processes.call(ENGINES, "digests"), strict=True):
             if wrong := {tensor for tensor, _ in expected.items() ^ held.items()}:
                 raise kuberefit.RefitError(

@@ -61,11 +61,14 @@ class DemoTrainer:
         self._publisher.publish(version)
         return time.perf_counter() - start
 
-    def digests(self) -> dict[str, str]:
-        """Digest each tensor after an all-gather, so that the check owes nothing to kuberefit."""
+    def digests(self, dtypes: dict[str, torch.dtype]) -> dict[str, str]:
+        """Digest each tensor as an engine with these dtypes would load it.
+
+        It is gathered first, so that the check owes nothing to kuberefit.
+        """
         digests = {}
         for name, tensor in self._model.state_dict().items():
-            sent = tensor.to(DTYPE) if tensor.is_floating_point() else tensor
+            sent = tensor.to(dtypes[name])
             digests[name] = _digest(sent.full_tensor() if isinstance(sent, DTensor) else sent)
         return digests
 
@@ -88,6 +91,9 @@ class DemoEngine:
         prompt = self._text.prompt
         tokens = self._model.generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False)
         return self._text.decode(tokens[0, prompt.shape[1] :])
+
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {name: tensor.dtype for name, tensor in self._model.state_dict().items()}
 
     def digests(self) -> dict[str, str]:
         return {name: _digest(tensor) for name, tensor in self._model.state_dict().items()}
@@ -121,6 +127,6 @@ class _Text:
 
 
 def _digest(tensor: torch.Tensor) -> str:
-    # An engine may keep some tensors in float32, which holds any bfloat16 exactly.
+    # NumPy has no bfloat16, and float32 holds any exactly.
     exact = tensor.float() if tensor.is_floating_point() else tensor
     return xxhash.xxh3_128_hexdigest(exact.contiguous().numpy().data)
