@@ -11,11 +11,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 
-from kuberefit import IncompleteRefit, NotFinite, RefitError
+from kuberefit import IncompleteRefit, NotFinite, RefitError, UnsupportedReshard
 from kuberefit.cli.push.checkpoint import open_checkpoint
 from kuberefit.store.checkpoints import INDEX, WEIGHTS, BadModel, side_files
 from kuberefit.store.history import History
 from kuberefit.store.keeper import Keeper
+from tests.capture.test_arrival import stack
 from tests.refit.rig import WAIT, Engine, weights
 from tests.store.rig import RunningStore
 from tests.store.test_checkpoints import (
@@ -224,6 +225,20 @@ def test_a_push_takes_the_place_of_a_live_trainer_only_on_request(job, tmp_path)
     assert model.holds(weights(1))
     push(job, tmp_path, replace=True)
     assert model.holds(weights(9))
+
+
+def test_a_push_with_a_layer_that_no_pipeline_stage_has_changes_nothing(job, tmp_path):
+    stages = [stack(0), stack(2)]
+    for rank, stage in enumerate(stages):
+        job.receiver(stage, group="g", rank=rank, world_size=2, transport="auto")
+    trainer = job.publisher(stack(0, 2), transport="auto")
+    trainer.publish(1)
+    job.client.wait(1, WAIT, state="staged")
+    save(stack(0, 1, 2).state_dict(), tmp_path / WEIGHTS)
+    with pytest.raises(UnsupportedReshard, match=r"place for layers\.1\..* Nothing has changed\.$"):
+        push(job, tmp_path, replace=True)
+    trainer.publish(2)
+    assert job.client.wait(2, WAIT, state="staged").revision == 2
 
 
 def test_a_push_that_an_engine_refuses_changes_nothing(job, tmp_path):

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import StrEnum
 
@@ -96,13 +96,7 @@ class Installer:
     @property
     def unplaced(self) -> list[Span]:
         """The runs of the catalog's tensors for which the model has no place."""
-        names, spans = self._catalog.names, list[Span]()
-        dropped = self.recipe.unplaced if self.recipe else ()
-        for number in sorted(self._catalog.index[name] for name in dropped):
-            if not spans or spans[-1].stop != number:
-                spans.append(Span(start=number, first=names[number]))
-            spans[-1].stop = number + 1
-        return spans
+        return _spans(self._catalog, self.recipe.unplaced if self.recipe else ())
 
     def capture(self, request: pb.Capture, mode: Mode) -> pb.Needs:
         self.forget_recipe()
@@ -116,9 +110,10 @@ class Installer:
         self.recipe = recipe
         return pb.Needs(boxes=boxes)
 
-    def try_capture(self, request: pb.Capture) -> None:
-        """Raise what a capture would, and keep nothing of it."""
-        self._capture(decode_catalog(request.catalog))
+    def try_capture(self, request: pb.Capture) -> list[Span]:
+        """Raise what a capture would, or return what it leaves unplaced. Keep nothing of it."""
+        catalog = decode_catalog(request.catalog)
+        return _spans(catalog, self._capture(catalog).unplaced)
 
     # A handover goes through these in order, while the engine serves
 
@@ -254,3 +249,12 @@ class Installer:
         bound, self._bound, self._proved = self._bound, None, None
         if bound:
             bound.close()
+
+
+def _spans(catalog: Catalog, names: Iterable[str]) -> list[Span]:
+    spans: list[Span] = []
+    for number in sorted(catalog.index[name] for name in names):
+        if not spans or spans[-1].stop != number:
+            spans.append(Span(start=number, first=catalog.names[number]))
+        spans[-1].stop = number + 1
+    return spans

@@ -216,7 +216,7 @@ class Preparer:
                     asleep = RefitError("The engine's weights are asleep.")
                     verdict.failure.CopyFrom(to_failure(asleep, transient=True))
                 else:
-                    self._installer.try_capture(trial)
+                    verdict.unplaced.add(spans=self._installer.try_capture(trial))
         except Exception as error:
             verdict.failure.CopyFrom(to_failure(error))
         with self._connection.lock:
