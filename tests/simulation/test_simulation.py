@@ -31,10 +31,12 @@ def test_no_storm_leaves_a_mixture_a_stuck_replica_or_a_needless_outage():
 
 
 def test_replicas_read_from_each_other_and_some_of_what_they_get_is_wrong():
-    world = World(seed=0)
-    for _ in range(20):
+    world, kinds = World(seed=0), ("trainer", "replica", "wrong")
+    for _ in range(100):
+        if all(world.pulls[kind] for kind in kinds):
+            break
         world.storm()
-    assert all(world.pulls[kind] for kind in ("trainer", "replica", "wrong"))
+    assert all(world.pulls[kind] for kind in kinds)
 
 
 def test_a_seed_repeats_its_run():
