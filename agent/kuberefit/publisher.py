@@ -8,7 +8,7 @@ import torch
 
 from kuberefit import arguments
 from kuberefit.client import wait_for
-from kuberefit.errors import RefitTimeout
+from kuberefit.errors import RefitError
 from kuberefit.net.protocol import MAX_RETAIN
 from kuberefit.reports import Outcome
 from kuberefit.trainer.launch import joining, place
@@ -140,6 +140,7 @@ class Publisher:
 
         Raises:
             RefitTimeout: A live replica or a store was left without that version.
+            RefitError: That version will never be committed, and no call has said so yet.
         """
         self._rank.close()
 
@@ -149,7 +150,7 @@ class Publisher:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             self._rank.close(wait=kind is not KeyboardInterrupt)
-        except RefitTimeout as error:
+        except RefitError as error:
             if kind is None:
                 raise
             log.error("%s", error)  # The caller is to get the error that has ended the block.

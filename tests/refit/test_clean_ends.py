@@ -4,13 +4,16 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
-from kuberefit import RefitTimeout, UnsupportedReshard
-from kuberefit.agent import linger
+from kuberefit import IncompleteRefit, RefitError, RefitTimeout, Unreachable, UnsupportedReshard
+from kuberefit.agent import jobs, linger
 from kuberefit.net.staging import Staging
-from tests.refit.rig import WAIT, Gate, eventually, weights
+from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.rendezvous.directory import ledger
+from tests.refit.rig import WAIT, Gate, eventually, row_shards, weights
 from tests.refit.test_stopping import sidecar
 from tests.store.rig import RunningStore
 
@@ -63,6 +66,19 @@ def test_close_waits_for_an_engine_in_direct_mode_to_install(job, lingering):
     assert model.holds(weights(1))
 
 
+def test_close_outlasts_a_call_that_a_busy_rendezvous_answers_too_late(job, monkeypatch, lingering):
+    trainer, (model, receiver) = job.trainer(), job.engine()
+    proving = hold(job, monkeypatch, jobs.CheckShards, "run")
+    trainer.publish(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(RendezvousClient, "wait", Mock(side_effect=Unreachable("Deadline Exceeded")))
+        closing = lingering(trainer.close, "the rendezvous")
+    proving.opened.set()
+    closing.result(WAIT)
+    receiver.update(1, WAIT)
+    assert model.holds(weights(1))
+
+
 def test_close_waits_for_the_store(job, monkeypatch, lingering):
     RunningStore(job, job.folder / "store")
     gate, trainer = hold(job, monkeypatch, Staging, "fetch"), job.trainer(transport="auto")
@@ -92,6 +108,43 @@ def test_close_raises_at_its_deadline_and_has_closed_all_the_same(job, monkeypat
     with pytest.raises(RefitTimeout, match=r"version 1 of default may be lost.* replica slow"):
         trainer.close()
     eventually(lambda: not job.client.status().trainers)
+
+
+@pytest.mark.parametrize("told", [False, True])
+@pytest.mark.parametrize("sidecar", [False, True], ids=["embedded", "sidecar"])
+def test_close_raises_the_last_versions_refusal_unless_a_call_has(job, sidecar, told):
+    job.engine()
+    where = job.pod("t").address if sidecar else job.address
+    half = job.publisher(row_shards(weights(1), 0, 2), rendezvous=where)
+    half.publish(1)
+    with pytest.raises(IncompleteRefit, match="by_rows"):
+        half.wait(1, WAIT) if told else half.close()
+    half.close()
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_close_raises_if_the_run_was_replaced_before_its_last_version_was_committed(job, told):
+    early, late = job.trainer(2).ranks
+    early.publish(1)
+    job.trainer(run="successor", replace=True).publish(1)
+    eventually(lambda: early._rank._view.publisher.dismissal.reason)
+    with pytest.raises(RefitError, match="successor, has replaced this one"):
+        early.publish(2) if told else early.close()
+    early.close()
+    late.close()
+
+
+def test_close_is_quiet_however_long_ago_a_run_was_replaced_after_its_last_commit(job, monkeypatch):
+    monkeypatch.setattr(ledger, "HISTORY", 1)
+    replaced = job.trainer(2)
+    replaced.publish(1)
+    job.client.wait(1, WAIT, state="committed")
+    successor = job.trainer(run="successor", replace=True)
+    for version, rank in enumerate(replaced.ranks):
+        successor.publish(version)
+        job.client.wait(version, WAIT, state="committed")
+        rank.close()
+    assert job.client.status().revision == 3
 
 
 def has_no_replica(job, trainer):
@@ -130,6 +183,7 @@ def has_ended(job, trainer):
     has_staged(job, trainer)
     eventually(lambda: not any(each._rank._view.publisher.leased for each in trainer.ranks))
     job.rendezvous.close()
+    eventually(lambda: all(each._rank._view.offline.reason for each in trainer.ranks))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from kuberefit import UnsupportedReshard
+from kuberefit import RefitError, UnsupportedReshard
 from kuberefit.trainer import widening
 from tests.refit import hooks
 from tests.refit.rig import WAIT, Gate, eventually, flip, row_shards
@@ -174,3 +174,22 @@ def test_a_cast_in_convert_rounds_on_purpose(job):
     model = engine("router")
     job.receiver(model).update(1, WAIT)
     assert holds(model, rounded(trained(1)))
+
+
+def test_no_newcomer_takes_the_set_between_a_trainers_two_runs(job, monkeypatch):
+    publisher, model = job.publisher(trained(1), dtype=torch.bfloat16), engine("router")
+    publisher.publish(1)
+    job.client.wait(1, WAIT, state="committed")
+    between, connection = Gate(job), publisher._rank._connection
+    monkeypatch.setattr(connection, "_dial", lambda dial=connection._dial: between() or dial())
+    runs = job.rendezvous._server._service.directory.sets[""].runs.by_id
+    receiver = job.receiver(model)
+    assert between.reached.wait(WAIT)
+    with ThreadPoolExecutor() as pool:
+        newcomer = pool.submit(job.publisher, trained(2))
+        eventually(lambda: newcomer.done() or any(run.contested for run in list(runs.values())))
+        between.opened.set()
+        with pytest.raises(RefitError, match="has a live trainer"):
+            newcomer.result()
+    receiver.update(1, WAIT)
+    assert holds(model, trained(1))

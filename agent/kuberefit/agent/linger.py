@@ -34,6 +34,8 @@ IDLE_SECONDS = 10.0
 UNREACHABLE_SECONDS = 60.0
 # What a trainer sent just before it exited may be unread. One that stays this long has not exited.
 HANG_UP_SECONDS = 2.0
+# How long a rank that leaves its last version to a sidecar waits to hear that it is committed.
+COMMIT_SECONDS = 2.0
 # A shorter wait is not logged.
 QUIET_SECONDS = 0.5
 
@@ -45,11 +47,11 @@ class LastVersion(NamedTuple):
     version: int
     view: PublisherView
 
-    def request(self) -> WaitRequest:
+    def request(self, state: str = "staged") -> WaitRequest:
         rank = self.rank
         return WaitRequest(
             version=self.version,
-            state="staged",
+            state=state,
             publisher=rank.instance,
             weight_set=rank.weight_set,
         )
@@ -72,8 +74,11 @@ def linger(
     version: int,
     view: Callable[[], TrainerRankView],
     lent: bool,
-) -> None:
-    """Wait before a trainer rank leaves, unless a sidecar serves on. Raise if the wait fails."""
+) -> pb.Failure:
+    """Wait before a trainer rank leaves, unless a sidecar serves on. Raise if the wait fails.
+
+    Return why the version will never be committed, or else an empty Failure.
+    """
     agent = attachment.agent
 
     def awaited() -> list[Awaited]:
@@ -86,6 +91,15 @@ def linger(
         return [Awaited(last, f"its sidecar. {offline.message}", IDLE_SECONDS)] if offline else []
 
     _wait(awaited, view().timeout_seconds or DEFAULT_TIMEOUT, threading.Event().wait)
+    if view().offline.reason:
+        return pb.Failure()
+    request = LastVersion(identity, version, view().publisher).request("committed")
+    request.timeout_seconds = 0 if agent or lent else COMMIT_SECONDS
+    try:
+        response = attachment.client().wait(request)
+    except RefitError:
+        return pb.Failure()  # The rendezvous has gone, and with it any verdict.
+    return pb.Failure() if key(response.commit) else response.failure
 
 
 def serve_last_version(
@@ -177,10 +191,13 @@ def _look(
     """Ask the rendezvous. While that is away, go by what it last told the agent."""
 
     def had_readers(last: LastVersion) -> bool:
+        if agent.joined:
+            return True  # Only that call has failed.
         view = agent.view()
         own = view.publishers.get(last.rank.instance) or PublisherView()
         committed = any(key(commit) == (own.run_id, last.version) for commit in view.commits)
-        return until_held or bool(own.leased) or (bool(own.edges) and not committed)
+        wanted = bool(own.edges or last.rank.earlier_runs)
+        return until_held or bool(own.leased) or (wanted and not committed)
 
     return _ask(agent.client, versions, patience, until_held, had_readers)
 
@@ -240,10 +257,9 @@ def _awaited(
 
 def _of_ranks(last: LastVersion, fleet: pb.Fleet, waiting_for: str) -> Iterator[Awaited]:
     """Wait for the commit, unless a rank has gone without publishing the version."""
-    if len(fleet.trainers) < last.rank.world_size:
-        if not last.view.run_id:
-            yield Awaited(last, waiting_for, IDLE_SECONDS)
-    elif all(
+    if not last.view.run_id:  # The fleet may still list another run's ranks.
+        yield Awaited(last, waiting_for, IDLE_SECONDS)
+    elif len(fleet.trainers) >= last.rank.world_size and all(
         each.attached or (each.HasField("version") and each.version >= last.version)
         for each in fleet.trainers
     ):

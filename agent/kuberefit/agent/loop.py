@@ -73,7 +73,7 @@ class Agent:
         self._ended = ""
 
         self.metrics = Metrics()
-        self.metrics.connected.set_function(lambda: pod.inputs.offline is None)
+        self.metrics.connected.set_function(lambda: self.joined)
         host = facing(settings.address)
         self.mover = Mover(self.id, interface=settings.interface, host=host, folder=folder)
         self.address = settings.address
@@ -116,6 +116,11 @@ class Agent:
     def view(self) -> View:
         """Return what the rendezvous has last told it."""
         return self._ask(lambda: self._pod.inputs.view)
+
+    @property
+    def joined(self) -> bool:
+        """Whether its session with the rendezvous is open."""
+        return self._pod.inputs.offline is None
 
     @property
     def expected_triggers(self) -> dict[str, int]:

@@ -93,7 +93,7 @@ def close_all(*parts: Any) -> None:
     for part in filter(None, parts):
         try:
             part.close()
-        except RefitTimeout as error:
+        except RefitError as error:
             log.error("%s", error)
 
 

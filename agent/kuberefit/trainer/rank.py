@@ -33,6 +33,7 @@ from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, Snaps
 from kuberefit.trainer.sources.source import Source
 from kuberefit.trainer.widening import Widening
 from kuberefit.v1 import sidecar_pb2 as pb
+from kuberefit.v1.fleet_pb2 import Failure
 from kuberefit.v1.rendezvous_pb2 import PublisherState, Refusal, WaitRequest, WaitResponse
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,8 @@ class TrainerRank:
         self._warned_of: set[str] = set()
         # The rendezvous's warnings, by reason and tensor.
         self._logged: set[tuple[str, str]] = set()
+        # The rendezvous's last failure that the caller has been given, so close() need not.
+        self._raised = Failure()
         # The rest is under the connection's lock.
         self._edges, self._has_readers = Edges(), False
         # The tensors that engines have ever asked to get uncast.
@@ -145,6 +148,8 @@ class TrainerRank:
             request.timeout_seconds = min(request.timeout_seconds, UNSETTLED_SECONDS)
         response = self._attachment.client().wait(request)
         if request.publisher == self.instance:
+            if response.failure.reason:
+                self._raised = response.failure
             return response
         return WaitResponse(waiting_for="the trainer to send some tensors uncast")
 
@@ -228,11 +233,13 @@ class TrainerRank:
                 log.warning("Version %d stays cast. %s", last.version, error)
         with self._connection.lock:
             identity = self._identity
+            identity.earlier_runs.extend(filter(None, [identity.run_id]))
             identity.instance, identity.run_id = secrets.token_hex(8), ""
             identity.launch = f"{self._launch}/{xxh3_64_hexdigest(repr(sorted(names)).encode())}"
             self._offered, self._greeted = {}, False
             self._view = copy(self._view)
             self._view.ClearField("publisher")
+            self._connection.send(pb.ToAgent(redial=True))
             self._connection.redial()
         if last:
             self._announce(number, last._replace(own=own), 0)
@@ -246,25 +253,36 @@ class TrainerRank:
         self._attachment.await_registration(
             lambda: self._view.HasField("publisher"), lambda: self._view.offline
         )
+
+        def judged() -> bool:
+            # `_widen` clears the view.
+            return self._view.HasField("publisher") and not self._view.publisher.contested
+
         with self._connection.lock:
             self._connection.lock.wait_for(
-                lambda: not self._view.publisher.contested or self._view.offline.reason,
-                2 * LEASE_SECONDS,
+                lambda: judged() or self._view.offline.reason, 2 * LEASE_SECONDS
             )
         self._check_not_dismissed()
 
     def _linger(self) -> None:
-        """Wait until the last version has been taken, also if it is made again meanwhile."""
-        waited_as = ""
+        """Wait until the last version has been taken, also if it is made again meanwhile.
+
+        Raise if it will never be committed, unless the caller has been told so.
+        """
+        waited_as, lost = "", Failure()
         while True:
             with self._publishing:
                 self._await_finish()
                 with self._connection.lock:
                     versions = [contents.version for contents in self._offered.values()]
-                if self._connection.closed or not versions or waited_as == self.instance:
+                if self._connection.closed or not versions:
                     return
-                waited_as = self.instance
-            linger(self._attachment, self._identity, max(versions), lambda: self._view, self._lend)
+                if waited_as == self.instance:
+                    break
+                waited_as, last = self.instance, max(versions)
+            lost = linger(self._attachment, self._identity, last, lambda: self._view, self._lend)
+        if lost.reason and lost != self._raised and not self._refusal:
+            raise to_error(lost)
 
     def _finish(
         self, rest: Callable[[], None], slot: int, contents: Contents, seconds: float
@@ -328,6 +346,7 @@ class TrainerRank:
 
     def _check_not_dismissed(self) -> None:
         if (dismissal := self._view.publisher.dismissal).reason:
+            self._raised = dismissal
             raise to_error(dismissal)
 
     def _refuse(self, refusal: Refusal) -> None:
