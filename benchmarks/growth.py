@@ -205,7 +205,9 @@ def cost(rounds: int, progress: Progress) -> Findings:
     for kind, sizes in pairs.items():
         progress(kind)
         # For each measure: the steps of a round, how many sets take them, and the target.
-        measures = {f"Ten times the {kind}, a step of them all": (2, None, 13.0)}
+        measures: dict[str, tuple[int, int | None, float]] = {
+            f"Ten times the {kind}, a step of them all": (2, None, 13.0)
+        }
         if kind == "sets":
             measures["One set's version among 120 sets, against 12"] = 20, 1, NOISE
         with _running(sizes[0]) as small, _running(sizes[1]) as large:

@@ -50,12 +50,14 @@ TESTS = {
         two_launches_under_one_name_are_told_apart ranks_of_two_runs_are_never_combined""",
     "A publish fails": "a_version_that_fails_on_one_rank_is_not_completed_by_its_second_try",
     "A trainer ends": """close_waits_for_a_replica_that_is_pulling close_waits_for_the_store
+        close_raises_the_last_versions_refusal_unless_a_call_has
         a_program_that_ends_with_no_close_waits_too""",
     "A trainer's sidecar dies": """a_reader_goes_on_from_a_replica_when_the_trainer_dies
         a_sidecar_that_restarts_is_given_the_snapshots_again""",
     "An engine restarts": "a_restarted_engine_gets_its_weights_from_its_sidecar",
     "An engine's sidecar": "a_new_sidecar_finds_its_engine_ready_though_nobody_holds_the_version",
     "A replica dies": """a_replica_that_is_cut_off_leaves_service_when_the_job_moves_on
+        a_replica_stays_in_service_while_new_credentials_may_be_on_their_way
         a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing
         a_replica_that_is_stuck_does_not_hold_the_one_behind_it""",
     "A replica is slow": "versions_that_come_too_fast_are_skipped_and_do_not_starve_a_replica",
