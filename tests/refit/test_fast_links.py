@@ -8,7 +8,7 @@ from benchmarks.bookkeeping.pods import Model, tiling_of
 from kuberefit.errors import TransferFailed
 from kuberefit.net import fetch, offers, traffic
 from kuberefit.net.documents import decode_ints
-from kuberefit.net.offers import Lacking
+from kuberefit.net.offers import Lacking, TileServer
 from kuberefit.net.transports.regions import FEW_SPANS, HOST, RegionTable, Spans
 from kuberefit.tiles.layout import tile_numbers
 from kuberefit.tiles.tileset import TileSet
@@ -104,3 +104,13 @@ def test_in_the_benchmark_each_replica_pulls_every_byte_and_the_follower_from_it
     (first,), (follower,) = rows.pulls(Model(1000, 10**9, trainers=3), 1)
     assert first.nbytes == first.trainer_bytes == follower.nbytes == 10**9
     assert follower.trainer_bytes < follower.nbytes / 10
+
+
+def test_a_reader_that_waits_is_woken_only_by_what_it_waits_for():
+    server, looks = TileServer(), []
+
+    def look():
+        looks.append(len(looks))
+        server.announce(["other", "wanted"] if len(looks) == 1 else ["other"])
+
+    assert server.wait_for(["wanted"], look, 1) is None and looks == [0, 1]

@@ -109,7 +109,7 @@ class DeviceStaging:
 
         def apply(batch: Ints, patches: PatchPlaces) -> None:
             tiles.take_patches(rows[batch], patches)
-            self._reader.mover.tiles.announce()
+            self._reader.mover.tiles.announce([self._name])
 
         self._uploader.carry_patches([step.patches.take(rows) for step in steps], apply, THREADS)
 
@@ -121,7 +121,7 @@ class DeviceStaging:
 
         def take(landed: Ints) -> Mask:
             right = tiles.take_tiles(rows[landed])
-            self._reader.mover.tiles.announce()
+            self._reader.mover.tiles.announce([self._name])
             return right
 
         addresses = self.arena.addresses(tiles.tiling.offsets[rows])

@@ -138,7 +138,7 @@ class TileSetSink:
     def _report(self, nbytes: int) -> None:
         with self._tiles.lock:
             self._done_bytes += nbytes
-        self._mover.tiles.announce()
+        self._mover.tiles.announce([self._name])
         self._on_progress(self._done_bytes)
 
 

@@ -166,12 +166,12 @@ class Mover:
             return [each.sealed for each in found] if not wait or len(found) == len(names) else []
 
         if not request.HasField("query"):
-            return PeerResponse(documents=self.tiles.wait_for(documents, wait))
-        response = PeerResponse()
-        if offer := self.tiles.wait_for(lambda: self.tiles.offer(request.query), wait):
+            return PeerResponse(documents=self.tiles.wait_for(names, documents, wait))
+        response, query = PeerResponse(), request.query
+        if offer := self.tiles.wait_for([query.tile_set], lambda: self.tiles.offer(query), wait):
             response.offer.CopyFrom(offer)
             self._selector.expect_reader(reader)
             endpoint = self._selector.endpoint()
-            if endpoint.generation != request.query.generation:
+            if endpoint.generation != query.generation:
                 response.offer.endpoint.CopyFrom(endpoint)
         return response

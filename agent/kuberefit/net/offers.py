@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -159,32 +160,48 @@ class TileServer:
 
     def __init__(self) -> None:
         self._sets: dict[str, Sequence[TileSet]] = {}
-        # Guards the count of the times that tiles or documents have arrived.
-        self._arrived, self._arrivals = threading.Condition(), 0
+        self._lock = threading.Lock()
+        # The readers that wait, by the name of a TileSet or the id of a document.
+        self._waiting: dict[str, set[threading.Event]] = {}
 
     def put(self, name: str, sets: Sequence[TileSet]) -> None:
         self._sets[name] = sets
         if not sets:
             del self._sets[name]
-        self.announce()
+        self.announce([name])
 
-    def announce(self) -> None:
-        """Wake the readers that wait for tiles or documents."""
-        with self._arrived:
-            self._arrivals += 1
-            self._arrived.notify_all()
+    def announce(self, names: Iterable[str]) -> None:
+        """Wake the readers that wait for tiles of these TileSets, or for these documents."""
+        with self._lock:
+            for name in names:
+                for arrived in self._waiting.get(name, ()):
+                    arrived.set()
 
-    def wait_for(self, look: Callable[[], T], seconds: float) -> T:
-        """Call `look` after each arrival, until it finds something. No lock is held meanwhile."""
+    def wait_for(self, names: Iterable[str], look: Callable[[], T], seconds: float) -> T:
+        """Call `look` after each arrival under one of the names, until it finds something."""
         require(seconds >= 0, "its wait is negative")
         deadline = time.monotonic() + min(seconds, MAX_WAIT_SECONDS)
-        while True:
-            seen, found = self._arrivals, look()
-            if found or (left := deadline - time.monotonic()) <= 0:
-                return found
-            with self._arrived:
-                if self._arrivals == seen:
-                    self._arrived.wait(left)
+        with self._watching(set(names) if seconds else set()) as arrived:
+            while not (found := look()) and arrived.wait(deadline - time.monotonic()):
+                arrived.clear()
+                if time.monotonic() >= deadline:
+                    return look()
+        return found
+
+    @contextmanager
+    def _watching(self, names: set[str]) -> Iterator[threading.Event]:
+        arrived = threading.Event()
+        with self._lock:
+            for name in names:
+                self._waiting.setdefault(name, set()).add(arrived)
+        try:
+            yield arrived
+        finally:
+            with self._lock:
+                for name in names:
+                    self._waiting[name].remove(arrived)
+                    if not self._waiting[name]:
+                        del self._waiting[name]
 
     def offer(self, query: TileQuery) -> TileOffer | None:
         numbers = decode_ints(query.tiles)

@@ -244,7 +244,7 @@ class Sources:
         self._ask_around_for(found, {})
         if (document := found[name]) is None:
             raise VersionGone(f"Nobody holds version {self.attempt.commit.version} any more.")
-        self._mover.tiles.announce()
+        self._mover.tiles.announce([name])
         return document
 
     def _of_ranks(self, names: dict[int, str], kind: str) -> dict[int, Document]:
@@ -255,7 +255,7 @@ class Sources:
         documents = {rank: each for rank, name in names.items() if (each := found[name])}
         if absent := names.keys() - documents.keys():
             raise self._nobody_holds(f"the {kind}", min(absent))
-        self._mover.tiles.announce()
+        self._mover.tiles.announce(found)
         return documents
 
     def _ask_parent_for(self, found: Found) -> None:
