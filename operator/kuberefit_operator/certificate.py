@@ -1,7 +1,6 @@
 """The webhook's certificate: one that the operator makes and renews, or one that is mounted."""
 
 import base64
-import os
 import re
 import ssl
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from cryptography import x509
 from kuberefit.errors import RefitError
 from kuberefit.net.certificates import self_signed
 from kuberefit.net.kube import Api, ApiError, Json, path
+from kuberefit.tiles.host import memory_file
 from kuberefit_operator import metrics
 from kuberefit_operator.settings import Settings
 
@@ -120,7 +120,7 @@ def _good_pair_in(secret: Json) -> Pair | None:
 def _context_for(pair: Pair) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     # It loads only from a file, and the container has no folder to write to.
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+    with open(memory_file("certificate"), "wb", buffering=0) as file:
         file.write(b"\n".join(pair))
         try:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")

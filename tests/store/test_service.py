@@ -331,11 +331,14 @@ def test_shards_that_overlap_are_stored_only_if_they_agree(job, path, differ):
     RunningStore(job, path)
     full = torch.arange(60.0).reshape(10, 6)
     shards = [Shard(full[:6], (0, 0), (10, 6)), Shard(full[4:] + differ, (4, 0), (10, 6))]
-    for rank, shard in enumerate(shards):
-        job.publisher({"w": shard}, rank=rank, world_size=2, transport="auto").publish(1)
+    options = {"world_size": 2, "transport": "auto"}
+    ranks = [job.publisher({"w": shard}, rank=n, **options) for n, shard in enumerate(shards)]
+    for rank in ranks:
+        rank.publish(1)
     if differ:
-        with pytest.raises(RefitError, match="differ"):
-            job.client.wait(1, WAIT, state="committed")
+        for rank in ranks:
+            with pytest.raises(RefitError, match="differ"):
+                rank.wait(1, WAIT)
         assert not stored(job)
     else:
         eventually(lambda: stored(job))
