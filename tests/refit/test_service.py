@@ -382,3 +382,20 @@ def test_a_rendezvous_that_crashes_fails_its_health_check_and_tells_its_callers(
     eventually(lambda: not job.rendezvous._server.healthy)
     with pytest.raises(RefitTimeout, match="a lasting fault"):
         job.client.wait(1, 0.2)
+
+
+@pytest.mark.parametrize("newer", [False, True])
+def test_a_drivers_call_is_answered_though_a_dead_sidecars_call_has_used_its_decision(job, newer):
+    trainer, engine = driven(job)
+
+    def dead_sidecars_call():
+        engine.paused = lambda: None
+        engine.rank.update(2, WAIT)
+        if newer:
+            trainer.publish(3)
+            job.client.wait(3, WAIT, state="committed")
+
+    engine.paused = dead_sidecars_call
+    trainer.publish(2)
+    trainer.wait(2 + newer, 10)
+    assert engine.model.holds(weights(2 + newer))

@@ -161,7 +161,7 @@ class Replica:
 
     @property
     def due(self) -> bool:
-        if self.target is None or not self.whole or self.busy or self.awaits_base:
+        if self.target is None or not self.whole or self._engaged or self.awaits_base:
             return False
         if self.serving is not self.target:
             return True
@@ -235,6 +235,14 @@ class Replica:
         return None if over else failure
 
     @property
+    def _engaged(self) -> bool:
+        """Whether it is busy, and not with a call that still lacks a decision.
+
+        A driver's call lacks one if the last sidecar's call, which outlived it, has used it up.
+        """
+        return self._ranks_busy or (self.busy and self._lowest_ask() is None)
+
+    @property
     def _stopped(self) -> bool:
         return any(local.driver.stopped for local in self.locals.values())
 
@@ -283,7 +291,7 @@ class Replica:
             self._recover(now)
             self._clear_owed()
             self._clear_owed_after_driver(now)
-            if not self.busy:
+            if not self._engaged:
                 self._choose_target(now)
                 self._check_places()
         self._check_base()
