@@ -14,6 +14,7 @@ from kuberefit.inference.rank import EngineRank
 from kuberefit.net import fetch
 from kuberefit.net.timing import Silent
 from kuberefit.net.transports.nixl.agent import NixlAgent
+from kuberefit.tiles import accelerators
 from tests.device.rig import (
     MODES,
     NIXL,
@@ -186,7 +187,9 @@ def test_the_sidecar_pauses_an_engine_in_the_mode_that_the_job_names(job, device
         def install(self, commit, policy, timeout):
             paused_for.append(commit.version)
             try:
-                rank.update(commit.version, timeout)
+                # An engine's own thread has set its device, on which its loader relies.
+                with accelerators.visiting({device}):
+                    rank.update(commit.version, timeout)
             except RefitError as error:
                 raise StillServing(error) from None
 
