@@ -1,0 +1,1 @@
+"""Layout maps: where each byte of a checkpoint ends up once the engine has repacked it."""
