@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from unittest import mock
 
 import pytest
@@ -51,8 +52,11 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown():
     """A test may leave replicas stuck, for which a Publisher that a fixture closes would wait."""
-    with mock.patch("kuberefit.agent.linger._wait"):
-        return (yield)
+    with mock.patch("kuberefit.agent.linger._wait") as replacement:
+        result = yield
+        restored = sys.modules["kuberefit.agent.linger"]._wait is not replacement
+    assert not restored, "A fixture has put linger._wait back, so later tests get its stand-in."
+    return result
 
 
 @pytest.hookimpl(wrapper=True)

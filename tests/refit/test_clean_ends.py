@@ -192,8 +192,10 @@ def has_ended(job, trainer):
 def test_close_waits_for_nobody_who_is_doing_nothing(job, monkeypatch, job_that):
     trainer, looks = job.trainer(2), []
     job_that(job, trainer)
-    monkeypatch.setattr(linger, "_wait", lambda look, *_: looks.append(look()))
-    trainer.close()
+    # The teardown replaces this function too, so it must be put back before then.
+    with monkeypatch.context() as patch:
+        patch.setattr(linger, "_wait", lambda look, *_: looks.append(look()))
+        trainer.close()
     assert looks == [[]] * len(trainer.ranks)
 
 
