@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from kuberefit.errors import RefitError
-from kuberefit.inference.capture import refusals
+from kuberefit.inference.capture import padding, refusals
 from kuberefit.inference.capture.casts import SentTooNarrow
 from kuberefit.inference.capture.default import default_loader
 from kuberefit.inference.capture.dryrun import DryRun, Loading
@@ -37,6 +37,7 @@ def capture(
     *,
     frozen: Iterable[str] = (),
     ignore: Iterable[str] = (),
+    unpadded: padding.Unpadded = lambda module: {},
     whole: bool = False,
     is_models_own: bool = False,
     self_check: bool = False,
@@ -52,6 +53,8 @@ def capture(
     Args:
         frozen: Globs of the model's tensors that need no source.
         ignore: Globs of published tensors that the loader is not to see.
+        unpadded: Gives the shapes that a module's own parameters would have without padding.
+            The loader may leave that padding out, and an install then leaves it as it is.
         whole: Whether no other rank has the tensors for which this model has no place.
         is_models_own: Whether `load` runs the model's `load_weights`, as the default does.
         self_check: Whether each install is compared with the real loader, and not only the first.
@@ -77,6 +80,7 @@ def capture(
             users_own=not (load is None or is_models_own),
             whole=whole,
             watch=watch,
+            unpadded=padding.declared(model, unpadded),
         )
         return _first_that_works(loading, self_check, distrust)
 

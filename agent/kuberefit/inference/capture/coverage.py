@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kuberefit.errors import IncompleteRefit, UnsupportedReshard
-from kuberefit.inference.capture import messages
+from kuberefit.inference.capture import messages, padding
 from kuberefit.inference.capture.casts import is_quantised
 from kuberefit.inference.capture.dryrun import DryRun
 from kuberefit.inference.capture.names import matches
@@ -169,11 +169,14 @@ def _check_parameters(run: DryRun, unused: Sequence[str]) -> None:
     writes, found, partly = _writes(run, replacing=True), [], []
     for area, names in run.parameters().items():
         whole, parts = area.bytes, writes[area.memory]
-        missing = 0 if whole in parts else unfilled(whole, parts)
+        real = next(filter(None, map(run.loading.unpadded.get, names)), None)
+        if whole in parts or (real and padding.fills_all_but_padding(area, real, parts)):
+            continue
+        missing = unfilled(whole, parts)
         if not missing:
             continue
         if missing < unfilled(whole, []):
-            if _only_padding_is_left(area, parts):
+            if not real and _only_padding_is_left(area, parts):
                 continue
             partly.append(names[0])
         found.append(names)

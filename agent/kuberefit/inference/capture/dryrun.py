@@ -53,6 +53,8 @@ class Loading:
     whole: bool
     # Whether to find the state that the loader names, so that a change of it is noticed.
     watch: bool
+    # The shapes that the parameters with declared padding would have without it.
+    unpadded: Mapping[str, tuple[int, ...]]
     paired: bool = True
     aliased: bool = True
     # Published names that it is not handed.
