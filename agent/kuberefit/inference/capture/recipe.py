@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,17 +16,40 @@ from kuberefit.inference.capture.addresses import addresses_kept
 from kuberefit.inference.capture.dryrun import DryRun, Loading
 from kuberefit.inference.capture.trace import MARK, bytes_of, installing
 from kuberefit.inference.capture.weights import Load, TensorPool, Weights
+from kuberefit.inference.layouts.maps import Mapped
 from kuberefit.tiles.boxes import Box, BoxIndex, subtract
 
 # Writes the values of a box of a source into a tensor of that box's shape.
 Fetch = Callable[[str, Box, Tensor], None]
 
 
-class Installable(Protocol):
-    """What an engine rank uses of a recipe. An engine's plugin wraps its own steps around one."""
+# A cached copy, as (destination, source).
+Copy = tuple[Tensor | Mapped, Tensor]
+
+
+class CachedCopies(Protocol):
+    """Says where the values of some sources go."""
 
     # Disjoint boxes for each source, under the names in `Catalog.tensors`.
     needs: dict[str, list[Box]]
+
+    def copies(self, name: str, box: Box, data: Tensor) -> Sequence[Copy]:
+        """Return the cached copies from `data`, which is `box` of a source."""
+
+
+class Route(CachedCopies, Protocol):
+    """One way to install a version. Its copies never change, so a rank binds them once."""
+
+    def prove(self, fetch: Fetch) -> None:
+        """Raise if these values make no whole refit. It writes nothing, so the model may serve."""
+
+    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
+        """Call `copy`, which does all the cached copies, and do whatever else the loader does."""
+
+
+class Installable(Route, Protocol):
+    """What an engine rank uses of a recipe. An engine's plugin wraps its own steps around one."""
+
     # The distinct source bytes that the loader reads.
     needed_bytes: int
     # The published names that the loader ignored.
@@ -40,17 +63,44 @@ class Installable(Protocol):
     def spot_check_stale(self) -> bool:
         """Do what stale() does for one part of a large model. Each call takes the next part."""
 
-    def prove(self, fetch: Fetch) -> None:
-        """Raise if these values make no whole refit. It writes nothing, so the model may serve."""
-
     def check(self) -> None:
         """Raise if the model cannot take a version now. It comes just before each install."""
 
-    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Return the cached copies from `data`, which is `box` of a source, as (to, from)."""
 
-    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
-        """Call `copy`, which does all the cached copies, and do whatever else the loader does."""
+class Routed(Installable, ABC):
+    """A recipe that has other routes than itself, and learns which modules may take them.
+
+    Modules are named by the `owner` of their Mapped destinations. No route needs more than it does.
+    """
+
+    # What the status says of the bytes that the last install has fetched, if the recipe knows more
+    # than that the loader took them.
+    why_fetched = ""
+
+    @abstractmethod
+    def route(self, intact: bool) -> Route:
+        """Return the next install's route. `intact` says that the rank believes it holds a version.
+
+        It is asked while the engine serves or sleeps, and again in the pause.
+        """
+
+    @abstractmethod
+    def to_verify(self) -> CachedCopies | None:
+        """Return Mapped copies for the modules that the engine's own steps have just written.
+
+        It is asked after each install. The copies are not done, but compared with the live bytes.
+        """
+
+    @abstractmethod
+    def verified(self, matched: set[Hashable], differing: set[Hashable]) -> None:
+        """Hear which of those modules hold the version, as seen through their maps."""
+
+    @abstractmethod
+    def damaged(self, owners: set[Hashable]) -> None:
+        """Hear, during a route's `copy`, of modules that have changed where no copy writes.
+
+        The route must put them through the engine's own steps before its install returns.
+        """
 
 
 class Recipe(Installable, ABC):
@@ -153,9 +203,9 @@ class Blocks:
         self._by_name = by_name
         self._indexes = {name: BoxIndex([box for box, _ in own]) for name, own in by_name.items()}
 
-    def copies(self, recipe: Installable) -> list[tuple[Tensor, Tensor]]:
+    def copies(self, recipe: CachedCopies) -> list[Copy]:
         """Return all the recipe's cached copies. Raises unless the blocks cover what it needs."""
-        pairs = []
+        pairs: list[Copy] = []
         for name, needs in recipe.needs.items():
             for need in needs:
                 self._check_covered(name, need)
