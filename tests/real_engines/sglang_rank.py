@@ -26,7 +26,7 @@ from torch import nn
 
 from kuberefit.engines.sglang import hooks
 from kuberefit.engines.sglang.releases import UPDATER, find, has_sessions, updates_class
-from tests.real_engines import sglang_cpu  # noqa: F401
+from tests.real_engines import sglang_backends, sglang_cpu  # noqa: F401
 from tests.real_engines.engine_rank import EngineRank, digests, tensors
 from tests.real_engines.ranks import serve
 
@@ -44,7 +44,7 @@ class SglangRank(EngineRank):
         self.rank, self.size, self.store = rank, size, store
         self.layout = None
         self.slots = None
-        self.forced = ExitStack()
+        self.gpu, self.forced = None, ExitStack()
         load_plugins()
 
     def start(self, folder, lora=None, draft=None, **options):
@@ -52,7 +52,13 @@ class SglangRank(EngineRank):
         self.lora, self.draft = lora, draft
         super().start(folder, **options)
 
-    def build(self, folder, load_format, expert_parallel=False, **options):
+    def build(self, folder, load_format, expert_parallel=False, gpu=None, **options):
+        """With a `gpu`, SGLang chooses its kernels as on that one, until a build with another."""
+        if gpu != self.gpu:
+            self.forced.close()
+            self.gpu = gpu
+            if gpu:
+                self.forced.enter_context(sglang_backends.forced(gpu))
         self.arguments = arguments = server_args.ServerArgs(
             model_path=folder,
             load_format=load_format,
@@ -62,9 +68,8 @@ class SglangRank(EngineRank):
             ep_size=self.size if expert_parallel else 1,
             skip_tokenizer_init=True,
             attention_backend="triton",
-            moe_runner_backend="triton",
             custom_weight_loader=["kuberefit"],
-            **options,
+            **{"moe_runner_backend": "auto" if gpu else "triton"} | options,
         )
         if self.layout not in (None, expert_parallel):
             parallel_state.destroy_model_parallel()
@@ -82,6 +87,8 @@ class SglangRank(EngineRank):
             sizes = () if context else (self.size, arguments.ep_size)
             parallel_state.initialize_model_parallel(*sizes)
             self.layout = expert_parallel
+        if has_sessions():
+            sglang_backends.choose_kernels()
         self.config = ModelConfig.from_server_args(arguments)
         call(initialize_dp_attention, server_args=arguments, model_config=self.config)
         self.place_experts(self.slots)
