@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -107,8 +107,48 @@ class EngineModel(ABC):
         """Return a value that changes when the loader would put the same tensors elsewhere."""
         return None
 
+    def fill(self, module: nn.Module, name: str, data: Tensor) -> None:
+        """Give a fresh parameter the values that it has before a cold load, as padding keeps."""
+        data.zero_()
 
-def replace_repacked(model: nn.Module, blueprint: Blueprint) -> None:
+    # The parts of a reload, for an install that leaves most modules out of it
+
+    def post_load_steps(self) -> Mapping[nn.Module, Hashable] | None:
+        """Return the modules that have a post-load step, in the engine's order, with their kinds.
+
+        Modules of one kind, whose tensors and attributes are alike, are taken to be repacked
+        alike. With None, the engine cannot run a step alone, and every install is a whole reload.
+        """
+        return None
+
+    def loadable(self) -> AbstractContextManager[None]:
+        """Set up the model and its context as at the first load. The methods below run in it."""
+        return nullcontext()
+
+    def run_step(self, module: nn.Module) -> None:
+        """Run one module's post-load step, as if for the first time. It has fresh parameters."""
+        raise NotImplementedError
+
+    def before_steps(self) -> None:  # noqa: B027
+        """Run the model's own hooks that come between its loader and its modules' steps."""
+
+    def feeds_derived(self, module: nn.Module) -> bool:
+        """Whether `before_steps` reads that module's parameters, in the loader's form."""
+        return False
+
+    def after_steps(self) -> None:  # noqa: B027
+        """Run the model's own hooks that come after its modules' steps."""
+
+    def intact(self) -> bool:
+        """Whether the model lies as a finished load leaves it, as far as the engine knows."""
+        return True
+
+
+def replace_repacked(
+    model: nn.Module,
+    blueprint: Blueprint,
+    fill: Callable[[nn.Module, str, Tensor], object] = lambda module, name, data: data.zero_(),
+) -> None:
     """Give repacked modules fresh parameters in host memory, for the engine to load and process.
 
     Call it within `keeping_tensors`, which copies what comes of them into the old tensors.
@@ -120,7 +160,8 @@ def replace_repacked(model: nn.Module, blueprint: Blueprint) -> None:
             if not loads_like(live.get(name), like):
                 data = pool.empty((path, name), like.shape, like.dtype, stride=like.stride())
                 # What the loader leaves out, such as padding, must not hold the last install's.
-                setattr(module, name, stand_in(like, data.zero_()))
+                fill(module, name, data)
+                setattr(module, name, stand_in(like, data))
 
 
 def loads_like(live: Tensor | None, wanted: Tensor) -> bool:
