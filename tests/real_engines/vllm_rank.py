@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import torch
 from vllm.config import get_current_vllm_config_or_none, set_current_vllm_config
@@ -19,7 +20,7 @@ from kuberefit.engines import configs
 from kuberefit.engines.base import Order
 from kuberefit.engines.vllm.loader import route_to_initial_slots
 from kuberefit.engines.vllm.plugin import VllmEngine
-from tests.real_engines import vllm_kernels  # noqa: F401
+from tests.real_engines import vllm_backends, vllm_kernels  # noqa: F401
 from tests.real_engines.engine_rank import EngineRank
 from tests.real_engines.ranks import serve
 
@@ -32,8 +33,11 @@ class VllmRank(EngineRank):
     def __init__(self, rank, size, store):
         self.rank, self.size, self.store = rank, size, store
         self.layout = None
+        self.forced = ExitStack()
 
-    def build(self, folder, load_format, expert_parallel=False, pipeline=1, **options):
+    def build(self, folder, load_format, expert_parallel=False, pipeline=1, gpu=None, **options):
+        """With a `gpu`, its back ends stay forced until the next build."""
+        self.forced.close()
         self.config = config = EngineArgs(
             model=folder,
             load_format=load_format,
@@ -54,6 +58,8 @@ class VllmRank(EngineRank):
                 init_distributed_environment(self.size, self.rank, self.store, self.rank, "gloo")
                 initialize_model_parallel(self.size // pipeline, pipeline)
                 self.layout = layout
+            if gpu:
+                self.forced.enter_context(vllm_backends.forced(gpu))
             return get_model(vllm_config=config)
 
     def connect(self):
