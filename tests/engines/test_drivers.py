@@ -14,7 +14,7 @@ from kuberefit.agent import drivers
 from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.net import ASLEEP, DRAIN, UNTOUCHED, WHOLE
+from kuberefit.net import ASLEEP, UNTOUCHED, WHOLE
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 
 HANG = object()
@@ -29,6 +29,7 @@ HALF_WRITTEN = {
     "/server_info": (200, {"internal_states": [{WHOLE: True}, {WHOLE: False}]}),
     "/collective_rpc": (200, {"results": [{WHOLE: True}, {WHOLE: False}]}),
 }
+SGLANG_UPDATE = "/update_weights_from_disk"
 VLLM_UPDATE = ["/start_weight_update", "/update_weights", "/finish_weight_update"]
 
 
@@ -87,20 +88,15 @@ def test_vllm_is_paused_updated_labelled_and_resumed(engine, policy, query):
 
 
 @pytest.mark.parametrize(
-    ("policy", "mode", "control_id"),
-    [
-        (Policy(), "retract", None),
-        (Policy(keep_cache=True), "in_place", None),
-        (Policy(in_flight="Wait"), "retract", DRAIN),
-    ],
+    ("policy", "mode"), [(Policy(), "retract"), (Policy(keep_cache=True), "in_place")]
 )
-def test_sglang_is_paused_updated_labelled_and_resumed(engine, policy, mode, control_id):
+def test_sglang_is_paused_updated_labelled_and_resumed(engine, policy, mode):
     make("sglang", engine.url).install(SEVEN, policy, 30)
-    steps = [f"/{step}_weight_update" for step in ("begin", "plugin", "end")]
-    assert engine.routes == ["/pause_generation", *steps, "/continue_generation"]
-    assert engine.bodies["/pause_generation"] == {"mode": mode, "control_id": control_id}
-    update = engine.bodies["/plugin_weight_update"]
-    assert (update["payload"]["version"], update["weight_version"]) == (7, "7")
+    assert engine.routes == ["/pause_generation", SGLANG_UPDATE, "/continue_generation"]
+    assert engine.bodies["/pause_generation"] == {"mode": mode}
+    update = engine.bodies[SGLANG_UPDATE]
+    assert (update["manifest"]["version"], update["weight_version"]) == (7, "7")
+    assert update["load_format"] == "kuberefit"
     assert update["flush_cache"] != policy.keep_cache
 
 
@@ -136,10 +132,10 @@ def test_vllm_takes_no_version_if_its_cache_cannot_be_cleared(engine):
 
 
 def test_sglang_stays_paused_if_its_cache_cannot_be_flushed(engine):
-    engine.answers = {"/plugin_weight_update": (400, "the cache was not flushed")} | HALF_WRITTEN
+    engine.answers = {SGLANG_UPDATE: (400, "the cache was not flushed")} | HALF_WRITTEN
     with pytest.raises(InstallFailed, match="not flushed"):
         make("sglang", engine.url).install(SEVEN, Policy(), 30)
-    assert engine.routes[-2:] == ["/plugin_weight_update", "/end_weight_update"]
+    assert engine.routes[-1] == SGLANG_UPDATE
 
 
 @pytest.mark.parametrize(
@@ -167,7 +163,7 @@ def test_an_engine_that_kept_its_weights_is_resumed(engine):
         ("vllm", "/pause", "/resume"),
         ("vllm", "/finish_weight_update", "/resume"),
         ("sglang", "/pause_generation", "/continue_generation"),
-        ("sglang", "/end_weight_update", "/continue_generation"),
+        ("sglang", SGLANG_UPDATE, "/continue_generation"),
     ],
 )
 def test_a_new_sidecar_leaves_a_half_written_engine_paused_whatever_its_error_says(
@@ -215,7 +211,7 @@ def test_vllm_without_dev_mode_is_told_how_to_start(engine):
 
 def test_api_keys_are_sent_and_never_shown(engine):
     driver = make("sglang", engine.url.replace("://", "://admin%40secret:usersecret@"))
-    engine.answers["/plugin_weight_update"] = (401, {})
+    engine.answers[SGLANG_UPDATE] = (401, {})
     with pytest.raises(InstallFailed) as caught:
         driver.install(SEVEN, Policy(), 30)
     assert engine.authorization == "Bearer admin@secret"

@@ -1,4 +1,4 @@
-"""What SGLang's driver does beside sessions, and what its entry point does on other releases."""
+"""What SGLang's driver alone does, and what its entry point does on other releases."""
 
 import sys
 from types import ModuleType, SimpleNamespace
@@ -9,7 +9,7 @@ from kuberefit.agent.drivers import make
 from kuberefit.agent.jobs import StillServing
 from kuberefit.engines.sglang import hooks as sglang_hooks
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.net import DRAIN, NO_SESSIONS, WHOLE
+from kuberefit.net import DRAIN, WHOLE
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.engines.test_drivers import engine  # noqa: F401
 
@@ -22,33 +22,19 @@ def server(engine):  # noqa: F811
     return engine
 
 
-@pytest.fixture
-def older(server):
-    server.answers["/server_info"] = (200, {"internal_states": [{NO_SESSIONS: True, WHOLE: True}]})
-    return server
-
-
-def test_a_release_with_no_sessions_takes_the_model_and_its_label_in_one_call(older):
-    make("sglang", older.url).install(Commit(version=7), Policy(), 30)
-    assert older.routes == STEPS
-    body = older.bodies[ONE_CALL]
-    assert (body["manifest"]["version"], body["weight_version"]) == (7, "7")
-    assert (body["load_format"], body["flush_cache"]) == ("kuberefit", True)
-
-
-def test_a_release_with_no_sessions_is_drained_before_it_is_paused(older):
-    older.answers["/pause_generation"] = (500, {})
+def test_it_is_drained_before_it_is_paused(server):
+    server.answers["/pause_generation"] = (500, {})
     with pytest.raises(InstallFailed):
-        make("sglang", older.url).install(Commit(version=7), Policy(in_flight="Wait"), 30)
-    assert older.routes == [ONE_CALL, "/pause_generation", "/continue_generation"]
-    assert older.bodies[ONE_CALL]["load_format"] == DRAIN
+        make("sglang", server.url).install(Commit(version=7), Policy(in_flight="Wait"), 30)
+    assert server.routes == [ONE_CALL, "/pause_generation", "/continue_generation"]
+    assert server.bodies[ONE_CALL]["load_format"] == DRAIN
 
 
 @pytest.mark.parametrize(("keep_cache", "mode"), [(False, "retract"), (True, "in_place")])
 def test_after_an_abort_the_scheduler_is_paused_too(server, keep_cache, mode):
     policy = Policy(in_flight="Abort", keep_cache=keep_cache)
     make("sglang", server.url).install(Commit(version=7), policy, 30)
-    assert server.routes[:3] == ["/pause_generation", "/pause_generation", "/begin_weight_update"]
+    assert server.routes[:3] == ["/pause_generation", "/pause_generation", ONE_CALL]
     modes = [body["mode"] for route, body in server.calls if route == "/pause_generation"]
     assert modes == ["abort", mode]
 
@@ -56,7 +42,7 @@ def test_after_an_abort_the_scheduler_is_paused_too(server, keep_cache, mode):
 @pytest.mark.parametrize(
     ("name", "adapter"), [("math", True), ("draft", False), ("", True)], ids=str
 )
-def test_an_adapter_or_a_draft_opens_no_session_and_keeps_the_label(server, name, adapter):
+def test_an_adapter_or_a_draft_keeps_the_label(server, name, adapter):
     commit = Commit(version=7, weight_set=name, adapter=adapter)
     make("sglang", server.url).install(commit, Policy(), 30)
     assert server.routes == STEPS

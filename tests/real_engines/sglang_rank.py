@@ -141,10 +141,10 @@ class SglangRank(EngineRank):
 
     def update(self, version):
         """The way in which the sidecar would have it done."""
-        if not has_sessions():
-            error = self.install(version)
-            assert not error, error
-            return
+        error = self.install(version)
+        assert not error, error
+
+    def update_in_a_session(self, version):
         self.sessions.begin_weight_update(io_struct.BeginWeightUpdateReqInput(selector="target"))
         request = io_struct.PluginWeightUpdateReqInput(
             handler="kuberefit",

@@ -18,7 +18,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from kuberefit.agent.jobs import Driver, StillServing
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS, STATE, WHOLE
+from kuberefit.net import ASLEEP, DRAIN, NAME, STATE, WHOLE
 from kuberefit.net.protocol import is_the_model
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 
@@ -196,40 +196,29 @@ class Vllm(_PausingDriver):
 
 
 class Sglang(_PausingDriver):
-    """Drives SGLang. From 1.0 a whole model goes through its sessions, and all else in one call."""
+    """Drives SGLang in one call, since its sessions would unpack and repack every module."""
 
     def __init__(self, url: str) -> None:
         self._engine = Control("SGLang", url, {404: "Refits need SGLang 0.5.12 or later."})
-        self._sessions = True
 
     def _asleep(self, deadline: Deadline) -> bool:
-        return self._reports(ASLEEP, deadline)
-
-    def _reports(self, field: str, deadline: Deadline) -> bool:
-        return any(rank.get(field) for rank in self._states(deadline))
+        return any(rank.get(ASLEEP) for rank in self._states(deadline))
 
     def _states(self, deadline: Deadline) -> States:
         states: States = self._engine.get("/server_info", deadline)["internal_states"]
         return states
 
     def _pause(self, policy: Policy, deadline: Deadline) -> None:
-        # Asked each time, since the engine's container may have restarted on another release.
-        self._sessions = not self._reports(NO_SESSIONS, deadline)
-        drain = DRAIN if policy.in_flight == "Wait" else None
-        if drain and not self._sessions:
-            self._engine.post(_ONE_CALL, deadline, model_path="", load_format=drain)
+        if policy.in_flight == "Wait":
+            self._engine.post(_ONE_CALL, deadline, model_path="", load_format=DRAIN)
         if policy.in_flight == "Abort":
             # This does not pause the scheduler, which may still hold the batch that has just ended.
             self._engine.post("/pause_generation", deadline, mode="abort")
         # The cache can only be flushed once the scheduler's requests have given theirs back.
         mode = "in_place" if policy.keep_cache else "retract"
-        control = {"control_id": drain} if self._sessions else {}
-        self._engine.post("/pause_generation", deadline, mode=mode, **control)
+        self._engine.post("/pause_generation", deadline, mode=mode)
 
     def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
-        if is_the_model(commit) and self._sessions:
-            self._update_in_a_session(commit, policy, deadline)
-            return
         self._engine.post(
             _ONE_CALL,
             deadline,
@@ -239,25 +228,6 @@ class Sglang(_PausingDriver):
             flush_cache=not policy.keep_cache,
             weight_version=str(commit.version) if is_the_model(commit) else None,
         )
-
-    def _update_in_a_session(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
-        try:
-            self._engine.post("/begin_weight_update", deadline, selector="target")
-            self._engine.post(
-                "/plugin_weight_update",
-                deadline,
-                handler=NAME,
-                selector="target",
-                payload=order(commit, deadline.left),
-                flush_cache=not policy.keep_cache,
-                weight_version=str(commit.version),
-            )
-        except RefitError:
-            # An open session, ours or an earlier sidecar's, would refuse the next attempt.
-            with suppress(RefitError):
-                self._engine.post("/end_weight_update", Deadline(_BRIEF_SECONDS))
-            raise
-        self._engine.post("/end_weight_update", deadline)
 
     def _resume(self, deadline: Deadline) -> None:
         self._engine.post("/continue_generation", deadline, torch_empty_cache=False)

@@ -12,5 +12,3 @@ ASLEEP = "kuberefit_asleep"
 WHOLE = "kuberefit_whole"
 # Asks SGLang, which has no such mode, to pause once the running requests have finished.
 DRAIN = "kuberefit-drain"
-# A field of SGLang's internal state, true on a release that has no sessions for plugins.
-NO_SESSIONS = "kuberefit_no_sessions"

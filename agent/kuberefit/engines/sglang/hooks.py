@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kuberefit.engines import configs
 from kuberefit.engines.sglang import releases, requests
 from kuberefit.errors import RefitError
-from kuberefit.net import ASLEEP, DRAIN, NAME, NO_SESSIONS, WHOLE
+from kuberefit.net import ASLEEP, DRAIN, NAME, WHOLE
 
 if TYPE_CHECKING:
     from kuberefit.engines.sglang.plugin import SglangEngine
@@ -59,7 +59,6 @@ def hooks() -> dict[str, Hook]:
         f"{updates}.resume_memory_occupation": _resume_memory,
         **(sessions if releases.has_sessions() else {}),
         f"{_TOKENIZER}.__init__": _start_tokenizer,
-        f"{_TOKENIZER}.pause_generation": _pause,
         f"{_TOKENIZER}.update_weights_from_disk": _update,
         f"{_TOKENIZER}._update_model_path_info": _note_path,
     }
@@ -111,9 +110,9 @@ def _initialize_model(original: Hook, model_config: Any, *args: Any, **kwargs: A
         configs.remember(model_config.hf_config)
     model = original(model_config, *args, **kwargs)
     if enabled:
-        from kuberefit.engines.sglang.model import record_blueprint
+        from kuberefit.engines.sglang import blueprints
 
-        record_blueprint(model)
+        blueprints.record(model)
     return model
 
 
@@ -138,8 +137,6 @@ def _internal_state(original: Hook, self: Any, request: Any) -> Any:
             {
                 ASLEEP: bool(releases.released_memory(self)),
                 WHOLE: _engine.whole,
-                # Only the answer to one call is for all the stages of a pipeline.
-                NO_SESSIONS: not releases.has_sessions() or _engine.has_stages,
                 _ADAPTERS: _engine.adapter_ids,
                 _WHY_HALF_WRITTEN: _engine.why_half_written(),
             }
@@ -177,6 +174,8 @@ def _load_otherwise(original: Hook, self: Any, request: Any) -> Any:
     answer = original(self, request)
     if _engine is not None and answer.success:
         _engine.note_other_load()
+    elif _engine is not None:
+        _engine.forget()  # It may have written a part, or gone back to its own checkpoint.
     return answer
 
 
@@ -251,12 +250,6 @@ def _start_tokenizer(original: Hook, self: Any, *args: Any, **kwargs: Any) -> No
     original(self, *args, **kwargs)
     if _enabled() and releases.setting("load_format") == "dummy":
         requests.skip_warm_up_requests()
-
-
-async def _pause(original: Hook, self: Any, request: Any) -> None:
-    if getattr(request, "control_id", None) == DRAIN and not await _drain(self):
-        raise ValueError(_ONE_WORKER)
-    await original(self, request)
 
 
 async def _update(original: Hook, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:

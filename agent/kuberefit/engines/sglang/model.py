@@ -1,35 +1,29 @@
 """The models of an SGLang scheduler, the target and the draft, as their loaders must see them."""
 
 import copy
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
+from sglang.srt.model_loader.loader import device_loading_context
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import Tensor, nn
 
 from kuberefit.engines.base import parameters_of
 from kuberefit.engines.configs import as_given
 from kuberefit.engines.model import EngineModel, Load, loads_like, replace_repacked
-from kuberefit.engines.sglang import releases
-from kuberefit.engines.twin import TensorForm, blank, own_parameters, substituted
+from kuberefit.engines.padding import Size, slice_length, unpadded_experts
+from kuberefit.engines.sglang import blueprints, derived, releases
+from kuberefit.engines.twin import TensorForm, own_parameters, substituted
 from kuberefit.inference.capture.trace import is_plain
 
-_BLUEPRINT = "_kuberefit_blueprint"
 _UNSET_SCALE = -1.0
+_MXFP4_BLOCK = 32
 # EAGLE3's maps between the two vocabularies, which SGLang's worker reads only at the start.
 TOKEN_MAPS = ("d2t", "t2d")
-
-
-def record_blueprint(model: nn.Module) -> None:
-    """Note each module's parameters as the loader expects them. Call it before the first load."""
-    for module in model.modules():
-        blanks = {name: blank(like) for name, like in own_parameters(module).items()}
-        setattr(module, _BLUEPRINT, blanks)
 
 
 def has_dummy_weights(runner: Any) -> bool:
@@ -39,6 +33,8 @@ def has_dummy_weights(runner: Any) -> bool:
 class SglangModel(EngineModel):
     """The model of one of SGLang's runners."""
 
+    bookkeeping = ("_pending_weight_halves", "loaded_intermediate_size")
+
     def __init__(self, runner: Any, **options: Any) -> None:
         super().__init__(runner.model, **options)
         self.runner = runner
@@ -46,26 +42,58 @@ class SglangModel(EngineModel):
         # SGLang sets this for some models, to choose among all the groups of experts.
         if getattr(config, "topk_group", 0) == getattr(config, "n_group", None):
             self.ignore += ("config.topk_group",)
-        methods = (getattr(module, "quant_method", None) for module in self.model.modules())
-        for method in {id(each): each for each in methods if each is not None}.values():
-            step = method.process_weights_after_loading
-            method.process_weights_after_loading = partial(_process_in_place, step)
+        blueprints.wrap_steps(self.model, _process_in_place)
+        self._hook = derived.Hook(self.model)
+        self._has_substitutes = getattr(runner, "lora_manager", None) is not None
         if has_dummy_weights(runner):
             # Most trainers publish no cache scales, so these must not stay random.
             for name in parameters_of(self.model, BaseKVCacheMethod):
                 self.model.get_parameter(name).data.fill_(_UNSET_SCALE)
 
     def blueprint(self, module: nn.Module) -> Mapping[str, Tensor]:
-        recorded: Mapping[str, Tensor] = getattr(module, _BLUEPRINT, None) or own_parameters(module)
-        return recorded
+        recorded = blueprints.of(module)
+        return (recorded.parameters if recorded else None) or own_parameters(module)
+
+    def fill(self, module: nn.Module, name: str, data: Tensor) -> None:
+        blueprints.fill(module, name, data)
 
     def substitute(self, module: nn.Module) -> nn.Module:
         """Unwrap a layer that --enable-lora wrapped after the load, unknown to the loader."""
         wrapper = type(module).__module__.startswith("sglang.srt.lora")
         return getattr(module, "base_layer", module) if wrapper else module
 
+    def loader(self, model: Any) -> Load:
+        renames = releases.renames_mxfp8_scales(model)
+
+        def load(weights: Iterable[tuple[str, Tensor]]) -> None:
+            if renames:
+                weights = (
+                    (f"{n}_inv" if n.endswith(".weight_scale") else n, w) for n, w in weights
+                )
+            with derived.left_out(model):
+                model.load_weights(weights)
+
+        return load
+
     def optional(self, twin: nn.Module) -> Sequence[str]:
-        return parameters_of(twin, BaseKVCacheMethod)
+        return [*parameters_of(twin, BaseKVCacheMethod), *_unused_orders(twin)]
+
+    def unpadded(self, module: nn.Module) -> Mapping[str, tuple[int, ...]]:
+        """Only MXFP4 experts have padding that their loader leaves. The others' loaders zero it."""
+        if type(getattr(module, "quant_method", None)).__name__ != "Mxfp4MoEMethod":
+            return {}
+        experts: Any = module
+        config = self.runner.model_config.hf_text_config
+        names = "moe_intermediate_size", "original_intermediate_size", "intermediate_size"
+        total = next(size for name in names if (size := getattr(config, name, None)))
+        own = slice_length(total, experts.moe_tp_rank, experts.moe_tp_size, _MXFP4_BLOCK)
+        _, hidden, pairs = experts.w2_weight.shape
+        return unpadded_experts(
+            module,
+            Size(getattr(experts, "hidden_size_unpadded", config.hidden_size), hidden),
+            Size(own, 2 * pairs),
+            gated=experts.moe_runner_config.is_gated,
+        )
 
     def keeps(self, module: nn.Module, unloaded: Collection[str]) -> bool:
         live, wanted = own_parameters(module), self.blueprint(module)
@@ -77,23 +105,57 @@ class SglangModel(EngineModel):
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        with self.loadable(), releases.reloading(self.runner):
+        with self.loadable(), ExitStack() as flags, releases.reloading(self.runner):
+            for module in self.post_load_steps() or ():
+                flags.enter_context(blueprints.unprocessed(module))
             self.rebuild()
             yield
 
     def rebuild(self) -> None:
         if not releases.quantises_in_its_loader(self.model):
-            replace_repacked(self.model, self.blueprint)
+            replace_repacked(self.model, self.blueprint, self.fill)
 
     @contextmanager
     def loadable(self) -> Iterator[None]:
         """Set up the model and its context as at the first load. It cannot serve meanwhile."""
         with (
-            substituted(self.model, self.substitute),
+            substituted(self.model, self.substitute) if self._has_substitutes else nullcontext(),
+            self._hook.watched(),
             releases.weight_scope(self.runner),
             set_default_torch_dtype(self.runner.model_config.dtype),
         ):
             yield
+
+    def post_load_steps(self) -> Mapping[nn.Module, Hashable] | None:
+        if releases.quantises_in_its_loader(self.model):
+            return None
+        return {
+            module: (
+                type(method),
+                type(getattr(module, "scheme", None)),
+                tuple(getattr(module, "logical_widths", None) or ()),
+            )
+            for module in self.model.modules()
+            if (method := getattr(module, "quant_method", None)) is not None
+        }
+
+    def run_step(self, module: nn.Module) -> None:
+        method: Any = module.quant_method
+        device = torch.device(self.runner.device)
+        with blueprints.unprocessed(module), device_loading_context(module, device):
+            method.process_weights_after_loading(module)
+
+    def before_steps(self) -> None:
+        self._hook.run()
+
+    def feeds_derived(self, module: nn.Module) -> bool:
+        return self._hook.reads(module)
+
+    def after_steps(self) -> None:
+        releases.finish_steps(self.model)
+
+    def intact(self) -> bool:
+        return not vars(self.model).get("_weights_invalid_error")
 
 
 class SglangDraft(SglangModel):
@@ -102,6 +164,7 @@ class SglangDraft(SglangModel):
     def __init__(self, runner: Any, target: nn.Module) -> None:
         super().__init__(runner)
         self._lent = {_memory(parameter) for parameter in target.parameters() if parameter.numel()}
+        self._has_substitutes = True
 
     def loader(self, model: Any) -> Load:
         load = super().loader(model)
@@ -115,11 +178,20 @@ class SglangDraft(SglangModel):
         hollow = copy.copy(module)
         parameters = module._parameters | {name: _sink() for name in borrowed}
         vars(hollow).update(_parameters=parameters, _modules={}, quant_method=None)
-        vars(hollow).pop(_BLUEPRINT, None)
+        vars(hollow).pop(blueprints.ATTRIBUTE, None)
         return hollow
 
 
-def _process_in_place(step: Callable[[nn.Module], None], module: nn.Module) -> None:
+def _unused_orders(model: nn.Module) -> Iterator[str]:
+    """Name the parameters for act-order that INT4 experts have, and their checkpoint has not."""
+    for path, module in model.named_modules():
+        if (scheme := getattr(module, "scheme", None)) is not None:
+            ordered = getattr(scheme, "actorder", None) == "group"
+            unused = ("_g_idx_sort_indices", *(() if ordered else ("_g_idx",)))
+            yield from (f"{path}.{n}" for n in own_parameters(module) if n.endswith(unused))
+
+
+def _process_in_place(step: blueprints.Step, module: nn.Module) -> None:
     """Run one module's post-load step, and give its parameters their memory back at once.
 
     If that waited for the end of the install, a step that moves every weight, as DeepGEMM's

@@ -1,11 +1,12 @@
 """Makes one of SGLang's schedulers a receiver.
 
-Every release takes any weight set in one call, `install`. From 1.0 the default set's whole model
-can also come within one of SGLang's own sessions, through the handler "kuberefit".
+Every release takes any weight set in one call, `install`, which the sidecar uses. From 1.0 the
+default set's whole model can also come within one of SGLang's own sessions, through the handler
+"kuberefit". A session unpacks and repacks every module, so such an install is a whole reload.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from urllib.parse import quote
 
 import torch
 from sglang.srt.distributed.parallel_state import get_world_group
-from torch import Tensor
+from torch import Tensor, nn
 
 from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name
 from kuberefit.engines.sglang import releases
@@ -196,6 +197,13 @@ class SglangEngine(SglangModel, Engine):
         if answer.success:
             self._session = _WeightUpdate(addresses)
         return answer
+
+    def intact(self) -> bool:
+        return self._session is None and super().intact()
+
+    def post_load_steps(self) -> Mapping[nn.Module, Hashable] | None:
+        # In a session the steps run only at its end, after the install.
+        return super().post_load_steps() if self._session is None else None
 
     def fail_session(self) -> None:
         if self._session is not None:

@@ -6,6 +6,7 @@ The entry point imports this in every process, so it imports SGLang only when it
 import pkgutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from inspect import signature
 from typing import Any
 
@@ -21,6 +22,12 @@ _LOADERS = "sglang.srt.model_loader.loader"
 _CONTEXT = "sglang.srt.runtime_context"
 # What a build from source calls itself when it finds no tag.
 _UNTAGGED = "0.0.0"
+
+
+@cache
+def _find_in_loaders(name: str) -> Any:
+    """Resolve a name once, for use in each pause, where a failed import would take too long."""
+    return find(f"{_LOADERS}.{name}")
 
 
 def find(path: str) -> Any:
@@ -141,7 +148,20 @@ def reloading(runner: Any) -> Iterator[None]:
 
 def quantises_in_its_loader(model: Any) -> bool:
     """Whether the loader itself quantises, as with --load-format flash_rl."""
-    return bool(find(f"{_LOADERS}.QuantizedRLModelLoader").is_reload_scenario(model))
+    return bool(_find_in_loaders("QuantizedRLModelLoader").is_reload_scenario(model))
+
+
+def renames_mxfp8_scales(model: Any) -> bool:
+    """Whether SGLang gives the model's loader each `weight_scale` as `weight_scale_inv`."""
+    config = getattr(model, "quant_config", None)
+    renames = _find_in_loaders("DefaultModelLoader.load_weights_only") is not None
+    return renames and config is not None and config.get_name() == "mxfp8"
+
+
+def finish_steps(model: Any) -> None:
+    """Do what SGLang does for the whole model after its modules' steps, as from 1.0."""
+    if finish := _find_in_loaders("finalize_gfx115_weight_padding"):
+        finish(model)
 
 
 def _process(runner: Any) -> None:
