@@ -1,11 +1,15 @@
 """What the two engines' ranks share in the loader tests."""
 
+import enum
 import hashlib
 
 import torch
 from safetensors import safe_open
 
 from kuberefit.tiles.catalog import Catalog, TensorSpec
+
+_KERNELS = "vllm.model_executor.", "vllm.v1.attention.", "vllm.third_party.", "triton_kernels."
+_ENDS = torch.nn.Module, enum.Enum
 
 
 def tensors(model):
@@ -15,6 +19,19 @@ def tensors(model):
         for name, value in found.items():
             if isinstance(value, torch.Tensor) and not value.is_meta:
                 yield f"{prefix}.{name}", value
+            elif name == "impl" or name.endswith("_triton"):
+                yield from _held(f"{prefix}.{name}", value)
+        kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
+        yield from _held(f"{prefix}.moe_kernel", kernel)
+
+
+def _held(path, value, depth=8):
+    """The tensors that one of vLLM's kernel objects holds, and so hands to its kernel."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif depth and type(value).__module__.startswith(_KERNELS) and not isinstance(value, _ENDS):
+        for name, inner in getattr(value, "__dict__", {}).items():
+            yield from _held(f"{path}.{name}", inner, depth - 1)
 
 
 def digests(model):

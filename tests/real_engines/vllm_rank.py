@@ -18,7 +18,7 @@ from vllm.model_executor.models import registry
 
 from kuberefit.engines import configs
 from kuberefit.engines.base import Order
-from kuberefit.engines.vllm.loader import route_to_initial_slots
+from kuberefit.engines.vllm.balancer import ExpertSlots
 from kuberefit.engines.vllm.plugin import VllmEngine
 from tests.real_engines import vllm_backends, vllm_kernels  # noqa: F401
 from tests.real_engines.engine_rank import EngineRank
@@ -110,7 +110,7 @@ class VllmRank(EngineRank):
         state.logical_replica_count = torch.ones_like(state.physical_to_logical_map)
         balancer = object.__new__(EplbState)
         balancer.model_states = {"": state}
-        route_to_initial_slots(balancer, self.model)
+        ExpertSlots(self.model, lambda: balancer).reset()
         return state.logical_to_physical_map[..., 0].tolist()
 
 

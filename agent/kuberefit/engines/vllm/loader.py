@@ -1,7 +1,7 @@
 """Captures and reloads one rank's model in vLLM, and its draft model."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.kv_cache import (
     BaseKVCacheMethod,
     KVCacheScaleParameter,
@@ -22,13 +23,17 @@ from vllm.model_executor.model_loader.reload.layerwise import (
 )
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kuberefit.engines.base import parameters_of
 from kuberefit.engines.configs import as_given
 from kuberefit.engines.model import EngineModel, Load, LoadAgain
+from kuberefit.engines.padding import Size, slice_length, unpadded_experts
 from kuberefit.engines.twin import blank, own_parameters, stand_in, substituted
 from kuberefit.engines.vllm import releases
+from kuberefit.engines.vllm.balancer import ExpertSlots
+from kuberefit.engines.vllm.settings import KernelSettings
 from kuberefit.errors import UnsupportedReshard
 
 _SCALES = "*.input_scale_ub", "*._[kvq]_scale", "*._prob_scale"
@@ -58,6 +63,9 @@ class VllmModel(EngineModel):
         self._direct_writes = _DirectWrites(model)
         # Where the worker keeps its balancer of experts, if it has one.
         self.balancer: Callable[[], Any] = lambda: None
+        self._slots = ExpertSlots(model, lambda: self.balancer())
+        self._settings = KernelSettings(model)
+        self._steps: dict[nn.Module, Hashable] | None = None
         self._dummy = load_config.load_format == "dummy"
         if self._dummy:
             _unset_cache_scales(model)
@@ -91,20 +99,66 @@ class VllmModel(EngineModel):
         # Layer by layer, vLLM leaves alone only a layer of which nothing is loaded.
         return self.blueprint(module).keys() <= set(unloaded)
 
+    def unpadded(self, module: nn.Module) -> Mapping[str, tuple[int, ...]]:
+        moe = getattr(module, "moe_config", None)
+        if moe is None or not own_parameters(module):
+            return {}
+        total = moe.intermediate_size_per_partition_unpadded * moe.tp_size
+        # MXFP4 is dealt out to the ranks in whole groups.
+        grouped = "mxfp4" in str(getattr(_method(module), "weight_dtype", ""))
+        own = slice_length(total, moe.tp_rank, moe.tp_size, 32 if grouped else 1)
+        # The layer has the sizes of its parameters. A post-load step may raise the config's.
+        layer: Any = module
+        hidden = Size(moe.hidden_dim_unpadded, layer.hidden_size)
+        intermediate = Size(own, layer.intermediate_size_per_partition)
+        if hidden.real >= hidden.padded and intermediate.real >= intermediate.padded:
+            return {}
+        return unpadded_experts(module, hidden, intermediate, gated=moe.is_act_and_mul)
+
+    def fill(self, module: nn.Module, name: str, data: Tensor) -> None:
+        of_cache = isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
+        if not of_cache and name != "input_scale_ub":
+            data.zero_()
+        elif (live := own_parameters(module).get(name)) is not None and live.shape == data.shape:
+            data.copy_(live)  # A checkpoint need not have these.
+        else:
+            data.copy_(KVCacheScaleParameter())  # This marks a scale that has not been loaded.
+
+    def post_load_steps(self) -> Mapping[nn.Module, Hashable] | None:
+        if releases.only_reloads_whole(self._config):
+            return None
+        if self._steps is None:
+            self._steps = {m: _kind(m) for m in self.model.modules() if _has_step(m)}
+        return self._steps
+
+    @contextmanager
+    def loadable(self) -> Iterator[None]:
+        dtype = self._model_config.dtype
+        with set_current_vllm_config(self._config), set_default_torch_dtype(dtype):
+            yield
+
+    def run_step(self, module: nn.Module) -> None:
+        _rearm(module)
+        layer: Any = module
+        if (shared_experts := getattr(layer, "shared_expert_online_loader", None)) is not None:
+            shared_experts.finalize(layer)
+        layer.quant_method.process_weights_after_loading(layer)
+
+    def after_steps(self) -> None:
+        releases.run_model_hooks(self.model, self._model_config, self._device)
+        self._check_kernels()
+
+    def intact(self) -> bool:
+        return not self._slots.moved
+
     def start_reload(self) -> None:
         releases.start_reload(self.model)
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
         for module in self.model.modules():
-            method = getattr(module, "quant_method", None)
-            if self._device.type == "cpu" and isinstance(method, UnquantizedFusedMoEMethod):
-                method.moe_kernel = None  # vLLM packs a CPU's experts only when it makes this.
-        with (
-            set_current_vllm_config(self._config),
-            set_default_torch_dtype(self._model_config.dtype),
-            releases.buffers_kept(self.model),
-        ):
+            _rearm(module)
+        with VllmModel.loadable(self), releases.buffers_kept(self.model):
             try:
                 self.start_reload()
                 self._direct_writes.give_memory()
@@ -114,8 +168,42 @@ class VllmModel(EngineModel):
             except BaseException:
                 _drop_unfinished_layers(self.model)
                 raise
-        if (balancer := self.balancer()) is not None:
-            route_to_initial_slots(balancer, self.model)
+        self._slots.reset()
+        self._check_kernels()
+
+    def _check_kernels(self) -> None:
+        if not self._model_config.enforce_eager:
+            self._settings.check()
+
+
+def _method(module: nn.Module) -> Any:
+    """Return a module's quantisation method, out of the wrapper that LoRA gives to experts'."""
+    method = getattr(module, "quant_method", None)
+    return getattr(method, "old_quant_method", method)
+
+
+def _has_step(module: nn.Module) -> bool:
+    method = getattr(module, "quant_method", None)
+    nothing = QuantizeMethodBase.process_weights_after_loading
+    return (
+        isinstance(method, QuantizeMethodBase)
+        and type(method).process_weights_after_loading is not nothing
+    )
+
+
+def _kind(layer: Any) -> Hashable:
+    method = _method(layer)
+    widths = tuple(getattr(layer, "logical_widths", None) or ())
+    return type(method), getattr(method, "experts_cls", None), widths
+
+
+def _rearm(module: nn.Module) -> None:
+    """Undo what would keep a module's post-load step from running a second time."""
+    method = _method(module)
+    if isinstance(method, QuantizeMethodBase):
+        vars(module).pop("_already_called_process_weights_after_loading", None)
+    if current_platform.is_cpu() and isinstance(method, UnquantizedFusedMoEMethod):
+        method.moe_kernel = None  # vLLM packs a CPU's experts only when it makes this.
 
 
 @torch.no_grad()
@@ -127,17 +215,6 @@ def _unset_cache_scales(model: nn.Module) -> None:
                 if isinstance(parameter, KVCacheScaleParameter):
                     parameter.copy_(KVCacheScaleParameter())
             set_default_quant_scales(module)
-
-
-def route_to_initial_slots(balancer: Any, model: nn.Module) -> None:
-    """Point the balancer at the experts' first slots, where vLLM's loader always puts them."""
-    for state in balancer.model_states.values():
-        if any(module is state.model for module in model.modules()):
-            slots = balancer.build_initial_global_physical_to_logical_map(
-                state.model.num_routed_experts, state.model.num_redundant_experts
-            )
-            layers = state.model.num_moe_layers
-            releases.commit_expert_slots(state, torch.tensor(slots).repeat(layers, 1))
 
 
 class _DirectWrites:
@@ -254,7 +331,9 @@ class VllmDraft(VllmModel):
             own = {id(parameter) for parameter in module.parameters()}
             return id(module) in theirs or (bool(own) and own <= theirs)
 
-        self._sinks = {m: _Borrowed(m, device) for m in model.modules() if borrowed(m)}
+        self._sinks: dict[nn.Module, nn.Module] = {
+            m: _Borrowed(m, device) for m in model.modules() if borrowed(m)
+        }
 
     def substitute(self, module: nn.Module) -> nn.Module:
         return self._sinks.get(module, module)
@@ -262,6 +341,17 @@ class VllmDraft(VllmModel):
     def optional(self, twin: nn.Module) -> Sequence[str]:
         # EAGLE-3 has this only with a vocabulary of its own.
         return [*super().optional(twin), "draft_id_to_target_id"]
+
+    @contextmanager
+    def loadable(self) -> Iterator[None]:
+        with super().loadable(), substituted(self.model, self.substitute):
+            yield
+
+    def after_steps(self) -> None:
+        # The hooks may derive tensors from the borrowed ones.
+        borrowed = {sink: module for module, sink in self._sinks.items()}
+        with substituted(self.model, lambda module: borrowed.get(module, module)):
+            super().after_steps()
 
     def start_reload(self) -> None:
         # A reload would take the sinks' parameters away, and the target's apart.

@@ -4,7 +4,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -89,6 +89,13 @@ class VllmEngine(VllmModel, Engine):
         # A capture that did the same from its thread would unset it in the middle of one.
         vllm_config._current_vllm_config = self._config
         super().connect(group=group, rank=rank, world_size=world_size, control=control)
+
+    @contextmanager
+    def loadable(self) -> Iterator[None]:
+        lora = self._config.lora_config is not None
+        unwrapped = substituted(self.model, self.substitute) if lora else nullcontext()
+        with unwrapped, super().loadable():
+            yield
 
     @contextmanager
     def reloading(self) -> Iterator[None]:

@@ -10,7 +10,8 @@ from vllm.distributed.eplb import eplb_state
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.peft_helper import PEFTHelper
-from vllm.model_executor.model_loader import reload, utils
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.model_loader import reload, utils, weight_utils
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 
@@ -42,6 +43,13 @@ def reloads_in_place(model: nn.Module) -> bool:
     return check is not None and bool(check(model))
 
 
+def only_reloads_whole(config: Any) -> bool:
+    """Whether the parameters are offloaded or wrapped, which only vLLM's own reload allows for."""
+    offload = config.offload_config
+    offloads = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+    return bool(offloads or config.model_config.quantization == "torchao")
+
+
 def start_reload(model: nn.Module) -> None:
     for module in model.modules():
         if validate := getattr(type(module), "validate_weight_reload", None):  # From 0.35.
@@ -57,7 +65,22 @@ def finish_reload(model: nn.Module, model_config: Any, device: torch.device) -> 
         reload.finish_reload(model, model_config, device)
         return
     reload.finalize_layerwise_reload(model, model_config)
-    # Before 0.34 only a cold load runs these last steps.
+    _run_last_hooks(model)
+
+
+def run_model_hooks(model: nn.Module, model_config: Any, device: torch.device) -> None:
+    """Run what a cold load runs after the quantisation methods' steps."""
+    if hasattr(weight_utils, "finalize_model_weights"):
+        weight_utils.finalize_model_weights(model, device)
+        return
+    for module in model.modules():
+        if isinstance(module, (Attention, MLAAttention)):
+            module.process_weights_after_loading(model_config.dtype)
+    _run_last_hooks(model)
+
+
+def _run_last_hooks(model: nn.Module) -> None:
+    """Run the hooks that, before 0.34, only a cold load does."""
     fused: Any = getattr(utils, "HpcModule", ())
     for module in model.modules():
         if isinstance(module, fused):
