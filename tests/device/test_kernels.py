@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kuberefit.kernels import WHOLE, Patches, Tiles, reference
 from kuberefit.kernels.device import passes_on
 from kuberefit.tiles.catalog import ITEM_SIZES
+from tests.kernels import fp8_cases as fp8
 from tests.kernels.cases import Memory, Shape, columns, encode, formats_of, tile_of
 
 dtypes = st.sampled_from(["bfloat16"] * 8 + list(ITEM_SIZES))
@@ -171,7 +172,19 @@ def test_every_float32_class_is_narrowed_as_the_reference_does(device):
     check_publish(memory, Tiles(*table[:5]), np.ones(1, bool), formats_of([shape]), *table[5:])
 
 
-def check_publish(memory, sources, narrow, formats, snapshots, limits):
+@pytest.mark.parametrize("seed", range(12))
+def test_block_fp8_equals_the_reference(device, seed):
+    memory = Mirrored(seed, device)
+    check_publish(memory, *fp8.random_call(memory, large=seed < 2))
+
+
+@pytest.mark.parametrize("exponent", [105, 106, 127, 247])
+def test_every_bfloat16_gets_the_code_that_the_reference_gives(device, exponent):
+    memory = Mirrored(0, device)
+    check_publish(memory, *fp8.every_number(memory, exponent))
+
+
+def check_publish(memory, sources, narrow, formats, snapshots, limits, blocks=None):
     bases, room = np.where(limits == WHOLE, 0, snapshots), np.maximum(limits, 0)
     out = np.zeros(room.sum() + 1, np.uint8)
     drafts, out_there = (torch.tensor(out).to(memory.device) for _ in range(2))
@@ -185,11 +198,12 @@ def check_publish(memory, sources, narrow, formats, snapshots, limits):
         limits,
         drafts.data_ptr(),
         out_there.data_ptr(),
+        blocks and blocks._replace(scales=memory.there(blocks.scales)),
     )
 
     nothing = Patches(0 * room, 0 * room)
     expected = reference.publish(
-        sources, narrow, formats, snapshots, bases, nothing, room, out.ctypes.data, 1
+        sources, narrow, formats, snapshots, bases, nothing, room, out.ctypes.data, 1, blocks
     )
     assert described(found, out_there.cpu().numpy()) == described(expected, out)
     memory.check_same_bytes()

@@ -10,16 +10,19 @@ from kuberefit.kernels.device import WARPS
 from tests.device.simulated.interpreter import TRITON
 
 FORMS = [{"BYTES": n, "ALIGNED": a} for n, a in itertools.product([1, 2, 4, 8], [False, True])]
+FP8_FORMS = [form | {"NARROW": narrow} for form in FORMS[:2] for narrow in (False, True)]
 KERNELS = {
     "digest": FORMS,
     # It moves single units, so ALIGNED changes nothing.
     "apply": FORMS[::2],
     "install": FORMS,
     "publish": [
-        form | {"NARROW": narrow}
+        form | {"NARROW": narrow, "FP8": False}
         for form in FORMS
         for narrow in (False, True)[: 1 + (form["BYTES"] == 2)]
-    ],
+    ]
+    + [form | {"FP8": True} for form in FP8_FORMS],
+    "find_scales": FP8_FORMS,
 }
 
 
@@ -30,10 +33,10 @@ def build(tmp_path_factory):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from kuberefit.kernels.device import programs
+    from kuberefit.kernels.device import block_fp8, programs
 
     def build(name, constants, generation):
-        kernel = getattr(programs, name)
+        kernel = getattr(programs, name, None) or getattr(block_fp8, name)
         types = {each: "constexpr" if each in constants else "*i64" for each in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, types, constants)
         return triton.compile(source, GPUTarget("cuda", generation, 32), {"num_warps": WARPS}).asm

@@ -24,7 +24,7 @@ int main(void) {
     Tile live = {memory + in.live, in.size, in.unit, in.run_size, in.pitch};
     Patch patch = {memory + in.patch, in.patch_size};
     Publication job = {source, in.narrow, in.format, memory + in.snapshot, memory + in.base,
-                       patch,  in.limit};
+                       patch,  in.limit,  {0}};
     Output output = {.address = memory + in.out};
 
     Published published = publish_tile(loops, &job, malloc(scratch_size(in.size)), &output);

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kuberefit.kernels import reference
+from kuberefit.kernels.block_fp8 import Blocks
 from kuberefit.kernels.tiles import (
     FORMATS,
     MAX_TILE_BYTES,
@@ -30,6 +31,7 @@ __all__ = [
     "MAX_TILE_BYTES",
     "NATIVE",
     "WHOLE",
+    "Blocks",
     "Installed",
     "Patches",
     "Published",
@@ -84,6 +86,7 @@ def publish(
     limits: Ints,
     out_address: int,
     threads: int = 1,
+    blocks: Blocks | None = None,
 ) -> Published:
     """Casts, digests and checks each source, copies it to its snapshot and makes its patch.
 
@@ -96,14 +99,17 @@ def publish(
     limits: The largest patch worth making. A tile that needs a larger one goes whole. So does
         a large tile with no catch-up, if a sample of it foretells a much larger one.
     out_address: Room for `limits.sum()` bytes. The patches go there back to back, in any order.
+    blocks: All sources hold bfloat16, or float32 where they are narrowed, and go as block FP8.
     """
     check(sources, narrow, formats, snapshots, bases, *catch_up, limits)
     if ((formats < 0) | (formats >= len(FORMATS))).any():
         raise ValueError("A format is not one that float_format returns.")
-    if ((narrow != 0) & (sources.item_sizes != 2)).any():
+    if blocks:
+        blocks.check(sources)
+    elif ((narrow != 0) & (sources.item_sizes != 2)).any():
         raise ValueError("A tile that is narrowed to bfloat16 must have an item size of 2.")
     return (_native or reference).publish(
-        sources, narrow, formats, snapshots, bases, catch_up, limits, out_address, threads
+        sources, narrow, formats, snapshots, bases, catch_up, limits, out_address, threads, blocks
     )
 
 

@@ -2,6 +2,7 @@ DIGEST: int
 APPLY: int
 INSTALL: int
 PUBLISH: int
+PUBLISH_FP8: int
 
 def loops() -> tuple[str, ...]: ...
 def run(

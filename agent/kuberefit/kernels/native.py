@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kuberefit.kernels import _passes
+from kuberefit.kernels.block_fp8 import Blocks
 from kuberefit.kernels.tiles import Ints, Patches, Published, Tiles
 
 
@@ -44,9 +45,11 @@ class Native:
         limits: Ints,
         out_address: int,
         threads: int,
+        blocks: Blocks | None = None,
     ) -> Published:
         arguments = [*sources, *catch_up, narrow, formats, snapshots, bases, limits]
-        results = self._run(_passes.PUBLISH, arguments, threads, 4, out_address)
+        kind = _passes.PUBLISH_FP8 if blocks else _passes.PUBLISH
+        results = self._run(kind, [*arguments, *(blocks or ())], threads, 4, out_address)
         digests, offsets, sizes, not_finite = results.reshape(4, len(limits))
         return Published(digests, offsets, sizes, not_finite != 0, int(sizes[sizes > 0].sum()))
 

@@ -8,11 +8,13 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kuberefit.kernels.block_fp8 import SIDE, Blocks, codes_of, scale_of
 from kuberefit.kernels.tiles import (
     FORMATS,
     MAX_TILE_BYTES,
@@ -72,13 +74,17 @@ def publish(
     limits: Ints,
     out_address: int,
     threads: int,
+    blocks: Blocks | None = None,
 ) -> Published:
     count = len(limits)
     digests, offsets = np.zeros(count, np.int64), np.zeros(count, np.int64)
     sizes, not_finite = np.full(count, WHOLE, np.int64), np.zeros(count, np.bool_)
     written = 0
     for i, (address, size, item_size, row_size, pitch) in enumerate(_rows(*sources)):
-        if narrow[i]:
+        if blocks:
+            place = [int(column[i]) for column in blocks]
+            new = _quantized(address, size // row_size, row_size, pitch, narrow[i], place).ravel()
+        elif narrow[i]:
             new = _to_bfloat16(_view(address, 2 * size, 4, 2 * row_size, pitch).ravel())
         else:
             new = _view(address, size, item_size, row_size, pitch).ravel()
@@ -231,6 +237,29 @@ def _to_bfloat16(bits: Units) -> Units:
     rounded: Units = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("<u2")
     rounded[np.isnan(bits.view("<f4"))] = 0x7FC0
     return rounded
+
+
+def _quantized(
+    address: int, height: int, width: int, pitch: int, narrow: bool, place: list[int]
+) -> Units:
+    """Return a tile's codes, and fill in the scales that they need. `place` is from `Blocks`."""
+    table, top, bottom, left, right, row, column = place
+    shape, held = (-(-bottom // SIDE), -(-right // SIDE)), 4 if narrow else 2
+    scales = _memory(table, 4 * shape[0] * shape[1]).view("<u4").reshape(shape)
+
+    def read(rows: range, columns: range) -> Units:
+        start = address + (rows[0] - row) * pitch + (columns[0] - column) * held
+        bits = _view(start, len(rows) * len(columns) * held, held, len(columns) * held, pitch)
+        return _to_bfloat16(bits) if narrow else bits
+
+    rows, columns = range(row, row + height), range(column, column + width)
+    bands, blocks = np.array(rows) // SIDE, np.array(columns) // SIDE
+    for band, block in product(np.unique(bands).tolist(), np.unique(blocks).tolist()):
+        if not scales[band, block]:
+            down = range(max(top, band * SIDE), min(bottom, (band + 1) * SIDE))
+            across = range(max(left, block * SIDE), min(right, (block + 1) * SIDE))
+            scales[band, block] = scale_of(read(down, across))
+    return codes_of(read(rows, columns), scales[np.ix_(bands, blocks)])
 
 
 def _any_not_finite(tile: Units, code: int) -> bool:

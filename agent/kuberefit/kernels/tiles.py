@@ -118,8 +118,10 @@ class Column(IntEnum):
     MASK = 9
     PATTERN = 10
     HALVES = 11
+    # For block FP8, the address of the tile's row of `Blocks`.
+    BLOCKS = 12
 
 
 # Even, so that every row starts at a multiple of 16 bytes. Triton compiles anew for one that
 # does not.
-WIDTH = len(Column)
+WIDTH = len(Column) + len(Column) % 2

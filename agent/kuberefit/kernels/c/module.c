@@ -8,14 +8,15 @@
 
 #include "passes.h"
 
-enum { DIGEST, APPLY, INSTALL, PUBLISH, KINDS };
+enum { DIGEST, APPLY, INSTALL, PUBLISH, PUBLISH_FP8, KINDS };
 
 /* The arguments are columns, one after another. Each pass takes those up to its last. */
 enum { ADDRESS, SIZE, ITEM_SIZE, RUN_SIZE, PITCH, PATCH_ADDRESS, PATCH_SIZE };
 enum { STAGED = PATCH_SIZE + 1, EXPECTED };
 enum { NARROW = PATCH_SIZE + 1, FORMAT, SNAPSHOT, BASE, LIMIT };
-static const int last_argument[KINDS] = {PITCH, PATCH_SIZE, EXPECTED, LIMIT};
-static const int result_columns[KINDS] = {1, 1, 1, 4};
+enum { SCALES = LIMIT + 1, TOP, BOTTOM, LEFT, RIGHT, FIRST_ROW, FIRST_COLUMN };
+static const int last_argument[KINDS] = {PITCH, PATCH_SIZE, EXPECTED, LIMIT, FIRST_COLUMN};
+static const int result_columns[KINDS] = {1, 1, 1, 4, 4};
 
 enum {
     MAX_THREADS = 64,
@@ -54,7 +55,11 @@ static void run_tile(Call *call, Py_ssize_t index, void *scratch) {
         *result = install_tile(call->loops, tile, patch, POINTER(STAGED), NUMBER(EXPECTED));
     } else {
         Publication job = {tile,          NUMBER(NARROW), NUMBER(FORMAT), POINTER(SNAPSHOT),
-                           POINTER(BASE), patch,          NUMBER(LIMIT)};
+                           POINTER(BASE), patch,          NUMBER(LIMIT),  {0}};
+        if (call->kind == PUBLISH_FP8)
+            job.blocks = (Blocks){(uint32_t *)POINTER(SCALES), NUMBER(TOP), NUMBER(BOTTOM),
+                                  NUMBER(LEFT), NUMBER(RIGHT), NUMBER(FIRST_ROW),
+                                  NUMBER(FIRST_COLUMN)};
         Published published = publish_tile(call->loops, &job, scratch, &call->output);
         result[0] = published.digest;
         result[call->count] = published.patch_offset;
@@ -83,7 +88,8 @@ static void run_call(Call *call, int threads) {
         /* Each entry of about 4 bytes touches a cache line of 64. */
         bytes += call->kind != APPLY ? size : NUMBER(PATCH_SIZE) > 0 ? 16 * NUMBER(PATCH_SIZE) : 0;
     }
-    call->scratch_size = call->kind == PUBLISH ? scratch_size(largest) : 1;
+    bool publishes = call->kind == PUBLISH || call->kind == PUBLISH_FP8;
+    call->scratch_size = publishes ? scratch_size(largest) : 1;
     call->batch = 1 + call->count * BYTES_IN_A_BATCH / bytes;
     if (threads > bytes / BYTES_FOR_A_THREAD) threads = bytes / BYTES_FOR_A_THREAD;
     if (threads > call->count) threads = call->count;
@@ -148,7 +154,8 @@ PyMODINIT_FUNC PyInit__passes(void) {
     make_keys();
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, DIGEST) || PyModule_AddIntMacro(module, APPLY) ||
-                   PyModule_AddIntMacro(module, INSTALL) || PyModule_AddIntMacro(module, PUBLISH)))
+                   PyModule_AddIntMacro(module, INSTALL) || PyModule_AddIntMacro(module, PUBLISH) ||
+                   PyModule_AddIntMacro(module, PUBLISH_FP8)))
         Py_CLEAR(module);
     return module;
 }

@@ -1,4 +1,5 @@
 /* The walks over a tile. Each cuts the tile into spans, and hands those to the inner loops. */
+#include "block_fp8.h"
 #include "patches.h"
 
 /* A smaller copy is not worth the fence that has to follow stores that bypass the cache. */
@@ -111,6 +112,19 @@ INLINE void read_span(const Loops *loops, Span *span, const Tile *tile, bool nar
     }
 }
 
+/* `read_span` for the source of a publication. */
+INLINE void read_source(const Loops *loops, Span *span, const Publication *job, uint32_t offset,
+                        uint32_t size, uint8_t *buffer) {
+    if (!job->blocks.scales)
+        return read_span(loops, span, &job->source, job->narrow, offset, size, buffer);
+    span->data = buffer;
+    span->offset = offset;
+    span->size = size < LINE ? LINE : size;
+    span->ahead = nothing_ahead(buffer);
+    if (size < LINE) memset(buffer, 0, LINE);
+    quantize_span(loops, job, offset, size, buffer);
+}
+
 static void scatter(const Tile *tile, uint32_t offset, const uint8_t *from, uint32_t size) {
     for (uint32_t done = 0, part; done < size; done += part) {
         part = min(size - done, rest_of_run(tile, offset + done));
@@ -183,7 +197,7 @@ static bool looks_dense(const Loops *loops, const Publication *job) {
     int64_t changes = 0;
     for (uint32_t sample = 0; sample < SAMPLES; sample++) {
         uint32_t offset = (sample * stride + (keys.rows[sample] >> 32) % stride) * LINE, count = 0;
-        read_span(loops, &span, &job->source, job->narrow, offset, LINE, buffer);
+        read_source(loops, &span, job, offset, LINE, buffer);
         for (uint32_t at = 0; at < LINE; at += unit)
             count += load(span.data + at, unit) != load(job->base + offset + at, unit);
         changes += min(count, MAX_CHANGES_IN_SAMPLE);
@@ -212,7 +226,7 @@ Published publish_tile(const Loops *loops, const Publication *job, void *scratch
     for (uint32_t offset = 0, size; offset < source.size; offset += size) {
         size = span_size(&source, offset);
         bool tail = size < LINE;
-        read_span(loops, &span, &source, job->narrow, offset, size, buffer);
+        read_source(loops, &span, job, offset, size, buffer);
         span.base = compare && !tail ? job->base + offset : NULL;
         span.base_ahead = look_ahead(&base, offset, 1);
         span.copy = snapshot && !in_place && !tail ? snapshot + offset : NULL;

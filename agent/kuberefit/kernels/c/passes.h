@@ -27,6 +27,12 @@ typedef struct {
     int64_t size; /* Or WHOLE. */
 } Patch;
 
+/* Where a tile lies among the blocks of its shard, as in ../block_fp8.py. */
+typedef struct {
+    uint32_t *scales;
+    int64_t top, bottom, left, right, row, column;
+} Blocks;
+
 typedef struct {
     Tile source;
     bool narrow; /* The source holds float32 and is sent as bfloat16. */
@@ -35,6 +41,7 @@ typedef struct {
     const uint8_t *base;
     Patch catch_up;
     int64_t limit;
+    Blocks blocks; /* If it has scales, the bfloat16 numbers are sent as block FP8. */
 } Publication;
 
 typedef struct {

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from kuberefit import kernels
 from kuberefit.kernels import reference
+from kuberefit.kernels.block_fp8 import Blocks
 from kuberefit.kernels.tiles import (
     FORMATS,
     WHOLE,
@@ -44,10 +45,11 @@ class DevicePasses:
     """Runs the passes on one GPU, from any thread. `kuberefit.kernels` has the arguments."""
 
     def __init__(self, gpu: Gpu) -> None:
-        from kuberefit.kernels.device import programs
+        from kuberefit.kernels.device import block_fp8, programs
 
         self.gpu = gpu
         self._programs: Any = programs
+        self._find_scales: Any = block_fp8.find_scales
         with gpu.working():
             self._keys = torch.from_numpy(reference.KEYS.view(np.int64)).to(gpu.device)
 
@@ -76,6 +78,7 @@ class DevicePasses:
         limits: Ints,
         drafts_address: int,
         out_address: int,
+        blocks: Blocks | None = None,
     ) -> Published:
         """Run the publish pass. A tile's base is its snapshot. With none, it goes whole.
 
@@ -91,7 +94,7 @@ class DevicePasses:
             Column.PATTERN: patterns,
             Column.HALVES: (widths == 4).astype(np.int64),
         }
-        done = self._run(self._programs.publish, sources, columns, narrow, out_address)
+        done = self._run(self._programs.publish, sources, columns, narrow, out_address, blocks)
         sizes = done[Column.PATCH_SIZE]
         offsets = np.where(sizes > 0, done[Column.PATCH] - out_address, 0)
         not_finite = done[Column.RESULT] != 0
@@ -117,18 +120,26 @@ class DevicePasses:
         columns: dict[Column, Ints],
         narrow: NDArray[np.bool_] | None = None,
         out_address: int = 0,
+        blocks: Blocks | None = None,
     ) -> list[Ints]:
         """Launch the program once for each form of tile, and return the table's columns."""
         kernels.check(tiles, *columns.values())
         table = np.zeros((len(tiles.sizes), WIDTH), np.int64)
         if not len(table):
             return list(table.T)
-        pitches = np.where(tiles.row_sizes == tiles.sizes, 0, tiles.pitches)
+        pitches = np.where((tiles.row_sizes == tiles.sizes) & (not blocks), 0, tiles.pitches)
         table[:, :4] = np.column_stack([tiles.addresses, tiles.sizes, tiles.row_sizes, pitches])
         for column, values in columns.items():
             table[:, column] = values
         narrowed = np.zeros(len(table), np.int64) if narrow is None else narrow.astype(np.int64)
         bits = tiles.addresses | tiles.row_sizes | (pitches >> narrowed) | table[:, Column.DENSE]
+        if blocks:
+            blocks.check(tiles)
+            bits |= blocks.column | pitches >> (narrowed + 1)
+            with self.gpu.working():
+                places = torch.from_numpy(np.column_stack(blocks)).to(self.gpu.device)
+            rows = np.arange(len(table)) * places[0].nbytes
+            table[:, Column.BLOCKS] = accelerators.address_of(places) + rows
         aligned = (bits % 16 == 0) & (program is not self._programs.apply)
         forms = np.minimum(tiles.item_sizes, 8) * 4 + aligned * 2 + narrowed
         order = np.argsort(forms, kind="stable")
@@ -139,6 +150,9 @@ class DevicePasses:
             for form, first, count in zip(*(each.tolist() for each in found), strict=True):
                 constants = {"BYTES": form // 4, "ALIGNED": bool(form & 2)}
                 constants |= {"NARROW": bool(form & 1)} if cursor else {}
+                if blocks:
+                    self._launch(self._find_scales, count, there[first:], **constants)
+                constants |= {"FP8": bool(blocks)} if cursor else {}
                 self._launch(program, count, there[first:], *cursor, **constants)
             table[order] = there.cpu().numpy()
         return list(np.ascontiguousarray(table.T))

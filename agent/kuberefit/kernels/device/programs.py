@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from kuberefit.kernels import reference
+from kuberefit.kernels.device import block_fp8
 from kuberefit.kernels.tiles import WHOLE, WIDTH, Column, Installed
 
 # Triton reads a global only if it is a constexpr.
@@ -236,26 +237,28 @@ def install(table, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _as_sent(held, NARROW: tl.constexpr):
-    """Convert to the units that are sent. NARROW rounds float32 to bfloat16, ties to even."""
+def _as_sent(
+    row, units, positions, inside, ALIGNED: tl.constexpr, NARROW: tl.constexpr, FP8: tl.constexpr
+):
+    """Convert to the units that are sent. NARROW rounds float32 to bfloat16, and FP8 follows."""
     if NARROW:
-        rounded = (held + 0x7FFF + ((held >> 16) & 1)) >> 16
-        units = tl.where((held & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, rounded).to(tl.uint16)
-    else:
-        units = held
+        units = block_fp8.to_bfloat16(units)
+    if FP8:
+        units = block_fp8.codes(row, units, positions, inside, ALIGNED)
     return units
 
 
 @triton.jit
-def _looks_dense(row, keys, BYTES: tl.constexpr, NARROW: tl.constexpr):
-    source, count, run, pitch = _tile(row, BYTES, 4 if NARROW else BYTES, False)
+def _looks_dense(row, keys, BYTES: tl.constexpr, NARROW: tl.constexpr, FP8: tl.constexpr):
+    source, count, run, pitch = _tile(row, BYTES, 4 if NARROW else 2 if FP8 else BYTES, False)
     snapshot = _pointer(tl.load(row + DENSE), BYTES, False)
     stride = count * BYTES // 64 // SAMPLES
     samples = tl.arange(0, SAMPLES)
     jitter = (tl.load(keys + ROW_KEYS + samples).to(tl.uint64) >> 32).to(tl.int64) % stride
     lines = samples * stride + jitter.to(tl.int32)
     positions = lines[:, None] * (64 // BYTES) + tl.arange(0, 64 // BYTES)[None, :]
-    new = _as_sent(tl.load(source + _offsets(positions, run, pitch)), NARROW)
+    held = tl.load(source + _offsets(positions, run, pitch))
+    new = _as_sent(row, held, positions, positions < count, False, NARROW, FP8)
     in_lines = tl.sum((new != tl.load(snapshot + positions)).to(tl.int32), 1)
     changes = tl.sum(tl.minimum(in_lines, MAX_CHANGES_IN_SAMPLE)).to(tl.int64)
     return changes * stride * (2 + BYTES) * 4 // 5 > tl.load(row + PATCH_SIZE)
@@ -274,11 +277,19 @@ def _finish_chunk(chunk, window, entries, snapshot, BYTES: tl.constexpr):
 
 
 @triton.jit
-def publish(table, keys, cursor, BYTES: tl.constexpr, ALIGNED: tl.constexpr, NARROW: tl.constexpr):
+def publish(
+    table,
+    keys,
+    cursor,
+    BYTES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    NARROW: tl.constexpr,
+    FP8: tl.constexpr,
+):
     """Publish one tile. Its patch is drafted in room of its own, and then moved to `cursor`."""
     LANES: tl.constexpr = ROW_BYTES // BYTES
     row = table + tl.program_id(0) * TABLE_WIDTH
-    source, count, run, pitch = _tile(row, BYTES, 4 if NARROW else BYTES, ALIGNED)
+    source, count, run, pitch = _tile(row, BYTES, 4 if NARROW else 2 if FP8 else BYTES, ALIGNED)
     has_snapshot = tl.load(row + DENSE) != 0
     snapshot = _pointer(tl.load(row + DENSE), BYTES, ALIGNED)
     draft = _pointer(tl.load(row + PATCH), 1, False)
@@ -289,7 +300,7 @@ def publish(table, keys, cursor, BYTES: tl.constexpr, ALIGNED: tl.constexpr, NAR
 
     listing = limit != NO_PATCH
     if listing & (count * BYTES >= MIN_SAMPLED_BYTES):
-        listing = _looks_dense(row, keys, BYTES, NARROW) == 0
+        listing = _looks_dense(row, keys, BYTES, NARROW, FP8) == 0
     lanes = tl.arange(0, LANES)
     low = tl.full((LANES,), 0, tl.uint64)
     high = tl.full((LANES,), 0, tl.uint64)
@@ -304,7 +315,8 @@ def publish(table, keys, cursor, BYTES: tl.constexpr, ALIGNED: tl.constexpr, NAR
             positions = number * LANES + lanes
             inside = positions < count
             offsets = _run_offsets(positions, run, pitch, BYTES, ALIGNED)
-            new = _as_sent(tl.load(source + offsets, inside, 0), NARROW)
+            held = tl.load(source + offsets, inside, 0)
+            new = _as_sent(row, held, positions, inside, ALIGNED, NARROW, FP8)
             old = tl.load(snapshot + positions, inside & listing, 0)
             key = tl.load(keys + ROW_KEYS + number).to(tl.uint64)
             low, high = _add_row(low, high, new, key, BYTES)
