@@ -34,7 +34,7 @@ def forced(gpu):
     with ExitStack() as stack:
         stack.callback(_forget_answers)
         # Without this, vLLM would ask NVIDIA's server whether FlashInfer's kernels can be had.
-        stack.enter_context(patch.dict(os.environ, VLLM_HAS_FLASHINFER_CUBIN="1"))
+        os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"
         for name, value in _references(capability).items():
             stack.enter_context(patch(name, value, create=name.startswith("torch.ops")))
         for name, value in _platform(gpu).items():
