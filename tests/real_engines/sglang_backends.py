@@ -111,6 +111,11 @@ def _replacements(capability, blackwell):
         "hardware_backend.gpu.quantization.gptq_kernels": marlin,
         f"{_QUANTIZATION}.marlin_utils_fp4": marlin,
         f"{_QUANTIZATION}.fp4_utils": device,
+        f"{_QUANTIZATION}.fp8_utils": {
+            "is_flashinfer_available": lambda: True,
+            # Both of the kernels between which this decides have the same layout.
+            "_raw_flashinfer_mm_mxfp8": SimpleNamespace(is_backend_supported=lambda *_: True),
+        },
         f"{_QUANTIZATION}.fp8": {
             "cutlass_fp8_supported": lambda: True,
             "can_auto_enable_marlin_fp8": lambda: False,
@@ -141,11 +146,12 @@ def _libraries():
     # TMA wants rows of a multiple of 16 bytes.
     utils = {"align": _align, "get_tma_aligned_size": lambda n, size: _align(n, 16 // size)}
     utils["layout"] = _module("layout", layout)
+    parts = "", ".utils", ".fused_moe", ".fused_moe.core"
     return {
         "deep_gemm": {"utils": _module("utils", utils)},
         "deep_gemm.utils": utils,
         "deep_gemm.utils.layout": layout,
-        **{f"flashinfer{name}": _flashinfer() for name in ("", ".fused_moe", ".fused_moe.core")},
+        **{f"flashinfer{name}": _flashinfer() for name in parts},
     }
 
 

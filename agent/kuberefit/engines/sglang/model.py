@@ -63,7 +63,9 @@ class SglangModel(EngineModel):
         return getattr(module, "base_layer", module) if wrapper else module
 
     def loader(self, model: Any) -> Load:
-        renames = releases.renames_mxfp8_scales(model)
+        # SGLang renames MXFP8's scales before it hands them to the model's loader.
+        config = getattr(model, "quant_config", None)
+        renames = config is not None and config.get_name() == "mxfp8"
 
         def load(weights: Iterable[tuple[str, Tensor]]) -> None:
             if renames:

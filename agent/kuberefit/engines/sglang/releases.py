@@ -151,13 +151,6 @@ def quantises_in_its_loader(model: Any) -> bool:
     return bool(_find_in_loaders("QuantizedRLModelLoader").is_reload_scenario(model))
 
 
-def renames_mxfp8_scales(model: Any) -> bool:
-    """Whether SGLang gives the model's loader each `weight_scale` as `weight_scale_inv`."""
-    config = getattr(model, "quant_config", None)
-    renames = _find_in_loaders("DefaultModelLoader.load_weights_only") is not None
-    return renames and config is not None and config.get_name() == "mxfp8"
-
-
 def finish_steps(model: Any) -> None:
     """Do what SGLang does for the whole model after its modules' steps, as from 1.0."""
     if finish := _find_in_loaders("finalize_gfx115_weight_padding"):
