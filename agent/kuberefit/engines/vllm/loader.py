@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,10 +13,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.quantization.kv_cache import (
-    BaseKVCacheMethod,
-    KVCacheScaleParameter,
-)
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.reload.layerwise import (
     _layerwise_process,
     _place_kernel_tensors,
@@ -122,7 +120,7 @@ class VllmModel(EngineModel):
         elif (live := own_parameters(module).get(name)) is not None and live.shape == data.shape:
             data.copy_(live)  # A checkpoint need not have these.
         else:
-            data.copy_(KVCacheScaleParameter())  # This marks a scale that has not been loaded.
+            data.copy_(_as_created(module)[name])
 
     def post_load_steps(self) -> Mapping[nn.Module, Hashable] | None:
         if releases.only_reloads_whole(self._config):
@@ -211,10 +209,19 @@ def _unset_cache_scales(model: nn.Module) -> None:
     """Reset the KV cache's scales: a dummy start makes them random, and few trainers have any."""
     for module in model.modules():
         if isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod):
-            for parameter in own_parameters(module).values():
-                if isinstance(parameter, KVCacheScaleParameter):
-                    parameter.copy_(KVCacheScaleParameter())
+            live = own_parameters(module)
+            for name, created in _as_created(module).items():
+                if name in live:
+                    live[name].copy_(created)
             set_default_quant_scales(module)
+
+
+def _as_created(attention: Any) -> dict[str, Tensor]:
+    """Return the scales of an attention layer's cache as they are before any is loaded."""
+    scratch = copy(attention)
+    scratch._parameters = {}
+    attention.quant_method.create_weights(scratch)
+    return own_parameters(scratch)
 
 
 class _DirectWrites:

@@ -55,6 +55,13 @@ def start_reload(model: nn.Module) -> None:
         if validate := getattr(type(module), "validate_weight_reload", None):  # From 0.35.
             validate(module)
     getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
+    # In place, 0.35 leaves the mark by which a step has renamed a parameter, and the next step
+    # would not find its input.
+    for module in model.modules():
+        for name in get_layerwise_info(module).restore_metadata[0]:
+            marks = getattr(module._parameters.get(name), "__dict__", {})
+            if "runtime_name" in marks:
+                marks["runtime_name"] = name
     # From 0.35 vLLM checks the names that its loader returns, and most copies bypass the loader.
     # The capture has checked every element instead.
     vars(model)["_loaded_params"] = None
