@@ -31,7 +31,7 @@ def put_together(helds):
     for name, spec in catalog.tensors.items():
         full[name] = torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype))
         written[name] = torch.zeros(spec.shape, dtype=torch.bool)
-    for name, box, tensor in (piece for held in helds for piece in held.pieces):
+    for name, box, tensor, *_ in (piece for held in helds for piece in held.pieces):
         assert tensor.shape == box.shape and box.volume
         at = box.within(Box.whole(full[name].shape))
         tensor, before = tensor.to(full[name].dtype), written[name][at]

@@ -78,6 +78,7 @@ def encode_catalog(catalog: Catalog) -> pb.Catalog:
         config=catalog.config,
         files=catalog.files,
         base=base,
+        stable_scales=catalog.stable_scales,
     )
 
 
@@ -103,9 +104,8 @@ def decode_catalog(message: pb.Catalog) -> Catalog:
     require(all(map(_FILE_NAME.fullmatch, message.files)), "a file's name is not a plain one")
     files = dict(sorted(message.files.items()))
     base = {name: _decode_sample(message.base[name]) for name in sorted(message.base)}
-    return Catalog(
-        tensors, aliases, cast_from, message.adapter, message.config, buffers, files, base
-    )
+    adapter, config, stable = message.adapter, message.config, message.stable_scales
+    return Catalog(tensors, aliases, cast_from, adapter, config, buffers, files, base, stable)
 
 
 def _decode_sample(message: pb.Sample) -> Sample:

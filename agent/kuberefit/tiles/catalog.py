@@ -79,6 +79,9 @@ class Catalog:
     files: Mapping[str, bytes] = field(default_factory=dict)
     # For an adapter: by name, a sample of each weight that it adapts.
     base: Mapping[str, Sample] = field(default_factory=dict)
+    # True if `quantize=` makes every block-FP8 tensor. Its scales are then powers of two that the
+    # engines' requantisers leave alone, whatever values a later version has.
+    stable_scales: bool = False
 
     @cached_property
     def names(self) -> list[str]:
@@ -121,7 +124,7 @@ class Catalog:
     def key(self) -> str:
         """A hash of all that an engine's capture depends on."""
         tables = [sorted(table.items()) for table in (self.aliases, self.cast_from, self.base)]
-        content = list(self.tensors.items()), tables, self.adapter, self.config
+        content = list(self.tensors.items()), tables, self.adapter, self.config, self.stable_scales
         return xxhash.xxh3_128_hexdigest(repr(content).encode())
 
     @classmethod
@@ -131,7 +134,7 @@ class Catalog:
         aliases: dict[str, str] = {}
         cast_from: dict[str, str] = {}
         adapters: set[str] = set()
-        config = ""
+        config, stable = "", set[bool]()
         buffers: set[str] = set()
         trained: set[str] = set()
         files: dict[str, bytes] = {}
@@ -139,6 +142,7 @@ class Catalog:
         for part in {id(part): part for part in parts}.values():
             config = config or part.config
             adapters.add(part.adapter)
+            stable.add(part.stable_scales)
             aliases.update(part.aliases)
             cast_from.update(part.cast_from)
             buffers |= part.buffers
@@ -156,9 +160,9 @@ class Catalog:
                 "an adapter. Pass the same adapter= on every rank."
             )
         base = {name: Sample.merge(each) for name, each in sorted(samples.items())}
-        adapter = max(adapters, default="")
+        adapter, untrained = max(adapters, default=""), frozenset(buffers - trained)
         return cls(
-            tensors, aliases, cast_from, adapter, config, frozenset(buffers - trained), files, base
+            tensors, aliases, cast_from, adapter, config, untrained, files, base, stable == {True}
         )
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Catalog(_message.Message):
-    __slots__ = ("tensors", "aliases", "adapter", "config", "files", "base")
+    __slots__ = ("tensors", "aliases", "adapter", "config", "files", "base", "stable_scales")
     class Tensor(_message.Message):
         __slots__ = ("name", "dtype", "shape", "cast_from", "buffer")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -48,13 +48,15 @@ class Catalog(_message.Message):
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    STABLE_SCALES_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[Catalog.Tensor]
     aliases: _containers.ScalarMap[str, str]
     adapter: str
     config: str
     files: _containers.ScalarMap[str, bytes]
     base: _containers.MessageMap[str, Sample]
-    def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., config: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., base: _Optional[_Mapping[str, Sample]] = ...) -> None: ...
+    stable_scales: bool
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Catalog.Tensor, _Mapping]]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., config: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., base: _Optional[_Mapping[str, Sample]] = ..., stable_scales: bool = ...) -> None: ...
 
 class Sample(_message.Message):
     __slots__ = ("positions", "values", "shape", "error")

@@ -44,6 +44,9 @@ class Piece(NamedTuple):
     name: str
     box: Box
     tensor: Tensor
+    # Set if `tensor` is sent as block-FP8 codes: the scale of each block that the box touches.
+    # Where one is 0, the publish pass finds it and writes it here.
+    scales: Tensor | None = None
 
 
 class LocalShards:
