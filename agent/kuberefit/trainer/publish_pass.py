@@ -1,4 +1,8 @@
-"""A trainer's tensors as tiles, and the publish pass over them."""
+"""A trainer's tensors as tiles, and the publish pass over them.
+
+The pass makes the codes of block FP8 as it reads, and fills in their pieces' scales. Other pieces
+are views of those scales, so they are read after all scales have been found.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from kuberefit import kernels
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.arena import ABSENT, Arena, Mask, PatchPlaces
+from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.device import DeviceArena, region_of
 from kuberefit.tiles.host import BorrowedArena, HostArena
 from kuberefit.tiles.layout import Layout
@@ -26,6 +31,8 @@ from kuberefit.tiles.tensors import (
 )
 from kuberefit.tiles.tiling import ALIGNMENT
 from kuberefit.tiles.uploader import split_at_changes
+from kuberefit.trainer import block_fp8
+from kuberefit.trainer.sources.source import Piece
 
 # One launch takes the tiles whose limits start within this many bytes. The device needs twice as
 # much, and a launch of far fewer tiles would leave much of it idle.
@@ -48,6 +55,7 @@ class DevicePublish:
         limits: Ints,
         patches: HostArena,
         start: int,
+        blocks: kernels.Blocks | None,
     ) -> kernels.Published:
         """Do as `DevicePasses.publish`. The patches go to `patches`, from `start` on."""
         wanted = np.maximum(limits, 0)
@@ -60,9 +68,8 @@ class DevicePublish:
         not_finite, used = np.zeros(len(limits), bool), 0
         for rows in split_at_changes((np.cumsum(wanted) - wanted) // LAUNCH_BYTES):
             arguments = narrow[rows], formats[rows], snapshots[rows], limits[rows]
-            done = room.passes.publish(
-                sources.take(rows), *arguments, room.address + half, room.address
-            )
+            outputs, own = (room.address + half, room.address), blocks and blocks.take(rows)
+            done = room.passes.publish(sources.take(rows), *arguments, *outputs, own)
             digests[rows], not_finite[rows] = done.digests, done.not_finite
             offsets[rows], sizes[rows] = done.patch_offsets + used, done.patch_sizes
             if done.patch_bytes:
@@ -94,6 +101,7 @@ class _Form(NamedTuple):
     device: torch.device
     readable: bool
     registrable: bool
+    fp8: bool
 
 
 class _Batch(NamedTuple):
@@ -101,8 +109,8 @@ class _Batch(NamedTuple):
 
     rows: Ints
     offsets: Ints
-    # For each: its tensor in the scratch arena, the number of its shard, and its index in that.
-    copies: list[tuple[Tensor, int, tuple[slice, ...]]]
+    # For each: its tensor in the scratch arena, the number of its shard, and its box.
+    copies: list[tuple[Tensor, int, Box]]
 
 
 class PublishedTiles:
@@ -113,24 +121,31 @@ class PublishedTiles:
     """
 
     def __init__(
-        self, layout: Layout, tensors: Sequence[Tensor], device: torch.device, lend: bool
+        self, layout: Layout, pieces: Sequence[Piece], device: torch.device, lend: bool
     ) -> None:
         catalog, tiles, shards = layout.catalog, layout.tiles, layout.parents
         self._layout, self.device, self._lend = layout, device, lend
         self._on_gpu = None if device.type == "cpu" else DevicePublish(device)
-        self._forms = self._forms_of(tensors)
+        self._forms = self._forms_of(pieces)
         dtypes = [spec.dtype for spec in catalog.tensors.values()]
         self._formats = np.array(list(map(kernels.float_format, dtypes)), np.int64)[tiles.tensor]
         sent = [getattr(torch, dtypes[number]) for number in layout.shards.tensor.tolist()]
-        casts = [(tensor.dtype, dtype) for tensor, dtype in zip(tensors, sent, strict=True)]
+        # Block FP8 is made of bfloat16.
+        casts = [
+            (form.dtype, torch.bfloat16 if form.fp8 else dtype)
+            for form, dtype in zip(self._forms, sent, strict=True)
+        ]
+        fp8 = np.array([form.fp8 for form in self._forms], bool)[shards]
         narrow = np.array([cast == (torch.float32, torch.bfloat16) for cast in casts], bool)
         readable = np.array([own == dtype for own, dtype in casts], bool) | narrow
         readable &= np.array([form.readable for form in self._forms], bool)
 
-        strides = padded([tensor.stride() for tensor in tensors], catalog.dims, 0)[shards]
+        strides = padded([form.stride for form in self._forms], catalog.dims, 0)[shards]
         items = catalog.item_sizes[tiles.tensor]
-        own_items = np.where(narrow[shards], 4, items)
+        own_items = np.where(narrow[shards], 4, np.where(fp8, 2, items))
         runs = EvenSpacing.of(tiles.high - tiles.low, strides, items)
+        by_row, blocks = block_fp8.place_tiles(layout, np.flatnonzero(fp8), strides[fp8])
+        runs.walkable[fp8], runs.lengths[fp8], runs.pitches[fp8] = by_row
         starts = ((tiles.low - layout.shards.low[shards]) * strides).sum(axis=1) * own_items
         # Its addresses count from the start of each tile's own tensor.
         self._tiles = kernels.Tiles(
@@ -138,33 +153,41 @@ class PublishedTiles:
         )
         self._narrow = narrow[shards]
         walkable = readable[shards] & runs.walkable
-        self._walkable = np.flatnonzero(walkable)
+        self._walkable, self._fused = (
+            np.flatnonzero(walkable & ~fp8),
+            np.flatnonzero(walkable & fp8),
+        )
+        self._blocks = blocks.take(walkable[fp8])
+        # The shards in block FP8 whose scales torch finds.
+        self._unfused = np.unique(shards[fp8 & ~walkable]).tolist()
         # The tiles that lie in their tensors exactly as they are sent.
-        self.lendable = walkable & ~self._narrow & (self._tiles.row_sizes == self._tiles.sizes)
+        self.lendable = (
+            walkable & (own_items == items) & (self._tiles.row_sizes == self._tiles.sizes)
+        )
         self.lendable &= np.array([form.registrable for form in self._forms], bool)[shards]
-        self._located = self._locate(tensors)
+        self._locate(pieces)
         self._batches: list[_Batch] = []
         if not walkable.all():
-            self._cut_batches(np.flatnonzero(~walkable), {tensor.device for tensor in tensors})
+            self._cut_batches(np.flatnonzero(~walkable), {form.device for form in self._forms})
 
-    def follow(self, tensors: Sequence[Tensor]) -> bool:
+    def follow(self, pieces: Sequence[Piece]) -> bool:
         """Read these tensors from now on, or return False if they have another form."""
-        if same := self._forms_of(tensors) == self._forms:
-            self._located = self._locate(tensors)
+        if same := self._forms_of(pieces) == self._forms:
+            self._locate(pieces)
         return same
 
     def lend(
-        self, tensors: Sequence[Tensor], rest: HostArena | DeviceArena, offsets: Ints
+        self, pieces: Sequence[Piece], rest: HostArena | DeviceArena, offsets: Ints
     ) -> tuple[BorrowedArena, Ints]:
         """Return one arena of the lendable tiles where they are, and the others in `rest`."""
         lent = np.unique(self._layout.parents[self.lendable]).tolist()
-        regions = filter(None, (region_of(tensors[shard].untyped_storage()) for shard in lent))
+        regions = filter(None, (region_of(pieces[n].tensor.untyped_storage()) for n in lent))
         addresses = np.where(self.lendable, self._located.addresses, rest.addresses(offsets))
         return BorrowedArena(frozenset({*regions, *rest.regions})), addresses
 
     def publish(
         self,
-        tensors: Callable[[], Sequence[Tensor]],
+        pieces: Callable[[], Sequence[Piece]],
         snapshot: Arena,
         offsets: Ints,
         previous: Previous | None,
@@ -185,38 +208,48 @@ class PublishedTiles:
             catch_up = previous.catch_up
         digests, patch_offsets, patch_sizes = np.zeros((3, count), np.int64)
         not_finite, used = np.zeros(count, bool), 0
-        for rows, sources, narrow in self._sources(tensors):
+        for rows, sources, narrow, blocks in self._sources(pieces):
             tiles = sources, narrow, self._formats[rows], snapshots[rows]
             if self._on_gpu:
                 own = np.where(bases[rows], limits[rows], kernels.WHOLE)
-                done = self._on_gpu.run(*tiles, own, patches, used)
+                done = self._on_gpu.run(*tiles, own, patches, used, blocks)
             else:
                 earlier = bases[rows], catch_up.take(rows).for_kernels()
                 done = kernels.publish(
-                    *tiles, *earlier, limits[rows], patches.address + used, threads
+                    *tiles, *earlier, limits[rows], patches.address + used, threads, blocks
                 )
             digests[rows], not_finite[rows] = done.digests, done.not_finite
             patch_offsets[rows], patch_sizes[rows] = done.patch_offsets + used, done.patch_sizes
             used += done.patch_bytes
         return kernels.Published(digests, patch_offsets, patch_sizes, not_finite, used)
 
-    def _locate(self, tensors: Sequence[Tensor]) -> kernels.Tiles:
-        used = np.unique(self._layout.parents[self._walkable])
-        starts = np.zeros(len(tensors), np.int64)
-        starts[used] = [accelerators.address_of(tensors[shard]) for shard in used.tolist()]
-        return self._tiles._replace(addresses=starts[self._layout.parents] + self._tiles.addresses)
+    def _locate(self, pieces: Sequence[Piece]) -> None:
+        starts, scales = np.zeros((2, len(pieces)), np.int64)
+        for number, (piece, form) in enumerate(zip(pieces, self._forms, strict=True)):
+            if form.readable:
+                starts[number] = accelerators.address_of(piece.tensor)
+                scales[number] = (
+                    0 if piece.scales is None else accelerators.address_of(piece.scales)
+                )
+        shards, blocks = self._layout.parents, self._blocks
+        self._located = self._tiles._replace(addresses=starts[shards] + self._tiles.addresses)
+        self._located_blocks = blocks._replace(scales=scales[shards[self._fused]] + blocks.scales)
 
     def _sources(
-        self, tensors: Callable[[], Sequence[Tensor]]
-    ) -> Iterator[tuple[Ints, kernels.Tiles, Mask]]:
+        self, pieces: Callable[[], Sequence[Piece]]
+    ) -> Iterator[tuple[Ints, kernels.Tiles, Mask, kernels.Blocks | None]]:
+        shards = pieces() if self._batches else ()
+        for number in self._unfused:
+            block_fp8.find_scales(shards[number])
+        if len(rows := self._fused):
+            yield rows, self._located.take(rows), self._narrow[rows], self._located_blocks
         rows = self._walkable
-        yield rows, self._located.take(rows), self._narrow[rows]
-        shards = tensors() if self._batches else ()
+        yield rows, self._located.take(rows), self._narrow[rows], None
         for rows, offsets, copies in self._batches:
-            accelerators.copy_all([(to, shards[n].detach()[index]) for to, n, index in copies])
+            accelerators.copy_all([(to, _part(shards[n], box)) for to, n, box in copies])
             sizes, items = self._tiles.sizes[rows], self._tiles.item_sizes[rows]
             copied = kernels.Tiles.dense(self._scratch.addresses(offsets), sizes, items)
-            yield rows, copied, np.zeros(len(rows), bool)
+            yield rows, copied, np.zeros(len(rows), bool), None
 
     def _cut_batches(self, rows: Ints, devices: set[torch.device]) -> None:
         layout, sizes = self._layout, self._tiles.sizes[rows]
@@ -226,22 +259,30 @@ class PublishedTiles:
         nbytes = min(int(sizes.sum()), SCRATCH_BYTES + int(sizes.max()))
         self._scratch = new_scratch(nbytes, self.device, devices)
         memory = as_tensor(self._scratch)
-        shards = [box for _, box in layout.shards.boxes(layout.catalog)]
         breaks = np.flatnonzero(np.diff(starts // SCRATCH_BYTES)) + 1
         for batch, at in zip(np.split(rows, breaks), np.split(starts, breaks), strict=True):
             views = blocks_in(memory, layout.catalog, layout.tiles[batch], at - at[0])
             copies = [
-                (view, shard, box.within(shards[shard]))
+                (view, shard, box)
                 for (_, box, view), shard in zip(views, layout.parents[batch].tolist(), strict=True)
             ]
             self._batches.append(_Batch(batch, at - at[0], copies))
 
-    def _forms_of(self, tensors: Sequence[Tensor]) -> list[_Form]:
+    def _forms_of(self, pieces: Sequence[Piece]) -> list[_Form]:
         forms = []
-        for tensor in tensors:
+        for piece in pieces:
+            tensor, fp8 = piece.tensor, piece.scales is not None
             # Sharded trainers free the storages of some tensors, and leave the tensors in place.
             plain = is_plain_memory(tensor) and tensor.untyped_storage().nbytes() > 0
             readable = plain and tensor.device == self.device
             registrable = readable and self._lend and bool(region_of(tensor.untyped_storage()))
-            forms.append(_Form(tensor.dtype, tensor.stride(), tensor.device, readable, registrable))
+            form = tensor.dtype, tensor.stride(), tensor.device
+            forms.append(_Form(*form, readable, registrable, fp8))
         return forms
+
+
+def _part(piece: Piece, box: Box) -> Tensor:
+    """Return the values of a box within a piece, or their codes."""
+    if piece.scales is None:
+        return piece.tensor.detach()[box.within(piece.box)]
+    return block_fp8.codes_in(piece, box)

@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from kuberefit.kernels import WHOLE, Published
 from kuberefit.kernels.device import passes_on
@@ -72,7 +71,7 @@ class PublishPlan:
         self.edges, self._boxes, self._place = edges, _boxes(shards), shards.place
         catalog = shards.catalog
         self.layout = layout = cut(catalog, BoxTable.of(catalog, self._boxes), edges)
-        self.tiles = PublishedTiles(layout, tensors_of(shards), device, lend)
+        self.tiles = PublishedTiles(layout, shards.pieces, device, lend)
         copied, offsets = ~self.tiles.lendable, np.full(len(layout.tiles), ABSENT)
         offsets[copied] = pack(catalog, layout.tiles[copied], layout.parents[copied])
         numbers = tile_numbers(rank, np.arange(len(offsets)))
@@ -86,15 +85,16 @@ class PublishPlan:
             return False
         if shards.place is self._place:
             return True
-        if fits := _boxes(shards) == self._boxes and self.tiles.follow(tensors_of(shards)):
+        if fits := _boxes(shards) == self._boxes and self.tiles.follow(shards.pieces):
             self._place = shards.place
         return fits
 
     def digests_of(self, shards: LocalShards) -> Ints:
         """Digest the shards that it last fitted, as they are now, and write nothing."""
         nowhere, absent = HostArena(0), np.full(len(self.tiling), ABSENT)
-        tensors = partial(tensors_of, shards)
-        done = self.tiles.publish(tensors, nowhere, absent, None, 0 * absent, nowhere, THREADS)
+        done = self.tiles.publish(
+            lambda: shards.pieces, nowhere, absent, None, 0 * absent, nowhere, THREADS
+        )
         return done.digests
 
     def has_the_tensors_of(self, other: PublishPlan) -> bool:
@@ -121,10 +121,6 @@ class Contents(NamedTuple):
 
 def _boxes(shards: LocalShards) -> list[tuple[str, Box]]:
     return [(piece.name, piece.box) for piece in shards.pieces]
-
-
-def tensors_of(shards: LocalShards) -> list[Tensor]:
-    return [piece.tensor for piece in shards.pieces]
 
 
 class DeviceCopy:
@@ -281,7 +277,7 @@ class SnapshotWriter:
         rest = self._copy.arena if self._copy else self._arena_of(slot, plan)
         tiling = plan.tiling
         published, not_finite = self._run_pass(version, shards, plan, rest, None, 0 * tiling.sizes)
-        lent, offsets = plan.tiles.lend(tensors_of(shards), rest, tiling.offsets)
+        lent, offsets = plan.tiles.lend(shards.pieces, rest, tiling.offsets)
         own = TileSet.holding(replace(tiling, offsets=offsets), lent, published.digests, version)
         tiles = TileSet.holding(tiling, None, published.digests, version)
         return Contents(version, plan, tiles, own, not_finite)
@@ -326,12 +322,12 @@ class SnapshotWriter:
         """Return the pass's results, and the tensors with a NaN or an Inf if none is refused."""
         if previous and self._patches.nbytes < limits.sum():
             self._patches = HostArena(int(limits.sum()))
-        tensors, layout = partial(tensors_of, shards), plan.layout
+        pieces, layout = lambda: shards.pieces, plan.layout
         published = plan.tiles.publish(
-            tensors, target, plan.tiling.offsets, previous, limits, self._patches, THREADS
+            pieces, target, plan.tiling.offsets, previous, limits, self._patches, THREADS
         )
         if self._values:
-            self._values.check(version, layout, tensors, published)
+            self._values.check(version, layout, pieces, published)
             return published, []
         numbers = np.unique(layout.tiles.tensor[published.not_finite]).tolist()
         return published, [layout.catalog.names[number] for number in numbers]
@@ -377,6 +373,6 @@ def _previous(
 
 def _main_device(shards: LocalShards) -> torch.device:
     nbytes: Counter[torch.device] = Counter()
-    for tensor in tensors_of(shards):
-        nbytes[tensor.device] += tensor.nbytes
+    for piece in shards.pieces:
+        nbytes[piece.tensor.device] += piece.tensor.nbytes
     return max(nbytes, key=nbytes.__getitem__, default=CPU)

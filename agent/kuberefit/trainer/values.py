@@ -1,7 +1,7 @@
 """Refuses a version that has diverged, or whose values its dtype on the wire cannot hold."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from kuberefit.errors import NotFinite
 from kuberefit.kernels import Published
+from kuberefit.kernels.block_fp8 import NAN_CODE
 from kuberefit.net.protocol import some
 from kuberefit.tiles.finite import FiniteCheck
 from kuberefit.tiles.layout import Layout
+from kuberefit.trainer.sources.source import Piece
 
 # Masks are also written with a number like this, or with a dtype's least. Those may become -inf.
 MASKING_VALUE = -1e9
@@ -30,17 +32,17 @@ class ValueCheck:
         self,
         version: int,
         layout: Layout,
-        tensors: Callable[[], Sequence[Tensor]],
+        pieces: Callable[[], Sequence[Piece]],
         published: Published,
     ) -> None:
-        """Raise NotFinite unless the version passes. `tensors` has one for each shard."""
-        tensors, catalog = cache(tensors), layout.catalog
+        """Raise NotFinite unless the version passes. `pieces` has one for each shard."""
+        catalog = layout.catalog
         if layout is not self._layout:
             self._layout, self._saturating = layout, _saturating(layout)
         for number in self._saturating:
             name = catalog.names[layout.shards.tensor[number]]
-            _refuse_overflow(version, name, tensors()[number], _wire(layout, name))
-        read = partial(_as_sent, version, layout, tensors)
+            _refuse_overflow(version, name, pieces()[number].tensor, _wire(layout, name))
+        read = partial(_as_sent, version, layout, pieces)
         if names := self._finite.diverged(layout, published.not_finite, published.digests, read):
             raise NotFinite(
                 f"Version {version} has NaN or Inf in {some(names)}, and was not published. The "
@@ -56,13 +58,14 @@ def _saturating(layout: Layout) -> list[int]:
 
 
 def _as_sent(
-    version: int, layout: Layout, tensors: Callable[[], Sequence[Tensor]], row: int
+    version: int, layout: Layout, pieces: Callable[[], Sequence[Piece]], row: int
 ) -> NDArray[np.uint8]:
     """Return a tile's bytes. Raise if it is the cast that makes one of its values infinite."""
-    number = int(layout.parents[row])
+    piece = pieces()[int(layout.parents[row])]
+    if piece.scales is not None:  # Block FP8 is flagged only for a block whose codes are all NaN.
+        return np.array([NAN_CODE], np.uint8)
     ((name, tile),) = layout.tiles[row : row + 1].boxes(layout.catalog)
-    ((_, shard),) = layout.shards[number : number + 1].boxes(layout.catalog)
-    values, wire = tensors()[number].detach()[tile.within(shard)], _wire(layout, name)
+    values, wire = piece.tensor.detach()[tile.within(piece.box)], _wire(layout, name)
     _refuse_overflow(version, name, values, wire)
     sent = torch.empty(values.numel(), dtype=wire, device="cpu")
     sent.view(values.shape).copy_(values)
