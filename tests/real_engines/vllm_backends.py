@@ -7,7 +7,7 @@ the CPU's back end. The steps are plain torch, but for these, which a reference 
 - TRT-LLM's interleaving of scales: FlashInfer's own version in torch.
 - DeepGEMM's packing of scales on a B200: FlashInfer's port to Python. An H100's are left alone.
 - Humming's repack: its CUDA source, compiled for the CPU.
-- The FP8 product by which MLA dequantises `kv_b_proj`: a product in torch.
+- Online FP8's scaled cast, and the product by which MLA dequantises `kv_b_proj`: plain torch.
 """
 
 import importlib
@@ -61,13 +61,19 @@ def _always(value):
 def _references(capability):
     interleave = importlib.import_module(_INTERLEAVE)._block_scale_interleave_128x4_torch
     deep_gemm = "vllm.utils.deep_gemm"
-    block_fp8 = "vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel"
+    scaled_mm = "vllm.model_executor.kernels.linear.scaled_mm"
+    block_fp8 = f"{scaled_mm}.BlockScaledMMLinearKernel"
     target = SimpleNamespace(backend="cuda", arch=capability.to_int())
     return {
         "torch.accelerator.current_device_index": lambda: "cpu",
         "torch.accelerator.max_memory_allocated": lambda: 0,
         "triton.language.target_info.current_target": lambda: target,
         "torch.ops._C.gptq_marlin_repack": _marlin_repack,
+        "torch.ops._C.static_scaled_fp8_quant": _scaled_cast,
+        "torch.ops._C.cutlass_scaled_mm_supports_fp8": lambda capability: True,
+        "torch.ops._C.cutlass_scaled_mm_supports_block_fp8": lambda capability: True,
+        "torch.ops._C.cutlass_group_gemm_supported": lambda capability: True,
+        f"{scaled_mm}.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED": True,
         "flashinfer.block_scale_interleave": interleave,
         "flashinfer.nvfp4_block_scale_interleave": interleave,
         "flashinfer.fp4_quantization.nvfp4_block_scale_interleave": interleave,
@@ -110,6 +116,10 @@ def _pack_scales(capability, sf, disable_ue8m0_cast, **arguments):
     from flashinfer.deep_gemm import transform_sf_into_required_layout
 
     return sf if capability.major == 9 else transform_sf_into_required_layout(sf, **arguments)
+
+
+def _scaled_cast(output, values, scale, group_shape=None):
+    output.copy_((values.float() / scale).clamp(-448, 448))
 
 
 def _block_fp8_product(kernel, layer, x, bias=None):
