@@ -23,6 +23,7 @@ import kuberefit
 from benchmarks.figures import Figure, Findings
 from benchmarks.footprint import NOISE_MIB
 from kuberefit.cli.bench.pool import PATIENCE
+from kuberefit.store.history import FOLD_COUNT
 from tests.support.control_plane import eventually
 
 Progress = Callable[[str], None]
@@ -92,11 +93,15 @@ class Job:
         return {name: time.clock_gettime(~pid << 3 | 2) for name, pid in self._pids.items()}
 
     def resident_mib(self) -> Measures:
-        """Give each process's private and shared memory. Mapped files are left out."""
+        """Give each process's private memory, and its share of what it shares, but for files.
+
+        UCX's keep-alives go round the peers' buffers. So a process maps more and more pages that
+        were in use all along, which counted in full would look like growth.
+        """
         sizes = {}
         for name, pid in self._pids.items():
-            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-            kinds = (line for line in lines if line.startswith(("RssAnon", "RssShmem")))
+            lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+            kinds = (line for line in lines if line.startswith(("Anonymous", "Pss_Shmem")))
             sizes[name] = sum(int(line.split()[1]) for line in kinds) / 1024
         return sizes
 
@@ -178,9 +183,11 @@ def _running(size: Size) -> Iterator[Callable[..., Any]]:
 def memory(_: int, progress: Progress) -> Findings:
     """Growth is counted from the end of a warm-up, in which the logs and the store fill."""
     figures, measured = [], {}
+    # A store holds the records of the revisions that it drops, until it folds their changes.
+    filled = Size().revisions + FOLD_COUNT + 6
     jobs = {
         "20,000 versions of one set": (Size(), 1000, 20_000),
-        "200 steps of 127 sets": (Size(sets=127), 20, 200),
+        "200 steps of 127 sets": (Size(sets=127), filled, 200),
     }
     for name, (size, warm_up, steps) in jobs.items():
         progress(name)

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kuberefit.store import chains
 from kuberefit.store.files import MARKER, BadStore, Damaged, Folder
 from tests.store.rig import Disk, arrays, flip, same
 
@@ -54,6 +56,16 @@ def test_any_series_of_steps_reads_back_exactly(tmp_path_factory, steps, count):
     assert all(same(disk.read(number), versions[number]) for number in disk.revisions)
 
 
+def test_a_revision_interns_no_name_which_python_would_keep_for_good(disk, monkeypatch):
+    keep(disk, 1, 2)
+    interned = set()
+    monkeypatch.setattr(sys, "intern", lambda name: interned.add(name) or name)
+    for number in range(2, 12):
+        keep(disk, number, 2)
+    assert not [name for name in interned if name.startswith("000000")]
+    assert not (disk.path / "00000002.changes").exists()
+
+
 def test_a_dense_step_or_another_model_begins_a_new_whole_copy(disk):
     dense = {name: np.asarray(array + 1) for name, array in arrays(1).items()}
     versions = [arrays(1), dense, {"other": np.arange(9.0)}]
@@ -88,8 +100,9 @@ def test_a_kill_at_any_step_loses_at_most_the_version_being_written(disk, tmp_pa
 
     disk.add(stored := 1)
     with monkeypatch.context() as patch:
-        for name in ("open", "rename", "replace", "unlink"):
-            patch.setattr(Path, name, noting(getattr(Path, name)))
+        for name in ("open", "rename", "replace", "unlink", "fsync"):
+            patch.setattr(os, name, noting(getattr(os, name)))
+        patch.setattr(chains, "fold", noting(chains.fold))
         for number in range(2, 11):
             disk.add(number, ranks=1 + number // 4)
             stored = number

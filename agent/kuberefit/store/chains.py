@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +69,7 @@ class Window:
         """Compare its tiles with their part of the whole tiling's digests."""
         return bool((self.arena.digest(self.part.places, THREADS) == digests[self.rows]).all())
 
-    def apply_changes(self, path: Path, changes: Changes) -> None:
+    def apply_changes(self, path: str, changes: Changes) -> None:
         rows, places = self.rows, self.part.places
         sizes, patches, tiles = changes.patch_sizes[rows], changes.patches, changes.tiles
         first, nbytes = int(patches[rows.start]), int(patches[rows.stop] - patches[rows.start])
@@ -130,7 +129,7 @@ def _at_least(arena: HostArena, nbytes: int) -> HostArena:
     return arena if arena.nbytes >= nbytes else HostArena(nbytes)
 
 
-def _read(path: Path, spans: Sequence[tuple[int, NDArray[np.uint8]]]) -> None:
+def _read(path: str, spans: Sequence[tuple[int, NDArray[np.uint8]]]) -> None:
     """Read with no mapping, in which a truncated file or a bad block would kill the process."""
     with opened(path) as file:
         for offset, memory in spans:
@@ -157,7 +156,7 @@ class DoesNotPay(Exception):
     """So much has changed that a new whole copy is better."""
 
 
-def write_whole(path: Path, version: TakenVersion) -> None:
+def write_whole(path: str, version: TakenVersion) -> None:
     with replacing(path) as file:
         # So that a full disk shows at once.
         os.posix_fallocate(file.fileno(), 0, max(int(version.cut.tiling.catalog.sizes.sum()), 1))
@@ -165,7 +164,7 @@ def write_whole(path: Path, version: TakenVersion) -> None:
             file.write(window.bytes.data)
 
 
-def write_changes(path: Path, version: TakenVersion, previous: Chain) -> StoredChanges:
+def write_changes(path: str, version: TakenVersion, previous: Chain) -> StoredChanges:
     tiling, reader, checksum = version.cut.tiling, Reader(previous), xxhash.xxh3_128()
     places = tiling.places
     # Patches are stored with no look at what they build on.
@@ -205,7 +204,7 @@ def fold(chain: Chain) -> None:
     the whole copy to that revision and to all later ones.
     """
     reader = Reader(chain)
-    with chain[0].whole_file.open("r+b") as file:
+    with open(chain[0].whole_file, "r+b") as file:
         for tensors in stretches(reader.uncut.catalog):
             window = reader.read(tensors)
             window.recut(reader.uncut)

@@ -32,6 +32,9 @@ MAX_DESCRIPTION_BYTES = 1 << 30
 _CHECKSUM_BYTES = 16
 _MARKER_BYTES = 4096
 
+# A numbered file's path is a str. pathlib interns each name, and Python 3.12 never frees those.
+AnyPath = str | Path
+
 
 class BadStore(RefitError):
     """A store's folder cannot be used."""
@@ -40,14 +43,14 @@ class BadStore(RefitError):
 class Damaged(BadStore):
     """A file is missing, or does not hold what was written to it."""
 
-    def __init__(self, path: Path, fault: str) -> None:
+    def __init__(self, path: AnyPath, fault: str) -> None:
         super().__init__(f"{path} is damaged: {fault}.")
 
 
 class Unreadable(Damaged):
     """A file cannot be read now, which says nothing of what it holds."""
 
-    def __init__(self, path: Path, error: OSError) -> None:
+    def __init__(self, path: AnyPath, error: OSError) -> None:
         BadStore.__init__(self, f"Cannot read {path} now: {error.strerror}.")
 
 
@@ -149,12 +152,16 @@ class OwnedFolder(Folder):
             file.write(json.dumps({"format": FORMAT}).encode() + b"\n")
 
 
-def _withheld_bits(folder: Path) -> int:
-    return 0o007 if folder.stat().st_mode & stat.S_ISGID else 0o077
+def _folder_of(path: AnyPath) -> str:
+    return os.path.dirname(path) or os.curdir
+
+
+def _withheld_bits(folder: AnyPath) -> int:
+    return 0o007 if os.stat(folder).st_mode & stat.S_ISGID else 0o077
 
 
 def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o666 & ~_withheld_bits(Path(path).parent))
+    return os.open(path, flags, 0o666 & ~_withheld_bits(_folder_of(path)))
 
 
 def _try_lock(file: BinaryIO) -> bool:
@@ -166,18 +173,23 @@ def _try_lock(file: BinaryIO) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: AnyPath) -> Iterator[BinaryIO]:
     """Open a private file that takes its name only once all of it is on the disk."""
-    partial = path.with_name(path.name + PARTIAL)
+    partial = f"{path}{PARTIAL}"
     try:
-        partial.unlink(missing_ok=True)  # Or it would keep its mode.
+        remove(partial)  # Or it would keep its mode.
         with open(partial, "wb", opener=_open_privately) as file:
             yield file
             flush(file)
-        partial.replace(path)
-        flush_folder(path.parent)
+        os.replace(partial, path)
+        flush_folder(_folder_of(path))
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
+
+
+def remove(path: AnyPath) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def flush(file: BinaryIO) -> None:
@@ -185,7 +197,7 @@ def flush(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def flush_folder(path: Path) -> None:
+def flush_folder(path: AnyPath) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
@@ -194,7 +206,7 @@ def flush_folder(path: Path) -> None:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BufferedReader]:
+def opened(path: AnyPath) -> Iterator[BufferedReader]:
     """Open a file for reading. One that is not there is damaged, and any other error may pass."""
     try:
         with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
@@ -214,8 +226,8 @@ class Stamp(NamedTuple):
     modified: int
 
     @classmethod
-    def of(cls, file: "Path | os.DirEntry[str]") -> "Stamp":
-        info = file.stat()
+    def of(cls, file: "AnyPath | os.DirEntry[str]") -> "Stamp":
+        info = os.stat(file)
         return cls(info.st_size, info.st_mtime_ns)
 
 
@@ -232,7 +244,7 @@ def stamps_in(folder: Path) -> dict[str, Stamp]:
     return stamps
 
 
-def write_message(path: Path, message: Message) -> None:
+def write_message(path: AnyPath, message: Message) -> None:
     data = message.SerializeToString()
     if len(data) + _CHECKSUM_BYTES > MAX_DESCRIPTION_BYTES:
         raise BadStore(f"{path} would take over {MAX_DESCRIPTION_BYTES} bytes.")
@@ -240,7 +252,7 @@ def write_message(path: Path, message: Message) -> None:
         file.write(xxhash.xxh3_128_digest(data) + data)
 
 
-def read_message(path: Path) -> bytes:
+def read_message(path: AnyPath) -> bytes:
     """Return a record's or a tiling's message. Memory is taken for it only once it is verified."""
     with opened(path) as file:
         if Stamp.of(path).nbytes > MAX_DESCRIPTION_BYTES:
@@ -251,7 +263,7 @@ def read_message(path: Path) -> bytes:
         return file.read()
 
 
-def checksum_of(path: Path) -> bytes:
+def checksum_of(path: AnyPath) -> bytes:
     with opened(path) as file:
         return _checksum_of_rest(file)
 

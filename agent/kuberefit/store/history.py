@@ -7,6 +7,7 @@ the list. Its files go when it would have been dropped anyway, and never while i
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Container, Iterable
@@ -28,6 +29,7 @@ from kuberefit.store.files import (
     Unreadable,
     flush_folder,
     read_message,
+    remove,
     stamps_in,
     write_message,
 )
@@ -149,7 +151,7 @@ class History:
             message.whole = self._records[number - 1].whole
             message.changes.CopyFrom(changes)
         else:
-            chains.write_whole(self.folder / numbered(number, FileKind.WHOLE), version)
+            chains.write_whole(self._path(numbered(number, FileKind.WHOLE)), version)
         record = Record(self.folder, number, message, version.cut)
         self._note(record.weights_name)
         self._write(record.name, record.encode())
@@ -190,6 +192,9 @@ class History:
 
     # Reading
 
+    def _path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
     def _open(self) -> None:
         """Read the records and the tilings."""
         self._records: dict[int, Record] = {}
@@ -216,7 +221,7 @@ class History:
     def _read_record(self, number: int, kind: FileKind) -> Record:
         if self.last:
             self.last.revision += 1  # At least, if this one cannot be read.
-        path = self.folder / numbered(number, kind)
+        path = self._path(numbered(number, kind))
         try:
             message = StoredRecord.FromString(read_message(path))
             if not re.fullmatch(r"[0-9a-f]{32}", manifest := message.commit.manifest):
@@ -232,7 +237,7 @@ class History:
         return Record(self.folder, number, message, cut, kind)
 
     def _read_cut(self, manifest: str) -> Cut:
-        data = read_message(path := self.folder / tiling_name(manifest))
+        data = read_message(path := self._path(tiling_name(manifest)))
         try:
             return Cut.decode(manifest, StoredTiling.FromString(data), self._cache)
         except (DecodeError, KeyError, RefitError):
@@ -242,7 +247,7 @@ class History:
         if error := self.damage.get(record.number - 1):
             raise error
         if record.number - 1 not in self._records:
-            missing = self.folder / numbered(record.number - 1, FileKind.RECORD)
+            missing = self._path(numbered(record.number - 1, FileKind.RECORD))
             raise Damaged(missing, "it is missing")
 
     def _chains(self) -> list[Chain]:
@@ -265,11 +270,11 @@ class History:
     # Writing
 
     def _write(self, name: str, message: Message) -> None:
-        write_message(self.folder / name, message)
+        write_message(self._path(name), message)
         self._note(name)
 
     def _note(self, name: str) -> None:
-        self._stamps[name] = Stamp.of(self.folder / name)
+        self._stamps[name] = Stamp.of(self._path(name))
 
     def _mend(self, changed: set[str]) -> dict[str, Stamp]:
         """Write again, from memory, any of these records and tilings that a revision needs."""
@@ -279,7 +284,7 @@ class History:
         mended = {}
         for name in changed & needed.keys():
             try:
-                read_message(self.folder / name)
+                read_message(self._path(name))
             except Damaged:
                 self._write(name, needed[name].encode())
                 mended[name] = self._stamps[name]
@@ -295,7 +300,7 @@ class History:
         # Behind a pinned revision nothing can be folded, so dropped ones pile up.
         dropped = [each for each in chain if each.kind is FileKind.DROPPED]
         if same and not self._is_heavy(dropped, 1, 4 * FOLD_COUNT):
-            path = self.folder / numbered(number, FileKind.CHANGES)
+            path = self._path(numbered(number, FileKind.CHANGES))
             try:
                 return chains.write_changes(path, version, chain)
             except DoesNotPay:
@@ -314,7 +319,7 @@ class History:
     def _drop(self, record: Record) -> None:
         dropped = numbered(record.number, FileKind.DROPPED)
         if record.name in self._stamps:
-            (self.folder / record.name).rename(self.folder / dropped)
+            os.rename(self._path(record.name), self._path(dropped))
             self._stamps[dropped] = self._stamps.pop(record.name)
         record.kind = FileKind.DROPPED
 
@@ -324,7 +329,7 @@ class History:
             chains.fold(chain)
         finally:
             with suppress(OSError):
-                self._note(old.whole_file.name)
+                self._note(numbered(old.whole, FileKind.WHOLE))
         message = old.encode()
         message.ClearField("changes")
         self._write(old.name, message)
@@ -364,7 +369,7 @@ class History:
         return doubtful
 
     def _delete(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
+        remove(self._path(name))
         del self._stamps[name]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -154,12 +155,12 @@ class Record:
         return numbered(self.number, FileKind.CHANGES)
 
     @property
-    def whole_file(self) -> Path:
-        return self.folder / numbered(self.whole, FileKind.WHOLE)
+    def whole_file(self) -> str:
+        return os.path.join(self.folder, numbered(self.whole, FileKind.WHOLE))
 
     @property
-    def changes_file(self) -> Path:
-        return self.folder / numbered(self.number, FileKind.CHANGES)
+    def changes_file(self) -> str:
+        return os.path.join(self.folder, numbered(self.number, FileKind.CHANGES))
 
     def read_digests(self) -> Ints:
         return self.cut.digests_in(self.documents)
