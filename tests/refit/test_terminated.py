@@ -7,8 +7,11 @@ import sys
 import pytest
 
 from kuberefit.net.staging import Staging
-from tests.refit.rig import WAIT, weights
+from kuberefit.store.history import History
+from kuberefit.trainer import sigterm
+from tests.refit.rig import WAIT, eventually, weights
 from tests.refit.test_clean_ends import WAITING, hold
+from tests.store.rig import RunningStore
 
 TERMINATED = """
 import logging, os, signal, sys, kuberefit
@@ -50,6 +53,23 @@ def test_sigterm_ends_a_trainer_once_its_last_version_has_been_taken(job, monkey
         assert trainer.wait(WAIT) == -signal.SIGTERM
     receiver.update(3, WAIT)
     assert receiver.version == 3 and model.holds(weights(3))
+
+
+def test_sigterm_is_put_off_past_a_wait_until_the_store_has_the_version(job, monkeypatch):
+    RunningStore(job, job.folder / "store")
+    gate, (_, receiver) = hold(job, monkeypatch, History, "add"), job.engine(transport="auto")
+    trainer = job.trainer(transport="auto")
+    # Other tests' trainers may have been left unfinished.
+    monkeypatch.setattr(sigterm, "_waits", set())
+    trainer.publish(1)
+    receiver.update(1, WAIT)
+    assert gate.reached.wait(WAIT)
+    trainer.wait(1)
+    assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+    gate.opened.set()
+    eventually(lambda: job.client.status().stored_revisions)
+    trainer.wait(1)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
 def test_a_last_version_that_is_lost_does_not_hide_the_error_that_ended_the_trainer(

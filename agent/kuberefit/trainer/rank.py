@@ -93,6 +93,8 @@ class TrainerRank:
         self._logged: set[tuple[str, str]] = set()
         # The rendezvous's last failure that the caller has been given, so close() need not.
         self._raised = Failure()
+        # Whether a store lacked the version when a wait last asked.
+        self._unstored = False
         # The rest is under the connection's lock.
         self._edges, self._has_readers = Edges(), False
         # The tensors that engines have ever asked to get uncast.
@@ -148,14 +150,15 @@ class TrainerRank:
             request.timeout_seconds = min(request.timeout_seconds, UNSETTLED_SECONDS)
         response = self._attachment.client().wait(request)
         if request.publisher == self.instance:
+            self._unstored = response.unstored
             if response.failure.reason:
                 self._raised = response.failure
             return response
         return WaitResponse(waiting_for="the trainer to send some tensors uncast")
 
     def note_served(self, version: int) -> None:
-        """Let SIGTERM end the process at once, if the version that replicas serve is the last."""
-        if version == self._last:
+        """Let SIGTERM end the process at once, if replicas and stores have the last version."""
+        if version == self._last and not self._unstored:
             sigterm.cancel(self._linger)
 
     def take_back_lent(self) -> None:

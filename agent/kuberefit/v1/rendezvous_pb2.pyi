@@ -588,20 +588,22 @@ class WaitRequest(_message.Message):
     def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ..., weight_set: _Optional[str] = ..., run: _Optional[str] = ...) -> None: ...
 
 class WaitResponse(_message.Message):
-    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for")
+    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for", "unstored")
     REACHED_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    UNSTORED_FIELD_NUMBER: _ClassVar[int]
     reached: bool
     commit: _fleet_pb2.Commit
     serving: _containers.RepeatedScalarFieldContainer[str]
     dropped: _containers.RepeatedScalarFieldContainer[str]
     failure: _fleet_pb2.Failure
     waiting_for: str
-    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ...) -> None: ...
+    unstored: bool
+    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., unstored: bool = ...) -> None: ...
 
 class SetPolicyRequest(_message.Message):
     __slots__ = ("policy",)

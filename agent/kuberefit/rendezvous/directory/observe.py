@@ -225,6 +225,7 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         dropped=sorted(
             n for n, last in weights.departed.items() if last >= entry.commit.revision - 1
         ),
+        unstored=any(entry in weights.yet_to_store(store) for store in weights.stores.contents),
     )
     if request.state == "committed":
         response.reached = True
