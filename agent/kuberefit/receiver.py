@@ -101,6 +101,7 @@ class Receiver:
                 frozen=untouched,
                 ignore=left_out,
                 whole=world_size in (None, 1),
+                is_models_own=not catalog.adapter,
                 self_check=self_check,
                 distrust=doubts[-1],
                 check=BaseCheck(catalog, model, left_out),

@@ -102,10 +102,12 @@ def test_the_stages_of_a_pipeline_must_have_a_place_for_each_tensor_between_them
     [(lambda: stack(0), "layers.1.*"), (lambda: stack(0, 1, bias=False), "*.bias")],
     ids=["a layer", "the biases"],
 )
-def test_what_a_models_own_loader_skips_is_refused_until_it_is_ignored(job, engine, dropped):
+@pytest.mark.parametrize("given", [False, True], ids=["load_weights", "load="])
+def test_what_a_loader_skips_is_refused_until_it_is_ignored(job, engine, dropped, given):
     tensors, model = tensors_for(stack(0, 1)), Skipping(engine())
-    refused(job, model, None, tensors, UnsupportedReshard, r"no place for 2 .*1\.bias.*ignore=")
-    job.update(job.receiver(model, ignore=dropped))
+    load = model.load_weights if given else None
+    refused(job, model, load, tensors, UnsupportedReshard, r"no place for 2 .*1\.bias.*ignore=")
+    job.update(job.receiver(model, load=load, ignore=dropped))
     assert holds(model, tensors)
 
 
