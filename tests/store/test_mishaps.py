@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +35,7 @@ def unreadable(monkeypatch):
     names = set()
 
     def failing(path, *arguments, **options):
-        if path.name in names:
+        if os.path.basename(path) in names:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return open(path, *arguments, **options)
 
@@ -119,7 +120,7 @@ def test_a_disk_that_damages_every_copy_is_neither_filled_nor_kept_busy(job, pat
 
     def damaging(file, version):
         write(file, version)
-        flip(file)
+        flip(Path(file))
         writes.append(file)
 
     monkeypatch.setattr(chains, "write_whole", damaging)
