@@ -7,11 +7,11 @@ import torch
 import transformers
 from torch import nn
 
-from kuberefit import UnsupportedReshard
+from kuberefit import Publisher, Receiver, UnsupportedReshard
 from kuberefit.inference.capture.configs import check_config
 from kuberefit.tiles.catalog import Catalog
-from kuberefit.trainer.sources.pretrained import saved_config
-from tests.models.rig import assert_refused, logits, refit
+from kuberefit.trainer.sources.pretrained import saved_config, settings
+from tests.models.rig import TIMEOUT, assert_refused, logits, refit
 from tests.trainers.models import SIZES, config, tiny
 from tests.trainers.whole import assert_same
 
@@ -21,8 +21,8 @@ SLIDING = {"use_sliding_window": True, "max_window_layers": 1}
 
 
 def check(trainer, engine, **options):
-    settings = trainer if isinstance(trainer, dict) else json.loads(trainer.to_json_string())
-    check_config(Catalog({}, config=json.dumps(settings)), engine, **options)
+    fields = trainer if isinstance(trainer, dict) else json.loads(trainer.to_json_string())
+    check_config(Catalog({}, config=json.dumps(fields)), engine, **options)
 
 
 def test_another_rope_is_refused_before_any_write_and_the_error_names_a_way_through(address):
@@ -31,6 +31,34 @@ def test_another_rope_is_refused_before_any_write_and_the_error_names_a_way_thro
     assert_refused(address, complaint, trainer, engine)
     refit(address, trainer, engine, ignore="config.rope_parameters.rope_theta")
     assert_same(engine.state_dict(), trainer.state_dict())
+
+
+def test_a_config_that_the_trainer_changes_is_read_again(address):
+    trainer, engine = tiny("gemma2"), tiny("gemma2", 1)
+    with (
+        Publisher(trainer, rendezvous=address) as publisher,
+        Receiver(engine, rendezvous=address) as receiver,
+    ):
+        publisher.publish(1)
+        receiver.update(1, TIMEOUT)
+        trainer.config.final_logit_softcapping = 0.5
+        publisher.publish(2)
+        with pytest.raises(UnsupportedReshard, match=r"final_logit_softcapping=0\.5"):
+            receiver.update(2, TIMEOUT)
+        engine.config.final_logit_softcapping = 0.5
+        publisher.publish(3)
+        receiver.update(3, TIMEOUT)
+    assert torch.equal(logits(engine), logits(trainer))
+
+
+def test_only_a_field_that_may_compute_counts_as_a_change_however_deep_it_lies():
+    model = tiny("llama")
+    inner = model.config.text_config = config("llama")
+    before = settings(model)
+    model.config.use_cache, inner.attention_dropout = False, 0.3
+    assert settings(model) == before
+    inner.rope_parameters["rope_theta"] = 5.0
+    assert settings(model) != before
 
 
 def test_a_users_own_object_in_the_config_does_not_turn_the_comparison_off(address):

@@ -10,6 +10,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -90,6 +91,22 @@ def refuse(kind: str, found: Iterable[Difference], ignore: Sequence[str]) -> Non
             f"Give both the same. If they are meant to differ, list {glob!r} in ignore= or "
             "KUBEREFIT_IGNORE."
         )
+
+
+def computing_fields(config: object) -> str:
+    """Return a text that changes with any field of a live config that may matter. It is quick."""
+
+    def fields(value: object) -> Fields | None:
+        if not _is_config(value):
+            return None
+        return {key: each for key, each in vars(value).items() if _may_matter(key)}
+
+    return json.dumps(config, default=fields, skipkeys=True)
+
+
+@cache
+def _may_matter(field: str) -> bool:
+    return not _INERT.fullmatch(field)
 
 
 def _configs_of(model: object) -> Iterator[Any]:

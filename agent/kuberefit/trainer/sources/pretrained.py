@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from kuberefit.inference.capture.configs import computing_fields
 from kuberefit.inference.capture.conversions import as_loaded
 from kuberefit.store.checkpoints import BadModel, side_files
 from kuberefit.store.origin import local_folder
@@ -43,6 +44,12 @@ def saved_config(wrapped: object) -> str:
     # The config still has the dtype in which the model was loaded.
     settings["dtype"] = str(model.dtype).removeprefix("torch.")
     return json.dumps(settings, sort_keys=True)
+
+
+def settings(wrapped: object) -> str:
+    """Return what changes when the model's config is made to compute otherwise."""
+    model = transformers_model(wrapped)
+    return "" if model is None else computing_fields(model.config)
 
 
 def saved_files(wrapped: object) -> dict[str, bytes]:

@@ -116,13 +116,16 @@ class Source:
         # The trace of the user's `convert`. Those of frameworks depend only on the model's config.
         self._traced: Conversion | None = None
         self._extra_states = ExtraStates()
-        self._catalog = Catalog({})
+        self._catalog, self._settings = Catalog({}), ""
         self._parts: list[tuple[str, Part]] = []
         self._fingerprint: WeightsFingerprint | None = None
         self._state_dict: StateDictCache | None = None
 
     @torch.no_grad()
     def read(self) -> LocalShards:
+        if (settings := pretrained.settings(self._weights)) != self._settings:
+            self._catalog, self._settings = Catalog({}), settings
+            self._signature = self._fingerprint = None
         shards = self._read(self._given())
         self._extra_states.check()
         return shards
