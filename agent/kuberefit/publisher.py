@@ -11,6 +11,8 @@ from kuberefit.client import wait_for
 from kuberefit.errors import RefitError
 from kuberefit.net.protocol import MAX_RETAIN
 from kuberefit.reports import Outcome
+from kuberefit.trainer.formats.function import FormatFunction
+from kuberefit.trainer.formats.quantizer import NamedFormat, Quantizer
 from kuberefit.trainer.launch import joining, place
 from kuberefit.trainer.rank import PublishOptions, TrainerRank
 from kuberefit.trainer.snapshots import Keep
@@ -40,6 +42,8 @@ class Publisher:
             one. None keeps a tensor's own. A tensor that an engine holds wider is sent uncast.
         convert: Turns a dict of the trainer's full tensors into a dict of the checkpoint's. It
             runs on placeholders, so nothing is gathered.
+        quantize: Publishes in a quantised checkpoint's format. It is that checkpoint's folder or
+            hub name, or its `quantization_config`, or a function like `convert` that makes it.
         snapshot: True copies each version to host memory. "device" also keeps the last one on the
             GPU, so that only patches cross PCIe. With False, readers use the live tensors, which
             must not change until `wait` has returned or raised.
@@ -65,6 +69,7 @@ class Publisher:
         run: str | None = None,
         dtype: WireDtype = None,
         convert: Convert | None = None,
+        quantize: NamedFormat | Convert | None = None,
         snapshot: bool | Literal["device"] = True,
         retain: int = 2,
         delta: bool | None = None,
@@ -85,10 +90,18 @@ class Publisher:
         tokens = None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1)
         self._weight_set = arguments.weight_set(name)
         rank, world_size = place(rank, world_size)
+        if quantize is not None and adapter is not None:
+            raise ValueError("An adapter that goes alone is not quantised. Leave out quantize=.")
+        function, quantizer = None, None
+        if callable(quantize):
+            function = FormatFunction(quantize, options.require_finite)
+        elif quantize is not None:
+            quantizer = Quantizer(quantize, files=rank == 0, require_finite=options.require_finite)
         source = Source(
             weights,
             dtype=dtype or None,
             convert=convert or None,
+            quantize=function,
             vocab_size=tokens,
             adapter=adapter,
             files=rank == 0,
@@ -98,13 +111,16 @@ class Publisher:
         identity.replace = arguments.flag("replace", replace)
         identity.lends = options.keep is Keep.LENT
         with joining(identity):
-            self._rank = TrainerRank(source, identity, options, rendezvous, transport)
+            if quantizer:
+                quantizer.join(identity.launch, rank, world_size)
+            self._rank = TrainerRank(source, quantizer, identity, options, rendezvous, transport)
 
     def publish(self, version: int) -> None:
         """Offer the weights as they are now. Versions must grow.
 
         The weights may change again when this returns, or with `snapshot=False` when wait() does.
-        It waits for other ranks only to gather the factors of a sharded adapter that it merges.
+        It waits for other ranks only to gather the factors of a sharded adapter that it merges,
+        and to agree on the scales of blocks that the shards cut.
         """
         self._rank.publish(arguments.integer("version", version))
 

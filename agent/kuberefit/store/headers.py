@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from kuberefit.net.protocol import MAX_DIMS, MAX_NAME_LENGTH, MAX_TENSOR_BYTES, MAX_TENSORS
 from kuberefit.store.checkpoints import BadModel, size_of
@@ -59,10 +59,18 @@ def read_header(path: Path) -> dict[str, Stored]:
     try:
         size = size_of(path)
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            if length > min(size - _LENGTH_BYTES, MAX_HEADER_BYTES):
-                raise ValueError("it has no whole header, like a Git LFS pointer or a cut copy")
-            entries = json.loads(file.read(length))
+            return parse_header(file, size, path)
+    except OSError as error:
+        raise BadModel(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def parse_header(file: BinaryIO, size: int, path: Path) -> dict[str, Stored]:
+    """Do as `read_header` for an open file of that size, which may be a remote one."""
+    try:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if length > min(size - _LENGTH_BYTES, MAX_HEADER_BYTES):
+            raise ValueError("it has no whole header, like a Git LFS pointer or a cut copy")
+        entries = json.loads(file.read(length))
         _require_wholes(path, entries.pop(_METADATA, None) or {})
         if len(entries) > MAX_TENSORS:
             raise ValueError(f"it has over {MAX_TENSORS} tensors")
@@ -73,8 +81,6 @@ def read_header(path: Path) -> dict[str, Stored]:
                 raise ValueError(f"the offsets of {name!r:.200} do not fit its shape and its place")
             tensors[name] = Stored(spec, path, _LENGTH_BYTES + length + end)
             end += spec.nbytes
-    except OSError as error:
-        raise BadModel(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise BadModel(f"{path} is not a sound safetensors file: {error}.") from None
     except (AttributeError, KeyError, TypeError):

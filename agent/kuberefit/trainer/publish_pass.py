@@ -32,6 +32,7 @@ from kuberefit.tiles.tensors import (
 from kuberefit.tiles.tiling import ALIGNMENT
 from kuberefit.tiles.uploader import split_at_changes
 from kuberefit.trainer import block_fp8
+from kuberefit.trainer.formats.blocks import encode
 from kuberefit.trainer.sources.source import Piece
 
 # One launch takes the tiles whose limits start within this many bytes. The device needs twice as
@@ -246,7 +247,7 @@ class PublishedTiles:
         rows = self._walkable
         yield rows, self._located.take(rows), self._narrow[rows], None
         for rows, offsets, copies in self._batches:
-            accelerators.copy_all([(to, _part(shards[n], box)) for to, n, box in copies])
+            _fill([(to, shards[number], box) for to, number, box in copies])
             sizes, items = self._tiles.sizes[rows], self._tiles.item_sizes[rows]
             copied = kernels.Tiles.dense(self._scratch.addresses(offsets), sizes, items)
             yield rows, copied, np.zeros(len(rows), bool), None
@@ -274,11 +275,17 @@ class PublishedTiles:
             tensor, fp8 = piece.tensor, piece.scales is not None
             # Sharded trainers free the storages of some tensors, and leave the tensors in place.
             plain = is_plain_memory(tensor) and tensor.untyped_storage().nbytes() > 0
-            readable = plain and tensor.device == self.device
+            readable = plain and tensor.device == self.device and not piece.encoding
             registrable = readable and self._lend and bool(region_of(tensor.untyped_storage()))
             form = tensor.dtype, tensor.stride(), tensor.device
             forms.append(_Form(*form, readable, registrable, fp8))
         return forms
+
+
+def _fill(copies: Sequence[tuple[Tensor, Piece, Box]]) -> None:
+    """Write each box of a piece, as it is sent, to its tensor in the scratch arena."""
+    encode((to, piece.tensor, piece.encoding, box) for to, piece, box in copies if piece.encoding)
+    accelerators.copy_all([(to, _part(p, box)) for to, p, box in copies if not p.encoding])
 
 
 def _part(piece: Piece, box: Box) -> Tensor:

@@ -22,6 +22,7 @@ from xxhash import xxh3_64_hexdigest
 from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.linger import linger, linger_at_exit
 from kuberefit.agent.pipe import Arenas
+from kuberefit.arguments import seconds as timeout_or_default
 from kuberefit.errors import RefitError
 from kuberefit.net.documents import DocumentCache, decode_edges, encode_ints, encode_step, offer_of
 from kuberefit.net.mover import Mover
@@ -29,8 +30,9 @@ from kuberefit.net.protocol import LEASE_SECONDS, copy, own_tiles, some, to_erro
 from kuberefit.tiles.layout import Edges
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.trainer import sigterm
+from kuberefit.trainer.formats.quantizer import Quantizer
 from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, SnapshotWriter
-from kuberefit.trainer.sources.source import Source
+from kuberefit.trainer.sources.source import LocalShards, Source
 from kuberefit.trainer.widening import Widening
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure
@@ -63,6 +65,7 @@ class TrainerRank:
     def __init__(
         self,
         source: Source,
+        quantizer: Quantizer | None,
         identity: PublisherState,
         options: PublishOptions,
         rendezvous: str | None,
@@ -71,6 +74,7 @@ class TrainerRank:
         self._source, self._identity, self._transport = source, identity, transport
         self._lend, self._delta = options.keep is Keep.LENT, options.delta
         identity.instance, self._launch = secrets.token_hex(8), identity.launch
+        self._quantizer = quantizer
         self._attachment = Attachment(rendezvous, transport)
         self._connection = self._attachment.connection
         # Held for a whole publish. It is taken before the connection's lock.
@@ -181,14 +185,21 @@ class TrainerRank:
             sigterm.cancel(self._linger)
             self._attachment.close()
             self._source.close()
+            self._quantizer = None
             with self._publishing, self._connection.lock:
                 self._own = self._mover = None
                 self._slots, self._offered, self._told = [], {}, {}
                 self._writer = SnapshotWriter(0, Keep.HOST, None, False)
                 self._widening.forget()
 
+    def _read(self, version: int) -> LocalShards:
+        if self._quantizer is None:
+            return self._source.read()
+        seconds = timeout_or_default(None, self.timeout_seconds)
+        return self._quantizer.read(self._source.read, version, seconds)
+
     def _publish(self, version: int) -> None:
-        shards = self._widening.applied(self._source.read())
+        shards = self._widening.applied(self._read(version))
         plan = self._writer.arrange(shards, self._edges)
         slot, began = self._claim(), time.perf_counter()
         self._withdraw_own()

@@ -241,10 +241,14 @@ def unpadded(layouts: Mapping[str, LocalParts], tokens: int) -> dict[str, LocalP
     }
 
 
-def _first_rows(name: str, layout: LocalParts, tokens: int) -> LocalParts:
-    if layout.shape[:1] < (tokens,):
+def require_rows(name: str, shape: Dims, tokens: int) -> None:
+    if shape[:1] < (tokens,):
         raise UnsupportedReshard(
-            f"{name} has the shape {list(layout.shape)}, so fewer rows than vocab_size={tokens}."
+            f"{name} has the shape {list(shape)}, so fewer rows than vocab_size={tokens}."
         )
+
+
+def _first_rows(name: str, layout: LocalParts, tokens: int) -> LocalParts:
+    require_rows(name, layout.shape, tokens)
     parts = tuple(take(layout.parts, 0, range(tokens)))
     return LocalParts(layout.dtype, (tokens, *layout.shape[1:]), parts)

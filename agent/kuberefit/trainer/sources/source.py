@@ -5,27 +5,34 @@ reading's signature, when only addresses have. A stale hit would publish wrong b
 is cleared before the work that may raise, and is set only once that has succeeded.
 """
 
+from __future__ import annotations
+
 from collections import ChainMap, OrderedDict, UserDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture.names import WRAPPER
+from kuberefit.store.checkpoints import TOKEN_TABLE
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, Sample, TensorSpec
 from kuberefit.trainer.sources import megatron, pretrained, wrappers
 from kuberefit.trainer.sources.adapter import ModelAdapter, given_configuration
 from kuberefit.trainer.sources.extra_state import ExtraStates
 from kuberefit.trainer.sources.fingerprint import StateDictCache, WeightsFingerprint
-from kuberefit.trainer.sources.layout import LocalParts, Part, Values, unpadded
+from kuberefit.trainer.sources.layout import LocalParts, Part, Values, require_rows, unpadded
 from kuberefit.trainer.sources.reading import CopiedReading, Reading
 from kuberefit.trainer.sources.tracing import Conversion, trace
 from kuberefit.trainer.sources.tracing import Convert as Convert
+
+if TYPE_CHECKING:
+    from kuberefit.trainer.formats.blocks import Encoding
+    from kuberefit.trainer.formats.function import FormatFunction
 
 Weights = (
     nn.Module
@@ -47,6 +54,8 @@ class Piece(NamedTuple):
     # Set if `tensor` is sent as block-FP8 codes: the scale of each block that the box touches.
     # Where one is 0, the publish pass finds it and writes it here.
     scales: Tensor | None = None
+    # Set if `tensor` is sent as codes of any format, whose scales are all known.
+    encoding: Encoding | None = None
 
 
 class LocalShards:
@@ -72,7 +81,7 @@ class _Given(NamedTuple):
     convert: Convert | None = None
 
     @classmethod
-    def of(cls, weights: Mapping[str, Any], convert: Convert | None = None) -> "_Given":
+    def of(cls, weights: Mapping[str, Any], convert: Convert | None = None) -> _Given:
         return cls(list(weights), list(weights.values()), convert)
 
     def reading(self) -> Reading:
@@ -91,6 +100,7 @@ class Source:
         *,
         dtype: WireDtype = None,
         convert: Convert | None = None,
+        quantize: FormatFunction | None = None,
         vocab_size: int | None = None,
         adapter: object = None,
         files: bool = False,
@@ -101,7 +111,7 @@ class Source:
                 f"function that returns them, not a {type(weights).__name__}."
             )
         self._weights, self._dtype, self._convert = weights, dtype, convert
-        self._vocab_size, self._files = vocab_size, files
+        self._quantize, self._vocab_size, self._files = quantize, vocab_size, files
         self._adapter = ModelAdapter(weights, adapter) if isinstance(adapter, str) else None
         # The adapter's configuration, if the weights are one.
         self._configuration = ""
@@ -113,11 +123,15 @@ class Source:
         # Whether `convert` adds a PEFT model's adapters to its weights. None until that is known.
         self._convert_merges: bool | None = None if convert else False
         self._signature: object = None
-        # The trace of the user's `convert`. Those of frameworks depend only on the model's config.
-        self._traced: Conversion | None = None
+        # The user's functions and their trace. Those of frameworks depend only on the config.
+        self._traced: tuple[Convert, Conversion] | None = None
         self._extra_states = ExtraStates()
         self._catalog, self._settings = Catalog({}), ""
         self._parts: list[tuple[str, Part]] = []
+        # By published name, the given names that reach it.
+        self._origins: Mapping[str, frozenset[str]] = {}
+        # The parts from which the user's format is made.
+        self._quantised: list[tuple[str, Part]] = []
         self._fingerprint: WeightsFingerprint | None = None
         self._state_dict: StateDictCache | None = None
 
@@ -135,15 +149,13 @@ class Source:
             self._adapter.close()
 
     def _read(self, given: _Given | Reading) -> LocalShards:
-        if self._convert and self._traced and not self._traced.repeats(self._convert):
+        if self._traced and not self._traced[1].repeats(self._traced[0]):
             self._signature = self._fingerprint = self._traced = None
         if isinstance(given, Reading):
             return self._local_shards(given, None, None)
         if self._fingerprint and self._fingerprint.matches(given.names, given.values):
-            parts = self._parts
-            return LocalShards(
-                self._catalog, self._fingerprint, lambda: _pieces(parts, given.reading())
-            )
+            find = partial(_pieces, self._parts, self._origins)
+            return LocalShards(self._catalog, self._fingerprint, lambda: find(given.reading()))
         return self._local_shards(
             given.reading(), given.convert, WeightsFingerprint.at(given.names, given.values)
         )
@@ -156,24 +168,44 @@ class Source:
             self._signature = self._traced = None
             layouts = wrappers.plain_names(reading.layouts())
             convert = self._convert or default
+            if self._quantize:
+                convert = partial(self._in_own_format, self._quantize, convert)
             traced = trace(convert, layouts) if convert else Conversion.identity(layouts)
             if dropped := wrappers.lora_names(layouts.keys() - traced.used):
                 raise UnsupportedReshard(
                     f"convert leaves out {min(dropped)}, which belongs to a LoRA adapter. Add the "
                     "adapter to its weight, or pass Publisher the PEFT model, which it merges."
                 )
-            tokens = self._vocab_size
+            tokens = None if self._quantize else self._vocab_size
+            made = self._quantize.made if self._quantize else frozenset[str]()
+            read = sorted(frozenset[str]().union(*map(traced.origins.__getitem__, made)))
+            self._quantised = [(name, part) for name in read for part in layouts[name].parts]
+            self._origins = traced.origins
             sent = unpadded(traced.layouts, tokens) if tokens else traced.layouts
-            self._arrange(sent, self._buffers(reading, traced))
+            self._arrange(sent, self._buffers(reading, traced), made)
             if isinstance(self._weights, nn.Module) and not self._adapter:
                 self._extra_states.find(self._weights)
             if traced.repeatable:
                 self._signature = reading.signature
-                self._traced = traced if self._convert else None
+                own = self._convert or self._quantize
+                self._traced = (convert, traced) if convert and own else None
         views = all(isinstance(part.local, int) and not part.casts for _, part in self._parts)
         self._fingerprint = fingerprint if views and self._signature else None
-        pieces = _pieces(self._parts, reading)
+        if self._quantize:
+            values = Values(reading.locals)
+            self._quantize.check((name, values[part]) for name, part in self._quantised)
+        pieces = _pieces(self._parts, self._origins, reading)
         return LocalShards(self._catalog, self._fingerprint or object(), lambda: pieces)
+
+    def _in_own_format(
+        self, quantize: FormatFunction, convert: Convert | None, given: dict[str, Tensor]
+    ) -> Mapping[str, Tensor]:
+        tensors = dict(convert(given)) if convert else given
+        if tokens := self._vocab_size:
+            for name in filter(TOKEN_TABLE.search, list(tensors)):
+                require_rows(name, tuple(tensors[name].shape), tokens)
+                tensors[name] = tensors[name][:tokens]
+        return quantize.apply(tensors, self._wire_dtype)
 
     def _buffers(self, reading: Reading, traced: Conversion) -> set[str]:
         """Find the published names that are made of buffers alone."""
@@ -237,14 +269,16 @@ class Source:
         adapters = set(state.adapter_names(layouts))
         return adapters <= traced.used and not wrappers.lora_names(traced.layouts)
 
-    def _arrange(self, layouts: Mapping[str, LocalParts], buffers: set[str]) -> None:
+    def _arrange(
+        self, layouts: Mapping[str, LocalParts], buffers: set[str], uncast: frozenset[str]
+    ) -> None:
         tensors: dict[str, TensorSpec] = {}
         aliases: dict[str, str] = {}
         cast_from: dict[str, str] = {}
         firsts: dict[Hashable, str] = {}
         self._parts = []
         for name, layout in layouts.items():
-            dtype = self._wire_dtype(name, layout.dtype)
+            dtype = layout.dtype if name in uncast else self._wire_dtype(name, layout.dtype)
             spec = TensorSpec(str(dtype).removeprefix("torch."), layout.shape)
             if spec.dtype not in ITEM_SIZES:
                 raise UnsupportedReshard(f"{name} cannot be sent as {dtype}.")
@@ -284,9 +318,18 @@ class Source:
         return dtype
 
 
-def _pieces(parts: Sequence[tuple[str, Part]], reading: Reading) -> list[Piece]:
-    values = Values(reading.locals)
-    return [Piece(name, part.box, values[part]) for name, part in parts]
+def _pieces(
+    parts: Sequence[tuple[str, Part]], origins: Mapping[str, frozenset[str]], reading: Reading
+) -> list[Piece]:
+    pieces, values, last = [], Values(reading.locals), frozenset[str]()
+    for name, part in parts:
+        # What was computed on the way to other tensors' results need not be kept.
+        if not isinstance(part.local, int) and origins[name]:
+            if last.isdisjoint(origins[name]):
+                values = Values(reading.locals)
+            last = origins[name]
+        pieces.append(Piece(name, part.box, values[part]))
+    return pieces
 
 
 def _is_stable(named: object) -> bool:

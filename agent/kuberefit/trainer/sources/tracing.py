@@ -355,10 +355,19 @@ def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     layouts = []
     for nth, like in enumerate(likes):
         shape = tuple(like.shape)
-        local = torch.Tag.pointwise in func.tags or (
+        if torch.Tag.pointwise in func.tags or (
             func is aten.view.dtype and shape == operands[0].shape
-        )
-        inputs = _elementwise(operands, shape) if local else _whole(operands, shape)
+        ):
+            inputs = _elementwise(operands, shape)
+        elif func is aten.view.dtype:
+            inputs = _reinterpreted(operands[0], shape)
+        elif func is aten.bucketize.Tensor:
+            tables = [given for _, given in _whole(operands[1:], shape)]
+            inputs = [(p.box, [p, *table]) for p in operands[0].parts for table in tables]
+        elif func.overloadpacket in _REDUCTIONS and (dims := _argument(func, args, kwargs, "dim")):
+            inputs = _reduced(operands[0], dims, shape)
+        else:
+            inputs = _whole(operands, shape)
         parts = (Part.computed(box, partial(compute, given, nth)) for box, given in inputs)
         layouts.append(LocalParts(like.dtype, shape, () if 0 in shape else tuple(parts)))
     return tree_unflatten(layouts, result)
@@ -392,6 +401,50 @@ def _elementwise(
     ]
 
 
+def _argument(func: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> list[int]:
+    """Return an operation's argument as a list, which is empty if it was not given."""
+    names = (argument.name for argument in func._schema.arguments)
+    value = (dict(zip(names, args, strict=False)) | kwargs).get(name)
+    return [value] if isinstance(value, int) else list(value or ())
+
+
+def _reduced(
+    x: LocalParts, dims: list[int], shape: tuple[int, ...]
+) -> list[tuple[Box, list[Part]]]:
+    """Return the boxes of a reduction's result, each with a part that has all that goes into it."""
+    gone = {dim % max(len(x.shape), 1) for dim in dims}
+    kept = [dim for dim in range(len(x.shape)) if dim not in gone or len(shape) == len(x.shape)]
+    groups: dict[Box, list[Part]] = {}
+    for part in x.parts:
+        offset = tuple(0 if dim in gone else part.box.offset[dim] for dim in kept)
+        sizes = tuple(1 if dim in gone else part.box.shape[dim] for dim in kept)
+        groups.setdefault(Box(offset, sizes), []).append(part)
+    inputs = []
+    for box, parts in groups.items():
+        joined = parts[0] if len(parts) == 1 else layout.fuse(parts)
+        if joined is None or any(joined.box.shape[dim] < x.shape[dim] for dim in gone if x.shape):
+            return _whole([x], shape)
+        inputs.append((box, [joined]))
+    return inputs
+
+
+def _reinterpreted(x: LocalParts, shape: tuple[int, ...]) -> list[tuple[Box, list[Part]]]:
+    """Return the boxes of a view in a dtype of another size, if no part ends within an element."""
+    inputs = []
+    for part in x.parts:
+        offset, sizes = part.box
+        (start, cut), (size, left) = (divmod(n[-1] * shape[-1], x.shape[-1]) for n in part.box)
+        if cut or left:
+            return _whole([x], shape)
+        dense = Part.computed(part.box, partial(_copy_of, part))
+        inputs.append((Box((*offset[:-1], start), (*sizes[:-1], size)), [dense]))
+    return inputs
+
+
+def _copy_of(part: Part, values: Values) -> Tensor:
+    return values[part].clone(memory_format=torch.contiguous_format)
+
+
 def _whole(operands: Sequence[LocalParts], shape: tuple[int, ...]) -> list[tuple[Box, list[Part]]]:
     if not any(x.parts for x in operands):
         return []
@@ -401,7 +454,8 @@ def _whole(operands: Sequence[LocalParts], shape: tuple[int, ...]) -> list[tuple
         if part is None or part.box.volume != math.prod(x.shape):
             raise _NeedsGather(
                 "this rank holds only a part of. A sharded tensor can be cut, joined, reshaped, "
-                "cast or computed on element by element. Gather it before you publish."
+                "cast, computed on element by element, or reduced along dims that no shard cuts. "
+                "Gather it before you publish."
             )
         given.append(part)
     return [(Box.whole(shape), given)]
@@ -417,6 +471,10 @@ def _on_meta(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 _RESHAPES = {aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze}
+_REDUCTIONS = {
+    *(aten.amax, aten.amin, aten.aminmax, aten.max, aten.min, aten.argmax, aten.argmin),
+    *(aten.sum, aten.mean, aten.linalg_vector_norm, aten.any, aten.all),
+}
 _FILLS = {
     *(aten.new_zeros, aten.new_ones, aten.new_full),
     *(aten.zeros_like, aten.ones_like, aten.full_like),
