@@ -3,7 +3,7 @@
 import atexit
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self, overload
 
 import torch
@@ -18,10 +18,12 @@ from kuberefit.inference.capture.configs import check_config
 from kuberefit.inference.capture.names import matches
 from kuberefit.inference.capture.recipe import Recipe
 from kuberefit.inference.capture.slots import slots
+from kuberefit.inference.capture.unquantised import advising_to_quantise
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
 from kuberefit.net.protocol import some
 from kuberefit.reports import Report
+from kuberefit.store.origin import quantize_advice
 from kuberefit.tiles.catalog import Catalog
 
 
@@ -94,18 +96,20 @@ class Receiver:
                 loader, base = adapter_loader(model, name, catalog, left_out)
                 untouched += base
             _refuse_offloaded(model, untouched)
-            made = capture(
-                model,
-                loader,
-                catalog,
-                frozen=untouched,
-                ignore=left_out,
-                whole=world_size in (None, 1),
-                is_models_own=not catalog.adapter,
-                self_check=self_check,
-                distrust=doubts[-1],
-                check=BaseCheck(catalog, model, left_out),
-            )
+            advice = partial(quantize_advice, getattr(model, "config", None))
+            with advising_to_quantise(catalog, model, untouched, advice):
+                made = capture(
+                    model,
+                    loader,
+                    catalog,
+                    frozen=untouched,
+                    ignore=left_out,
+                    whole=world_size in (None, 1),
+                    is_models_own=not catalog.adapter,
+                    self_check=self_check,
+                    distrust=doubts[-1],
+                    check=BaseCheck(catalog, model, left_out),
+                )
             if world_size is None:
                 groups.refuse_parts(model, catalog, made, place)
             made.on_disproved = doubts.append

@@ -38,11 +38,16 @@ def advising_to_quantise(
             for key, parameter in blueprint(module).items()
             if parameter is not None and _is_codes(parameter.dtype, parameter.ndim)
         )
-        if not (held := next((name for name in codes if not matches(name, frozen)), None)):
+        held = [name for name in codes if not matches(name, frozen)]
+        # A loader that makes the codes by itself may just lack some other tensor.
+        unrelated = isinstance(error, IncompleteRefit) and not any(
+            mark in str(error) for mark in (*held, "scale")
+        )
+        if unrelated or not held:
             raise
         raise UnsupportedReshard(
             f"The engine is quantised, and this version is not. {advice()} The engine holds codes "
-            f"in {held}, for example.\nWith this version as it is: {error}"
+            f"in {held[0]}, for example.\nWith this version as it is: {error}"
         ) from error
 
 
