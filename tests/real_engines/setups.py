@@ -10,11 +10,6 @@ from tests.real_engines.architectures import CONFIGS
 
 GPUS = ("H100", "B200")
 
-
-class NoReference(Exception):
-    """The engine would repack with a GPU kernel for which nothing runs on a CPU."""
-
-
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MXFP4 = {
     "quant_method": "mxfp4",
@@ -88,11 +83,11 @@ def _sizes(hidden, layers, heads, kv_heads, **others):
 
 def _qwen(hidden, layers, heads, expert_size, experts):
     routed = {"moe_intermediate_size": expert_size, "num_experts": experts}
-    return _sizes(hidden, layers, heads, 1, head_dim=128, **routed)
+    return _sizes(hidden, layers, heads, 1, head_dim=128, norm_topk_prob=True, **routed)
 
 
-def _deepseek(hidden, heads, q_rank, experts, dense_layers):
-    routed = {"moe_intermediate_size": 128, "n_routed_experts": experts}
+def _deepseek(hidden, heads, q_rank, expert_size, experts, dense_layers):
+    routed = {"moe_intermediate_size": expert_size, "n_routed_experts": experts}
     dense = {"intermediate_size": 256, "first_k_dense_replace": dense_layers}
     return _sizes(hidden, 2, heads, heads, q_lora_rank=q_rank, **routed, **dense)
 
@@ -111,8 +106,8 @@ _DENSE = Setup(
 _DEEPSEEK = Setup(
     "DeepSeek-V3, FP8, bf16 trainer, TP 16",
     "deepseek_v3",
-    _deepseek(512, 2, 128, 4, 1),
-    _deepseek(7168, 8, 1536, 48, 0),
+    _deepseek(512, 2, 128, 128, 4, 1),
+    _deepseek(7168, 8, 1536, 128, 48, 0),
     BLOCK_FP8,
 )
 
@@ -142,7 +137,7 @@ SETUPS = {
         "qwen3_moe",
         _qwen(256, 2, 2, 384, 4),
         _qwen(4096, 3, 16, 384, 16),
-        BLOCK_FP8,
+        BLOCK_FP8 | {"modules_to_not_convert": [f"model.layers.{n}.mlp.gate" for n in range(3)]},
     ),
     "deepseek_fp8": _DEEPSEEK,
     "deepseek_own_fp8": replace(
@@ -151,11 +146,12 @@ SETUPS = {
     "gpt_oss_mxfp4": Setup(
         "gpt-oss-120b, MXFP4, TP 1", "gpt_oss", _gpt_oss(320, 4, 4), _gpt_oss(2880, 64, 8), MXFP4
     ),
+    # At TP 16 a rank's 128 rows are too few for the kernel that SGLang chooses on a B200.
     "kimi_int4": Setup(
-        "Kimi-K2, INT4, TP 16",
+        "Kimi-K2, INT4, TP 8",
         "deepseek_v3",
-        _deepseek(512, 2, 128, 4, 1),
-        _deepseek(7168, 4, 1536, 64, 0),
+        _deepseek(512, 2, 128, 256, 4, 1),
+        _deepseek(7168, 8, 1536, 256, 32, 0),
         INT4,
     ),
     "experts_nvfp4": Setup(

@@ -14,6 +14,9 @@ test-vllm-%: .tools/vllm-%/.ready
 test-sglang-%: .tools/sglang-%/.ready
 	KUBEREFIT_TEST_SGLANG=$* $(BIN)/pytest tests/real_engines/test_sglang_*.py -k '$(ONLY)'
 
+# Its forced back ends run FlashInfer's Python, which only vLLM's environment has.
+test-sglang-1.0.1: .tools/vllm-0.35.0/.ready
+
 test-grpo: setup
 	$(BIN)/pytest tests/real_engines/test_grpo.py
 

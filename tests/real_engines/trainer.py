@@ -1,60 +1,66 @@
 """One rank of an FSDP2 trainer. Each version is also saved whole, for a cold load to compare."""
 
-import json
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 import kuberefit
-from tests.real_engines.architectures import CONFIGS
+from tests.real_engines.checkpoints import Checkpoints
 from tests.real_engines.ranks import serve
-
-BLOCK = 128
+from tests.real_engines.setups import BLOCK_FP8, MXFP4, SETUPS, Setup
 
 
 class Trainer:
     def __init__(self, rank, size, store):
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
         disable_progress_bar()
-        self.rank = rank
+        self.rank, self.folder = rank, Path(store.removeprefix("file://")).parent
         self.publisher = None
 
     def start(self, architecture, *, form="", omit="", **changes):
-        """With a `form`, quantises and publishes uneven shards that cut through the blocks."""
-        self.stop()
-        self.config = AutoConfig.for_model(architecture, **CONFIGS[architecture] | changes)
-        self.quantise, self.quantisation = FORMS.get(form, (None, None))
+        """With the form "fp8", it quantises by itself, and its shards cut through the blocks."""
         self.omit = omit
-        self.shards = {}
-        self.sparse = set()
+        quantization = {"": {}, "fp8": BLOCK_FP8, "mxfp4": MXFP4}[form]
+        self._start(Setup("", architecture, changes, {}, quantization, own_scales=form == "fp8"))
+
+    def start_setup(self, name, **changes):
+        """Publishes one of the set-ups at its small size, as its users would."""
+        self.omit = ""
+        self._start(replace(SETUPS[name], small=SETUPS[name].small | changes))
+
+    def _start(self, setup):
+        self.stop()
+        self.config = AutoConfig.for_model(setup.architecture, **setup.config("small"))
+        self.shards, self.sparse = {}, {}
+        self.checkpoints = Checkpoints(setup, self._whole(0), tempfile.mkdtemp(dir=self.folder))
         self.model = fully_shard(self._whole(0))
-        self.publisher = kuberefit.Publisher((lambda: self.shards) if form else self.model)
+        weights = (lambda: self.shards) if setup.own_scales else self.model
+        self.publisher = kuberefit.Publisher(weights, quantize=self.checkpoints.quantize)
 
     def save(self, version, folder, sparse=False):
-        """A sparse version differs from the one before it in one element of 200."""
+        """A sparse version differs from the one before it in one element of 200.
+
+        Those change their sign. With "scales" they also grow, so that most scales change.
+        """
         if sparse:
-            self.sparse.add(version)
+            self.sparse[version] = -3 if sparse == "scales" else -1
         if self.rank == 0:
-            whole = self._whole(version)
-            whole.save_pretrained(folder)
-            if self.quantise:
-                save_file(dict(self.quantise(whole)), f"{folder}/model.safetensors")
-                config = whole.config.to_diff_dict() | {"quantization_config": self.quantisation}
-                Path(folder, "config.json").write_text(json.dumps(config))
+            self.checkpoints.save(self._whole(version), folder)
 
     @torch.no_grad()
     def publish(self, version):
         whole = self._whole(version)
-        if self.quantise:
+        if self.checkpoints.setup.own_scales:
             self.shards = {
                 name: self._rows(tensor)
-                for name, tensor in self.quantise(whole)
+                for name, tensor in self.checkpoints.tensors(whole).items()
                 if not (self.omit and name.endswith(self.omit))
             }
         values = whole.state_dict()
@@ -83,7 +89,7 @@ class Trainer:
         torch.manual_seed(version)
         for tensor in model.state_dict().values():
             if version in self.sparse:
-                tensor[torch.rand(tensor.shape) < 0.005] *= -1
+                tensor[torch.rand(tensor.shape) < 0.005] *= self.sparse[version]
             else:
                 tensor.normal_(std=0.3)
         return model
@@ -94,37 +100,6 @@ class Trainer:
         offset = (start,) + (0,) * (tensor.dim() - 1)
         return kuberefit.Shard(tensor[start:stop], offset, tuple(tensor.shape))
 
-
-def _fp8(model):
-    for name, tensor in model.state_dict().items():
-        if name.endswith("_proj.weight"):
-            blocks = tensor.float().unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-            scale = blocks.abs().amax((1, 3), keepdim=True) / 448
-            yield name, (blocks / scale).to(torch.float8_e4m3fn).reshape(tensor.shape)
-            yield f"{name}_scale_inv", scale[:, 0, :, 0].contiguous()
-        else:
-            yield name, tensor
-
-
-def _mxfp4(model):
-    """The experts' codes are random, which is as good to a loader."""
-    for name, tensor in model.state_dict().items():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            experts, inputs, outputs = tensor.shape
-            groups = (experts, outputs, inputs // 32)
-            yield f"{name}_blocks", torch.randint(256, (*groups, 16), dtype=torch.uint8)
-            yield f"{name}_scales", torch.randint(120, 130, groups, dtype=torch.uint8)
-        else:
-            yield name, tensor
-
-
-FORMS = {
-    "fp8": (
-        _fp8,
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK] * 2},
-    ),
-    "mxfp4": (_mxfp4, {"quant_method": "mxfp4"}),
-}
 
 if __name__ == "__main__":
     serve(Trainer)
