@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kuberefit import arguments
-from kuberefit.agent.drivers import Deadline
+from kuberefit.agent.drivers import Control, Deadline
 from kuberefit.client import Client, FollowedAddress
 from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.net.protocol import (
@@ -30,6 +30,7 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.publisher import Publisher
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
+from kuberefit.trainer.formats import quantization_of
 from kuberefit.trainer.launch import place
 from kuberefit.trainer.sources.shard import Shard
 from kuberefit.trainer.sources.source import Weights
@@ -132,8 +133,14 @@ class Sync:
         assert self._watch is not None
         return arguments.seconds(self._timeout, self._watch.policy.timeout_seconds)
 
-    def start(self, weights: Weights, **defaults: Any) -> None:
-        """Make the Publisher. `defaults` are its arguments, which the user's options override."""
+    def start(self, weights: Weights, server: str = "", **defaults: Any) -> None:
+        """Make the Publisher. `defaults` are its arguments, which the user's options override.
+
+        `server` is the URL of one of the engines, if rank 0 knows it. If that engine's checkpoint
+        is quantised, the weights go out in its format.
+        """
+        if checkpoint := together(lambda: self._quantised_checkpoint(server))[0]:
+            defaults["quantize"] = checkpoint
 
         def attach() -> None:
             self._publisher = Publisher(weights, run=self._run, **defaults | self._options)
@@ -158,6 +165,30 @@ class Sync:
             self._client = Client(rendezvous)
             self._watch = _PolicyWatch(rendezvous)
         return secrets.token_hex(6)
+
+    def _quantised_checkpoint(self, server: str) -> str:
+        """Return the checkpoint that `quantize=` is to default to, or "" for none.
+
+        The framework's own server is asked. A replica's word must not choose what all are sent.
+        """
+        is_the_model = self._name == DEFAULT_NAME and self._options.get("adapter") is None
+        if not (self._leads and server and is_the_model) or "quantize" in self._options:
+            return ""
+        # Where sidecars install, a Service may hide the server until it has a version.
+        deadline = Deadline(_LOOK_SECONDS if self.automatic else self.timeout)
+        ask = partial(Control("vLLM", server, {}).get, "/v1/models", deadline)
+        try:
+            model = (ask() if self.automatic else until_reached(ask, deadline))["data"][0]["root"]
+            if not (isinstance(model, str) and quantization_of(model)):
+                return ""
+        except (RefitError, LookupError, TypeError) as error:
+            if isinstance(error, Unreachable) and not self.automatic:
+                raise
+            # A quantised engine will refuse the version, and name the argument to add.
+            log.info("The engine's checkpoint is taken to be unquantised. %s", error)
+            return ""
+        log.info("The weights go out in the format of %s. quantize=None turns that off.", model)
+        return model
 
     def _deliver(self) -> None:
         client, watch, version = self._client, self._watch, self._version

@@ -70,14 +70,14 @@ class _ServerSync:
 
     def __init__(self, generation: Any, options: Mapping[str, Any]) -> None:
         self._model, self._accelerator = generation.model, generation.accelerator
-        self._options = options
+        self._options, self._server = options, ""
         self._engine_dtype = together(lambda: self._ask_server(generation))[0]
         self._sync, self._started = Sync(options, self._install), False
 
     def send(self) -> None:
         # The model is wrapped and sharded only once training begins.
         if not self._started:
-            self._sync.start(self._prepared_model(), dtype=self._wire_dtype())
+            self._sync.start(self._prepared_model(), self._server, dtype=self._wire_dtype())
             self._started = True
         self._sync.send()
 
@@ -89,6 +89,7 @@ class _ServerSync:
         if not self._accelerator.is_main_process:
             return None
         client = generation.vllm_client
+        self._server = client.base_url
         # Not through TRL's client, which would post a failed install again.
         self._driver = Vllm(client.base_url)
         if self._options.get("adapter") is not None:

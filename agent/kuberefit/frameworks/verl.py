@@ -51,6 +51,7 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
 
         self._worker, self._is_master = SyncWorker(bucket_size, **options), is_master
         self._engine_dtype: torch.dtype | None = None
+        self._quantize = False
 
     def prepare(self) -> "Note | None":
         if not self._is_master:
@@ -67,8 +68,11 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
         rollouts = [for_engines(note)] * rollout_world_size
         return {"note": [note] * actor_wg_world_size}, {"note": rollouts}
 
-    def init_process_group(self, note: "Note", dtype: str | None = None) -> None:
+    def init_process_group(
+        self, note: "Note", dtype: str | None = None, quantize: bool = False
+    ) -> None:
         self._worker.adopt(note)
+        self._quantize = quantize
         self._engine_dtype = PrecisionType.to_dtype(dtype) if dtype else None
 
     def finalize(self) -> None:
@@ -80,8 +84,11 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
 
         if not hasattr(weights, "get_per_tensor_param"):
             await self._worker.publish(weights)
-        elif _holds_plain_shards(weights):
-            await self._worker.publish(weights.module, dtype=self._engine_dtype)
+            return
+        # verl starts both sides from one checkpoint, and this is the trainer's own copy of it.
+        quantize = weights.model_config.local_path if self._quantize else None
+        if _holds_plain_shards(weights):
+            await self._worker.publish(weights.module, dtype=self._engine_dtype, quantize=quantize)
         else:
             pairs, adapter = await on_own_device(weights.get_per_tensor_param)
             if adapter is not None:
@@ -89,7 +96,7 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
                     f"verl's {type(weights).__name__} would send its base without the LoRA "
                     "adapter. Set actor_rollout_ref.model.lora.merge=True."
                 )
-            await self._worker.publish(pairs)
+            await self._worker.publish(pairs, quantize=quantize)
 
     async def receive_weights(
         self, global_steps: int | None = None
@@ -113,7 +120,8 @@ class _DriverSync:
     def __init__(self, manager: Any, global_steps: int | None) -> None:
         self._manager, self._step = manager, global_steps
         self._replicas = list(manager.replicas)
-        self._timeout = manager.config.engine_kwargs.get(NAME, {}).get("timeout")
+        self._options = manager.config.engine_kwargs.get(NAME, {})
+        self._timeout = self._options.get("timeout")
         self._seconds: dict[str, float] = {}
 
     async def run(self) -> dict[str, float]:
@@ -124,11 +132,14 @@ class _DriverSync:
             return {}
         notes = await _on_all(manager.actor_wg, "prepare")
         note = next(filter(None, notes))
-        reasons = await asyncio.gather(*map(_why_verl_loads, self._replicas))
-        reason = next(filter(None, reasons), "")
+        reason = next(filter(None, map(_why_verl_loads, self._replicas)), "")
+        server = self._replicas[0].server_handle
+        quantised = not reason and await server.__ray_call__.remote(_has_quantised_checkpoint)
+        if quantised and self._options.get("quantize", True) is None:
+            reason = "the checkpoint is quantised, and quantize is turned off"
         # Only a captured loader can say which tensors its engine holds wider than the rest.
         dtype = None if reason else self._replicas[0].config.dtype
-        await self._timed("publish", self._publish(note, dtype))
+        await self._timed("publish", self._publish(note, dtype, quantised and not reason))
         note = for_engines(note)
         if reason:
             if not note["version"]:
@@ -144,9 +155,9 @@ class _DriverSync:
         await work
         self._seconds[f"{NAME}/{stage}_seconds"] = time.monotonic() - began
 
-    async def _publish(self, note: "Note", dtype: str | None) -> None:
+    async def _publish(self, note: "Note", dtype: str | None, quantize: bool) -> None:
         actors = self._manager.actor_wg
-        await _on_all(actors, "init_process_group", note=note, dtype=dtype)
+        await _on_all(actors, "init_process_group", note=note, dtype=dtype, quantize=quantize)
         await asyncio.gather(*actors.update_weights(global_steps=self._step, mode=_WITH_THE_MODEL))
 
     async def _stage(self, note: "Note") -> None:
@@ -207,16 +218,15 @@ async def _on_all(workers: Any, method: str, **arguments: object) -> list[Any]:
     return list(await asyncio.gather(*calls))
 
 
-async def _why_verl_loads(replica: Any) -> str:
+def _why_verl_loads(replica: Any) -> str:
     """Say why verl's own loading must be used, or "" if kuberefit can refit inside the workers."""
     config = replica.config
     if config.name != "vllm":
         return f"the engine is {config.name}"
     vllm = config.engine_kwargs.get("vllm") or {}
-    quantised = await replica.server_handle.__ray_call__.remote(_has_quantised_checkpoint)
     reasons = {
         "the engine shares its GPUs": replica.rollout_mode.name != "STANDALONE",
-        "verl quantises the weights": config.quantization or quantised or _on(config.qat),
+        "verl quantises the weights": config.quantization or _on(config.qat),
         "verl also refits the engine's MTP layers": _on(config.mtp) and config.mtp.enable_rollout,
         "prefill and decode are apart": getattr(config.disaggregation, "enabled", False),
         "vLLM balances its experts": vllm.get("enable_eplb"),

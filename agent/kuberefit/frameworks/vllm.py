@@ -60,7 +60,7 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         self._sync = Sync(init_info.options, self._install)
         try:
             weights, defaults = self._weights(init_info.rank)
-            self._sync.start(weights, **defaults)
+            self._sync.start(weights, getattr(client, "base_url", ""), **defaults)
             together(self._init_engines)
         except BaseException:
             self._sync.close()
