@@ -147,7 +147,7 @@ def test_what_the_loader_casts_or_computes_takes_the_whole_path_and_says_why(job
     report = warm(steps, job.receiver(model, load=load, mode=mode))
     assert (report.install_path, report.install_reason) == (
         "mixed",
-        "the loader casts or transposes the weights",
+        "the loader casts the weights, or takes only parts of their tiles",
     )
     assert torch.equal(model["rows"], steps.full["by_rows"])
     assert torch.equal(model["columns"], steps.full["by_columns"].double())

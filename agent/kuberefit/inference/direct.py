@@ -7,9 +7,8 @@ first write, some holder must therefore have offered every tile that has no patc
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +16,13 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import TransferFailed
-from kuberefit.inference.capture.recipe import Installable
+from kuberefit.inference.capture.recipe import CachedCopies, Copy, Route
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
-from kuberefit.inference.live import Copy, TileWrites
+from kuberefit.inference.layouts import scatter
+from kuberefit.inference.live import TileWrites
+from kuberefit.inference.mapped_pass import LiveDigests
 from kuberefit.inference.reader import TileReader
+from kuberefit.inference.verdict import Verdict
 from kuberefit.kernels import Installed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import accelerators
@@ -46,31 +48,29 @@ class Scratch(NamedTuple):
 
 
 class DirectInstall:
-    """Binds a recipe to one plan. Patches come before the pause, and whole tiles in it."""
+    """Binds a route to one plan. Patches come before the pause, and whole tiles in it."""
 
     def __init__(
-        self, recipe: Installable, tiles: Tiling, reader: TileReader, scratch: Scratch
+        self,
+        recipe: Route,
+        tiles: Tiling,
+        reader: TileReader,
+        scratch: Scratch,
+        recorded: LiveDigests,
     ) -> None:
         self._recipe, self._tiles, self._reader = recipe, tiles, reader
         self._scratch, places = scratch.arena, tiles.places
         self._memory = as_tensor(self._scratch)
         # Where each tile lies in the scratch arena, if it has to pass through there.
         self._batches = Batches.of(places.sizes)
-        offsets = self._batches.offsets
-        views = blocks_in(self._memory, tiles.catalog, tiles.boxes, offsets)
-        found = [(row, copy) for row, view in enumerate(views) for copy in recipe.copies(*view)]
-        rows = np.array([row for row, _ in found], np.int64)
-        copies = [copy for _, copy in found]
-        starts = np.array([accelerators.address_of(source) for _, source in copies], np.int64)
-        starts += places.offsets[rows] - offsets[rows] - self._scratch.address
-        self.in_place = InPlace(copies, starts, places)
+        self._recorded = recorded
+        copies, read, starts = self._from_scratch(recipe, np.arange(len(tiles)))
+        self.in_place = InPlace(copies, starts, places, recorded)
         live = self.in_place.live
         # By tile, the copies that are left to torch.
-        self._copies: dict[int, list[Copy]] = defaultdict(list)
-        for row, copy in compress(found, ~live.taken):
-            self._copies[row].append(copy)
+        self._copies = _by_tile(copies, read, np.flatnonzero(~live.taken))
         self._copied = np.array(list(self._copies), np.int64)
-        alone = np.bincount(live.rows, minlength=len(offsets))[live.rows] == 1
+        alone = np.bincount(live.rows, minlength=len(tiles))[live.rows] == 1
         reachable, self._regions = live.open_to_transports(scratch.device)
         # The entries that are all there is to do for their tiles, and need no scratch.
         self._landing = alone & reachable & ~np.isin(live.rows, self._copied)
@@ -88,13 +88,18 @@ class DirectInstall:
     def prove(self, staged: StagedVersion) -> None:
         self._recipe.prove(partial(self._fetch, staged=staged))
 
-    def install(self, staged: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
+    def install(
+        self,
+        staged: StagedVersion,
+        holds: Commit,
+        written: InstalledBytes,
+        on_damage: Callable[[set[Hashable]], None],
+    ) -> None:
         def copy() -> None:
             wrong = self.in_place.install(staged, holds, None, written)
             self._land(wrong[self._landing[wrong]], staged)
             self._pass_through_scratch(wrong[~self._landing[wrong]], staged)
-            for copies in self._copies.values():
-                written.add_copies(copies)
+            on_damage(self.in_place.live.settle())
 
         def fetch(name: str, box: Box, into: Tensor) -> None:
             self._fetch(name, box, into, staged)
@@ -102,8 +107,33 @@ class DirectInstall:
 
         self._recipe.install(copy, fetch)
 
+    def verify(self, cached: CachedCopies, staged: StagedVersion) -> Verdict:
+        """Compare through the maps. The tiles whose values it takes for that are pulled again."""
+        tiles, names = self._tiles, self._tiles.catalog.index
+        wanted = np.isin(tiles.boxes.tensor, [names[name] for name in cached.needs])
+        copies, read, starts = self._from_scratch(cached, np.flatnonzero(wanted))
+        verdict = Verdict(copies, starts, tiles.places, staged.digests, self._recorded)
+        left = _by_tile(copies, read, verdict.left)
+        rows = np.array(list(left), np.int64)
+
+        def use(which: Ints) -> None:
+            verdict.compare(copy for row in rows[which].tolist() for copy in left[row])
+
+        self._pull_batches(rows, self._batches.take(rows), staged, use)
+        return verdict
+
     def close(self) -> None:
         self._reader.mover.deregister(self._regions)
+
+    def _from_scratch(self, cached: CachedCopies, rows: Ints) -> tuple[list[Copy], Ints, Ints]:
+        """Return the copies from these tiles, with each one's tile and start among all tiles."""
+        tiles, offsets = self._tiles, self._batches.offsets
+        views = blocks_in(self._memory, tiles.catalog, tiles.boxes[rows], offsets[rows])
+        found = [cached.copies(*view) for view in views]
+        copies = [copy for own in found for copy in own]
+        read = np.repeat(rows, np.array(list(map(len, found)), np.int64))
+        starts = np.array([accelerators.address_of(source) for _, source in copies], np.int64)
+        return copies, read, starts + tiles.offsets[read] - offsets[read] - self._scratch.address
 
     def _land(self, entries: Ints, staged: StagedVersion) -> None:
         live = self.in_place.live
@@ -123,9 +153,9 @@ class DirectInstall:
             own = entries[np.isin(live.rows[entries], rows)]
             digests, offsets = staged.digests[live.rows[own]], self._batches.offsets[live.rows[own]]
             whole = TileWrites([], np.zeros(len(own), bool), digests, self._scratch, offsets)
-            if (live.install(own, whole, None, 1) == Installed.WRONG).any():
+            if (live.install(own, whole, 1) == Installed.WRONG).any():
                 raise TransferFailed("A tile changed between its check and its copy.")
-            accelerators.copy_all([c for row in rows.tolist() for c in self._copies.get(row, ())])
+            scatter.copy_all([c for row in rows.tolist() for c in self._copies.get(row, ())])
 
         rows = np.union1d(live.rows[entries], self._copied)
         self._pull_batches(rows, self._batches.take(rows), staged, lambda which: use(rows[which]))
@@ -163,3 +193,11 @@ class DirectInstall:
             self._reader.pull(
                 self._tiles, rows[batch], scratch.addresses(places.offsets[batch]), take
             )
+
+
+def _by_tile(copies: list[Copy], rows: Ints, numbers: Ints) -> dict[int, list[Copy]]:
+    """Group the copies that have these numbers by the rows of their tiles."""
+    found = defaultdict(list)
+    for number, row in zip(numbers.tolist(), rows[numbers].tolist(), strict=True):
+        found[row].append(copies[number])
+    return found

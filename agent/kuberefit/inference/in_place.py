@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from kuberefit.inference.live import Copy, LiveTiles, TileWrites
+from kuberefit.inference.capture.recipe import Copy
+from kuberefit.inference.layouts.maps import memory_of
+from kuberefit.inference.live import LiveTiles, TileWrites
+from kuberefit.inference.mapped_pass import LiveDigests
 from kuberefit.kernels import WHOLE, Installed
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
@@ -34,7 +38,7 @@ class WhyWhole(StrEnum):
     NO_DELTA = "the trainer has delta=False"
     NO_PATCH = "too much changed for patches to pay, or the trainer keeps no snapshot"
     MENDED = "the parameters had changed since the last install"
-    CONVERTED = "the loader casts or transposes the weights"
+    CONVERTED = "the loader casts the weights, or takes only parts of their tiles"
     NO_KERNELS = "kuberefit's kernels do not run on the parameters' device"
     LOADED = "the loader computes on the weights, or the engine repacks them"
 
@@ -46,15 +50,14 @@ class InstalledBytes:
     patched: int = 0
     whole: Counter[WhyWhole] = field(default_factory=Counter)
 
-    def add_copies(self, copies: Iterable[Copy]) -> None:
-        for destination, source in copies:
-            has_kernels = destination.is_cpu or passes_on(destination.device)
-            self.whole[WhyWhole.CONVERTED if has_kernels else WhyWhole.NO_KERNELS] += source.nbytes
-
-    def record(self, refit: Refit) -> None:
+    def record(self, refit: Refit, why_fetched: str) -> None:
         refit.patched_bytes, refit.rewritten_bytes = self.patched, self.whole.total()
         if refit.rewritten_bytes:
-            refit.rewrite_reason = self.whole.most_common(1)[0][0]
+            reasons: list[str] = [self.whole.most_common(1)[0][0]]
+            # A module that takes the engine's own path is named, however few its bytes are.
+            if why_fetched and self.whole[WhyWhole.LOADED]:
+                reasons = [*(each for each in reasons if each != WhyWhole.LOADED), why_fetched]
+            refit.rewrite_reason = "; ".join(reasons)
 
 
 class StagedVersion(NamedTuple):
@@ -77,12 +80,19 @@ class StagedVersion(NamedTuple):
 class InPlace:
     """Patches the live parameters, for the cached copies that the install pass can do."""
 
-    def __init__(self, copies: Sequence[Copy], starts: Ints, places: Places) -> None:
-        self.live = LiveTiles(copies, starts, places)
+    def __init__(
+        self, copies: Sequence[Copy], starts: Ints, places: Places, recorded: LiveDigests
+    ) -> None:
+        self.live = LiveTiles(copies, starts, places, recorded)
         self._places = places.take(self.live.rows)
         # For each entry of `live`, how many installs in a row have had to mend it.
         self._mends = np.zeros(len(self.live.rows), np.int64)
         self._installs = 0
+        # The bytes of the other copies, which torch does whole at each install.
+        self._left: Counter[WhyWhole] = Counter()
+        for to, source in compress(copies, ~self.live.taken):
+            has_kernels = (memory := memory_of(to)).is_cpu or passes_on(memory.device)
+            self._left[WhyWhole.CONVERTED if has_kernels else WhyWhole.NO_KERNELS] += source.nbytes
 
     def to_patch(self, staged: StagedVersion, holds: Commit) -> Mask:
         """Return the entries that the next install tries to patch. It writes the others whole."""
@@ -114,16 +124,16 @@ class InPlace:
         self, staged: StagedVersion, holds: Commit, staging: Arena | None, written: InstalledBytes
     ) -> Ints:
         """Write the entries, and return those that are still wrong and so must be pulled."""
-        self.live.check_unmoved()
         steps, (order, name) = staged.steps_from(holds), self._order(staged, holds, staging)
         has_patch, tried = self._has_patch(steps), order.to_patch
         missing = steps if isinstance(steps, WhyWhole) else WhyWhole.NO_PATCH
         self._installs += 1
-        outcomes = self.live.install(np.arange(len(tried)), order, name, THREADS)
+        outcomes = self.live.update(order, name, THREADS)
 
         patched, sizes = outcomes == Installed.PATCHED, self._places.sizes
         self._mends = np.where(patched, 0, self._mends + tried)
         written.patched += int(sizes[patched].sum())
         written.whole[missing] += int(sizes[~has_patch].sum())
         written.whole[WhyWhole.MENDED] += int(sizes[has_patch & ~patched].sum())
+        written.whole.update(self._left)
         return np.flatnonzero(outcomes == Installed.WRONG)

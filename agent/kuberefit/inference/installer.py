@@ -2,19 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from enum import StrEnum
 
 import torch
 
 from kuberefit.agent.pipe import Arenas
-from kuberefit.errors import InstallFailed
+from kuberefit.errors import InstallFailed, TransferFailed
 from kuberefit.inference.capture import bases
-from kuberefit.inference.capture.recipe import Installable
+from kuberefit.inference.capture.recipe import Installable, Route, Routed
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
 from kuberefit.inference.in_place import InstalledBytes, StagedVersion
+from kuberefit.inference.mapped_pass import LiveDigests
 from kuberefit.inference.reader import Limits, TileReader
 from kuberefit.inference.staged import StagedInstall, StagingDamaged
 from kuberefit.kernels.tiles import Ints
@@ -39,6 +40,9 @@ from kuberefit.v1.rendezvous_pb2 import Span
 from kuberefit.v1.transport_pb2 import Contact
 
 log = logging.getLogger(__name__)
+
+# An engine that sleeps between installs goes back and forth between two routes.
+KEPT_BINDINGS = 2
 
 
 class Mode(StrEnum):
@@ -76,7 +80,9 @@ class Installer:
         # Whether check_model() raised when it was last called.
         self.model_refused = False
         self._tiles: Tiling | None = None
-        self._bound: StagedInstall | DirectInstall | None = None
+        # The routes that were last asked for, each bound to the tiles. The next install's is last.
+        self._bindings: list[tuple[Route, StagedInstall | DirectInstall]] = []
+        self._recorded: LiveDigests = {}
         self._reader: TileReader | None = None
         # Direct mode has the first, and device mode the second unless the model is on no GPU.
         self._scratch: Scratch | None = None
@@ -92,6 +98,15 @@ class Installer:
     def mover(self) -> Contact | None:
         """Where it serves its tiles, if it stages them on its GPU."""
         return self._reader.mover.contact if self._reader and self._staging else None
+
+    @property
+    def map_bytes(self) -> int:
+        """The memory that the bound routes take for layout maps, with their tables and digests."""
+        return sum(bound.in_place.live.map_bytes for _, bound in self._bindings)
+
+    @property
+    def _bound(self) -> StagedInstall | DirectInstall | None:
+        return self._bindings[-1][1] if self._bindings else None
 
     @property
     def unplaced(self) -> list[Span]:
@@ -149,16 +164,15 @@ class Installer:
             pinning.pin(arena, tiles.offsets, tiles.sizes, gpu, paced=True)
 
     def prepare(self, staged: StagedVersion, holds: Commit) -> None:
-        assert self._tiles is not None and self.recipe
-        if self._bound is None and self._arena:
-            self._bound = StagedInstall(self.recipe, self._tiles, self._arena)
-        elif self._bound is None:
-            assert self._reader and self._scratch
-            self._bound = DirectInstall(self.recipe, self._tiles, self._reader, self._scratch)
-        self._bound.in_place.send_ahead(staged, holds)
+        self._bind(holds).in_place.send_ahead(staged, holds)
 
     def prove_early(self, staged: StagedVersion) -> None:
-        """Check that the values make a whole refit, if they are at hand. Else check() does."""
+        """Check that the values make a whole refit, if they are at hand. Else check() does.
+
+        The engine must be awake, since this also reads its live tensors.
+        """
+        if self._bound:
+            self._bound.in_place.live.survey()
         if isinstance(self._bound, StagedInstall):
             with suppress(StagingDamaged):
                 self._bound.prove(staged)
@@ -179,11 +193,12 @@ class Installer:
             version = staged.handover.commit.version
             raise InstallFailed(f"The model changed as the install of version {version} began.")
         self.check_model()
+        bound = self._bind(holds)
         if self._reader and self._scratch:
             self._reader.begin(staged.handover, refit, limits)
-        self._bound.check(staged, holds)
+        bound.check(staged, holds)
         if self._proved is not staged:
-            self._bound.prove(staged)
+            bound.prove(staged)
             self._proved = staged
 
     def install(self, staged: StagedVersion, holds: Commit, refit: Refit) -> None:
@@ -193,12 +208,15 @@ class Installer:
         devices = self.devices()
         accelerators.synchronize(devices)
         try:
-            self._bound.install(staged, holds, written)
+            self._bound.install(staged, holds, written, self._note_damage)
         finally:
             if not self._catalog.adapter:
                 bases.note_install()
         accelerators.synchronize(devices)
-        written.record(refit)
+        routed = self.recipe if isinstance(self.recipe, Routed) else None
+        written.record(refit, routed.why_fetched if routed else "")
+        if routed:
+            self._verify(routed, self._bound, staged)
         refit.needed_bytes = self.recipe.needed_bytes
         refit.stages["install"] += time.perf_counter() - began - (refit.stages["pull"] - pulled)
 
@@ -211,7 +229,7 @@ class Installer:
     def forget_recipe(self) -> None:
         self._unbind()
         self.recipe = self._tiles = None
-        self.model_refused = False
+        self.model_refused, self._recorded = False, {}
 
     def close(self) -> None:
         self.forget_recipe()
@@ -245,9 +263,47 @@ class Installer:
             require(handed.contains(tiles.offsets, tiles.sizes), "a tile lies outside its arena")
         return handed
 
+    def _bind(self, holds: Commit) -> StagedInstall | DirectInstall:
+        """Ask the recipe for the next install's route, and bind that unless it is bound."""
+        recipe, tiles = self.recipe, self._tiles
+        assert recipe and tiles is not None
+        route = recipe.route(intact=bool(holds.run_id)) if isinstance(recipe, Routed) else recipe
+        bound = next((bound for known, bound in self._bindings if known is route), None)
+        if bound is None and self._arena:
+            bound = StagedInstall(route, tiles, self._arena, self._recorded)
+        elif bound is None:
+            assert self._reader and self._scratch
+            bound = DirectInstall(route, tiles, self._reader, self._scratch, self._recorded)
+        if bound is not self._bound:
+            self._proved = None
+            self._bindings = [each for each in self._bindings if each[1] is not bound]
+            self._bindings.append((route, bound))
+        if len(self._bindings) > KEPT_BINDINGS:
+            self._bindings.pop(0)[1].close()
+        return bound
+
+    def _note_damage(self, owners: set[Hashable]) -> None:
+        if owners and isinstance(self.recipe, Routed):
+            self.recipe.damaged(owners)
+
+    def _verify(
+        self, recipe: Routed, bound: StagedInstall | DirectInstall, staged: StagedVersion
+    ) -> None:
+        """Tell the recipe which modules its maps are right for. The install stands either way."""
+        if (cached := recipe.to_verify()) is None:
+            return
+        try:
+            verdict = bound.verify(cached, staged)
+        except (TransferFailed, accelerators.NoRoom, torch.OutOfMemoryError) as error:
+            log.warning(
+                "The layout maps could not be verified, so the next pause is long. %s", error
+            )
+        else:
+            recipe.verified(verdict.matched, verdict.differing)
+
     def _unbind(self) -> None:
-        bound, self._bound, self._proved = self._bound, None, None
-        if bound:
+        bindings, self._bindings, self._proved = self._bindings, [], None
+        for _, bound in bindings:
             bound.close()
 
 

@@ -7,7 +7,7 @@ checks that no parameter has moved since.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,10 @@ from torch import Tensor
 
 from kuberefit import kernels
 from kuberefit.errors import InstallFailed
+from kuberefit.inference.capture.recipe import Copy
+from kuberefit.inference.layouts.composition import Composition, StrideMaps
+from kuberefit.inference.layouts.maps import Mapped, memory_of
+from kuberefit.inference.mapped_pass import LiveDigests, MappedPass, for_kernels
 from kuberefit.kernels import WHOLE, Installed, Patches, Tiles
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
@@ -58,37 +62,58 @@ class TileWrites(NamedTuple):
         return self.staging.addresses(self.offsets) if self.staging else 0 * self.offsets
 
 
-class OnHost:
-    """Runs the pass on the host. A method's `rows` are those of `tiles` that it is about."""
+class FusedPass:
+    """Patches and digests tiles in one walk, where they lie in a device's memory as they are sent.
 
-    def __init__(self, tiles: Tiles) -> None:
-        self._tiles = tiles
+    A method's `rows` are those of `tiles` that it is about.
+    """
+
+    def __init__(self, tiles: Tiles, device: torch.device) -> None:
+        self.tiles, self._gpu = tiles, passes_on(device)
+        if self._gpu:
+            self._gpu.compile_install(tiles.item_sizes)
+
+    def digest(self, rows: Ints) -> Ints:
+        return (self._gpu or kernels).digest(self.tiles.take(rows))
+
+    def apply(self, rows: Ints, patches: Patches, threads: int) -> None:
+        """Write patches on the host. A GPU gets each tile's joined, and needs no such step."""
+        kernels.apply(self.tiles.take(rows), patches, threads)
+
+    def install(
+        self, rows: Ints, patches: Patches, staged: Ints, digests: Ints, threads: int
+    ) -> Ints:
+        if self._gpu:
+            return self._gpu.install(self.tiles.take(rows), patches, staged, digests)
+        return kernels.install(self.tiles.take(rows), patches, staged, digests, threads)
+
+
+class OnHost:
+    """Gives a pass on the host its patches and whole tiles."""
+
+    def __init__(self, walk: FusedPass | MappedPass) -> None:
+        self.walk = walk
 
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """Do nothing, since the patches are in reach already."""
 
-    def digest(self, rows: Ints) -> Ints:
-        return kernels.digest(self._tiles.take(rows))
-
     def install(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
-        tiles = self._tiles.take(rows)
         *earlier, last = order.steps or [PatchPlaces.none(len(rows))]
         for step in earlier:
             patches = step.take(order.to_patch).for_kernels()
-            kernels.apply(tiles.take(order.to_patch), patches, threads)
+            self.walk.apply(rows[order.to_patch], patches, threads)
         last = last._replace(sizes=np.where(order.to_patch, last.sizes, WHOLE))
-        return kernels.install(tiles, last.for_kernels(), order.staged, order.digests, threads)
+        return self.walk.install(rows, last.for_kernels(), order.staged, order.digests, threads)
 
 
 class OnGpu:
-    """Runs the pass on one GPU. The methods are those of OnHost."""
+    """Brings those to a pass on one GPU. `total` is the bytes of all the tiles of the rank."""
 
-    def __init__(self, tiles: Tiles, device: torch.device) -> None:
-        self._tiles, self._uploader = tiles, GpuUploader.to(device)
-        self._passes = self._uploader.scratch.passes
-        self._passes.compile_install(tiles.item_sizes)
-        share = int(tiles.sizes.sum() * AHEAD_SHARE)
-        self._most_ahead = min(max(share, MIN_AHEAD_BYTES), MAX_AHEAD_BYTES)
+    def __init__(self, walk: FusedPass | MappedPass, device: torch.device, total: int) -> None:
+        self.walk, self._uploader = walk, GpuUploader.to(device)
+        self._gpu = self._uploader.scratch.gpu
+        share = min(AHEAD_SHARE, MAX_AHEAD_BYTES / max(total, 1))
+        self._most_ahead = max(int(walk.tiles.sizes.sum() * share), MIN_AHEAD_BYTES)
         self._room: DeviceArena | None = None
         # The name of the steps whose patches are in that room, and where each tile's is.
         self._ahead: tuple[object, Patches] | None = None
@@ -106,19 +131,16 @@ class OnGpu:
             patches.addresses[sent], patches.sizes[sent] = there.for_kernels()
             self._ahead = name, patches
 
-    def digest(self, rows: Ints) -> Ints:
-        return self._passes.digest(self._tiles.take(rows))
-
     def install(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
-        tiles, outcomes = self._tiles.take(rows), np.full(len(rows), Installed.WRONG.value)
+        tiles, outcomes = self.walk.tiles.take(rows), np.full(len(rows), Installed.WRONG.value)
         # Staging on the device is within the pass's own reach.
         staged = order.staged * isinstance(order.staging, DeviceArena)
 
         def run(which: Ints, patches: Patches, staged: Ints) -> None:
-            own = tiles.take(which)
-            outcomes[which] = self._passes.install(own, patches, staged, order.digests[which])
+            digests = order.digests[which]
+            outcomes[which] = self.walk.install(rows[which], patches, staged, digests, threads)
 
-        self._passes.gpu.catch_up()
+        self._gpu.catch_up()
         patches = _no_patches(len(rows), WHOLE if order.steps else 0)
         if self._ahead and self._ahead[0] == name:
             patches = Patches(*(column[rows] for column in self._ahead[1]))
@@ -152,7 +174,7 @@ class OnGpu:
         if self._room is None or self._room.nbytes < min(nbytes, self._most_ahead):
             self._room, size = None, min(max(nbytes * 5 // 4, MIN_AHEAD_BYTES), self._most_ahead)
             try:
-                self._room = DeviceArena(size, self._passes.gpu.device) if size else None
+                self._room = DeviceArena(size, self._gpu.device) if size else None
             except NoRoom as error:
                 log.warning("Patches will cross during the pause, which makes it longer. %s", error)
                 self._most_ahead = size // 2 if size > MIN_AHEAD_BYTES else 0
@@ -163,123 +185,249 @@ def _no_patches(count: int, size: int) -> Patches:
     return PatchPlaces.none(count, size).for_kernels()
 
 
-# A cached copy, as (destination, source).
-Copy = tuple[Tensor, Tensor]
+class _Reads(NamedTuple):
+    """The tiles that some copies read, with an entry for each copy and tile."""
+
+    copies: Ints
+    rows: Ints
+    # Bytes from the start of the copy's source to that of the tile.
+    within: Ints
+
+    def take(self, entries: Rows) -> _Reads:
+        return _Reads(*(column[entries] for column in self))
 
 
 class LiveTiles:
-    """The tiles that cached copies put into parameters byte for byte, and where they go.
+    """The tiles that cached copies put into live tensors with no cast, and where they go.
 
-    A copy counts if its source is a row of whole tiles, and the kernels can walk its destination.
-    A tile that two copies read has an entry for each.
+    A copy counts if its source is a row of whole tiles. It takes the fused pass if that can walk
+    its destination, and otherwise goes through a map. A tile that two copies read has an entry for
+    each. An install calls update(), then install() for what that leaves wrong, and settle().
     """
 
-    def __init__(self, copies: Sequence[Copy], starts: Ints, places: Places) -> None:
+    def __init__(
+        self, copies: Sequence[Copy], starts: Ints, places: Places, recorded: LiveDigests
+    ) -> None:
         """Match copies to tiles. Each copy's source begins at its one of `starts` in the arena."""
-        width = max((source.ndim for _, source in copies), default=1) or 1
-        shapes = padded([tuple(source.shape) for _, source in copies], width, 1)
-        read = padded([source.stride() for _, source in copies], width, 0)
-        written = padded([destination.stride() for destination, _ in copies], width, 0)
-        # Walk both sides in the order in which the source's elements lie.
-        order = np.argsort(-read, axis=1, kind="stable")
-        shapes, read, written = (np.take_along_axis(t, order, 1) for t in (shapes, read, written))
-        items = np.array([source.element_size() for _, source in copies], np.int64)
-        volumes, runs = shapes.prod(axis=1), EvenSpacing.of(shapes, written, items)
-        plain = np.array([_is_plain(*copy) for copy in copies], bool)
-        plain &= runs.walkable & (EvenSpacing.of(shapes, read, items).lengths == volumes)
-
-        by_offset = np.argsort(places.offsets)
-        ends = starts + volumes * items
-        first = np.searchsorted(places.offsets[by_offset], starts)
-        past = np.searchsorted((places.offsets + places.sizes)[by_offset], ends, "right")
-        copy, nth = expand(np.where(plain, np.maximum(past - first, 0), 0))
-        rows = by_offset[first[copy] + nth]
-        within, sizes = places.offsets[rows] - starts[copy], places.sizes[rows]
-        run_sizes, pitches = (runs.lengths * items)[copy], (runs.pitches * items)[copy]
-        in_one_run = within % run_sizes + sizes <= run_sizes
-        fits = in_one_run | ((within % run_sizes == 0) & (sizes % run_sizes == 0))
-        fits &= run_sizes % places.item_sizes[rows] == 0
-
-        covered = np.bincount(copy[fits], sizes[fits], len(copies))
+        self._destinations = [to for to, _ in copies]
+        memories = list(map(memory_of, self._destinations))
+        reads, walked, runs = _match(copies, starts, places)
+        found = self._compose(copies, reads.take(~walked[reads.copies]), places)
         # The copies that the install pass does.
-        self.taken: Mask = plain & (covered == volumes * items)
-        self._destinations = [copies[n][0] for n in np.flatnonzero(self.taken).tolist()]
-        self._starts = self._where_now()
-        addresses = np.zeros(len(copies), np.int64)
-        addresses[self.taken] = self._starts
-        addresses = addresses[copy] + within // run_sizes * pitches + within % run_sizes
-        run_sizes = np.where(in_one_run, sizes, run_sizes)
-        tiles = kernels.Tiles(addresses, sizes, places.item_sizes[rows], run_sizes, pitches)
-        self._tiles = tiles.take(self.taken[copy])
+        self.taken: Mask = walked.copy()
+        self.taken[list(found)] = True
+        self._reads = reads = reads.take(self.taken[reads.copies])
         # For each entry, its tile's row in `places`.
-        self.rows: Ints = rows[self.taken[copy]]
-        # For each entry, the number of its destination.
-        self._owners: Ints = (np.cumsum(self.taken) - 1)[copy[self.taken[copy]]]
-        # Each device's entries, in ascending order, with the pass over them.
-        self._devices: list[tuple[Ints, OnHost | OnGpu]] = []
-        devices = [destination.device for destination in self._destinations]
-        for device in dict.fromkeys(devices):
-            entries = np.flatnonzero(np.array([d == device for d in devices])[self._owners])
-            own = self._tiles.take(entries)
-            if len(entries):
-                on = OnHost(own) if device.type == "cpu" else OnGpu(own, device)
-                self._devices.append((entries, on))
+        self.rows: Ints = reads.rows
+
+        addresses = np.zeros(len(copies), np.int64)
+        addresses[walked] = [address_of(memories[n]) for n in np.flatnonzero(walked).tolist()]
+        _, sizes, items = own = places.take(reads.rows)
+        run_sizes, pitches = runs[:, reads.copies]
+        runs_before, within = np.divmod(reads.within, run_sizes)
+        addresses = addresses[reads.copies] + runs_before * pitches + within
+        # Only the fused pass's entries have a meaning here.
+        self._tiles = Tiles(addresses, sizes, items, np.minimum(run_sizes, sizes), pitches)
+        self._fused: Mask = walked[reads.copies]
+
+        # One view of each storage that a pass reaches, and for each copy the number of its own.
+        mapped = np.array([isinstance(to, Mapped) for to in self._destinations], bool)
+        numbers: dict[int, int] = {}
+        self._storages = np.full(len(copies), -1)
+        for n in np.flatnonzero(walked | mapped).tolist():
+            key = memories[n].untyped_storage()._cdata
+            self._storages[n] = numbers.setdefault(key, len(numbers))
+        distinct, firsts = np.unique(self._storages, return_index=True)
+        self._views = [memories[n] for n in firsts[distinct >= 0].tolist()]
+        self._starts = self._where_now()
+
+        # The entries of each pass, in ascending order, with what runs it.
+        self._passes: list[tuple[Ints, OnHost | OnGpu]] = []
+        for device in dict.fromkeys(view.device for view in self._views):
+            here = np.array([view.device == device for view in self._views] + [False])[
+                self._storages
+            ]
+            if len(entries := np.flatnonzero(here[reads.copies] & self._fused)):
+                self._add(entries, FusedPass(self._tiles.take(entries), device), device)
+            through = np.flatnonzero(here & mapped)
+            if len(through) and (device.type == "cpu" or passes_on(device)):
+                entries = np.flatnonzero(here[reads.copies] & ~self._fused)
+                walk = MappedPass(
+                    [
+                        to
+                        for n in through.tolist()
+                        if isinstance(to := self._destinations[n], Mapped)
+                    ],
+                    [found.get(n) for n in through.tolist()],
+                    through.searchsorted(reads.copies[entries]),
+                    reads.within[entries],
+                    own.take(entries),
+                    recorded,
+                )
+                self._add(entries, walk, device)
+        self._mapped = [on.walk for _, on in self._passes if isinstance(on.walk, MappedPass)]
+
+    def _compose(
+        self, copies: Sequence[Copy], reads: _Reads, places: Places
+    ) -> dict[int, Composition]:
+        """Find which of these copies can go through a map. A strided destination is given one."""
+        found, stride_maps = {}, StrideMaps()
+        items = dict(
+            zip(reads.copies.tolist(), places.item_sizes[reads.rows].tolist(), strict=True)
+        )
+        for number, item_size in items.items():
+            to, source = copies[number]
+            to = to if isinstance(to, Mapped) else stride_maps.mapped(to)
+            if composition := for_kernels(to, source, item_size):
+                found[number], self._destinations[number] = composition, to
+        return found
+
+    def _add(self, entries: Ints, walk: FusedPass | MappedPass, device: torch.device) -> None:
+        total = int(self._tiles.sizes.sum())
+        on = OnHost(walk) if device.type == "cpu" else OnGpu(walk, device, total)
+        self._passes.append((entries, on))
+
+    @property
+    def map_bytes(self) -> int:
+        return sum(walk.nbytes for walk in self._mapped)
 
     def open_to_transports(self, device: torch.device) -> tuple[Mask, set[Region]]:
         """Return the entries on that device that a transport can write, and their memory."""
-        regions = [
-            region_of(destination.untyped_storage()) if destination.device == device else None
-            for destination in self._destinations
-        ]
-        reached = np.array([region is not None for region in regions], bool)[self._owners]
-        return reached & (self._tiles.row_sizes == self._tiles.sizes), set(filter(None, regions))
+        storages = self._storages[self._reads.copies]
+        regions = {
+            number: region
+            for number in np.unique(storages[self._fused]).tolist()
+            if (view := self._views[number]).device == device
+            and (region := region_of(view.untyped_storage()))
+        }
+        reached = self._fused & np.isin(storages, list(regions))
+        return reached & (self._tiles.row_sizes == self._tiles.sizes), set(regions.values())
 
     def addresses(self, entries: Ints) -> Ints:
         """Return where a transport finds these contiguous entries."""
         return self._tiles.addresses[entries]
 
-    def check_unmoved(self) -> None:
-        if self._where_now() != self._starts:
-            raise InstallFailed("A parameter's memory was freed or moved during the install.")
-
     def digest(self, entries: Ints) -> Ints:
         digests = np.zeros(len(entries), np.int64)
-        for which, rows, on in self._by_device(entries):
-            digests[which] = on.digest(rows)
+        for which, rows, on in self._by_pass(entries):
+            digests[which] = on.walk.digest(rows)
         return digests
+
+    def owners(self, entries: Ints) -> set[Hashable]:
+        """Return the owners of those of these entries that go through a map."""
+        own = (self._destinations[n] for n in np.unique(self._reads.copies[entries]).tolist())
+        return {to.owner for to in own if isinstance(to, Mapped)}
+
+    def record(self) -> None:
+        """Take the mapped live tensors, as they are now, as what later installs start from."""
+        for walk in self._mapped:
+            walk.record()
+
+    def survey(self) -> None:
+        """Digest through the maps what the next install would otherwise have to. It only reads."""
+        for walk in self._mapped:
+            self._check_unmoved()
+            walk.survey()
 
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """Bring all entries' patches to their GPUs, for an install that gives the same `name`."""
-        for entries, on in self._devices:
+        for entries, on in self._passes:
             on.send_ahead(order.take(entries), name, threads)
 
-    def install(self, entries: Ints, order: TileWrites, name: object, threads: int) -> Ints:
-        """Patch and digest each entry, and copy it from staging if it then differs.
+    def update(self, order: TileWrites, name: object, threads: int) -> Ints:
+        """Patch and check all entries, and copy from staging those that then differ.
 
         Returns a `kernels.Installed` for each.
         """
-        outcomes = np.zeros(len(entries), np.int64)
-        for which, rows, on in self._by_device(entries):
-            outcomes[which] = on.install(rows, order.take(which), name, threads)
+        self._check_unmoved()
+        outcomes = np.full(len(self.rows), Installed.WRONG.value)
+        for entries, on in self._passes:
+            own, rows = order.take(entries), np.arange(len(entries))
+            if isinstance(on.walk, MappedPass):
+                # The check comes before the whole copies, which would hide a change of padding.
+                on.walk.begin()
+                patches = own.take(own.to_patch)._replace(staging=None)
+                outcomes[entries[own.to_patch]] = on.install(
+                    rows[own.to_patch], patches, name, threads
+                )
+                rows = rows[on.walk.check(own.to_patch) | (outcomes[entries] != Installed.PATCHED)]
+                outcomes[entries[rows]] = on.install(
+                    rows, own.take(rows)._replace(steps=[]), None, threads
+                )
+            else:
+                outcomes[entries] = on.install(rows, own, name, threads)
         return outcomes
 
-    def _by_device(self, entries: Ints) -> Iterator[tuple[Ints, Ints, OnHost | OnGpu]]:
-        """Yield which of the entries lie on each device, and their rows among that device's."""
-        for own, on in self._devices:
-            rows = own.searchsorted(entries) % len(own)
-            if len(which := np.flatnonzero(own[rows] == entries)):
-                yield which, rows[which], on
+    def install(self, entries: Ints, order: TileWrites, threads: int) -> Ints:
+        """Copy these entries whole from staging, and return a `kernels.Installed` for each."""
+        outcomes = np.zeros(len(entries), np.int64)
+        for which, rows, on in self._by_pass(entries):
+            outcomes[which] = on.install(rows, order.take(which), None, threads)
+        return outcomes
+
+    def settle(self) -> set[Hashable]:
+        """End an install, after all its copies. Returns the owners that no copy could mend."""
+        return set().union(*(walk.end() for walk in self._mapped))
+
+    def _by_pass(self, entries: Ints) -> Iterator[tuple[Ints, Ints, OnHost | OnGpu]]:
+        """Yield which of the entries each pass has, and their rows among that pass's."""
+        for own, on in self._passes:
+            if len(which := np.flatnonzero(np.isin(entries, own))):
+                yield which, own.searchsorted(entries[which]), on
+
+    def _check_unmoved(self) -> None:
+        if self._where_now() != self._starts:
+            raise InstallFailed("A parameter's memory was freed or moved during the install.")
 
     def _where_now(self) -> list[int]:
-        return list(map(address_of, self._destinations))
+        return list(map(Tensor.data_ptr, self._views))
 
 
-def _is_plain(destination: Tensor, source: Tensor) -> bool:
+def _match(copies: Sequence[Copy], starts: Ints, places: Places) -> tuple[_Reads, Mask, Ints]:
+    """Find the tiles of the copies that read only whole ones, and move bytes as they are.
+
+    Also returns which of those the fused pass can walk, and each destination's run and pitch.
+    """
+    width = max((source.ndim for _, source in copies), default=1) or 1
+    shapes = padded([tuple(source.shape) for _, source in copies], width, 1)
+    read = padded([source.stride() for _, source in copies], width, 0)
+    written = padded([() if isinstance(to, Mapped) else to.stride() for to, _ in copies], width, 0)
+    # Walk both sides in the order in which the source's elements lie.
+    order = np.argsort(-read, axis=1, kind="stable")
+    shapes, read, written = (np.take_along_axis(t, order, 1) for t in (shapes, read, written))
+    items = np.array([source.element_size() for _, source in copies], np.int64)
+    volumes, runs = shapes.prod(axis=1), EvenSpacing.of(shapes, written, items)
+    plain = np.array([_is_plain(*copy) for copy in copies], bool)
+    plain &= EvenSpacing.of(shapes, read, items).lengths == volumes
+
+    by_offset = np.argsort(places.offsets)
+    first = np.searchsorted(places.offsets[by_offset], starts)
+    past = np.searchsorted(
+        (places.offsets + places.sizes)[by_offset], starts + volumes * items, "right"
+    )
+    copy, nth = expand(np.where(plain, np.maximum(past - first, 0), 0))
+    rows = by_offset[first[copy] + nth]
+    within, sizes = places.offsets[rows] - starts[copy], places.sizes[rows]
+    plain &= np.bincount(copy, sizes, len(copies)) == volumes * items
+
+    run_sizes = (runs.lengths * items)[copy]
+    fits = within % run_sizes + sizes <= run_sizes
+    fits |= (within % run_sizes == 0) & (sizes % run_sizes == 0)
+    fits &= run_sizes % places.item_sizes[rows] == 0
+    walked = (
+        plain & runs.walkable & np.array([not isinstance(to, Mapped) for to, _ in copies], bool)
+    )
+    walked[copy[~fits]] = False
+    spacing = np.stack([runs.lengths, runs.pitches]) * items
+    return _Reads(copy, rows, within).take(plain[copy]), walked, spacing
+
+
+def _is_plain(to: Tensor | Mapped, source: Tensor) -> bool:
     """Tell whether it is a copy of bytes, to a device whose kernels can be given the source."""
-    device = destination.device
+    memory, dtype = (to.live, to.view.dtype) if isinstance(to, Mapped) else (to, to.dtype)
     return (
-        is_plain_memory(destination)
-        and destination.dtype == source.dtype
-        and (source.is_cpu or source.device == device)
-        and (destination.is_cpu or passes_on(device) is not None)
+        is_plain_memory(memory)
+        and dtype == source.dtype
+        and (source.is_cpu or source.device == memory.device)
+        and (memory.is_cpu or passes_on(memory.device) is not None)
     )

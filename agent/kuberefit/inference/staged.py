@@ -7,7 +7,7 @@ checked on the GPU, and are cast or sliced there.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 
@@ -16,9 +16,12 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import InstallFailed, TransferFailed
-from kuberefit.inference.capture.recipe import Blocks, Fetch, Installable
+from kuberefit.inference.capture.recipe import Blocks, CachedCopies, Copy, Fetch, Route
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
-from kuberefit.inference.live import Copy
+from kuberefit.inference.layouts import scatter
+from kuberefit.inference.layouts.maps import memory_of
+from kuberefit.inference.mapped_pass import LiveDigests
+from kuberefit.inference.verdict import Verdict
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.mover import THREADS
@@ -36,13 +39,13 @@ from kuberefit.v1.fleet_pb2 import Commit
 class UploadedCopies:
     """Does all cached copies from the tiles at `rows`. `parts` has the boxes of each that count.
 
-    These are the casts and transposes from host staging to a GPU. torch would first gather a
+    These are the casts and slices from host staging to a GPU. torch would first gather a
     strided source in pageable memory, so the tiles cross as they lie and are cast on the GPU.
     """
 
     def __init__(
         self,
-        recipe: Installable,
+        recipe: CachedCopies,
         tiles: Tiling,
         rows: Ints,
         parts: Iterable[list[Box]],
@@ -70,7 +73,7 @@ class UploadedCopies:
                 found[batch] = self._uploader.scratch.digest(there)
             else:
                 found[batch] = arena.digest(self._places.take(batch), THREADS)
-            accelerators.copy_all([copy for n in batch.tolist() for copy in self._copies[n]])
+            scatter.copy_all([copy for n in batch.tolist() for copy in self._copies[n]])
 
         self._uploader.carry_tiles(arena, self._places, use)
         wrong: Ints = self.rows[found != digests[self.rows]]
@@ -86,9 +89,12 @@ class StagingDamaged(TransferFailed):
 
 
 class StagedInstall:
-    """Binds a recipe to one arena and one plan, and verifies every byte as it is used."""
+    """Binds a route to one arena and one plan, and verifies every byte as it is used."""
 
-    def __init__(self, recipe: Installable, tiles: Tiling, arena: HostArena | DeviceArena) -> None:
+    def __init__(
+        self, recipe: Route, tiles: Tiling, arena: HostArena | DeviceArena, recorded: LiveDigests
+    ) -> None:
+        self._recorded = recorded
         self._recipe, self._tiles, self.arena = recipe, tiles, arena
         (table, offsets), places = tiles.blocks, tiles.places
         blocks = blocks_in(as_tensor(arena), tiles.catalog, table, offsets)
@@ -98,25 +104,24 @@ class StagedInstall:
             by_name[name] += [(p, data if p == box else data[p.within(box)]) for p in own]
         self._blocks = Blocks(by_name)
         copies = self._blocks.copies(recipe)
-        starts = np.array([accelerators.address_of(source) for _, source in copies], np.int64)
-        starts -= arena.address
-        self.in_place = InPlace(copies, starts, places)
+        starts = self._starts(copies)
+        self.in_place = InPlace(copies, starts, places, recorded)
 
         # What is left to torch. A block that is read for a GPU crosses to it first.
         left = ~self.in_place.live.taken
-        self._left = list(compress(copies, left))
+        to_torch = list(compress(copies, left))
         read = offsets.searchsorted(starts[left], "right") - 1
-        crosses = np.array([s.is_cpu and not d.is_cpu for d, s in self._left], bool)
+        crosses = np.array([s.is_cpu and not memory_of(d).is_cpu for d, s in to_torch], bool)
         blocks_of_tiles = offsets.searchsorted(places.offsets, "right") - 1
         self._carried: UploadedCopies | None = None
         if crosses.any():
             rows = np.flatnonzero(np.isin(blocks_of_tiles, read[crosses]))
             boxes = (parts[block] for block in blocks_of_tiles[rows].tolist())
-            device = self._left[int(crosses.argmax())][0].device
+            device = memory_of(to_torch[int(crosses.argmax())][0]).device
             self._carried = UploadedCopies(recipe, tiles, rows, boxes, device)
         # The copies that read the arena itself, and the tiles in their blocks.
         stays = ~np.isin(read, read[crosses])
-        self._copies = list(compress(self._left, stays))
+        self._copies = list(compress(to_torch, stays))
         self._copied = np.flatnonzero(np.isin(blocks_of_tiles, read[stays]))
 
     def check(self, staged: StagedVersion, holds: Commit) -> None:
@@ -128,20 +133,32 @@ class StagedInstall:
         with self._reading(staged, InstalledBytes()) as (fetch, _):
             self._recipe.prove(fetch)
 
-    def install(self, staged: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
+    def install(
+        self,
+        staged: StagedVersion,
+        holds: Commit,
+        written: InstalledBytes,
+        on_damage: Callable[[set[Hashable]], None],
+    ) -> None:
         with self._reading(staged, written) as (fetch, damaged):
 
             def copy() -> None:
                 wrong = self.in_place.install(staged, holds, self.arena, written)
                 damaged[self.in_place.live.rows[wrong]] = True
                 damaged[self._wrong(self._copied, staged)] = True
-                accelerators.copy_all(self._copies)
+                scatter.copy_all(self._copies)
                 if self._carried and isinstance(self.arena, HostArena):
                     damaged[self._carried.run(self.arena, staged.digests)] = True
-                written.add_copies(self._left)
+                on_damage(self.in_place.live.settle())
 
             self._recipe.install(copy, fetch)
         self.check(staged, holds)
+
+    def verify(self, cached: CachedCopies, staged: StagedVersion) -> Verdict:
+        copies, places = self._blocks.copies(cached), self._tiles.places
+        verdict = Verdict(copies, self._starts(copies), places, staged.digests, self._recorded)
+        verdict.compare(copies[number] for number in verdict.left.tolist())
+        return verdict
 
     def close(self) -> None:
         """Do nothing, since it holds only references."""
@@ -169,6 +186,11 @@ class StagedInstall:
                 raise
         if damaged.any():
             raise StagingDamaged(tiles.numbers[damaged])
+
+    def _starts(self, copies: Sequence[Copy]) -> Ints:
+        """Return where in the arena each copy's source begins."""
+        addresses = [accelerators.address_of(source) for _, source in copies]
+        return np.array(addresses, np.int64) - self.arena.address
 
     def _wrong(self, rows: Ints, staged: StagedVersion) -> Ints:
         found = self.arena.digest(self._tiles.places.take(rows), THREADS)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from kuberefit.kernels import reference
 from kuberefit.kernels.block_fp8 import Blocks
+from kuberefit.kernels.mapped import MappedPasses, Reference
 from kuberefit.kernels.tiles import (
     FORMATS,
     MAX_TILE_BYTES,
@@ -54,6 +55,8 @@ else:
     _native = variants()[-1]
 
 NATIVE = _native is not None
+# The passes through a layout map. Their caller checks the tiles, once.
+through_maps: MappedPasses = _native or Reference()
 
 
 def describe() -> str:

@@ -3,6 +3,9 @@ APPLY: int
 INSTALL: int
 PUBLISH: int
 PUBLISH_FP8: int
+DIGEST_MAPPED: int
+APPLY_MAPPED: int
+WRITE_MAPPED: int
 
 def loops() -> tuple[str, ...]: ...
 def run(

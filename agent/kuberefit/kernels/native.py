@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kuberefit.kernels import _passes
 from kuberefit.kernels.block_fp8 import Blocks
+from kuberefit.kernels.mapped import Changes, MappedTiles
 from kuberefit.kernels.tiles import Ints, Patches, Published, Tiles
 
 
@@ -52,6 +53,16 @@ class Native:
         results = self._run(kind, [*arguments, *(blocks or ())], threads, 4, out_address)
         digests, offsets, sizes, not_finite = results.reshape(4, len(limits))
         return Published(digests, offsets, sizes, not_finite != 0, int(sizes[sizes > 0].sum()))
+
+    def digest_mapped(self, tiles: MappedTiles, threads: int) -> Ints:
+        return self._run(_passes.DIGEST_MAPPED, [*tiles], threads)
+
+    def apply_mapped(self, tiles: MappedTiles, patches: Patches, threads: int) -> Changes:
+        results = self._run(_passes.APPLY_MAPPED, [*tiles, *patches], threads, 2)
+        return Changes(*results.reshape(2, len(tiles.sizes)))
+
+    def write_mapped(self, tiles: MappedTiles, staged: Ints, threads: int) -> Ints:
+        return self._run(_passes.WRITE_MAPPED, [*tiles, staged], threads)
 
     def _run(
         self, kind: int, arguments: list[NDArray[Any]], threads: int, rows: int = 1, out: int = 0

@@ -24,7 +24,7 @@ class LayoutMap:
     # element, lowest first. A nibble lies at the sum of its entries, which is counted in nibbles
     # from the start of the live tensor. The low nibble of a byte comes first.
     axes: tuple[Ints, ...]
-    # For elements of one byte that the engine recodes, the live byte for each of the 256 values.
+    # If the engine recodes each byte before it places its nibbles, what it makes of the 256 values.
     values: bytes | None = None
 
 
@@ -39,3 +39,8 @@ class Mapped(NamedTuple):
     live: Tensor
     # Names the module, which is trusted or distrusted as a whole.
     owner: Hashable
+
+
+def memory_of(destination: Tensor | Mapped) -> Tensor:
+    """Return the tensor in whose memory a destination lies."""
+    return destination.live if isinstance(destination, Mapped) else destination

@@ -6,17 +6,22 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "passes.h"
+#include "mapped.h"
 
-enum { DIGEST, APPLY, INSTALL, PUBLISH, PUBLISH_FP8, KINDS };
+enum { DIGEST, APPLY, INSTALL, PUBLISH, PUBLISH_FP8 };
+enum { DIGEST_MAPPED = PUBLISH_FP8 + 1, APPLY_MAPPED, WRITE_MAPPED, KINDS };
 
 /* The arguments are columns, one after another. Each pass takes those up to its last. */
 enum { ADDRESS, SIZE, ITEM_SIZE, RUN_SIZE, PITCH, PATCH_ADDRESS, PATCH_SIZE };
 enum { STAGED = PATCH_SIZE + 1, EXPECTED };
 enum { NARROW = PATCH_SIZE + 1, FORMAT, SNAPSHOT, BASE, LIMIT };
 enum { SCALES = LIMIT + 1, TOP, BOTTOM, LEFT, RIGHT, FIRST_ROW, FIRST_COLUMN };
-static const int last_argument[KINDS] = {PITCH, PATCH_SIZE, EXPECTED, LIMIT, FIRST_COLUMN};
-static const int result_columns[KINDS] = {1, 1, 1, 4, 4};
+/* Through a map, the source is the patch or the staged tile. */
+enum { SKIP = RUN_SIZE + 1, START, HEIGHT, PLANE_PITCH, ROW_TABLE, COLUMN_TABLE, SHIFT, VALUES };
+enum { SHARES_BYTES = VALUES + 1, SOURCE, SOURCE_SIZE };
+static const int last_argument[KINDS] = {PITCH,        PATCH_SIZE,   EXPECTED,    LIMIT,
+                                         FIRST_COLUMN, SHARES_BYTES, SOURCE_SIZE, SOURCE};
+static const int result_columns[KINDS] = {1, 1, 1, 4, 4, 1, 2, 1};
 
 enum {
     MAX_THREADS = 64,
@@ -40,9 +45,30 @@ typedef struct {
 #define NUMBER(column) call->arguments[(column) * call->count + index]
 #define POINTER(column) (uint8_t *)(uintptr_t)NUMBER(column)
 
+static void run_mapped(Call *call, Py_ssize_t index, uint32_t unit, void *scratch) {
+    int64_t *result = call->results + index;
+    MappedTile tile = {POINTER(ADDRESS), NUMBER(SIZE), unit, NUMBER(RUN_SIZE), NUMBER(SKIP),
+                       NUMBER(START), NUMBER(HEIGHT), NUMBER(PLANE_PITCH),
+                       (int64_t *)POINTER(ROW_TABLE), (int64_t *)POINTER(COLUMN_TABLE),
+                       NUMBER(SHIFT), POINTER(VALUES), NUMBER(SHARES_BYTES)};
+    if (call->kind == DIGEST_MAPPED) {
+        *result = digest_mapped(call->loops, &tile, scratch);
+    } else if (call->kind == WRITE_MAPPED) {
+        *result = write_mapped(call->loops, &tile, POINTER(SOURCE));
+    } else {
+        Changes changes = apply_mapped(&tile, (Patch){POINTER(SOURCE), NUMBER(SOURCE_SIZE)});
+        result[0] = changes.tile;
+        result[call->count] = changes.live;
+    }
+}
+
 static void run_tile(Call *call, Py_ssize_t index, void *scratch) {
     int64_t *result = call->results + index;
     uint32_t unit = NUMBER(ITEM_SIZE) < 8 ? NUMBER(ITEM_SIZE) : 8;
+    if (call->kind >= DIGEST_MAPPED) {
+        run_mapped(call, index, unit, scratch);
+        return;
+    }
     Tile tile = {POINTER(ADDRESS), NUMBER(SIZE), unit, NUMBER(RUN_SIZE), NUMBER(PITCH)};
     if (call->kind == DIGEST) {
         *result = digest_tile(call->loops, tile);
@@ -81,15 +107,17 @@ static void *take_tiles(void *shared) {
 }
 
 static void run_call(Call *call, int threads) {
-    int64_t bytes = 1, largest = 0;
+    int64_t bytes = 1, largest = 1;
+    int patch_size = call->kind == APPLY ? PATCH_SIZE : call->kind == APPLY_MAPPED ? SOURCE_SIZE : 0;
     for (Py_ssize_t index = 0; index < call->count; index++) {
         int64_t size = NUMBER(SIZE);
         if (size > largest) largest = size;
         /* Each entry of about 4 bytes touches a cache line of 64. */
-        bytes += call->kind != APPLY ? size : NUMBER(PATCH_SIZE) > 0 ? 16 * NUMBER(PATCH_SIZE) : 0;
+        bytes += !patch_size ? size : NUMBER(patch_size) > 0 ? 16 * NUMBER(patch_size) : 0;
     }
     bool publishes = call->kind == PUBLISH || call->kind == PUBLISH_FP8;
     call->scratch_size = publishes ? scratch_size(largest) : 1;
+    if (call->kind == DIGEST_MAPPED) call->scratch_size = largest;
     call->batch = 1 + call->count * BYTES_IN_A_BATCH / bytes;
     if (threads > bytes / BYTES_FOR_A_THREAD) threads = bytes / BYTES_FOR_A_THREAD;
     if (threads > call->count) threads = call->count;
@@ -155,7 +183,10 @@ PyMODINIT_FUNC PyInit__passes(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, DIGEST) || PyModule_AddIntMacro(module, APPLY) ||
                    PyModule_AddIntMacro(module, INSTALL) || PyModule_AddIntMacro(module, PUBLISH) ||
-                   PyModule_AddIntMacro(module, PUBLISH_FP8)))
+                   PyModule_AddIntMacro(module, PUBLISH_FP8) ||
+                   PyModule_AddIntMacro(module, DIGEST_MAPPED) ||
+                   PyModule_AddIntMacro(module, APPLY_MAPPED) ||
+                   PyModule_AddIntMacro(module, WRITE_MAPPED)))
         Py_CLEAR(module);
     return module;
 }

@@ -2,40 +2,6 @@
 
 enum { ENTRIES_AHEAD = 64 }; /* How far ahead scattered writes ask for their memory. */
 
-/* Another process may overwrite a patch at any time. This read is volatile, so that the number
-   that is checked is the number that is used. */
-INLINE uint32_t read_once(const uint8_t *from) {
-    typedef uint16_t __attribute__((aligned(1), may_alias)) Unaligned;
-    return *(const volatile Unaligned *)from;
-}
-
-static Patcher open_patch(Tile tile, const uint8_t *start, const uint8_t *end) {
-    return (Patcher){.tile = tile, .next = start, .end = end};
-}
-
-/* Returns false at the end of the patch, and at a chunk that is cut short. */
-INLINE bool begin_chunk(Patcher *patcher) {
-    size_t room = patcher->end - patcher->next;
-    if (room < HEADER) return false;
-    size_t count = read_once(patcher->next + 2) + 1;
-    if (HEADER + count * (2 + patcher->tile.unit) > room) return false;
-    patcher->window_start = (uint64_t)read_once(patcher->next) * WINDOW;
-    patcher->left = count;
-    patcher->positions = patcher->next + HEADER;
-    patcher->values = patcher->positions + 2 * count;
-    patcher->next = patcher->values + patcher->tile.unit * count;
-    return true;
-}
-
-/* What replacing the unit at `offset` adds to the digest. */
-INLINE uint64_t digest_change(uint32_t offset, uint64_t old, uint64_t new, uint32_t unit) {
-    const uint64_t *key = keys.columns + offset % ROW / 4;
-    uint64_t sum = unit < 8 ? key[0] * ((new - old) << offset % 4 * 8)
-                            : key[0] * ((new & UINT32_MAX) - (old & UINT32_MAX)) +
-                                  key[1] * ((new >> 32) - (old >> 32));
-    return keys.rows[offset / ROW] * sum;
-}
-
 INLINE void prefetch_entry(const Patcher *patcher, size_t entry, uint32_t unit) {
     uint64_t position = patcher->window_start + read_once(patcher->positions + 2 * entry);
     prefetch(locate(&patcher->tile, position * unit, 1));

@@ -111,7 +111,7 @@ class DevicePasses:
                         empty = torch.zeros(WIDTH, dtype=torch.int64)
                         empty[Column.RUN] = 16
                         table = empty.to(self.gpu.device)
-                        self._launch(program, 1, table, BYTES=unit, ALIGNED=aligned)
+                        self.launch(program, 1, table, BYTES=unit, ALIGNED=aligned)
 
     def _run(
         self,
@@ -151,15 +151,16 @@ class DevicePasses:
                 constants = {"BYTES": form // 4, "ALIGNED": bool(form & 2)}
                 constants |= {"NARROW": bool(form & 1)} if cursor else {}
                 if blocks:
-                    self._launch(self._find_scales, count, there[first:], **constants)
+                    self.launch(self._find_scales, count, there[first:], **constants)
                 constants |= {"FP8": bool(blocks)} if cursor else {}
-                self._launch(program, count, there[first:], *cursor, **constants)
+                self.launch(program, count, there[first:], *cursor, **constants)
             table[order] = there.cpu().numpy()
         return list(np.ascontiguousarray(table.T))
 
-    def _launch(
+    def launch(
         self, program: Any, count: int, table: torch.Tensor, *more: torch.Tensor, **constants: Any
     ) -> None:
+        """Queue a program for each of the table's first rows. Call it inside `gpu.working()`."""
         with _launching:
             self.gpu.launch(program, count, table, self._keys, *more, num_warps=WARPS, **constants)
 
