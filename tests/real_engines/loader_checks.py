@@ -6,10 +6,10 @@ from tests.real_engines.architectures import FP8_SIZES
 from tests.real_engines.job import eventually
 
 
-def refit(job, ranks, **options):
+def refit(job, ranks, start_on=None, **options):
     """Starts the engine on dummy weights, then compares a dense refit and a sparse one."""
     version, folder = job.publish()
-    ranks.start(folder, **options)
+    ranks.start(start_on or folder, **options)
     addresses = ranks.addresses()
     job.wait_until("staged", version)
     ranks.update(version)
@@ -22,6 +22,13 @@ def refit(job, ranks, **options):
         assert ranks.digests() == ranks.cold(folder) != before
     assert ranks.addresses() == addresses
     return folder
+
+
+def patched_share(job):
+    """The share of the replica's bytes that the last install has taken by patch."""
+    job.wait_until("serving", job.version)
+    last = job.replica().last_refit
+    return last.patched_bytes / (last.patched_bytes + last.rewritten_bytes)
 
 
 @pytest.mark.timeout(900)

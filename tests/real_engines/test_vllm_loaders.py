@@ -29,8 +29,13 @@ class TestVllm(LoaderChecks):
 
     def test_routing_follows_the_experts_back_to_their_first_slots(self, job, ranks):
         job.trainer.start("mixtral")
-        ranks.start(job.next_version()[1])
-        assert ranks.route_after_a_refit([[3, 1, 0, 2], [2, 3, 1, 0]]) == [[[0, 1, 2, 3]] * 2] * 2
+        refit(job, ranks, balanced=True)
+        ranks.rebalance()
+        assert ranks.slots() == [[[1, 2, 3, 0]] * 2] * 2
+        version, folder = job.publish(sparse=True)
+        ranks.update(version)
+        assert ranks.slots() == [[[0, 1, 2, 3]] * 2] * 2
+        assert ranks.digests() == ranks.cold(folder)
 
 
 @pytest.mark.timeout(900)

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import torch
 from vllm.config import get_current_vllm_config_or_none, set_current_vllm_config
@@ -13,15 +14,17 @@ from vllm.distributed import (
 )
 from vllm.distributed.eplb.eplb_state import EplbModelState, EplbState
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import base_loader, get_model
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.model_loader import base_loader, dummy_loader, get_model
 from vllm.model_executor.models import registry
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kuberefit.engines import configs
 from kuberefit.engines.base import Order
-from kuberefit.engines.vllm.balancer import ExpertSlots
 from kuberefit.engines.vllm.plugin import VllmEngine
+from kuberefit.engines.vllm.releases import commit_expert_slots
 from tests.real_engines import vllm_backends, vllm_kernels  # noqa: F401
-from tests.real_engines.engine_rank import EngineRank
+from tests.real_engines.engine_rank import EngineRank, digests
 from tests.real_engines.ranks import serve
 
 # These only save time: an interpreter for each architecture, and two collections for each load.
@@ -35,9 +38,18 @@ class VllmRank(EngineRank):
         self.layout = None
         self.forced = ExitStack()
 
-    def build(self, folder, load_format, expert_parallel=False, pipeline=1, gpu=None, **options):
-        """With a `gpu`, its back ends stay forced until the next build."""
+    def build(self, folder, load_format, *, gpu=None, normalised=None, balanced=False, **options):
+        """A `gpu`'s back ends stay forced until the next build, as does a `normalised` layer."""
         self.forced.close()
+        self._configure(folder, load_format, **options)
+        if gpu:
+            self.forced.enter_context(vllm_backends.forced(gpu))
+        if normalised:
+            self.forced.enter_context(_normalising(normalised))
+        with set_current_vllm_config(self.config):
+            return get_model(vllm_config=self.config)
+
+    def _configure(self, folder, load_format, expert_parallel=False, pipeline=1, **options):
         self.config = config = EngineArgs(
             model=folder,
             load_format=load_format,
@@ -58,12 +70,12 @@ class VllmRank(EngineRank):
                 init_distributed_environment(self.size, self.rank, self.store, self.rank, "gloo")
                 initialize_model_parallel(self.size // pipeline, pipeline)
                 self.layout = layout
-            if gpu:
-                self.forced.enter_context(vllm_backends.forced(gpu))
-            return get_model(vllm_config=config)
 
     def connect(self):
         engine = VllmEngine(self.model, self.config, torch.device("cpu"))
+        if self.options.get("balanced"):
+            self.balancer = _Balancer(self.model)
+            engine.balancer = lambda: self.balancer
         engine.connect(group="vllm", rank=self.rank, world_size=self.size, control="")
         return engine
 
@@ -101,17 +113,79 @@ class VllmRank(EngineRank):
                     seen["worker"] = get_current_vllm_config_or_none()
         return seen[last] is config
 
-    def route_after_a_refit(self, slots):
-        """The balancer itself needs a GPU, so only its maps are real here."""
+    def rebalance(self):
+        self.balancer.rearrange()
+
+    def slots(self):
+        return self.balancer.model_states[""].logical_to_physical_map[..., 0].tolist()
+
+    def experts_after_steps(self, folder, gpu, most):
+        """The bytes of one layer's experts after none, one and more post-load steps."""
+        with patch.object(base_loader, "process_weights_after_loading"):
+            model = self.build(folder, "auto", gpu=gpu)
+        layer = _experts(model)[-1]
+        name = next(name for name, _ in layer.named_parameters() if name.startswith("w13_weight"))
+        seen = [digests(layer)[f".{name}"].split()[-1]]
+        with set_current_vllm_config(self.config), set_default_torch_dtype(torch.bfloat16):
+            for _ in range(most):
+                try:
+                    layer.quant_method.process_weights_after_loading(layer)
+                    seen.append(digests(layer)[f".{name}"].split()[-1])
+                except (AssertionError, KeyError, RuntimeError, ValueError):
+                    assert len(seen) > 1
+                    seen.append("The step refuses its own result.")
+        return seen
+
+    def start_with_graphs(self, folder, dummy_codes, **options):
+        """Start as if vLLM had recorded CUDA graphs, with that word in all packed weights."""
+
+        def initialise(tensor, **arguments):
+            original(tensor, **arguments)
+            if tensor.dtype == torch.int32:
+                tensor.fill_(dummy_codes)
+
+        original = dummy_loader.initialize_single_dummy_weight
+        with patch.object(dummy_loader, "initialize_single_dummy_weight", initialise):
+            self.start(folder, **options)
+        self.config.model_config.enforce_eager = False
+
+
+class _Balancer(EplbState):
+    """vLLM's own needs a GPU. This has its maps, and moves the tensors that it would move."""
+
+    def __init__(self, model):
+        self.layers = _experts(model)
         state = object.__new__(EplbModelState)
-        state.model = self.model
-        state.physical_to_logical_map = torch.tensor(slots)
-        state.logical_to_physical_map = state.physical_to_logical_map.argsort()[..., None]
-        state.logical_replica_count = torch.ones_like(state.physical_to_logical_map)
-        balancer = object.__new__(EplbState)
-        balancer.model_states = {"": state}
-        ExpertSlots(self.model, lambda: balancer).reset()
-        return state.logical_to_physical_map[..., 0].tolist()
+        state.model = model
+        slots = torch.arange(model.num_routed_experts).repeat(len(self.layers), 1)
+        state.physical_to_logical_map = slots
+        state.logical_to_physical_map = slots[..., None].clone()
+        state.logical_replica_count = torch.ones_like(slots)
+        self.model_states = {"": state}
+
+    @torch.no_grad()
+    def rearrange(self):
+        for layer in self.layers:
+            for weight in layer.get_expert_weights():
+                weight.view(torch.uint8).copy_(weight.view(torch.uint8).roll(1, 0))
+        state = self.model_states[""]
+        commit_expert_slots(state, state.physical_to_logical_map.roll(1, 1))
+
+
+def _experts(model):
+    return [m for m in model.modules() if any(key.startswith("w13_") for key in m._parameters)]
+
+
+def _normalising(prefix):
+    """Give one linear layer a post-load step that depends on its values."""
+
+    def step(method, layer):
+        original(method, layer)
+        if layer.prefix == prefix:
+            layer.weight.data /= layer.weight.data.float().std()
+
+    original = UnquantizedLinearMethod.process_weights_after_loading
+    return patch.object(UnquantizedLinearMethod, "process_weights_after_loading", step)
 
 
 if __name__ == "__main__":
