@@ -58,6 +58,7 @@ class VllmModel(EngineModel):
         self.hf_config = as_given(model_config.hf_config)
         if model_config.disable_sliding_window:
             self.ignore += ("config.*sliding_window",)
+        releases.pass_steps_on(model)
         self._direct_writes = _DirectWrites(model)
         # Where the worker keeps its balancer of experts, if it has one.
         self.balancer: Callable[[], Any] = lambda: None
@@ -181,7 +182,7 @@ def _method(module: nn.Module) -> Any:
 
 
 def _has_step(module: nn.Module) -> bool:
-    method = getattr(module, "quant_method", None)
+    method = _method(module)
     nothing = QuantizeMethodBase.process_weights_after_loading
     return (
         isinstance(method, QuantizeMethodBase)

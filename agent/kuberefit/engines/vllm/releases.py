@@ -10,7 +10,8 @@ from vllm.distributed.eplb import eplb_state
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.peft_helper import PEFTHelper
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import reload, utils, weight_utils
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
@@ -50,6 +51,18 @@ def only_reloads_whole(config: Any) -> bool:
     return bool(offloads or config.model_config.quantization == "torchao")
 
 
+def pass_steps_on(model: nn.Module) -> None:
+    """Have the wrapper that LoRA puts on experts' methods run their post-load step, as 0.35's does.
+
+    Older releases would leave reloaded experts unpacked.
+    """
+    for module in model.modules():
+        wrapper: Any = getattr(module, "quant_method", None)
+        inner = getattr(wrapper, "old_quant_method", None)
+        if inner is not None and "process_weights_after_loading" not in vars(type(wrapper)):
+            wrapper.process_weights_after_loading = inner.process_weights_after_loading
+
+
 def start_reload(model: nn.Module) -> None:
     for module in model.modules():
         if validate := getattr(type(module), "validate_weight_reload", None):  # From 0.35.
@@ -81,8 +94,9 @@ def run_model_hooks(model: nn.Module, model_config: Any, device: torch.device) -
         weight_utils.finalize_model_weights(model, device)
         return
     for module in model.modules():
-        if isinstance(module, (Attention, MLAAttention)):
-            module.process_weights_after_loading(model_config.dtype)
+        hook = getattr(module, "process_weights_after_loading", None)
+        if hook and isinstance(module, (AttentionLayerBase, MMEncoderAttention)):
+            hook(model_config.dtype)
     _run_last_hooks(model)
 
 
