@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from http.client import HTTPConnection
 from types import SimpleNamespace
 from urllib.error import HTTPError
@@ -143,6 +144,37 @@ def test_a_pushed_checkpoint_drops_no_request_and_is_served_as_from_disk():
 
 
 @pytest.mark.timeout(1200)
+def test_an_fp8_server_takes_a_bf16_trainers_steps_as_patches_and_answers_as_on_the_export():
+    with new_job() as job, ExitStack() as stack:
+        store, exported = job.folder / "store", str(job.folder / "exported")
+        command = [sys.executable, "-m", "kuberefit"]
+        storing = subprocess.Popen([*command, "store", store, f"--rendezvous={job.address}"])
+        stack.enter_context(storing)
+        stack.callback(storing.terminate)
+        job.trainer.start_setup("dense_fp8")
+        checkpoint = job.next_version()[1]
+        job.trainer.publish_like(checkpoint)
+        server = stack.enter_context(Vllm(checkpoint, job, dummy=False))
+        pod = SimpleNamespace(job=job, server=server)
+        set_policy(pod)
+        server.wait_until_up()
+        refit(pod)
+        answers = [server.generate(3)]
+        for step in (True, "scales", True):
+            refit(pod, step)
+            last = job.client.status().replicas[0].last_refit
+            assert (last.install_path, last.install_reason) == ("patch", "")
+            answers.append(server.generate(3))
+        assert len({tuple(answer.logprobs) for answer in answers}) == 4
+        job.trainer.stop()  # This waits until the store has the last version.
+        subprocess.run([*command, "export", store, exported], check=True)
+        with Vllm(exported) as cold:
+            cold.wait_until_up()
+            server.call(server.flush_route)
+            assert server.generate() == cold.generate()
+
+
+@pytest.mark.timeout(1200)
 def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
     def publish(name, version):
         return trainer.publish(name, version, str(job.folder / f"{name}-{version}"))[0]
@@ -184,9 +216,6 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
             assert answer("math") == new
 
 
-# It is about patches into live parameters, which the older releases do not take.
-if Vllm.in_place:
-
-    @pytest.mark.timeout(1200)
-    def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates():
-        check_direct_mode(Vllm)
+@pytest.mark.timeout(1200)
+def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates():
+    check_direct_mode(Vllm)

@@ -42,6 +42,12 @@ def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sc
         output[new] = attended.transpose(0, 1)
 
 
+def _block_fp8_product(x, packed, scales, block, bias, dtype, is_packed):
+    weight = packed.mT.float()
+    scales = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return F.linear(x, (weight * scales[: len(weight), : weight.shape[1]]).to(dtype), bias)
+
+
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = _store
 _cpu_ops.cpu_attention_with_kv_cache = _attend
@@ -58,6 +64,7 @@ utils.check_cpu_sgl_kernel = lambda *_: False
 
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.mT.contiguous()
 torch.ops._C.convert_weight_packed = lambda weight: weight.mT.contiguous()
+torch.ops._C.fp8_scaled_mm_cpu = _block_fp8_product
 CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
 
 
