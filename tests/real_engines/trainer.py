@@ -30,10 +30,17 @@ class Trainer:
         quantization = {"": {}, "fp8": BLOCK_FP8, "mxfp4": MXFP4}[form]
         self._start(Setup("", architecture, changes, {}, quantization, own_scales=form == "fp8"))
 
-    def start_setup(self, name, **changes):
+    def start_setup(self, name, quantization=None, **changes):
         """Publishes one of the set-ups at its small size, as its users would."""
         self.omit = ""
-        self._start(replace(SETUPS[name], small=SETUPS[name].small | changes))
+        setup = SETUPS[name]
+        quantization = quantization or setup.quantization
+        self._start(replace(setup, small=setup.small | changes, quantization=quantization))
+
+    def publish_like(self, folder):
+        """From now on, takes the format from that checkpoint."""
+        self.stop()
+        self.publisher = kuberefit.Publisher(self.model, quantize=folder)
 
     def _start(self, setup):
         self.stop()
