@@ -1,13 +1,19 @@
 """A framework's sync, where the trainer installs: with real replicas, and no framework."""
 
+import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from kuberefit import InstallFailed, RefitTimeout
 from kuberefit.errors import Unreachable
 from kuberefit.frameworks import sync
+from kuberefit.trainer.formats import quantized
+from tests.real_engines.setups import BLOCK_FP8
 from tests.refit.rig import WAIT, Job, eventually, weights
+from tests.store.test_quantized import bits, engine_on, llama, save_quantised
 
 
 @pytest.fixture
@@ -98,3 +104,53 @@ def test_only_a_passing_fault_is_tried_again_and_only_until_the_deadline(job, st
     with pytest.raises(fault, match="has a fault"):
         start(install, timeout=3).send()
     assert (len(calls) > 1) == again
+
+
+def server_that_answers(job, status, answer):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status if self.path == "/v1/models" else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+    server = job.enter_context(HTTPServer(("127.0.0.1", 0), Handler))
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    job.callback(server.shutdown)
+    return f"http://127.0.0.1:{server.server_port}"
+
+
+def synced(job, engine, server, **options):
+    """Return the model that has been sent."""
+    receiver, trained = job.receiver(engine, name=options.get("name", "default")), llama(1)
+    options |= {"rendezvous": job.address, "transport": "memory", "timeout": WAIT}
+    made = sync.Sync(options, lambda commit, seconds: receiver.update(commit.version))
+    job.callback(made.close)
+    made.start(trained, server)
+    made.send()
+    return trained.state_dict()
+
+
+def test_a_sync_publishes_in_the_format_of_the_servers_checkpoint(job, tmp_path):
+    base = save_quantised(tmp_path / "base", BLOCK_FP8)
+    server = server_that_answers(job, 200, {"data": [{"id": "policy", "root": str(base)}]})
+    sent = synced(job, engine := engine_on(base), server)
+    assert bits(engine.state_dict()) == bits(quantized(sent, BLOCK_FP8))
+
+
+@pytest.mark.parametrize(
+    ("status", "folder", "options"),
+    [
+        (200, "plain", {}),
+        (200, "only on the server", {}),
+        (200, None, {}),
+        (401, "quantised", {}),
+        (200, "quantised", {"quantize": None}),
+        (200, "quantised", {"name": "teacher"}),
+    ],
+)
+def test_a_sync_quantises_nothing_else(job, tmp_path, status, folder, options):
+    save_quantised(tmp_path / "quantised", BLOCK_FP8)
+    (engine := llama(0)).save_pretrained(tmp_path / "plain")
+    models = [{"root": str(tmp_path / folder)}] if folder else []
+    sent = synced(job, engine, server_that_answers(job, status, {"data": models}), **options)
+    assert bits(engine.state_dict()) == bits(sent)

@@ -65,9 +65,9 @@ def _fit_dtype(config: dict[str, Any], catalog: Catalog) -> None:
     stated = config.get("dtype") or config.get("torch_dtype")
     sent: Counter[str] = Counter()
     for name in catalog.cast_from or catalog.tensors:
-        if (spec := catalog.tensors[name]).dtype in _LOADED_DTYPES:
+        if (spec := catalog.tensors[name]).dtype in _LOADED_DTYPES and "scale" not in name:
             sent[spec.dtype] += spec.nbytes
-    # Beside quantised weights, the scales can take more room than the model's own dtype.
+    # Beside quantised weights, a few wide tensors can take more room than the model's own dtype.
     fits = not catalog.cast_from and "quantization_config" in config and stated in list(sent)
     if sent and not fits and (dtype := max(sent, key=sent.__getitem__)) != stated:
         config.setdefault("dtype", dtype)
