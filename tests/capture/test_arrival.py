@@ -227,7 +227,7 @@ def test_floats_are_refused_for_a_quantised_parameter_though_its_scale_is_frozen
     def load(weights):
         write(model.weight, weights["weight"])
 
-    with pytest.raises(UnsupportedReshard, match=r"no scaling, for 1 tensor: weight\. .*convert="):
+    with pytest.raises(UnsupportedReshard, match=r"no scaling, for 1 tensor: weight\. .*quantize="):
         Staged(model, load, tensors, frozen="*_scale").install(tensors)
 
 

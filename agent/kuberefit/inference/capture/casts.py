@@ -64,9 +64,8 @@ def _check_quantised(run: DryRun, casts: Sequence[tuple[Flow, torch.dtype]]) -> 
     if unscaled:
         raise UnsupportedReshard(
             f"The loader casts floats to {_short(next(iter(unscaled.values())))} with no scaling, "
-            f"for {_named(list(unscaled))}. Start the engine from an unquantised checkpoint, which "
-            "it may quantise as it loads, or have the Publisher's convert= make the codes and "
-            "their scales."
+            f"for {_named(list(unscaled))}. The Publisher's quantize= makes the codes and their "
+            "scales."
         )
     rounded = [n for n in catalog.cast_from if is_quantised(_dtype(catalog.tensors[n].dtype))]
     written = {area.memory for step in run.trace.steps for area in step.writes} if rounded else ()
@@ -78,7 +77,7 @@ def _check_quantised(run: DryRun, casts: Sequence[tuple[Flow, torch.dtype]]) -> 
     if stale := [name for name in rounded if name in scales]:
         raise UnsupportedReshard(
             f"The Publisher's dtype= makes codes of {_named(stale)}, with no scaling, and the "
-            "engine keeps scales for them. Have convert= make the codes and their scales."
+            "engine keeps scales for them. quantize= makes the codes and their scales."
         )
 
 
