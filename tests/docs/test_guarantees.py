@@ -11,11 +11,13 @@ TESTS = {
         an_install_whose_tensors_cannot_be_put_back_has_failed
         weights_that_deepgemm_requantises_stay_where_a_graph_reads_them""",
     "Complete": """tensors_with_no_place_are_refused_until_they_are_ignored
+        what_a_loader_skips_is_refused_until_it_is_ignored
         a_persistent_buffer_with_no_source_is_refused_until_it_is_frozen
         codes_are_refused_while_scales_outside_the_parameters_would_stay
         a_weight_that_is_unfrozen_later_arrives_also_after_it_is_frozen_again""",
     "The same model": """
         another_rope_is_refused_before_any_write_and_the_error_names_a_way_through
+        a_config_that_the_trainer_changes_is_read_again
         another_checkpoint_is_refused_before_any_write_and_the_error_names_a_way_through""",
     "Whole": """the_mesh_says_which_ranks_are_a_replica
         a_rank_that_takes_a_part_must_say_who_serves_with_it
@@ -104,20 +106,25 @@ TESTS = {
     "The shared volume": """a_volume_that_is_too_small_is_refused_with_the_size_needed
         a_buffer_past_the_memory_limit_is_refused_with_the_size_needed""",
     "A job runs for long": """no_message_that_lives_on_grows_with_each_version
-        a_ranks_state_does_not_grow_with_the_versions""",
+        a_ranks_state_does_not_grow_with_the_versions
+        a_revision_interns_no_name_which_python_would_keep_for_good""",
     "A store is given": "another_jobs_folder_is_left_alone_until_a_user_hands_it_over",
     "SIGTERM": """a_store_that_is_stopped_first_takes_the_newest_version
         sigterm_ends_a_trainer_once_its_last_version_has_been_taken
+        sigterm_is_put_off_past_a_wait_until_the_store_has_the_version
         a_store_that_stops_without_the_newest_version_says_so
+        the_command_exits_with_1_if_it_stops_without_the_newest_version
         a_stopped_agent_waits_for_live_replicas_with_no_option
         a_dead_and_a_stopped_replica_hold_nobody_and_sigterm_leaves_nothing
         a_stopped_operator_holds_up_no_deletion_and_no_pod_of_others
         a_stopped_sidecar_serves_the_last_version_until_a_replica_has_it""",
     "The store is killed": """a_kill_at_any_step_loses_at_most_the_version_being_written
+        no_file_takes_its_name_while_a_power_cut_could_still_undo_a_write
         a_disk_that_fills_at_any_write_loses_only_that_version
         a_full_disk_costs_only_the_version_that_does_not_fit""",
     "A stored file": """a_damaged_pin_is_never_deleted_and_a_backup_brings_it_back
         a_pinned_revision_that_cannot_be_read_for_a_while_is_served_afterwards
+        a_file_that_cannot_be_read_at_the_start_is_tried_again
         a_damaged_file_is_named_and_costs_what_builds_on_it
         a_revision_that_is_damaged_on_the_disk_is_named_and_never_served
         an_export_overwrites_nothing_and_leaves_nothing_if_it_fails""",
@@ -128,8 +135,10 @@ TESTS = {
         what_the_loader_casts_or_computes_takes_the_whole_path_and_says_why
         staging_that_only_the_whole_path_reads_is_verified_too""",
     "Digests have": "digests_keep_their_values sign_bits_flipped_in_pairs_and_fours_are_noticed",
-    "Weight sets switch": """one_engine_is_paused_for_one_set_at_a_time
-        a_base_that_changes_between_two_versions_is_noticed""",
+    "Weight sets switch": "one_engine_is_paused_for_one_set_at_a_time",
+    "An adapter's base": """a_base_that_changes_between_two_versions_is_noticed
+        a_pushed_adapter_is_held_to_the_base_that_its_file_names""",
+    "Jobs with no name": "a_fleet_starts_from_the_store_alone_and_a_pin_reaches_any_revision",
     "Where verl": "a_taker_gets_every_tensor_and_holds_three_batches_at_most",
     "Replicas switch": "replicas_switch_in_waves_and_stay_ready",
     "With `inFlight": "in_flight_decides_what_becomes_of_a_running_request",

@@ -110,11 +110,30 @@ def test_a_kill_at_any_step_loses_at_most_the_version_being_written(disk, tmp_pa
     assert len(moments) > 50 and not (disk.path / "00000002.changes").exists()
     for stored, path in moments:
         left = Disk(path).reopened()
-        assert not left.history.lost and left.is_right()
+        assert not left.history.damage and left.is_right()
         assert set(left.revisions) >= set(range(max(stored - 2, 1), stored + 1))
         keep(left, 20, 1)
         assert left.reopened().revisions == [20] and left.is_right()
         assert not left.files("partial") and len(left.files("whole")) == 1
+
+
+def test_no_file_takes_its_name_while_a_power_cut_could_still_undo_a_write(disk, monkeypatch):
+    flushed, replace = {}, os.replace
+
+    def fsync(descriptor):
+        if (file := Path(f"/proc/self/fd/{descriptor}")).is_file():
+            flushed[file.stat().st_ino] = file.read_bytes()
+
+    def checked(*paths):
+        for file in disk.path.iterdir():
+            assert file.read_bytes() == flushed.get(file.stat().st_ino), file.name
+        replace(*paths)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "replace", checked)
+    for number in range(1, 12):
+        keep(disk, number, 2)
+    assert flushed and not (disk.path / "00000002.changes").exists()
 
 
 def test_a_disk_that_fills_at_any_write_loses_only_that_version(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from kuberefit.store.files import Damaged, Folder
 from kuberefit.store.history import History
 from kuberefit.store.keeper import Keeper
 from kuberefit.tiles.arena import PatchPlaces
-from tests.refit.rig import WAIT, Gate, eventually
+from tests.refit.rig import WAIT, Gate, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, flip, same
 from tests.store.test_service import Training, engine, fill, full, stored
 
@@ -201,6 +201,20 @@ def test_a_store_that_stops_without_the_newest_version_says_so(job, path, monkey
     assert "No space left" in running.store.missed
 
 
+def test_the_command_exits_with_1_if_it_stops_without_the_newest_version(job, path, program):
+    with Folder.owned(path):
+        (path / "sets").touch()
+    store = program("store", path, "--rendezvous", job.address)
+    Training(job).steps.take()
+    eventually(lambda: "Not a directory" in warning(job))
+    store.terminate()
+    assert store.wait(WAIT) == 1
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
 def test_another_jobs_folder_is_left_alone_until_a_user_hands_it_over(job, path):
     expected = fill(job, path, 2)
     for _ in range(2):  # The folder takes the first job's name, and then is that job's own.
@@ -210,13 +224,16 @@ def test_another_jobs_folder_is_left_alone_until_a_user_hands_it_over(job, path)
             eventually(lambda: stored(job) == (1, 2) and (path / "job").exists())
     job.restart_rendezvous()
     job.set_policy(job="ours")
+    theirs = contents(path)
     RunningStore(job, path, revisions=1)
+    job.publisher(weights(1), name="ours", transport="auto").publish(1)
+    job.client.wait(1, WAIT, state="committed", name="ours")
     model, receiver = engine(job)
     eventually(lambda: "the job theirs, and this one is ours" in warning(job))
     assert warning(job).endswith(f"delete {path / 'job'}.")
     with pytest.raises(RefitTimeout):
         receiver.update(2, 0.3)
-    assert model.untouched and not stored(job)
+    assert model.untouched and not stored(job) and contents(path) == theirs
 
     (path / "job").unlink()
     eventually(receiver.update)
