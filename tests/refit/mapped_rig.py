@@ -1,6 +1,6 @@
 """An engine that pads and shuffles its weights, and a recipe that knows its maps."""
 
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -75,6 +75,13 @@ class Shuffling(Routed):
             own = full[..., : self._box.shape[-1]].to(self._twin[name].dtype)
             assert torch.equal(self.live[name].cpu(), self._repacked(name, own)), name
         return report
+
+    def damage(self, name, padding=False):
+        """Flips a bit of one weight, or of the padding."""
+        live, used = self.live[name].cpu(), reduce(np.add.outer, self.maps[name].axes).ravel()
+        place = int(np.setdiff1d(np.arange(2 * len(live)), used)[0] if padding else used[99])
+        live[place // 2] ^= 1 << place % 2 * 4
+        self.live[name].copy_(live)
 
     def _repacked(self, name, parameter):
         return rearranged(parameter, self.maps[name], len(self.live[name]))

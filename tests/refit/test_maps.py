@@ -1,8 +1,5 @@
 """A step reaches padded and shuffled weights as a patch, and damage to them is mended."""
 
-import functools
-
-import numpy as np
 import pytest
 import torch
 
@@ -67,8 +64,7 @@ def test_a_wrong_map_is_never_used_and_the_status_names_its_module(job, mode, na
 @pytest.mark.parametrize("name", ["rows", "bytes", "nibbles"])
 def test_damage_to_a_weight_is_mended_by_its_tile(job, mode, name):
     weights, engine = warm(job, mode=mode)
-    place = int(sum(axis[1] for axis in engine.maps[name].axes))
-    engine.live[name][place // 2] ^= 1 << place % 2 * 4
+    engine.damage(name)
     report = engine.update(weights, 0)
     assert report.patched_bytes == UNCAST - ELEMENTS * KINDS[name][0].itemsize
     assert engine.reloaded == []
@@ -80,9 +76,7 @@ def test_damage_to_a_weight_is_mended_by_its_tile(job, mode, name):
 @pytest.mark.parametrize("name", ["bytes", "nibbles", "widened"])
 def test_damage_to_padding_sends_that_module_down_the_engines_own_path(job, mode, name, share):
     weights, engine = warm(job, mode=mode)
-    used = functools.reduce(np.add.outer, engine.maps[name].axes)
-    place = int(np.setdiff1d(np.arange(2 * len(engine.live[name])), used)[0])
-    engine.live[name][place // 2] ^= 1 << place % 2 * 4
+    engine.damage(name, padding=True)
     engine.update(weights, share)
     assert engine.reloaded == [name]
     assert engine.update(weights).patched_bytes == UNCAST and engine.reloaded == []
@@ -103,7 +97,7 @@ def test_damaged_staging_is_pulled_again_before_it_counts_as_installed(job):
     weights, engine = warm(job, rendezvous=(pod := job.pod("e")).address)
     for address in pod.staged_tiles:
         flip(address)
-    engine.live["nibbles"][int(sum(axis[1] for axis in engine.maps["nibbles"].axes)) // 2] ^= 0x11
+    engine.damage("nibbles")
     assert engine.update(weights, 0).wire_bytes >= 4 * ELEMENTS
     assert engine.update(weights).patched_bytes == UNCAST
 

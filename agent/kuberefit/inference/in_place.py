@@ -131,7 +131,9 @@ class InPlace:
         outcomes = self.live.update(order, name, THREADS)
 
         patched, sizes = outcomes == Installed.PATCHED, self._places.sizes
-        self._mends = np.where(patched, 0, self._mends + tried)
+        # A tile that damaged staging could not mend is counted when the install is repeated.
+        mended = tried & (outcomes != Installed.WRONG) if staging else tried
+        self._mends = np.where(patched, 0, self._mends + mended)
         written.patched += int(sizes[patched].sum())
         written.whole[missing] += int(sizes[~has_patch].sum())
         written.whole[WhyWhole.MENDED] += int(sizes[has_patch & ~patched].sum())
