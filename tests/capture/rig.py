@@ -9,7 +9,7 @@ from torch import nn
 
 from kuberefit.inference.capture import capture
 from kuberefit.inference.capture.recipe import Blocks
-from kuberefit.tiles import accelerators
+from kuberefit.inference.layouts import scatter
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog, TensorSpec
 
@@ -97,7 +97,7 @@ def bind(recipe, by_name):
 
     def install():
         recipe.prove(blocks.fetch)
-        recipe.install(lambda: accelerators.copy_all(copies), blocks.fetch)
+        recipe.install(lambda: scatter.copy_all(copies), blocks.fetch)
 
     return install
 

@@ -75,6 +75,8 @@ VIEWS = {
     "cat": (lambda w: torch.cat([w[6:], w[:1]]), 18),
     "cat, then slice": (lambda w: torch.cat([w, w], dim=1)[:, 5:7], 16),
     "stack": (lambda w: torch.stack([w[0], w[5]], dim=-1), 12),
+    "indexing": (lambda w: w[2:6][torch.tensor([3, 1, 0, 2])], 24),
+    "flip": (lambda w: w[2:6].flip(0), 24),
 }
 
 
@@ -93,6 +95,8 @@ DESTINATIONS = {
     "broadcast": lambda p, w: p.copy_(w[3]),
     "padding": lambda p, w: (p[:5].copy_(w[:5]), p[5:].fill_(0)),
     "masked by a fill": lambda p, w: (p.copy_(w), p[:, 1].zero_()),
+    "zeroed first": lambda p, w: (p.zero_(), p[:5].copy_(w[:5])),
+    "scattered": lambda p, w: p.data.__setitem__(torch.arange(8).flip(0), w),
     "foreach": lambda p, w: torch._foreach_copy_([p[:4], p[4:]], [w[4:], w[:4]]),
 }
 
@@ -131,9 +135,7 @@ COMPUTED = {
     "cat with a constant": lambda w: torch.cat([w, torch.zeros(1, 6)]),
     "scratch": through_scratch,
     "scratch like the source": like_the_source,
-    "indexing": lambda w: w[torch.tensor([3, 1, 0, 2])],
     "indexing by values": lambda w: w[w[:, 0].argsort()],
-    "flip": lambda w: w.flip(0),
     "product": lambda w: w @ w.t(),
     "per tensor": per_tensor,
     "per block": per_block,
@@ -170,9 +172,7 @@ def assign_derived(p, w):
 
 WORKED = {
     "overlapping writes": (lambda p, w: (p[:5].copy_(w[3:]), p[3:].copy_(w[:5])), {"w"}),
-    "zeroed first": (lambda p, w: (p.zero_(), p[:5].copy_(w[:5])), {"w"}),
     "accumulated": (lambda p, w: p.zero_().add_(w), {"w"}),
-    "scattered": (lambda p, w: p.data.__setitem__(torch.arange(8).flip(0), w), {"w"}),
     "out": (lambda p, w: torch.exp(w, out=p.data), {"w"}),
     "assigned": (assign, {"w"}),
     "exp after the copy": (lambda p, w: p.copy_(w).exp_(), set()),

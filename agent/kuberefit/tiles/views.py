@@ -7,9 +7,10 @@ along every dim. Where that takes over MAX_PIECES, a function says so or covers 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice, pairwise, product
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -318,6 +319,41 @@ def unfilled(whole: View, parts: Sequence[View]) -> int:
             mask[part][...] = True
         return int(np.count_nonzero(~mask[whole]))
     return sum(box.volume for box in subtract(boxes[0], [box for own in boxes[1:] for box in own]))
+
+
+def uncovered(whole: View, parts: Sequence[View]) -> list[View] | None:
+    """Return the bytes of `whole` that are in none of `parts`, or None if they are too ragged.
+
+    All come from `in_bytes`, and the first stride of each result is 1.
+    """
+    base = min(view.offset for view in (whole, *parts))
+    left = _uncovered(tuple(view._replace(offset=view.offset - base) for view in (whole, *parts)))
+    return None if left is None else [view._replace(offset=view.offset + base) for view in left]
+
+
+@lru_cache(maxsize=256)
+def _uncovered(views: tuple[View, ...]) -> list[View] | None:
+    if (boxes := _boxes(views)) is None:
+        return None
+    strides = tuple(sorted({stride for view in views for stride in view.strides}))
+    return [
+        View(sum(map(mul, box.offset[::-1], strides)), box.shape[::-1], strides)
+        for box in subtract(boxes[0], [box for own in boxes[1:] for box in own])
+    ]
+
+
+def stacked(views: Iterable[View]) -> list[View]:
+    """Join the views that are alike and evenly spaced into views with one more dimension."""
+    rows: list[tuple[View, int, int]] = []
+    for view in sorted(set(views), key=lambda view: (view[1:], view.offset)):
+        if rows and rows[-1][0][1:] == view[1:]:
+            first, count, step = rows[-1]
+            step = step or view.offset - first.offset
+            if view.offset == first.offset + count * step:
+                rows[-1] = first, count + 1, step
+                continue
+        rows.append((view, 1, 0))
+    return [View(own.offset, (n, *own.shape), (step, *own.strides)) for own, n, step in rows]
 
 
 def _neighbours(views: Sequence[View]) -> list[list[int]]:

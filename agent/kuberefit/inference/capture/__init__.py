@@ -21,6 +21,7 @@ from kuberefit.inference.capture.default import default_loader
 from kuberefit.inference.capture.dryrun import DryRun, Loading
 from kuberefit.inference.capture.names import matches
 from kuberefit.inference.capture.opaque import Opaque
+from kuberefit.inference.capture.questions import Answers, Unsettled, answers_of
 from kuberefit.inference.capture.recipe import Installable, Recipe
 from kuberefit.inference.capture.trace import Trace
 from kuberefit.inference.capture.traced import Traced
@@ -56,7 +57,7 @@ def capture(
         unpadded: Gives the shapes that a module's own parameters would have without padding.
             The loader may leave that padding out, and an install then leaves it as it is.
         whole: Whether no other rank has the tensors for which this model has no place.
-        is_models_own: Whether `load` runs the model's `load_weights`, as the default does.
+        is_models_own: Whether `load` stands for the model's `load_weights`, and may skip no more.
         self_check: Whether each install is compared with the real loader, and not only the first.
         distrust: An earlier recipe's `disproved`. The real loader then does all the work.
         watch: Whether the recipe's stale() is to notice all the state that the loader names.
@@ -105,9 +106,14 @@ def _first_that_works(loading: Loading, self_check: bool, distrust: str) -> Reci
     errors: list[RefitError] = []
     doubted: DryRun | None = None
     for variant in loading.variants():
-        run = DryRun(variant, Trace())
-        if equal := refusals.ties_to_prove(run):
-            run = DryRun(replace(variant, equal=equal), Trace())
+        run = _dry_run(variant, answered=not distrust)
+        if not distrust and answers_of(run).sites:
+            try:
+                return Traced(run, self_check)
+            except SentTooNarrow:
+                raise
+            except (RefitError, Unsettled):  # Other answers might have made a whole refit.
+                run = _dry_run(variant, answered=False)
         run.trace.doubt = run.trace.doubt or distrust
         if run.trace.guesses:
             return Opaque(run)
@@ -127,6 +133,14 @@ def _first_that_works(loading: Loading, self_check: bool, distrust: str) -> Reci
     if doubted:
         return Opaque(doubted)
     raise errors[0]
+
+
+def _dry_run(loading: Loading, answered: bool) -> DryRun:
+    def run(loading: Loading) -> DryRun:
+        return DryRun(loading, Trace(answers=Answers() if answered else None))
+
+    first = run(loading)
+    return run(replace(loading, equal=equal)) if (equal := refusals.ties_to_prove(first)) else first
 
 
 def _rejects_placeholders(run: DryRun) -> bool:

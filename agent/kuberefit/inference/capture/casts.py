@@ -9,6 +9,7 @@ import torch
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture import messages
 from kuberefit.inference.capture.dryrun import DryRun
+from kuberefit.inference.capture.questions import is_small
 from kuberefit.inference.capture.trace import Effect, Flow, Memory, MemoryKind, flows, lossless
 
 # What follows a quantised tensor's name in the names of its scales and offsets.
@@ -146,6 +147,9 @@ def _warn_of_rounding(casts: Sequence[tuple[Flow, torch.dtype]]) -> None:
     lossy: dict[str, dict[str, None]] = defaultdict(dict)
     for flow, target in casts:
         first = flow.source.dtype
+        # A few integers are a shape or a count, which an engine may keep in any dtype.
+        if not first.is_floating_point and is_small(flow.source.memory.shape):
+            continue
         if worst := next((d for d in (*flow.casts, target) if not lossless(first, d)), None):
             lossy[f"{_short(first)} to {_short(worst)}"][flow.name] = None
     for cast, names in lossy.items():

@@ -24,9 +24,12 @@ from kuberefit.inference.capture.reach import (
     entries,
     in_parts,
     is_ours,
+    is_watched_array,
+    is_watched_tensor,
     shape_of,
     slot_values,
 )
+from kuberefit.inference.capture.trace import is_plain
 
 # The code that has run, with its globals.
 Executed = dict[types.CodeType, dict[str, Any]]
@@ -112,6 +115,20 @@ class Consulted:
         starts = range(0, len(self._probes), _PROBES_IN_A_WATCH)
         self.watches = in_parts(self._unwatched, tables=True)
         self.watches += [Watch((), probes=self._probes[n : n + _PROBES_IN_A_WATCH]) for n in starts]
+
+    def reaches_unwatched_values(self, model: Container[int]) -> bool:
+        """Whether a table may come from a tensor or an array whose values no watch compares.
+
+        `model` has the identities of the model's own storages, of which the trace has taken note.
+        """
+
+        def is_unwatched(thing: Any) -> bool:
+            if (shape := shape_of(type(thing))) is Shape.ARRAY:
+                return not is_watched_array(thing)
+            own = shape is not Shape.TENSOR or not is_plain(thing)
+            return not (own or thing.untyped_storage()._cdata in model or is_watched_tensor(thing))
+
+        return any(map(is_unwatched, self._reached.values()))
 
     def can_read(self, change: Change) -> bool:
         if (name := change.attribute) is None:

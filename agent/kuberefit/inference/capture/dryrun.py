@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -29,6 +29,7 @@ from kuberefit.inference.capture.trace import (
     plain_parts,
 )
 from kuberefit.inference.capture.weights import Load, Weights
+from kuberefit.tiles.accelerators import CPU
 from kuberefit.tiles.catalog import ORIGINAL, Catalog
 
 
@@ -96,10 +97,21 @@ class Loading:
         name = self.catalog.aliases.get(name, name)
         return self.equal.get(name, name)
 
+    def names_of(self, groups: Sequence[Collection[str]]) -> list[list[str]]:
+        """List the published names of each group of sources, in the loader's order."""
+        numbers = defaultdict(list)
+        for number, name in enumerate(self.names):
+            numbers[self.resolve(name)].append(number)
+        picked = (sorted(number for name in group for number in numbers[name]) for group in groups)
+        return [[self.names[number] for number in own] for own in picked]
+
+    def source(self, trace: Trace, name: str) -> Area:
+        """Return the area of a whole published tensor, which all its names share."""
+        dtype, shape = self.catalog.tensors[name := self.resolve(name)]
+        return trace.source(name, shape, getattr(torch, dtype))
+
     def placeholder(self, trace: Trace, name: str) -> Tensor:
-        name = self.resolve(name)
-        dtype, shape = self.catalog.tensors[name]
-        return placeholder.source(trace, name, shape, getattr(torch, dtype))
+        return placeholder.make(trace, self.source(trace, name), CPU)
 
 
 class ModelTensor(NamedTuple):
@@ -111,15 +123,28 @@ class ModelTensor(NamedTuple):
 
 
 class DryRun:
-    """Runs the loader on a shadow, with real sources from `make`, or else with placeholders."""
+    """Runs the loader on a shadow, with real sources from `make`, or else with placeholders.
+
+    With `calls` it is a trial, in which the loader is called with each list of names in turn. A
+    trial may go wrong half way, so it runs on copies of the loader's own state too.
+    """
 
     def __init__(
-        self, loading: Loading, trace: Trace, make: Callable[[str], Tensor] | None = None
+        self,
+        loading: Loading,
+        trace: Trace,
+        make: Callable[[str], Tensor] | None = None,
+        calls: Sequence[Sequence[str]] | None = None,
     ) -> None:
-        self.loading, self.trace = loading, trace
+        self.loading, self.trace, trial = loading, trace, calls is not None
+        # How many steps there were before each call, and after the last.
+        self.marks: list[int] = []
+        # Only a recipe that watches the loader's state would notice that a table has changed.
+        trace.follows_tables = loading.watch
         with torch.inference_mode(False), torch.no_grad():
             self.layouts = [(slot, layout_of(slot.tensor)) for slot in slots(loading.model)]
-            shadow = Shadow(loading.model, loading.load, (s.tensor for s, _ in self.layouts), trace)
+            live = (slot.tensor for slot, _ in self.layouts)
+            shadow = Shadow(loading.model, loading.load, live, trace, trial)
             area_of = partial(operators.area_of, trace)
             before = [(slot, area_of(slot.tensor)) for slot in slots(shadow.model)]
             self.model_tensors = [
@@ -129,12 +154,14 @@ class DryRun:
                 if area
             ]
             self.tensors = shadow.tensors
-            trace.executed = {} if loading.watch and make is None else None
+            trace.executed = {} if loading.watch and make is None and not trial else None
             try:
-                self.error = self._run(shadow, make)
-                self.changed = shadow.changed(loading.bookkeeping)
+                self.error = self._run(shadow, make, calls or [loading.names])
+                self.changes = shadow.changes(loading.bookkeeping)
+                self.changed = bool(self.changes)
                 self._record_assignments(shadow, before)
                 self._record_lent()
+                self.marks.append(len(trace.steps))
             finally:
                 trace.finished = True
         self.notes = shadow.notes()
@@ -163,7 +190,9 @@ class DryRun:
                 return name
         return "a tensor of the engine"
 
-    def _run(self, shadow: Shadow, make: Callable[[str], Tensor] | None) -> RefitError | None:
+    def _run(
+        self, shadow: Shadow, make: Callable[[str], Tensor] | None, calls: Sequence[Sequence[str]]
+    ) -> RefitError | None:
         loading, trace = self.loading, self.trace
 
         def source(name: str) -> Tensor:
@@ -174,14 +203,16 @@ class DryRun:
                 trace.real[tensor.untyped_storage()] = loading.resolve(name)
             return tensor
 
-        weights = Weights(loading.names, source, loading.paired, set(loading.names) if make else ())
-        try:
-            with isolated(trace):
-                shadow.load(weights)
-        except Exception as error:
-            if trace.numbers or _blames_placeholders(error, real_sources=make is not None):
-                trace.doubt = trace.doubt or f"fails on placeholders with {error!r}"
-            return self._explain(error, weights.last)
+        for names in calls:
+            self.marks.append(len(trace.steps))
+            weights = Weights(names, source, loading.paired, set(names) if make else ())
+            try:
+                with isolated(trace):
+                    shadow.load(weights)
+            except Exception as error:
+                if trace.numbers or _blames_placeholders(error, real_sources=make is not None):
+                    trace.doubt = trace.doubt or f"fails on placeholders with {error!r}"
+                return self._explain(error, weights.last)
         return None
 
     def _explain(self, error: Exception, last: str | None) -> RefitError:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kuberefit.inference.capture import shapes
+from kuberefit.inference.capture import shapes, tables
 from kuberefit.inference.capture.shapes import each_tensor, map_tensors
 from kuberefit.inference.capture.trace import (
     Area,
+    Call,
     Effect,
     Memory,
     MemoryKind,
@@ -21,11 +23,13 @@ from kuberefit.inference.capture.trace import (
     TracedStep,
     TracedTensor,
     Untraceable,
+    constant_of,
     current,
     is_plain,
     is_straggler,
     view_of,
 )
+from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles.accelerators import CPU
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.views import MAX_PIECES, View
@@ -37,6 +41,7 @@ _REPLACING = {"copy_", "fill_", "zero_", "index_put_", "index_copy_", "index_fil
 _REPLACING |= {"masked_scatter_", "put_", "normal_", "uniform_"}
 _SHAPED_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _SHAPED_LIKE |= {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
+_INDEX_DTYPES = (torch.int32, torch.int64)
 _NOTHING = View(0, (0,), (1,))
 
 
@@ -123,10 +128,11 @@ def number(tensor: TracedTensor) -> Tensor:
     """Make the placeholder that stands for the Python number that `item` returns."""
     trace, area = tensor._trace, tensor._area
     trace.numbers = True
-    upstream = trace.record(TracedStep(Effect.COMPUTE, (area,), ()))
     dtype = torch.float64 if area.dtype.is_floating_point else torch.int64
-    memory = Memory(MemoryKind.SCRATCH, dtype, upstream=upstream)
-    return tensor._sibling(Area(memory, View.dense(()), dtype), CPU)
+    result = Area(Memory(MemoryKind.SCRATCH, dtype), View.dense(()), dtype)
+    call = Call(aten._local_scalar_dense.default, (area,), {})
+    trace.record(TracedStep(Effect.COMPUTE, (area,), (), call=call, results=(result,)))
+    return tensor._sibling(result, CPU)
 
 
 def copy(trace: Trace, target: Area, source: Area) -> None:
@@ -143,9 +149,7 @@ def copy(trace: Trace, target: Area, source: Area) -> None:
 
 
 def fill(trace: Trace, target: Area, value: complex) -> None:
-    """Record a fill. Only zero counts as a constant: another number may differ at the next load."""
-    zero = value == 0 and math.copysign(1, value.real) > 0
-    trace.record(TracedStep(Effect.ZERO if zero else Effect.COMPUTE, (), (target,)))
+    trace.record(TracedStep(Effect.FILL, (), (target,), value=value))
 
 
 def _outlived(tensor: Tensor) -> Tensor:
@@ -204,7 +208,7 @@ def _compute(call: OperatorCall, reads: Sequence[Area] | None = None) -> Any:
         writes = tuple(_target(trace, tensor) for tensor in mutated)
         if any(area.view.empty for area in writes) and "out" in facts.mutated:
             raise trace.refuse(f"has {facts.name} resize its output")
-        trace.record(TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces))
+        trace.record(TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces, call=_noted(call)))
         results = tuple(named[name] for name in facts.mutated)[: len(call.func._schema.returns)]
         return results[0] if len(results) == 1 else results or None
     try:
@@ -215,15 +219,41 @@ def _compute(call: OperatorCall, reads: Sequence[Area] | None = None) -> Any:
             raise trace.refuse(f"calls {facts.name}") from None
         return _on_values(call)
     writes = tuple(_target(trace, tensor) for tensor in mutated)
-    upstream = trace.record(TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces))
+    made: list[Area] = []
     devices = [tensor.device for tensor in each_tensor(list(named.values()))]
     device = named.get("device") or next((d for d in devices if d.type != "cpu"), devices[0])
 
     def wrap(result: Tensor) -> Tensor:
-        memory = Memory(MemoryKind.SCRATCH, result.dtype, upstream=upstream, operands=tuple(reads))
-        return call.first._sibling(Area(memory, view_of(result), result.dtype), device)
+        memory = Memory(MemoryKind.SCRATCH, result.dtype, operands=tuple(reads))
+        made.append(Area(memory, view_of(result), result.dtype))
+        return call.first._sibling(made[-1], device)
 
-    return map_tensors(wrap, results)
+    results = map_tensors(wrap, results)
+    step = TracedStep(Effect.COMPUTE, tuple(reads), writes, replaces, call=_noted(call))
+    trace.record(step._replace(results=tuple(made)))
+    return results
+
+
+def _noted(call: OperatorCall) -> Call | None:
+    def noted(tensor: Tensor) -> Area | Tensor:
+        return area_of(call.trace, tensor) or constant_of(tensor)
+
+    # A run on real sources is neither compared with another nor worked out.
+    return (
+        None if call.trace.real else Call(call.func, *map_tensors(noted, (call.args, call.kwargs)))
+    )
+
+
+def _ask(call: OperatorCall) -> Any:
+    """Trace a question whose answer is yes or no."""
+    trace = call.trace
+    for_a_number = call.func is aten._local_scalar_dense.default and call.first.dtype != torch.bool
+    # An answer may make the loader raise, which strands whoever waits for a thread of its own.
+    if trace.answers is None or for_a_number or trace.on_loaders_thread():
+        return NotImplemented
+    step = TracedStep(Effect.ASK, tuple(_areas(trace, call.args)), (), call=_noted(call))
+    trace.record(step)
+    return trace.answers(trace, step)
 
 
 def _areas(trace: Trace, value: object) -> list[Area]:
@@ -240,9 +270,11 @@ def _copy(call: OperatorCall) -> Any:
         return NotImplemented
     area = area_of(call.trace, source)
     if area is None:
-        memory = Memory(MemoryKind.SCRATCH, source.dtype)
         if is_plain(source) and (name := call.trace.real.get(source.untyped_storage())):
             memory = Memory(MemoryKind.SOURCE, source.dtype, sources=(name,))
+        else:
+            source = constant_of(source)
+            memory = Memory(MemoryKind.SCRATCH, source.dtype, constant=source)
         area = Area(memory, view_of(source), source.dtype)
     copy(call.trace, _target(call.trace, target), area)
     return target
@@ -305,55 +337,119 @@ def _join(call: OperatorCall) -> Any:
     return call.first._sibling(Area(memory, View.dense(shape), first.dtype), first.device)
 
 
-def _picked(call: OperatorCall) -> list[Area] | None:
-    """Find the slices of the first argument that one index tensor of known values picks."""
-    named = call.named
+class _Index(NamedTuple):
+    """One index tensor of known values, in the first argument of a call."""
+
+    area: Area
+    dim: int
+    picks: Ints
+
+    def picked(self, exactly: bool) -> list[Area]:
+        """Find the slices that it picks. Unless `exactly`, one stands for very many."""
+        if not self.picks.size:
+            return [self.area._replace(view=_NOTHING)]
+        spans = tables.spans(np.unique(self.picks))
+        if len(spans) > MAX_PIECES and not exactly:
+            spans = [range(spans[0].start, spans[-1].stop)]
+        area = self.area
+        return [area._replace(view=tables.within(area.view, self.dim, span)) for span in spans]
+
+
+def _index(call: OperatorCall) -> _Index | None:
+    named, area = call.named, area_of(call.trace, call.args[0])
+    if area is None or not area.view.shape:
+        return None
     indices = named.get("indices") or [None] * (named["dim"] % call.args[0].ndim) + [named["index"]]
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    area = area_of(call.trace, call.args[0])
-    if len(given) != 1 or area is None:
+    if len(given) != 1:
         return None
     ((dim, index),) = given
     if (table := area_of(call.trace, index)) is not None:
         if not call.trace.known(table):
             return None
         index = table.live()
-    if (
-        index.is_meta
-        or index.dtype == torch.uint8
-        or (index.dtype == torch.bool and index.ndim > 1)
-    ):
+    size, mask = area.view.shape[dim], index.dtype == torch.bool
+    if index.is_meta or not (index.shape == (size,) if mask else index.dtype in _INDEX_DTYPES):
         return None
-    size = area.view.shape[dim]
-    picks = (index.nonzero() if index.dtype == torch.bool else index).flatten().cpu()
-    if not picks.numel():
-        return [area._replace(view=_NOTHING)]
-    if not -size <= picks.min() <= picks.max() < size:
+    picks = (index.nonzero().flatten() if mask else index).numpy(force=True).astype(np.int64)
+    if picks.size and not -size <= picks.min() <= picks.max() < size:
         raise IndexError(f"an index is out of bounds for dimension {dim} with size {size}")
-    picks = (picks % size).unique()
-    breaks = picks.diff() > 1
-    starts, stops = (
-        torch.cat([picks[:1], picks[1:][breaks]]),
-        torch.cat([picks[:-1][breaks], picks[-1:]]) + 1,
-    )
-    if len(starts) > MAX_PIECES and not _facts(call.func).mutated:
-        starts, stops = starts[:1], stops[-1:]
-    spans = zip(starts.tolist(), stops.tolist(), strict=True)
-    return [area._replace(view=area.view.narrow(dim, a, b - a)) for a, b in spans]
+    return _Index(area, dim, np.asarray(picks % max(size, 1)))
+
+
+def _by_tables(
+    trace: Trace,
+    area: Area,
+    by_dim: dict[int, Ints],
+    order: Sequence[int],
+    picked: Sequence[Area] = (),
+) -> Area | None:
+    """Make a lazy copy of sources in which some dimensions are indexed, if it can be followed."""
+    shape = tuple(len(by_dim[d]) if d in by_dim else n for d, n in enumerate(area.view.shape))
+    sources = area.memory.sources
+    if not (trace.follows_tables and sources) or 0 in shape or sum(shape) > tables.MAX_ENTRIES:
+        return None
+    trace.indexed, dense = True, tuple(shape[dim] for dim in order)
+    parts = ((Box.whole(dense), area._replace(view=area.view.permute(order))),)
+    own = tuple(map(by_dim.get, order))
+    memory = Memory(MemoryKind.COPY, area.dtype, dense, sources, parts, own, operands=tuple(picked))
+    return Area(memory, shapes.dense_in(shape, order), area.dtype)
+
+
+def _flip(call: OperatorCall) -> Any:
+    area, dims = call.first._area, call.named["dims"]
+    shape = area.view.shape
+    valid = {dim % len(shape) for dim in dims if -len(shape) <= dim < len(shape)}
+    if not dims or len(valid) < len(dims) or sum(shape) > tables.MAX_ENTRIES:
+        return NotImplemented
+    backwards = {dim: np.arange(shape[dim] - 1, -1, -1) for dim in valid}
+    made = _by_tables(call.trace, area, backwards, shapes.order(area.view))
+    return NotImplemented if made is None else call.first._sibling(made, call.first.device)
 
 
 def _gather(call: OperatorCall) -> Any:
-    picked = _picked(call) if call.args[0].ndim else None
-    return NotImplemented if picked is None else _compute(call, picked)
+    if (index := _index(call)) is None:
+        return NotImplemented
+    (area, dim, picks), picked = index, index.picked(exactly=False)
+    plain, shape = range(len(area.view.shape)), area.view.shape
+    # index_select gives a contiguous result, and an index keeps the order of its input.
+    order = shapes.order(area.view) if call.func is aten.index.Tensor else list(plain)
+    made = None
+    if picks.ndim == 1 or (call.func is aten.index.Tensor and order == list(plain)):
+        made = _by_tables(call.trace, area, {dim: picks.ravel()}, order, picked)
+    if made is None:
+        return _compute(call, picked)
+    if picks.ndim != 1:
+        made = made._replace(view=View.dense((*shape[:dim], *picks.shape, *shape[dim + 1 :])))
+    return call.first._sibling(made, call.args[0].device)
 
 
 def _scatter(call: OperatorCall) -> Any:
-    picked = _picked(call) if call.args[0].ndim and not call.named.get("accumulate") else None
-    if picked is None or picked[0].memory.kind is not MemoryKind.MODEL:
+    index = None if call.named.get("accumulate") else _index(call)
+    if index is None or index.area.memory.kind is not MemoryKind.MODEL:
         return NotImplemented
-    reads = _areas(call.trace, [call.named.get("values"), call.named.get("source")])
-    call.trace.record(TracedStep(Effect.COMPUTE, tuple(reads), tuple(picked)))
+    trace, picked = call.trace, index.picked(exactly=True)
+    reads = _areas(trace, [call.named.get("values"), call.named.get("source")])
+    ordered = _in_order(trace, index, reads[0]) if reads and len(picked) <= MAX_PIECES else None
+    if ordered is None:
+        trace.record(TracedStep(Effect.COMPUTE, tuple(reads), tuple(picked), call=_noted(call)))
+        return call.args[0]
+    start = 0
+    for target in picked:
+        length = target.view.shape[index.dim]
+        copy(trace, target, ordered._replace(view=ordered.view.narrow(index.dim, start, length)))
+        start += length
     return call.args[0]
+
+
+def _in_order(trace: Trace, index: _Index, values: Area) -> Area | None:
+    """Sort the values of a scatter by their destinations, if no two have the same one."""
+    (target, dim, picks), shape = index, index.area.view.shape
+    if picks.ndim != 1 or len(np.unique(picks)) < len(picks) or values.dtype != target.dtype:
+        return None
+    if (view := values.view.broadcast((*shape[:dim], len(picks), *shape[dim + 1 :]))) is None:
+        return None
+    return _by_tables(trace, values._replace(view=view), {dim: picks.argsort()}, range(len(shape)))
 
 
 _SPECIAL: dict[Any, Callable[[OperatorCall], Any]] = {
@@ -366,6 +462,10 @@ _SPECIAL: dict[Any, Callable[[OperatorCall], Any]] = {
     aten._to_copy.default: _rearrange,
     aten.cat.default: _join,
     aten.stack.default: _join,
+    aten._local_scalar_dense.default: _ask,
+    aten.equal.default: _ask,
+    aten.allclose.default: _ask,
+    aten.flip.default: _flip,
     aten.index.Tensor: _gather,
     aten.index_select.default: _gather,
     aten.index_put_.default: _scatter,

@@ -18,7 +18,6 @@ from torch import Tensor
 from kuberefit.inference.capture import operators
 from kuberefit.inference.capture.trace import (
     Area,
-    Memory,
     MemoryKind,
     Trace,
     TracedTensor,
@@ -119,6 +118,8 @@ class Placeholder(TracedTensor):
         if self._trace.guess is None and self.numel() == 1 and self.dtype != torch.bool:
             # Arithmetic on the number stays in the trace. Only a branch on it needs the value.
             return operators.number(self)
+        if self._trace.answers and self.numel() == 1:
+            return bool(self)
         return self._real("reads a value").item()
 
     def tolist(self) -> Any:
@@ -225,12 +226,8 @@ def make(
 
 
 def source(trace: Trace, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placeholder:
-    """Make a placeholder for a whole published tensor. Those of one name share their memory."""
-    area = trace.sources.get(name)
-    if area is None:
-        memory = Memory(MemoryKind.SOURCE, dtype, shape, (name,))
-        area = trace.sources[name] = Area(memory, View.dense(shape), dtype)
-    return make(trace, area, CPU)
+    """Make a placeholder for a whole published tensor."""
+    return make(trace, trace.source(name, shape, dtype), CPU)
 
 
 def stand_in(trace: Trace, tensor: Tensor) -> Placeholder:

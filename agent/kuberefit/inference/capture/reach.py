@@ -256,11 +256,9 @@ class Watch:
                     self._states.append(getattr(thing, "__dict__", {}))
                     if shape is Shape.INSTANCE and slot_values(thing):
                         self._others.append((thing, _slots))
-                    if shape is Shape.TENSOR and tables and (_is_table(thing) or _is_number(thing)):
+                    if shape is Shape.TENSOR and tables and is_watched_tensor(thing):
                         self._others.append((thing, _tensor))
-                case Shape.ARRAY if thing.size == 1 or (
-                    thing.dtype.kind in "biu" and thing.nbytes <= TABLE_BYTES
-                ):
+                case Shape.ARRAY if is_watched_array(thing):
                     self._others.append((thing, _array))
                 case Shape.CELL:
                     self._others.append((thing, cell_contents))
@@ -355,8 +353,12 @@ def _is_table(value: Any) -> bool:
     return is_table(value.dtype, value.nbytes)
 
 
-def _is_number(tensor: Tensor) -> bool:
-    return is_plain(tensor) and not tensor.is_meta and tensor.numel() == 1
+def is_watched_tensor(tensor: Tensor) -> bool:
+    return _is_table(tensor) or (is_plain(tensor) and not tensor.is_meta and tensor.numel() == 1)
+
+
+def is_watched_array(array: Any) -> bool:
+    return bool(array.size == 1 or (array.dtype.kind in "biu" and array.nbytes <= TABLE_BYTES))
 
 
 def entries(holder: Any) -> list[Any]:

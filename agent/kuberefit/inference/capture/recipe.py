@@ -181,16 +181,19 @@ class Recipe(Installable, ABC):
             fetch(source, box, full[box.within(Box.whole(shape))])
         return full
 
-    def _load(self, make: Callable[[str], Tensor]) -> None:
-        """Run the real loader on the live model."""
+    def _load(self, make: Callable[[str], Tensor], names: Sequence[str] | None = None) -> None:
+        """Run the real loader on the live model, with `names` or else with all."""
         inference = self._inference or torch.is_inference_mode_enabled()
         with torch.inference_mode(inference), torch.no_grad(), addresses_kept(self._loading.model):
-            self._call(self._loading.load, make)
+            self._call(self._loading.load, make, names)
 
-    def _call(self, load: Load, make: Callable[[str], Tensor]) -> None:
+    def _call(
+        self, load: Load, make: Callable[[str], Tensor], names: Sequence[str] | None = None
+    ) -> None:
+        names = self._loading.names if names is None else names
         try:
             with installing():
-                load(Weights(self._loading.names, make, self._loading.paired, self._mutated))
+                load(Weights(names, make, self._loading.paired, self._mutated))
         except (IncompleteRefit, UnsupportedReshard) as error:
             # To callers, these two mean that nothing was written.
             raise InstallFailed(f"The model may hold a part of the version. {error}") from error

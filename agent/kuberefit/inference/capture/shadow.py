@@ -11,29 +11,53 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kuberefit.inference.capture import placeholder
+from kuberefit.inference.capture.operators import area_of
 from kuberefit.inference.capture.reach import (
     HOOKS,
     Change,
     Reach,
     Shape,
     Watch,
+    contents,
     global_names,
     in_parts,
     shape_of,
     slot_values,
 )
-from kuberefit.inference.capture.trace import Area, Trace, is_plain
+from kuberefit.inference.capture.trace import Area, Trace, constant_of, is_plain
 from kuberefit.inference.guard import BlockedForward
+
+_CONTAINERS = (Shape.DICT, Shape.LIST, Shape.SET, Shape.CELL)
+_VALUES = (type(None), int, float, str, bytes, torch.dtype, torch.device, torch.Size, np.ndarray)
+_DESCRIBED_DEPTH = 6
+_GONE = object()
+
+
+class _Held:
+    """Stands for an object by its id, which stays its own since it is kept alive."""
+
+    def __init__(self, thing: object) -> None:
+        self._thing = thing
+
+    def __repr__(self) -> str:
+        return f"object {id(self._thing)}"
 
 
 class Shadow:
     def __init__(
-        self, model: torch.nn.Module, load: Callable[..., Any], live: Iterable[Tensor], trace: Trace
+        self,
+        model: torch.nn.Module,
+        load: Callable[..., Any],
+        live: Iterable[Tensor],
+        trace: Trace,
+        private: bool,
     ) -> None:
+        """With `private`, it also copies what the loader may change outside the model."""
         reach = Reach(model, load)
         self._trace = trace
         self._copies: dict[int, Any] = {}
@@ -55,10 +79,13 @@ class Shadow:
             or (isinstance(thing, Tensor) and not is_plain(thing))
         }
         views = [k for k, v in reach.outside.items() if isinstance(v, Tensor) and trace.find(v)]
-        self._copied = {*reach.owned, *views, *reach.leading_to([*reach.owned, *views])}
+        self._copied = around = {*reach.owned, *views, *reach.leading_to([*reach.owned, *views])}
+        if private:
+            mutable = [k for k, v in reach.outside.items() if shape_of(type(v)) in _CONTAINERS]
+            self._copied = {*around, *mutable, *reach.leading_to(mutable)}
         # What the loader may consult. It is noted first, so that no change can slip in unseen.
-        self.owned = in_parts(reach.owned.values())
-        self.outside = in_parts(reach.outside.values(), tables=True)
+        self.owned = in_parts(() if private else reach.owned.values())
+        self.outside = in_parts(() if private else reach.outside.values(), tables=True)
         self.model: torch.nn.Module = self._copy(model)
         self.load: Callable[..., Any] = self._copy(load)
         while self._unfilled:
@@ -66,20 +93,49 @@ class Shadow:
         for holder, entries in self._keyed:  # a key can be hashed only once it is filled
             holder.clear()
             holder.update(entries)
-        self._own = Watch(self._copies.values())
+        self._own = Watch(made for key, made in self._copies.items() if key in around)
         self._reach = reach  # ids stay theirs only while they live
 
-    def changed(self, bookkeeping: Container[str]) -> bool:
-        """Whether the loader changed state of the model's that an install must change too."""
+    def changes(self, bookkeeping: Container[str]) -> dict[tuple[int, str | None], object]:
+        """Describe the state of the model's that the loader has changed, as an install must too.
+
+        A key is the id of a live object, with its attribute or else None.
+        """
         changes = {(change.holder, change.attribute) for change in self._own.changes()}
         for key, made in self._copies.items() if changes else ():
             if not isinstance(made, torch.nn.Module) or key not in self._owned:
                 continue
-            state, live = vars(made), vars(self._owned[key])
+            state, before = vars(made), vars(self._owned[key])
             for name, value in state.items():
-                if name in bookkeeping or (name not in live and _is_cached(made, name)):
+                if name in bookkeeping or (name not in before and _is_cached(made, name)):
                     changes -= {(id(state), name), (id(value), None)}
-        return bool(changes)
+        if not changes:
+            return {}
+        live = {id(made): key for key, made in self._copies.items()}
+        states = {id(vars(m)): key for key, m in self._copies.items() if hasattr(m, "__dict__")}
+        found: dict[tuple[int, str | None], object] = {}
+        for holder, attribute in changes:
+            made = self._copies[key := (states if holder in states else live)[holder]]
+            if attribute is not None:
+                now = vars(made).get(attribute, _GONE)
+            elif (shape := shape_of(type(made))) in (Shape.SET, Shape.ARRAY, None):
+                now = made.copy()
+            else:
+                now = list(contents(made, shape))
+            found[key, attribute] = self._describe(now, live, depth=0)
+        return found
+
+    def _describe(self, value: Any, live: dict[int, int], depth: int) -> object:
+        """Put areas for placeholders, and ids for live objects. A new object equals no other."""
+        if isinstance(value, Tensor) and id(value) not in live:
+            return area_of(self._trace, value) or constant_of(value)
+        if isinstance(value, Tensor | torch.nn.Module) and id(value) in live:
+            return "live", live[id(value)]
+        if type(value) in (list, tuple, dict, set) and depth < _DESCRIBED_DEPTH:
+            items = value.items() if type(value) is dict else value
+            own = [self._describe(item, live, depth + 1) for item in items]
+            return type(value), sorted(own, key=repr) if type(value) is set else own
+        return value if isinstance(value, _VALUES) else ("live", live.get(id(value), _Held(value)))
 
     def notes(self) -> set[Change]:
         """Return what the loader has changed outside the model, and watch on from there."""

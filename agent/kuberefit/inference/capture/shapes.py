@@ -29,7 +29,7 @@ def each_tensor(value: Any) -> Iterator[Tensor]:
             yield from each_tensor(item)
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if type(value) in (list, tuple):

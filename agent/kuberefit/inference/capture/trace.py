@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -20,8 +20,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kuberefit.inference.capture.tables import Offsets, pieces
+from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles.boxes import Box
-from kuberefit.tiles.views import View, footprint, in_bytes, meetings, place
+from kuberefit.tiles.views import MAX_PIECES, View, footprint, in_bytes, meetings, place
 
 # Integer tensors up to this size are taken to be tables that steer the loader, like expert maps.
 TABLE_BYTES = 1 << 20
@@ -35,7 +37,7 @@ _installs: list[None] = []
 
 class MemoryKind(enum.Enum):
     SOURCE = enum.auto()  # a published tensor
-    COPY = enum.auto()  # sources rearranged or cast, by clone, to, cat or a copying reshape
+    COPY = enum.auto()  # sources rearranged or cast, by clone, to, cat, reshape or a table
     MODEL = enum.auto()  # a storage of the live model
     SCRATCH = enum.auto()  # anything computed
 
@@ -50,6 +52,10 @@ class Memory:
     sources: tuple[str, ...] = ()
     # What a copy holds in each of its boxes.
     parts: tuple[tuple[Box, Area], ...] = ()
+    # For a copy by tables, which has one part: the part's index for each index of each dimension.
+    tables: tuple[Ints | None, ...] = ()
+    # What scratch holds that is a real tensor of the loader's own, as `constant_of` gives it.
+    constant: Tensor | None = None
     storage: torch.UntypedStorage | None = None
     # The areas of the model that scratch was computed from.
     upstream: frozenset[Area] = frozenset()
@@ -85,6 +91,8 @@ class Flow(NamedTuple):
     source: Area
     target: View
     casts: tuple[torch.dtype, ...] = ()
+    # If given, `target` is in the dense tensor that these map.
+    offsets: Offsets | None = None
 
     @property
     def name(self) -> str:
@@ -116,12 +124,16 @@ def flows(area: Area, target: View) -> list[Flow] | None:
     if parents is None:
         return None
     found = []
-    for parent, part in parents:
+    for parent, part, offsets in parents:
         above = flows(parent, part)
         if above is None:
             return None
         cast = () if parent.dtype == memory.dtype else (memory.dtype,)
-        found += [flow._replace(casts=flow.casts + cast) for flow in above]
+        for source, own, casts, inner in above:
+            both = offsets.after(inner) if offsets and inner else offsets or inner
+            if offsets and both is None:
+                return None
+            found.append(Flow(source, own, casts + cast, both))
     return found
 
 
@@ -132,20 +144,31 @@ def sources_under(area: Area) -> list[Area]:
     if area.memory.kind is MemoryKind.SOURCE:
         return [area]
     parents = _parents(area, area.view) if area.memory.parts else []
-    above = [p for _, p in area.memory.parts] if parents is None else [p for p, _ in parents]
+    whole = area.memory.operands or [parent for _, parent in area.memory.parts]
+    above = whole if parents is None else [parent for parent, _, _ in parents]
     return [source for parent in above for source in sources_under(parent)]
 
 
-def _parents(area: Area, target: View) -> list[tuple[Area, View]] | None:
+def _parents(area: Area, target: View) -> list[tuple[Area, View, Offsets | None]] | None:
     memory = area.memory
     lattices = place(area.view, memory.shape, target) if area.dtype == memory.dtype else None
     if lattices is None:
         return None
-    found = []
+    found: list[tuple[Area, View, Offsets | None]] = []
+    if memory.tables:
+        ((_, parent),) = memory.parts
+        for lattice in lattices:
+            own = pieces(lattice, memory.tables, parent.view)
+            if own is None or len(found) + len(own) > MAX_PIECES:
+                return None
+            found += [
+                (parent._replace(view=view), paired, offsets) for view, paired, offsets in own
+            ]
+        return found
     for box, parent in memory.parts:
         for part in (part for lattice in lattices for part in lattice.clip(box)):
             view, paired = part.views(parent.view, box.offset)
-            found.append((parent._replace(view=view), paired))
+            found.append((parent._replace(view=view), paired, None))
     return found
 
 
@@ -166,8 +189,17 @@ class Untraceable(Exception):
 
 class Effect(enum.Enum):
     COPY = enum.auto()
-    ZERO = enum.auto()
+    FILL = enum.auto()
     COMPUTE = enum.auto()
+    ASK = enum.auto()  # a question whose answer is yes or no
+
+
+class Call(NamedTuple):
+    """An operator and its arguments, with an area or a `constant_of` for each tensor."""
+
+    func: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
 
 
 class TracedStep(NamedTuple):
@@ -176,12 +208,25 @@ class TracedStep(NamedTuple):
     writes: tuple[Area, ...]
     # Whether what the writes leave is independent of what was there before.
     replaces: bool = True
+    # The number that a fill writes.
+    value: complex = 0
+    call: Call | None = None
+    # The scratch that the call returns.
+    results: tuple[Area, ...] = ()
 
 
 class Trace:
-    """Records steps from any thread. `guess` stands for unknown values, and None refuses them."""
+    """Records steps from any thread. `guess` stands for unknown values, and None refuses them.
 
-    def __init__(self, guess: int | None = None) -> None:
+    With `answers`, a question of yes or no is a step, and no cause for doubt.
+    """
+
+    def __init__(
+        self, guess: int | None = None, answers: Callable[[Trace, TracedStep], bool] | None = None
+    ) -> None:
+        self.answers = answers
+        # Whether an index by a known table is a lazy copy, and whether there has been one.
+        self.follows_tables = self.indexed = False
         # The code that the loader has run, with its globals. None while that is not recorded.
         self.executed: dict[CodeType, dict[str, Any]] | None = None
         self.steps: list[TracedStep] = []
@@ -208,6 +253,8 @@ class Trace:
         # By id, what no placeholder can stand for: live modules, and tensors that are not plain.
         self.untouchable: set[int] = set()
         self.home = threading.get_ident()
+        # Whether a step was taken on a thread of the loader's, which a failed trial would end.
+        self.threaded = False
         self._scratch: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]
         self._scratch = weakref.WeakKeyDictionary()
         # In a dry run on real sources, the name of each, and those that have been used.
@@ -224,6 +271,19 @@ class Trace:
                 MemoryKind.MODEL, tensor.dtype, storage=storage
             )
         return Area(memory, view_of(tensor), tensor.dtype)
+
+    def source(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Area:
+        """Return the area of a whole published tensor, which is the same each time."""
+        if (area := self.sources.get(name)) is None:
+            memory = Memory(MemoryKind.SOURCE, dtype, shape, (name,))
+            area = self.sources[name] = Area(memory, View.dense(shape), dtype)
+        return area
+
+    def on_loaders_thread(self) -> bool:
+        """Whether an exception here would end a thread of the loader's, unlike a pool's."""
+        if threading.get_ident() == self.home:
+            return False
+        return current() is not self or "run" in vars(threading.current_thread())
 
     def find(self, tensor: Tensor) -> Area | None:
         """Return the area of a real tensor that is the model's, or was given unknown values."""
@@ -242,8 +302,8 @@ class Trace:
         self._scratch[tensor.untyped_storage()] = memory = Memory(MemoryKind.SCRATCH, tensor.dtype)
         return Area(memory, view_of(tensor), tensor.dtype)
 
-    def record(self, step: TracedStep) -> frozenset[Area]:
-        """Add a step. Returns the areas of the model that its results come from."""
+    def record(self, step: TracedStep) -> None:
+        self.threaded |= self.on_loaders_thread()
         upstream: frozenset[Area] = frozenset()
         for read in step.reads:
             if read.memory.kind is MemoryKind.MODEL and not read.view.empty:
@@ -259,8 +319,9 @@ class Trace:
                 memory.upstream |= upstream
             elif upstream and any(_near(write, earlier) for earlier in upstream):
                 step = step._replace(replaces=False)
+        for result in step.results:
+            result.memory.upstream = upstream
         self.steps.append(step)
-        return upstream
 
     def known(self, area: Area) -> bool:
         """Whether the values can be read: those of a table that the loader leaves alone."""
@@ -337,6 +398,13 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
 
 def is_table(dtype: torch.dtype, nbytes: int) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex) and nbytes <= TABLE_BYTES
+
+
+def constant_of(tensor: Tensor) -> Tensor:
+    """Return a dense copy of a real tensor on the CPU, or a meta tensor in place of a large one."""
+    if is_plain(tensor) and not tensor.is_meta and tensor.nbytes <= TABLE_BYTES:
+        return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:

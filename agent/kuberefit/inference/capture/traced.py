@@ -1,194 +1,58 @@
-"""The recipe for a loader whose every step was seen.
-
-Cached copies run first, and all else after them in the loader's own order. So a copy may be cached
-only if nothing that the loader does before it touches the same bytes.
-"""
+"""The recipe for a loader whose every step was seen. `plan` and `schedule` say what it does."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.inference.capture import coverage, messages, refusals
+from kuberefit.inference.capture import coverage, messages, shapes, tables
 from kuberefit.inference.capture.comparison import Contents
 from kuberefit.inference.capture.drift import Drift
 from kuberefit.inference.capture.dryrun import DryRun
-from kuberefit.inference.capture.recipe import Fetch, Recipe
+from kuberefit.inference.capture.plan import Plan
+from kuberefit.inference.capture.questions import Answers, Unsettled, answers_of
+from kuberefit.inference.capture.recipe import Copy, Fetch, Recipe
+from kuberefit.inference.capture.reruns import Rerun, Sources
+from kuberefit.inference.capture.schedule import Move, is_fill, is_idle, moves_of
+from kuberefit.inference.capture.simplify import simplified
 from kuberefit.inference.capture.trace import (
     Area,
-    Effect,
-    Flow,
     Memory,
-    MemoryKind,
     Trace,
-    TracedStep,
     Untraceable,
     boxes_of,
-    collapses,
-    flows,
+    bytes_of,
     lossless,
     over,
-    sources_under,
     strided,
     view_of,
 )
-from kuberefit.inference.capture.weights import TensorPool
+from kuberefit.inference.capture.weights import Load, TensorPool
+from kuberefit.inference.layouts.maps import Mapped
 from kuberefit.tiles import accelerators
-from kuberefit.tiles.boxes import Box, BoxIndex, disjoint
-from kuberefit.tiles.views import Lattice, View, meetings, place
+from kuberefit.tiles.boxes import Box, BoxIndex
+from kuberefit.tiles.views import View
 
 # How many elements of a source are marked, to show a loader that reads more than was pulled. Each
 # takes a page of memory at most.
 _MARKS = 1024
 
 
-class _Move(NamedTuple):
-    """A copy from a source into the model."""
-
-    source: Area
-    target: Area
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        """Identifies this copy, also in another trace."""
-        return self.source.memory.sources, *self.source[1:], *_key_of(self.target)
-
-    def lattices(self) -> list[Lattice] | None:
-        """Place the copy in its source, in units of the smaller of its own and its viewed dtype."""
-        (memory, view, dtype), target = self.source, self.target.view
-        own, seen = memory.dtype.itemsize, dtype.itemsize
-        if seen > own:
-            return place(view.subdivide(seen // own), memory.shape, target.subdivide(seen // own))
-        return place(view, (*memory.shape, own // seen) if seen < own else memory.shape, target)
-
-
-def _key_of(target: Area) -> tuple[int, View, torch.dtype]:
-    assert target.memory.storage is not None
-    return target.memory.storage._cdata, target.view, target.dtype
-
-
-def _is_idle(step: TracedStep) -> bool:
-    """Whether the step copies or fills no element of the model."""
-    if step.effect is Effect.COMPUTE and (step.reads or len(step.writes) != 1):
-        return False
-    return step.writes[0].memory.kind is MemoryKind.MODEL and step.writes[0].view.empty
-
-
-def _moves_of(step: TracedStep) -> list[_Move] | None:
-    """Return the step's copies from sources into the model, or None if it does more."""
-    if step.effect is not Effect.COPY or step.writes[0].memory.kind is not MemoryKind.MODEL:
-        return None
-    (source,), (target,) = step.reads, step.writes
-    found = flows(source, target.view)
-    if found is None or not all(_direct(flow, target.dtype) for flow in found):
-        return None
-    return [_Move(f.source, Area(target.memory, f.target, target.dtype)) for f in found]
-
-
-def _direct(flow: Flow, dtype: torch.dtype) -> bool:
-    memory, _, seen = flow.source
-    if seen.itemsize > memory.dtype.itemsize and (seen != dtype or memory.dtype == torch.bool):
-        return False
-    return not flow.casts or collapses(seen, flow.casts, dtype)
-
-
-class _Schedule:
-    """Sorts a trace's sources into those that are only copied, and those that need the loader."""
-
-    def __init__(self, run: DryRun) -> None:
-        # The inner dictionaries are ordered sets, since tied names give the same move twice.
-        self._moves: dict[str, dict[_Move, None]] = defaultdict(dict)
-        self.zeroed: list[Area] = []
-        self.replayed: set[str] = set()
-        # Whether there is more to do than to move and to zero.
-        self.rerun = run.changed or bool(run.kept)
-        self._reads: dict[str, list[Area]] = defaultdict(list)
-        self._touches: dict[Memory, list[tuple[Area, _Move | None]]] = defaultdict(list)
-        for step in run.trace.steps:
-            self._add(step)
-        self._replay(run.kept)
-        # The sources whose copies something later may write over.
-        self.overwritten: set[str] = set()
-        self._keep_order()
-        self._keep_together(run.trace.joined)
-        self.rerun |= bool(self.replayed)
-        self.moves = {n: list(own) for n, own in self._moves.items() if n not in self.replayed}
-        self.mutated = {n for n, area in run.trace.sources.items() if area.memory.written}
-        self.needs: dict[str, list[Box]] = {}
-        self.needed_bytes = 0
-        for name, reads in self._reads.items():
-            self.needs[name], nbytes = _need(reads)
-            self.needed_bytes += nbytes
-
-    def _add(self, step: TracedStep) -> None:
-        if _is_idle(step):
-            return
-        moves = _moves_of(step)
-        if moves is not None and all(move.lattices() is not None for move in moves):
-            for move in moves:
-                name = move.source.memory.sources[0]
-                self._reads[name].append(move.source)
-                self._moves[name][move] = None
-                self._touches[move.target.memory].append((move.target, move))
-            return
-        if step.effect is Effect.ZERO and step.writes[0].memory.kind is MemoryKind.MODEL:
-            self.zeroed.append(step.writes[0])
-        else:
-            self.rerun = True
-            self._replay(step.reads)
-            self.replayed.update(name for write in step.writes for name in write.memory.sources)
-        for area in (*step.reads, *step.writes):
-            if area.memory.kind is MemoryKind.MODEL and not area.view.empty:
-                self._touches[area.memory].append((area, None))
-
-    def _replay(self, reads: Iterable[Area]) -> None:
-        for read in reads:
-            self.replayed.update(read.memory.sources)
-            for area in sources_under(read):
-                self._reads[area.memory.sources[0]].append(area)
-
-    def _keep_order(self) -> None:
-        for touches in self._touches.values():
-            if len(touches) > 1 and any(move for _, move in touches):
-                for first, second in meetings([area.bytes for area, _ in touches]):
-                    earlier, later = touches[first][1], touches[second][1]
-                    if later != earlier:
-                        self.replayed.update(later.source.memory.sources if later else ())
-                        self.overwritten.update(earlier.source.memory.sources if earlier else ())
-
-    def _keep_together(self, joined: list[tuple[str, ...]]) -> None:
-        while mixed := [
-            group
-            for group in joined
-            if not self.replayed.isdisjoint(group) and not self.replayed.issuperset(group)
-        ]:
-            self.replayed.update(name for group in mixed for name in group)
-
-
-def _need(reads: list[Area]) -> tuple[list[Box], int]:
-    """Return disjoint boxes around what is read of one source, and the distinct bytes read."""
-    if len(reads) == 1 and len((found := boxes_of(reads[0]))[0]) == 1:
-        return [*found[0]], found[1]
-    memory, distinct = reads[0].memory, [boxes_of(read) for read in dict.fromkeys(reads)]
-    wanted = sorted({box for own, _ in distinct for box in own}, key=lambda box: -box.volume)
-    boxes = [box for fresh in disjoint(wanted) for box in fresh]
-    volume = sum(box.volume for box in boxes)
-    nbytes = min(volume * memory.dtype.itemsize, sum(nbytes for _, nbytes in distinct))
-    whole = Box.whole(memory.shape)
-    return [whole] if volume == whole.volume else boxes, nbytes
-
-
 class Traced(Recipe):
+    """Raises as `Plan` does."""
+
     def __init__(self, run: DryRun, self_check: bool) -> None:
-        super().__init__(run)
-        self._schedule = schedule = _Schedule(run)
-        self.unused = refusals.check(run, schedule.needs.keys() | schedule.replayed)
+        self._plan = plan = Plan(run, warn=True)
+        super().__init__(run := plan.take_run())
+        self._schedule = schedule = plan.schedule
+        self._rerun_as(plan)
+        # The bytes of the sources that the loader asks about, when its answers were last checked.
+        self._answered: list[bytes] = []
+        self.unused = plan.unused
         self.unwritten = coverage.unwritten(run)
         self.unplaced = tuple(coverage.unplaced(run, self.unused))
         equal = run.loading.equal.items()
@@ -207,13 +71,52 @@ class Traced(Recipe):
         trusted = run.loading.default and consulted.only_libraries and not self_check
         self._checked = {} if trusted else _checkable(run)
         # A loader that runs at each install finds out for itself whether a file is there.
-        self._volatile = consulted.reads_files or (consulted.looks_for_files and not schedule.rerun)
+        self._volatile = consulted.reads_files or (consulted.looks_for_files and not plan.rerun)
+        self._volatile |= run.trace.indexed and consulted.reaches_unwatched_values(run.trace.model)
         self._whole: Callable[[Memory, torch.dtype], Tensor] = cache(_whole)
+
+    @property
+    def sources(self) -> dict[str, Sources]:
+        """What the model's tensors are made from, by their names."""
+        return self._plan.sources
+
+    @property
+    def reruns(self) -> list[Rerun]:
+        """The work that takes the real loader. The first call may take a dry run."""
+        return self._plan.parts
+
+    def rerun(self, part: Rerun, fetch: Fetch, load: Load) -> None:
+        """Do that work through `load`, on a model whose cached copies and fills are done."""
+        self._call(load, lambda name: self._assemble(name, fetch), part.names)
+
+    def fills(self) -> list[tuple[Tensor, complex]]:
+        """Return the views of the model that the loader fills, each with its number."""
+        return [(area.live(), value) for area, value in self._schedule.fills]
+
+    def prove(self, fetch: Fetch) -> None:
+        super().prove(fetch)
+        values = {}
+        for name in self._plan.steering.sources:
+            dtype, shape = self._loading.catalog.tensors[name]
+            values[name] = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            fetch(name, Box.whole(shape), values[name])
+        now = [bytes_of(own.untyped_storage()).numpy().tobytes() for own in values.values()]
+        try:
+            if now != self._answered:
+                self._plan.check_answers(values)
+        except Unsettled:
+            self._disprove("lets small tensors steer more than its capture showed")
+            raise InstallFailed(
+                "The values of this version make the loader do what its capture did not show. The "
+                "model is intact, and the next update() leaves all the work to the loader."
+            ) from None
+        self._answered = now
 
     def stale(self) -> bool:
         self._stale = self._stale or self._drift.moved()
         if not self._stale and (self._drift.changed() or self._volatile):
-            self._stale = not self._still_holds()
+            with accelerators.visiting(self._drift.devices):
+                self._stale = not self._still_holds()
         return self._stale
 
     def spot_check_stale(self) -> bool:
@@ -221,8 +124,8 @@ class Traced(Recipe):
         doubt = self._stale or drift.spot_check_moved() or drift.spot_check_changed()
         return doubt and self.stale()
 
-    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
-        pairs = []
+    def copies(self, name: str, box: Box, data: Tensor) -> list[Copy]:
+        pairs: list[Copy] = []
         for move in self._moves_from(name, box):
             holder, within, values = view_of(data), box, data
             seen, dtype = move.source.dtype, move.target.dtype
@@ -233,14 +136,16 @@ class Traced(Recipe):
                 if (parts := data.dtype.itemsize // seen.itemsize) > 1:
                     holder = holder.subdivide(parts)
                     within = Box((*box.offset, 0), (*box.shape, parts))
-            target = self._whole(move.target.memory, dtype)
+            target = partial(strided, self._whole(move.target.memory, dtype))
             for lattice in move.lattices() or ():
                 for part in lattice.clip(within):
                     source, to = part.views(holder, within.offset)
-                    pairs.append((strided(target, to), strided(values, source)))
+                    pairs.append(
+                        (_mapped(move, to) if move.offsets else target(to), strided(values, source))
+                    )
         return pairs
 
-    def _moves_from(self, name: str, box: Box) -> list[_Move]:
+    def _moves_from(self, name: str, box: Box) -> list[Move]:
         """Return at least the moves that read from that box of a source."""
         moves = self._schedule.moves.get(name, [])
         if len(moves) < 2:
@@ -251,23 +156,37 @@ class Traced(Recipe):
         readers, index = self._reads[name]
         return [moves[n] for n in dict.fromkeys(readers[found] for found in index.meeting(box))]
 
+    @cached_property
+    def _fills(self) -> tuple[list[Tensor], list[tuple[Tensor, complex]]]:
+        """The views to zero, which is one call, and the other fills."""
+        fills = self.fills()
+        return [view for view, value in fills if not value], [fill for fill in fills if fill[1]]
+
     def _finish(self, fetch: Fetch) -> None:
-        schedule = self._schedule
-        if schedule.rerun:
+        zeros, others = self._fills
+        with torch.inference_mode():
+            if zeros:
+                torch._foreach_zero_(zeros)
+            for view, value in others:
+                view.fill_(value)  # type: ignore[arg-type]
+        if self._runs_loader:
             self._rerun(fetch)
-        elif schedule.zeroed:
-            with torch.inference_mode():
-                for area in schedule.zeroed:
-                    area.live().zero_()
-        if schedule.rerun or schedule.zeroed:
+        if self._runs_loader or self._schedule.fills:
             accelerators.synchronize(self._drift.devices)
         if self._checked:
             self._compare(fetch)
             self._checked = self._checked if self._self_check else {}
 
+    def _rerun_as(self, plan: Plan) -> None:
+        self._runs_loader, self._given = plan.rerun, plan.given
+        self._names: Sequence[str] = self._loading.names
+        if plan.given is not None:
+            self._names = self._loading.names_of([plan.given])[0] if plan.given else ()
+
     def _rerun(self, fetch: Fetch) -> None:
-        """Run the real loader with every name. What is copied already comes as a placeholder."""
-        loading, trace = self._loading, Trace()
+        """Run the real loader. A source that is copied already is a placeholder, or left out."""
+        loading, trace, schedule = self._loading, Trace(), self._schedule
+        trace.follows_tables = loading.watch
         for tensor in self._drift.tensors:
             trace.own(tensor)
 
@@ -277,13 +196,15 @@ class Traced(Recipe):
             return loading.placeholder(trace, name)
 
         try:
-            self._load(make)
+            self._load(make, self._names)
         except Untraceable as error:
             trace.doubt = str(error)
         finally:
             trace.finished = True
-        done = [_moves_of(step) for step in trace.steps if not _is_idle(step)]
-        if trace.doubt or None in done or _keys(done) != _keys(self._schedule.moves.values()):
+        steps = simplified(trace.steps, (), asks=True)
+        done = [moves_of(step) for step in steps if not (is_idle(step) or is_fill(step))]
+        expected = schedule.keys(schedule.moves if self._given is None else self._given)
+        if trace.doubt or None in done or {m.key for own in done for m in own or ()} != expected:
             self._stale = True
             raise InstallFailed(
                 "The loader did not do what it did when it was captured, so the model may hold "
@@ -292,18 +213,24 @@ class Traced(Recipe):
 
     def _still_holds(self) -> bool:
         """Whether the loader does as before, now that state which it can see has changed."""
-        run = DryRun(self._loading, Trace())
-        if run.error or run.trace.doubt:
+        run = DryRun(self._loading, Trace(answers=Answers()))
+        if (run.error or run.trace.doubt) and not answers_of(run).sites:
             return False
-        schedule, before = _Schedule(run), self._schedule
         try:
-            refusals.check(run, schedule.needs.keys() | schedule.replayed, warn=False)
-        except RefitError:
+            plan = Plan(run, warn=False)
+        except (RefitError, Unsettled):
             return False
-        if _outline(schedule) != _outline(before):
+        same = plan.steering == self._plan.steering
+        if not same or plan.schedule.outline() != self._schedule.outline():
             return False
-        before.rerun |= schedule.rerun
-        self._drift = Drift(run, after=self._drift)
+        # What the loader once had to do, such as dropping a cache, it may have to do again.
+        before, now = self._given, plan.given
+        if plan.rerun and before is not None:
+            if now is None or now >= before:
+                self._rerun_as(plan)
+            elif not now <= before:
+                return False
+        self._drift, self._answered = Drift(plan.take_run(), after=self._drift), []
         return True
 
     def _compare(self, fetch: Fetch) -> None:
@@ -350,14 +277,18 @@ class Traced(Recipe):
 
     def _can_read_back(self, source: str) -> bool:
         """Whether the model holds enough of a source for the same copies to come of it again."""
-        casts = {(m.source.dtype, m.target.dtype) for m in self._schedule.moves.get(source, ())}
+        moves = self._schedule.moves.get(source, ())
+        casts = {(move.source.dtype, move.target.dtype) for move in moves}
         if len(casts) != 1 or source in self._schedule.overwritten:
+            return False
+        if source in self._plan.steering.sources or any(move.offsets for move in moves):
             return False
         ((read, written),) = casts
         return lossless(read, written) or lossless(written, read)
 
     def _read_back(self, name: str, box: Box, into: Tensor) -> None:
         for installed, source in self.copies(name, box, into):
+            assert isinstance(installed, Tensor)
             once = tuple(slice(None if stride else 1) for stride in source.stride())  # if expanded
             source[once].copy_(installed[once])
 
@@ -367,19 +298,12 @@ def _whole(memory: Memory, dtype: torch.dtype) -> Tensor:
     return over(memory.storage, View(0, (0,), (1,)), dtype)
 
 
-def _keys(groups: Iterable[list[_Move] | None]) -> set[object]:
-    return {move.key for moves in groups for move in moves or ()}
-
-
-def _outline(schedule: _Schedule) -> object:
-    zeroed = set(map(_key_of, schedule.zeroed))
-    return (
-        schedule.needs,
-        schedule.replayed,
-        schedule.mutated,
-        _keys(schedule.moves.values()),
-        zeroed,
-    )
+def _mapped(move: Move, to: View) -> Mapped:
+    (memory, _, dtype), offsets = move.target, move.offsets
+    assert memory.storage is not None and offsets is not None
+    live = bytes_of(memory.storage)[offsets.base * dtype.itemsize : offsets.end * dtype.itemsize]
+    layout = tables.layout_map(offsets.packed, dtype.itemsize)
+    return Mapped(shapes.meta_at(to, dtype), layout, live, owner=(memory, offsets.base))
 
 
 def _checkable(run: DryRun) -> dict[str, Area]:
