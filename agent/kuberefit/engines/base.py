@@ -19,7 +19,8 @@ from torch import nn
 
 from kuberefit import arguments
 from kuberefit.engines.adapters import AdapterRecipe, AdapterSlots
-from kuberefit.engines.model import EngineModel, EngineRecipe
+from kuberefit.engines.model import EngineModel
+from kuberefit.engines.recipe import EngineRecipe
 from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.inference.capture.configs import check_config

@@ -1,33 +1,26 @@
-"""Captures an engine's model, and installs into it between the engine's own reload steps.
+"""Says what a plugin must tell of its engine's model, and of the steps that load it.
 
-CUDA graphs point to the tensors that the engine serves from, so those must stay where they are. And
-once a reload has begun the model is no longer whole, so no error may pass for a refusal.
+CUDA graphs point to the tensors that the engine serves from, so those must stay where they are.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 
-from kuberefit.engines.frozen import FrozenSamples, cannot_keep, matching
-from kuberefit.engines.twin import Blueprint, TensorForm, make_twin, own_parameters, stand_in
-from kuberefit.errors import IncompleteRefit, InstallFailed, UnsupportedReshard
-from kuberefit.inference.capture import capture, frozen_by_environment, ignored_by_environment
+from kuberefit.engines.frozen import FrozenSamples, cannot_keep
+from kuberefit.engines.state import Bounds, states_kept
+from kuberefit.engines.twin import Blueprint, TensorForm, own_parameters, stand_in
+from kuberefit.errors import InstallFailed
+from kuberefit.inference.capture import frozen_by_environment, ignored_by_environment
 from kuberefit.inference.capture.addresses import Places, addresses_kept
-from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.capture.weights import TensorPool
 from kuberefit.net.protocol import some
-from kuberefit.tiles.boxes import Box
-from kuberefit.tiles.catalog import Catalog
 
 Load = Callable[[Iterable[tuple[str, Tensor]]], object]
 
@@ -59,11 +52,18 @@ class EngineModel(ABC):
         self.ignore = ignored_by_environment()
         # The transformers config from which the engine has built the model, if it has one.
         self.hf_config: object = None
+        # Why each module that a warm install leaves to the engine is not mapped, by its path.
+        self.unmapped: Mapping[str, str] = {}
+        # The memory of the warm route's shadows and gathers.
+        self.shadow_bytes = 0
 
     @contextmanager
     def keeping_tensors(self) -> Iterator[None]:
         """Put back each tensor that a reload moves, with its new values, or raise InstallFailed."""
-        with addresses_kept(self.places):
+        with self.loadable():
+            steps = self.post_load_steps() or {}
+            bounds = Bounds(self.model, steps)
+        with addresses_kept(self.places), states_kept(steps, bounds):
             yield
         self.check_unloaded()
 
@@ -110,6 +110,10 @@ class EngineModel(ABC):
     def fill(self, module: nn.Module, name: str, data: Tensor) -> None:
         """Give a fresh parameter the values that it has before a cold load, as padding keeps."""
         data.zero_()
+
+    def unpadded(self, module: nn.Module) -> Mapping[str, Sequence[int]]:
+        """Return the shapes that the module's padded parameters would have without padding."""
+        return {}
 
     # The parts of a reload, for an install that leaves most modules out of it
 
@@ -171,124 +175,3 @@ def loads_like(live: Tensor | None, wanted: Tensor) -> bool:
         and isinstance(live, type(wanted))
         and hasattr(live, "weight_loader") >= hasattr(wanted, "weight_loader")
     )
-
-
-@dataclass
-class _SwappableLoad:
-    to: Load
-
-    def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.to(weights)
-
-
-class EngineRecipe:
-    """Wraps a recipe that was captured on the model's twin in the engine's reload steps.
-
-    It uses the cached copies only if the model, once ready to load, lies exactly as the twin does.
-    Otherwise the engine's loader does all the work, which is slower and always right.
-    """
-
-    def __init__(
-        self, engine: EngineModel, catalog: Catalog, on_write: Callable[[], None], *, draft: bool
-    ) -> None:
-        self._engine, self._on_write = engine, on_write
-        self._placement = engine.placement()
-        twin = make_twin(
-            engine.model, engine.blueprint, in_place=engine.in_place, substitute=engine.substitute
-        )
-        load = _SwappableLoad(engine.loader(twin))
-        frozen = [*engine.frozen, *engine.optional(twin)]
-        self._recipe = recipe = capture(
-            twin,
-            load,
-            catalog,
-            frozen=frozen,
-            ignore=engine.ignore,
-            # A draft may be given its target's checkpoint, of which it takes one layer.
-            is_models_own=not draft,
-            bookkeeping=engine.bookkeeping,
-            distrust=engine.distrust,
-            watch=False,
-        )
-        recipe.on_disproved = partial(setattr, engine, "distrust")
-        _check_kept(engine, self._unloaded)
-        self.needs, self.unused, self.unplaced = recipe.needs, recipe.unused, recipe.unplaced
-        self.needed_bytes = recipe.needed_bytes
-        self._places = _places(twin)
-        on_the_model = not any(parameter.is_meta for parameter in twin.parameters())
-        self._copies = on_the_model and not recipe.replayed.issuperset(recipe.read)
-        if self._copies:
-            # What is more than a copy goes through the model's own loader, not the twin's.
-            load.to = engine.loader(engine.model)
-
-    @property
-    def _unloaded(self) -> list[str]:
-        return matching(self._recipe.unwritten, self._engine.frozen) if self._engine.frozen else []
-
-    def stale(self) -> bool:
-        # A twin that the model has moved away from holds on to memory for nothing.
-        abandoned = self._copies and not self._engine.in_place
-        disproved = bool(self._recipe.disproved)
-        return abandoned or disproved or self._engine.placement() != self._placement
-
-    def spot_check_stale(self) -> bool:
-        return self.stale()
-
-    def prove(self, fetch: Fetch) -> None:
-        self._recipe.prove(fetch)
-        if doubt := self._recipe.unproved:
-            raise IncompleteRefit(
-                f"{doubt} To go without that proof, start the engine from its checkpoint, with "
-                "KUBEREFIT_FROZEN='*'."
-            )
-        _check_kept(self._engine, self._unloaded)
-
-    def check(self) -> None:
-        self._recipe.check()
-
-    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return self._recipe.copies(name, box, data) if self._copies else []
-
-    def install(self, copy: Callable[[], None], fetch: Fetch) -> None:
-        self._on_write()
-        self._engine.unloaded = self._unloaded
-        try:
-            try:
-                self._reload(copy, fetch)
-            except LoadAgain:
-                self._reload(copy, fetch)
-        except (IncompleteRefit, UnsupportedReshard) as refusal:
-            # A refusal would mean an untouched model, but the engine has begun to unpack it.
-            raise InstallFailed(str(refusal)) from refusal
-
-    def _reload(self, copy: Callable[[], None], fetch: Fetch) -> None:
-        engine = self._engine
-        with torch.no_grad(), engine.keeping_tensors(), engine.reloading():
-            as_captured = self._copies and self._places.items() <= _places(engine.model).items()
-            if as_captured:
-                self._recipe.install(copy, fetch)
-            else:
-                engine.in_place = False
-                self._recipe.replay(fetch, engine.loader(engine.model))
-
-
-def _check_kept(engine: EngineModel, unloaded: Sequence[str]) -> None:
-    by_module = defaultdict(list)
-    for name in unloaded:
-        path, _, key = name.rpartition(".")
-        by_module[path].append(key)
-    for path, keys in by_module.items():
-        module = engine.substitute(engine.model)
-        for child in filter(None, path.split(".")):
-            module = engine.substitute(module.get_submodule(child))
-        if not engine.keeps(module, keys):
-            raise UnsupportedReshard(cannot_keep(some(f"{path}.{key}" for key in keys)))
-
-
-def _places(model: nn.Module) -> dict[tuple[str, str], tuple[int, TensorForm]]:
-    return {
-        (prefix, name): (tensor.data_ptr(), TensorForm.of(tensor))
-        for prefix, module in model.named_modules()
-        for name, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None and name not in module._non_persistent_buffers_set
-    }

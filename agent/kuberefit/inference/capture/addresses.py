@@ -20,12 +20,16 @@ from kuberefit.inference.capture.trace import is_plain, plain_parts
 _CONTAINERS = (dict, list, tuple)
 
 
-class _Noted(NamedTuple):
+class Noted(NamedTuple):
     """A slot as it was. `memory` stays where the tensor lay, whatever becomes of the tensor."""
 
     slot: TensorSlot
     memory: Tensor
     layout: tuple[object, ...]
+
+    @classmethod
+    def of(cls, slot: TensorSlot) -> "Noted":
+        return cls(slot, slot.tensor.data, layout_of(slot.tensor))
 
 
 class Places:
@@ -86,11 +90,7 @@ class Addresses:
         self._places = places = model if isinstance(model, Places) else Places(model)
         places.refresh()
         with torch._C.DisableTorchFunction():
-            self._noted = [
-                _Noted(slot, slot.tensor.data, layout_of(slot.tensor))
-                for slot in places
-                if not slot.tensor.is_meta
-            ]
+            self._noted = [Noted.of(slot) for slot in places if not slot.tensor.is_meta]
 
     def restore(self) -> None:
         """Put back each tensor that has moved, with its new values. Raises if one cannot be."""
@@ -98,7 +98,7 @@ class Addresses:
             if self._unmoved():
                 return
             self._places.search()
-            lost = _put_back(self._noted, {slot.name: slot for slot in self._places})
+            lost = put_back(self._noted, {slot.name: slot for slot in self._places})
         if lost:
             raise InstallFailed(
                 f"Loading has moved {messages.counted(lost, 'tensor')} that cannot be put back: "
@@ -149,12 +149,12 @@ def _contained(name: str, holder: Any) -> Iterator[TensorSlot]:
             return  # A long list of something else is not worth the walk.
 
 
-def _put_back(before: list[_Noted], after: dict[str, TensorSlot]) -> list[str]:
+def put_back(before: list[Noted], after: dict[str, TensorSlot]) -> list[str]:
     """Return the names of the tensors whose old memory cannot have their new values."""
     users = Counter(noted.layout[0] for noted in before)
     lost: list[str] = []
     # Each with its new values, if they fit.
-    moved: list[tuple[_Noted, TensorSlot, Tensor | None]] = []
+    moved: list[tuple[Noted, TensorSlot, Tensor | None]] = []
     for noted in before:
         now = after.get(noted.slot.name)
         if not noted.memory.numel():
@@ -186,7 +186,7 @@ def _put_back(before: list[_Noted], after: dict[str, TensorSlot]) -> list[str]:
     return lost
 
 
-def _restore(noted: _Noted, now: TensorSlot) -> None:
+def _restore(noted: Noted, now: TensorSlot) -> None:
     # A tuple, or a tensor that wraps others, cannot be given the old one back.
     if not len(now.holder):
         now.tensor.data = noted.memory
