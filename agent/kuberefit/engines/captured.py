@@ -38,7 +38,7 @@ class Written:
     catalog: Catalog
     # The sources of its cached copies, as an ordered set.
     sources: dict[str, None] = field(default_factory=dict)
-    fills: list[tuple[Tensor, bool | int | float]] = field(default_factory=list)
+    fills: list[tuple[Tensor, complex]] = field(default_factory=list)
     # Whether the loader does more with it than to copy and to fill.
     is_rerun: bool = False
 

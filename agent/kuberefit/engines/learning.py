@@ -80,6 +80,7 @@ def rehearse(
             raise OnlyWhole(f"its post-load steps give another {min(changed)} when they run alone")
         for module in suspects:
             module.unmap("the model's hooks change it")
+        warm.note_reload()
         warm.note_changes()
 
 
@@ -116,7 +117,7 @@ def _map_modules(
 ) -> list[LoadedModule]:
     """Give each module a layout or a reason, and return those that were probed."""
     kinds, probed = engine.post_load_steps() or {}, []
-    tensors = [p for module in modules for p in module.module.parameters(recurse=False)]
+    tensors: list[Tensor] = [p for m in modules for p in m.module.parameters(recurse=False)]
     tensors += [
         w.tensor for w in captured.tensors.values() if not isinstance(w.tensor, nn.Parameter)
     ]
@@ -184,6 +185,6 @@ class _Contents:
                     and not tensor.is_meta
                 ):
                     tensors[span := Span.of(tensor)] = tensor
-                    places[f"{path}.{name}"] = module, span, tensor.data_ptr()
+                    places[f"{path}.{name}"] = module, span, tensor.numel() and tensor.data_ptr()
         digests = dict(zip(tensors, Digests(list(tensors.values()))().tolist(), strict=True))
         return {n: (module, at, digests[span]) for n, (module, span, at) in places.items()}

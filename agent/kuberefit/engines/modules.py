@@ -77,7 +77,7 @@ class LoadedModule:
         return tuple(frozenset(part.items()) for part in parts)
 
     def readable(self, state: ModuleState) -> Values:
-        """Leave out what may be a KV cache, whose memory can be asleep while the weights are not."""
+        """Leave out what may be a KV cache, which can be asleep while the weights are not."""
         most = max((like.nbytes for like in self.blueprint.values()), default=0)
         tensors = state.tensors.items()
         return {n: t for n, t in tensors if state.slots[n].parameter or t.nbytes <= most}

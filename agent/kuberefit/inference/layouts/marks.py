@@ -72,7 +72,7 @@ class Marks:
         return self._marked(points, np.arange(self._count) // SYMBOLS**nth % SYMBOLS)
 
     def found(self, live: Tensor, background: Tensor) -> tuple[Ints, Ints]:
-        """Return the places, in nibbles, where `live` differs from its background, and its values."""
+        """Return the nibbles' places where `live` differs from its background, and its values."""
         differs = live != background
         if int(differs.count_nonzero()) > max(self._count, self._counts.sum()):
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
