@@ -25,9 +25,11 @@ from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.inference.capture.configs import check_config
 from kuberefit.inference.capture.recipe import Installable
+from kuberefit.inference.capture.unquantised import advising_to_quantise
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
+from kuberefit.store.origin import quantize_advice
 from kuberefit.tiles.catalog import Catalog
 
 log = logging.getLogger(__name__)
@@ -169,7 +171,9 @@ class Engine(EngineModel):
         model = self.draft() if draft else self
         check_config(catalog, model.hf_config, model.ignore, draft=draft)
         on_write = partial(self._note_model_write, weight_set)
-        return EngineRecipe(model, catalog, on_write, draft=draft)
+        advice = partial(quantize_advice, model.hf_config)
+        with advising_to_quantise(catalog, model.model, model.frozen, advice, model.blueprint):
+            return EngineRecipe(model, catalog, on_write, draft=draft)
 
     def update(self, order: Order) -> None:
         if (sets := self._sets) is None:

@@ -124,9 +124,8 @@ class Captured:
         for view, value in recipe.fills():
             for written in self.under(view):
                 written.fills.append((view, value))
-        for name in found.keys() & {
-            n for part in recipe.reruns for n in (*part.reads, *part.writes)
-        }:
+        rerun = {name for part in recipe.reruns for name in (*part.reads, *part.writes)}
+        for name in found.keys() & rerun:
             found[name].is_rerun = True
         self.tensors = {n: w for n, w in found.items() if w.sources or w.fills or w.is_rerun}
 

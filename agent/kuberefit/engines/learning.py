@@ -118,9 +118,8 @@ def _map_modules(
     """Give each module a layout or a reason, and return those that were probed."""
     kinds, probed = engine.post_load_steps() or {}, []
     tensors: list[Tensor] = [p for m in modules for p in m.module.parameters(recurse=False)]
-    tensors += [
-        w.tensor for w in captured.tensors.values() if not isinstance(w.tensor, nn.Parameter)
-    ]
+    # The twin has the model's own buffers.
+    tensors += [written.tensor for written in captured.tensors.values()]
     weights = {Span.of(tensor).storage for tensor in tensors if is_plain(tensor)}
     layouts: dict[Hashable, ModuleLayout | str] = {}
     for module in modules:
@@ -178,12 +177,7 @@ class _Contents:
         found += [(m.path, m.module, m.readable(m.state())) for m in self._modules if m.has_step]
         for path, module, own in found:
             for name, tensor in own.items():
-                if (
-                    tensor is not None
-                    and is_plain(tensor)
-                    and tensor.numel()
-                    and not tensor.is_meta
-                ):
+                if tensor is not None and is_plain(tensor) and not tensor.is_meta:
                     tensors[span := Span.of(tensor)] = tensor
                     places[f"{path}.{name}"] = module, span, tensor.numel() and tensor.data_ptr()
         digests = dict(zip(tensors, Digests(list(tensors.values()))().tolist(), strict=True))
