@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -60,8 +61,10 @@ class LoadedModule:
 
     @cached_property
     def device(self) -> torch.device:
-        parameters = *self.module.parameters(), *self._engine.model.parameters()
-        return next(each.device for each in parameters if not each.is_meta)
+        """Where its largest tensor lies, or else the model."""
+        own = sorted(self.readable(self.state()).values(), key=lambda tensor: -tensor.nbytes)
+        tensors = chain(own, self._engine.model.parameters())
+        return next(each.device for each in tensors if each.numel() and not each.is_meta)
 
     def state(self) -> ModuleState:
         return ModuleState(self.module, self._bounds)
