@@ -77,6 +77,8 @@ def _references(capability):
         "flashinfer.block_scale_interleave": interleave,
         "flashinfer.nvfp4_block_scale_interleave": interleave,
         "flashinfer.fp4_quantization.nvfp4_block_scale_interleave": interleave,
+        "flashinfer.fp4_quantization.block_scale_interleave": interleave,
+        "flashinfer.quantization.fp4_quantization.block_scale_interleave": interleave,
         "flashinfer.deep_gemm.get_device_arch": lambda: f"{capability.to_int()}a",
         f"{deep_gemm}.has_deep_gemm": lambda: True,
         f"{deep_gemm}._deep_gemm_nvcc_path": lambda: "nvcc",

@@ -1,4 +1,4 @@
-"""Runs the repack of Humming, which an H100 chooses for INT4 and NVFP4, on a CPU.
+"""Runs the repack of Humming, which an H100 chooses for INT4, NVFP4 and MXFP8, on a CPU.
 
 Humming has no reference in Python. But its kernel is plain C++ with one barrier, so the installed
 source is compiled as it is, and each block's 32 threads run in turn: up to the barrier, then whole.
@@ -36,14 +36,16 @@ void atomicExch(uint32_t *, uint32_t);
 _SOURCE = """
 #include <humming/kernel/convert_weight.cuh>
 #include <humming/kernel/process.cuh>
-extern "C" void launch(uint32_t *in, uint32_t *out, int experts, int n, int k, int mode) {
+extern "C" void launch(uint32_t *in, uint32_t *out, int bits, int experts, int n, int k, int mode) {
+  auto kernel = bits == 4 ? weight_repack_nk<4, 16, 1, 0, 0, 0, 0, 0, 0>
+                          : weight_repack_nk<8, 16, 1, 0, 0, 0, 0, 0, 0>;
   gridDim.z = experts;
   for (blockIdx.z = 0; blockIdx.z < experts; blockIdx.z++)
     for (blockIdx.x = 0; blockIdx.x * 64 < n; blockIdx.x++)
       for (blockIdx.y = 0; blockIdx.y * 64 < k; blockIdx.y++)
         for (bool first : {true, false})
           for (before_barrier = first, threadIdx.x = 0; threadIdx.x < 32; threadIdx.x++)
-            weight_repack_nk<4, 16, 1, 0, 0, 0, 0, 0, 0>(in, out, nullptr, n, k, n, k, mode);
+            kernel(in, out, nullptr, n, k, n, k, mode);
 }
 struct UInt4 { enum { kBits = 4, kIsIntegerType = 1, kIsSigned = 0 }; };
 struct E0M3 { enum { kIsIntegerType = 0 }; };
@@ -72,13 +74,13 @@ def references(capability):
 
 
 def _repack(inputs, weight_bits, activation_bits, interleave_mode, inplace, **others):
-    assert (weight_bits, activation_bits) == (4, 16) and others.pop("is_weight_packed")
+    assert weight_bits in (4, 8) and activation_bits == 16 and others.pop("is_weight_packed")
     assert not any(others.values()), f"Only the plain repack is compiled: {others}"
     experts, rows, words = inputs.shape
-    inputs = inputs.contiguous()
-    outputs = torch.empty_like(inputs).view(experts, words // 2, -1)
+    inputs, columns = inputs.contiguous(), words * 32 // weight_bits
+    outputs = torch.empty_like(inputs).view(experts, columns // 16, -1)
     pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (inputs, outputs))
-    _compiled().launch(*pointers, experts, rows, words * 8, interleave_mode)
+    _compiled().launch(*pointers, weight_bits, experts, rows, columns, interleave_mode)
     return outputs
 
 
