@@ -98,8 +98,8 @@ def scale_by_the_largest(layer):
     put(layer, scale=(layer.scale.float() * factor).to(FP8).mT.contiguous())
 
 
-def reverse_bits(layer):
-    put(layer, weight=sum((layer.weight >> n & 1) << 7 - n for n in range(8)))
+def swap_single_bits(layer):
+    put(layer, weight=layer.weight & 0x55 | layer.weight.flip(-1) & 0xAA)
 
 
 def add_a_sum(layer):
@@ -141,7 +141,7 @@ FORMS = {
     requantise: {"weight": ((64, 256), FP8), "scale": ((2, 8), F32)},
     quantise: EXPERTS,
     scale_by_the_largest: SCALES | {"scale": ((3, 64, 32), FP8)},
-    reverse_bits: PACKED,
+    swap_single_bits: PACKED,
     add_a_sum: EXPERTS,
     append_a_checksum: PACKED,
     cut_what_is_small: EXPERTS,

@@ -28,7 +28,7 @@ UNMAPPED = {
     repacks.requantise: "computes scale",
     repacks.quantise: "computes scale",
     repacks.scale_by_the_largest: "scale",
-    repacks.reverse_bits: "less than a nibble",
+    repacks.swap_single_bits: "less than a nibble",
     repacks.add_a_sum: "computes sums",
     repacks.append_a_checksum: "does more than rearrange weight",
     repacks.cut_what_is_small: "changes weight for some values",
@@ -234,11 +234,11 @@ def test_the_models_hooks_find_each_module_in_the_form_that_they_expect(start, f
 
 class Rescaling(StandIn):
     def after_steps(self):
-        self.model.layers[0].weight.mul_(2)
+        self.model.layers[1].weight.mul_(2)
 
 
 def test_a_module_that_a_hook_changes_in_place_takes_its_own_path(start):
-    job = start(repacks.nothing, repacks.interleave_halves, engine=Rescaling)
+    job = start(repacks.nothing, repacks.nothing, repacks.interleave_halves, engine=Rescaling)
     assert "hooks change it" in job.refit().rewrite_reason
     assert job.engine.stepped == [repacks.nothing]
 

@@ -80,8 +80,8 @@ def rehearse(
             raise OnlyWhole(f"its post-load steps give another {min(changed)} when they run alone")
         for module in suspects:
             module.unmap("the model's hooks change it")
-        warm.note_reload()
         warm.note_changes()
+        warm.note_reload()
 
 
 def _loaded_modules(
