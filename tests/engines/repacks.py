@@ -78,6 +78,12 @@ def derive_alphas(layer):
     layer.largest = float(layer.gain.max())
 
 
+def check_the_gain(layer):
+    assert (layer.gain.frexp().mantissa <= 0.5).all(), "The kernel takes only powers of two."
+    interleave_halves(layer)
+    put(layer, gain=1 / layer.gain)
+
+
 def requantise(layer):
     """Gives each block a power of two for a scale, whose exponent is then repeated for each row."""
     blocks = layer.weight.float().unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
@@ -138,6 +144,7 @@ FORMS = {
     keep_in_a_closure: EXPERTS,
     cast_the_bias: BIASED,
     derive_alphas: BIASED | {"gain": ((3,), F32)},
+    check_the_gain: EXPERTS | {"gain": ((2,), F32)},
     requantise: {"weight": ((64, 256), FP8), "scale": ((2, 8), F32)},
     quantise: EXPERTS,
     scale_by_the_largest: SCALES | {"scale": ((3, 64, 32), FP8)},

@@ -1,7 +1,8 @@
-"""The warm route, on a stand-in engine whose post-load steps are of the kinds that real ones are."""
+"""The warm route, on a stand-in engine with the kinds of post-load steps that real ones have."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,6 +10,8 @@ from torch import nn
 import kuberefit
 from kuberefit.engines.base import Order
 from kuberefit.errors import InstallFailed
+from kuberefit.inference.layouts.learner import learn
+from kuberefit.inference.layouts.probes import Source
 from tests.engines import repacks
 from tests.engines.repacks import BF16, FP8, StandIn
 
@@ -166,6 +169,28 @@ def test_a_step_runs_again_only_when_what_it_derives_from_has_changed(start):
     refit = job.refit()
     assert refit.patched_bytes >= 0.98 * refit.needed_bytes
     assert job.engine.reloads == 1 and not job.engine.stepped
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_largest_of_two_scales_is_never_taken_for_one_of_them(seed, monkeypatch):
+    class Reseeded(torch.Generator):
+        def manual_seed(self, _):
+            return super().manual_seed(seed)
+
+    monkeypatch.setattr(torch, "Generator", Reseeded)
+    gain = Source(torch.zeros(2), [np.arange(2)], torch.ones(2))
+    step = lambda values: ({"largest": values["gain"].max().repeat(2)}, {})  # noqa: E731
+    layout = learn(step, {"gain": gain}, stable_scales=False)
+    assert (layout.gathers, layout.derived, layout.triggers) == ([], ("largest",), {"gain"})
+
+
+def test_a_step_that_refuses_random_scales_is_mapped_for_the_real_ones(start):
+    job = start(repacks.check_the_gain)
+    assert job.refit().patched_bytes and not job.engine.stepped
+    job.weights["layers.0.gain"] *= 2
+    job.refit()
+    assert job.engine.stepped == [repacks.check_the_gain]
+    assert job.refit().patched_bytes and not job.engine.stepped
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ stable, FP8 probes keep to the values that a requantiser leaves alone.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,6 +71,13 @@ class ModuleLayout:
 def learn(step: Step, sources: Mapping[str, Source], *, stable_scales: bool) -> ModuleLayout:
     """Raises Unmappable, or whatever the step raises."""
     choose_domains(sources.values(), stable_scales)
+    if any(source.is_varied for source in sources.values()):
+        with suppress(Exception):
+            return _Learner(step, sources).learn()
+        # The step may rely on what real scales have in common, such as one value for gate and up.
+        # So they keep their values, and any change of them calls for the step.
+        for source in sources.values():
+            source.is_varied = False
     return _Learner(step, sources).learn()
 
 
@@ -102,19 +110,23 @@ class _Learner:
         del background
         derived = self._locate(moved)
         del moved
+        gathers = set(self._gathers)
         kept = {*self._same.values(), *(source for source, _ in self._proofs.values())}
         if lost := sorted(self._large.keys() - kept):
             raise Unmappable(f"keeps no rearrangement of {lost[0]}")
 
         # Only the first of these proofs has all values, as a table of recoded bytes needs.
         if self._proofs or self._varied:
-            derived |= self._prove(Magnitude.ANY, self._draw(self._varied, Magnitude.ANY))
+            # The largest of a few scales looks like a gather, until it lies somewhere else.
+            shifted = {n: each.shifted(self._first_small[n]) for n, each in self._varied.items()}
+            derived |= self._prove(Magnitude.ANY, shifted)
         for magnitude in (Magnitude.LOW, Magnitude.HIGH):
             if others := self._prove(magnitude, {}):
                 raise Unmappable(f"computes {min(others)} from the weights' values")
         extremes = [self._draw(self._varied, each) for each in (Magnitude.LOW, Magnitude.HIGH)]
         for small in extremes if self._varied else ():
             derived |= self._prove(Magnitude.ANY, small)
+        derived |= gathers - self._gathers.keys()
 
         gathered = {*self._same.values(), *(gather.source for gather in self._gathers.values())}
         triggers = self._small.keys() - (self._varied.keys() & gathered)
@@ -212,7 +224,6 @@ class _Learner:
         for live, gather in list(self._gathers.items()):
             if not gather.holds(values[gather.source], tensors[live]):
                 del self._gathers[live]
-                changed.add(live)
         return changed - self._same.keys() - self._proofs.keys() - self._gathers.keys()
 
     def _layout(self, derived: set[str], triggers: frozenset[str]) -> ModuleLayout:

@@ -110,6 +110,14 @@ class Source:
             return self.padded(self._bits(magnitude, generator))
         return self.padded(self._floats(magnitude, generator)) if self.is_varied else self.real
 
+    def shifted(self, values: Tensor) -> Tensor:
+        """Move each written element of a value one place on, along every axis."""
+        for axis, own in enumerate(self.written):
+            order = np.arange(self.shape[axis])
+            order[own] = np.roll(own, 1)
+            values = values.index_select(axis, self.index(order))
+        return values
+
     def _bits(self, magnitude: Magnitude, generator: torch.Generator) -> Tensor:
         words = torch.empty(-(-self.nbytes // 8), dtype=torch.int64, device=self.device)
         data = words.random_(-(2**63), None, generator=generator).view(torch.uint8)[: self.nbytes]
