@@ -35,6 +35,7 @@ from benchmarks import (
 from benchmarks.bookkeeping import rows as bookkeeping
 from benchmarks.figures import Findings
 from benchmarks.fleet import rows as fleet
+from benchmarks.setups import rows as setups
 from kuberefit.cli.bench import suite
 from kuberefit.cli.bench.rounds import Sample
 from kuberefit.cli.bench.workload import Workload
@@ -72,6 +73,8 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "tensors": tensors.small,
         "tensors-scale": tensors.ten_times,
         "bookkeeping": bookkeeping.ceiling,
+        "setups": setups.ten,
+        "many-names": setups.many_names,
         "idle": footprint.idle,
     }
 
