@@ -1,4 +1,8 @@
-"""How a rank gets an agent: it uses its pod's sidecar, or embeds one in its own process."""
+"""How a rank gets an agent: it uses its pod's sidecar, or embeds one in its own process.
+
+A rank that has a sidecar may run in an image that has neither gRPC nor cryptography. So the agent,
+the mover and the rendezvous's client are imported only when they are wanted.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kuberefit.agent.connection import (
     CONNECT_SECONDS,
@@ -15,16 +20,17 @@ from kuberefit.agent.connection import (
     is_refusal,
     locate,
 )
-from kuberefit.agent.loop import Agent
-from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.agent.pipe import Arenas, RankEnd, local_pair
 from kuberefit.net.address import Address, facing
-from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import to_error
-from kuberefit.net.transports.selector import CHOICES
-from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.net.transports import CHOICES
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure
+
+if TYPE_CHECKING:
+    from kuberefit.agent.loop import Agent
+    from kuberefit.net.mover import Mover
+    from kuberefit.rendezvous.client import RendezvousClient
 
 
 class Attachment:
@@ -48,6 +54,9 @@ class Attachment:
     ) -> None:
         """Start the agent if it is embedded, and connect as `AgentConnection.open` does."""
         if isinstance(self._where, Address):
+            from kuberefit.agent.loop import Agent
+            from kuberefit.agent.machines.pod import AgentSettings
+
             self.agent = Agent(AgentSettings(self._where))
         atexit.register(self.close)
         self.connection.open(self._dial, self._transport, greet, hear)
@@ -65,6 +74,8 @@ class Attachment:
 
     def mover(self) -> Mover:
         """Return this process's mover, for memory that a sidecar cannot map."""
+        from kuberefit.net.mover import Mover
+
         with self._making:
             self.connection.check_open()
             if agent := self.agent:
@@ -79,6 +90,8 @@ class Attachment:
 
     def client(self) -> RendezvousClient:
         """Return a client for single calls. The session with the rendezvous is the agent's."""
+        from kuberefit.rendezvous.client import RendezvousClient
+
         with self._making:
             self.connection.check_open()
             self._client = self._client or RendezvousClient(lambda: self.connection.address)

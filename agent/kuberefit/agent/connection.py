@@ -13,8 +13,8 @@ from pathlib import Path
 from kuberefit.agent.pipe import Arenas, RankEnd, SocketPipe
 from kuberefit.errors import RefitError, Unreachable
 from kuberefit.net.address import Address, redacted
+from kuberefit.net.forks import ForkGuard
 from kuberefit.net.protocol import PROTOCOL, release, to_error, to_failure
-from kuberefit.rendezvous.forks import ForkGuard
 from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure

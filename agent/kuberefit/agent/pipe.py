@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 from google.protobuf.message import DecodeError
 
 from kuberefit.errors import InvalidMessage
-from kuberefit.net.connection import close_on_fork
+from kuberefit.net.forks import close_on_fork
 from kuberefit.net.protocol import MAX_MESSAGE_BYTES, require
 from kuberefit.tiles.arena import Arena
 from kuberefit.tiles.host import HostArena

@@ -1,18 +1,20 @@
 """The mode "device": a rank's own tiles wait in its GPU's memory, and it serves them from there."""
 
+from __future__ import annotations
+
 import itertools
 import threading
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from kuberefit.inference.in_place import StagedVersion
-from kuberefit.inference.reader import Limits, TileReader
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.mover import THREADS
+from kuberefit.net.timing import Limits
 from kuberefit.tiles.accelerators import NoRoom
-from kuberefit.tiles.arena import Mask, PatchPlaces
+from kuberefit.tiles.arena import THREADS, Mask, PatchPlaces
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.patch_log import UNKNOWN, PatchLog, PatchWriter
 from kuberefit.tiles.tileset import Target, TileSet
@@ -20,6 +22,9 @@ from kuberefit.tiles.tiling import Tiling
 from kuberefit.tiles.uploader import GpuUploader
 from kuberefit.v1.fleet_pb2 import Refit
 from kuberefit.v1.sidecar_pb2 import Handover
+
+if TYPE_CHECKING:
+    from kuberefit.inference.reader import TileReader
 
 
 class DeviceStaging:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion,
 from kuberefit.inference.layouts import scatter
 from kuberefit.inference.live import TileWrites
 from kuberefit.inference.mapped_pass import LiveDigests
-from kuberefit.inference.reader import TileReader
 from kuberefit.inference.verdict import Verdict
 from kuberefit.kernels import Installed
 from kuberefit.kernels.tiles import Ints
@@ -34,6 +33,9 @@ from kuberefit.tiles.tensors import as_tensor, blocks_in, new_scratch
 from kuberefit.tiles.tiling import Tiling
 from kuberefit.tiles.uploader import SCRATCH_BYTES, Batches
 from kuberefit.v1.fleet_pb2 import Commit
+
+if TYPE_CHECKING:
+    from kuberefit.inference.reader import TileReader
 
 
 class Scratch(NamedTuple):

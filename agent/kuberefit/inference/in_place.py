@@ -18,8 +18,7 @@ from kuberefit.inference.mapped_pass import LiveDigests
 from kuberefit.kernels import WHOLE, Installed
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.mover import THREADS
-from kuberefit.tiles.arena import Arena, Mask, Places
+from kuberefit.tiles.arena import THREADS, Arena, Mask, Places
 from kuberefit.tiles.patch_log import PatchLog, Step
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.sidecar_pb2 import Handover

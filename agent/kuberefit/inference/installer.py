@@ -1,10 +1,13 @@
 """An engine rank's work on its model: capture, bind to what the agent hands over, install."""
 
+from __future__ import annotations
+
 import logging
 import time
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,7 +19,6 @@ from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
 from kuberefit.inference.in_place import InstalledBytes, StagedVersion
 from kuberefit.inference.mapped_pass import LiveDigests
-from kuberefit.inference.reader import Limits, TileReader
 from kuberefit.inference.staged import StagedInstall, StagingDamaged
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import (
@@ -27,6 +29,7 @@ from kuberefit.net.documents import (
     encode_boxes,
 )
 from kuberefit.net.protocol import require, some
+from kuberefit.net.timing import Limits
 from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog
@@ -38,6 +41,9 @@ from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Refit
 from kuberefit.v1.rendezvous_pb2 import Span
 from kuberefit.v1.transport_pb2 import Contact
+
+if TYPE_CHECKING:
+    from kuberefit.inference.reader import TileReader
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +59,7 @@ class Mode(StrEnum):
     DEVICE = "device"
 
     @classmethod
-    def named(cls, name: object) -> "Mode":
+    def named(cls, name: object) -> Mode:
         if name not in list(cls):
             raise ValueError(f"mode must be one of {', '.join(cls)}, not {name!r}.")
         return cls(str(name))

@@ -22,9 +22,8 @@ from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.device.mapped import MappedOnGpu
 from kuberefit.kernels.mapped import MappedPasses, MappedTiles, Sections
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.mover import THREADS
 from kuberefit.tiles.accelerators import address_of
-from kuberefit.tiles.arena import Mask, Places
+from kuberefit.tiles.arena import THREADS, Mask, Places
 
 # The digests of live tensors as they lay when all their bytes were last known to be right, by
 # device, address and size. It outlives tilings and routes.

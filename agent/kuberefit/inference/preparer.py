@@ -21,8 +21,8 @@ from kuberefit.inference.agreement import Agreement, Calls
 from kuberefit.inference.capture.casts import SentTooNarrow
 from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.installer import Installer, Mode
-from kuberefit.inference.reader import Limits
 from kuberefit.net.protocol import to_failure
+from kuberefit.net.timing import Limits
 from kuberefit.tiles import accelerators
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit

@@ -4,12 +4,15 @@ An install that fails after its first write leaves the model with no version, an
 before it leaves the model intact. Every way out of update() must report which it was.
 """
 
+from __future__ import annotations
+
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -31,15 +34,18 @@ from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.in_place import StagedVersion
 from kuberefit.inference.installer import Installer, Mode
 from kuberefit.inference.preparer import MAX_SECONDS, Preparer
-from kuberefit.inference.reader import Limits, TileReader
 from kuberefit.inference.staged import StagingDamaged
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import encode_ints
 from kuberefit.net.protocol import DEFAULT_SET, copy, key, own_tiles, to_failure
+from kuberefit.net.timing import Limits
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import RankState
+
+if TYPE_CHECKING:
+    from kuberefit.inference.reader import TileReader
 
 # How often one install has damaged staging pulled again before it gives up.
 MAX_REPAIRS = 2
@@ -101,7 +107,7 @@ class EngineRank:
         self._installer = Installer(
             capture,
             devices,
-            lambda: TileReader(attachment.mover(), attachment.client()),
+            lambda: _tile_reader(attachment),
             own_tiles(instance),
         )
         # The rest is under the connection's lock.
@@ -355,3 +361,10 @@ class EngineRank:
             self._calls.report()
         if self._follow and view.companions:
             self._follow(view.companions)
+
+
+def _tile_reader(attachment: Attachment) -> TileReader:
+    """Start to read from the network in this process, which a rank in staged mode never does."""
+    from kuberefit.inference.reader import TileReader
+
+    return TileReader(attachment.mover(), attachment.client())

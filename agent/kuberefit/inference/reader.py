@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from kuberefit.errors import CorruptTransfer, TransferFailed, Unreachable
 from kuberefit.kernels.tiles import Ints
@@ -13,7 +12,7 @@ from kuberefit.net.documents import decode_ints
 from kuberefit.net.fetch import Abandoned, AddressSink, AvailabilityCheck, fetch
 from kuberefit.net.mover import Mover
 from kuberefit.net.sources import Attempt, Holders, Lookup, Sources
-from kuberefit.net.timing import Silent
+from kuberefit.net.timing import Limits, Silent
 from kuberefit.net.transports.base import Transfer
 from kuberefit.tiles.arena import Mask
 from kuberefit.tiles.tiling import Tiling
@@ -23,15 +22,6 @@ from kuberefit.v1.sidecar_pb2 import Handover
 
 # Holders come and go, and one that a transport cannot reach is next read by another.
 TRIES, RETRY_SECONDS = 3, 0.2
-
-
-class Limits(NamedTuple):
-    """How long some pulls may wait for their holders."""
-
-    # Raises once the caller's deadline has passed.
-    in_time: Callable[[], None]
-    # Whether to go on waiting for a holder that has fallen silent.
-    patient: Callable[[], bool]
 
 
 class TileReader:

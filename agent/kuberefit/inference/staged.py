@@ -24,9 +24,8 @@ from kuberefit.inference.mapped_pass import LiveDigests
 from kuberefit.inference.verdict import Verdict
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.mover import THREADS
 from kuberefit.tiles import accelerators
-from kuberefit.tiles.arena import Mask, Places
+from kuberefit.tiles.arena import THREADS, Mask, Places
 from kuberefit.tiles.boxes import Box, BoxTable, subtract
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena

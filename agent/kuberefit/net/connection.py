@@ -39,7 +39,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple, TypeVar
-from weakref import WeakSet
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -49,6 +48,7 @@ from google.protobuf.message import DecodeError
 
 from kuberefit.errors import InvalidMessage, TransferFailed
 from kuberefit.kernels.tiles import Ints
+from kuberefit.net.forks import close_on_fork
 from kuberefit.net.protocol import MAX_MESSAGE_BYTES, require
 from kuberefit.v1.transport_pb2 import Contact, Frame
 
@@ -506,20 +506,3 @@ _libc = ctypes.CDLL(None, use_errno=True)
 for _call in (_libc.sendmsg, _libc.recvmsg):
     _call.argtypes = ctypes.c_int, ctypes.POINTER(_MessageHeader), ctypes.c_int
     _call.restype = ctypes.c_ssize_t
-
-
-_sockets: WeakSet[socket.socket] = WeakSet()
-
-
-def close_on_fork(opened: socket.socket) -> socket.socket:
-    """Have forked children close this socket, or they would hide this process's death."""
-    _sockets.add(opened)
-    return opened
-
-
-def _close_in_child() -> None:
-    for inherited in list(_sockets):
-        inherited.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)

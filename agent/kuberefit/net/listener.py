@@ -24,7 +24,8 @@ from datetime import timedelta
 
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.net.certificates import self_signed
-from kuberefit.net.connection import Connection, close_on_fork, family, fingerprint
+from kuberefit.net.connection import Connection, family, fingerprint
+from kuberefit.net.forks import close_on_fork
 from kuberefit.v1.transport_pb2 import Contact, Frame
 
 log = logging.getLogger(__name__)

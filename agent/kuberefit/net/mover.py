@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -23,9 +22,6 @@ from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.peer_pb2 import PeerRequest, PeerResponse, TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
 from kuberefit.v1.transport_pb2 import Contact, Endpoint, Frame
-
-# How many threads work on tiles at once. More would only wait for memory.
-THREADS = min(8, len(os.sched_getaffinity(0)))
 
 
 class Mover:

@@ -25,10 +25,10 @@ from kuberefit.net.documents import (
     encode_tiling,
 )
 from kuberefit.net.fetch import Abandoned, TileSetSink, fetch
-from kuberefit.net.mover import THREADS, Mover
+from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import require
 from kuberefit.net.sources import Attempt, Holders, Lookup, Manifest, Sources
-from kuberefit.tiles.arena import Arena
+from kuberefit.tiles.arena import THREADS, Arena
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges

@@ -1,6 +1,7 @@
 """How long to wait for a peer that is silent, and before trying again after a failure."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kuberefit.errors import TransferFailed
@@ -40,3 +41,12 @@ class Backoff(NamedTuple):
     def delay(self, failures: int) -> float:
         """Return the seconds to wait after that many failures in a row, counted from 1."""
         return min(self.first * (1 << min(failures - 1, 32)), self.longest)
+
+
+class Limits(NamedTuple):
+    """How long some pulls may wait for their holders."""
+
+    # Raises once the caller's deadline has passed.
+    in_time: Callable[[], None]
+    # Whether to go on waiting for a holder that has fallen silent.
+    patient: Callable[[], bool]

@@ -14,9 +14,9 @@ import numpy as np
 
 from kuberefit.errors import TransferFailed
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.mover import THREADS
 from kuberefit.net.timing import SilenceTimer, Silent
 from kuberefit.net.transports.base import Link, Transfer
+from kuberefit.tiles.arena import THREADS
 from kuberefit.v1.rendezvous_pb2 import Holding
 
 # A batch is checked while the next one travels, and takes about this long. Large batches save

@@ -11,10 +11,10 @@ from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachab
 from kuberefit.net import protocol
 from kuberefit.net.address import Address
 from kuberefit.net.documents import Document
+from kuberefit.net.forks import ForkGuard
 from kuberefit.net.protocol import HEARTBEAT_SECONDS, LEASE_SECONDS, copy, to_failure
 from kuberefit.net.timing import SilenceTimer
 from kuberefit.rendezvous import forks
-from kuberefit.rendezvous.forks import ForkGuard
 from kuberefit.rendezvous.parts import StateOutbox, ViewInbox
 from kuberefit.v1 import rendezvous_pb2 as pb
 from kuberefit.v1.documents_pb2 import Sealed

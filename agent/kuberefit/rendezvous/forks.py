@@ -19,22 +19,6 @@ import grpc
 
 from kuberefit.errors import RefitError
 
-
-class ForkGuard:
-    """Remembers the process that made an object."""
-
-    def __init__(self) -> None:
-        self._pid = os.getpid()
-
-    @property
-    def here(self) -> bool:
-        return self._pid == os.getpid()
-
-    def check(self) -> None:
-        if not self.here:
-            raise RefitError("It was made before this process was forked. Make a new one here.")
-
-
 _SETTING = "GRPC_ENABLE_FORK_SUPPORT"
 
 _lock = threading.Lock()

@@ -16,10 +16,10 @@ from kuberefit.errors import RefitError
 from kuberefit.net import certificates, connection, credentials, protocol
 from kuberefit.net.address import Address, redacted
 from kuberefit.net.credentials import Access
+from kuberefit.net.forks import ForkGuard
 from kuberefit.rendezvous import forks
 from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.rendezvous.forks import ForkGuard
 from kuberefit.rendezvous.identity import Identity
 from kuberefit.rendezvous.service import Service
 from kuberefit.v1.fleet_pb2 import Fleet

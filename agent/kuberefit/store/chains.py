@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import Document, encode_ints
-from kuberefit.net.mover import THREADS
 from kuberefit.net.protocol import Key
 from kuberefit.store.files import Damaged, checksum_of, flush, opened, replacing
 from kuberefit.store.record import Changes, Cut, Record, rows_of, stretches
-from kuberefit.tiles.arena import Arena, Mask, PatchPlaces
+from kuberefit.tiles.arena import THREADS, Arena, Mask, PatchPlaces
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.patch_log import MAX_SHARE
 from kuberefit.tiles.tiling import Tiling, repack

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ Rows = Ints | Mask | slice
 
 # As an offset: the tile is not in this arena.
 ABSENT = -1
+# How many threads work on tiles at once. More would only wait for memory.
+THREADS = min(8, len(os.sched_getaffinity(0)))
 
 
 def as_slice(rows: Ints) -> Rows:

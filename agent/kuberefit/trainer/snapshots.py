@@ -23,10 +23,9 @@ from kuberefit.kernels import WHOLE, Published
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import DocumentCache
-from kuberefit.net.mover import THREADS
 from kuberefit.tiles import pinning
 from kuberefit.tiles.accelerators import CPU, NoRoom
-from kuberefit.tiles.arena import ABSENT, Mask, PatchPlaces
+from kuberefit.tiles.arena import ABSENT, THREADS, Mask, PatchPlaces
 from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.device import DeviceArena, can_hold_tiles
 from kuberefit.tiles.host import HostArena

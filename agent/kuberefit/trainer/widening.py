@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.mover import THREADS
+from kuberefit.tiles.arena import THREADS
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog
 from kuberefit.tiles.tensors import as_tensor, blocks_in
 from kuberefit.trainer.snapshots import Contents

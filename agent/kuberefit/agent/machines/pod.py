@@ -30,7 +30,7 @@ from kuberefit.net.protocol import (
     require_rank,
     to_failure,
 )
-from kuberefit.net.transports.selector import CHOICES
+from kuberefit.net.transports import CHOICES
 from kuberefit.rendezvous.location import Location
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy

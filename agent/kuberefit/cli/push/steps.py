@@ -15,7 +15,6 @@ from kuberefit.cli.push.base import base_of
 from kuberefit.cli.push.checkpoint import Checkpoint
 from kuberefit.errors import NotFinite, RefitError, RefitTimeout, Unreachable
 from kuberefit.net.documents import DocumentCache, decode_edges, offer_of
-from kuberefit.net.mover import THREADS
 from kuberefit.net.protocol import (
     DEFAULT_NAME,
     LEASE_SECONDS,
@@ -28,6 +27,7 @@ from kuberefit.net.protocol import (
 from kuberefit.net.sources import Attempt, Holders, Sources
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.steering import by_set
+from kuberefit.tiles.arena import THREADS
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.finite import FiniteCheck

@@ -1,1 +1,3 @@
 """Ways to read another process's memory: NIXL and sendrecv."""
+
+CHOICES = ["auto", "nixl", "sendrecv"]

@@ -19,6 +19,7 @@ import numpy as np
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.listener import Listener
+from kuberefit.net.transports import CHOICES
 from kuberefit.net.transports.base import Backend, Channel, Link, Transfer
 from kuberefit.net.transports.host import Domains, interface_of
 from kuberefit.net.transports.nixl import library, rdma
@@ -35,7 +36,6 @@ TRIAL_SECONDS = 4.0
 RETRY_SECONDS = 300.0
 _TRIAL_BYTES = 8
 
-CHOICES = ["auto", "nixl", "sendrecv"]
 _added: dict[str, Callable[[str, Registry], Backend]] = {}
 
 
