@@ -45,5 +45,10 @@ FROM base AS agent
 RUN pip install --no-deps 'nixl-cu13>=1.5' && rm -r /opt/kuberefit/lib/*/site-packages/nixl_ep_cu13
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-warn-conflicts /wheel/*.whl 'huggingface-hub>=0.30' 'kubernetes>=31' 'urllib3>=1.26'
+# Engines that get the library from this image may run another Python, and lack xxhash.
+RUN for python in 3.11 3.12 3.13 3.14; do \
+        pip install --only-binary=:all: --python-version=$python --target=/tmp/$python "$(pip freeze | grep ^xxhash==)" && \
+        cp /tmp/$python/xxhash/*.so /opt/kuberefit/lib/*/site-packages/xxhash && rm -r /tmp/$python || exit 1; \
+    done
 USER 65532:65532
 CMD ["agent"]

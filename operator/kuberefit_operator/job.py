@@ -196,6 +196,7 @@ class RefitJob:
     store: StoreSpec | None
     topology_keys: tuple[str, ...]
     label_pods: bool
+    inject_library: bool
     release: str | None
     # The value of the annotation that asks for new credentials.
     rotation: str
@@ -226,6 +227,8 @@ class RefitJob:
             store=StoreSpec.parse(spec["store"]) if "store" in spec else None,
             topology_keys=tuple(topology.get("keys", (names.ZONE_LABEL, names.HOST_LABEL))),
             label_pods=inference["labelPods"],
+            # A CRD that is installed apart from the chart may be older than the operator.
+            inject_library=inference.get("injectLibrary", True),
             release=spec.get("release"),
             rotation=metadata.get("annotations", {}).get(names.ROTATE, ""),
             status=JobStatus.parse(body.get("status", {})),
@@ -252,6 +255,11 @@ class RefitJob:
         """Whether a pod with these labels gets the token to publish, and not only that to read."""
         trains, _ = self._sides(labels)
         return trains
+
+    def may_serve(self, labels: Mapping[str, str]) -> bool:
+        """Whether a pod with these labels counts as an engine's."""
+        _, serves = self._sides(labels)
+        return serves
 
     def network(self, labels: Mapping[str, str]) -> AgentNetwork:
         """Return the devices and the interface for the sidecar of a pod with these labels."""

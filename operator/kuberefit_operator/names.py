@@ -18,6 +18,8 @@ REFRESH = "kuberefit.dev/credentials"
 PUBLISH_ADDRESS, READ_ADDRESS = "address", "read-address"
 
 SIDECAR = "kuberefit-agent"
+# The volume with the injected library. The names of the init containers that fill it begin so too.
+LIBRARY = "kuberefit-library"
 
 RENDEZVOUS_PORT = 7630
 HTTP_PORT = 7631

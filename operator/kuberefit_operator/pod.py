@@ -41,7 +41,9 @@ class Pod:
         ours = next((name for label, name in _OWN_PODS.items() if label in labels), names.SIDECAR)
         containers = [*spec.get("initContainers", ()), *spec["containers"]]
         states = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-        own: Json = next((each for each in states if each["name"] == ours), {})
+        # The sidecar cannot start while the library's containers fail, so their trouble is its own.
+        failing = [each for each in states if _fails_to_bring_the_library(each)]
+        own: Json = next(iter(failing or [each for each in states if each["name"] == ours]), {})
         state = own.get("state", {})
         end = state.get("terminated") or own.get("lastState", {}).get("terminated", {})
         container: Json = next((each for each in containers if each["name"] == ours), {})
@@ -85,6 +87,11 @@ def _outcome(spec: Json, status: Json) -> str:
         if policy == "Never":
             return "Failed"
     return status["phase"] if status.get("phase") in ("Succeeded", "Failed") else ""
+
+
+def _fails_to_bring_the_library(status: Json) -> bool:
+    trouble = _trouble(status.get("state", {}))
+    return status["name"].startswith(names.LIBRARY) and trouble not in ("", "Completed")
 
 
 def _trouble(state: Json) -> str:

@@ -32,6 +32,11 @@ class Release:
         return self.version not in EARLIER
 
     @property
+    def brings_its_library(self) -> bool:
+        """Whether its agent's image can copy the library for an engine's container."""
+        return self.version != WITHOUT_ROLES
+
+    @property
     def annotations(self) -> dict[str, str]:
         return {_VERSION: self.version, _AGENT_IMAGE: self.agent_image}
 

@@ -7,7 +7,7 @@ import zlib
 from kuberefit.agent.trigger import CREDENTIALS
 from kuberefit.errors import RefitError
 from kuberefit.net.kube import Api, ApiError, Json, job_path, path
-from kuberefit_operator import metrics, names
+from kuberefit_operator import library, metrics, names
 from kuberefit_operator.children import IMAGE_USER, address_volume, field, fitted, probe, restricted
 from kuberefit_operator.job import DEFAULT_GRACE_SECONDS, RefitJob
 from kuberefit_operator.release import Release, recorded_in, release_of
@@ -63,7 +63,7 @@ def _refuse(code: int, message: str) -> Json:
 
 
 # Ranks look for the agent's socket here, so they need no setting.
-SHARED = {"name": "kuberefit", "mountPath": "/run/kuberefit"}
+SHARED: Json = {"name": "kuberefit", "mountPath": "/run/kuberefit"}
 TOKEN = {"name": "kuberefit-token", "mountPath": str(CREDENTIALS), "readOnly": True}
 ADDRESS = {"name": "kuberefit-address", "mountPath": f"{CREDENTIALS}-address", "readOnly": True}
 HOST_PORTS = range(20000, 30000)
@@ -85,21 +85,65 @@ def inject(
         address_volume(str(ADDRESS["name"]), job, key),
     ]
     sidecar = _sidecar(pod, job, release.agent_image, settings, _port(spec, everything, request_id))
+    engines = _engines_to_equip(pod, job, release)
+    first: list[Json] = []
+    changes: list[Json] = []
+    if engines:
+        volumes.append({"name": names.LIBRARY, "emptyDir": {}})
+        first, changes = _library(spec, engines, job, sidecar["image"], settings)
     patch = [
+        *changes,
         *_append("/spec", spec, "volumes", volumes),
         *_append("/spec", spec, "imagePullSecrets", settings.pull_secrets),
         # Last, so that a mesh's proxy is up before it, and no init container waits for it.
-        *_append("/spec", spec, "initContainers", [sidecar]),
+        *_append("/spec", spec, "initContainers", [*first, sidecar]),
     ]
     # The kubelet ends the sidecar with this, while it may still be handing over the last version.
     grace = "terminationGracePeriodSeconds"
     if _trains(pod, job) and spec.get(grace, DEFAULT_GRACE_SECONDS) == DEFAULT_GRACE_SECONDS:
         patch.append({"op": "add", "path": f"/spec/{grace}", "value": job.grace_seconds})
     for index, container in enumerate(spec["containers"]):
+        mounts = [SHARED, library.VOLUME | {"readOnly": True}] if container in engines else [SHARED]
         patch += _append(
-            f"/spec/containers/{index}", container, "volumeMounts", [SHARED], "mountPath"
+            f"/spec/containers/{index}", container, "volumeMounts", mounts, "mountPath"
         )
     return patch
+
+
+def _engines_to_equip(pod: Json, job: RefitJob, release: Release) -> list[Json]:
+    wanted = job.inject_library and job.may_serve(pod["metadata"]["labels"])
+    return library.engines(pod) if wanted and release.brings_its_library else []
+
+
+def _library(
+    spec: Json, engines: list[Json], job: RefitJob, image: str, settings: Settings
+) -> tuple[list[Json], list[Json]]:
+    """Return the init containers that bring the library, and a patch of the engines' variables."""
+    # A quota may insist on these. They add nothing to the pod's, as the sidecar starts later.
+    resources = {
+        kind: {name: amounts[name] for name in ("cpu", "memory") if name in amounts}
+        for kind, amounts in _resources(job, settings).items()
+        if kind in ("requests", "limits")
+    }
+    copier = {
+        "name": names.LIBRARY,
+        "image": image,
+        "imagePullPolicy": settings.pull_policy,
+        "args": ["library", library.VOLUME["mountPath"]],
+        "securityContext": _unprivileged(spec),
+        "volumeMounts": [library.VOLUME],
+    }
+    containers, patch = [copier], []
+    for engine in engines:
+        index = spec["containers"].index(engine)
+        variable, recorder = library.python_path(engine, index)
+        containers += [recorder] if recorder else []
+        at, env = f"/spec/containers/{index}", engine.get("env") or ()
+        # In its place, since variables may refer to those before them.
+        for position in [n for n, each in enumerate(env) if each["name"] == variable["name"]][-1:]:
+            patch.append({"op": "replace", "path": f"{at}/env/{position}", "value": variable})
+        patch += _append(at, engine, "env", [variable])
+    return [each | {"resources": resources} for each in containers], patch
 
 
 def _trains(pod: Json, job: RefitJob) -> bool:
@@ -166,8 +210,7 @@ def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int
     network = job.network(pod["metadata"]["labels"])
     if network.interface:
         args.append(f"--interface={network.interface}")
-    resources = job.agent_resources
-    resources = fitted(settings.agent_resources) if resources is None else resources
+    resources = _resources(job, settings)
     if devices := settings.agent_devices if network.devices is None else network.devices:
         resources = resources | {"limits": {**devices, **resources.get("limits", {})}}
     return {
@@ -188,12 +231,20 @@ def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int
     }
 
 
+def _resources(job: RefitJob, settings: Settings) -> Json:
+    return fitted(settings.agent_resources) if job.agent_resources is None else job.agent_resources
+
+
 def _security_context(spec: Json, settings: Settings) -> Json:
-    context = restricted()
     if settings.agent_ipc_lock:
         # Container runtimes give an added capability only to root.
         capabilities = {"drop": ["ALL"], "add": ["IPC_LOCK"]}
-        return context | {"runAsNonRoot": False, "runAsUser": 0, "capabilities": capabilities}
+        return restricted() | {"runAsNonRoot": False, "runAsUser": 0, "capabilities": capabilities}
+    return _unprivileged(spec)
+
+
+def _unprivileged(spec: Json) -> Json:
+    context = restricted()
     if (spec.get("securityContext") or {}).get("runAsUser") == 0:
         return context | {"runAsUser": IMAGE_USER}
     return context

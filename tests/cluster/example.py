@@ -71,7 +71,7 @@ class Example:
 
     def sidecars(self):
         pods = self.get("pods", "--selector=app in (trainer,engine)")["items"]
-        return {pod["spec"]["initContainers"][0]["image"] for pod in pods}
+        return {pod["spec"]["initContainers"][-1]["image"] for pod in pods}
 
     def engines(self) -> dict[str, dict]:
         """Each engine pod's Ready condition."""

@@ -108,12 +108,16 @@ def _download_wheels() -> None:
         *extras["agent"],
     ]
     done = WHEELS / ".downloaded"
-    if done.exists() and done.read_text() == repr(wanted):
+    # The agent's image has xxhash for each Python that an engine's image may run.
+    compiled = [(f"3.{minor}", "--no-deps", "xxhash") for minor in range(12, 15)]
+    downloads = [("3.11", *wanted), *compiled]
+    if done.exists() and done.read_text() == repr(downloads):
         return
     shutil.rmtree(WHEELS, ignore_errors=True)
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--quiet", "--dest", WHEELS]
-    subprocess.run([*pip, "--python-version=3.11", "--only-binary=:all:", *wanted], check=True)
-    done.write_text(repr(wanted))
+    for arguments in downloads:
+        subprocess.run([*pip, "--only-binary=:all:", "--python-version", *arguments], check=True)
+    done.write_text(repr(downloads))
 
 
 def _buildah(*arguments: str | Path) -> str:

@@ -167,9 +167,10 @@ def test_a_restarted_engine_gets_its_version_back_from_its_sidecar(example):
     example.check_served(3, replicas=3)
     status = example.get(f"pod/{name}")["status"]
     restarts = [
-        status[k][0]["restartCount"] for k in ("initContainerStatuses", "containerStatuses")
+        each["restartCount"]
+        for each in (*status["initContainerStatuses"], *status["containerStatuses"])
     ]
-    assert restarts == [0, 1]
+    assert restarts == [0, 0, 0, 1]
 
 
 def test_an_upgrade_keeps_the_certificate_and_the_job(cluster, example):

@@ -197,4 +197,5 @@ class Kubelet:
 
 def _container(pod: Json) -> Json:
     containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
-    return next((each for each in containers if "/kuberefit-" in each["image"]), {})
+    ours = [each for each in containers if "/kuberefit-" in each["image"]]
+    return ours[-1] if ours else {}  # The sidecar follows the container that copies the library.

@@ -61,8 +61,8 @@ def is_kept(before, after):
 @pytest.mark.parametrize("pod", [BARE, CROWDED])
 def test_the_patch_only_adds_and_is_empty_the_second_time(pod):
     values = {"image": {"pullSecrets": ["mine", "ours"]}}
-    result = injected(pod, **values)
-    assert is_kept(pod, result)
+    assert is_kept(pod, injected(pod, **values))
+    result = injected(pod, job(inference={"injectLibrary": False}), **values)
     assert inject(result, job(), RELEASE, charts.settings(**values), "2") == []
     spec = result["spec"]
     assert [each["name"] for each in spec["imagePullSecrets"]] == ["mine", "ours"]
@@ -112,7 +112,7 @@ def test_the_spec_sets_the_image_the_resources_and_the_volume_and_the_chart_adds
         "env": [{"name": "UCX_TLS", "value": "rc"}],
     }
     spec = injected(BARE, job(agent=agent), agent=rdma)["spec"]
-    (container,) = spec["initContainers"]
+    container = spec["initContainers"][-1]
     assert container["image"] == "mine:1"
     assert container["resources"] == {"limits": {"memory": "9Gi", "rdma/hca": 1}}
     assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
@@ -189,6 +189,69 @@ def test_a_pod_gets_only_the_address_that_its_role_needs(trainers, engines, labe
     assert "secretKeyRef" not in str(spec)
 
 
+def with_containers(*containers, **annotations):
+    metadata = {"labels": LABELS | {"serves": "yes"}, "annotations": annotations}
+    return {"metadata": metadata, "spec": {"containers": list(containers)}}
+
+
+def equipped(pod, *arguments, **values):
+    """The names of the containers that get the library."""
+    containers = injected(pod, *arguments, **values)["spec"]["containers"]
+    return "".join(each["name"] for each in containers if "kuberefit-library" in str(each))
+
+
+@pytest.mark.parametrize(
+    ("second", "default", "expected"),
+    [
+        ({}, None, "a"),
+        ({}, "b", "b"),
+        ({"image": "lmsysorg/sglang:v1"}, "a", "b"),
+        ({"args": ["exec vllm serve m"]}, None, "b"),
+        ({"resources": {"limits": {"nvidia.com/gpu": 4}}}, None, "b"),
+        ({"resources": {"claims": [{"name": "cards"}]}}, None, "b"),
+    ],
+)
+def test_the_library_goes_to_the_container_that_runs_the_engine(second, default, expected):
+    annotation = {"kubectl.kubernetes.io/default-container": default}
+    assert (
+        equipped(with_containers({"name": "a"}, {"name": "b"} | second, **annotation)) == expected
+    )
+
+
+def test_no_library_goes_to_a_trainer_to_a_job_of_0_2_0_or_to_one_that_declines():
+    pod = with_containers({"name": "a"})
+    assert equipped(pod, job(inference=dict(ENGINES))) == "a"
+    assert equipped(pod, job(trainer={"selector": ENGINES["selector"]})) == ""
+    assert equipped(pod, job(inference={"injectLibrary": False})) == ""
+    assert equipped(pod, release=Release("0.2.0", "", "")) == ""
+
+
+def test_a_pods_own_python_path_is_extended_in_its_place():
+    env = [{"name": "A", "value": "/a"}, {"name": "PYTHONPATH", "value": "$(A)"}, {"name": "B"}]
+    spec = injected(with_containers({"name": "a", "env": env}))["spec"]
+    ours = {"name": "PYTHONPATH", "value": "/run/kuberefit-library/first:$(A)"}
+    assert spec["containers"][0]["env"] == [env[0], ours, env[2]]
+    assert len(spec["initContainers"]) == 2
+
+
+def test_any_other_python_path_is_recorded_as_the_engine_would_have_seen_it():
+    variable = {"name": "PYTHONPATH", "valueFrom": {"configMapKeyRef": {"name": "c", "key": "k"}}}
+    shared = {
+        "image": "engine:1",
+        "envFrom": [{"configMapRef": {"name": "all"}}],
+        "securityContext": {"runAsUser": 7},
+    }
+    pod = with_containers({"name": "a", "env": [variable], **shared})
+    limits = {"cpu": 1, "memory": "1Gi"}
+    agent = {"image": "mine:1", "resources": {"limits": limits | {"rdma/hca": 1}}}
+    spec = injected(pod, job(agent=agent), agent={"ipcLock": True})["spec"]
+    copier, recorder, _ = spec["initContainers"]
+    assert (copier["image"], copier["securityContext"]["runAsNonRoot"]) == ("mine:1", True)
+    assert shared.items() <= recorder.items() and recorder["env"][0] == variable
+    assert copier["resources"] == recorder["resources"] == {"limits": limits}
+    assert "valueFrom" not in str(spec["containers"])
+
+
 @pytest.fixture(scope="module")
 def grpo(platform):
     created = platform.create_job(platform.namespace("injection"), "grpo")
@@ -213,8 +276,10 @@ def test_an_injected_pod_meets_the_restricted_profile_and_keeps_its_service_acco
     }
     spec = admit(platform, manifest)["spec"]
     platform.api.send("PATCH", where, {"metadata": {"labels": None}}, "merge-patch+json")
-    assert [(c["name"], c["restartPolicy"]) for c in spec["initContainers"]] == [
-        ("kuberefit-agent", "Always")
+    assert [(c["name"], c.get("restartPolicy")) for c in spec["initContainers"]] == [
+        ("kuberefit-library", None),
+        ("kuberefit-library-path-0", None),
+        ("kuberefit-agent", "Always"),
     ]
     assert spec["serviceAccountName"] == "default"
     assert "kuberefit-token" not in str(spec["containers"])
@@ -236,7 +301,7 @@ def test_the_api_server_admits_each_roles_devices_and_keeps_an_empty_set_of_them
 
     def network(*roles):
         labels = {"kuberefit.dev/job": "networks"} | dict.fromkeys(roles, "yes")
-        return network_of(admit(platform, pod_manifest("p", labels))["spec"]["initContainers"][0])
+        return network_of(admit(platform, pod_manifest("p", labels))["spec"]["initContainers"][-1])
 
     try:
         assert network("trains") == ({name: str(n) for name, n in devices.items()}, "bond0.100")

@@ -20,13 +20,14 @@ RUNNING = {"running": {"startedAt": timestamp(NOW)}}
 KILLED = {"terminated": {"reason": "OOMKilled", "exitCode": 137}}
 
 
-def pod(name, sidecar, main=RUNNING, last=None, policy="Always"):
+def pod(name, sidecar, main=RUNNING, last=None, policy="Always", earlier=()):
     ours = {"name": "kuberefit-agent", "resources": {"limits": {"memory": "512Mi"}}}
     spec = {"initContainers": [ours], "containers": [{"name": "main"}], "restartPolicy": policy}
     status = {
         "phase": "Running",
         "initContainerStatuses": [
-            {"name": ours["name"], "state": sidecar, "lastState": last or {}}
+            *earlier,
+            {"name": ours["name"], "state": sidecar, "lastState": last or {}},
         ],
         "containerStatuses": [{"name": "main", "state": main}],
     }
@@ -43,6 +44,20 @@ def test_an_oom_kill_is_named_through_the_whole_crash_loop(state):
     ready = condition("Ready", [pod("e", state, last=KILLED)], fleet([1], replica("e")))
     assert ready.reason == "SidecarOutOfMemory"
     assert "pod e was OOMKilled, with a memory limit of 512Mi" in ready.message
+
+
+@pytest.mark.parametrize(
+    ("copier", "trouble", "limit"),
+    [
+        ({"waiting": {"reason": "ImagePullBackOff"}}, "ImagePullBackOff", ""),
+        (KILLED, "OOMKilled", "512Mi"),
+        ({"terminated": {"reason": "Completed", "exitCode": 0}}, "", ""),
+    ],
+)
+def test_what_keeps_the_library_from_being_copied_counts_as_the_sidecars(copier, trouble, limit):
+    earlier = [{"name": "kuberefit-library", "state": copier}]
+    found = pod("e", {"waiting": {"reason": "PodInitializing"}}, earlier=earlier)
+    assert (found.trouble, found.killed_at_limit) == (trouble, limit)
 
 
 def test_an_oom_kill_is_forgotten_once_the_pod_serves_or_has_run_for_long():

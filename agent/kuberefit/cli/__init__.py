@@ -13,6 +13,7 @@ from pathlib import Path
 
 import typer
 
+from kuberefit.cli import library
 from kuberefit.errors import RefitError
 from kuberefit.net.address import TOKEN_IN_ADDRESS, redacted
 
@@ -44,6 +45,7 @@ def main() -> None:
     )
     for name in COMMANDS:
         app.command(name)(importlib.import_module(f"kuberefit.cli.{name}").command)
+    app.command("library", hidden=True)(library.command)
     try:
         app()
     except RefitError as error:

@@ -163,6 +163,13 @@ spec:
                         engine's own code calls Receiver.update().
                       enum: [custom, vllm, sglang, trtllm]
                       default: custom
+                    injectLibrary:
+                      type: boolean
+                      description: >-
+                        Whether the webhook brings kuberefit into an inference pod's engine container, at
+                        the sidecar's release, so that a stock image will do. It applies to pods created
+                        after it is set, and from release 0.3.0.
+                      default: true
                     mode:
                       type: string
                       description: >-
@@ -191,8 +198,9 @@ spec:
                       type: string
                       description: >-
                         What happens to running requests when the sidecar installs a version. Keep lets
-                        them go on under the new weights, Wait lets them finish first, and Abort ends them.
-                      enum: [Keep, Wait, Abort]
+                        them go on under the new weights and computes their KV cache again, Continue lets
+                        them keep it, Wait lets them finish first, and Abort ends them.
+                      enum: [Keep, Continue, Wait, Abort]
                       default: Keep
                     resetCache:
                       type: boolean
