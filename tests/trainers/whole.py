@@ -59,7 +59,7 @@ def shardings(draw, tensor, ranks):
         local = tensor[tuple(slice(*span) for span in cell)]
         if draw(st.booleans()):
             order = draw(st.permutations(range(tensor.ndim)))
-            local = torch.empty_permuted(local.shape, order).copy_(local)
+            local = torch.empty_permuted(local.shape, order, dtype=local.dtype).copy_(local)
         for rank in draw(st.sets(st.integers(0, ranks - 1), min_size=1, max_size=2)):
             held[rank].append(Shard(local, [low for low, _ in cell], tensor.shape))
     return held

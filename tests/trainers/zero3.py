@@ -36,13 +36,16 @@ def imported():
     return deepspeed
 
 
-def connect(address, method, adapter=None):
+def build(method):
     deepspeed = imported()
     model = adapters.trained(method) if method else tiny("qwen2", tie_word_embeddings=True)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.1)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)[0]
-    publisher = kuberefit.Publisher(engine, adapter=adapter, rendezvous=address)
-    _state.update(engine=engine, publisher=publisher)
+    _state["engine"] = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)[0]
+    return _state["engine"]
+
+
+def connect(address, method, adapter=None):
+    _state["publisher"] = kuberefit.Publisher(build(method), adapter=adapter, rendezvous=address)
 
 
 def step():
@@ -65,5 +68,6 @@ def gathered():
 
 
 def close():
-    _state.pop("publisher").close()
+    if "publisher" in _state:
+        _state.pop("publisher").close()
     _state.pop("engine").destroy()

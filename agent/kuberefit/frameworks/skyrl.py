@@ -101,9 +101,8 @@ def _build(
     dtype = getattr(torch, ie_cfg.model_dtype)
     source = source_factory(dtype, InitInfo.backend)
     client = control_plane.SkyrlWeightSyncClient(server_urls, data_parallel_size)
-    client.base_url = server_urls[
-        0
-    ]  # As vLLM's own client has it. All servers have one checkpoint.
+    # The sync asks this server for its checkpoint, which is that of all the others.
+    client.base_url = server_urls[0]
     info = InitInfo({"dtype": dtype, **options}, rank=rank)
     # A worker that is given new engines builds another sender, beside one that is still attached.
     while _senders:

@@ -99,7 +99,8 @@ def _open(model: str, folder: Path, name: str) -> tuple[BinaryIO, int]:
     from huggingface_hub import HfFileSystem
 
     # The folder of a hub name is called by its commit.
-    file = HfFileSystem().open(f"{model}/{name}", "rb", revision=folder.name, cache_type="none")
+    path = f"{model.partition('@')[0]}/{name}"
+    file = HfFileSystem().open(path, "rb", revision=folder.name, cache_type="none")
     return file, file.size
 
 

@@ -24,13 +24,15 @@ from xxhash import xxh3_64_intdigest
 
 from kuberefit.errors import RefitError, RefitTimeout
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.protocol import MAX_RETAIN, some
+from kuberefit.net.protocol import MAX_RETAIN, some, to_error, to_failure
 from kuberefit.store.checkpoints import summary
 from kuberefit.tiles.boxes import SPAN, expand
+from kuberefit.v1.fleet_pb2 import Failure
 
 # What a rank offers for a number that it does not know.
 UNKNOWN = -(1 << 31)
-_FAILED = "!"
+# A post is a count, or this and a Failure.
+_FAILED = b"!"
 
 
 class Cells(NamedTuple):
@@ -46,7 +48,11 @@ class Cells(NamedTuple):
 
 
 class Maxima:
-    """Merges a list of numbers. Those of units that this rank has whole never leave it."""
+    """Merges a list of numbers, within this rank and with its peers.
+
+    A unit that this rank's own pieces complete is shared too, since a peer may have a copy of one
+    of those pieces and lack the others.
+    """
 
     def __init__(self, tables: Sequence[tuple[str, Cells]]) -> None:
         hashes = [xxh3_64_intdigest(name.encode()) >> 1 for name, _ in tables]
@@ -62,11 +68,9 @@ class Maxima:
         # The name of some table that this rank cannot complete alone.
         self.cut = tables[owners[incomplete.argmax()]][0] if incomplete.any() else None
         keys, slots = np.unique(starts + indices, return_inverse=True)
-        shared = np.unique(slots[incomplete])
         self._count, self._slots = len(keys), torch.from_numpy(slots)
-        self.shared, keys = torch.from_numpy(shared), keys[shared]
         first = np.flatnonzero(np.diff(keys, prepend=-2) != 1)
-        # The shared numbers as runs: a name's hash, the first index and the length.
+        # The numbers as runs: a name's hash, the first index and the length.
         self.runs = np.column_stack(
             [names[keys[first] // SPAN], keys[first] % SPAN, np.diff(first, append=len(keys))]
         )
@@ -75,9 +79,7 @@ class Maxima:
         """Return, for each of these int32 on the host, the largest that has its name and index."""
         maxima = values.new_full((self._count,), UNKNOWN)
         maxima.scatter_reduce_(0, self._slots, values, "amax")
-        if peers:
-            maxima[self.shared] = peers.maximum(maxima[self.shared])
-        return maxima[self._slots]
+        return (peers.maximum(maxima) if peers else maxima)[self._slots]
 
 
 class Peers:
@@ -96,17 +98,21 @@ class Peers:
         # Of the publish that is under way.
         self._version, self._round, self._posted = 0, 0, False
         self._seconds = self._deadline = 0.0
+        # Whether the error under way is another rank's, which that rank has posted itself.
+        self._second_hand = False
 
     @contextmanager
     def publishing(self, version: int, seconds: float) -> Iterator[None]:
         """Tell the other ranks if the block fails before its last exchange."""
         self._version, self._round, self._posted, self._seconds = version, 0, False, seconds
+        self._second_hand = False
         try:
             yield
         except Exception as error:
-            if not 0 < len(self._rounds) <= self._round:
+            exchanged = 0 < len(self._rounds) <= self._round
+            if not (exchanged or self._second_hand):
                 with suppress(RuntimeError):
-                    self._post(_FAILED + summary(error))
+                    self._post(_FAILED + to_failure(error).SerializeToString())
                 self._leave()
             raise
 
@@ -123,7 +129,7 @@ class Peers:
         if result is None and self._round == 0:
             self._meet()
             result = self._reduce(values) if self._group else None
-        if result is None and any(len(each.shared) for each in self._rounds):
+        if result is None and any(len(each.runs) for each in self._rounds):
             raise self._lost("A rank has failed or gone, and its own error says why.")
         self._round += 1
         return values if result is None else result
@@ -158,7 +164,8 @@ class Peers:
     def _meet(self) -> None:
         """Form the group of the ranks that share anything, and give each shared number a place."""
         own = [np.insert(each.runs, 0, nth, axis=1) for nth, each in enumerate(self._rounds)]
-        self._post(str(count := sum(map(len, own))))
+        count = sum(map(len, own))
+        self._post(b"%d" % count)
         if not count:
             return
         try:
@@ -193,15 +200,17 @@ class Peers:
                 f"was not called for it on rank {some(absent)}. Shards cut blocks of the format, "
                 "so all ranks must publish together."
             ) from None
-        posts = [post.decode() for post in self._store.multi_get(keys)]
-        failures = [(rank, post[1:]) for rank, post in enumerate(posts) if post.startswith(_FAILED)]
-        if failures:
-            raise self._lost("Rank {} has failed with {}".format(*failures[0]))
+        posts = self._store.multi_get(keys)
+        for rank, post in enumerate(posts):
+            if post.startswith(_FAILED):
+                failure, self._second_hand = Failure.FromString(post.removeprefix(_FAILED)), True
+                failure.message = f"Trainer rank {rank}: {failure.message}"
+                raise to_error(failure)
         return list(map(int, posts))
 
-    def _post(self, text: str) -> None:
+    def _post(self, post: bytes) -> None:
         key = f"{self._version}/{self._rank}"
-        self._store.set(key, text)
+        self._store.set(key, post)  # type: ignore[arg-type]
         if not self._posted:
             self._posted = True
             self._posts.append(key)
