@@ -25,6 +25,7 @@ from kuberefit.trainer.formats.blocks import Encoding, Work, find_scales, packed
 from kuberefit.trainer.formats.contents import Contents, Weight
 from kuberefit.trainer.formats.exchange import UNKNOWN, Cells, Maxima, Peers
 from kuberefit.trainer.formats.global_scales import GlobalScales
+from kuberefit.trainer.formats.host_scales import find_on_host
 from kuberefit.trainer.formats.rules import BlockFp8, Nvfp4, Rule, bits
 from kuberefit.trainer.sources.source import LocalShards, Piece
 
@@ -85,6 +86,7 @@ class Plan:
         ]
         scaled = [each.weight for each in self._regions if each.weight.scheme.global_scale]
         self._globals = GlobalScales(scaled, alone)
+        self._fuse = fuse
         self._outputs: list[_Output] = []
         self._encodings: list[Encoding] = []
         # The boxes whose scales are found here, with their regions' numbers.
@@ -118,7 +120,7 @@ class Plan:
             self._globals.update(work, peers)
         for buffer in self._buffers.values():
             bits(buffer).zero_()
-        find_scales(self._work(shards))
+        find_scales(find_on_host(self._work(shards)) if self._fuse else self._work(shards))
         self._exchange(shards, peers)
 
     def check(self, version: int, require_finite: bool) -> None:
