@@ -85,6 +85,9 @@ class EngineRank:
         loader = self.engine.loader
         self.engine.loader = lambda model: lambda weights: loader(model)(until_broken(weights))
 
+    def call(self, function, *arguments):
+        return function(*arguments)
+
     def version(self):
         return self.engine.version()
 

@@ -25,6 +25,7 @@ from kuberefit.inference.capture.questions import Answers, Unsettled, answers_of
 from kuberefit.inference.capture.recipe import Installable, Recipe
 from kuberefit.inference.capture.trace import Trace
 from kuberefit.inference.capture.traced import Traced
+from kuberefit.inference.capture.unquantised import codes_not_sent
 from kuberefit.inference.capture.weights import Load
 from kuberefit.tiles.catalog import Catalog
 
@@ -148,6 +149,8 @@ def _rejects_placeholders(run: DryRun) -> bool:
     loading, cause = run.loading, run.error and run.error.__cause__
     if not isinstance(cause, AssertionError | ValueError):
         return False
+    if codes_not_sent(loading.catalog, loading.model, loading.frozen):
+        return False  # It rejects the dtype, and a rank would pull every tensor whole to learn so.
 
     def plain(name: str) -> torch.Tensor:
         dtype, shape = loading.catalog.tensors[loading.resolve(name)]

@@ -11,7 +11,7 @@ import torch
 
 from kuberefit import kernels
 from kuberefit.kernels.block_fp8 import SIDE
-from kuberefit.net.mover import THREADS
+from kuberefit.tiles.arena import THREADS
 from kuberefit.tiles.tensors import is_plain_memory
 from kuberefit.trainer.formats.blocks import Work
 from kuberefit.trainer.formats.rules import BlockFp8
