@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -195,6 +196,23 @@ def test_all_files_of_a_hub_name_are_of_one_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", moving)
     assert open_checkpoint("org/tiny").tensors["a"].path.parent.name == commits[0]
     assert [re.sub(".*/", "", each) for each in reached] == [commits[0]] * 2
+
+
+@pytest.mark.parametrize(("revision", "commit"), [("", 1), ("@refs/pr/2", 2), ("@" + "3" * 40, 3)])
+def test_a_hub_name_may_say_which_revision(tmp_path, monkeypatch, revision, commit):
+    repository = tmp_path / "models--org--tiny"
+    (repository / "refs/refs/pr").mkdir(parents=True)
+    (repository / "snapshots").mkdir()
+    (repository / "refs/main").write_text("1" * 40)
+    (repository / "refs/refs/pr/2").write_text("2" * 40)
+    for digit in "123":
+        save({"a": torch.ones(4)}, repository / "snapshots" / (digit * 40) / FIRST)
+        write_index(repository / "snapshots" / (digit * 40), b=None)
+    cached = partial(huggingface_hub.snapshot_download, cache_dir=tmp_path, local_files_only=True)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", cached)
+    assert open_checkpoint(f"org/tiny{revision}").tensors["a"].path.parent.name == str(commit) * 40
+    with pytest.raises(BadModel, match="org/tiny@absent is not a folder, and the hub says"):
+        open_checkpoint("org/tiny@absent")
 
 
 def test_a_models_own_code_comes_along_and_no_other_file_does(tmp_path):

@@ -47,16 +47,19 @@ def summary(error: Exception) -> str:
 def folder_with(model: str, patterns: Iterable[str], commit: str | None = None) -> Path:
     """Return the model's folder. For a hub name, download the files that match `patterns`.
 
-    The folder of a hub name is called by its commit, which later calls can ask for.
+    A hub name may end in @ and a branch, a tag or a commit. Its folder is called by its commit,
+    which later calls can ask for.
     """
     if os.path.isdir(model):
         return Path(model)
-    if model.startswith((".", "/")) or model.count("/") > 1:
+    name, _, revision = model.partition("@")
+    if name.startswith((".", "/")) or name.count("/") > 1:
         raise BadModel(f"{model} is not a folder.")
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, revision=commit, allow_patterns=list(patterns)))
+        wanted = commit or revision or None
+        return Path(snapshot_download(name, revision=wanted, allow_patterns=list(patterns)))
     except Exception as error:
         raise BadModel(f"{model} is not a folder, and the hub says: {summary(error)}") from None
 
