@@ -6,7 +6,7 @@ the elements, so that a post-load step which is skipped or run twice shows.
 
 import torch
 import torch.nn.functional as F
-from vllm.model_executor.kernels.linear import CPUFp8BlockScaledMMKernel
+from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.v1.worker import cpu_worker
@@ -65,7 +65,9 @@ utils.check_cpu_sgl_kernel = lambda *_: False
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.mT.contiguous()
 torch.ops._C.convert_weight_packed = lambda weight: weight.mT.contiguous()
 torch.ops._C.fp8_scaled_mm_cpu = _block_fp8_product
-CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
+# It has the first name from 0.36.
+_block_fp8 = getattr(linear, "CPUFp8BlockLinearKernel", None) or linear.CPUFp8BlockScaledMMKernel
+_block_fp8.is_supported = classmethod(lambda cls, capability=None: (True, None))
 
 
 class Worker(CPUWorker):
