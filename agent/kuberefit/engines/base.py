@@ -19,6 +19,7 @@ from torch import nn
 
 from kuberefit import arguments
 from kuberefit.engines.adapters import AdapterRecipe, AdapterSlots
+from kuberefit.engines.caches import CacheKeys
 from kuberefit.engines.model import EngineModel
 from kuberefit.engines.recipe import EngineRecipe
 from kuberefit.engines.twin import own_parameters
@@ -39,7 +40,13 @@ _NO_WEIGHTS = (
     "The engine has dummy weights, or a sleep has discarded its own. It refuses requests until a "
     "version of the default weight set is installed."
 )
-_FIELDS = {"version": (int,), "timeout": (int, float), "name": (str,), "run": (str,)}
+_FIELDS = {
+    "version": (int,),
+    "timeout": (int, float),
+    "name": (str,),
+    "run": (str,),
+    "rekey": (bool,),
+}
 Follow = Callable[[Sequence[str]], None]
 
 
@@ -50,6 +57,8 @@ class Order(NamedTuple):
     timeout: float | None = None
     weight_set: str = DEFAULT_SET
     run: str | None = None
+    # Running requests keep their KV, and all others get a new key for the caches.
+    rekey: bool = False
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Order":
@@ -59,10 +68,11 @@ class Order(NamedTuple):
         ):
             raise RefitError(
                 'An update is like {"version": 7}, and may also have a "timeout", a weight set\'s '
-                f'"name" and a "run", not {fields!r:.200}.'
+                f'"name", a "run" and "rekey", not {fields!r:.200}.'
             )
         weight_set = arguments.weight_set(fields.get("name") or DEFAULT_NAME)
-        return cls(fields.get("version"), fields.get("timeout"), weight_set, fields.get("run"))
+        version, timeout, run = (fields.get(key) for key in ("version", "timeout", "run"))
+        return cls(version, timeout, weight_set, run, bool(fields.get("rekey")))
 
 
 class Outcome(NamedTuple):
@@ -90,6 +100,7 @@ class Engine(EngineModel):
         self._initial_weights = initial_weights
         # How many times an install has begun to write.
         self.installs = 0
+        self.cache_keys = CacheKeys()
         # The sets that have been written to since they were last known to be whole on all ranks.
         self.incomplete: set[str] = set()
         # The error of the last install that left a set so.
@@ -182,10 +193,12 @@ class Engine(EngineModel):
             raise RefitError("The engine's weights are asleep. Wake them before an install.")
         self._check_frozen()
         try:
-            sets.rank(order.weight_set).update(order.version, order.timeout, order.run)
+            refit = sets.rank(order.weight_set).update(order.version, order.timeout, order.run)
         finally:
             if order.weight_set not in self.incomplete:
                 sets.drop_if_unwanted(order.weight_set)
+        if refit is not None:
+            self.cache_keys.note_install(refit.commit, rekey=order.rekey)
         if order.weight_set == DEFAULT_SET:
             self.recheck_adapters()
 
@@ -211,6 +224,7 @@ class Engine(EngineModel):
     def note_other_load(self) -> None:
         """Note that the engine has loaded weights by its own means, which are of no version."""
         self._blank = self._frozen_lost = False
+        self.cache_keys.note_other_load()
         self.sample_frozen()
         self.forget()
 

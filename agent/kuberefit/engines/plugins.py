@@ -12,6 +12,7 @@ _VLLM_BACKENDS = {
     "WeightTransferEngineFactory": ("kuberefit.engines.vllm", "Plugin"),
     "WeightTransferTrainerFactory": ("kuberefit.frameworks.vllm", "TrainerEngine"),
 }
+_PREFIX, _RAY_PREFIXES = "KUBEREFIT_", "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
 def register_vllm() -> None:
@@ -20,6 +21,7 @@ def register_vllm() -> None:
         from vllm.distributed.weight_transfer import factory
     except ImportError:
         return
+    _forward_variables_to_ray()
     for kind, backend in _VLLM_BACKENDS.items():
         if hasattr(factory, kind):
             with suppress(ValueError):  # It is registered already.
@@ -42,6 +44,13 @@ def register_sglang() -> None:
     from kuberefit.engines.sglang.hooks import register
 
     register()
+
+
+def _forward_variables_to_ray() -> None:
+    """Have vLLM give our variables to the data-parallel engines that it starts on Ray."""
+    prefixes = [*filter(None, os.environ.get(_RAY_PREFIXES, "").split(","))]
+    if _PREFIX not in prefixes and any(name.startswith(_PREFIX) for name in os.environ):
+        os.environ[_RAY_PREFIXES] = ",".join([*prefixes, _PREFIX])
 
 
 def _takes_refits(config: Any) -> bool:
@@ -72,6 +81,10 @@ def _remembering_configs(init: Any) -> Any:
     def init_and_remember(worker: Any, *args: Any, **kwargs: Any) -> None:
         init(worker, *args, **kwargs)
         config = worker.vllm_config
+        if _takes_refits(config):
+            from kuberefit.engines import vllm_caches
+
+            vllm_caches.check(config)
         # verl's workers take refits with no backend set.
         if _takes_refits(config) or "VERL_REPLICA_RANK" in os.environ:
             draft = getattr(config.speculative_config, "draft_model_config", None)
@@ -85,10 +98,11 @@ def _gating_requests(initialize: Any) -> Any:
     @wraps(initialize)
     def gate_and_initialize(core: Any, *args: Any, **kwargs: Any) -> Any:
         if _takes_refits(core.vllm_config):
-            from kuberefit.engines.vllm_requests import RequestGate, drop_caches_after_installs
+            from kuberefit.engines.vllm_caches import CoreCaches
+            from kuberefit.engines.vllm_requests import RequestGate
 
             RequestGate(core)
-            drop_caches_after_installs(core)
+            CoreCaches(core)
         return initialize(core, *args, **kwargs)
 
     return gate_and_initialize

@@ -1,4 +1,4 @@
-"""Keeps vLLM's requests from dummy or half-written weights, and from an older version's cache.
+"""Keeps vLLM's requests from dummy or half-written weights.
 
 This runs in vLLM's engine core and HTTP server, which hold no model, and so lies outside the
 workers' package. An exception in a worker's forward pass would end the engine, and warm-ups and
@@ -12,14 +12,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from kuberefit.errors import InstallFailed
 from kuberefit.net import STATE, WHOLE
 
 log = logging.getLogger(__name__)
 
-# More fields of a worker's state: why it must not serve, the version that it last wrote of each
-# set, and how many installs have written.
-REFUSAL, VERSIONS, INSTALLS = "kuberefit_refusal", "kuberefit_versions", "kuberefit_installs"
+# More fields of a worker's state: why it must not serve, and the version that it last wrote of each
+# set.
+REFUSAL, VERSIONS = "kuberefit_refusal", "kuberefit_versions"
 
 
 class RequestGate:
@@ -71,28 +70,6 @@ class RequestGate:
             log.warning("Refused %d requests. %s", len(ids), self._refusal)
             core.abort_requests(ids)
         return {client: _errors(ids, self._refusal) for client, ids in by_client.items()}
-
-
-def drop_caches_after_installs(core: Any) -> None:
-    """Have an update with no pause drop the caches. A pause has its own word on them."""
-    call = core.collective_rpc
-
-    def installs() -> int:
-        return sum(rank[INSTALLS] for rank in core.model_executor.collective_rpc(STATE))
-
-    @wraps(call)
-    def call_and_drop(method: Any, *args: Any, **kwargs: Any) -> Any:
-        if method != "update_weights" or core.is_scheduler_paused():
-            return call(method, *args, **kwargs)
-        before = installs()
-        results = call(method, *args, **kwargs)
-        if installs() != before:
-            if not core.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-                raise InstallFailed("vLLM has not dropped its prefix cache. Pause it to install.")
-            core.reset_encoder_cache()
-        return results
-
-    core.collective_rpc = call_and_drop
 
 
 def _errors(ids: list[str], message: str) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kuberefit.engines import configs
-from kuberefit.engines.sglang import releases, requests
+from kuberefit.engines.sglang import caches, releases, requests
 from kuberefit.errors import RefitError
 from kuberefit.net import ASLEEP, DRAIN, NAME, WHOLE
 
@@ -53,6 +53,8 @@ def hooks() -> dict[str, Hook]:
         f"{releases.SCHEDULER}.process_input_requests": _take_requests,
         f"{releases.SCHEDULER}._add_request_to_queue": _queue_request,
         f"{releases.SCHEDULER}.continue_generation": _continue,
+        f"{releases.SCHEDULER}.attach_hicache_storage_wrapped": _attach_store,
+        f"{updates}.check_weights": _check_weights,
         f"{updates}.update_weights_from_disk": _install,
         **{f"{updates}.update_weights_from_{source}": _load_otherwise for source in _SOURCES},
         f"{updates}.release_memory_occupation": _release_memory,
@@ -117,9 +119,12 @@ def _initialize_model(original: Hook, model_config: Any, *args: Any, **kwargs: A
 
 
 def _load_model(original: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
-    # Each kind of speculation keeps its runners in a place of its own.
-    if _enabled() and self.is_draft_worker:
-        _drafts.append(self)
+    if _enabled():
+        releases.check_parallelism()
+        caches.check()
+        # Each kind of speculation keeps its runners in a place of its own.
+        if self.is_draft_worker:
+            _drafts.append(self)
     return original(self, *args, **kwargs)
 
 
@@ -159,7 +164,10 @@ def _take_requests(original: Hook, self: Any, batch: Any, *args: Any, **kwargs: 
 
 
 def _queue_request(original: Hook, self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-    reason = "" if _engine is None else _engine.why_not_serving()
+    reason = ""
+    if _engine is not None:
+        _engine.caches.give_key(request)
+        reason = _engine.why_not_serving()
     if not (reason and requests.refuse(self, request, reason)):
         original(self, request, *args, **kwargs)
 
@@ -167,6 +175,23 @@ def _queue_request(original: Hook, self: Any, request: Any, *args: Any, **kwargs
 def _continue(original: Hook, self: Any, request: Any) -> Any:
     if _engine is not None and _engine.why_not_serving():
         requests.abort_all(self)
+    return original(self, request)
+
+
+def _attach_store(original: Hook, self: Any, request: Any) -> Any:
+    from sglang.srt.managers.io_struct import AttachHiCacheStorageReqOutput
+
+    if _engine is not None:
+        try:
+            caches.check_new_store()
+        except RefitError as error:
+            return AttachHiCacheStorageReqOutput(success=False, message=str(error))
+    return original(self, request)
+
+
+def _check_weights(original: Hook, self: Any, request: Any) -> Any:
+    if _engine is not None and request.action == "reset_tensors":  # It fills them with noise.
+        _engine.forget_models()
     return original(self, request)
 
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name
 from kuberefit.engines.sglang import releases
 from kuberefit.engines.sglang.adapters import SglangAdapters
+from kuberefit.engines.sglang.caches import SchedulerCaches
 from kuberefit.engines.sglang.model import TOKEN_MAPS, SglangDraft, SglangModel, has_dummy_weights
 from kuberefit.engines.sglang.stages import StageOutcomes
 from kuberefit.errors import RefitError, UnsupportedReshard
@@ -55,6 +56,7 @@ class SglangEngine(SglangModel, Engine):
         runner = scheduler.tp_worker.model_runner
         super().__init__(runner, initial_weights=not has_dummy_weights(runner))
         self.scheduler = scheduler
+        self.caches = SchedulerCaches(scheduler, self.cache_keys)
         self._drafts = [SglangDraft(draft, self.model) for draft in drafts]
         manager = getattr(runner, "lora_manager", None)
         self._adapters = None if manager is None else SglangAdapters(manager)
@@ -64,11 +66,6 @@ class SglangEngine(SglangModel, Engine):
         self._unheard: str | None = None
 
     def start(self) -> None:
-        if releases.setting("dp_size") > 1:
-            raise RefitError(
-                "SGLang has no plugin updates for data-parallel replicas in one server. "
-                "Run a server for each replica."
-            )
         admin_key, key = releases.setting("admin_api_key"), releases.setting("api_key")
         keys = ":".join(quote(each or "", safe="") for each in (admin_key or key, key))
         url, world = configured_url() or releases.server_args().url(), get_world_group()
@@ -135,6 +132,10 @@ class SglangEngine(SglangModel, Engine):
             del self.adapters().ids[name]
             self.forget(DEFAULT_SET if name == DEFAULT_NAME else name)
 
+    def forget_models(self) -> None:
+        self.forget(DEFAULT_SET)
+        self.forget(DRAFT_SET)
+
     @property
     def has_stages(self) -> bool:
         return self._stages is not None
@@ -146,12 +147,14 @@ class SglangEngine(SglangModel, Engine):
 
     def note_other_load(self) -> None:
         super().note_other_load()
+        self.caches.follow()
         if self._session is not None:
             self._session.loaded_otherwise = True
 
     def _conclude_stage(self, weight_set: str, outcome: Outcome) -> None:
         """Record how an install has ended in this pipeline stage, and tell any others."""
         self.conclude(weight_set, outcome)
+        self.caches.follow()
         if self._stages is not None:
             self._stages.post(outcome)
             self._unheard = weight_set
@@ -170,6 +173,7 @@ class SglangEngine(SglangModel, Engine):
             order = Order.parse(fields)
             if self._session is not None:
                 raise RefitError("A session is open. Post to /end_weight_update first.")
+            self.caches.check_install(rekey=order.rekey, flush_cache=flush_cache)
             # A step that was launched before the pause may still be reading the weights.
             torch.get_device_module(self.runner.device).synchronize()
             self.update(order)

@@ -4,6 +4,7 @@ The entry point imports this in every process, so it imports SGLang only when it
 """
 
 import pkgutil
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
@@ -11,6 +12,7 @@ from inspect import signature
 from typing import Any
 
 from kuberefit.engines.releases import SUPPORTED, check_release
+from kuberefit.errors import RefitError
 
 OLDEST, NEWEST = SUPPORTED["sglang"]
 
@@ -53,13 +55,29 @@ def server_args() -> Any:
     return (get or find("sglang.srt.server_args.get_global_server_args"))()
 
 
-def setting(name: str) -> Any:
+def setting(name: str, *default: Any) -> Any:
     """Return a setting in effect. From 0.5.17, those are kept apart from the given arguments."""
-    for group in ("model", "serving", "parallel"):
+    for group in ("model", "serving", "parallel", "memory", "disagg", "mm"):
         if get := find(f"{_CONTEXT}.get_{group}"):
             with suppress(AttributeError, ValueError):
                 return getattr(get(), name)
-    return getattr(server_args(), name)
+    return getattr(server_args(), name, *default)
+
+
+def check_parallelism() -> None:
+    """Refuse ranks that do not install together. Before 1.0, dp_size also counts attention's."""
+    if setting("dp_size") > 1 and not setting("enable_dp_attention", False):
+        raise RefitError(
+            "SGLang has no plugin updates for data-parallel replicas in one server. "
+            "Run a server for each replica."
+        )
+    groups = max(setting("dp_size"), setting("attn_dp_size", 1))
+    if groups > 1 and setting("enable_dp_attention_local_control_broadcast", False):
+        raise RefitError(
+            "With --enable-dp-attention-local-control-broadcast, each of SGLang's attention groups "
+            "would install alone, though they share their other layers. Start it without that "
+            "flag, or the one that implies it."
+        )
 
 
 # The scheduler
@@ -101,6 +119,16 @@ def flush_cache(scheduler: Any) -> bool:
         return bool(scheduler.flush_cache(empty_cache=False))
     finally:
         scheduler.waiting_queue = waiting
+
+
+def drop_embeddings() -> None:
+    """Empty the cache of encoded images, which has moved between modules."""
+    for module in ("mm_schedule", "mm_utils"):
+        embeddings = getattr(
+            sys.modules.get(f"sglang.srt.managers.{module}"), "embedding_cache", None
+        )
+        if embeddings is not None:
+            embeddings.clear()
 
 
 def label(scheduler: Any, version: str | None) -> None:

@@ -22,7 +22,8 @@ from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
-from kuberefit.engines.vllm_requests import INSTALLS, REFUSAL, VERSIONS
+from kuberefit.engines.vllm_caches import INSTALLS, LOCAL_KEY, SHARED_KEY
+from kuberefit.engines.vllm_requests import REFUSAL, VERSIONS
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard
 from kuberefit.net import ASLEEP, STATE, UNTOUCHED, WHOLE
 from kuberefit.net.protocol import DEFAULT_SET, DRAFT_SET
@@ -195,6 +196,8 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             WHOLE: not self.engine.incomplete,
             REFUSAL: self.engine.why_not_serving(),
             INSTALLS: self.engine.installs,
+            LOCAL_KEY: self.engine.cache_keys.local,
+            SHARED_KEY: self.engine.cache_keys.shared,
             VERSIONS: dict(self._versions),
         }
 
