@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from inspect import signature
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
@@ -14,13 +14,12 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.eplb import expert_location
 from sglang.srt.layers.dp_attention import initialize_dp_attention
-from sglang.srt.layers.quantization import fp8, fp8_utils
+from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.lora.layers import BaseLayerWithLoRA
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers import io_struct
 from sglang.srt.model_loader import get_model
-from sglang.srt.model_loader import utils as loader_utils
 from sglang.srt.plugins import load_plugins
 from torch import nn
 
@@ -137,7 +136,9 @@ class SglangRank(EngineRank):
                 is_fully_idle=None,
                 scheduler=self.scheduler,
             )
-        return hooks.attach(self.scheduler, drafts)
+        engine = hooks.attach(self.scheduler, drafts)
+        engine.reloading = self.reloading = Mock(wraps=engine.reloading)
+        return engine
 
     def update(self, version):
         """The way in which the sidecar would have it done."""
@@ -166,17 +167,21 @@ class SglangRank(EngineRank):
     def why_not_serving(self):
         return self.engine.why_not_serving()
 
-    def force_deepgemm(self, forced):
-        """Has SGLang requantise block FP8 as on a B200. Only the scales' packing needs DeepGEMM."""
-        self.forced.close()
-        if forced:
-            requantise = fp8_utils.requant_block_scale_ue8m0_for_deepgemm
-            for owner, name, value in [
-                (fp8_utils, "transform_scale_ue8m0", _pack_scales),
-                (loader_utils, "should_deepgemm_weight_requant_ue8m0", lambda **_: True),
-                (fp8, requantise.__name__, _with_deepgemm(requantise)),
-            ]:
-                self.forced.enter_context(patch.object(owner, name, value))
+    def whole_reloads(self):
+        return self.reloading.call_count
+
+    def unmapped(self):
+        return dict(self.engine.unmapped)
+
+    def kernel_of_the_experts(self):
+        return self.model.model.layers[-1].mlp.experts.runner_backend.value
+
+    def discard_weights(self):
+        """Sleeps and wakes as with --enable-memory-saver, which keeps the buffers alone."""
+        self.engine.sleep()
+        for parameter in self.model.parameters():
+            parameter.untyped_storage().fill_(0x55)
+        self.engine.wake()
 
     def record_graph(self):
         """Keeps what a CUDA graph does: each tensor's memory, whatever the model is given later."""
@@ -184,7 +189,7 @@ class SglangRank(EngineRank):
         vars(self.graph).update({name: tensor.data for name, tensor in tensors(self.model)})
 
     def read_by_the_graph(self):
-        return {name[1:]: digest for name, digest in digests(self.graph).items()}
+        return self._unwrapped({name[1:]: digest for name, digest in digests(self.graph).items()})
 
     def most_weights_away_at_once(self, version):
         """Installs, and counts the FP8 weights that are in new memory as each module is done."""
@@ -288,16 +293,6 @@ class SglangRank(EngineRank):
             for name, value in by_name.items()
             if name.rpartition(".")[0] not in wrappers
         }
-
-
-def _with_deepgemm(requantise):
-    return lambda *args, **kwargs: requantise(*args, **kwargs | {"use_deepgemm_runner": True})
-
-
-def _pack_scales(scales, mn, **_):
-    """Gives each row its blocks' exponents, four to a word."""
-    exponents = (scales.repeat_interleave(128, -2)[..., :mn, :].view(torch.int32) >> 23).byte()
-    return nn.functional.pad(exponents, (0, -exponents.shape[-1] % 4)).view(torch.int32)
 
 
 def _load(config, load_format):

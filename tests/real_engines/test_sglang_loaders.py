@@ -64,21 +64,13 @@ class TestSglang(LoaderChecks):
 
         def test_weights_that_deepgemm_requantises_stay_where_a_graph_reads_them(self, job, ranks):
             job.trainer.start("qwen3", form="fp8", **FP8_SIZES)
-            ranks.force_deepgemm(True)
-            try:
-                ranks.start(job.next_version()[1])
-                assert (
-                    "int32" in ranks.digests()[0]["model.layers.0.mlp.down_proj.weight_scale_inv"]
-                )
-                ranks.record_graph()
-                version, folder = job.publish()
-                ranks.update(version)
-                assert ranks.read_by_the_graph() == ranks.digests() == ranks.cold(folder)
-                version, folder = job.publish(sparse=True)
+            ranks.start(job.next_version()[1], gpu="B200")
+            assert "int32" in ranks.digests()[0]["model.layers.0.mlp.down_proj.weight_scale_inv"]
+            ranks.record_graph()
+            for sparse in (False, True):
+                version, folder = job.publish(sparse)
                 assert ranks.most_weights_away_at_once(version) == [1, 1]
                 assert ranks.read_by_the_graph() == ranks.digests() == ranks.cold(folder)
-            finally:
-                ranks.force_deepgemm(False)
 
         def test_a_session_that_ends_with_no_refit_leaves_the_engine_to_be_made_whole(
             self, job, ranks
@@ -87,7 +79,7 @@ class TestSglang(LoaderChecks):
             folder = refit(job, ranks)
             ranks.end_a_session_with_no_refit()
             assert all("refitted: default" in reason for reason in ranks.why_not_serving())
-            ranks.update(job.version)
+            ranks.update_in_a_session(job.version)
             assert (ranks.why_not_serving(), ranks.digests()) == (["", ""], ranks.cold(folder))
 
     # The job keeps a weight set for good, so those that add one come last.
