@@ -33,6 +33,10 @@ def transpose_the_view(layer):
     put(layer, weight=layer.weight.T)
 
 
+def flatten(layer):
+    put(layer, weight=layer.weight.view(-1))
+
+
 def interleave_halves(layer):
     experts, rows, columns = layer.weight.shape
     halves = layer.weight.view(experts, 2, rows // 16, 8, columns).flip(1)
@@ -136,6 +140,7 @@ BIASED = {"weight": ((3, 32, 256), BF16), "bias": ((3, 32), BF16)}
 FORMS = {
     nothing: EXPERTS,
     transpose_the_view: {"weight": ((64, 40), BF16)},
+    flatten: EXPERTS | {"gain": ((1,), F32)},
     interleave_halves: EXPERTS,
     pad_and_tile: EXPERTS,
     shuffle_nibbles: {"weight": ((3, 64, 16), I32)},

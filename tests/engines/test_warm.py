@@ -102,7 +102,8 @@ class Job:
 def start(monkeypatch):
     jobs, weights = [], {}
 
-    def start(*steps, engine=StandIn, stable_scales=False):
+    def start(*steps, engine=StandIn, stable_scales=False, more=()):
+        weights.update(more)
         if stable_scales:
             capture = engine.capture
             stable = lambda self, catalog, name: capture(  # noqa: E731
@@ -299,6 +300,47 @@ def test_a_step_that_reads_another_module_is_run_at_each_install(start):
     assert "another module's weights" in job.refit().rewrite_reason
 
 
+class Absorbing(StandIn):
+    """Has a module that the loader does not write, whose step reads a layer, as MLA's does."""
+
+    def build(self, steps):
+        model = super().build(steps)
+        model.attention = nn.Module()
+        model.attention.projections = [model.layers[0]]
+        model.attention.step = lambda m: setattr(m, "absorbed", m.projections[0].weight[0] * 2)
+        return model
+
+    def post_load_steps(self):
+        return super().post_load_steps() | {self.model.attention: "attention"}
+
+    def process(self):
+        super().process()
+        self.model.attention.step(self.model.attention)
+
+
+def test_the_step_of_a_module_that_is_not_loaded_runs_too(start):
+    start(repacks.nothing, engine=Absorbing).refit()
+
+
+def read_a_neighbours_kernel(layer):
+    layer.borrowed = layer.neighbours[0].method.kernel.weight[0] * 2
+
+
+def read_a_neighbours_sums(layer):
+    layer.borrowed = layer.neighbours[0].sums * 2
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        (repacks.wrap_for_a_kernel, read_a_neighbours_kernel),
+        (repacks.add_a_sum, read_a_neighbours_sums),
+    ],
+)
+def test_a_step_may_read_what_another_step_has_made(start, steps):
+    start(*steps, engine=Neighbourly).refit()
+
+
 class Mistaken(StandIn):
     """Says that all its layers are of one kind."""
 
@@ -372,6 +414,59 @@ def test_a_weight_that_the_engine_has_moved_is_never_patched_in_its_old_place(st
     for _ in range(3):
         refit = job.refit()
     assert refit.patched_bytes == refit.needed_bytes
+
+
+def test_a_kernel_that_the_engine_has_replaced_is_never_patched_in_its_place(start):
+    job = start(repacks.wrap_for_a_kernel)
+    method = job.engine.model.layers[0].method
+    method.kernel = type(method.kernel)(weight=method.kernel.weight.clone())
+    job.addresses = job._addresses()
+    job.refit()
+
+
+class Asking(repacks.Model):
+    def load_weights(self, weights):
+        for name, source in weights:
+            if name.endswith("gain") and not source > 0:
+                raise ValueError("A gain must be positive.")
+            super().load_weights([(name, source)])
+
+
+class WithAnAskingLoader(StandIn):
+    def build(self, steps):
+        return Asking(steps)
+
+    def __init__(self, steps, weights=None):
+        super().__init__(steps, weights)
+        self.in_place = True
+
+
+def test_a_loaders_questions_are_checked_on_the_twin(start):
+    job = start(repacks.flatten, engine=WithAnAskingLoader)
+    job.weights["layers.0.gain"] *= 2
+    assert job.refit().patched_bytes
+
+
+class Masking(repacks.Model):
+    def __init__(self, steps):
+        super().__init__(steps)
+        self.layers[0].register_buffer("offsets", torch.zeros(64, dtype=BF16))
+
+    def load_weights(self, weights):
+        for name, source in weights:
+            tensor = getattr(self.layers[0], name.rpartition(".")[2]).copy_(source)
+            if name.endswith("offsets"):
+                tensor[0].zero_()
+
+
+class WithAMaskingLoader(StandIn):
+    def build(self, steps):
+        return Masking(steps)
+
+
+def test_a_fill_that_follows_a_copy_into_a_buffer_is_done_again(start):
+    offsets = {"layers.0.offsets": torch.ones(64, dtype=BF16)}
+    start(repacks.nothing, engine=WithAMaskingLoader, more=offsets).refit()
 
 
 def test_a_new_placement_is_learned_again(start):

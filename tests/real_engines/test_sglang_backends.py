@@ -13,11 +13,19 @@ from tests.real_engines.sglang_server import IS_NEWEST, Sglang
 MARLIN = "gpt_oss_mxfp4", "kimi_int4", "experts_nvfp4"
 TP2 = {
     "experts_30b": {"moe_intermediate_size": 320},
-    "deepseek_fp8": {"moe_intermediate_size": 256},
+    "deepseek_fp8": {"moe_intermediate_size": 256, "num_attention_heads": 4},
     # The ranks get 192 and 160 rows.
     "gpt_oss_mxfp4": {"intermediate_size": 352, "num_key_value_heads": 2},
     "kimi_int4": {"moe_intermediate_size": 512},
 }
+
+
+def assert_cold(ranks, folder):
+    for graph, live, cold in zip(
+        ranks.read_by_the_graph(), ranks.digests(), ranks.cold(folder), strict=True
+    ):
+        assert graph == live
+        assert live == cold
 
 
 def start(job, ranks, setup, changes=None, **options):
@@ -27,7 +35,7 @@ def start(job, ranks, setup, changes=None, **options):
     ranks.start(folder, **options)
     ranks.record_graph()
     ranks.update(version)
-    assert ranks.read_by_the_graph() == ranks.digests() == ranks.cold(folder)
+    assert_cold(ranks, folder)
 
 
 def step(job, ranks, sparse=True, update="update"):
@@ -35,7 +43,8 @@ def step(job, ranks, sparse=True, update="update"):
     before = ranks.digests()
     version, folder = job.publish(sparse)
     getattr(ranks, update)(version)
-    assert ranks.read_by_the_graph() == ranks.digests() == ranks.cold(folder) != before
+    assert_cold(ranks, folder)
+    assert ranks.digests() != before
     job.wait_until("serving", version)
     return job.replica().last_refit
 
@@ -119,7 +128,7 @@ class TestForcedBackends:
         step(job, one)
         assert "model.layers.0.mlp.experts" in one.unmapped()[0]
 
-    @pytest.mark.parametrize(("setup", "gpu"), [("dense_fp8", "H100"), ("experts_fp8", "B200")])
+    @pytest.mark.parametrize(("setup", "gpu"), [("dense_fp8", "B200"), ("experts_fp8", "B200")])
     def test_mxfp8_takes_patches(self, job, one, setup, gpu):
         mxfp8 = BLOCK_FP8 | {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
         start(job, one, setup, {"quantization": mxfp8}, gpu=gpu)

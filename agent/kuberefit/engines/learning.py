@@ -87,18 +87,21 @@ def rehearse(
 def _loaded_modules(
     engine: EngineModel, captured: Captured, steps: Collection[nn.Module]
 ) -> tuple[list[LoadedModule], list[tuple[TensorSlot, Written]]]:
-    """Find the modules whose parameters the loader writes, and its other destinations."""
+    """Find the modules that the loader writes or that have a step, and the buffers that it writes.
+
+    The step of a module that is not loaded may read others, as MLA's attention does.
+    """
     bounds, buffers = Bounds(engine.model, steps), []
-    found: dict[nn.Module, LoadedModule] = {}
+    found = {
+        module: LoadedModule(engine, path, module, bounds, has_step=True)
+        for path, module in engine.model.named_modules()
+        if module in steps
+    }
     for name, written in captured.tensors.items():
         path, _, key = name.rpartition(".")
         module = engine.model
         for child in ["", *filter(None, path.split("."))]:
             module = engine.substitute(module.get_submodule(child))
-            # The step of a module with no parameters can only be about its children's.
-            wraps = module in steps and not engine.blueprint(module)
-            if wraps and module not in found:
-                found[module] = LoadedModule(engine, path, module, bounds, has_step=True)
         if isinstance(written.tensor, nn.Parameter):
             if module not in found:
                 found[module] = LoadedModule(engine, path, module, bounds, has_step=module in steps)
@@ -121,6 +124,8 @@ def _map_modules(
     # The twin has the model's own buffers.
     tensors += [written.tensor for written in captured.tensors.values()]
     weights = {Span.of(tensor).storage for tensor in tensors if is_plain(tensor)}
+    made = {m: m.made_storages() for m in modules if m.has_step}
+    all_made = set[int]().union(*made.values())
     layouts: dict[Hashable, ModuleLayout | str] = {}
     for module in modules:
         layout: ModuleLayout | str
@@ -132,7 +137,8 @@ def _map_modules(
             layout = layouts[kind]
         else:
             probed.append(module)
-            layout = layouts[kind] = _probe(module, fetch, weights, captured.stable_scales)
+            others = weights | all_made - made[module]
+            layout = layouts[kind] = _probe(module, fetch, others, captured.stable_scales)
         if isinstance(layout, str):
             module.unmap(layout)
             continue

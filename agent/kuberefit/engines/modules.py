@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from kuberefit.engines.captured import Written
 from kuberefit.engines.model import EngineModel
-from kuberefit.engines.state import Bounds, ModuleState
+from kuberefit.engines.state import Bounds, Link, ModuleState
 from kuberefit.engines.twin import TensorForm, own_parameters, stand_in
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.capture.slots import TensorSlot
@@ -50,6 +50,8 @@ class LoadedModule:
         # The tensors of the layout's arrangement, and where the module has them.
         self.live: Values = {}
         self.slots: list[TensorSlot] = []
+        # The way from the module to the objects that have those slots.
+        self.links: list[Link] = []
         # Copies of the small parameters from which live tensors are made, in the loader's form.
         self.shadows: Values = {}
         self.feeds_derived = has_step and engine.feeds_derived(module)
@@ -84,6 +86,10 @@ class LoadedModule:
         most = max((like.nbytes for like in self.blueprint.values()), default=0)
         tensors = state.tensors.items()
         return {n: t for n, t in tensors if state.slots[n].parameter or t.nbytes <= most}
+
+    def made_storages(self) -> set[int]:
+        """Return the storages of its tensors, among which are those that its step has made."""
+        return {Span.of(each).storage for each in self.readable(self.state()).values()}
 
     # Learning
 
@@ -166,6 +172,7 @@ class LoadedModule:
         if self.has_step:
             state = self.state()
             slots, tensors = state.slots, state.tensors
+            self.links = state.links_to(wanted)
             found = arrangement({name: tensors[name] for name in wanted.keys() & tensors.keys()})
         else:
             holder, own = self.module._parameters, own_parameters(self.module)
@@ -186,7 +193,7 @@ class LoadedModule:
 
     def unmap(self, reason: str) -> None:
         self.layout, self.reason = None, reason
-        self.live, self.slots, self.shadows = {}, [], {}
+        self.live, self.slots, self.links, self.shadows = {}, [], [], {}
 
     # Installing
 

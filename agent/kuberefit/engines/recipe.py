@@ -39,6 +39,14 @@ class _SwappableLoad:
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.to(weights)
 
+    @contextmanager
+    def swapped(self, other: Load) -> Iterator[None]:
+        own, self.to = self.to, other
+        try:
+            yield
+        finally:
+            self.to = own
+
 
 @dataclass
 class _WarmRoute:
@@ -64,11 +72,11 @@ class EngineRecipe(Routed):
         twin = make_twin(
             engine.model, engine.blueprint, in_place=engine.in_place, substitute=engine.substitute
         )
-        load = _SwappableLoad(engine.loader(twin))
+        self._load = _SwappableLoad(engine.loader(twin))
         frozen = [*engine.frozen, *engine.optional(twin)]
         self._recipe = recipe = capture(
             twin,
-            load,
+            self._load,
             catalog,
             frozen=frozen,
             ignore=engine.ignore,
@@ -86,9 +94,6 @@ class EngineRecipe(Routed):
         self._places = _places(twin)
         on_the_model = not any(parameter.is_meta for parameter in twin.parameters())
         self._copies = on_the_model and not recipe.replayed.issuperset(recipe.read)
-        if self._copies:
-            # What is more than a copy goes through the model's own loader, not the twin's.
-            load.to = engine.loader(engine.model)
         # None if the model has no warm route, whatever it holds.
         self._captured = Captured(recipe, twin, catalog) if isinstance(recipe, Traced) else None
         self._warm: WarmModel | None = None
@@ -224,7 +229,9 @@ class EngineRecipe(Routed):
         with torch.no_grad(), engine.keeping_tensors(), engine.reloading():
             as_captured = self._copies and self._places.items() <= _places(engine.model).items()
             if as_captured:
-                self._recipe.install(copy, fetch)
+                # What is more than a copy goes through the model's own loader, not the twin's.
+                with self._load.swapped(engine.loader(engine.model)):
+                    self._recipe.install(copy, fetch)
             else:
                 engine.in_place = False
                 self._recipe.replay(fetch, engine.loader(engine.model))

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from enum import Enum
 from functools import cache, partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,20 @@ _NUMBERS = (bool, int, float, str, bytes, Enum, torch.dtype, type(None))
 # Other threads use the standard library's objects, such as loggers and queues.
 _CLOSED = sys.stdlib_module_names - {"builtins", "collections", "functools", "types"}
 _ABSENT = object()
+
+
+class Link(NamedTuple):
+    """A reference from a mapping or a sequence to an object."""
+
+    holder: Any
+    key: Any
+    value: object
+
+    def holds(self) -> bool:
+        try:
+            return self.holder[self.key] is self.value
+        except LookupError:
+            return False
 
 
 class _Fields(MutableMapping[str, Any]):
@@ -137,7 +151,7 @@ class ModuleState:
         for path, owner, holders in _walk(module, bounds.objects):
             self.types[path] = type(owner)
             for holder in holders:
-                self._saved.append((holder, entries := _entries(holder)))
+                self._saved.append((path, holder, entries := _entries(holder)))
                 for key, value in entries:
                     name = f"{path}{key}"
                     if isinstance(value, _NUMBERS):
@@ -153,13 +167,23 @@ class ModuleState:
     def tensors(self) -> dict[str, Tensor]:
         return {name: noted.memory for name, noted in self.noted.items()}
 
+    def links_to(self, names: Collection[str]) -> list[Link]:
+        """Return the references that lead from the module to the holders of those tensors."""
+        return [
+            Link(holder, key, value)
+            for path, holder, entries in self._saved
+            if any(name.startswith(path) for name in names)
+            for key, value in entries
+            if any(name.startswith(f"{path}{key}.") for name in names)
+        ]
+
     def restore(self) -> None:
         """Make every object refer to what it did. The values of tensors stay as they are now."""
         with torch._C.DisableTorchFunction():
             for slot, memory, layout in self.noted.values():
                 if layout_of(slot.tensor) != layout:
                     slot.tensor.data = memory
-        for holder, entries in self._saved:
+        for _, holder, entries in self._saved:
             if isinstance(holder, list):
                 holder[:] = (value for _, value in entries)
             elif not isinstance(holder, tuple):

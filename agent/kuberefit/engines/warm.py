@@ -13,11 +13,12 @@ from operator import getitem
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kuberefit.engines.captured import Captured, Written
 from kuberefit.engines.model import EngineModel
 from kuberefit.engines.modules import LoadedModule, dense
+from kuberefit.engines.state import Link
 from kuberefit.inference.capture.addresses import addresses_kept
 from kuberefit.inference.capture.recipe import Copy, Fetch
 from kuberefit.inference.capture.slots import TensorSlot
@@ -93,6 +94,7 @@ class WarmModel:
     ) -> None:
         self.engine, self.captured, self.modules, self.buffers = engine, captured, modules, buffers
         self._order = {module: number for number, module in enumerate(modules)}
+        self._tree = _links_to(engine.model, (each.module for each in modules))
         self._reruns = [
             (part, [m for m in modules if not touched.isdisjoint(m.written.values())])
             for part in captured.recipe.reruns
@@ -133,6 +135,7 @@ class WarmModel:
 
     def _note_places(self) -> None:
         slots = [slot for module in self.mapped for slot in module.slots]
+        self._links = [*self._tree, *(link for module in self.mapped for link in module.links)]
         # A tuple's tensors cannot be replaced.
         slots = [slot for slot in (*slots, *(slot for slot, _ in self.buffers)) if len(slot.holder)]
         self._holders, self._keys = [slot.holder for slot in slots], [slot.key for slot in slots]
@@ -141,6 +144,8 @@ class WarmModel:
 
     def in_place(self) -> bool:
         """Whether the model still serves from the memory that the cached copies write."""
+        if not all(map(Link.holds, self._links)):
+            return False
         try:
             with torch._C.DisableTorchFunction():
                 return self._fingerprint.matches(list(map(getitem, self._holders, self._keys)))
@@ -158,6 +163,8 @@ class WarmModel:
                 self.pending[module] = "the engine has reloaded it"
         if any(slot.now() is not slot.tensor for slot, _ in self.buffers):
             raise Unmappable("has replaced a buffer")
+        if not all(map(Link.holds, self._tree)):
+            raise Unmappable("has replaced a module")
         self._note_places()
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> bool:
@@ -165,6 +172,8 @@ class WarmModel:
         engine = self.engine
         with torch.no_grad(), addresses_kept(engine.places), engine.loadable():
             copy()
+            for _, written in self.buffers:
+                written.write_constants(written.tensor)
             changed = np.flatnonzero(self._digests() != self._held).tolist()
             for module, source in dict.fromkeys(self._followed[number][:2] for number in changed):
                 if module not in self.pending and not (source and module.follow_shadow(source)):
@@ -218,6 +227,22 @@ class WarmModel:
                 engine.before_steps()
             for module in waiting:
                 begin(module).close()
+
+
+def _links_to(model: nn.Module, modules: Iterable[nn.Module]) -> list[Link]:
+    """Return the references that lead from the model to those modules."""
+    above = {
+        child: (parent, name)
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+    }
+    links = []
+    for module in modules:
+        while module in above:
+            parent, name = above.pop(module)
+            links.append(Link(parent._modules, name, module))
+            module = parent
+    return links
 
 
 def _explain(own: dict[LoadedModule, str]) -> str:

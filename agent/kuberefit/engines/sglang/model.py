@@ -78,7 +78,7 @@ class SglangModel(EngineModel):
         return load
 
     def optional(self, twin: nn.Module) -> Sequence[str]:
-        return [*parameters_of(twin, BaseKVCacheMethod), *_unused_orders(twin)]
+        return [*parameters_of(twin, BaseKVCacheMethod), *_unused_orders(twin), *_own_scales(twin)]
 
     def unpadded(self, module: nn.Module) -> Mapping[str, tuple[int, ...]]:
         """Only MXFP4 experts have padding that their loader leaves. The others' loaders zero it."""
@@ -191,6 +191,15 @@ def _unused_orders(model: nn.Module) -> Iterator[str]:
             ordered = getattr(scheme, "actorder", None) == "group"
             unused = ("_g_idx_sort_indices", *(() if ordered else ("_g_idx",)))
             yield from (f"{path}.{n}" for n in own_parameters(module) if n.endswith(unused))
+
+
+def _own_scales(model: nn.Module) -> Iterator[str]:
+    """Name the scales that experts have from the start, and that online FP8 works out itself."""
+    for path, module in model.named_modules():
+        config = getattr(getattr(module, "quant_method", None), "quant_config", None)
+        if not getattr(config, "is_checkpoint_fp8_serialized", True):
+            scales = "weight_scale", "weight_scale_inv"
+            yield from (f"{path}.{n}" for n in own_parameters(module) if n.endswith(scales))
 
 
 def _process_in_place(step: blueprints.Step, module: nn.Module) -> None:
