@@ -11,6 +11,8 @@ from tests.real_engines.sglang_server import IS_NEWEST, Sglang
 
 # The experts' kernel on an H100. A B200 has TRT-LLM's for all of them.
 MARLIN = "gpt_oss_mxfp4", "kimi_int4", "experts_nvfp4"
+# Marlin drops the signs of NVFP4's scales. So no digest can read them back, and they go whole.
+SHARES = {("experts_nvfp4", "H100"): 0.9}
 TP2 = {
     "experts_30b": {"moe_intermediate_size": 320},
     "deepseek_fp8": {"moe_intermediate_size": 256, "num_attention_heads": 4},
@@ -49,10 +51,10 @@ def step(job, ranks, sparse=True, update="update"):
     return job.replica().last_refit
 
 
-def assert_patched(job, ranks):
+def assert_patched(job, ranks, share=0.98):
     reloads = ranks.whole_reloads()
     refit = step(job, ranks)
-    assert refit.patched_bytes >= 0.98 * refit.needed_bytes, refit.rewrite_reason
+    assert refit.patched_bytes >= share * refit.needed_bytes, refit.rewrite_reason
     assert ranks.whole_reloads() == reloads
     assert not any(ranks.unmapped())
 
@@ -83,9 +85,9 @@ class TestForcedBackends:
         if not setup.startswith("dense"):
             kernel = "flashinfer" if gpu == "B200" else "marlin" if setup in MARLIN else "triton"
             assert one.kernel_of_the_experts()[0].startswith(kernel)
-        assert_patched(job, one)
+        assert_patched(job, one, SHARES.get((setup, gpu), 0.98))
         step(job, one, sparse=False)
-        assert_patched(job, one)
+        assert_patched(job, one, SHARES.get((setup, gpu), 0.98))
 
     def test_layers_that_deepgemm_requantises_take_its_path_alone(self, job, one):
         start(job, one, "deepseek_own_fp8", gpu="B200")
@@ -119,7 +121,7 @@ class TestForcedBackends:
         step(job, one, sparse="scales")
         assert one.digests()[0][f"model.layers.1.{scale}"] != before
         assert one.whole_reloads() == reloads
-        assert_patched(job, one)
+        assert_patched(job, one, SHARES.get((setup, gpu), 0.98))
 
     @pytest.mark.parametrize("gpu", GPUS)
     def test_online_fp8_started_as_before_stays_exact(self, job, one, gpu):
