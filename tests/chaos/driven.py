@@ -1,16 +1,16 @@
-"""An engine of two ranks that its sidecar drives, through the routes that vLLM has for that."""
+"""An engine of two ranks that its sidecar drives, through the plugin's socket."""
 
-import json
 import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
-from kuberefit import RefitError
+from kuberefit import InstallFailed, RefitError
+from kuberefit.agent.connection import locate
+from kuberefit.engines.control import ControlSocket, ServerDriver
 from kuberefit.inference.capture import capture
 from kuberefit.inference.rank import EngineRank
 from kuberefit.net import ASLEEP, WHOLE
+from kuberefit.net.protocol import control_url
 from tests.chaos.damage import Parameters, digest
 from tests.chaos.members import ROWS, STEP_SECONDS, Sample, patiently
 from tests.refit.rig import Engine
@@ -38,13 +38,13 @@ class Worker:
         return run, True
 
 
-class Server(ThreadingHTTPServer):
+class Server(ServerDriver):
     """Like vLLM, it generates whenever it is not paused, under the last version it was told."""
 
     def __init__(self, peer):
-        super().__init__(("127.0.0.1", 0), Routes)
+        super().__init__()
         self.worker, self._peer, self.lock = None, peer, threading.Lock()
-        self.paused, self.label, self.outcomes = False, ("", None), []
+        self.paused, self.label = False, ("", None)
         # Since the last update that succeeded on both ranks.
         self._touched = False
 
@@ -59,41 +59,25 @@ class Server(ThreadingHTTPServer):
                 return [Sample("", None, 0)] * 2
             return [Sample(*self.label, *each) for each in self.on_all("forward")]
 
-    def answer(self, route, body):
-        if route == "/is_sleeping":
-            return {"is_sleeping": self.paused}
-        if route == "/collective_rpc":
-            return {"results": [{ASLEEP: False, WHOLE: not self._touched}]}
+    def _states(self, deadline):
+        return [{ASLEEP: False, WHOLE: not self._touched}]
+
+    def _pause(self, policy, deadline):
         with self.lock:
-            if route in ("/pause", "/resume"):
-                self.paused = route == "/pause"
-            elif route == "/update_weights":
-                order = body["update_info"]
-                self.outcomes = self.on_all("update", order["version"], order["timeout"])
-                self._touched |= any(changed for _, changed in self.outcomes)
-            elif route == "/finish_weight_update":
-                self._finish(int(body["weight_version"]))
-        return {}
+            self.paused = True
 
-    def _finish(self, version):
-        results = [result for result, _ in self.outcomes]
-        if errors := [each for each in results if isinstance(each, RefitError)]:
-            raise errors[0]
-        self.label, self._touched = (results[0], version), False
+    def _update(self, commit, policy, deadline):
+        with self.lock:
+            outcomes = self.on_all("update", commit.version, 0.9 * deadline.left)
+            self._touched |= any(changed for _, changed in outcomes)
+            results = [result for result, _ in outcomes]
+            if errors := [each for each in results if isinstance(each, RefitError)]:
+                raise InstallFailed(errors[0])
+            self.label, self._touched = (results[0], commit.version), False
 
-
-class Routes(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        try:
-            status, answer = 200, self.server.answer(urlsplit(self.path).path, body)
-        except RefitError as error:
-            status, answer = 500, str(error)
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
-
-    do_GET = do_POST
+    def _resume(self, deadline):
+        with self.lock:
+            self.paused = False
 
 
 @contextmanager
@@ -112,9 +96,10 @@ def engine(checker, peer, rank, size, strikes, options):
                 method, arguments = peer.recv()
                 peer.send(getattr(worker, method)(*arguments))
     server = Server(peer)
-    control = f"http://127.0.0.1:{server.server_port}"
+    path = locate(options["rendezvous"]).with_name("engine.sock")
+    control = control_url(str(path), follows=False)
     server.worker = Worker(rank, size, strikes, options | {"control": control})
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    ControlSocket(server, path, None)
     while True:
         checker.send(server.samples())
         time.sleep(STEP_SECONDS)

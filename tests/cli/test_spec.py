@@ -176,7 +176,7 @@ def test_a_sidecar_installs_by_itself_and_the_file_suspends_and_pins():
 
         client.wait(trainer.publish(), WAIT, min_replicas=2)
         serve(1)
-        assert vllm.calls[0].startswith("/pause") and vllm.calls[-1] == "/resume"
+        assert vllm.calls == [("pause", "Keep", False), ("resume",)]
 
         machine.edit(suspend=True)
         client.wait(trainer.publish(), WAIT, state="committed")

@@ -1,15 +1,17 @@
 """Trainer and engine ranks in the test's own process, each attached to some pod's sidecar."""
 
-import json
 import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import torch
 
 import kuberefit
+from kuberefit.engines.control import ControlSocket, ServerDriver
 from kuberefit.inference.capture import capture
 from kuberefit.inference.rank import EngineRank
+from kuberefit.net import WHOLE
+from kuberefit.net.protocol import control_url
 
 
 def weights(version):
@@ -69,18 +71,19 @@ class Engine:
                     self.receiver.update()
 
 
-class ScriptedVllm(ThreadingHTTPServer):
-    """A real rank behind vLLM's control routes. It installs only when it is told to."""
+class ScriptedVllm(ServerDriver):
+    """A real rank behind the plugin's socket. It installs only when it is told to."""
 
     def __init__(self, pod):
-        super().__init__(("127.0.0.1", 0), Routes)
+        super().__init__()
         self.calls = []
         self.model = torch.nn.Linear(32, 64, bias=False)
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        sidecar = Path(pod.socket.removeprefix("unix://"))
+        self._socket = ControlSocket(self, path := sidecar.with_name("engine.sock"), sidecar)
         self.rank = EngineRank(
             lambda catalog: capture(self.model, None, catalog),
             rendezvous=pod.socket,
-            control=f"http://127.0.0.1:{self.server_port}",
+            control=control_url(str(path), follows=False),
         )
 
     def holds(self, version):
@@ -88,22 +91,16 @@ class ScriptedVllm(ThreadingHTTPServer):
 
     def close(self):
         self.rank.close()
-        self.shutdown()
-        self.server_close()
+        self._socket.close()
 
+    def _states(self, deadline):
+        return [{WHOLE: True}]
 
-class Routes(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.calls.append(self.path)
-        if self.path == "/update_weights":
-            self.server.rank.update(json.loads(body)["update_info"]["version"], 60)
-        self.do_GET()
+    def _pause(self, policy, deadline):
+        self.calls.append(("pause", policy.in_flight, policy.keep_cache))
 
-    def do_GET(self):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(b'{"is_sleeping": false}')
+    def _update(self, commit, policy, deadline):
+        self.rank.update(commit.version, 60)
 
-    def log_message(self, *_):
-        pass
+    def _resume(self, deadline):
+        self.calls.append(("resume",))

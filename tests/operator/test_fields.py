@@ -289,7 +289,7 @@ def test_the_sidecar_drives_a_named_engine_as_the_spec_says_unless_install_is_ma
     driven = {"engine": "vllm", "inFlight": "Abort", "resetCache": False}
     live.job.set(inference=driven)
     live.refit(vllm)
-    assert "/pause?mode=abort&clear_cache=false" in vllm.calls
+    assert ("pause", "Abort", True) in vllm.calls
 
     live.job.set(inference={"install": "Manual"})
     time.sleep(SETTLE_SECONDS)

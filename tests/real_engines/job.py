@@ -12,6 +12,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import kuberefit
+from kuberefit.agent.drivers import ServerSocket
 from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.v1.fleet_pb2 import Replica
@@ -88,6 +89,11 @@ class Job:
     def replica(self, name=None):
         fleet = self.connection.fleet()
         return next(iter((fleet.weight_sets[name] if name else fleet).replicas), Replica())
+
+    def driver(self):
+        """Calls the pod's one server, as its sidecar does."""
+        (path,) = self.folder.glob("engine-*.sock")
+        return ServerSocket(str(path))
 
     def ready(self):
         with closing(HTTPConnection("127.0.0.1", self.sidecar_port, 30)) as sidecar:

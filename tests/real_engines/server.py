@@ -32,7 +32,10 @@ class Server:
     says_why = True
 
     def __init__(self, folder, job=None, port=None, flags=(), dummy=True):
-        """With a job it takes refits, and starts on dummy weights unless that is turned off."""
+        """With a job it takes refits, and starts on dummy weights unless that is turned off.
+
+        It has the flags and the routes for manual installs, through which the tests look at it.
+        """
         self.port = port or free_port()
         flags = [*self.flags(folder), *flags, *(self.refit_flags if job else ())]
         flags += ["--load-format=dummy"] if job and dummy else []

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 
 import torch
 from sglang.srt.distributed import parallel_state
@@ -71,4 +72,5 @@ if _gpu := os.environ.get("KUBEREFIT_TEST_FP8_AS_ON"):
         setattr(fp8.Fp8LinearMethod, _name, forced(_gpu)(getattr(fp8.Fp8LinearMethod, _name)))
 
 if __name__ == "__main__":
+    sys.argv[0] = "launch_server.py"  # The plugin switches itself on only in SGLang's own command.
     runpy.run_module("sglang.launch_server", run_name="__main__")

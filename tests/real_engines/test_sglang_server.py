@@ -3,7 +3,6 @@ from urllib.error import HTTPError
 
 import pytest
 
-from kuberefit.agent import drivers
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed
 from kuberefit.v1.fleet_pb2 import Commit, Policy
@@ -58,10 +57,8 @@ def test_a_failure_in_a_later_pipeline_stage_is_the_whole_servers(tmp_path):
         job.trainer.start("qwen3")
         job.environment["KUBEREFIT_TEST_BREAK_LAST_RANK_WHILE"] = str(broken)
         with Sglang(job.next_version()[1], job, flags=["--tp-size=1", "--pp-size=2"]) as server:
-            driver = drivers.make(
-                "sglang", f"http://admin%3Akey:user%2Fkey@127.0.0.1:{server.port}"
-            )
             server.wait_until_up()
+            driver = job.driver()
             driver.install(Commit(version=job.publish()[0]), Policy(), 180)
             first = server.generate()
             broken.touch()

@@ -1,17 +1,18 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
 
-from kuberefit.agent import drivers
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed
 from kuberefit.net import STATE, WHOLE
+from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks, python
@@ -69,15 +70,18 @@ class TestVllm(ServerChecks):
             pod.server.call("/finish_weight_update")
         assert "kept the weights" in caught.value.read().decode()
 
-    @pytest.mark.parametrize(
-        ("route", "status"),
-        [("/is_paused", 403), ("/server_info/", 403), ("/is_sleeping", 403), ("/health", 200)],
-    )
-    def test_dev_routes_are_closed_to_other_addresses(self, pod, route, status):
-        other = HTTPConnection("127.0.0.1", pod.server.port, 30, source_address=("127.0.0.2", 0))
-        other.request("GET", route)
-        assert other.getresponse().status == status
-        other.close()
+    def test_dev_routes_are_closed_to_other_addresses_without_the_jobs_credential(self, pod):
+        def status(route, shown=""):
+            other = HTTPConnection("127.0.0.1", pod.server.port, 30, ("127.0.0.2", 0))
+            with closing(other):
+                other.request("GET", route, headers={"Authorization": f"Bearer {shown}"})
+                return other.getresponse().status
+
+        routes = "/is_paused", "/server_info/", "/is_sleeping", "/health"
+        assert [status(route) for route in routes] == [403, 403, 403, 200]
+        address = Address.parse(pod.job.address)
+        assert status("/is_paused", address.limited_to(Access.READ).token) == 403
+        assert status("/is_paused", address.limited_to(Access.PUBLISH).reveal()) == 200
 
     def test_an_offline_engine_in_the_same_pod_installs_when_it_is_asked(self, pod):
         job = pod.job
@@ -101,8 +105,8 @@ def test_a_server_whose_data_parallel_engines_hold_two_versions_stays_paused():
     with new_job() as job:
         job.trainer.start("qwen3")
         with Vllm(job.next_version()[1], job, flags=flags) as server:
-            driver, policy = drivers.make("vllm", f"http://127.0.0.1:{server.port}"), Policy()
             server.wait_until_up()
+            driver, policy = job.driver(), Policy()
             driver.install(Commit(version=job.publish()[0]), policy, 180)
             server.call("/collective_rpc", method="refuse_next_install", args=["0"])
             commit = Commit(version=job.publish()[0])

@@ -10,10 +10,7 @@ class Vllm(Server):
     name = "vllm"
     command = (python("vllm").removesuffix("python") + "vllm", "serve")
     environment = {"VLLM_SERVER_DEV_MODE": "1"}  # noqa: RUF012
-    refit_flags = (
-        '--weight-transfer-config={"backend": "kuberefit"}',
-        "--middleware=kuberefit.engines.middleware.PrivateDevRoutes",
-    )
+    refit_flags = ('--weight-transfer-config={"backend": "kuberefit"}',)
     status_route, flush_route = "/is_sleeping", "/reset_prefix_cache"
     in_place = says_why = RELEASE >= (0, 35)
 

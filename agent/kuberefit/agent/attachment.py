@@ -54,10 +54,11 @@ class Attachment:
     ) -> None:
         """Start the agent if it is embedded, and connect as `AgentConnection.open` does."""
         if isinstance(self._where, Address):
+            from kuberefit.agent.drivers import make
             from kuberefit.agent.loop import Agent
             from kuberefit.agent.machines.pod import AgentSettings
 
-            self.agent = Agent(AgentSettings(self._where))
+            self.agent = Agent(AgentSettings(self._where), make_driver=make)
         atexit.register(self.close)
         self.connection.open(self._dial, self._transport, greet, hear)
 

@@ -8,10 +8,12 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from kuberefit.agent.pipe import Arenas, RankEnd, SocketPipe
 from kuberefit.errors import RefitError, Unreachable
+from kuberefit.net import DEFAULT_SOCKET, VARIABLE
 from kuberefit.net.address import Address, redacted
 from kuberefit.net.forks import ForkGuard
 from kuberefit.net.protocol import PROTOCOL, release, to_error, to_failure
@@ -21,29 +23,49 @@ from kuberefit.v1.fleet_pb2 import Failure
 
 log = logging.getLogger(__name__)
 
-DEFAULT_SOCKET = Path("/run/kuberefit/agent.sock")
 # How long a constructor waits for a peer that may be starting.
 CONNECT_SECONDS = 5.0
 RETRY_SECONDS = 0.1
 
 
 def locate(rendezvous: str | None) -> Address | Path:
-    """Find the job: return a rendezvous's address, or a sidecar's socket."""
+    """Find the job: return a rendezvous's address, maybe from its file, or a sidecar's socket."""
     if not isinstance(rendezvous, str | None):
         raise TypeError("rendezvous must be an address, such as Rendezvous().address.")
-    text = rendezvous or os.environ.get("KUBEREFIT_RENDEZVOUS")
-    if text:
-        return (
-            Path(text.removeprefix("unix://"))
-            if text.startswith("unix://")
-            else Address.parse(text)
+    text = rendezvous or os.environ.get(VARIABLE, "")
+    if text.startswith("unix://"):
+        return Path(text.removeprefix("unix://"))
+    if names_a_file(text) and os.path.exists(text):
+        return Address.read(Path(text))
+    if names_a_file(text):
+        # The text is not repeated, since it may be a token.
+        raise RefitError(
+            f"{'What was given' if rendezvous else VARIABLE} is not a rendezvous address, which "
+            "has the form kuberefit://TOKEN@HOST:PORT, nor a file that exists. `kuberefit "
+            "rendezvous` writes that file as it starts."
         )
+    if text:
+        return Address.parse(text)
     if DEFAULT_SOCKET.parent.is_dir():
         return DEFAULT_SOCKET
     raise Unreachable(
         "There is no rendezvous to connect to. Pass rendezvous= (to a command, --rendezvous), "
         "set KUBEREFIT_RENDEZVOUS, or label the pod with kuberefit.dev/job to get a sidecar."
     )
+
+
+def names_a_file(text: str) -> bool:
+    """Tell the path of an address file from an address, also from one that is mistyped."""
+    return bool(text) and "://" not in text and not text.lstrip().startswith("kuberefit:")
+
+
+def current_address(rendezvous: str | None = None) -> Address:
+    """Return the rendezvous's address, for which a sidecar has to be asked."""
+    if isinstance(where := locate(rendezvous), Address):
+        return where
+    with closing(AgentConnection()) as sidecar:
+        sidecar.open(lambda: dial_sidecar(where))
+        return sidecar.address
 
 
 def dial_sidecar(path: Path) -> RankEnd:

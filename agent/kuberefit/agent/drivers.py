@@ -1,41 +1,43 @@
-"""Pauses an engine, has it install a version and resumes it, over HTTP, from the sidecar.
+"""How an agent has an engine install a version: in one call, which the engine's side carries out.
 
-An engine that holds a part of a version stays paused, so that its requests outlast the repair.
-After a failure its ranks are asked whether it does, since a sidecar that restarts cannot know.
+vLLM and SGLang take the call on a Unix socket that the plugin opens in their server. A call and its
+answer are one line of JSON each. TensorRT-LLM takes it over HTTP.
 """
 
 import hmac
 import json
+import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
-from kuberefit.agent.jobs import Driver, StillServing
-from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unreachable
-from kuberefit.net import ASLEEP, DRAIN, NAME, STATE, WHOLE
-from kuberefit.net.protocol import is_the_model
-from kuberefit.v1.fleet_pb2 import Commit, Policy
+from google.protobuf.json_format import MessageToDict, ParseDict
 
-_LONGEST_ANSWER = 1 << 24
+from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unauthorized, Unreachable
+from kuberefit.net import NAME
+from kuberefit.net.protocol import control_socket, to_error
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+
+LONGEST_MESSAGE = 1 << 24
 _LONGEST_ERROR = 2000
 # For calls that do no work, and for clearing up once the install's own deadline has passed.
-_BRIEF_SECONDS = 5.0
+BRIEF_SECONDS = 5.0
 # Less than the sidecar's readiness probe waits.
 _PROBE_SECONDS = 3.0
 # The ranks give up before the call does, so that the error names what they waited for.
 _RANKS_SHARE = 0.9
 # What a proxy answers for a server that is not there.
 GATEWAY_ERRORS = (502, 503, 504)
-# Every release has this route. The plugin answers it for its own load formats, and reads no disk.
-_ONE_CALL = "/update_weights_from_disk"
-# What the plugin says on each rank that answers.
-States = list[dict[str, Any]]
+_ERRORS = {403: Unauthorized, **dict.fromkeys(GATEWAY_ERRORS, Unreachable)}
+
+
+class StillServing(InstallFailed):
+    """The engine has refused an install before any write, and has been resumed."""
 
 
 class Deadline:
@@ -89,12 +91,12 @@ class Control:
             request.add_unredirected_header(*self._credential(unquote(key), body or b""))
         try:
             with self._opener.open(request, timeout=deadline.left) as response:
-                return json.loads(response.read(_LONGEST_ANSWER) or "null")
+                return json.loads(response.read(LONGEST_MESSAGE) or "null")
         except HTTPError as error:
             with error:
                 said = error.read(_LONGEST_ERROR).decode(errors="replace")
             cause = self._advice.get(error.code, said)
-            kind = Unreachable if error.code in GATEWAY_ERRORS else InstallFailed
+            kind = _ERRORS.get(error.code, InstallFailed)
             raise kind(f"{self._who} answered {route} with {error.code}. {cause}") from None
         except (OSError, HTTPException, ValueError) as error:
             if isinstance(getattr(error, "reason", error), TimeoutError):
@@ -102,57 +104,17 @@ class Control:
             raise Unreachable(f"{self._who} gave no answer to {route}: {error}") from None
 
 
-class _HttpDriver(ABC):
-    """A driver for an engine that is steered through its HTTP server."""
-
+class _Driver(ABC):
     def awake(self) -> bool:
         try:
-            return not self._asleep(Deadline(_PROBE_SECONDS))
+            return self._awake(Deadline(_PROBE_SECONDS))
         except Unreachable:
             return False
         except RefitTimeout:
             return True  # It is in a long step, which must not cost it its readiness.
 
     @abstractmethod
-    def _asleep(self, deadline: Deadline) -> bool: ...
-
-
-class _PausingDriver(_HttpDriver):
-    """Pauses, updates and resumes. An engine that may be half-written stays paused."""
-
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
-        deadline, sent = Deadline(timeout), False
-        try:
-            self._pause(policy, deadline)
-            sent = True
-            self._update(commit, policy, deadline)
-        except RefitError as error:
-            answered = isinstance(error, InstallFailed)
-            # An update with no answer may yet begin. So may a pause, which is therefore undone.
-            if (answered or not sent) and self._resume_if_whole() and answered:
-                raise StillServing(error) from None
-            raise
-        self._resume(Deadline(max(deadline.left, _BRIEF_SECONDS)))
-
-    def _resume_if_whole(self) -> bool:
-        with suppress(RefitError):
-            ranks = self._states(Deadline(_BRIEF_SECONDS))
-            if all(rank.get(WHOLE) and not rank.get(ASLEEP) for rank in ranks):
-                self._resume(Deadline(_BRIEF_SECONDS))
-                return True
-        return False
-
-    @abstractmethod
-    def _states(self, deadline: Deadline) -> States: ...
-
-    @abstractmethod
-    def _pause(self, policy: Policy, deadline: Deadline) -> None: ...
-
-    @abstractmethod
-    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None: ...
-
-    @abstractmethod
-    def _resume(self, deadline: Deadline) -> None: ...
+    def _awake(self, deadline: Deadline) -> bool: ...
 
 
 def order(commit: Commit, seconds: float) -> dict[str, object]:
@@ -161,79 +123,44 @@ def order(commit: Commit, seconds: float) -> dict[str, object]:
     return {"version": commit.version, "timeout": seconds * _RANKS_SHARE, **named}
 
 
-class Vllm(_PausingDriver):
-    """Drives vLLM through the routes of its dev mode."""
+class ServerSocket(_Driver):
+    """Calls the plugin in an engine's server, which pauses, installs and resumes by itself."""
 
-    def __init__(self, url: str) -> None:
-        self._engine = Control(
-            "vLLM", url, {404: "Start it with VLLM_SERVER_DEV_MODE=1, or set install: Manual."}
-        )
+    def __init__(self, path: str) -> None:
+        self._path = path
 
-    def _asleep(self, deadline: Deadline) -> bool:
-        if not self._engine.get("/is_sleeping", deadline)["is_sleeping"]:
-            return False
-        # vLLM also calls itself asleep when it is only paused, as after an install that failed.
-        return any(rank[ASLEEP] for rank in self._states(deadline))
+    def _awake(self, deadline: Deadline) -> bool:
+        return bool(self._call({"timeout": deadline.left}, deadline.left)["awake"])
 
-    def _states(self, deadline: Deadline) -> States:
-        states: States = self._engine.post("/collective_rpc", deadline, method=STATE)["results"]
-        return states
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
+        fields = {"commit": MessageToDict(commit), "policy": MessageToDict(policy)}
+        # Past the deadline, the server still looks at its ranks and resumes them.
+        self._call(fields | {"timeout": timeout}, timeout + 3 * BRIEF_SECONDS)
 
-    def _pause(self, policy: Policy, deadline: Deadline) -> None:
-        # Nothing runs between this and the resume, so the caches are still empty then.
-        mode = (policy.in_flight or "Keep").lower()
-        clear_cache = json.dumps(not policy.keep_cache)
-        self._engine.post(f"/pause?mode={mode}&clear_cache={clear_cache}", deadline)
-
-    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
-        self._engine.post("/start_weight_update", deadline)
-        self._engine.post("/update_weights", deadline, update_info=order(commit, deadline.left))
-        label = {"weight_version": str(commit.version)} if is_the_model(commit) else {}
-        self._engine.post("/finish_weight_update", deadline, **label)
-
-    def _resume(self, deadline: Deadline) -> None:
-        self._engine.post("/resume", deadline)
-
-
-class Sglang(_PausingDriver):
-    """Drives SGLang in one call, since its sessions would unpack and repack every module."""
-
-    def __init__(self, url: str) -> None:
-        self._engine = Control("SGLang", url, {404: "Refits need SGLang 0.5.12 or later."})
-
-    def _asleep(self, deadline: Deadline) -> bool:
-        return any(rank.get(ASLEEP) for rank in self._states(deadline))
-
-    def _states(self, deadline: Deadline) -> States:
-        states: States = self._engine.get("/server_info", deadline)["internal_states"]
-        return states
-
-    def _pause(self, policy: Policy, deadline: Deadline) -> None:
-        if policy.in_flight == "Wait":
-            self._engine.post(_ONE_CALL, deadline, model_path="", load_format=DRAIN)
-        if policy.in_flight == "Abort":
-            # This does not pause the scheduler, which may still hold the batch that has just ended.
-            self._engine.post("/pause_generation", deadline, mode="abort")
-        # The cache can only be flushed once the scheduler's requests have given theirs back.
-        mode = "in_place" if policy.keep_cache else "retract"
-        self._engine.post("/pause_generation", deadline, mode=mode)
-
-    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
-        self._engine.post(
-            _ONE_CALL,
-            deadline,
-            model_path="",
-            load_format=NAME,
-            manifest=order(commit, deadline.left),
-            flush_cache=not policy.keep_cache,
-            weight_version=str(commit.version) if is_the_model(commit) else None,
-        )
-
-    def _resume(self, deadline: Deadline) -> None:
-        self._engine.post("/continue_generation", deadline, torch_empty_cache=False)
+    def _call(self, request: Mapping[str, Any], seconds: float) -> Any:
+        who = f"The engine's server at {self._path}"
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(seconds)
+                connection.connect(self._path)
+                connection.sendall(json.dumps(request).encode() + b"\n", socket.MSG_NOSIGNAL)
+                with connection.makefile("rb") as lines:
+                    answer = json.loads(lines.readline(LONGEST_MESSAGE))
+        except TimeoutError:
+            raise RefitTimeout(f"{who} did not answer in time.") from None
+        except PermissionError as error:
+            raise Unauthorized(f"{who} is closed to the agent's user: {error}") from None
+        except OSError as error:
+            raise Unreachable(f"{who} gave no answer: {error}") from None
+        except ValueError:
+            raise Unreachable(f"{who} has hung up.") from None
+        if "failure" in answer:
+            failure = to_error(ParseDict(answer["failure"], Failure()))
+            raise StillServing(failure) if answer["resumed"] else failure
+        return answer
 
 
-class Trtllm(_HttpDriver):
+class Trtllm(_Driver):
     """Drives TensorRT-LLM, whose workers pause themselves. It has not been run on that engine."""
 
     def __init__(self, url: str) -> None:
@@ -247,10 +174,10 @@ class Trtllm(_HttpDriver):
         }
         self._engine = Control("TensorRT-LLM", url, advice, _trtllm_signature)
 
-    def _asleep(self, deadline: Deadline) -> bool:
+    def _awake(self, deadline: Deadline) -> bool:
         # No route tells of sleep, so a sleeping worker refuses the install instead.
         self._engine.get("/health", deadline)
-        return False
+        return True
 
     def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
         deadline = Deadline(timeout)
@@ -268,12 +195,10 @@ def _trtllm_signature(key: str, body: bytes) -> tuple[str, str]:
     return "x-trtllm-rl-control-auth", "sha256=" + hmac.digest(key.encode(), body, "sha256").hex()
 
 
-def make(engine: str, control: str) -> Driver:
-    drivers: dict[str, type[Vllm | Sglang | Trtllm]] = {
-        "vllm": Vllm,
-        "sglang": Sglang,
-        "trtllm": Trtllm,
-    }
-    if engine not in drivers:
-        raise RefitError(f"There is no driver for {engine!r}, only for {', '.join(drivers)}.")
-    return drivers[engine](control)
+def make(engine: str, control: str) -> ServerSocket | Trtllm:
+    """Make the driver for a rank's `control`. `engine` is the one that the job's spec names."""
+    if path := control_socket(control):
+        return ServerSocket(path)
+    if engine != "trtllm":
+        raise RefitError(f"The job's spec has engine: {engine}, and this engine is TensorRT-LLM.")
+    return Trtllm(control)

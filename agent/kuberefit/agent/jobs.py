@@ -16,10 +16,11 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from kuberefit.agent.copies import Copies
+from kuberefit.agent.drivers import StillServing
 from kuberefit.agent.metrics import Metrics
 from kuberefit.agent.pipe import Arenas
 from kuberefit.agent.snapshots import ServedSnapshots
-from kuberefit.errors import InstallFailed, RefitError
+from kuberefit.errors import RefitError
 from kuberefit.net.documents import Document, decode_ints, encode_catalog, encode_edges
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import timeout_of, to_failure
@@ -40,10 +41,6 @@ PROGRESS_SECONDS = 1.0
 CLOSE_SECONDS = 10.0
 
 
-class StillServing(InstallFailed):
-    """The engine has refused an install before any write, and has been resumed."""
-
-
 class Driver(Protocol):
     """The way to pause one engine."""
 
@@ -54,7 +51,7 @@ class Driver(Protocol):
         """Tell whether the engine answers and has its weights' memory."""
 
 
-# From an engine's kind and its URL.
+# From the spec's engine and a rank's `control`.
 MakeDriver = Callable[[str, str], Driver]
 
 

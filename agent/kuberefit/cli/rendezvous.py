@@ -1,4 +1,5 @@
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +10,7 @@ import typer
 
 from kuberefit.cli import daemon
 from kuberefit.errors import RefitError
+from kuberefit.net import VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ def command(
         typer.Option(
             dir_okay=False,
             help="Write the address here, and weaker ones to FILE.publish and FILE.read. "
-            "They stay valid on a restart.",
+            "They stay valid on a restart. Default: the file that KUBEREFIT_RENDEZVOUS names.",
         ),
     ] = None,
     identity: Annotated[
@@ -56,6 +58,7 @@ def command(
     """
     from prometheus_client import CollectorRegistry
 
+    from kuberefit.agent.connection import names_a_file
     from kuberefit.cli.daemon import Followed, StopSignal, serve_http
     from kuberefit.net.address import Address
     from kuberefit.net.credentials import Access
@@ -70,8 +73,13 @@ def command(
     follower = SpecFollower(spec) if spec else None
     stop = StopSignal()
     if identity is None:
+        if address_file is None and names_a_file(named := os.environ.get(VARIABLE, "")):
+            address_file = Path(named)
         if address_file is None:
-            raise typer.BadParameter("give --address-file, or nobody can learn the address")
+            raise typer.BadParameter(
+                f"give --address-file, or name a file in {VARIABLE}, or nobody can learn the "
+                "address"
+            )
         identity = Path(f"{address_file}.identity")
         with _naming_the_file():
             identity.mkdir(mode=0o700, parents=True, exist_ok=True)

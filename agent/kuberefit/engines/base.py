@@ -5,15 +5,12 @@ can leave a weight set half-written. Such an engine, like one with dummy weights
 plugin refuses requests for as long as `why_not_serving` gives a reason.
 """
 
-import argparse
 import logging
 import os
-import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from torch import nn
 
@@ -344,30 +341,6 @@ class _SetRanks:
                     if not self._closed.wait(_RETRY_SECONDS):
                         log.warning("Cannot register for the weight set %s: %s", name, error)
                     self._changed.set()
-
-
-def configured_url() -> str:
-    return os.environ.get("KUBEREFIT_ENGINE_URL", "")
-
-
-def server_name(url: str) -> str:
-    """Name a server. The name outlives a restart, so the engine can reuse the sidecar's staging."""
-    return f"{socket.gethostname()}-{urlsplit(url).port}"
-
-
-def vllm_url(arguments: Sequence[str]) -> str:
-    """Read the server's URL from the command line, which workers inherit. "" if it has none."""
-    if "serve" not in arguments[1:2] and not arguments[0].endswith("api_server.py"):
-        return ""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--host", "--port", "--config", "--uds", "--ssl-certfile"):
-        parser.add_argument(flag)
-    flags, _ = parser.parse_known_args(arguments[1:])
-    if flags.uds or flags.ssl_certfile or (flags.config and not flags.port):
-        log.warning("Set KUBEREFIT_ENGINE_URL, or the sidecar cannot reach this server.")
-        return ""
-    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{flags.port or 8000}"
 
 
 def parameters_of(model: nn.Module, quant_method: type) -> list[str]:

@@ -30,6 +30,10 @@ def register_vllm() -> None:
     serving = sys.modules.get("vllm.entrypoints.openai.models.serving")
     if models := getattr(serving, "OpenAIServingModels", None):
         models.__init__ = _extending_the_server(models.__init__)
+    if "vllm.engine.arg_utils" in sys.modules:
+        from kuberefit.engines import vllm_server
+
+        vllm_server.register(serves=serving is not None)
     if workers := sys.modules.get("vllm.v1.worker.worker_base"):
         workers.WorkerBase.__init__ = _remembering_configs(workers.WorkerBase.__init__)
     # A process that has read an engine's arguments may go on to run its core, or to fork it.

@@ -20,11 +20,12 @@ from torch import Tensor
 from kuberefit import arguments
 from kuberefit.agent.drivers import Control, Deadline
 from kuberefit.client import Client, FollowedAddress
-from kuberefit.errors import RefitError, RefitTimeout, Unreachable
+from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unauthorized, Unreachable
+from kuberefit.net import ABOUT
 from kuberefit.net.protocol import (
     DEFAULT_NAME,
     DEFAULT_TIMEOUT,
-    sidecars_install,
+    agents_install,
     to_error,
     to_failure,
 )
@@ -42,13 +43,14 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.5
 # How long a sync waits for the replicas before it looks for one that has restarted.
 _LOOK_SECONDS = 5.0
-_TO_SIDECARS = (
-    "The job's spec leaves installs to sidecars. If the engines have none that reaches their "
-    "server, set install: Manual."
+_TO_AGENTS = (
+    "The engines are to install by themselves. Each needs this job's rendezvous, or its sidecar. "
+    "To have the trainer install, set install: Manual."
 )
 _TO_US = (
     "The trainer installs only into the servers that its framework calls. Take any other replica "
-    "out of the job, or have sidecars install into all, with engine: vllm in the job's spec."
+    "out of the job, or start the servers with no --weight-transfer-config, so that all install "
+    "by themselves."
 )
 T = TypeVar("T")
 Pairs = Iterable[tuple[str, Tensor]]
@@ -102,7 +104,7 @@ class Sync:
     """Syncs one run of a trainer. Every rank of the default process group makes and calls one.
 
     It numbers the versions itself, since a framework may sync one step twice. Rank 0 calls
-    `install` for each, unless the job's sidecars install by themselves.
+    `install` for each, unless the engines install by themselves.
     """
 
     def __init__(self, options: Mapping[str, Any], install: Install) -> None:
@@ -111,6 +113,8 @@ class Sync:
         self._timeout: float | None = self._options.pop("timeout", None)
         self._name: str = options.get("name", DEFAULT_NAME)
         self._version = 0
+        # The framework's server installs by itself, also where the job's spec names no engine.
+        self._follows = False
         self._publisher: Publisher | None = None
         self._watch: _PolicyWatch | None = None
         self._client: Client | None = None
@@ -123,9 +127,9 @@ class Sync:
 
     @property
     def automatic(self) -> bool:
-        """Whether the sidecars install by themselves. Only rank 0 knows."""
+        """Whether the engines install by themselves. Only rank 0 knows."""
         assert self._watch is not None
-        return self._watch.automatic
+        return agents_install(self._watch.policy, self._follows)
 
     @property
     def timeout(self) -> float:
@@ -139,6 +143,7 @@ class Sync:
         `server` is the URL of one of the engines, if rank 0 knows it. If that engine's checkpoint
         is quantised, the weights go out in its format.
         """
+        together(lambda: self._ask_who_installs(server))
         if checkpoint := together(lambda: self._quantised_checkpoint(server))[0]:
             defaults["quantize"] = checkpoint
 
@@ -166,6 +171,10 @@ class Sync:
             self._watch = _PolicyWatch(rendezvous)
         return secrets.token_hex(6)
 
+    def _ask_who_installs(self, server: str) -> None:
+        if self._leads and server and not self.automatic:
+            self._follows = bool(about(server, Deadline(self.timeout)).get("follows"))
+
     def _quantised_checkpoint(self, server: str) -> str:
         """Return the checkpoint that `quantize=` is to default to, or "" for none.
 
@@ -191,18 +200,18 @@ class Sync:
         return model
 
     def _deliver(self) -> None:
-        client, watch, version = self._client, self._watch, self._version
-        if client is None or watch is None:
+        client, version = self._client, self._version
+        if client is None:
             return
         deadline = Deadline(self.timeout)
         wait = partial(client.wait, version, run=self._run, name=self._name)
         try:
-            if watch.automatic:
+            if self.automatic:
                 wait(deadline.left)
             else:
                 self._install_everywhere(client, wait, deadline)
         except RefitTimeout as error:
-            raise RefitTimeout(f"{error} {_TO_SIDECARS if watch.automatic else _TO_US}") from None
+            raise RefitTimeout(f"{error} {_TO_AGENTS if self.automatic else _TO_US}") from None
 
     def _install_everywhere(
         self, client: Client, wait: Callable[..., object], deadline: Deadline
@@ -228,6 +237,15 @@ class Sync:
             if any(replica.version is None for replica in replicas):
                 until_reached(install, deadline)
         wait(deadline.left)
+
+
+def about(server: str, deadline: Deadline) -> dict[str, Any]:
+    """Ask the plugin in a vLLM server for its settings. Returns {} if none answers there."""
+    try:
+        answer = until_reached(partial(Control("vLLM", server, {}).get, ABOUT, deadline), deadline)
+    except (InstallFailed, Unauthorized):
+        return {}
+    return answer if isinstance(answer, dict) else {}
 
 
 def until_reached(call: Callable[[], T], deadline: Deadline) -> T:
@@ -262,10 +280,6 @@ class _PolicyWatch:
         if not self._known.wait(DEFAULT_TIMEOUT):
             raise RefitTimeout("The rendezvous has not been told the job's spec by the operator.")
         return self._policy
-
-    @property
-    def automatic(self) -> bool:
-        return sidecars_install(self.policy)
 
     def close(self) -> None:
         self._session.close()

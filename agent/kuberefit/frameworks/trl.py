@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import requests
 import torch
 import trl
 
-from kuberefit.agent.drivers import Control, Deadline, Vllm
+from kuberefit.agent.drivers import Control, Deadline
 from kuberefit.client import Client
 from kuberefit.engines.releases import check_release
-from kuberefit.errors import InstallFailed, RefitError
-from kuberefit.frameworks.sync import Sync, check_options, together, until_reached
+from kuberefit.errors import InstallFailed, RefitError, Unauthorized
+from kuberefit.frameworks.dev_routes import DevRoutes
+from kuberefit.frameworks.sync import Sync, about, check_options, together
+from kuberefit.net import NAME
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_TIMEOUT
 from kuberefit.trainer.sources.wrappers import innermost
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 
-check_release("TRL", trl.__version__, "1.20", "1.20")
+check_release("TRL", trl.__version__, "1.20", "1.21")
 
 from trl.generation import vllm_generation  # noqa: E402
 
@@ -55,14 +60,50 @@ def enable(**options: Any) -> None:
         link = getattr(generation, "_kuberefit", None)
         link.send() if link else _sync_weights(generation)
 
-    vllm_generation.VLLMClient = _ClientWithoutNccl
+    vllm_generation.VLLMClient = partial(_Client, options.get("timeout") or DEFAULT_TIMEOUT)
+    # From 1.21, TRL would else send an adapter through the disk.
+    vllm_generation.select_adapter_sync = lambda *_, **__: False
     vllm_generation.VLLMGeneration._init_vllm = init_vllm
     vllm_generation.VLLMGeneration.sync_weights = sync_weights
 
 
-class _ClientWithoutNccl(vllm_generation.VLLMClient):  # type: ignore[misc]
+class _Client(vllm_generation.VLLMClient):  # type: ignore[misc]
+    """TRL's client, with no NCCL and no dev mode. It waits `patience` seconds for a restart."""
+
+    def __init__(self, patience: float, *args: Any, **kwargs: Any) -> None:
+        self._patience = patience
+        super().__init__(*args, **kwargs)
+
     def init_communicator(self, device: object = 0) -> None:
         pass
+
+    def _check_weight_transfer(self, device: object) -> object:
+        return device
+
+    def get_server_info(self) -> dict[str, Any]:
+        """Return those of the server's settings that TRL and `_ServerSync` read."""
+        deadline = Deadline(self._patience)
+        if settings := about(self.base_url, deadline):
+            return settings
+        # A server that another program has built has only the dev route.
+        with suppress(InstallFailed, Unauthorized):
+            server = Control("vLLM", self.base_url, {})
+            settings = server.get("/server_info?config_format=json", deadline)["vllm_config"]
+        if (settings.get("weight_transfer_config") or {}).get("backend") != NAME:
+            raise RefitError(
+                f"vLLM at {self.base_url} does not take refits. Install kuberefit beside it, and "
+                "start `vllm serve` with KUBEREFIT_RENDEZVOUS set or in a RefitJob's pod, and with "
+                "no other --weight-transfer-config."
+            )
+        return settings
+
+    def _post(self, url: str, **kwargs: Any) -> Any:
+        try:
+            return super()._post(url, **kwargs)
+        except requests.ConnectionError:
+            log.warning("vLLM at %s is away. Waiting %g s for it.", self.base_url, self._patience)
+        self.check_server(self._patience)
+        return super()._post(url, **kwargs)
 
 
 class _ServerSync:
@@ -85,35 +126,21 @@ class _ServerSync:
         self._sync.close()
 
     def _ask_server(self, generation: Any) -> torch.dtype | None:
-        """Check the server's settings, and return the engine's dtype if the server tells it."""
+        """Check the server's settings, and return the engine's dtype."""
         if not self._accelerator.is_main_process:
             return None
         client = generation.vllm_client
         self._server = client.base_url
         # Not through TRL's client, which would post a failed install again.
-        self._driver = Vllm(client.base_url)
+        self._routes = DevRoutes(client.base_url, self._options.get("rendezvous"))
         if self._options.get("adapter") is not None:
             client.model = self._options.get("name", DEFAULT_NAME)
-        server = Control("vLLM", client.base_url, {})
-        deadline = Deadline(self._options.get("timeout") or DEFAULT_TIMEOUT)
-        try:
-            answer = until_reached(
-                lambda: server.get("/server_info?config_format=json", deadline), deadline
-            )
-        except InstallFailed as error:
-            log.warning("Without dtype=, the weights go out in the trainer's dtype. %s", error)
-            return None
-        config = answer["vllm_config"]
-        self._check_server(client.base_url, config)
+        config = client.get_server_info()
+        self._check_base(client.base_url, config)
         dtype = getattr(torch, config["model_config"]["dtype"].removeprefix("torch."), None)
         return dtype if isinstance(dtype, torch.dtype) else None
 
-    def _check_server(self, url: str, config: Mapping[str, Any]) -> None:
-        if (config.get("weight_transfer_config") or {}).get("backend") != "kuberefit":
-            raise RefitError(
-                f"vLLM at {url} does not take refits. Start it with "
-                """--weight-transfer-config '{"backend": "kuberefit"}'."""
-            )
+    def _check_base(self, url: str, config: Mapping[str, Any]) -> None:
         if self._options.get("adapter") is None or config["load_config"]["load_format"] != "dummy":
             return
         with Client(self._options.get("rendezvous")) as job:
@@ -138,4 +165,4 @@ class _ServerSync:
         return engine if engine and own and engine.itemsize < own.itemsize else None
 
     def _install(self, commit: Commit, timeout: float) -> None:
-        self._driver.install(commit, Policy(), timeout)
+        self._routes.install(commit, Policy(), timeout)

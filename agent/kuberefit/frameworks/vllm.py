@@ -1,6 +1,7 @@
 """The trainer's half of vLLM's weight-transfer backend "kuberefit". Importing it registers it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -12,6 +13,7 @@ import vllm
 from kuberefit.agent.drivers import GATEWAY_ERRORS, Deadline, order
 from kuberefit.engines.plugins import register_vllm
 from kuberefit.errors import InstallFailed, RefitError, Unreachable
+from kuberefit.frameworks.dev_routes import DevRoutes
 from kuberefit.frameworks.sync import Sync, part_of, together, until_reached
 from kuberefit.net.protocol import is_the_model
 from kuberefit.trainer.sources.shard import Shard
@@ -57,6 +59,14 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
     def __init__(self, init_info: InitInfo, client: Any, source: Any) -> None:
         super().__init__(client=client, source=source, is_sender=init_info.is_sender)
         together(lambda: _check(init_info.rank, source))
+        self._server = client
+        # vLLM's own HTTP client cannot show the job's credential.
+        if type(client).__name__ == "HTTPVLLMWeightSyncClient":
+            self._server = copy(client)
+            routes = DevRoutes(client.base_url, init_info.options.get("rendezvous"))
+            self._server._post = lambda route, json=None: routes.post(
+                f"/{route}", Deadline(client.timeout), **json or {}
+            )
         self._sync = Sync(init_info.options, self._install)
         try:
             weights, defaults = self._weights(init_info.rank)
@@ -82,16 +92,16 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         return _weights_of(self.source, rank), {}
 
     def _init_engines(self) -> None:
-        """Tell the engines to connect, unless sidecars install: the routes may then be closed."""
+        """Tell the engines to connect, unless they install by themselves and need no route."""
         if self.is_sender and not self._sync.automatic:
-            connect = partial(_call, self.client.init_weight_transfer_engine, {})
+            connect = partial(_call, self._server.init_weight_transfer_engine, {})
             until_reached(connect, Deadline(self._sync.timeout))
 
     def _install(self, commit: Commit, timeout: float) -> None:
-        _call(self.client.start_weight_update)
-        _call(self.client.update_weights, order(commit, timeout) | {"run": commit.run})
+        _call(self._server.start_weight_update)
+        _call(self._server.update_weights, order(commit, timeout) | {"run": commit.run})
         label = (str(commit.version),) if is_the_model(commit) else ()
-        _call(self.client.finish_weight_update, *label)
+        _call(self._server.finish_weight_update, *label)
 
 
 def _check(rank: int, source: Any) -> None:
@@ -107,6 +117,8 @@ def _check(rank: int, source: Any) -> None:
 def _call(method: Callable[..., object], *arguments: object) -> None:
     try:
         method(*arguments)
+    except RefitError:
+        raise
     except Exception as error:
         # vLLM's HTTP client leaves the server's own words out of its error.
         response = getattr(error, "response", None)

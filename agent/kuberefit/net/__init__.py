@@ -1,6 +1,8 @@
 """All that crosses the network: the protocol, a listener, the transports and the fetch."""
 
-# The strings that a sidecar's driver and an engine's plugin agree on. They are here, where nothing
+from pathlib import Path
+
+# The strings that an engine's server and its ranks agree on. They are here, where little
 # is imported, because SGLang and verl load our hooks in every process, in use or not.
 NAME = "kuberefit"
 # Begins an error after which a caller that installs by hand may resume the engine.
@@ -10,5 +12,9 @@ STATE = "kuberefit_state"
 ASLEEP = "kuberefit_asleep"
 # No weight set is half-written on any of the engine's ranks.
 WHOLE = "kuberefit_whole"
-# Asks SGLang, which has no such mode, to pause once the running requests have finished.
-DRAIN = "kuberefit-drain"
+# The one route that the plugin adds to vLLM's server. It only reads a few settings.
+ABOUT = "/v1/kuberefit"
+
+# How a process finds its job.
+VARIABLE = "KUBEREFIT_RENDEZVOUS"
+DEFAULT_SOCKET = Path("/run/kuberefit/agent.sock")

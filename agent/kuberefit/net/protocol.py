@@ -128,9 +128,30 @@ def is_held(policy: Policy, weight_set: str) -> bool:
     return policy.hold_target if weight_set == DEFAULT_SET else policy.suspend
 
 
-def sidecars_install(policy: Policy) -> bool:
-    """Tell whether sidecars pause the engines, have them install, and resume them."""
-    return policy.engine not in ("", "custom") and not policy.manual_install
+_FOLLOWS = "?follows"
+
+
+def control_url(path: str, follows: bool) -> str:
+    """Name the socket of an engine's server, for a rank to give its agent as `control`.
+
+    A server that `follows` the job is driven also where the job's spec names no engine.
+    """
+    return f"unix://{path}{_FOLLOWS if follows else ''}"
+
+
+def control_socket(control: str) -> str:
+    """Return the socket's path, or "" if the engine is reached over HTTP."""
+    is_socket = control.startswith("unix://")
+    return control.removeprefix("unix://").removesuffix(_FOLLOWS) if is_socket else ""
+
+
+def follows_the_job(control: str) -> bool:
+    return control.endswith(_FOLLOWS)
+
+
+def agents_install(policy: Policy, follows: bool) -> bool:
+    """Tell whether its agent has an engine install, so that nobody else needs to."""
+    return not policy.manual_install and (follows or policy.engine not in ("", "custom"))
 
 
 def is_the_model(commit: Commit) -> bool:

@@ -32,7 +32,7 @@ class DriverPhase(Enum):
 
 
 class DriverMachine:
-    """Has one engine paused for each decision. `engine` is its kind and its URL."""
+    """Has one engine paused for each decision. `engine` is its kind and its `control`."""
 
     def __init__(
         self,

@@ -13,11 +13,12 @@ from kuberefit.agent.machines.trial import Trial
 from kuberefit.agent.metrics import DropGauge, Measure
 from kuberefit.net.protocol import (
     DEFAULT_SET,
+    agents_install,
+    follows_the_job,
     is_held,
     key,
     replica_tiles,
     require,
-    sidecars_install,
     target_of,
 )
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -213,7 +214,7 @@ class LocalReplica:
 
     def _appoint_driver(self, policy: Policy) -> None:
         control = next((rank.control for rank in self.ranks if rank.control), "")
-        needed = control and sidecars_install(policy) and self._drives
+        needed = control and self._drives and agents_install(policy, follows_the_job(control))
         wanted = (policy.engine, control) if needed else None
         if self.driver and self.driver.engine != wanted:
             self.driver = None

@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from kuberefit import kernels
-from kuberefit.agent.connection import DEFAULT_SOCKET, locate
+from kuberefit.agent.connection import locate
 from kuberefit.client import Client
 from kuberefit.engines.releases import SUPPORTED, is_within
 from kuberefit.errors import RefitError, TransferFailed, Unauthorized, Unreachable
+from kuberefit.net import DEFAULT_SOCKET
 from kuberefit.net.transports import host
 from kuberefit.net.transports.nixl import library, rdma
 from kuberefit.net.transports.selector import TransportSelector

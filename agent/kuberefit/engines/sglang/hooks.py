@@ -1,18 +1,20 @@
 """Hooks into SGLang's scheduler, and into its tokenizer process, which takes the requests.
 
-Every SGLang process loads them, so they import little, and do nothing unless SGLang runs with
-`--custom-weight-loader kuberefit`.
+Every SGLang process loads them, so they import little, and do nothing unless the server has
+found a job, or runs with `--custom-weight-loader kuberefit`.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kuberefit.engines import configs
+from kuberefit.engines.server import Server, ending_a_command, finds_a_job
 from kuberefit.engines.sglang import caches, releases, requests
 from kuberefit.errors import RefitError
-from kuberefit.net import ASLEEP, DRAIN, NAME, WHOLE
+from kuberefit.net import ASLEEP, NAME, WHOLE
 
 if TYPE_CHECKING:
     from kuberefit.engines.sglang.plugin import SglangEngine
@@ -33,7 +35,6 @@ _missing: list[str] = []
 _ADAPTERS = "kuberefit_adapters"
 _WHY_HALF_WRITTEN = "kuberefit_why_half_written"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
-_ONE_WORKER = "inFlight: Wait needs --tokenizer-worker-num 1."
 
 
 def hooks() -> dict[str, Hook]:
@@ -45,6 +46,7 @@ def hooks() -> dict[str, Hook]:
         f"{updates}.end_weight_update": _end_session,
     }
     return {
+        "sglang.srt.server_args.ServerArgs.check_server_args": _check_arguments,
         "sglang.srt.model_loader.loader._initialize_model": _initialize_model,
         "sglang.srt.model_executor.model_runner.ModelRunner.load_model": _load_model,
         f"{releases.SCHEDULER}.__init__": _start_scheduler,
@@ -96,15 +98,34 @@ def _enabled() -> bool:
         loaders = releases.setting("custom_weight_loader")
     except Exception:  # Tools build SGLang's models with no server's settings.
         return False
-    if NAME not in (loaders or ()):
+    if NAME not in (loaders or ()) and Server.inherited() is None:
         return False
+    _check_release()
+    return True
+
+
+def _check_release() -> None:
     releases.check()
     if _missing:
         raise RefitError(
             f"kuberefit works with SGLang {releases.OLDEST} to {releases.NEWEST}, and this one "
             f"has no {_missing[0]}."
         )
-    return True
+
+
+def _check_arguments(original: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Switch the plugin on, in the process that is about to start all the others."""
+    answer = original(self, *args, **kwargs)
+    flagged = NAME in (self.custom_weight_loader or ())
+    command = sys.argv[1:2] == ["serve"] or sys.argv[0].endswith("launch_server.py")
+    Server.forget()
+    if flagged or (command and finds_a_job()):
+        with ending_a_command(command):
+            _check_release()
+            # With both, a caller can install through SGLang's routes, as in release 0.2.0.
+            by_hand = flagged and releases.takes_updates_over_http(self)
+            Server.prepare(self.port, follows=not by_hand)
+    return answer
 
 
 def _initialize_model(original: Hook, model_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -273,13 +294,16 @@ def _end_session(original: Hook, self: Any, request: Any) -> Any:
 
 def _start_tokenizer(original: Hook, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    if _enabled() and releases.setting("load_format") == "dummy":
+    if not _enabled():
+        return
+    if releases.setting("load_format") == "dummy":
         requests.skip_warm_up_requests()
+    from kuberefit.engines.sglang.server import take_calls
+
+    take_calls(self)
 
 
 async def _update(original: Hook, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    if request.load_format == DRAIN:
-        return (True, "Success.", 0) if await _drain(self) else (False, _ONE_WORKER, 0)
     answer = await original(self, request, *args, **kwargs)
     if request.load_format != NAME or not answer[0]:
         return answer
@@ -298,14 +322,3 @@ def _note_path(original: Hook, self: Any, path: str, load_format: str) -> None:
     """Keep SGLang from renaming the model after a path, as it does on an update from disk."""
     if load_format != NAME:
         original(self, path, load_format)
-
-
-async def _drain(tokenizer: Any) -> bool:
-    """Hold new requests and wait for the running ones. False if other workers have some too."""
-    if releases.setting("tokenizer_worker_num") > 1:
-        return False
-    async with tokenizer.is_pause_cond:
-        tokenizer.is_pause = True
-    # Each running request holds the reader's side.
-    async with tokenizer.model_update_lock.writer_lock:
-        return True

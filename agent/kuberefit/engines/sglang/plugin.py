@@ -1,6 +1,6 @@
 """Makes one of SGLang's schedulers a receiver.
 
-Every release takes any weight set in one call, `install`, which the sidecar uses. From 1.0 the
+Every release takes any weight set in one call, `install`, which `SglangDriver` uses. From 1.0 the
 default set's whole model can also come within one of SGLang's own sessions, through the handler
 "kuberefit". A session unpacks and repacks every module, so such an install is a whole reload.
 """
@@ -10,13 +10,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
 
 import torch
 from sglang.srt.distributed.parallel_state import get_world_group
 from torch import Tensor, nn
 
-from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name
+from kuberefit.engines.base import Engine, Order, Outcome
+from kuberefit.engines.server import Server, server_name
 from kuberefit.engines.sglang import releases
 from kuberefit.engines.sglang.adapters import SglangAdapters
 from kuberefit.engines.sglang.caches import SchedulerCaches
@@ -66,14 +66,13 @@ class SglangEngine(SglangModel, Engine):
         self._unheard: str | None = None
 
     def start(self) -> None:
-        admin_key, key = releases.setting("admin_api_key"), releases.setting("api_key")
-        keys = ":".join(quote(each or "", safe="") for each in (admin_key or key, key))
-        url, world = configured_url() or releases.server_args().url(), get_world_group()
+        server = Server.inherited() or Server(server_name(releases.server_args().port))
+        world = get_world_group()
         self.connect(
-            group=world.broadcast_object(f"sglang-{server_name(url)}"),
+            group=world.broadcast_object(f"sglang-{server.name}"),
             rank=world.rank_in_group,
             world_size=world.world_size,
-            control=url.replace("://", f"://{keys}@"),
+            control=server.control,
         )
 
     def adapters(self) -> SglangAdapters:

@@ -3,6 +3,7 @@
 The entry point imports this in every process, so it imports SGLang only when it is called.
 """
 
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator
@@ -78,6 +79,12 @@ def check_parallelism() -> None:
             "would install alone, though they share their other layers. Start it without that "
             "flag, or the one that implies it."
         )
+
+
+def takes_updates_over_http(arguments: Any) -> bool:
+    """Whether anybody can use the routes for pauses and updates. From 1.0 that takes a key."""
+    key = arguments.admin_api_key or os.environ.get("SGLANG_ADMIN_API_KEY")
+    return bool(key) or not has_sessions()
 
 
 # The scheduler

@@ -15,13 +15,15 @@ import torch
 from tensorrt_llm.llmapi import rlhf_utils
 from torch import Tensor, nn
 
-from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name
+from kuberefit.engines.base import Engine, Order, Outcome
 from kuberefit.engines.model import Load
+from kuberefit.engines.server import configured_url, server_name
 from kuberefit.engines.twin import own_parameters, stand_in
 from kuberefit.errors import InstallFailed, UnsupportedReshard
 from kuberefit.net import NAME
 
 _GROUP_KEY = "kuberefit/group"
+_PORT = 8000
 
 
 class TrtllmEngine(Engine):
@@ -163,7 +165,7 @@ def _name_the_group(worker: Any, *_: Any, **__: Any) -> None:
     A collective would not do: once the engine is set up, its own thread waits in one on that group.
     """
     if torch.distributed.get_rank() == 0:
-        _store().set(_GROUP_KEY, f"trtllm-{server_name(_url())}")
+        _store().set(_GROUP_KEY, f"trtllm-{server_name(_PORT)}")
 
 
 def _connect(worker: Any, *_: Any, **__: Any) -> None:
@@ -191,7 +193,7 @@ def _fall_asleep(worker: Any, *arguments: Any, **named: Any) -> None:
 
 
 def _url() -> str:
-    return configured_url() or "http://127.0.0.1:8000"
+    return configured_url() or f"http://127.0.0.1:{_PORT}"
 
 
 def _store() -> Any:

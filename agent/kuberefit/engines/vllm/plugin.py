@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,7 +16,8 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kuberefit.engines.adapters import MERGE
-from kuberefit.engines.base import Engine, Order, Outcome, configured_url, server_name, vllm_url
+from kuberefit.engines.base import Engine, Order, Outcome
+from kuberefit.engines.server import Server
 from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, VllmAdapters
@@ -214,14 +214,13 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         if self.engine.connected:
             return
         world = get_world_group()
-        url = configured_url() or vllm_url(sys.argv)
-        name = server_name(url) if url else self._config.instance_id
+        server = Server.inherited() or Server(self._config.instance_id)
         index = self._config.parallel_config.data_parallel_index
         self.engine.connect(
-            group=world.broadcast_object(f"vllm-{name}-{index}"),
+            group=world.broadcast_object(f"vllm-{server.name}-{index}"),
             rank=world.rank_in_group,
             world_size=world.world_size,
-            control=url if index == 0 else "",
+            control=server.control if index == 0 else "",
         )
 
     def _start(

@@ -98,5 +98,5 @@ def next_step(replica: Replica, turns: Turns) -> str:
     if replica in turns.waiting:
         return "its turn to pause"
     if replica.plugin and replica.driver is None:
-        return "the engine to install, which only a sidecar with inference.engine does by itself"
+        return "the engine to install, which the job's spec or its flags leave to a caller"
     return "the engine to install"
