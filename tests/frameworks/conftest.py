@@ -56,7 +56,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(checkpoint):
-    """`vllm serve` with an embedded agent, so nothing installs by itself."""
+    """`vllm serve` with the flag, dev mode and no spec, so that its trainer installs."""
     with kuberefit.Rendezvous() as at, serving(checkpoint, at.address, at.address) as server:
         yield server
 

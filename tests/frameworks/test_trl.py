@@ -88,10 +88,9 @@ def test_colocate_mode_is_refused_on_every_rank(ranks, checkpoint):
 
 @contextmanager
 def front(config):
-    """The routes that building a trainer needs. With no `config`, the dev routes are private."""
+    """The routes that building a trainer needs. The server is another program's, in dev mode."""
     routes = {"/health": {}, "/v1/models": {"data": [{"id": "model"}]}}
-    if config:
-        routes["/server_info?config_format=json"] = {"vllm_config": config}
+    routes["/server_info?config_format=json"] = {"vllm_config": config}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -105,14 +104,6 @@ def front(config):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
-
-
-def test_private_dev_routes_can_stay_if_a_sidecar_installs(ranks, checkpoint, automatic):
-    options = {"rendezvous": automatic.rendezvous}
-    with front(None) as url:
-        ranks.build("GRPO", checkpoint, url, options, vllm_importance_sampling_correction=False)
-        ranks.sync()
-    assert (automatic.digests(), automatic.label()) == (automatic.cold, "1")
 
 
 @pytest.mark.parametrize(

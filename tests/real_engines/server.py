@@ -30,12 +30,10 @@ class Server:
     in_place = True
     # Whether a refused request gets the reason.
     says_why = True
+    prompt = PROMPT
 
     def __init__(self, folder, job=None, port=None, flags=(), dummy=True):
-        """With a job it takes refits, and starts on dummy weights unless that is turned off.
-
-        It has the flags and the routes for manual installs, through which the tests look at it.
-        """
+        """With a job it takes refits, and starts on dummy weights unless that is turned off."""
         self.port = port or free_port()
         flags = [*self.flags(folder), *flags, *(self.refit_flags if job else ())]
         flags += ["--load-format=dummy"] if job and dummy else []

@@ -56,3 +56,21 @@ class Sglang(Server):
 
     def wake(self):
         self.call("/resume_memory_occupation")
+
+
+class PlainSglang(Sglang):
+    """With no flag of ours and, where a release closes its routes without one, no key."""
+
+    environment, refit_flags = {}, ()
+    control_routes = tuple(
+        ("POST", f"/{route}")
+        for route in (
+            *("pause_generation", "continue_generation", "release_memory_occupation"),
+            *("update_weights_from_disk", "update_weights_from_tensor", "update_weight_version"),
+            *("begin_weight_update", "plugin_weight_update", "end_weight_update"),
+        )
+        if IS_NEWEST
+    )
+
+    def flags(self, folder):
+        return [*super().flags(folder), "--disable-radix-cache"]

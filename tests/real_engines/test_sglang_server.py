@@ -1,4 +1,6 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.error import HTTPError
 
 import pytest
@@ -6,9 +8,11 @@ import pytest
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed
 from kuberefit.v1.fleet_pb2 import Commit, Policy
+from tests.real_engines.following import check_restart_second_pin_and_push, in_job, running
 from tests.real_engines.job import eventually, new_job
+from tests.real_engines.ranks import Ranks
 from tests.real_engines.server_checks import ServerChecks, check_direct_mode, refit, set_policy
-from tests.real_engines.sglang_server import IS_NEWEST, Sglang
+from tests.real_engines.sglang_server import IS_NEWEST, PlainSglang, Sglang
 
 LORA = [
     "--enable-lora",
@@ -71,6 +75,27 @@ def test_a_failure_in_a_later_pipeline_stage_is_the_whole_servers(tmp_path):
             broken.unlink()
             driver.install(commit, Policy(), 180)
             assert server.generate().logprobs != first.logprobs
+
+
+@pytest.mark.timeout(1800)
+def test_with_no_flag_and_no_sidecar_it_follows_a_restart_a_pin_and_a_push(tmp_path):
+    address, checkpoint = tmp_path / "job.address", str(tmp_path / "checkpoint")
+    job = in_job(address)
+    with ExitStack() as stack:
+        stack.enter_context(running(address, "rendezvous"))
+        eventually(address.exists)
+        stack.enter_context(running(address, "store", tmp_path / "store"))
+        trainer = Ranks(sys.executable, "trainer", 1, tmp_path, **job.environment)
+        stack.enter_context(trainer).start("qwen3")
+        trainer.save(1, checkpoint)
+        first = stack.enter_context(PlainSglang(checkpoint, job, dummy=False))
+        first.wait_until_up()
+        cold = first.generate(3)
+        for version in (1, 2):
+            trainer.publish(version)
+            trainer.wait(version)
+        trainer.stop()
+        check_restart_second_pin_and_push(PlainSglang, first, address, checkpoint, cold)
 
 
 # Nothing in direct mode depends on the release, and it starts two more servers.

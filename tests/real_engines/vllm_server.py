@@ -1,12 +1,14 @@
 """`vllm serve` at TP 2, and a client of it."""
 
 from tests.real_engines.ranks import python, release
-from tests.real_engines.server import PROMPT, Answer, Server
+from tests.real_engines.server import Answer, Server
 
 RELEASE = tuple(map(int, release("vllm").split(".")[:2]))
 
 
 class Vllm(Server):
+    """It has the flag and the routes for manual installs, through which tests look at it."""
+
     name = "vllm"
     command = (python("vllm").removesuffix("python") + "vllm", "serve")
     environment = {"VLLM_SERVER_DEV_MODE": "1"}  # noqa: RUF012
@@ -31,7 +33,7 @@ class Vllm(Server):
     def generate(self, length=12, **fields):
         (choice,) = self.call(
             "/v1/completions",
-            prompt=PROMPT,
+            prompt=self.prompt,
             max_tokens=length,
             temperature=0,
             ignore_eos=True,
@@ -52,3 +54,20 @@ class Vllm(Server):
 
     def wake(self):
         self.call("/wake_up")
+
+
+class PlainVllm(Vllm):
+    """With no flag of ours and no dev mode."""
+
+    environment, refit_flags, status_route = {}, (), "/v1/models"
+    control_routes = (
+        *(("POST", f"/{route}") for route in ("pause", "resume", "sleep", "collective_rpc")),
+        *(("POST", f"/{step}_weight_update") for step in ("start", "finish")),
+        ("POST", "/update_weights"),
+        ("POST", "/reset_prefix_cache"),
+        ("GET", "/server_info"),
+    )
+
+    def flags(self, folder):
+        # With no route to flush the cache, a second answer would round differently.
+        return [*super().flags(folder), "--tensor-parallel-size=1", "--no-enable-prefix-caching"]
