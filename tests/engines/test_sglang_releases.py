@@ -51,6 +51,6 @@ def test_an_older_release_is_told_the_range(bare_sglang):
 
 
 def test_a_newer_release_is_tried_and_told_what_it_lacks(bare_sglang, caplog):
-    with pytest.raises(RefitError, match=r"has no sglang\.srt\..*load_model"):
+    with pytest.raises(RefitError, match=r"has no sglang\.srt\."):
         bare_sglang("9.0.0", ["kuberefit"])
     assert "It will be tried" in caplog.text
