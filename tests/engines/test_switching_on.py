@@ -44,7 +44,10 @@ def start(monkeypatch):
 
     def start(command=SERVE, backend=None, dev_mode=False, **flags):
         for name, members in {
-            "vllm": {"envs": SimpleNamespace(VLLM_SERVER_DEV_MODE=dev_mode)},
+            "vllm": {
+                "__version__": "0.35.0",
+                "envs": SimpleNamespace(VLLM_SERVER_DEV_MODE=dev_mode),
+            },
             "vllm.config": {"WeightTransferConfig": SimpleNamespace},
         }.items():
             monkeypatch.setitem(sys.modules, name, module := ModuleType(name))

@@ -1,6 +1,7 @@
 """What a server that is started with no flag and no sidecar must do by itself."""
 
 import os
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,11 @@ def running(address_file, *arguments):
             process.terminate()
 
 
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def assert_closed(server):
     for verb, route in server.control_routes:
         with pytest.raises(HTTPError) as caught:
@@ -58,6 +64,7 @@ def check_restart_second_pin_and_push(kind, first, address_file, checkpoint, col
     trained = first.generate(3)
     assert trained != cold
     first.__exit__()
+    eventually(lambda: not is_open(first.port))
     with RendezvousClient(Address.read(address_file)) as job, ExitStack() as stack:
         newest = job.fleet().latest.revision
         servers = [

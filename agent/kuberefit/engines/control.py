@@ -36,8 +36,8 @@ T = TypeVar("T")
 # What the plugin says on each rank that answers.
 States = list[dict[str, Any]]
 
-# An agent that has a version to install calls within this time.
-_FIRST_CALL_SECONDS = 3.0
+# An agent calls every second while it has a version to install, unless installs are manual.
+_FIRST_CALL_SECONDS = 10.0
 _POLL_SECONDS = 0.1
 
 

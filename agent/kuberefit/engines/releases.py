@@ -29,3 +29,8 @@ def check_release(engine: str, found: str, oldest: str, newest: str) -> tuple[in
     if not is_within(found, oldest, newest):
         log.warning("%s. It will be tried.", supported)
     return numbers
+
+
+def check_vllm(found: str) -> None:
+    if not found.startswith(("0.1.dev", "dev")):  # A build from a clone with no tags.
+        check_release("vLLM", found, *SUPPORTED["vllm"])

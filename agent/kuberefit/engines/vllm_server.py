@@ -6,7 +6,8 @@ It lies outside the workers' package, since a server that takes no refits import
 import multiprocessing
 import os
 import sys
-from functools import wraps
+from functools import cache, wraps
+from importlib import import_module
 from pathlib import PurePath
 from typing import Any
 
@@ -21,6 +22,7 @@ _BY_HAND = (
 )
 
 
+@cache
 def register(*, serves: bool) -> None:
     """Hook the reading of an engine's arguments, and in an HTTP process the making of its app."""
     from vllm.engine.arg_utils import EngineArgs
@@ -40,10 +42,8 @@ def register(*, serves: bool) -> None:
 
     EngineArgs.from_cli_args = classmethod(parse_and_keep)
     EngineArgs.create_engine_config = configure_and_create
-    if serves:
-        from vllm.entrypoints import serve
-
-        add_routes = serve.register_vllm_serve_api_routers
+    serve: Any = import_module("vllm.entrypoints.serve") if serves else None
+    if add_routes := getattr(serve, "register_vllm_serve_api_routers", None):
 
         @wraps(add_routes)
         def add_routes_and_extend(app: Any, *args: Any, **kwargs: Any) -> None:
@@ -81,8 +81,11 @@ def _configure(arguments: Any) -> None:
 
 
 def _prepare(arguments: Any, flagged: bool) -> None:
-    from vllm import envs
+    from vllm import __version__, envs
 
+    from kuberefit.engines.releases import check_vllm
+
+    check_vllm(__version__)
     flags = getattr(arguments, "_kuberefit_flags", None)
     # With both, a caller can install through the dev routes, as in release 0.2.0.
     follows = not (flagged and envs.VLLM_SERVER_DEV_MODE)

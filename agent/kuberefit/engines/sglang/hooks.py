@@ -35,6 +35,10 @@ _missing: list[str] = []
 _ADAPTERS = "kuberefit_adapters"
 _WHY_HALF_WRITTEN = "kuberefit_why_half_written"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_RUST = (
+    "SGLang's Rust server cannot follow a job. Unset SGLANG_RUST_SERVER, or to take no refits, "
+    "leave kuberefit out of SGLANG_PLUGINS."
+)
 
 
 def hooks() -> dict[str, Hook]:
@@ -124,7 +128,10 @@ def _check_arguments(original: Hook, self: Any, *args: Any, **kwargs: Any) -> An
             _check_release()
             # With both, a caller can install through SGLang's routes, as in release 0.2.0.
             by_hand = flagged and releases.takes_updates_over_http(self)
-            Server.prepare(self.port, follows=not by_hand)
+            in_rust = releases.serves_from_rust()
+            if in_rust and not by_hand:
+                raise RefitError(_RUST)
+            Server.prepare(self.port, follows=not by_hand, listens=not in_rust)
     return answer
 
 

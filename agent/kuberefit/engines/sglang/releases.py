@@ -81,6 +81,12 @@ def check_parallelism() -> None:
         )
 
 
+def serves_from_rust() -> bool:
+    """Whether the server has no tokenizer manager, as it may from 1.0."""
+    variable = getattr(find("sglang.srt.environ.envs"), "SGLANG_RUST_SERVER", None)
+    return variable is not None and bool(variable.get())
+
+
 def takes_updates_over_http(arguments: Any) -> bool:
     """Whether anybody can use the routes for pauses and updates. From 1.0 that takes a key."""
     key = arguments.admin_api_key or os.environ.get("SGLANG_ADMIN_API_KEY")

@@ -2,12 +2,11 @@
 
 from importlib.metadata import version
 
-from kuberefit.engines.releases import SUPPORTED, check_release
+from kuberefit.engines.releases import check_vllm
 
-# Before the imports that an older release would fail. A build from a clone with no tags is 0.1.
-if not version("vllm").startswith("0.1.dev"):
-    check_release("vLLM", version("vllm"), *SUPPORTED["vllm"])
+# Before the imports that an older release would fail.
+check_vllm(version("vllm"))
 
-from kuberefit.engines.vllm.plugin import Plugin
+from kuberefit.engines.vllm.plugin import Plugin  # noqa: E402
 
 __all__ = ["Plugin"]
