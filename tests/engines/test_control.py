@@ -71,7 +71,7 @@ def serve(monkeypatch):
     }.items():
         monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
         vars(module).update(members)
-    monkeypatch.setattr(releases, "setting", lambda name: 1)
+    monkeypatch.setattr(releases, "setting", lambda name, *_: int(name.endswith(("_num", "_size"))))
     kinds = {"vllm": VllmDriver}
     kinds["sglang"] = import_module("kuberefit.engines.sglang.server").SglangDriver
 
@@ -102,6 +102,7 @@ def serve(monkeypatch):
     [
         (Policy(), "keep", True),
         (Policy(in_flight="Wait"), "wait", True),
+        (Policy(in_flight="Continue"), "keep", False),
         (Policy(in_flight="Abort", keep_cache=True), "abort", False),
     ],
 )
@@ -113,6 +114,7 @@ def test_vllm_is_paused_updated_labelled_and_resumed(serve, policy, mode, clear)
     assert engine.arguments[pause] == [{"mode": mode, "clear_cache": clear}]
     order = engine.arguments["update_weights"][0].update_info
     assert order["version"] == 7 and 0 < order["timeout"] < 30
+    assert order.get("rekey", False) == (policy.in_flight == "Continue")
     assert engine.arguments[finish] == ["7"]
 
 
@@ -122,6 +124,7 @@ def test_vllm_is_paused_updated_labelled_and_resumed(serve, policy, mode, clear)
         (Policy(), ["retract"]),
         (Policy(in_flight="Wait"), ["retract"]),
         (Policy(keep_cache=True), ["in_place"]),
+        (Policy(in_flight="Continue"), ["in_place"]),
         (Policy(in_flight="Abort"), ["abort", "retract"]),
         (Policy(in_flight="Abort", keep_cache=True), ["abort", "in_place"]),
     ],
@@ -135,7 +138,8 @@ def test_sglang_is_paused_updated_labelled_and_resumed(serve, policy, modes):
     assert engine.is_pause == (policy.in_flight == "Wait")
     (request,) = engine.arguments[update]
     assert (request.manifest["version"], request.weight_version) == (7, "7")
-    assert request.load_format == "kuberefit" and request.flush_cache != policy.keep_cache
+    assert request.load_format == "kuberefit" and request.flush_cache == ("retract" in modes)
+    assert request.manifest.get("rekey", False) == (policy.in_flight == "Continue")
 
 
 @pytest.mark.parametrize(

@@ -117,10 +117,11 @@ class _Driver(ABC):
     def _awake(self, deadline: Deadline) -> bool: ...
 
 
-def order(commit: Commit, seconds: float) -> dict[str, object]:
+def order(commit: Commit, seconds: float, rekey: bool = False) -> dict[str, object]:
     """Make the fields that the engine's plugin reads as an `Order`."""
-    named = {"name": commit.weight_set} if commit.weight_set else {}
-    return {"version": commit.version, "timeout": seconds * _RANKS_SHARE, **named}
+    given = {"name": commit.weight_set, "rekey": rekey}
+    fields = {key: value for key, value in given.items() if value}
+    return {"version": commit.version, "timeout": seconds * _RANKS_SHARE, **fields}
 
 
 class ServerSocket(_Driver):

@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 from kuberefit.engines import configs
+from kuberefit.engines.server import finds_a_job
 
 _VLLM_BACKENDS = {
     "WeightTransferEngineFactory": ("kuberefit.engines.vllm", "Plugin"),
@@ -53,7 +54,8 @@ def register_sglang() -> None:
 def _forward_variables_to_ray() -> None:
     """Have vLLM give our variables to the data-parallel engines that it starts on Ray."""
     prefixes = [*filter(None, os.environ.get(_RAY_PREFIXES, "").split(","))]
-    if _PREFIX not in prefixes and any(name.startswith(_PREFIX) for name in os.environ):
+    in_use = finds_a_job() or any(name.startswith(_PREFIX) for name in os.environ)
+    if in_use and _PREFIX not in prefixes:
         os.environ[_RAY_PREFIXES] = ",".join([*prefixes, _PREFIX])
 
 

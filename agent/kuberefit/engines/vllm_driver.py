@@ -3,6 +3,7 @@
 from typing import Any
 
 from kuberefit.agent.drivers import Deadline, order
+from kuberefit.engines.caches import treatment
 from kuberefit.engines.control import LoopDriver, States
 from kuberefit.net import STATE
 from kuberefit.net.protocol import is_the_model
@@ -29,8 +30,9 @@ class VllmDriver(LoopDriver):
 
     def _pause(self, policy: Policy, deadline: Deadline) -> None:
         # Nothing runs between this and the resume, so the caches are still empty then.
-        mode = (policy.in_flight or "Keep").lower()
-        pause = self._client.pause_generation(mode=mode, clear_cache=not policy.keep_cache)
+        plan = treatment(policy)
+        mode = plan.in_flight.lower()
+        pause = self._client.pause_generation(mode=mode, clear_cache=not plan.keep_kv)
         self._call("pause", pause, deadline)
 
     def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
@@ -38,7 +40,8 @@ class VllmDriver(LoopDriver):
 
         client = self._client
         self._call("install", client.start_weight_update(), deadline)
-        request = WeightTransferUpdateRequest(update_info=order(commit, deadline.left))
+        fields = order(commit, deadline.left, treatment(policy).rekey)
+        request = WeightTransferUpdateRequest(update_info=fields)
         self._call("install", client.update_weights(request), deadline)
         # vLLM has a label from 0.27.
         labelled = is_the_model(commit) and hasattr(client, "get_weight_version")

@@ -38,7 +38,13 @@ def register(*, serves: bool) -> None:
     def configure_and_create(arguments: Any, *args: Any, **kwargs: Any) -> Any:
         with server.ending_a_command(_is_vllms_command()):
             _configure(arguments)
-        return create(arguments, *args, **kwargs)
+        config = create(arguments, *args, **kwargs)
+        if Server.inherited():
+            from kuberefit.engines import vllm_caches
+
+            with server.ending_a_command(_is_vllms_command()):
+                vllm_caches.check(config)
+        return config
 
     EngineArgs.from_cli_args = classmethod(parse_and_keep)
     EngineArgs.create_engine_config = configure_and_create

@@ -11,6 +11,7 @@ from kuberefit.agent.drivers import Deadline, order
 from kuberefit.engines.control import LoopDriver, States, listen, listen_while_serving
 from kuberefit.engines.server import Server
 from kuberefit.engines.sglang import releases
+from kuberefit.engines.sglang.caches import treatment
 from kuberefit.errors import InstallFailed
 from kuberefit.net import NAME
 from kuberefit.net.protocol import is_the_model
@@ -44,13 +45,14 @@ class SglangDriver(LoopDriver):
         return states
 
     def _pause(self, policy: Policy, deadline: Deadline) -> None:
-        if policy.in_flight == "Wait":
+        plan = treatment(policy)
+        if plan.in_flight == "Wait":
             self._call("finish its requests", self._drain(), deadline)
-        if policy.in_flight == "Abort":
+        if plan.in_flight == "Abort":
             # This does not pause the scheduler, which may still hold the batch that has just ended.
             self._pause_as("abort", deadline)
         # The cache can only be flushed once the scheduler's requests have given theirs back.
-        self._pause_as("in_place" if policy.keep_cache else "retract", deadline)
+        self._pause_as("in_place" if plan.keep_kv else "retract", deadline)
 
     def _pause_as(self, mode: str, deadline: Deadline) -> None:
         request = io_struct.PauseGenerationReqInput(mode=mode)
@@ -67,12 +69,13 @@ class SglangDriver(LoopDriver):
             pass
 
     def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
+        plan = treatment(policy)
         # Every release has this request. The plugin answers it for its own format, with no disk.
         request = io_struct.UpdateWeightFromDiskReqInput(
             model_path="",
             load_format=NAME,
-            manifest=order(commit, deadline.left),
-            flush_cache=not policy.keep_cache,
+            manifest=order(commit, deadline.left, plan.rekey),
+            flush_cache=not plan.keep_kv,
             weight_version=str(commit.version) if is_the_model(commit) else None,
         )
         update = self._manager.update_weights_from_disk(request, None)
