@@ -117,7 +117,8 @@ class _Composer:
         self._axes = axes
         self._shape = tuple(map(len, axes))
         self._strides = dense_strides(self._shape)
-        self._tables: dict[object, Tables | None] = {}
+        # Their starts leave out the outer axes.
+        self._found: dict[object, Composition | None] = {}
         self._arrays: dict[bytes, Ints] = {}
 
     def compose(self, view: Tensor, order: list[int]) -> Composition | None:
@@ -130,9 +131,10 @@ class _Composer:
             index, offset = divmod(offset, stride)
             start += int(self._axes[outer][index])
             outer += 1
-        if (key := (dims, offset, outer)) not in self._tables:
-            self._tables[key] = self._tabulate(self._split(dims), offset, outer, item)
-        return Composition(tables, start) if (tables := self._tables[key]) else None
+        if (key := (dims, offset, outer)) not in self._found:
+            self._found[key] = self._tabulate(self._split(dims), offset, outer, item)
+        found = self._found[key]
+        return found and Composition(found.tables, found.start + start)
 
     def _split(self, dims: Sequence[tuple[int, int]]) -> list[_Dim]:
         """Join the dimensions that continue each other, and cut them where the axes end."""
@@ -151,7 +153,7 @@ class _Composer:
             split.append(_Dim(size, stride))
         return split
 
-    def _tabulate(self, dims: list[_Dim], offset: int, outer: int, item: int) -> Tables | None:
+    def _tabulate(self, dims: list[_Dim], offset: int, outer: int, item: int) -> Composition | None:
         """Try each cut into rows and columns, beginning with that which has the smallest tables."""
         sizes = [dim.size for dim in dims]
         cuts = [(math.prod(sizes[:n]), math.prod(sizes[n:]), n) for n in range(len(dims))]
@@ -175,21 +177,25 @@ class _Composer:
                 changing.add(axis)
         return offsets, changing
 
-    def _compress(self, rows: Ints, columns: Ints, row_dims: list[int], outer: int) -> Tables:
+    def _compress(self, rows: Ints, columns: Ints, row_dims: list[int], outer: int) -> Composition:
         """Keep one column for each piece, and one period of the rows."""
         rows = rows - rows[0]
-        reach = int(rows.min() + columns.min()), int(rows.max() + columns.max())
         breaks = np.flatnonzero(np.diff(columns, prepend=columns[0]) != 1)
         edges = [rows, breaks, columns[breaks], *self._axes[:outer], [len(columns), MAX_PIECE]]
         bits = int(np.bitwise_or.reduce(np.concatenate(edges)))
         piece = bits & -bits
+        # So copies that begin in different rows share a table. Its entries keep their parity.
+        start = int(columns[0]) // 2 * 2
+        columns = columns - start
+        reach = int(rows.min() + columns.min()), int(rows.max() + columns.max())
         for dim in range(len(row_dims), -1, -1):
             period = math.prod(row_dims[dim:])
             steps = rows[period:] - rows[:-period]
             if (steps == steps[:1]).all():
                 break
         rows, columns = self._shared(rows[:period]), self._shared(columns[::piece])
-        return Tables(rows, int(steps[:1].sum()), columns, piece.bit_length() - 1, reach)
+        pitch, shift = int(steps[:1].sum()), piece.bit_length() - 1
+        return Composition(Tables(rows, pitch, columns, shift, reach), start)
 
     def _shared(self, table: Ints) -> Ints:
         data = table.astype(np.int64).tobytes()

@@ -58,9 +58,17 @@ INLINE uint64_t live_change(uint64_t place, uint64_t difference) {
 /* An entry of a patch that has been checked. It is not read from the patch again. */
 typedef struct {
     uint64_t value;
-    int64_t row; /* The place of its row. */
+    int64_t row, place;      /* The places of its row and of its first nibble. */
     uint32_t offset, nibble; /* In the tile, and in the row. */
 } Entry;
+
+/* A patch has a few entries in each row, so it costs less to find the row of each by multiplying
+   than to branch where the row changes. This is exact while number * divisor is under 2^63. */
+INLINE uint64_t reciprocal(uint64_t divisor) { return (1ull << 63) / divisor + 1; }
+
+INLINE uint64_t divide(uint64_t number, uint64_t reciprocal) {
+    return (unsigned __int128)(2 * number) * reciprocal >> 64;
+}
 
 /* Writes a unit in parts of `bits` bits, each of which lies within one piece and one word. */
 INLINE void write_entry(const MappedTile *tile, Entry entry, Changes *changes, uint32_t unit,
@@ -69,8 +77,8 @@ INLINE void write_entry(const MappedTile *tile, Entry entry, Changes *changes, u
     uint64_t places[16], old = 0, new = recode(tile, entry.value, unit, true);
     for (uint32_t part = 0; part < 8 * unit / bits; part++) {
         uint64_t nibble = entry.nibble + part * bits / 4;
-        uint64_t place = places[part] =
-            entry.row + (bits == 4 ? tile->columns[nibble] : place_in_row(tile, nibble));
+        int64_t column = bits == 4 ? tile->columns[nibble] : place_in_row(tile, nibble);
+        uint64_t place = places[part] = part ? entry.row + column : entry.place;
         uint64_t held =
             bits == 4 ? get_nibble(tile->live, place) : load(tile->live + place / 2, bits / 8);
         old |= held << part * bits;
@@ -92,28 +100,27 @@ INLINE Changes apply_as(const MappedTile *to_read, Patch patch, uint32_t unit, u
     Changes changes = {0};
     Entry pending[PENDING];
     size_t taken = 0;
-    uint64_t row_begin = 0;
-    int64_t row = place_of_row(&tile, 0);
+    const uint64_t per_row = reciprocal(tile.row_size), per_plane = reciprocal(tile.height);
     while (begin_chunk(&patcher)) {
         uint64_t floor = 0;
         for (size_t i = 0; i < patcher.left; i++, taken++) {
             uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
             if (position < floor || position >= tile.size / unit) goto fault;
             floor = position + 1;
-            uint64_t at = tile.skip + position * unit;
-            if (at - row_begin >= tile.row_size) {
-                row = place_of_row(&tile, at / tile.row_size);
-                row_begin = at - at % tile.row_size;
-            }
-            uint32_t nibble = 2 * (at - row_begin);
-            prefetch((uintptr_t)tile.live + (uint64_t)(row + place_in_row(&tile, nibble)) / 2);
+            uint64_t at = tile.skip + position * unit, down = divide(at, per_row);
+            int64_t plane = divide(down, per_plane);
+            int64_t row = tile.start + plane * tile.pitch + tile.rows[down - plane * tile.height];
+            uint32_t nibble = 2 * (at - down * tile.row_size);
+            int64_t place = row + place_in_row(&tile, nibble);
+            prefetch((uintptr_t)tile.live + (uint64_t)place / 2);
             if (bits < 8 * unit) {
                 uint64_t last = row + place_in_row(&tile, nibble + 2 * unit - 1);
                 prefetch((uintptr_t)tile.live + last / 2);
             }
             Entry *slot = pending + taken % PENDING;
             if (taken >= PENDING) write_entry(&tile, *slot, &changes, unit, bits);
-            *slot = (Entry){load(patcher.values + unit * i, unit), row, position * unit, nibble};
+            *slot = (Entry){load(patcher.values + unit * i, unit), row, place, position * unit,
+                            nibble};
         }
     }
 fault:
