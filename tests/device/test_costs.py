@@ -12,6 +12,7 @@ from kuberefit import RefitError
 from kuberefit.inference import live
 from kuberefit.inference.in_place import WhyWhole
 from kuberefit.kernels import device as device_kernels
+from kuberefit.kernels.device.mapped import mapped_passes_on
 from kuberefit.tiles import pinning
 from kuberefit.tiles.uploader import SCRATCH_BYTES
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
@@ -229,8 +230,9 @@ def test_without_triton_refits_are_whole_and_exact(
         interpreter.launch(kernel, *tensors, **constants)
 
     monkeypatch.setattr(driver.Simulated, "launch", staticmethod(launch))
-    device_kernels.passes_on.cache_clear()
-    job.callback(device_kernels.passes_on.cache_clear)
+    for cached in (device_kernels.passes_on, mapped_passes_on):
+        cached.cache_clear()
+        job.callback(cached.cache_clear)
     trainer = Trainer(job, device, snapshot=snapshot, **NIXL)
     rank = engine(job, device, mode=mode, **NIXL)
     with caplog.at_level(logging.WARNING):

@@ -70,7 +70,11 @@ class Shuffling(Routed):
         job.callback(self.rank.close)
 
     def update(self, weights, share=0.005):
-        report = self.rank.update(weights.step(share), WAIT)
+        weights.step(share)
+        return self.take(weights)
+
+    def take(self, weights):
+        report = self.rank.update(weights.version, WAIT)
         for name, full in weights.full.items():
             own = full[..., : self._box.shape[-1]].to(self._twin[name].dtype)
             assert torch.equal(self.live[name].cpu(), self._repacked(name, own)), name

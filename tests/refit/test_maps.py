@@ -45,10 +45,11 @@ def test_a_sparse_step_is_patched_and_a_dense_one_is_written_whole(job, mode):
 def test_the_patches_of_skipped_versions_are_written_in_order(job, mode):
     weights, engine = warm(job, mode=mode, rendezvous=(pod := job.pod("e")).address)
     pod.set_trigger(3)
-    for _ in range(3):
+    # A log has room for only two steps of so small a model.
+    for _ in range(2):
         job.client.wait(weights.step(0.002), WAIT, state="committed")
-    pod.set_trigger(7)
-    assert engine.update(weights, 0.002).patched_bytes == UNCAST
+    pod.set_trigger(5)
+    assert engine.take(weights).patched_bytes == UNCAST
 
 
 @each_mode

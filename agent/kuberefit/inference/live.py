@@ -121,7 +121,7 @@ class OnGpu:
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """Upload all tiles' patches. An install that gives the same `name` finds them there."""
         self._ahead = None
-        if not order.steps:
+        if not (order.steps and len(order.to_patch)):
             return
         ends = np.cumsum(joined_sizes(order.steps) * order.to_patch)
         if room := self._room_for(int(ends[-1])):

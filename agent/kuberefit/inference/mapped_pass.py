@@ -19,7 +19,7 @@ from kuberefit.inference.layouts.composition import Composition, compose
 from kuberefit.inference.layouts.maps import Mapped
 from kuberefit.kernels import WHOLE, Installed, Patches
 from kuberefit.kernels.device import passes_on
-from kuberefit.kernels.device.mapped import MappedOnGpu
+from kuberefit.kernels.device.mapped import MappedOnGpu, mapped_passes_on
 from kuberefit.kernels.mapped import MappedPasses, MappedTiles, Sections
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles.accelerators import address_of
@@ -33,6 +33,8 @@ LiveDigests = dict[tuple[torch.device, int, int], int]
 def for_kernels(to: Mapped, source: torch.Tensor, item_size: int) -> Composition | None:
     """Return the copy's composition, if the kernels can take its tiles, which have such items."""
     if to.map.values and _both_ways(to.map.values) is None:
+        return None
+    if not (to.live.is_cpu or mapped_passes_on(to.live.device)):
         return None
     found = compose(to, source)
     if found is None or found.tables.row_size % item_size:
@@ -61,7 +63,8 @@ class MappedPass:
         """Tile `n` begins `skips[n]` bytes into copy `copies[n]`, which must have a composition."""
         self._device = device = destinations[0].live.device
         self._recorded, gpu = recorded, passes_on(device)
-        self._body: MappedPasses = MappedOnGpu(gpu) if gpu else kernels.through_maps
+        # A GPU on which the passes through maps do not run has no tiles here.
+        self._body: MappedPasses = mapped_passes_on(device) or kernels.through_maps
         self._digest_plainly = gpu.digest if gpu else lambda tiles: kernels.digest(tiles, THREADS)
 
         # Live tensors that overlap, as the columns of one matrix do, count as one.
@@ -133,7 +136,8 @@ class MappedPass:
         return digests
 
     def apply(self, rows: Ints, patches: Patches, threads: int) -> None:
-        own = patches.sizes > 0
+        if not (own := patches.sizes > 0).any():
+            return
         rows, patches = rows[own], Patches(*(column[own] for column in patches))
         changes = self._body.apply_mapped(self.tiles.take(rows), patches, threads)
         self._held[rows] += changes.tiles
@@ -145,7 +149,10 @@ class MappedPass:
         """Do what `kernels.install` does, on the belief that the tiles held what they last did."""
         self.apply(rows, patches, threads)
         has_patch = patches.sizes != WHOLE
-        self.digest(rows[has_patch & ~(self._known[rows] & (self._held[rows] == digests))])
+        believed = self._known[rows] & (self._held[rows] == digests)
+        if (has_patch & believed).all():
+            return np.full(len(rows), Installed.PATCHED.value)
+        self.digest(rows[has_patch & ~believed])
         patched = has_patch & (self._held[rows] == digests)
         whole = ~patched & (staged != 0)
         written = rows[whole]
@@ -183,6 +190,8 @@ class MappedPass:
         return differ
 
     def _digests_of(self, tensors: Mask) -> Ints:
+        if not tensors.any():
+            return np.zeros(len(tensors), np.int64)
         sections = self._sections.take(tensors[self._sections.tensors])
         return sections.total(self._digest_plainly(sections.tiles), len(tensors))
 

@@ -79,7 +79,7 @@ class MappedPasses(Protocol):
         """Write each patch up to its first fault. The changes are true in any case."""
 
     def write_mapped(self, tiles: MappedTiles, staged: Ints, threads: int) -> Ints:
-        """Write each tile whole from the dense one at `staged`, and return that one's digest."""
+        """Write each tile whole from the dense one at `staged`, and return the digest of that."""
 
 
 class Sections(NamedTuple):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import logging
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from kuberefit.kernels.device import DevicePasses
-from kuberefit.kernels.mapped import Changes, MappedTiles
+from kuberefit.kernels.device import DevicePasses, passes_on
+from kuberefit.kernels.mapped import Changes, MappedPasses, MappedTiles, Reference
 from kuberefit.kernels.tiles import Ints, Patches
+from kuberefit.tiles.accelerators import address_of
+
+log = logging.getLogger(__name__)
 
 # A program's row of the table has the fields of MappedTiles, and then these. The width is even for
 # the reason that `tiles.WIDTH` gives.
@@ -36,12 +41,13 @@ class MappedOnGpu:
         return self._run(self._programs.apply, tiles, *patches)
 
     def write_mapped(self, tiles: MappedTiles, staged: Ints, threads: int) -> Ints:
+        """Like the plain install on a GPU, this digests what has arrived and not what was sent."""
         self._run(self._programs.write, tiles, staged)
-        return self._passes.digest(tiles.dense(staged))
+        return self.digest_mapped(tiles, threads)
 
     def compile(self, tiles: MappedTiles) -> None:
         """Compile the kernels for these tiles now, which would add seconds to a pause."""
-        self._passes.compile_install(np.append(tiles.item_sizes, [1, 4]))
+        self._passes.compile_install(np.array([1, 4]))  # The item sizes of `Sections`.
         empty = np.zeros((1, WIDTH), np.int64)
         empty[0, [MappedTiles._fields.index(name) for name in ("row_sizes", "heights")]] = 1
         for form in np.unique(_forms(tiles)):
@@ -65,6 +71,45 @@ class MappedOnGpu:
                 unit, bits = divmod(form, 64)
                 self._passes.launch(program, count, there[first:], BYTES=unit, BITS=bits)
             table[order] = there.cpu().numpy()
+
+
+@cache
+def mapped_passes_on(device: torch.device) -> MappedOnGpu | None:
+    """Return a GPU's passes through maps, or None as `passes_on` does."""
+    if (plain := passes_on(device)) is None:
+        return None
+    try:
+        passes, here = MappedOnGpu(plain), _sample()
+        with plain.gpu.working():
+            there = here.to(device)
+        if _results(passes, address_of(there)) != _results(Reference(), address_of(here)):
+            raise ArithmeticError("a digest differs from the host's")
+    except Exception as error:  # Triton's errors have no common base.
+        log.warning(
+            "kuberefit's kernels for layout maps do not run on %s, so weights that are transposed "
+            "or shuffled there are written whole. %s: %s",
+            device,
+            type(error).__name__,
+            error,
+        )
+        return None
+    return passes
+
+
+def _sample() -> torch.Tensor:
+    """Return 256 bytes each of: two tables that transpose nibbles, live, staged and a patch."""
+    steps = torch.arange(32)
+    # The patch is one chunk, which sets bytes 3 and 200.
+    patch = torch.tensor([0, 1, 3, 200, 0x1234] + [0] * 123, dtype=torch.int16).view(torch.int64)
+    return torch.cat([steps, 16 * steps, -steps, steps * 0x123456789ABCDEF, patch])
+
+
+def _results(body: MappedPasses, sample: int) -> list[list[int]]:
+    rows, columns, live, staged, patch = (sample + 256 * np.arange(5)).tolist()
+    tiles = MappedTiles(*np.array([[live, 256, 1, 16, 0, 0, 16, 0, rows, columns, 0, 0, 1]]).T)
+    written = body.write_mapped(tiles, np.array([staged]), 1)
+    changes = body.apply_mapped(tiles, Patches(np.array([patch]), np.array([10])), 1)
+    return [each.tolist() for each in (written, *changes, body.digest_mapped(tiles, 1))]
 
 
 def _forms(tiles: MappedTiles) -> Ints:
