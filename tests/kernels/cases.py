@@ -131,6 +131,18 @@ class Memory:
             data[at] = self.random.choice([0, 1, 255, data[at] ^ 1, self.random.integers(256)])
         return bytes(data)
 
+    def image(self) -> bytes:
+        """All the blocks in one, for another process."""
+        return b"".join(block.tobytes() + bytes(-len(block) % 16) for block in self._blocks)
+
+    def in_image(self, addresses: np.ndarray) -> np.ndarray:
+        offsets, start = np.array(addresses), 0
+        for block in self._blocks:
+            within = addresses - block.ctypes.data
+            offsets = np.where((within >= 0) & (within < len(block)), start + within, offsets)
+            start += len(block) + -len(block) % 16
+        return offsets
+
     def on_each_body(self, call: Callable[[Any], Any]) -> Any:
         """Checks that each body returns the same and leaves the same bytes as the reference."""
         before = [block.copy() for block in self._blocks]

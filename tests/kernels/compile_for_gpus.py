@@ -1,7 +1,8 @@
-"""Every form of every Triton kernel compiles for Ampere, Hopper and Blackwell, with no GPU."""
+"""Every Triton kernel compiles for Ampere, Hopper and Blackwell, with no GPU."""
 
 import itertools
 import os
+import re
 import sys
 
 import pytest
@@ -24,6 +25,11 @@ KERNELS = {
     + [form | {"FP8": True} for form in FP8_FORMS],
     "find_scales": FP8_FORMS,
 }
+MAPPED_FORMS = [
+    {"BYTES": n, "BITS": bits} for n in (1, 2, 4, 8) for bits in (4, 8, 16, 32) if bits <= 8 * n
+]
+# Nibbles in bytes and in words, FP8, and bfloat16.
+COMMON = [{"BYTES": n, "BITS": bits} for n, bits in [(1, 4), (4, 4), (1, 8), (2, 16)]]
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +39,11 @@ def build(tmp_path_factory):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from kuberefit.kernels.device import block_fp8, programs
+    from kuberefit.kernels.device import block_fp8, mapped_programs, programs
 
     def build(name, constants, generation):
-        kernel = getattr(programs, name, None) or getattr(block_fp8, name)
+        module = mapped_programs if "BITS" in constants else programs
+        kernel = getattr(module, name, None) or getattr(block_fp8, name)
         types = {each: "constexpr" if each in constants else "*i64" for each in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, types, constants)
         return triton.compile(source, GPUTarget("cuda", generation, 32), {"num_warps": WARPS}).asm
@@ -49,6 +56,16 @@ def build(tmp_path_factory):
 def test_each_kernel_compiles_for_each_gpu(build, name, generation):
     for constants in KERNELS[name]:
         assert build(name, constants, generation)["cubin"].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("generation", [80, 90, 100])
+@pytest.mark.parametrize("name", ["digest", "apply", "write"])
+def test_each_kernel_through_a_map_compiles_and_flips_nibbles_atomically(build, name, generation):
+    for constants in MAPPED_FORMS if generation == 90 else COMMON:
+        built = build(name, constants, generation)
+        assert built["cubin"].startswith(b"\x7fELF")
+        atomic = re.search(r"\b(atom|red)\.\S*xor", built["ptx"])
+        assert bool(atomic) == (constants["BITS"] == 4 and name != "digest"), constants
 
 
 @pytest.mark.parametrize("name", ["digest", "install", "publish"])

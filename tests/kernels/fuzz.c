@@ -1,12 +1,13 @@
-/* Feeds any bytes as a patch to apply, install and publish's catch-up, and holds each to a plain
-   decoder. The first bytes of an input choose the tile. `make fuzz` runs this with libFuzzer. */
+/* Feeds any bytes as a patch to apply, install, publish's catch-up and a map, and holds each to a
+   plain decoder. The first bytes of an input choose the tile and the map. `make fuzz` runs this. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes.h"
+#include "loops.h"
+#include "mapped.h"
 
-enum { SHAPE_BYTES = 6 };
+enum { SHAPE_BYTES = 8, SECTION = 2 << 20 };
 
 static size_t number(const uint8_t *bytes) { return bytes[0] | bytes[1] << 8; }
 
@@ -41,6 +42,43 @@ static Tile allocate(Tile tile) {
     return tile;
 }
 
+/* The map transposes the pieces of each plane and reverses its rows. The live tensor has some
+   padding, and up to a row before the tile. */
+static void through_a_map(const Loops *loops, Tile shape, Patch patch, const uint8_t *choices) {
+    uint32_t shift = choices[0] & 7;
+    while (2 * shape.run_size % (1 << shift)) shift--;
+    const size_t piece = 1 << shift, across = 2 * shape.run_size / piece;
+    const size_t height = 1 + choices[1] % 16, pitch = height * across * piece;
+    const size_t planes = shape.size / shape.run_size / height + 1;
+    const size_t start = piece * (choices[1] >> 6), live_size = (start + planes * pitch + 1) / 2;
+    if (live_size > SECTION) return;
+    int64_t *rows = malloc(8 * height), *columns = malloc(8 * across);
+    for (size_t row = 0; row < height; row++) rows[row] = (height - 1 - row) * piece;
+    for (size_t column = 0; column < across; column++) columns[column] = column * height * piece;
+    uint8_t values[512];
+    for (int value = 0; value < 256; value++)
+        values[value] = value + 7, values[256 + value] = value - 7;
+    const Tile whole = {NULL, live_size, 1, live_size, 0};
+    Tile live = allocate(whole), expected = allocate(whole);
+    Tile dense = allocate((Tile){NULL, shape.size, shape.unit, shape.size, 0});
+    const size_t skip = shape.run_size - (choices[0] & 32 ? shape.unit : 0);
+    MappedTile tile = {live.address, shape.size, shape.unit, shape.run_size, skip, start, height,
+                       pitch, rows, columns, shift, choices[0] & 8 ? values : NULL, choices[0] & 16};
+
+    uint64_t before = write_mapped(loops, &tile, dense.address);
+    uint64_t live_before = digest_tile(loops, live);
+    Changes changes = apply_mapped(&tile, patch);
+
+    decode(dense, patch.address, patch.size);
+    tile.live = expected.address;
+    assert(before + changes.tile == write_mapped(loops, &tile, dense.address));
+    assert(!memcmp(live.address, expected.address, live_size));
+    assert(changes.live == (digest_tile(loops, live) - live_before) * keys.rows[SECTION / ROW]);
+
+    void *blocks[] = {rows, columns, live.address, expected.address, dense.address};
+    for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) free(blocks[i]);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < SHAPE_BYTES) return 0;
     static bool ready;
@@ -65,6 +103,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     assert(install_tile(loops, live, patch, NULL, after) == PATCHED);
     assert(!memcmp(live.address, expected.address, extent(shape)));
+
+    through_a_map(loops, shape, patch, data + 6);
 
     /* The source is the tile as it was, so the new patch has to undo the catch-up. */
     Tile source = allocate(shape), snapshot = allocate(dense);

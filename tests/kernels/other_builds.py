@@ -4,19 +4,24 @@ These need compilers and qemu, so only `make test-kernels` runs them.
 """
 
 import ctypes
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
 
 from kuberefit.kernels import Patches, Tiles, float_format, reference
+from kuberefit.kernels.mapped import Reference
 from kuberefit.tiles.catalog import ITEM_SIZES
+from tests.kernels import fp8_cases
 from tests.kernels.cases import Memory, Shape, ints
+from tests.kernels.mapped_cases import MappedCase
 from tests.support.programs import ROOT
 
 C = ROOT / "agent/kuberefit/kernels/c"
@@ -126,12 +131,62 @@ def _case_for_the_driver(memory: Memory, shape: Shape) -> tuple[bytes, bytes]:
     return given, np.concatenate(results, dtype=np.int64).tobytes() + block
 
 
+@pytest.mark.parametrize(
+    ("compiler", "runner"),
+    [
+        (["aarch64-linux-gnu-gcc", "-O3", "-static"], ["qemu-aarch64"]),
+        # It cannot place its own memory among addresses that are as random as newer kernels' are.
+        (["gcc", "-O1", "-g", "-fsanitize=thread"], ["setarch", "--addr-no-randomize"]),
+    ],
+    ids=["on aarch64", "with no race"],
+)
+def test_threads_give_the_reference_through_maps_and_for_block_fp8(tmp_path, compiler, runner):
+    program, driver = tmp_path / "run_threads", ROOT / "tests/kernels/run_threads.c"
+    run(*compiler, *FLAGS, "-pthread", *PASSES, driver, "-o", program)
+
+    def check(name, memory, columns, reference_results):
+        table = np.column_stack([memory.in_image(column) for column in columns])
+        given = ints(len(memory.image()), *table.shape).tobytes() + table.tobytes() + memory.image()
+        done = subprocess.run([*runner, program, name], input=given, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()
+        results = np.column_stack(reference_results()).astype(np.int64)
+        same = done.stdout == results.tobytes() + memory.image()
+        assert same, name
+
+    body = Reference()
+    for item_size, shift in itertools.product([1, 2, 4, 8], [0, 1, 2, 3, 4, 6]):
+        memory = Memory(np.random.default_rng([item_size, shift]))
+        case = MappedCase(memory, item_size, shift)
+        tiles, patches, staged = case.tiles, case.patches, case.staged
+        check("digest", memory, tiles, lambda t=tiles: [body.digest_mapped(t, 1)])
+        check("apply", memory, [*tiles, *patches], partial(body.apply_mapped, tiles, patches, 1))
+        check(
+            "write",
+            memory,
+            [*tiles, staged],
+            lambda t=tiles, s=staged: [body.write_mapped(t, s, 1)],
+        )
+    for seed in range(12):
+        memory = Memory(np.random.default_rng(seed))
+        call = fp8_cases.random_call(memory)
+
+        def publish(call=call):
+            digests, patches, not_finite = call.on(reference)
+            return digests, [-1 if each is None else len(each) for each in patches], not_finite
+
+        check("publish", memory, [*call.sources, *call[1:5], *call.blocks], publish)
+
+
 DESCRIBE = """
 import numpy as np
 from kuberefit import kernels
 data = np.arange(8)
 tiles = kernels.Tiles.dense(*np.array([[data.ctypes.data], [64], [8]]))
 assert kernels.digest(tiles) == kernels.reference.digest(tiles, 1)
+rows, columns = 16 * np.arange(8), np.arange(16)
+row = data.ctypes.data, 64, 8, 8, 0, 0, 8, 0, rows.ctypes.data, columns.ctypes.data, 0, 0, 0
+mapped = kernels.mapped.MappedTiles(*np.array([row]).T)
+assert kernels.through_maps.digest_mapped(mapped, 1) == kernels.digest(tiles)
 print(kernels.__file__, kernels.NATIVE, kernels.describe())
 """
 
