@@ -28,12 +28,17 @@ class TimedRank(Rank):
         return _seconds(lambda: self.update(version))
 
     def digest_pass(self, nbytes: int) -> float:
-        """Time a digest of that many bytes that are in no cache, on the threads of an install."""
+        """Time a digest, on the threads of an install, of as much memory as the weights take.
+
+        That is the bytes that the rank needs, or more if the engine pads them. It is in no cache,
+        and comes from torch as the weights do, since NumPy would ask for huge pages.
+        """
+        nbytes = max(nbytes, sum(parameter.nbytes for parameter in self.model.parameters()))
         if len(vars(self).get("_memory", ())) != nbytes:
-            self._memory = np.ones(nbytes, np.uint8)
+            self._memory = torch.ones(nbytes, dtype=torch.uint8)
         starts = np.arange(0, nbytes, TILE_BYTES)
         sizes = np.minimum(nbytes - starts, TILE_BYTES)
-        tiles = kernels.Tiles.dense(self._memory.ctypes.data + starts, sizes, np.ones_like(sizes))
+        tiles = kernels.Tiles.dense(self._memory.data_ptr() + starts, sizes, np.ones_like(sizes))
         return _seconds(lambda: kernels.digest(tiles, THREADS))
 
     def plain_copy(self) -> float:
