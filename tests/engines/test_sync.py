@@ -8,8 +8,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from kuberefit import InstallFailed, RefitTimeout
+from kuberefit.agent.drivers import Deadline
 from kuberefit.errors import Unreachable
 from kuberefit.frameworks import sync
+from kuberefit.frameworks.dev_routes import DevRoutes
+from kuberefit.net import ABOUT
+from kuberefit.net.address import Address
+from kuberefit.net.credentials import Access
 from kuberefit.trainer.formats import quantized
 from tests.real_engines.setups import BLOCK_FP8
 from tests.refit.rig import WAIT, Job, eventually, weights
@@ -106,17 +111,51 @@ def test_only_a_passing_fault_is_tried_again_and_only_until_the_deadline(job, st
     assert (len(calls) > 1) == again
 
 
-def server_that_answers(job, status, answer):
+def server_that_answers(job, status, answer, route="/v1/models", shown=None):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(status if self.path == "/v1/models" else 404)
+            self.send_response(status if self.path == route else 404)
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            shown.append(self.headers["Authorization"])
+            self.send_response(200 if shown[-1] else status)
+            self.end_headers()
 
     server = job.enter_context(HTTPServer(("127.0.0.1", 0), Handler))
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     job.callback(server.shutdown)
     return f"http://127.0.0.1:{server.server_port}"
+
+
+@pytest.mark.parametrize(
+    ("follows", "manual", "calls"), [(True, False, []), (False, False, [1]), (True, True, [1])]
+)
+def test_a_trainer_installs_only_where_its_server_leaves_that_to_it(job, follows, manual, calls):
+    def install(commit, seconds):
+        made_calls.append(commit.version)
+        receiver.update(commit.version)
+
+    job.set_policy(manual_install=manual)
+    (model, receiver), made_calls = job.engine(), []
+    made = sync.Sync({"rendezvous": job.address, "transport": "memory", "timeout": WAIT}, install)
+    job.callback(made.close)
+    made.start(weights(1), server_that_answers(job, 200, {"follows": follows}, ABOUT))
+    with ThreadPoolExecutor() as pool:
+        if not calls:
+            pool.submit(receiver.update, 1, WAIT)
+        made.send()
+    assert made_calls == calls and model.holds(weights(1))
+
+
+@pytest.mark.parametrize("status", [200, 403])
+def test_a_manual_install_shows_the_token_to_publish_only_when_it_is_refused(job, status):
+    server = server_that_answers(job, status, {}, shown=(shown := []))
+    DevRoutes(server, job.address).post("/resume", Deadline(WAIT))
+    token = Address.parse(job.address).limited_to(Access.PUBLISH).token
+    assert shown == ([None] if status == 200 else [None, f"Bearer {token}"])
 
 
 def synced(job, engine, server, **options):

@@ -3,7 +3,7 @@
 test-frameworks: test-trl test-vllm-trainer test-verl
 
 test-trl: .tools/trl/.ready .tools/vllm-0.35.0/.ready
-	$(BIN)/pytest tests/frameworks/test_trl.py -k '$(ONLY)'
+	$(BIN)/pytest tests/frameworks/test_readme.py tests/frameworks/test_trl.py -k '$(ONLY)'
 
 test-vllm-trainer: .tools/vllm-0.35.0/.ready .tools/vllm-0.30.0/.ready
 	$(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
@@ -17,10 +17,10 @@ test-verl: .tools/verl/.ready .tools/vllm-0.24.0/.ready
 test-skyrl: .tools/skyrl/.ready .tools/vllm-0.30.0/.ready
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_skyrl.py -k '$(ONLY)'
 
-# One server, for GRPO's training and the factory's exact refits.
+# The README's example, and one server for GRPO's training and the factory's exact refits.
 test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
-	$(BIN)/pytest tests/frameworks/test_trl.py tests/frameworks/test_vllm_trainer.py \
-		-k 'not (lora or manual or automatic or sidecar)'
+	$(BIN)/pytest $(addprefix tests/frameworks/test_,readme.py trl.py vllm_trainer.py) \
+		-k 'not (lora or manual or automatic or sidecar or outlasts)'
 
 .tools/trl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)

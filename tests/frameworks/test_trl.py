@@ -8,7 +8,9 @@ import pytest
 
 import kuberefit
 from tests.frameworks.ranks import TrainerRanks
+from tests.real_engines.following import in_job
 from tests.real_engines.ranks import ROOT
+from tests.real_engines.vllm_server import PlainVllm
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -68,6 +70,21 @@ def test_rloo_trains_and_a_new_trainer_syncs_its_first_step_twice(ranks, checkpo
     for version in ("1", "2"):
         ranks.sync()
         assert (server.digests(), server.label()) == (server.cold, version)
+
+
+def test_a_trainer_outlasts_the_restart_of_a_server_with_no_flag(ranks, checkpoint):
+    def start(port=None):
+        flags = ["--max-num-seqs=16", "--logprobs-mode=processed_logprobs"]
+        return PlainVllm(checkpoint, in_job(job.address), port, flags)
+
+    with kuberefit.Rendezvous() as job:
+        with start() as first:
+            first.wait_until_up()
+            url, options = f"http://127.0.0.1:{first.port}", {"rendezvous": job.address}
+            ranks.build("GRPO", checkpoint, url, options, lora=True, max_steps=2)
+        with start(first.port):
+            steps = ranks.train()[0]
+    assert [step["sampling/sampling_logp_difference/mean"] < 0.05 for step in steps] == [True] * 2
 
 
 def test_a_failed_install_is_raised_on_every_rank_and_the_next_resumes(ranks, checkpoint, plain):
