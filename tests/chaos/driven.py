@@ -96,7 +96,7 @@ def engine(checker, peer, rank, size, strikes, options):
                 method, arguments = peer.recv()
                 peer.send(getattr(worker, method)(*arguments))
     server = Server(peer)
-    path = locate(options["rendezvous"]).with_name("engine.sock")
+    path = locate(options["rendezvous"]).parent.with_name("engine.sock")
     control = control_url(str(path), follows=False)
     server.worker = Worker(rank, size, strikes, options | {"control": control})
     ControlSocket(server, path, None)
