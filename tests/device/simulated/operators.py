@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from functools import partial
 from numbers import Number
 from types import SimpleNamespace
 
@@ -52,6 +53,8 @@ def install():
         "set_.source_Storage": _set_whole,
         "set_.source_Storage_storage_offset": _set,
         "copy_": _copy,
+        # torch's own would resize an empty result.
+        "abs": partial(_any_other, torch.ops.aten.abs.default),
     }.items():
         aten.impl(name, kernel, "PrivateUse1")
     everything.fallback(_any_other, "PrivateUse1")

@@ -9,6 +9,7 @@
 
 /* As in block_fp8.py. */
 enum { SIDE = 128, NAN_SCALE = 0x7FC00000, NAN_CODE = 0x7F, MIN_EXPONENT = 105, CARRY = 0x17 };
+enum { LEAST_NORMAL_CODE = 0x08, MAX_CODE = 0x7E };
 
 /* The cast is in 16-bit integers. Subtracting `bias_of(scale)` from a number's magnitude divides it
    by the scale, and leaves an exponent field of 1 for 2^-10, which is half the least code. In that
@@ -142,11 +143,23 @@ AVX2 INLINE __m256i magnitudes(__m256i numbers, uint16_t bias) {
     return _mm256_srli_epi16(_mm256_add_epi16(_mm256_add_epi16(codes, all(127)), odd), 8);
 }
 
+/* The same in fewer steps, but right only for normal codes, and not yet clamped to 448. */
+AVX2 INLINE __m256i normal_magnitudes(__m256i numbers, uint16_t bias) {
+    __m256i codes = _mm256_add_epi16(numbers & all(0x7FFF), all(7 - bias - 2 * FIRST_BEND));
+    return _mm256_srai_epi16(_mm256_add_epi16(codes, _mm256_srli_epi16(numbers, 4) & all(1)), 4);
+}
+
 AVX2 INLINE void cast_avx2(uint8_t *to, const uint8_t *from, size_t count, uint16_t bias) {
     size_t at = 0;
     for (; at + 32 <= count; at += 32) {
         __m256i left = get(from + 2 * at), right = get(from + 2 * at + 32);
-        __m256i codes = _mm256_packus_epi16(magnitudes(left, bias), magnitudes(right, bias));
+        __m256i codes =
+            _mm256_packus_epi16(normal_magnitudes(left, bias), normal_magnitudes(right, bias));
+        codes = _mm256_min_epu8(codes, _mm256_set1_epi8(MAX_CODE));
+        /* Only a number under 1/14,000 of its block's maximum can have a subnormal code. */
+        __m256i subnormal = _mm256_cmpgt_epi8(_mm256_set1_epi8(LEAST_NORMAL_CODE), codes);
+        if (__builtin_expect(_mm256_movemask_epi8(subnormal), 0))
+            codes = _mm256_packus_epi16(magnitudes(left, bias), magnitudes(right, bias));
         codes |= _mm256_packs_epi16(left, right) & _mm256_set1_epi8(-128);
         _mm256_storeu_si256((__m256i *)(to + at), _mm256_permute4x64_epi64(codes, 0xD8));
     }
