@@ -36,6 +36,9 @@ def register(*, serves: bool) -> None:
 
     @wraps(create)
     def configure_and_create(arguments: Any, *args: Any, **kwargs: Any) -> Any:
+        # An engine always says what the config is for. A tool that only reads one needs no job.
+        if not (args or kwargs.get("usage_context")):
+            return create(arguments, *args, **kwargs)
         with server.ending_a_command(_is_vllms_command()):
             _configure(arguments)
         config = create(arguments, *args, **kwargs)
