@@ -68,7 +68,7 @@ def test_the_example_trains_and_its_servers_follow_a_restart_a_pin_and_a_push(ch
     (tmp_path / "train.py").write_text(block("# train.py", "python"))
     address = tmp_path / "job.address"
     with ExitStack() as stack:
-        shell = stack.enter_context(Shell(block("export KUBEREFIT_RENDEZVOUS="), tmp_path))
+        shell = stack.enter_context(Shell(block("export KUBEREFIT_RENDEZVOUS=$PWD"), tmp_path))
         stack.callback(end_group, shell.process.pid)
         eventually(address.exists)
         stack.enter_context(running(address, "store", tmp_path / "store"))
