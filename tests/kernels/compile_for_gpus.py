@@ -28,8 +28,8 @@ KERNELS = {
 MAPPED_FORMS = [
     {"BYTES": n, "BITS": bits} for n in (1, 2, 4, 8) for bits in (4, 8, 16, 32) if bits <= 8 * n
 ]
-# Nibbles in bytes and in words, FP8, and bfloat16.
-COMMON = [{"BYTES": n, "BITS": bits} for n, bits in [(1, 4), (4, 4), (1, 8), (2, 16)]]
+# Nibbles and bfloat16. The other forms are slow to compile, and differ only in their widths.
+COMMON = [{"BYTES": n, "BITS": bits} for n, bits in [(1, 4), (2, 16)]]
 
 
 @pytest.fixture(scope="module")
