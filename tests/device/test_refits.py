@@ -229,7 +229,7 @@ def test_a_rank_gives_up_its_pull_of_a_version_that_a_new_run_has_replaced(
     trainer.step(1)
     assert gate.reached.wait(WAIT)
     eventually(lambda: all(hooks.is_preparing(rank) for _, rank in replicas))
-    trainer.close()
+    trainer.ranks[0]._rank.close(wait=False)  # As if it had died.
     gate.opened.set()
 
     trainer = Trainer(job, "cpu", shapes=PLAIN, run="new", **NIXL)
