@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from kuberefit import kernels
-from kuberefit.net.mover import THREADS
+from kuberefit.tiles.arena import THREADS
 from tests.real_engines.ranks import serve
 
 ENGINE = os.environ["KUBEREFIT_BENCH_ENGINE"]
