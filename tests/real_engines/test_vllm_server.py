@@ -101,7 +101,7 @@ def test_a_server_whose_data_parallel_engines_hold_two_versions_stays_paused():
     def whole():
         return [rank[WHOLE] for rank in server.call("/collective_rpc", method=STATE)["results"]]
 
-    flags = ["--tensor-parallel-size=1", "--data-parallel-size=2", "--api-server-count=1"]
+    flags = ["--tensor-parallel-size=1", "--data-parallel-size=2"]
     with new_job() as job:
         job.trainer.start("qwen3")
         with Vllm(job.next_version()[1], job, flags=flags) as server:
