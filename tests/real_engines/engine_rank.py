@@ -75,14 +75,17 @@ class EngineRank:
         return list(self.engine.capture(Catalog(specs)).needs)
 
     def break_next_load(self, before):
+        """The next install is a whole reload, which fails at that name."""
+
         def until_broken(weights):
             for name, tensor in weights:
                 if name.endswith(before):
                     self.engine.loader = loader
+                    del self.engine.intact
                     raise MemoryError("The test broke this load.")
                 yield name, tensor
 
-        loader = self.engine.loader
+        loader, self.engine.intact = self.engine.loader, lambda: False
         self.engine.loader = lambda model: lambda weights: loader(model)(until_broken(weights))
 
     def call(self, function, *arguments):

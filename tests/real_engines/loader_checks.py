@@ -35,7 +35,7 @@ def patched_share(job):
 class LoaderChecks:
     """The tests of each engine stay together, so that its ranks start once."""
 
-    # Whether the release loads into the memory from which it serves, and so takes patches there.
+    # Whether the release loads into the memory from which it serves.
     in_place = True
 
     @pytest.fixture
@@ -54,9 +54,9 @@ class LoaderChecks:
         refit(job, ranks, expert_parallel=experts)
         job.wait_until("serving", job.version)
         sparse = job.replica().last_refit
-        assert sparse.patched_bytes or mxfp4 or not self.in_place
+        assert sparse.patched_bytes
         assert bool(sparse.rewrite_reason) == bool(sparse.rewritten_bytes)
-        if architecture in ("llama", "qwen2", "qwen3") and self.in_place:
+        if architecture in ("llama", "qwen2", "qwen3"):
             assert not sparse.rewritten_bytes
         assert ranks.in_place() == [self.in_place] * size or mxfp4
         ranks.stop()

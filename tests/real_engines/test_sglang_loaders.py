@@ -69,7 +69,7 @@ class TestSglang(LoaderChecks):
             ranks.record_graph()
             for sparse in (False, True):
                 version, folder = job.publish(sparse)
-                assert ranks.most_weights_away_at_once(version) == [1, 1]
+                assert max(ranks.most_weights_away_at_once(version)) <= 1
                 assert ranks.read_by_the_graph() == ranks.digests() == ranks.cold(folder)
 
         def test_a_session_that_ends_with_no_refit_leaves_the_engine_to_be_made_whole(

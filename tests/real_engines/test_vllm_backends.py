@@ -4,10 +4,20 @@ import pytest
 
 from tests.real_engines.loader_checks import patched_share, refit
 from tests.real_engines.setups import GPUS, SETUPS
+from tests.real_engines.vllm_server import RELEASE
 
+# Older releases choose their kernels in other places.
+__test__ = RELEASE >= (0, 35)
 pytestmark = pytest.mark.timeout(900)
 
 EXPERTS, LINEAR = "mlp.experts.routed_experts", "_proj"
+# A part of the name of the experts' kernel. On a B200 it is TRT-LLM's, unless it is listed.
+H100 = {
+    **dict.fromkeys(["experts_30b", "experts_235b"], "CuteDSL"),
+    **dict.fromkeys(["experts_fp8", "deepseek_fp8", "deepseek_own_fp8", "gpt_oss_mxfp4"], "Triton"),
+    **dict.fromkeys(["kimi_int4", "experts_nvfp4"], "Humming"),
+}
+B200 = {"kimi_int4": "Marlin"}
 # The cells with modules that cannot be mapped, and a part of the name that the status gives.
 OWN_PATH = {
     ("deepseek_own_fp8", "H100"): LINEAR,
@@ -34,6 +44,9 @@ def reason(job):
 def test_a_step_is_a_patch_and_equals_a_cold_load(job, ranks, setup, gpu):
     job.trainer.start_setup(setup)
     refit(job, ranks, gpu=gpu)
+    if not setup.startswith("dense"):
+        kernel = H100[setup] if gpu == "H100" else B200.get(setup, "TrtLlm")
+        assert kernel in ranks.kernel_of_the_experts()[0]
     if module := OWN_PATH.get((setup, gpu)):
         assert module in reason(job) and 0.2 < patched_share(job) < 0.98
     else:

@@ -8,6 +8,7 @@ import pytest
 import kuberefit
 from kuberefit.net import UNTOUCHED
 from tests.real_engines.adapter_trainer import negated
+from tests.real_engines.loader_checks import patched_share
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.vllm_drafts import DRAFTS, save_draft
 from tests.real_engines.vllm_server import RELEASE
@@ -33,8 +34,8 @@ def ranks(job):
         yield ranks
 
 
-def refit(job, ranks):
-    version, folder = job.publish()
+def refit(job, ranks, sparse=False):
+    version, folder = job.publish(sparse)
     ranks.install(version)
     return folder
 
@@ -62,10 +63,11 @@ class TestAdapters:
 
         return send
 
-    def test_a_base_under_adapters_equals_a_cold_load(self, job, ranks, trainer):
-        for _ in range(2):
-            folder = refit(job, ranks)
+    def test_a_base_under_adapters_takes_patches_and_equals_a_cold_load(self, job, ranks, trainer):
+        for sparse in (False, True):
+            folder = refit(job, ranks, sparse)
             assert ranks.digests() == ranks.cold(folder, **ONE_SLOT)
+        assert patched_share(job) == 1
 
     def test_each_version_equals_the_one_on_disk_also_after_an_eviction(self, ranks, send):
         numbers, seen = {"math": 1, "code": 2}, []

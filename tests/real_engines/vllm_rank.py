@@ -113,6 +113,9 @@ class VllmRank(EngineRank):
                     seen["worker"] = get_current_vllm_config_or_none()
         return seen[last] is config
 
+    def kernel_of_the_experts(self):
+        return type(_experts(self.model)[-1].quant_method.moe_kernel.fused_experts).__name__
+
     def rebalance(self):
         self.balancer.rearrange()
 
