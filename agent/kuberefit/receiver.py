@@ -26,6 +26,9 @@ from kuberefit.reports import Report
 from kuberefit.store.origin import quantize_advice
 from kuberefit.tiles.catalog import Catalog
 
+# The ranks of this process that have installed an adapter, each with its model.
+_adapted: dict[EngineRank, torch.nn.Module] = {}
+
 
 class Receiver:
     """Installs versions into one engine rank's model. Make one on every rank.
@@ -115,6 +118,7 @@ class Receiver:
             made.on_disproved = doubts.append
             return made
 
+        self._model = model
         self._rank = EngineRank(
             recipe,
             rendezvous=rendezvous,
@@ -164,7 +168,13 @@ class Receiver:
             run: The run that `version` belongs to. The default is the newest.
         """
         refit = self._rank.update(version, timeout, run)
-        return None if refit is None else Report._of(refit)
+        if refit is None:
+            return None
+        if self._rank.has_adapter:
+            _adapted[self._rank] = self._model
+        elif _adapted:
+            _withdraw_adapters_of_other_bases(self._model)
+        return Report._of(refit)
 
     def invalidate(self) -> None:
         """Say that the model has lost its weights, as in a sleep, or has only dummy ones.
@@ -184,6 +194,7 @@ class Receiver:
 
     def _close(self, on_purpose: bool) -> None:
         atexit.unregister(self._at_exit)
+        _adapted.pop(self._rank, None)
         if on_purpose:
             self._rank.say_goodbye()
         self._rank.close()
@@ -192,6 +203,14 @@ class Receiver:
         # Python sets this when an exception ends the program.
         if not hasattr(sys, "last_value"):
             self._rank.say_goodbye()
+
+
+def _withdraw_adapters_of_other_bases(base: torch.nn.Module) -> None:
+    written = set(base.modules())
+    for rank, model in _adapted.copy().items():
+        if not written.isdisjoint(model.modules()) and rank.is_on_another_base():
+            rank.withdraw()
+            rank.check_model()
 
 
 def _patterns(name: str, globs: object) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from kuberefit import Publisher, Receiver, UnsupportedReshard
+from kuberefit import InstallFailed, Publisher, Receiver, UnsupportedReshard
 from kuberefit.inference.capture.bases import BaseCheck
 from tests.models.rig import (
     TIMEOUT,
@@ -145,7 +145,42 @@ def test_a_base_that_changes_between_two_versions_is_noticed(address, side, chan
         publisher.publish(2)
         with pytest.raises(UnsupportedReshard, match="another base"):
             receiver.update(2, TIMEOUT)
-        assert receiver.version == 1
+        assert receiver.version == (None if change is refit_one_weight else 1)
+
+
+def test_a_model_whose_base_is_replaced_under_its_adapter_raises_until_the_adapter_follows(address):
+    trainer, engine = step(tuned()), tuned()
+    with (
+        Publisher(trainer, rendezvous=address) as base,
+        Publisher(trainer, name="math", adapter="default", rendezvous=address) as adapter,
+        Receiver(engine, frozen="*lora_*", rendezvous=address) as takes_base,
+        Receiver(engine, name="math", rendezvous=address) as takes_adapter,
+    ):
+
+        def refit_base(version):
+            with trainer.disable_adapter():
+                base.publish(version)
+            takes_base.update(version, TIMEOUT)
+
+        adapter.publish(1)
+        takes_adapter.update(1, TIMEOUT)
+        refit_base(1)
+        assert takes_adapter.version == 1 and torch.equal(logits(engine), logits(trainer))
+
+        load_one_weight(trainer, address)
+        refit_base(2)
+        assert (takes_base.version, takes_adapter.version) == (2, None)
+        with pytest.raises(InstallFailed, match="trained on another base"):
+            logits(engine)
+        adapter.publish(2)
+        takes_adapter.update(2, TIMEOUT)
+        assert torch.equal(logits(engine), logits(trainer))
+
+        load_one_weight(trainer, address)
+        refit_base(3)
+        takes_adapter.close()
+        with engine.disable_adapter(), trainer.disable_adapter():
+            assert torch.equal(logits(engine), logits(trainer))
 
 
 @pytest.mark.parametrize("start", ["pissa", "olora"])

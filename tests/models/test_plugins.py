@@ -12,6 +12,7 @@ from torch import nn
 from kuberefit import UnsupportedReshard
 from kuberefit.agent.jobs import StillServing
 from kuberefit.engines.adapters import Adapter, check_settings
+from kuberefit.engines.base import Order, Outcome
 from kuberefit.engines.bases import EngineBase, LinearPart
 from kuberefit.inference.capture.bases import BaseCheck
 from tests.engines.test_companions import Trainer, job, serve  # noqa: F401
@@ -114,7 +115,7 @@ def pod(job, serve):  # noqa: F811
 
     def train_on(seed):
         base.tensor.copy_(torch.randn(4, 12, generator=torch.Generator().manual_seed(seed)))
-        model.norm.weight.data.copy_(base.tensor[:, 6:].T)
+        model.norm.weight.copy_(base.tensor[:, 6:].T)
 
     return SimpleNamespace(
         server=server, base=base.publisher, adapter=adapter, train_on=train_on, pauses=pauses
@@ -142,3 +143,60 @@ def test_an_adapter_on_another_base_is_refused_and_then_served_once_that_base_ha
     eventually(lambda: pod.server.pod.ready)
     pod.base.publish(2)
     eventually(lambda: "math" in pod.server.slots.loaded)
+
+
+def serve_both(pod):
+    pod.train_on(1)
+    for trainer in (pod.base, pod.adapter):
+        trainer.publish(1)
+        trainer.wait(1, WAIT)
+
+
+@pytest.mark.parametrize("remedy", ["the adapter follows", "the base goes back"])
+def test_an_adapter_whose_base_is_replaced_is_withdrawn_until_the_two_fit_again(job, pod, remedy):  # noqa: F811
+    serve_both(pod)
+    pod.base.publish(2)
+    pod.base.wait(2, WAIT)
+    assert not pod.server.withdrawn and pod.server.version("math") == 1
+
+    pod.train_on(2)
+    pod.base.publish(3)
+    pod.base.wait(3, WAIT)
+    assert "another base" in pod.server.withdrawn["math"]
+    eventually(lambda: job.client.status().weight_sets["math"].replicas[0].state == "failed")
+    with pytest.raises(UnsupportedReshard, match=r"another base.*norm\.weight"):
+        pod.adapter.wait(1, WAIT)
+    assert pod.server.pod.ready
+
+    if remedy == "the adapter follows":
+        pod.adapter.publish(2)
+    else:
+        pod.train_on(1)
+        pod.base.publish(4)
+    eventually(lambda: pod.server.version("math") and not pod.server.withdrawn)
+    job.set_policy(engine="vllm", manual_install=True)
+    eventually(lambda: job.client.status().weight_sets["math"].replicas[0].ready)
+    pod.server.forget("math")
+    eventually(lambda: not pod.server.pod.ready)
+
+
+def test_the_served_adapter_is_withdrawn_though_a_staged_one_fits_the_new_base(job, pod):  # noqa: F811
+    serve_both(pod)
+    job.set_policy(engine="vllm", manual_install=True)
+    pod.train_on(2)
+    for name, trainer in (("math", pod.adapter), ("default", pod.base)):
+        trainer.publish(2)
+        job.client.wait(2, WAIT, state="staged", name=name)
+    pod.server.update(Order(2, WAIT))
+    assert "math" in pod.server.withdrawn
+    pod.server.update(Order(2, WAIT, "math"))
+    assert not pod.server.withdrawn
+
+
+def test_an_adapter_that_another_rank_has_withdrawn_is_withdrawn_on_all(job, pod):  # noqa: F811
+    serve_both(pod)
+    job.set_policy(engine="vllm", manual_install=True)
+    pod.server.install = lambda *_: None
+    ranks = Outcome("", True), Outcome("", True, ["math"])
+    pod.server.conclude("", Outcome.of_all(ranks))
+    assert "math" in pod.server.withdrawn and pod.server.version("math") is None

@@ -111,7 +111,6 @@ def test_adapters_answer_under_their_names_as_those_from_disk_do():
     with new_job() as job, job.adapter_trainer() as trainer:
         job.trainer.start("qwen3")
         _, base = job.next_version()
-        job.trainer.stop()
         with Sglang(base, job, flags=LORA, dummy=False) as server:
             job.connection.set_policy(Policy(engine="sglang"))
             trainer.start(base, ADAPTERS)
@@ -172,3 +171,21 @@ def test_adapters_answer_under_their_names_as_those_from_disk_do():
             server.wake()
             eventually(job.ready)
             assert (fresh("code"), fresh("math")) == (code, third)
+
+            job.connection.set_policy(Policy(engine="sglang", manual_install=True))
+            version, folder = job.publish()
+            job.wait_until("staged", version)
+            with ThreadPoolExecutor() as pool:
+                kept, ended = (pool.submit(server.generate, 150, each) for each in (None, "math"))
+                server.generate(2)
+                server.call("/pause_generation", mode="retract")
+                job.connection.set_policy(Policy(engine="sglang"))
+                job.wait_until("serving", version)
+            assert (kept.result().finish, ended.result().finish) == ("length", "abort")
+            with pytest.raises(HTTPError, match="503"):
+                fresh("math")
+            assert job.ready()
+            trainer.rebase(folder)
+            cold = publish("math", 4)
+            job.wait_until("serving", 4, "math")
+            assert fresh("math") == fresh(cold)

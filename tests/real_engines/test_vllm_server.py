@@ -219,6 +219,16 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
             eventually(job.ready)
             assert answer("math") == new
 
+            folder = refit(pod)
+            with pytest.raises(HTTPError) as caught:
+                answer("math")
+            assert not server.says_why or "another base" in caught.value.read().decode()
+            assert len(answer(base).tokens) == 3 and job.ready()
+            trainer.rebase(folder)
+            publish("math", 13)
+            job.wait_until("serving", 13, "math")
+            assert len(answer("math").tokens) == 3
+
 
 @pytest.mark.timeout(1200)
 def test_in_direct_mode_the_ranks_pull_and_the_sidecar_still_pauses_and_gates():

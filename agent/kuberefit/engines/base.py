@@ -37,6 +37,10 @@ _NO_WEIGHTS = (
     "The engine has dummy weights, or a sleep has discarded its own. It refuses requests until a "
     "version of the default weight set is installed."
 )
+_WITHDRAWN = (
+    "The adapter {} was trained on another base than the engine has now. Its requests are refused "
+    "until a version of it, or of the default weight set, makes the two fit again."
+)
 _FIELDS = {
     "version": (int,),
     "timeout": (int, float),
@@ -77,11 +81,14 @@ class Outcome(NamedTuple):
 
     error: str
     wrote: bool
+    # The adapters that are out of service, since their base has been replaced.
+    withdrawn: Sequence[str] = ()
 
     @classmethod
     def of_all(cls, ranks: Sequence["Outcome"]) -> "Outcome":
         errors = dict.fromkeys(rank.error for rank in ranks if rank.error)
-        return cls(" | ".join(errors), any(rank.wrote for rank in ranks))
+        withdrawn = sorted({name for rank in ranks for name in rank.withdrawn})
+        return cls(" | ".join(errors), any(rank.wrote for rank in ranks), withdrawn)
 
 
 class Engine(EngineModel):
@@ -102,6 +109,8 @@ class Engine(EngineModel):
         self.incomplete: set[str] = set()
         # The error of the last install that left a set so.
         self._cause = ""
+        # The adapters whose base has been replaced, each with the reason to give its requests.
+        self.withdrawn: dict[str, str] = {}
         # The weights are dummy, or a sleep has discarded them, and no install has begun since.
         self._blank = not initial_weights
         # No install brings back the parameters that the trainer does not publish.
@@ -114,6 +123,9 @@ class Engine(EngineModel):
             self._cause = outcome.error
         elif outcome.wrote:
             self.incomplete.discard(weight_set)
+        # Each rank compares only its own part of a base.
+        for name in outcome.withdrawn:
+            self._withdraw(name)
 
     def why_half_written(self) -> str:
         """Name the weight sets that are half-written, and the cause. Returns "" if none is."""
@@ -200,9 +212,11 @@ class Engine(EngineModel):
             self.recheck_adapters()
 
     def recheck_adapters(self) -> None:
-        """Compare the adapters that are staged or were refused with the base as it is now."""
+        """Compare the adapters that are served, staged or refused with the base as it is now."""
         for weight_set, rank in self._ranks.items():
             if weight_set != DEFAULT_SET:
+                if rank.is_on_another_base():
+                    self._withdraw(weight_set)
                 rank.check_model()
 
     @property
@@ -278,6 +292,13 @@ class Engine(EngineModel):
     def _note_write(self, weight_set: str) -> None:
         self.installs += 1
         self.incomplete.add(weight_set)
+        self.withdrawn.pop(weight_set, None)
+
+    def _withdraw(self, weight_set: str) -> None:
+        if weight_set not in self.withdrawn:
+            self.withdrawn[weight_set] = _WITHDRAWN.format(weight_set)
+            if rank := self._ranks.get(weight_set):
+                rank.withdraw()
 
     def _lose_initial_weights(self) -> None:
         self._initial_weights = False

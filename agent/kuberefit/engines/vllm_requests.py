@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 # More fields of a worker's state: why it must not serve, and the version that it last wrote of each
 # set.
 REFUSAL, VERSIONS = "kuberefit_refusal", "kuberefit_versions"
+# And the adapters whose requests it must refuse, each with the reason.
+WITHDRAWN = "kuberefit_withdrawn"
 
 
 class RequestGate:
@@ -31,6 +33,7 @@ class RequestGate:
         self._core = core
         # None when the workers must be asked again.
         self._refusal: str | None = None
+        self._withdrawn: dict[str, str] = {}
         for name in ("collective_rpc", "sleep"):
             setattr(core, name, self._changing(getattr(core, name)))
         for name in ("step", "step_with_batch_queue"):
@@ -46,30 +49,34 @@ class RequestGate:
 
     def _guarded(self, step: Callable[[], Any]) -> Callable[[], Any]:
         def guarded_step() -> Any:
-            if self._refusal != "" and (outputs := self._refuse_requests()):
+            if (self._refusal != "" or self._withdrawn) and (outputs := self._refuse_requests()):
                 return outputs, False
             return step()
 
         return guarded_step
 
     def _refuse_requests(self) -> dict[int, Any]:
-        """End every request if the engine must not serve, and return each client's outputs."""
+        """End the requests that have one reason not to be served, and return clients' outputs."""
         core = self._core
         if core.is_scheduler_paused():
             return {}
         if self._refusal is None:
             ranks = core.model_executor.collective_rpc(STATE)
             self._refusal = max(rank[REFUSAL] for rank in ranks)
-        if not self._refusal:
-            return {}
-        by_client = defaultdict(list)
+            self._withdrawn = ranks[0][WITHDRAWN]
+        reason, by_client = "", defaultdict(list)
         for request in core.scheduler.requests.values():
-            if not request.is_finished():
+            own = "" if request.is_finished() else self._reason_against(request)
+            if own and own == (reason := reason or own):
                 by_client[request.client_index].append(request.request_id)
         for ids in by_client.values():
-            log.warning("Refused %d requests. %s", len(ids), self._refusal)
+            log.warning("Refused %d requests. %s", len(ids), reason)
             core.abort_requests(ids)
-        return {client: _errors(ids, self._refusal) for client, ids in by_client.items()}
+        return {client: _errors(ids, reason) for client, ids in by_client.items()}
+
+    def _reason_against(self, request: Any) -> str:
+        adapter = request.lora_request
+        return self._refusal or (self._withdrawn.get(adapter.lora_name, "") if adapter else "")
 
 
 def _errors(ids: list[str], message: str) -> Any:

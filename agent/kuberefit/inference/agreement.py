@@ -107,7 +107,7 @@ class Agreement:
         self.state.last_refit.CopyFrom(refit)
         self.state.ClearField("failure")
         self.unfit = ""
-        self.state.installing = False
+        self.state.installing = self.state.withdrawn = False
 
     def refused(self) -> None:
         """Note that the loader cannot take this version, and that nothing was written."""

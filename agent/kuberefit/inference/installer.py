@@ -85,6 +85,8 @@ class Installer:
         self.recipe: Installable | None = None
         # Whether check_model() raised when it was last called.
         self.model_refused = False
+        # Compares the model with the base of the adapter that was last written into it, if any.
+        self.check_base: Callable[[], None] | None = None
         self._tiles: Tiling | None = None
         # The routes that were last asked for, each bound to the tiles. The next install's is last.
         self._bindings: list[tuple[Route, StagedInstall | DirectInstall]] = []
@@ -216,6 +218,7 @@ class Installer:
         try:
             self._bound.install(staged, holds, written, self._note_damage)
         finally:
+            self.check_base = self.recipe.check if self._catalog.adapter else None
             if not self._catalog.adapter:
                 bases.note_install()
         accelerators.synchronize(devices)
@@ -239,6 +242,7 @@ class Installer:
 
     def close(self) -> None:
         self.forget_recipe()
+        self.check_base = None
         self._allocate_buffers(Mode.STAGED)
         self._reader, self._scratch, self._arena, self._arenas = None, None, None, {}
 

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 # How often one install has damaged staging pulled again before it gives up.
 MAX_REPAIRS = 2
 _INVALIDATED = "invalidate() has said that it lost its weights"
+_WITHDRAWN = "its adapter was trained on another base than the one that it has been given since"
 
 
 @dataclass
@@ -195,6 +196,32 @@ class EngineRank:
             self._state.initial_weights = False
             self._calls.report()
 
+    @property
+    def has_adapter(self) -> bool:
+        """Whether it has installed an adapter, which has not been withdrawn since."""
+        return self._installer.check_base is not None
+
+    def is_on_another_base(self) -> bool:
+        """Tell whether the model no longer has the base of the adapter that was installed last."""
+        if (check := self._installer.check_base) is None:
+            return False
+        try:
+            with self._preparer.model():
+                check()
+        except UnsupportedReshard:
+            return True
+        return False
+
+    def withdraw(self) -> None:
+        """Take its adapter out of service, until a version is installed that fits the base."""
+        with self._preparer.model(), self._connection.lock:
+            self._installer.check_base = None
+            self._agreement.lose_weights()
+            self._agreement.unfit = self._agreement.unfit or _WITHDRAWN
+            self._state.withdrawn = True
+            self._guard()
+            self._calls.report()
+
     def check_model(self) -> None:
         """Do the check with which update() begins, as after an install of an adapter's base."""
         self._preparer.check_model()
@@ -213,7 +240,7 @@ class EngineRank:
             return
         with self._connection.lock:
             # The weights are now the owner's to bring back.
-            if self._blocked == _INVALIDATED:
+            if self._blocked in (_INVALIDATED, _WITHDRAWN):
                 self._unguard()
         self._connection.close()
         self._preparer.stop_pulling()

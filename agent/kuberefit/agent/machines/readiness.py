@@ -48,7 +48,8 @@ def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
     if replica.companion:
         # An adapter that comes later, or that the engine refuses, takes no pod out of service.
         failed = any(rank.state.failure.reason for rank in replica.ranks)
-        return replica.has_held or failed or bool(replica.driver and replica.driver.stopped)
+        in_service = replica.has_held and not any(rank.state.withdrawn for rank in replica.ranks)
+        return in_service or failed or bool(replica.driver and replica.driver.stopped)
     if _published(replica.weight_set, pod.inputs) or _has_dummy_weights(replica):
         return True
     # In a job that trains only adapters, the base is the checkpoint that the engine started on.

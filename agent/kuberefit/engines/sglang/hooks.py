@@ -195,7 +195,7 @@ def _queue_request(original: Hook, self: Any, request: Any, *args: Any, **kwargs
     reason = ""
     if _engine is not None:
         _engine.caches.give_key(request)
-        reason = _engine.why_not_serving()
+        reason = _engine.why_refused(request)
     if not (reason and requests.refuse(self, request, reason)):
         original(self, request, *args, **kwargs)
 
@@ -203,6 +203,8 @@ def _queue_request(original: Hook, self: Any, request: Any, *args: Any, **kwargs
 def _continue(original: Hook, self: Any, request: Any) -> Any:
     if _engine is not None and _engine.why_not_serving():
         requests.abort_all(self)
+    elif _engine is not None:
+        _engine.end_requests_for_withdrawn_adapters()
     return original(self, request)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from kuberefit.engines.base import Engine, Order, Outcome
 from kuberefit.engines.server import Server, server_name
-from kuberefit.engines.sglang import releases
+from kuberefit.engines.sglang import releases, requests
 from kuberefit.engines.sglang.adapters import SglangAdapters
 from kuberefit.engines.sglang.caches import SchedulerCaches
 from kuberefit.engines.sglang.model import TOKEN_MAPS, SglangDraft, SglangModel, has_dummy_weights
@@ -64,6 +64,8 @@ class SglangEngine(SglangModel, Engine):
         self._stages = StageOutcomes() if releases.setting("pp_size") > 1 else None
         # The set of the last install, until the other stages' outcomes of it have been read.
         self._unheard: str | None = None
+        # Whether a pause may have kept requests for an adapter that has been withdrawn in it.
+        self._has_withdrawn = False
 
     def start(self) -> None:
         server = Server.inherited() or Server(server_name(releases.server_args().port))
@@ -125,6 +127,21 @@ class SglangEngine(SglangModel, Engine):
     def adapter_ids(self) -> dict[str, str]:
         return {} if self._adapters is None else dict(self._adapters.ids)
 
+    def why_refused(self, request: Any) -> str:
+        """Say why that request must be refused, or return "" if it may be served."""
+        ids = self.adapter_ids if self.withdrawn else {}
+        reasons = {ids[name]: reason for name, reason in self.withdrawn.items() if name in ids}
+        return self.why_not_serving() or reasons.get(request.lora_id, "")
+
+    def end_requests_for_withdrawn_adapters(self) -> None:
+        if self._has_withdrawn:
+            self._has_withdrawn = False
+            requests.abort_refused(self.scheduler, self.why_refused)
+
+    def _withdraw(self, weight_set: str) -> None:
+        self._has_withdrawn |= weight_set not in self.withdrawn
+        super()._withdraw(weight_set)
+
     def lose_adapter(self, lora_id: str) -> None:
         """Forget an adapter that SGLang has unloaded, so that the sidecar may install it again."""
         for name in [name for name, known in self.adapter_ids.items() if known == lora_id]:
@@ -179,13 +196,13 @@ class SglangEngine(SglangModel, Engine):
         except Exception as cause:  # It would end the scheduler.
             log.exception("The install failed.")
             error = f"{type(cause).__name__}: {cause}"
-        own = Outcome(error, self.installs > installs)
-        error, wrote = Outcome.of_all(releases.gather(self.scheduler, own))
+        own = Outcome(error, self.installs > installs, [*self.withdrawn])
+        error, wrote, withdrawn = Outcome.of_all(releases.gather(self.scheduler, own))
         if wrote and not error and flush_cache and not releases.flush_cache(self.scheduler):
             error = "The cache cannot be flushed while requests run. Pause with mode retract."
         if wrote and not error:
             releases.label(self.scheduler, label)
-        self._conclude_stage(order.weight_set, Outcome(error, wrote))
+        self._conclude_stage(order.weight_set, Outcome(error, wrote, withdrawn))
         if error and not self.has_stages and self.whole:
             return f"{UNTOUCHED} {error}"
         return error
@@ -289,5 +306,6 @@ class SglangEngine(SglangModel, Engine):
             self._note_model_write(DEFAULT_SET)
         else:
             self.recheck_adapters()
-        self._conclude_stage(DEFAULT_SET, Outcome(cause, wrote=True))
+        ranks = releases.gather(self.scheduler, Outcome(cause, True, [*self.withdrawn]))
+        self._conclude_stage(DEFAULT_SET, Outcome.of_all(ranks)._replace(error=cause))
         return "" if error else self.why_half_written()

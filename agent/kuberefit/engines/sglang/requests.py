@@ -7,6 +7,7 @@ server that waits for its first version still passes its probes.
 
 import logging
 import sys
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -29,6 +30,15 @@ def abort_all(scheduler: Any) -> None:
 
     scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
     scheduler.abort_request(AbortReq(abort_all=True))
+
+
+def abort_refused(scheduler: Any, why_refused: Callable[[Any], str]) -> None:
+    """Do as abort_all, for only those requests against which there is a reason."""
+    from sglang.srt.managers.io_struct import AbortReq, PauseGenerationReqInput
+
+    scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+    for request in list(filter(why_refused, scheduler.waiting_queue)):
+        scheduler.abort_request(AbortReq(rid=request.rid))
 
 
 def skip_warm_up_requests() -> None:

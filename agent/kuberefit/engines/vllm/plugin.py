@@ -23,7 +23,7 @@ from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
 from kuberefit.engines.vllm_caches import INSTALLS, LOCAL_KEY, SHARED_KEY
-from kuberefit.engines.vllm_requests import REFUSAL, VERSIONS
+from kuberefit.engines.vllm_requests import REFUSAL, VERSIONS, WITHDRAWN
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard
 from kuberefit.net import ASLEEP, STATE, UNTOUCHED, WHOLE
 from kuberefit.net.protocol import DEFAULT_SET, DRAFT_SET
@@ -155,7 +155,8 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         except Exception as cause:
             log.exception("The refit failed on this rank")
             error = f"Rank {get_world_group().rank}: {type(cause).__name__}: {cause}"
-        outcome = _among_ranks(Outcome(error, self.engine.installs > installs))
+        wrote = self.engine.installs > installs
+        outcome = _among_ranks(Outcome(error, wrote, [*self.engine.withdrawn]))
         self._errors.pop(None, None)
         self._errors[weight_set] = outcome.error
         if weight_set is not None:
@@ -195,6 +196,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             ASLEEP: bool(self._sleeping),
             WHOLE: not self.engine.incomplete,
             REFUSAL: self.engine.why_not_serving(),
+            WITHDRAWN: dict(self.engine.withdrawn),
             INSTALLS: self.engine.installs,
             LOCAL_KEY: self.engine.cache_keys.local,
             SHARED_KEY: self.engine.cache_keys.shared,
@@ -276,4 +278,4 @@ def _among_ranks(own: Outcome) -> Outcome:
     if world.world_size > 1:
         torch.distributed.all_gather_object(outcomes, own, group=world.cpu_group)
     first_error = next((outcome.error for outcome in outcomes if outcome.error), "")
-    return Outcome(first_error, any(outcome.wrote for outcome in outcomes))
+    return Outcome.of_all(outcomes)._replace(error=first_error)
