@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from kuberefit import Publisher, Receiver, RefitError
-from kuberefit.cli.push.base import base_of
 from kuberefit.inference.capture import capture
 from kuberefit.inference.capture.adapters import adapter_loader
 from kuberefit.inference.capture.bases import BaseCheck
 from kuberefit.inference.capture.configs import check_config
+from kuberefit.store.base_samples import base_of
 from kuberefit.tiles.boxes import Box
 from kuberefit.trainer.sources.source import Source
 from tests.capture.rig import bind, catalog_of

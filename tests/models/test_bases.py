@@ -207,6 +207,15 @@ def test_a_pushed_adapter_is_held_to_the_base_that_its_file_names(job, tmp_path,
         other.update(1, TIMEOUT)
 
 
+def test_an_adapters_bare_tensors_are_held_to_the_base_that_its_config_names(address, tmp_path):
+    (base := tiny("llama")).save_pretrained(tmp_path)
+    trainer, engine = step(tuned(type(base).from_pretrained(tmp_path))), tuned(base)
+    tensors, config = peft.get_peft_model_state_dict(trainer), trainer.peft_config["default"]
+    assert_refused(address, "another base", tensors, tuned(1), config)
+    refit(address, tensors, engine, config)
+    assert torch.equal(logits(engine), logits(trainer))
+
+
 def test_an_engine_on_dummy_weights_takes_the_adapter_once_it_has_the_base(address):
     trainer, engine = step(tuned(init_lora_weights="pissa")), tuned(1)
     with (

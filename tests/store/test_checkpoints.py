@@ -17,12 +17,12 @@ import transformers
 
 from kuberefit import RefitError
 from kuberefit.agent.attachment import Attachment
-from kuberefit.cli.push.checkpoint import open_checkpoint
 from kuberefit.cli.push.steps import Push
 from kuberefit.store import export as exporting
 from kuberefit.store import headers
 from kuberefit.store.checkpoints import INDEX, BadModel
 from kuberefit.store.files import BadStore
+from kuberefit.store.opening import open_checkpoint
 from kuberefit.tiles import layout
 from tests.refit.rig import WAIT, Engine, eventually, weights
 from tests.store.rig import RunningStore, arrays, flip, same

@@ -13,10 +13,10 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 from kuberefit import IncompleteRefit, NotFinite, RefitError, UnsupportedReshard
-from kuberefit.cli.push.checkpoint import open_checkpoint
 from kuberefit.store.checkpoints import INDEX, WEIGHTS, BadModel, side_files
 from kuberefit.store.history import History
 from kuberefit.store.keeper import Keeper
+from kuberefit.store.opening import open_checkpoint
 from tests.capture.test_arrival import stack
 from tests.refit.rig import WAIT, Engine, weights
 from tests.store.rig import RunningStore

@@ -34,10 +34,10 @@ def command(
 
     from kuberefit.agent.attachment import Attachment
     from kuberefit.cli.options import showing
-    from kuberefit.cli.push.checkpoint import open_checkpoint
     from kuberefit.cli.push.steps import Push
     from kuberefit.net.address import Address
     from kuberefit.net.protocol import some
+    from kuberefit.store.opening import open_checkpoint
 
     weight_set = options.weight_set(name)
     address = Address.read(rendezvous_file).reveal() if rendezvous_file else rendezvous

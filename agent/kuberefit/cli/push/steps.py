@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from kuberefit import arguments, kernels
 from kuberefit.agent.attachment import Attachment
 from kuberefit.agent.pipe import Arenas
-from kuberefit.cli.push.base import base_of
-from kuberefit.cli.push.checkpoint import Checkpoint
 from kuberefit.errors import NotFinite, RefitError, RefitTimeout, Unreachable
 from kuberefit.net.documents import DocumentCache, decode_edges, offer_of
 from kuberefit.net.protocol import (
@@ -27,6 +25,8 @@ from kuberefit.net.protocol import (
 from kuberefit.net.sources import Attempt, Holders, Sources
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.steering import by_set
+from kuberefit.store.base_samples import base_of
+from kuberefit.store.opening import Checkpoint
 from kuberefit.tiles.arena import THREADS
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import Catalog

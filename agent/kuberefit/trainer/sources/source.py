@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture.names import WRAPPER
+from kuberefit.store.base_samples import base_of
 from kuberefit.store.checkpoints import TOKEN_TABLE
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, Sample, TensorSpec
@@ -292,6 +293,8 @@ class Source:
                 aliases[name] = first
             # Else this rank holds nothing of either and cannot tell whether they are tied. It
             # leaves the name to the ranks that can.
+        if self._configuration and not self._adapter and tensors != self._catalog.tensors:
+            self._base = base_of(self._configuration, tensors)
         catalog = replace(
             self._catalog,
             tensors=tensors,

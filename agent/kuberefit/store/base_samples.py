@@ -1,4 +1,4 @@
-"""Samples the base that an adapter's file names, so that engines can tell whether they have it."""
+"""Samples the base that an adapter's config names, so engines can tell whether they have it."""
 
 import json
 import math
@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from kuberefit.cli.push.checkpoint import open_checkpoint
 from kuberefit.store.checkpoints import BadModel
 from kuberefit.store.headers import Stored
+from kuberefit.store.opening import open_checkpoint
 from kuberefit.store.origin import local_folder
 from kuberefit.tiles import samples
 from kuberefit.tiles.catalog import Sample
