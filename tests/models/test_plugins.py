@@ -16,6 +16,7 @@ from kuberefit.engines.base import Order, Outcome
 from kuberefit.engines.bases import EngineBase, LinearPart
 from kuberefit.inference.capture.bases import BaseCheck
 from tests.engines.test_companions import Trainer, job, serve  # noqa: F401
+from tests.engines.test_engine import Repacking
 from tests.models.rig import published, tuned
 from tests.refit.rig import WAIT, eventually
 from tests.trainers.models import tiny
@@ -80,6 +81,15 @@ def test_a_setting_that_the_engine_is_not_known_to_follow_is_refused_until_the_u
     with pytest.raises(UnsupportedReshard, match=r"'adapter_config\.use_novelty' in KUBEREFIT"):
         check_settings(adapter, ["use_rslora"], [])
     check_settings(adapter, ["use_rslora"], ["adapter_config.use_novelty"])
+
+
+@pytest.mark.parametrize("adapter", [None, "default"])
+def test_a_plugin_refuses_a_model_or_an_adapter_of_another_config(adapter):
+    engine, trainer = Repacking(initial_weights=True), tuned()
+    engine.hf_config = tiny("llama").config
+    engine.hf_config.rms_norm_eps *= 10
+    with pytest.raises(UnsupportedReshard, match="rms_norm_eps"):
+        engine.capture(published(trainer, adapter=adapter)[0])
 
 
 class WithANorm(EngineBase):

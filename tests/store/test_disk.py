@@ -118,16 +118,23 @@ def test_a_kill_at_any_step_loses_at_most_the_version_being_written(disk, tmp_pa
 
 
 def test_no_file_takes_its_name_while_a_power_cut_could_still_undo_a_write(disk, monkeypatch):
-    flushed, replace = {}, os.replace
+    flushed, renamed, names, replace = {}, [], set(), os.replace
 
     def fsync(descriptor):
         if (file := Path(f"/proc/self/fd/{descriptor}")).is_file():
             flushed[file.stat().st_ino] = file.read_bytes()
+        elif file.samefile(disk.path):
+            renamed.clear()
+        for file in disk.path.iterdir():
+            assert file.suffix in (".partial", ".dropped") or file.name in names
 
-    def checked(*paths):
+    def checked(old, new):
+        assert not renamed, "A power cut could keep this name and lose the one before it."
         for file in disk.path.iterdir():
             assert file.read_bytes() == flushed.get(file.stat().st_ino), file.name
-        replace(*paths)
+        replace(old, new)
+        renamed.append(new)
+        names.add(os.path.basename(new))
 
     monkeypatch.setattr(os, "fsync", fsync)
     monkeypatch.setattr(os, "replace", checked)

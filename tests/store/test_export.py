@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from kuberefit import RefitError
+from kuberefit.store.checkpoints import MAX_SIDE_BYTES
 from kuberefit.store.configs import small_files
 from kuberefit.tiles.catalog import Catalog, TensorSpec
 from tests.refit.rig import eventually
 from tests.store.rig import RunningStore
-from tests.store.test_checkpoints import equal, export, follow, language_model, push
+from tests.store.test_checkpoints import command, equal, export, follow, language_model, push
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -71,6 +72,19 @@ def test_the_stop_tokens_and_the_tokenizer_come_along(job, tmp_path, source):
     (tmp_path / "linked/additional_chat_templates").symlink_to(tmp_path)
     with pytest.raises(RefitError, match="is a link"):
         export(tmp_path / "store", tmp_path / "linked")
+
+
+def test_a_tokenizer_past_the_limit_stops_no_run_and_export_says_that_it_is_missing(job, tmp_path):
+    (model := language_model()).generation_config.eos_token_id = [2, 11]
+    model.save_pretrained(tmp_path / "in")
+    (tmp_path / "in/tokenizer_config.json").write_text("{}")
+    with (tmp_path / "in/tokenizer.json").open("wb") as file:
+        file.truncate(MAX_SIDE_BYTES + 1)
+    out = exported(job, tmp_path, load(tmp_path / "in"))
+    assert equal(load(out), model) and load(out).generation_config.eos_token_id == [2, 11]
+    status, said, _ = command("export", tmp_path / "store", out := tmp_path / "again")
+    # With a part of its files, transformers would make an empty tokenizer.
+    assert status == 0 and "No tokenizer came with it" in said and not any(out.glob("tokenizer*"))
 
 
 def test_no_name_of_a_file_leaves_the_folder_or_takes_the_place_of_the_weights():
