@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import TransferFailed
-from kuberefit.inference.capture.recipe import CachedCopies, Copy, Route
+from kuberefit.inference.capture.recipe import CachedCopies, Copy, ProofFetch, Route
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.layouts import scatter
 from kuberefit.inference.live import TileWrites
@@ -66,6 +66,8 @@ class DirectInstall:
         # Where each tile lies in the scratch arena, if it has to pass through there.
         self._batches = Batches.of(places.sizes)
         self._recorded = recorded
+        # The digests of the last version that was proved.
+        self._proved: Ints | None = None
         copies, read, starts = self._from_scratch(recipe, np.arange(len(tiles)))
         self.in_place = InPlace(copies, starts, places, recorded)
         live = self.in_place.live
@@ -88,7 +90,9 @@ class DirectInstall:
         self._reader.check_held(self._tiles, np.flatnonzero(whole))
 
     def prove(self, staged: StagedVersion) -> None:
-        self._recipe.prove(partial(self._fetch, staged=staged))
+        fetch = partial(self._fetch, staged=staged)
+        self._recipe.prove(ProofFetch(fetch, self._tiles, staged.digests, self._proved))
+        self._proved = staged.digests
 
     def install(
         self,

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import InstallFailed, TransferFailed
-from kuberefit.inference.capture.recipe import Blocks, CachedCopies, Copy, Fetch, Route
+from kuberefit.inference.capture.recipe import Blocks, CachedCopies, Copy, Fetch, ProofFetch, Route
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
 from kuberefit.inference.layouts import scatter
 from kuberefit.inference.layouts.maps import memory_of
@@ -94,6 +94,8 @@ class StagedInstall:
         self, recipe: Route, tiles: Tiling, arena: HostArena | DeviceArena, recorded: LiveDigests
     ) -> None:
         self._recorded = recorded
+        # The digests of the last version that was proved.
+        self._proved: Ints | None = None
         self._recipe, self._tiles, self.arena = recipe, tiles, arena
         (table, offsets), places = tiles.blocks, tiles.places
         blocks = blocks_in(as_tensor(arena), tiles.catalog, table, offsets)
@@ -130,7 +132,8 @@ class StagedInstall:
 
     def prove(self, staged: StagedVersion) -> None:
         with self._reading(staged, InstalledBytes()) as (fetch, _):
-            self._recipe.prove(fetch)
+            self._recipe.prove(ProofFetch(fetch, self._tiles, staged.digests, self._proved))
+        self._proved = staged.digests
 
     def install(
         self,

@@ -117,7 +117,7 @@ class Consulted:
         self.watches += [Watch((), probes=self._probes[n : n + _PROBES_IN_A_WATCH]) for n in starts]
 
     def reaches_unwatched_values(self, model: Container[int]) -> bool:
-        """Whether a table may come from a tensor or an array whose values no watch compares.
+        """Whether a table may come from a tensor, an array or a buffer that no watch compares.
 
         `model` has the identities of the model's own storages, of which the trace has taken note.
         """
@@ -125,6 +125,8 @@ class Consulted:
         def is_unwatched(thing: Any) -> bool:
             if (shape := shape_of(type(thing))) is Shape.ARRAY:
                 return not is_watched_array(thing)
+            if shape is None:
+                return _is_writable_buffer(thing)
             own = shape is not Shape.TENSOR or not is_plain(thing)
             return not (own or thing.untyped_storage()._cdata in model or is_watched_tensor(thing))
 
@@ -185,6 +187,14 @@ def _state_of(thing: object) -> dict[str, object]:
     except (AttributeError, TypeError):
         return {}
     return state if isinstance(state, dict) else {}
+
+
+def _is_writable_buffer(thing: Any) -> bool:
+    try:
+        with memoryview(thing) as view:
+            return not view.readonly
+    except (TypeError, ValueError):
+        return False
 
 
 def _is_library(module: object) -> bool:

@@ -95,19 +95,14 @@ class Plan:
 
     @cached_property
     def sources(self) -> dict[str, Sources]:
-        """Say what each tensor is made from that the loader reads, or writes from a source."""
-        cached, replayed = defaultdict[str, dict[str, None]](dict), defaultdict[str, set[str]](set)
+        """Describe each tensor that the loader reads, or writes other than by a fill."""
+        cached = defaultdict[str, dict[str, None]](dict)
         for source, moves in self.schedule.moves.items():
             for name in self._names.at(move.target for move in moves):
                 cached[name][source] = None
-        for work in reruns.by_module(self._work, self._names):
-            for name in self._touched(work)[0]:
-                replayed[name] |= reruns.sources_of(work)
-        read = self._touched(self._work)[1]
-        return {
-            name: Sources(tuple(cached[name]), tuple(sorted(replayed[name])), name in read)
-            for name in [*cached, *replayed, *read]
-        }
+        worked_on, masked = self._touched(self._work), self._names.at(self.schedule.masks)
+        names = [*cached, *sorted(frozenset.union(*worked_on))]
+        return {name: Sources(tuple(cached[name]), name in masked) for name in names}
 
     @cached_property
     def _names(self) -> TensorNames:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -17,10 +18,31 @@ from kuberefit.inference.capture.dryrun import DryRun, Loading
 from kuberefit.inference.capture.trace import MARK, bytes_of, installing
 from kuberefit.inference.capture.weights import Load, TensorPool, Weights
 from kuberefit.inference.layouts.maps import Mapped
+from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles.boxes import Box, BoxIndex, subtract
+from kuberefit.tiles.tiling import Tiling
 
 # Writes the values of a box of a source into a tensor of that box's shape.
 Fetch = Callable[[str, Box, Tensor], None]
+
+
+@dataclass(frozen=True)
+class ProofFetch:
+    """A Fetch that knows the tiles' digests in its version, and in the last that was proved."""
+
+    fetch: Fetch
+    tiles: Tiling
+    digests: Ints
+    proved: Ints | None
+
+    def __call__(self, name: str, box: Box, into: Tensor) -> None:
+        self.fetch(name, box, into)
+
+    def unchanged(self, names: frozenset[str]) -> bool:
+        if self.proved is None:
+            return False
+        changed = self.tiles.boxes.tensor[self.digests != self.proved].tolist()
+        return names.isdisjoint(map(self.tiles.catalog.names.__getitem__, changed))
 
 
 # A cached copy, as (destination, source).
@@ -178,7 +200,7 @@ class Recipe(Installable, ABC):
             scattered = np.random.default_rng(0).integers(full.numel(), size=marks)
             bytes_of(full.untyped_storage()).numpy().reshape(full.numel(), -1)[scattered] = MARK
         for box in boxes:
-            fetch(source, box, full[box.within(Box.whole(shape))])
+            fetch(source, box, full if box.shape == shape else full[box.within(Box.whole(shape))])
         return full
 
     def _load(self, make: Callable[[str], Tensor], names: Sequence[str] | None = None) -> None:
@@ -204,7 +226,9 @@ class Blocks:
 
     def __init__(self, by_name: Mapping[str, Sequence[tuple[Box, Tensor]]]) -> None:
         self._by_name = by_name
-        self._indexes = {name: BoxIndex([box for box, _ in own]) for name, own in by_name.items()}
+        # A model with very many names has one block for most.
+        several = ((name, own) for name, own in by_name.items() if len(own) > 1)
+        self._indexes = {name: BoxIndex([box for box, _ in own]) for name, own in several}
 
     def copies(self, recipe: CachedCopies) -> list[Copy]:
         """Return all the recipe's cached copies. Raises unless the blocks cover what it needs."""
@@ -218,14 +242,18 @@ class Blocks:
 
     def fetch(self, name: str, box: Box, into: Tensor) -> None:
         for block, data in self._meeting(name, box):
-            if (common := box.intersect(block)) is not None:
+            if block == box:
+                into.copy_(data)
+            elif (common := box.intersect(block)) is not None:
                 into[common.within(box)].copy_(data[common.within(block)])
 
-    def _meeting(self, name: str, box: Box) -> list[tuple[Box, Tensor]]:
-        numbers = self._indexes[name].meeting(box) if name in self._indexes else []
-        return [self._by_name[name][number] for number in numbers]
+    def _meeting(self, name: str, box: Box) -> Sequence[tuple[Box, Tensor]]:
+        """Return at least the blocks that meet the box."""
+        own, index = self._by_name.get(name, ()), self._indexes.get(name)
+        return [own[number] for number in index.meeting(box)] if index else own
 
     def _check_covered(self, name: str, need: Box) -> None:
-        staged = [box for box, _ in self._meeting(name, need)]
+        if need in (staged := [box for box, _ in self._meeting(name, need)]):
+            return
         if sum(common.volume for box in staged if (common := need.intersect(box))) < need.volume:
             raise IncompleteRefit(f"{name}{subtract([need], staged)[0]} was not staged.")

@@ -46,10 +46,10 @@ class Rerun(NamedTuple):
 class Sources(NamedTuple):
     """What one of the model's tensors is made from."""
 
+    # The sources of its cached copies.
     cached: tuple[str, ...]
-    replayed: tuple[str, ...]
-    # Whether the loader reads the tensor.
-    read_back: bool
+    # Whether a fill lies over one of those.
+    masked: bool
 
 
 class TensorNames:

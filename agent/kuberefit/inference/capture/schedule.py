@@ -133,6 +133,8 @@ class Schedule:
         self.overwritten: set[str] = set()
         # The sources that share bytes with a fill, or that have lost a copy.
         self.entangled: set[str] = set()
+        # The fills that lie over a cached copy, and so are needed again after each.
+        self.masks: list[Area] = []
         self._reads: dict[str, list[Area]] = defaultdict(list)
         self._touches: list[_Touch] = []
         # The numbers of the steps that need the loader.
@@ -226,9 +228,11 @@ class Schedule:
             elif later.moves and earlier.fill is not None:
                 covers[earlier].append(later.area.bytes)
         remains = {}
-        for touch in (touch for touch in self._touches if touch.fill is not None):
+        for touch in self._touches:
+            if touch.fill is None:
+                continue
             # Another number may differ at the next load, unless it only fills what copies leave.
-            constant = touch in covers or is_zero(touch.fill or 0)
+            constant = touch in covers if touch.fill else is_zero(touch.fill)
             if constant and (left := _remains(touch.area, covers.get(touch, []))) is not None:
                 remains[touch] = left
             else:
@@ -239,6 +243,7 @@ class Schedule:
                 self._settle(earlier, later)
             for group in joined:
                 self.replayed.update(() if self.replayed.isdisjoint(group) else group)
+        self.masks = [later.area for copy, later in pairs if copy.moves and later.fill is not None]
         return {touch: left for touch, left in remains.items() if touch.fill is not None}
 
     def _settle(self, earlier: _Touch, later: _Touch) -> None:
@@ -268,8 +273,8 @@ class Schedule:
                 if (name := move.name) in self.replayed:
                     self._work.add(touch.at)
                 elif touch.dropped:
+                    # It is still pulled: a loader's threads may do the two writes in either order.
                     self.entangled.add(name)
-                    continue
                 else:
                     self.moves.setdefault(name, []).append(move)
                     self.writers[touch.area.memory].append(name)

@@ -15,7 +15,7 @@ from kuberefit.inference.capture.drift import Drift
 from kuberefit.inference.capture.dryrun import DryRun
 from kuberefit.inference.capture.plan import Plan
 from kuberefit.inference.capture.questions import Answers, Unsettled, answers_of
-from kuberefit.inference.capture.recipe import Copy, Fetch, Recipe
+from kuberefit.inference.capture.recipe import Copy, Fetch, ProofFetch, Recipe
 from kuberefit.inference.capture.reruns import Rerun, Sources
 from kuberefit.inference.capture.schedule import Move, is_fill, is_idle, moves_of
 from kuberefit.inference.capture.simplify import simplified
@@ -40,6 +40,7 @@ from kuberefit.tiles.views import View
 # How many elements of a source are marked, to show a loader that reads more than was pulled. Each
 # takes a page of memory at most.
 _MARKS = 1024
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Traced(Recipe):
@@ -95,8 +96,10 @@ class Traced(Recipe):
 
     def prove(self, fetch: Fetch) -> None:
         super().prove(fetch)
-        values = {}
-        for name in self._plan.steering.sources:
+        sources, values = self._plan.steering.sources, {}
+        if self._answered and isinstance(fetch, ProofFetch) and fetch.unchanged(sources):
+            return
+        for name in sources:
             dtype, shape = self._loading.catalog.tensors[name]
             values[name] = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
             fetch(name, Box.whole(shape), values[name])
@@ -160,7 +163,9 @@ class Traced(Recipe):
     def _fills(self) -> tuple[list[Tensor], list[tuple[Tensor, complex]]]:
         """The views to zero, which is one call, and the other fills."""
         fills = self.fills()
-        return [view for view, value in fills if not value], [fill for fill in fills if fill[1]]
+        # As integers, since that call has no GPU kernel for 8-bit floats.
+        zeros = [view.view(_BITS.get(view.itemsize, view.dtype)) for view, to in fills if not to]
+        return zeros, [(view, value) for view, value in fills if value]
 
     def _finish(self, fetch: Fetch) -> None:
         zeros, others = self._fills
@@ -168,7 +173,7 @@ class Traced(Recipe):
             if zeros:
                 torch._foreach_zero_(zeros)
             for view, value in others:
-                view.fill_(value)  # type: ignore[arg-type]
+                view.fill_(value)
         if self._runs_loader:
             self._rerun(fetch)
         if self._runs_loader or self._schedule.fills:
