@@ -125,6 +125,9 @@ class Captured:
             for written in self.under(view):
                 written.fills.append((view, value))
         rerun = {name for part in recipe.reruns for name in (*part.reads, *part.writes)}
+        # Patches would undo a fill that lies over a copy. A buffer's fills are done each time.
+        masked = (name for name, sources in recipe.sources.items() if sources.masked)
+        rerun.update(name for name in masked if isinstance(found[name].tensor, nn.Parameter))
         for name in found.keys() & rerun:
             found[name].is_rerun = True
         self.tensors = {n: w for n, w in found.items() if w.sources or w.fills or w.is_rerun}

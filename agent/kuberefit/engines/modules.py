@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from kuberefit.inference.capture.slots import TensorSlot
 from kuberefit.inference.layouts.learner import ModuleLayout, Target, Values, learn
 from kuberefit.inference.layouts.probes import Source, Unmappable, is_small
 from kuberefit.inference.layouts.spans import Span, arrangement, laid_over, span_bytes
-from kuberefit.inference.layouts.watch import StepWatch
+from kuberefit.inference.layouts.watch import Collective, StepWatch
 
 
 class OnlyWhole(Exception):
@@ -32,7 +33,7 @@ class OnlyWhole(Exception):
 
 def dense(tensor: Tensor) -> Tensor:
     """Return a tensor with its axes in the order in which they lie in memory."""
-    return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
 
 
 class LoadedModule:
@@ -134,8 +135,12 @@ class LoadedModule:
         self._put_copies(values)
         watch = StepWatch()
         watch.follow(self.module._parameters[name] for name in values)
-        with watch:
-            self._engine.run_step(self.module)
+        try:
+            with watch:
+                self._engine.run_step(self.module)
+        except Collective as call:
+            # Every rank must then run it, whichever of them has a change for it.
+            raise OnlyWhole(f"the post-load step of {self.path} calls {call}") from None
         after = self.state()
         old = {noted.layout[0] for noted in before.noted.values() if noted.slot.parameter}
         if old & weights & watch.read - watch.written:
@@ -161,8 +166,7 @@ class LoadedModule:
             mapped = {target.source for target in layout.targets} - same
             if mapped:
                 raise Unmappable(f"rearranges {min(mapped)}, which the model's hooks read first")
-        small = layout.triggers | {gather.source for gather in layout.gathers}
-        self.shadows = {name: self._loaded(name, fetch) for name in sorted(small)}
+        self.shadows = {name: self._loaded(name, fetch) for name in layout.shadowed}
         self.check_gathers()
 
     def find_live(self) -> None:
@@ -212,7 +216,8 @@ class LoadedModule:
     def shown(self) -> Iterator[None]:
         """Have a mapped module's parameters in the loader's form for a while, to be read."""
         assert self.layout
-        holder, before = self.module._parameters, dict(self.module._parameters)
+        holder: dict[str, Any] = self.module._parameters
+        before = dict(holder)
         same = {t.source: self.live[t.live] for t in self.layout.targets if t.map is None}
         for name, memory in (same | self.shadows).items():
             holder[name] = stand_in(like := self.blueprint[name], laid_over(memory, like))
@@ -270,7 +275,7 @@ class LoadedModule:
 
     def _put(self, values: Values) -> None:
         """Give the module just these parameters, as before a cold load."""
-        holder = self.module._parameters
+        holder: dict[str, Any] = self.module._parameters
         for name in [name for name, parameter in holder.items() if parameter is not None]:
             del holder[name]
         for name, data in values.items():

@@ -5,8 +5,9 @@ a parameter's bytes, as they are or through a map; a gather from a small paramet
 small parameters alone, so that the step must run again when they change; or constant.
 
 A step that depends on values may look like a rearrangement on any one probe. So what has been
-learned is held to random values of low, high and all magnitudes. Where the trainer's scales are
-stable, FP8 probes keep to the values that a requantiser leaves alone.
+learned is held to random values of low, high and all magnitudes, and to small parameters whose
+elements are all equal. Where the trainer's scales are stable, FP8 probes keep to the values that a
+requantiser leaves alone.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,6 +35,10 @@ from kuberefit.kernels.tiles import Ints
 Values = dict[str, Tensor]
 # Runs the step on copies of these values. It returns the module's tensors and numbers by name.
 Step = Callable[[Values], tuple[Values, Mapping[str, object]]]
+# What a probe has left: the digest of each tensor, and the text of each number.
+_Found = dict[str, object]
+# For each edge of a domain, values that are far from it.
+_OPPOSITES = (Magnitude.HIGH, Magnitude.LOW, Magnitude.HIGH)
 
 
 class Target(NamedTuple):
@@ -57,8 +62,13 @@ class ModuleLayout:
     # The live tensors that the step derives from those, and whether it also derives numbers.
     derived: tuple[str, ...] = ()
     derives_numbers: bool = False
-    # For each gathered parameter, the values for which its gathers are proved, and its indices.
+    # For small parameters, the values for which the layout is proved, and the written indices.
     domains: dict[str, tuple[Domain, tuple[Ints, ...]]] = field(default_factory=dict)
+
+    @property
+    def shadowed(self) -> list[str]:
+        """The small parameters whose changes an install must look at."""
+        return sorted(self.triggers.union(self.domains))
 
     def gathers_hold(self, name: str, values: Tensor) -> bool:
         """Whether the gathers do what the step would for these values of a small parameter."""
@@ -97,7 +107,8 @@ class _Learner:
         device = next((source.device for source in sources.values()), "cpu")
         self._generator = torch.Generator(device).manual_seed(0)
         self._first_small = self._draw(self._small, Magnitude.ANY)
-        self._first: tuple[dict[str, Placed], dict[str, object]] | None = None
+        self._first: tuple[dict[str, Placed], _Found] | None = None
+        self._last: _Found = {}
         # By live tensor: the parameter that it equals, its parameter and map, or its gather.
         self._same: dict[str, str] = {}
         self._proofs: dict[str, tuple[str, Proof]] = {}
@@ -123,22 +134,30 @@ class _Learner:
         for magnitude in (Magnitude.LOW, Magnitude.HIGH):
             if others := self._prove(magnitude, {}):
                 raise Unmappable(f"computes {min(others)} from the weights' values")
-        extremes = [self._draw(self._varied, each) for each in (Magnitude.LOW, Magnitude.HIGH)]
-        for small in extremes if self._varied else ():
+        # These find a clamp anywhere in a domain, and what the step does only to equal scales.
+        edges, at_edges = {name: each.edges() for name, each in self._varied.items()}, []
+        for nth in range(max(map(len, edges.values()), default=0)):
+            small = {name: own[nth % len(own)] for name, own in edges.items()}
             derived |= self._prove(Magnitude.ANY, small)
+            at_edges.append((small, self._last))
         derived |= gathers - self._gathers.keys()
 
         gathered = {*self._same.values(), *(gather.source for gather in self._gathers.values())}
         triggers = self._small.keys() - (self._varied.keys() & gathered)
         if derived:
             # If no one parameter is seen to change what is derived, any may.
-            feeding = {name for name in self._varied if self._feeds(name, extremes, derived)}
+            feeding = {name for name in self._varied if self._feeds(name, at_edges, derived)}
             triggers |= feeding or self._small.keys()
         return self._layout(derived, frozenset(triggers))
 
-    def _feeds(self, name: str, draws: list[Values], derived: set[str]) -> bool:
-        probes = (self._backgrounds() | {name: small[name]} for small in draws)
-        return any(not derived.isdisjoint(self._run(values).changed) for values in probes)
+    def _feeds(self, name: str, at_edges: list[tuple[Values, _Found]], derived: set[str]) -> bool:
+        """Whether it changes what is derived, as the largest of the small ones or the least."""
+        for (small, before), magnitude in zip(at_edges, _OPPOSITES, strict=False):
+            own = self._varied[name].draw(magnitude, self._generator)
+            self._run(self._backgrounds() | small | {name: own})
+            if any(self._last.get(key) != before.get(key) for key in derived):
+                return True
+        return False
 
     def _find_copies(self) -> None:
         values = self._draw(self._large, Magnitude.ANY) | self._first_small
@@ -160,7 +179,8 @@ class _Learner:
         """Find those tensors' maps, and the gathers. Return what else small parameters change."""
         legends = self._read_legends(backgrounds)
         marks = {name: own for name, own, _ in legends.values()}
-        numbering, marked = Numbering(self._varied), {live: [] for live in legends}
+        numbering = Numbering(self._varied)
+        marked: dict[str, list[tuple[Ints, Ints]]] = {live: [] for live in legends}
         shown: dict[str, list[Tensor]] = {}
         for nth in range(max([numbering.digits, *(own.digits for own in marks.values())])):
             if nth and not marks and not shown:
@@ -232,6 +252,9 @@ class _Learner:
         targets = [Target(name, live) for live, name in self._same.items()]
         targets += [Target(name, live, proof.map) for live, (name, proof) in self._proofs.items()]
         used = {*self._same, *self._proofs, *self._gathers, *derived}
+        # A scale that is seen to stay as it is may not, once it is 0 or has another sign.
+        narrowed = {name for name, each in self._varied.items() if each.domain is not Domain.ANY}
+        held = narrowed.union(gather.source for gather in self._gathers.values())
         return ModuleLayout(
             targets,
             {name: place for name, place in placed.items() if place.within in used},
@@ -239,7 +262,7 @@ class _Learner:
             triggers,
             tuple(sorted(derived & placed.keys())),
             bool(derived - placed.keys()),
-            {name: (each.domain, tuple(each.written)) for name, each in self._varied.items()},
+            {name: (self._varied[name].domain, tuple(self._varied[name].written)) for name in held},
         )
 
     def _draw(self, sources: Mapping[str, Source], magnitude: Magnitude) -> Values:
@@ -253,8 +276,9 @@ class _Learner:
         tensors, numbers = self._step(values)
         placed = arrangement(tensors)
         tensors = {name: tensors[name] for name in placed if placed[name].within == name}
-        found: dict[str, object] = {name: repr(number) for name, number in numbers.items()}
+        found: _Found = {name: repr(number) for name, number in numbers.items()}
         found.update(zip(tensors, Digests(list(tensors.values()))().tolist(), strict=True))
+        self._last = found
         first_placed, first = self._first = self._first or (placed, found)
         if odd := sorted(name for name, _ in placed.items() ^ first_placed.items()):
             raise Unmappable(f"gives {odd[0]} a shape or a place that depends on values")

@@ -49,16 +49,18 @@ class Domain(Enum):
     POWERS_OF_TWO = auto()
 
     def admits(self, values: Tensor) -> bool:
+        (least, greatest), numbers = self.exponents(values.dtype), values.float()
+        sizes = numbers.abs() if self is Domain.ANY else numbers
+        known = (sizes >= 2.0**least) & (sizes <= 2.0**greatest)
         if self is Domain.POWERS_OF_TWO:
-            return bool((torch.frexp(values.float()).mantissa == 0.5).all())
-        return self is Domain.ANY or bool((values > 0).all())
+            known &= torch.frexp(numbers).mantissa == 0.5
+        return bool((known | (numbers == 0) if self is Domain.ANY else known).all())
 
-    def exponents(self, magnitude: Magnitude) -> tuple[int, int]:
+    def exponents(self, dtype: torch.dtype) -> tuple[int, int]:
         # A requantiser raises a scale that is below 2 ** -22.
         least, greatest = (-22, 20) if self is Domain.POWERS_OF_TWO else (-60, 30)
-        return {Magnitude.LOW: (least, -10), Magnitude.HIGH: (4, greatest)}.get(
-            magnitude, (least, greatest)
-        )
+        limits = torch.finfo(dtype)
+        return max(least, int(math.log2(limits.tiny))), min(greatest, int(math.log2(limits.max)))
 
 
 def is_small(parameter: Tensor, of_its_module: Collection[Tensor]) -> bool:
@@ -110,6 +112,13 @@ class Source:
             return self.padded(self._bits(magnitude, generator))
         return self.padded(self._floats(magnitude, generator)) if self.is_varied else self.real
 
+    def edges(self) -> list[Tensor]:
+        """Return values whose elements are all equal: the domain's least, its greatest, and 0."""
+        least, greatest = (2.0**exponent for exponent in self.domain.exponents(self.dtype))
+        numbers = (-greatest, greatest, 0) if self.domain is Domain.ANY else (least, greatest)
+        like = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        return [self.padded(torch.full_like(like, number)) for number in numbers]
+
     def shifted(self, values: Tensor) -> Tensor:
         """Move each written element of a value one place on, along every axis."""
         for axis, own in enumerate(self.written):
@@ -128,14 +137,17 @@ class Source:
             last.copy_(last & 0x80 | (last & 0x7F).clamp_(max=_LEAST_MAXIMUM))
         elif magnitude is Magnitude.LOW:
             last &= 0x9F
+            if self.dtype.itemsize > 1:  # Zeros of both signs would be too rare.
+                data.view(-1, self.dtype.itemsize)[3::61, :-1] = 0
+                last[3::61] &= 0x80
         if mask := _NOT_FINITE.get(self.dtype):
             last ^= (last & mask == mask).view(torch.uint8) * (mask & -mask)
         return data
 
     def _floats(self, magnitude: Magnitude, generator: torch.Generator) -> Tensor:
-        (least, greatest), limits = self.domain.exponents(magnitude), torch.finfo(self.dtype)
-        least = max(least, int(math.log2(limits.tiny)))
-        greatest = min(greatest, int(math.log2(limits.max)))
+        least, greatest = self.domain.exponents(self.dtype)
+        least = 4 if magnitude is Magnitude.HIGH else least
+        greatest = -10 if magnitude is Magnitude.LOW else greatest
         size, signs = torch.rand(
             2, self.shape.numel(), generator=generator, dtype=torch.float32, device=self.device
         )
@@ -167,4 +179,5 @@ def choose_domains(sources: Collection[Source], stable_scales: bool) -> None:
         if source.is_varied and source.real is not None:
             real = without_padding(source.real, source.written)
             domains = [Domain.POWERS_OF_TWO] * stable + [Domain.POSITIVE, Domain.ANY]
-            source.domain = next(domain for domain in domains if domain.admits(real))
+            domain = next((domain for domain in domains if domain.admits(real)), None)
+            source.domain, source.is_varied = domain or Domain.ANY, domain is not None

@@ -1,7 +1,7 @@
 """Sees what a post-load step does that no probe of its results can show.
 
-The step may read another module's weights, or keep a copy of its own where an install cannot find
-it. Kernels that are launched past torch's dispatcher are not seen.
+The step may read another module's weights or another rank's, or keep a copy of its own where an
+install cannot find it. Kernels that are launched past torch's dispatcher are not seen.
 """
 
 import gc
@@ -15,6 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kuberefit.inference.capture.trace import is_plain
+
+
+class Collective(Exception):
+    """Stops a step before it waits for other ranks, which may not be at the same probe."""
 
 
 class StepWatch(TorchDispatchMode):
@@ -34,8 +38,10 @@ class StepWatch(TorchDispatchMode):
             self._derived[storage._cdata] = StorageWeakRef(storage)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
+        if "c10d" in func.namespace or "all_reduce" in name or "all_gather" in name:
+            raise Collective(name)
+        result = func(*args, **(kwargs or {}))
         if func.is_view or name.endswith("_like") or name.startswith("new_"):
             return result
         names = (argument.name for argument in func._schema.arguments)
