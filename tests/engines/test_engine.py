@@ -163,6 +163,17 @@ def test_an_engine_that_slept_takes_the_same_version_again(start):
     assert job.holds_the_last_version()
 
 
+def test_a_sleep_that_keeps_the_weights_keeps_the_version(start):
+    job = start(Repacking())
+    job.publish(1)
+    job.engine.update(Order(1, 30))
+    job.engine.sleep(discards=False)
+    with pytest.raises(RefitError, match="asleep"):
+        job.engine.update(Order(1, 30))
+    job.engine.wake()
+    assert job.engine.version() == 1 and job.holds_the_last_version()
+
+
 @pytest.mark.parametrize("wakes", [True, False])
 def test_a_capture_waits_for_a_sleeping_engine_and_never_blocks_it(start, wakes):
     engine, captured = Repacking(), threading.Event()

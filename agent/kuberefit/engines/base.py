@@ -242,11 +242,15 @@ class Engine(EngineModel):
     def sleep(self, *, discards: bool = True) -> None:
         """Wait until no capture looks at the memory that the engine is about to unmap.
 
-        Unless it `discards` them, the engine has the same weights when it wakes.
+        Unless it `discards` them, the engine has the same weights when it wakes. It keeps its
+        version then, so that the next one is a patch.
         """
         self._asleep = True
         for rank in self._ranks.values():
-            rank.invalidate()
+            if discards or (held := rank.holds) is None or held.adapter:
+                rank.invalidate()
+            else:
+                rank.sleep()
         if discards:
             self._blank = self._frozen_lost = True
             self._lose_initial_weights()

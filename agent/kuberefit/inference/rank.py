@@ -226,7 +226,16 @@ class EngineRank:
         """Do the check with which update() begins, as after an install of an adapter's base."""
         self._preparer.check_model()
 
+    def sleep(self) -> None:
+        """Note a sleep that keeps the weights. It waits until nothing looks at the model."""
+        with self._preparer.model(), self._connection.lock:
+            self._state.asleep = True
+            self._calls.report()
+
     def wake(self) -> None:
+        with self._connection.lock:
+            self._state.asleep = False
+            self._calls.report()
         self._preparer.wake()
 
     def say_goodbye(self) -> None:

@@ -4,8 +4,7 @@ from kuberefit.v1 import transport_pb2 as _transport_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -265,7 +264,7 @@ class DriverState(_message.Message):
     def __init__(self, asking: bool = ..., finished_turn: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., pause_seconds: _Optional[float] = ..., busy: bool = ..., stopped: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn", "mover", "plugin", "initial_weights", "unplaced", "withdrawn")
+    __slots__ = ("instance", "rank", "world_size", "direct", "holds", "ready", "taken", "next_call", "ask", "installing", "failure", "last_refit", "finished_turn", "mover", "plugin", "initial_weights", "unplaced", "withdrawn", "asleep")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -284,6 +283,7 @@ class RankState(_message.Message):
     INITIAL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     UNPLACED_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    ASLEEP_FIELD_NUMBER: _ClassVar[int]
     instance: str
     rank: int
     world_size: int
@@ -302,7 +302,8 @@ class RankState(_message.Message):
     initial_weights: bool
     unplaced: _containers.RepeatedCompositeFieldContainer[Span]
     withdrawn: bool
-    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., plugin: bool = ..., initial_weights: bool = ..., unplaced: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., withdrawn: bool = ...) -> None: ...
+    asleep: bool
+    def __init__(self, instance: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., direct: bool = ..., holds: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., ready: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., taken: _Optional[_Union[Decision, _Mapping]] = ..., next_call: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., installing: bool = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., last_refit: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., finished_turn: _Optional[int] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ..., plugin: bool = ..., initial_weights: bool = ..., unplaced: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., withdrawn: bool = ..., asleep: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("start", "stop", "first")

@@ -87,6 +87,8 @@ def _of_replica(replica: LocalReplica, inputs: AgentInputs) -> str:
     for state in (rank.state for rank in replica.ranks):
         if not key(state.holds):
             return state.failure.message or f"rank {state.rank} of {group} holds no version"
+        if state.asleep:
+            return f"the engine of {group} is asleep"
         if inputs.offline and (problem := _why_stale(replica, state.holds, inputs)):
             return f"{group} {problem}"
     if replica.driver and replica.driver.failure and replica.driver.stopped:
