@@ -21,6 +21,7 @@ from pathlib import Path
 
 from benchmarks import (
     footprint,
+    gaps,
     growth,
     network,
     plot,
@@ -75,6 +76,7 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "bookkeeping": bookkeeping.ceiling,
         "setups": setups.ten,
         "many-names": setups.many_names,
+        "token-gaps": gaps.tokens,
         "idle": footprint.idle,
     }
 

@@ -6,7 +6,9 @@ from tests.real_engines.architectures import EXPERTS
 from tests.real_engines.job import new_job
 from tests.real_engines.ranks import Ranks, python
 
-pytest.register_assert_rewrite(f"{__package__}.loader_checks", f"{__package__}.server_checks")
+pytest.register_assert_rewrite(
+    *(f"{__package__}.{kind}_checks" for kind in ("loader", "server", "cache"))
+)
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kuberefit.v1.fleet_pb2 import Policy
+from tests.real_engines.cache_checks import check_kv_across_an_install
 from tests.real_engines.job import eventually, new_job
 from tests.real_engines.server import Answer
 
@@ -88,6 +89,10 @@ class ServerChecks:
         pod.server.call(pod.server.flush_route)
         pod.server.generate(2)
         assert pod.server.generate(2) != from_the_old_cache
+
+    @pytest.mark.parametrize("in_flight", ["Continue", "Keep"])
+    def test_only_requests_that_continue_use_an_older_versions_kv(self, pod, in_flight):
+        check_kv_across_an_install(pod, in_flight)
 
     @pytest.mark.parametrize("in_flight", ["Keep", "Wait", "Abort"])
     def test_in_flight_decides_what_becomes_of_a_running_request(self, pod, in_flight):

@@ -31,6 +31,7 @@ class Sglang(Server):
             "--skip-tokenizer-init",
             "--disable-overlap-schedule",
             "--max-total-tokens=2048",
+            "--max-running-requests=4",
             "--sleep-on-idle",
         ]
 

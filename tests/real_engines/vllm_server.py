@@ -28,6 +28,7 @@ class Vllm(Server):
             "--worker-cls=tests.real_engines.vllm_kernels.Worker",
             '--compilation-config={"custom_ops": ["none"]}',
             "--return-tokens-as-token-ids",
+            "--enable-prompt-tokens-details",
         ]
 
     def generate(self, length=12, **fields):
