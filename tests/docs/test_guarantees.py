@@ -24,6 +24,8 @@ TESTS = {
         the_nth_call_of_each_rank_gets_the_same_answer
         a_version_is_not_served_until_the_driver_has_dropped_the_caches
         the_prefix_cache_outlives_its_version_if_the_job_asks
+        a_connector_that_no_key_reaches_is_refused_by_name
+        with_a_storage_every_install_retracts_and_keys_the_requests
         no_storm_leaves_a_mixture_a_stuck_replica_or_a_needless_outage""",
     "Checked": """a_loader_that_tells_placeholders_apart_fails_one_install_and_is_then_exact
         a_bad_version_is_refused_on_both_sides_and_the_weights_stay
@@ -141,7 +143,8 @@ TESTS = {
     "Jobs with no name": "a_fleet_starts_from_the_store_alone_and_a_pin_reaches_any_revision",
     "Where verl": "a_taker_gets_every_tensor_and_holds_three_batches_at_most",
     "Replicas switch": "replicas_switch_in_waves_and_stay_ready",
-    "With `inFlight": "in_flight_decides_what_becomes_of_a_running_request",
+    "With `inFlight": """in_flight_decides_what_becomes_of_a_running_request
+        only_requests_that_continue_use_an_older_versions_kv""",
     "If a group has": "a_groups_poll_waits_for_the_rendezvous_and_a_lone_ranks_does_not",
     "Outside `torch": "only_a_name_keeps_a_living_rank_of_the_last_attempt_out_of_the_next",
     "A loader can depend": "the_self_check_finds_state_that_capture_cannot_see",

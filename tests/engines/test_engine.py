@@ -418,5 +418,5 @@ def test_a_vllm_that_is_too_old_is_refused_only_when_the_backend_is_chosen(monke
     monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer", old)
     register_vllm()
     assert not caplog.records
-    with pytest.raises(RefitError, match=r"works with vLLM 0.24 to 0.35, and this is 0.23.0"):
+    with pytest.raises(RefitError, match=r"works with vLLM 0.24 to 0.36, and this is 0.23.0"):
         importlib.import_module(backends["kuberefit"][0])

@@ -5,7 +5,7 @@ ENGINE_PIP = $(BIN)/uv pip install --quiet --python $(@D) --editable .
 .PHONY: test-engines test-engines-ci test-grpo
 .PRECIOUS: .tools/vllm-%/.ready .tools/sglang-%/.ready
 
-test-engines: $(addprefix test-vllm-,0.35.0 0.30.0 0.24.0) $(addprefix test-sglang-,1.0.1 0.5.12) test-grpo
+test-engines: $(addprefix test-vllm-,0.36.0 0.35.0 0.30.0 0.24.0) $(addprefix test-sglang-,1.0.1 0.5.12) test-grpo
 
 # ONLY selects tests, as pytest's -k does: make test-vllm-0.24.0 ONLY=loaders
 test-vllm-%: .tools/vllm-%/.ready

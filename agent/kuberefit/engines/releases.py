@@ -10,7 +10,7 @@ from kuberefit.errors import RefitError
 log = logging.getLogger(__name__)
 
 # The oldest and the newest, by the engine's package.
-SUPPORTED = {"vllm": ("0.24", "0.35"), "sglang": ("0.5.12", "1.0")}
+SUPPORTED = {"vllm": ("0.24", "0.36"), "sglang": ("0.5.12", "1.0")}
 
 
 def is_within(found: str, oldest: str, newest: str) -> bool:
