@@ -163,9 +163,10 @@ def test_an_fp8_server_takes_a_bf16_trainers_steps_as_patches_and_answers_as_on_
         set_policy(pod)
         server.wait_until_up()
         refit(pod)
+        refit(pod, "scales")  # A new scale changes all the codes of its block, so those go whole.
         answers = [server.generate(3)]
-        for step in (True, "scales", True):
-            refit(pod, step)
+        for _ in range(3):
+            refit(pod, sparse=True)
             last = job.client.status().replicas[0].last_refit
             assert (last.install_path, last.install_reason) == ("patch", "")
             answers.append(server.generate(3))
