@@ -24,6 +24,10 @@ OLD_VERSION, OLD_COMMIT = "0.2.0", "9c0c79b"
 BASE = "localhost/base:test"
 BUILDER = "localhost/builder:test"
 PAUSE = "localhost/pause:test"
+# Stands in for an engine's stock image. Its packages come from a volume.
+STOCK = "localhost/stock:test"
+# The images that are the base with one setting.
+SMALL = {PAUSE: '--entrypoint=["sleep", "infinity"]', STOCK: "--env=PYTHONPATH=/packages"}
 
 FOLDER = debian.WORK / "images"
 # For each image that the Dockerfile starts from, its root file system and the packages in it.
@@ -41,7 +45,7 @@ IMAGES = [
 
 
 def build() -> list[Path]:
-    """Archives of the pause image and of each of IMAGES."""
+    """Archives of each of SMALL and of IMAGES."""
     progress("Unpacking the container tools")
     debian.unpack()
     (FOLDER / "tmp").mkdir(parents=True, exist_ok=True)
@@ -59,7 +63,8 @@ def build() -> list[Path]:
         env=debian.environment() | {"TMPDIR": str(FOLDER / "tmp")},
         check=True,
     )
-    return [archive_of("pause", "test"), *(archive_of(target, tag) for _, target, tag in IMAGES)]
+    small = [archive_of(name, "test") for name in ("pause", "stock")]
+    return [*small, *(archive_of(target, tag) for _, target, tag in IMAGES)]
 
 
 def progress(step: str) -> None:
@@ -140,7 +145,7 @@ def _shield_host() -> None:
     mount("overlay", "/etc", f"lowerdir={lower},upperdir=/run/etc,workdir=/run/work")
 
 
-def _build_bases_and_pause() -> None:
+def _build_bases() -> None:
     built = _buildah("images", "--format={{.Name}}:{{.Tag}}").split()
     variables = ["PATH=/usr/sbin:/usr/bin:/sbin:/bin", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
     for image, (rootfs, _) in ROOTS.items():
@@ -149,11 +154,11 @@ def _build_bases_and_pause() -> None:
             _buildah("add", container, rootfs, "/")
             _buildah("config", *(f"--env={each}" for each in variables), container)
             _buildah("commit", "--quiet", "--rm", container, image)
-    if PAUSE in built:
-        return
-    container = _buildah("from", BASE)
-    _buildah("config", '--entrypoint=["sleep", "infinity"]', container)
-    _buildah("commit", "--quiet", "--rm", container, PAUSE)
+    for image, setting in SMALL.items():
+        if image not in built:
+            container = _buildah("from", BASE)
+            _buildah("config", setting, container)
+            _buildah("commit", "--quiet", "--rm", container, image)
 
 
 def _export(image: str, archive: Path) -> None:
@@ -182,8 +187,9 @@ def _build(source: Path, target: str, tag: str) -> str:
 
 if __name__ == "__main__":
     _shield_host()
-    _build_bases_and_pause()
+    _build_bases()
     _export(PAUSE, archive_of("pause", "test"))
+    _export(STOCK, archive_of("stock", "test"))
     # Pruning keeps only named stages, and a wheel that is built again outdates every image.
     _build(ROOT, "wheel", VERSION)
     _build(OLD_SOURCE, "wheel", OLD_VERSION)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 import re
 import sys
 import time
@@ -13,10 +14,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.cluster import images
+from tests.cluster import images, packages
 from tests.cluster.example import NAMESPACE, SYSTEM, Example, remove_the_chart
 from tests.docs.pages import block
 from tests.operator.platform import CHART
+from tests.support import stock
 from tests.support.control_plane import CommandFailed, eventually
 from tests.support.programs import ROOT
 
@@ -130,6 +132,27 @@ def test_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidec
     example.check_served(3, replicas=4)
     assert len(example.get("pod/engine-by-hand")["spec"]["initContainers"]) == 1
     example.kubectl("delete", "pod/engine-by-hand")
+    example.wait("replicas", 3)
+
+
+@pytest.mark.skipif(
+    bool(os.environ.get("KUBEREFIT_TEST_CLUSTER")), reason="Only our node has this host's files."
+)
+def test_a_pod_whose_image_has_no_kuberefit_gets_the_label_and_takes_refits(example):
+    with packages.claim(example, "packages", Path(sys.prefix), stock.NOT_IN_TORCH):
+        example.kubectl("apply", "-f", Path(__file__).with_name("stock.yaml"))
+        example.check_served(3, replicas=4)
+        for revision, version in ((example.status["currentRevision"] - 1, 2), (None, 3)):
+            example.set(pinRevision=revision)
+            example.wait("currentVersion", version)
+            example.check_served(version, replicas=4)
+        inside = ["exec", "engine-stock", "-c", "engine", "--"]
+        where = "import kuberefit.kernels._passes as c, xxhash; print(c.__file__, xxhash.__file__)"
+        found = example.kubectl(*inside, "python3", "-c", where).split()
+        assert [each.split("/")[2] for each in found] == ["kuberefit-library"] * 2
+        builds = example.kubectl(*inside, "ls", Path(found[1]).parent)
+        assert re.findall(r"cpython-3(\d+)-", builds) == ["11", "12", "13", "14"]
+        example.kubectl("delete", "pod/engine-stock")
     example.wait("replicas", 3)
 
 

@@ -1,0 +1,33 @@
+"""Gives the stock image its packages through a volume, which saves building one of many GB."""
+
+import json
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.cluster.node import STATE
+from tests.support import stock
+
+
+@contextmanager
+def claim(example, name, environment, without):
+    """Yield the folder of a claim, with hard links to those of the packages that do not match."""
+    on_node = Path("var/lib", name)
+    with tempfile.TemporaryDirectory() as folder:
+        links = stock.link_packages(environment, Path(folder, name), without)
+        subprocess.run(["cp", "-R", "--dereference", "--link", links, STATE / on_node], check=True)
+        size, common = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+        specs = {
+            "PersistentVolume": {"capacity": size, "hostPath": {"path": f"/{on_node}"}},
+            "PersistentVolumeClaim": {"resources": {"requests": size}, "volumeName": name},
+        }
+        items = [
+            {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec | common}
+            for kind, spec in specs.items()
+        ]
+        file = Path(folder, "claim.json")
+        file.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+        example.kubectl("apply", "-f", file)
+        yield STATE / on_node
+        example.kubectl("delete", "--wait=false", "-f", file)
