@@ -36,7 +36,7 @@ spec:
       enableServiceLinks: false  # The Service below would set SGLANG_PORT, which SGLang reads.
       containers:
         - name: sglang
-          image: registry.example.com/sglang-kuberefit:1.0.1
+          image: lmsysorg/sglang:v1.0.1
           command: [sglang, serve]
           args:
             - --model-path=Qwen/Qwen3-30B-A3B

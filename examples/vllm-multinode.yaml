@@ -37,7 +37,7 @@ spec:
       spec:
         containers:
           - name: vllm
-            image: registry.example.com/vllm-kuberefit:0.35.0
+            image: vllm/vllm-openai:v0.35.0
             command: [bash, -c]
             args:
               - >-

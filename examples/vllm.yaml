@@ -35,7 +35,7 @@ spec:
       enableServiceLinks: false  # The Service below would set VLLM_PORT, which vLLM reads.
       containers:
         - name: vllm
-          image: registry.example.com/vllm-kuberefit:0.35.0
+          image: vllm/vllm-openai:v0.35.0
           command: [vllm, serve, Qwen/Qwen3-32B]
           args:
             - --tensor-parallel-size=4
