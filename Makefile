@@ -6,6 +6,8 @@ BIN := .venv/bin
 DEEPSPEED := --no-build-isolation --no-deps --upgrade --target .venv/deepspeed deepspeed==0.20.3
 # Likewise. The simulated GPU runs the kernels in its interpreter.
 TRITON := --no-deps --upgrade --target .venv/triton triton==3.9.0
+# The oldest that vLLM allows. A test runs a refit on it.
+PROTOBUF := --no-deps --upgrade --target .venv/protobuf protobuf==5.29.6
 
 # Tests start many short processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,6 +22,7 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --no-compile --editable '.[demo]' --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile $(DEEPSPEED)
 	$(BIN)/pip install --quiet --no-compile $(TRITON)
+	$(BIN)/pip install --quiet --no-compile $(PROTOBUF)
 	touch $@
 
 demo: setup
@@ -42,9 +45,9 @@ lint: setup .tools/protoc/.ready
 # Generated code runs on its own protobuf release and later ones, so the oldest we support makes it.
 PROTOC := .tools/protoc/bin/python -m grpc_tools.protoc -Iprotos protos/kuberefit/v1/*.proto
 
-.tools/protoc/.ready:
+.tools/protoc/.ready: Makefile
 	$(PYTHON) -m venv .tools/protoc
-	.tools/protoc/bin/pip install --quiet grpcio-tools==1.73.1
+	.tools/protoc/bin/pip install --quiet grpcio-tools==1.71.2
 	touch $@
 
 stubs: .tools/protoc/.ready
