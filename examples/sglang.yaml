@@ -1,6 +1,5 @@
-# Stock SGLang on GPUs, refitted over RDMA. docs/gpu.md has the chart's values and the image.
+# Stock SGLang on GPUs, refitted over RDMA. docs/gpu.md has the chart's values.
 # Give your trainer's pods the labels  app: trainer  and  kuberefit.dev/job: sglang
-# First:  kubectl create secret generic sglang --from-literal=admin-api-key="$(openssl rand -hex 16)"
 apiVersion: kuberefit.dev/v1alpha1
 kind: RefitJob
 metadata:
@@ -12,7 +11,6 @@ spec:
   inference:
     selector:
       matchLabels: {app: sglang}
-    engine: sglang
   agent:
     resources:
       # On a busy node, CPU time follows requests, and the sidecar verifies on several threads.
@@ -44,11 +42,6 @@ spec:
             - --tp-size=4
             - --ep-size=4
             - --load-format=dummy  # The pod is not Ready until it holds a version.
-            - --custom-weight-loader=kuberefit
-          env:
-            - name: SGLANG_ADMIN_API_KEY  # Before SGLang 1.0, also pass --admin-api-key.
-              valueFrom:
-                secretKeyRef: {name: sglang, key: admin-api-key}
           ports:
             - {name: http, containerPort: 30000}
           readinessProbe:

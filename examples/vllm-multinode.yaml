@@ -12,7 +12,6 @@ spec:
   inference:
     selector:
       matchLabels: {app: vllm-multinode}
-    engine: vllm
     replicaLabel: leaderworkerset.sigs.k8s.io/group-key
   agent:
     resources:
@@ -45,10 +44,7 @@ spec:
                 exec vllm serve Qwen/Qwen3-235B-A22B $follower
                 --nnodes=2 --node-rank="$LWS_WORKER_INDEX" --master-addr="$LWS_LEADER_ADDRESS"
                 --tensor-parallel-size=8 --pipeline-parallel-size=2 --enable-expert-parallel
-                --load-format=dummy --weight-transfer-config='{"backend": "kuberefit"}'
-                --middleware=kuberefit.engines.middleware.PrivateDevRoutes
-            env:
-              - {name: VLLM_SERVER_DEV_MODE, value: "1"}
+                --load-format=dummy
             resources:
               requests: {cpu: 64, memory: 320Gi}
               # This RDMA device is for NCCL. The sidecar's comes from the chart's agent.devices.

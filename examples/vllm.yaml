@@ -1,4 +1,4 @@
-# Stock vLLM on GPUs, refitted over RDMA. docs/gpu.md has the chart's values and the image.
+# Stock vLLM on GPUs, refitted over RDMA. docs/gpu.md has the chart's values.
 # Give your trainer's pods the labels  app: trainer  and  kuberefit.dev/job: vllm
 apiVersion: kuberefit.dev/v1alpha1
 kind: RefitJob
@@ -11,7 +11,6 @@ spec:
   inference:
     selector:
       matchLabels: {app: vllm}
-    engine: vllm
   agent:
     resources:
       # On a busy node, CPU time follows requests, and the sidecar verifies on several threads.
@@ -40,10 +39,6 @@ spec:
           args:
             - --tensor-parallel-size=4
             - --load-format=dummy  # The pod is not Ready until it holds a version.
-            - '--weight-transfer-config={"backend": "kuberefit"}'
-            - --middleware=kuberefit.engines.middleware.PrivateDevRoutes
-          env:
-            - {name: VLLM_SERVER_DEV_MODE, value: "1"}
           ports:
             - {name: http, containerPort: 8000}
           readinessProbe:

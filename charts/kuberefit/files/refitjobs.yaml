@@ -159,8 +159,9 @@ spec:
                     engine:
                       type: string
                       description: >-
-                        The engine that the sidecar pauses, updates and resumes. With custom, the
-                        engine's own code calls Receiver.update().
+                        A stock vLLM or SGLang server installs by itself whatever this says. Name the engine
+                        for TensorRT-LLM, or for a server that is started with the flags for manual
+                        installs. Any other engine calls Receiver.update().
                       enum: [custom, vllm, sglang, trtllm]
                       default: custom
                     injectLibrary:
