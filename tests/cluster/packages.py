@@ -6,6 +6,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from tests.cluster.node import STATE
 from tests.support import stock
 
@@ -13,6 +15,8 @@ from tests.support import stock
 @contextmanager
 def claim(example, name, environment, without):
     """Yield the folder of a claim, with hard links to those of the packages that do not match."""
+    if example.cluster.kubeconfig.resolve().parent != STATE.resolve():
+        pytest.skip("Only the built-in node has this machine's files.")
     on_node = Path("var/lib", name)
     with tempfile.TemporaryDirectory() as folder:
         links = stock.link_packages(environment, Path(folder, name), without)

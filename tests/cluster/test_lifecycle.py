@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import os
 import re
 import sys
 import time
@@ -135,9 +134,6 @@ def test_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidec
     example.wait("replicas", 3)
 
 
-@pytest.mark.skipif(
-    bool(os.environ.get("KUBEREFIT_TEST_CLUSTER")), reason="Only our node has this host's files."
-)
 def test_a_pod_whose_image_has_no_kuberefit_gets_the_label_and_takes_refits(example):
     with packages.claim(example, "packages", Path(sys.prefix), stock.NOT_IN_TORCH):
         example.kubectl("apply", "-f", Path(__file__).with_name("stock.yaml"))
