@@ -1,5 +1,6 @@
 # Stock SGLang on GPUs, refitted over RDMA. docs/gpu.md has the chart's values.
 # Give your trainer's pods the labels  app: trainer  and  kuberefit.dev/job: sglang
+# Before SGLang 1.0, pass --admin-api-key, or its own control routes are open to the network.
 apiVersion: kuberefit.dev/v1alpha1
 kind: RefitJob
 metadata:
