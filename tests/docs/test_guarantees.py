@@ -12,20 +12,32 @@ TESTS = {
         weights_that_deepgemm_requantises_stay_where_a_graph_reads_them""",
     "Complete": """tensors_with_no_place_are_refused_until_they_are_ignored
         what_a_loader_skips_is_refused_until_it_is_ignored
+        a_bias_that_the_loader_skips_is_refused_with_no_pause_but_not_in_a_draft
         a_persistent_buffer_with_no_source_is_refused_until_it_is_frozen
         codes_are_refused_while_scales_outside_the_parameters_would_stay
         a_weight_that_is_unfrozen_later_arrives_also_after_it_is_frozen_again""",
     "The same model": """
         another_rope_is_refused_before_any_write_and_the_error_names_a_way_through
         a_config_that_the_trainer_changes_is_read_again
+        a_plugin_refuses_a_model_or_an_adapter_of_another_config
+        an_adapter_on_another_base_is_refused_and_then_served_once_that_base_has_come
+        an_adapter_whose_base_is_replaced_is_withdrawn_until_the_two_fit_again
+        the_served_adapter_is_withdrawn_though_a_staged_one_fits_the_new_base
+        an_adapter_that_another_rank_has_withdrawn_is_withdrawn_on_all
+        only_the_requests_for_a_withdrawn_adapter_are_ended
+        a_model_whose_base_is_replaced_under_its_adapter_raises_until_the_adapter_follows
         another_checkpoint_is_refused_before_any_write_and_the_error_names_a_way_through""",
     "Whole": """the_mesh_says_which_ranks_are_a_replica
         a_rank_that_takes_a_part_must_say_who_serves_with_it
         the_nth_call_of_each_rank_gets_the_same_answer
         a_version_is_not_served_until_the_driver_has_dropped_the_caches
         the_prefix_cache_outlives_its_version_if_the_job_asks
+<<<<<<< ours
         a_connector_that_no_key_reaches_is_refused_by_name
         with_a_storage_every_install_retracts_and_keys_the_requests
+=======
+        vllm_is_paused_updated_labelled_and_resumed sglang_is_paused_updated_labelled_and_resumed
+>>>>>>> theirs
         no_storm_leaves_a_mixture_a_stuck_replica_or_a_needless_outage""",
     "Checked": """a_loader_that_tells_placeholders_apart_fails_one_install_and_is_then_exact
         a_bad_version_is_refused_on_both_sides_and_the_weights_stay
@@ -40,6 +52,8 @@ TESTS = {
         an_install_that_fails_before_any_write_leaves_the_engine_in_service
         every_way_into_the_model_raises_until_an_install_succeeds
         a_rank_that_its_group_has_left_behind_raises
+        an_engine_must_not_serve_on_dummy_or_discarded_weights
+        no_request_is_computed_once_any_worker_must_not_serve
         on_dummy_weights_it_is_healthy_and_refuses_requests_until_its_first_version""",
     '`mode="direct"`': """direct_mode_finds_a_lost_holder_before_it_writes
         direct_mode_does_not_retry_while_an_abandoned_read_could_land""",
@@ -85,6 +99,7 @@ TESTS = {
     "A thread of": """an_agent_that_crashes_fails_its_health_check_and_tells_its_ranks
         a_rendezvous_that_crashes_fails_its_health_check_and_tells_its_callers""",
     "An install fails": """an_install_that_fails_on_one_rank_is_done_again_by_all
+        a_rank_that_wrote_nothing_refuses_while_another_is_half_written
         data_parallel_engines_that_share_experts_all_answer_for_an_install
         a_new_sidecar_leaves_a_half_written_engine_paused_whatever_its_error_says""",
     "An engine is away": """a_sync_waits_for_every_replica_and_names_one_that_stays_behind
@@ -139,7 +154,8 @@ TESTS = {
     "Digests have": "digests_keep_their_values sign_bits_flipped_in_pairs_and_fours_are_noticed",
     "Weight sets switch": "one_engine_is_paused_for_one_set_at_a_time",
     "An adapter's base": """a_base_that_changes_between_two_versions_is_noticed
-        a_pushed_adapter_is_held_to_the_base_that_its_file_names""",
+        a_pushed_adapter_is_held_to_the_base_that_its_file_names
+        an_adapters_bare_tensors_are_held_to_the_base_that_its_config_names""",
     "Jobs with no name": "a_fleet_starts_from_the_store_alone_and_a_pin_reaches_any_revision",
     "Where verl": "a_taker_gets_every_tensor_and_holds_three_batches_at_most",
     "Replicas switch": "replicas_switch_in_waves_and_stay_ready",
