@@ -32,12 +32,9 @@ TESTS = {
         the_nth_call_of_each_rank_gets_the_same_answer
         a_version_is_not_served_until_the_driver_has_dropped_the_caches
         the_prefix_cache_outlives_its_version_if_the_job_asks
-<<<<<<< ours
         a_connector_that_no_key_reaches_is_refused_by_name
         with_a_storage_every_install_retracts_and_keys_the_requests
-=======
         vllm_is_paused_updated_labelled_and_resumed sglang_is_paused_updated_labelled_and_resumed
->>>>>>> theirs
         no_storm_leaves_a_mixture_a_stuck_replica_or_a_needless_outage""",
     "Checked": """a_loader_that_tells_placeholders_apart_fails_one_install_and_is_then_exact
         a_bad_version_is_refused_on_both_sides_and_the_weights_stay
