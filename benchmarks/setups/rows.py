@@ -5,11 +5,14 @@ KUBEREFIT_BENCH_CELLS narrows a row to the cells that match a glob, such as "kim
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatch
-from itertools import product
+from functools import partial
+from itertools import chain, product
 from statistics import median
 
 import torch
@@ -29,6 +32,8 @@ CHANGED_SHARE = 0.005
 WARM_UPS = 2
 MOSTLY_PATCHED = 0.98
 PATIENCE = 900
+# An engine, and the GPU whose back ends it chooses.
+Place = tuple[str, str]
 
 # DeepSeek-V3's layers and experts, and so its names, with each weight as small as one block.
 MANY_NAMES = replace(
@@ -71,9 +76,15 @@ class Training:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         self.model, self.setup = model.to_empty(device="cpu"), setup
         torch.manual_seed(0)
+        # Drawing each weight would take longer than the refits, so they are cut from these.
+        drawn = (0.02 * torch.randn(1 << 22)).bfloat16()
         self._changes = []
         for tensor in self.model.state_dict().values():
-            bits = tensor.normal_(std=0.02).view(-1).view(torch.int16)
+            values = tensor.view(-1)
+            for part in values.split(len(drawn) // 2):
+                start = int(torch.randint(len(drawn) // 2, ()))
+                part.copy_(drawn[start : start + len(part)])
+            bits = values.view(torch.int16)
             count = round(len(bits) * CHANGED_SHARE)
             self._changes.append((bits, torch.randint(len(bits), (count,)).unique()))
         self.checkpoints = Checkpoints(setup, self.model, f"{folder}/base")
@@ -92,92 +103,87 @@ class Training:
 
 
 class Fleet:
-    """A rendezvous, and a process of each engine, which takes one set-up after another."""
+    """A rendezvous, and a process for each engine and GPU, which takes one set-up after another."""
 
-    def __init__(self, stack: ExitStack, engines: list[str]) -> None:
+    def __init__(self, stack: ExitStack, places: Iterable[Place]) -> None:
         self.address = stack.enter_context(Rendezvous()).address
         self._client = stack.enter_context(Client(self.address))
         self._connection = stack.enter_context(RendezvousClient(Address.parse(self.address)))
+        self._pool = stack.enter_context(ThreadPoolExecutor(2))
         self._ranks = {}
-        for engine in engines:
+        for engine, gpu in places:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             variables = {"KUBEREFIT_RENDEZVOUS": self.address, "KUBEREFIT_BENCH_ENGINE": engine}
             ranks = Ranks(python(engine), f"{__package__}.ranks", 1, folder, **variables)
-            self._ranks[engine] = stack.enter_context(ranks)
+            self._ranks[engine, gpu] = stack.enter_context(ranks)
         self._version = 0
 
     def measure(
-        self, training: Training, publisher: Publisher, engines: list[str], gpu: str, rounds: int
-    ) -> dict[str, Cell]:
+        self, training: Training, publisher: Publisher, places: list[Place], rounds: int
+    ) -> dict[Place, Cell]:
         """Give the engines the same steps. Each installs while the machine is otherwise idle."""
-        ranks = {engine: self._ranks[engine] for engine in engines}
-        addresses, pauses, digests = {}, {e: [] for e in ranks}, {e: [] for e in ranks}
-        for engine, rank in ranks.items():
-            rank.start(training.folder, gpu=gpu)
-            addresses[engine] = rank.addresses()
-        steps = (WARM_UPS + rounds) | 1
-        refits = {}
-        for _ in range(1 + steps):
+        ranks = {place: self._ranks[place] for place in places}
+        pauses, digests, refits = defaultdict(list), defaultdict(list), {}
+        list(self._pool.map(lambda p: ranks[p].start(training.folder, gpu=p[1]), places))
+        addresses = {place: rank.addresses() for place, rank in ranks.items()}
+        for _ in range(1 + ((WARM_UPS + rounds) | 1)):
             training.step()
             self._version += 1
             publisher.publish(self._version)
             self._client.wait(self._version, PATIENCE, state="staged", min_replicas=len(ranks))
-            for engine, rank in ranks.items():
-                pauses[engine] += rank.timed_update(self._version)
-                refits[engine] = eventually(lambda e=engine: self._last_refit(e))
-                digests[engine] += rank.digest_pass(refits[engine].needed_bytes)
-        cells = {}
-        for engine, rank in ranks.items():
-            refit, live = refits[engine], rank.digests()
-            cells[engine] = Cell(
+            installed: set[str] = set()
+            for place, rank in ranks.items():
+                pauses[place] += rank.timed_update(self._version)
+                replica = eventually(partial(self._next_to_install, installed))
+                installed.add(replica.name)
+                refits[place] = replica.last_refit
+                digests[place] += rank.digest_pass(replica.last_refit.needed_bytes)
+        cells, live = {}, {}
+        for place, rank in ranks.items():
+            refit, live[place] = refits[place], rank.digests()
+            cells[place] = Cell(
                 nibbles=training.setup.quantization in (INT4, MXFP4, NVFP4),
                 rank_bytes=refit.needed_bytes,
-                exact=rank.addresses() == addresses[engine],
+                exact=rank.addresses() == addresses[place],
                 patched_share=refit.patched_bytes / (refit.patched_bytes + refit.rewritten_bytes),
                 reason=refit.rewrite_reason,
-                first_install=pauses[engine][0],
-                pause=median(pauses[engine][1 + WARM_UPS :]),
-                digest_pass=median(digests[engine]),
+                first_install=pauses[place][0],
+                pause=median(pauses[place][1 + WARM_UPS :]),
+                digest_pass=median(digests[place]),
                 plain_copy=rank.plain_copy()[0],
                 map_bytes=rank.map_bytes()[0],
                 own_reload=rank.own_reload(training.folder)[0],
             )
             rank.forget()
-            cells[engine].exact &= live == rank.cold(training.folder)
+        colds = self._pool.map(lambda place: ranks[place].cold(training.folder), places)
+        for place, cold in zip(places, colds, strict=True):
+            cells[place].exact &= live[place] == cold
         return cells
 
-    def _last_refit(self, engine: str):
-        refits = (r.last_refit for r in self._connection.fleet().replicas if _is_of(r, engine))
-        return next((each for each in refits if each.commit.version == self._version), None)
-
-
-def _is_of(replica, engine: str) -> bool:
-    return replica.name.startswith("vllm") == (engine == "vllm")
-
-
-@contextmanager
-def _fleet(engines: list[str]) -> Iterator[Fleet]:
-    with ExitStack() as stack:
-        yield Fleet(stack, engines)
+    def _next_to_install(self, others: set[str]):
+        replicas = (each for each in self._connection.fleet().replicas if each.name not in others)
+        return next((r for r in replicas if r.last_refit.commit.version == self._version), None)
 
 
 def _cells(
     setups: dict[str, Setup], gpus: tuple[str, ...], rounds: int, progress: Callable[[str], None]
 ) -> dict[str, Cell]:
     glob = os.environ.get("KUBEREFIT_BENCH_CELLS", "*")
-    chosen = [cell for cell in product(setups, NEWEST, gpus) if fnmatch("/".join(cell), glob)]
+    chosen: dict[str, list[Place]] = defaultdict(list)
+    for name, engine, gpu in product(setups, NEWEST, gpus):
+        if fnmatch(f"{name}/{engine}/{gpu}", glob):
+            chosen[name].append((engine, gpu))
     cells = {}
-    with _fleet(list(dict.fromkeys(engine for _, engine, _ in chosen))) as fleet:
-        for name in dict.fromkeys(name for name, _, _ in chosen):
+    with ExitStack() as stack:
+        fleet = Fleet(stack, set(chain(*chosen.values())))
+        for name, places in chosen.items():
             with tempfile.TemporaryDirectory() as folder:
                 training = Training(setups[name], folder)
                 with training.publisher(fleet.address) as publisher:
-                    for gpu in gpus:
-                        if engines := [e for e in NEWEST if (name, e, gpu) in chosen]:
-                            measured = fleet.measure(training, publisher, engines, gpu, rounds)
-                            for engine, cell in measured.items():
-                                cells[f"{name}/{engine}/{gpu}"] = cell
-                                progress(f"{name}/{engine}/{gpu}: {cell}")
+                    measured = fleet.measure(training, publisher, places, rounds)
+            for (engine, gpu), cell in measured.items():
+                cells[f"{name}/{engine}/{gpu}"] = cell
+                progress(f"{name}/{engine}/{gpu}: {cell}")
     return cells
 
 
