@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -112,6 +114,13 @@ class DevicePasses:
                         empty[Column.RUN] = 16
                         table = empty.to(self.gpu.device)
                         self.launch(program, 1, table, BYTES=unit, ALIGNED=aligned)
+
+    @contextmanager
+    def uploaded(self, tensor: torch.Tensor) -> Iterator[int]:
+        """Yield the address of a copy on the GPU."""
+        with self.gpu.working():
+            there = tensor.to(self.gpu.device)
+        yield accelerators.address_of(there)
 
     def _run(
         self,

@@ -12,7 +12,6 @@ import torch
 from kuberefit.kernels.device import DevicePasses, passes_on
 from kuberefit.kernels.mapped import Changes, MappedPasses, MappedTiles, Reference
 from kuberefit.kernels.tiles import Ints, Patches
-from kuberefit.tiles.accelerators import address_of
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +79,9 @@ def mapped_passes_on(device: torch.device) -> MappedOnGpu | None:
         return None
     try:
         passes, here = MappedOnGpu(plain), _sample()
-        with plain.gpu.working():
-            there = here.to(device)
-        if _results(passes, address_of(there)) != _results(Reference(), address_of(here)):
-            raise ArithmeticError("a digest differs from the host's")
+        with plain.uploaded(here) as address:
+            if _results(passes, address) != _results(Reference(), here.data_ptr()):
+                raise ArithmeticError("a digest differs from the host's")
     except Exception as error:  # Triton's errors have no common base.
         log.warning(
             "kuberefit's kernels for layout maps do not run on %s, so weights that are transposed "
