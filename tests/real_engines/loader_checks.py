@@ -54,7 +54,7 @@ class LoaderChecks:
         refit(job, ranks, expert_parallel=experts)
         job.wait_until("serving", job.version)
         sparse = job.replica().last_refit
-        assert sparse.patched_bytes
+        assert sparse.patched_bytes, sparse.rewrite_reason
         assert bool(sparse.rewrite_reason) == bool(sparse.rewritten_bytes)
         if architecture in ("llama", "qwen2", "qwen3"):
             assert not sparse.rewritten_bytes

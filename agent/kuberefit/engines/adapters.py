@@ -14,7 +14,7 @@ from kuberefit.inference.capture import capture
 from kuberefit.inference.capture.adapter_settings import START, decisive
 from kuberefit.inference.capture.bases import BaseCheck
 from kuberefit.inference.capture.names import is_allowed, matches
-from kuberefit.inference.capture.recipe import Fetch
+from kuberefit.inference.capture.recipe import Copy, Fetch
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
 
@@ -99,7 +99,7 @@ class AdapterRecipe:
     def check(self) -> None:
         self._compare_base()
 
-    def copies(self, name: str, box: Box, data: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def copies(self, name: str, box: Box, data: Tensor) -> Sequence[Copy]:
         return self._recipe.copies(name, box, data)
 
     def install(self, copy: Callable[[], None], fetch: Fetch) -> None:

@@ -129,5 +129,10 @@ def ending_a_command(is_command: bool) -> Iterator[None]:
 
 def _private_folder() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="kuberefit-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)

@@ -93,7 +93,8 @@ def _holders(value: Any) -> list[Any]:
     if isinstance(value, type | ModuleType) or type(value).__module__.partition(".")[0] in _CLOSED:
         return []
     own = [vars(value)] if type(value).__dictoffset__ else []
-    return [*own, _Fields(value, names)] if (names := _slots_of(type(value))) else own
+    kind: type = type(value)
+    return [*own, _Fields(value, names)] if (names := _slots_of(kind)) else own
 
 
 def _entries(holder: Any) -> list[tuple[Any, Any]]:

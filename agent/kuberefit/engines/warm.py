@@ -50,7 +50,8 @@ class Destinations:
         self._captured = captured
         # For each of the twin's tensors. A tied one has each place once, by its address.
         self._places: dict[Written, dict[int, tuple[Tensor, LayoutMap | None, Hashable]]]
-        self._places = places = defaultdict(dict)
+        self._places = defaultdict(dict)
+        places = self._places
         for module in modules:
             assert module.layout
             for source, name, layout in module.layout.targets:
@@ -129,7 +130,7 @@ class WarmModel:
         now = zip(followed, self._digests().tolist(), strict=True)
         self._held = np.array([held.get(key, digest) for key, digest in now], np.int64)
         shadows = [shadow for module in self.mapped for shadow in module.shadows.values()]
-        self.engine.shadow_bytes = sum(each.nbytes for each in (*shadows, *gathers))
+        self.engine.shadow_bytes = sum(s.nbytes for s in shadows) + sum(g.nbytes for g in gathers)
         self.engine.unmapped = {module.path: why for module, why in self._unmapped.items()}
         self._note_places()
 

@@ -132,13 +132,9 @@ class SglangModel(EngineModel):
         if releases.quantises_in_its_loader(self.model):
             return None
         return {
-            module: (
-                type(method),
-                type(getattr(module, "scheme", None)),
-                tuple(getattr(module, "logical_widths", None) or ()),
-            )
+            module: _kind(module)
             for module in self.model.modules()
-            if (method := getattr(module, "quant_method", None)) is not None
+            if getattr(module, "quant_method", None) is not None
         }
 
     def run_step(self, module: nn.Module) -> None:
@@ -182,6 +178,11 @@ class SglangDraft(SglangModel):
         vars(hollow).update(_parameters=parameters, _modules={}, quant_method=None)
         vars(hollow).pop(blueprints.ATTRIBUTE, None)
         return hollow
+
+
+def _kind(layer: Any) -> Hashable:
+    classes: list[type] = [type(layer.quant_method), type(getattr(layer, "scheme", None))]
+    return tuple(classes), tuple(getattr(layer, "logical_widths", None) or ())
 
 
 def _unused_orders(model: nn.Module) -> Iterator[str]:

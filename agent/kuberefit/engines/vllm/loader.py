@@ -193,7 +193,8 @@ def _has_step(module: nn.Module) -> bool:
 def _kind(layer: Any) -> Hashable:
     method = _method(layer)
     widths = tuple(getattr(layer, "logical_widths", None) or ())
-    return type(method), getattr(method, "experts_cls", None), widths
+    kind: type = type(method)
+    return kind, getattr(method, "experts_cls", None), widths
 
 
 def _rearm(module: nn.Module) -> None:

@@ -7,7 +7,6 @@ also tells whose marks a live tensor holds.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 import torch
@@ -162,12 +161,14 @@ class Proof:
 
     def _pairs(self, values: Tensor, live: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the written bytes of the parameter, and those at their places, a part at a time."""
-        source, (*outer, inner, nibbles) = self._source, self.map.axes
+        source, (*outer, last, nibbles) = self._source, self.map.axes
         *rows, columns = source.written
         size, width = source.dtype.itemsize, len(nibbles)
-        starts = reduce(np.add.outer, [t[own] for t, own in zip(outer, rows, strict=True)], 0)
+        offsets = np.zeros((), np.int64)
+        for axis, indices in zip(outer, rows, strict=True):
+            offsets = np.add.outer(offsets, axis[indices])
         numbers = np.arange(source.shape[:-1].numel()).reshape(source.shape[:-1])[np.ix_(*rows)]
-        starts, inner = source.index(np.ravel(starts)), source.index(inner[columns])
+        starts, inner = source.index(np.ravel(offsets)), source.index(last[columns])
         aligned = not (len(live) % size or (starts % width).any() or (inner % width).any())
         whole = aligned and (nibbles == np.arange(width)).all()
         grid = span_bytes(values).view(BITS[size]).view(-1, source.shape[-1])

@@ -25,7 +25,7 @@ class StepWatch(TorchDispatchMode):
     """Notes the storages that operators read and write, and follows those of the parameters."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.read: set[int] = set()
         self.written: set[int] = set()
         # The storages with values that come of the parameters.
