@@ -86,9 +86,8 @@ class MappedPass:
         row_sizes, starts, *tables, splits = columns[copies].T
         starts += 2 * (lows - addresses[tensors])[copies]
         splits |= (starts % 2 | skips % row_sizes | places.sizes % row_sizes) != 0
-        self.tiles = MappedTiles(
-            addresses[self._tensors], *places[1:], row_sizes, skips, starts, *tables, splits
-        )
+        fields = [addresses[self._tensors], *places[1:], row_sizes, skips, starts, *tables, splits]
+        self.tiles = MappedTiles(*fields)
         kernels.check(self.tiles.dense(self.tiles.addresses))
         if isinstance(self._body, MappedOnGpu):
             self._body.compile(self.tiles)
