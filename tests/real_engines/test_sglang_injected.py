@@ -15,7 +15,8 @@ def test_a_server_whose_environment_lacks_kuberefit_takes_refits_with_no_flag(tm
     environment = Path(python("sglang")).parents[1]
     packages = stock.link_packages(environment, tmp_path / "packages", "kuberefit|cryptography")
     interpreter, _ = stock.new_python(tmp_path / "venv")
-    image = {"PYTHONPATH": f"{packages}:{ROOT}", "SGLANG_PLUGINS": "another"}
+    kernels = Path(__file__).with_name("kernels")
+    image = {"PYTHONPATH": f"{packages}:{ROOT}:{kernels}", "SGLANG_PLUGINS": "another"}
 
     class Stock(PlainSglang):
         command = (interpreter, *PlainSglang.command[1:])
