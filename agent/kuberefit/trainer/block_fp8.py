@@ -77,9 +77,10 @@ def place_tiles(layout: Layout, rows: Ints, strides: Ints) -> tuple[EvenSpacing,
     """
     tiles, shards = layout.tiles[rows], layout.shards[layout.parents[rows]]
     dims = np.array([len(spec.shape) for spec in layout.catalog.tensors.values()], np.int64)
+    last_dims = np.asarray(dims[tiles.tensor, None] - [2, 1], np.int64)
 
     def last_two(table: Ints) -> Ints:
-        return np.take_along_axis(table, dims[tiles.tensor, None] - [2, 1], axis=1).T
+        return np.take_along_axis(table, last_dims, axis=1).T
 
     (heights, widths), (pitches, steps) = last_two(tiles.high - tiles.low), last_two(strides)
     runs = EvenSpacing((steps == 1) & (heights * widths == tiles.volumes()), widths, pitches)

@@ -86,9 +86,9 @@ class Peers:
     """A trainer's ranks, as one of them sees them. One thread at a time calls it."""
 
     def __init__(self, launch: str, rank: int, world_size: int) -> None:
-        store = dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
         # A wait would hold up the trainer's own use of a shared connection.
-        self._store = dist.PrefixStore(f"kuberefit/{launch}/blocks", store.clone())
+        self._store = dist.PrefixStore(f"kuberefit/{launch}/blocks", store.clone())  # type: ignore[attr-defined]
         self._rank, self._world_size = rank, world_size
         self._group: Any = None
         self._rounds: Sequence[Maxima] = ()
@@ -171,7 +171,7 @@ class Peers:
         try:
             counts = self._counts()
             members = [rank for rank, runs in enumerate(counts) if runs]
-            store = dist.PrefixStore(f"group/{self._version}", self._store)
+            store = dist.PrefixStore(f"group/{self._version}", self._store)  # type: ignore[attr-defined]
             timeout = timedelta(seconds=self._seconds)
             group = dist.ProcessGroupGloo(store, members.index(self._rank), len(members), timeout)
             runs, first = np.zeros((sum(counts), 4), np.int64), sum(counts[: self._rank])
@@ -225,7 +225,7 @@ class Peers:
 
 
 def _all_reduce(group: Any, tensor: Tensor) -> None:
-    options = dist.AllreduceOptions()
+    options: Any = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp.MAX
     group.allreduce([tensor], options).wait()
 
