@@ -5,8 +5,8 @@ the tokens that it has, as RL frameworks do.
 """
 
 import json
+import os
 import random
-import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +24,7 @@ from kuberefit import Publisher
 from kuberefit.v1.fleet_pb2 import Policy
 from tests.real_engines.architectures import CONFIGS
 from tests.real_engines.job import Job, eventually, new_job
-from tests.real_engines.ranks import ROOT, release
+from tests.real_engines.ranks import python, release
 from tests.real_engines.vllm_server import Vllm
 
 ROLLOUTS, PROMPT_TOKENS, NEW_TOKENS = 4, 400, 48
@@ -105,7 +105,8 @@ def _stage_a_step(job: Job, model: torch.nn.Module, publisher: Publisher) -> Non
 
 
 def tokens(rounds: int, progress: Callable[[str], None]) -> Findings:
-    subprocess.run(["make", "-s", f".tools/vllm-{release('vllm')}/.ready"], cwd=ROOT, check=True)
+    if not os.path.exists(python("vllm")):
+        raise RuntimeError(f"This row needs vLLM. Run make .tools/vllm-{release('vllm')}/.ready")
     config = AutoConfig.for_model("qwen3", **MODEL)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     rounds, samples = min(rounds, MOST_ROUNDS), {}
