@@ -41,7 +41,7 @@ _EXPERT_MAPS = "*._expert_map", "*.expert_mask", "*.expert_*_to_*"
 class VllmModel(EngineModel):
     """vLLM's target model or its draft. `options` go to the next base class."""
 
-    bookkeeping: tuple[str, ...] = ("loaded_shard_ids",)
+    bookkeeping: tuple[str, ...] = ("loaded_shard_ids", "_pending_indexer_wk_fp8")
 
     def __init__(
         self,
