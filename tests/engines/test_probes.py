@@ -76,6 +76,10 @@ def test_a_step_with_a_collective_runs_on_every_rank_at_each_install(start, monk
     job = start(share_the_largest)
     assert "whole model, because the post-load step of layers.0 calls" in job.refit().rewrite_reason
     assert job.engine.reloads == 3
+    # A rank that captures again by itself must run the step as often as the others do.
+    job.engine.placement = lambda: "moved"
+    assert "calls" in job.refit().rewrite_reason
+    assert job.engine.reloads == 4 and not job.engine.stepped
 
 
 class Masking(StandIn):
@@ -94,3 +98,29 @@ def test_a_fill_over_a_copy_is_done_again_though_the_first_version_agreed(start,
         patch.setattr(Job, "train", lambda job, *_: job.weights["layers.0.weight"][0].zero_())
         job = start(repacks.nothing, repacks.nothing, engine=Masking)
     assert job.refit().patched_bytes == job.weights["layers.1.weight"].nbytes
+
+
+def roll_the_experts(layer):
+    layer.weight.copy_(layer.weight.roll(layer.shift, 0))
+
+
+class Shifted(StandIn):
+    """Its layers are of one kind, and differ in a number that their step reads."""
+
+    def build(self, steps):
+        model = super().build(steps)
+        for number, layer in enumerate(model.layers):
+            layer.shift = number
+        return model
+
+
+@pytest.mark.parametrize("factor", [0, 1], ids=["zeros", "copies of one expert"])
+def test_a_first_version_that_any_map_would_fit_verifies_none(start, monkeypatch, factor):
+    def repeat(job, *_):
+        weight = job.weights["layers.1.weight"]
+        weight.copy_(weight[0] * factor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "train", repeat)
+        job = start(roll_the_experts, roll_the_experts, engine=Shifted)
+    assert job.refit().patched_bytes and not job.engine.unmapped

@@ -31,6 +31,9 @@ def learn_model(
     engine: EngineModel, captured: Captured, fetch: Fetch, reload: Callable[[], None]
 ) -> WarmModel:
     """Raises OnlyWhole if there is no warm route. The model holds the version either way."""
+    if engine.only_whole:
+        # Probes end in a second reload, whose collectives would wait for ranks that do not learn.
+        raise OnlyWhole(engine.only_whole)
     with torch.no_grad(), engine.loadable():
         kinds = engine.post_load_steps() or {}
         modules, buffers = _loaded_modules(engine, captured, kinds)
@@ -38,7 +41,8 @@ def learn_model(
     try:
         with torch.no_grad(), engine.loadable():
             probed = _map_modules(engine, captured, modules, fetch)
-    except OnlyWhole:
+    except OnlyWhole as error:
+        engine.only_whole = str(error)
         reload()
         raise
     warm = WarmModel(engine, captured, modules, buffers)
@@ -133,12 +137,15 @@ def _map_modules(
             layout = f"the loader computes on its {rerun[0]}"
         elif not module.has_step:
             layout = module.as_loaded()
-        elif (kind := (kinds[module.module], module.kind())) in layouts:
-            layout = layouts[kind]
         else:
-            probed.append(module)
-            others = weights | all_made - made[module]
-            layout = layouts[kind] = _probe(module, fetch, others, captured.stable_scales)
+            shared = layouts.get(kind := (kinds[module.module], module.kind()))
+            if shared is None or (isinstance(shared, ModuleLayout) and module.repeats(shared)):
+                probed.append(module)
+                others = weights | all_made - made[module]
+                layout = _probe(module, fetch, others, captured.stable_scales)
+                layouts.setdefault(kind, layout)
+            else:
+                layout = shared
         if isinstance(layout, str):
             module.unmap(layout)
             continue

@@ -48,6 +48,8 @@ class EngineModel(ABC):
         self.sample_frozen()
         # Why a capture's cached copies have proved wrong, if they have. The loader then does all.
         self.distrust = ""
+        # Why its post-load steps cannot run alone, once a probe has found that.
+        self.only_whole = ""
         # Globs of published tensors, and of config fields, that this engine leaves out.
         self.ignore = ignored_by_environment()
         # The transformers config from which the engine has built the model, if it has one.

@@ -23,7 +23,7 @@ from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.capture.slots import TensorSlot
 from kuberefit.inference.layouts.learner import ModuleLayout, Target, Values, learn
 from kuberefit.inference.layouts.probes import Source, Unmappable, is_small
-from kuberefit.inference.layouts.spans import Span, arrangement, laid_over, span_bytes
+from kuberefit.inference.layouts.spans import BITS, Span, arrangement, laid_over, span_bytes
 from kuberefit.inference.layouts.watch import Collective, StepWatch
 
 
@@ -99,6 +99,20 @@ class LoadedModule:
         names = [name for name, written in self.written.items() if written.sources]
         placed = {n: arrangement({n: self.blueprint[n]})[n] for n in names}
         return ModuleLayout([Target(name, name) for name in names], placed)
+
+    def repeats(self, layout: ModuleLayout) -> bool:
+        """Whether a large tensor begins with equal slices, as zeros or copies of one expert do.
+
+        Such a version would agree with a wrong map too, so it cannot verify another module's.
+        """
+        tensors, likes = self.state().tensors, self.blueprint.values()
+        large = (t.live for t in layout.targets if not is_small(self.blueprint[t.source], likes))
+        return any(
+            torch.equal(bits.select(axis, 0), bits.select(axis, 1))
+            for bits in (tensors[n].view(BITS[tensors[n].itemsize]) for n in large if n in tensors)
+            for axis, length in enumerate(bits.shape)
+            if length > 1
+        )
 
     def learn(self, fetch: Fetch, weights: Set[int], *, stable_scales: bool) -> ModuleLayout:
         """Probe the step. `weights` has the storages of all the model's loaded tensors."""
