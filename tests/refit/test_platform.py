@@ -20,7 +20,7 @@ BUILT_IN = ("errno", "fcntl", "mmap", "os", "resource", "select", "signal", "soc
 # These are imported only inside a program that has brought them: an engine, a framework, or one
 # that hands over a model of theirs. Triton comes with the builds of torch for a GPU.
 HOSTS = {"fastapi", "peft", "ray", "sglang", "skyrl", "starlette", "tensorrt_llm", "triton", "trl"}
-HOSTS |= {"verl", "vllm"}
+HOSTS |= {"requests", "verl", "vllm"}
 
 PATCH = """
 import os, sys, torch, kuberefit
