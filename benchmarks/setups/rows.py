@@ -114,6 +114,7 @@ class Fleet:
         for engine, gpu in places:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             variables = {"KUBEREFIT_RENDEZVOUS": self.address, "KUBEREFIT_BENCH_ENGINE": engine}
+            variables["KUBEREFIT_SERVER"] = f'["{gpu}"]'  # So each is a replica of its own.
             ranks = Ranks(python(engine), f"{__package__}.ranks", 1, folder, **variables)
             self._ranks[engine, gpu] = stack.enter_context(ranks)
         self._version = 0

@@ -21,6 +21,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kuberefit.engines import configs
 from kuberefit.engines.base import Order
+from kuberefit.engines.server import Server
 from kuberefit.engines.vllm.plugin import VllmEngine
 from kuberefit.engines.vllm.releases import commit_expert_slots
 from tests.real_engines import vllm_backends, vllm_kernels  # noqa: F401
@@ -76,7 +77,8 @@ class VllmRank(EngineRank):
         if self.options.get("balanced"):
             self.balancer = _Balancer(self.model)
             engine.balancer = lambda: self.balancer
-        engine.connect(group="vllm", rank=self.rank, world_size=self.size, control="")
+        name = (Server.inherited() or Server("vllm")).name
+        engine.connect(group=name, rank=self.rank, world_size=self.size, control="")
         return engine
 
     def update(self, version):
