@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kuberefit.tiles.accelerators import CPU
 from kuberefit.tiles.boxes import Box
 from kuberefit.trainer.formats.rules import Rule, bits
 
@@ -70,14 +71,15 @@ def packed(rule: Rule, box: Box) -> Box:
 
 def largest(work: Iterable[Work], count: int) -> Tensor:
     """Return the largest magnitude under each of `count` global scales, as a float32's bits."""
-    found = [
-        (stack.numbers, stack.values.abs().flatten(1).amax(1).to(stack.first.wire).float())
-        for stack in _stacks(work)
-    ]
-    result = torch.zeros(count, dtype=torch.int32, device="cpu")
-    for numbers, maxima in found:
-        result.scatter_reduce_(0, numbers, bits(maxima.cpu()) & 0x7FFFFFFF, "amax")
-    return result
+    # A small result that outlived its stack would keep the host's heap from using that room again.
+    found = {CPU: torch.zeros(count, dtype=torch.int32, device=CPU)}
+    for stack in _stacks(work):
+        maxima = stack.values.abs().flatten(1).amax(1).to(stack.first.wire).float()
+        if (device := maxima.device) not in found:
+            found[device] = torch.zeros(count, dtype=torch.int32, device=device)
+        numbers = stack.numbers.to(device, non_blocking=True)
+        found[device].scatter_reduce_(0, numbers, bits(maxima) & 0x7FFFFFFF, "amax")
+    return torch.stack([each.cpu() for each in found.values()]).amax(0)
 
 
 def find_scales(work: Iterable[Work]) -> None:
