@@ -1,7 +1,6 @@
 """What every transport must do, with both agents in this process."""
 
 import gc
-import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -107,7 +106,7 @@ def test_any_mixture_of_spans_arrives(pair, spans):
 
 def test_eight_threads_share_a_link(pair, monkeypatch):
     # sendrecv opens several streams within one host only if it has the cores for them.
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    monkeypatch.setattr("kuberefit.net.transports.sendrecv.backend.usable_cores", lambda: 64)
     pair.reader.forget(pair.holder.endpoint().agent)
     pair.target[:] = 0
     link, piece = pair.link(), SIZE // 32

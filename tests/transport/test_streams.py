@@ -90,7 +90,7 @@ def test_reads_in_turn_share_one_stream(holder, reader, new_threads):
 def test_a_large_read_uses_as_many_streams_as_the_cores_and_the_limit_allow(
     holder, reader, new_threads, monkeypatch, cores, count
 ):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+    monkeypatch.setattr("kuberefit.net.transports.sendrecv.backend.usable_cores", lambda: cores)
     monkeypatch.setattr(streams, "MAX_BYTES", MIB)
     with scripted_holder(holder) as next_request:
         link = reader.link(holder.endpoint(), "sendrecv")
@@ -102,7 +102,7 @@ def test_a_large_read_uses_as_many_streams_as_the_cores_and_the_limit_allow(
 
 def test_reads_go_on_when_the_holder_has_room_for_only_one_stream(holder, reader, monkeypatch):
     monkeypatch.setattr(listening, "MAX_CONNECTIONS", 1)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    monkeypatch.setattr("kuberefit.net.transports.sendrecv.backend.usable_cores", lambda: 64)
     monkeypatch.setattr(streams, "MAX_BYTES", MIB)
     link = reader.link(holder.endpoint(), "sendrecv")
     assert start_copy(link, holder.data.ctypes.data, reader.into).wait(WAIT)

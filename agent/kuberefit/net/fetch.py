@@ -7,7 +7,6 @@ again until the read has settled.
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -23,13 +22,14 @@ from kuberefit.net.traffic import POLL_SECONDS, Reads, Traffic
 from kuberefit.net.transports.base import Transfer
 from kuberefit.net.transports.regions import total
 from kuberefit.tiles.arena import Mask, PatchPlaces, Rows, as_slice
+from kuberefit.tiles.cores import usable_cores
 from kuberefit.tiles.patch_log import UNKNOWN
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import Tiling
 
 # RDMA brings bytes faster than a few cores digest them. Other links' batches get one thread.
 BYTES_PER_DIGEST_THREAD = 8 << 20
-MAX_DIGEST_THREADS = min(32, len(os.sched_getaffinity(0)))
+MAX_DIGEST_THREADS = min(32, usable_cores())
 
 
 # RDMA fails a read from a dead holder only after several retries, each of a second or more. Waiting

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from kuberefit import kernels
 from kuberefit.kernels.tiles import Ints
+from kuberefit.tiles.cores import usable_cores
 
 Mask = NDArray[np.bool_]
 Rows = Ints | Mask | slice
@@ -20,7 +20,7 @@ Rows = Ints | Mask | slice
 # As an offset: the tile is not in this arena.
 ABSENT = -1
 # How many threads work on tiles at once. More would only wait for memory.
-THREADS = min(8, len(os.sched_getaffinity(0)))
+THREADS = min(8, usable_cores())
 
 
 def as_slice(rows: Ints) -> Rows:

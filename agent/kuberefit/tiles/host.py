@@ -27,6 +27,7 @@ from kuberefit import kernels
 from kuberefit.errors import InvalidMessage, OutOfSharedMemory, RefitError
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles.arena import ABSENT, Arena, Mask, PatchPlaces, Places, Region, lie_within
+from kuberefit.tiles.cores import usable_cores
 from kuberefit.v1.sidecar_pb2 import ArenaHandle
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -244,7 +245,7 @@ class HostArena(Addressable):
         """Clear the pages on several threads, since that is slow. Failures show in fallocate."""
         _interleave(self.address - HEADER, HEADER + self.nbytes)
         starts = range(0, self.nbytes, _STRETCH)
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
+        with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
             for start in starts[1:]:
                 pool.submit(self.populate, start, min(_STRETCH, self.nbytes - start))
             self.populate(0, min(_STRETCH, self.nbytes))

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from kuberefit.errors import RefitError, RefitTimeout
+from kuberefit.tiles.cores import usable_cores
 
 PATIENCE = 300.0
 
@@ -26,7 +27,7 @@ class Pool:
     def __init__(self, prepare: Sequence[Prepare | None]) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch"])
-        threads = max(len(os.sched_getaffinity(0)) // len(prepare), 1)
+        threads = max(usable_cores() // len(prepare), 1)
         self.pipes: list[Connection] = []
         self._processes = []
         self._keys = itertools.count()

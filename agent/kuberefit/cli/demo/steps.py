@@ -1,7 +1,6 @@
 """Runs the demo from start to end."""
 
 import contextlib
-import os
 import shutil
 import signal
 import sys
@@ -16,6 +15,7 @@ from rich.table import Table
 import kuberefit
 from kuberefit import kernels
 from kuberefit.cli.demo.processes import Processes
+from kuberefit.tiles.cores import usable_cores
 
 QUESTION = "What is kuberefit?"
 ANSWER = "It moves new weights from a trainer into running engines."
@@ -61,7 +61,7 @@ def _start(model: str, stack: contextlib.ExitStack) -> Processes:
         # Otherwise each step unmaps its large tensors, and spends half its time on page faults.
         "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967295",
         "UCX_NET_DEVICES": "lo",
-        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // 2, 1)),
+        "OMP_NUM_THREADS": str(max(usable_cores() // 2, 1)),
     }
     with _step(f"Loading {model} into 2 FSDP2 ranks, and 2 engines with random weights"):
         for rank, name in enumerate(TRAINERS):

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from kuberefit.errors import TransferFailed
+from kuberefit.tiles.cores import usable_cores
 
 # The packages among which `nixl` chooses. The agent's image has one of them, and no `nixl`.
 _BUILDS = ("nixl_cu13", "nixl_cu12")
@@ -37,7 +38,7 @@ def start(
     # NIXL connects only by transports that report a dead peer. Shared memory does so on request,
     # and with no RDMA it is all that lets two agents of one host meet without a TCP port.
     settings += f",MAX_RMA_RAILS={min(rails, _MAX_RAILS)}" if rails else ",MM_ERROR_HANDLING=y"
-    workers = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
+    workers = min(_MAX_WORKERS, usable_cores())
     options = {"num_workers": str(workers), "engine_config": settings}
     with _STARTING, _logging_kept(), _environment(_ucx_variables(without)):
         try:

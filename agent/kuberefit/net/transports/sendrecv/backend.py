@@ -4,7 +4,6 @@ Hazard: a transfer has settled only when no stream can write to its destination 
 request that a stream has taken is ended by that stream's thread, and never by `close`.
 """
 
-import os
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from kuberefit.net.listener import Listener
 from kuberefit.net.transports.regions import HOST, Read, Registry
 from kuberefit.net.transports.sendrecv import stream as streams
 from kuberefit.net.transports.sendrecv.stream import ReaderStream
+from kuberefit.tiles.cores import usable_cores
 from kuberefit.v1.transport_pb2 import Contact, Endpoint, Frame
 
 MAX_STREAMS = 4
@@ -124,7 +124,7 @@ class StreamKind(NamedTuple):
 
 def _streams_within_host() -> int:
     """Allow a stream for every two cores. More would only evict each other from the cache."""
-    return max(len(os.sched_getaffinity(0)) // 2, 1)
+    return max(usable_cores() // 2, 1)
 
 
 class StreamPool:
