@@ -15,6 +15,7 @@ from kuberefit.cli.bench.workload import Workload
 
 DIRECT = Refit("kuberefit, direct", mode="direct")
 STAGED = [Refit("kuberefit, staged"), Refit("kuberefit, sidecars", sidecars=True)]
+BESIDE = [replace(each, name=f"{each.name}, optimizer=", beside=True) for each in STAGED]
 COPIES = [baselines.TRAINER_COPY, baselines.ENGINE_COPY]
 
 
@@ -24,6 +25,21 @@ def sparse(workload: Workload, rounds: int, progress: Callable[[str], None]) -> 
     figures = _staged(
         workload, results, total=0.5, pause=0.18, pause_to_copy=0.7, wait=1.0, wire_percent=1.1
     )
+    return _findings(figures, workload, results)
+
+
+def beside(workload: Workload, rounds: int, progress: Callable[[str], None]) -> Findings:
+    """A sparse step with `optimizer=`. The trainer is idle while the pass runs."""
+    workload = replace(workload, changed_percent=0.5)
+    results = _beside_peer([*BESIDE, baselines.TRAINER_COPY], workload, rounds, progress)
+    copy, theirs = results[baselines.TRAINER_COPY.name].seconds, peer.faster(results).seconds
+    figures = []
+    for name in (method.name for method in BESIDE):
+        wait, total = results[name].trainer_wait / copy, results[name].seconds / theirs
+        figures += [
+            Figure(f"{name}, the trainer's wait", wait, "x a plain copy", 0.1),
+            Figure(f"{name}, publish to installed", total, "x modelexpress", 0.6),
+        ]
     return _findings(figures, workload, results)
 
 

@@ -13,6 +13,7 @@ from kuberefit.net.protocol import MAX_RETAIN
 from kuberefit.reports import Outcome
 from kuberefit.trainer.formats.function import FormatFunction
 from kuberefit.trainer.formats.quantizer import NamedFormat, Quantizer
+from kuberefit.trainer.guard import WeightGuard
 from kuberefit.trainer.launch import joining, place
 from kuberefit.trainer.rank import PublishOptions, TrainerRank
 from kuberefit.trainer.snapshots import Keep
@@ -44,6 +45,8 @@ class Publisher:
             runs on placeholders, so nothing is gathered.
         quantize: Publishes in a quantised checkpoint's format. It is that checkpoint's folder or
             hub name, or its `quantization_config`, or a function like `convert` that makes it.
+        optimizer: Says that only this optimizer, or this list of them, writes the parameters.
+            `publish` then returns at once, and the next step waits for its pass if it must.
         snapshot: True copies each version to host memory. "device" also keeps the last one on the
             GPU, so that only patches cross PCIe. With False, readers use the live tensors, which
             must not change until `wait` has returned or raised.
@@ -70,6 +73,7 @@ class Publisher:
         dtype: WireDtype = None,
         convert: Convert | None = None,
         quantize: NamedFormat | Convert | None = None,
+        optimizer: object = None,
         snapshot: bool | Literal["device"] = True,
         retain: int = 2,
         delta: bool | None = None,
@@ -92,6 +96,8 @@ class Publisher:
         rank, world_size = place(rank, world_size)
         if quantize is not None and adapter is not None:
             raise ValueError("An adapter that goes alone is not quantised. Leave out quantize=.")
+        if optimizer is not None and options.keep is Keep.LENT:
+            raise ValueError("With snapshot=False only wait() frees the weights. Drop optimizer=.")
         function, quantizer = None, None
         if callable(quantize):
             function = FormatFunction(quantize, options.require_finite)
@@ -110,10 +116,13 @@ class Publisher:
         identity.weight_set, identity.adapter = self._weight_set, adapter is not None
         identity.replace = arguments.flag("replace", replace)
         identity.lends = options.keep is Keep.LENT
+        guard = None if optimizer is None else WeightGuard(source.modules, optimizer)
         with joining(identity):
             if quantizer:
                 quantizer.join(identity.launch, rank, world_size)
-            self._rank = TrainerRank(source, quantizer, identity, options, rendezvous, transport)
+            self._rank = TrainerRank(
+                source, quantizer, guard, identity, options, rendezvous, transport
+            )
 
     def publish(self, version: int) -> None:
         """Offer the weights as they are now. Versions must grow.
@@ -121,6 +130,9 @@ class Publisher:
         The weights may change again when this returns, or with `snapshot=False` when wait() does.
         It waits for other ranks only to gather the factors of a sharded adapter that it merges,
         and to agree on the scales of blocks that the shards cut.
+
+        With `optimizer=`, this raises what has kept the last version from being published, unless
+        wait() has. It offers this version all the same, so that the ranks stay in step.
         """
         self._rank.publish(arguments.integer("version", version))
 
@@ -142,6 +154,7 @@ class Publisher:
         """
         rank = self._rank
         try:
+            rank.await_pass()
             limit = arguments.seconds(timeout, rank.timeout_seconds)
             request = WaitRequest(state="serving", weight_set=self._weight_set)
             outcome = wait_for(rank, request, version, limit, min_replicas, run)

@@ -268,3 +268,21 @@ def test_where_nixl_cannot_reach_the_trainers_gpu_its_host_serves(
 
     monkeypatch.setattr(NixlAgent, failing, without_gpudirect)
     warm(job, device, mode="direct")
+
+
+@pytest.mark.parametrize("snapshot", [True, "device"])
+def test_a_pass_beside_the_trainer_follows_the_work_queued_before_the_call(job, device, snapshot):
+    trained, ours = torch.nn.Linear(96, 16).to(device), torch.nn.Linear(96, 16)
+    trained.register_buffer("seen", torch.zeros(4).to(device))
+    ours.register_buffer("seen", torch.zeros(4))
+    optimizer = torch.optim.SGD(trained.parameters(), foreach=False)
+    publisher = job.publisher(trained, optimizer=optimizer, snapshot=snapshot, **NIXL)
+    receiver = job.receiver(ours, **NIXL)
+    for version in (1, 2, 3):
+        optimizer.step()
+        trained.weight.data.fill_(version)
+        trained.seen.fill_(version)
+        publisher.publish(version)
+        trained.seen.fill_(-1)
+        receiver.update(version, WAIT)
+        assert (ours.weight == version).all() and (ours.seen == version).all()

@@ -83,6 +83,12 @@ class Gpu:
         with self.visiting():
             self._torch.current_stream(self.device).synchronize()
 
+    def mark(self) -> Callable[[], None]:
+        """Return a wait, for any thread, for what this thread's stream has queued so far."""
+        with self.visiting():
+            wait: Callable[[], None] = self._torch.current_stream().record_event().synchronize
+        return wait
+
     def synchronize(self) -> None:
         """Wait for the work on all of the device's streams."""
         with self.visiting():

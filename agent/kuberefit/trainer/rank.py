@@ -4,6 +4,9 @@ Each publish claims a slot that no reader needs, has the pass write it, and offe
 sealed digests. The agent may restart at any time, so a greeting offers all slots again. Tiles that
 the agent cannot map, which are lent ones and those on a GPU, are served by the rank itself.
 
+With `optimizer=`, a publish only reads where the weights are. It then hands its turn to a thread,
+which does the rest, and keeps any failure for the trainer's next call.
+
 When an engine asks for a tensor uncast, a thread of its own takes a publish's turn, and makes the
 last version again.
 """
@@ -15,6 +18,9 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
@@ -31,6 +37,7 @@ from kuberefit.tiles.layout import Edges
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.trainer import sigterm
 from kuberefit.trainer.formats.quantizer import Quantizer
+from kuberefit.trainer.guard import WeightGuard
 from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, SnapshotWriter
 from kuberefit.trainer.sources.source import LocalShards, Source
 from kuberefit.trainer.widening import Widening
@@ -66,6 +73,7 @@ class TrainerRank:
         self,
         source: Source,
         quantizer: Quantizer | None,
+        guard: WeightGuard | None,
         identity: PublisherState,
         options: PublishOptions,
         rendezvous: str | None,
@@ -74,7 +82,7 @@ class TrainerRank:
         self._source, self._identity, self._transport = source, identity, transport
         self._lend, self._delta = options.keep is Keep.LENT, options.delta
         identity.instance, self._launch = secrets.token_hex(8), identity.launch
-        self._quantizer = quantizer
+        self._quantizer, self._guard = quantizer, guard
         self._attachment = Attachment(rendezvous, transport)
         self._connection = self._attachment.connection
         # Held for a whole publish. It is taken before the connection's lock.
@@ -85,6 +93,9 @@ class TrainerRank:
         self._own: TileSet | None = None
         self._mover: Mover | None = None
         self._serving = threading.RLock()
+        # It runs the last version's pass beside the trainer. No call has yet raised its failure.
+        self._passing: threading.Thread | None = None
+        self._unraised: Failure | None = None
         # It brings the last version from the GPU to its slot, and offers it.
         self._finishing: threading.Thread | None = None
         self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
@@ -116,6 +127,8 @@ class TrainerRank:
         try:
             self._attachment.open(self._greet, self._hear)
             self._await_admission()
+            if guard:
+                guard.open()
         except BaseException:
             self.close()
             raise
@@ -132,20 +145,23 @@ class TrainerRank:
         self._connection.fork_guard.check()
         if self._attachment.agent or self._lend:
             sigterm.defer(self._linger)
-        with self._publishing:
+        with ExitStack() as turn:
+            turn.enter_context(self._publishing)
             self._await_finish()
             self._check_can_publish(version)
-            self._await_free_slot()
-            self._widen()
-            try:
-                self._publish(version)
-            except Exception as error:
-                # Other ranks may have published this number, and a second try may be another step.
-                if self._identity.world_size > 1:
-                    self._last = version
-                self._refuse(Refusal(version=version, failure=to_failure(error)))
-                raise
-            self._last = version
+            if self._guard:
+                self._publish_guarded(self._guard, version, turn)
+            else:
+                self._publish_or_refuse(version, self._source.read, lambda: None)
+
+    def await_pass(self) -> None:
+        """Wait for a pass that runs beside the trainer, and raise what no call has raised yet."""
+        self._connection.fork_guard.check()
+        if passing := self._passing:
+            passing.join()
+        failure, self._unraised = self._unraised, None
+        if failure:
+            raise to_error(failure)
 
     def wait(self, request: WaitRequest) -> WaitResponse:
         """Ask the rendezvous about this rank's run, which `_widen` may end at any moment."""
@@ -178,10 +194,14 @@ class TrainerRank:
             return
         self._cancel_linger_at_exit()
         try:
-            self._await_finish()
+            with self._publishing:
+                self._await_finish()
             if wait:
                 self._linger()
+            self.await_pass()
         finally:
+            if self._guard:
+                self._guard.close()
             sigterm.cancel(self._linger)
             self._attachment.close()
             self._source.close()
@@ -192,23 +212,80 @@ class TrainerRank:
                 self._writer = SnapshotWriter(0, Keep.HOST, None, False)
                 self._widening.forget()
 
-    def _read(self, version: int) -> LocalShards:
-        if self._quantizer is None:
-            return self._source.read()
-        seconds = timeout_or_default(None, self.timeout_seconds)
-        return self._quantizer.read(self._source.read, version, seconds)
+    def _publish_guarded(self, guard: WeightGuard, version: int, turn: ExitStack) -> None:
+        """Read the weights, and give the `turn` to a thread that publishes them."""
+        turn.callback(guard.release)
+        # A failure to read is raised within the publish, which tells the other ranks of it.
+        shards: Future[LocalShards] = Future()
+        try:
+            shards.set_result(self._source.read(guard.hold))
+        except Exception as error:
+            shards.set_exception(error)
+        earlier = self._unraised
+        if shards.exception() or not guard.begin():
+            self._publish_or_refuse(version, shards.result, lambda: None)
+            self._unraised = None
+        else:
+            self._unraised = None
+            self._passing = threading.Thread(
+                target=self._publish_beside,
+                args=(guard, version, shards.result, turn.pop_all()),
+                name="kuberefit-publish",
+            )
+            self._passing.start()
+        if earlier:
+            raise to_error(earlier)
 
-    def _publish(self, version: int) -> None:
-        shards = self._widening.applied(self._read(version))
+    def _publish_beside(
+        self, guard: WeightGuard, version: int, read: Callable[[], LocalShards], turn: ExitStack
+    ) -> None:
+        with turn:
+            try:
+                with guard.beside():
+                    self._publish_or_refuse(version, read, partial(guard.check, version))
+            except Exception as error:
+                # Not the error itself, whose traceback would hold on to the trainer's memory.
+                self._unraised = to_failure(error)
+                log.error("Version %d has failed. %s", version, self._unraised.message)
+
+    def _publish_or_refuse(
+        self, version: int, read: Callable[[], LocalShards], check: Callable[[], None]
+    ) -> None:
+        """Publish what `read` gives, unless `check` raises once all of that has been read."""
+        self._await_free_slot()
+        self._widen()
+        try:
+            if self._quantizer:
+                seconds = timeout_or_default(None, self.timeout_seconds)
+                read = partial(self._quantizer.read, read, version, seconds)
+            self._publish(version, self._widening.applied(read()), check)
+        except Exception as error:
+            # Other ranks may have published this number, and a second try may be another step.
+            if self._identity.world_size > 1:
+                self._last = version
+            self._refuse(Refusal(version=version, failure=to_failure(error)))
+            raise
+        self._last = version
+
+    def _publish(self, version: int, shards: LocalShards, check: Callable[[], None]) -> None:
         plan = self._writer.arrange(shards, self._edges)
         slot, began = self._claim(), time.perf_counter()
         self._withdraw_own()
         self._widening.forget()
-        contents, rest = self._writer.write(slot, version, shards, plan, self._patch_share())
-        if self._lend:
-            self._widening.keep_lent(shards)
-        elif self._first or not self._has_readers or self._wanted_wider != self._widening.names:
-            self._widening.keep_copies(shards, self._first)
+
+        def end_reading() -> None:
+            if self._lend:
+                self._widening.keep_lent(shards)
+            elif self._first or not self._has_readers or self._wanted_wider != self._widening.names:
+                self._widening.keep_copies(shards, self._first)
+            check()
+
+        try:
+            share = self._patch_share()
+            contents, rest = self._writer.write(slot, version, shards, plan, share, end_reading)
+        except BaseException:
+            self._widening.forget()
+            raise
         self._first = False
         arguments = slot.number, contents, time.perf_counter() - began
         if rest is None:

@@ -238,13 +238,24 @@ class SnapshotWriter:
         return new
 
     def write(
-        self, slot: Slot, version: int, shards: LocalShards, plan: PublishPlan, patch_share: float
+        self,
+        slot: Slot,
+        version: int,
+        shards: LocalShards,
+        plan: PublishPlan,
+        patch_share: float,
+        after_pass: Callable[[], None] = lambda: None,
     ) -> Written:
-        """Run the pass. A tile gets a patch if that takes at most `patch_share` of its bytes."""
+        """Run the pass. A tile gets a patch if that takes at most `patch_share` of its bytes.
+
+        If `after_pass` raises, the slot stays empty.
+        """
         last = self._newest.contents if self._newest and patch_share else None
         was, slot.contents = slot.contents, None
         if self._keep is Keep.LENT:
-            return Written(self._lend(slot, version, shards, plan), None)
+            lent = self._lend(slot, version, shards, plan)
+            after_pass()
+            return Written(lent, None)
         before, arena = slot.arena, self._arena_of(slot, plan)
         was = was if arena is before else None
         if copy := self._copy:
@@ -257,6 +268,7 @@ class SnapshotWriter:
         published, not_finite = self._run_pass(
             version, shards, plan, target, previous, limits.astype(np.int64)
         )
+        after_pass()
         holding = partial(TileSet.holding, plan.tiling, digests=published.digests, version=version)
         own = holding(copy.arena) if copy and copy.arena.gpu.reachable else None
         contents = Contents(version, plan, holding(arena), own, not_finite)

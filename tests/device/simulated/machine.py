@@ -1,11 +1,13 @@
 """The simulated GPU's memory, streams and rules."""
 
 import ctypes
+import math
 import mmap
 import threading
 import time
 from collections import Counter, deque
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -111,7 +113,7 @@ def check_graph_undisturbed(what):
 
 class Stream:
     def __init__(self):
-        self._queue = deque()
+        self._queue, self._done = deque(), 0
         streams.append(self)
         self.cuda_stream = streams.index(self)
         # Whether NCCL's last kernel on it has ended.
@@ -129,8 +131,17 @@ class Stream:
             time.sleep(0.001)
         if not self.query():
             fault("it waits for an NCCL kernel that never ends")
+        self._run_up_to(math.inf)
+
+    def record_event(self):
         with lock:
-            while self._queue:
+            count = self._done + len(self._queue)
+        return SimpleNamespace(synchronize=lambda: self._run_up_to(count))
+
+    def _run_up_to(self, count):
+        with lock:
+            while self._queue and self._done < count:
+                self._done += 1
                 self._queue.popleft()()
 
 

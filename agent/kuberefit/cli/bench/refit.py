@@ -28,6 +28,8 @@ class Refit(Method):
     mode: str = "staged"
     # Where a trainer that takes snapshots keeps the last one as well.
     on_device: bool = False
+    # Whether the pass runs beside the trainer, as `optimizer=` has it.
+    beside: bool = False
     transport: str = "auto"
     delta: bool | None = None
     # A sidecar for the trainer and one for the engine, in place of an agent in each rank.
@@ -81,6 +83,7 @@ class Publishing(Side):
 
     def __init__(self, trainer: ShardedTrainer, method: Refit, rendezvous: str) -> None:
         self._snapshot = method.mode != "direct"
+        parameters = [tensor for _, tensor in trainer.held.values()]
         self._publisher = kuberefit.Publisher(
             trainer.weights(),
             rendezvous=rendezvous,
@@ -88,6 +91,7 @@ class Publishing(Side):
             world_size=trainer.size,
             run="bench",
             dtype=torch.bfloat16,
+            optimizer=torch.optim.SGD(parameters) if method.beside else None,
             snapshot="device" if method.on_device else self._snapshot,
             delta=method.delta,
             transport=method.transport,

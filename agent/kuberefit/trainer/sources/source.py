@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import ChainMap, OrderedDict, UserDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -72,6 +72,17 @@ class LocalShards:
     @cached_property
     def pieces(self) -> list[Piece]:
         return self._find()
+
+
+class Held(NamedTuple):
+    """The tensors that are read in place of a reading's local ones, by the same numbers."""
+
+    tensors: Mapping[int, Tensor]
+    # Whether those of them that are copies lie elsewhere than the last time.
+    moved: bool = False
+
+
+Hold = Callable[[Mapping[int, Tensor]], Held]
 
 
 class _Given(NamedTuple):
@@ -136,12 +147,20 @@ class Source:
         self._fingerprint: WeightsFingerprint | None = None
         self._state_dict: StateDictCache | None = None
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The modules that the weights are, or whose method they are."""
+        owner = getattr(self._weights, "__self__", self._weights)
+        owners = owner if isinstance(owner, list | tuple) else [owner]
+        return [each for each in owners if isinstance(each, nn.Module)]
+
     @torch.no_grad()
-    def read(self) -> LocalShards:
+    def read(self, hold: Hold | None = None) -> LocalShards:
+        """Read the weights. With `hold`, the result stays valid while the trainer runs on."""
         if (settings := pretrained.settings(self._weights)) != self._settings:
             self._catalog, self._settings = Catalog({}), settings
             self._signature = self._fingerprint = None
-        shards = self._read(self._given())
+        shards = self._read(self._given(), hold)
         self._extra_states.check()
         return shards
 
@@ -149,20 +168,31 @@ class Source:
         if self._adapter:
             self._adapter.close()
 
-    def _read(self, given: _Given | Reading) -> LocalShards:
+    def _read(self, given: _Given | Reading, hold: Hold | None) -> LocalShards:
         if self._traced and not self._traced[1].repeats(self._traced[0]):
             self._signature = self._fingerprint = self._traced = None
         if isinstance(given, Reading):
-            return self._local_shards(given, None, None)
+            return self._local_shards(given, given.locals, None, None)
+        reading = cache(given.reading)
+        held = hold(reading().locals) if hold else None
+        if held and held.moved:
+            self._fingerprint = None
+
+        def tensors() -> Mapping[int, Tensor]:
+            return held.tensors if held else reading().locals
+
         if self._fingerprint and self._fingerprint.matches(given.names, given.values):
             find = partial(_pieces, self._parts, self._origins)
-            return LocalShards(self._catalog, self._fingerprint, lambda: find(given.reading()))
-        return self._local_shards(
-            given.reading(), given.convert, WeightsFingerprint.at(given.names, given.values)
-        )
+            return LocalShards(self._catalog, self._fingerprint, lambda: find(tensors()))
+        fingerprint = WeightsFingerprint.at(given.names, given.values)
+        return self._local_shards(reading(), tensors(), given.convert, fingerprint)
 
     def _local_shards(
-        self, reading: Reading, default: Convert | None, fingerprint: WeightsFingerprint | None
+        self,
+        reading: Reading,
+        tensors: Mapping[int, Tensor],
+        default: Convert | None,
+        fingerprint: WeightsFingerprint | None,
     ) -> LocalShards:
         self._fingerprint = None
         if reading.signature != self._signature:
@@ -193,9 +223,9 @@ class Source:
         views = all(isinstance(part.local, int) and not part.casts for _, part in self._parts)
         self._fingerprint = fingerprint if views and self._signature else None
         if self._quantize:
-            values = Values(reading.locals)
+            values = Values(tensors)
             self._quantize.check((name, values[part]) for name, part in self._quantised)
-        pieces = _pieces(self._parts, self._origins, reading)
+        pieces = _pieces(self._parts, self._origins, tensors)
         return LocalShards(self._catalog, self._fingerprint or object(), lambda: pieces)
 
     def _in_own_format(
@@ -210,10 +240,7 @@ class Source:
 
     def _buffers(self, reading: Reading, traced: Conversion) -> set[str]:
         """Find the published names that are made of buffers alone."""
-        owner = getattr(self._weights, "__self__", self._weights)
-        owners = owner if isinstance(owner, list | tuple) else [owner]
-        modules = [each for each in owners if isinstance(each, nn.Module)]
-        found = reading.names_in(buffer for module in modules for buffer in module.buffers())
+        found = reading.names_in(buffer for module in self.modules for buffer in module.buffers())
         given = {WRAPPER.sub("", name) for name in found}
         given.update(name for name in traced.used if name.rpartition(".")[2] in _NORM_BUFFERS)
         return {name for name, origins in traced.origins.items() if origins and origins <= given}
@@ -322,14 +349,16 @@ class Source:
 
 
 def _pieces(
-    parts: Sequence[tuple[str, Part]], origins: Mapping[str, frozenset[str]], reading: Reading
+    parts: Sequence[tuple[str, Part]],
+    origins: Mapping[str, frozenset[str]],
+    tensors: Mapping[int, Tensor],
 ) -> list[Piece]:
-    pieces, values, last = [], Values(reading.locals), frozenset[str]()
+    pieces, values, last = [], Values(tensors), frozenset[str]()
     for name, part in parts:
         # What was computed on the way to other tensors' results need not be kept.
         if not isinstance(part.local, int) and origins[name]:
             if last.isdisjoint(origins[name]):
-                values = Values(reading.locals)
+                values = Values(tensors)
             last = origins[name]
         pieces.append(Piece(name, part.box, values[part]))
     return pieces
