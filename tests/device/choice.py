@@ -5,8 +5,8 @@ import torch
 from tests.device import simulated
 
 _NAME = os.environ.get("KUBEREFIT_TEST_DEVICE", "sim")
-SIMULATED = _NAME == "sim"
+SIMULATED = _NAME in ("sim", "ptx")
 
 
 def chosen_device():
-    return simulated.install() if SIMULATED else torch.device(_NAME, 0)
+    return simulated.install(_NAME == "ptx") if SIMULATED else torch.device(_NAME, 0)

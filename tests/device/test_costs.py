@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from collections import Counter
 from contextlib import contextmanager
 
@@ -13,10 +14,10 @@ from kuberefit.inference import live
 from kuberefit.inference.in_place import WhyWhole
 from kuberefit.kernels import device as device_kernels
 from kuberefit.kernels.device.mapped import mapped_passes_on
-from kuberefit.tiles import pinning
+from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.uploader import SCRATCH_BYTES
 from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
-from tests.device.simulated import driver, interpreter, machine, network
+from tests.device.simulated import driver, machine, network
 from tests.refit import hooks
 from tests.refit.rig import WAIT, eventually
 
@@ -219,15 +220,17 @@ def test_no_thread_of_ours_fails_the_recording_of_a_graph(job, device, mode):
 
 @pytest.mark.parametrize(
     ("snapshot", "mode", "failing"),
-    [(True, "staged", "install"), ("device", "device", "digest"), (False, "direct", "publish")],
+    [(True, "staged", "install"), ("device", "device", "digest"), (False, "direct", "compare")],
 )
 def test_without_triton_refits_are_whole_and_exact(
     job, device, monkeypatch, caplog, snapshot, mode, failing
 ):
+    works = driver.Simulated.launch
+
     def launch(kernel, *tensors, **constants):
         if kernel.fn.__name__ == failing:
             raise RuntimeError("It does not compile.")
-        interpreter.launch(kernel, *tensors, **constants)
+        works(kernel, *tensors, **constants)
 
     monkeypatch.setattr(driver.Simulated, "launch", staticmethod(launch))
     for cached in (device_kernels.passes_on, mapped_passes_on):
@@ -264,3 +267,40 @@ def test_staging_that_a_new_plan_replaces_outlasts_a_peers_read(job, device, mon
     gc.collect()
     assert first in machine.allocations
     eventually(lambda: gc.collect() >= 0 and first not in machine.allocations)
+
+
+def test_a_passing_lack_of_memory_does_not_rule_the_kernels_out(job, device, monkeypatch):
+    def launch(*_, **__):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    device_kernels.passes_on.cache_clear()
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot="device", **NIXL)
+    with monkeypatch.context() as patch, pytest.raises(RefitError, match="cannot spare"):
+        patch.setattr(driver.Simulated, "launch", staticmethod(launch))
+        trainer.publish()
+    trainer.publish()
+    assert hooks.gpu_copy(trainer.ranks[0]).nbytes
+
+
+def test_triton_gets_another_cache_if_it_cannot_write_its_own(device, tmp_path):
+    from triton import knobs
+
+    (file := tmp_path / "file").touch()
+    device_kernels.passes_on.cache_clear()
+    with knobs.cache.scope():
+        knobs.cache.dir = str(file / "cache")
+        assert device_kernels.passes_on(device)
+        os.rmdir(knobs.cache.dir)
+
+
+def test_an_amd_gpu_takes_patches_on_the_default_path(job, device, monkeypatch):
+    class Amd(accelerators.Rocm):
+        launch = staticmethod(driver.Simulated.launch)
+
+    monkeypatch.setitem(accelerators.KINDS, device.type, Amd)
+    monkeypatch.setattr(accelerators, "_library", None)
+    for cached in (accelerators._gpu, device_kernels.passes_on, mapped_passes_on):
+        cached.cache_clear()
+        job.callback(cached.cache_clear)
+    trainer, rank = warm(job, device, snapshot=True)
+    assert refit(trainer, [rank]).patched_bytes == 5120

@@ -7,10 +7,13 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from kuberefit.kernels import WHOLE, Patches, Tiles, reference
-from kuberefit.kernels.device import passes_on
+from kuberefit.kernels.device import marks_sizes, passes_on
+from kuberefit.kernels.device.mapped import mapped_passes_on
+from kuberefit.kernels.mapped import Reference
 from kuberefit.tiles.catalog import ITEM_SIZES
 from tests.kernels import fp8_cases as fp8
 from tests.kernels.cases import Memory, Shape, columns, encode, formats_of, tile_of
+from tests.kernels.mapped_cases import MappedCase
 
 dtypes = st.sampled_from(["bfloat16"] * 8 + list(ITEM_SIZES))
 gaps = st.sampled_from([0, 1, 16, 64])
@@ -22,6 +25,11 @@ shapes = st.one_of(
 EVERY_DTYPE = [Shape(dtype, 3, 48, 16) for dtype in ITEM_SIZES] * 2
 # Several windows, and enough bytes that publish takes a sample first.
 LARGE = [Shape("bfloat16", 33, 4096, 64), Shape("uint8", 1, 270_001, 0)]
+# An item size and a shift for each form of the kernels through a map, and for longer pieces.
+MAPPED_FORMS = [
+    (size, shift) for size in (1, 2, 4, 8) for shift in range(min(size.bit_length(), 3) + 1)
+]
+MAPPED_FORMS += [(1, 5), (2, 6), (16, 5)]
 
 
 def for_random_tiles(test):
@@ -184,22 +192,48 @@ def test_every_bfloat16_gets_the_code_that_the_reference_gives(device, exponent)
     check_publish(memory, *fp8.every_number(memory, exponent))
 
 
+@pytest.mark.parametrize(("item_size", "shift"), MAPPED_FORMS)
+def test_each_pass_through_a_map_equals_the_reference(device, item_size, shift):
+    memory = Mirrored([item_size, shift], device)
+    case = MappedCase(memory, item_size, shift, height=12)
+    memory.upload()
+    here, there = Reference(), mapped_passes_on(device)
+    tiles, patches = case.tiles, case.patches
+    tables = ("addresses", "rows", "columns", "values")
+    moved = tiles._replace(**{name: memory.there(getattr(tiles, name)) for name in tables})
+
+    assert np.array_equal(there.digest_mapped(moved, 1), here.digest_mapped(tiles, 1))
+    changes = there.apply_mapped(moved, memory.moved(patches), 1)
+    assert np.array_equal(changes, here.apply_mapped(tiles, patches, 1))
+    memory.check_same_bytes()
+    staged = np.array([memory.place(memory.noise(size), 16) for size in tiles.sizes])
+    memory.upload()
+    moved = tiles._replace(**{name: memory.there(getattr(tiles, name)) for name in tables})
+    digests = there.write_mapped(moved, memory.there(staged), 1)
+    assert np.array_equal(digests, here.write_mapped(tiles, staged, 1))
+    memory.check_same_bytes()
+
+
 def check_publish(memory, sources, narrow, formats, snapshots, limits, blocks=None):
     bases, room = np.where(limits == WHOLE, 0, snapshots), np.maximum(limits, 0)
     out = np.zeros(room.sum() + 1, np.uint8)
-    drafts, out_there = (torch.tensor(out).to(memory.device) for _ in range(2))
+    out_there, sizes = torch.tensor(out).to(memory.device), marks_sizes(sources)
+    room_for_marks = torch.full((sizes.sum(),), 0xA5, dtype=torch.uint8).to(memory.device)
+    marks = room_for_marks.data_ptr() + np.cumsum(sizes) - sizes
     memory.upload()
 
-    found = memory.passes.publish(
+    found = memory.passes.compare(
         memory.moved(sources),
         narrow,
         formats,
         memory.there(snapshots),
         limits,
-        drafts.data_ptr(),
-        out_there.data_ptr(),
+        marks,
         blocks and blocks._replace(scales=memory.there(blocks.scales)),
     )
+    written, changed = Tiles.dense(memory.there(snapshots), *sources[1:3]), found.patch_sizes > 0
+    places = out_there.data_ptr() + found.patch_offsets
+    memory.passes.write_patches(written.take(changed), marks[changed], places[changed])
 
     nothing = Patches(0 * room, 0 * room)
     expected = reference.publish(

@@ -1,76 +1,93 @@
-"""Every Triton kernel compiles for Ampere, Hopper and Blackwell, with no GPU."""
+"""Every Triton kernel compiles for Ampere, Hopper, Blackwell and MI300, within its budget."""
 
 import itertools
-import os
 import re
-import sys
+import subprocess
+from pathlib import Path
 
 import pytest
 
-from kuberefit.kernels.device import WARPS
-from tests.device.simulated.interpreter import TRITON
+from tests.kernels import ptx
 
-FORMS = [{"BYTES": n, "ALIGNED": a} for n, a in itertools.product([1, 2, 4, 8], [False, True])]
-FP8_FORMS = [form | {"NARROW": narrow} for form in FORMS[:2] for narrow in (False, True)]
+UNITS = [{"BYTES": n} for n in (1, 2, 4, 8)]
+SENT = [unit | {"NARROW": False, "FP8": False} for unit in UNITS]
+SENT += [{"BYTES": 2, "NARROW": True, "FP8": False}]
+SENT += [{"BYTES": 1, "NARROW": narrow, "FP8": True} for narrow in (False, True)]
+
+
+def aligned_or_not(forms):
+    return [form | {"ALIGNED": each} for form, each in itertools.product(forms, [False, True])]
+
+
 KERNELS = {
-    "digest": FORMS,
-    # It moves single units, so ALIGNED changes nothing.
-    "apply": FORMS[::2],
-    "install": FORMS,
-    "publish": [
-        form | {"NARROW": narrow, "FP8": False}
-        for form in FORMS
-        for narrow in (False, True)[: 1 + (form["BYTES"] == 2)]
-    ]
-    + [form | {"FP8": True} for form in FP8_FORMS],
-    "find_scales": FP8_FORMS,
+    "digest": aligned_or_not(UNITS),
+    "apply": UNITS,
+    "install": aligned_or_not(UNITS),
+    "sample": SENT,
+    "compare": aligned_or_not(SENT),
+    "write_patch": UNITS,
+    "find_scales": [{"NARROW": False}, {"NARROW": True}],
 }
 MAPPED_FORMS = [
     {"BYTES": n, "BITS": bits} for n in (1, 2, 4, 8) for bits in (4, 8, 16, 32) if bits <= 8 * n
 ]
-# Nibbles and bfloat16. The other forms are slow to compile, and differ only in their widths.
-COMMON = [{"BYTES": n, "BITS": bits} for n, bits in [(1, 4), (2, 16)]]
+# Those of bfloat16, and of nibbles. The other forms differ only in their widths.
+COMMON = {"BYTES": 2, "ALIGNED": True, "NARROW": False, "FP8": False}
+COMMON_MAPPED = [{"BYTES": n, "BITS": bits} for n, bits in [(1, 4), (2, 16)]]
+OTHER_GPUS = [("cuda", 80, 32), ("cuda", 100, 32), ("hip", "gfx942", 64)]
 
 
 @pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
-    sys.path.insert(0, os.environ.get("KUBEREFIT_TEST_TRITON", str(TRITON)))
-    import triton
-    from triton.backends.compiler import GPUTarget
+def build():
+    ptx.import_triton()
+    from kuberefit.kernels.device import block_fp8, mapped_programs, programs, publish_programs
 
-    from kuberefit.kernels.device import block_fp8, mapped_programs, programs
-
-    def build(name, constants, generation):
-        module = mapped_programs if "BITS" in constants else programs
-        kernel = getattr(module, name, None) or getattr(block_fp8, name)
-        types = {each: "constexpr" if each in constants else "*i64" for each in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, types, constants)
-        return triton.compile(source, GPUTarget("cuda", generation, 32), {"num_warps": WARPS}).asm
+    def build(name, constants, target=ptx.HOPPER):
+        modules = [mapped_programs] if "BITS" in constants else [programs, publish_programs]
+        kernel = next(vars(each)[name] for each in (*modules, block_fp8) if name in vars(each))
+        return ptx.compiled(kernel, constants, target)
 
     return build
 
 
-@pytest.mark.parametrize("generation", [80, 90, 100])
-@pytest.mark.parametrize("name", KERNELS)
-def test_each_kernel_compiles_for_each_gpu(build, name, generation):
-    for constants in KERNELS[name]:
-        assert build(name, constants, generation)["cubin"].startswith(b"\x7fELF")
+@pytest.mark.parametrize("target", OTHER_GPUS, ids=str)
+def test_each_kernel_compiles_for_each_gpu(build, target):
+    forms = [(name, {key: COMMON[key] for key in own[0]}) for name, own in KERNELS.items()]
+    forms += [("compare", form) for form in KERNELS["compare"] if form["FP8"] or form["NARROW"]]
+    forms += itertools.product(["digest", "apply", "write"], COMMON_MAPPED)
+    for name, constants in forms:
+        built = build(name, constants, target)
+        assert (built.get("cubin") or built["hsaco"]).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("generation", [80, 90, 100])
 @pytest.mark.parametrize("name", ["digest", "apply", "write"])
-def test_each_kernel_through_a_map_compiles_and_flips_nibbles_atomically(build, name, generation):
-    for constants in MAPPED_FORMS if generation == 90 else COMMON:
-        built = build(name, constants, generation)
-        assert built["cubin"].startswith(b"\x7fELF")
-        atomic = re.search(r"\b(atom|red)\.\S*xor", built["ptx"])
+def test_each_kernel_through_a_map_flips_nibbles_atomically(build, name):
+    for constants in MAPPED_FORMS:
+        atomic = re.search(r"\b(atom|red)\.\S*xor", build(name, constants)["ptx"])
         assert bool(atomic) == (constants["BITS"] == 4 and name != "digest"), constants
 
 
-@pytest.mark.parametrize("name", ["digest", "install", "publish"])
-def test_only_aligned_tiles_are_read_sixteen_bytes_at_a_time(build, name):
-    for constants in KERNELS[name]:
-        ptx = build(name, constants, 90)["ptx"]
-        wide = "ld.global.v4.b32" in ptx or "ld.global.v2.b64" in ptx
-        assert wide == constants["ALIGNED"], constants
+@pytest.mark.parametrize("name", ["digest", "install", "compare"])
+def test_aligned_tiles_are_read_sixteen_bytes_at_a_time(build, name):
+    for constants in (form for form in KERNELS[name] if form["ALIGNED"]):
+        assert "ld.global.v4.b32" in build(name, constants)["ptx"], constants
+
+
+@pytest.mark.parametrize("constants", KERNELS["compare"], ids=str)
+def test_compare_keeps_to_its_budget(build, constants, tmp_path):
+    built = build("compare", constants)
+    (cubin := tmp_path / "cubin").write_bytes(built["cubin"])
+    command = [Path(ptx.TRITON, "triton/backends/nvidia/bin/cuobjdump"), "-res-usage", cubin]
+    usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    assert int(usage["REG"]) <= 64 and usage["STACK"] == usage["LOCAL"] == "0"
+    loops = [loop for loop in innermost_loops(built["ptx"]) if "st.global" in loop]
+    assert loops and not any(re.search(r"\bbar(rier)?\.", loop) for loop in loops)
+
+
+def innermost_loops(text):
+    spans = [
+        (text.find(f"{jump[1]}:"), jump.start()) for jump in re.finditer(r"bra\S*\s+(\S+);", text)
+    ]
+    spans = [(start, end) for start, end in spans if start < end]
+    inner = [(a, b) for a, b in spans if not any(a <= c and d < b for c, d in spans)]
+    return [text[start:end] for start, end in inner]

@@ -1,4 +1,4 @@
-.PHONY: test-kernels test-c test-triton test-triton-builds fuzz
+.PHONY: test-kernels test-c test-triton fuzz
 
 SECONDS ?= 600
 PASSES := $(filter-out %/module.c,$(wildcard agent/kuberefit/kernels/c/*.c))
@@ -8,13 +8,18 @@ APT_INSTALL = [ "$$(dpkg-query -W -f='$${Status}\n' $(1) 2>/dev/null | grep -c '
 	|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1); }
 
 test-kernels: setup
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-triton test-triton-builds test-c
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync test-triton test-c
 
-test-triton: setup
-	$(BIN)/pytest tests/device/test_kernels.py
+# KUBEREFIT_TEST_TRITON names the folder of another release, such as .tools/oldest-triton.
+test-triton: setup .tools/oldest-triton/.ready
+	KUBEREFIT_TEST_DEVICE=ptx $(BIN)/pytest tests/device/test_kernels.py
+	$(BIN)/pytest tests/kernels/compile_for_gpus.py tests/kernels/check_executor.py
+	KUBEREFIT_TEST_TRITON=.tools/oldest-triton $(BIN)/pytest tests/kernels/compile_for_gpus.py -k budget
 
-test-triton-builds: setup
-	$(BIN)/pytest tests/kernels/compile_for_gpus.py
+# The one that the oldest supported torch brings.
+.tools/oldest-triton/.ready: | .venv/.ready
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(@D) triton==3.6.0
+	touch $@
 
 test-c: setup
 	$(call APT_INSTALL,gcc libc6-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)

@@ -108,18 +108,20 @@ class Column(IntEnum):
     PITCH = 3
     # The address of a dense copy, or 0: the staged tile, or the snapshot.
     DENSE = 4
-    # For publish: first the room for a draft and its limit, and afterwards the patch.
     PATCH = 5
+    # For a publish, it is the limit at first.
     PATCH_SIZE = 6
     DIGEST = 7
     # A digest, the change of one, an `Installed`, or whether a value is not finite.
     RESULT = 8
-    # From a `FloatFormat`. With HALVES, a unit holds two such numbers.
+    # A `FloatFormat` for each number in 8 bytes, and the lowest bit of each number in 4.
     MASK = 9
     PATTERN = 10
-    HALVES = 11
+    ONES = 11
     # For block FP8, the address of the tile's row of `Blocks`.
     BLOCKS = 12
+    # The address of the bits that say which units have changed.
+    MARKS = 13
 
 
 # Even, so that every row starts at a multiple of 16 bytes. Triton compiles anew for one that

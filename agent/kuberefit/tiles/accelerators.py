@@ -1,4 +1,4 @@
-"""One interface over CUDA and XPU, chosen from a tensor's device. The CPU needs none of it.
+"""One interface over CUDA, ROCm and XPU, chosen from a tensor's device. The CPU needs none.
 
 Our threads share a GPU with an engine, which may be recording a CUDA graph, so they use streams of
 their own. They call CUDA's driver and not its runtime, whose failures would surface in the engine's
@@ -46,6 +46,8 @@ class Gpu:
 
     # Whether transports can read and write its memory.
     reachable = False
+    # Triton's name for it, and the threads in a warp.
+    backend, warp_size = "xpu", 32
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -151,7 +153,7 @@ class Block:
 class Cuda(Gpu):
     """An NVIDIA GPU."""
 
-    reachable = True
+    reachable, backend = True, "cuda"
     _warned_of_pinning = False
 
     @cached_property
@@ -240,8 +242,18 @@ class Cuda(Gpu):
             _call(function, *arguments)
 
 
-# By torch's name for the kind of device.
-KINDS: dict[str, type[Gpu]] = {"cuda": Cuda, "xpu": Gpu}
+class Rocm(Gpu):
+    """An AMD GPU. Only torch drives it, so nothing is pinned, and no transport reaches it."""
+
+    backend = "hip"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.warp_size = self._torch.get_device_properties(device).warp_size
+
+
+# By torch's name for the kind of device. Its builds for ROCm call AMD's GPUs "cuda" too.
+KINDS: dict[str, type[Gpu]] = {"cuda": Rocm if torch.version.hip else Cuda, "xpu": Gpu}
 
 
 def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:

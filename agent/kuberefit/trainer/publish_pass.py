@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kuberefit import kernels
+from kuberefit.kernels.device import marks_sizes
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.arena import ABSENT, Arena, Mask, PatchPlaces
@@ -35,8 +36,9 @@ from kuberefit.trainer import block_fp8
 from kuberefit.trainer.formats.blocks import encode
 from kuberefit.trainer.sources.source import Piece
 
-# One launch takes the tiles whose limits start within this many bytes. The device needs twice as
-# much, and a launch of far fewer tiles would leave much of it idle.
+# The marks of one launch start within this many bytes, which stands for 2 GiB of bfloat16. A launch
+# of far fewer tiles would leave much of the device idle. The patches that are written at once start
+# within as many.
 LAUNCH_BYTES = 128 << 20
 
 
@@ -58,27 +60,44 @@ class DevicePublish:
         start: int,
         blocks: kernels.Blocks | None,
     ) -> kernels.Published:
-        """Do as `DevicePasses.publish`. The patches go to `patches`, from `start` on."""
-        wanted = np.maximum(limits, 0)
-        half = min(int(wanted.sum()), LAUNCH_BYTES + int(wanted.max(initial=0)))
-        if self._room.nbytes < 2 * half:
-            self._room = DeviceArena(2 * half, self._device)
+        """Do as `kernels.publish`, in place. The patches go to `patches`, from `start` on."""
+        marked = np.where(limits == kernels.WHOLE, 0, marks_sizes(sources))
+        for_marks, for_patches = _most_at_once(marked), _most_at_once(np.maximum(limits, 0))
+        if self._room.nbytes < for_marks + for_patches:
+            self._room = DeviceArena(for_marks + for_patches, self._device)
         room = self._room
         room.gpu.catch_up()
         digests, offsets, sizes = np.zeros((3, len(limits)), np.int64)
         not_finite, used = np.zeros(len(limits), bool), 0
-        for rows in split_at_changes((np.cumsum(wanted) - wanted) // LAUNCH_BYTES):
-            arguments = narrow[rows], formats[rows], snapshots[rows], limits[rows]
-            outputs, own = (room.address + half, room.address), blocks and blocks.take(rows)
-            done = room.passes.publish(sources.take(rows), *arguments, *outputs, own)
+        for rows, marks in _batches(marked):
+            marks += room.address
+            arguments = narrow[rows], formats[rows], snapshots[rows], limits[rows], marks
+            done = room.passes.compare(sources.take(rows), *arguments, blocks and blocks.take(rows))
             digests[rows], not_finite[rows] = done.digests, done.not_finite
             offsets[rows], sizes[rows] = done.patch_offsets + used, done.patch_sizes
-            if done.patch_bytes:
-                span = np.array([start + used]), np.array([done.patch_bytes])
+            changed = np.flatnonzero(done.patch_sizes > 0)
+            for batch, places in _batches(done.patch_sizes[changed]):
+                own = rows[changed[batch]]
+                written = kernels.Tiles.dense(snapshots[own], *sources.take(own)[1:3])
+                places += room.address + for_marks
+                room.passes.write_patches(written, marks[changed[batch]], places)
+                span = start + offsets[own[:1]], sizes[own].sum(keepdims=True)
                 pinning.pin(patches, *span, room.gpu, paced=False)
-                pinning.download(patches, *span, room, np.array([0]))
+                pinning.download(patches, *span, room, np.array([for_marks]))
             used += done.patch_bytes
         return kernels.Published(digests, offsets, sizes, not_finite, used)
+
+
+def _batches(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """Yield the rows of each launch, and their offsets if they lie end to end."""
+    starts = np.cumsum(sizes) - sizes
+    for rows in split_at_changes(starts // LAUNCH_BYTES):
+        yield rows, starts[rows] - starts[rows[0]]
+
+
+def _most_at_once(sizes: Ints) -> int:
+    nbytes = min(int(sizes.sum()), LAUNCH_BYTES + int(sizes.max(initial=0)))
+    return nbytes + -nbytes % ALIGNMENT
 
 
 SCRATCH_BYTES = 32 << 20

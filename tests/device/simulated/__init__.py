@@ -1,7 +1,7 @@
 """A GPU for machines that have none: torch's device "sim".
 
-kuberefit's own CUDA class drives it, and its kernels are the real ones, in Triton's interpreter.
-It is stricter than a real GPU, so that a mistake shows every time:
+kuberefit's own CUDA class drives it, and its kernels are the real ones, in Triton's interpreter or
+as compiled PTX. It is stricter than a real GPU, so that a mistake shows every time:
 
 - The host cannot read or write its memory. The process dies if it tries.
 - A stream does its work only when it is waited for.
@@ -16,9 +16,11 @@ import torch
 
 
 @cache
-def install():
-    from tests.device.simulated import driver, interpreter, network, operators
+def install(run_ptx=False):
+    from tests.device.simulated import compiled, driver, interpreter, network, operators
 
-    for part in (operators, interpreter, driver, network):
+    kernels = compiled if run_ptx else interpreter
+    for part in (operators, kernels, driver, network):
         part.install()
+    driver.Simulated.launch = staticmethod(kernels.launch)
     return torch.device("sim", 0)

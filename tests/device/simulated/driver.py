@@ -4,7 +4,7 @@ import weakref
 
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.accelerators import Cuda
-from tests.device.simulated import interpreter, machine, operators
+from tests.device.simulated import machine, operators
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _ALREADY_REGISTERED = 1, 2, 201, 712
 
@@ -16,8 +16,6 @@ def install():
 
 class Simulated(Cuda):
     """Only what goes through torch's own CUDA code differs."""
-
-    launch = staticmethod(interpreter.launch)
 
     @property
     def uuid(self):

@@ -2,21 +2,17 @@
 
 import dataclasses
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 
 from tests.device.simulated import machine
 from tests.device.simulated.operators import real
-
-# In a folder of its own, or other libraries would find it and look for a GPU.
-TRITON = Path(sys.prefix, "triton")
+from tests.kernels import ptx
 
 
 def install():
     os.environ["TRITON_INTERPRET"] = "1"
-    sys.path.append(str(TRITON))
+    ptx.import_triton()
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder

@@ -31,11 +31,13 @@ class _Module:
     empty_cache = staticmethod(lambda: None)
     current_device = staticmethod(lambda: 0)
     device_count = staticmethod(lambda: 1)
+    Stream = staticmethod(lambda device: machine.Stream())
     ExternalStream = staticmethod(lambda number, device: machine.streams[number])
     _uuids = itertools.count()
 
     def get_device_properties(self, device):
-        return SimpleNamespace(uuid="shared" if machine.settings.shared_gpu else next(self._uuids))
+        uuid = "shared" if machine.settings.shared_gpu else next(self._uuids)
+        return SimpleNamespace(uuid=uuid, warp_size=32)
 
 
 def install():

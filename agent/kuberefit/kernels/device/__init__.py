@@ -7,9 +7,11 @@ its work is done, but does not wait for what the caller has queued before it.
 from __future__ import annotations
 
 import logging
+import os
+import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -25,6 +27,7 @@ from kuberefit.kernels.tiles import (
     WHOLE,
     WIDTH,
     Column,
+    FloatFormat,
     Installed,
     Ints,
     Patches,
@@ -32,13 +35,15 @@ from kuberefit.kernels.tiles import (
     Tiles,
 )
 from kuberefit.tiles import accelerators
-from kuberefit.tiles.accelerators import Gpu
+from kuberefit.tiles.accelerators import Gpu, NoRoom
 
 log = logging.getLogger(__name__)
 
 # So each thread takes 16 bytes of a digest's row.
-WARPS = 8
-_FORMATS = np.array(FORMATS, np.int64)
+THREADS = 256
+_ROW_BYTES = 4 * reference.COLUMNS
+# The least that torch's allocator takes from a GPU, which is enough to try the kernels out.
+_LOADING_BYTES = 2 << 20
 # Triton compiles at a kernel's first launch, which two threads must not do at once.
 _launching = threading.Lock()
 
@@ -47,20 +52,21 @@ class DevicePasses:
     """Runs the passes on one GPU, from any thread. `kuberefit.kernels` has the arguments."""
 
     def __init__(self, gpu: Gpu) -> None:
-        from kuberefit.kernels.device import block_fp8, programs
+        from kuberefit.kernels.device import block_fp8, programs, publish_programs
 
         self.gpu = gpu
         self._programs: Any = programs
+        self._publishing: Any = publish_programs
         self._find_scales: Any = block_fp8.find_scales
         with gpu.working():
             self._keys = torch.from_numpy(reference.KEYS.view(np.int64)).to(gpu.device)
 
     def digest(self, tiles: Tiles) -> Ints:
-        return self._run(self._programs.digest, tiles, {})[Column.RESULT]
+        return self._run([self._programs.digest], tiles, {})[Column.RESULT]
 
     def apply(self, tiles: Tiles, patches: Patches) -> Ints:
         columns = {Column.PATCH: patches.addresses, Column.PATCH_SIZE: patches.sizes}
-        return self._run(self._programs.apply, tiles, columns)[Column.RESULT]
+        return self._run([self._programs.apply], tiles, columns)[Column.RESULT]
 
     def install(self, live: Tiles, patches: Patches, staged: Ints, digests: Ints) -> Ints:
         columns = {
@@ -69,40 +75,39 @@ class DevicePasses:
             Column.DENSE: staged,
             Column.DIGEST: digests,
         }
-        return self._run(self._programs.install, live, columns)[Column.RESULT]
+        return self._run([self._programs.install], live, columns)[Column.RESULT]
 
-    def publish(
+    def compare(
         self,
         sources: Tiles,
         narrow: NDArray[np.bool_],
         formats: Ints,
         snapshots: Ints,
         limits: Ints,
-        drafts_address: int,
-        out_address: int,
+        marks: Ints,
         blocks: Blocks | None = None,
     ) -> Published:
-        """Run the publish pass. A tile's base is its snapshot. With none, it goes whole.
+        """Do all of the publish pass but the writing of the patches, which lie in the tiles' order.
 
-        `drafts_address` is as much room again as `out_address`, for use during the call.
+        A tile's base is its snapshot. With none, it goes whole. At `marks`, each tile that has a
+        limit needs its `marks_sizes`, from a multiple of 16 bytes.
         """
         limits = np.where(snapshots == 0, WHOLE, limits)
-        room, (widths, masks, patterns) = np.maximum(limits, 0), _FORMATS[formats].T
-        columns = {
-            Column.DENSE: snapshots,
-            Column.PATCH: drafts_address + np.cumsum(room) - room,
-            Column.PATCH_SIZE: limits,
-            Column.MASK: masks,
-            Column.PATTERN: patterns,
-            Column.HALVES: (widths == 4).astype(np.int64),
-        }
-        done = self._run(self._programs.publish, sources, columns, narrow, out_address, blocks)
+        columns = {Column.DENSE: snapshots, Column.PATCH_SIZE: limits, Column.MARKS: marks}
+        columns |= zip((Column.MASK, Column.PATTERN, Column.ONES), _TESTS[formats].T, strict=True)
+        sampled = ((limits != WHOLE) & (sources.sizes >= reference.MIN_SAMPLED_BYTES)).any()
+        programs = [self._find_scales] if blocks else []
+        programs += [self._publishing.sample] if sampled else []
+        done = self._run([*programs, self._publishing.compare], sources, columns, narrow, blocks)
         sizes = done[Column.PATCH_SIZE]
-        offsets = np.where(sizes > 0, done[Column.PATCH] - out_address, 0)
-        not_finite = done[Column.RESULT] != 0
-        return Published(
-            done[Column.DIGEST], offsets, sizes, not_finite, int(sizes[sizes > 0].sum())
-        )
+        ends = np.cumsum(np.maximum(sizes, 0))
+        offsets, not_finite = np.where(sizes > 0, ends - sizes, 0), done[Column.RESULT] != 0
+        return Published(done[Column.DIGEST], offsets, sizes, not_finite, int(ends.max(initial=0)))
+
+    def write_patches(self, snapshots: Tiles, marks: Ints, addresses: Ints) -> None:
+        """Write the patches of tiles for which compare() has found a size over 0."""
+        columns = {Column.MARKS: marks, Column.PATCH: addresses}
+        self._run([self._publishing.write_patch], snapshots, columns)
 
     def compile_install(self, item_sizes: Ints) -> None:
         """Compile the install's kernels now, which would add seconds to the first pause."""
@@ -124,14 +129,13 @@ class DevicePasses:
 
     def _run(
         self,
-        program: Any,
+        programs: Sequence[Any],
         tiles: Tiles,
         columns: dict[Column, Ints],
         narrow: NDArray[np.bool_] | None = None,
-        out_address: int = 0,
         blocks: Blocks | None = None,
     ) -> list[Ints]:
-        """Launch the program once for each form of tile, and return the table's columns."""
+        """Launch the programs in turn for each form of tile, and return the table's columns."""
         kernels.check(tiles, *columns.values())
         table = np.zeros((len(tiles.sizes), WIDTH), np.int64)
         if not len(table):
@@ -149,29 +153,51 @@ class DevicePasses:
                 places = torch.from_numpy(np.column_stack(blocks)).to(self.gpu.device)
             rows = np.arange(len(table)) * places[0].nbytes
             table[:, Column.BLOCKS] = accelerators.address_of(places) + rows
-        aligned = (bits % 16 == 0) & (program is not self._programs.apply)
+        aligned = (bits % 16 == 0) & ("ALIGNED" in programs[-1].arg_names)
         forms = np.minimum(tiles.item_sizes, 8) * 4 + aligned * 2 + narrowed
         order = np.argsort(forms, kind="stable")
         found = np.unique(forms[order], return_index=True, return_counts=True)
         with self.gpu.working():
             there = torch.from_numpy(table[order]).to(self.gpu.device)
-            cursor = [] if narrow is None else [torch.tensor([out_address]).to(self.gpu.device)]
             for form, first, count in zip(*(each.tolist() for each in found), strict=True):
                 constants = {"BYTES": form // 4, "ALIGNED": bool(form & 2)}
-                constants |= {"NARROW": bool(form & 1)} if cursor else {}
-                if blocks:
-                    self.launch(self._find_scales, count, there[first:], **constants)
-                constants |= {"FP8": bool(blocks)} if cursor else {}
-                self.launch(program, count, there[first:], *cursor, **constants)
+                constants |= {"NARROW": bool(form & 1), "FP8": bool(blocks)}
+                for program in programs:
+                    own = {name: constants[name] for name in program.arg_names[2:]}
+                    self.launch(program, count, there[first:], **own)
             table[order] = there.cpu().numpy()
         return list(np.ascontiguousarray(table.T))
 
-    def launch(
-        self, program: Any, count: int, table: torch.Tensor, *more: torch.Tensor, **constants: Any
-    ) -> None:
+    def launch(self, program: Any, count: int, table: torch.Tensor, **constants: Any) -> None:
         """Queue a program for each of the table's first rows. Call it inside `gpu.working()`."""
+        options = launch_options(program, self.gpu.backend, self.gpu.warp_size)
         with _launching:
-            self.gpu.launch(program, count, table, self._keys, *more, num_warps=WARPS, **constants)
+            self.gpu.launch(program, count, table, self._keys, **options, **constants)
+
+
+def launch_options(program: Any, backend: str, warp_size: int) -> dict[str, int]:
+    options = {"num_warps": THREADS // warp_size}
+    if backend == "cuda" and program.fn.__name__ == "compare":
+        # Four programs then share a multiprocessor. The forms for FP8 would take a few more.
+        options["maxnreg"] = 64
+    return options
+
+
+def marks_sizes(tiles: Tiles) -> Ints:
+    """Return the bytes that each tile's marks take: one or two for each 16 of its whole rows."""
+    sizes: Ints = -(-tiles.sizes // _ROW_BYTES) * THREADS * np.where(tiles.item_sizes == 1, 2, 1)
+    return sizes
+
+
+def _test_of(form: FloatFormat) -> tuple[int, int, int]:
+    """Return the columns MASK, PATTERN and ONES for a format."""
+    if form.size == 8:
+        return form.mask, form.pattern | 1, 1  # So that the lower word never matches.
+    ones = sum(1 << 8 * start for start in range(0, 8, form.size))
+    return form.mask * ones, form.pattern * ones, ones % 2**32
+
+
+_TESTS = np.array(list(map(_test_of, FORMATS)), np.uint64).view(np.int64)
 
 
 @cache
@@ -181,18 +207,36 @@ def passes_on(device: torch.device) -> DevicePasses | None:
         return None
     gpu = accelerators.gpu_at(device)
     try:
+        _find_a_cache()
         passes = DevicePasses(gpu)
         _self_test(passes)
     except Exception as error:  # Triton's errors have no common base.
+        raise_if_out_of_memory(device, error)
         log.warning(
             "kuberefit's kernels do not run on %s, so every refit moves whole tensors between it "
-            "and the host. They need Triton and a C compiler. %s: %s",
+            "and the host. They need Triton, a C compiler and Python's headers. %s: %s",
             device,
             type(error).__name__,
             error,
         )
         return None
     return passes
+
+
+def raise_if_out_of_memory(device: torch.device, error: Exception) -> None:
+    """Keep a lack of memory, which passes, from ruling the kernels out for good."""
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+        raise NoRoom(device, _LOADING_BYTES) from error
+
+
+def _find_a_cache() -> None:
+    """Give Triton a folder for its kernels if it cannot write its own, as in a read-only image."""
+    from triton import knobs
+
+    with suppress(OSError):
+        os.makedirs(knobs.cache.dir, exist_ok=True)
+    if not os.access(knobs.cache.dir, os.W_OK):
+        knobs.cache.dir = tempfile.mkdtemp(prefix="kuberefit-triton-")
 
 
 def _self_test(passes: DevicePasses) -> None:
@@ -205,10 +249,11 @@ def _self_test(passes: DevicePasses) -> None:
         there = here.to(passes.gpu.device)
     addresses = accelerators.address_of(there) + size * np.arange(6)[:, None]
     source, snapshot, staged, live = (Tiles.dense(at, one * size, one * 2) for at in addresses[:4])
-    drafts, out = addresses[4:, 0].tolist()
+    marks, out = addresses[4:]
 
-    made = passes.publish(source, one == 0, one, snapshot.addresses, one * size, drafts, out)
-    patch = Patches(one * out, made.patch_sizes)
+    made = passes.compare(source, one == 0, one, snapshot.addresses, one * size, marks)
+    passes.write_patches(snapshot, marks, out)
+    patch = Patches(out, made.patch_sizes)
     patched = passes.digest(staged) + passes.apply(staged, patch)
     outcome = passes.install(live, patch, 0 * one, expected)
     if not (made.digests == expected == patched and outcome == Installed.PATCHED):

@@ -1,7 +1,7 @@
 """Block FP8 in Triton, with the results of ../block_fp8.py.
 
-`find_scales` runs before the publish program, which then reads its source through `codes`. Programs
-whose tiles share a block may both find its scale, and then store the same number.
+`find_scales` runs before the publish programs, which then read their source through `codes`.
+Programs whose tiles share a block may both find its scale, and then store the same number.
 """
 
 import triton
@@ -42,7 +42,7 @@ def _blocks(row):
 
 
 @triton.jit
-def find_scales(table, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr, NARROW: tl.constexpr):
+def find_scales(table, keys, NARROW: tl.constexpr):
     """Replace each scale of 0 that one tile needs."""
     row = table + tl.program_id(0) * TABLE_WIDTH
     blocks, scales, across = _blocks(row)
@@ -69,25 +69,26 @@ def find_scales(table, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr, NARROW:
                     numbers = to_bfloat16(numbers)
                 largest = tl.max(numbers.to(tl.int32) & 0x7FFF)
                 scale = tl.maximum(((largest + CARRY) >> 7) - 8, MIN_EXPONENT) << 23
-                tl.store(entry, tl.where(largest >= 0x7F80, NAN_SCALE, scale))
+                tl.atomic_max(entry, tl.where(largest >= 0x7F80, NAN_SCALE, scale))
             block += 1
         band += 1
 
 
 @triton.jit
-def codes(row, numbers, positions, inside, ALIGNED: tl.constexpr):
-    """Cast the bfloat16 numbers at these positions of a tile. ../c/block_fp8.c explains how."""
+def exponents_at(row, runs, within, inside):
+    """Load the exponents of the scales for these runs of a tile, and these places within them."""
     blocks, scales, across = _blocks(row)
-    if ALIGNED:
-        # Each 16 share a scale, which the compiler then looks up once.
-        positions = positions // 16 * 16
-    width = tl.load(row + RUN).to(tl.int32)
-    bands = (tl.load(blocks + ROW).to(tl.int32) + positions // width) // SIDE
-    columns = tl.load(blocks + COLUMN).to(tl.int32) + positions % width
-    exponents = tl.load(scales + bands * across + columns // SIDE, inside, 0) >> 23
+    bands = (tl.load(blocks + ROW).to(tl.int32) + runs) // SIDE
+    columns = tl.load(blocks + COLUMN).to(tl.int32) + within
+    return tl.load(scales + (bands * across + columns // SIDE), inside, 0) >> 23
+
+
+@triton.jit
+def codes(numbers, exponents):
+    """Cast bfloat16 numbers, and give each code in an int32. ../c/block_fp8.c explains how."""
     bits = numbers.to(tl.int32)
     code = tl.minimum(tl.maximum((bits & 0x7FFF) - ((exponents - 11) << 7), 0), 0x9E0)
-    for bend in tl.static_range(4):
-        code += tl.maximum(code - (256 << bend), 0)
+    bends = tl.minimum(tl.maximum((code >> 7) - 1, 0), 4)
+    code = (code - (bends << 7)) << bends
     code = ((code + 127 + ((code >> 8) & 1)) >> 8) | ((bits >> 15) << 7)
-    return tl.where(inside, tl.where(exponents == 0xFF, NAN_CODE, code), 0).to(tl.uint8)
+    return tl.where(exponents == 0xFF, NAN_CODE, code)

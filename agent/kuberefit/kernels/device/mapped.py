@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kuberefit.kernels.device import DevicePasses, passes_on
+from kuberefit.kernels.device import DevicePasses, passes_on, raise_if_out_of_memory
 from kuberefit.kernels.mapped import Changes, MappedPasses, MappedTiles, Reference
 from kuberefit.kernels.tiles import Ints, Patches
 
@@ -83,6 +83,7 @@ def mapped_passes_on(device: torch.device) -> MappedOnGpu | None:
             if _results(passes, address) != _results(Reference(), here.data_ptr()):
                 raise ArithmeticError("a digest differs from the host's")
     except Exception as error:  # Triton's errors have no common base.
+        raise_if_out_of_memory(device, error)
         log.warning(
             "kuberefit's kernels for layout maps do not run on %s, so weights that are transposed "
             "or shuffled there are written whole. %s: %s",

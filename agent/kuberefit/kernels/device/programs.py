@@ -1,4 +1,4 @@
-"""The passes in Triton. One program takes one tile, so it does all in the reference's order.
+"""Digests and installs in Triton. One program takes one tile, in the reference's order.
 
 A program's arguments and results are its row of `table`, whose columns are named below. BYTES is
 the size of a unit. With ALIGNED, every address, run and pitch of a tile is a multiple of 16 bytes,
@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 from kuberefit.kernels import reference
-from kuberefit.kernels.device import block_fp8
 from kuberefit.kernels.tiles import WHOLE, WIDTH, Column, Installed
 
 # Triton reads a global only if it is a constexpr.
@@ -25,9 +24,6 @@ PATCH = tl.constexpr(Column.PATCH.value)
 PATCH_SIZE = tl.constexpr(Column.PATCH_SIZE.value)
 DIGEST = tl.constexpr(Column.DIGEST.value)
 RESULT = tl.constexpr(Column.RESULT.value)
-MASK = tl.constexpr(Column.MASK.value)
-PATTERN = tl.constexpr(Column.PATTERN.value)
-HALVES = tl.constexpr(Column.HALVES.value)
 TABLE_WIDTH = tl.constexpr(WIDTH)
 
 NO_PATCH = tl.constexpr(WHOLE)
@@ -41,9 +37,6 @@ ROW_BYTES = tl.constexpr(4 * reference.COLUMNS)
 COLUMN_KEYS = tl.constexpr(1)
 ROW_KEYS = tl.constexpr(1 + reference.COLUMNS)
 WINDOW = tl.constexpr(reference.WINDOW)
-SAMPLES = tl.constexpr(reference.SAMPLES)
-MIN_SAMPLED_BYTES = tl.constexpr(reference.MIN_SAMPLED_BYTES)
-MAX_CHANGES_IN_SAMPLE = tl.constexpr(reference.MAX_CHANGES_IN_SAMPLE)
 # How many of a patch's entries are taken at once.
 ENTRIES = tl.constexpr(512)
 
@@ -130,7 +123,9 @@ def _weigh(low, high, positions, keys, BYTES: tl.constexpr):
 
 
 @triton.jit
-def _digest(row, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
+def _digest(row, keys, UNIT: tl.constexpr, ALIGNED: tl.constexpr):
+    # A digest does not depend on the unit, and whole words take the fewest multiplications.
+    BYTES: tl.constexpr = 4 if ALIGNED else UNIT
     LANES: tl.constexpr = ROW_BYTES // BYTES
     tile, count, run, pitch = _tile(row, BYTES, BYTES, ALIGNED)
     lanes = tl.arange(0, LANES)
@@ -198,7 +193,7 @@ def _apply(row, keys, BYTES: tl.constexpr, FOLLOW_DIGEST: tl.constexpr):
 
 
 @triton.jit
-def apply(table, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
+def apply(table, keys, BYTES: tl.constexpr):
     row = table + tl.program_id(0) * TABLE_WIDTH
     tl.store(row + RESULT, _apply(row, keys, BYTES, True))
 
@@ -231,122 +226,3 @@ def install(table, keys, BYTES: tl.constexpr, ALIGNED: tl.constexpr):
         right = _digest(row, keys, BYTES, ALIGNED) == wanted
         outcome = tl.where(right, tl.where(has_patch, MENDED, COPIED), outcome)
     tl.store(row + RESULT, outcome.to(tl.int64))
-
-
-# Publishing
-
-
-@triton.jit
-def _as_sent(
-    row, units, positions, inside, ALIGNED: tl.constexpr, NARROW: tl.constexpr, FP8: tl.constexpr
-):
-    """Convert to the units that are sent. NARROW rounds float32 to bfloat16, and FP8 follows."""
-    if NARROW:
-        units = block_fp8.to_bfloat16(units)
-    if FP8:
-        units = block_fp8.codes(row, units, positions, inside, ALIGNED)
-    return units
-
-
-@triton.jit
-def _looks_dense(row, keys, BYTES: tl.constexpr, NARROW: tl.constexpr, FP8: tl.constexpr):
-    source, count, run, pitch = _tile(row, BYTES, 4 if NARROW else 2 if FP8 else BYTES, False)
-    snapshot = _pointer(tl.load(row + DENSE), BYTES, False)
-    stride = count * BYTES // 64 // SAMPLES
-    samples = tl.arange(0, SAMPLES)
-    jitter = (tl.load(keys + ROW_KEYS + samples).to(tl.uint64) >> 32).to(tl.int64) % stride
-    lines = samples * stride + jitter.to(tl.int32)
-    positions = lines[:, None] * (64 // BYTES) + tl.arange(0, 64 // BYTES)[None, :]
-    held = tl.load(source + _offsets(positions, run, pitch))
-    new = _as_sent(row, held, positions, positions < count, False, NARROW, FP8)
-    in_lines = tl.sum((new != tl.load(snapshot + positions)).to(tl.int32), 1)
-    changes = tl.sum(tl.minimum(in_lines, MAX_CHANGES_IN_SAMPLE)).to(tl.int64)
-    return changes * stride * (2 + BYTES) * 4 // 5 > tl.load(row + PATCH_SIZE)
-
-
-@triton.jit
-def _finish_chunk(chunk, window, entries, snapshot, BYTES: tl.constexpr):
-    """Write a chunk's header and values, whose place is known once its positions are written."""
-    tl.debug_barrier()
-    _write(chunk, window.to(tl.int64) + (entries - 1).to(tl.int64) * WINDOW, entries > 0, 4)
-    for first in range(0, entries, ENTRIES):
-        nth = first + tl.arange(0, ENTRIES)
-        places = _read(chunk + 4 + 2 * nth, nth < entries, 2).to(tl.int32)
-        values = tl.load(snapshot + window * WINDOW + places, nth < entries, 0)
-        _write(chunk + 4 + 2 * entries + BYTES * nth, values, nth < entries, BYTES)
-
-
-@triton.jit
-def publish(
-    table,
-    keys,
-    cursor,
-    BYTES: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    NARROW: tl.constexpr,
-    FP8: tl.constexpr,
-):
-    """Publish one tile. Its patch is drafted in room of its own, and then moved to `cursor`."""
-    LANES: tl.constexpr = ROW_BYTES // BYTES
-    row = table + tl.program_id(0) * TABLE_WIDTH
-    source, count, run, pitch = _tile(row, BYTES, 4 if NARROW else 2 if FP8 else BYTES, ALIGNED)
-    has_snapshot = tl.load(row + DENSE) != 0
-    snapshot = _pointer(tl.load(row + DENSE), BYTES, ALIGNED)
-    draft = _pointer(tl.load(row + PATCH), 1, False)
-    limit = tl.load(row + PATCH_SIZE)
-    mask = tl.load(row + MASK).to(snapshot.dtype.element_ty)
-    pattern = tl.load(row + PATTERN).to(snapshot.dtype.element_ty)
-    halves = tl.load(row + HALVES) != 0
-
-    listing = limit != NO_PATCH
-    if listing & (count * BYTES >= MIN_SAMPLED_BYTES):
-        listing = _looks_dense(row, keys, BYTES, NARROW, FP8) == 0
-    lanes = tl.arange(0, LANES)
-    low = tl.full((LANES,), 0, tl.uint64)
-    high = tl.full((LANES,), 0, tl.uint64)
-    not_finite = tl.full((LANES,), 0, tl.int1)
-    used = tl.full((), 0, tl.int32)
-    rows = (count + LANES - 1) // LANES
-    window = tl.full((), 0, tl.int32)
-    while window * WINDOW < count:
-        entries = tl.full((), 0, tl.int32)
-        top = window * (WINDOW // LANES)
-        for number in range(top, tl.minimum(top + WINDOW // LANES, rows)):
-            positions = number * LANES + lanes
-            inside = positions < count
-            offsets = _run_offsets(positions, run, pitch, BYTES, ALIGNED)
-            held = tl.load(source + offsets, inside, 0)
-            new = _as_sent(row, held, positions, inside, ALIGNED, NARROW, FP8)
-            old = tl.load(snapshot + positions, inside & listing, 0)
-            key = tl.load(keys + ROW_KEYS + number).to(tl.uint64)
-            low, high = _add_row(low, high, new, key, BYTES)
-            not_finite |= (new & mask) == pattern
-            if BYTES == 8:
-                not_finite |= halves & (((new >> 32) & mask) == pattern)
-            if listing:
-                differs = new != old
-                flags = differs.to(tl.int32)
-                nth = entries + tl.cumsum(flags, 0) - flags
-                entries += tl.sum(flags)
-                listing = (entries == 0) | (used + 4 + entries * (2 + BYTES) <= limit)
-                _write(draft + used + 4 + 2 * nth, positions % WINDOW, differs & listing, 2)
-                tl.debug_barrier()
-                tl.store(snapshot + positions, new, differs)
-            else:
-                tl.store(snapshot + positions, new, inside & has_snapshot)
-        if listing & (entries > 0):
-            _finish_chunk(draft + used, window, entries, snapshot, BYTES)
-            used += 4 + entries * (2 + BYTES)
-        window += 1
-
-    used = tl.where(listing, used, 0)
-    address = tl.atomic_add(cursor, used.to(tl.int64))
-    tl.debug_barrier()
-    for first in range(0, used, ROW_BYTES):
-        nth = first + tl.arange(0, ROW_BYTES)
-        tl.store(_pointer(address, 1, False) + nth, tl.load(draft + nth, nth < used), nth < used)
-    length = tl.load(row + SIZE) * tl.load(keys)
-    tl.store(row + DIGEST, _weigh(low, high, lanes, keys, BYTES) + length)
-    tl.store(row + PATCH, address)
-    tl.store(row + PATCH_SIZE, tl.where(listing, used, NO_PATCH).to(tl.int64))
-    tl.store(row + RESULT, tl.max(not_finite.to(tl.int64)))
