@@ -1,5 +1,6 @@
 """These tests run on the simulated GPU, or with KUBEREFIT_TEST_DEVICE=cuda on a real one."""
 
+import ctypes
 import gc
 
 import pytest
@@ -17,9 +18,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def device():
-    machine.settings = machine.Settings()
+    chosen, machine.settings = chosen_device(), machine.Settings()
+    disturbed = machine.counter("disturbed_recordings") if SIMULATED else ctypes.c_long()
+    disturbed.value = 0
     machine.counts.clear()
     machine.faults.clear()
-    yield chosen_device()
+    yield chosen
     gc.collect()
-    assert not machine.faults
+    assert not machine.faults and not disturbed.value

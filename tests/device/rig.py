@@ -17,7 +17,7 @@ SHAPES = {
 }
 SNAPSHOTS, MODES = [True, "device", False], ["staged", "device", "direct"]
 PLAIN = {name: SHAPES[name] for name in ("rows", "columns")}
-NIXL = {"transport": "nixl"}
+NIXL, AUTO = {"transport": "nixl"}, {"transport": "auto"}
 
 
 class Engine(torch.nn.Module):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.device.rig import MODES, NIXL, Engine, Trainer, install
+from tests.device.rig import AUTO, MODES, Engine, Trainer, install
 from tests.device.simulated import machine
 from tests.device.test_costs import staged_next
 
@@ -44,9 +44,9 @@ def assert_refit(trainer, model, receiver, order, graph):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_loader_with_a_table_on_the_gpu_takes_patches_and_follows_the_table(job, device, mode):
-    trainer, order = Trainer(job, "cpu", shapes=SHAPES, **NIXL), torch.arange(16) * 5 % 16
+    trainer, order = Trainer(job, "cpu", shapes=SHAPES, **AUTO), torch.arange(16) * 5 % 16
     model = Indexing(device, order)
-    receiver = job.receiver(model, mode=mode, **NIXL)
+    receiver = job.receiver(model, mode=mode, **AUTO)
     for _ in range(3):
         refit = assert_refit(trainer, model, receiver, order, graph=True)
     assert refit.patched_bytes >= model.shuffled.nbytes

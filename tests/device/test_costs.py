@@ -14,9 +14,10 @@ from kuberefit.inference import live
 from kuberefit.inference.in_place import WhyWhole
 from kuberefit.kernels import device as device_kernels
 from kuberefit.kernels.device.mapped import mapped_passes_on
+from kuberefit.net.transports.nixl import agent as nixl_agent
 from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.uploader import SCRATCH_BYTES
-from tests.device.rig import MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
+from tests.device.rig import AUTO, MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
 from tests.device.simulated import driver, machine, network
 from tests.refit import hooks
 from tests.refit.rig import WAIT, eventually
@@ -136,6 +137,7 @@ def test_a_rank_pins_only_its_own_part_in_small_pieces_and_once(job, device, mon
 @pytest.mark.parametrize(("mode", "scratches"), [("staged", 1), ("direct", 2), ("device", 1)])
 def test_device_memory_stays_within_its_bound_and_is_given_back(job, device, mode, scratches):
     gc.collect()
+    nixl_agent._anchor(str(device))
     before = driver.taken()
     trainer, rank = warm(job, device, snapshot=True, mode=mode)
     refit(trainer, [rank])
@@ -208,8 +210,8 @@ def test_expandable_segments_are_never_registered(job, device):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_no_thread_of_ours_fails_the_recording_of_a_graph(job, device, mode):
-    trainer = Trainer(job, "cpu", **NIXL)
-    rank = engine(job, device, mode=mode, **NIXL)
+    trainer = Trainer(job, "cpu", **AUTO)
+    rank = engine(job, device, mode=mode, **AUTO)
     for share in (1, 0.01):
         machine.settings.recording_graph = True
         version = staged_next(job, trainer, rank, share)

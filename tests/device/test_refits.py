@@ -16,6 +16,7 @@ from kuberefit.net.timing import Silent
 from kuberefit.net.transports.nixl.agent import NixlAgent
 from kuberefit.tiles import accelerators
 from tests.device.rig import (
+    AUTO,
     MODES,
     NIXL,
     PLAIN,
@@ -214,8 +215,8 @@ def test_the_sidecar_pauses_an_engine_in_the_mode_that_the_job_names(job, device
 def test_a_rank_gives_up_its_pull_of_a_version_that_a_new_run_has_replaced(
     job, device, monkeypatch
 ):
-    trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
-    replicas = [engine(job, device, shapes=PLAIN, mode="device", **NIXL) for _ in range(2)]
+    trainer = Trainer(job, "cpu", shapes=PLAIN, **AUTO)
+    replicas = [engine(job, device, shapes=PLAIN, mode="device", **AUTO) for _ in range(2)]
     for _ in range(2):
         refit(trainer, replicas, 1)
     gate, run = Gate(job), fetch._run
@@ -232,7 +233,7 @@ def test_a_rank_gives_up_its_pull_of_a_version_that_a_new_run_has_replaced(
     trainer.ranks[0]._rank.close(wait=False)  # As if it had died.
     gate.opened.set()
 
-    trainer = Trainer(job, "cpu", shapes=PLAIN, run="new", **NIXL)
+    trainer = Trainer(job, "cpu", shapes=PLAIN, run="new", **AUTO)
     version = trainer.step(1)
     for model, receiver in replicas:
         receiver.update(version, WAIT, run="new")

@@ -115,7 +115,8 @@ def test_a_member_of_the_group_that_lacks_the_proof_is_refused(pair):
         assert connection.receive_frame("paired").paired
         group = connection.receive_frame("group")
         group.group.proof = bytes(32)
-        gpu.NcclPath(SimpleNamespace(receive_frame=lambda _: group, hung_up=False), gpu.READER, 0)
+        forged = SimpleNamespace(receive_frame=lambda _: group, hung_up=False)
+        gpu.NcclPath(forged, gpu.READER, 0, gpu.Seat())
         with pytest.raises(TransferFailed, match="another process"):
             connection.receive_frame(None)
 
@@ -147,3 +148,24 @@ def test_between_hosts_nccl_needs_rdma_or_a_trusted_network(
     assert read(pair.link, pair.source, pair.target).wait(WAIT)
     assert torch.equal(pair.target.cpu(), pair.source.cpu())
     assert (machine.counts["device to device"] > SIZE) == paired
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("way", ["between GPUs"])
+def test_past_the_limit_on_groups_reads_take_the_pinned_buffers(pair, monkeypatch):
+    def through_nccl(reader):
+        target = registered(reader, np.zeros(64, np.uint8), pair.target.device)
+        before, link = machine.counts["device to device"], reader.link(endpoint, "sendrecv")
+        assert read(link, pair.source, target).wait(WAIT)
+        assert torch.equal(target.cpu(), pair.source.cpu()[:64])
+        return machine.counts["device to device"] > before
+
+    # Both ends of a group are in this process.
+    monkeypatch.setattr(gpu, "MAX_GROUPS", 2)
+    eventually(lambda: not gpu._seats)
+    endpoint = pair.holder.endpoint()
+    with closing(new_selector()) as second, closing(new_selector()) as third:
+        assert through_nccl(pair.reader) and not through_nccl(second)
+        pair.reader.close()
+        eventually(lambda: not gpu._seats)
+        assert through_nccl(third)

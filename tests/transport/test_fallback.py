@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kuberefit.errors import TransferFailed
-from kuberefit.net.transports import selector as selecting
+from kuberefit.net.transports import fallback
 from kuberefit.net.transports.nixl.agent import NixlAgent
 from kuberefit.net.transports.regions import TRIAL_KEY
 from kuberefit.tiles.arena import Region
@@ -54,14 +54,14 @@ def test_a_holder_that_nixl_cannot_connect_to_is_read_by_sendrecv_for_some_minut
     assert transport_used(reader, holder, broken) == "sendrecv"
     assert transport_used(reader, holder) == "sendrecv"
     assert caplog.text.count(f"Reads from {broken.agent} take sendrecv") == 1
-    monkeypatch.setattr(selecting, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(fallback, "RETRY_SECONDS", 0)
     assert transport_used(reader, holder) == "nixl"
 
 
 def test_where_nixl_hangs_no_read_is_left_open_and_it_is_taken_once_it_answers(
     reader, holder, monkeypatch, caplog
 ):
-    monkeypatch.setattr(selecting, "TRIAL_SECONDS", 0.1)
+    monkeypatch.setattr(fallback, "TRIAL_SECONDS", 0.1)
     posted, answers = [], []
     monkeypatch.setattr(NixlAgent, "post", lambda agent, holder, read: posted.append(read) or -1)
     monkeypatch.setattr(NixlAgent, "landed", lambda agent, holder, handle: bool(answers))

@@ -168,7 +168,7 @@ def decode_layout(message: pb.Layout, catalog: Catalog) -> Layout:
 
 def encode_edges(edges: Edges) -> pb.Edges:
     cuts = (pb.Edges.Cuts(name=n, dim=dim, at=at) for (n, dim), at in sorted(edges.cuts.items()))
-    listed = pb.Edges.List(cuts=cuts, wider=edges.wider)
+    listed = pb.Edges.List(cuts=cuts, wider=edges.wider, ranks_pull=edges.ranks_pull)
     return pb.Edges(compressed=zlib.compress(listed.SerializeToString(deterministic=True)))
 
 
@@ -180,7 +180,8 @@ def decode_edges(message: pb.Edges) -> Edges:
         raise InvalidMessage(f"Refused a message: {error}.") from None
     require(stream.eof and len(listed.cuts) <= MAX_TENSORS, "its cuts are too many or cut short")
     require(set(listed.wider.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
-    return Edges({(cuts.name, cuts.dim): cuts.at for cuts in listed.cuts}, listed.wider)
+    cuts = {(each.name, each.dim): each.at for each in listed.cuts}
+    return Edges(cuts, listed.wider, listed.ranks_pull)
 
 
 def encode_tiling(tiling: Tiling) -> RankTiles:

@@ -138,6 +138,18 @@ def _call(function: str, *arguments: object) -> None:
         raise DriverError(function, code)
 
 
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Keep this thread's allocations and waits from failing another's recording of a CUDA graph."""
+    mode = c_int(_CAPTURE_MODE_RELAXED)
+    _call("cuInit", 0)
+    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
 class Block:
     """Device memory, as torch takes it. A tensor made from it keeps it alive."""
 
@@ -166,14 +178,10 @@ class Cuda(Gpu):
         with super().visiting():
             # torch leaves a new thread with no context if the device's number is 0.
             _call("cuCtxPushCurrent_v2", self._context)
-            # In the default mode, an allocation or a wait here fails another thread's recording
-            # of a CUDA graph.
-            mode = c_int(_CAPTURE_MODE_RELAXED)
-            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
             try:
-                yield
+                with relaxed_capture():
+                    yield
             finally:
-                _call("cuThreadExchangeStreamCaptureMode", byref(mode))
                 _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def pin(self, address: int, nbytes: int) -> Callable[[], None] | None:
@@ -301,10 +309,14 @@ def gpu_at(device: torch.device) -> Gpu:
 
 def numbered(number: int) -> Cuda:
     """Find a GPU by its number, which is all that a transport knows of it."""
-    kinds = [name for name, kind in KINDS.items() if kind.reachable and _count(name)]
-    gpu = gpu_at(torch.device(kinds[0] if kinds else "cuda", number))
+    gpu = gpu_at(torch.device(next(iter(reachable_kinds()), "cuda"), number))
     assert isinstance(gpu, Cuda)
     return gpu
+
+
+def reachable_kinds() -> list[str]:
+    """List the kinds of GPU that this process has, and whose memory a transport can reach."""
+    return [name for name, kind in KINDS.items() if kind.reachable and _count(name)]
 
 
 def _count(kind: str) -> int:

@@ -407,6 +407,8 @@ class TrainerRank:
         with self._serving:
             if tiles and not self._mover:
                 self._mover = self._attachment.mover()
+            # Serving starts UCX on the trainer's GPU, which is of no use to a reader on the host.
+            tiles = tiles if self._lend or self._edges.ranks_pull else None
             if self._mover:
                 self._own = tiles
                 self._mover.expose(own_tiles(self.instance), [tiles] if tiles else [])

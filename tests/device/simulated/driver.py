@@ -30,8 +30,8 @@ class Simulated(Cuda):
 
 def _needs_context(function):
     def call(self, *arguments):
-        machine.check_graph_undisturbed(function.__name__)
-        if not machine.thread.contexts:
+        machine.cuda.disturb_recording()
+        if not machine.cuda.has_context():
             return _INVALID_CONTEXT
         return function(self, *(getattr(each, "value", each) for each in arguments))
 
@@ -41,19 +41,9 @@ def _needs_context(function):
 class Driver:
     """Each returns an error's code, or None. `_obj` is what a pointer points to."""
 
-    def cuInit(self, *_):
-        pass
-
-    cuDeviceGet = cuDevicePrimaryCtxRetain = cuInit
-
-    def cuCtxPushCurrent_v2(self, context):
-        machine.thread.contexts += 1
-
-    def cuCtxPopCurrent_v2(self, context):
-        machine.thread.contexts -= 1
-
-    def cuThreadExchangeStreamCaptureMode(self, mode):
-        machine.thread.capture_mode, mode._obj.value = mode._obj.value, machine.thread.capture_mode
+    def __getattr__(self, name):
+        """Contexts and capture modes are in libcuda.c, where UCX sees them too."""
+        return getattr(machine.cuda, name)
 
     @_needs_context
     def cuStreamCreate(self, stream, flags):

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 import threading
 import time
 from collections import Counter, deque
@@ -11,15 +10,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.device.simulated import libcuda
+
 # Addresses are never used twice. Each one's bytes really lie this far on.
 SPACE = 1 << 38
-_MAP_NORESERVE = 0x4000
-
-_libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.mprotect.argtypes = _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-START = _libc.mmap(None, 2 * SPACE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE, -1, 0)
+# The driver and the first address. A run on a real GPU imports this too, and must not load that.
+cuda, START = None, 0
 
 lock = threading.RLock()
 faults = []
@@ -30,7 +26,6 @@ allocations = {}
 pinned = {}
 # The addresses of the allocations that the driver made, and not torch.
 own = set()
-_free_from = START
 
 
 class Settings:
@@ -41,19 +36,30 @@ class Settings:
     expandable_segments = False
     # Whether the two ends of a stream have the same GPU.
     shared_gpu = True
-    recording_graph = False
     # How long a group takes to form.
     nccl_seconds = 0
+
+    def __init__(self):
+        self.recording_graph = self.refuses_handles = False
+
+    def __setattr__(self, name, value):
+        if cuda and name in ("recording_graph", "refuses_handles"):
+            ctypes.c_int.in_dll(cuda, name).value = value
+        super().__setattr__(name, value)
 
 
 class _Thread(threading.local):
     stream = None
     device_set = 0
-    contexts = 0
-    capture_mode = 0
 
 
 settings, thread = Settings(), _Thread()
+
+
+def install():
+    global cuda, START
+    cuda = libcuda.load()
+    START = ctypes.c_uint64.in_dll(cuda, "start").value
 
 
 def fault(what):
@@ -61,21 +67,21 @@ def fault(what):
 
 
 def allocate(nbytes):
-    global _free_from
-    size = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
-    with lock:
-        address, _free_from = _free_from, _free_from + size + mmap.PAGESIZE
-        _libc.mprotect(address + SPACE, size, mmap.PROT_READ | mmap.PROT_WRITE)
-        ctypes.memset(address + SPACE, 0xA5, min(nbytes, 1 << 16))
-        allocations[address] = nbytes
+    address = cuda.allocate(ctypes.c_size_t(nbytes))
+    ctypes.memset(address + SPACE, 0xA5, min(nbytes, 1 << 16))
+    allocations[address] = nbytes
     return address
 
 
 def free(address):
-    size = max(allocations.pop(address), 1)
+    del allocations[address]
     own.discard(address)
-    _libc.madvise(address + SPACE, size, mmap.MADV_DONTNEED)
-    _libc.mprotect(address + SPACE, size, 0)
+    cuda.release(ctypes.c_uint64(address))
+
+
+def counter(name):
+    """One of the driver's counts, which `value` reads and sets."""
+    return ctypes.c_long.in_dll(cuda, name)
 
 
 def is_device(addresses):
@@ -106,11 +112,6 @@ def check_device_set():
         fault("it uses the GPU without having set its device")
 
 
-def check_graph_undisturbed(what):
-    if settings.recording_graph and not thread.capture_mode:
-        fault(f"{what} fails the recording of a graph")
-
-
 class Stream:
     def __init__(self):
         self._queue, self._done = deque(), 0
@@ -125,7 +126,7 @@ class Stream:
 
     def synchronize(self):
         check_device_set()
-        check_graph_undisturbed("a wait")
+        cuda.disturb_recording()
         deadline = time.monotonic() + 10
         while not self.query() and time.monotonic() < deadline:
             time.sleep(0.001)

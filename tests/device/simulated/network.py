@@ -1,6 +1,5 @@
 """How the simulated GPU's memory crosses a network: real NIXL, and gloo in NCCL's place."""
 
-import dataclasses
 import itertools
 import tempfile
 import threading
@@ -12,7 +11,6 @@ from functools import cache
 import torch.distributed
 
 from kuberefit.net.transports.nixl.agent import NixlAgent
-from kuberefit.net.transports.regions import HOST, device_number
 from kuberefit.net.transports.sendrecv import nccl
 from tests.device.simulated import machine
 
@@ -21,29 +19,20 @@ _IN_PROGRESS = 7
 
 
 def install():
-    """NIXL is given the real bytes, as a network card is. Like one, it waits for no stream."""
-    segment, registration = NixlAgent._segment, NixlAgent._registration
-    spans, post = NixlAgent._spans, NixlAgent.post
+    register, post = NixlAgent.register, NixlAgent.post
 
-    def real_registration(agent, key, region):
-        if device_number(region.device) != HOST:
-            if machine.settings.expandable_segments and region.address not in machine.own:
-                machine.fault("an expandable segment is registered")
-            region = dataclasses.replace(region, address=region.address + machine.SPACE)
-        return registration(agent, key, region)
-
-    def real_spans(agent, side, sizes):
-        addresses = side.addresses + machine.SPACE * (side.devices != HOST)
-        return spans(agent, dataclasses.replace(side, addresses=addresses), sizes)
+    def checked_register(agent, key, region):
+        expandable = machine.settings.expandable_segments and region.address not in machine.own
+        if expandable and region.device != "cpu":
+            machine.fault("an expandable segment is registered")
+        register(agent, key, region)
 
     def counted_post(agent, holder, read):
         if not (read.remote.on_host or read.local.on_host):
             machine.counts["device to device"] += int(read.sizes.sum())
         return post(agent, holder, read)
 
-    NixlAgent._segment = lambda agent, device: segment(agent, HOST)
-    NixlAgent._registration, NixlAgent._spans = real_registration, real_spans
-    NixlAgent.post = counted_post
+    NixlAgent.register, NixlAgent.post = checked_register, counted_post
     nccl._library = cache(Nccl)
 
 

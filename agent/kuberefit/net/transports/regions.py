@@ -53,6 +53,7 @@ class RegionTable:
         self._whose = whose
         self._rows = rows[np.argsort(rows[:, 1], kind="stable")]
         self.keys, self._starts, sizes, self.devices = np.ascontiguousarray(self._rows.T)
+        self.has_devices = bool((self.devices != HOST).any())
         ends = self._starts + sizes
         # Of the regions that start at or before an address, the one that ends last is the one to
         # try. The first entry of each array stands for an address before all of them.

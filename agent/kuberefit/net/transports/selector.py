@@ -9,9 +9,7 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +19,7 @@ from kuberefit.kernels.tiles import Ints
 from kuberefit.net.listener import Listener
 from kuberefit.net.transports import CHOICES
 from kuberefit.net.transports.base import Backend, Channel, Link, Transfer
+from kuberefit.net.transports.fallback import ON_HOST, AutoLink, Devices, FallbackLink
 from kuberefit.net.transports.host import Domains, interface_of
 from kuberefit.net.transports.nixl import library, rdma
 from kuberefit.net.transports.nixl.backend import NixlBackend
@@ -31,9 +30,6 @@ from kuberefit.v1.transport_pb2 import Endpoint
 
 log = logging.getLogger(__name__)
 
-# How long the trial read may take. Over a fabric that drops its packets, it fails only much later.
-TRIAL_SECONDS = 4.0
-RETRY_SECONDS = 300.0
 _TRIAL_BYTES = 8
 
 _added: dict[str, Callable[[str, Registry], Backend]] = {}
@@ -65,7 +61,7 @@ class TransportSelector:
         self._served: set[str] = set()
         self._tried_nixl = False
         self._links: dict[tuple[str, str], _CheckedLink] = {}
-        self._fallbacks: dict[str, FallbackLink] = {}
+        self._fallbacks: dict[str, AutoLink] = {}
         # Somebody has chosen "nixl" by name, so it may use TCP and is never dropped.
         self._nixl_is_required = False
         # Peers read its first half, and our own trial reads land in its second.
@@ -148,7 +144,7 @@ class TransportSelector:
         """Fail the reads from a holder and disconnect. Over NIXL they may settle only later."""
         with self._lock:
             if fallback := self._fallbacks.pop(agent, None):
-                fallback.fall_back()
+                fallback.on_host.fall_back()
             for name in self._backends:
                 if link := self._links.pop((agent, name), None):
                     link.close()
@@ -179,18 +175,21 @@ class TransportSelector:
             self._links[endpoint.agent, name] = link
         return link
 
-    def _link_with_fallback(self, endpoint: Endpoint) -> FallbackLink:
+    def _link_with_fallback(self, endpoint: Endpoint) -> AutoLink:
         sendrecv = self._link(endpoint, "sendrecv")
         link = known = self._fallbacks.get(endpoint.agent)
-        if link is None or link.due:
-            link = self._fallbacks[endpoint.agent] = FallbackLink(endpoint.agent, sendrecv)
+        if link is None or link.on_host.due:
+            assert self._nixl is not None
+            on_host, paths = FallbackLink(endpoint.agent, sendrecv), self._nixl.paths(endpoint)
+            link = AutoLink(on_host, sendrecv.devices_of, paths.avoid_tcp)
+            self._fallbacks[endpoint.agent] = link
         try:
-            if not link.fell_back:
+            if not link.on_host.fell_back:
                 nixl = self._link(endpoint, "nixl")
                 if link is not known:
-                    link.begin(nixl, nixl.start_trial())
+                    link.on_host.begin(nixl, nixl.start_trial())
         except TransferFailed as error:
-            link.fall_back(error)
+            link.on_host.fall_back(error)
         return link
 
     def _require_nixl(self) -> None:
@@ -201,7 +200,7 @@ class TransportSelector:
 
     def _stop_nixl(self) -> None:
         while self._fallbacks:
-            self._fallbacks.popitem()[1].fall_back()
+            self._fallbacks.popitem()[1].on_host.fall_back()
         for agent, name in list(self._links):
             if name == "nixl":
                 self._links.pop((agent, name)).close()
@@ -279,6 +278,13 @@ class _CheckedLink:
         ours = self._registry.table()
         return self.rdma or bool(ours.devices[ours.locate(*np.array([[local], [1]]))[0]] != HOST)
 
+    def devices_of(self, remote: Ints, local: Ints, sizes: Ints) -> Devices:
+        theirs, ours = self._regions, self._registry.table()
+        if not (theirs.has_devices or ours.has_devices):
+            return ON_HOST
+        parts = Read.checked(theirs, ours, *map(np.asarray, (remote, local, sizes))).by_devices()
+        return frozenset(part[:2] for part in parts) or ON_HOST
+
     def start_trial(self) -> Transfer:
         remote = self._regions.address_of(TRIAL_KEY)
         local = self._registry.table().address_of(TRIAL_KEY) + _TRIAL_BYTES
@@ -295,122 +301,3 @@ class _CheckedLink:
         channel, self._channel = self._channel, None
         if channel:
             channel.close()
-
-
-class FallbackLink:
-    """Reads by NIXL, and falls back to sendrecv if that fails before it has brought a byte.
-
-    Nothing cancels a NIXL read, so one that hangs would cost its destination. Real reads therefore
-    wait for `trial`, a read of a few bytes into memory that has no other use.
-    """
-
-    def __init__(self, holder: str, sendrecv: Link) -> None:
-        self._holder, self._sendrecv = holder, sendrecv
-        self._link = sendrecv
-        self._lock = threading.Lock()
-        self._trial: Transfer | None = None
-        self._trial_ends = 0.0
-        self._proven = False
-        self._fell_back_at: float | None = None
-
-    @property
-    def name(self) -> str:
-        return self._link.name
-
-    @property
-    def rdma(self) -> bool:
-        return self._link.rdma
-
-    def offloaded(self, local: int) -> bool:
-        return self._link.offloaded(local)
-
-    @property
-    def fell_back(self) -> bool:
-        return self._fell_back_at is not None
-
-    @property
-    def due(self) -> bool:
-        """Whether to try NIXL again: some minutes have passed, or the trial was only slow."""
-        if self._fell_back_at is None:
-            return False
-        with suppress(TransferFailed):
-            if (trial := self._trial) and trial.wait(0):
-                return True
-        return time.monotonic() - self._fell_back_at >= RETRY_SECONDS
-
-    def begin(self, nixl: Link, trial: Transfer) -> None:
-        self._link, self._trial, self._trial_ends = nixl, trial, time.monotonic() + TRIAL_SECONDS
-
-    def fall_back(self, error: TransferFailed | None = None) -> None:
-        """Take sendrecv from now on, with a warning if there is a cause."""
-        with self._lock:
-            if self._fell_back_at is not None:
-                return
-            self._link, self._fell_back_at = self._sendrecv, time.monotonic()
-        if error:
-            log.warning(
-                "Reads from %s take sendrecv for the next %.0f minutes. %s Check that the two "
-                "agents are on one RDMA network, and run `kuberefit doctor` beside each.",
-                self._holder,
-                RETRY_SECONDS / 60,
-                error,
-            )
-
-    def read(self, remote: Ints, local: Ints, sizes: Ints) -> Transfer:
-        if not (self._proven or self.fell_back):
-            try:
-                self._await_trial()
-                first = self._link.read(remote, local, sizes)
-            except TransferFailed as error:
-                self.fall_back(error)
-            else:
-                return _EarlyTransfer(self, first, (remote, local, sizes))
-        return self._link.read(remote, local, sizes)
-
-    def prove(self) -> None:
-        self._proven = True
-
-    def read_again(self, error: TransferFailed, spans: tuple[Ints, Ints, Ints]) -> Transfer:
-        """Repeat a failed read by sendrecv. Once NIXL has worked, the fault is the holder's."""
-        if self._proven and not self.fell_back:
-            raise error
-        self.fall_back(error)
-        return self._sendrecv.read(*spans)
-
-    def _await_trial(self) -> None:
-        if trial := self._trial:
-            if not trial.wait(max(self._trial_ends - time.monotonic(), 0)):
-                raise TransferFailed(f"NIXL has brought nothing in {TRIAL_SECONDS:g} s.")
-            self._trial = None
-
-
-class _EarlyTransfer:
-    """A read that began before NIXL had brought a byte. If it fails, sendrecv repeats it."""
-
-    def __init__(self, link: FallbackLink, first: Transfer, spans: tuple[Ints, Ints, Ints]) -> None:
-        self._link, self._spans = link, spans
-        self._first = self._current = first
-
-    @property
-    def settled(self) -> bool:
-        return self._current.settled
-
-    @property
-    def connecting(self) -> bool:
-        return self._current.connecting
-
-    @property
-    def landed_bytes(self) -> int:
-        return max(self._first.landed_bytes, self._current.landed_bytes)
-
-    def wait(self, timeout: float) -> bool:
-        if self._current is self._first:
-            try:
-                if landed := self._first.wait(timeout):
-                    self._link.prove()
-                return landed
-            except TransferFailed as error:
-                if not self._first.settled:
-                    raise
-                self._current = self._link.read_again(error, self._spans)
-        return self._current.wait(timeout)

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from kuberefit.errors import TransferFailed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.transports.nixl import library
-from kuberefit.net.transports.regions import HOST, Read, Spans, device_number, total
+from kuberefit.net.transports.regions import HOST, TRIAL_KEY, Read, Spans, device_number, total
 from kuberefit.tiles.arena import Region
 
 
@@ -28,6 +29,20 @@ def _visiting(devices: frozenset[str]) -> AbstractContextManager[object]:
     from kuberefit.tiles.accelerators import visiting
 
     return visiting([torch.device(name) for name in sorted(devices)])
+
+
+@cache
+def _anchor(device: str) -> Region:
+    """Allocate a few bytes on a GPU, for the life of the process.
+
+    A reader's UCX tries CUDA IPC out on the region with the lowest key, and leaves that mapped. If
+    that were a trainer's weights, they would keep their memory after an offload.
+    """
+    import torch
+
+    from kuberefit.tiles.device import DeviceArena
+
+    return DeviceArena(1, torch.device(device)).regions[0]
 
 
 class NixlAgent:
@@ -53,8 +68,10 @@ class NixlAgent:
         devices = self._devices | ({region.device} - {"cpu"})
         aim = f"register {region.nbytes} bytes of {region.device} memory"
         with self._calling(aim, devices) as agent:
+            for device in devices - self._devices:
+                agent.registerMem(self._registration(TRIAL_KEY, _anchor(device)), [])
+                self._devices = devices
             agent.registerMem(self._registration(key, region), [])
-        self._devices = devices
 
     def deregister(self, key: int, region: Region) -> None:
         with self._calling("release memory") as agent:
@@ -90,7 +107,8 @@ class NixlAgent:
             return self._ended(agent, agent.getXferStatus, handle)
 
     def close(self) -> None:
-        self._agent = None
+        with library.beside_graphs():
+            self._agent = None
 
     def abandon(self, *memory: object) -> None:
         """Keep the agent and this memory until the process is gone, past the interpreter's exit.

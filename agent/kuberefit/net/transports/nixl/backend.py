@@ -7,6 +7,7 @@ Hazards:
 
 from __future__ import annotations
 
+import logging
 import threading
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,19 +16,25 @@ from kuberefit.errors import TransferFailed
 from kuberefit.net.transports.host import Domains
 from kuberefit.net.transports.nixl import rdma
 from kuberefit.net.transports.nixl.agent import NixlAgent, NixlTransfer, ReadQueue
-from kuberefit.net.transports.regions import HOST, Read, Registered
+from kuberefit.net.transports.regions import HOST, Read, RegionTable, Registered
 from kuberefit.tiles.arena import Region
 from kuberefit.v1.transport_pb2 import Endpoint
 
+log = logging.getLogger(__name__)
+
 # Over TCP, a reader that dies with 16 MiB in flight often crashes the holder. With 1 MiB none has.
 TCP_WINDOW = 1 << 20
-# NIXL keeps every region that a holder ever had, until the two disconnect.
-_MAX_GENERATIONS = 4096
-
+# NIXL keeps every region that a holder ever had, until the two disconnect. They do so when it
+# keeps this many times the holder's present regions, and some more.
+_KEPT_TIMES, _KEPT_BESIDE = 4, 256
 
 _DEVICE_REMEDY = (
     "UCX needs cuda_copy, which UCX_TLS may leave out, and over RDMA also GPUDirect: the "
     "nvidia-peermem module or dma-buf."
+)
+_MAY_EMULATE = (
+    'With the transport "nixl", UCX copies GPU memory through the host wherever it has no direct '
+    'way, 8 KiB at a time and with no notice. "auto" never lets it.'
 )
 
 
@@ -55,6 +62,7 @@ class NixlBackend:
         self, agent: str, interface: str, registered: Registered, *, rdma_devices: int, tcp: bool
     ) -> None:
         self._rdma, self.tcp = bool(rdma_devices), tcp
+        self._warned_of_emulation = False
         self._domains = Domains.here()
         if self._rdma:
             self._agent = NixlAgent(agent, "", rails=max(rdma_devices, 2), tcp=tcp)
@@ -81,6 +89,9 @@ class NixlBackend:
                 raise TransferFailed(
                     f"{error} {remedy} The sendrecv transport registers nothing."
                 ) from None
+            if self.tcp and region.device != "cpu" and not self._warned_of_emulation:
+                self._warned_of_emulation = True
+                log.warning(_MAY_EMULATE)
             self._regions[key] = region
 
     def deregister(self, key: int) -> None:
@@ -154,7 +165,8 @@ class NixlChannel:
         self._lock = threading.Lock()
         self._closed = False
         self._failed = False
-        self._connected_at = endpoint.generation
+        # The keys of the regions that NIXL has been told of since it connected.
+        self._told: set[int] = set()
         self._queues: set[ReadQueue] = set()
         self._paths = paths
         self._narrow = self._new_queue()
@@ -208,11 +220,13 @@ class NixlChannel:
         return {key for each in transfers for step in list(each.steps) for key in step.landing}
 
     def _meet(self) -> None:
+        keys = RegionTable.decode(self._holder, self._endpoint.regions).keys.tolist()
+        worn = len(self._told.union(keys)) > _KEPT_TIMES * len(keys) + _KEPT_BESIDE
         # Disconnecting would hide a read from us without stopping it.
-        worn = self._endpoint.generation - self._connected_at > _MAX_GENERATIONS
         if (self._failed or worn) and not self._busy():
             self._agent.part(self._holder)
-            self._connected_at = self._endpoint.generation
+            self._told.clear()
+        self._told.update(keys)
         self._agent.meet(self._holder, self._endpoint.nixl.metadata)
         self._failed = False
 

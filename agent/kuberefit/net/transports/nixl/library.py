@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,6 +23,7 @@ _STARTING = threading.Lock()
 _MAX_WORKERS = 4
 # NIXL's own limit is 2, which would hold a replica that has one parent to 2 of its node's NICs.
 _MAX_RAILS = 8
+_READS_BY_IPC = "UCX_CUDA_IPC_ENABLE_GET_ZCOPY"
 
 
 def start(
@@ -38,9 +39,16 @@ def start(
     # NIXL connects only by transports that report a dead peer. Shared memory does so on request,
     # and with no RDMA it is all that lets two agents of one host meet without a TCP port.
     settings += f",MAX_RMA_RAILS={min(rails, _MAX_RAILS)}" if rails else ",MM_ERROR_HANDLING=y"
+    # Where UCX has no direct way, it would else copy 8 KiB at a time, and say nothing. That is also
+    # how it reads over TCP.
+    settings += ",PROTO_EMULATION_ENABLE=n" if "tcp" in without else ""
     workers = min(_MAX_WORKERS, usable_cores())
     options = {"num_workers": str(workers), "engine_config": settings}
-    with _STARTING, _logging_kept(), _environment(_ucx_variables(without)):
+    with _STARTING, _logging_kept(), _environment(_ucx_variables(without)), beside_graphs():
+        if _has_cuda():
+            # UCX would keep a peer's memory mapped after the peer has freed it. All of a process's
+            # users of UCX must agree on this setting, so it stays.
+            os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
         try:
             bindings = _bindings()
             config = bindings.nixlAgentConfig()
@@ -55,6 +63,24 @@ def start(
                 f"NIXL does not start: {error}. `kuberefit doctor` may say why."
             ) from error
     return bindings, agent
+
+
+def _has_cuda() -> bool:
+    """Whether this process can have an NVIDIA GPU's memory. A sidecar imports no torch."""
+    if "torch" not in sys.modules:
+        return False
+    from kuberefit.tiles.accelerators import reachable_kinds
+
+    return bool(reachable_kinds())
+
+
+def beside_graphs() -> AbstractContextManager[object]:
+    """Let UCX allocate and free on a GPU while another thread records a CUDA graph."""
+    if not _has_cuda():
+        return nullcontext()
+    from kuberefit.tiles.accelerators import relaxed_capture
+
+    return relaxed_capture()
 
 
 def is_installed() -> bool:
@@ -92,6 +118,9 @@ def _ucx_variables(without: Sequence[str]) -> dict[str, str]:
     """Give the settings that NIXL cannot pass on: it drops any with a comma, or a set variable."""
     # UCX reads this once, when it is loaded, and logs to stdout without it.
     variables = {"UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr")}
+    if _has_cuda():
+        # With no NVLink, UCX turns its reads by CUDA IPC off, and we only ever read.
+        variables[_READS_BY_IPC] = os.environ.get(_READS_BY_IPC, "on")
     if without:
         chosen = os.environ.get("UCX_TLS") or "all"
         if chosen == "all":

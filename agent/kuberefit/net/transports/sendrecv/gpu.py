@@ -12,11 +12,13 @@ from __future__ import annotations
 import hmac
 import mmap
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -103,13 +105,31 @@ HOLDER, READER = 0, 1
 # A process's first group takes seconds, in which NCCL looks at every network card.
 FORMING_SECONDS = 30.0
 _PROOF_BYTES = 32
+# Each group takes tens of MiB beside the KV cache, and a rank may read from every trainer rank.
+MAX_GROUPS = 8
+
+
+class Seat:
+    """Lets whoever holds it be in one of this process's NCCL groups."""
+
+
+_seats: WeakSet[Seat] = WeakSet()
+_seating = threading.Lock()
+
+
+def take_seat() -> Seat | None:
+    with _seating:
+        if len(_seats) >= MAX_GROUPS:
+            return None
+        _seats.add(seat := Seat())
+        return seat
 
 
 class NcclPath:
     """Packs each request into one message of an NCCL group. The connection carries only frames."""
 
-    def __init__(self, connection: Connection, rank: int, device: int) -> None:
-        self._connection, self._gpu = connection, accelerators.numbered(device)
+    def __init__(self, connection: Connection, rank: int, device: int, seat: Seat) -> None:
+        self._connection, self._gpu, self._seat = connection, accelerators.numbered(device), seat
         self._packed = self._gpu.allocate(MAX_BYTES)
         check = self._until(FORMING_SECONDS)
         if rank == HOLDER:

@@ -19,7 +19,9 @@ from kuberefit.tiles.accelerators import Cuda
 
 # From nccl.h.
 _IN_PROGRESS, _UINT8, _MAGIC = 7, 1, 0xCAFEBEEF
-ID_BYTES = 128
+_UNSET, ID_BYTES = -(2**31), 128
+# Each channel takes up to 10 MiB of the GPU, and NCCL would make dozens.
+_CHANNELS = 2
 _POLL_SECONDS = 50e-6
 
 
@@ -30,9 +32,18 @@ class _Id(ctypes.Structure):
 
 
 class _Config(ctypes.Structure):
-    """`ncclConfig_t` of release 2.14. Later ones give the fields that they added their defaults."""
+    """`ncclConfig_t` of release 2.17. Later ones give the fields that they added their defaults."""
 
-    _fields_ = (("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int))
+    _fields_ = (
+        ("size", c_size_t),
+        ("magic", c_uint),
+        ("version", c_uint),
+        ("blocking", c_int),
+        ("cgaClusterSize", c_int),
+        ("minCTAs", c_int),
+        ("maxCTAs", c_int),
+        ("netName", c_char_p),
+    )
 
 
 @cache
@@ -60,7 +71,8 @@ class Pair:
 
     def __init__(self, gpu: Cuda, name: bytes, rank: int, check: Callable[[], None]) -> None:
         self._gpu, self._peer = gpu, 1 - rank
-        self._group, config = c_void_p(), _Config(ctypes.sizeof(_Config), _MAGIC, 21400, 0)
+        self._group, config = c_void_p(), _Config(ctypes.sizeof(_Config), _MAGIC, 21700, 0)
+        config.cgaClusterSize, config.minCTAs, config.maxCTAs = _UNSET, _UNSET, _CHANNELS
         self.close = weakref.finalize(self, _abort, gpu, self._group)
         self.close.atexit = False
         with gpu.visiting():
