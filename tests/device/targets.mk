@@ -12,5 +12,6 @@ gpu-wheels:
 	$(PYTHON) -m tests.device.wheels --python-version=$(GPU_PYTHON_VERSION) --cuda=$(GPU_CUDA)
 
 # PYTHON must have torch and Triton. Everything else comes from .gpu-wheels.
+# STEPS selects some of: sparse, kernels, dense, refits.
 test-gpu:
-	$(PYTHON) -m tests.device.on_gpu
+	$(PYTHON) -m tests.device.on_gpu $(STEPS)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections import Counter
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def test_only_patches_cross_pcie_and_none_of_them_in_the_pause(job, device, mode
 
     assert rank[0].holds(trainer.full) and report.patched_bytes == NBYTES
     assert report.wire_bytes < before["to host"] < NBYTES / 20
-    assert 0 < pause["to device"] < report.wire_bytes / 4
+    assert pause["to device"] == 0
 
 
 def test_a_host_snapshot_crosses_whole(job, device):
@@ -306,3 +307,17 @@ def test_an_amd_gpu_takes_patches_on_the_default_path(job, device, monkeypatch):
         job.callback(cached.cache_clear)
     trainer, rank = warm(job, device, snapshot=True)
     assert refit(trainer, [rank]).patched_bytes == 5120
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sparse_pause_is_one_launch_and_two_waits(job, device, mode, monkeypatch):
+    trainer = Trainer(job, "cpu", shapes=LARGER, **AUTO)
+    rank = engine(job, device, shapes=LARGER, mode=mode, **AUTO)
+    for _ in range(2):
+        refit(trainer, [rank])
+    version, launch = staged_next(job, trainer, rank, 0.01), Mock(wraps=driver.Simulated.launch)
+    monkeypatch.setattr(driver.Simulated, "launch", staticmethod(launch))
+    with counting() as pause:
+        assert install(rank[1], version).patched_bytes == NBYTES
+    assert (launch.call_count, pause["waits"], pause["to device"]) == (1, 2, 0)
+    assert rank[0].holds(trainer.full)

@@ -221,7 +221,8 @@ class Installer:
             self.check_base = self.recipe.check if self._catalog.adapter else None
             if not self._catalog.adapter:
                 bases.note_install()
-        accelerators.synchronize(devices)
+        # The passes have waited for their own work. What the engine has queued may be left.
+        accelerators.synchronize(gpu.device for gpu in accelerators.gpus(devices) if gpu.is_busy())
         routed = self.recipe if isinstance(self.recipe, Routed) else None
         written.record(refit, routed.why_fetched if routed else "")
         if routed:

@@ -7,7 +7,8 @@ checks that no parameter has moved since.
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +22,15 @@ from kuberefit.inference.layouts.composition import Composition, StrideMaps
 from kuberefit.inference.layouts.maps import Mapped, memory_of
 from kuberefit.inference.mapped_pass import LiveDigests, MappedPass, for_kernels
 from kuberefit.kernels import WHOLE, Installed, Patches, Tiles
-from kuberefit.kernels.device import passes_on
+from kuberefit.kernels.device import passes_on, table_bytes
 from kuberefit.kernels.tiles import Ints
-from kuberefit.tiles.accelerators import NoRoom, address_of
+from kuberefit.tiles import pinning
+from kuberefit.tiles.accelerators import CPU, Cuda, NoRoom, address_of
 from kuberefit.tiles.arena import Arena, Mask, PatchPlaces, Places, Region, Rows
 from kuberefit.tiles.boxes import expand
 from kuberefit.tiles.device import DeviceArena, region_of
 from kuberefit.tiles.host import HostArena
-from kuberefit.tiles.tensors import EvenSpacing, is_plain_memory, padded
+from kuberefit.tiles.tensors import EvenSpacing, as_tensor, is_plain_memory, new_scratch, padded
 from kuberefit.tiles.uploader import GpuUploader, joined_sizes
 
 log = logging.getLogger(__name__)
@@ -106,68 +108,119 @@ class OnHost:
         return self.walk.install(rows, last.for_kernels(), order.staged, order.digests, threads)
 
 
-class OnGpu:
-    """Brings those to a pass on one GPU. `total` is the bytes of all the tiles of the rank."""
+class _Ahead(NamedTuple):
+    """Patches that wait on the GPU for the pause."""
 
-    def __init__(self, walk: FusedPass | MappedPass, device: torch.device, total: int) -> None:
-        self.walk, self._uploader = walk, GpuUploader.to(device)
+    # Of the steps that they are made of.
+    name: object
+    # For all tiles. One whose patch is not there has WHOLE.
+    patches: Patches
+    digests: Ints
+    # For a fused pass, it installs all those patches.
+    install: Callable[[], Ints] | None
+
+
+class OnGpu:
+    """Brings those to a pass on one GPU. `total` is the bytes of all the tiles of the rank.
+
+    `storages` has a number for each tile, which says in what allocation it lies.
+    """
+
+    def __init__(
+        self, walk: FusedPass | MappedPass, device: torch.device, total: int, storages: Ints
+    ) -> None:
+        self.walk, self._uploader, self._storages = walk, GpuUploader.to(device), storages
         self._gpu = self._uploader.scratch.gpu
         share = min(AHEAD_SHARE, MAX_AHEAD_BYTES / max(total, 1))
         self._most_ahead = max(int(walk.tiles.sizes.sum() * share), MIN_AHEAD_BYTES)
         self._room: DeviceArena | None = None
-        # The name of the steps whose patches are in that room, and where each tile's is.
-        self._ahead: tuple[object, Patches] | None = None
+        self._ahead: _Ahead | None = None
+        # The pass's table for those patches takes the start of the room.
+        self._table_bytes = table_bytes(len(storages))
+
+    @cached_property
+    def _returned(self) -> HostArena | DeviceArena:
+        """The pinned memory to which that table comes back."""
+        return new_scratch(self._table_bytes, CPU, [self._gpu.device])
 
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """Upload all tiles' patches. An install that gives the same `name` finds them there."""
         self._ahead = None
-        if not (order.steps and len(order.to_patch)):
+        if not (order.steps and order.to_patch.any()):
             return
-        ends = np.cumsum(joined_sizes(order.steps) * order.to_patch)
-        if room := self._room_for(int(ends[-1])):
-            sent = order.to_patch & (ends <= room.nbytes)
-            patches = _no_patches(len(sent), WHOLE)
-            there = self._uploader.join(order.take(sent).steps, room, threads)
-            patches.addresses[sent], patches.sizes[sent] = there.for_kernels()
-            self._ahead = name, patches
+        ends = self._table_bytes + np.cumsum(joined_sizes(order.steps) * order.to_patch)
+        if not (room := self._room_for(int(ends[-1]))):
+            return
+        sent, install = order.to_patch & (ends <= room.nbytes), None
+        patches = _no_patches(len(sent), WHOLE)
+        there = self._uploader.join(order.take(sent).steps, room, threads, self._table_bytes)
+        patches.addresses[sent], patches.sizes[sent] = there.for_kernels()
+        if isinstance(self.walk, FusedPass) and sent.any():
+            tables = room.tensor, as_tensor(self._returned)
+            install = room.passes.prepare_install(self.walk.tiles, patches, order.digests, *tables)
+        self._ahead = _Ahead(name, patches, order.digests, install)
 
     def install(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
-        tiles, outcomes = self.walk.tiles.take(rows), np.full(len(rows), Installed.WRONG.value)
-        # Staging on the device is within the pass's own reach.
-        staged = order.staged * isinstance(order.staging, DeviceArena)
-
-        def run(which: Ints, patches: Patches, staged: Ints) -> None:
-            digests = order.digests[which]
-            outcomes[which] = self.walk.install(rows[which], patches, staged, digests, threads)
-
         self._gpu.catch_up()
-        patches = _no_patches(len(rows), WHOLE if order.steps else 0)
-        if self._ahead and self._ahead[0] == name:
-            patches = Patches(*(column[rows] for column in self._ahead[1]))
-        late = order.to_patch & (patches.sizes == WHOLE)
-        now = np.flatnonzero(~late & (order.to_patch | (staged != 0)))
-        sizes = np.where(order.to_patch, patches.sizes, WHOLE)
-        run(now, Patches(patches.addresses[now], sizes[now]), staged[now])
+        outcomes = self._patch(rows, order, name, threads)
+        if order.staging and len(wrong := np.flatnonzero(outcomes == Installed.WRONG)):
+            copied = self._copy(rows[wrong], order.take(wrong), threads)
+            mended = np.where(order.to_patch[wrong], Installed.MENDED, Installed.COPIED)
+            outcomes[wrong] = np.where(copied, mended, Installed.WRONG)
+        return outcomes
 
-        if len(waiting := np.flatnonzero(late)):
+    def _patch(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
+        outcomes = np.full(len(rows), Installed.WRONG.value)
+
+        def run(which: Ints, patches: Patches) -> None:
+            digests = order.digests[which]
+            outcomes[which] = self.walk.install(rows[which], patches, 0 * which, digests, threads)
+
+        ahead = self._ahead if self._ahead and self._ahead.name == name else None
+        patches = _no_patches(len(rows), WHOLE if order.steps else 0)
+        if ahead:
+            patches = Patches(*(column[rows] for column in ahead.patches))
+        now = order.to_patch & (patches.sizes != WHOLE)
+        as_prepared = ahead and np.array_equal(now, ahead.patches.sizes != WHOLE)
+        if ahead and ahead.install and as_prepared and np.array_equal(order.digests, ahead.digests):
+            outcomes = ahead.install()
+        elif now.any():
+            run(np.flatnonzero(now), Patches(patches.addresses[now], patches.sizes[now]))
+        if len(late := np.flatnonzero(order.to_patch & ~now)):
             self._uploader.carry_patches(
-                order.take(waiting).steps,
-                lambda batch, there: run(
-                    waiting[batch], there.for_kernels(), staged[waiting[batch]]
-                ),
+                order.take(late).steps,
+                lambda batch, there: run(late[batch], there.for_kernels()),
                 threads,
             )
-        if isinstance(order.staging, HostArena):
-            wrong, scratch = np.flatnonzero(outcomes == Installed.WRONG), self._uploader.scratch
-            self._uploader.carry_tiles(
-                order.staging,
-                Places(order.offsets, tiles.sizes, tiles.item_sizes).take(wrong),
-                lambda batch, there: run(
-                    wrong[batch], _no_patches(len(batch), WHOLE), scratch.addresses(there.offsets)
-                ),
-            )
-        mended = order.to_patch & (outcomes == Installed.COPIED)
-        return np.where(mended, Installed.MENDED.value, outcomes)
+        return outcomes
+
+    def _copy(self, rows: Ints, order: TileWrites, threads: int) -> Mask:
+        """Copy tiles whole from staging, and return which of them are right afterwards."""
+        tiles, right = self.walk.tiles.take(rows), np.zeros(len(rows), bool)
+
+        def run(which: Ints, staged: Ints) -> None:
+            patches, digests = _no_patches(len(which), WHOLE), order.digests[which]
+            outcomes = self.walk.install(rows[which], patches, staged, digests, threads)
+            right[which] = outcomes != Installed.WRONG
+
+        staging, gpu, scratch = order.staging, self._gpu, self._uploader.scratch
+        if not isinstance(staging, HostArena):
+            run(np.arange(len(rows)), order.staged)
+            return right
+        # A tile that is contiguous in its parameter crosses straight to its place.
+        straight = (tiles.row_sizes == tiles.sizes) & isinstance(self.walk, FusedPass)
+        if isinstance(gpu, Cuda) and straight.any():
+            spans = order.offsets, tiles.sizes, tiles.addresses, self._storages[rows]
+            offsets, sizes, targets = pinning.copies(staging, *(each[straight] for each in spans))
+            gpu.upload(targets.tolist(), staging.addresses(offsets).tolist(), sizes.tolist())
+            right[straight] = self.walk.digest(rows[straight]) == order.digests[straight]
+        others = np.flatnonzero(~(straight & isinstance(gpu, Cuda)))
+        self._uploader.carry_tiles(
+            staging,
+            Places(order.offsets, tiles.sizes, tiles.item_sizes).take(others),
+            lambda batch, there: run(others[batch], scratch.addresses(there.offsets)),
+        )
+        return right
 
     def _room_for(self, nbytes: int) -> DeviceArena | None:
         """Return room for patches. It grows by a margin, so a warm refit allocates nothing."""
@@ -284,7 +337,8 @@ class LiveTiles:
 
     def _add(self, entries: Ints, walk: FusedPass | MappedPass, device: torch.device) -> None:
         total = int(self._tiles.sizes.sum())
-        on = OnHost(walk) if device.type == "cpu" else OnGpu(walk, device, total)
+        storages = self._storages[self._reads.copies[entries]]
+        on = OnHost(walk) if device.type == "cpu" else OnGpu(walk, device, total, storages)
         self._passes.append((entries, on))
 
     @property

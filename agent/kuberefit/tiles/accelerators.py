@@ -82,8 +82,14 @@ class Gpu:
 
     def catch_up(self) -> None:
         """Wait for the work on this thread's current stream."""
+        if self.is_busy():
+            with self.visiting():
+                self._torch.current_stream(self.device).synchronize()
+
+    def is_busy(self) -> bool:
+        """Whether this thread's current stream has work left."""
         with self.visiting():
-            self._torch.current_stream(self.device).synchronize()
+            return not self._torch.current_stream(self.device).query()
 
     def mark(self) -> Callable[[], None]:
         """Return a wait, for any thread, for what this thread's stream has queued so far."""
@@ -212,6 +218,15 @@ class Cuda(Gpu):
         block = Block(pointer.value, size.value)
         weakref.finalize(block, self._visit, "cuMemFree_v2", pointer).atexit = False
         return self.view(block)[:nbytes]
+
+    def upload(self, targets: Iterable[int], sources: Iterable[int], sizes: Iterable[int]) -> None:
+        """Copy from host memory to raw addresses, for a tenth of what torch takes for each copy."""
+        copy = _library().cuMemcpyHtoDAsync_v2
+        with self.working():
+            stream = c_void_p(self._torch.current_stream().cuda_stream)
+            for target, source, size in zip(targets, sources, sizes, strict=True):
+                if code := copy(c_uint64(target), c_void_p(source), c_size_t(size), stream):
+                    raise DriverError("cuMemcpyHtoDAsync_v2", code)
 
     def view(self, block: Block) -> torch.Tensor:
         with self.visiting(), torch.inference_mode(False):

@@ -17,6 +17,7 @@ import torch
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles.accelerators import Gpu
 from kuberefit.tiles.arena import Mask
+from kuberefit.tiles.boxes import expand
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 
@@ -27,6 +28,7 @@ PIECE_GRAINS = 32
 # For each arena, by a piece's first grain: the grain past it, and how to unpin it.
 _Pieces = dict[int, tuple[int, Callable[[], None] | None]]
 _pieces: WeakKeyDictionary[HostArena, _Pieces] = WeakKeyDictionary()
+_edges: WeakKeyDictionary[HostArena, Ints] = WeakKeyDictionary()
 
 
 def pin(arena: HostArena, offsets: Ints, sizes: Ints, gpu: Gpu | None, paced: bool) -> None:
@@ -43,6 +45,7 @@ def pin(arena: HostArena, offsets: Ints, sizes: Ints, gpu: Gpu | None, paced: bo
         if gpu:
             began = time.monotonic()
             pieces[first] = past, gpu.pin(arena.address + offset, nbytes)
+            _edges.pop(arena, None)
             if paced:
                 time.sleep(time.monotonic() - began)
 
@@ -52,6 +55,7 @@ def unpin_all_but(arena: HostArena, offsets: Ints, sizes: Ints) -> None:
     pieces, wanted = _pieces.get(arena, {}), _grains(arena, offsets, sizes)
     unused = [first for first, (past, _) in pieces.items() if not wanted[first:past].any()]
     _unpin_all({first: pieces.pop(first) for first in unused})
+    _edges.pop(arena, None)
 
 
 def upload(host: HostArena, offsets: Ints, sizes: Ints, to: DeviceArena, at: Ints) -> None:
@@ -69,19 +73,38 @@ def download(host: HostArena, offsets: Ints, sizes: Ints, source: DeviceArena, a
 def _contiguous_pairs(
     host: HostArena, offsets: Ints, sizes: Ints, device: DeviceArena, at: Ints
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Join neighbouring spans into copies. CUDA refuses one that crosses the edge of a piece."""
+    memory, found = torch.from_numpy(host.array()), copies(host, offsets, sizes, at, 0 * at)
+    for here, size, there in zip(*(column.tolist() for column in found), strict=True):
+        yield memory[here : here + size], device.tensor[there : there + size]
+
+
+def copies(
+    host: HostArena, offsets: Ints, sizes: Ints, at: Ints, allocations: Ints
+) -> tuple[Ints, Ints, Ints]:
+    """Join the spans that are neighbours on both sides, and return the same three columns.
+
+    CUDA refuses a copy that crosses the edge of a pinned piece, or that of an allocation.
+    """
     if not len(sizes):
-        return
-    pieces = _pieces.get(host, {})
-    edges = GRAIN * np.unique([0, *pieces, *(past for past, _ in pieces.values())])
+        return offsets, sizes, at
     apart = (np.diff(offsets) != sizes[:-1]) | (np.diff(at) != sizes[:-1])
-    firsts = np.append(0, np.flatnonzero(apart) + 1)
-    spans = offsets[firsts], np.add.reduceat(sizes, firsts), at[firsts] - offsets[firsts]
-    memory = torch.from_numpy(host.array())
-    for start, size, shift in zip(*(column.tolist() for column in spans), strict=True):
-        cuts = edges[edges.searchsorted(start, "right") : edges.searchsorted(start + size)].tolist()
-        for low, high in zip([start, *cuts], [*cuts, start + size], strict=True):
-            yield memory[low:high], device.tensor[low + shift : high + shift]
+    firsts = np.append(0, np.flatnonzero(apart | (np.diff(allocations) != 0)) + 1)
+    starts, shifts = offsets[firsts], (at - offsets)[firsts]
+    ends, edges = starts + np.add.reduceat(sizes, firsts), _edges_of(host)
+    before = edges.searchsorted(starts, "right") - 1
+    span, nth = expand(edges.searchsorted(ends) - before)
+    lows = np.maximum(starts[span], edges[before[span] + nth])
+    highs = np.minimum(ends[span], edges[before[span] + nth + 1])
+    return lows, highs - lows, lows + shifts[span]
+
+
+def _edges_of(host: HostArena) -> Ints:
+    """Return the offsets at which the arena and its pieces begin and end."""
+    if (edges := _edges.get(host)) is None:
+        pieces = _pieces.get(host, {})
+        grains = np.unique([0, *pieces, *(past for past, _ in pieces.values())])
+        edges = _edges[host] = np.append(GRAIN * grains, np.iinfo(np.int64).max)
+    return edges
 
 
 def _grains(arena: HostArena, offsets: Ints, sizes: Ints) -> Mask:

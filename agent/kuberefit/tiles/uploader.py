@@ -87,10 +87,12 @@ class GpuUploader:
             for batch in Batches.of(joined_sizes(steps)).split():
                 use(batch, self.join([step.take(batch) for step in steps], self.scratch, threads))
 
-    def join(self, steps: Sequence[PatchPlaces], into: DeviceArena, threads: int) -> PatchPlaces:
-        """Puts each tile's patches end to end, which makes them one. They must fit."""
+    def join(
+        self, steps: Sequence[PatchPlaces], into: DeviceArena, threads: int, start: int = 0
+    ) -> PatchPlaces:
+        """Put each tile's patches end to end, which makes them one. They must fit from `start`."""
         totals = joined_sizes(steps)
-        offsets, batches = np.cumsum(totals) - totals, Batches.of(totals)
+        offsets, batches = start + np.cumsum(totals) - totals, Batches.of(totals)
         sources = np.column_stack([step.for_kernels().addresses for step in steps])
         sizes = np.column_stack([step.sizes for step in steps])
         with self._lock:

@@ -1,5 +1,6 @@
 """What stands in for libcuda under kuberefit's own CUDA class."""
 
+import ctypes
 import weakref
 
 from kuberefit.tiles import accelerators
@@ -56,6 +57,16 @@ class Driver:
         pointer._obj.value = machine.allocate(nbytes)
         machine.own.add(pointer._obj.value)
         machine.counts["allocated"] += nbytes
+        return None
+
+    @_needs_context
+    def cuMemcpyHtoDAsync_v2(self, target, source, nbytes, stream):
+        start = machine.allocation_of(target)
+        if target + nbytes > start + machine.allocations[start]:
+            return _INVALID_VALUE
+        machine.counts["to device"] += nbytes
+        source = source if machine.is_pinned(source, nbytes) else ctypes.string_at(source, nbytes)
+        machine.streams[stream].add(lambda: ctypes.memmove(target + machine.SPACE, source, nbytes))
         return None
 
     @_needs_context

@@ -19,7 +19,7 @@ cuda, START = None, 0
 
 lock = threading.RLock()
 faults = []
-# Bytes "to host", "to device", "device to device" over a network, and "pinned".
+# Bytes "to host", "to device", "device to device" over a network, and "pinned". And "waits".
 counts = Counter()
 # Sizes by address.
 allocations = {}
@@ -118,19 +118,23 @@ class Stream:
         streams.append(self)
         self.cuda_stream = streams.index(self)
         # Whether NCCL's last kernel on it has ended.
-        self.query = lambda: True
+        self.nccl_done = lambda: True
 
     def add(self, work):
         check_device_set()
         self._queue.append(work)
 
-    def synchronize(self):
+    def query(self):
+        return self.nccl_done() and not self._queue
+
+    def synchronize(self, counted=True):
+        counts["waits"] += counted
         check_device_set()
         cuda.disturb_recording()
         deadline = time.monotonic() + 10
-        while not self.query() and time.monotonic() < deadline:
+        while not self.nccl_done() and time.monotonic() < deadline:
             time.sleep(0.001)
-        if not self.query():
+        if not self.nccl_done():
             fault("it waits for an NCCL kernel that never ends")
         self._run_up_to(math.inf)
 
@@ -155,8 +159,9 @@ def current_stream(device=None):
 
 
 def synchronize(device=None):
+    counts["waits"] += 1
     for stream in list(streams):
-        stream.synchronize()
+        stream.synchronize(counted=False)
 
 
 @contextmanager

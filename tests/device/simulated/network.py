@@ -98,5 +98,5 @@ class _Group:
                 done.set()
 
         threading.Thread(target=finish, daemon=True).start()
-        stream.query = lambda: done.is_set() or self.aborted
+        stream.nccl_done = lambda: done.is_set() or self.aborted
         return 0

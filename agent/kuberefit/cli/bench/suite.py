@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from shutil import disk_usage
@@ -125,6 +126,10 @@ def measure_on_gpu(
     results: dict[str, Sample] = {}
     for method in _gpu_methods(transport):
         results |= take_turns([method], ranks, rounds, progress)
+        # At once, in case a later method does not end.
+        headings, row = tables({method.name: results[method.name]})[0]
+        shown = (f"{heading} {cell}" for heading, cell in zip(headings, row, strict=True) if cell)
+        print(", ".join(shown), file=sys.stderr, flush=True)
     return results
 
 

@@ -10,10 +10,11 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +49,16 @@ _LOADING_BYTES = 2 << 20
 _launching = threading.Lock()
 
 
+class _Table(NamedTuple):
+    """The programs' arguments, with the tiles of each form next to each other."""
+
+    rows: Ints
+    # Each tile's row.
+    places: Ints
+    # For each form: its first row, its number of rows, and its constants.
+    launches: list[tuple[int, int, dict[str, int]]]
+
+
 class DevicePasses:
     """Runs the passes on one GPU, from any thread. `kuberefit.kernels` has the arguments."""
 
@@ -69,13 +80,32 @@ class DevicePasses:
         return self._run([self._programs.apply], tiles, columns)[Column.RESULT]
 
     def install(self, live: Tiles, patches: Patches, staged: Ints, digests: Ints) -> Ints:
-        columns = {
-            Column.PATCH: patches.addresses,
-            Column.PATCH_SIZE: patches.sizes,
-            Column.DENSE: staged,
-            Column.DIGEST: digests,
-        }
+        columns = _install_columns(patches, staged, digests)
         return self._run([self._programs.install], live, columns)[Column.RESULT]
+
+    def prepare_install(
+        self, live: Tiles, patches: Patches, digests: Ints, room: torch.Tensor, pinned: torch.Tensor
+    ) -> Callable[[], Ints]:
+        """Return a call that does `install` with no staged tiles, and has only to launch and wait.
+
+        Its table stays in `room`, and comes back through `pinned`. Both have `table_bytes`.
+        """
+        programs = [self._programs.install]
+        table = self._table(programs, live, _install_columns(patches, 0 * digests, digests))
+        there, here = (
+            each[: table.rows.nbytes].view(torch.int64).view(-1, WIDTH) for each in (room, pinned)
+        )
+        with self.gpu.working():
+            there.copy_(torch.from_numpy(table.rows))
+
+        def install() -> Ints:
+            with self.gpu.working():
+                self._launch_all(programs, table, there)
+                here.copy_(there, non_blocking=True)
+            outcomes: Ints = here.numpy()[table.places, Column.RESULT]
+            return outcomes
+
+        return install
 
     def compare(
         self,
@@ -135,38 +165,52 @@ class DevicePasses:
         narrow: NDArray[np.bool_] | None = None,
         blocks: Blocks | None = None,
     ) -> list[Ints]:
-        """Launch the programs in turn for each form of tile, and return the table's columns."""
+        """Run the programs on these tiles, and return the table's columns."""
         kernels.check(tiles, *columns.values())
-        table = np.zeros((len(tiles.sizes), WIDTH), np.int64)
-        if not len(table):
-            return list(table.T)
-        pitches = np.where((tiles.row_sizes == tiles.sizes) & (not blocks), 0, tiles.pitches)
-        table[:, :4] = np.column_stack([tiles.addresses, tiles.sizes, tiles.row_sizes, pitches])
-        for column, values in columns.items():
-            table[:, column] = values
-        narrowed = np.zeros(len(table), np.int64) if narrow is None else narrow.astype(np.int64)
-        bits = tiles.addresses | tiles.row_sizes | (pitches >> narrowed) | table[:, Column.DENSE]
-        if blocks:
-            blocks.check(tiles)
-            bits |= blocks.column | pitches >> (narrowed + 1)
+        if not len(tiles.sizes):
+            return list(np.zeros((WIDTH, 0), np.int64))
+        with ExitStack() as stack:
+            if blocks:
+                blocks.check(tiles)
+                places = np.column_stack(blocks)
+                address = stack.enter_context(self.uploaded(torch.from_numpy(places)))
+                columns[Column.BLOCKS] = address + np.arange(len(places)) * places[0].nbytes
+            table = self._table(programs, tiles, columns, narrow, blocks)
             with self.gpu.working():
-                places = torch.from_numpy(np.column_stack(blocks)).to(self.gpu.device)
-            rows = np.arange(len(table)) * places[0].nbytes
-            table[:, Column.BLOCKS] = accelerators.address_of(places) + rows
+                there = torch.from_numpy(table.rows).to(self.gpu.device)
+                self._launch_all(programs, table, there)
+                return list(there.cpu().numpy()[table.places].T.copy())
+
+    def _table(
+        self,
+        programs: Sequence[Any],
+        tiles: Tiles,
+        columns: dict[Column, Ints],
+        narrow: NDArray[np.bool_] | None = None,
+        blocks: Blocks | None = None,
+    ) -> _Table:
+        rows = np.zeros((len(tiles.sizes), WIDTH), np.int64)
+        pitches = np.where((tiles.row_sizes == tiles.sizes) & (not blocks), 0, tiles.pitches)
+        rows[:, :4] = np.column_stack([tiles.addresses, tiles.sizes, tiles.row_sizes, pitches])
+        for column, values in columns.items():
+            rows[:, column] = values
+        narrowed = np.zeros(len(rows), np.int64) if narrow is None else narrow.astype(np.int64)
+        bits = tiles.addresses | tiles.row_sizes | (pitches >> narrowed) | rows[:, Column.DENSE]
+        if blocks:
+            bits |= blocks.column | pitches >> (narrowed + 1)
         aligned = (bits % 16 == 0) & ("ALIGNED" in programs[-1].arg_names)
         forms = np.minimum(tiles.item_sizes, 8) * 4 + aligned * 2 + narrowed
-        order = np.argsort(forms, kind="stable")
+        order, launches = np.argsort(forms, kind="stable"), []
         found = np.unique(forms[order], return_index=True, return_counts=True)
-        with self.gpu.working():
-            there = torch.from_numpy(table[order]).to(self.gpu.device)
-            for form, first, count in zip(*(each.tolist() for each in found), strict=True):
-                constants = {"BYTES": form // 4, "ALIGNED": bool(form & 2)}
-                constants |= {"NARROW": bool(form & 1), "FP8": bool(blocks)}
-                for program in programs:
-                    own = {name: constants[name] for name in program.arg_names[2:]}
-                    self.launch(program, count, there[first:], **own)
-            table[order] = there.cpu().numpy()
-        return list(np.ascontiguousarray(table.T))
+        for form, first, count in zip(*(each.tolist() for each in found), strict=True):
+            constants = {"BYTES": form // 4, "ALIGNED": bool(form & 2), "NARROW": bool(form & 1)}
+            launches.append((first, count, constants | {"FP8": bool(blocks)}))
+        return _Table(rows[order], np.argsort(order, kind="stable"), launches)
+
+    def _launch_all(self, programs: Sequence[Any], table: _Table, there: torch.Tensor) -> None:
+        for (first, count, constants), program in product(table.launches, programs):
+            own = {name: constants[name] for name in program.arg_names[2:]}
+            self.launch(program, count, there[first:], **own)
 
     def launch(self, program: Any, count: int, table: torch.Tensor, **constants: Any) -> None:
         """Queue a program for each of the table's first rows. Call it inside `gpu.working()`."""
@@ -181,6 +225,19 @@ def launch_options(program: Any, backend: str, warp_size: int) -> dict[str, int]
         # Four programs then share a multiprocessor. The forms for FP8 would take a few more.
         options["maxnreg"] = 64
     return options
+
+
+def _install_columns(patches: Patches, staged: Ints, digests: Ints) -> dict[Column, Ints]:
+    return {
+        Column.PATCH: patches.addresses,
+        Column.PATCH_SIZE: patches.sizes,
+        Column.DENSE: staged,
+        Column.DIGEST: digests,
+    }
+
+
+def table_bytes(tiles: int) -> int:
+    return 8 * WIDTH * tiles
 
 
 def marks_sizes(tiles: Tiles) -> Ints:
