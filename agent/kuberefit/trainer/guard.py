@@ -58,10 +58,18 @@ class WeightGuard:
         self._modules, self._optimizers = modules, _all_optimizers(optimizer)
         # By the number of the local tensor that each stands for, and their forms.
         self._copies: dict[int, Tensor] = {}
-        self._forms: dict[int, object] = {}
+        self._forms: Mapping[int, object] = {}
         self._warned = False
         self._hooks = ExitStack()
-        self.release()
+        # Of the publish that is under way: the tensors whose writes torch counts, and those counts.
+        self._watched: list[Tensor] = []
+        self._counts: list[int] = []
+        self._devices: set[torch.device] = set()
+        # Whether its pass has to run within the call.
+        self._must_stay = False
+        # Waits for the work that the trainer had queued on its GPUs at the call.
+        self._queued: list[Callable[[], None]] = []
+        self._caller, self._began = threading.current_thread(), 0.0
 
     def open(self) -> None:
         for each in self._optimizers:
@@ -131,10 +139,7 @@ class WeightGuard:
 
     def release(self) -> None:
         """Let go of the trainer's tensors, and let its writers go on."""
-        self._watched: list[Tensor] = []
-        self._counts: list[int] = []
-        self._devices: set[torch.device] = set()
-        self._must_stay = False
+        self._watched, self._counts, self._devices, self._must_stay = [], [], set(), False
         if ended := _passes.pop(self, None):
             ended.set()
 
