@@ -4,10 +4,14 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
-from kuberefit.net.transports.nixl import rdma
+import numpy as np
+
+from kuberefit.net.transports.nixl import agent, rdma
+from kuberefit.tiles.arena import Region
 
 NO_GID = ":".join(["0000"] * 8)
 IPC_LOCK = 1 << 14
+_ANCHOR = np.zeros(1, np.uint8)
 
 
 def add_device(
@@ -49,6 +53,7 @@ def pretend_gpus(monkeypatch) -> threading.local:
         del visit.devices
 
     monkeypatch.setattr("kuberefit.tiles.accelerators.visiting", visiting)
+    monkeypatch.setattr(agent, "_anchor", lambda device: Region(_ANCHOR.ctypes.data, 1, device))
     return visit
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -74,13 +74,17 @@ def _has_cuda() -> bool:
     return bool(reachable_kinds())
 
 
-def beside_graphs() -> AbstractContextManager[object]:
+@contextmanager
+def beside_graphs() -> Iterator[None]:
     """Let UCX allocate and free on a GPU while another thread records a CUDA graph."""
-    if not _has_cuda():
-        return nullcontext()
-    from kuberefit.tiles.accelerators import relaxed_capture
+    with ExitStack() as stack:
+        if _has_cuda():
+            from kuberefit.tiles.accelerators import DriverError, relaxed_capture
 
-    return relaxed_capture()
+            # Where the driver does not start, as in a forked child, UCX cannot use it either.
+            with suppress(DriverError):
+                stack.enter_context(relaxed_capture())
+        yield
 
 
 def is_installed() -> bool:
