@@ -245,7 +245,7 @@ def about(server: str, deadline: Deadline) -> dict[str, Any]:
         answer = until_reached(partial(Control("vLLM", server, {}).get, ABOUT, deadline), deadline)
     except (InstallFailed, Unauthorized):
         return {}
-    return answer if isinstance(answer, dict) else {}
+    return answer if isinstance(answer, dict) and "follows" in answer else {}
 
 
 def until_reached(call: Callable[[], T], deadline: Deadline) -> T:
