@@ -64,6 +64,9 @@ TESTS = {
         what_a_late_store_brings_goes_before_what_the_job_has_committed
         two_launches_under_one_name_are_told_apart ranks_of_two_runs_are_never_combined""",
     "A publish fails": "a_version_that_fails_on_one_rank_is_not_completed_by_its_second_try",
+    "With `optimizer=`": """a_load_waits an_offload_that_frees_a_storage_waits
+        another_write_refuses_the_version_and_the_next_call_says_so_once
+        a_write_that_is_still_under_way_when_the_pass_ends_refuses_it_too""",
     "A trainer ends": """close_waits_for_a_replica_that_is_pulling close_waits_for_the_store
         close_raises_the_last_versions_refusal_unless_a_call_has
         a_program_that_ends_with_no_close_waits_too""",
