@@ -29,6 +29,11 @@ FLAGS = [
     '--compilation-config={"custom_ops": ["none"]}',
     "--return-tokens-as-token-ids",
 ]
+ASK = """
+import sys, urllib.request as web
+url, headers = "http://127.0.0.1:8000/v1/completions", {"Content-Type": "application/json"}
+print(web.urlopen(web.Request(url, sys.argv[1].encode(), headers)).read().decode())
+"""
 CONTEXT = {
     "runAsUser": 3000,
     "runAsNonRoot": True,
@@ -92,15 +97,13 @@ def test_a_stock_vllm_gets_the_label_takes_refits_and_answers_as_a_cold_start(cl
         def ask():
             phase = example.get(f"pod/{name}")["status"]["phase"]
             assert phase != "Failed", example.kubectl("logs", name, "--tail=80")
-            route = f"/api/v1/namespaces/{NAMESPACE}/pods/{name}:8000/proxy/v1/completions"
             with suppress(CommandFailed):
-                return example.kubectl("create", "--raw", route, "-f", request)
+                return example.kubectl("exec", name, "-c", "main", "--", "python3", "-c", ASK, body)
 
         return json.loads(eventually(ask, f"{name} to answer", 900))["choices"][0]["logprobs"]
 
-    request = tmp_path / "request.json"
     fields = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
-    request.write_text(json.dumps({"prompt": PROMPT, **fields}))
+    body = json.dumps({"prompt": PROMPT, **fields})
     example = Example(cluster)
     cluster.helm("install", "kuberefit", CHART, "-n", SYSTEM, "--create-namespace", "--wait")
     cluster.kubectl("create", "namespace", NAMESPACE)
