@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -164,18 +163,16 @@ def test_a_write_that_is_still_under_way_when_the_pass_ends_refuses_it_too(job, 
     weight = nn.Parameter(torch.full((1 << 21,), 2.5))
     publisher = job.publisher({"weight": weight}, optimizer=torch.optim.SGD([weight]))
     publisher.publish(1)
-    called, run = threading.Event(), PublishedTiles.publish
+    run = PublishedTiles.publish
 
     def after_the_first_element(*arguments):
-        called.wait(1)  # A pass that has taken long waits long for a write to end.
-        called.set()
+        publisher._rank._guard._began -= WAIT  # It waits for a write as long as the pass has taken.
         eventually(lambda: weight.data[0] != 2.5)
         return run(*arguments)
 
     eventually(lambda: job.client.status().version == 1)
     monkeypatch.setattr(PublishedTiles, "publish", after_the_first_element)
     publisher.publish(2)
-    called.wait(WAIT)
     weight.detach().polygamma_(3)
     with pytest.raises(RefitError, match="something other than the optimizer"):
         publisher.wait(2, 1)

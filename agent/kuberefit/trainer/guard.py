@@ -19,7 +19,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -273,19 +273,23 @@ def _room_for(tensor: Tensor) -> Tensor:
 
 
 def _let_call_end(thread: threading.Thread, seconds: float) -> None:
-    """Wait for at most so long while the thread computes within one call."""
+    """Wait for at most so long while the thread is in one call, and the process computes.
+
+    The thread itself may be asleep, while torch's others finish their parts of its operation.
+    """
 
     def place() -> tuple[int, int] | None:
         frame = sys._current_frames().get(thread.ident or 0)
         return frame and (id(frame), frame.f_lasti)
 
-    def computes() -> bool:
-        try:
-            stat = Path(f"/proc/self/task/{thread.native_id}/stat").read_text()
-        except OSError:
-            return False
-        return stat.rpartition(")")[2].split()[0] in "RD"
-
     first, deadline = place(), time.monotonic() + seconds
-    while computes() and place() == first and time.monotonic() < deadline:
+    while _another_thread_runs() and place() == first and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+
+
+def _another_thread_runs() -> bool:
+    for task in set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}:
+        with suppress(OSError):
+            if Path(f"/proc/self/task/{task}/stat").read_text().rpartition(") ")[2][0] in "RD":
+                return True
+    return False

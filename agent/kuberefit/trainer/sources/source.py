@@ -184,8 +184,9 @@ class Source:
         if self._fingerprint and self._fingerprint.matches(given.names, given.values):
             find = partial(_pieces, self._parts, self._origins)
             return LocalShards(self._catalog, self._fingerprint, lambda: find(tensors()))
-        fingerprint = WeightsFingerprint.at(given.names, given.values)
-        return self._local_shards(reading(), tensors(), given.convert, fingerprint)
+        return self._local_shards(
+            reading(), tensors(), given.convert, WeightsFingerprint.at(given.names, given.values)
+        )
 
     def _local_shards(
         self,

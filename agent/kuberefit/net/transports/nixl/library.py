@@ -67,7 +67,7 @@ def start(
 
 def _has_cuda() -> bool:
     """Whether this process can have an NVIDIA GPU's memory. A sidecar imports no torch."""
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         return False
     from kuberefit.tiles.accelerators import reachable_kinds
 
