@@ -91,7 +91,9 @@ class DevicePasses:
         Its table stays in `room`, and comes back through `pinned`. Both have `table_bytes`.
         """
         programs = [self._programs.install]
-        table = self._table(programs, live, _install_columns(patches, 0 * digests, digests))
+        columns = _install_columns(patches, 0 * digests, digests)
+        kernels.check(live, *columns.values())
+        table = self._table(programs, live, columns)
         there, here = (
             each[: table.rows.nbytes].view(torch.int64).view(-1, WIDTH) for each in (room, pinned)
         )
