@@ -25,7 +25,7 @@ from kuberefit.net.documents import Document, decode_ints, encode_catalog, encod
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import timeout_of, to_failure
 from kuberefit.net.sources import Attempt, Holders, Lookup, Manifest, Sources
-from kuberefit.net.staging import Plan, Staging
+from kuberefit.net.staging import Plan, RankUse, Staging
 from kuberefit.tiles.arena import Arena
 from kuberefit.tiles.layout import Edges
 from kuberefit.v1 import documents_pb2
@@ -316,8 +316,7 @@ class FetchTiles(Job[Pulled]):
     route: Route
     suspects: frozenset[str]
     best_rate: float
-    # For each rank: its tiles, and what its model holds.
-    ranks: Sequence[tuple[pb.RankTiles, Commit]]
+    ranks: Sequence[RankUse]
 
     def run(self, using: Resources, control: Control) -> Pulled:
         staging, next_report = using.staging(self.owner), time.monotonic() + PROGRESS_SECONDS
@@ -334,10 +333,21 @@ class FetchTiles(Job[Pulled]):
         attempt = Attempt(
             self.commit, self.transport, control.check, route, self.suspects, self.best_rate
         )
-        pulled = Pulled.by(lambda: staging.fetch(attempt, report), attempt, using.metrics)
+        pulled = Pulled.by(
+            lambda: staging.fetch(attempt, report, self.ranks), attempt, using.metrics
+        )
         if pulled.failure:
             return pulled
-        return replace(pulled, handovers=[staging.handover(self.commit, *r) for r in self.ranks])
+        handovers = [staging.handover(self.commit, each.tiles, each.holds) for each in self.ranks]
+        return replace(pulled, handovers=handovers)
+
+
+class CatchUp(Job[None]):
+    """Writes into staging the patches that the ranks have installed."""
+
+    def run(self, using: Resources, control: Control) -> None:
+        if tiles := using.staging(self.owner).tiles:
+            tiles.catch_up()
 
 
 @dataclass(frozen=True, eq=False)

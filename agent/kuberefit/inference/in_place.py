@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import compress
@@ -65,6 +65,8 @@ class StagedVersion(NamedTuple):
     handover: Handover
     digests: Ints
     log: PatchLog
+    # The tiles to which staging may still owe the log's last step.
+    behind: Mask
 
     def steps_from(self, holds: Commit) -> list[Step] | WhyWhole:
         commit = self.handover.commit
@@ -93,6 +95,11 @@ class InPlace:
             has_kernels = (memory := memory_of(to)).is_cpu or passes_on(memory.device)
             self._left[WhyWhole.CONVERTED if has_kernels else WhyWhole.NO_KERNELS] += source.nbytes
 
+    @property
+    def hopeless(self) -> Ints:
+        """The rows of the tiles that are copied whole even if they have patches."""
+        return self.live.rows[self._mends >= MAX_MENDS]
+
     def to_patch(self, staged: StagedVersion, holds: Commit) -> Mask:
         """Return the entries that the next install tries to patch. It writes the others whole."""
         hopeful = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
@@ -120,14 +127,27 @@ class InPlace:
         ), steps
 
     def install(
-        self, staged: StagedVersion, holds: Commit, staging: Arena | None, written: InstalledBytes
+        self,
+        staged: StagedVersion,
+        holds: Commit,
+        staging: Arena | None,
+        written: InstalledBytes,
+        catch_up: Callable[[Ints], bool] = lambda rows: False,
     ) -> Ints:
-        """Write the entries, and return those that are still wrong and so must be pulled."""
+        """Write the entries, and return those that are still wrong and so must be pulled.
+
+        `catch_up` brings tiles in staging to the version, and says whether any was behind.
+        """
         steps, (order, name) = staged.steps_from(holds), self._order(staged, holds, staging)
         has_patch, tried = self._has_patch(steps), order.to_patch
         missing = steps if isinstance(steps, WhyWhole) else WhyWhole.NO_PATCH
         self._installs += 1
+        catch_up(self.live.rows[~tried])
         outcomes = self.live.update(order, name, THREADS)
+        wrong = np.flatnonzero(outcomes == Installed.WRONG)
+        if catch_up(self.live.rows[wrong]):
+            whole = order.take(wrong)._replace(steps=[], to_patch=np.zeros(len(wrong), bool))
+            outcomes[wrong] = self.live.install(wrong, whole, THREADS)
 
         patched, sizes = outcomes == Installed.PATCHED, self._places.sizes
         # A tile that damaged staging could not mend is counted when the install is repeated.

@@ -23,10 +23,12 @@ from kuberefit.inference.staged import StagedInstall, StagingDamaged
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import (
     decode_catalog,
+    decode_flags,
     decode_ints,
     decode_step,
     decode_tiling,
     encode_boxes,
+    encode_flags,
 )
 from kuberefit.net.protocol import require, some
 from kuberefit.net.timing import Limits
@@ -88,6 +90,7 @@ class Installer:
         # Compares the model with the base of the adapter that was last written into it, if any.
         self.check_base: Callable[[], None] | None = None
         self._tiles: Tiling | None = None
+        self._tiles_id = ""
         # The routes that were last asked for, each bound to the tiles. The next install's is last.
         self._bindings: list[tuple[Route, StagedInstall | DirectInstall]] = []
         self._recorded: LiveDigests = {}
@@ -111,6 +114,13 @@ class Installer:
     def map_bytes(self) -> int:
         """The memory that the bound routes take for layout maps, with their tables and digests."""
         return sum(bound.in_place.live.map_bytes for _, bound in self._bindings)
+
+    @property
+    def patch_only(self) -> pb.PatchOnly | None:
+        """What the agent is to hear after an install from its staging."""
+        if self._staging or not isinstance(bound := self._bound, StagedInstall):
+            return None
+        return pb.PatchOnly(tiles=self._tiles_id, flags=encode_flags(bound.patch_only))
 
     @property
     def _bound(self) -> StagedInstall | DirectInstall | None:
@@ -144,7 +154,7 @@ class Installer:
         if handover.HasField("tiles"):
             self._unbind()
             self._tiles = self._arena = None
-            tiles = decode_tiling(handover.tiles, self._catalog)
+            tiles, self._tiles_id = decode_tiling(handover.tiles, self._catalog), handover.tiles.id
             self._tiles = self._staging.arrange(tiles) if self._staging else tiles
         require(self._tiles is not None, "a version was handed over with no tiles")
         assert self._tiles is not None
@@ -157,7 +167,9 @@ class Installer:
             if step.arena and step.arena.id not in self._arenas:
                 step.arena.populate()
         self._arenas = arenas
-        return StagedVersion(handover, decode_ints(handover.digests, count), PatchLog(steps))
+        digests, behind = decode_ints(handover.digests, count), decode_flags(handover.behind, count)
+        require(steps or not behind.any(), "staging is behind by no patches")
+        return StagedVersion(handover, digests, PatchLog(steps), behind)
 
     def bring_near(self, staged: StagedVersion, limits: Limits) -> None:
         """Pull to the GPU, or pin staging. This is slow, so it leaves the model to others."""
@@ -183,7 +195,7 @@ class Installer:
             self._bound.in_place.live.survey()
         if isinstance(self._bound, StagedInstall):
             with suppress(StagingDamaged):
-                self._bound.prove(staged)
+                self._bound.prove(staged, paused=False)
                 self._proved = staged
 
     def check_model(self) -> None:

@@ -304,6 +304,7 @@ class EngineRank:
                     call.began_to_write = True
                     self._unguard()  # The loader may call the model's modules.
                     self._installer.install(staged, holds, refit)
+                    patch_only = self._installer.patch_only
                 break
             except StagingDamaged as damage:
                 if not repairs_left:
@@ -319,6 +320,8 @@ class EngineRank:
             if staged.handover.pull != (nothing := Refit(transport=refit.transport)):
                 staged.handover.pull.CopyFrom(nothing)
             self._calls.report()
+            if patch_only:
+                self._connection.send(pb.ToAgent(patch_only=patch_only))
         return refit
 
     def _have_repaired(self, numbers: Ints, refit: Refit, deadline: float) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -124,14 +125,23 @@ class StagedInstall:
         stays = ~np.isin(read, read[crosses])
         self._copies = list(compress(to_torch, stays))
         self._copied = np.flatnonzero(np.isin(blocks_of_tiles, read[stays]))
+        # The tiles that torch reads, or that the loader or a proof has ever fetched.
+        self._read_whole = np.isin(blocks_of_tiles, read)
+
+    @property
+    def patch_only(self) -> Mask:
+        """The tiles that it does not expect to read in staging, if they have patches."""
+        flags = ~self._read_whole
+        flags[self.in_place.hopeless] = False
+        return flags
 
     def check(self, staged: StagedVersion, holds: Commit) -> None:
         if self.arena.stamp != staged.handover.stamp:
             version = staged.handover.commit.version
             raise InstallFailed(f"Version {version} is no longer in the staging buffer.")
 
-    def prove(self, staged: StagedVersion) -> None:
-        with self._reading(staged, InstalledBytes()) as (fetch, _):
+    def prove(self, staged: StagedVersion, paused: bool = True) -> None:
+        with self._reading(staged, InstalledBytes(), paused) as (fetch, _):
             self._recipe.prove(ProofFetch(fetch, self._tiles, staged.digests, self._proved))
         self._proved = staged.digests
 
@@ -145,7 +155,9 @@ class StagedInstall:
         with self._reading(staged, written) as (fetch, damaged):
 
             def copy() -> None:
-                wrong = self.in_place.install(staged, holds, self.arena, written)
+                catch_up = partial(self._catch_up, staged)
+                catch_up(np.flatnonzero(self._read_whole))
+                wrong = self.in_place.install(staged, holds, self.arena, written, catch_up)
                 damaged[self.in_place.live.rows[wrong]] = True
                 damaged[self._wrong(self._copied, staged)] = True
                 scatter.copy_all(self._copies)
@@ -157,6 +169,7 @@ class StagedInstall:
         self.check(staged, holds)
 
     def verify(self, cached: CachedCopies, staged: StagedVersion) -> Verdict:
+        self._catch_up(staged, np.flatnonzero(staged.behind))
         copies, places = self._blocks.copies(cached), self._tiles.places
         verdict = Verdict(copies, self._starts(copies), places, staged.digests, self._recorded)
         verdict.compare(copies[number] for number in verdict.left.tolist())
@@ -167,7 +180,7 @@ class StagedInstall:
 
     @contextmanager
     def _reading(
-        self, staged: StagedVersion, written: InstalledBytes
+        self, staged: StagedVersion, written: InstalledBytes, paused: bool = True
     ) -> Iterator[tuple[Fetch, Mask]]:
         """Note damaged tiles, and raise only at the end: an engine cannot stop in mid-load."""
         tiles, fetched = self._tiles, set()
@@ -177,6 +190,9 @@ class StagedInstall:
             if name not in fetched:
                 fetched.add(name)
                 rows = tiles.rows_of(name)
+                self._read_whole[rows] = True
+                if paused:
+                    self._catch_up(staged, rows)
                 damaged[self._wrong(rows, staged)] = True
                 written.whole[WhyWhole.LOADED] += int(tiles.places.sizes[rows].sum())
             self._blocks.fetch(name, box, into)
@@ -188,6 +204,21 @@ class StagedInstall:
                 raise
         if damaged.any():
             raise StagingDamaged(tiles.numbers[damaged])
+
+    def _catch_up(self, staged: StagedVersion, rows: Ints) -> bool:
+        """Write the patches that staging may owe these tiles, and return whether there were any.
+
+        The agent or another rank may write the same values meanwhile, which does no harm. But only
+        in the pause is it sure that the agent has not begun another version.
+        """
+        if not len(rows := rows[staged.behind[rows]]):
+            return False
+        if self.arena.stamp == staged.handover.stamp:
+            rows = np.unique(rows)
+            patches = staged.log.steps[-1].patches.take(rows)
+            self.arena.patch(self._tiles.places.take(rows), patches, THREADS)
+            staged.behind[rows] = False
+        return True
 
     def _starts(self, copies: Sequence[Copy]) -> Ints:
         """Return where in the arena each copy's source begins."""

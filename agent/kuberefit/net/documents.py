@@ -28,7 +28,7 @@ from kuberefit.net.protocol import (
     require,
     require_names,
 )
-from kuberefit.tiles.arena import Arena, Rows
+from kuberefit.tiles.arena import Arena, Mask, Rows
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, Sample, TensorSpec
 from kuberefit.tiles.host import HostArena
@@ -52,6 +52,16 @@ def decode_ints(data: bytes, count: int | None = None) -> Ints:
     whole = len(data) % 8 == 0 if count is None else len(data) == 8 * count
     require(whole, "a column has the wrong length")
     return np.frombuffer(data, "<i8")
+
+
+def encode_flags(flags: Mask) -> bytes:
+    return np.packbits(flags).tobytes() if flags.any() else b""
+
+
+def decode_flags(data: bytes, count: int) -> Mask:
+    """Read a bit for each of `count`. With no bytes, none is set."""
+    require(len(data) in (0, -(-count // 8)), "a column has the wrong length")
+    return np.unpackbits(np.frombuffer(data or b"\0", np.uint8), count=count).astype(bool)
 
 
 def encode_catalog(catalog: Catalog) -> pb.Catalog:
@@ -197,13 +207,16 @@ def decode_tiling(message: RankTiles, catalog: Catalog) -> Tiling:
     return Tiling(catalog, boxes, *columns)
 
 
-def encode_step(step: Step, rows: Rows = slice(None)) -> Changes:
+def encode_step(step: Step, rows: Ints | None = None) -> Changes:
+    """Encode all of a step for an agent, or only what an engine rank needs of these rows."""
+    own: Rows = slice(None) if rows is None else rows
     return Changes(
         since=step.since,
         version=step.version,
         arena=step.arena.id if step.arena else "",
-        offsets=encode_ints(step.offsets[rows]),
-        sizes=encode_ints(step.sizes[rows]),
+        offsets=encode_ints(step.offsets[own]),
+        sizes=encode_ints(step.sizes[own]),
+        checksums=encode_ints(step.checksums) if rows is None and step.arena else b"",
     )
 
 
@@ -213,7 +226,10 @@ def decode_step(changes: Changes, count: int, arenas: Mapping[str, Arena]) -> St
     host = arena if isinstance(arena, HostArena) else None
     inside = host.contains(offsets[patched], sizes[patched]) if host else not patched.any()
     require(inside and (sizes >= WHOLE).all(), "a patch lies outside its arena")
-    return Step(changes.since, changes.version, offsets, sizes, host)
+    step = Step(changes.since, changes.version, offsets, sizes, host)
+    if changes.checksums:
+        step.checksums = decode_ints(changes.checksums, count)
+    return step
 
 
 def in_range(values: Ints, stop: int) -> bool:

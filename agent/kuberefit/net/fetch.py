@@ -63,8 +63,8 @@ class Sink(Protocol):
     def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
         """Return where the patches are to land, back to back. With None, it wants tiles whole."""
 
-    def take_patches(self, rows: Ints) -> None:
-        """Apply the patches. Where one turns out wrong, it asks for the tile whole."""
+    def take_patches(self, rows: Ints, checksums: Ints) -> None:
+        """Check the patches. Where one turns out wrong, it asks for the tile whole."""
 
     def room_for_tiles(self, rows: Ints) -> Ints: ...
 
@@ -119,8 +119,8 @@ class TileSetSink:
         self._patches.offsets[rows], self._patches.sizes[rows] = room.offsets, sizes
         return room.for_kernels().addresses
 
-    def take_patches(self, rows: Ints) -> None:
-        self._tiles.take_patches(rows, self._patches.take(rows))
+    def take_patches(self, rows: Ints, checksums: Ints) -> None:
+        self._tiles.take_patches(rows, self._patches.take(rows), checksums)
         self._report(int(self._tiling.sizes[rows].sum(where=~self._tiles.missing(rows))))
 
     def room_for_tiles(self, rows: Ints) -> Ints:
@@ -171,7 +171,7 @@ class AddressSink:
     def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
         raise AssertionError("No patch leads from an unknown version.")
 
-    def take_patches(self, rows: Ints) -> None:
+    def take_patches(self, rows: Ints, checksums: Ints) -> None:
         raise AssertionError("No patch leads from an unknown version.")
 
     def room_for_tiles(self, rows: Ints) -> Ints:
@@ -220,8 +220,8 @@ def _patch_reads(sources: Sources, sink: Sink, offers: list[Offer]) -> list[Read
     firsts = np.cumsum([0, *(len(offer.rows) for offer in offers[:-1])])
     for offer, start in zip(offers, room[firsts].tolist(), strict=True):
 
-        def landed(tiles: slice, offer: Offer = offer) -> bool:
-            sink.take_patches(offer.rows[tiles])
+        def landed(tiles: slice, rows: Ints = offer.rows, sums: Ints = offer.checksums) -> bool:
+            sink.take_patches(rows[tiles], sums[tiles])
             return True
 
         if link := sources.link(offer.holding):

@@ -16,6 +16,7 @@ from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import decode_ints, encode_ints, in_range
 from kuberefit.net.protocol import require
 from kuberefit.tiles.arena import Mask, Rows, as_slice
+from kuberefit.tiles.patch_log import NO_CHECKSUM
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.v1.peer_pb2 import TileOffer, TileQuery
 from kuberefit.v1.rendezvous_pb2 import Holding
@@ -62,6 +63,7 @@ class Offer:
     patch_counts: Ints
     patch_addresses: Ints
     patch_sizes: Ints
+    patch_checksums: Ints
 
     @classmethod
     def decode(cls, holding: Holding, asked: Lacking, message: TileOffer) -> Offer:
@@ -76,7 +78,8 @@ class Offer:
         require(counted and counts[counts > 0].sum() == len(sizes), "its patches do not add up")
         starts = decode_ints(message.patch_addresses, len(sizes))
         lacking = asked if len(addresses) == len(asked.rows) else asked.take(offered)
-        offer = cls(holding, lacking, addresses, counts, starts, sizes)
+        checksums = decode_ints(message.patch_checksums, len(sizes))
+        offer = cls(holding, lacking, addresses, counts, starts, sizes, checksums)
         if len(sizes):
             small = ((sizes > 0) & (sizes <= lacking.sizes[offer._owners])).all()
             require(small and (offer.patch_bytes <= lacking.sizes).all(), "a patch is too large")
@@ -91,6 +94,13 @@ class Offer:
         """For each tile, the size of all its patches together."""
         return np.bincount(self._owners, self.patch_sizes, len(self.rows)).astype(np.int64)
 
+    @property
+    def checksums(self) -> Ints:
+        """For each tile, the checksum of its patch. Several patches together have none."""
+        checksums = np.zeros(len(self.rows), np.int64)
+        checksums[self._owners] = self.patch_checksums
+        return np.where(self.patch_counts == 1, checksums, NO_CHECKSUM)
+
     def only(self, chosen: Mask) -> Offer:
         """Keep the chosen tiles. Keeping all or none, as most callers do, copies nothing."""
         if chosen.all():
@@ -103,6 +113,7 @@ class Offer:
             patch_counts=self.patch_counts[which],
             patch_addresses=self.patch_addresses[patches],
             patch_sizes=self.patch_sizes[patches],
+            patch_checksums=self.patch_checksums[patches],
         )
 
     @property
@@ -223,12 +234,14 @@ class TileServer:
         if count < len(numbers):
             rows, versions = rows[held], versions[held]
         chains, offsets = tiles.patches_from(rows, versions), tiles.tiling.offsets[rows]
+        tiles.catch_up(rows[chains.counts <= 0])
         return TileOffer(
             absent=encode_ints(np.flatnonzero(~held)),
             addresses=encode_ints(tiles.arena.addresses(offsets) if tiles.arena else 0 * offsets),
             patch_counts=_encode_alike(chains.counts),
             patch_addresses=encode_ints(chains.addresses),
             patch_sizes=encode_ints(chains.sizes),
+            patch_checksums=encode_ints(chains.checksums),
         )
 
 

@@ -4,6 +4,9 @@ Ranks read the arena from other processes, with no lock. So the arena's stamp is
 byte is overwritten with another version's, and set again when all tiles have the commit's digests.
 A new plan moves old bytes to new places. They are then digested again, so none counts as held
 that is not. A read that was given up may land at any time, and its arena is never used again.
+
+Where all ranks need only a tile's patch, the arena gets it after their install. A handover names
+those tiles, and a rank that turns out to need one of them whole writes the patch itself.
 """
 
 from __future__ import annotations
@@ -19,7 +22,9 @@ from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import (
     Document,
     decode_boxes,
+    decode_flags,
     encode_edges,
+    encode_flags,
     encode_ints,
     encode_step,
     encode_tiling,
@@ -28,7 +33,7 @@ from kuberefit.net.fetch import Abandoned, TileSetSink, fetch
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import require
 from kuberefit.net.sources import Attempt, Holders, Lookup, Manifest, Sources
-from kuberefit.tiles.arena import THREADS, Arena
+from kuberefit.tiles.arena import THREADS, Arena, Mask
 from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges
@@ -49,6 +54,15 @@ class Plan(NamedTuple):
     total_bytes: int
     # In the order of the needs.
     ranks: Sequence[pb.RankTiles]
+
+
+class RankUse(NamedTuple):
+    """What staging knows of a rank when it begins a version."""
+
+    tiles: pb.RankTiles
+    # What its model holds.
+    holds: Commit
+    patch_only: pb.PatchOnly
 
 
 def fill(
@@ -119,7 +133,10 @@ class Staging:
         return Plan(plan_id, sealed, int(tiling.sizes.sum()), ranks)
 
     def fetch(
-        self, attempt: Attempt, on_progress: Callable[[int], None] = lambda nbytes: None
+        self,
+        attempt: Attempt,
+        on_progress: Callable[[int], None] = lambda nbytes: None,
+        ranks: Sequence[RankUse] = (),
     ) -> TileSet:
         """Bring the tiles to the attempt's commit, whose manifest must be that of the plan."""
         assert self._tiling is not None
@@ -127,7 +144,7 @@ class Staging:
         self._mover.drop_departed_peers()
         sources = Sources(self._holders, attempt)
         target, self.documents = sources.target(tiles.tiling.numbers)
-        tiles.aim_at(target)
+        tiles.aim_at(target, self._patch_only(tiles, ranks, attempt.commit))
         if self.arena and tiles.missing().any():
             self.arena.stamp = 0
         self._fill(tiles, sources, on_progress)
@@ -156,13 +173,28 @@ class Staging:
             steps = tiles.log.between(holds.version, commit.version) or ()
             handover.changes.extend(encode_step(step, rows) for step in steps)
         if self.arena:
+            if not handover.changes:
+                tiles.catch_up(rows)
             handover.arena, handover.stamp = self.arena.id, self.arena.stamp
+            handover.behind = encode_flags(tiles.behind[rows])
         # All of the log's arenas, so that the rank keeps them mapped until they are used again.
         return handover, tiles.arenas
 
     def close(self) -> None:
         self._mover.expose(self._name, [])
         self.tiles = None
+
+    def _patch_only(self, tiles: TileSet, ranks: Sequence[RankUse], commit: Commit) -> Mask:
+        """Flag the tiles of which no rank is going to read more than the patch."""
+        flags = np.full(len(tiles.tiling), bool(ranks))
+        for own, holds, said in ranks:
+            rows = self._rows[own.id]
+            if said.tiles == own.id and holds.run_id == commit.run_id:
+                in_step = tiles.versions[rows] == holds.version
+                flags[rows] &= decode_flags(said.flags, len(rows)) & in_step
+            else:
+                flags[rows] = False
+        return flags
 
     def _fill(self, tiles: TileSet, sources: Sources, on_progress: Callable[[int], None]) -> None:
         try:

@@ -1,17 +1,18 @@
 """Keeps the recent patches of a TileSet, and finds those that lead from one version to another.
 
-Nothing rests on the log being right: whoever applies a patch checks the result against the
-commit's digest, and takes the tile whole if that fails.
+Nothing rests on the log being right: a patched tile is checked against the commit's digest before
+it is served to users, and is taken whole if that fails.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from kuberefit import kernels
 from kuberefit.errors import OutOfSharedMemory
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
@@ -26,6 +27,20 @@ KEPT_VERSIONS = 8
 # take no more than this share of the tiles' size.
 MAX_SHARE = 0.5
 MIN_ARENA_BYTES = 64 << 10
+NO_CHECKSUM = 0
+
+
+def checksums_of(patches: PatchPlaces, before: Ints, after: Ints, threads: int = 1) -> Ints:
+    """Tie the bytes of patches in host memory to their tiles' digests before and after them.
+
+    A reader that finds the trainer's checksum knows that it has the patch which the trainer made
+    for its very bytes. That takes a read of the patch, where applying it takes scattered writes.
+    """
+    checksums, rows = np.full(len(after), NO_CHECKSUM), np.flatnonzero(patches.sizes > 0)
+    addresses, sizes = patches.take(rows).for_kernels()
+    own = kernels.digest(kernels.Tiles.dense(addresses, sizes, np.ones_like(sizes)), threads)
+    checksums[rows] = own + after[rows] - before[rows]
+    return checksums
 
 
 @dataclass(eq=False)
@@ -43,6 +58,10 @@ class Step:
     arena: HostArena | None = None
     # The bytes of the arena that are taken.
     used: int = 0
+    checksums: Ints = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.checksums = np.zeros(len(self.sizes), np.int64)
 
     @property
     def patches(self) -> PatchPlaces:
@@ -57,6 +76,7 @@ class Chains(NamedTuple):
     # Tile by tile, oldest first.
     addresses: Ints
     sizes: Ints
+    checksums: Ints
 
 
 class PatchLog:
@@ -80,9 +100,9 @@ class PatchLog:
         known, newest = since != UNKNOWN, until.max()
         oldest = since.min(initial=newest, where=known)
         steps = [step for step in self.steps if oldest < step.version <= newest]
-        nothing = np.zeros(0, np.int64)
+        nothing = np.zeros((3, 0), np.int64)
         if not steps:
-            return Chains(np.where(known & (since == until), 0, WHOLE), nothing, nothing)
+            return Chains(np.where(known & (since == until), 0, WHOLE), *nothing)
         # A row for each step, and a column for each tile.
         sizes = np.stack(
             [s.sizes[rows] * ((since < s.version) & (s.version <= until)) for s in steps]
@@ -90,12 +110,13 @@ class PatchLog:
         whole = (since < steps[0].since) | (since > until) | (until > steps[-1].version)
         whole |= (sizes == WHOLE).any(axis=0)
         if whole.all():
-            return Chains(np.full(len(rows), WHOLE), nothing, nothing)
+            return Chains(np.full(len(rows), WHOLE), *nothing)
         whole |= sizes.sum(axis=0) > MAX_SHARE * tile_sizes
         addresses = np.stack([s.patches.take(rows).for_kernels().addresses for s in steps])
         taken = (sizes > 0) & ~whole
         counts = np.where(whole, WHOLE, taken.sum(axis=0))
-        return Chains(counts, addresses.T[taken.T], sizes.T[taken.T])
+        checksums = np.stack([step.checksums[rows] for step in steps])
+        return Chains(counts, *(each.T[taken.T] for each in (addresses, sizes, checksums)))
 
 
 class PatchWriter(PatchLog):

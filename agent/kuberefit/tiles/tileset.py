@@ -6,6 +6,9 @@ differ. Version numbers are only hints for choosing patches, and a wrong one cos
 
 Peers' threads read a TileSet while it is being filled. A tile must therefore be forgotten before
 its bytes are written, and the tables change only under `lock`.
+
+A tile is also held while its bytes are *behind*: its patch has come with the right checksum, and is
+written later, when nobody waits. Whoever is to read such a tile whole calls catch_up() first.
 """
 
 from __future__ import annotations
@@ -17,9 +20,16 @@ import numpy as np
 
 from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.tiles.arena import Arena, Mask, PatchPlaces, Rows, as_slice
+from kuberefit.tiles.arena import THREADS, Arena, Mask, PatchPlaces, Rows, as_slice
 from kuberefit.tiles.host import HostArena
-from kuberefit.tiles.patch_log import UNKNOWN, Chains, PatchLog, PatchWriter
+from kuberefit.tiles.patch_log import (
+    NO_CHECKSUM,
+    UNKNOWN,
+    Chains,
+    PatchLog,
+    PatchWriter,
+    checksums_of,
+)
 from kuberefit.tiles.tiling import Tiling, repack
 
 # In place of a digest: the tile's bytes are not known, or are being written.
@@ -53,6 +63,9 @@ class TileSet:
         self.digests = np.full(len(tiling), NO_DIGEST)
         # The hints: a version for each tile, and the run that they and the log count in.
         self.versions, self._run_id = np.full(len(tiling), UNKNOWN), ""
+        # The tiles that may fall behind in this version, and those that have.
+        self._may_wait, self.behind = np.zeros((2, len(tiling)), bool)
+        self._catching_up = threading.Lock()
 
     @classmethod
     def holding(
@@ -84,11 +97,26 @@ class TileSet:
         with self.lock:
             return self.log.chains(rows, versions, self.versions[rows], self.tiling.sizes[rows])
 
+    def catch_up(self, rows: Rows = EVERY_ROW) -> None:
+        """Write the patches that these tiles are still owed. Any thread may call it."""
+        if not self.behind[rows].any():
+            return
+        with self._catching_up:
+            assert self.arena is not None
+            owed = np.unique(np.arange(len(self.behind))[rows][self.behind[rows]])
+            self.arena.patch(self.tiling.places.take(owed), self._step.patches.take(owed), THREADS)
+            self.behind[owed] = False
+
     # Filling
 
-    def aim_at(self, target: Target) -> None:
-        """Begin to take a version, or go on with it. Tiles that have its digests are done."""
+    def aim_at(self, target: Target, may_wait: Mask | bool = False) -> None:
+        """Begin to take a version, or go on with it. Tiles that have its digests are done.
+
+        The tiles of `may_wait` may fall behind.
+        """
         assert isinstance(self.log, PatchWriter)
+        self.catch_up()
+        self._may_wait[:] = may_wait
         if self._run_id != target.run_id:
             # Another run's version numbers would only lead to the wrong patches.
             with self.lock:
@@ -120,19 +148,31 @@ class TileSet:
             return None
         return PatchPlaces(self._step.arena, start + np.cumsum(sizes) - sizes, sizes)
 
-    def take_patches(self, rows: Ints, patches: PatchPlaces) -> None:
-        """Apply and check patches, at their own cost. A tile that comes out wrong is forgotten."""
+    def take_patches(
+        self, rows: Ints, patches: PatchPlaces, checksums: Ints | int = NO_CHECKSUM
+    ) -> None:
+        """Check patches, at their own cost. A tile whose patch is wrong is forgotten."""
+        if logged := patches.arena is self._step.arena:
+            self._step.offsets[rows], self._step.checksums[rows] = patches.offsets, checksums
         if self.arena:
-            digests = self.digests[rows]
-            self.forget(rows)
-            digests += self.arena.patch(self.tiling.places.take(rows), patches)
-            right = self._matches(rows, digests)
+            right = self._may_wait[rows] & logged & (checksums != NO_CHECKSUM)
+            if right.any():
+                right &= checksums == checksums_of(
+                    patches, self.digests[rows], self.target.digests[rows]
+                )
+                self.behind[rows[right]] = True
+            if len(now := np.flatnonzero(~right)):
+                right[now] = self._apply(rows[now], patches.take(now))
             rows, patches = rows[right], patches.take(right)
-        if patches.arena is self._step.arena:
-            self._step.offsets[rows] = patches.offsets
-            self.record(rows, patches.sizes)
-        else:
-            self.record(rows, WHOLE)
+        self.record(rows, patches.sizes if logged else WHOLE)
+
+    def _apply(self, rows: Ints, patches: PatchPlaces) -> Mask:
+        """Write patches, and return which of them have led to the commit's digests."""
+        assert self.arena is not None
+        digests = self.digests[rows]
+        self.forget(rows)
+        digests += self.arena.patch(self.tiling.places.take(rows), patches)
+        return self._matches(rows, digests)
 
     def take_tiles(self, rows: Ints, threads: int = 1) -> Mask:
         """Check tiles that have landed whole, and return which are right. `rows` must rise."""
@@ -151,6 +191,7 @@ class TileSet:
     def verify(self, rows: Rows = EVERY_ROW, threads: int = 1) -> None:
         """Digest these tiles again, so that one whose bytes have changed counts as missing."""
         assert self.arena is not None
+        self.catch_up(rows)
         digests = self.arena.digest(self.tiling.places.take(rows), threads)
         with self.lock:
             self.digests[rows] = digests
@@ -165,6 +206,7 @@ class TileSet:
         new._run_id = self._run_id
         new.versions[:] = self.versions.max(initial=UNKNOWN)
         self.forget()
+        self.catch_up()
         if isinstance(self.arena, HostArena):
             repack(self.arena, self.tiling, self.arena, tiling)
         if self.arena:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from kuberefit import kernels
 from kuberefit.kernels import WHOLE, Published
 from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
@@ -30,7 +31,7 @@ from kuberefit.tiles.boxes import Box, BoxTable
 from kuberefit.tiles.device import DeviceArena, can_hold_tiles
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges, cut, tile_numbers
-from kuberefit.tiles.patch_log import MAX_SHARE, UNKNOWN, PatchWriter
+from kuberefit.tiles.patch_log import MAX_SHARE, UNKNOWN, PatchWriter, checksums_of
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import ALIGNMENT, Tiling, pack, repack
 from kuberefit.trainer.publish_pass import Previous, PublishedTiles
@@ -274,8 +275,7 @@ class SnapshotWriter:
         contents = Contents(version, plan, holding(arena), own, not_finite)
 
         def rest() -> None:
-            since = last.version if last else UNKNOWN
-            self._keep_patches(plan.log, since, version, published)
+            self._keep_patches(plan, last, version, published)
             if copy:
                 copy.bring_to_host(contents, was)
             slot.contents, self._newest = contents._replace(own=None), slot
@@ -344,16 +344,22 @@ class SnapshotWriter:
         return published, [layout.catalog.names[number] for number in numbers]
 
     def _keep_patches(
-        self, patches: PatchWriter, last: int, version: int, published: Published
+        self, plan: PublishPlan, last: Contents | None, version: int, published: Published
     ) -> None:
-        step, nbytes = patches.begin(last, version), published.patch_bytes
+        step = plan.log.begin(last.version if last else UNKNOWN, version)
+        nbytes = published.patch_bytes
         step.offsets, step.sizes = published.patch_offsets, published.patch_sizes
         if not nbytes:
             return
-        if patches.reserve(nbytes) is None or step.arena is None:
+        if plan.log.reserve(nbytes) is None or step.arena is None:
             step.sizes[step.sizes > 0] = WHOLE
-        else:
-            step.arena.array()[:nbytes] = self._patches.array()[:nbytes]
+            return
+        rows = np.flatnonzero(step.sizes > 0)
+        made, kept = (each.addresses(step.offsets[rows]) for each in (self._patches, step.arena))
+        kernels.copy(made, kept, step.sizes[rows], THREADS)
+        if last and last.plan is plan:
+            digests = last.tiles.digests, published.digests
+            step.checksums = checksums_of(step.patches, *digests, THREADS)
 
 
 def _previous(

@@ -27,7 +27,7 @@ from kuberefit.v1 import fleet_pb2 as kuberefit_dot_v1_dot_fleet__pb2
 from kuberefit.v1 import transport_pb2 as kuberefit_dot_v1_dot_transport__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberefit/v1/peer.proto\x12\x0ckuberefit.v1\x1a\x1ckuberefit/v1/documents.proto\x1a\x18kuberefit/v1/fleet.proto\x1a\x1ckuberefit/v1/transport.proto\"^\n\x0bPeerRequest\x12\x11\n\tdocuments\x18\x01 \x03(\t\x12&\n\x05query\x18\x02 \x01(\x0b\x32\x17.kuberefit.v1.TileQuery\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\"\x87\x01\n\x0cPeerResponse\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12&\n\x05offer\x18\x02 \x01(\x0b\x32\x17.kuberefit.v1.TileOffer\x12&\n\x07refusal\x18\x03 \x01(\x0b\x32\x15.kuberefit.v1.Failure\"t\n\tTileQuery\x12\x10\n\x08tile_set\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\r\n\x05tiles\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64igests\x18\x04 \x01(\x0c\x12\x10\n\x08versions\x18\x05 \x01(\x0c\x12\x12\n\ngeneration\x18\x06 \x01(\x04\"\x9c\x01\n\tTileOffer\x12\x0e\n\x06\x61\x62sent\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x03 \x01(\x0c\x12\x14\n\x0cpatch_counts\x18\x04 \x01(\x0c\x12\x17\n\x0fpatch_addresses\x18\x05 \x01(\x0c\x12\x13\n\x0bpatch_sizes\x18\x06 \x01(\x0c\x12(\n\x08\x65ndpoint\x18\x08 \x01(\x0b\x32\x16.kuberefit.v1.Endpointb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberefit/v1/peer.proto\x12\x0ckuberefit.v1\x1a\x1ckuberefit/v1/documents.proto\x1a\x18kuberefit/v1/fleet.proto\x1a\x1ckuberefit/v1/transport.proto\"^\n\x0bPeerRequest\x12\x11\n\tdocuments\x18\x01 \x03(\t\x12&\n\x05query\x18\x02 \x01(\x0b\x32\x17.kuberefit.v1.TileQuery\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\"\x87\x01\n\x0cPeerResponse\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12&\n\x05offer\x18\x02 \x01(\x0b\x32\x17.kuberefit.v1.TileOffer\x12&\n\x07refusal\x18\x03 \x01(\x0b\x32\x15.kuberefit.v1.Failure\"t\n\tTileQuery\x12\x10\n\x08tile_set\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\r\n\x05tiles\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64igests\x18\x04 \x01(\x0c\x12\x10\n\x08versions\x18\x05 \x01(\x0c\x12\x12\n\ngeneration\x18\x06 \x01(\x04\"\xb5\x01\n\tTileOffer\x12\x0e\n\x06\x61\x62sent\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x03 \x01(\x0c\x12\x14\n\x0cpatch_counts\x18\x04 \x01(\x0c\x12\x17\n\x0fpatch_addresses\x18\x05 \x01(\x0c\x12\x13\n\x0bpatch_sizes\x18\x06 \x01(\x0c\x12\x17\n\x0fpatch_checksums\x18\t \x01(\x0c\x12(\n\x08\x65ndpoint\x18\x08 \x01(\x0b\x32\x16.kuberefit.v1.Endpointb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,5 +41,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TILEQUERY']._serialized_start=361
   _globals['_TILEQUERY']._serialized_end=477
   _globals['_TILEOFFER']._serialized_start=480
-  _globals['_TILEOFFER']._serialized_end=636
+  _globals['_TILEOFFER']._serialized_end=661
 # @@protoc_insertion_point(module_scope)

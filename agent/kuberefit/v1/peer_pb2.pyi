@@ -45,17 +45,19 @@ class TileQuery(_message.Message):
     def __init__(self, tile_set: _Optional[str] = ..., version: _Optional[int] = ..., tiles: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., versions: _Optional[bytes] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class TileOffer(_message.Message):
-    __slots__ = ("absent", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "endpoint")
+    __slots__ = ("absent", "addresses", "patch_counts", "patch_addresses", "patch_sizes", "patch_checksums", "endpoint")
     ABSENT_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PATCH_COUNTS_FIELD_NUMBER: _ClassVar[int]
     PATCH_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PATCH_SIZES_FIELD_NUMBER: _ClassVar[int]
+    PATCH_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     absent: bytes
     addresses: bytes
     patch_counts: bytes
     patch_addresses: bytes
     patch_sizes: bytes
+    patch_checksums: bytes
     endpoint: _transport_pb2.Endpoint
-    def __init__(self, absent: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., endpoint: _Optional[_Union[_transport_pb2.Endpoint, _Mapping]] = ...) -> None: ...
+    def __init__(self, absent: _Optional[bytes] = ..., addresses: _Optional[bytes] = ..., patch_counts: _Optional[bytes] = ..., patch_addresses: _Optional[bytes] = ..., patch_sizes: _Optional[bytes] = ..., patch_checksums: _Optional[bytes] = ..., endpoint: _Optional[_Union[_transport_pb2.Endpoint, _Mapping]] = ...) -> None: ...

@@ -18,21 +18,23 @@ class ArenaHandle(_message.Message):
     def __init__(self, id: _Optional[str] = ..., nbytes: _Optional[int] = ...) -> None: ...
 
 class Changes(_message.Message):
-    __slots__ = ("since", "version", "arena", "offsets", "sizes")
+    __slots__ = ("since", "version", "arena", "offsets", "sizes", "checksums")
     SINCE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     since: int
     version: int
     arena: str
     offsets: bytes
     sizes: bytes
-    def __init__(self, since: _Optional[int] = ..., version: _Optional[int] = ..., arena: _Optional[str] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
+    checksums: bytes
+    def __init__(self, since: _Optional[int] = ..., version: _Optional[int] = ..., arena: _Optional[str] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
 
 class ToAgent(_message.Message):
-    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "damage", "refusal", "verdict", "goodbye", "redial", "arenas")
+    __slots__ = ("attach", "offer", "withdraw", "needs", "rank", "damage", "refusal", "verdict", "goodbye", "redial", "patch_only", "arenas")
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +45,7 @@ class ToAgent(_message.Message):
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     REDIAL_FIELD_NUMBER: _ClassVar[int]
+    PATCH_ONLY_FIELD_NUMBER: _ClassVar[int]
     ARENAS_FIELD_NUMBER: _ClassVar[int]
     attach: Attach
     offer: SnapshotOffer
@@ -54,8 +57,9 @@ class ToAgent(_message.Message):
     verdict: _rendezvous_pb2.Verdict
     goodbye: bool
     redial: bool
+    patch_only: PatchOnly
     arenas: _containers.RepeatedCompositeFieldContainer[ArenaHandle]
-    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., verdict: _Optional[_Union[_rendezvous_pb2.Verdict, _Mapping]] = ..., goodbye: bool = ..., redial: bool = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
+    def __init__(self, attach: _Optional[_Union[Attach, _Mapping]] = ..., offer: _Optional[_Union[SnapshotOffer, _Mapping]] = ..., withdraw: _Optional[int] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ..., rank: _Optional[_Union[_rendezvous_pb2.RankState, _Mapping]] = ..., damage: _Optional[_Union[Damage, _Mapping]] = ..., refusal: _Optional[_Union[_rendezvous_pb2.Refusal, _Mapping]] = ..., verdict: _Optional[_Union[_rendezvous_pb2.Verdict, _Mapping]] = ..., goodbye: bool = ..., redial: bool = ..., patch_only: _Optional[_Union[PatchOnly, _Mapping]] = ..., arenas: _Optional[_Iterable[_Union[ArenaHandle, _Mapping]]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("protocol", "transport", "publisher", "receiver", "release")
@@ -136,6 +140,14 @@ class Damage(_message.Message):
     tiles: bytes
     def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., tiles: _Optional[bytes] = ...) -> None: ...
 
+class PatchOnly(_message.Message):
+    __slots__ = ("tiles", "flags")
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
+    tiles: str
+    flags: bytes
+    def __init__(self, tiles: _Optional[str] = ..., flags: _Optional[bytes] = ...) -> None: ...
+
 class ToRank(_message.Message):
     __slots__ = ("welcome", "trainer", "edges", "capture", "handover", "engine", "refusal", "repair", "trial", "arenas")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -211,7 +223,7 @@ class RankTiles(_message.Message):
     def __init__(self, id: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., numbers: _Optional[bytes] = ..., offsets: _Optional[bytes] = ...) -> None: ...
 
 class Handover(_message.Message):
-    __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta", "transport", "parent", "no_encrypt")
+    __slots__ = ("commit", "serial", "arena", "stamp", "tiles", "digests", "changes", "pull", "no_delta", "transport", "parent", "no_encrypt", "behind")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +236,7 @@ class Handover(_message.Message):
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     NO_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_FIELD_NUMBER: _ClassVar[int]
     commit: _fleet_pb2.Commit
     serial: int
     arena: str
@@ -236,7 +249,8 @@ class Handover(_message.Message):
     transport: str
     parent: _rendezvous_pb2.Holding
     no_encrypt: bool
-    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., arena: _Optional[str] = ..., stamp: _Optional[int] = ..., tiles: _Optional[_Union[RankTiles, _Mapping]] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., no_delta: bool = ..., transport: _Optional[str] = ..., parent: _Optional[_Union[_rendezvous_pb2.Holding, _Mapping]] = ..., no_encrypt: bool = ...) -> None: ...
+    behind: bytes
+    def __init__(self, commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serial: _Optional[int] = ..., arena: _Optional[str] = ..., stamp: _Optional[int] = ..., tiles: _Optional[_Union[RankTiles, _Mapping]] = ..., digests: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., pull: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ..., no_delta: bool = ..., transport: _Optional[str] = ..., parent: _Optional[_Union[_rendezvous_pb2.Holding, _Mapping]] = ..., no_encrypt: bool = ..., behind: _Optional[bytes] = ...) -> None: ...
 
 class Repair(_message.Message):
     __slots__ = ("failure", "wire_bytes")

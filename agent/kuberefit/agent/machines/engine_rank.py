@@ -34,6 +34,10 @@ class EngineRankRecord:
     handed: Handed = Handed.NEVER
     # The id of the RankTiles that it has, and the serial of the capture that they were sent for.
     tiles: tuple[str, int] = ("", 0)
+    # What it said after its last install with this capture.
+    patch_only: pb.PatchOnly = field(default_factory=pb.PatchOnly)
+    # It has yet to install a version for which staging is behind.
+    delays_staging: bool = False
     answer: Answer = field(default_factory=Answer)
     # The decision that it has been said to owe.
     owes: Decision = field(default_factory=Decision)

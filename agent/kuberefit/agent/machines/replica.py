@@ -91,6 +91,7 @@ class LocalReplica:
     def hear(self, rank: EngineRankRecord, message: pb.ToAgent, inputs: AgentInputs) -> None:
         if message.HasField("needs"):
             rank.needs, rank.failure_reported = message.needs, False
+            rank.patch_only = pb.PatchOnly()
             if rank.needs.serial:  # Else it is a new rank's greeting, which answers no request.
                 rank.capturing = ""
             if not rank.needs.catalog:
@@ -100,6 +101,8 @@ class LocalReplica:
                 self._trial.hear(rank, message.verdict)
         elif message.HasField("goodbye"):
             self.said_goodbye = True
+        elif message.HasField("patch_only"):
+            self.stager.note_install(rank, message.patch_only)
         elif message.HasField("damage"):
             self.stager.repair(rank, message.damage, inputs)
         else:

@@ -20,7 +20,7 @@ from kuberefit.agent.metrics import Measure
 from kuberefit.errors import RefitTimeout, TransferFailed
 from kuberefit.net.documents import Document
 from kuberefit.net.protocol import copy, key, pulls_itself, replica_tiles, timeout_of, to_failure
-from kuberefit.net.staging import Plan
+from kuberefit.net.staging import Plan, RankUse
 from kuberefit.net.timing import Backoff
 from kuberefit.tiles.arena import Arena
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -160,6 +160,12 @@ class Stager:
                 do.Tell(rank.connection, pb.ToRank(repair=pb.Repair(failure=failure)))
             )
 
+    def note_install(self, rank: EngineRankRecord, patch_only: pb.PatchOnly) -> None:
+        """Have staging catch up after the last rank's install, so that it takes no core from it."""
+        rank.patch_only, was_delaying, rank.delays_staging = patch_only, rank.delays_staging, False
+        if was_delaying and not any(each.delays_staging for each in self._ranks):
+            self._effects.append(do.Start(jobs.CatchUp(self._name)))
+
     def forget_failure(self) -> None:
         """Start afresh, since a rank's model has changed or it wants to be asked again."""
         self._failures = 0
@@ -268,7 +274,10 @@ class Stager:
                 self._route = route
                 self._effects.append(do.Reroute(self._job, route))
         elif routed or inputs.offline:
-            holds = [copy(self._oldest_held(rank.state)) for rank in self._ranks]
+            ranks = [
+                RankUse(tiles, copy(self._oldest_held(rank.state)), rank.patch_only)
+                for tiles, rank in zip(plan.ranks, self._ranks, strict=True)
+            ]
             job = jobs.FetchTiles(
                 self._name,
                 copy(self.commit),
@@ -276,7 +285,7 @@ class Stager:
                 route,
                 frozenset(self._state.avoid),
                 self._best_rate,
-                list(zip(plan.ranks, holds, strict=True)),
+                ranks,
             )
             self._route = route
             self._run(Phase.FETCHING, job, partial(self._pulled, job.transport), now)
@@ -327,6 +336,7 @@ class Stager:
             if rank.tiles != (tiles.id, rank.needs.serial):
                 handover.tiles.CopyFrom(tiles)
             rank.handed, rank.tiles = Handed.VALID, (tiles.id, rank.needs.serial)
+            rank.delays_staging = bool(handover.behind)
             self._effects.append(do.Tell(rank.connection, pb.ToRank(handover=handover), arenas))
 
     def _repaired(self, connection: int, outcome: jobs.Pulled | Failure, now: float) -> None:
