@@ -1,5 +1,5 @@
-/* Feeds any bytes as a patch to apply, install, publish's catch-up and a map, and holds each to a
-   plain decoder. The first bytes of an input choose the tile and the map. `make fuzz` runs this. */
+/* Feeds any bytes as a patch to apply, merge, install, publish's catch-up and a map, and holds each
+   to a plain decoder. An input's first bytes choose the tile and the map. `make fuzz` runs this. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
@@ -106,6 +106,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     through_a_map(loops, shape, patch, data + 6);
 
+    Tile from_merged = allocate(shape);
+    uint8_t *merged = memcpy(malloc(patch.size), patch.address, patch.size);
+    void *marks = malloc(merge_scratch_size(shape.size));
+    decode(from_merged, merged, merge_patch(shape, merged, patch.size, marks));
+    assert(!memcmp(from_merged.address, expected.address, extent(shape)));
+
     /* The source is the tile as it was, so the new patch has to undo the catch-up. */
     Tile source = allocate(shape), snapshot = allocate(dense);
     Publication job = {source, false, 1, snapshot.address, snapshot.address, patch, 4 * data[5]};
@@ -119,7 +125,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
 
     void *blocks[] = {expected.address, applied.address, live.address, source.address,
-                      snapshot.address, output.address,  scratch};
+                      snapshot.address, output.address,  scratch,      merged,
+                      marks,            from_merged.address};
     for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) free(blocks[i]);
     return 0;
 }

@@ -10,7 +10,16 @@ import torch
 from kuberefit import kernels
 from kuberefit.kernels import WHOLE, Installed, Patches, Tiles
 from kuberefit.tiles.catalog import ITEM_SIZES
-from tests.kernels.cases import BODIES, NATIVE_BODIES, chunk, ints, patch_of, tile_of
+from tests.kernels.cases import (
+    BODIES,
+    NATIVE_BODIES,
+    WINDOW,
+    chunk,
+    encode,
+    ints,
+    patch_of,
+    tile_of,
+)
 
 NO_PATCH = Patches(ints(0), ints(0))
 
@@ -34,6 +43,29 @@ def test_the_fastest_c_body_is_in_use():
     vectors = "AVX-512" if "avx512_vbmi2" in flags else "AVX2" if "avx2" in flags else ""
     assert kernels.NATIVE
     assert kernels.describe() == (f"C with {vectors}" if vectors else "C")
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.uint64])
+@pytest.mark.parametrize("tail", ["none", "cut short", "outside", "out of order"])
+def test_a_merged_patch_has_the_last_value_of_each_position_before_a_fault(body, dtype, tail):
+    random, old = np.random.default_rng(0), np.zeros(3 * WINDOW + 70, dtype)
+    new, joined = old.copy(), b""
+    for step in range(1, 5):
+        before = new.copy()
+        new[random.integers(WINDOW, size=9000)] = new[-step] = step
+        joined += encode(before, new)
+    nines = np.full(2, 9, dtype)
+    faults = {"outside": chunk(3, [69, 70], nines), "out of order": chunk(3, [69, 69], nines)}
+    if tail in faults:
+        new[-1] = 9
+        joined += faults[tail] + chunk(0, [0, 1], nines)
+    elif tail == "cut short":
+        joined += chunk(0, [0, 1], nines)[:-1]
+    patch = np.frombuffer(joined, np.uint8).copy()
+
+    (size,) = body.merge(tile_of(old), patch_of(patch), 1)
+
+    assert patch[:size].tobytes() == encode(old, new)
 
 
 def test_narrowing_rounds_as_torch_does(body):

@@ -76,6 +76,27 @@ def test_a_replica_that_skips_versions_catches_up_through_their_patches(job, mod
     assert skip_to(1).install_path == "patch"
 
 
+@pytest.mark.parametrize("transport", ["nixl", "sendrecv"])
+@pytest.mark.parametrize("mode", ["staged", "direct"])
+def test_a_replica_that_is_far_behind_takes_one_merged_patch(job, mode, transport):
+    pod, steps = job.pod("e", trigger=1), Steps(job.trainer(2, ROWS, transport=transport))
+    model, receiver = job.engine(rows=ROWS, mode=mode, rendezvous=pod.address, transport=transport)
+    receiver.update(steps.take(), WAIT)
+
+    def skip_to(count):
+        for _ in range(count):
+            steps.full["by_rows"][::200] += 1
+            job.client.wait(version := steps.take(0.0001), WAIT, state="committed")
+        pod.set_trigger(version)
+        report = receiver.update(version, WAIT)
+        assert model.holds(steps.full) and report.install_path == "patch"
+        return report.wire_bytes
+
+    one = skip_to(1)
+    for _ in range(2):
+        assert one < skip_to(KEPT_VERSIONS) < 1.5 * one
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_an_engine_that_lets_staged_versions_pass_installs_all_their_patches(job, mode):
     steps, (model, receiver) = Steps(job.trainer(rows=ROWS)), job.engine(rows=ROWS, mode=mode)

@@ -447,6 +447,8 @@ class JobRunner:
             self._idle.wait_for(
                 lambda: all(queue is not Queue.TILES for _, queue in self._queues), CLOSE_SECONDS
             )
+        for snapshots in list(self.resources.snapshots.values()):
+            snapshots.close()
         self.resources.snapshots, self.resources.stagings = {}, {}
 
     def _run(self, key: tuple[str, Queue]) -> None:

@@ -1,5 +1,6 @@
 """The agent's data path for a trainer rank: it serves the snapshots."""
 
+import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import require
 from kuberefit.tiles.arena import Arena
 from kuberefit.tiles.layout import tile_numbers
+from kuberefit.tiles.merging import MergingTileSet
 from kuberefit.tiles.patch_log import PatchLog
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import Tiling
@@ -30,6 +32,8 @@ class ServedSnapshots:
     def __init__(self, mover: Mover, name: str, rank: int) -> None:
         self._mover, self._name, self._rank = mover, name, rank
         self._slots: dict[int, _Served] = {}
+        # A reader's query that merges patches exposes them, on its own thread.
+        self._exposing = threading.Lock()
 
     def serve(self, offer: SnapshotOffer, arenas: Mapping[str, Arena], transport: str) -> None:
         """Take a slot's new version. Where the rank serves the tiles, keep only the documents."""
@@ -55,9 +59,10 @@ class ServedSnapshots:
         new = [decode_step(changes, count, arenas) for changes in offer.changes]
         first = min((step.version for step in new), default=np.inf)
         log.steps = [s for s in log.steps if s.since >= offer.oldest and s.version < first] + new
-        tiles = TileSet.holding(tiling, arena, digests.digests, offer.snapshot.version, log)
+        tiles = MergingTileSet.holding(tiling, arena, digests.digests, offer.snapshot.version, log)
+        tiles.on_merge = self._expose
         self._slots[offer.slot] = _Served(tiles, layout, digests)
-        self._mover.expose(self._name, [s.tiles for s in self._slots.values() if s.tiles])
+        self._expose()
         self._mover.serve(transport)
 
     def withdraw(self, slot: int) -> None:
@@ -67,4 +72,9 @@ class ServedSnapshots:
 
     def close(self) -> None:
         self._slots.clear()
-        self._mover.expose(self._name, [])
+        self._expose()
+
+    def _expose(self) -> None:
+        with self._exposing:
+            served = list(self._slots.values())
+            self._mover.expose(self._name, [each.tiles for each in served if each.tiles])

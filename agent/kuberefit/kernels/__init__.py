@@ -44,6 +44,7 @@ __all__ = [
     "digest",
     "float_format",
     "install",
+    "merge",
     "publish",
 ]
 
@@ -77,6 +78,15 @@ def apply(tiles: Tiles, patches: Patches, threads: int = 1) -> Ints:
     """
     check(tiles, *patches)
     return (_native or reference).apply(tiles, patches, threads)
+
+
+def merge(sizes: Ints, item_sizes: Ints, patches: Patches, threads: int = 1) -> Ints:
+    """Rewrite each patch, made of several, so that it has each position once. Return the new sizes.
+
+    A merged patch does to a tile of that size what the patch did, and is never larger.
+    """
+    check(tiles := Tiles.dense(0 * sizes, sizes, item_sizes), *patches)
+    return (_native or reference).merge(tiles, patches, threads)
 
 
 def publish(

@@ -1,5 +1,6 @@
 DIGEST: int
 APPLY: int
+MERGE: int
 INSTALL: int
 PUBLISH: int
 PUBLISH_FP8: int

@@ -30,6 +30,9 @@ class Native:
     def apply(self, tiles: Tiles, patches: Patches, threads: int) -> Ints:
         return self._run(_passes.APPLY, [*tiles, *patches], threads)
 
+    def merge(self, tiles: Tiles, patches: Patches, threads: int) -> Ints:
+        return self._run(_passes.MERGE, [*tiles, *patches], threads)
+
     def install(
         self, live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads: int
     ) -> Ints:

@@ -64,6 +64,20 @@ def apply(tiles: Tiles, patches: Patches, threads: int) -> Ints:
     return np.array(changes, np.int64)
 
 
+def merge(tiles: Tiles, patches: Patches, threads: int) -> Ints:
+    sizes = patches.sizes.copy()
+    for i, (size, item_size, address, length) in enumerate(_rows(*tiles[1:3], *patches)):
+        if length > 0:
+            unit = min(item_size, 8)
+            last, written = np.zeros(size // unit, f"<u{unit}"), np.zeros(size // unit, bool)
+            for positions, values in _decode(ctypes.string_at(address, length), last):
+                last[positions], written[positions] = values, True
+            patch = _encode(last, np.flatnonzero(written), length) or b""
+            ctypes.memmove(address, patch, len(patch))
+            sizes[i] = len(patch)
+    return sizes
+
+
 def publish(
     sources: Tiles,
     narrow: NDArray[np.bool_],

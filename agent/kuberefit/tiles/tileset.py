@@ -14,7 +14,7 @@ written later, when nobody waits. Whoever is to read such a tile whole calls cat
 from __future__ import annotations
 
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -75,7 +75,7 @@ class TileSet:
         digests: Ints,
         version: int,
         log: PatchLog | None = None,
-    ) -> TileSet:
+    ) -> Self:
         """Wrap tiles that have just been digested where they lie."""
         tiles = cls(tiling, arena, log)
         tiles.digests[:], tiles.versions[:] = digests, version

@@ -8,7 +8,7 @@
 
 #include "mapped.h"
 
-enum { DIGEST, APPLY, INSTALL, PUBLISH, PUBLISH_FP8 };
+enum { DIGEST, APPLY, MERGE, INSTALL, PUBLISH, PUBLISH_FP8 };
 enum { DIGEST_MAPPED = PUBLISH_FP8 + 1, APPLY_MAPPED, WRITE_MAPPED, KINDS };
 
 /* The arguments are columns, one after another. Each pass takes those up to its last. */
@@ -19,9 +19,9 @@ enum { SCALES = LIMIT + 1, TOP, BOTTOM, LEFT, RIGHT, FIRST_ROW, FIRST_COLUMN };
 /* Through a map, the source is the patch or the staged tile. */
 enum { SKIP = RUN_SIZE + 1, START, HEIGHT, PLANE_PITCH, ROW_TABLE, COLUMN_TABLE, SHIFT, VALUES };
 enum { SHARES_BYTES = VALUES + 1, SOURCE, SOURCE_SIZE };
-static const int last_argument[KINDS] = {PITCH,        PATCH_SIZE,   EXPECTED,    LIMIT,
-                                         FIRST_COLUMN, SHARES_BYTES, SOURCE_SIZE, SOURCE};
-static const int result_columns[KINDS] = {1, 1, 1, 4, 4, 1, 2, 1};
+static const int last_argument[KINDS] = {
+    PITCH, PATCH_SIZE, PATCH_SIZE, EXPECTED, LIMIT, FIRST_COLUMN, SHARES_BYTES, SOURCE_SIZE, SOURCE};
+static const int result_columns[KINDS] = {1, 1, 1, 1, 4, 4, 1, 2, 1};
 
 enum {
     MAX_THREADS = 64,
@@ -77,6 +77,8 @@ static void run_tile(Call *call, Py_ssize_t index, void *scratch) {
     Patch patch = {POINTER(PATCH_ADDRESS), NUMBER(PATCH_SIZE)};
     if (call->kind == APPLY) {
         *result = apply_patch(tile, patch);
+    } else if (call->kind == MERGE) {
+        *result = merge_patch(tile, POINTER(PATCH_ADDRESS), patch.size, scratch);
     } else if (call->kind == INSTALL) {
         *result = install_tile(call->loops, tile, patch, POINTER(STAGED), NUMBER(EXPECTED));
     } else {
@@ -118,6 +120,7 @@ static void run_call(Call *call, int threads) {
     bool publishes = call->kind == PUBLISH || call->kind == PUBLISH_FP8;
     call->scratch_size = publishes ? scratch_size(largest) : 1;
     if (call->kind == DIGEST_MAPPED) call->scratch_size = largest;
+    if (call->kind == MERGE) call->scratch_size = merge_scratch_size(largest);
     call->batch = 1 + call->count * BYTES_IN_A_BATCH / bytes;
     if (threads > bytes / BYTES_FOR_A_THREAD) threads = bytes / BYTES_FOR_A_THREAD;
     if (threads > call->count) threads = call->count;
@@ -183,7 +186,7 @@ PyMODINIT_FUNC PyInit__passes(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, DIGEST) || PyModule_AddIntMacro(module, APPLY) ||
                    PyModule_AddIntMacro(module, INSTALL) || PyModule_AddIntMacro(module, PUBLISH) ||
-                   PyModule_AddIntMacro(module, PUBLISH_FP8) ||
+                   PyModule_AddIntMacro(module, PUBLISH_FP8) || PyModule_AddIntMacro(module, MERGE) ||
                    PyModule_AddIntMacro(module, DIGEST_MAPPED) ||
                    PyModule_AddIntMacro(module, APPLY_MAPPED) ||
                    PyModule_AddIntMacro(module, WRITE_MAPPED)))

@@ -71,6 +71,11 @@ uint64_t apply_patch(Tile tile, Patch patch);
 Installed install_tile(const Loops *loops, Tile live, Patch patch, const uint8_t *staged,
                        uint64_t digest);
 
+/* Rewrites a patch so that it has each position once, and returns its new size, which is no larger.
+   The tile is only a shape. Each thread needs scratch memory, sized for its largest tile. */
+size_t merge_scratch_size(uint32_t tile_size);
+int64_t merge_patch(Tile tile, uint8_t *patch, int64_t size, void *scratch);
+
 /* Each thread that publishes needs scratch memory, sized for its largest tile. */
 size_t scratch_size(uint32_t tile_size);
 Published publish_tile(const Loops *loops, const Publication *job, void *scratch, Output *output);

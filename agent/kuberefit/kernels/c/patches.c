@@ -97,6 +97,55 @@ uint64_t catch_up_to(Patcher *patcher, uint32_t end) {
     return write_up_to(patcher, end, NOTE_LINES);
 }
 
+/* The words that have a bit for each of so many units, in whole windows. */
+INLINE size_t mark_words(size_t units) { return (units + WINDOW - 1) / WINDOW * (WINDOW / 64); }
+
+size_t merge_scratch_size(uint32_t tile_size) { return 8 * mark_words(tile_size) + tile_size; }
+
+/* Notes the last value of each position that the patch writes before its first fault. */
+INLINE void mark_entries(Patcher patcher, uint64_t *marks, uint8_t *values, uint32_t unit) {
+    while (begin_chunk(&patcher))
+        for (uint64_t i = 0, floor = 0; i < patcher.left; i++) {
+            uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
+            if (position < floor || position >= patcher.tile.size / unit) return;
+            floor = position + 1;
+            marks[position / 64] |= 1ull << position % 64;
+            memcpy(values + position * unit, patcher.values + unit * i, unit);
+        }
+}
+
+INLINE int64_t merge_as(Tile tile, uint8_t *patch, int64_t size, void *scratch, uint32_t unit) {
+    const size_t words = mark_words(tile.size / unit);
+    uint64_t *marks = memset(scratch, 0, 8 * words);
+    uint8_t *values = (uint8_t *)(marks + words), *end = patch;
+    mark_entries(open_patch(tile, patch, patch + size), marks, values, unit);
+    for (size_t first = 0; first < words; first += WINDOW / 64) {
+        size_t count = 0, nth = 0;
+        for (size_t word = first; word < first + WINDOW / 64; word++)
+            count += __builtin_popcountll(marks[word]);
+        if (!count) continue;
+        store(end, first * 64 / WINDOW | (count - 1) << 16, HEADER);
+        for (size_t word = first; word < first + WINDOW / 64; word++)
+            for (uint64_t left = marks[word]; left; left &= left - 1, nth++) {
+                size_t position = 64 * word + __builtin_ctzll(left);
+                store(end + HEADER + 2 * nth, position % WINDOW, 2);
+                memcpy(end + HEADER + 2 * count + unit * nth, values + position * unit, unit);
+            }
+        end += HEADER + (2 + unit) * count;
+    }
+    return end - patch;
+}
+
+int64_t merge_patch(Tile tile, uint8_t *patch, int64_t size, void *scratch) {
+    if (size <= 0) return size;
+    switch (tile.unit) {
+    case 1: return merge_as(tile, patch, size, scratch, 1);
+    case 2: return merge_as(tile, patch, size, scratch, 2);
+    case 4: return merge_as(tile, patch, size, scratch, 4);
+    default: return merge_as(tile, patch, size, scratch, 8);
+    }
+}
+
 uint8_t *append_chunk(uint8_t *to, uint32_t window, Chunk *chunk) {
     size_t count = chunk->count;
     if (!count) return to;
