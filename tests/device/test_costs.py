@@ -18,10 +18,11 @@ from kuberefit.kernels.device.mapped import mapped_passes_on
 from kuberefit.net.transports.nixl import agent as nixl_agent
 from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.uploader import SCRATCH_BYTES
+from kuberefit.trainer import download
 from tests.device.rig import AUTO, MODES, NIXL, PLAIN, Trainer, engine, install, refit, warm
 from tests.device.simulated import driver, machine, network
 from tests.refit import hooks
-from tests.refit.rig import WAIT, eventually
+from tests.refit.rig import WAIT, Gate, eventually, flip
 
 pytestmark = pytest.mark.simulated
 
@@ -56,11 +57,61 @@ def test_only_patches_cross_pcie_and_none_of_them_in_the_pause(job, device, mode
     assert pause["to device"] == 0
 
 
-def test_a_host_snapshot_crosses_whole(job, device):
-    trainer, rank = warm(job, device, snapshot=True, shapes=LARGER)
+@pytest.mark.parametrize("retain", [1, 2])
+def test_a_host_snapshot_crosses_once_and_as_it_is_sent(job, device, retain):
+    trainer, rank = warm(job, device, snapshot=True, shapes=LARGER, retain=retain)
     with counting() as counts:
-        staged_next(job, trainer, rank, 0.01)
-    assert counts["to host"] >= NBYTES
+        version = staged_next(job, trainer, rank, 0.01)
+    assert NBYTES <= counts["to host"] < 1.01 * NBYTES
+    assert install(rank[1], version).patched_bytes == NBYTES and rank[0].holds(trainer.full)
+
+
+def test_the_trainer_does_not_wait_for_the_hosts_comparison(job, device, monkeypatch):
+    trainer, rank = warm(job, device, snapshot=True)
+    gate, compare = Gate(job), download.Comparison._compare
+    monkeypatch.setattr(download.Comparison, "_compare", lambda *each: gate() or compare(*each))
+    version = trainer.step()
+    assert gate.reached.wait(WAIT)
+    trainer.shards[0]["rows"].tensor.zero_()
+    gate.opened.set()
+    assert install(rank[1], version).patched_bytes == 5120 and rank[0].holds(trainer.full)
+
+
+def test_a_version_that_is_damaged_on_its_way_to_the_host_is_refused(job, device, monkeypatch):
+    def damaged(comparison, rows, addresses, digests):
+        flip(addresses[0])
+        add(comparison, rows, addresses, digests)
+
+    (trainer, rank), add = warm(job, device, snapshot=True), download.Comparison.add
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(RefitError, match="from the GPU to the host"),
+    ):
+        patch.setattr(download.Comparison, "add", damaged)
+        trainer.step()
+        trainer.wait()
+    refit(trainer, [rank])
+
+
+@pytest.mark.parametrize("on_gpu", ["trainer", "engine", "neither"])
+def test_a_step_of_eight_percent_goes_by_patches_if_it_has_to_cross_pcie(job, device, on_gpu):
+    trainer = Trainer(job, device if on_gpu == "trainer" else "cpu", shapes=LARGER, **NIXL)
+    rank = engine(job, device if on_gpu == "engine" else "cpu", shapes=LARGER, **NIXL)
+    refit(trainer, [rank])
+    eventually(lambda: hooks.readers_edges(trainer.ranks[0]).on_gpu == (on_gpu == "engine"))
+    assert refit(trainer, [rank], 0.08).patched_bytes == (0 if on_gpu == "neither" else NBYTES)
+
+
+def test_weight_sets_that_take_turns_share_the_buffers_of_their_gpu(job, device):
+    def add(name):
+        options = {"shapes": PLAIN, "name": name, **NIXL}
+        pairs.append((Trainer(job, device, **options), engine(job, device, **options)))
+        for trainer, rank in 2 * pairs:
+            refit(trainer, [rank])
+        return driver.taken()
+
+    pairs = []
+    assert add("a") == add("b")
 
 
 @pytest.mark.parametrize("transport", ["nixl", "sendrecv"])
@@ -140,8 +191,10 @@ def test_device_memory_stays_within_its_bound_and_is_given_back(job, device, mod
     gc.collect()
     nixl_agent._anchor(str(device))
     before = driver.taken()
-    trainer, rank = warm(job, device, snapshot=True, mode=mode)
-    refit(trainer, [rank])
+    trainer = Trainer(job, "cpu", shapes=PLAIN, **NIXL)
+    rank = engine(job, device, shapes=PLAIN, mode=mode, **NIXL)
+    for _ in range(3):
+        refit(trainer, [rank])
     staging = 5120 if mode == "device" else 0
     assert driver.taken() - before == scratches * SCRATCH_BYTES + live.MIN_AHEAD_BYTES + staging
     rank[1].close()
@@ -153,7 +206,10 @@ def test_device_memory_stays_within_its_bound_and_is_given_back(job, device, mod
 def test_patches_that_find_no_room_cross_in_the_pause(job, device, monkeypatch, room):
     monkeypatch.setattr(live, "MIN_AHEAD_BYTES", room)
     monkeypatch.setattr(live, "MAX_AHEAD_BYTES", room)
-    trainer, rank = warm(job, device, snapshot=True, shapes=LARGER)
+    trainer = Trainer(job, "cpu", shapes=LARGER, **NIXL)
+    rank = engine(job, device, shapes=LARGER, **NIXL)
+    for _ in range(2):
+        refit(trainer, [rank])
     version = staged_next(job, trainer, rank, 0.008)
     with counting() as pause:
         report = install(rank[1], version)
@@ -161,12 +217,12 @@ def test_patches_that_find_no_room_cross_in_the_pause(job, device, monkeypatch, 
     assert report.wire_bytes - room < pause["to device"] < NBYTES / 20
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_many_waves_pass_through_the_scratch_arena(job, device, monkeypatch, mode):
+@pytest.mark.parametrize(("snapshot", "mode"), [(True, "staged"), *(("device", m) for m in MODES)])
+def test_many_waves_pass_through_the_scratch_arena(job, device, monkeypatch, snapshot, mode):
     monkeypatch.setattr("kuberefit.tiles.uploader.BATCH_BYTES", 128)
     monkeypatch.setattr("kuberefit.trainer.publish_pass.LAUNCH_BYTES", 128)
     monkeypatch.setattr("kuberefit.trainer.publish_pass.SCRATCH_BYTES", 128)
-    trainer = Trainer(job, device, 2, snapshot="device", **NIXL)
+    trainer = Trainer(job, device, 2, snapshot=snapshot, **NIXL)
     rank = engine(job, device, mode=mode, **NIXL)
     dense, sparse = (refit(trainer, [rank], share) for share in (1, 0.02))
     assert dense.patched_bytes == 0 and sparse.patched_bytes >= 5120
@@ -184,14 +240,15 @@ def test_a_device_with_no_room_for_staging_says_so_and_keeps_its_weights(job, de
     refit(trainer, [(model, receiver)])
 
 
-def test_a_trainer_with_no_room_is_refused_a_copy_but_can_still_lend(job, device, caplog):
+@pytest.mark.parametrize("snapshot", [True, False])
+def test_a_trainer_with_no_room_is_refused_a_copy_but_can_publish(job, device, snapshot, caplog):
     gc.collect()
     machine.settings.room = driver.taken() + 100
     refused = Trainer(job, device, shapes=PLAIN, snapshot="device", **NIXL)
     with pytest.raises(RefitError, match="cannot spare 5,120 bytes"):
         refused.publish()
     refused.close()
-    trainer = Trainer(job, device, shapes=PLAIN, snapshot=False, **NIXL)
+    trainer = Trainer(job, device, shapes=PLAIN, snapshot=snapshot, **NIXL)
     refit(trainer, [engine(job, "cpu", shapes=PLAIN, **NIXL)])
     assert "Tiles will pass through host memory" in caplog.text
 

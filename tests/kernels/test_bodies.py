@@ -134,7 +134,7 @@ def test_publish_leaves_the_source_in_the_snapshot_and_makes_its_patch(shapes, s
             case "no base":
                 catch_up, base, known[number] = b"", 0, None
             case "no snapshot":
-                catch_up, snapshot, known[number] = b"", 0, None
+                catch_up, snapshot, base = b"", 0, memory.place(old.tobytes(), shape.item_size)
         if by_chance:
             known.pop(number, None)
         tile = memory.place_tile(shape, source)

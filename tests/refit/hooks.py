@@ -15,6 +15,10 @@ def trainer_view(publisher):
     return publisher._rank._view.publisher
 
 
+def readers_edges(publisher):
+    return publisher._rank._edges
+
+
 def snapshots(publisher):
     """Those that it offers."""
     return list(publisher._rank._offered.values())

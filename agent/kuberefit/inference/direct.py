@@ -7,8 +7,8 @@ first write, some holder must therefore have offered every tile that has no patc
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import TransferFailed
-from kuberefit.inference.capture.recipe import CachedCopies, Copy, ProofFetch, Route
+from kuberefit.inference.capture.recipe import CachedCopies, Copy, Fetch, Route
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
+from kuberefit.inference.install import Install
 from kuberefit.inference.layouts import scatter
 from kuberefit.inference.live import TileWrites
 from kuberefit.inference.mapped_pass import LiveDigests
@@ -26,7 +27,7 @@ from kuberefit.kernels import Installed
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.arena import Mask, Places
-from kuberefit.tiles.boxes import Box, BoxTable
+from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tensors import as_tensor, blocks_in, new_scratch
@@ -49,8 +50,8 @@ class Scratch(NamedTuple):
         return cls(new_scratch(SCRATCH_BYTES, device, others), device)
 
 
-class DirectInstall:
-    """Binds a route to one plan. Patches come before the pause, and whole tiles in it."""
+class DirectInstall(Install):
+    """Has no staging. Patches come before the pause, and whole tiles in it."""
 
     def __init__(
         self,
@@ -60,14 +61,12 @@ class DirectInstall:
         scratch: Scratch,
         recorded: LiveDigests,
     ) -> None:
-        self._recipe, self._tiles, self._reader = recipe, tiles, reader
+        super().__init__(recipe, tiles, recorded)
+        self._reader = reader
         self._scratch, places = scratch.arena, tiles.places
         self._memory = as_tensor(self._scratch)
         # Where each tile lies in the scratch arena, if it has to pass through there.
         self._batches = Batches.of(places.sizes)
-        self._recorded = recorded
-        # The digests of the last version that was proved.
-        self._proved: Ints | None = None
         copies, read, starts = self._from_scratch(recipe, np.arange(len(tiles)))
         self.in_place = InPlace(copies, starts, places, recorded)
         live = self.in_place.live
@@ -89,30 +88,6 @@ class DirectInstall:
         whole[rows[~patched]] = whole[self._copied] = True
         self._reader.check_held(self._tiles, np.flatnonzero(whole))
 
-    def prove(self, staged: StagedVersion) -> None:
-        fetch = partial(self._fetch, staged=staged)
-        self._recipe.prove(ProofFetch(fetch, self._tiles, staged.digests, self._proved))
-        self._proved = staged.digests
-
-    def install(
-        self,
-        staged: StagedVersion,
-        holds: Commit,
-        written: InstalledBytes,
-        on_damage: Callable[[set[Hashable]], None],
-    ) -> None:
-        def copy() -> None:
-            wrong = self.in_place.install(staged, holds, None, written)
-            self._land(wrong[self._landing[wrong]], staged)
-            self._pass_through_scratch(wrong[~self._landing[wrong]], staged)
-            on_damage(self.in_place.live.settle())
-
-        def fetch(name: str, box: Box, into: Tensor) -> None:
-            self._fetch(name, box, into, staged)
-            written.whole[WhyWhole.LOADED] += into.nbytes
-
-        self._recipe.install(copy, fetch)
-
     def verify(self, cached: CachedCopies, staged: StagedVersion) -> Verdict:
         """Compare through the maps. The tiles whose values it takes for that are pulled again."""
         tiles, names = self._tiles, self._tiles.catalog.index
@@ -130,6 +105,22 @@ class DirectInstall:
 
     def close(self) -> None:
         self._reader.mover.deregister(self._regions)
+
+    def _copy(self, staged: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
+        wrong = self.in_place.install(staged, holds, None, written)
+        self._land(wrong[self._landing[wrong]], staged)
+        self._pass_through_scratch(wrong[~self._landing[wrong]], staged)
+
+    @contextmanager
+    def _reading(
+        self, staged: StagedVersion, written: InstalledBytes, paused: bool
+    ) -> Iterator[Fetch]:
+        def fetch(name: str, box: Box, into: Tensor) -> None:
+            rows, batches, copy_out = self._through(self._memory, name, box, into)
+            self._pull_batches(rows, batches, staged, copy_out)
+            written.whole[WhyWhole.LOADED] += into.nbytes
+
+        yield fetch
 
     def _from_scratch(self, cached: CachedCopies, rows: Ints) -> tuple[list[Copy], Ints, Ints]:
         """Return the copies from these tiles, with each one's tile and start among all tiles."""
@@ -165,23 +156,6 @@ class DirectInstall:
 
         rows = np.union1d(live.rows[entries], self._copied)
         self._pull_batches(rows, self._batches.take(rows), staged, lambda which: use(rows[which]))
-
-    def _fetch(self, name: str, box: Box, into: Tensor, staged: StagedVersion) -> None:
-        tiles = self._tiles
-        same_tensor = tiles.rows_of(name)
-        wanted = BoxTable.of(tiles.catalog, [(name, box)])
-        rows = same_tensor[wanted.overlaps(tiles.boxes[same_tensor])[1]]
-        batches, copies = Batches.of(tiles.places.sizes[rows]), []
-        views = blocks_in(self._memory, tiles.catalog, tiles.boxes[rows], batches.offsets)
-        for _, tile, data in views:
-            common = tile.intersect(box)
-            assert common is not None
-            copies.append((into[common.within(box)], data[common.within(tile)]))
-
-        def use(which: Ints) -> None:
-            accelerators.copy_all([copies[number] for number in which.tolist()])
-
-        self._pull_batches(rows, batches, staged, use)
 
     def _pull_batches(
         self, rows: Ints, batches: Batches, staged: StagedVersion, use: Callable[[Ints], None]

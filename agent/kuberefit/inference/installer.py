@@ -18,6 +18,7 @@ from kuberefit.inference.capture.recipe import Installable, Route, Routed
 from kuberefit.inference.device_staging import DeviceStaging
 from kuberefit.inference.direct import DirectInstall, Scratch
 from kuberefit.inference.in_place import InstalledBytes, StagedVersion
+from kuberefit.inference.install import Install
 from kuberefit.inference.mapped_pass import LiveDigests
 from kuberefit.inference.staged import StagedInstall, StagingDamaged
 from kuberefit.kernels.tiles import Ints
@@ -92,7 +93,7 @@ class Installer:
         self._tiles: Tiling | None = None
         self._tiles_id = ""
         # The routes that were last asked for, each bound to the tiles. The next install's is last.
-        self._bindings: list[tuple[Route, StagedInstall | DirectInstall]] = []
+        self._bindings: list[tuple[Route, Install]] = []
         self._recorded: LiveDigests = {}
         self._reader: TileReader | None = None
         # Direct mode has the first, and device mode the second unless the model is on no GPU.
@@ -123,7 +124,7 @@ class Installer:
         return pb.PatchOnly(tiles=self._tiles_id, flags=encode_flags(bound.patch_only))
 
     @property
-    def _bound(self) -> StagedInstall | DirectInstall | None:
+    def _bound(self) -> Install | None:
         return self._bindings[-1][1] if self._bindings else None
 
     @property
@@ -141,7 +142,7 @@ class Installer:
         boxes = encode_boxes(BoxTable.of(catalog, needs))
         self._allocate_buffers(mode)
         self.recipe = recipe
-        return pb.Needs(boxes=boxes)
+        return pb.Needs(boxes=boxes, on_gpu=bool(accelerators.gpus(self.devices())))
 
     def try_capture(self, request: pb.Capture) -> list[Span]:
         """Raise what a capture would, or return what it leaves unplaced. Keep nothing of it."""
@@ -286,14 +287,14 @@ class Installer:
             require(handed.contains(tiles.offsets, tiles.sizes), "a tile lies outside its arena")
         return handed
 
-    def _bind(self, holds: Commit) -> StagedInstall | DirectInstall:
+    def _bind(self, holds: Commit) -> Install:
         """Ask the recipe for the next install's route, and bind that unless it is bound."""
         recipe, tiles = self.recipe, self._tiles
         assert recipe and tiles is not None
         route = recipe.route(intact=bool(holds.run_id)) if isinstance(recipe, Routed) else recipe
         bound = next((bound for known, bound in self._bindings if known is route), None)
         if bound is None and self._arena:
-            bound = StagedInstall(route, tiles, self._arena, self._recorded)
+            bound = StagedInstall(route, tiles, self._arena, self._recorded, self.devices())
         elif bound is None:
             assert self._reader and self._scratch
             bound = DirectInstall(route, tiles, self._reader, self._scratch, self._recorded)
@@ -309,9 +310,7 @@ class Installer:
         if owners and isinstance(self.recipe, Routed):
             self.recipe.damaged(owners)
 
-    def _verify(
-        self, recipe: Routed, bound: StagedInstall | DirectInstall, staged: StagedVersion
-    ) -> None:
+    def _verify(self, recipe: Routed, bound: Install, staged: StagedVersion) -> None:
         """Tell the recipe which modules its maps are right for. The install stands either way."""
         if (cached := recipe.to_verify()) is None:
             return

@@ -25,12 +25,12 @@ from kuberefit.kernels import WHOLE, Installed, Patches, Tiles
 from kuberefit.kernels.device import passes_on, table_bytes
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import pinning
-from kuberefit.tiles.accelerators import CPU, Cuda, NoRoom, address_of
+from kuberefit.tiles.accelerators import Cuda, NoRoom, address_of
 from kuberefit.tiles.arena import Arena, Mask, PatchPlaces, Places, Region, Rows
 from kuberefit.tiles.boxes import expand
 from kuberefit.tiles.device import DeviceArena, region_of
 from kuberefit.tiles.host import HostArena
-from kuberefit.tiles.tensors import EvenSpacing, as_tensor, is_plain_memory, new_scratch, padded
+from kuberefit.tiles.tensors import EvenSpacing, as_tensor, is_plain_memory, padded, pinned_arena
 from kuberefit.tiles.uploader import GpuUploader, joined_sizes
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,9 @@ class OnHost:
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """Do nothing, since the patches are in reach already."""
 
+    def release(self) -> None:
+        """Do nothing, since it holds no buffer."""
+
     def install(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
         *earlier, last = order.steps or [PatchPlaces.none(len(rows))]
         for step in earlier:
@@ -139,13 +142,13 @@ class OnGpu:
         self._table_bytes = table_bytes(len(storages))
 
     @cached_property
-    def _returned(self) -> HostArena | DeviceArena:
+    def _returned(self) -> HostArena:
         """The pinned memory to which that table comes back."""
-        return new_scratch(self._table_bytes, CPU, [self._gpu.device])
+        return pinned_arena(self._table_bytes, [self._gpu.device])
 
     def send_ahead(self, order: TileWrites, name: object, threads: int) -> None:
         """Upload all tiles' patches. An install that gives the same `name` finds them there."""
-        self._ahead = None
+        self.release()
         if not (order.steps and order.to_patch.any()):
             return
         ends = self._table_bytes + np.cumsum(joined_sizes(order.steps) * order.to_patch)
@@ -159,6 +162,12 @@ class OnGpu:
             tables = room.tensor, as_tensor(self._returned)
             install = room.passes.prepare_install(self.walk.tiles, patches, order.digests, *tables)
         self._ahead = _Ahead(name, patches, order.digests, install)
+
+    def release(self) -> None:
+        """Give the room of the patches that were sent ahead back to the pool."""
+        room, self._room, self._ahead = self._room, None, None
+        if room:
+            self._uploader.pool.give_back(room)
 
     def install(self, rows: Ints, order: TileWrites, name: object, threads: int) -> Ints:
         self._gpu.catch_up()
@@ -223,14 +232,13 @@ class OnGpu:
         return right
 
     def _room_for(self, nbytes: int) -> DeviceArena | None:
-        """Return room for patches. It grows by a margin, so a warm refit allocates nothing."""
-        if self._room is None or self._room.nbytes < min(nbytes, self._most_ahead):
-            self._room, size = None, min(max(nbytes * 5 // 4, MIN_AHEAD_BYTES), self._most_ahead)
-            try:
-                self._room = DeviceArena(size, self._gpu.device) if size else None
-            except NoRoom as error:
-                log.warning("Patches will cross during the pause, which makes it longer. %s", error)
-                self._most_ahead = size // 2 if size > MIN_AHEAD_BYTES else 0
+        """Take room for patches. It grows by a margin, so a warm refit allocates nothing."""
+        size = min(max(nbytes * 5 // 4, MIN_AHEAD_BYTES), self._most_ahead)
+        try:
+            self._room = self._uploader.pool.take(min(nbytes, size), size) if size else None
+        except NoRoom as error:
+            log.warning("Patches will cross during the pause, which makes it longer. %s", error)
+            self._most_ahead = size // 2 if size > MIN_AHEAD_BYTES else 0
         return self._room
 
 
@@ -410,6 +418,7 @@ class LiveTiles:
                 )
             else:
                 outcomes[entries] = on.install(rows, own, name, threads)
+            on.release()
         return outcomes
 
     def install(self, entries: Ints, order: TileWrites, threads: int) -> Ints:

@@ -17,16 +17,16 @@ import torch
 from torch import Tensor
 
 from kuberefit.errors import InstallFailed, TransferFailed
-from kuberefit.inference.capture.recipe import Blocks, CachedCopies, Copy, Fetch, ProofFetch, Route
+from kuberefit.inference.capture.recipe import Blocks, CachedCopies, Copy, Fetch, Route
 from kuberefit.inference.in_place import InPlace, InstalledBytes, StagedVersion, WhyWhole
+from kuberefit.inference.install import Install
 from kuberefit.inference.layouts import scatter
 from kuberefit.inference.layouts.maps import memory_of
 from kuberefit.inference.mapped_pass import LiveDigests
 from kuberefit.inference.verdict import Verdict
-from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import accelerators
-from kuberefit.tiles.arena import THREADS, Mask, Places
+from kuberefit.tiles.arena import THREADS, Mask
 from kuberefit.tiles.boxes import Box, BoxTable, subtract
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
@@ -53,7 +53,6 @@ class UploadedCopies:
     ) -> None:
         self.rows, self._places = rows, tiles.places.take(rows)
         self._uploader = GpuUploader.to(device)
-        self._checks_there = passes_on(device) is not None
         batches = Batches.of(self._places.sizes)
         views = blocks_in(
             self._uploader.scratch.tensor, tiles.catalog, tiles.boxes[rows], batches.offsets
@@ -66,16 +65,11 @@ class UploadedCopies:
 
     def run(self, arena: HostArena, digests: Ints) -> Ints:
         """Do the copies, and return the rows of the tiles that did not match their digests."""
-        found = np.zeros(len(self.rows), np.int64)
 
-        def use(batch: Ints, there: Places) -> None:
-            if self._checks_there:
-                found[batch] = self._uploader.scratch.digest(there)
-            else:
-                found[batch] = arena.digest(self._places.take(batch), THREADS)
+        def use(batch: Ints) -> None:
             scatter.copy_all([copy for n in batch.tolist() for copy in self._copies[n]])
 
-        self._uploader.carry_tiles(arena, self._places, use)
+        found = self._uploader.carry_checked(arena, self._places, use)
         wrong: Ints = self.rows[found != digests[self.rows]]
         return wrong
 
@@ -88,16 +82,24 @@ class StagingDamaged(TransferFailed):
         self.numbers = numbers
 
 
-class StagedInstall:
-    """Binds a route to one arena and one plan, and verifies every byte as it is used."""
+class StagedInstall(Install):
+    """Takes whole tiles from one arena. `devices` are those of the model."""
 
     def __init__(
-        self, recipe: Route, tiles: Tiling, arena: HostArena | DeviceArena, recorded: LiveDigests
+        self,
+        recipe: Route,
+        tiles: Tiling,
+        arena: HostArena | DeviceArena,
+        recorded: LiveDigests,
+        devices: Iterable[torch.device],
     ) -> None:
-        self._recorded = recorded
-        # The digests of the last version that was proved.
-        self._proved: Ints | None = None
-        self._recipe, self._tiles, self.arena = recipe, tiles, arena
+        super().__init__(recipe, tiles, recorded)
+        self.arena = arena
+        # Made now, so that a fetch in the pause does not have to.
+        gpus = accelerators.gpus(devices) if isinstance(arena, HostArena) else []
+        self._uploaders = {gpu.device: GpuUploader.to(gpu.device) for gpu in gpus}
+        # The tiles that the install or the proof under way has found damaged.
+        self._damaged = np.zeros(len(tiles), bool)
         (table, offsets), places = tiles.blocks, tiles.places
         blocks = blocks_in(as_tensor(arena), tiles.catalog, table, offsets)
         parts = _disjoint_parts([box for _, box, _ in blocks], table)
@@ -140,11 +142,6 @@ class StagedInstall:
             version = staged.handover.commit.version
             raise InstallFailed(f"Version {version} is no longer in the staging buffer.")
 
-    def prove(self, staged: StagedVersion, paused: bool = True) -> None:
-        with self._reading(staged, InstalledBytes(), paused) as (fetch, _):
-            self._recipe.prove(ProofFetch(fetch, self._tiles, staged.digests, self._proved))
-        self._proved = staged.digests
-
     def install(
         self,
         staged: StagedVersion,
@@ -152,53 +149,57 @@ class StagedInstall:
         written: InstalledBytes,
         on_damage: Callable[[set[Hashable]], None],
     ) -> None:
-        with self._reading(staged, written) as (fetch, damaged):
-
-            def copy() -> None:
-                catch_up = partial(self._catch_up, staged)
-                catch_up(np.flatnonzero(self._read_whole))
-                wrong = self.in_place.install(staged, holds, self.arena, written, catch_up)
-                damaged[self.in_place.live.rows[wrong]] = True
-                damaged[self._wrong(self._copied, staged)] = True
-                scatter.copy_all(self._copies)
-                if self._carried and isinstance(self.arena, HostArena):
-                    damaged[self._carried.run(self.arena, staged.digests)] = True
-                on_damage(self.in_place.live.settle())
-
-            self._recipe.install(copy, fetch)
+        super().install(staged, holds, written, on_damage)
         self.check(staged, holds)
 
     def verify(self, cached: CachedCopies, staged: StagedVersion) -> Verdict:
         self._catch_up(staged, np.flatnonzero(staged.behind))
         copies, places = self._blocks.copies(cached), self._tiles.places
         verdict = Verdict(copies, self._starts(copies), places, staged.digests, self._recorded)
-        verdict.compare(copies[number] for number in verdict.left.tolist())
+        left = (copies[number] for number in verdict.left.tolist())
+        # CUDA refuses a copy that crosses the edge of a pinned piece.
+        verdict.compare((to, source.clone() if self._uploaders else source) for to, source in left)
         return verdict
 
-    def close(self) -> None:
-        """Do nothing, since it holds only references."""
+    def _copy(self, staged: StagedVersion, holds: Commit, written: InstalledBytes) -> None:
+        catch_up, damaged = partial(self._catch_up, staged), self._damaged
+        catch_up(np.flatnonzero(self._read_whole))
+        wrong = self.in_place.install(staged, holds, self.arena, written, catch_up)
+        damaged[self.in_place.live.rows[wrong]] = True
+        damaged[self._wrong(self._copied, staged)] = True
+        scatter.copy_all(self._copies)
+        if self._carried and isinstance(self.arena, HostArena):
+            damaged[self._carried.run(self.arena, staged.digests)] = True
 
     @contextmanager
     def _reading(
-        self, staged: StagedVersion, written: InstalledBytes, paused: bool = True
-    ) -> Iterator[tuple[Fetch, Mask]]:
+        self, staged: StagedVersion, written: InstalledBytes, paused: bool
+    ) -> Iterator[Fetch]:
         """Note damaged tiles, and raise only at the end: an engine cannot stop in mid-load."""
-        tiles, fetched = self._tiles, set()
-        damaged = np.zeros(len(tiles.boxes), bool)
+        tiles, damaged, fetched, checked = self._tiles, self._damaged, set(), set()
+        damaged[:] = False
 
         def fetch(name: str, box: Box, into: Tensor) -> None:
+            rows = tiles.rows_of(name)
             if name not in fetched:
                 fetched.add(name)
-                rows = tiles.rows_of(name)
                 self._read_whole[rows] = True
                 if paused:
                     self._catch_up(staged, rows)
-                damaged[self._wrong(rows, staged)] = True
                 written.whole[WhyWhole.LOADED] += int(tiles.places.sizes[rows].sum())
+            if not into.is_cpu and isinstance(self.arena, HostArena):
+                uploader = GpuUploader.to(into.device)
+                rows, _, copy_out = self._through(uploader.scratch.tensor, name, box, into)
+                found = uploader.carry_checked(self.arena, tiles.places.take(rows), copy_out)
+                damaged[rows[found != staged.digests[rows]]] = True
+                return
+            if name not in checked:
+                checked.add(name)
+                damaged[self._wrong(rows, staged)] = True
             self._blocks.fetch(name, box, into)
 
         try:
-            yield fetch, damaged
+            yield fetch
         except Exception:
             if not damaged.any():
                 raise

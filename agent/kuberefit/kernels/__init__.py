@@ -105,7 +105,7 @@ def publish(
 
     narrow: The source holds float32 and is sent as bfloat16. Only its pitch counts real bytes.
     formats: From `float_format`, for the dtype that is sent.
-    snapshots: Dense tiles that hold the sources afterwards. With 0, nothing is written or compared.
+    snapshots: Dense tiles that hold the sources afterwards. With 0, nothing is written.
     bases: Dense tiles with the last version. With 0 the tile goes whole. Where the base is the
         snapshot, only the cache lines that differ are written.
     catch_up: Where the base is the snapshot, a patch that first brings it to the last version.

@@ -104,10 +104,9 @@ def publish(
             new = _view(address, size, item_size, row_size, pitch).ravel()
         digests[i] = _digest(new)
         not_finite[i] = _any_not_finite(new, formats[i])
-        if not snapshots[i]:
-            continue
-        snapshot = _memory(int(snapshots[i]), size).view(new.dtype)
-        if behind := bases[i] == snapshots[i] and catch_up.sizes[i] > 0:
+        snapshot = _memory(int(snapshots[i]), size).view(new.dtype) if snapshots[i] else new[:0]
+        in_place = bases[i] and bases[i] == snapshots[i]
+        if behind := in_place and catch_up.sizes[i] > 0:
             _apply(snapshot[None], int(catch_up.addresses[i]), int(catch_up.sizes[i]))
         patch = None
         if bases[i]:
@@ -115,9 +114,9 @@ def publish(
             if behind or not _looks_dense(new, base, int(limits[i])):
                 changed = np.flatnonzero(new != base)
                 patch = _encode(new, changed, int(limits[i]))
-        if patch is not None and bases[i] == snapshots[i]:
+        if patch is not None and in_place:
             snapshot[changed] = new[changed]
-        else:
+        elif snapshots[i]:
             snapshot[:] = new
         if patch is not None:
             sizes[i] = len(patch)

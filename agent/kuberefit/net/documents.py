@@ -178,7 +178,9 @@ def decode_layout(message: pb.Layout, catalog: Catalog) -> Layout:
 
 def encode_edges(edges: Edges) -> pb.Edges:
     cuts = (pb.Edges.Cuts(name=n, dim=dim, at=at) for (n, dim), at in sorted(edges.cuts.items()))
-    listed = pb.Edges.List(cuts=cuts, wider=edges.wider, ranks_pull=edges.ranks_pull)
+    listed = pb.Edges.List(
+        cuts=cuts, wider=edges.wider, ranks_pull=edges.ranks_pull, on_gpu=edges.on_gpu
+    )
     return pb.Edges(compressed=zlib.compress(listed.SerializeToString(deterministic=True)))
 
 
@@ -191,7 +193,7 @@ def decode_edges(message: pb.Edges) -> Edges:
     require(stream.eof and len(listed.cuts) <= MAX_TENSORS, "its cuts are too many or cut short")
     require(set(listed.wider.values()) <= ITEM_SIZES.keys(), "a dtype is unknown")
     cuts = {(each.name, each.dim): each.at for each in listed.cuts}
-    return Edges(cuts, listed.wider, listed.ranks_pull)
+    return Edges(cuts, listed.wider, listed.ranks_pull, listed.on_gpu)
 
 
 def encode_tiling(tiling: Tiling) -> RankTiles:

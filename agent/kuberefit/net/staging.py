@@ -128,7 +128,8 @@ class Staging:
         rows = [np.unique(each.overlaps(tiling.boxes)[1]) for each in boxes]
         ranks = [encode_tiling(tiling.subset(each)) for each in rows]
         self._rows = {rank.id: own for rank, own in zip(ranks, rows, strict=True)}
-        edges = encode_edges(Edges.of(catalog, needed, ranks_pull=patches_only))
+        on_gpu = any(each.on_gpu for each in needs)
+        edges = encode_edges(Edges.of(catalog, needed, patches_only, on_gpu))
         sealed = self._mover.cache.seal(documents_pb2.Document(edges=edges))
         return Plan(plan_id, sealed, int(tiling.sizes.sum()), ranks)
 

@@ -25,7 +25,7 @@ class Edges:
 
     `cuts` has the points at which their boxes begin and end, by name and dim. `wider` has the dtype
     of each tensor that an engine holds wider than `dtype=` would send it. With `ranks_pull`, some
-    engine ranks pull whole tiles themselves.
+    engine ranks pull whole tiles themselves. With `on_gpu`, some have their weights on a GPU.
     """
 
     def __init__(
@@ -33,15 +33,18 @@ class Edges:
         cuts: Mapping[tuple[str, int], Iterable[int]] | None = None,
         wider: Mapping[str, str] | None = None,
         ranks_pull: bool = False,
+        on_gpu: bool = False,
     ) -> None:
-        self.wider, self.ranks_pull = dict(wider or {}), ranks_pull
+        self.wider, self.ranks_pull, self.on_gpu = dict(wider or {}), ranks_pull, on_gpu
         self.cuts = {key: sorted(set(at)) for key, at in (cuts or {}).items()}
         # For the catalog with this key, which was the last that was cut.
         self._key = ""
         self._axes: list[Ints] = []
 
     @classmethod
-    def of(cls, catalog: Catalog, needs: BoxTable, ranks_pull: bool = False) -> Edges:
+    def of(
+        cls, catalog: Catalog, needs: BoxTable, ranks_pull: bool = False, on_gpu: bool = False
+    ) -> Edges:
         cuts = defaultdict(list)
         tensor = np.tile(needs.tensor, 2)
         for dim in range(catalog.dims):
@@ -49,19 +52,20 @@ class Edges:
             inner = (at > 0) & (at < catalog.shapes[tensor, dim])
             for key in np.unique(tensor[inner] * SPAN + at[inner]).tolist():
                 cuts[catalog.names[key // SPAN], dim].append(key % SPAN)
-        return cls(cuts, ranks_pull=ranks_pull)
+        return cls(cuts, None, ranks_pull, on_gpu)
 
     @classmethod
     def union(cls, parts: Iterable[Edges]) -> Edges:
         cuts: dict[tuple[str, int], list[int]] = defaultdict(list)
         wider: dict[str, str] = {}
-        ranks_pull = False
+        ranks_pull = on_gpu = False
         for part in parts:
             wider |= part.wider
             ranks_pull |= part.ranks_pull
+            on_gpu |= part.on_gpu
             for key, at in part.cuts.items():
                 cuts[key] += at
-        return cls(cuts, wider, ranks_pull)
+        return cls(cuts, wider, ranks_pull, on_gpu)
 
     def includes(self, other: Edges) -> bool:
         return other is self or all(

@@ -64,10 +64,19 @@ def upload(host: HostArena, offsets: Ints, sizes: Ints, to: DeviceArena, at: Int
             there.copy_(here, non_blocking=True)
 
 
-def download(host: HostArena, offsets: Ints, sizes: Ints, source: DeviceArena, at: Ints) -> None:
+def download(
+    host: HostArena,
+    offsets: Ints,
+    sizes: Ints,
+    source: DeviceArena,
+    at: Ints,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
+    """Copy spans to the host, and call `meanwhile` while they cross."""
     with source.gpu.working():
         for here, there in _contiguous_pairs(host, offsets, sizes, source, at):
             here.copy_(there, non_blocking=True)
+        meanwhile()
 
 
 def _contiguous_pairs(

@@ -92,11 +92,14 @@ def as_tensor(arena: HostArena | DeviceArena) -> torch.Tensor:
 def new_scratch(
     nbytes: int, device: torch.device, others: Iterable[torch.device]
 ) -> HostArena | DeviceArena:
-    """Allocate a scratch arena. On the host it is pinned for `others`, in a single piece."""
-    if device.type != "cpu":
-        return DeviceArena(nbytes, device)
+    """Allocate a scratch arena. On the host it is pinned for `others`."""
+    return pinned_arena(nbytes, others) if device.type == "cpu" else DeviceArena(nbytes, device)
+
+
+def pinned_arena(nbytes: int, devices: Iterable[torch.device]) -> HostArena:
+    """Allocate host memory, pinned in a single piece if any of the devices is a GPU."""
     arena = HostArena(nbytes)
-    for gpu in accelerators.gpus(others)[:1]:
+    for gpu in accelerators.gpus(devices)[:1]:
         arena.before_release += filter(None, [gpu.pin(arena.address, nbytes)])
     return arena
 

@@ -12,9 +12,11 @@ import torch
 
 from kuberefit import kernels
 from kuberefit.kernels import MAX_TILE_BYTES
+from kuberefit.kernels.device import passes_on
 from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import pinning
-from kuberefit.tiles.arena import PatchPlaces, Places, Rows
+from kuberefit.tiles.arena import THREADS, PatchPlaces, Places, Rows
+from kuberefit.tiles.buffers import BufferPool
 from kuberefit.tiles.device import DeviceArena
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.tiling import ALIGNMENT
@@ -57,6 +59,8 @@ class GpuUploader:
     """Uploads through one GPU's scratch arena, with which a process's threads take turns."""
 
     def __init__(self, device: torch.device) -> None:
+        self.pool = BufferPool.on(device)
+        # It is never given back, since installs keep views of it.
         self.scratch = DeviceArena(SCRATCH_BYTES, device)
         # Patches are many and small, so they are gathered here and cross in one copy.
         self._gathered = HostArena(SCRATCH_BYTES)
@@ -78,6 +82,23 @@ class GpuUploader:
                 offsets, sizes, items = places.take(batch)
                 pinning.upload(arena, offsets, sizes, self.scratch, batches.offsets[batch])
                 use(batch, Places(batches.offsets[batch], sizes, items))
+
+    def carry_checked(self, arena: HostArena, places: Places, use: Callable[[Ints], None]) -> Ints:
+        """Do as carry_tiles(), and return the digests of the tiles as `use` has found them."""
+        digests, has_kernels = (
+            np.zeros(len(places.sizes), np.int64),
+            passes_on(self.pool.gpu.device),
+        )
+
+        def check_and_use(batch: Ints, there: Places) -> None:
+            if has_kernels:
+                digests[batch] = self.scratch.digest(there)
+            else:
+                digests[batch] = arena.digest(places.take(batch), THREADS)
+            use(batch)
+
+        self.carry_tiles(arena, places, check_and_use)
+        return digests
 
     def carry_patches(
         self, steps: Sequence[PatchPlaces], use: Callable[[Ints, PatchPlaces], None], threads: int

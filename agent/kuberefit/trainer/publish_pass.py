@@ -19,6 +19,7 @@ from kuberefit.kernels.tiles import Ints
 from kuberefit.tiles import accelerators, pinning
 from kuberefit.tiles.arena import ABSENT, Arena, Mask, PatchPlaces
 from kuberefit.tiles.boxes import Box
+from kuberefit.tiles.buffers import BufferPool
 from kuberefit.tiles.device import DeviceArena, region_of
 from kuberefit.tiles.host import BorrowedArena, HostArena
 from kuberefit.tiles.layout import Layout
@@ -42,50 +43,54 @@ from kuberefit.trainer.sources.source import Piece
 LAUNCH_BYTES = 128 << 20
 
 
-class DevicePublish:
-    """Runs the pass on a GPU, and brings its patches to the host. One thread calls it."""
+class Sources(NamedTuple):
+    """Some of a rank's tiles, as `kernels.publish` takes them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._room = DeviceArena(0, device)
+    rows: Ints
+    tiles: kernels.Tiles
+    narrow: Mask
+    formats: Ints
+    blocks: kernels.Blocks | None
 
-    def run(
-        self,
-        sources: kernels.Tiles,
-        narrow: Mask,
-        formats: Ints,
-        snapshots: Ints,
-        limits: Ints,
-        patches: HostArena,
-        start: int,
-        blocks: kernels.Blocks | None,
-    ) -> kernels.Published:
-        """Do as `kernels.publish`, in place. The patches go to `patches`, from `start` on."""
-        marked = np.where(limits == kernels.WHOLE, 0, marks_sizes(sources))
-        for_marks, for_patches = _most_at_once(marked), _most_at_once(np.maximum(limits, 0))
-        if self._room.nbytes < for_marks + for_patches:
-            self._room = DeviceArena(for_marks + for_patches, self._device)
-        room = self._room
-        room.gpu.catch_up()
-        digests, offsets, sizes = np.zeros((3, len(limits)), np.int64)
-        not_finite, used = np.zeros(len(limits), bool), 0
+    def take(self, which: Ints) -> Sources:
+        rows, tiles, narrow, formats, blocks = self
+        own = rows[which], tiles.take(which), narrow[which], formats[which]
+        return Sources(*own, blocks and blocks.take(which))
+
+
+def _publish_on_gpu(
+    pool: BufferPool,
+    sources: Sources,
+    snapshots: Ints,
+    limits: Ints,
+    patches: HostArena,
+    start: int,
+) -> kernels.Published:
+    """Do as `kernels.publish`, in place. The patches go to `patches`, from `start` on."""
+    marked = np.where(limits == kernels.WHOLE, 0, marks_sizes(sources.tiles))
+    for_marks, for_patches = _most_at_once(marked), _most_at_once(np.maximum(limits, 0))
+    pool.gpu.catch_up()
+    digests, offsets, sizes = np.zeros((3, len(limits)), np.int64)
+    not_finite, used = np.zeros(len(limits), bool), 0
+    with pool.lend(for_marks + for_patches) as room:
         for rows, marks in _batches(marked):
             marks += room.address
-            arguments = narrow[rows], formats[rows], snapshots[rows], limits[rows], marks
-            done = room.passes.compare(sources.take(rows), *arguments, blocks and blocks.take(rows))
+            _, tiles, narrow, formats, blocks = sources.take(rows)
+            arguments = narrow, formats, snapshots[rows], limits[rows], marks, blocks
+            done = room.passes.compare(tiles, *arguments)
             digests[rows], not_finite[rows] = done.digests, done.not_finite
             offsets[rows], sizes[rows] = done.patch_offsets + used, done.patch_sizes
             changed = np.flatnonzero(done.patch_sizes > 0)
             for batch, places in _batches(done.patch_sizes[changed]):
                 own = rows[changed[batch]]
-                written = kernels.Tiles.dense(snapshots[own], *sources.take(own)[1:3])
+                written = kernels.Tiles.dense(snapshots[own], *sources.tiles.take(own)[1:3])
                 places += room.address + for_marks
                 room.passes.write_patches(written, marks[changed[batch]], places)
                 span = start + offsets[own[:1]], sizes[own].sum(keepdims=True)
                 pinning.pin(patches, *span, room.gpu, paced=False)
                 pinning.download(patches, *span, room, np.array([for_marks]))
             used += done.patch_bytes
-        return kernels.Published(digests, offsets, sizes, not_finite, used)
+    return kernels.Published(digests, offsets, sizes, not_finite, used)
 
 
 def _batches(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:
@@ -145,7 +150,7 @@ class PublishedTiles:
     ) -> None:
         catalog, tiles, shards = layout.catalog, layout.tiles, layout.parents
         self._layout, self.device, self._lend = layout, device, lend
-        self._on_gpu = None if device.type == "cpu" else DevicePublish(device)
+        self._pool = None if device.type == "cpu" else BufferPool.on(device)
         self._forms = self._forms_of(pieces)
         dtypes = [spec.dtype for spec in catalog.tensors.values()]
         self._formats = np.array(list(map(kernels.float_format, dtypes)), np.int64)[tiles.tensor]
@@ -228,12 +233,13 @@ class PublishedTiles:
             catch_up = previous.catch_up
         digests, patch_offsets, patch_sizes = np.zeros((3, count), np.int64)
         not_finite, used = np.zeros(count, bool), 0
-        for rows, sources, narrow, blocks in self._sources(pieces):
-            tiles = sources, narrow, self._formats[rows], snapshots[rows]
-            if self._on_gpu:
+        for sources in self.sources(pieces):
+            rows, blocks = sources.rows, sources.blocks
+            if self._pool:
                 own = np.where(bases[rows], limits[rows], kernels.WHOLE)
-                done = self._on_gpu.run(*tiles, own, patches, used, blocks)
+                done = _publish_on_gpu(self._pool, sources, snapshots[rows], own, patches, used)
             else:
+                tiles = sources.tiles, sources.narrow, sources.formats, snapshots[rows]
                 earlier = bases[rows], catch_up.take(rows).for_kernels()
                 done = kernels.publish(
                     *tiles, *earlier, limits[rows], patches.address + used, threads, blocks
@@ -255,21 +261,24 @@ class PublishedTiles:
         self._located = self._tiles._replace(addresses=starts[shards] + self._tiles.addresses)
         self._located_blocks = blocks._replace(scales=scales[shards[self._fused]] + blocks.scales)
 
-    def _sources(
-        self, pieces: Callable[[], Sequence[Piece]]
-    ) -> Iterator[tuple[Ints, kernels.Tiles, Mask, kernels.Blocks | None]]:
+    def sources(self, pieces: Callable[[], Sequence[Piece]]) -> Iterator[Sources]:
+        """Yield all tiles, in groups. Each must be read before the next is asked for."""
+
+        def in_place(rows: Ints, blocks: kernels.Blocks | None) -> Sources:
+            tiles = self._located.take(rows)
+            return Sources(rows, tiles, self._narrow[rows], self._formats[rows], blocks)
+
         shards = pieces() if self._batches else ()
         for number in self._unfused:
             block_fp8.find_scales(shards[number])
-        if len(rows := self._fused):
-            yield rows, self._located.take(rows), self._narrow[rows], self._located_blocks
-        rows = self._walkable
-        yield rows, self._located.take(rows), self._narrow[rows], None
+        if len(self._fused):
+            yield in_place(self._fused, self._located_blocks)
+        yield in_place(self._walkable, None)
         for rows, offsets, copies in self._batches:
             _fill([(to, shards[number], box) for to, number, box in copies])
             sizes, items = self._tiles.sizes[rows], self._tiles.item_sizes[rows]
             copied = kernels.Tiles.dense(self._scratch.addresses(offsets), sizes, items)
-            yield rows, copied, np.zeros(len(rows), bool), None
+            yield Sources(rows, copied, np.zeros(len(rows), bool), self._formats[rows], None)
 
     def _cut_batches(self, rows: Ints, devices: set[torch.device]) -> None:
         layout, sizes = self._layout, self._tiles.sizes[rows]

@@ -50,6 +50,8 @@ log = logging.getLogger(__name__)
 # The largest patch that is made, as a share of its tile. A patch is written three times, at the
 # trainer, in staging and in the engine, so on a fast link a larger one costs more than it saves.
 FAST_LINK_SHARE = 0.07
+# With a GPU on either side, the slowest hop is PCIe, and for an engine that lies in the pause.
+PCIE_SHARE = 0.25
 SLOW_LINK_SHARE = 0.4
 # How long a publish waits for the rendezvous to hear of a refusal, or of its end.
 REFUSAL_SECONDS = 2.0
@@ -96,7 +98,7 @@ class TrainerRank:
         # It runs the last version's pass beside the trainer. No call has yet raised its failure.
         self._passing: threading.Thread | None = None
         self._unraised: Failure | None = None
-        # It brings the last version from the GPU to its slot, and offers it.
+        # For a version from a GPU, it finishes the slot or the patches, and offers them.
         self._finishing: threading.Thread | None = None
         self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
         # The last number that was used up, and whether no version has been published yet.
@@ -241,7 +243,12 @@ class TrainerRank:
     ) -> None:
         with turn:
             try:
-                with guard.beside():
+                with ExitStack() as beside:
+                    try:
+                        beside.enter_context(guard.beside())
+                    except Exception as error:
+                        self._fail(version, error)
+                        raise
                     self._publish_or_refuse(version, read, partial(guard.check, version))
             except Exception as error:
                 # Not the error itself, whose traceback would hold on to the trainer's memory.
@@ -260,12 +267,15 @@ class TrainerRank:
                 read = partial(self._quantizer.read, read, version, seconds)
             self._publish(version, self._widening.applied(read()), check)
         except Exception as error:
-            # Other ranks may have published this number, and a second try may be another step.
-            if self._identity.world_size > 1:
-                self._last = version
-            self._refuse(Refusal(version=version, failure=to_failure(error)))
+            self._fail(version, error)
             raise
         self._last = version
+
+    def _fail(self, version: int, error: Exception) -> None:
+        # Other ranks may have published this number, and a second try may be another step.
+        if self._identity.world_size > 1:
+            self._last = version
+        self._refuse(Refusal(version=version, failure=to_failure(error)))
 
     def _publish(self, version: int, shards: LocalShards, check: Callable[[], None]) -> None:
         plan = self._writer.arrange(shards, self._edges)
@@ -281,7 +291,7 @@ class TrainerRank:
             check()
 
         try:
-            share = self._patch_share()
+            share = self._patch_share(plan)
             contents, rest = self._writer.write(slot, version, shards, plan, share, end_reading)
         except BaseException:
             self._widening.forget()
@@ -449,10 +459,13 @@ class TrainerRank:
             self._connection.send(pb.ToAgent(refusal=refusal))
             self._await_refusing(True)
 
-    def _patch_share(self) -> float:
-        if self._delta is None:
-            return SLOW_LINK_SHARE if self._view.publisher.slow_link else FAST_LINK_SHARE
-        return SLOW_LINK_SHARE if self._delta else 0
+    def _patch_share(self, plan: PublishPlan) -> float:
+        if self._delta is False:
+            return 0
+        if self._delta or self._view.publisher.slow_link:
+            return SLOW_LINK_SHARE
+        on_gpu = self._edges.on_gpu or plan.tiles.device.type != "cpu"
+        return PCIE_SHARE if on_gpu else FAST_LINK_SHARE
 
     def _await_free_slot(self) -> None:
         """Wait for readers to let go of a slot. One that wants wider tensors is not reading."""

@@ -3,6 +3,7 @@
 The digests made here are the ones that the commit names, and all that follows is checked against
 them. Patches are made against a slot's older bytes, so they may be wrong, which only costs time.
 With `snapshot="device"` the pass runs on the GPU, and the slot follows after `publish` returns.
+Otherwise a GPU's tiles cross straight into the slot, and it is their patches that follow.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
@@ -34,6 +36,7 @@ from kuberefit.tiles.layout import Edges, cut, tile_numbers
 from kuberefit.tiles.patch_log import MAX_SHARE, UNKNOWN, PatchWriter, checksums_of
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.tiles.tiling import ALIGNMENT, Tiling, pack, repack
+from kuberefit.trainer.download import Comparison, Download
 from kuberefit.trainer.publish_pass import Previous, PublishedTiles
 from kuberefit.trainer.sources.source import LocalShards
 from kuberefit.trainer.values import ValueCheck
@@ -78,6 +81,8 @@ class PublishPlan:
         self.tiling = Tiling(catalog, layout.tiles, numbers, offsets)
         self.log = PatchWriter(self.tiling.sizes, partial(HostArena.for_patches, shared=shared))
         self.document = DocumentCache().seal_layout(layout)
+        # Set if the pass runs on a GPU that keeps no copy of the version.
+        self.download: Download | None = None
 
     def fits(self, shards: LocalShards) -> bool:
         """Return whether it suits these shards, and if so note where their tensors are now."""
@@ -223,7 +228,7 @@ class SnapshotWriter:
         self._newest: Slot | None = None
         # The pass writes its patches here, and only the pages that it uses take up memory.
         self._patches = HostArena(0)
-        # Set if the pass runs on a GPU. It has what the slot would have of lent tiles, too.
+        # The version on the GPU, if it keeps one, or there the tiles that cannot be lent.
         self._copy: DeviceCopy | None = None
 
     def arrange(self, shards: LocalShards, edges: Edges) -> PublishPlan:
@@ -259,35 +264,48 @@ class SnapshotWriter:
             return Written(lent, None)
         before, arena = slot.arena, self._arena_of(slot, plan)
         was = was if arena is before else None
-        if copy := self._copy:
-            previous = copy.previous(last, plan, arena)
-        else:
-            previous = _previous(arena, was, last, plan) if last else None
         sizes = plan.tiling.sizes
         limits = np.minimum(np.maximum(sizes * patch_share, SMALL_PATCH_BYTES), sizes * MAX_SHARE)
-        target = copy.arena if copy else arena
-        published, not_finite = self._run_pass(
-            version, shards, plan, target, previous, limits.astype(np.int64)
-        )
-        after_pass()
+        limits = limits.astype(np.int64)
+        if last and self._patches.nbytes < limits.sum():
+            self._patches = HostArena(int(limits.sum()))
+        copy, comparison = self._copy, None
+        with ExitStack() as on_failure:
+            if plan.download:
+                base = _base(arena, last, plan)
+                comparison = Comparison(plan.tiling.places, arena, base, limits, self._patches)
+                on_failure.callback(comparison.cancel)
+                published = plan.download.run(lambda: shards.pieces, comparison)
+            elif copy:
+                previous = copy.previous(last, plan, arena)
+                published = self._run_pass(shards, plan, copy.arena, previous, limits)
+            else:
+                previous = _previous(arena, was, last, plan)
+                published = self._run_pass(shards, plan, arena, previous, limits)
+            not_finite = self._check_values(version, shards, plan, published)
+            after_pass()
+            on_failure.pop_all()
         holding = partial(TileSet.holding, plan.tiling, digests=published.digests, version=version)
         own = holding(copy.arena) if copy and copy.arena.gpu.reachable else None
         contents = Contents(version, plan, holding(arena), own, not_finite)
 
         def rest() -> None:
-            self._keep_patches(plan, last, version, published)
+            with_patches = comparison.finish(published) if comparison else published
+            self._keep_patches(plan, last, version, with_patches)
             if copy:
                 copy.bring_to_host(contents, was)
             slot.contents, self._newest = contents._replace(own=None), slot
 
-        if not copy:
-            rest()
-        return Written(contents, rest if copy else None)
+        if copy or comparison:
+            return Written(contents, rest)
+        rest()
+        return Written(contents, None)
 
     def _lend(self, slot: Slot, version: int, shards: LocalShards, plan: PublishPlan) -> Contents:
         rest = self._copy.arena if self._copy else self._arena_of(slot, plan)
         tiling = plan.tiling
-        published, not_finite = self._run_pass(version, shards, plan, rest, None, 0 * tiling.sizes)
+        published = self._run_pass(shards, plan, rest, None, 0 * tiling.sizes)
+        not_finite = self._check_values(version, shards, plan, published)
         lent, offsets = plan.tiles.lend(shards.pieces, rest, tiling.offsets)
         own = TileSet.holding(replace(tiling, offsets=offsets), lent, published.digests, version)
         tiles = TileSet.holding(tiling, None, published.digests, version)
@@ -295,18 +313,20 @@ class SnapshotWriter:
 
     def _new_plan(self, shards: LocalShards, edges: Edges) -> PublishPlan:
         lend, shared = self._keep is Keep.LENT, self._folder is not None
-        device = CPU if self._keep is Keep.HOST else _main_device(shards)
-        if can_hold_tiles(device) if lend else passes_on(device):
-            try:
+        device = _main_device(shards)
+        try:
+            if can_hold_tiles(device) if lend else passes_on(device):
                 plan = PublishPlan(shards, self._rank, edges, lend, shared, device)
                 copy, nbytes = self._copy, plan.tiling.nbytes
-                if not (copy and copy.arena.gpu.device == device and copy.arena.nbytes >= nbytes):
+                if self._keep is Keep.HOST:
+                    plan.download = Download(plan.tiles, plan.tiling.places)
+                elif not (copy and copy.arena.gpu.device == device and copy.arena.nbytes >= nbytes):
                     self._replace_copy(DeviceCopy(DeviceArena(nbytes, device)))
                 return plan
-            except NoRoom as error:
-                if not lend:
-                    raise
-                log.warning("Tiles will pass through host memory. %s", error)
+        except NoRoom as error:
+            if self._keep is Keep.DEVICE:
+                raise
+            log.warning("Tiles will pass through host memory, where the pass runs. %s", error)
         self._replace_copy(None)
         return PublishPlan(shards, self._rank, edges, lend, shared, CPU)
 
@@ -323,25 +343,27 @@ class SnapshotWriter:
 
     def _run_pass(
         self,
-        version: int,
         shards: LocalShards,
         plan: PublishPlan,
         target: HostArena | DeviceArena,
         previous: Previous | None,
         limits: Ints,
-    ) -> tuple[Published, list[str]]:
-        """Return the pass's results, and the tensors with a NaN or an Inf if none is refused."""
-        if previous and self._patches.nbytes < limits.sum():
-            self._patches = HostArena(int(limits.sum()))
-        pieces, layout = lambda: shards.pieces, plan.layout
-        published = plan.tiles.publish(
-            pieces, target, plan.tiling.offsets, previous, limits, self._patches, THREADS
+    ) -> Published:
+        offsets = plan.tiling.offsets
+        return plan.tiles.publish(
+            lambda: shards.pieces, target, offsets, previous, limits, self._patches, THREADS
         )
+
+    def _check_values(
+        self, version: int, shards: LocalShards, plan: PublishPlan, published: Published
+    ) -> list[str]:
+        """Raise for a NaN or an Inf. If those are allowed, return the tensors that have one."""
+        layout = plan.layout
         if self._values:
-            self._values.check(version, layout, pieces, published)
-            return published, []
+            self._values.check(version, layout, lambda: shards.pieces, published)
+            return []
         numbers = np.unique(layout.tiles.tensor[published.not_finite]).tolist()
-        return published, [layout.catalog.names[number] for number in numbers]
+        return [layout.catalog.names[number] for number in numbers]
 
     def _keep_patches(
         self, plan: PublishPlan, last: Contents | None, version: int, published: Published
@@ -362,8 +384,18 @@ class SnapshotWriter:
             step.checksums = checksums_of(step.patches, *digests, THREADS)
 
 
+def _base(arena: HostArena, last: Contents | None, plan: PublishPlan) -> HostArena | None:
+    """Return the arena with the last version in the plan's cut. A new cut is made in `arena`."""
+    if last is None or not last.plan.has_the_tensors_of(plan):
+        return None
+    if last.plan is plan:
+        return last.arena
+    repack(last.arena, last.plan.tiling, arena, plan.tiling)
+    return arena
+
+
 def _previous(
-    arena: HostArena, was: Contents | None, last: Contents, plan: PublishPlan
+    arena: HostArena, was: Contents | None, last: Contents | None, plan: PublishPlan
 ) -> Previous | None:
     """Say where the pass finds the last version. `arena`, which it writes to, now has `was`.
 
@@ -371,10 +403,9 @@ def _previous(
     """
     places = plan.tiling.places
     everywhere, nothing = np.ones(len(places.sizes), bool), PatchPlaces.none(len(places.sizes))
+    if last is None or _base(arena, last, plan) is None:
+        return None
     if last.plan is not plan:
-        if not last.plan.has_the_tensors_of(plan):
-            return None
-        repack(last.arena, last.plan.tiling, arena, plan.tiling)
         return Previous(arena, everywhere, nothing)
     steps = None
     if was and was.plan is plan:

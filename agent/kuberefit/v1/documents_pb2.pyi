@@ -125,7 +125,7 @@ class Edges(_message.Message):
         at: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., at: _Optional[_Iterable[int]] = ...) -> None: ...
     class List(_message.Message):
-        __slots__ = ("cuts", "wider", "ranks_pull")
+        __slots__ = ("cuts", "wider", "ranks_pull", "on_gpu")
         class WiderEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,10 +136,12 @@ class Edges(_message.Message):
         CUTS_FIELD_NUMBER: _ClassVar[int]
         WIDER_FIELD_NUMBER: _ClassVar[int]
         RANKS_PULL_FIELD_NUMBER: _ClassVar[int]
+        ON_GPU_FIELD_NUMBER: _ClassVar[int]
         cuts: _containers.RepeatedCompositeFieldContainer[Edges.Cuts]
         wider: _containers.ScalarMap[str, str]
         ranks_pull: bool
-        def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ..., wider: _Optional[_Mapping[str, str]] = ..., ranks_pull: bool = ...) -> None: ...
+        on_gpu: bool
+        def __init__(self, cuts: _Optional[_Iterable[_Union[Edges.Cuts, _Mapping]]] = ..., wider: _Optional[_Mapping[str, str]] = ..., ranks_pull: bool = ..., on_gpu: bool = ...) -> None: ...
     COMPRESSED_FIELD_NUMBER: _ClassVar[int]
     compressed: bytes
     def __init__(self, compressed: _Optional[bytes] = ...) -> None: ...

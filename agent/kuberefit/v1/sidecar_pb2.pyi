@@ -110,7 +110,7 @@ class SnapshotOffer(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., snapshot: _Optional[_Union[_rendezvous_pb2.Snapshot, _Mapping]] = ..., arena: _Optional[str] = ..., documents: _Optional[_Iterable[_Union[_documents_pb2.Sealed, _Mapping]]] = ..., offsets: _Optional[bytes] = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., oldest: _Optional[int] = ..., seconds: _Optional[float] = ..., mover: _Optional[_Union[_transport_pb2.Contact, _Mapping]] = ...) -> None: ...
 
 class Needs(_message.Message):
-    __slots__ = ("catalog", "boxes", "serial", "failure", "commit", "wider")
+    __slots__ = ("catalog", "boxes", "serial", "failure", "commit", "wider", "on_gpu")
     class WiderEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,13 +124,15 @@ class Needs(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     WIDER_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
     catalog: str
     boxes: _documents_pb2.Boxes
     serial: int
     failure: _fleet_pb2.Failure
     commit: _fleet_pb2.Commit
     wider: _containers.ScalarMap[str, str]
-    def __init__(self, catalog: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., serial: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., wider: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    on_gpu: bool
+    def __init__(self, catalog: _Optional[str] = ..., boxes: _Optional[_Union[_documents_pb2.Boxes, _Mapping]] = ..., serial: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., wider: _Optional[_Mapping[str, str]] = ..., on_gpu: bool = ...) -> None: ...
 
 class Damage(_message.Message):
     __slots__ = ("commit", "tiles")

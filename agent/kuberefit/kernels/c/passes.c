@@ -212,7 +212,7 @@ Published publish_tile(const Loops *loops, const Publication *job, void *scratch
     const Tile source = job->source, base = dense(job->base, &source);
     uint8_t *snapshot = job->snapshot, nan = formats[job->format].nan;
     /* Both of these end when the patch outgrows its limit. */
-    bool compare = snapshot && job->base, in_place = compare && job->base == snapshot;
+    bool compare = job->base, in_place = compare && job->base == snapshot;
     Patch catch_up = in_place ? job->catch_up : (Patch){0};
     if (compare && catch_up.size <= 0 && looks_dense(loops, job)) compare = in_place = false;
     Patcher patcher = start_patching(dense(snapshot, &source), catch_up);
