@@ -1,4 +1,4 @@
-"""What a whole install asks of a GPU, for one of Llama-70B's eight ranks. The GPU does nothing."""
+"""What an install asks of a GPU, for one of Llama-70B's eight ranks. The GPU does nothing."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -11,7 +11,8 @@ import torch
 from kuberefit.inference import live
 from kuberefit.kernels import Installed, Tiles
 from kuberefit.kernels.device import DevicePasses
-from kuberefit.tiles import accelerators, pinning
+from kuberefit.tiles import accelerators, device, pinning
+from kuberefit.tiles.arena import PatchPlaces
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import TILE_BYTES
 
@@ -25,7 +26,7 @@ BY_COLUMNS = [(HIDDEN, HIDDEN), (HIDDEN, FFN)] * LAYERS
 
 
 class Idle(accelerators.Cuda):
-    """Counts what it is asked for. A copy of a table to or from the host is a wait too."""
+    """Counts what it is asked for. An unprepared launch also waits for two table copies."""
 
     def __init__(self):
         self.device, self.counts = torch.device("cpu"), Counter()
@@ -42,7 +43,7 @@ class Idle(accelerators.Cuda):
         self.counts["waits"] += 1
 
     def launch(self, *_, **__):
-        self.counts.update(launches=1, waits=2)
+        self.counts.update(launches=1, table_copies=2)
 
     def allocate(self, nbytes):
         return torch.empty(nbytes, dtype=torch.uint8)
@@ -63,12 +64,13 @@ def tile_sizes(trainers):
             yield [row * min(step, height - top) for top in range(0, height, step)] * shards
 
 
-def whole_install(monkeypatch, trainers):
+def rank_of(monkeypatch, trainers):
     gpu, weights = Idle(), list(tile_sizes(trainers))
     passes = DevicePasses(gpu)
     monkeypatch.setattr(accelerators, "gpu_at", lambda _: gpu)
     monkeypatch.setattr(accelerators, "_library", lambda: gpu)
-    monkeypatch.setattr(live, "passes_on", lambda _: passes)
+    for module in (live, device):
+        monkeypatch.setattr(module, "passes_on", lambda _: passes)
     monkeypatch.setattr(HostArena, "populate", lambda *_: None)
     sizes, storages = (
         np.concatenate(weights),
@@ -78,13 +80,32 @@ def whole_install(monkeypatch, trainers):
     walk = live.FusedPass(Tiles.dense((1 << 40) + offsets, sizes, zeros + 2), gpu.device)
     on_gpu, staging = live.OnGpu(walk, gpu.device, sizes.sum(), storages), HostArena(sizes.sum())
     pinning.pin(staging, offsets, sizes, gpu, paced=False)
-    order = live.TileWrites([], zeros != 0, zeros, staging, offsets)
     gpu.counts.clear()
-    return gpu.counts, lambda: on_gpu.install(np.arange(len(sizes)), order, None, 1)
+    return gpu.counts, on_gpu, live.TileWrites([], zeros != 0, zeros, staging, offsets)
 
 
 @pytest.mark.parametrize("trainers", [8, 64])
 def test_a_whole_install_is_one_launch_and_a_few_waits(monkeypatch, trainers):
-    counts, install = whole_install(monkeypatch, trainers)
-    assert (install() == Installed.COPIED).all()
-    assert counts["bytes"] > 17.6e9 and counts["launches"] == 1 and counts["waits"] <= 4
+    counts, on_gpu, order = rank_of(monkeypatch, trainers)
+    outcomes = on_gpu.install(np.arange(len(order.digests)), order, None, 1)
+    assert (outcomes == Installed.COPIED).all()
+    assert counts["bytes"] > 17.6e9 and counts["launches"] == 1
+    assert counts["waits"] + counts["table_copies"] <= 4
+
+
+@pytest.mark.parametrize("trainers", [8, 64])
+def test_a_sparse_install_is_one_launch_and_one_wait(monkeypatch, trainers):
+    counts, on_gpu, order = rank_of(monkeypatch, trainers)
+    # With 0.5% of the elements changed.
+    sizes = on_gpu.walk.tiles.sizes // 100
+    patches = PatchPlaces(HostArena(sizes.sum()), np.cumsum(sizes) - sizes, sizes)
+    order = order._replace(steps=[patches], to_patch=sizes > 0)
+    on_gpu.send_ahead(order, "step", 1)
+    counts.clear()
+    monkeypatch.delattr(DevicePasses, "_run")
+    monkeypatch.delattr(pinning, "upload")
+
+    outcomes = on_gpu.install(np.arange(len(sizes)), order, "step", 1)
+
+    assert (outcomes == Installed.PATCHED).all()
+    assert (counts["launches"], counts["waits"]) == (1, 1)

@@ -4,9 +4,11 @@ import pytest
 
 from kuberefit import RefitError
 from kuberefit.kernels.device.mapped import mapped_passes_on
+from kuberefit.tiles import pinning
 from tests.device.rig import MODES, NIXL
 from tests.device.simulated import driver
 from tests.refit.mapped_rig import KINDS, Shuffling, Weights
+from tests.refit.rig import WAIT, flip
 
 SHAPE = (2, 8, 128)
 UNCAST = 7 * 2 * 8 * 64
@@ -30,6 +32,20 @@ def test_shuffled_weights_are_patched_written_whole_and_mended(job, device, mode
     engine.damage("bytes", padding=True)
     engine.update(weights)
     assert engine.reloaded == ["bytes"]
+
+
+def test_a_module_is_loaded_on_the_gpu_from_many_pinned_pieces_and_checked(
+    job, device, monkeypatch
+):
+    monkeypatch.setattr(pinning, "GRAIN", 4096)
+    monkeypatch.setattr(pinning, "PIECE_GRAINS", 1)
+    pod, weights = job.pod("e"), Weights(job, SHAPE, **NIXL)
+    engine = Shuffling(job, SHAPE, device, wrong=KINDS, rendezvous=pod.address, **NIXL)
+    engine.update(weights)
+    job.client.wait(weights.step(1), WAIT, state="staged")
+    flip(pod.staged_tiles[0])
+    engine.take(weights)
+    assert engine.reloaded == sorted(KINDS) and pod.failures("CorruptTransfer") == 1
 
 
 def sabotage(monkeypatch, name):

@@ -271,6 +271,20 @@ def test_where_nixl_cannot_reach_the_trainers_gpu_its_host_serves(
     warm(job, device, mode="direct")
 
 
+def test_a_gpu_that_fails_before_the_pass_beside_the_trainer_is_reported(job, device, monkeypatch):
+    def fail():
+        raise RuntimeError("CUDA error: an illegal memory access")
+
+    trained = torch.nn.Linear(96, 16).to(device)
+    optimizer = torch.optim.SGD(trained.parameters(), foreach=False)
+    publisher = job.publisher(trained, optimizer=optimizer, **NIXL)
+    monkeypatch.setattr(accelerators.Gpu, "mark", lambda _: fail)
+    publisher.publish(1)
+    for waiter in (job.client, publisher):
+        with pytest.raises(RefitError, match="illegal memory access"):
+            waiter.wait(1, WAIT)
+
+
 @pytest.mark.parametrize("snapshot", [True, "device"])
 def test_a_pass_beside_the_trainer_follows_the_work_queued_before_the_call(job, device, snapshot):
     trained, ours = torch.nn.Linear(96, 16).to(device), torch.nn.Linear(96, 16)

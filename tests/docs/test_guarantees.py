@@ -117,7 +117,9 @@ TESTS = {
     "A bit flips in staging": """a_bit_that_flips_in_staging_is_caught_and_pulled_again
         a_flipped_bit_that_nobody_can_replace_is_never_served""",
     "A holder offers other": "a_relay_that_mislabels_its_tiles_gets_none_of_them_installed",
-    "A patch is damaged": "a_patch_that_goes_wrong_is_replaced_by_the_whole_tile",
+    "A patch is damaged": """a_patch_that_goes_wrong_is_replaced_by_the_whole_tile
+        a_patch_that_is_damaged_on_its_way_is_found_before_the_pause
+        a_patch_that_the_trainer_has_made_wrong_is_found_by_the_install""",
     "The engine's parameters": """
         an_engine_that_was_written_behind_our_back_is_exact_after_its_next_update""",
     "The shared volume": """a_volume_that_is_too_small_is_refused_with_the_size_needed

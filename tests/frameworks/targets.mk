@@ -1,6 +1,8 @@
 .PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer test-verl test-skyrl
 
-test-frameworks: test-trl test-vllm-trainer test-verl
+VENV_312 = $(BIN)/uv venv --quiet --allow-existing --python $$($(BIN)/python -m tests.support.programs python3.12) $(@D)
+
+test-frameworks: test-trl test-vllm-trainer test-verl test-skyrl test-megatron
 
 test-trl: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 	$(BIN)/pytest tests/frameworks/test_readme.py tests/frameworks/test_trl.py -k '$(ONLY)'
@@ -13,7 +15,6 @@ test-vllm-trainer: .tools/vllm-0.35.0/.ready .tools/vllm-0.30.0/.ready
 test-verl: .tools/verl/.ready .tools/vllm-0.24.0/.ready
 	KUBEREFIT_TEST_VLLM=0.24.0 $(BIN)/pytest tests/frameworks/test_verl.py -k '$(ONLY)'
 
-# Apart from test-frameworks, since it needs Python 3.12.
 test-skyrl: .tools/skyrl/.ready .tools/vllm-0.30.0/.ready
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_skyrl.py -k '$(ONLY)'
 
@@ -24,7 +25,7 @@ test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 
 .tools/trl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
-	$(ENGINE_PIP) 'trl[vllm,peft]==1.20.0' vllm==0.35.0
+	$(ENGINE_PIP) 'trl[vllm,peft]==1.21.0' vllm==0.35.0
 	touch $@
 
 .tools/verl/.ready: pyproject.toml | .venv/.ready
@@ -38,6 +39,6 @@ SKYRL := skyrl==0.4.0 vllm==0.30.0 ray==2.57.0 accelerate func_timeout gcsfs hyd
 	vllm-router wandb
 
 .tools/skyrl/.ready: pyproject.toml | .venv/.ready
-	$(BIN)/uv venv --quiet --allow-existing --python 3.12 $(@D)
+	$(VENV_312)
 	$(ENGINE_PIP) $(SKYRL)
 	touch $@

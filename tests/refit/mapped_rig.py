@@ -115,9 +115,10 @@ class Shuffling(Routed):
         copy()
         self.why_fetched = f"{', '.join(self.reloaded)} took the engine's own path"
         for name in self.reloaded:
-            parameter = torch.empty(self._box.shape, dtype=KINDS[name][0])
+            live = self.live[name]
+            parameter = torch.empty(self._box.shape, dtype=KINDS[name][0], device=live.device)
             fetch(name, self._box, parameter)
-            self.live[name].copy_(self._repacked(name, parameter.to(self._twin[name].dtype)))
+            live.copy_(self._repacked(name, parameter.cpu().to(self._twin[name].dtype)))
 
     def route(self, intact):
         trusted = frozenset(self.trusted)

@@ -26,13 +26,15 @@ PACKAGES = {
     "prometheus": "prometheus",
     # Of this one's release, so that it can import the same packages.
     "python": f"python {sys.version_info.major}.{sys.version_info.minor}.*",
+    # For the packages that need it.
+    "python3.12": "python 3.12.*",
 }
 
 
 def program(name: str) -> Path:
     """The path of a program, which is installed on first use."""
     spec = PACKAGES[name]
-    prefix = TOOLS / "conda" / spec.split()[0]
+    prefix = TOOLS / "conda" / (name if name.startswith("python") else spec.split()[0])
     installed = prefix / ".installed"
     prefix.mkdir(parents=True, exist_ok=True)
     with (prefix / ".lock").open("w") as lock:
