@@ -23,6 +23,7 @@ from benchmarks import (
     footprint,
     gaps,
     growth,
+    megatron,
     network,
     overlap,
     plot,
@@ -79,6 +80,8 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "bookkeeping": bookkeeping.ceiling,
         "setups": setups.ten,
         "many-names": setups.many_names,
+        "megatron": megatron.beside_export,
+        "megatron-families": megatron.families,
         "token-gaps": gaps.tokens,
         "idle": footprint.idle,
     }

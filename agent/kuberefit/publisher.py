@@ -17,6 +17,7 @@ from kuberefit.trainer.guard import WeightGuard
 from kuberefit.trainer.launch import joining, place
 from kuberefit.trainer.rank import PublishOptions, TrainerRank
 from kuberefit.trainer.snapshots import Keep
+from kuberefit.trainer.sources.bridge import is_bridge
 from kuberefit.trainer.sources.source import Source, Weights, WireDtype
 from kuberefit.trainer.sources.tracing import Convert
 from kuberefit.v1.rendezvous_pb2 import PublisherState, WaitRequest
@@ -42,7 +43,8 @@ class Publisher:
         dtype: The dtype in which floating tensors are sent, or a function from a tensor's name to
             one. None keeps a tensor's own. A tensor that an engine holds wider is sent uncast.
         convert: Turns a dict of the trainer's full tensors into a dict of the checkpoint's. It
-            runs on placeholders, so nothing is gathered.
+            runs on placeholders, so nothing is gathered. For a Megatron model it may be an
+            `AutoBridge`, and by default it is that of the checkpoint from which Bridge built it.
         quantize: Publishes in a quantised checkpoint's format. It is that checkpoint's folder or
             hub name, or its `quantization_config`, or a function like `convert` that makes it.
         optimizer: Says that only this optimizer, or this list of them, writes the parameters.
@@ -90,7 +92,8 @@ class Publisher:
         )
         if dtype and not (isinstance(dtype, torch.dtype) or callable(dtype)):
             raise TypeError(f"dtype must be a torch dtype or a function, not {dtype!r:.80}.")
-        arguments.function("convert", convert)
+        if not is_bridge(convert):
+            arguments.function("convert", convert)
         tokens = None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1)
         self._weight_set = arguments.weight_set(name)
         rank, world_size = place(rank, world_size)

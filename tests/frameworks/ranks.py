@@ -1,4 +1,4 @@
-"""Two trainer ranks in a framework's own environment."""
+"""Trainer ranks in a framework's own environment."""
 
 import tempfile
 
@@ -15,9 +15,9 @@ OFFLINE = {
 
 
 class TrainerRanks(Ranks):
-    def __init__(self, interpreter, module, folder):
+    def __init__(self, interpreter, module, folder, size=2):
         own = tempfile.mkdtemp(dir=folder)
-        super().__init__(interpreter, f"{__package__}.{module}", 2, own, **OFFLINE)
+        super().__init__(interpreter, f"{__package__}.{module}", size, own, **OFFLINE)
 
 
 class Failing:

@@ -1,4 +1,4 @@
-.PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer test-verl test-skyrl
+.PHONY: test-frameworks test-frameworks-ci test-trl test-vllm-trainer test-verl test-skyrl test-megatron
 
 VENV_312 = $(BIN)/uv venv --quiet --allow-existing --python $$($(BIN)/python -m tests.support.programs python3.12) $(@D)
 
@@ -18,6 +18,9 @@ test-verl: .tools/verl/.ready .tools/vllm-0.24.0/.ready
 test-skyrl: .tools/skyrl/.ready .tools/vllm-0.30.0/.ready
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_skyrl.py -k '$(ONLY)'
 
+test-megatron: .tools/megatron/.ready
+	$(BIN)/pytest tests/frameworks/test_megatron.py -k '$(ONLY)'
+
 # The README's example, and one server for GRPO's training and the factory's exact refits.
 test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 	$(BIN)/pytest $(addprefix tests/frameworks/test_,readme.py trl.py vllm_trainer.py) \
@@ -31,6 +34,14 @@ test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 .tools/verl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
 	$(ENGINE_PIP) verl==0.9.1 vllm==0.24.0
+	touch $@
+
+# Bridge's own requirements have packages that build only for a GPU. The tests stand in for those.
+.tools/megatron/.ready: pyproject.toml | .venv/.ready
+	$(VENV_312)
+	$(ENGINE_PIP) '$(TORCH)' megatron-core==0.21.0 transformers==5.23.0 accelerate datasets einops \
+		hydra-core peft tensorboard torchvision
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps megatron-bridge==0.8.0
 	touch $@
 
 # SkyRL's own extras have packages that build only for a GPU. Its weight sync needs just these.

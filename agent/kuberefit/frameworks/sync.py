@@ -33,7 +33,7 @@ from kuberefit.publisher import Publisher
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.trainer.formats import quantization_of
 from kuberefit.trainer.launch import place
-from kuberefit.trainer.sources.shard import Shard
+from kuberefit.trainer.sources.shard import Shard, part_of
 from kuberefit.trainer.sources.source import Weights
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 from kuberefit.v1.rendezvous_pb2 import Hello, View
@@ -316,14 +316,3 @@ class SplitPublisher:
     def _parts(self) -> Iterator[tuple[str, Tensor | Shard]]:
         for name, whole in self._pairs:
             yield name, part_of(whole, self._rank, self._world_size)
-
-
-def part_of(whole: Tensor, index: int, count: int) -> Tensor | Shard:
-    """Return one of `count` equal parts, as a view, or the whole if it cannot be cut."""
-    if not whole.ndim or not whole.numel():
-        return whole
-    # The first dim that has something for every rank, so that parts are long runs of memory.
-    dim = max(range(whole.ndim), key=lambda dim: min(whole.shape[dim], count))
-    start, stop = (whole.shape[dim] * number // count for number in (index, index + 1))
-    offset = [start if each == dim else 0 for each in range(whole.ndim)]
-    return Shard(whole.detach().narrow(dim, start, stop - start), offset, whole.shape)

@@ -14,9 +14,9 @@ from kuberefit.agent.drivers import GATEWAY_ERRORS, Deadline, order
 from kuberefit.engines.plugins import register_vllm
 from kuberefit.errors import InstallFailed, RefitError, Unreachable
 from kuberefit.frameworks.dev_routes import DevRoutes
-from kuberefit.frameworks.sync import Sync, part_of, together, until_reached
+from kuberefit.frameworks.sync import Sync, together, until_reached
 from kuberefit.net.protocol import is_the_model
-from kuberefit.trainer.sources.shard import Shard
+from kuberefit.trainer.sources.shard import Shard, part_of
 from kuberefit.trainer.sources.source import Weights
 from kuberefit.v1.fleet_pb2 import Commit
 

@@ -52,6 +52,17 @@ class Shard:
         return f"Shard(tensor{list(self.tensor.shape)}, offset={self.offset}, shape={self.shape})"
 
 
+def part_of(whole: Tensor, index: int, count: int) -> Tensor | Shard:
+    """Return one of `count` equal parts, as a view, or the whole if it cannot be cut."""
+    if not whole.ndim or not whole.numel():
+        return whole
+    # The first dim that has something for every rank, so that parts are long runs of memory.
+    dim = max(range(whole.ndim), key=lambda dim: min(whole.shape[dim], count))
+    start, stop = (whole.shape[dim] * number // count for number in (index, index + 1))
+    offset = [start if each == dim else 0 for each in range(whole.ndim)]
+    return Shard(whole.detach().narrow(dim, start, stop - start), offset, whole.shape)
+
+
 def _integers(what: str, values: Sequence[int]) -> tuple[int, ...]:
     try:
         numbers = tuple(map(operator.index, values))

@@ -22,7 +22,7 @@ from kuberefit.store.base_samples import base_of
 from kuberefit.store.checkpoints import TOKEN_TABLE
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, Sample, TensorSpec
-from kuberefit.trainer.sources import megatron, pretrained, wrappers
+from kuberefit.trainer.sources import bridge, megatron, pretrained, wrappers
 from kuberefit.trainer.sources.adapter import ModelAdapter, given_configuration
 from kuberefit.trainer.sources.extra_state import ExtraStates
 from kuberefit.trainer.sources.fingerprint import StateDictCache, WeightsFingerprint
@@ -39,6 +39,7 @@ Weights = (
     nn.Module
     | Sequence[nn.Module]
     | Mapping[str, Any]
+    | bridge.BridgedModel
     | Callable[[], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 )
 WireDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
@@ -91,13 +92,15 @@ class _Given(NamedTuple):
     names: list[str]
     values: list[Any]
     convert: Convert | None = None
+    # Set if their framework says where they lie.
+    read: Callable[[], Reading] | None = None
 
     @classmethod
     def of(cls, weights: Mapping[str, Any], convert: Convert | None = None) -> _Given:
         return cls(list(weights), list(weights.values()), convert)
 
     def reading(self) -> Reading:
-        return Reading(zip(self.names, self.values, strict=True))
+        return self.read() if self.read else Reading(zip(self.names, self.values, strict=True))
 
 
 class Source:
@@ -117,7 +120,12 @@ class Source:
         adapter: object = None,
         files: bool = False,
     ) -> None:
-        if not (isinstance(weights, Mapping) or callable(weights) or megatron.chunks(weights)):
+        if bridge.is_bridge(convert):
+            weights, convert = bridge.BridgedModel(convert, weights), None
+        elif convert is None and adapter is None:
+            weights = bridge.bridged(weights) or weights
+        known = isinstance(weights, Mapping | bridge.BridgedModel)
+        if not (known or callable(weights) or megatron.chunks(weights)):
             raise TypeError(
                 "weights is read afresh at each publish, so pass a module, a mapping or a "
                 f"function that returns them, not a {type(weights).__name__}."
@@ -150,6 +158,8 @@ class Source:
     @property
     def modules(self) -> list[nn.Module]:
         """The modules that the weights are, or whose method they are."""
+        if isinstance(self._weights, bridge.BridgedModel):
+            return self._weights.modules
         owner = getattr(self._weights, "__self__", self._weights)
         owners = owner if isinstance(owner, list | tuple) else [owner]
         return [each for each in owners if isinstance(each, nn.Module)]
@@ -256,6 +266,9 @@ class Source:
                 self._configuration, self._base = configuration, base
                 self._signature = self._fingerprint = None  # Else the catalog would keep the old.
             return _Given.of(tensors)
+        if isinstance(weights, bridge.BridgedModel):
+            local = weights.weights()
+            return _Given.of(local)._replace(read=partial(weights.reading, local))
         if chunks := megatron.chunks(weights):
             return _Given.of(megatron.shards(chunks), megatron.converter(chunks[0]))
         if isinstance(weights, nn.Module):

@@ -15,7 +15,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -107,6 +107,10 @@ class SourcePlaceholder(Tensor):
     local: LocalParts
     origins: frozenset[str]
     within: Conversion
+    # Whether no other tensor shares its memory, so that it may be changed in place.
+    is_unshared = False
+    # Whether it was made only to receive another rank's tensor.
+    is_room = False
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -120,21 +124,55 @@ class SourcePlaceholder(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({self.dtype}, {list(self.shape)})"
 
+    # torch's own `data` would make another placeholder, and its assignment would change nothing.
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if other is not self:
+            raise UnsupportedReshard(
+                "convert assigns to a tensor's data. Use the new tensor itself."
+            )
+
+    def held_elsewhere(self) -> SourcePlaceholder:
+        """Make a placeholder of the same form, of which this rank holds nothing."""
+        room = SourcePlaceholder(replace(self.local, parts=()), self.origins, self.within)
+        room.is_room = True
+        return room
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         operands = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, cls)]
         trace, origins = operands[0].within, frozenset().union(*(x.origins for x in operands))
+        in_place = _out_of_place(func) if getattr(args[0], "is_unshared", False) else None
         try:
             named = {key: trace.unwrap(value) for key, value in kwargs.items()}
-            result = trace.apply(func, [trace.unwrap(value) for value in args], named)
+            result = trace.apply(in_place or func, [trace.unwrap(value) for value in args], named)
         except _NeedsGather as reason:
             raise UnsupportedReshard(
                 f"convert applies {func.overloadpacket.__name__} to {min(origins)}, which {reason}"
             ) from None
+        if in_place:
+            args[0].local, args[0].origins = _cast(result, args[0].dtype), origins
+            return args[0]
+        if func.is_view:
+            args[0].is_unshared = False
         if isinstance(result, LocalParts):
-            return cls(result, origins, trace)
+            made = cls(result, origins, trace)
+            made.is_unshared = func is aten.clone.default or torch.Tag.pointwise in func.tags
+            return made
         return type(result)(cls(layout, origins, trace) for layout in result)
+
+
+def _out_of_place(func: Any) -> Any:
+    """Return the element-wise operation that computes what `func` writes in place, if any."""
+    name = func.overloadpacket.__name__
+    if not (name.endswith("_") and torch.Tag.pointwise in func.tags):
+        return None
+    return getattr(getattr(aten, name[:-1], None), func._overloadname, None)
 
 
 def _flat(arguments: list[Any]) -> list[Any]:
@@ -177,6 +215,8 @@ class _NeedsGather(Exception):
 
 def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Apply `func`, with a LocalParts in the place of each tensor in its arguments and result."""
+    if "c10d" in func.namespace:
+        raise _NeedsGather("it may not send to other ranks.")
     if func._schema.is_mutable:
         raise _NeedsGather("it may not change in place. Build new tensors, with cat or stack.")
     rule = _RULES.get(func) or _RULES.get(func.overloadpacket)
