@@ -1,5 +1,6 @@
 """One rank of a tiny model that Megatron-Bridge builds, and the checks of what it publishes."""
 
+import asyncio
 import ctypes
 import logging
 import os
@@ -8,9 +9,11 @@ import time
 import warnings
 import zlib
 from collections import deque
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import fields
+from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,12 +22,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kuberefit
+from kuberefit.frameworks.workers import TensorStream
+from kuberefit.trainer.sources.bridge import can_trace
 from tests.frameworks import megatron_cpu
 from tests.real_engines.ranks import serve
 
 with warnings.catch_warnings(action="ignore"):
     from megatron.bridge import AutoBridge
     from megatron.bridge.models.conversion.model_bridge import _megatron_local_name_to_global
+    from megatron.bridge.models.conversion.param_mapping import RowParallelMapping
     from megatron.core import parallel_state
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
@@ -90,6 +96,7 @@ class Trainer:
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
         torch.set_num_threads(1)
         self.rank, self.publisher, self.receiver = rank, None, None
+        self.patches, self.exports = ExitStack(), None
         logging.getLogger().setLevel(logging.WARNING)
         logging.getLogger("megatron").setLevel(logging.ERROR)
 
@@ -163,11 +170,49 @@ class Trainer:
             self.publisher.publish(self.version)
         return sent.nbytes, said
 
-    def differences(self, rendezvous):
+    def can_trace(self, release=None, **settings):
+        """With that release of Bridge, and those attributes on the bridge."""
+        with (
+            mock.patch("megatron.bridge.__version__", release or version("megatron-bridge")),
+            mock.patch.dict(vars(self.bridge), settings),
+        ):
+            return can_trace(self.bridge, self.models)
+
+    def sent_by_export(self):
+        with Collectives() as sent:
+            self.exported()
+        return sent.nbytes
+
+    def count_exports(self):
+        """Return how often any bridge has exported since the last call."""
+        if not self.exports:
+            own = AutoBridge.export_hf_weights
+            spy = mock.patch.object(AutoBridge, "export_hf_weights", autospec=True, side_effect=own)
+            self.exports = self.patches.enter_context(spy)
+        count = self.exports.call_count
+        self.exports.reset_mock()
+        return count
+
+    def normalise(self, part):
+        """Have the mappings of those row-parallel weights divide by a maximum over all shards."""
+        own = RowParallelMapping.megatron_to_hf
+
+        def normalised(mapping, *arguments):
+            found = own(mapping, *arguments)
+            if part not in mapping.megatron_param:
+                return found
+            return {name: whole / whole.amax(1, keepdim=True) for name, whole in found.items()}
+
+        patch = mock.patch.object(RowParallelMapping, "megatron_to_hf", normalised)
+        self.patches.enter_context(patch)
+
+    def differences(self, rendezvous, quantize=None):
         """On rank 0, name what has arrived otherwise than Bridge's own export gives it."""
         right = self.exported()
         if self.rank:
             return [], list(right)
+        if quantize:
+            right = asyncio.run(quantised(right, quantize))
         if not self.receiver:
             self.held = torch.nn.ParameterList(
                 torch.nn.Parameter(torch.empty_like(each), False) for each in right.values()
@@ -219,7 +264,21 @@ class Trainer:
             self.publisher._rank.close(wait=False)
         if self.receiver:
             self.receiver.close()
-        self.publisher = self.receiver = None
+        self.patches.close()
+        self.publisher = self.receiver = self.exports = None
+
+
+async def quantised(whole, config):
+    """What a trainer of one rank sends for those tensors."""
+    with (
+        kuberefit.Rendezvous() as job,
+        kuberefit.Publisher(
+            whole, quantize=config, rendezvous=job.address, rank=0, world_size=1, run="whole"
+        ) as publisher,
+        closing(TensorStream(2**30, job.address)) as stream,
+    ):
+        publisher.publish(1)
+        return dict([pair async for batch in stream.batches(1, "whole", WAIT) for pair in batch])
 
 
 def resident(field):

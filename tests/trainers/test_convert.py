@@ -54,6 +54,7 @@ def operations(draw, x):
         "zeros": lambda t: torch.cat([t, torch.zeros_like(t)], dim),
         "cast": lambda t: t.bfloat16().float(),
         "arithmetic": lambda t: t * 3 + t,
+        "in place": lambda t: t.data.clone().add_(1).mul_(t),
     }
     return choices[draw(st.sampled_from(sorted(choices)))]
 
@@ -180,6 +181,9 @@ def test_any_operation_runs_on_tensors_that_the_rank_holds_whole():
         (lambda t: t / t.max(), "max to a, which this rank holds only a part of"),
         (lambda t: t + t.T, "add to a, which is not sharded like"),
         (lambda t: t.mul_(2), "mul_ to a, which it may not change in place"),
+        (lambda t: t.clone()[0].mul_(2), "mul_ to a, which it may not change in place"),
+        (lambda t: (own := t + 1, own[0], own.mul_(2))[1], "mul_ to a, which it may not change"),
+        (lambda t: setattr(t, "data", t + 1), "assigns to a tensor's data"),
         (lambda t: torch.empty(6, 6).copy_(t), "copy_ to a"),
         (lambda t: t * t[0, 0].item(), "to a, which has no values"),
         (lambda t: t + torch.rand_like(t), "would differ from rank to rank"),

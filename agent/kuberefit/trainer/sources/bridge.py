@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -39,6 +40,8 @@ from kuberefit.trainer.sources.tracing import Conversion, SourcePlaceholder, tra
 log = logging.getLogger(__name__)
 
 _MAPPINGS = "megatron.bridge.models.conversion.param_mapping"
+# The trace calls private parts of Bridge, which older releases may lack.
+_OLDEST = (0, 8)
 
 
 def is_bridge(convert: object) -> bool:
@@ -49,12 +52,22 @@ def has_adapters(models: Sequence[nn.Module]) -> bool:
     return any(".adapter." in name for model in models for name, _ in model.named_parameters())
 
 
+def _is_new_enough() -> bool:
+    return Version(sys.modules["megatron.bridge"].__version__).release >= _OLDEST
+
+
+def can_trace(bridge: object, weights: object) -> bool:
+    """Tell whether a framework's model can go out as shards, in place of its bridge's export."""
+    plain = is_bridge(bridge) and getattr(bridge, "export_weight_dtype", None) != "fp8"
+    return plain and _is_new_enough() and not has_adapters(megatron.chunks(weights))
+
+
 def bridged(weights: object) -> BridgedModel | None:
     """Find the bridge of a model that Megatron-Bridge has built from a checkpoint."""
     models, package = megatron.chunks(weights), sys.modules.get("megatron.bridge")
     config = getattr(models[0], "config", None) if models else None
     checkpoint = getattr(config, "hf_model_id", None)
-    if not (package and checkpoint) or has_adapters(models):
+    if not (package and checkpoint) or has_adapters(models) or not _is_new_enough():
         return None
     options = {
         "revision": getattr(config, "hf_model_revision", None),
@@ -94,6 +107,11 @@ class BridgedModel:
         self._bridge, self.modules = bridge, megatron.chunks(weights)
         if not self.modules:
             raise TypeError("With a bridge as convert, weights must be the Megatron model.")
+        if not _is_new_enough():
+            raise UnsupportedReshard(
+                "A bridge as convert needs Megatron-Bridge 0.8 or later. With an older one, pass "
+                "Publisher a function that calls export_hf_weights."
+            )
         # The parameters for which the rest has been worked out.
         self._names: list[str] = []
         # This stage's conversion tasks, by their names with no numbers.
@@ -280,7 +298,7 @@ def _groups(mapping: Any) -> list[Any]:
 
 def _agreed(reasons: dict[str, str], kinds: Mapping[str, list[Any]]) -> dict[str, str]:
     """Add the kinds that another rank cannot trace, since it needs this one for their gathers."""
-    agreed = {}
+    agreed: dict[str, str] = {}
     for experts in (False, True):
         alike = {
             k: own[0].mapping for k, own in kinds.items() if own[0].mapping.is_expert == experts

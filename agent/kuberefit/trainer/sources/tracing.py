@@ -125,7 +125,7 @@ class SourcePlaceholder(Tensor):
         return f"Placeholder({self.dtype}, {list(self.shape)})"
 
     # torch's own `data` would make another placeholder, and its assignment would change nothing.
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self
 
