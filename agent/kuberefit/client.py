@@ -1,5 +1,6 @@
 """Lets an orchestrator that holds no weights watch a job. It needs no torch."""
 
+import logging
 import time
 from pathlib import Path
 from typing import Literal, Protocol, Self
@@ -12,16 +13,24 @@ from kuberefit.agent.connection import (
     dial_sidecar,
     locate,
 )
-from kuberefit.errors import RefitTimeout, Unreachable
+from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.net.address import Address
 from kuberefit.net.protocol import MAX_REPLICAS, to_error
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.reports import Outcome, Status
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
 
+log = logging.getLogger(__name__)
+
 STATES = ("committed", "staged", "serving")
 # A long wait is a series of calls, so that a rendezvous that has stopped is noticed.
 CALL_SECONDS = 10.0
+# A wait that lasts says so often what it waits for.
+REMINDER_SECONDS = 30.0
+
+
+class HeldBack(RefitError):
+    """A pin or a suspension keeps a version from the replicas. No public call raises it."""
 
 
 class Client:
@@ -31,6 +40,9 @@ class Client:
         rendezvous: The job's address, or a sidecar's socket as `unix:///path`. By default it is
             `$KUBEREFIT_RENDEZVOUS`, or else the pod's sidecar.
     """
+
+    # Whether a wait raises HeldBack, and does not go on until its timeout.
+    _ends_when_held = False
 
     def __init__(self, rendezvous: str | None = None) -> None:
         self._address = FollowedAddress(rendezvous)
@@ -74,9 +86,9 @@ class Client:
         """
         if state not in STATES:
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
-        request = WaitRequest(state=state, weight_set=arguments.weight_set(name))
-        limit = arguments.seconds(timeout)
-        return wait_for(self._connection, request, version, limit, min_replicas, run)
+        request = WaitRequest(state=state, weight_set=arguments.weight_set(name), reports=True)
+        limit, ends = arguments.seconds(timeout), self._ends_when_held
+        return wait_for(self._connection, request, version, limit, min_replicas, run, ends)
 
     def close(self) -> None:
         self._connection.close()
@@ -92,6 +104,9 @@ class Client:
 class Waiter(Protocol):
     """Makes one call of the rendezvous's Wait."""
 
+    @property
+    def address(self) -> Address: ...
+
     def wait(self, request: WaitRequest) -> WaitResponse: ...
 
 
@@ -102,11 +117,17 @@ def wait_for(
     timeout: float,
     min_replicas: int,
     run: str | None,
+    ends_when_held: bool = False,
 ) -> Outcome:
-    """Check the user's arguments, add them to `request`, and wait for its outcome."""
+    """Check the user's arguments, add them to `request`, and wait for its outcome.
+
+    Only a caller that asks for reports logs a wait that lasts, so a trainer says it once.
+    """
     request.version, request.run = arguments.integer("version", version), arguments.text("run", run)
     request.min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
-    deadline = time.monotonic() + timeout
+    began = reminded = time.monotonic()
+    of = f" of {request.weight_set}" if request.weight_set else ""
+    late, deadline = f"Version {version}{of} is not {request.state}", began + timeout
     while True:
         request.timeout_seconds = min(max(deadline - time.monotonic(), 0), CALL_SECONDS)
         try:
@@ -117,14 +138,21 @@ def wait_for(
         else:
             if response.failure.reason:
                 raise to_error(response.failure)
+            if response.held and ends_when_held:
+                raise HeldBack(
+                    f"Version {version}{of} waits, because the job at {connection.address} is "
+                    "pinned or suspended."
+                )
             if response.reached:
-                commit, names = response.commit, (tuple(response.serving), tuple(response.dropped))
-                return Outcome(commit.version, commit.run, commit.revision, *names)
-            cause = f"Still waiting for {response.waiting_for}."
-        if time.monotonic() >= deadline:
-            of = f" of {request.weight_set}" if request.weight_set else ""
-            late = f"Version {version}{of} is not {request.state} after {timeout:g} s."
-            raise RefitTimeout(f"{late} {cause}")
+                return Outcome._of(response)
+            cause = (
+                f"Still waiting for {response.waiting_for}. The rendezvous is {connection.address}."
+            )
+        if (now := time.monotonic()) >= deadline:
+            raise RefitTimeout(f"{late} after {timeout:g} s. {cause}")
+        if request.reports and now - reminded >= REMINDER_SECONDS:
+            reminded = now
+            log.warning("%s after %.0f s. %s", late, now - began, cause)
 
 
 class FollowedAddress:

@@ -160,6 +160,7 @@ class Publisher:
             rank.await_pass()
             limit = arguments.seconds(timeout, rank.timeout_seconds)
             request = WaitRequest(state="serving", weight_set=self._weight_set)
+            request.reports = rank.is_first
             outcome = wait_for(rank, request, version, limit, min_replicas, run)
             if outcome.serving and not run:
                 rank.note_served(outcome.version)

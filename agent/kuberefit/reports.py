@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from kuberefit.net.protocol import install_path, state_name, store_problem
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Refit
+from kuberefit.v1.rendezvous_pb2 import WaitResponse
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Outcome:
         revision: The job's number for that commit, which only grows.
         serving: The replicas that serve it or a later version.
         dropped: The replicas that have died or fallen silent since the commit before it.
+        changed_share: The share of the elements that changed, from 0 to 1. A tile that has no
+            patch counts as all changed. None for a version from before the rendezvous started.
+        publish_seconds: How long `publish` kept the slowest trainer rank, or None likewise.
+        reports: The last install of each replica that serves it, by name. Of a trainer's ranks,
+            only the first gets them.
     """
 
     version: int
@@ -74,6 +80,23 @@ class Outcome:
     revision: int
     serving: tuple[str, ...]
     dropped: tuple[str, ...]
+    changed_share: float | None = None
+    publish_seconds: float | None = None
+    reports: dict[str, Report] = field(default_factory=dict, hash=False)
+
+    @classmethod
+    def _of(cls, response: WaitResponse) -> Outcome:
+        known = response.HasField("changed_share")
+        return cls(
+            version=response.commit.version,
+            run=response.commit.run,
+            revision=response.commit.revision,
+            serving=tuple(response.serving),
+            dropped=tuple(response.dropped),
+            changed_share=response.changed_share if known else None,
+            publish_seconds=response.publish_seconds if known else None,
+            reports={name: Report._of(refit) for name, refit in sorted(response.reports.items())},
+        )
 
 
 @dataclass(frozen=True)

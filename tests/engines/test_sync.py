@@ -2,7 +2,9 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -32,11 +34,11 @@ def start(job, monkeypatch):
     monkeypatch.setattr(sync, "_RETRY_SECONDS", 0.01)
     monkeypatch.setattr(sync, "_LOOK_SECONDS", 0.1)
 
-    def start(install, timeout=WAIT):
+    def start(install, timeout=WAIT, max_lag=0, held=None):
         options = {"rendezvous": job.address, "transport": "memory", "timeout": timeout}
-        made = sync.Sync(options, lambda commit, seconds: install(commit.version))
+        made = sync.Sync(options, lambda commit, seconds: install(commit.version), max_lag)
         job.callback(made.close)
-        made.start(weights(1))
+        made.start(held or weights(1))
         return made
 
     return start
@@ -60,6 +62,71 @@ def test_a_sync_waits_for_every_replica_and_names_one_that_stays_behind(job, sta
     made._timeout = WAIT
     made.send()
     assert first.version == 3
+
+
+def test_a_version_is_the_step_and_one_that_comes_again_begins_a_run(job, start):
+    model, receiver = job.engine()
+    made, seen = start(receiver.update, held=(held := weights(1))), []
+    for seed, step in enumerate([0, 5, 5, 3, 4]):
+        held.update(weights(seed))
+        made.send(step)
+        assert model.holds(weights(seed)) and receiver.version == step
+        seen.append(job.client.status().run)
+    assert [seen.index(run) for run in seen] == [0, 0, 2, 3, 3]
+
+
+def test_a_sync_gives_its_figures(job, start):
+    _, receiver = job.engine()
+    made = start(receiver.update)
+    first, second = made.send(), made.send()
+    assert (first["kuberefit/changed_share"], second["kuberefit/changed_share"]) == (1, 0)
+    assert first["kuberefit/wire_bytes"] > second["kuberefit/wire_bytes"] == 0
+    seconds = (second[f"kuberefit/{each}_seconds"] for each in ("pause", "sync", "trainer_wait"))
+    assert 0 < next(seconds) < next(seconds) < next(seconds)
+
+
+@pytest.mark.parametrize(("follows", "max_lag", "ahead"), [(1, 1, 1), (1, 3, 3), (0, 3, 1)])
+def test_a_trainer_waits_only_when_the_engines_lag_too_far(job, start, follows, max_lag, ahead):
+    def install(version):
+        allowed.wait(WAIT)
+        receiver.update(version)
+
+    (_, receiver), allowed, served = job.engine(), threading.Event(), []
+    made = start(install, max_lag=max_lag)
+    made._follows = follows
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(made.send, 0)
+        receiver.update(0, WAIT) if follows else allowed.set()
+        assert first.result(WAIT)["kuberefit/lag"] == 0
+        allowed.clear()
+        for step in range(1, ahead + 1):
+            assert made.send(step, partial(served.append, step))["kuberefit/lag"] == step
+        too_far = pool.submit(made.send, ahead + 1)
+        with pytest.raises(TimeoutError):
+            too_far.result(0.5)
+        assert served == []
+        receiver.update(ahead + 1, WAIT) if follows else allowed.set()
+        too_far.result(WAIT)
+    made.settle()
+    assert sorted(served) == list(range(1, ahead + 1)) and receiver.version == ahead + 1
+
+
+def test_a_sync_outlasts_its_timeout_while_the_job_is_held_and_says_why(job, start, caplog):
+    _, receiver = job.engine()
+    made = start(receiver.update)
+    made.send()
+    job.set_policy(target_revision=1, hold_target=True)
+    made._timeout = 0.5
+    with ThreadPoolExecutor() as pool:
+        sending = pool.submit(made.send)
+        with pytest.raises(TimeoutError):
+            sending.result(2)
+        made._timeout = WAIT
+        time.sleep(0.6)
+        job.set_policy()
+        sending.result(WAIT)
+    assert receiver.version == 2
+    assert caplog.text.count("is pinned or suspended") == 1
 
 
 def test_a_sync_closes_whole_and_raises_on_no_rank_alone(job, start, caplog):

@@ -24,7 +24,7 @@ test-megatron: .tools/megatron/.ready
 # The README's example, and one server for GRPO's training and the factory's exact refits.
 test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 	$(BIN)/pytest $(addprefix tests/frameworks/test_,readme.py trl.py vllm_trainer.py) \
-		-k 'not (lora or manual or automatic or sidecar or outlasts)'
+		-k 'not (lora or manual or automatic or sidecar or outlasts or async)'
 
 .tools/trl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)

@@ -3,6 +3,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from statistics import mean
 
 import pytest
 
@@ -14,7 +15,7 @@ from tests.real_engines.vllm_server import PlainVllm
 
 pytestmark = pytest.mark.timeout(1200)
 
-STEPS = 8
+STEPS, ASYNC_STEPS = 8, 20
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,7 @@ def learns(ranks, checkpoint, server, *, options=None, **settings):
     print(f"Rewards: {[round(reward, 2) for reward in rewards]}. Gap of log-probs: {gap:.4f}.")
     assert rewards[-1] > rewards[0] + 0.2
     assert gap < 0.05
+    return steps
 
 
 def status(server):
@@ -42,9 +44,13 @@ def status(server):
 
 
 def test_grpo_learns_and_sends_its_fp32_weights_as_bf16(ranks, checkpoint, plain):
-    learns(ranks, checkpoint, plain, learning_rate=1e-3)
+    steps = learns(ranks, checkpoint, plain, learning_rate=1e-3)
     (replica,) = status(plain).replicas
-    assert replica.version == STEPS
+    # The last step's weights generate nothing.
+    assert replica.version == STEPS - 1
+    assert steps[-1]["kuberefit/wire_bytes"] == replica.last_refit.wire_bytes
+    for figure in ("sync_seconds", "trainer_wait_seconds", "pause_seconds", "changed_share"):
+        assert steps[0][f"kuberefit/{figure}"] > 0
     assert replica.last_refit.needed_bytes < Path(checkpoint, "model.safetensors").stat().st_size
 
 
@@ -56,7 +62,7 @@ def test_grpo_learns_with_lora_sent_alone_and_the_base_stays(ranks, checkpoint, 
     options = {"name": "policy", "adapter": "default"}
     learns(ranks, checkpoint, with_lora, options=options, lora=True, learning_rate=3e-3)
     job = status(with_lora)
-    assert (job.version, job.weight_sets["policy"].version) == (None, STEPS)
+    assert (job.version, job.weight_sets["policy"].version) == (None, STEPS - 1)
     assert with_lora.digests() == with_lora.cold
 
 
@@ -67,9 +73,57 @@ def test_rloo_trains_and_a_new_trainer_syncs_its_first_step_twice(ranks, checkpo
     ranks.train()
     assert server.digests() != server.cold
     ranks.build("RLOO", checkpoint, server.url, options)
-    for version in ("1", "2"):
+    runs = set()
+    for _ in range(2):
         ranks.sync()
-        assert (server.digests(), server.label()) == (server.cold, version)
+        assert (server.digests(), server.label()) == (server.cold, "0")
+        runs.add(status(server).run)
+    assert len(runs) == 2
+
+
+def test_after_a_resume_the_label_is_still_the_step(ranks, checkpoint, plain):
+    options = {"rendezvous": plain.rendezvous}
+    ranks.build("GRPO", checkpoint, plain.url, options, max_steps=2, save_strategy="steps")
+    ranks.train()
+    saved = ranks.last_checkpoint()[0]
+    ranks.build("GRPO", checkpoint, plain.url, options, max_steps=3)
+    ranks.train(saved)
+    assert plain.label() == "2"
+
+
+def learns_asynchronously(ranks, checkpoint, url, options, **settings):
+    settings |= {"max_steps": ASYNC_STEPS, "max_staleness": 2, "token_budget": 32}
+    ranks.build_async(checkpoint, url, options, **settings)
+    steps = ranks.train()[0]
+    rewards = [step["reward"] for step in steps]
+    print(f"Rewards: {[round(reward, 2) for reward in rewards]}. The last step: {steps[-1]}")
+    assert mean(rewards[-4:]) > mean(rewards[:4]) + 0.2
+    assert max(step["kuberefit/lag"] for step in steps) == 1
+
+
+def test_async_grpo_learns_within_its_lag_on_a_server_with_no_flag(ranks, checkpoint):
+    flags = ["--max-num-seqs=16", "--logprobs-mode=processed_logprobs"]
+    with (
+        kuberefit.Rendezvous() as job,
+        PlainVllm(checkpoint, in_job(job.address), None, flags) as server,
+        kuberefit.Client(job.address) as client,
+    ):
+        server.wait_until_up()
+        url, options = f"http://127.0.0.1:{server.port}", {"rendezvous": job.address}
+        # With a temperature, TRL's rollout worker asks for the server's settings.
+        learns_asynchronously(ranks, checkpoint, url, options, learning_rate=1e-3, temperature=0.9)
+        assert [replica.version for replica in client.status().replicas] == [ASYNC_STEPS]
+
+
+def test_async_grpo_learns_with_lora_sent_alone_in_a_manual_install(ranks, checkpoint, with_lora):
+    options = {"rendezvous": with_lora.rendezvous, "name": "policy", "adapter": "default"}
+    learns_asynchronously(ranks, checkpoint, with_lora.url, options, lora=True, learning_rate=3e-3)
+    assert with_lora.digests() == with_lora.cold
+
+
+def test_an_async_lag_past_the_staleness_is_refused(ranks, checkpoint):
+    errors = ranks.error_of("build_async", checkpoint, "http://127.0.0.1:1", {"max_lag": 9})
+    assert all("max_lag=9 is over max_staleness=4" in error for error in errors)
 
 
 def test_a_trainer_outlasts_the_restart_of_a_server_with_no_flag(ranks, checkpoint):

@@ -65,11 +65,15 @@ def test_three_steps_are_staged_from_shards_while_the_engine_serves_and_are_exac
         assert result["gathers"] == 0
     refit = result["replicas"][0]["last_refit"]
     assert 0 < refit["wire_bytes"] < 0.05 * refit["needed_bytes"]
-    assert "kuberefit/pause_seconds" in result["metrics"]
+    assert refit["version"] == 3
+    metrics = result["metrics"]
+    assert 0 < metrics["kuberefit/pause_seconds"] < metrics["kuberefit/sync_seconds"]
+    assert metrics["kuberefit/wire_bytes"] == refit["wire_bytes"]
+    assert metrics["kuberefit/changed_share"] == pytest.approx(0.005, rel=0.2)
 
 
 def test_a_step_can_be_synced_twice_and_again_by_a_restarted_trainer(verl, sync):
-    sync(4), sync(4)
+    assert [sync(4)["replicas"][0]["version"] for _ in range(2)] == [4, 4]
     verl.restart_trainer()
     sync(2)
 

@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -12,12 +14,35 @@ from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils.logging import disable_progress_bar
 
 import kuberefit.frameworks.trl
 from tests.frameworks.ranks import VOCABULARY, Failing
 from tests.real_engines.ranks import serve
+
+ON_A_CPU = {
+    "use_cpu": True,
+    "bf16": False,
+    "fsdp": True,
+    "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False},
+    "activation_checkpointing": False,
+    "per_device_train_batch_size": 8,
+    "num_generations": 16,
+    "max_completion_length": 2,
+    "lr_scheduler_type": "constant",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "seed": 0,
+}
+
+
+def adapter():
+    return LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
 
 
 def share_of_high_tokens(completion_ids, **_):
@@ -28,8 +53,24 @@ def tokenizer():
     words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", eos_token="2", split_special_tokens=True
+        tokenizer_object=words,
+        pad_token="0",
+        eos_token="2",
+        split_special_tokens=True,
+        chat_template="{% for message in messages %}{{ message.content }} {% endfor %}",
     )
+
+
+def attention_of_chains(query, key, value, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
+    """Stands in for FlashAttention's kernel, whose causal mask ends at a chain's last key."""
+    chains = []
+    bounds = pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist())
+    for (q0, q1), (k0, k1) in zip(*bounds, strict=True):
+        own = (each.transpose(0, 1) for each in (query[q0:q1], key[k0:k1], value[k0:k1]))
+        seen = torch.ones(q1 - q0, k1 - k0, dtype=torch.bool).tril(k1 - k0 - (q1 - q0))
+        found = scaled_dot_product_attention(*own, seen, scale=softmax_scale, enable_gqa=True)
+        chains.append(found.transpose(0, 1))
+    return torch.cat(chains)
 
 
 def allow_fsdp_on_a_cpu():
@@ -60,22 +101,9 @@ class Trainer(Failing):
             "use_vllm": True,
             "vllm_mode": "server",
             "vllm_server_base_url": url,
-            "use_cpu": True,
-            "bf16": False,
-            "fsdp": True,
-            "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False},
-            "activation_checkpointing": False,
-            "per_device_train_batch_size": 8,
-            "num_generations": 16,
-            "max_completion_length": 2,
+            **ON_A_CPU,
             "generation_kwargs": {"seed": 0},
             "beta": 0.0,
-            "lr_scheduler_type": "constant",
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-            "seed": 0,
         } | settings
         torch.manual_seed(0)
         self.trainer = getattr(trl, f"{method}Trainer")(
@@ -84,14 +112,34 @@ class Trainer(Failing):
             args=getattr(trl, f"{method}Config")(tempfile.mkdtemp(dir=self.folder), **settings),
             train_dataset=Dataset.from_dict({"prompt": ["3 4"] * 32}),
             processing_class=tokenizer(),
-            peft_config=LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
-            if lora
-            else None,
+            peft_config=adapter() if lora else None,
         )
 
-    def train(self):
+    def build_async(self, checkpoint, url, options, lora=False, **settings):
+        from trl.trainer import async_grpo_trainer
+
+        kernels = SimpleNamespace(flash_attn_varlen_func=attention_of_chains)
+        async_grpo_trainer._flash_attn = lambda _=False: kernels
+        async_grpo_trainer.get_peak_flops_per_device = lambda *_: None  # It asks CUDA for a name.
+        kuberefit.frameworks.trl.enable(**options)
+        settings = ON_A_CPU | {"vllm_server_base_url": url, "max_concurrent_rollouts": 8} | settings
+        self.trainer = trl.AsyncGRPOTrainer(
+            model=checkpoint,
+            reward_funcs=share_of_high_tokens,
+            args=trl.AsyncGRPOConfig(tempfile.mkdtemp(dir=self.folder), **settings),
+            train_dataset=Dataset.from_dict(
+                {"prompt": [[{"role": "user", "content": "3 4"}]] * 512}
+            ),
+            processing_class=tokenizer(),
+            peft_config=adapter() if lora else None,
+        )
+
+    def last_checkpoint(self):
+        return get_last_checkpoint(self.trainer.args.output_dir)
+
+    def train(self, checkpoint=None):
         """What TRL has logged at each step."""
-        self.trainer.train()
+        self.trainer.train(resume_from_checkpoint=checkpoint)
         assert all(
             isinstance(tensor, DTensor) for tensor in self.trainer.model.state_dict().values()
         )

@@ -66,7 +66,6 @@ class PlainVllm(Vllm):
         *(("POST", f"/{step}_weight_update") for step in ("start", "finish")),
         ("POST", "/update_weights"),
         ("POST", "/reset_prefix_cache"),
-        ("GET", "/server_info"),
     )
 
     def flags(self, folder):

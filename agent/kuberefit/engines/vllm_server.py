@@ -142,8 +142,14 @@ def _extend(app: Any) -> None:
             "load_config": {"load_format": config.load_config.load_format},
         }
 
+    async def server_info() -> dict[str, Any]:
+        """Give those same few where TRL's rollout worker looks for them."""
+        return {"vllm_config": await about()}
+
     app.add_api_route(ABOUT, about, include_in_schema=False)
     if envs.VLLM_SERVER_DEV_MODE:
         app.add_middleware(PrivateDevRoutes)
+    else:
+        app.add_api_route("/server_info", server_info, include_in_schema=False)
     if own.control:
         listen_while_serving(app, lambda: VllmDriver(app.state.engine_client), own)

@@ -14,6 +14,7 @@ from kuberefit.engines.releases import check_release
 from kuberefit.errors import RefitError
 from kuberefit.frameworks.sync import check_options
 from kuberefit.frameworks.vllm import InitInfo, TrainerEngine
+from kuberefit.trainer.sources.bridge import BridgedModel, can_trace
 from kuberefit.trainer.sources.source import Weights
 
 check_release("SkyRL", skyrl.__version__, "0.4", "0.4")
@@ -114,6 +115,9 @@ def _build(
 class _SkyrlTrainerEngine(weight_senders.SkyrlTrainerCapabilities, TrainerEngine):  # type: ignore[misc]
     def _weights(self, rank: int) -> tuple[Weights, dict[str, Any]]:
         source = self.source
+        all_of_it = type(source) is sources.MegatronWeightSource and not source._param_filter
+        if all_of_it and can_trace(source._bridge, source._module):
+            return BridgedModel(source._bridge, source._module), {}
         if not isinstance(source, sources.FsdpWeightSource):
             return super()._weights(rank)
         if not source.weight_prefix:

@@ -1,4 +1,4 @@
-"""Runs a framework's weight sync: all ranks publish, and return once the engines serve.
+"""Runs a framework's weight sync: all ranks publish, and wait for the engines to serve.
 
 A rank that raised alone would leave the others waiting in a collective for ever. So every step that
 can fail goes through `together`.
@@ -6,10 +6,14 @@ can fail goes through `together`.
 
 import inspect
 import logging
+import math
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent import futures
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -19,9 +23,9 @@ from torch import Tensor
 
 from kuberefit import arguments
 from kuberefit.agent.drivers import Control, Deadline
-from kuberefit.client import Client, FollowedAddress
+from kuberefit.client import REMINDER_SECONDS, Client, FollowedAddress, HeldBack
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unauthorized, Unreachable
-from kuberefit.net import ABOUT
+from kuberefit.net import ABOUT, NAME
 from kuberefit.net.protocol import (
     DEFAULT_NAME,
     DEFAULT_TIMEOUT,
@@ -31,6 +35,7 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.publisher import Publisher
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
+from kuberefit.reports import Outcome
 from kuberefit.trainer.formats import quantization_of
 from kuberefit.trainer.launch import place
 from kuberefit.trainer.sources.shard import Shard, part_of
@@ -54,6 +59,7 @@ _TO_US = (
 )
 T = TypeVar("T")
 Pairs = Iterable[tuple[str, Tensor]]
+Metrics = dict[str, float]
 # Has the engines install a commit, within that many seconds.
 Install = Callable[[Commit, float], None]
 _OPTIONS = {*inspect.signature(Publisher).parameters, "timeout"}
@@ -103,16 +109,21 @@ def close_all(*parts: Any) -> None:
 class Sync:
     """Syncs one run of a trainer. Every rank of the default process group makes and calls one.
 
-    It numbers the versions itself, since a framework may sync one step twice. Rank 0 calls
-    `install` for each, unless the engines install by themselves.
+    Rank 0 calls `install` for each version, unless the engines install by themselves. A sync
+    returns once they are at most `max_lag` versions behind.
     """
 
-    def __init__(self, options: Mapping[str, Any], install: Install) -> None:
+    def __init__(self, options: Mapping[str, Any], install: Install, max_lag: int = 0) -> None:
         check_options(options)
         self._options, self._install = dict(options), install
         self._timeout: float | None = self._options.pop("timeout", None)
         self._name: str = options.get("name", DEFAULT_NAME)
-        self._version = 0
+        self._max_lag = max_lag
+        # The last version that this run has tried to publish.
+        self._version: int | None = None
+        self._new_publisher: Callable[..., Publisher] | None = None
+        # On rank 0, the versions that the engines are not yet known to serve, oldest first.
+        self._deliveries: deque[_Delivery] = deque()
         # The framework's server installs by itself, also where the job's spec names no engine.
         self._follows = False
         self._publisher: Publisher | None = None
@@ -146,28 +157,66 @@ class Sync:
         together(lambda: self._ask_who_installs(server))
         if checkpoint := together(lambda: self._quantised_checkpoint(server))[0]:
             defaults["quantize"] = checkpoint
+        self._new_publisher = partial(Publisher, weights, **defaults | self._options)
+        together(self._attach)
 
-        def attach() -> None:
-            self._publisher = Publisher(weights, run=self._run, **defaults | self._options)
+    def send(self, step: int | None = None, served: Callable[[], None] = lambda: None) -> Metrics:
+        """Publish the weights, and return the figures for the framework's log.
 
-        together(attach)
-
-    def send(self) -> None:
-        publisher = self._publisher
-        if publisher is None:
+        The version is `step`, or with none the count of the syncs. A step that is not past the
+        last one begins a new run. On rank 0, another thread calls `served` once all engines do.
+        """
+        if self._publisher is None:
             raise RefitError("The weight sync has been shut down. Make a new one.")
-        self._version += 1
-        together(lambda: publisher.publish(self._version))
-        together(self._deliver)
+        began, last = time.monotonic(), self._version
+        version = (last or 0) + 1 if step is None else step
+        repeats = last is not None and version <= last
+        # An install by the trainer names its version, which a newer one would take the place of.
+        alone = bool(self._max_lag) and together(lambda: self._leads and not self.automatic)[0]
+        metrics = self.settle() if self._max_lag and (repeats or alone) else {}
+        if repeats:
+            self._run = together(lambda: secrets.token_hex(6))[0]
+            together(self._attach)
+        publisher, self._version = self._publisher, version
+        together(lambda: publisher.publish(version))
+        if self._leads:
+            deliver = partial(outlasting_holds, partial(self._deliver, version, self._run))
+            self._deliveries.append(_Delivery(deliver, served, began))
+        # Before a run's first version, the engines' weights are of no known step.
+        metrics |= self.settle(0 if last is None or repeats else self._max_lag)
+        return metrics | {f"{NAME}/trainer_wait_seconds": time.monotonic() - began}
+
+    def settle(self, lag: int = 0) -> Metrics:
+        """Wait until the engines are at most `lag` versions behind. Return the newest's figures."""
+        metrics: Metrics = {}
+        # The other ranks wait in a collective, which must not last for as long as a pin may.
+        while True:
+            behind, metrics = together(partial(self._collect, lag, metrics))[0]
+            if behind <= lag:
+                return metrics | {f"{NAME}/lag": behind}
 
     def close(self) -> None:
         close_all(self._publisher, self._watch, self._client)
-        self._publisher = None
+        self._publisher = self._client = None
+
+    def _attach(self) -> None:
+        assert self._new_publisher is not None
+        if self._publisher:
+            with suppress(RefitError):  # The sync that has failed has raised it.
+                self._publisher._rank.close(wait=False)
+        self._publisher = self._new_publisher(run=self._run)
+
+    def _collect(self, lag: int, metrics: Metrics) -> tuple[int, Metrics]:
+        """Wait for a while, and count the versions that are still on their way."""
+        pending = self._deliveries
+        while pending and pending[0].ends_within(_LOOK_SECONDS if len(pending) > lag else 0):
+            metrics = pending.popleft().result()
+        return len(pending), metrics
 
     def _connect(self) -> str:
         if self._leads:
             rendezvous = self._options.get("rendezvous")
-            self._client = Client(rendezvous)
+            self._client = HoldAwareClient(rendezvous)
             self._watch = _PolicyWatch(rendezvous)
         return secrets.token_hex(6)
 
@@ -199,25 +248,23 @@ class Sync:
         log.info("The weights go out in the format of %s. quantize=None turns that off.", model)
         return model
 
-    def _deliver(self) -> None:
-        client, version = self._client, self._version
+    def _deliver(self, version: int, run: str) -> Outcome:
+        client, deadline = self._client, Deadline(self.timeout)
         if client is None:
-            return
-        deadline = Deadline(self.timeout)
-        wait = partial(client.wait, version, run=self._run, name=self._name)
+            raise RefitError("The weight sync has been shut down.")
+        wait = partial(client.wait, version, run=run, name=self._name)
         try:
             if self.automatic:
-                wait(deadline.left)
-            else:
-                self._install_everywhere(client, wait, deadline)
+                return wait(deadline.left)
+            commit = Commit(version=version, run=run)
+            return self._install_everywhere(client, commit, wait, deadline)
         except RefitTimeout as error:
             raise RefitTimeout(f"{error} {_TO_AGENTS if self.automatic else _TO_US}") from None
 
     def _install_everywhere(
-        self, client: Client, wait: Callable[..., object], deadline: Deadline
-    ) -> None:
+        self, client: Client, commit: Commit, wait: Callable[..., Outcome], deadline: Deadline
+    ) -> Outcome:
         """Have the framework's servers install, and return once every live replica serves."""
-        commit = Commit(version=self._version, run=self._run)
         commit.weight_set = arguments.weight_set(self._name)
         commit.adapter = self._options.get("adapter") is not None
 
@@ -229,14 +276,69 @@ class Sync:
         until_reached(install, deadline)
         while deadline.left > _LOOK_SECONDS:
             with suppress(RefitTimeout):
-                wait(_LOOK_SECONDS)
-                return
+                return wait(_LOOK_SECONDS)
             # A server that has restarted since the install needs another.
             job = client.status()
             replicas = job.weight_sets.get(self._name, job).replicas
             if any(replica.version is None for replica in replicas):
                 until_reached(install, deadline)
-        wait(deadline.left)
+        return wait(deadline.left)
+
+
+class HoldAwareClient(Client):
+    """A client for `outlasting_holds`."""
+
+    _ends_when_held = True
+
+
+def outlasting_holds(wait: Callable[[], T]) -> T:
+    """Begin a wait anew, with its whole timeout, for as long as the job is pinned or suspended."""
+    reminded = -math.inf
+    while True:
+        try:
+            return wait()
+        except HeldBack as why:
+            if time.monotonic() - reminded >= REMINDER_SECONDS:
+                reminded = time.monotonic()
+                log.warning("%s The sync goes on when that ends.", why)
+        time.sleep(_RETRY_SECONDS)
+
+
+class _Delivery:
+    """Brings one version into service, on a thread that does not keep the program alive."""
+
+    def __init__(
+        self, deliver: Callable[[], Outcome], served: Callable[[], None], began: float
+    ) -> None:
+        self._metrics: Future[Metrics] = Future()
+
+        def run() -> None:
+            try:
+                outcome = deliver()
+                served()
+                seconds = {f"{NAME}/sync_seconds": time.monotonic() - began}
+                self._metrics.set_result(metrics_of(outcome) | seconds)
+            except BaseException as error:
+                self._metrics.set_exception(error)
+
+        threading.Thread(target=run, name="kuberefit-sync", daemon=True).start()
+
+    def ends_within(self, seconds: float) -> bool:
+        return bool(futures.wait([self._metrics], seconds).done)
+
+    def result(self) -> Metrics:
+        return self._metrics.result()
+
+
+def metrics_of(outcome: Outcome) -> Metrics:
+    """Give the longest pause of any replica, the bytes of all, and the share that has changed."""
+    reports = outcome.reports.values()
+    figures = {
+        "pause_seconds": max((report.pause_seconds for report in reports), default=None),
+        "wire_bytes": sum(report.wire_bytes for report in reports) if reports else None,
+        "changed_share": outcome.changed_share,
+    }
+    return {f"{NAME}/{name}": value for name, value in figures.items() if value is not None}
 
 
 def about(server: str, deadline: Deadline) -> dict[str, Any]:

@@ -1,19 +1,23 @@
-"""TRL's trainers that generate through `VLLMGeneration`, patched since TRL has no registry."""
+"""TRL's trainers that generate on a vLLM server, patched since TRL has no registry."""
 
+import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import requests
 import torch
+import transformers
 import trl
 
+from kuberefit import arguments
 from kuberefit.agent.drivers import Control, Deadline
 from kuberefit.client import Client
 from kuberefit.engines.releases import check_release
 from kuberefit.errors import InstallFailed, RefitError, Unauthorized
+from kuberefit.frameworks import trl_async
 from kuberefit.frameworks.dev_routes import DevRoutes
 from kuberefit.frameworks.sync import Sync, about, check_options, together
 from kuberefit.net import NAME
@@ -35,14 +39,30 @@ _sync_weights = vllm_generation.VLLMGeneration.sync_weights
 _newest: dict[str, "_ServerSync"] = {}
 
 
-def enable(**options: Any) -> None:
+def enable(*, max_lag: int | None = None, **options: Any) -> None:
     """Have trainers built from now on refit their vLLM server. Call it on every rank.
 
     Args:
+        max_lag: How many versions the engines may be behind when a sync returns. The default is
+            1 for `AsyncGRPOTrainer`, unless its `max_staleness` is 0, and 0 for the others.
         options: Arguments of `Publisher`, except `rank`, `world_size`, `run` and `snapshot=False`.
             `timeout` bounds what the engines take over a sync, in seconds.
     """
     check_options(options)
+    if max_lag is not None:
+        arguments.integer("max_lag", max_lag)
+    new_client = partial(_Client, options.get("timeout") or DEFAULT_TIMEOUT)
+
+    def link(owner: Any, trainer: Any, client: Callable[[], Any], lag: int) -> _ServerSync:
+        name = options.get("name", DEFAULT_NAME)
+        if earlier := _newest.pop(name, None):
+            earlier.close()
+        _newest[name] = _ServerSync(owner, trainer, client, options, lag)
+        return _newest[name]
+
+    def link_async(trainer: Any, lag: int) -> _ServerSync:
+        url, patience = trainer.args.vllm_server_base_url, trainer.args.vllm_server_timeout
+        return link(trainer, trainer, lambda: new_client(url, connection_timeout=patience), lag)
 
     def init_vllm(generation: Any) -> None:
         if generation.mode != "server":
@@ -51,20 +71,28 @@ def enable(**options: Any) -> None:
                 'vllm_mode="server", or leave out enable() to keep vLLM in the trainer\'s process.'
             )
         _init_vllm(generation)
-        name = options.get("name", DEFAULT_NAME)
-        if earlier := _newest.pop(name, None):
-            earlier.close()
-        _newest[name] = generation._kuberefit = _ServerSync(generation, options)
+        generation._kuberefit = link(
+            generation, _trainer_being_built(), lambda: generation.vllm_client, max_lag or 0
+        )
 
     def sync_weights(generation: Any) -> None:
-        link = getattr(generation, "_kuberefit", None)
-        link.send() if link else _sync_weights(generation)
+        own = getattr(generation, "_kuberefit", None)
+        own.send() if own else _sync_weights(generation)
 
-    vllm_generation.VLLMClient = partial(_Client, options.get("timeout") or DEFAULT_TIMEOUT)
+    vllm_generation.VLLMClient = new_client
     # From 1.21, TRL would else send an adapter through the disk.
     vllm_generation.select_adapter_sync = lambda *_, **__: False
     vllm_generation.VLLMGeneration._init_vllm = init_vllm
     vllm_generation.VLLMGeneration.sync_weights = sync_weights
+    trl_async.patch(link_async, max_lag)
+
+
+def _trainer_being_built() -> Any:
+    """Find it among the callers, since TRL tells a `VLLMGeneration` nothing of its trainer."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), transformers.Trainer):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
 
 
 class _Client(vllm_generation.VLLMClient):  # type: ignore[misc]
@@ -106,35 +134,60 @@ class _Client(vllm_generation.VLLMClient):  # type: ignore[misc]
         return super()._post(url, **kwargs)
 
 
-class _ServerSync:
-    """Syncs one trainer with its server. Only rank 0 talks to the server."""
+class _ServerSync(transformers.TrainerCallback):  # type: ignore[misc]
+    """Syncs one trainer with its server. Only rank 0 talks to the server.
 
-    def __init__(self, generation: Any, options: Mapping[str, Any]) -> None:
-        self._model, self._accelerator = generation.model, generation.accelerator
-        self._options, self._server = options, ""
-        self._engine_dtype = together(lambda: self._ask_server(generation))[0]
-        self._sync, self._started = Sync(options, self._install), False
+    `owner` has the model and the accelerator. With no `trainer`, the syncs are counted.
+    """
 
-    def send(self) -> None:
-        # The model is wrapped and sharded only once training begins.
+    def __init__(
+        self,
+        owner: Any,
+        trainer: Any,
+        client: Callable[[], Any],
+        options: Mapping[str, Any],
+        max_lag: int,
+    ) -> None:
+        self._model, self._accelerator, self._trainer = owner.model, owner.accelerator, trainer
+        self._options, self._server, self._lags = options, "", bool(max_lag)
+        alone = options.get("adapter") is not None
+        # The model that requests must ask for, if it is not the server's own.
+        self.served_name: str | None = options.get("name", DEFAULT_NAME) if alone else None
+        self._engine_dtype = together(lambda: self._ask_server(client))[0]
+        self._sync, self._started = Sync(options, self._install, max_lag), False
+        if trainer and max_lag:
+            trainer.add_callback(self)
+
+    def send(self, served: Callable[[], None] = lambda: None) -> None:
+        trainer = self._trainer
+        # The model is wrapped and sharded, and has its optimizer, only once training begins.
         if not self._started:
-            self._sync.start(self._prepared_model(), self._server, dtype=self._wire_dtype())
+            defaults: dict[str, Any] = {"dtype": self._wire_dtype()}
+            if self._lags and trainer and trainer.optimizer and not trainer.is_deepspeed_enabled:
+                defaults["optimizer"] = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+            self._sync.start(self._prepared_model(), self._server, **defaults)
             self._started = True
-        self._sync.send()
+        metrics = self._sync.send(trainer.state.global_step if trainer else None, served)
+        if logged := getattr(trainer, "_metrics", None):
+            for name, value in metrics.items():
+                logged["train"][name].append(value)
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        self._sync.settle()
 
     def close(self) -> None:
         self._sync.close()
 
-    def _ask_server(self, generation: Any) -> torch.dtype | None:
+    def _ask_server(self, connect: Callable[[], Any]) -> torch.dtype | None:
         """Check the server's settings, and return the engine's dtype."""
         if not self._accelerator.is_main_process:
             return None
-        client = generation.vllm_client
+        client = connect()
         self._server = client.base_url
         # Not through TRL's client, which would post a failed install again.
         self._routes = DevRoutes(client.base_url, self._options.get("rendezvous"))
-        if self._options.get("adapter") is not None:
-            client.model = self._options.get("name", DEFAULT_NAME)
+        if self.served_name:
+            client.model = self.served_name
         config = client.get_server_info()
         self._check_base(client.base_url, config)
         dtype = getattr(torch, config["model_config"]["dtype"].removeprefix("torch."), None)

@@ -8,6 +8,8 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -22,12 +24,13 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 from verl.utils.ray_utils import auto_await
 from verl.utils.torch_dtypes import PrecisionType
 
-from kuberefit.errors import UnsupportedReshard
+from kuberefit.errors import RefitTimeout, UnsupportedReshard
 from kuberefit.frameworks.verl_vllm import METHOD
 from kuberefit.net import NAME
 
 if TYPE_CHECKING:
     from kuberefit.frameworks.workers import Note
+    from kuberefit.trainer.sources.bridge import BridgedModel
 
 log = logging.getLogger(__name__)
 # As verl's own modules do, since one of its imports has the root logger drop warnings.
@@ -35,6 +38,8 @@ log.setLevel(os.getenv("VERL_LOGGING_LEVEL", "WARN"))
 
 # The one mode in which verl's worker hands its checkpoint engine the model, and gathers nothing.
 _WITH_THE_MODEL = "delta_sharded"
+# How long a sync waits for the reports of replicas that have installed.
+_REPORT_SECONDS = 2.0
 
 
 class Backend(CheckpointEngine):  # type: ignore[misc]
@@ -89,6 +94,8 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
         quantize = weights.model_config.local_path if self._quantize else None
         if _holds_plain_shards(weights):
             await self._worker.publish(weights.module, dtype=self._engine_dtype, quantize=quantize)
+        elif model := await on_own_device(partial(_bridged, weights)):
+            await self._worker.publish(model, dtype=self._engine_dtype, quantize=quantize)
         else:
             pairs, adapter = await on_own_device(weights.get_per_tensor_param)
             if adapter is not None:
@@ -114,6 +121,20 @@ def _holds_plain_shards(engine: Any) -> bool:
     return fsdp and not getattr(engine, "_qat_enabled", False)
 
 
+def _bridged(engine: Any) -> "BridgedModel | None":
+    """Return a Megatron engine's model with its weights in place, unless it must be gathered."""
+    from kuberefit.trainer.sources.bridge import BridgedModel, can_trace
+
+    if type(engine).__module__ != "verl.workers.engine.megatron.transformer_impl":
+        return None
+    if engine.peft_cls or engine._qat_enabled or not can_trace(engine.bridge, engine.module):
+        return None
+    from verl.utils.megatron_utils import load_megatron_model_to_gpu
+
+    load_megatron_model_to_gpu(engine.module, load_grad=False)
+    return BridgedModel(engine.bridge, engine.module)
+
+
 class _DriverSync:
     """Runs one sync, in verl's driver. The engines serve until the trainer has published."""
 
@@ -125,13 +146,13 @@ class _DriverSync:
         self._seconds: dict[str, float] = {}
 
     async def run(self) -> dict[str, float]:
-        from kuberefit.frameworks.workers import for_engines
+        from kuberefit.frameworks.workers import for_engines, for_step
 
-        manager = self._manager
+        manager, began = self._manager, time.monotonic()
         if not self._replicas:
             return {}
         notes = await _on_all(manager.actor_wg, "prepare")
-        note = next(filter(None, notes))
+        note = for_step(next(filter(None, notes)), self._step)
         reason = next(filter(None, map(_why_verl_loads, self._replicas)), "")
         server = self._replicas[0].server_handle
         quantised = not reason and await server.__ray_call__.remote(_has_quantised_checkpoint)
@@ -142,13 +163,20 @@ class _DriverSync:
         await self._timed("publish", self._publish(note, dtype, quantised and not reason))
         note = for_engines(note)
         if reason:
-            if not note["version"]:
+            if getattr(manager, "_kuberefit_reason", None) != reason:
+                manager._kuberefit_reason = reason
                 log.warning("verl will load whole tensors, with no staging, because %s.", reason)
+            await self._wait(note, "committed", self._timeout)
             await self._timed("pause", self._stream(note))
         else:
             await self._timed("stage", self._stage(note))
             await self._timed("pause", self._install(note))
-        return self._seconds
+        metrics = {}
+        with suppress(RefitTimeout):
+            metrics = await self._wait(note, "serving", _REPORT_SECONDS)
+        # verl's training loop waits for the whole sync.
+        whole = (f"{NAME}/sync_seconds", f"{NAME}/trainer_wait_seconds")
+        return metrics | self._seconds | dict.fromkeys(whole, time.monotonic() - began)
 
     async def _timed(self, stage: str, work: Awaitable[None]) -> None:
         began = time.monotonic()
@@ -161,20 +189,20 @@ class _DriverSync:
         await asyncio.gather(*actors.update_weights(global_steps=self._step, mode=_WITH_THE_MODEL))
 
     async def _stage(self, note: "Note") -> None:
-        from kuberefit.client import Client
-
-        def wait() -> None:
-            with Client(note["rendezvous"]) as client:
-                client.wait(
-                    note["version"] + 1,
-                    self._timeout,
-                    state="staged",
-                    min_replicas=len(self._replicas),
-                    run=note["run"],
-                )
-
         await self._in_vllm({"rendezvous": note["rendezvous"]})
-        await asyncio.to_thread(wait)
+        await self._wait(note, "staged", self._timeout)
+
+    async def _wait(self, note: "Note", state: Any, timeout: float | None) -> dict[str, float]:
+        """Wait for the next version, also while the job is held, and return its figures."""
+        from kuberefit.frameworks.sync import HoldAwareClient, metrics_of, outlasting_holds
+
+        def wait() -> dict[str, float]:
+            options = {"state": state, "min_replicas": len(self._replicas), "run": note["run"]}
+            with HoldAwareClient(note["rendezvous"]) as client:
+                once = partial(client.wait, note["version"] + 1, timeout, **options)
+                return metrics_of(outlasting_holds(once))
+
+        return await asyncio.to_thread(wait)
 
     async def _install(self, note: "Note") -> None:
         """Pause, install and resume. The cache keeps its memory, or vLLM would drop the weights."""

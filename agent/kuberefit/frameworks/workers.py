@@ -27,6 +27,7 @@ from kuberefit.publisher import Publisher
 from kuberefit.rendezvous.server import Rendezvous
 from kuberefit.tiles.boxes import Box
 from kuberefit.tiles.catalog import Catalog
+from kuberefit.trainer.sources.bridge import BridgedModel
 
 Batch = list[tuple[str, Tensor]]
 
@@ -37,8 +38,16 @@ class Note(TypedDict):
     # None where each worker has a sidecar, or has been told of a rendezvous.
     rendezvous: str | None
     run: str
-    # The last sync's number. Steps can repeat or be missing, so syncs are counted instead.
+    # One less than the next version.
     version: int
+
+
+def for_step(note: Note, step: int | None) -> Note:
+    """Make the next version that step. One that is not past the last begins a new run."""
+    if step is None:
+        return note
+    run = note["run"] if step > note["version"] else secrets.token_hex(6)
+    return Note(rendezvous=note["rendezvous"], run=run, version=step - 1)
 
 
 def for_engines(note: Note) -> Note:
@@ -84,17 +93,18 @@ class SyncWorker:
 
     def adopt(self, note: Note) -> None:
         if note["run"] != self.note["run"]:
-            self.close()
+            stays = for_engines(note)["rendezvous"] == for_engines(self.note)["rendezvous"]
+            self._end_run() if stays else self.close()
         self.note = Note(rendezvous=note["rendezvous"], run=note["run"], version=note["version"])
 
-    async def publish(self, weights: nn.Module | Pairs, **options: Any) -> None:
+    async def publish(self, weights: nn.Module | BridgedModel | Pairs, **options: Any) -> None:
         """Publish a model's own shards, or this rank's part of tensors that all are given."""
         self.note["version"] += 1
         meeting = {"rendezvous": self.note["rendezvous"], "run": self.note["run"]}
         options |= self._options | meeting
 
         def work() -> None:
-            if isinstance(weights, nn.Module):
+            if isinstance(weights, nn.Module | BridgedModel):
                 self._publisher = self._publisher or Publisher(weights, **options)
                 assert isinstance(self._publisher, Publisher)
                 self._publisher.publish(self.note["version"])
@@ -116,8 +126,13 @@ class SyncWorker:
             yield await on_own_device(partial(_moved, batch, device))
 
     def close(self) -> None:
-        parts = self._publisher, self._stream, self._hosted
-        self._publisher = self._stream = self._hosted = None
+        self._end_run()
+        hosted, self._hosted = self._hosted, None
+        close_all(hosted)
+
+    def _end_run(self) -> None:
+        parts = self._publisher, self._stream
+        self._publisher = self._stream = None
         close_all(*parts)
 
 

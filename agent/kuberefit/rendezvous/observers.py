@@ -50,7 +50,7 @@ class Waits:
             return observe.progress(weights, request, own or observe.run_meant(weights, request))
 
         about = request.run, "" if request.run else own or request.publisher
-        key = *about, request.version, request.state, request.min_replicas
+        key = *about, request.version, request.state, request.min_replicas, request.reports
         table = self._sets.setdefault(name, WeakValueDictionary())
         return table.get(key) or table.setdefault(key, PendingWait(evaluate, table))
 

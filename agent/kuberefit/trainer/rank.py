@@ -30,6 +30,7 @@ from kuberefit.agent.linger import linger, linger_at_exit
 from kuberefit.agent.pipe import Arenas
 from kuberefit.arguments import seconds as timeout_or_default
 from kuberefit.errors import RefitError
+from kuberefit.net.address import Address
 from kuberefit.net.documents import DocumentCache, decode_edges, encode_ints, encode_step, offer_of
 from kuberefit.net.mover import Mover
 from kuberefit.net.protocol import LEASE_SECONDS, copy, own_tiles, some, to_error, to_failure
@@ -68,6 +69,17 @@ class PublishOptions(NamedTuple):
     require_finite: bool
 
 
+class _Call:
+    """Times one call of `publish`, whose version may be offered before or after it returns."""
+
+    def __init__(self) -> None:
+        self.began, self.ended = time.perf_counter(), 0.0
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.perf_counter()) - self.began
+
+
 class TrainerRank:
     """Publishes on the trainer's thread. The connection's thread tells it what the agent says."""
 
@@ -103,7 +115,7 @@ class TrainerRank:
         self._slots = [Slot(number) for number in range(1 if self._lend else options.retain)]
         # The last number that was used up, and whether no version has been published yet.
         self._last, self._first = -1, True
-        self._widening = Widening()
+        self._call, self._widening = _Call(), Widening()
         # Tensors that have had a NaN or an Inf, and failures to serve from the GPU.
         self._warned_of: set[str] = set()
         # The rendezvous's warnings, by reason and tensor.
@@ -143,7 +155,16 @@ class TrainerRank:
     def timeout_seconds(self) -> float:
         return self._view.timeout_seconds
 
+    @property
+    def is_first(self) -> bool:
+        return self._identity.rank == 0
+
+    @property
+    def address(self) -> Address:
+        return self._connection.address
+
     def publish(self, version: int) -> None:
+        call = _Call()
         self._connection.fork_guard.check()
         if self._attachment.agent or self._lend:
             sigterm.defer(self._linger)
@@ -151,10 +172,12 @@ class TrainerRank:
             turn.enter_context(self._publishing)
             self._await_finish()
             self._check_can_publish(version)
+            self._call = call
             if self._guard:
                 self._publish_guarded(self._guard, version, turn)
             else:
                 self._publish_or_refuse(version, self._source.read, lambda: None)
+        call.ended = time.perf_counter()
 
     def await_pass(self) -> None:
         """Wait for a pass that runs beside the trainer, and raise what no call has raised yet."""
@@ -408,6 +431,8 @@ class TrainerRank:
             if str(error) not in self._warned_of:
                 self._warned_of.add(str(error))
                 log.warning("Readers will take tiles from the host, and not the GPU. %s", error)
+        changed = contents.plan.changed_elements(contents.version)
+        contents = contents._replace(changed=changed, publish_seconds=self._call.seconds)
         with self._connection.lock:
             # The agent names the rank's mover, so nothing here needs to keep lent tensors alive.
             self._offer(slot, contents._replace(own=None), seconds)
@@ -524,6 +549,8 @@ class TrainerRank:
         steps = [step for step in kept if max(known, default=-1) < step.version <= version]
         digests = DocumentCache().seal_digests(contents.tiles.digests, self._delta is False)
         offer = offer_of(version, plan.document, digests, contents.not_finite, bool(known))
+        offer.snapshot.elements, offer.snapshot.changed = plan.elements, contents.changed
+        offer.snapshot.publish_seconds = contents.publish_seconds
         offer.MergeFrom(
             pb.SnapshotOffer(
                 slot=slot,

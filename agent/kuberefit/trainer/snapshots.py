@@ -79,6 +79,8 @@ class PublishPlan:
         offsets[copied] = pack(catalog, layout.tiles[copied], layout.parents[copied])
         numbers = tile_numbers(rank, np.arange(len(offsets)))
         self.tiling = Tiling(catalog, layout.tiles, numbers, offsets)
+        self._item_sizes = catalog.item_sizes[layout.tiles.tensor]
+        self.elements = int((self.tiling.sizes // self._item_sizes).sum())
         self.log = PatchWriter(self.tiling.sizes, partial(HostArena.for_patches, shared=shared))
         self.document = DocumentCache().seal_layout(layout)
         # Set if the pass runs on a GPU that keeps no copy of the version.
@@ -102,6 +104,19 @@ class PublishPlan:
         )
         return done.digests
 
+    def changed_elements(self, version: int) -> int:
+        """Count them from the sizes of that version's patches. Other tiles count whole."""
+        step = next((each for each in self.log.steps if each.version == version), None)
+        if step is None:
+            return self.elements
+        held = self.tiling.sizes // self._item_sizes
+        # A patch has 4 bytes for each window of 65,536 elements, and 2 beside each value.
+        entries = (step.sizes - 4 * ((held + 65535) // 65536)) // (
+            2 + np.minimum(self._item_sizes, 8)
+        )
+        patched = np.where(step.sizes > 0, np.clip(entries, 1, held), 0)
+        return int(np.where(step.sizes == WHOLE, held, patched).sum())
+
     def has_the_tensors_of(self, other: PublishPlan) -> bool:
         return other is self or other.layout.catalog.tensors == self.layout.catalog.tensors
 
@@ -117,6 +132,9 @@ class Contents(NamedTuple):
     own: TileSet | None
     # With `require_finite=False`, the names of the tensors that have a NaN or an Inf.
     not_finite: list[str]
+    # The elements that have changed, and how long the trainer's call took.
+    changed: int = 0
+    publish_seconds: float = 0
 
     @property
     def arena(self) -> HostArena:

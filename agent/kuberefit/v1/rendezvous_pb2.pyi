@@ -168,16 +168,22 @@ class Refusal(_message.Message):
     def __init__(self, version: _Optional[int] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("version", "layout", "not_finite", "digests")
+    __slots__ = ("version", "layout", "not_finite", "digests", "elements", "changed", "publish_seconds")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     NOT_FINITE_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_SECONDS_FIELD_NUMBER: _ClassVar[int]
     version: int
     layout: str
     not_finite: str
     digests: bytes
-    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., not_finite: _Optional[str] = ..., digests: _Optional[bytes] = ...) -> None: ...
+    elements: int
+    changed: int
+    publish_seconds: float
+    def __init__(self, version: _Optional[int] = ..., layout: _Optional[str] = ..., not_finite: _Optional[str] = ..., digests: _Optional[bytes] = ..., elements: _Optional[int] = ..., changed: _Optional[int] = ..., publish_seconds: _Optional[float] = ...) -> None: ...
 
 class Proof(_message.Message):
     __slots__ = ("manifest", "failure", "has_copies", "digests")
@@ -573,7 +579,7 @@ class WatchResponse(_message.Message):
     def __init__(self, fleet: _Optional[_Union[_fleet_pb2.Fleet, _Mapping]] = ..., partial: bool = ..., gone_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
-    __slots__ = ("version", "state", "min_replicas", "timeout_seconds", "publisher", "weight_set", "run")
+    __slots__ = ("version", "state", "min_replicas", "timeout_seconds", "publisher", "weight_set", "run", "reports")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     MIN_REPLICAS_FIELD_NUMBER: _ClassVar[int]
@@ -581,6 +587,7 @@ class WaitRequest(_message.Message):
     PUBLISHER_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
     version: int
     state: str
     min_replicas: int
@@ -588,10 +595,18 @@ class WaitRequest(_message.Message):
     publisher: str
     weight_set: str
     run: str
-    def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ..., weight_set: _Optional[str] = ..., run: _Optional[str] = ...) -> None: ...
+    reports: bool
+    def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ..., weight_set: _Optional[str] = ..., run: _Optional[str] = ..., reports: bool = ...) -> None: ...
 
 class WaitResponse(_message.Message):
-    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for", "unstored")
+    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for", "unstored", "held", "changed_share", "publish_seconds", "reports")
+    class ReportsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _fleet_pb2.Refit
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ...) -> None: ...
     REACHED_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
@@ -599,6 +614,10 @@ class WaitResponse(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     UNSTORED_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
     reached: bool
     commit: _fleet_pb2.Commit
     serving: _containers.RepeatedScalarFieldContainer[str]
@@ -606,7 +625,11 @@ class WaitResponse(_message.Message):
     failure: _fleet_pb2.Failure
     waiting_for: str
     unstored: bool
-    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., unstored: bool = ...) -> None: ...
+    held: bool
+    changed_share: float
+    publish_seconds: float
+    reports: _containers.MessageMap[str, _fleet_pb2.Refit]
+    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., unstored: bool = ..., held: bool = ..., changed_share: _Optional[float] = ..., publish_seconds: _Optional[float] = ..., reports: _Optional[_Mapping[str, _fleet_pb2.Refit]] = ...) -> None: ...
 
 class SetPolicyRequest(_message.Message):
     __slots__ = ("policy",)

@@ -118,7 +118,10 @@ class Ledger:
             adapter=run.members[0].state.adapter,
             digests=digests.id,
         )
-        return Entry(commit, Source.MADE, manifest, digests)
+        elements = max(sum(each.elements for each in snapshots), 1)
+        share = sum(each.changed for each in snapshots) / elements
+        seconds = max(each.publish_seconds for each in snapshots)
+        return Entry(commit, Source.MADE, manifest, digests, share, seconds)
 
     def commit(self, draft: Entry) -> None:
         latest = self.latest

@@ -226,6 +226,9 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
             n for n, last in weights.departed.items() if last >= entry.commit.revision - 1
         ),
         unstored=any(entry in weights.yet_to_store(store) for store in weights.stores.contents),
+        held=weights.held and not _reaches(weights.target, at),
+        changed_share=entry.changed_share,
+        publish_seconds=entry.publish_seconds,
     )
     if request.state == "committed":
         response.reached = True
@@ -241,6 +244,9 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         response.waiting_for = "agents to rejoin the restarted rendezvous"
     else:
         response.reached = True
+    for replica in live if response.reached and request.reports else ():
+        if _reaches(replica.serving, at) and (refit := last_refit(replica)):
+            response.reports[replica.name].CopyFrom(refit)
     return response
 
 

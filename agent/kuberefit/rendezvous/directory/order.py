@@ -34,6 +34,9 @@ class Entry:
     manifest: Document | None = None
     # Likewise, until its trainers are back. Readers then get this one from any holder.
     digests: Document | None = None
+    # What the trainer's ranks have said of it, if this rendezvous has made it.
+    changed_share: float | None = None
+    publish_seconds: float | None = None
 
     @property
     def key(self) -> Key:
