@@ -13,7 +13,7 @@ test-vllm-trainer: .tools/vllm-0.35.0/.ready .tools/vllm-0.30.0/.ready
 
 # Cold loads come from the environment of the same vLLM.
 test-verl: .tools/verl/.ready .tools/vllm-0.24.0/.ready
-	KUBEREFIT_TEST_VLLM=0.24.0 $(BIN)/pytest tests/frameworks/test_verl.py -k '$(ONLY)'
+	KUBEREFIT_TEST_VLLM=0.24.0 $(BIN)/pytest tests/frameworks/test_verl.py tests/frameworks/test_verl_job.py -k '$(ONLY)'
 
 test-skyrl: .tools/skyrl/.ready .tools/vllm-0.30.0/.ready
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_skyrl.py -k '$(ONLY)'

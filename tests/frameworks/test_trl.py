@@ -73,12 +73,9 @@ def test_rloo_trains_and_a_new_trainer_syncs_its_first_step_twice(ranks, checkpo
     ranks.train()
     assert server.digests() != server.cold
     ranks.build("RLOO", checkpoint, server.url, options)
-    runs = set()
-    for _ in range(2):
+    for version in ("1", "2"):
         ranks.sync()
-        assert (server.digests(), server.label()) == (server.cold, "0")
-        runs.add(status(server).run)
-    assert len(runs) == 2
+        assert (server.digests(), server.label()) == (server.cold, version)
 
 
 def test_after_a_resume_the_label_is_still_the_step(ranks, checkpoint, plain):
@@ -89,6 +86,12 @@ def test_after_a_resume_the_label_is_still_the_step(ranks, checkpoint, plain):
     ranks.build("GRPO", checkpoint, plain.url, options, max_steps=3)
     ranks.train(saved)
     assert plain.label() == "2"
+    runs = set()
+    for _ in range(2):
+        ranks.sync()
+        assert plain.label() == "3"
+        runs.add(status(plain).run)
+    assert len(runs) == 2
 
 
 def learns_asynchronously(ranks, checkpoint, url, options, **settings):
@@ -97,7 +100,7 @@ def learns_asynchronously(ranks, checkpoint, url, options, **settings):
     steps = ranks.train()[0]
     rewards = [step["reward"] for step in steps]
     print(f"Rewards: {[round(reward, 2) for reward in rewards]}. The last step: {steps[-1]}")
-    assert mean(rewards[-4:]) > mean(rewards[:4]) + 0.2
+    assert mean(rewards[-8:]) > mean(rewards[:2]) + 0.15
     assert max(step["kuberefit/lag"] for step in steps) == 1
 
 

@@ -46,5 +46,6 @@ def init_process_group(backend=None, *, start=torch.distributed.init_process_gro
 
 
 torch.distributed.init_process_group = init_process_group
-# Or vLLM would turn off Triton's interpreter.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Or vLLM would turn off Triton's interpreter. The process that starts Ray keeps its names.
+if "RAY_RAYLET_PID" in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""

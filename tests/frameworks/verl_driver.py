@@ -23,32 +23,9 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.replica import RolloutMode, get_rollout_replica_class
 
 import kuberefit
+from tests.frameworks.verl_settings import worker_settings
 from tests.real_engines.architectures import CONFIGS
 from tests.real_engines.ranks import serve
-
-# The first line is all that a user sets. The rest makes it small, and fit for a CPU.
-SETTINGS = """
-rollout.checkpoint_engine.backend=kuberefit
-rollout.checkpoint_engine.update_weights_bucket_megabytes=1
-rollout.name=vllm
-rollout.tensor_model_parallel_size=2
-rollout.enforce_eager=True
-rollout.max_model_len=128
-rollout.max_num_seqs=4
-rollout.max_num_batched_tokens=128
-rollout.log_prob_micro_batch_size_per_gpu=1
-actor.strategy=fsdp2
-actor.ppo_micro_batch_size_per_gpu=1
-actor.fsdp_config.use_torch_compile=False
-model.use_remove_padding=False
-"""
-ADDITIONS = """
-model.override_config.attn_implementation=sdpa
-rollout.enable_sleep_mode=False
-rollout.engine_kwargs.vllm.worker_cls=tests.frameworks.verl_worker.Worker
-rollout.engine_kwargs.vllm.kv_cache_memory_bytes=33554432
-rollout.engine_kwargs.vllm.compilation_config={custom_ops:[none]}
-"""
 
 
 def whole(step):
@@ -104,10 +81,7 @@ class Driver:
         words = {str(number): number for number in range(CONFIGS["qwen3"]["vocab_size"])}
         tokenizer = Tokenizer(models.WordLevel(words, "0"))
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="1").save_pretrained(folder)
-        settings = [
-            f"actor_rollout_ref.{each}" for each in [*SETTINGS.split(), f"model.path={folder}"]
-        ]
-        settings += [f"++actor_rollout_ref.{each}" for each in ADDITIONS.split()]
+        settings = worker_settings(folder)
         with initialize_config_dir(str(resources.files("verl.trainer.config")), version_base=None):
             self.config = config = compose("ppo_trainer", settings).actor_rollout_ref
         self.actors = RayWorkerGroup(

@@ -137,7 +137,7 @@ class _Client(vllm_generation.VLLMClient):  # type: ignore[misc]
 class _ServerSync(transformers.TrainerCallback):  # type: ignore[misc]
     """Syncs one trainer with its server. Only rank 0 talks to the server.
 
-    `owner` has the model and the accelerator. With no `trainer`, the syncs are counted.
+    `owner` has the model and the accelerator. Until a `trainer` begins, the syncs are counted.
     """
 
     def __init__(
@@ -167,7 +167,8 @@ class _ServerSync(transformers.TrainerCallback):  # type: ignore[misc]
                 defaults["optimizer"] = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
             self._sync.start(self._prepared_model(), self._server, **defaults)
             self._started = True
-        metrics = self._sync.send(trainer.state.global_step if trainer else None, served)
+        has_begun = trainer and (trainer.is_in_train or trainer.state.global_step)
+        metrics = self._sync.send(trainer.state.global_step if has_begun else None, served)
         if logged := getattr(trainer, "_metrics", None):
             for name, value in metrics.items():
                 logged["train"][name].append(value)
