@@ -33,7 +33,7 @@ test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 
 .tools/verl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
-	$(ENGINE_PIP) verl==0.9.1 vllm==0.24.0
+	$(ENGINE_PIP) verl==0.9.1 vllm==0.24.0 tensordict==0.10.0
 	touch $@
 
 # Bridge's own requirements have packages that build only for a GPU. The tests stand in for those.

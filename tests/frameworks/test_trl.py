@@ -54,6 +54,13 @@ def test_grpo_learns_and_sends_its_fp32_weights_as_bf16(ranks, checkpoint, plain
     assert replica.last_refit.needed_bytes < Path(checkpoint, "model.safetensors").stat().st_size
 
 
+def test_grpo_with_a_lag_in_a_manual_install_ends_with_its_last_version(ranks, checkpoint, plain):
+    options = {"rendezvous": plain.rendezvous, "max_lag": 1}
+    ranks.build("GRPO", checkpoint, plain.url, options, max_steps=3)
+    assert [step["kuberefit/lag"] for step in ranks.train()[0]] == [0, 1, 1]
+    assert plain.label() == "2"
+
+
 def test_grpo_learns_with_lora_merged(ranks, checkpoint, plain):
     learns(ranks, checkpoint, plain, lora=True, learning_rate=3e-3)
 

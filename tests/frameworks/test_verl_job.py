@@ -43,7 +43,6 @@ def test_three_steps_of_grpo_refit_the_rollouts(checkpoint, tmp_path):
     )
 
     steps = [json.loads(line)["data"] for line in log.read_text().splitlines()]
-    print(steps)
     assert [step["training/global_step"] for step in steps] == [1, 2, 3]
     assert all(step["actor/grad_norm"] > 0 for step in steps)
     # verl syncs before each step's training, so the first has nothing new.
