@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable
 from functools import partial, wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
-_MODULE = "trl.trainer.async_grpo_trainer"
+import trl
+from packaging.version import Version
+
 # What the first call of `patch` has replaced, by name.
 _own: dict[str, Any] = {}
 _stamping = threading.Lock()
@@ -20,9 +21,12 @@ _stamping = threading.Lock()
 
 def patch(link: Callable[[Any, int], Any], max_lag: int | None) -> None:
     """Have trainers that are built from now on sync through `link(trainer, lag)`."""
-    if not find_spec(_MODULE):  # TRL 1.20
+    if Version(trl.__version__).release < (1, 21):
         return
-    module: Any = import_module(_MODULE)
+    try:
+        module: Any = import_module("trl.trainer.async_grpo_trainer")
+    except ImportError:  # It needs a newer transformers than TRL's other trainers do.
+        return
     kind = module.AsyncGRPOTrainer
     init = _own.setdefault("init", kind.__init__)
     own_sync = _own.setdefault("sync", kind._sync_weight_merged)
