@@ -42,7 +42,8 @@ def test_all_ranks_that_wait_share_each_look_at_the_fleet(job, monkeypatch):
         eventually(lambda: len(askers) == 16)
         receiver.update(1, WAIT)
         assert {wait.result().version for wait in waits} == {1}
-    assert len(evaluated_for) == 1
+    # One is for rank 0, which also gets the reports.
+    assert len(evaluated_for) == 2
 
 
 def test_a_relays_reader_looks_at_each_tile_a_few_times_however_many_rounds_it_takes(

@@ -4,7 +4,6 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 import torch
@@ -291,21 +290,22 @@ def test_a_group_installs_nothing_that_one_of_its_ranks_would_leave_out(job):
 
 def test_the_self_check_finds_state_that_capture_cannot_see(job):
     trainer, model = job.trainer(), Engine(0, 2)
-    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as settings:
+    # It stays open, since closing it under a capture on another thread would crash.
+    settings = sqlite3.connect(":memory:", check_same_thread=False)
 
-        def load(pairs):
-            (part,) = settings.execute("pragma user_version").fetchone()
-            for name, full in pairs:
-                getattr(model, name).copy_(Engine(part, 2).part(name, full))
+    def load(pairs):
+        (part,) = settings.execute("pragma user_version").fetchone()
+        for name, full in pairs:
+            getattr(model, name).copy_(Engine(part, 2).part(name, full))
 
-        receiver = job.receiver(model, load=load, self_check=True)
-        trainer.publish(1)
-        receiver.update(1, WAIT)
-        settings.execute("pragma user_version = 1")
-        trainer.publish(2)
-        with pytest.raises(InstallFailed):
-            receiver.update(2, WAIT)
-        assert receiver.version is None
+    receiver = job.receiver(model, load=load, self_check=True)
+    trainer.publish(1)
+    receiver.update(1, WAIT)
+    settings.execute("pragma user_version = 1")
+    trainer.publish(2)
+    with pytest.raises(InstallFailed):
+        receiver.update(2, WAIT)
+    assert receiver.version is None
 
 
 def test_a_groups_poll_with_no_time_to_wait_still_gets_its_answer(job):
