@@ -12,8 +12,8 @@ test-vllm-trainer: .tools/vllm-0.35.0/.ready .tools/vllm-0.30.0/.ready
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_vllm_trainer.py -k '$(ONLY)'
 
 # Cold loads come from the environment of the same vLLM.
-test-verl: .tools/verl/.ready .tools/vllm-0.24.0/.ready
-	KUBEREFIT_TEST_VLLM=0.24.0 $(BIN)/pytest tests/frameworks/test_verl.py tests/frameworks/test_verl_job.py -k '$(ONLY)'
+test-verl: $(addsuffix /.ready,$(addprefix .tools/,verl verl-sglang vllm-0.24.0 sglang-0.5.12))
+	KUBEREFIT_TEST_VLLM=0.24.0 KUBEREFIT_TEST_SGLANG=0.5.12 $(BIN)/pytest tests/frameworks/test_verl*.py -k '$(ONLY)'
 
 test-skyrl: .tools/skyrl/.ready .tools/vllm-0.30.0/.ready
 	KUBEREFIT_TEST_VLLM=0.30.0 $(BIN)/pytest tests/frameworks/test_skyrl.py -k '$(ONLY)'
@@ -34,6 +34,13 @@ test-frameworks-ci: .tools/trl/.ready .tools/vllm-0.35.0/.ready
 .tools/verl/.ready: pyproject.toml | .venv/.ready
 	$(ENGINE_VENV)
 	$(ENGINE_PIP) verl==0.9.1 vllm==0.24.0 tensordict==0.10.0
+	touch $@
+
+# In two steps, since verl takes another transformers than the one that SGLang pins.
+.tools/verl-sglang/.ready: pyproject.toml tests/real_engines/sglang-gpu-only.txt | .venv/.ready
+	$(ENGINE_VENV)
+	$(ENGINE_PIP) sglang==0.5.12 --excludes tests/real_engines/sglang-gpu-only.txt
+	$(ENGINE_PIP) verl==0.9.1 transformers==5.9.0 tensordict==0.10.0 cachetools
 	touch $@
 
 # Bridge's own requirements have packages that build only for a GPU. The tests stand in for those.

@@ -1,4 +1,4 @@
-"""verl 0.9.1 with the back end `kuberefit` refits a real vLLM 0.24 at TP 2 from two FSDP2 ranks."""
+"""verl 0.9.1 with the back end `kuberefit` refits a real engine at TP 2 from two FSDP2 ranks."""
 
 import re
 import secrets
@@ -22,17 +22,26 @@ ENVIRONMENT = {
 
 
 @pytest.fixture(scope="module")
-def folder():
+def folder(setup):
     with tempfile.TemporaryDirectory() as folder:
         yield folder
 
 
+SETUPS = ["vllm", "vllm-fp8", "sglang", "sglang-fp8"]
+on_vllm = pytest.mark.parametrize("setup", SETUPS[:1], indirect=True)
+
+
 @pytest.fixture(scope="module")
-def verl(folder):
-    interpreter = ROOT / ".tools/verl/bin/python"
+def setup(request):
+    return request.param.removesuffix("-fp8"), request.param.endswith("-fp8")
+
+
+@pytest.fixture(scope="module")
+def verl(folder, setup):
+    interpreter = ROOT / f".tools/{'verl' if setup[0] == 'vllm' else 'verl-sglang'}/bin/python"
     with Ranks(interpreter, "tests.frameworks.verl_driver", 1, folder, **ENVIRONMENT) as driver:
         try:
-            driver.start_trainer(f"{folder}/start")
+            driver.start_trainer(f"{folder}/start", *setup)
             driver.start_engine()
             yield driver
         finally:
@@ -40,9 +49,10 @@ def verl(folder):
 
 
 @pytest.fixture(scope="module")
-def sync(verl, folder):
+def sync(verl, folder, setup):
     """Syncs a step, and holds the engine's parameters equal to those of a cold load."""
-    with Ranks(python("vllm"), "tests.frameworks.verl_cold", 2, folder, HF_HUB_OFFLINE="1") as cold:
+    options = {"HF_HUB_OFFLINE": "1", "KUBEREFIT_TEST_ROLLOUT": setup[0]}
+    with Ranks(python(setup[0]), "tests.frameworks.verl_cold", 2, folder, **options) as cold:
 
         def sync(step, **options):
             checkpoint = tempfile.mkdtemp(dir=folder)
@@ -56,8 +66,10 @@ def sync(verl, folder):
         yield sync
 
 
+@pytest.mark.parametrize("setup", SETUPS, indirect=True)
 def test_three_steps_are_staged_from_shards_while_the_engine_serves_and_are_exact(verl, sync):
-    for step in (1, 2, 3):
+    assert sync(1)["gathers"] == 0
+    for step in (2, 3):
         (before,) = verl.generate()
         result = sync(step)
         assert [replica["state"] for replica in result["at_the_pause"]] == ["staged"]
@@ -72,12 +84,14 @@ def test_three_steps_are_staged_from_shards_while_the_engine_serves_and_are_exac
     assert metrics["kuberefit/changed_share"] == pytest.approx(0.005, rel=0.2)
 
 
+@on_vllm
 def test_a_step_can_be_synced_twice_and_again_by_a_restarted_trainer(verl, sync):
     assert [sync(4)["replicas"][0]["version"] for _ in range(2)] == [4, 4]
     verl.restart_trainer()
     sync(2)
 
 
+@on_vllm
 def test_an_engine_that_verl_loads_itself_gets_whole_tensors(verl, sync):
     verl.restart_trainer()
     verl.share_gpus(True)
@@ -87,12 +101,14 @@ def test_an_engine_that_verl_loads_itself_gets_whole_tensors(verl, sync):
     assert second["gathers"] == 0 and "kuberefit/stage_seconds" not in second["metrics"]
 
 
+@on_vllm
 def test_a_manager_with_verls_own_order_sends_gathered_tensors(verl, sync):
     verl.restart_trainer()
     for step in (7, 8):
         assert sync(step, own_order=True)["gathers"]
 
 
+@on_vllm
 def test_the_manuals_actors_run_on_this_ray(verl):
     page = (ROOT / "docs/frameworks.md").read_text()
     (code,) = re.findall(r"## Ray\n.*?```python\n(.*?)```", page, re.S)

@@ -1,4 +1,4 @@
-"""verl's own manager, FSDP2 workers and vLLM replica on a local Ray."""
+"""verl's own manager, FSDP2 workers and replica on a local Ray."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 import ray
 import torch
 from hydra import compose, initialize_config_dir
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -23,14 +24,17 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.replica import RolloutMode, get_rollout_replica_class
 
 import kuberefit
+from kuberefit.agent.drivers import Control, Deadline
+from kuberefit.trainer.formats import quantized
 from tests.frameworks.verl_settings import worker_settings
-from tests.real_engines.architectures import CONFIGS
+from tests.real_engines.architectures import CONFIGS, FP8_SIZES
 from tests.real_engines.ranks import serve
+from tests.real_engines.setups import BLOCK_FP8
 
 
-def whole(step):
+def whole(step, sizes):
     """In float32, as verl trains. After the first step, one element in 200 changes in each."""
-    config = AutoConfig.for_model("qwen3", **CONFIGS["qwen3"])
+    config = AutoConfig.for_model("qwen3", **CONFIGS["qwen3"] | sizes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).requires_grad_(False)
     torch.manual_seed(min(step, 1))
     for parameter in model.parameters():
@@ -39,6 +43,13 @@ def whole(step):
         for parameter in model.parameters():
             parameter[torch.rand(parameter.shape) < 0.005] *= -1
     return model
+
+
+def save_in_fp8(model, folder):
+    tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    save_file(quantized(tensors, BLOCK_FP8), f"{folder}/model.safetensors")
+    model.config.quantization_config = BLOCK_FP8
+    model.config.save_pretrained(folder)
 
 
 @torch.no_grad()
@@ -76,12 +87,13 @@ class Driver:
             _node_ip_address="127.0.0.1",
         )
 
-    def start_trainer(self, folder):
-        whole(0).save_pretrained(folder)
+    def start_trainer(self, folder, engine, fp8):
+        self.engine, self.fp8, self.sizes = engine, fp8, FP8_SIZES if fp8 else {}
+        whole(0, self.sizes).save_pretrained(folder)
         words = {str(number): number for number in range(CONFIGS["qwen3"]["vocab_size"])}
         tokenizer = Tokenizer(models.WordLevel(words, "0"))
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="1").save_pretrained(folder)
-        settings = worker_settings(folder)
+        settings = worker_settings(folder, engine, fp8)
         with initialize_config_dir(str(resources.files("verl.trainer.config")), version_base=None):
             self.config = config = compose("ppo_trainer", settings).actor_rollout_ref
         self.actors = RayWorkerGroup(
@@ -93,7 +105,7 @@ class Driver:
 
     def start_engine(self):
         config = self.config
-        self.replica = get_rollout_replica_class("vllm")(0, config.rollout, config.model)
+        self.replica = get_rollout_replica_class(self.engine)(0, config.rollout, config.model)
         asyncio.run(self.replica.init_standalone())
         engine = omega_conf_to_dataclass(config.rollout.checkpoint_engine)
         self.manager = CheckpointEngineManager(engine, self.actors, [self.replica])
@@ -105,13 +117,17 @@ class Driver:
 
     def sync(self, step, folder, own_order=False):
         """Saves the step's checkpoint in the folder, and returns what came of the sync."""
-        model, seen = whole(step), {}
+        model, seen = whole(step, self.sizes), {}
         model.save_pretrained(folder)
+        if self.fp8:
+            save_in_fp8(model, folder)
         self.on_actors(set_shards, model.state_dict())
 
         async def abort(*arguments):
             seen["at_the_pause"] = await asyncio.to_thread(self.replicas)
-            seen["last_answer"] = await asyncio.to_thread(self.generate)
+            # On dummy weights, SGLang's plugin refuses requests.
+            if step > 1 or self.engine == "vllm":
+                seen["last_answer"] = await asyncio.to_thread(self.generate)
             await CheckpointEngineManager.abort_replicas(self.manager, *arguments)
 
         self.manager.abort_replicas = abort
@@ -123,7 +139,7 @@ class Driver:
             OWN_SYNC(self.manager, step)
         else:
             seen["metrics"] = self.manager.update_weights(step)
-        ray.get(self.replica.server_handle.collective_rpc.remote("write_digests", args=[folder]))
+        self.write_digests(folder)
         paths = [Path(folder, f"digests-{rank}.json") for rank in range(2)]
         return seen | {
             "digests": [json.loads(path.read_text()) for path in paths],
@@ -132,6 +148,14 @@ class Driver:
             "replicas": self.replicas(),
             "answer": self.generate(),
         }
+
+    def write_digests(self, folder):
+        if self.engine == "vllm":
+            call = self.replica.server_handle.collective_rpc.remote("write_digests", args=[folder])
+            ray.get(call)
+        else:
+            server = Control("SGLang", f"http://{self.replica.server_address}", {})
+            server.post("/get_weights_by_name", Deadline(60), name=folder)
 
     def generate(self):
         options = {"max_tokens": 6, "temperature": 0, "logprobs": True, "ignore_eos": True}

@@ -4,7 +4,6 @@
 SETTINGS = """
 rollout.checkpoint_engine.backend=kuberefit
 rollout.checkpoint_engine.update_weights_bucket_megabytes=1
-rollout.name=vllm
 rollout.tensor_model_parallel_size=2
 rollout.enforce_eager=True
 rollout.max_model_len=128
@@ -19,10 +18,22 @@ model.use_remove_padding=False
 ADDITIONS = """
 model.override_config.attn_implementation=sdpa
 rollout.enable_sleep_mode=False
-rollout.engine_kwargs.vllm.worker_cls=tests.frameworks.verl_worker.Worker
-rollout.engine_kwargs.vllm.kv_cache_memory_bytes=33554432
-rollout.engine_kwargs.vllm.compilation_config={custom_ops:[none]}
 """
+ENGINES = {
+    "vllm": """
+        worker_cls=tests.frameworks.verl_worker.Worker
+        kv_cache_memory_bytes=33554432
+        compilation_config={custom_ops:[none]}
+    """,
+    "sglang": """
+        device=cpu
+        attention_backend=torch_native
+        enable_memory_saver=False
+        disable_overlap_schedule=True
+        max_total_tokens=2048
+        sleep_on_idle=True
+    """,
+}
 JOB = """
 hydra.searchpath=[pkg://verl.trainer.config]
 algorithm.adv_estimator=grpo
@@ -51,9 +62,13 @@ ray_kwargs.ray_init.num_cpus=32
 """
 
 
-def worker_settings(checkpoint):
-    own = [f"actor_rollout_ref.{each}" for each in [*SETTINGS.split(), f"model.path={checkpoint}"]]
-    return own + [f"++actor_rollout_ref.{each}" for each in ADDITIONS.split()]
+def worker_settings(checkpoint, engine="vllm", fp8=False):
+    own = [*SETTINGS.split(), f"model.path={checkpoint}", f"rollout.name={engine}"]
+    added = [f"rollout.engine_kwargs.{engine}.{each}" for each in ENGINES[engine].split()]
+    added += [*ADDITIONS.split(), *["rollout.quantization=fp8"] * fp8]
+    return [f"actor_rollout_ref.{each}" for each in own] + [
+        f"++actor_rollout_ref.{each}" for each in added
+    ]
 
 
 def job_settings(checkpoint, prompts):

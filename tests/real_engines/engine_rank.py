@@ -43,6 +43,11 @@ def digests(model):
     return {name: digest(tensor) for name, tensor in tensors(model)}
 
 
+def parameter_digests(model):
+    names = dict(model.named_parameters())
+    return {name: digest for name, digest in digests(model).items() if name in names}
+
+
 class EngineRank:
     """Subclasses have `build(folder, load_format, **options)`, `connect` and `update`."""
 

@@ -130,3 +130,20 @@ def check_direct_mode(kind):
             with kind(folder) as cold:
                 cold.wait_until_up()
                 assert server.generate() == cold.generate()
+
+
+def check_adapter_labels(pod, base, publish_math, version):
+    """An install of `math` under running requests cuts only its own completion in two."""
+    server, length = pod.server, 300
+    label = server.label()
+    with ThreadPoolExecutor() as threads:
+        running = [threads.submit(server.spans, length, model) for model in ("math", base)]
+        assert server.spans(2, "math") == [
+            {"version": f"{label};math={version}", "start": 0, "end": 2}
+        ]
+        publish_math()
+        pod.job.wait_until("serving", version + 1, "math")
+        (old, new), plain = (each.result() for each in running)
+    assert plain == [{"version": label, "start": 0, "end": length}]
+    assert [old["version"], new["version"]] == [f"{label};math={version + n}" for n in (0, 1)]
+    assert 0 == old["start"] < old["end"] == new["start"] < new["end"] == length

@@ -47,6 +47,13 @@ class Sglang(Server):
         logprobs = [entry[0] for entry in info.get("output_token_logprobs", [])]
         return Answer(answer["output_ids"], logprobs, info["finish_reason"]["type"])
 
+    def spans(self, length, adapter):
+        options = {"max_new_tokens": length, "ignore_eos": True}
+        answer = self.call(
+            "/generate", input_ids=PROMPT, sampling_params=options, lora_path=adapter
+        )
+        return answer["meta_info"]["weight_versions"]
+
     def key(self, route):
         return "user/key" if route.startswith("/v1/") else super().key(route)
 

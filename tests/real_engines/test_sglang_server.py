@@ -1,6 +1,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
@@ -11,7 +12,13 @@ from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.real_engines.following import check_restart_second_pin_and_push, in_job, running
 from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks
-from tests.real_engines.server_checks import ServerChecks, check_direct_mode, refit, set_policy
+from tests.real_engines.server_checks import (
+    ServerChecks,
+    check_adapter_labels,
+    check_direct_mode,
+    refit,
+    set_policy,
+)
 from tests.real_engines.sglang_server import IS_NEWEST, PlainSglang, Sglang
 
 LORA = [
@@ -144,10 +151,16 @@ def test_adapters_answer_under_their_names_as_those_from_disk_do():
             assert (fresh("code"), fresh(), server.label()) == (code, plain, label)
             models = server.call("/v1/models", "GET")["data"]
             assert {"base", "math", "code"} <= {model["id"] for model in models}
+            one_token = {"input_ids": [3], "sampling_params": {"max_new_tokens": 1}}
+            info = server.call("/generate", lora_path="math", **one_token)["meta_info"]
+            assert info["weight_version"] == f"{label};math=2"
+            if IS_NEWEST:
+                pod = SimpleNamespace(job=job, server=server)
+                check_adapter_labels(pod, None, lambda: publish("math", 3), 2)
 
             job.connection.set_policy(Policy(engine="sglang", manual_install=True))
-            cold = publish("math", 3)
-            job.wait_until("staged", 3, "math")
+            cold = publish("math", 4)
+            job.wait_until("staged", 4, "math")
             install = {"model_path": "", "load_format": "kuberefit", "flush_cache": False}
             with pytest.raises(HTTPError, match="400"):
                 server.call("/update_weights_from_disk", **install, manifest={"name": 7})

@@ -17,7 +17,13 @@ from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.real_engines.job import eventually, new_job
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.server import PROMPT, Answer
-from tests.real_engines.server_checks import ServerChecks, check_direct_mode, refit, set_policy
+from tests.real_engines.server_checks import (
+    ServerChecks,
+    check_adapter_labels,
+    check_direct_mode,
+    refit,
+    set_policy,
+)
 from tests.real_engines.vllm_server import RELEASE, Vllm
 
 
@@ -213,6 +219,9 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
             server.call(server.flush_route)
             assert old != new == answer("math"), "it has answered from the old version's cache"
             assert server.label() == str(job.version)
+            if RELEASE >= (0, 35):
+                check_adapter_labels(pod, base, lambda: publish("math", 13), 12)
+                new = answer("math")
 
             server.sleep()
             eventually(lambda: not job.ready())
@@ -226,8 +235,8 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
             assert not server.says_why or "another base" in caught.value.read().decode()
             assert len(answer(base).tokens) == 3 and job.ready()
             trainer.rebase(folder)
-            publish("math", 13)
-            job.wait_until("serving", 13, "math")
+            publish("math", 14)
+            job.wait_until("serving", 14, "math")
             assert len(answer("math").tokens) == 3
 
 

@@ -45,6 +45,11 @@ class Vllm(Server):
         logprobs = (choice["logprobs"] or {}).get("token_logprobs")
         return Answer(choice["token_ids"], logprobs, choice["finish_reason"])
 
+    def spans(self, length, model):
+        fields = {"max_tokens": length, "ignore_eos": True, "return_weight_versions": True}
+        answer = self.call("/v1/completions", prompt=self.prompt, model=model, **fields)
+        return answer["choices"][0]["weight_versions"]
+
     def label(self):
         if RELEASE < (0, 27):  # It has none, so the ranks are asked.
             return self.call("/collective_rpc", method="installed_version")["results"][0]

@@ -1,5 +1,6 @@
 """What may be wrong with the weights is named, though the refit may go on."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from kuberefit import NotFinite, UnsupportedReshard
+from kuberefit.errors import RefitTimeout
+from kuberefit.inference import agreement
 from kuberefit.rendezvous.metrics import FleetCollector
 from tests.refit.rig import WAIT, weights
 
@@ -130,3 +133,11 @@ def test_a_tie_that_fails_on_one_rank_splits_only_a_direct_group_and_only_for_th
     assert refit(2) == versions
     full["table"][-1] = 2
     assert refit(3) == [3, 3]
+
+
+def test_an_update_that_lasts_says_what_it_waits_for_and_where(job, caplog, monkeypatch):
+    monkeypatch.setattr(agreement, "REMINDER_SECONDS", 0.2)
+    _, receiver = job.engine()
+    with pytest.raises(RefitTimeout):
+        receiver.update(1, timeout=1)
+    assert re.search(r"has waited .* Still waiting for .*rendezvous is .*127\.0\.0\.1", caplog.text)

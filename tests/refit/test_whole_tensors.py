@@ -118,8 +118,16 @@ def test_a_taker_that_gives_up_can_take_the_version_again(ranks, stream):
 
 
 def test_a_version_that_never_comes_is_an_error_in_the_caller(stream):
-    with pytest.raises(RefitTimeout, match="Version 1 of run r"):
+    with pytest.raises(RefitTimeout, match="Version 1 is not committed"):
         asyncio.run(collect(stream.batches(1, "r", 0.2)))
+
+
+def test_a_taker_outlasts_a_suspension_and_says_why_it_waits(job, ranks, stream, caplog):
+    job.set_policy(suspend=True, hold_target=True)
+    publish(ranks, 1)
+    threading.Timer(2.5, job.set_policy).start()
+    assert_same(asyncio.run(collect(stream.batches(1, "r", 1))), model(1))
+    assert "is pinned or suspended" in caplog.text
 
 
 def test_nemo_rls_workers_meet_with_no_address_given_and_leave_their_loop_free(monkeypatch):

@@ -107,6 +107,12 @@ class AgentConnection:
         assert self.welcome is not None
         return Address.parse(self.welcome.rendezvous)
 
+    @property
+    def where(self) -> str:
+        """A sentence to follow an error's, which names the rendezvous once that is known."""
+        known = self.welcome is not None and self.welcome.rendezvous
+        return f" The rendezvous is {self.address}." if known else ""
+
     def open(
         self,
         dial: Callable[[], RankEnd],

@@ -111,6 +111,8 @@ class Engine(EngineModel):
         self._cause = ""
         # The adapters whose base has been replaced, each with the reason to give its requests.
         self.withdrawn: dict[str, str] = {}
+        # The version that was last installed of each adapter, by the name that requests give.
+        self.adapter_versions: dict[str, int] = {}
         # The weights are dummy, or a sleep has discarded them, and no install has begun since.
         self._blank = not initial_weights
         # No install brings back the parameters that the trainer does not publish.
@@ -208,6 +210,8 @@ class Engine(EngineModel):
                 sets.drop_if_unwanted(order.weight_set)
         if refit is not None:
             self.cache_keys.note_install(refit.commit, rekey=order.rekey)
+            if refit.commit.adapter:
+                self.adapter_versions[order.weight_set or DEFAULT_NAME] = refit.commit.version
         if order.weight_set == DEFAULT_SET:
             self.recheck_adapters()
 

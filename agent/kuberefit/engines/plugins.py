@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any
 
-from kuberefit.engines import configs
+from kuberefit.engines import configs, vllm_labels
 from kuberefit.engines.server import finds_a_job
 
 _VLLM_BACKENDS = {
@@ -35,6 +35,7 @@ def register_vllm() -> None:
         from kuberefit.engines import vllm_server
 
         vllm_server.register(serves=serving is not None)
+        vllm_labels.narrow_in_answers()
     if workers := sys.modules.get("vllm.v1.worker.worker_base"):
         workers.WorkerBase.__init__ = _remembering_configs(workers.WorkerBase.__init__)
     # A process that has read an engine's arguments may go on to run its core, or to fork it.
@@ -109,6 +110,8 @@ def _gating_requests(initialize: Any) -> Any:
 
             RequestGate(core)
             CoreCaches(core)
+            if core.vllm_config.lora_config:
+                vllm_labels.send_from(core)
         return initialize(core, *args, **kwargs)
 
     return gate_and_initialize

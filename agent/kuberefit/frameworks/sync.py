@@ -78,6 +78,11 @@ def check_options(options: Mapping[str, Any]) -> None:
     arguments.seconds(options.get("timeout"))
 
 
+def begins_a_run(step: int, last: int | None) -> bool:
+    """Tell whether a step needs a new run, since the versions of one run only go up."""
+    return last is not None and step <= last
+
+
 def together(work: Callable[[], T]) -> list[T]:
     """Run `work` on every rank, and return all results. If one rank fails, all of them raise."""
     if not dist.is_initialized():
@@ -170,7 +175,7 @@ class Sync:
             raise RefitError("The weight sync has been shut down. Make a new one.")
         began, last = time.monotonic(), self._version
         version = (last or 0) + 1 if step is None else step
-        repeats = last is not None and version <= last
+        repeats = begins_a_run(version, last)
         # An install by the trainer names its version, which a newer one would take the place of.
         alone = bool(self._max_lag) and together(lambda: self._leads and not self.automatic)[0]
         metrics = self.settle() if self._max_lag and (repeats or alone) else {}
@@ -274,9 +279,14 @@ class Sync:
             self._install(commit, deadline.left)
 
         until_reached(install, deadline)
+        reminded = time.monotonic()
         while deadline.left > _LOOK_SECONDS:
-            with suppress(RefitTimeout):
+            try:
                 return wait(_LOOK_SECONDS)
+            except RefitTimeout as why:
+                if time.monotonic() - reminded >= REMINDER_SECONDS:
+                    reminded = time.monotonic()
+                    log.warning("%s The sync waits for another %.0f s.", why, deadline.left)
             # A server that has restarted since the install needs another.
             job = client.status()
             replicas = job.weight_sets.get(self._name, job).replicas

@@ -8,6 +8,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -23,8 +24,9 @@ from verl.checkpoint_engine.base import (
 from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 from verl.utils.ray_utils import auto_await
 from verl.utils.torch_dtypes import PrecisionType
+from verl.workers.rollout.replica import RolloutReplica
 
-from kuberefit.errors import RefitTimeout, UnsupportedReshard
+from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.frameworks.verl_vllm import METHOD
 from kuberefit.net import NAME
 
@@ -40,6 +42,8 @@ log.setLevel(os.getenv("VERL_LOGGING_LEVEL", "WARN"))
 _WITH_THE_MODEL = "delta_sharded"
 # How long a sync waits for the reports of replicas that have installed.
 _REPORT_SECONDS = 2.0
+# The engine's `quantization_config`, or else whether its checkpoint is quantised.
+_Format = dict[str, Any] | bool
 
 
 class Backend(CheckpointEngine):  # type: ignore[misc]
@@ -56,7 +60,7 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
 
         self._worker, self._is_master = SyncWorker(bucket_size, **options), is_master
         self._engine_dtype: torch.dtype | None = None
-        self._quantize = False
+        self._quantize: _Format = False
 
     def prepare(self) -> "Note | None":
         if not self._is_master:
@@ -74,7 +78,7 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
         return {"note": [note] * actor_wg_world_size}, {"note": rollouts}
 
     def init_process_group(
-        self, note: "Note", dtype: str | None = None, quantize: bool = False
+        self, note: "Note", dtype: str | None = None, quantize: _Format = False
     ) -> None:
         self._worker.adopt(note)
         self._quantize = quantize
@@ -91,7 +95,8 @@ class Backend(CheckpointEngine):  # type: ignore[misc]
             await self._worker.publish(weights)
             return
         # verl starts both sides from one checkpoint, and this is the trainer's own copy of it.
-        quantize = weights.model_config.local_path if self._quantize else None
+        checkpoint = weights.model_config.local_path
+        quantize = checkpoint if self._quantize is True else self._quantize or None
         if _holds_plain_shards(weights):
             await self._worker.publish(weights.module, dtype=self._engine_dtype, quantize=quantize)
         elif model := await on_own_device(partial(_bridged, weights)):
@@ -155,12 +160,12 @@ class _DriverSync:
         note = for_step(next(filter(None, notes)), self._step)
         reason = next(filter(None, map(_why_verl_loads, self._replicas)), "")
         server = self._replicas[0].server_handle
-        quantised = not reason and await server.__ray_call__.remote(_has_quantised_checkpoint)
+        quantised = not reason and await server.__ray_call__.remote(_format_of)
         if quantised and self._options.get("quantize", True) is None:
-            reason = "the checkpoint is quantised, and quantize is turned off"
+            reason = "the engine is quantised, and quantize is turned off"
         # Only a captured loader can say which tensors its engine holds wider than the rest.
         dtype = None if reason else self._replicas[0].config.dtype
-        await self._timed("publish", self._publish(note, dtype, quantised and not reason))
+        await self._timed("publish", self._publish(note, dtype, not reason and quantised))
         note = for_engines(note)
         if reason:
             if getattr(manager, "_kuberefit_reason", None) != reason:
@@ -172,7 +177,7 @@ class _DriverSync:
             await self._timed("stage", self._stage(note))
             await self._timed("pause", self._install(note))
         metrics = {}
-        with suppress(RefitTimeout):
+        with suppress(RefitError):  # The engines serve already, so only the figures are lost.
             metrics = await self._wait(note, "serving", _REPORT_SECONDS)
         # verl's training loop waits for the whole sync.
         whole = (f"{NAME}/sync_seconds", f"{NAME}/trainer_wait_seconds")
@@ -183,13 +188,13 @@ class _DriverSync:
         await work
         self._seconds[f"{NAME}/{stage}_seconds"] = time.monotonic() - began
 
-    async def _publish(self, note: "Note", dtype: str | None, quantize: bool) -> None:
+    async def _publish(self, note: "Note", dtype: str | None, quantize: _Format) -> None:
         actors = self._manager.actor_wg
         await _on_all(actors, "init_process_group", note=note, dtype=dtype, quantize=quantize)
         await asyncio.gather(*actors.update_weights(global_steps=self._step, mode=_WITH_THE_MODEL))
 
     async def _stage(self, note: "Note") -> None:
-        await self._in_vllm({"rendezvous": note["rendezvous"]})
+        await self._in_engines(note["rendezvous"])
         await self._wait(note, "staged", self._timeout)
 
     async def _wait(self, note: "Note", state: Any, timeout: float | None) -> dict[str, float]:
@@ -208,7 +213,7 @@ class _DriverSync:
         """Pause, install and resume. The cache keeps its memory, or vLLM would drop the weights."""
         await self._manager.abort_replicas()
         order = {"version": note["version"] + 1, "run": note["run"], "timeout": self._timeout}
-        await self._in_vllm({"rendezvous": note["rendezvous"], "order": order})
+        await self._in_engines(note["rendezvous"], order)
         servers = [replica.server_handle for replica in self._replicas]
         await asyncio.gather(*(server.clear_kv_cache.remote() for server in servers))
         if self._step is not None:
@@ -217,13 +222,23 @@ class _DriverSync:
             )
         await self._manager.resume_generation_replicas()
 
-    async def _in_vllm(self, arguments: dict[str, Any]) -> None:
-        await asyncio.gather(
-            *(
-                replica.server_handle.collective_rpc.remote(METHOD, kwargs=arguments)
-                for replica in self._replicas
-            )
-        )
+    async def _in_engines(
+        self, rendezvous: str | None, order: dict[str, Any] | None = None
+    ) -> None:
+        """Have each replica join the job if it has not, and with an `order` install a version."""
+        from kuberefit.frameworks import verl_sglang
+
+        def call(replica: Any) -> Any:
+            if replica.config.name == "vllm":
+                arguments = {"rendezvous": rendezvous, "order": order}
+                return replica.server_handle.collective_rpc.remote(METHOD, kwargs=arguments)
+            if order is None:
+                return loop.run_in_executor(threads, verl_sglang.join, replica, rendezvous)
+            return loop.run_in_executor(threads, verl_sglang.install, replica, order)
+
+        loop = asyncio.get_running_loop()
+        with ThreadPoolExecutor(len(self._replicas)) as threads:
+            await asyncio.gather(*map(call, self._replicas))
 
     async def _stream(self, note: "Note") -> None:
         manager = self._manager
@@ -248,21 +263,33 @@ async def _on_all(workers: Any, method: str, **arguments: object) -> list[Any]:
 
 def _why_verl_loads(replica: Any) -> str:
     """Say why verl's own loading must be used, or "" if kuberefit can refit inside the workers."""
-    config = replica.config
-    if config.name != "vllm":
+    if replica.rollout_mode.name != "STANDALONE":
+        return "the engine shares its GPUs"
+    return _setting_against(replica.config)
+
+
+def _setting_against(config: Any) -> str:
+    if config.name not in ("vllm", "sglang"):
         return f"the engine is {config.name}"
-    vllm = config.engine_kwargs.get("vllm") or {}
+    own = config.engine_kwargs.get(config.name) or {}
+    apart = config.data_parallel_size > 1 and not own.get("enable_dp_attention")
     reasons = {
-        "the engine shares its GPUs": replica.rollout_mode.name != "STANDALONE",
-        "verl quantises the weights": config.quantization or _on(config.qat),
+        f"verl quantises with {config.quantization}": config.quantization not in (None, "fp8"),
+        "verl has changed the engine's loader for QAT": _on(config.qat),
         "verl also refits the engine's MTP layers": _on(config.mtp) and config.mtp.enable_rollout,
         "prefill and decode are apart": getattr(config.disaggregation, "enabled", False),
-        "vLLM balances its experts": vllm.get("enable_eplb"),
+        "the engine balances its experts": own.get("enable_eplb"),
+        "one SGLang server has several replicas": config.name == "sglang" and apart,
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
-def _has_quantised_checkpoint(server: Any) -> bool:
+def _format_of(server: Any) -> _Format:
+    """Run in a server's actor. verl's own FP8 is a config that it has given the engine."""
+    if server.config.quantization:
+        vllm = server.config.name == "vllm"
+        engine = server.engine.vllm_config if vllm else server.tokenizer_manager
+        return dict(engine.model_config.hf_config.quantization_config)
     return bool(getattr(server.model_config.hf_config, "quantization_config", None))
 
 
@@ -276,7 +303,21 @@ async def _sync(manager: Any, global_steps: int | None = None) -> Any:
     return await _DriverSync(manager, global_steps).run()
 
 
+async def _start_standalone(replica: Any) -> None:
+    config = replica.config
+    is_the_policy = not (replica.is_reward_model or replica.is_teacher_model)
+    ours = is_the_policy and config.checkpoint_engine.backend == NAME
+    if ours and config.name == "sglang" and not _setting_against(config):
+        from kuberefit.frameworks import verl_sglang
+
+        verl_sglang.prepare(replica)
+    await _OWN_START(replica)
+
+
 CheckpointEngineRegistry.register(NAME)(Backend)
 # verl's own order stops the engines before anything is sent, and it has no hook to change that.
 OWN_SYNC = CheckpointEngineManager.update_weights
 CheckpointEngineManager.update_weights = auto_await(_sync)
+# SGLang's plugin must see the model before its first load.
+_OWN_START = RolloutReplica.init_standalone
+RolloutReplica.init_standalone = _start_standalone

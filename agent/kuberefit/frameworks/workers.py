@@ -17,7 +17,14 @@ from torch import Tensor, nn
 
 from kuberefit.agent.connection import locate
 from kuberefit.errors import RefitError, Unreachable
-from kuberefit.frameworks.sync import Pairs, SplitPublisher, close_all
+from kuberefit.frameworks.sync import (
+    HoldAwareClient,
+    Pairs,
+    SplitPublisher,
+    begins_a_run,
+    close_all,
+    outlasting_holds,
+)
 from kuberefit.inference.capture.recipe import Fetch
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
@@ -46,7 +53,7 @@ def for_step(note: Note, step: int | None) -> Note:
     """Make the next version that step. One that is not past the last begins a new run."""
     if step is None:
         return note
-    run = note["run"] if step > note["version"] else secrets.token_hex(6)
+    run = secrets.token_hex(6) if begins_a_run(step, note["version"]) else note["run"]
     return Note(rendezvous=note["rendezvous"], run=run, version=step - 1)
 
 
@@ -168,6 +175,7 @@ class TensorStream:
     """
 
     def __init__(self, batch_bytes: int, rendezvous: str | None, transport: str = "auto") -> None:
+        self._rendezvous = rendezvous
         self._rank = EngineRank(
             lambda catalog: _EveryTensor(catalog, batch_bytes, _give),
             rendezvous=rendezvous,
@@ -177,7 +185,7 @@ class TensorStream:
 
     async def batches(self, version: int, run: str, timeout: float | None) -> AsyncIterator[Batch]:
         """Yield a version's tensors in host memory, checked, and in their published order."""
-        handoff = _Handoff(lambda: self._rank.update(version, timeout, run))
+        handoff = _Handoff(partial(self._pull, version, run, timeout))
         handoff.start()
         try:
             while batch := await handoff.take():
@@ -188,6 +196,11 @@ class TensorStream:
 
     def close(self) -> None:
         self._rank.close()
+
+    def _pull(self, version: int, run: str, timeout: float | None) -> None:
+        with HoldAwareClient(self._rendezvous) as client:
+            outlasting_holds(partial(client.wait, version, timeout, state="committed", run=run))
+        self._rank.update(version, timeout, run)
 
 
 def _give(batch: Batch) -> None:

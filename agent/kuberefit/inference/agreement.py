@@ -5,16 +5,20 @@ So ranks number their calls, and the rendezvous decides on one number for all. A
 decision gives up its version. The other half is rendezvous/directory/replica.py.
 """
 
+import logging
 import time
 from collections.abc import Callable
 
 from kuberefit.agent.connection import AgentConnection, is_refusal
+from kuberefit.client import REMINDER_SECONDS
 from kuberefit.errors import InstallFailed, RefitTimeout
 from kuberefit.net.protocol import NEXT_CALL, Key, copy, key, needs_remedy, to_error
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import Answer, Ask, Decision, RankState
 from kuberefit.v1.sidecar_pb2 import EngineRankView
+
+log = logging.getLogger(__name__)
 
 
 class Agreement:
@@ -232,7 +236,12 @@ class Calls:
                 raise to_error(offline)
             return condition()
 
-        return self._connection.lock.wait_for(holds, deadline - time.monotonic())
+        began, lock = time.monotonic(), self._connection.lock
+        while not lock.wait_for(holds, min(deadline - time.monotonic(), REMINDER_SECONDS)):
+            if (now := time.monotonic()) >= deadline:
+                return False
+            log.warning("update() has waited for %.0f s. %s", now - began, self._cause())
+        return True
 
     def _raise_refusal(self) -> None:
         """Raise a version's refusal once. In a larger group, that comes as the answer instead."""
@@ -246,9 +255,11 @@ class Calls:
         return self._connection.offline or (reported if reported.reason else None)
 
     def _timeout(self, what: str, limit: float) -> RefitTimeout:
-        waiting_for = self._agreement.view.waiting_for or "the rendezvous"
-        if self._agreement.in_call:
-            waiting_for = "another thread's call of update()"
-        offline = self._offline()
-        cause = offline.message if offline else f"Still waiting for {waiting_for}."
-        return RefitTimeout(f"{what} did not come within {limit:g} s. {cause}")
+        other = "another thread's call of update()" if self._agreement.in_call else ""
+        return RefitTimeout(f"{what} did not come within {limit:g} s. {self._cause(other)}")
+
+    def _cause(self, waiting_for: str = "") -> str:
+        if offline := self._offline():
+            return offline.message
+        waiting_for = waiting_for or self._agreement.view.waiting_for or "the rendezvous"
+        return f"Still waiting for {waiting_for}.{self._connection.where}"

@@ -5,6 +5,8 @@ from pathlib import Path
 # The strings that an engine's server and its ranks agree on. They are here, where little
 # is imported, because SGLang and verl load our hooks in every process, in use or not.
 NAME = "kuberefit"
+# In place of NAME among SGLang's custom weight loaders, for a server that is told its job later.
+JOINS_ON_CALL = "kuberefit-on-call"
 # Begins an error after which a caller that installs by hand may resume the engine.
 UNTOUCHED = "The engine kept the weights it had."
 # A method of vLLM's workers. Its answer, like SGLang's internal state, has the next two fields.

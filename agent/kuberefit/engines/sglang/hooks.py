@@ -1,7 +1,8 @@
 """Hooks into SGLang's scheduler, and into its tokenizer process, which takes the requests.
 
 Every SGLang process loads them, so they import little, and do nothing unless the server has
-found a job, or runs with `--custom-weight-loader kuberefit`.
+found a job, or runs with `--custom-weight-loader kuberefit`. A framework that starts the server
+before its job gives `JOINS_ON_CALL` in that flag, and names the job in a later request.
 """
 
 from __future__ import annotations
@@ -10,11 +11,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kuberefit.engines import configs
+from kuberefit.engines import configs, labels
 from kuberefit.engines.server import Server, ending_a_command, finds_a_job
-from kuberefit.engines.sglang import caches, releases, requests
+from kuberefit.engines.sglang import answers, caches, releases, requests
 from kuberefit.errors import RefitError
-from kuberefit.net import ASLEEP, NAME, WHOLE
+from kuberefit.net import ASLEEP, JOINS_ON_CALL, NAME, WHOLE
 
 if TYPE_CHECKING:
     from kuberefit.engines.sglang.plugin import SglangEngine
@@ -33,6 +34,7 @@ _missing: list[str] = []
 
 # Fields of the scheduler's internal state.
 _ADAPTERS = "kuberefit_adapters"
+_ADAPTER_VERSIONS = "kuberefit_adapter_versions"
 _WHY_HALF_WRITTEN = "kuberefit_why_half_written"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _RUST = (
@@ -49,6 +51,7 @@ def hooks() -> dict[str, Hook]:
         f"{releases.UPDATER}.end_weight_update": _process,
         f"{updates}.end_weight_update": _end_session,
     }
+    relabel = f"{releases.SCHEDULER}.record_weight_version_change"
     return {
         "sglang.srt.server_args.ServerArgs.check_server_args": _check_arguments,
         "sglang.srt.model_loader.loader._initialize_model": _initialize_model,
@@ -66,7 +69,9 @@ def hooks() -> dict[str, Hook]:
         f"{updates}.release_memory_occupation": _release_memory,
         f"{updates}.resume_memory_occupation": _resume_memory,
         **(sessions if releases.has_sessions() else {}),
+        **({relabel: _relabel} if releases.find(relabel) else {}),
         f"{_TOKENIZER}.__init__": _start_tokenizer,
+        f"{_TOKENIZER}._wait_one_response": _answer,
         f"{_TOKENIZER}.update_weights_from_disk": _update,
         f"{_TOKENIZER}._update_model_path_info": _note_path,
     }
@@ -92,7 +97,8 @@ def attach(scheduler: Any, drafts: Sequence[Any]) -> SglangEngine:
     if releases.has_sessions():
         handlers = {**current_platform.get_weight_update_handlers(), NAME: _engine.handle}
         current_platform.get_weight_update_handlers = lambda: handlers
-    _engine.start()
+    if not _joins_on_call():
+        _engine.start()
     return _engine
 
 
@@ -102,10 +108,14 @@ def _enabled() -> bool:
         loaders = releases.setting("custom_weight_loader")
     except Exception:  # Tools build SGLang's models with no server's settings.
         return False
-    if NAME not in (loaders or ()) and Server.inherited() is None:
+    if not {NAME, JOINS_ON_CALL}.intersection(loaders or ()) and Server.inherited() is None:
         return False
     _check_release()
     return True
+
+
+def _joins_on_call() -> bool:
+    return JOINS_ON_CALL in (releases.setting("custom_weight_loader") or ())
 
 
 def _check_release() -> None:
@@ -171,10 +181,17 @@ def _internal_state(original: Hook, self: Any, request: Any) -> Any:
                 ASLEEP: bool(releases.released_memory(self)),
                 WHOLE: _engine.whole,
                 _ADAPTERS: _engine.adapter_ids,
+                _ADAPTER_VERSIONS: dict(_engine.adapter_versions),
                 _WHY_HALF_WRITTEN: _engine.why_half_written(),
             }
         )
     return answer
+
+
+def _relabel(original: Hook, self: Any, new_version: str | None) -> None:
+    if _engine is not None and new_version is not None:
+        new_version = labels.with_adapters(new_version, _engine.adapter_versions)
+    original(self, new_version)
 
 
 def _unload_adapter(original: Hook, self: Any, request: Any) -> Any:
@@ -240,9 +257,12 @@ def _install(original: Hook, self: Any, request: Any) -> Any:
     from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqOutput
 
     error = f"SGLang takes no refits. Start it with --custom-weight-loader {NAME}."
-    if _engine is not None:
+    fields = request.manifest or {}
+    if _engine is not None and "join" in fields and _joins_on_call():
+        error = _engine.join(**fields["join"])
+    elif _engine is not None:
         error = _engine.install(
-            request.manifest or {}, flush_cache=request.flush_cache, label=request.weight_version
+            fields, flush_cache=request.flush_cache, label=request.weight_version
         )
     return UpdateWeightFromDiskReqOutput(success=not error, message=error or "Success.")
 
@@ -307,6 +327,8 @@ def _start_tokenizer(original: Hook, self: Any, *args: Any, **kwargs: Any) -> No
         return
     if releases.setting("load_format") == "dummy":
         requests.skip_warm_up_requests()
+    if releases.server_args().enable_lora or releases.server_args().lora_paths:
+        self.kuberefit_adapter_versions = {}
     from kuberefit.engines.sglang.server import take_calls
 
     take_calls(self)
@@ -317,6 +339,8 @@ async def _update(original: Hook, self: Any, request: Any, *args: Any, **kwargs:
     if request.load_format != NAME or not answer[0]:
         return answer
     state = (await self.get_internal_state())[0]
+    if hasattr(self, "kuberefit_adapter_versions"):
+        self.kuberefit_adapter_versions = state[_ADAPTER_VERSIONS]
     for name, lora_id in state[_ADAPTERS].items():
         if name not in self.lora_registry.get_all_adapters():
             from kuberefit.engines.sglang.adapters import reference
@@ -325,6 +349,13 @@ async def _update(original: Hook, self: Any, request: Any, *args: Any, **kwargs:
         # Once it is unloaded, SGLang must not look for it on disk.
         self.lora_ref_cache.pop(name, None)
     return (False, reason, 0) if (reason := state[_WHY_HALF_WRITTEN]) else answer
+
+
+def _answer(original: Hook, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    own = original(self, request, *args, **kwargs)
+    if not hasattr(self, "kuberefit_adapter_versions"):
+        return own
+    return answers.labelled(own, request.lora_path, lambda: self.kuberefit_adapter_versions)
 
 
 def _note_path(original: Hook, self: Any, path: str, load_format: str) -> None:

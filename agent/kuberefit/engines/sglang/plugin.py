@@ -6,6 +6,7 @@ default set's whole model can also come within one of SGLang's own sessions, thr
 """
 
 import logging
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from kuberefit.engines.sglang.stages import StageOutcomes
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.inference.capture.addresses import Addresses
 from kuberefit.inference.capture.recipe import Installable
-from kuberefit.net import UNTOUCHED
+from kuberefit.net import UNTOUCHED, VARIABLE
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
 from kuberefit.tiles.catalog import Catalog
 
@@ -67,8 +68,8 @@ class SglangEngine(SglangModel, Engine):
         # Whether a pause may have kept requests for an adapter that has been withdrawn in it.
         self._has_withdrawn = False
 
-    def start(self) -> None:
-        server = Server.inherited() or Server(server_name(releases.server_args().port))
+    def start(self, server: Server | None = None) -> None:
+        server = server or Server.inherited() or Server(server_name(releases.server_args().port))
         world = get_world_group()
         self.connect(
             group=world.broadcast_object(f"sglang-{server.name}"),
@@ -76,6 +77,18 @@ class SglangEngine(SglangModel, Engine):
             world_size=world.world_size,
             control=server.control,
         )
+
+    def join(self, rendezvous: str | None, name: str) -> str:
+        """Leave any job, and join that one under that name. Returns all ranks' errors, or ""."""
+        error = ""
+        try:
+            self.close()
+            if rendezvous:
+                os.environ[VARIABLE] = rendezvous
+            self.start(Server(name))
+        except Exception as cause:  # It would end the scheduler.
+            error = f"{type(cause).__name__}: {cause}"
+        return Outcome.of_all(releases.gather(self.scheduler, Outcome(error, False))).error
 
     def adapters(self) -> SglangAdapters:
         if self._adapters is None:
@@ -146,6 +159,7 @@ class SglangEngine(SglangModel, Engine):
         """Forget an adapter that SGLang has unloaded, so that the sidecar may install it again."""
         for name in [name for name, known in self.adapter_ids.items() if known == lora_id]:
             del self.adapters().ids[name]
+            self.adapter_versions.pop(name, None)
             self.forget(DEFAULT_SET if name == DEFAULT_NAME else name)
 
     def forget_models(self) -> None:

@@ -145,9 +145,9 @@ def drop_embeddings() -> None:
 
 
 def label(scheduler: Any, version: str | None) -> None:
-    """Tell the scheduler the version's label, which it keeps from 0.5.19."""
+    """Tell the scheduler the model's label, which it keeps from 0.5.19. None is the same one."""
     if hasattr(scheduler, "record_weight_version_change"):
-        scheduler.record_weight_version_change(new_version=version)
+        scheduler.record_weight_version_change(new_version=version or setting("weight_version"))
 
 
 # Reloading

@@ -23,6 +23,7 @@ from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
 from kuberefit.engines.vllm_caches import INSTALLS, LOCAL_KEY, SHARED_KEY
+from kuberefit.engines.vllm_labels import ADAPTER_VERSIONS
 from kuberefit.engines.vllm_requests import REFUSAL, VERSIONS, WITHDRAWN
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard
 from kuberefit.net import ASLEEP, STATE, UNTOUCHED, WHOLE
@@ -201,6 +202,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             LOCAL_KEY: self.engine.cache_keys.local,
             SHARED_KEY: self.engine.cache_keys.shared,
             VERSIONS: dict(self._versions),
+            ADAPTER_VERSIONS: dict(self.engine.adapter_versions),
         }
 
     def _around(self, method: str, wrapper: Callable[..., Any]) -> None:
