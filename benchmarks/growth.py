@@ -23,7 +23,7 @@ import kuberefit
 from benchmarks.figures import Figure, Findings
 from benchmarks.footprint import NOISE_MIB
 from kuberefit.cli.bench.pool import PATIENCE
-from kuberefit.store.history import FOLD_COUNT
+from kuberefit.store.writing import RENEWAL_RECORDS
 from tests.support.control_plane import eventually
 
 Progress = Callable[[str], None]
@@ -183,8 +183,8 @@ def _running(size: Size) -> Iterator[Callable[..., Any]]:
 def memory(_: int, progress: Progress) -> Findings:
     """Growth is counted from the end of a warm-up, in which the logs and the store fill."""
     figures, measured = [], {}
-    # A store holds the records of the revisions that it drops, until it folds their changes.
-    filled = Size().revisions + FOLD_COUNT + 6
+    # A store holds the records of the revisions that it drops, for a round of renewals.
+    filled = Size().revisions + RENEWAL_RECORDS + 6
     jobs = {
         "20,000 versions of one set": (Size(), 1000, 20_000),
         "200 steps of 127 sets": (Size(sets=127), filled, 200),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from kuberefit.net.protocol import install_path, state_name, store_problem
+from kuberefit.net.protocol import every_replica, install_path, state_name, store_problem
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Refit
 from kuberefit.v1.rendezvous_pb2 import WaitResponse
@@ -157,12 +157,13 @@ class Status:
         revision: The revision of that commit.
         retained_revisions: The revisions that can still be pulled.
         trainers: Each rank of the newest run.
-        replicas: Each replica, with what it waits for and whom it reads from.
+        replicas: Each replica, with what it waits for and whom it reads from. Those of a job that
+            follows this one's store come last, and are named JOB/REPLICA.
         waiting_for: What the next commit waits for, in words. Empty if nothing is under way.
         error: Why the newest version was refused, if it was.
         warning: What is wrong with the versions, the spec or the store, though refits may go on.
         weight_sets: A Status for each other weight set, by name.
-        stored_revisions: Those of the retained revisions that a store has on its disk.
+        stored_revisions: Those of the retained revisions that a store has.
     """
 
     run: str | None
@@ -185,7 +186,7 @@ class Status:
             revision=fleet.latest.revision or None,
             retained_revisions=tuple(commit.revision for commit in fleet.retained),
             trainers=tuple(map(_trainer, fleet.trainers)),
-            replicas=tuple(map(_replica, fleet.replicas)),
+            replicas=tuple(map(_replica, every_replica(fleet))),
             waiting_for=fleet.waiting_for,
             error=_error(fleet.refusal),
             warning=_error(fleet.warning) or fleet.spec_problem or store_problem(fleet) or None,
@@ -217,7 +218,7 @@ def _replica(replica: pb.Replica) -> ReplicaStatus:
         pulled_bytes=replica.pulled_bytes,
         total_bytes=replica.total_bytes,
         last_refit=Report._of(replica.last_refit) if replica.HasField("last_refit") else None,
-        waiting_for=replica.waiting_for,
+        waiting_for=replica.excused or replica.waiting_for,
         error=_error(replica.failure),
         links=tuple(map(_link, replica.links)),
     )

@@ -9,9 +9,8 @@ from tests.store.rig import Disk
 
 def inspect(path):
     """The run and the version of each revision, and what is wrong with any. The store may run."""
-    folder = Folder(path)
-    with folder.reading():
-        disk = Disk(folder.of_set("")).reopened()
+    with Folder(path).reading():
+        disk = Disk(path).reopened()
         flaws = [str(error) for error in disk.history.lost.values()]
         commits = [record.commit for record in disk.history.sound]
         for commit in commits:

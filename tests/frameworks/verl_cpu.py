@@ -49,3 +49,4 @@ torch.distributed.init_process_group = init_process_group
 # Or vLLM would turn off Triton's interpreter. The process that starts Ray keeps its names.
 if "RAY_RAYLET_PID" in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("VERL_CPU_DEVICES", "0")  # verl reads it to start SGLang.

@@ -199,6 +199,6 @@ def test_adapters_answer_under_their_names_as_those_from_disk_do():
                 fresh("math")
             assert job.ready()
             trainer.rebase(folder)
-            cold = publish("math", 4)
-            job.wait_until("serving", 4, "math")
+            cold = publish("math", 5)
+            job.wait_until("serving", 5, "math")
             assert fresh("math") == fresh(cold)

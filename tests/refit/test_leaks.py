@@ -17,7 +17,7 @@ from kuberefit.agent.sidecar import Sidecar
 from kuberefit.client import FollowedAddress
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
-from kuberefit.store.files import Folder, replacing
+from kuberefit.store.files import Folder
 from tests.refit.rig import WAIT, eventually
 
 KUBEREFIT = [sys.executable, "-m", "kuberefit"]
@@ -130,8 +130,9 @@ def test_a_store_is_closed_to_others_and_to_the_group_unless_its_folder_is_the_g
     (tmp_path / "kuberefit-store.json").write_text('{"format": 1}')
     (tmp_path / "weights.partial").touch()
     tmp_path.chmod(top)
-    with Folder.owned(tmp_path), replacing(tmp_path / "weights") as weights:
-        weights.write(b"secret")
+    (store := Folder(tmp_path)).lock()
+    store.write("weights", [b"secret"])
+    store.unlock()
     assert {mode(each) for each in tmp_path.iterdir() if each.is_file()} == {file}
     assert mode(tmp_path / "sets") == folder
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kuberefit.net.staging import Staging
-from kuberefit.store.history import History
+from kuberefit.store.writing import Upload
 from kuberefit.trainer import sigterm
 from tests.refit.rig import WAIT, eventually, weights
 from tests.refit.test_clean_ends import WAITING, hold
@@ -57,7 +57,7 @@ def test_sigterm_ends_a_trainer_once_its_last_version_has_been_taken(job, monkey
 
 def test_sigterm_is_put_off_past_a_wait_until_the_store_has_the_version(job, monkeypatch):
     RunningStore(job, job.folder / "store")
-    gate, (_, receiver) = hold(job, monkeypatch, History, "add"), job.engine(transport="auto")
+    gate, (_, receiver) = hold(job, monkeypatch, Upload, "run"), job.engine(transport="auto")
     trainer = job.trainer(transport="auto")
     # Other tests' trainers may have been left unfinished.
     monkeypatch.setattr(sigterm, "_waits", set())

@@ -1,6 +1,6 @@
 import pytest
 
-from kuberefit.store import record
+from kuberefit.store import storage
 from tests.refit.conftest import job, program  # noqa: F401
 from tests.store.rig import Disk
 
@@ -8,9 +8,9 @@ from tests.store.rig import Disk
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
     """So that a small model takes several."""
-    monkeypatch.setattr(record, "STRETCH_BYTES", 4096)
+    monkeypatch.setattr(storage, "STRETCH_BYTES", 4096)
 
 
 @pytest.fixture
 def disk(tmp_path):
-    return Disk(tmp_path / "store" / "sets" / "default")
+    return Disk(tmp_path / "store")

@@ -21,7 +21,8 @@ from kuberefit.cli.push.steps import Push
 from kuberefit.store import export as exporting
 from kuberefit.store import headers
 from kuberefit.store.checkpoints import INDEX, BadModel
-from kuberefit.store.files import BadStore
+from kuberefit.store.files import Folder
+from kuberefit.store.objects import BadStore
 from kuberefit.store.opening import open_checkpoint
 from kuberefit.tiles import layout
 from tests.refit.rig import WAIT, Engine, eventually, weights
@@ -73,7 +74,7 @@ def push(job, folder, version=None, name="", timeout=WAIT, **options):
 
 
 def export(store, out, revision=None, name=""):
-    exporting.export(store, out, name, revision, lambda *_: None)
+    exporting.export(Folder(store), out, name, revision, lambda *_: None)
     return out
 
 

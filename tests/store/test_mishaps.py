@@ -3,20 +3,20 @@
 import errno
 import os
 import shutil
+import time
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
 from kuberefit import RefitTimeout
-from kuberefit.store import chains, files, history, service
-from kuberefit.store.files import Damaged, Folder
-from kuberefit.store.history import History
+from kuberefit.store import files, service
+from kuberefit.store.files import Folder
 from kuberefit.store.keeper import Keeper
-from kuberefit.tiles.arena import PatchPlaces
+from kuberefit.store.objects import BadStore, Damaged, Objects
+from kuberefit.store.writing import Upload
 from tests.refit.rig import WAIT, Gate, eventually, weights
-from tests.store.rig import Disk, RunningStore, arrays, flip, same
-from tests.store.test_service import Training, engine, fill, full, stored
+from tests.store.rig import Disk, RunningStore, arrays, file_in, flip, same
+from tests.store.test_service import Training, engine, fill, no_room, stored
 
 
 @pytest.fixture
@@ -31,11 +31,11 @@ def quick_audits(monkeypatch):
 
 @pytest.fixture
 def unreadable(monkeypatch):
-    """The names of the files that give an I/O error, for as long as they are in this set."""
+    """Files give an I/O error for as long as the ends of their names are in this set."""
     names = set()
 
     def failing(path, *arguments, **options):
-        if os.path.basename(path) in names:
+        if str(path).endswith(tuple(names)):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return open(path, *arguments, **options)
 
@@ -54,17 +54,16 @@ def test_a_pinned_revision_that_cannot_be_read_for_a_while_is_served_afterwards(
     job.set_policy(hold_target=True, target_revision=1, pin_revision=1)
     RunningStore(job, path)
     eventually(lambda: stored(job))
-    unreadable.add("00000001.whole")
+    unreadable.update([".whole", ".changes"])
     model, receiver = engine(job)
-    eventually(lambda: "00000001.whole now: Input/output error" in warning(job))
-    assert stored(job) == (1, 2)
+    eventually(lambda: "now: Input/output error" in warning(job))
     unreadable.clear()
     eventually(receiver.update)
     assert model.holds(expected[1])
     eventually(lambda: not warning(job))
 
 
-@pytest.mark.parametrize("name", ["00000001.whole", "00000002.record"])
+@pytest.mark.parametrize("name", ["00000001.0.whole", "00000002.record"])
 def test_a_file_that_cannot_be_read_at_the_start_is_tried_again(job, path, unreadable, name):
     fill(job, path, 2)
     unreadable.add(name)
@@ -77,15 +76,15 @@ def test_a_file_that_cannot_be_read_at_the_start_is_tried_again(job, path, unrea
 
 def test_a_file_that_stays_unreadable_keeps_no_later_version_out(disk, unreadable):
     disk.add(1)
-    unreadable.add("00000001.whole")
-    disk.add(2)
+    unreadable.add("00000001.0.whole")
+    (disk := Disk(disk.root)).add(2)
     assert disk.revisions == [2] and disk.is_right()
 
 
-@pytest.mark.parametrize("name", ["00000001.whole", "00000001.record", "*.tiling"])
+@pytest.mark.parametrize("name", ["1.0.whole", "1.record", "*.tiling"])
 def test_a_damaged_pin_is_never_deleted_and_a_backup_brings_it_back(job, path, name):
     expected = fill(job, path, 2)
-    (victim,) = (path / "sets/default").glob(name)
+    victim = file_in(path, name)
     backup = victim.read_bytes()
     flip(victim)
     job.set_policy(hold_target=True, target_revision=1, pin_revision=1)
@@ -109,29 +108,28 @@ def test_what_is_removed_is_no_longer_listed_and_the_store_goes_on(job, path, re
     (path / removed).resolve().rename(path.with_name("trash"))
     eventually(lambda: 1 not in stored(job))
     revision = training.step()
-    found = Disk(Folder(path).of_set("")).reopened().read(revision)
+    found = Disk(path).reopened().read(revision)
     assert same(found, {name: each.numpy() for name, each in training.weights[revision].items()})
-    with pytest.raises(files.BadStore, match="Another store"), Folder.owned(path):
-        pass
+    with pytest.raises(BadStore, match="Another store"):
+        Folder(path).lock()
 
 
-def test_a_disk_that_damages_every_copy_is_neither_filled_nor_kept_busy(job, path, monkeypatch):
-    write, writes = chains.write_whole, []
+def test_a_disk_that_damages_every_copy_is_not_kept_busy(job, path, monkeypatch):
+    write, writes = Folder.write, []
 
-    def damaging(file, version):
-        write(file, version)
-        flip(Path(file))
-        writes.append(file)
+    def damaging(self, name, *arguments):
+        stamp = write(self, name, *arguments)
+        if name.endswith(".0.whole"):
+            flip(path / name)
+            writes.append(name)
+        return stamp
 
-    monkeypatch.setattr(chains, "write_whole", damaging)
-    monkeypatch.setattr(History, "audit", History.check)
-    kept = RunningStore(job, path, revisions=1).store._keepers
+    monkeypatch.setattr(Folder, "write", damaging)
+    RunningStore(job, path, revisions=1)
     Training(job).steps.take()
-    eventually(lambda: "" in kept and kept[""]._rewrites.count >= 4)
-    assert len(list(path.glob("sets/*/*.whole"))) <= 3 < len(writes)
-    kept[""]._rewrites.at, count = float("inf"), len(writes)
-    eventually(lambda: not stored(job))
-    assert not kept[""]._due(0) and len(writes) <= count + 1
+    eventually(lambda: len(writes) == 2 and "is damaged" in warning(job))
+    time.sleep(1.5)
+    assert len(writes) == 2
 
 
 @pytest.mark.parametrize(
@@ -140,34 +138,33 @@ def test_a_disk_that_damages_every_copy_is_neither_filled_nor_kept_busy(job, pat
         (lambda at: os.truncate(at, 8 << 30), "it has over 1073741824 bytes"),
         (lambda at: os.truncate(at, 64 << 20), "it does not match its checksum"),
         (lambda at: at.unlink() or os.mkfifo(at), "it is not a file"),
-        (lambda at: shutil.copy(*at.parent.glob("*.tiling"), at), "it is not a record"),
+        (lambda at: shutil.copy(*at.parent.glob("*.tiling"), at), "it is not what its name says"),
     ],
 )
 def test_an_odd_record_is_named_and_takes_no_memory(disk, harm, fault):
     disk.add(1), disk.add(2)
-    harm(disk.path / "00000002.record")
+    harm(file_in(disk.root, "2.record"))
     tracemalloc.start()
     disk = disk.reopened()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert disk.revisions == [1] and peak < 8 << 20
-    assert f"00000002.record is damaged: {fault}" in str(disk.history.lost[2])
+    assert f"00000002.record is damaged: {fault}" in str(disk.history.lost.popitem()[1])
 
 
 def test_a_tiling_under_anothers_name_is_named(disk):
     disk.add(1), disk.add(2, ranks=2)
     first, second = disk.files("tiling")
     shutil.copy(first, second)
-    (error,) = set(disk.reopened().history.lost.values())
-    assert isinstance(error, Damaged) and f"{second} is damaged" in str(error)
+    errors = disk.reopened().history.lost.values()
+    assert {(type(each), each.name.endswith(second.name)) for each in errors} == {(Damaged, True)}
 
 
 def test_a_version_reads_no_record_of_the_revisions_before_it(disk, monkeypatch):
     for number in range(1, 9):
         disk.add(number)
-    monkeypatch.setattr(history, "read_message", None)
+    monkeypatch.setattr(Objects, "read_message", None)
     disk.add(9)
-    disk.history.prune(8)
     assert same(disk.read(9), arrays(9))
 
 
@@ -176,9 +173,9 @@ def test_a_store_that_is_stopped_first_takes_the_newest_version(job, path):
     engine(job, rendezvous=job.pod("slow", trigger=0).address)
     training = Training(job)
     training.steps.take()
-    eventually(lambda: "" in running.store._keepers and running.store._keepers[""].yielding)
+    eventually(lambda: "" in running.store.holders and running.store.holders[""].yielding)
     running.close()
-    assert Disk(path / "sets/default").revisions == [1] and not running.store.missed
+    assert Disk(path).revisions == [1] and not running.store.missed
 
 
 def test_a_store_that_is_stopped_finishes_the_pull_in_hand(job, path, monkeypatch):
@@ -188,11 +185,11 @@ def test_a_store_that_is_stopped_finishes_the_pull_in_hand(job, path, monkeypatc
     Training(job).steps.take()
     assert gate.reached.wait(WAIT)
     store.close(interrupted=lambda: bool(gate.opened.set()))
-    assert Disk(path / "sets/default").revisions == [1]
+    assert Disk(path).revisions == [1]
 
 
 def test_a_store_that_stops_without_the_newest_version_says_so(job, path, monkeypatch):
-    monkeypatch.setattr(History, "add", full)
+    monkeypatch.setattr(Upload, "run", no_room)
     running, training = RunningStore(job, path), Training(job)
     training.steps.take()
     eventually(lambda: warning(job))
@@ -202,9 +199,9 @@ def test_a_store_that_stops_without_the_newest_version_says_so(job, path, monkey
 
 
 def test_the_command_exits_with_1_if_it_stops_without_the_newest_version(job, path, program):
-    with Folder.owned(path):
-        (path / "sets").touch()
     store = program("store", path, "--rendezvous", job.address)
+    eventually((path / "head").exists)
+    (path / "sets").touch()
     Training(job).steps.take()
     eventually(lambda: "Not a directory" in warning(job))
     store.terminate()
@@ -238,16 +235,3 @@ def test_another_jobs_folder_is_left_alone_until_a_user_hands_it_over(job, path)
     (path / "job").unlink()
     eventually(receiver.update)
     assert model.holds(expected[2]) and (path / "job").read_text() == "ours\n"
-
-
-def test_patches_are_stored_only_on_the_revision_that_they_lead_from(disk, monkeypatch):
-    disk.add(1), disk.add(2)
-    add = History.add
-
-    def with_patches_from_the_first(self, version):
-        unchanged = PatchPlaces.none(len(version.digests), 0)
-        add(self, version._replace(patches=unchanged, since=("a", 1)))
-
-    monkeypatch.setattr(History, "add", with_patches_from_the_first)
-    disk.add(3, arrays(1))
-    assert same(disk.read(3), arrays(1))

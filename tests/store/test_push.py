@@ -14,9 +14,9 @@ import transformers
 
 from kuberefit import IncompleteRefit, NotFinite, RefitError, UnsupportedReshard
 from kuberefit.store.checkpoints import INDEX, WEIGHTS, BadModel, side_files
-from kuberefit.store.history import History
 from kuberefit.store.keeper import Keeper
 from kuberefit.store.opening import open_checkpoint
+from kuberefit.store.writing import Upload
 from tests.capture.test_arrival import stack
 from tests.refit.rig import WAIT, Engine, weights
 from tests.store.rig import RunningStore
@@ -33,7 +33,7 @@ from tests.store.test_checkpoints import (
     write_header,
     write_index,
 )
-from tests.store.test_service import full
+from tests.store.test_service import no_room
 
 
 def save(tensors, path, **metadata):
@@ -69,7 +69,7 @@ def test_a_push_fails_if_the_store_cannot_keep_it_and_works_once_that_can(
     follow(job, Engine())
     save(weights(1), tmp_path / WEIGHTS)
     with monkeypatch.context() as patch:
-        patch.setattr(History, "add", full)
+        patch.setattr(Upload, "run", no_room)
         with pytest.raises(RefitError, match=r"the store lacks it.* No space left"):
             push(job, tmp_path)
     assert push(job, tmp_path).revision in job.client.status().stored_revisions

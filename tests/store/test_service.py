@@ -14,12 +14,12 @@ from kuberefit.agent import linger
 from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.store import chains, keeper
-from kuberefit.store.files import Folder
-from kuberefit.store.history import History
+from kuberefit.store import holder, reading, writing
 from kuberefit.store.keeper import Keeper
+from kuberefit.store.objects import NoRoom
+from kuberefit.store.writing import Upload
 from tests.refit.rig import WAIT, Engine, Gate, Steps, eventually, weights
-from tests.store.rig import Disk, RunningStore, arrays, flip, same
+from tests.store.rig import Disk, RunningStore, arrays, file_in, flip, same
 from tests.store.test_checkpoints import follow
 
 ROWS = 2000
@@ -53,6 +53,10 @@ class Training:
 
 def full(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def no_room(*_):
+    raise NoRoom("No space left on device.")
 
 
 def engine(job, **options):
@@ -104,11 +108,11 @@ def test_it_pulls_and_writes_what_changed_also_when_the_cut_or_the_run_changes(j
     later.steps.full = training.steps.full
     later.step()
 
-    disk, nbytes = Disk(path / "sets/default").reopened(), 2 * ROWS * 16 * 4
+    disk, nbytes = Disk(path).reopened(), 2 * ROWS * 16 * 4
     # The two ranks' edges may reach the trainer one after the other, which makes one more cut.
-    assert len(disk.history.cuts) >= 3 and len(disk.files("whole")) == 1
+    assert len(disk.history.cuts) >= 3 and disk.nbytes < 1.1 * nbytes
     assert max(each.stat().st_size for each in disk.files("changes")) < 0.015 * nbytes
-    pulled = [r.args[0] for r in caplog.records if r.getMessage().startswith("Stored")]
+    pulled = [r.args[0] for r in caplog.records if r.getMessage().startswith("Pulled")]
     assert pulled[0] > nbytes and max(pulled[1:5]) < 0.015 * nbytes
     for revision, tensors in (training.weights | later.weights).items():
         assert same(disk.read(revision), {name: each.numpy() for name, each in tensors.items()})
@@ -127,7 +131,7 @@ def test_a_store_that_hangs_holds_up_neither_the_trainer_nor_the_replicas(job, p
     eventually(lambda: not training.trainer.view.leased)
     gate.opened.set()
     eventually(lambda: 6 in stored(job))
-    found = Disk(path / "sets/default").read(6)
+    found = Disk(path).read(6)
     assert model.holds({name: torch.from_numpy(array) for name, array in found.items()})
 
 
@@ -137,7 +141,7 @@ def test_it_leaves_the_links_to_the_replicas_until_the_next_version_comes(job, p
     engine(job, rendezvous=slow.address)
     steps = Steps(job.trainer(1, ROWS, transport="auto"))
     steps.take()
-    eventually(lambda: "" in store._keepers and store._keepers[""].view.replicas_first)
+    eventually(lambda: "" in store.holders and store.holders[""].view.replicas_first)
     assert stored(job) == ()
     steps.take()
     eventually(lambda: stored(job) == (1,))
@@ -150,7 +154,7 @@ def test_replicas_that_are_always_busy_do_not_starve_it(job, path):
     engine(job, rendezvous=job.pod("slow", trigger=0).address)
     steps = Steps(job.trainer(1, ROWS, transport="auto", retain=1))
     steps.take()
-    eventually(lambda: "" in store._keepers and store._keepers[""].yielding)
+    eventually(lambda: "" in store.holders and store.holders[""].yielding)
     steps.take()
     eventually(lambda: stored(job) == (2,))
 
@@ -158,11 +162,12 @@ def test_replicas_that_are_always_busy_do_not_starve_it(job, path):
 def test_a_nearer_holder_goes_first_and_a_replica_says_when_it_waits_for_the_disk(
     job, path, monkeypatch
 ):
-    fill(job, path, 2)
+    fill(job, path, 3)
+    job.set_policy(hold_target=True, target_revision=2)
     RunningStore(job, path)
     eventually(lambda: stored(job))
-    gate, read = Gate(job), chains.Reader.read
-    monkeypatch.setattr(chains.Reader, "read", lambda *arguments: gate() or read(*arguments))
+    gate, read = Gate(job), reading.read_stretch
+    monkeypatch.setattr(reading, "read_stretch", lambda *arguments: gate() or read(*arguments))
     pods = [job.pod(name) for name in ("first", "second")]
     receiver = engine(job, rendezvous=pods[0].address)[1]
     eventually(lambda: "read revision 2 from its disk" in job.replica("first").waiting_for)
@@ -204,7 +209,7 @@ def test_a_replica_that_is_stuck_on_one_stored_revision_holds_up_no_rollback(job
     model, receiver = engine(job, rendezvous=job.pod("good").address)
     eventually(receiver.update)
     engine(job, mode="direct", rendezvous=job.pod("stuck", trigger=2).address)
-    eventually(lambda: [c.revision for c in store.membership.states[""].loaded] == [2])
+    eventually(lambda: [c.revision for c in store.membership.states[""].loaded] == [3, 2])
     job.set_policy(hold_target=True, target_revision=1)
     eventually(receiver.update)
     assert model.holds(expected[1])
@@ -255,60 +260,55 @@ def test_every_weight_set_is_kept(job, path):
 
 def test_a_revision_that_is_damaged_on_the_disk_is_named_and_never_served(job, path):
     expected = fill(job, path, 3)
+    flip(victim := file_in(path, "3.changes"), -1)
     RunningStore(job, path)
-    eventually(lambda: stored(job) == (1, 2, 3))
-    flip(victim := path / "sets/default/00000003.changes", -1)
     model, receiver = engine(job)
-    eventually(lambda: stored(job) == (1, 2))
+    eventually(receiver.update)
+    assert stored(job) == (1, 2) and model.holds(expected[2])
     assert job.client.status().warning == (
         f"{victim} is damaged: it does not match its checksum. Revision 3 will not be served."
     )
-    with pytest.raises(Exception, match="Nobody holds"):
-        receiver.update(3, WAIT)
-    assert model.untouched
-    job.set_policy(hold_target=True, target_revision=2)
-    eventually(receiver.update)
-    assert model.holds(expected[2])
 
 
-def test_a_store_writes_its_newest_version_again_when_it_finds_that_damaged(job, path):
+@pytest.mark.parametrize("name", ["1.0.whole", "2.changes"])
+def test_a_store_makes_its_newest_revision_whole_again_from_its_own_copy(job, path, name):
     RunningStore(job, path, revisions=1)
     training = Training(job)
-    revision = training.step()
-    flip(path / "sets/default/00000001.whole")
-    while (path / "sets/default/00000001.whole").exists():
-        revision = training.step()
-    eventually(lambda: stored(job) == (revision,) and not job.client.status().warning)
-    assert Disk(path / "sets/default").reopened().revisions == [revision]
+    training.step(), training.step()
+    training.trainer.close()
+    flip(file_in(path, name))
+    eventually(lambda: Disk(path).reopened().revisions == [2])
+    eventually(lambda: stored(job) == (2,) and not job.client.status().warning)
+    assert same(Disk(path).read(2), {n: each.numpy() for n, each in training.weights[2].items()})
 
 
-@pytest.mark.parametrize("name", ["00000001.whole", "00000002.changes"])
+@pytest.mark.parametrize("name", ["1.0.whole", "2.changes"])
 def test_no_version_builds_on_a_file_that_has_gone(job, path, name):
     RunningStore(job, path)
     training = Training(job)
     training.step(), training.step()
-    (path / "sets/default" / name).unlink()
-    assert training.step() in Disk(path / "sets/default").reopened().revisions
+    file_in(path, name).unlink()
+    assert training.step() in Disk(path).reopened().revisions
     assert name in job.client.status().warning
 
 
-@pytest.mark.parametrize("name", ["00000003.changes", "00000003.record", "*.tiling"])
+@pytest.mark.parametrize("name", ["3.changes", "3.record", "*.tiling"])
 def test_the_number_of_a_damaged_revision_is_not_given_again(job, path, name):
     fill(job, path, 3)
-    flip(*(path / "sets/default").glob(name))
+    flip(file_in(path, name))
     RunningStore(job, path)
     eventually(lambda: job.client.status().warning)
     assert Training(job).step() == 4
 
 
 def test_a_store_that_may_not_prune_lists_no_more_than_the_limit(job, path, monkeypatch):
-    for module in (keeper, protocol):
+    for module in (holder, protocol):
         monkeypatch.setattr(module, "MAX_STORED_REVISIONS", 2)
     RunningStore(job, path, revisions=2)
     training = Training(job)
     training.step()
-    with Folder(path).reading():
-        assert [training.step() for _ in range(5)][-1] == 6 and stored(job) == (1, 5, 6)
+    monkeypatch.setattr(Keeper, "_to_keep", lambda self, kept: kept)
+    assert [training.step() for _ in range(5)][-1] == 6 and stored(job) == (1, 5, 6)
 
 
 def test_a_full_disk_is_reported_until_there_is_room_again(job, path, monkeypatch):
@@ -323,7 +323,7 @@ def test_a_full_disk_is_reported_until_there_is_room_again(job, path, monkeypatc
     revision = training.step()
     assert not job.client.status().warning
     expected = {name: each.numpy() for name, each in training.weights[revision].items()}
-    assert same(Disk(path / "sets/default").read(revision), expected)
+    assert same(Disk(path).read(revision), expected)
 
 
 @pytest.mark.parametrize("differ", [False, True])
@@ -342,7 +342,7 @@ def test_shards_that_overlap_are_stored_only_if_they_agree(job, path, differ):
         assert not stored(job)
     else:
         eventually(lambda: stored(job))
-        assert same(Disk(path / "sets/default").read(1), {"w": full.numpy()})
+        assert same(Disk(path).read(1), {"w": full.numpy()})
 
 
 @pytest.mark.parametrize("failed", [None, "default", "other"])
@@ -352,7 +352,7 @@ def test_a_trainers_sidecar_lingers_until_the_store_has_its_last_version(
     RunningStore(job, path)
     if failed:
         with monkeypatch.context() as patch, pytest.raises(RefitTimeout, match="No space left"):
-            patch.setattr(History, "add", full)
+            patch.setattr(Upload, "run", no_room)
             with job.publisher(weights(1), name=failed, transport="auto") as publisher:
                 publisher.publish(1)
     gate, take = Gate(job), Keeper._pull
@@ -406,16 +406,17 @@ def test_the_commands_serve_a_store_of_format_1_under_a_spec_that_pins(job, path
     assert store.wait(WAIT) == 0
 
 
-def test_a_bit_that_flips_in_the_stores_memory_never_reaches_its_disk(job, path, monkeypatch):
-    monkeypatch.setattr(History, "_write_changes", lambda *_: None)  # Each is a whole copy.
-    store, trainer = RunningStore(job, path).store, job.trainer(transport="auto")
-    for version in (1, 2):
-        trainer.publish(version, weights(1))
-        eventually(lambda version=version: version in stored(job))
-        store._keepers[""].staging.arena.array()[0] ^= 1
-    disk = Disk(Folder(path).of_set("")).reopened()
-    assert disk.revisions == [1, 2] and len(disk.files("whole")) == 2
-    assert all((disk.read(2)[name] == each.numpy()).all() for name, each in weights(1).items())
+@pytest.mark.parametrize("share", [0, 0.005, 1])
+def test_a_bit_that_flips_in_the_stores_copy_never_reaches_its_files(job, path, share, monkeypatch):
+    monkeypatch.setattr(writing, "RENEWAL_RECORDS", 1)
+    store, training = RunningStore(job, path).store, Training(job)
+    for _ in range(3):
+        training.step(share)
+        store.holders[""].copy.arena.array()[::7] ^= 1
+    disk = Disk(path).reopened()
+    assert disk.revisions == [1, 2, 3]
+    for revision, tensors in training.weights.items():
+        assert same(disk.read(revision), {name: each.numpy() for name, each in tensors.items()})
 
 
 def test_a_pin_reaches_a_revision_whose_number_and_some_of_whose_tiles_a_later_run_has(job, path):
@@ -443,7 +444,7 @@ def test_it_has_each_version_that_only_live_tensors_and_a_direct_engine_hold(job
         publisher.publish(version)
         publisher.wait(version, WAIT)
         assert version in stored(job)
-    found = Disk(path / "sets/default").read(3)
+    found = Disk(path).read(3)
     assert same(found, {name: each.numpy() for name, each in weights(3).items()})
 
 

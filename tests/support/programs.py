@@ -16,6 +16,7 @@ PACKAGES = {
     "buf": "buf",
     "coredns": "coredns",
     "etcd": "etcd",
+    "garage": "garage",
     "helm": "kubernetes-helm",
     "kube-apiserver": f"kubernetes-server {KUBERNETES}",
     "kube-controller-manager": f"kubernetes-server {KUBERNETES}",
@@ -24,6 +25,7 @@ PACKAGES = {
     "kubectl": f"kubernetes-client {KUBERNETES}",
     "kubelet": f"kubernetes-node {KUBERNETES}",
     "prometheus": "prometheus",
+    "weed": "seaweedfs",
     # Of this one's release, so that it can import the same packages.
     "python": f"python {sys.version_info.major}.{sys.version_info.minor}.*",
     # For the packages that need it.

@@ -8,8 +8,8 @@ from kuberefit.cli import options
 
 
 def command(
-    folder: Annotated[
-        Path, typer.Argument(metavar="FOLDER", help="A store's. The store may be running.")
+    url: Annotated[
+        str, typer.Argument(metavar="STORE", help="A folder or a bucket's URL. It may be in use.")
     ],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write to.")],
     revision: Annotated[int | None, typer.Option(min=1, help="Default: the newest.")] = None,
@@ -21,10 +21,12 @@ def command(
     """
     from kuberefit.cli.options import showing
     from kuberefit.store.export import export
+    from kuberefit.store.storage import objects_at
 
     weight_set = options.weight_set(name)
     with showing() as show:
-        record = export(folder, out, weight_set, revision, partial(show, "Writing the checkpoint"))
+        progress = partial(show, "Writing the checkpoint")
+        record = export(objects_at(url), out, weight_set, revision, progress)
     commit, catalog = record.commit, record.cut.tiling.catalog
     typer.echo(f"Wrote version {commit.version}, revision {commit.revision}, to {out}.")
     if not (catalog.config or catalog.adapter or (out / "config.json").exists()):

@@ -116,6 +116,9 @@ def render(fleet: Fleet) -> Iterator[str]:
         yield fleet.spec_problem
     if problem := store_problem(fleet):
         yield f"The store has a problem. {problem}"
+    for transfer in (store.transfer for store in fleet.stores if store.transfer.total_bytes):
+        done, total = transfer.done_bytes, transfer.total_bytes
+        yield f"The store is {transfer.activity}: {100 * done // total}% of {decimal(total)}."
     if fleet.weight_sets:
         yield "Weight set default"
     yield from _weight_set(fleet)
@@ -125,7 +128,7 @@ def render(fleet: Fleet) -> Iterator[str]:
 
 
 def _weight_set(fleet: Fleet) -> Iterator[str]:
-    from kuberefit.net.protocol import some
+    from kuberefit.net.protocol import every_replica, some
 
     if fleet.latest.revision:
         retained = ", ".join(f"{c.revision} (version {c.version})" for c in fleet.retained)
@@ -135,7 +138,8 @@ def _weight_set(fleet: Fleet) -> Iterator[str]:
     else:
         yield "No version is committed."
     for store in fleet.stores:
-        yield f"Stored revisions: {', '.join(map(str, store.revisions)) or 'none'}."
+        kind = "Followed" if store.follows else "Stored"
+        yield f"{kind} revisions: {', '.join(map(str, store.revisions)) or 'none'}."
     if fleet.HasField("refusal"):
         yield f"The last version was refused. {fleet.refusal.reason}: {fleet.refusal.message}"
     if fleet.HasField("warning"):
@@ -144,11 +148,11 @@ def _weight_set(fleet: Fleet) -> Iterator[str]:
         yield f"The next commit waits for {fleet.waiting_for}."
     if fleet.trainers:
         yield from _table("RANK POD VERSION STATE", map(_trainer_row, fleet.trainers))
-    if not fleet.replicas:
+    if not (replicas := every_replica(fleet)):
         yield "\nNo replica has registered."
         return
     heading = "REPLICA RANKS READY VERSION STATE PROGRESS TRANSPORT RATE PAUSE INSTALL WAITING-FOR"
-    yield from _table(heading, map(_replica_row, fleet.replicas))
+    yield from _table(heading, map(_replica_row, replicas))
     if fleet.latest.revision and any(replica.links for replica in fleet.replicas):
         yield from _table("PULLS LOCATION CROSSES RATE", draw(fleet))
     reasons = defaultdict(list)
@@ -219,7 +223,7 @@ def _replica_row(replica: Replica) -> list[object]:
         f"{decimal(int(refit.wire_bytes / pull))}/s" if refit.wire_bytes and pull else "",
         f"{refit.pause_seconds * 1000:.0f} ms" if refit.commit.revision else "",
         path,
-        replica.waiting_for,
+        replica.excused or replica.waiting_for,
     ]
 
 

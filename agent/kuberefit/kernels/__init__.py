@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kuberefit.kernels import reference
+from kuberefit.kernels import reference, steps
 from kuberefit.kernels.block_fp8 import Blocks
 from kuberefit.kernels.mapped import MappedPasses, Reference
 from kuberefit.kernels.tiles import (
@@ -43,9 +43,11 @@ __all__ = [
     "describe",
     "digest",
     "float_format",
+    "from_steps",
     "install",
     "merge",
     "publish",
+    "to_steps",
 ]
 
 try:
@@ -134,6 +136,26 @@ def install(live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads:
     """
     check(live, *patches, staged, digests)
     return (_native or reference).install(live, patches, staged, digests, threads)
+
+
+def to_steps(tiles: Tiles, patches: Patches) -> tuple[steps.Steps, Ints]:
+    """Recode dense tiles' patches as steps. Also return what each would add to its digest."""
+    check(tiles, *patches)
+    return (_native or steps).to_steps(tiles, patches)
+
+
+def from_steps(
+    tiles: Tiles, found: steps.Steps, backwards: bool, out_address: int
+) -> tuple[Ints, Ints] | None:
+    """Make patches of steps, back to back, in as much room as `steps.room_for_patches` says.
+
+    Return their sizes and what each would add to its digest, or None if the steps are malformed.
+    """
+    check(tiles, found.counts)
+    fit = ((found.counts >= 0) & (found.counts <= tiles.sizes)).all()
+    if not (fit and found.counts.sum() == len(found.lows) == len(found.codes)):
+        return None
+    return (_native or steps).from_steps(tiles, found, backwards, out_address)
 
 
 def copy(sources: Ints, targets: Ints, sizes: Ints, threads: int = 1) -> None:

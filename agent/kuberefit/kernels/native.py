@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kuberefit.kernels import _passes
 from kuberefit.kernels.block_fp8 import Blocks
 from kuberefit.kernels.mapped import Changes, MappedTiles
+from kuberefit.kernels.steps import Steps
 from kuberefit.kernels.tiles import Ints, Patches, Published, Tiles
 
 
@@ -56,6 +57,27 @@ class Native:
         results = self._run(kind, [*arguments, *(blocks or ())], threads, 4, out_address)
         digests, offsets, sizes, not_finite = results.reshape(4, len(limits))
         return Published(digests, offsets, sizes, not_finite != 0, int(sizes[sizes > 0].sum()))
+
+    def to_steps(self, tiles: Tiles, patches: Patches) -> tuple[Steps, Ints]:
+        # An entry takes 3 bytes of a patch or more, and its extras under twice its own size.
+        nbytes = int(np.maximum(patches.sizes, 0).sum())
+        streams = [np.empty(size, np.uint8) for size in (nbytes // 3, nbytes // 3, 2 * nbytes)]
+        starts = np.array([*(each.ctypes.data for each in streams), 0, 0], np.int64)
+        cursors = starts.copy()
+        results = self._run(_passes.TO_STEPS, [*tiles, *patches], 1, 2, cursors.ctypes.data)
+        counts, changes = results.reshape(2, len(tiles.sizes))
+        used = (each[:size] for each, size in zip(streams, cursors - starts, strict=False))
+        return Steps(counts, *used), changes
+
+    def from_steps(
+        self, tiles: Tiles, steps: Steps, backwards: bool, out: int
+    ) -> tuple[Ints, Ints] | None:
+        lows, codes, extras = (each.ctypes.data for each in steps[1:])
+        cursors = np.array([lows, codes, extras, extras + len(steps.extras), out], np.int64)
+        arguments = [*tiles, np.full(len(tiles.sizes), backwards), steps.counts]
+        results = self._run(_passes.FROM_STEPS, arguments, 1, 2, cursors.ctypes.data)
+        sizes, changes = results.reshape(2, len(tiles.sizes))
+        return (sizes, changes) if cursors[2] == cursors[3] and (sizes >= 0).all() else None
 
     def digest_mapped(self, tiles: MappedTiles, threads: int) -> Ints:
         return self._run(_passes.DIGEST_MAPPED, [*tiles], threads)

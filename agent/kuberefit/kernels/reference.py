@@ -70,9 +70,9 @@ def merge(tiles: Tiles, patches: Patches, threads: int) -> Ints:
         if length > 0:
             unit = min(item_size, 8)
             last, written = np.zeros(size // unit, f"<u{unit}"), np.zeros(size // unit, bool)
-            for positions, values in _decode(ctypes.string_at(address, length), last):
+            for positions, values in chunks_of(ctypes.string_at(address, length), last):
                 last[positions], written[positions] = values, True
-            patch = _encode(last, np.flatnonzero(written), length) or b""
+            patch = patch_of(last, np.flatnonzero(written), length) or b""
             ctypes.memmove(address, patch, len(patch))
             sizes[i] = len(patch)
     return sizes
@@ -113,7 +113,7 @@ def publish(
             base = _memory(int(bases[i]), size).view(new.dtype)
             if behind or not _looks_dense(new, base, int(limits[i])):
                 changed = np.flatnonzero(new != base)
-                patch = _encode(new, changed, int(limits[i]))
+                patch = patch_of(new, changed, int(limits[i]))
         if patch is not None and in_place:
             snapshot[changed] = new[changed]
         elif snapshots[i]:
@@ -187,18 +187,23 @@ def _terms(positions: Ints, values: Units) -> int:
     return int(words @ (_ROW_KEYS[rows] * _COLUMN_KEYS[columns]))
 
 
+def change_of(positions: Ints, old: Units, new: Units) -> int:
+    """Return what it adds to a tile's digest to replace these units."""
+    return _signed(_terms(positions, new) - _terms(positions, old))
+
+
 def _apply(tile: Units, address: int, size: int) -> int:
     if size <= 0:
         return 0
     change = 0
-    for positions, values in _decode(ctypes.string_at(address, size), tile):
+    for positions, values in chunks_of(ctypes.string_at(address, size), tile):
         where = np.divmod(positions, tile.shape[1])
-        change += _terms(positions, values) - _terms(positions, tile[where])
+        change += change_of(positions, tile[where], values)
         tile[where] = values
     return _signed(change)
 
 
-def _decode(patch: bytes, tile: Units) -> Iterator[tuple[Ints, Units]]:
+def chunks_of(patch: bytes, tile: Units) -> Iterator[tuple[Ints, Units]]:
     """Yield the positions and values of each chunk, up to the first fault."""
     start = 0
     while start + _HEADER.size <= len(patch):
@@ -229,7 +234,7 @@ def _looks_dense(new: Units, base: Units, limit: int) -> bool:
     return int(changes) * stride * (2 + new.itemsize) * 4 // 5 > limit
 
 
-def _encode(new: Units, changed: Ints, limit: int) -> bytes | None:
+def patch_of(new: Units, changed: Ints, limit: int) -> bytes | None:
     """Make the patch that writes the changed units, or None if it is larger than the limit."""
     if not len(changed):
         return b""

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from google.protobuf.message import Message
 
 from kuberefit import errors
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Fleet, Policy, Refit, ReplicaState
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Fleet, Policy, Refit, Replica, ReplicaState
 from kuberefit.v1.rendezvous_pb2 import Ask, RankState
 
 # Ranks, agents and the rendezvous must all speak the same.
@@ -232,6 +232,11 @@ def install_path(refits: Iterable[Refit]) -> tuple[str, str]:
     if not worst.rewritten_bytes:
         return "patch" if any(refit.patched_bytes for refit in refits) else "", ""
     return "mixed" if any(r.patched_bytes for r in refits) else "whole", worst.rewrite_reason
+
+
+def every_replica(fleet: Fleet) -> list[Replica]:
+    """List a set's replicas, and then those of the jobs that follow its store."""
+    return [*fleet.replicas, *(replica for store in fleet.stores for replica in store.remote)]
 
 
 def store_problem(fleet: Fleet) -> str:

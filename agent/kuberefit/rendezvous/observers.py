@@ -10,6 +10,9 @@ from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.v1.fleet_pb2 import Fleet
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse, WatchResponse
 
+# A long wait is a series of calls. Its version counts as awaited from each one to the next.
+MAX_CALL_SECONDS, NEXT_CALL_SECONDS = 60.0, 2.0
+
 
 class PendingWait:
     """Holds the answer to a Wait. `over` is set while waiting longer would not change it."""
@@ -49,6 +52,12 @@ class Waits:
             weights = look_up(name)
             return observe.progress(weights, request, own or observe.run_meant(weights, request))
 
+        if request.state != "committed":
+            weights = look_up(name)
+            at = own or observe.run_meant(weights, request), request.version
+            weights.note_wait(
+                at, min(request.timeout_seconds, MAX_CALL_SECONDS) + NEXT_CALL_SECONDS
+            )
         about = request.run, "" if request.run else own or request.publisher
         key = *about, request.version, request.state, request.min_replicas, request.reports
         table = self._sets.setdefault(name, WeakValueDictionary())

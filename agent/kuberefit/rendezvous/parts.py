@@ -61,13 +61,10 @@ def split_state(state: AgentState) -> dict[Part, AgentState | None]:
 def _general_part(state: AgentState) -> AgentState:
     general, store = AgentState(trigger_problem=state.trigger_problem), state.store
     if state.HasField("store"):
-        refusal = store.refusal if store.refusal.reason else None
-        general.store.CopyFrom(
-            StoreState(
-                damage=store.damage, follows=store.follows, remote=store.remote, refusal=refusal
-            )
-        )
+        general.store.CopyFrom(StoreState(damage=store.damage, follows=store.follows))
         general.store.SetInParent()
+        for field in filter(store.HasField, ("refusal", "outage", "transfer")):
+            getattr(general.store, field).CopyFrom(getattr(store, field))
     return general
 
 
@@ -77,6 +74,8 @@ def _stored_sets(store: StoreState) -> dict[str, AgentState]:
         sets[commit.weight_set].store.stored.append(commit)
     for commit in store.loaded:
         sets[commit.weight_set].store.loaded.append(commit)
+    for replica in store.remote:
+        sets[replica.weight_set].store.remote.append(replica)
     for failure in store.failures:
         sets[failure.commit.weight_set].store.failures.append(failure)
     for name, revision in store.last_revisions.items():

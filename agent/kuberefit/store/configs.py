@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kuberefit.store.checkpoints import ADAPTER_CONFIG, CONFIG, INDEX, TOKEN_TABLE
-from kuberefit.store.files import PARTIAL, BadStore
+from kuberefit.store.files import PARTIAL
+from kuberefit.store.objects import BadStore
 from kuberefit.tiles.catalog import Catalog
 
 log = logging.getLogger(__name__)

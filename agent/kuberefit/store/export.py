@@ -2,50 +2,51 @@
 
 import json
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
 import xxhash
 
 from kuberefit.errors import RefitError
-from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import DEFAULT_NAME
 from kuberefit.store import checkpoints
-from kuberefit.store.chains import Reader
 from kuberefit.store.configs import as_json, small_files
-from kuberefit.store.files import BadStore, Folder, replacing
+from kuberefit.store.files import MARKER, replacing
+from kuberefit.store.head import HEAD, MAX_HEAD_BYTES, head_or_listing
 from kuberefit.store.headers import Stored, make_header
 from kuberefit.store.history import History
-from kuberefit.store.record import Record, stretches
+from kuberefit.store.objects import BadStore, Damaged, Objects
+from kuberefit.store.readers import Reporter
+from kuberefit.store.reading import Window, read_stretch
+from kuberefit.store.record import Record, folder_of
+from kuberefit.store.storage import Storage
 from kuberefit.tiles.catalog import Catalog, TensorSpec
+from kuberefit.v1.store_pb2 import ReaderReport
 
 FILE_BYTES = 5 * 10**9
 
 
 def export(
-    folder: Path,
+    objects: Objects,
     out: Path,
     weight_set: str,
     revision: int | None,
     on_progress: Callable[[int, int], None],
 ) -> Record:
     """Write a revision to `out`. `on_progress` is told the bytes that are done, and their total."""
-    store = Folder(folder)
     if present := [*out.glob("*.safetensors"), *out.glob(checkpoints.INDEX)]:
         raise RefitError(f"{min(present)} exists. Export into a folder that has no checkpoint.")
-    with store.reading():
-        history = History(store.of_set(weight_set), DocumentCache())
-        if not history.last and not history.damage:
-            lasts = filter(
-                None, (History(each, DocumentCache()).last for each in store.of_every_set())
-            )
-            sets = ", ".join(sorted(each.weight_set or DEFAULT_NAME for each in lasts)) or "none"
-            raise BadStore(
-                f"{folder} has no weight set {weight_set or DEFAULT_NAME}. It has: {sets}."
-            )
-        record = _choose(history, revision, f"{folder} has no", weight_set or DEFAULT_NAME)
-        reader = Reader(history.chain(record))
+    with ExitStack() as stack:
+        storage = stack.enter_context(closing(Storage(objects)))
+        if not storage.read_marker():
+            raise BadStore(f"{objects.url} is not a store, since it has no {MARKER}.")
+        stack.enter_context(objects.reading())
+        if not objects.is_local:
+            stack.enter_context(closing(Reporter(objects, lambda: ReaderReport(reading=True))))
+        history = _open(storage, weight_set)
+        record = _choose(history, revision, f"{objects.url} has no", weight_set or DEFAULT_NAME)
+        reader = _Reader(history, record)
         catalog = record.cut.tiling.catalog
         files = small_files(catalog, partial(_hash_of, reader))
         try:
@@ -54,6 +55,43 @@ def export(
         except OSError as error:
             raise RefitError(f"Cannot write to {out}: {error.strerror}.") from None
     return record
+
+
+class _Reader:
+    """Reads a revision's stretches, each checked and with its tensors back to back."""
+
+    def __init__(self, history: History, record: Record) -> None:
+        self.history, self.cut = history, record.cut
+        self._read = partial(read_stretch, history, record, record.read_digests())
+
+    def read(self, stretch: int) -> Window:
+        while True:
+            try:
+                window = self._read(stretch)
+                break
+            except Damaged as error:
+                if not self.history.condemn(error):  # Or there may be another route.
+                    raise
+        window.recut(self.cut.uncut)
+        return window
+
+
+def _open(storage: Storage, weight_set: str) -> History:
+    head = head_or_listing(storage, storage.objects.read_tagged(HEAD, MAX_HEAD_BYTES))
+
+    def history_of(folder: str) -> History:
+        history = History(storage, folder)
+        history.open(head.sets[folder])
+        return history
+
+    if folder_of(weight_set) not in head.sets:
+        names = (history_of(each).weight_set for each in list(head.sets))
+        sets = ", ".join(sorted(name or DEFAULT_NAME for name in names if name is not None))
+        raise BadStore(
+            f"{storage.objects.url} has no weight set {weight_set or DEFAULT_NAME}. "
+            f"It has: {sets or 'none'}."
+        )
+    return history_of(folder_of(weight_set))
 
 
 def _choose(history: History, revision: int | None, lacks: str, weight_set: str) -> Record:
@@ -70,13 +108,13 @@ def _choose(history: History, revision: int | None, lacks: str, weight_set: str)
     )
 
 
-def _hash_of(reader: Reader, name: str) -> bytes:
-    catalog = reader.uncut.catalog
-    if not catalog.tensors[name].nbytes:
+def _hash_of(reader: _Reader, name: str) -> bytes:
+    cut, number = reader.cut, reader.cut.catalog.index[name]
+    if not (nbytes := cut.catalog.tensors[name].nbytes):
         return b""
-    window = reader.read(range(catalog.index[name], catalog.index[name] + 1))
-    window.recut(reader.uncut)
-    return xxhash.xxh3_128_digest(window.bytes.data)
+    window = reader.read(next(n for n, tensors in enumerate(cut.stretches) if number in tensors))
+    (offset,) = window.part.offsets[window.part.boxes.tensor == number]
+    return xxhash.xxh3_128_digest(window.bytes[offset : offset + nbytes].data)
 
 
 def _is_absent(out: Path, name: str, content: bytes) -> bool:
@@ -94,7 +132,7 @@ def _is_absent(out: Path, name: str, content: bytes) -> bool:
 
 
 def _write(
-    reader: Reader,
+    reader: _Reader,
     catalog: Catalog,
     small: dict[str, bytes],
     out: Path,
@@ -113,15 +151,13 @@ def _write(
             opened[out / name] = stack.enter_context(replacing(out / name))
             opened[out / name].write(header)
             placed |= stored
-        for stretch in stretches(catalog):
-            window = reader.read(stretch)
-            window.recut(reader.uncut)
+        for window in reader.history.storage.work(reader.read, range(len(reader.cut.stretches))):
             numbers, places = window.part.boxes.tensor, window.part.places
             for number, offset, size in zip(numbers, places.offsets, places.sizes, strict=True):
                 for place in map(placed.__getitem__, names[catalog.names[number]]):
                     opened[place.path].seek(place.offset)
                     opened[place.path].write(window.bytes[offset : offset + size].data)
-            on_progress(window.start + len(window.bytes), reader.uncut.nbytes)
+            on_progress(window.start + len(window.bytes), reader.cut.uncut.nbytes)
         # These take their names first, so that no loader finds the weights without them.
         for name, content in (small | _index(placed)).items():
             (out / name).parent.mkdir(exist_ok=True)

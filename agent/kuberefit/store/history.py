@@ -1,379 +1,470 @@
-"""The revisions of one weight set that a store has on disk.
+"""Knows the files of one weight set, and which revisions can be read from them.
 
-Others can remove or change its files at any time, and any read can fail for a while. So it notes
-each file's stamp, and looks again before it builds on them. Damage only ever takes a revision off
-the list. Its files go when it would have been dropped anyway, and never while it is spared.
+Others can remove or change those files at any time, and any read can fail for a while. So it notes
+each file's stamp, and what has turned out damaged. Damage only ever takes a revision off the list.
+It comes back when the file is restored, or when the writer has made new whole copies in its place.
 """
 
 from __future__ import annotations
 
-import os
 import re
 import time
-from collections.abc import Container, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from typing import NamedTuple
 
-from google.protobuf.message import DecodeError, Message
+import numpy as np
+import xxhash
 
 from kuberefit.errors import RefitError
-from kuberefit.net.documents import DocumentCache, decode_ints
-from kuberefit.net.protocol import Key, copy
+from kuberefit.net.protocol import copy
 from kuberefit.net.timing import Backoff
-from kuberefit.store import chains
-from kuberefit.store.chains import Chain, DoesNotPay, Reader, TakenVersion
-from kuberefit.store.files import (
-    PARTIAL,
+from kuberefit.store.files import PARTIAL
+from kuberefit.store.format_1 import OldRecord
+from kuberefit.store.objects import (
+    CHECKSUM_BYTES,
+    PIECE_BYTES,
     Damaged,
+    Missing,
     Stamp,
     Unreadable,
-    flush_folder,
-    read_message,
-    remove,
-    stamps_in,
-    write_message,
 )
-from kuberefit.store.record import Cut, FileKind, Record, numbered, stretches, tiling_name
-from kuberefit.tiles.host import HostArena
-from kuberefit.tiles.tileset import TileSet
-from kuberefit.v1.fleet_pb2 import Commit
-from kuberefit.v1.store_pb2 import StoredChanges, StoredRecord, StoredTiling
+from kuberefit.store.record import (
+    EPOCH_SHIFT,
+    Cut,
+    FileKind,
+    Numbered,
+    Record,
+    folder_of,
+    tiling_name,
+)
+from kuberefit.store.storage import Storage
+from kuberefit.tiles.arena import Mask
+from kuberefit.v1.store_pb2 import KeptRevisions, StoredRecord, StoredTiling
 
-# The changes of dropped revisions are folded into the whole copy when they take this share of it,
-# or are this many. Folding rewrites all of the copy, so it is not done for each one.
-FOLD_SHARE, FOLD_COUNT = 0.04, 64
-# Files that could not be read are tried again ever more slowly, since that reads the whole set.
-REREAD_BACKOFF = Backoff(0.5, 3600.0)
-# In place of a record's number, for the damage of a folder that cannot be listed.
-_FOLDER = 0
-_NUMBERED = re.compile(rf"(\d+)\.({'|'.join(FileKind)})")
-_RECORDS, _WEIGHTS = (FileKind.RECORD, FileKind.DROPPED), (FileKind.WHOLE, FileKind.CHANGES)
+# Files that could not be read are tried again ever more slowly.
+REREAD_BACKOFF = Backoff(0.5, 600.0)
+_RECORDS = FileKind.RECORD, FileKind.DROPPED
+
+
+class Route(NamedTuple):
+    """How to come by one stretch of a revision."""
+
+    # The record whose whole copy to begin with. With None, it begins with what the reader holds.
+    start: Record | None
+    # Those whose changes to add in turn, or with `backwards` to take away.
+    records: list[Record]
+    backwards: bool = False
 
 
 class History:
-    """Keeps each revision as a whole copy and a chain of changes. Only one thread may call it."""
+    """One thread changes it, and only while no other reads it."""
 
-    def __init__(self, folder: Path, cache: DocumentCache) -> None:
-        self.folder, self._cache = folder, cache
-        # The newest commit that was written, whether or not it can be served.
-        self.last: Commit | None = None
-        # The files as they were when this last wrote or judged them.
-        self._stamps: dict[str, Stamp] = {}
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self.storage, self.objects, self.folder = storage, storage.objects, folder
+        # The revision of each kept record, by its number and oldest first.
+        self.kept: dict[int, int] = {}
+        self.records: dict[int, Record] = {}
+        # By the manifest's id.
+        self.cuts: dict[str, Cut] = {}
+        self.stamps: dict[str, Stamp] = {}
+        # By the name of the file.
+        self.damage: dict[str, Damaged] = {}
+        # By the number of the record that cannot be read, for its own sake or its tiling's.
+        self._unread: dict[int, Damaged] = {}
+        # For each record, the stretches that have a sound whole copy, and those that can be read.
+        self._judged: dict[int, tuple[Mask, Mask]] | None = None
         self._rereads, self._reread_at = 0, 0.0
-        self._open()
+        self._last_number = 0
+
+    # What there is
+
+    @property
+    def weight_set(self) -> str | None:
+        """None if no record says which set this is."""
+        names = (record.commit.weight_set for record in self.records.values())
+        return next((name for name in names if folder_of(name) == self.folder), None)
+
+    @property
+    def newest(self) -> Record | None:
+        return self.records.get(next(reversed(self.kept), 0))
 
     @property
     def sound(self) -> list[Record]:
-        """The revisions that are kept and not known to be damaged, oldest first."""
-        kept = (each for each in self._records.values() if each.kind is FileKind.RECORD)
-        return [record for record in kept if record.number not in self.damage]
+        """The kept revisions that are not known to be damaged, oldest first."""
+        kept = filter(None, map(self.records.get, self.kept))
+        return [each for each in kept if each.has_digests and self.readable(each).all()]
 
     @property
     def lost(self) -> dict[int, Damaged]:
-        """The damage that costs a revision which would be kept."""
-        return {
-            number: error
-            for number, error in self.damage.items()
-            if number not in self._records or self._records[number].kind is FileKind.RECORD
+        """The damage that costs a kept revision, by the number of its record."""
+        sound = {record.number for record in self.sound}
+        return {number: self.blame(number) for number in self.kept if number not in sound}
+
+    def readable(self, record: Record) -> Mask:
+        """Tell for each stretch whether a whole copy and changes lead to it."""
+        return self._judge()[record.number][1]
+
+    def whole(self, record: Record) -> Mask:
+        return self._judge()[record.number][0]
+
+    def parent_of(self, record: Record) -> Record | None:
+        parent = self.records.get(record.parent)
+        return parent if parent and parent.cut.tensors_key == record.cut.tensors_key else None
+
+    def has_sound_changes(self, record: Record) -> bool:
+        return not self._changes_fault(record)
+
+    def can_reach(self, record: Record, held: Sequence[int]) -> bool:
+        """Tell whether each stretch has a route, for a reader that has them of those records."""
+        try:
+            for stretch in np.flatnonzero(~self.readable(record)).tolist():
+                self.route(
+                    record, stretch, held[stretch] if len(held) == len(record.covered) else 0
+                )
+        except Damaged:
+            return False
+        return True
+
+    def route(self, record: Record, stretch: int, held: int = 0) -> Route:
+        """Find the cheapest way to a stretch, for a reader that has it as of the record `held`."""
+        best: tuple[int, Route] | None = None
+        chain: list[Record] = []
+        cost = 0
+        for each in self._ancestry(record, stretch):
+            if best and cost >= best[0]:
+                break
+            if each.number == held:
+                return Route(None, chain[::-1])
+            if best is None and self.whole(each)[stretch]:
+                best = cost + int(each.cut.sizes[stretch]), Route(each, chain[::-1])
+            chain.append(each)
+            if self._has_changes(each, stretch):
+                cost += each.cost_of(stretch)
+                if each.parent == held and (best is None or cost < best[0]):
+                    return Route(None, chain[::-1])
+        chain, cost = [], 0
+        for each in self._ancestry(self.records.get(held), stretch) if held > record.number else ():
+            if each is record:
+                return Route(None, chain, backwards=True)
+            cost += each.cost_of(stretch)
+            if not each.reversible or (best and cost >= best[0]):
+                break
+            chain.append(each)
+        if best is None:
+            raise self.blame(record.number)
+        return best[1]
+
+    def blame(self, number: int) -> Damaged:
+        """Name the file that keeps a record's revision from being read."""
+        record = self.records.get(number)
+        if record is None or self.readable(record).all():
+            name = Numbered(number, FileKind.RECORD).name_in(self.folder)
+            return self._unread.get(number) or Missing(self.objects, name)
+        stretch = int(self.readable(record).argmin())
+        *_, last = ancestry = list(self._ancestry(record, stretch))
+        for span in (each.whole(stretch) for each in ancestry):
+            if span.name in self.stamps and (fault := self._fault(span.name, span.file_bytes)):
+                return fault
+        if last.covered[stretch] and (fault := self._changes_fault(last)):
+            return fault
+        if last.covered[stretch] and last.parent in self._unread:
+            return self._unread[last.parent]
+        if last.covered[stretch]:
+            return Missing(
+                self.objects, Numbered(last.parent, FileKind.RECORD).name_in(self.folder)
+            )
+        return Missing(self.objects, last.whole(stretch).name)
+
+    def unneeded(self) -> list[str]:
+        """List the files that no kept revision needs, even if a backup should mend it."""
+        needed: set[str] = set()
+        wanted: dict[int, Mask | bool] = dict.fromkeys(self.kept, True)
+        files = {name: parts for name in self.stamps if (parts := Numbered.parse(name))}
+        doubtful, older = (
+            set(),
+            sorted({*self.records, *wanted, *(p.number for p in files.values())}),
+        )
+        while older:
+            if (number := older.pop()) not in wanted:
+                continue
+            if (record := self.records.get(number)) is None:
+                # It does not say what it builds on, so the one before it is kept whole.
+                doubtful.add(number)
+                wanted.update(dict.fromkeys(older[-1:], True))
+                continue
+            stretches = np.ones(len(record.covered), bool) & wanted[number]
+            present = stretches & self._present(record)
+            needed.update(record.whole(each).name for each in np.flatnonzero(present).tolist())
+            needed |= {record.name, tiling_name(self.folder, record.commit.manifest)}
+            rest = stretches & record.covered & ~self.whole(record)
+            # A follower takes a kept revision's changes, also where there is a whole copy.
+            if rest.any() or number in self.kept:
+                needed.add(record.changes_name)
+            if rest.any():
+                parent = record.parent
+                known = self.parent_of(record) is not None
+                wanted[parent] = rest | wanted.get(parent, False) if known else True
+                older += [] if parent in older else [parent]
+                older.sort()
+        unused = [
+            n for n, parts in files.items() if n not in needed and parts.number not in doubtful
+        ]
+        tilings = [] if doubtful else [name for name in self.stamps if name.endswith(".tiling")]
+        partial = [name for name in self.stamps if name.endswith(PARTIAL)]
+        # Records go before what they name, and the newest first. So a kill leaves no broken chain.
+        unused.sort(key=lambda name: (files[name].kind not in _RECORDS, -files[name].number))
+        return [*unused, *(name for name in tilings if name not in needed), *partial]
+
+    def next_number(self, epoch: int) -> int:
+        """Give out a number. None is given twice, since a failed write may have left files."""
+        last = max([self._last_number, *self.kept])
+        self._last_number = epoch << EPOCH_SHIFT | (last + 1) % (1 << EPOCH_SHIFT)
+        return self._last_number
+
+    # Following the files
+
+    def open(self, kept: KeptRevisions) -> None:
+        """List the folder, and read its records."""
+        self.stamps = self.objects.files_in(self.folder)
+        listed = {
+            each.number
+            for each in map(Numbered.parse, self.stamps)
+            if each and each.kind in _RECORDS
         }
+        self.kept = dict.fromkeys(kept.numbers, 0)
+        self._read(listed | {*kept.numbers})
+        revision = 0
+        for number, given in zip(
+            kept.numbers, kept.revisions or [0] * len(kept.numbers), strict=False
+        ):
+            record = self.records.get(number)
+            self.kept[number] = revision = given or (
+                record.commit.revision if record else revision + 1
+            )
+        if not kept.revisions and (sound := self.sound):
+            # A list that was made from the files also has those that were only links in a chain.
+            links = [n for n in self.kept if n >> EPOCH_SHIFT and n < sound[0].number]
+            self.kept = {number: at for number, at in self.kept.items() if number not in links}
 
-    @property
-    def records(self) -> Iterable[Record]:
-        """All that could be read, also the dropped and the damaged."""
-        return self._records.values()
+    def keep(self, kept: dict[int, int]) -> None:
+        """Take a new list of kept revisions, and read the records of it that are new."""
+        wanted = set(kept)
+        while new := wanted - self.records.keys() - self._unread.keys():
+            self._read(new, unlisted=True)
+            wanted = {each.parent for each in map(self.records.get, new) if each and each.parent}
+        self.kept = kept
+        for record in self.records.values():
+            if record.number not in kept and not isinstance(record, OldRecord):
+                record.forget_digests()
 
-    @property
-    def file_count(self) -> int:
-        return len(self._stamps)
+    def add(self, record: Record) -> None:
+        self.records[record.number] = record
+        self.cuts[record.commit.manifest], self._judged = record.cut, None
 
-    def record(self, number: int) -> Record | None:
-        return self._records.get(number)
+    def note(self, name: str, stamp: Stamp) -> None:
+        """Note a file that has just been written."""
+        self.stamps[name], self._judged = stamp, None
+        self.damage.pop(name, None)
 
-    def chain(self, record: Record) -> Chain:
-        chain = [record]
-        while not chain[-1].begins_chain:
-            chain.append(self._records[chain[-1].number - 1])
-        return chain[::-1]
+    def condemn(self, error: Damaged) -> bool:
+        """Note that a read has failed. Return whether that was news."""
+        news = error.name not in self.damage
+        # Its traceback would keep the reader's memory alive.
+        self.damage[error.name], self._judged = error.with_traceback(None), None
+        return news
 
-    def load(self, record: Record) -> TileSet:
-        """Read and check all its tiles."""
-        reader, tiling = Reader(self.chain(record)), record.cut.tiling
-        model = HostArena.allocate(tiling.nbytes, None)
-        for tensors in stretches(tiling.catalog):
-            window = reader.read(tensors)
-            window.of(model)[:] = window.bytes
-        return TileSet.holding(tiling, model, record.read_digests(), record.commit.version)
+    def forget(self, names: Iterable[str]) -> None:
+        """Note that the files are gone, and let go of the records that nothing needs any more."""
+        for name in names:
+            self.stamps.pop(name, None)
+            self.damage.pop(name, None)
+        needed = set(self.kept)
+        for number in sorted(self.records, reverse=True):
+            record = self.records[number]
+            if number in needed and (record.covered & ~self.whole(record)).any():
+                needed.add(record.parent)
+        self.records = {
+            n: r for n, r in self.records.items() if n in needed or r.name in self.stamps
+        }
+        self.cuts = {record.commit.manifest: record.cut for record in self.records.values()}
+        self._unread = {n: error for n, error in self._unread.items() if n in needed}
+        self._judged = None
 
-    def check(self) -> None:
-        """Read every revision, and note those that are damaged."""
-        for chain in self._chains():
-            for tensors in stretches(chain[0].cut.tiling.catalog):
-                chain = chain and self._check_stretch(chain, tensors)
-
-    def audit(self) -> None:
-        """Find out what others have done to the files, and try again those that were unreadable.
+    def audit(self) -> set[str]:
+        """Find out what others have done to the files, and return the names of those.
 
         While nothing has happened, this reads no file.
         """
-        found = stamps_in(self.folder)
-        changed = {name for name, _ in found.items() ^ self._stamps.items()}
-        if any(name.endswith(_WEIGHTS) for name in changed):
-            self.check()
-        mended = self._mend(changed) if changed else {}
-        unknown = any(name.endswith(_RECORDS) for name in found.keys() - self._stamps.keys())
-        self._stamps = found | mended
-        maybe_restored = unknown or (self.damage and changed & found.keys())
-        unreadable = any(isinstance(error, Unreadable) for error in self.damage.values())
-        if maybe_restored or (unreadable and time.monotonic() > self._reread_at):
-            self._open()
-            self.check()
-            self._rereads += 1
-            self._reread_at = time.monotonic() + REREAD_BACKOFF.delay(self._rereads)
-        elif not unreadable:
-            self._rereads = 0
+        found, known = self.objects.files_in(self.folder), self.stamps
+        changed = {n for n, stamp in known.items() if n in found and not stamp.matches(found[n])}
+        gone, new = known.keys() - found.keys(), found.keys() - known.keys()
+        self.stamps = found
+        for name in changed | new:
+            self.damage.pop(name, None)
+        if (retry := self._is_time_to_reread()) or changed or gone or new:
+            self._judged = None
+            for name in sorted(changed):
+                self.check(name)
+            unread, self._unread = self._unread, {}
+            self._read(unread.keys() if retry or changed or new else ())
+            self._unread = {
+                n: e for n, e in (unread | self._unread).items() if n not in self.records
+            }
+        return changed | gone
 
-    def add(self, version: TakenVersion) -> None:
-        """Store a version. Its record is written last, so until then nothing names its files."""
-        self.audit()
-        if _FOLDER in self.damage:
-            raise self.damage[_FOLDER]  # Any number might be one that is in use.
-        number = max([0, *self._records, *self.damage]) + 1
-        if not self.folder.exists():
-            self.folder.mkdir(parents=True)
-            flush_folder(self.folder.parent)
-            flush_folder(self.folder.parent.parent)
-        manifest = version.commit.manifest
-        if manifest not in self.cuts or tiling_name(manifest) not in self._stamps:
-            self._write(tiling_name(manifest), version.cut.encode())
-        message = StoredRecord(commit=version.commit, whole=number)
-        message.documents.extend(document.sealed for document in version.documents)
-        if changes := self._write_changes(number, version):
-            message.whole = self._records[number - 1].whole
-            message.changes.CopyFrom(changes)
-        else:
-            chains.write_whole(self._path(numbered(number, FileKind.WHOLE)), version)
-        record = Record(self.folder, number, message, version.cut)
-        self._note(record.weights_name)
-        self._write(record.name, record.encode())
-        self._records[number], self.cuts[manifest], self.last = record, version.cut, record.commit
+    def check(self, name: str) -> None:
+        if error := self.fault_in(name):
+            self.condemn(error)
 
-    def prune(
-        self,
-        count: int,
-        spared: Container[Key | None] = (),
-        thoroughly: bool = False,
-        spare_unread: bool = False,
-    ) -> None:
-        """Keep the last `count` sound revisions, and the spared whether they are sound or not.
-
-        With `spare_unread`, so are those whose records cannot be read, one of which may be meant.
-        """
-        sound, lost = self.sound, self.lost
-        oldest = sound[-count].number if len(sound) >= count else 0
-        # Or a disk that damages all that it is given would be filled.
-        kept = sorted([*(record.number for record in sound), *lost])
-        oldest_damaged = max(oldest, kept[-2 * count] if len(kept) >= 2 * count else 0)
-        for record in self._records.values():
-            aged = record.number < (oldest_damaged if record.number in lost else oldest)
-            if aged and record.kind is FileKind.RECORD and record.key not in spared:
-                self._drop(record)
-        if self._stamps:
-            flush_folder(self.folder)
-        for number in [number for number in self.damage if number < oldest_damaged]:
-            known = self._records.get(number)
-            if not (known.kind is FileKind.RECORD if known else spare_unread):
-                del self.damage[number]
-        self._delete_unneeded()
-        for first in {record.whole: record for record in reversed(self.sound)}.values():
-            chain = self.chain(first)
-            worth = thoroughly or self._is_heavy(chain[1:], FOLD_SHARE, FOLD_COUNT)
-            if len(chain) > 1 and worth and not any(r.number in self.damage for r in chain):
-                self._fold(chain)
-
-    # Reading
-
-    def _path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
-
-    def _open(self) -> None:
-        """Read the records and the tilings."""
-        self._records: dict[int, Record] = {}
-        # By the number of the record that cannot be read because of it.
-        self.damage: dict[int, Damaged] = {}
-        # By the manifest's id.
-        self.cuts: dict[str, Cut] = {}
-        self._stamps = {}
-        try:
-            self._stamps = stamps_in(self.folder)
-        except Unreadable as error:
-            self.damage[_FOLDER] = error
-        before, self.last = self.last, None
-        for number, kind in sorted(_parse(self._stamps).values()):
-            if kind in _RECORDS:
-                try:
-                    self._records[number] = record = self._read_record(number, kind)
-                    if not record.begins_chain:
-                        self._require_link(record)
-                except Damaged as error:
-                    self.damage[number] = error
-        self.last = max(filter(None, [self.last, before]), key=lambda c: c.revision, default=None)
-
-    def _read_record(self, number: int, kind: FileKind) -> Record:
-        if self.last:
-            self.last.revision += 1  # At least, if this one cannot be read.
-        path = self._path(numbered(number, kind))
-        try:
-            message = StoredRecord.FromString(read_message(path))
-            if not re.fullmatch(r"[0-9a-f]{32}", manifest := message.commit.manifest):
-                raise DecodeError
-        except DecodeError:
-            raise Damaged(path, "it is not a record") from None
-        self.last = copy(message.commit)
-        cut = self.cuts[manifest] = self.cuts.get(manifest) or self._read_cut(manifest)
-        if not message.documents:
-            documents = cut.seal_digests(decode_ints(message.digests), self._cache)
-            message.commit.digests = documents[0].id
-            message.documents.extend(document.sealed for document in documents)
-        return Record(self.folder, number, message, cut, kind)
-
-    def _read_cut(self, manifest: str) -> Cut:
-        data = read_message(path := self._path(tiling_name(manifest)))
-        try:
-            return Cut.decode(manifest, StoredTiling.FromString(data), self._cache)
-        except (DecodeError, KeyError, RefitError):
-            raise Damaged(path, "it is not the tiling that its name says") from None
-
-    def _require_link(self, record: Record) -> None:
-        if error := self.damage.get(record.number - 1):
-            raise error
-        if record.number - 1 not in self._records:
-            missing = self._path(numbered(record.number - 1, FileKind.RECORD))
-            raise Damaged(missing, "it is missing")
-
-    def _chains(self) -> list[Chain]:
-        """List the chains that have a sound revision, each up to the last of those."""
-        return [self.chain(last) for last in {each.whole: each for each in self.sound}.values()]
-
-    def _check_stretch(self, chain: Chain, tensors: range) -> Chain:
-        """Return the part of the chain whose files can be read."""
-        reader, reached = Reader(chain), 0
-        try:
-            for record in reader.replay(tensors):
-                judged = record.kind is FileKind.RECORD and record.number not in self.damage
-                if judged and not reader.has(record):
-                    self.damage[record.number] = reader.blame(record)
-                reached += 1
-        except Damaged as error:
-            self.damage.update({record.number: error for record in chain[reached:]})
-        return chain[:reached]
-
-    # Writing
-
-    def _write(self, name: str, message: Message) -> None:
-        write_message(self._path(name), message)
-        self._note(name)
-
-    def _note(self, name: str) -> None:
-        self._stamps[name] = Stamp.of(self._path(name))
-
-    def _mend(self, changed: set[str]) -> dict[str, Stamp]:
-        """Write again, from memory, any of these records and tilings that a revision needs."""
-        needed: dict[str, Record | Cut] = {}
-        for record in (record for chain in self._chains() for record in chain):
-            needed |= {record.name: record, tiling_name(record.commit.manifest): record.cut}
-        mended = {}
-        for name in changed & needed.keys():
-            try:
-                read_message(self._path(name))
-            except Damaged:
-                self._write(name, needed[name].encode())
-                mended[name] = self._stamps[name]
-        return mended
-
-    def _write_changes(self, number: int, version: TakenVersion) -> StoredChanges | None:
-        """Write the changes since the last revision, or return None to begin a new chain."""
-        last = self._records.get(number - 1)
-        if last is None or last not in self.sound[-1:]:
+    def fault_in(self, name: str) -> Damaged | None:
+        """Read a file of weights, and say what is wrong if it does not match its checksum."""
+        parts = Numbered.parse(name)
+        if parts is None or (record := self.records.get(parts.number)) is None:
             return None
-        chain, catalog = self.chain(last), version.cut.tiling.catalog
-        same = list(last.cut.tiling.catalog.tensors.items()) == list(catalog.tensors.items())
-        # Behind a pinned revision nothing can be folded, so dropped ones pile up.
-        dropped = [each for each in chain if each.kind is FileKind.DROPPED]
-        if same and not self._is_heavy(dropped, 1, 4 * FOLD_COUNT):
-            path = self._path(numbered(number, FileKind.CHANGES))
-            try:
-                return chains.write_changes(path, version, chain)
-            except DoesNotPay:
-                pass
-            except Damaged:
-                self.check()
+        try:
+            if parts.kind is FileKind.CHANGES and not self._changes_match(record):
+                raise Damaged(self.objects, name, "it does not match its checksum")
+            if parts.stretch is not None and parts.stretch < len(record.covered):
+                nbytes = int(record.cut.sizes[parts.stretch])
+                self.objects.read_into(
+                    name, nbytes, checksum := memoryview(bytearray(CHECKSUM_BYTES))
+                )
+                if self._checksum(name, 0, nbytes, xxhash.xxh3_128()) != checksum:
+                    raise Damaged(self.objects, name, "it does not match its checksum")
+        except Damaged as error:
+            return error
         return None
 
-    @staticmethod
-    def _is_heavy(records: Chain, share: float, count: int) -> bool:
-        if not records:
-            return False
-        model_bytes = records[0].cut.tiling.catalog.sizes.sum()
-        return len(records) >= count or sum(r.changes_bytes for r in records) > share * model_bytes
+    # Reading records
 
-    def _drop(self, record: Record) -> None:
-        dropped = numbered(record.number, FileKind.DROPPED)
-        if record.name in self._stamps:
-            os.rename(self._path(record.name), self._path(dropped))
-            self._stamps[dropped] = self._stamps.pop(record.name)
-        record.kind = FileKind.DROPPED
+    def _read(self, numbers: Iterable[int], unlisted: bool = False) -> None:
+        """With `unlisted`, the files that a record names are taken to be there."""
 
-    def _fold(self, chain: Chain) -> None:
-        old = chain[-1]
+        def fetch(number: int) -> tuple[int, str, StoredRecord | Damaged]:
+            names = [Numbered(number, kind).name_in(self.folder) for kind in _RECORDS]
+            name = names[1] if names[1] in self.stamps else names[0]
+            try:
+                return number, name, self.objects.read_message(name, StoredRecord)
+            except Damaged as error:
+                return number, name, error
+
+        for number, name, message in self.storage.prefetch(fetch, sorted(numbers)):
+            try:
+                if isinstance(message, Damaged):
+                    raise message
+                self.add(record := self._record(number, name, message))
+            except Damaged as error:
+                self._unread[number] = error.with_traceback(None)
+                continue
+            if self.kept and number not in self.kept and not unlisted and number >> EPOCH_SHIFT:
+                record.forget_digests()
+            if unlisted:
+                spans = map(record.whole, np.flatnonzero(~record.covered).tolist())
+                sizes = {span.name: span.file_bytes for span in spans}
+                sizes |= {record.changes_name: record.changes_bytes} if record.changes_bytes else {}
+                self.stamps = {name: Stamp(nbytes) for name, nbytes in sizes.items()} | self.stamps
+
+    def _record(self, number: int, name: str, message: StoredRecord) -> Record:
+        manifest = message.commit.manifest
+        if not re.fullmatch(r"[0-9a-f]{32}", manifest):
+            raise Damaged(self.objects, name, "it is not a record")
+        cut = self.cuts[manifest] = self.cuts.get(manifest) or self._read_cut(manifest)
         try:
-            chains.fold(chain)
-        finally:
-            with suppress(OSError):
-                self._note(numbered(old.whole, FileKind.WHOLE))
-        message = old.encode()
-        message.ClearField("changes")
-        self._write(old.name, message)
-        self._records[old.number] = Record(self.folder, old.number, message, old.cut)
-        self._delete_unneeded()
+            if number >> EPOCH_SHIFT:
+                return Record(self.folder, number, message, cut)
+            return OldRecord(name, number, copy(message), cut, self.storage.cache)
+        except RefitError:
+            raise Damaged(self.objects, name, "it is not a record") from None
 
-    def _delete_unneeded(self) -> None:
-        """Delete unused files, but none that a damaged revision needs if a backup mends it."""
-        records = {each.number: each for chain in self._chains() for each in chain}
-        needed = {name for each in records.values() for name in (each.name, each.weights_name)}
-        doubtful = self._doubtful()
-        files = _parse(self._stamps.keys() - needed).items()
-        # Records go before what they name, and the newest first. So a kill leaves no broken chain.
-        for name, (number, _) in sorted(files, key=lambda f: (f[1][1] in _WEIGHTS, -f[1][0])):
-            if number not in doubtful:
-                self._delete(name)
-        self._records = {n: r for n, r in self._records.items() if n in records or n in doubtful}
-        self.cuts = {record.commit.manifest: record.cut for record in self._records.values()}
-        tilings = set(map(tiling_name, self.cuts))
-        for name in self._stamps.keys() - needed - tilings:
-            # A record that cannot be read does not say which tiling is its own.
-            if name.endswith(PARTIAL) or (name.endswith(".tiling") and not self.damage):
-                self._delete(name)
+    def _read_cut(self, manifest: str) -> Cut:
+        name = tiling_name(self.folder, manifest)
+        message = self.objects.read_message(name, StoredTiling)
+        try:
+            return Cut.decode(manifest, message, self.storage.cache, self.storage.stretch_bytes)
+        except (KeyError, RefitError):
+            raise Damaged(self.objects, name, "it is not the tiling that its name says") from None
 
-    def _doubtful(self) -> set[int]:
-        """Return the numbers from each damaged record back to the whole copy that it may need."""
-        files = _parse(self._stamps).values() if self.damage else ()
-        copies = [number for number, kind in files if kind is FileKind.WHOLE]
-        numbers = {*self._records, *(number for number, _ in files)}
-        doubtful: set[int] = set()
-        for damaged in sorted(self.damage, reverse=True):
-            if damaged not in doubtful:
-                known = self._records.get(damaged)
-                last_copy = max((number for number in copies if number <= damaged), default=0)
-                start = known.whole if known else last_copy
-                doubtful.update(number for number in numbers if start <= number <= damaged)
-        return doubtful
+    def _is_time_to_reread(self) -> bool:
+        """Forget the failures that may have passed, when it is time to try those files again."""
+        errors = [*self.damage.values(), *self._unread.values()]
+        passing = [each for each in errors if isinstance(each, Unreadable | Missing)]
+        if not passing:
+            self._reread_at = time.monotonic() + REREAD_BACKOFF.delay(self._rereads + 1)
+        if not passing or time.monotonic() < self._reread_at:
+            return False
+        self._rereads += 1
+        self._reread_at = time.monotonic() + REREAD_BACKOFF.delay(self._rereads)
+        for error in passing:
+            self.damage.pop(error.name, None)
+        return True
 
-    def _delete(self, name: str) -> None:
-        remove(self._path(name))
-        del self._stamps[name]
+    # Judging files
 
+    def _judge(self) -> dict[int, tuple[Mask, Mask]]:
+        if self._judged is not None:
+            return self._judged
+        listed: dict[int, list[int]] = defaultdict(list)
+        for parts in map(Numbered.parse, self.stamps):
+            if parts and parts.stretch is not None:
+                listed[parts.number].append(parts.stretch)
+        judged: dict[int, tuple[Mask, Mask]] = {}
+        for number, record in sorted(self.records.items()):
+            whole = np.zeros(len(record.covered), bool)
+            for stretch in {*listed[number], *np.flatnonzero(~record.covered).tolist()}:
+                with suppress(IndexError):
+                    span = record.whole(stretch)
+                    whole[stretch] = not self._fault(span.name, span.file_bytes)
+            parent, readable = self.parent_of(record), whole
+            if parent and not self._changes_fault(record):
+                readable = whole | judged[parent.number][1] & record.covered
+            judged[number] = whole, readable
+        self._judged = judged
+        return judged
 
-def _parse(names: Iterable[str]) -> dict[str, tuple[int, FileKind]]:
-    """Return the number and the kind of each numbered file, by its name."""
-    matches = filter(None, map(_NUMBERED.fullmatch, names))
-    return {match[0]: (int(match[1]), FileKind(match[2])) for match in matches}
+    def _present(self, record: Record) -> Mask:
+        """Tell for each stretch whether it may have a whole copy, though that be damaged."""
+        present: Mask = self.whole(record) | ~record.covered
+        for parts in map(Numbered.parse, self.damage):
+            if parts and parts.number == record.number and parts.stretch is not None:
+                present[parts.stretch : parts.stretch + 1] = True
+        return present
+
+    def _ancestry(self, record: Record | None, stretch: int) -> Iterator[Record]:
+        """Yield a record and those before it, for as long as sound changes link them."""
+        while record:
+            yield record
+            record = self.parent_of(record) if self._has_changes(record, stretch) else None
+
+    def _has_changes(self, record: Record, stretch: int) -> bool:
+        return bool(record.covered[stretch]) and not self._changes_fault(record)
+
+    def _changes_fault(self, record: Record) -> Damaged | None:
+        nbytes = record.changes_bytes
+        return self._fault(record.changes_name, nbytes) if nbytes else None
+
+    def _fault(self, name: str, nbytes: int) -> Damaged | None:
+        if name not in self.stamps:
+            return Missing(self.objects, name)
+        if self.stamps[name].nbytes < nbytes:
+            return Damaged(self.objects, name, "it is cut short")
+        return self.damage.get(name)
+
+    def _changes_match(self, record: Record) -> bool:
+        name, frames = record.changes_name, record.frames
+        if isinstance(record, OldRecord):
+            found = self._checksum(name, 0, record.changes_bytes, xxhash.xxh3_128())
+            return found == record.message.changes.checksum
+        spans = zip(record.frame_offsets.tolist(), frames.sizes.tolist(), strict=False)
+        sums = self.storage.prefetch(lambda at: self._checksum(name, *at, xxhash.xxh3_64()), spans)
+        return b"".join(sums) == frames.checksums.astype(">i8").tobytes()
+
+    def _checksum(
+        self, name: str, offset: int, nbytes: int, checksum: xxhash.xxh3_64 | xxhash.xxh3_128
+    ) -> bytes:
+        memory = memoryview(bytearray(min(nbytes, PIECE_BYTES)))
+        for start in range(0, nbytes, PIECE_BYTES):
+            self.objects.read_into(name, offset + start, piece := memory[: nbytes - start])
+            checksum.update(piece)
+        return checksum.digest()

@@ -1,136 +1,113 @@
-"""Keeps one weight set in a store: it pulls and writes versions, and reads them for replicas."""
+"""Keeps one weight set in a store: it pulls and writes versions, and drops the old ones."""
 
 from __future__ import annotations
 
-import errno
 import logging
 import math
 import time
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from kuberefit.errors import RefitError
-from kuberefit.net.documents import Document, encode_boxes
-from kuberefit.net.mover import Mover
-from kuberefit.net.protocol import (
-    MAX_STORED_REVISIONS,
-    Key,
-    is_held,
-    key,
-    loaded_tiles,
-    pin_of,
-    replica_tiles,
-    target_of,
-    timeout_of,
-    to_failure,
-)
-from kuberefit.net.sources import Attempt
-from kuberefit.net.staging import Staging
+from kuberefit.net.fetch import Abandoned
+from kuberefit.net.protocol import Key, is_held, key, pin_of, target_of, timeout_of, to_failure
+from kuberefit.net.sources import Attempt, Holders, Sources
 from kuberefit.net.timing import Backoff
-from kuberefit.rendezvous.client import RendezvousClient
-from kuberefit.store.chains import TakenVersion
-from kuberefit.store.files import BadStore, Damaged, OwnedFolder, Unreadable
+from kuberefit.store import writing
+from kuberefit.store.copies import Copy, Update
+from kuberefit.store.head import NotTheWriter, Writer
 from kuberefit.store.history import History
-from kuberefit.store.membership import Membership
-from kuberefit.store.record import Cut
+from kuberefit.store.holder import QUIET_SECONDS, STORE_BACKOFF, Holder, RestOfStore, Retries
+from kuberefit.store.objects import Away, BadStore, Damaged, NoRoom
+from kuberefit.store.pulling import pull
+from kuberefit.store.readers import Readers
+from kuberefit.store.reading import CopyDamaged
+from kuberefit.store.record import EPOCH_SHIFT, Cut, Numbered, Record
+from kuberefit.store.storage import WORKERS
 from kuberefit.tiles.boxes import BoxTable
-from kuberefit.tiles.tileset import TileSet
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
-from kuberefit.v1.rendezvous_pb2 import StoreFailure, StoreState, StoreView
-from kuberefit.v1.sidecar_pb2 import Needs
+from kuberefit.tiles.tiling import plan
+from kuberefit.v1.fleet_pb2 import Commit, Failure
+from kuberefit.v1.rendezvous_pb2 import StoreFailure, StoreState
+from kuberefit.v1.store_pb2 import KeptRevisions
 
 log = logging.getLogger(__name__)
 
-# A failed pull is tried again ever more slowly. A failure of the disk may have cost a whole
-# model's I/O.
-PULL_BACKOFF, DISK_BACKOFF = Backoff(0.1, 2.0), Backoff(0.1, 30.0)
+# A failed pull is tried again ever more slowly.
+PULL_BACKOFF = Backoff(0.1, 2.0)
 # Holders come and go, so a pull's failure is reported only when it is this many in a row.
 QUIET_FAILURES = 5
-# A revision that was read from the disk stays in memory for this long after its last reader.
+# An older revision that was read for a replica stays for this long after its last reader.
 LOADED_SECONDS = 60.0
+# A bucket has no locks, and a reader may have no right to say that it is there. So a file stays
+# for this long after the head has stopped needing it.
+GRACE_SECONDS = 600.0
 
 
-class RestOfStore(Protocol):
-    """The rest of the store, as the keeper of one set sees it."""
-
-    folder: OwnedFolder
+class RestOfWritingStore(RestOfStore, Protocol):
     revisions: int
-    mover: Mover
-    client: RendezvousClient
-    membership: Membership
-
-    def go_on(self) -> None:
-        """Raise if the pull in hand is to stop."""
-
-    def report(self, history: History, keeper: Keeper | None) -> None: ...
+    writer: Writer
+    readers: Readers
 
 
-class _Recalled(NamedTuple):
-    """A revision in memory, with the documents that readers ask for."""
+class Keeper(Holder):
+    """Does what the rendezvous's `view` of one set asks. Its copy has the newest revision."""
 
-    commit: Commit
-    tiles: TileSet
-    documents: list[Document]
+    _store: RestOfWritingStore
 
-
-class _Retries:
-    """Counts failures in a row, and says when to try again."""
-
-    def __init__(self) -> None:
-        self.count, self.at = 0, -math.inf
-
-    def fail(self, backoff: Backoff) -> None:
-        self.count += 1
-        self.at = time.monotonic() + backoff.delay(self.count)
-
-
-class Keeper:
-    """Does what the rendezvous's `view` of one set asks. Only the store's thread calls it."""
-
-    def __init__(self, name: str, history: History, store: RestOfStore) -> None:
-        self.name, self.history, self._store = name, history, store
-        self.view = StoreView()
-        self.staging = Staging(store.mover, store.client, replica_tiles(name, "taken"))
-        # What the staging is planned for, and what all its tiles hold while they hold one version.
-        self._cut: Cut | None = None
-        self._staged: Commit | None = None
-        # The revision that was read from the disk for a replica, and when it was last wanted.
-        self._recalled: _Recalled | None = None
+    def __init__(self, name: str, history: History, store: RestOfWritingStore) -> None:
+        super().__init__(name, history, store)
+        self._holders = Holders(store.mover, store.client)
+        # It lists nothing until it has read its newest revision, or has found that it cannot.
+        self._verified = not history.kept
+        # The older revision that was read for a replica, and when it was last wanted.
+        self._recalled: Copy | None = None
         self._wanted_at = 0.0
         # The version that it lets the replicas pull first, and since when. It does so for only one
         # between two that it stores, or replicas that are always busy would starve it.
         self.yielding: tuple[Key, float] | None = None
-        self._takes, self._recalls = _Retries(), _Retries()
-        # Counts the versions that it has had to write again, since one stayed sound.
-        self._rewrites, self._written = _Retries(), ("", 0)
+        # The version that has been pulled, and is yet to be committed.
+        self._upload: writing.Upload | None = None
+        self._takes, self._chores = Retries(), Retries()
+        # When to see to whole copies and old files next, and since when each file is unneeded.
+        self._chores_at = 0.0
+        self._unneeded: dict[str, float] = {}
         self._suspects: frozenset[str] = frozenset()
         self.failure: StoreFailure | None = None
-        # Why it could not read a revision, or drop the old ones, when it last tried.
-        self._unread = self._unpruned = ""
 
     @property
     def idle(self) -> bool:
-        return not (self._recalled or self.view.HasField("oldest") or self.view.HasField("wanted"))
+        asked = self.view.HasField("oldest") or self.view.HasField("wanted")
+        pending = self._recalled or self._upload or self._is_behind or not self._verified
+        return not (asked or pending or self._chores_at < math.inf)
 
     @property
-    def problem(self) -> str:
-        return self._unread or self._unpruned
+    def pulled(self) -> Commit | None:
+        """The version that it has, and is yet to commit."""
+        return self._upload.commit if self._upload else None
 
     def attend(self, now: float) -> None:
-        wanted = key(self.view.wanted)
-        if self._recalled and wanted == key(self._recalled.commit):
-            self._wanted_at = now
-        elif self._recalled and now > self._wanted_at + LOADED_SECONDS:
-            self._recalled = None
-            self._report()
-        loaded = [key(commit) for commit, _ in self._loaded]
-        if wanted and wanted not in loaded and now >= self._recalls.at:
-            self._recall(wanted)
-        elif not wanted and self._unread:
-            self._unread = ""
-            self._report()
+        if not self._verified:
+            if now >= self._loads.at:
+                self._try(self._verify, self._loads)
+                self.report()
+            return
+        self._serve_wanted(now)
         if commit := self._due(now):
             self.take(commit)
+        if time.monotonic() >= max(self._chores_at, self._chores.at):
+            self._try(self._do_chores, self._chores)
+            self.report()
+        self._catch_up(now)
+
+    def audit(self) -> None:
+        if touched := self.history.audit():
+            self._store.writer.restore()
+            writing.mend(self.history, touched)
+        for name in self._store.readers.new_damage(self.history.folder):
+            self.history.check(name)
+        if self.copy:
+            self.copy.scrub()
+        if touched or self.history.lost:
+            self._chores_at = min(self._chores_at, time.monotonic())
 
     def lacks(self, commit: Commit) -> bool:
         """Tell whether it has yet to take that commit. A view may be older than its last write."""
@@ -139,159 +116,212 @@ class Keeper:
         return at is not None and newer and all(record.key != at for record in sound)
 
     def take(self, commit: Commit) -> Failure | None:
-        """Pull and write a version, and drop the old ones. Return why it could not, if so."""
-        attempt = Attempt(commit, self._transport, self._store.go_on, suspects=self._suspects)
+        """Pull and write a version, after any that is half written. Return why it could not."""
         try:
-            version = self._pull(attempt)
-            self._store.membership.restore_folder()
-            self.history.add(version)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                self._prune(thoroughly=True)
-            return self._fail(commit, BadStore(self._cannot_write(error)))
+            if not self._verified:
+                self._verify()
+            if self._upload and key(self._upload.commit) != key(commit):
+                self._write()
+            self._upload = self._upload or self._pull(commit)
+            self._write()
+        except NotTheWriter:
+            raise
         except RefitError as error:
+            if isinstance(error, CopyDamaged | NoRoom):
+                self._upload, self._chores_at = None, 0.0
             return self._fail(commit, error)
-        finally:
-            self._suspects = frozenset(attempt.stats.failed)
-        self._takes, self.failure, self.yielding = _Retries(), None, None
-        if self._written == (commit.run_id, commit.version):
-            self._rewrites.fail(DISK_BACKOFF)
-        else:
-            self._rewrites, self._written = _Retries(), (commit.run_id, commit.version)
-        fields = {"version": commit.version, "revision": commit.revision}
-        log.info("Stored, after pulling %d bytes", attempt.stats.nbytes, extra=fields)
-        self._report()
-        self._unpruned = self._prune()
-        self._report()
         return None
 
-    def state(self) -> StoreState:
-        """Serve what is in memory, and say how things stand."""
-        loaded, sound = self._loaded, self.history.sound
-        self._store.mover.expose(loaded_tiles(self.name), [tiles for _, tiles in loaded])
-        # While an export keeps it from pruning, it may have more than it may list.
-        del sound[1:-MAX_STORED_REVISIONS]
-        return StoreState(
-            stored=[record.commit for record in sound],
-            loaded=[commit for commit, _ in loaded],
-            failures=filter(None, [self.failure]),
-            last_revisions={self.name: last.revision} if (last := self.history.last) else {},
-        )
+    # Reading
 
     @property
-    def _loaded(self) -> list[tuple[Commit, TileSet]]:
-        tiles = self.staging.tiles
-        taken = [(self._staged, tiles)] if self._staged and tiles else []
-        return [*taken, *([self._recalled[:2]] if self._recalled else [])]
+    def _copies(self) -> list[Copy | None]:
+        return [self.copy, self._recalled]
 
-    @property
-    def _policy(self) -> Policy:
-        return self._store.membership.policy or Policy()
+    def _listed(self) -> list[Record]:
+        return self.history.sound if self._verified else []
 
-    @property
-    def _transport(self) -> str:
-        return self._policy.transport or "auto"
+    def _add_to(self, state: StoreState) -> None:
+        state.failures.extend(filter(None, [self.failure]))
 
-    def _report(self) -> None:
-        self._store.report(self.history, self)
+    def _verify(self) -> None:
+        """Load the newest revision that is sound, which checks all that it builds on."""
+        while sound := self.history.sound:
+            try:
+                self.copy = self._load(sound[-1], self.copy)
+                break
+            except Damaged:
+                if self.history.sound == sound:
+                    raise
+        self._verified = True
+
+    def _serve_wanted(self, now: float) -> None:
+        wanted, recalled = key(self.view.wanted), self._recalled and self._recalled.record
+        if recalled and wanted == recalled.key:
+            self._wanted_at = now
+        elif self._recalled and now > self._wanted_at + LOADED_SECONDS:
+            self._recalled = None
+            self.report()
+        loaded = [each.record.key for each in self._copies if each and each.record]
+        if wanted is None or wanted in loaded or now < self._loads.at:
+            return
+        if record := next((each for each in self.history.sound if each.key == wanted), None):
+            self._try(lambda: self._recall(record), self._loads)
+            self.report()
+
+    def _recall(self, record: Record) -> None:
+        if record is self.history.newest and not self._upload:
+            self.copy = self._load(record, self.copy)
+            return
+        base = self._recalled or (self.copy.clone(record.cut) if self.copy else None)
+        self._recalled, self._wanted_at = self._load(record, base), time.monotonic()
+        log.info("Read an older revision", extra={"revision": record.commit.revision})
+
+    # Writing
 
     def _due(self, now: float) -> Commit | None:
         """Return the version to take now, if any."""
-        # The oldest is the next to be overwritten, so a store that cannot keep up skips it.
-        commit = self.view.newest if self._takes.count else self.view.oldest
-        at = key(commit)
-        if at is None or now < max(self._takes.at, self._rewrites.at) or not self.lacks(commit):
+        if now < self._takes.at:
             return None
+        if self._upload:
+            return self._upload.commit
+        # The oldest is the next to be overwritten, so a store that cannot keep up skips it.
+        commit = self.view.oldest
+        if self._takes.count:
+            commit = self.view.awaited if self.lacks(self.view.awaited) else self.view.newest
+        if (at := key(commit)) is None or not self.lacks(commit):
+            return None
+        if self.copy and self.copy.record and self.copy.record.key == at:
+            return None  # Its files are damaged, and new whole copies will mend that.
         yielded, since = self.yielding = self.yielding or (at, now)
         patient = at == yielded == key(self.view.newest) and now < since + timeout_of(self._policy)
         return None if self.view.replicas_first and patient else commit
 
-    def _pull(self, attempt: Attempt) -> TakenVersion:
-        """Stage the version as a replica would that needs everything."""
-        commit, staging, before, self._staged = attempt.commit, self.staging, self._staged, None
-        self._report()  # Its staging is about to be overwritten.
-        self._store.mover.encrypt = not self._policy.no_encrypt
-        if self._cut is None or self._cut.manifest.document.id != commit.manifest:
-            self._cut, manifest = None, staging.open(attempt)
-            everything = Needs(boxes=encode_boxes(BoxTable.whole(manifest.assembly.catalog)))
-            staging.plan(attempt, [everything], patches_only=False)
-            assert staging.tiles is not None
-            self._cut = Cut(manifest, staging.tiles.tiling)
-        tiles = staging.fetch(attempt)
-        # No install checks these bytes, and some have lain in memory since the first version.
-        staging.repair(attempt, tiles.tiling.numbers)
-        assert staging.arena is not None
-        self._staged, cut = commit, self.history.cuts.get(commit.manifest, self._cut)
-        version = TakenVersion(commit, cut, staging.arena, tiles.target.digests, staging.documents)
-        step = tiles.log.steps[-1]
-        if (
-            before
-            and before.manifest == commit.manifest
-            and key(before) == (commit.run_id, step.since)
-        ):
-            return version._replace(patches=step.patches, since=key(before))
-        return version
+    def _pull(self, commit: Commit) -> writing.Upload:
+        history, storage, mover = self.history, self.history.storage, self._store.mover
+        mover.encrypt = not self._policy.no_encrypt
+        transport = self._policy.transport or "auto"
+        attempt = Attempt(commit, transport, storage.check, suspects=self._suspects)
+        sources = Sources(self._holders, attempt)
+        try:
+            cut = self._cut_of(commit, sources)
+            target, documents = sources.target(cut.tiling.numbers)
+            self.copy = self.copy.recut(cut) if self.copy else Copy(storage, cut)
+            pull(update := Update(self.copy, target.digests), mover, sources)
+        except Abandoned:
+            self.copy = None
+            raise
+        finally:
+            self._suspects = frozenset(attempt.stats.failed)
+        log.info("Pulled %d bytes", attempt.stats.nbytes, extra={"version": commit.version})
+        number = history.next_number(self._store.writer.head.epoch)
+        return writing.Upload(history, update, commit, documents, number)
+
+    def _cut_of(self, commit: Commit, sources: Sources) -> Cut:
+        if self.copy and self.copy.cut.manifest.document.id == commit.manifest:
+            return self.copy.cut
+        if known := self.history.cuts.get(commit.manifest):
+            return known
+        manifest = sources.manifest()
+        tiling = plan(manifest.assembly, BoxTable.whole(manifest.assembly.catalog))
+        return Cut(manifest, tiling, self.history.storage.stretch_bytes)
+
+    def _write(self) -> None:
+        assert self._upload is not None
+        history, update = self.history, self._upload.update
+        if history.objects.is_local:  # In a bucket, that would delay every version.
+            self._store.writer.restore()
+            writing.mend(history, history.audit())
+        record = self._upload.run()
+        kept = self._to_keep(history.kept | {record.number: record.commit.revision})
+        listed = KeptRevisions(numbers=kept.keys(), revisions=kept.values())
+        self._store.writer.commit(history.folder, listed)
+        history.keep(kept)
+        update.copy.advance(update, record)
+        self.copy, self._upload, self._unfinished = update.copy, None, None
+        self._takes, self.failure, self.yielding = Retries(), None, None
+        self._changed_at = now = time.monotonic()
+        urgent = writing.due_for_renewal(history, record)[1]
+        self._chores_at = now if urgent else now + QUIET_SECONDS
+        fields = {"version": record.commit.version, "revision": record.commit.revision}
+        log.info("Stored, with %d bytes of changes", record.changes_bytes, extra=fields)
+        self.report()
+        self._store.readers.expect_news()
+        if history.objects.is_local:
+            self._try(self._delete_unneeded, self._chores)
 
     def _fail(self, commit: Commit, error: RefitError) -> Failure:
-        failure = to_failure(error)
-        self._takes.fail(PULL_BACKOFF if failure.transient else DISK_BACKOFF)
-        if not failure.transient or self._takes.count >= QUIET_FAILURES:
+        in_the_store = isinstance(error, BadStore) and not isinstance(error, CopyDamaged)
+        failure = to_failure(error, True if isinstance(error, Away | CopyDamaged) else None)
+        self._takes.fail(PULL_BACKOFF if failure.transient and not in_the_store else STORE_BACKOFF)
+        if in_the_store or not failure.transient or self._takes.count >= QUIET_FAILURES:
             if not self.failure or self.failure.failure != failure:
                 log.error("%s", failure.message)
             self.failure = StoreFailure(commit=commit, failure=failure)
-        self._report()
+        self.report()
         return failure
 
-    def _prune(self, thoroughly: bool = False) -> str:
-        """Drop the old revisions. Return why it could not, if so."""
-        policy = self._store.membership.policy
+    # Dropping
+
+    def _to_keep(self, kept: dict[int, int]) -> dict[int, int]:
+        """Keep the last sound revisions, and those that a job is held at, be they sound or not."""
+        history, policy, count = self.history, self._store.membership.policy, self._store.revisions
         # Without a policy, it cannot know which revision is pinned.
         if policy is None or self._store.membership.settling:
-            return ""
+            return kept
         # A pin becomes the target only some time after this store has listed it.
-        numbers = {pin_of(policy, self.name) or 0, target_of(policy, self.name)} - {0}
-        meant = [each for each in self.history.records if each.commit.revision in numbers]
-        unfound = is_held(policy, self.name) and numbers != {e.commit.revision for e in meant}
-        spared = {key(self.view.target), *(each.key for each in meant)}
+        held = {pin_of(policy, self.name), target_of(policy, self.name)}
+        spared = {number for number, revision in kept.items() if revision in held}
+        spared |= {n for n, each in history.records.items() if each.key == key(self.view.target)}
+        spared |= self._store.readers.pinned(history.folder)
+        if is_held(policy, self.name) and not spared:
+            spared |= kept.keys() - history.records.keys()  # One of those may be meant.
+        lost = history.lost
+        sound = [number for number in kept if number not in lost]
+        oldest = sound[-count:][0]
+        # A damaged one may come back from a backup. But a disk that damages all must not be filled.
+        oldest_lost = max(oldest if len(sound) >= count else 0, list(kept)[-2 * count :][0])
+        return {
+            number: revision
+            for number, revision in kept.items()
+            if number in spared or number >= (oldest_lost if number in lost else oldest)
+        }
 
-        def prune() -> None:
-            with self._store.folder.pruning() as alone:
-                if alone:
-                    self.history.prune(self._store.revisions, spared, thoroughly, unfound)
+    def _do_chores(self) -> None:
+        """Renew a few whole copies, or else delete what is no longer needed."""
+        history, copy = self.history, self.copy
+        if copy and copy.record and copy.record is history.newest and not self._upload:
+            due, urgent = writing.due_for_renewal(history, copy.record)
+            if due:
+                # A disk that damages all that it is given must not be kept busy.
+                again = any(copy.record.whole(each).name in history.stamps for each in due)
+                self._store.writer.restore()
+                writing.renew(history, copy, due[: WORKERS if urgent else 1])
+                self._chores_at = 0.0
+                self._chores.at = time.monotonic() + (STORE_BACKOFF.longest if again else 0)
+                return
+        self._delete_unneeded()
+        grace = 0 if history.objects.is_local else GRACE_SECONDS
+        soonest = min(self._unneeded.values(), default=math.inf) + grace
+        self._chores_at = max(soonest, time.monotonic() + QUIET_SECONDS)
 
-        return self._on_disk(prune)
-
-    def _recall(self, at: Key) -> None:
-        record = next((each for each in self.history.sound if each.key == at), None)
-        if record is None:
+    def _delete_unneeded(self) -> None:
+        history, now = self.history, time.monotonic()
+        if self._upload:  # It has files that no record names yet.
             return
-        self._recalled = None
-        self._report()
-
-        def recall() -> None:
-            self._store.mover.serve(self._transport)
-            documents = self._store.mover.cache.admit(record.documents)
-            self._recalled = _Recalled(record.commit, self.history.load(record), documents)
-            self._recalls, self._wanted_at = _Retries(), time.monotonic()
-            log.info("Read from the disk", extra={"revision": record.commit.revision})
-
-        self._recalls.fail(DISK_BACKOFF)
-        self._unread = self._on_disk(recall)
-        self._report()
-
-    def _on_disk(self, task: Callable[[], None]) -> str:
-        """Run a task on what is stored. Return why it failed, unless the history will say that."""
-        try:
-            task()
-        except Unreadable as error:
-            return str(error)
-        except Damaged:
-            self.history.check()
-        except OSError as error:
-            return self._cannot_write(error)
-        except RefitError as error:
-            return str(error)
-        return ""
-
-    def _cannot_write(self, error: OSError) -> str:
-        return f"Cannot write to {self._store.folder.path}: {error.strerror}."
+        names = history.unneeded()
+        # So has a writer that has taken over, though this one may not know of it.
+        newer = self._store.writer.head.epoch + 1 << EPOCH_SHIFT
+        if any(parts and parts.number >= newer for parts in map(Numbered.parse, names)):
+            return
+        self._unneeded = {name: self._unneeded.get(name, now) for name in names}
+        grace = 0 if history.objects.is_local else GRACE_SECONDS
+        due = [name for name, since in self._unneeded.items() if now >= since + grace]
+        if due and not self._store.readers.reading:
+            with history.objects.pruning() as alone:
+                if alone:
+                    history.objects.delete(due)
+                    history.forget(due)
+                    self._unneeded = {
+                        n: at for n, at in self._unneeded.items() if n in history.stamps
+                    }

@@ -1,48 +1,59 @@
 """A store's session with the rendezvous: what it lists there, and what it is told to do.
 
 What a store lists can become the fleet's target, and what it is told makes it drop revisions. So a
-folder that has a job's name lists nothing, and hears nothing, until a policy bears that name.
+store that has a job's name lists nothing, and hears nothing, until a policy bears that name.
 """
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 from kuberefit.net.documents import DocumentCache
 from kuberefit.net.protocol import MAX_NAME_LENGTH, copy, to_failure
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
-from kuberefit.store.files import OWNER, BadStore, OwnedFolder
-from kuberefit.v1.fleet_pb2 import Failure, Policy
+from kuberefit.store.head import OWNER
+from kuberefit.store.objects import BadStore, Objects
+from kuberefit.v1.fleet_pb2 import Failure, Policy, Replica, Transfer
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreState, StoreView, View
 
 log = logging.getLogger(__name__)
+
+# An upload or a download shows in the status and the log once it has lasted so long, and so often.
+PROGRESS_SECONDS = 2.0
 
 
 class Membership:
     """Tells the rendezvous only the sets that change, and collects its views of them.
 
-    The store's thread calls it. The session's thread calls `on_news` after each view.
+    Any thread may call it. The session's thread calls `on_news` after each view. `remote` gives a
+    set's replicas in the jobs that follow the store.
     """
 
     def __init__(
         self,
-        folder: OwnedFolder,
-        client: RendezvousClient,
-        hello: Hello,
-        cache: DocumentCache,
+        objects: Objects,
+        session: tuple[RendezvousClient, Hello, DocumentCache],
         on_news: Callable[[], None],
+        remote: Callable[[str], list[Replica]] | None,
     ) -> None:
-        self._folder, self._cache, self._on_news = folder, cache, on_news
+        client, hello, self._cache = session
+        self._objects, self._on_news, self._remote = objects, on_news, remote
         self.session = RendezvousSession(client, hello, self._see, self._lose)
         # Guards all that follows.
         self._lock = threading.Lock()
-        self._owner = folder.owner()
+        # The job that the store belongs to. None until that is known, and "" for any job.
+        self._owner: str | None = "" if remote is None else None
         # None until this stream has brought one.
         self.policy: Policy | None = None
         self.settling = True
         self._listing = False
         self._refusal: Failure | None = None
-        self._damage = ""
+        # What is damaged and what fails for now, each by where it is.
+        self._damage: dict[str, str] = {}
+        self._outages: dict[str, str] = {}
+        self._transfer, self._transfer_at = Transfer(), 0.0
+        self._told = StoreState()
         self.states: dict[str, StoreState] = {}
         # The views that have come since they were last collected.
         self._views: dict[str, StoreView] = {}
@@ -54,40 +65,84 @@ class Membership:
 
     @property
     def admitted(self) -> bool:
-        """Whether the folder is known to be this job's, so that the store may change it."""
+        """Whether the store is known to be this job's, so that it may be changed."""
         with self._lock:
             return self._listing and self.policy is not None
 
-    def settle_owner(self) -> None:
-        """Give a folder with no name this job's, and notice when a user has removed another's."""
+    @property
+    def has_late_replicas(self) -> bool:
+        """Whether a replica of a following job has yet to serve the newest revision."""
         with self._lock:
-            job = self.policy.job if self.policy else None
-            if job is not None and job != self._owner:
-                self._folder.adopt(job)
-                self._owner = self._folder.owner()
-                self._decide()
+            return any(
+                not each.excused and each.serving.digests != state.stored[-1].digests
+                for state in self.states.values()
+                for each in state.remote
+                if state.stored
+            )
 
-    def restore_folder(self) -> None:
-        self._folder.restore()
-        self._folder.adopt(self._owner)
+    def set_owner(self, owner: str) -> None:
+        with self._lock:
+            self._owner = owner
+            self._decide()
 
     def collect_views(self) -> dict[str, StoreView]:
         with self._lock:
             views, self._views = self._views, {}
         return views
 
-    def tell(self, name: str | None, state: StoreState, damage: str) -> None:
-        """Report a set's part of the state, if one is named, and the damage of the whole folder."""
-        damage = damage[:MAX_NAME_LENGTH]
+    def tell(self, name: str | None, state: StoreState, folder: str, damage: str) -> None:
+        """Report a set's part of the state, if one is named, and the damage in its folder."""
         with self._lock:
-            news = name is not None and state != self.states.get(name)
-            if name is not None:
-                self.states[name] = state
-            if self._listing and (news or damage != self._damage):
-                change = _joined([state], damage)
-                change.stored_sets.extend([] if name is None else [name])
-                self.session.update(change, self._cache.named_by(change))
-            self._damage = damage
+            _note(self._damage, folder, damage)
+            self._send({} if name is None else {name: state})
+
+    def tell_remote(self) -> None:
+        with self._lock:
+            self._send(self.states)
+
+    def note_outage(self, where: str, cause: str) -> None:
+        """Report why some of the work on the files fails, or with "" that it no longer does."""
+        with self._lock:
+            if _note(self._outages, where, cause):
+                self._send({})
+                self._decide()
+
+    def show(self, transfer: Transfer) -> None:
+        with self._lock:
+            now, begins = time.monotonic(), transfer.activity and not transfer.done_bytes
+            if begins or not transfer.activity:
+                self._transfer, self._transfer_at = Transfer(), now
+            elif now >= self._transfer_at + PROGRESS_SECONDS:
+                self._transfer, self._transfer_at = copy(transfer), now
+                share = 100 * transfer.done_bytes // transfer.total_bytes
+                log.info("Still %s: %d%%", transfer.activity, share)
+            self._send({})
+
+    def _general(self) -> StoreState:
+        general = StoreState(follows=self._remote is None)
+        general.damage = next(iter(self._damage.values()), "")[:MAX_NAME_LENGTH]
+        if outage := next(iter(self._outages.values()), ""):
+            general.outage.CopyFrom(to_failure(BadStore(outage), transient=True))
+        if self._transfer.activity:
+            general.transfer.CopyFrom(self._transfer)
+        return general
+
+    def _send(self, states: dict[str, StoreState]) -> None:
+        """Tell those of the sets' states that are news, and the rest of the state if that is."""
+        news = {}
+        for name, state in states.items():
+            state = copy(state)
+            state.ClearField("remote")
+            state.remote.extend(self._remote(name) if self._remote else ())
+            if state != self.states.get(name):
+                news[name] = state
+        self.states |= news
+        general = self._general()
+        if self._listing and (news or general != self._told):
+            change = _joined([general, *news.values()])
+            change.stored_sets.extend(news)
+            self.session.update(change, self._cache.named_by(change))
+        self._told = general
 
     def _see(self, view: View) -> None:
         with self._lock:
@@ -108,31 +163,47 @@ class Membership:
 
     def _decide(self) -> None:
         job = self.policy.job if self.policy else None
-        listing, refusal = self._owner in ("", job), None
-        if not listing and job is not None:
+        listing, refusal = self._owner is not None and self._owner in ("", job), None
+        if self._owner is None:
+            refusal = self._general().outage if self._outages else None
+        elif not listing and job is not None:
             refusal = to_failure(self._another_jobs(job))
         if listing and not self._listing:
-            whole = _joined(self.states.values(), self._damage)
+            whole = _joined([self._general(), *self.states.values()])
             self.session.tell(whole, self._cache.named_by(whole))
         elif not listing and (self._listing or refusal != self._refusal):
             self.session.tell(
                 AgentState(store=StoreState(refusal=refusal) if refusal else None), {}
             )
-            if refusal:
+            if refusal and self._owner:
                 log.error("%s", refusal.message)
         self._listing, self._refusal = listing, refusal
 
     def _another_jobs(self, job: str) -> BadStore:
         ours = f"this one is {job}" if job else "this one has no name"
         return BadStore(
-            f"{self._folder.path} has the versions of the job {self._owner}, and {ours}. Give "
-            f"each job a folder of its own. To hand this one over, delete "
-            f"{self._folder.path / OWNER}."
+            f"{self._objects.url} has the versions of the job {self._owner}, and {ours}. Give "
+            f"each job a store of its own, or follow this one. To hand it over, delete "
+            f"{self._objects.where(OWNER)}."
         )
 
 
-def _joined(parts: Iterable[StoreState], damage: str) -> AgentState:
-    state = AgentState(store=StoreState(damage=damage))
+def _note(problems: dict[str, str], where: str, problem: str) -> bool:
+    """Record a problem or its end, and return whether that is news."""
+    if problem == problems.get(where, ""):
+        return False
+    if not problem:
+        del problems[where]
+    else:
+        if problem not in problems.values():
+            log.error("%s", problem)
+        problems[where] = problem
+    return True
+
+
+def _joined(parts: Iterable[StoreState]) -> AgentState:
+    state = AgentState()
+    state.store.SetInParent()
     for part in parts:
         state.store.MergeFrom(part)
     return state

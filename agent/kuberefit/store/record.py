@@ -1,43 +1,86 @@
-"""One stored revision, and the names of its files."""
+"""One stored revision, and the names of its files. docs/store-format.md describes them.
+
+A model is kept in *stretches* of whole tensors. Each stretch of a revision is either a whole copy,
+or changes from the record's parent. The changes are cut into *frames* of a few tiles.
+"""
 
 from __future__ import annotations
 
-import os
+import re
 from collections.abc import Sequence
 from enum import StrEnum
-from pathlib import Path
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
-from kuberefit.kernels import WHOLE
 from kuberefit.kernels.tiles import Ints
-from kuberefit.net.documents import Document, DocumentCache, decode_ints, encode_ints
-from kuberefit.net.protocol import Key, copy
+from kuberefit.net.documents import (
+    Document,
+    DocumentCache,
+    decode_flags,
+    decode_ints,
+    encode_ints,
+    in_range,
+)
+from kuberefit.net.protocol import DEFAULT_NAME, Key, require
 from kuberefit.net.sources import Manifest
+from kuberefit.store.objects import CHECKSUM_BYTES
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.tiles.tileset import NO_DIGEST
 from kuberefit.tiles.tiling import Tiling
 from kuberefit.v1.documents_pb2 import Sealed
 from kuberefit.v1.store_pb2 import StoredRecord, StoredTiling
 
-# A store reads and writes about this much of a model at a time.
-STRETCH_BYTES = 64 << 20
+SETS = "sets"
+# A record's number has its writer's epoch above these bits. Format 1 has the epoch 0.
+EPOCH_SHIFT = 30
+# A frame has the tiles that begin within so many bytes.
+FRAME_BYTES = 8 << 20
+_NUMBERED = re.compile(r"(?:(\d{1,10})-)?(\d{8,9})(?:\.(\d{1,9}))?\.(record|dropped|changes|whole)")
 
 
-class Cut(NamedTuple):
+class Cut:
     """All of a model's tiles as one manifest cuts them, in the order of their tensors."""
 
-    manifest: Manifest
-    tiling: Tiling
+    def __init__(self, manifest: Manifest, tiling: Tiling, stretch_bytes: int) -> None:
+        self.manifest, self.tiling, self.catalog = manifest, tiling, tiling.catalog
+        # For each stretch: its tensors' numbers, its tiles' rows, and its bytes.
+        self.stretches = stretches(self.catalog, stretch_bytes)
+        firsts = [*(each.start for each in self.stretches), len(self.catalog.sizes)]
+        bounds = tiling.boxes.tensor.searchsorted(firsts).tolist()
+        self.rows = list(map(slice, bounds, bounds[1:]))
+        self.sizes: Ints = np.diff(np.concatenate([[0], np.cumsum(self.catalog.sizes)])[firsts])
+
+    @cached_property
+    def uncut(self) -> Tiling:
+        return Tiling.uncut(self.catalog)
+
+    @cached_property
+    def stretch_of(self) -> Ints:
+        """For each tile, the number of its stretch."""
+        return np.repeat(np.arange(len(self.rows)), [each.stop - each.start for each in self.rows])
+
+    @cached_property
+    def tensors_key(self) -> bytes:
+        """Equal for cuts of the same tensors, between which there can be changes."""
+        return xxhash.xxh3_128_digest(repr(list(self.catalog.tensors.items())).encode())
+
+    def frames_of(self, stretch: int) -> list[slice]:
+        rows = self.rows[stretch]
+        sizes = self.tiling.sizes[rows]
+        starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // FRAME_BYTES, prepend=-1))
+        bounds = [*(rows.start + starts).tolist(), rows.stop]
+        return list(map(slice, bounds, bounds[1:]))
 
     @classmethod
-    def decode(cls, name: str, message: StoredTiling, cache: DocumentCache) -> Cut:
+    def decode(cls, name: str, message: StoredTiling, cache: DocumentCache, nbytes: int) -> Cut:
         found = {document.id: document for document in cache.admit(message.documents)}
         manifest = Manifest.of(found[name], [found[n] for n in found[name].body.manifest.layouts])
         assembly, numbers = manifest.assembly, decode_ints(message.tiles)
         boxes = assembly.tiles[assembly.rows(numbers)]
-        return cls(manifest, Tiling.packed(assembly.catalog, boxes, numbers))
+        return cls(manifest, Tiling.packed(assembly.catalog, boxes, numbers), nbytes)
 
     def encode(self) -> StoredTiling:
         layouts = self.manifest.layouts
@@ -68,15 +111,11 @@ class Cut(NamedTuple):
         return every[assembly.rows(self.tiling.numbers)]
 
 
-def rows_of(tiling: Tiling, tensors: range) -> slice:
-    return slice(*tiling.boxes.tensor.searchsorted([tensors.start, tensors.stop]))
-
-
-def stretches(catalog: Catalog) -> list[range]:
-    """Group the tensors' numbers into the stretches that the store reads or writes at once."""
+def stretches(catalog: Catalog, nbytes: int) -> list[range]:
+    """Group the tensors' numbers by the multiple of `nbytes` after which each begins."""
     filled = np.flatnonzero(catalog.sizes)
     starts = (np.cumsum(catalog.sizes) - catalog.sizes)[filled]
-    firsts = filled[np.flatnonzero(np.diff(starts // STRETCH_BYTES, prepend=-1))].tolist()
+    firsts = filled[np.flatnonzero(np.diff(starts // nbytes, prepend=-1))].tolist()
     return list(map(range, firsts, [*firsts[1:], len(catalog.sizes)]))
 
 
@@ -84,90 +123,121 @@ class FileKind(StrEnum):
     """What a numbered file holds."""
 
     RECORD = "record"
-    # The record of a revision that is no longer kept, but whose changes later ones build on.
+    # In format 1, the record of a revision that is no longer kept.
     DROPPED = "dropped"
     WHOLE = "whole"
     CHANGES = "changes"
 
 
-def numbered(number: int, kind: FileKind) -> str:
-    return f"{number:08d}.{kind}"
+class Numbered(NamedTuple):
+    """The parts of a numbered file's name. Only a whole copy of format 2 has a stretch."""
+
+    number: int
+    kind: FileKind
+    stretch: int | None = None
+
+    @classmethod
+    def parse(cls, name: str) -> Numbered | None:
+        if match := _NUMBERED.fullmatch(name.rpartition("/")[2]):
+            epoch, count, stretch, kind = match.groups()
+            number = int(epoch or 0) << EPOCH_SHIFT | int(count)
+            return cls(number, FileKind(kind), None if stretch is None else int(stretch))
+        return None
+
+    def name_in(self, folder: str) -> str:
+        epoch, count = divmod(self.number, 1 << EPOCH_SHIFT)
+        stretch = "" if self.stretch is None else f".{self.stretch}"
+        return f"{folder}/{f'{epoch}-' if epoch else ''}{count:08d}{stretch}.{self.kind}"
 
 
-def tiling_name(manifest: str) -> str:
-    return f"{manifest}.tiling"
+def folder_of(weight_set: str) -> str:
+    """Return a set's folder. Its name is a user's text, so only the hash goes into a path."""
+    name = xxhash.xxh3_128_hexdigest(weight_set.encode()) if weight_set else DEFAULT_NAME
+    return f"{SETS}/{name}"
 
 
-class Changes(NamedTuple):
-    """Says where each tile's change lies in a file that has all patches, then all whole tiles."""
+def is_a_sets_folder(folder: str) -> bool:
+    return bool(re.fullmatch(rf"{SETS}/({DEFAULT_NAME}|[0-9a-f]{{32}})", folder))
 
-    # 0 where the tile did not change, and WHOLE where it has no patch.
-    patch_sizes: Ints
-    # Each has an offset for each tile, and one more for where the last ends.
-    patches: Ints
-    tiles: Ints
+
+def tiling_name(folder: str, manifest: str) -> str:
+    return f"{folder}/{manifest}.tiling"
+
+
+class Frames(NamedTuple):
+    """A table of the frames in a file of changes, in their order there."""
+
+    stretches: Ints
+    firsts: Ints
+    counts: Ints
+    sizes: Ints
+    checksums: Ints
+
+    def rows(self, frame: int) -> slice:
+        return slice(int(self.firsts[frame]), int(self.firsts[frame] + self.counts[frame]))
+
+
+class Span(NamedTuple):
+    """Where a stretch's whole copy lies, in a file of `file_bytes`."""
+
+    name: str
+    offset: int
+    file_bytes: int
 
 
 class Record:
-    """Describes one revision. Records are numbered as they are written, a chain's in a row.
+    """Describes one revision. Raises InvalidMessage if the message does not fit the cut."""
 
-    A store holds up to a thousand for each set. So it has the digests only as the documents that
-    readers ask for, and makes its tables when they are wanted.
-    """
+    # Whether its changes can also be undone.
+    reversible = True
 
-    def __init__(
-        self,
-        folder: Path,
-        number: int,
-        message: StoredRecord,
-        cut: Cut,
-        kind: FileKind = FileKind.RECORD,
-    ) -> None:
-        self.folder, self.number, self.cut, self.kind = folder, number, cut, kind
-        self.commit, self.whole = copy(message.commit), message.whole
+    def __init__(self, folder: str, number: int, message: StoredRecord, cut: Cut) -> None:
+        self.folder, self.number, self.message, self.cut = folder, number, message, cut
+        self.name = Numbered(number, FileKind.RECORD).name_in(folder)
+        self.changes_name = Numbered(number, FileKind.CHANGES).name_in(folder)
+        self.commit = message.commit
         self.key: Key = self.commit.run_id, self.commit.version
-        self.documents = [copy(each) for each in message.documents]
-        self.changes = copy(message.changes) if message.HasField("changes") else None
-        self.changes_bytes = int(self.read_changes().tiles[-1]) if self.changes else 0
-
-    def encode(self) -> StoredRecord:
-        return StoredRecord(
-            commit=self.commit,
-            whole=self.whole,
-            digests=encode_ints(self.read_digests()),
-            changes=self.changes,
-            documents=self.documents,
+        self.parent, self.wear = message.parent, message.wear
+        # For each stretch, whether the changes cover it.
+        self.covered = decode_flags(message.covered, len(cut.stretches))
+        require(len(message.frames) % 40 == 0 and 0 <= self.parent < number, "it is no record")
+        self.frames = frames = Frames(*decode_ints(message.frames).reshape(5, -1))
+        ends = frames.firsts + frames.counts - 1
+        inside = in_range(frames.firsts, len(cut.tiling)) and in_range(ends, len(cut.tiling))
+        require(
+            inside and (frames.counts > 0).all() and (frames.sizes > 0).all(), "it is no record"
         )
+        own = cut.stretch_of[frames.firsts], cut.stretch_of[ends]
+        rising = (frames.firsts[1:] > ends[:-1]).all()
+        require(rising and all((each == frames.stretches).all() for each in own), "it is no record")
+        self.frame_offsets: Ints = np.concatenate([[0], np.cumsum(frames.sizes)])
+        self.changes_bytes = int(self.frame_offsets[-1])
+        named = [each.id for each in message.documents[:1]]
+        require(named in ([], [self.commit.digests]), "its digests are not its commit's")
+
+    def frames_in(self, stretch: int) -> range:
+        return range(*self.frames.stretches.searchsorted([stretch, stretch + 1]))
+
+    def cost_of(self, stretch: int) -> int:
+        """Return the bytes of a stretch's changes."""
+        frames = self.frames_in(stretch)
+        return int(self.frame_offsets[frames.stop] - self.frame_offsets[frames.start])
+
+    def whole(self, stretch: int) -> Span:
+        name = Numbered(self.number, FileKind.WHOLE, stretch).name_in(self.folder)
+        return Span(name, 0, int(self.cut.sizes[stretch]) + CHECKSUM_BYTES)
 
     @property
-    def name(self) -> str:
-        return numbered(self.number, self.kind)
-
-    @property
-    def begins_chain(self) -> bool:
-        return self.changes is None
-
-    @property
-    def weights_name(self) -> str:
-        """The name of the file that it adds to its chain."""
-        if self.begins_chain:
-            return numbered(self.whole, FileKind.WHOLE)
-        return numbered(self.number, FileKind.CHANGES)
-
-    @property
-    def whole_file(self) -> str:
-        return os.path.join(self.folder, numbered(self.whole, FileKind.WHOLE))
-
-    @property
-    def changes_file(self) -> str:
-        return os.path.join(self.folder, numbered(self.number, FileKind.CHANGES))
+    def has_digests(self) -> bool:
+        return bool(self.message.documents)
 
     def read_digests(self) -> Ints:
-        return self.cut.digests_in(self.documents)
+        return self.cut.digests_in(self.message.documents)
 
-    def read_changes(self) -> Changes:
-        assert self.changes is not None
-        sizes = decode_ints(self.changes.sizes, len(self.cut.tiling))
-        lengths = np.zeros((2, len(sizes) + 1), np.int64)
-        lengths[:, 1:] = np.maximum(sizes, 0), np.where(sizes == WHOLE, self.cut.tiling.sizes, 0)
-        return Changes(sizes, *np.cumsum(lengths).reshape(2, -1))
+    def forget_digests(self) -> None:
+        """Save memory, once the revision is only a link in a chain."""
+        if self.has_digests:
+            self.message.ClearField("documents")
+            # A message gives no memory back, so it is made anew.
+            self.message = StoredRecord.FromString(self.message.SerializeToString())
+            self.commit = self.message.commit

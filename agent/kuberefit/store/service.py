@@ -1,4 +1,8 @@
-"""The process of `kuberefit store`: one more holder, which the rendezvous tells what to do."""
+"""The process of `kuberefit store`: one more holder, which the rendezvous tells what to do.
+
+One thread does all work on weights, a task at a time. Another stays in touch with the store's other
+side, so that a long upload neither lets the writer's lease lapse nor hides a follower's replicas.
+"""
 
 from __future__ import annotations
 
@@ -7,170 +11,348 @@ import math
 import secrets
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic, TypeVar
 
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.net.address import facing
 from kuberefit.net.mover import Mover
-from kuberefit.net.protocol import DEFAULT_NAME, some, timeout_of
+from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, timeout_of
 from kuberefit.rendezvous import location
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.rendezvous.steering import by_set
-from kuberefit.store.files import OwnedFolder
+from kuberefit.store import head
+from kuberefit.store.head import NotTheWriter, Writer
 from kuberefit.store.history import History
+from kuberefit.store.holder import Holder, Retries, describe_damage
 from kuberefit.store.keeper import PULL_BACKOFF, QUIET_FAILURES, Keeper
 from kuberefit.store.membership import Membership
-from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.store.objects import BadStore, Objects
+from kuberefit.store.readers import Readers
+from kuberefit.store.record import folder_of
+from kuberefit.store.storage import Storage
+from kuberefit.v1.fleet_pb2 import Commit, Policy, Replica
 from kuberefit.v1.rendezvous_pb2 import Hello, StoreState
+from kuberefit.v1.store_pb2 import KeptRevisions
 
 log = logging.getLogger(__name__)
 
+H = TypeVar("H", bound=Holder)
+
 TICK_SECONDS = 0.1
 JOIN_SECONDS = 1.0
-# This often, it looks whether others have touched its files. It takes the sets in turn, and stops
-# after the one with which it has seen this many files.
-AUDIT_SECONDS, AUDIT_FILES = 1.0, 250
+# This often, it looks whether others have touched the files of a folder, or of a bucket. It takes
+# the sets in turn, and stops after the one with which it has seen this many files.
+AUDIT_SECONDS, BUCKET_AUDIT_SECONDS, AUDIT_FILES = 1.0, 10.0, 250
+# At most this share of the time goes to those looks.
+AUDIT_SHARE = 0.05
 
 
-class Store:
-    """Pulls, writes and loads on one thread, a task at a time. Readers need no help from it."""
+class Store(ABC, Generic[H]):
+    """Joins the job, and attends to a holder for each weight set. Readers need no help from it."""
 
-    def __init__(self, folder: OwnedFolder, revisions: int, settings: AgentSettings) -> None:
-        self.folder, self.revisions, self.address = folder, revisions, settings.address
+    def __init__(
+        self,
+        objects: Objects,
+        settings: AgentSettings,
+        remote: Callable[[str], list[Replica]] | None,
+    ) -> None:
+        self.objects, self.address = objects, settings.address
         agent, host = secrets.token_hex(6), facing(settings.address)
         self.mover = Mover(agent, interface=settings.interface, host=host, folder=None)
         self.client = RendezvousClient(lambda: self.address, agent)
         hello = Hello(agent=agent, pod=settings.pod, contact=self.mover.contact)
         hello.location.CopyFrom(location.encode(settings.location))
-        self._news = threading.Event()
-        self.membership = Membership(folder, self.client, hello, self.mover.cache, self._news.set)
-        self._histories: dict[Path, History] = {}
-        # The history that is next to be audited comes first.
+        self._news, self._stopped = threading.Event(), threading.Event()
+        session = self.client, hello, self.mover.cache
+        self.membership = Membership(objects, session, self._news.set, remote)
+        self.storage = Storage(objects, self.mover.cache, self._go_on, self.membership.show)
+        # By their folders. The one that is next to be audited comes first in `_audits`.
+        self._histories: dict[str, History] = {}
         self._audits: deque[History] = deque()
-        self._keepers: dict[str, Keeper] = {}
+        self.holders: dict[str, H] = {}
         # The names of those that have something to do, now or later, and of those that have news.
         self._busy: dict[str, None] = {}
         self._fresh: dict[str, None] = {}
-        # What is wrong in each folder in which something is.
-        self._problems: dict[Path, str] = {}
+        self._looks = Retries()
         # When it has to have stopped.
         self._deadline = math.inf
-        # Once it has stopped: which of the newest versions it lacks, and why.
+        # Once it has stopped: why it had to, or which of the newest versions it lacks.
         self.missed = ""
         self._thread = threading.Thread(target=self._run, name="kuberefit-store", daemon=True)
+        self._side = threading.Thread(target=self._beside, name="kuberefit-store-side", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     @property
     def running(self) -> bool:
-        session = self.membership.session.thread
-        joined = session.ident is None or session.is_alive()
-        return self._thread.is_alive() and joined and self.mover.listening
+        threads = self._thread, self._side, self.membership.session.thread
+        return (
+            all(each.ident is None or each.is_alive() for each in threads) and self.mover.listening
+        )
+
+    @property
+    def stopped(self) -> bool:
+        return not self._thread.is_alive()
 
     def close(self, interrupted: Callable[[], bool] = lambda: False) -> None:
-        """Store the newest version of each set, within the job's timeout, and stop."""
-        seconds = timeout_of(self.membership.policy or Policy())
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        """Finish what has to be finished, within the job's timeout, and stop."""
+        self._deadline = min(self._deadline, time.monotonic() + self._closing_seconds())
         self._news.set()
+        limit = time.monotonic() + timeout_of(self.membership.policy or Policy())
         while self._thread.is_alive():
-            if interrupted() or time.monotonic() > self._deadline:
+            if interrupted() or time.monotonic() > limit:
                 self._deadline, self.missed = -math.inf, "It was stopped before it had finished."
                 return
             self._thread.join(TICK_SECONDS)
 
-    def go_on(self) -> None:
+    @abstractmethod
+    def _look(self) -> None:
+        """Find out what is in the store. Raises BadStore for as long as that fails."""
+
+    @abstractmethod
+    def _keep_in_touch(self) -> float:
+        """Do the second thread's work once, and return the seconds until the next time."""
+
+    @abstractmethod
+    def _make_holder(self, name: str, history: History) -> H: ...
+
+    @abstractmethod
+    def _closing_seconds(self) -> float: ...
+
+    @abstractmethod
+    def _finish(self) -> None: ...
+
+    @property
+    def _ready(self) -> bool:
+        return self.membership.admitted
+
+    def _go_on(self) -> None:
         if time.monotonic() > self._deadline:
             raise TransferFailed("The store is stopping.")
 
-    def report(self, history: History, keeper: Keeper | None, error: str = "") -> None:
-        problem = _describe_damage(history) or (keeper.problem if keeper else "") or error
-        self._note_problem(history.folder, problem)
-        name, state = (keeper.name, keeper.state()) if keeper else (None, StoreState())
-        self.membership.tell(name, state, next(iter(self._problems.values()), ""))
-
-    def _note_problem(self, folder: Path, problem: str) -> None:
-        if not problem:
-            self._problems.pop(folder, None)
-        elif problem != self._problems.get(folder):
-            self._problems[folder] = problem
-            log.error("%s", problem)
-
     def _run(self) -> None:
         try:
-            for path in self.folder.of_every_set():
-                history = self._history(path)
-                self.report(history, self._keeper_of(history))
+            self._look_if_due()
             self.membership.join()
-            tick_at = audit_at = 0.0
-            while self._deadline == math.inf:
-                self._news.clear()
-                if ticks := (now := time.monotonic()) >= tick_at:
-                    tick_at = now + TICK_SECONDS
-                self._work(every=ticks)
-                if now >= audit_at and self.membership.admitted:
-                    self._audit()
-                    audit_at = time.monotonic() + AUDIT_SECONDS
-                self._news.wait(TICK_SECONDS)
-            if self._await_admission():
-                self._take_the_newest()
-            self.membership.session.close()
-            self.mover.close()
+            self._side.start()
+            with suppress(TransferFailed):  # Only `_go_on` lets one come this far.
+                self._serve()
+            self._finish()
+        except NotTheWriter as error:
+            self.missed = str(error)
         except Exception:
             log.exception("The store has crashed")
             self.missed = "It has crashed."
+        finally:
+            self._stopped.set()
+            self.membership.session.close()
+            self.storage.close()
+            self.mover.close()
+
+    def _serve(self) -> None:
+        tick_at = audit_at = 0.0
+        while self._deadline == math.inf:
+            self._news.clear()
+            if ticks := (now := time.monotonic()) >= tick_at:
+                tick_at = now + TICK_SECONDS
+            if ticks or not self._ready:
+                self._look_if_due()
+            self._work(every=ticks)
+            if now >= audit_at and self._ready:
+                began = time.monotonic()
+                self._audit()
+                usual = AUDIT_SECONDS if self.objects.is_local else BUCKET_AUDIT_SECONDS
+                audit_at = time.monotonic() + max(
+                    usual, min(time.monotonic() - began, 3) / AUDIT_SHARE
+                )
+            self._news.wait(max(tick_at - time.monotonic(), 0))
+
+    def _look_if_due(self) -> None:
+        if time.monotonic() >= self._looks.at:
+            with self._noting_outage("look"):
+                try:
+                    self._look()
+                except BadStore:
+                    self._looks.fail(PULL_BACKOFF)
+                    raise
+                self._looks.count = 0
+
+    def _beside(self) -> None:
+        pause = 0.0
+        while not self._stopped.wait(pause):
+            pause = 1.0
+            with suppress(NotTheWriter), self._noting_outage("side"):
+                pause = self._keep_in_touch()
+
+    @contextmanager
+    def _noting_outage(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except NotTheWriter:
+            raise
+        except BadStore as error:
+            self.membership.note_outage(where, str(error))
+        else:
+            self.membership.note_outage(where, "")
 
     def _work(self, every: bool) -> None:
         """Attend to the sets that have news, or to `every` one that has something to do."""
-        self._settle_owner()
-        if not self.membership.admitted:
+        if not self._ready:
             return
-        for name in self._read_views() | (self._busy if every else {}):
+        # An adapter may have been trained on the base that comes with it, so the base goes first.
+        for name in sorted(self._read_views() | (self._busy if every else {}), key=bool):
             # A task may take minutes, in which the policy and the targets can change.
             self._read_views()
-            if self._deadline < math.inf or not self.membership.admitted:
+            if self._deadline < math.inf or not self._ready:
                 return
             self._fresh.pop(name, None)
-            self._keepers[name].attend(time.monotonic())
-            if self._keepers[name].idle:
+            self.holders[name].attend(time.monotonic())
+            if self.holders[name].idle:
                 self._busy.pop(name, None)
 
     def _read_views(self) -> dict[str, None]:
-        """Give the keepers their new views, and return those that have yet to act on theirs."""
+        """Give the holders their new views, and return those that have yet to act on theirs."""
         for name, view in self.membership.collect_views().items():
-            if name in self._keepers or view.HasField("oldest"):
-                self._keeper(name).view = view
-                self._fresh[name] = self._busy[name] = None
+            if name in self.holders or view.HasField("oldest"):
+                self._holder(name).view = view
+                self._wake(name)
         return self._fresh
 
-    def _settle_owner(self) -> None:
-        try:
-            self.membership.settle_owner()
-        except (OSError, RefitError) as error:
-            self._note_problem(self.folder.path, f"Cannot name the folder's job: {error}")
-        else:
-            self._note_problem(self.folder.path, "")
+    def _wake(self, name: str) -> None:
+        self._fresh[name] = self._busy[name] = None
 
     def _audit(self) -> None:
         seen = 0
         for _ in range(len(self._audits)):
-            history, problem = self._audits[0], ""
+            history = self._audits[0]
             self._audits.rotate(-1)
-            try:
-                history.audit()
-            except (OSError, RefitError) as error:
-                problem = f"Cannot check the files in {history.folder}: {error}"
-            self.report(history, self._keeper_of(history), problem)
-            if (seen := seen + history.file_count + 1) >= AUDIT_FILES:
+            holder = self._holder_of(history)
+            with self._noting_outage(f"audit of {history.folder}"):
+                holder.audit() if holder else history.audit()
+            self._report(history)
+            # A bucket's listing takes as long for one file as for many.
+            seen += len(history.stamps) + (1 if self.objects.is_local else AUDIT_FILES // 10)
+            if seen >= AUDIT_FILES:
                 return
 
-    def _await_admission(self) -> bool:
-        """Give a store that is stopped just as it joins the time to hear of the job."""
+    def _open(self, folder: str, kept: KeptRevisions) -> None:
+        history = History(self.storage, folder)
+        history.open(kept)
+        self._add(history)
+        self._report(history)
+
+    def _add(self, history: History) -> History:
+        self._histories[history.folder] = history
+        self._audits.append(history)
+        return history
+
+    def _report(self, history: History) -> None:
+        if holder := self._holder_of(history):
+            holder.report()
+            self._busy[holder.name] = None
+        else:
+            known = history.folder == folder_of(DEFAULT_SET) and bool(history.kept)
+            state = StoreState(last_revisions={DEFAULT_SET: max(history.kept.values(), default=0)})
+            self.membership.tell(
+                DEFAULT_SET if known else None, state, history.folder, describe_damage(history)
+            )
+
+    def _holder(self, name: str) -> H:
+        if name not in self.holders:
+            folder = folder_of(name)
+            history = self._histories.get(folder) or self._add(History(self.storage, folder))
+            self.holders[name] = self._make_holder(name, history)
+        return self.holders[name]
+
+    def _holder_of(self, history: History) -> H | None:
+        """Return None if no record says which set's history that is."""
+        name = history.weight_set
+        if name is None:
+            return next((h for h in self.holders.values() if h.history is history), None)
+        return self._holder(name)
+
+
+class WritingStore(Store[Keeper]):
+    """Keeps the job's versions. A folder must have been locked for it."""
+
+    def __init__(self, objects: Objects, revisions: int, settings: AgentSettings) -> None:
+        self.revisions, self.readers = revisions, Readers(objects)
+        super().__init__(objects, settings, self.readers.replicas)
+        self.writer = Writer(self.storage)
+        self._owner_read = self._claimed = self._opened = False
+        # The job for which it has last made sure whose store this is.
+        self._settled_for: str | None = None
+
+    @property
+    def _ready(self) -> bool:
+        return self._opened and self.membership.admitted
+
+    def _look(self) -> None:
+        membership, policy = self.membership, self.membership.policy
+        if self._claimed and not self.writer.head.writer:
+            raise self.writer.refusal()
+        if (policy is None and self._owner_read) or (
+            policy and self._ready and policy.job == self._settled_for
+        ):
+            return
+        self.storage.read_marker()
+        membership.set_owner(head.read_owner(self.storage))
+        self._owner_read = True
+        if policy is None:
+            return
+        if not membership.admitted:
+            self._looks.at = time.monotonic() + (0 if self.objects.is_local else AUDIT_SECONDS)
+            return
+        if not self._claimed:
+            self.writer.claim(self._pause)
+            self._claimed = True
+        self.writer.adopt(policy.job)
+        membership.set_owner(policy.job)
+        self._settled_for = policy.job
+        for folder, kept in sorted(self.writer.head.sets.items()):
+            if folder not in self._histories:
+                self._open(folder, kept)
+        self._opened = True
+
+    def _pause(self, seconds: float) -> None:
+        self._go_on()
+        time.sleep(seconds)
+
+    def _keep_in_touch(self) -> float:
+        if not self._claimed:
+            return TICK_SECONDS
+        try:
+            self.writer.beat()
+            self.readers.look()
+        finally:
+            if self.readers.has_news():
+                self.membership.tell_remote()
+        self.readers.wait(self.membership.has_late_replicas)
+        return 0
+
+    def _make_holder(self, name: str, history: History) -> Keeper:
+        return Keeper(name, history, self)
+
+    def _closing_seconds(self) -> float:
+        return timeout_of(self.membership.policy or Policy())
+
+    def _finish(self) -> None:
+        # A store that is stopped just as it joins gets the time to hear of the job.
         deadline = time.monotonic() + JOIN_SECONDS
-        while not self.membership.admitted and time.monotonic() < deadline:
+        while not self._ready and time.monotonic() < deadline:
             time.sleep(TICK_SECONDS)
-        return self.membership.admitted
+            with suppress(TransferFailed):
+                self._look_if_due()
+        if self._ready:
+            self._take_the_newest()
+        self._claimed = False
+        self.writer.release()
 
     def _take_the_newest(self) -> None:
         """Ask afresh, since the last view may be older than the trainer's last step."""
@@ -181,7 +363,7 @@ class Store:
                 due = [commit for commit in due if commit.weight_set in lacking]
             again = False
             for commit in due:
-                keeper, name = self._keeper(commit.weight_set), commit.weight_set
+                keeper, name = self._holder(commit.weight_set), commit.weight_set
                 lacking.pop(name, None)
                 if keeper.lacks(commit) and (failure := keeper.take(commit)):
                     again |= failure.transient
@@ -195,36 +377,14 @@ class Store:
         self.missed = next(iter(lacking.values()), self.missed)
 
     def _newest_commits(self) -> list[Commit]:
-        """Return each set's newest commit that somebody holds."""
+        """Return each set's newest commit that somebody holds, or that it has pulled already."""
+        pulled = {name: each.pulled for name, each in self.holders.items() if each.pulled}
         try:
-            fleets = by_set(self.client.fleet()).values()
+            fleets = by_set(self.client.fleet())
+            found = {name: each.retained[-1] for name, each in fleets.items() if each.retained}
         except RefitError:
-            return [self._keepers[name].view.newest for name in self._busy]
-        return [fleet.retained[-1] for fleet in fleets if fleet.retained]
-
-    def _history(self, path: Path) -> History:
-        if path not in self._histories:
-            history = self._histories[path] = History(path, self.mover.cache)
-            history.check()
-            self._audits.append(history)
-        return self._histories[path]
-
-    def _keeper(self, name: str) -> Keeper:
-        if name not in self._keepers:
-            self._keepers[name] = Keeper(name, self._history(self.folder.of_set(name)), self)
-        return self._keepers[name]
-
-    def _keeper_of(self, history: History) -> Keeper | None:
-        """Return None if no record says which set's history that is."""
-        name = history.last.weight_set if history.last else None
-        if name is not None and self.folder.of_set(name) == history.folder:
-            return self._keeper(name)
-        return None
-
-
-def _describe_damage(history: History) -> str:
-    if not (lost := history.lost):
-        return ""
-    revisions = [record.commit.revision for record in filter(None, map(history.record, lost))]
-    cost = f"Revision {some(revisions)}" if revisions else "What it held"
-    return f"{lost[min(lost)]} {cost} will not be served."
+            found = {name: self.holders[name].view.newest for name in self._busy}
+        both = [*pulled.values(), *found.values()]
+        return list(
+            {each.weight_set: each for each in sorted(both, key=lambda c: c.revision)}.values()
+        )

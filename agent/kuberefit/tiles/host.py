@@ -12,6 +12,7 @@ import mmap
 import os
 import secrets
 import shutil
+import tempfile
 import time
 import weakref
 from collections import deque
@@ -197,6 +198,15 @@ class HostArena(Addressable):
                 raise OutOfSharedMemory(f"No room for patches: {error.strerror}.") from None
         arena = cls(nbytes, descriptor)
         arena.populate()
+        return arena
+
+    @classmethod
+    def on_disk(cls, nbytes: int) -> HostArena:
+        """Map a temporary file, whose pages the kernel can take back. It may raise OSError."""
+        with tempfile.TemporaryFile(prefix="kuberefit-") as file:
+            os.posix_fallocate(file.fileno(), 0, HEADER + nbytes)
+            arena = cls(nbytes, file.fileno())
+        arena.descriptor = arena._mapping.descriptor = None
         return arena
 
     @classmethod

@@ -33,7 +33,15 @@ from kuberefit.errors import RefitError
 from kuberefit.net.address import Address
 from kuberefit.net.documents import DocumentCache, decode_edges, encode_ints, encode_step, offer_of
 from kuberefit.net.mover import Mover
-from kuberefit.net.protocol import LEASE_SECONDS, copy, own_tiles, some, to_error, to_failure
+from kuberefit.net.protocol import (
+    DEFAULT_TIMEOUT,
+    LEASE_SECONDS,
+    copy,
+    own_tiles,
+    some,
+    to_error,
+    to_failure,
+)
 from kuberefit.tiles.layout import Edges
 from kuberefit.tiles.tileset import TileSet
 from kuberefit.trainer import sigterm
@@ -498,6 +506,9 @@ class TrainerRank:
             self._connection.lock.wait_for(
                 lambda: self._free() or self._wanted_wider != self._widening.names, LEASE_SECONDS
             )
+            self._connection.lock.wait_for(
+                lambda: not self._all_awaited(), self._view.timeout_seconds or DEFAULT_TIMEOUT
+            )
 
     def _claim(self) -> Slot:
         """Withdraw and return an empty slot, else the oldest that no reader needs."""
@@ -505,7 +516,11 @@ class TrainerRank:
             # If all are still being read, the newest goes: its readers have lost the least, and
             # the slowest replica gets to finish.
             free = self._free()
-            slot = min(free, key=self._age) if free else max(self._spare(), key=self._age)
+            awaited = self._view.publisher.awaited
+            spare = [
+                s for s in self._spare() if self._version_in(s) not in awaited
+            ] or self._spare()
+            slot = min(free, key=self._age) if free else max(spare, key=self._age)
             self._withdraw(slot.number)
             return slot
 
@@ -525,6 +540,11 @@ class TrainerRank:
     def _free(self) -> list[Slot]:
         leased = () if self._connection.offline or self._lend else self._view.publisher.leased
         return [slot for slot in self._spare() if self._version_in(slot) not in leased]
+
+    def _all_awaited(self) -> bool:
+        """Whether each slot has a version that somebody waits for, and that the store lacks."""
+        awaited = () if self._connection.offline or self._lend else self._view.publisher.awaited
+        return all(self._version_in(slot) in awaited for slot in self._spare())
 
     def _end_refusal(self, version: int) -> None:
         if self._refusal and version >= self._refusal.version:

@@ -196,7 +196,7 @@ class Trainer(_message.Message):
     def __init__(self, pod: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., version: _Optional[int] = ..., attached: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for", "weight_set", "links", "trigger_problem", "direct")
+    __slots__ = ("name", "pods", "ranks", "world_size", "state", "serving", "target", "ready", "pulled_bytes", "total_bytes", "last_refit", "failure", "failed_pod", "waiting_for", "weight_set", "links", "trigger_problem", "direct", "excused")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PODS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -215,6 +215,7 @@ class Replica(_message.Message):
     LINKS_FIELD_NUMBER: _ClassVar[int]
     TRIGGER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     DIRECT_FIELD_NUMBER: _ClassVar[int]
+    EXCUSED_FIELD_NUMBER: _ClassVar[int]
     name: str
     pods: _containers.RepeatedScalarFieldContainer[str]
     ranks: int
@@ -233,7 +234,8 @@ class Replica(_message.Message):
     links: _containers.RepeatedCompositeFieldContainer[Link]
     trigger_problem: str
     direct: bool
-    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., direct: bool = ...) -> None: ...
+    excused: str
+    def __init__(self, name: _Optional[str] = ..., pods: _Optional[_Iterable[str]] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., serving: _Optional[_Union[Commit, _Mapping]] = ..., target: _Optional[_Union[Commit, _Mapping]] = ..., ready: bool = ..., pulled_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., last_refit: _Optional[_Union[Refit, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., failed_pod: _Optional[str] = ..., waiting_for: _Optional[str] = ..., weight_set: _Optional[str] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., direct: bool = ..., excused: _Optional[str] = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ("pod", "location", "parent", "parent_pod", "crosses", "bytes_per_second")
@@ -252,23 +254,39 @@ class Link(_message.Message):
     def __init__(self, pod: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., parent: _Optional[str] = ..., parent_pod: _Optional[str] = ..., crosses: _Optional[str] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class Store(_message.Message):
-    __slots__ = ("pod", "revisions", "behind", "failure", "damage", "failed_on_latest")
+    __slots__ = ("pod", "revisions", "behind", "failure", "damage", "failed_on_latest", "follows", "remote", "transfer")
     POD_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
     BEHIND_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     FAILED_ON_LATEST_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     pod: str
     revisions: _containers.RepeatedScalarFieldContainer[int]
     behind: bool
     failure: Failure
     damage: str
     failed_on_latest: bool
-    def __init__(self, pod: _Optional[str] = ..., revisions: _Optional[_Iterable[int]] = ..., behind: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., damage: _Optional[str] = ..., failed_on_latest: bool = ...) -> None: ...
+    follows: bool
+    remote: _containers.RepeatedCompositeFieldContainer[Replica]
+    transfer: Transfer
+    def __init__(self, pod: _Optional[str] = ..., revisions: _Optional[_Iterable[int]] = ..., behind: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., damage: _Optional[str] = ..., failed_on_latest: bool = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("activity", "done_bytes", "total_bytes")
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    activity: str
+    done_bytes: int
+    total_bytes: int
+    def __init__(self, activity: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered")
+    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered", "expected")
     class WeightSetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -297,6 +315,7 @@ class Fleet(_message.Message):
     SPEC_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     STORES_FIELD_NUMBER: _ClassVar[int]
     RENUMBERED_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     latest: Commit
     retained: _containers.RepeatedCompositeFieldContainer[Commit]
     run: str
@@ -311,4 +330,5 @@ class Fleet(_message.Message):
     spec_problem: str
     stores: _containers.RepeatedCompositeFieldContainer[Store]
     renumbered: _containers.MessageMap[int, Commit]
-    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ..., stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., renumbered: _Optional[_Mapping[int, Commit]] = ...) -> None: ...
+    expected: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ..., stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., renumbered: _Optional[_Mapping[int, Commit]] = ..., expected: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -85,7 +85,7 @@ class AgentState(_message.Message):
     def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., gone_triggers: _Optional[_Iterable[str]] = ..., stored_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoreState(_message.Message):
-    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal")
+    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal", "outage", "transfer")
     class LastRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,8 @@ class StoreState(_message.Message):
     FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     REMOTE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    OUTAGE_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     loaded: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     failures: _containers.RepeatedCompositeFieldContainer[StoreFailure]
@@ -109,7 +111,9 @@ class StoreState(_message.Message):
     follows: bool
     remote: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Replica]
     refusal: _fleet_pb2.Failure
-    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+    outage: _fleet_pb2.Failure
+    transfer: _fleet_pb2.Transfer
+    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., outage: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., transfer: _Optional[_Union[_fleet_pb2.Transfer, _Mapping]] = ...) -> None: ...
 
 class StoreFailure(_message.Message):
     __slots__ = ("commit", "failure")
@@ -407,21 +411,25 @@ class View(_message.Message):
     def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ..., held: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., signature: _Optional[bytes] = ..., partial: bool = ..., sets: _Optional[_Iterable[str]] = ..., signatures: _Optional[_Mapping[str, bytes]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ...) -> None: ...
 
 class StoreView(_message.Message):
-    __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target")
+    __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target", "awaited", "in_use")
     OLDEST_FIELD_NUMBER: _ClassVar[int]
     NEWEST_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIRST_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
     oldest: _fleet_pb2.Commit
     newest: _fleet_pb2.Commit
     replicas_first: bool
     wanted: _fleet_pb2.Commit
     target: _fleet_pb2.Commit
-    def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ...) -> None: ...
+    awaited: _fleet_pb2.Commit
+    in_use: bool
+    def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., awaited: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., in_use: bool = ...) -> None: ...
 
 class PublisherView(_message.Message):
-    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "warning", "refusing", "dismissal", "contested", "unproved_digests")
+    __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "warning", "refusing", "dismissal", "contested", "unproved_digests", "awaited")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -434,6 +442,7 @@ class PublisherView(_message.Message):
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
     CONTESTED_FIELD_NUMBER: _ClassVar[int]
     UNPROVED_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     leased: _containers.RepeatedScalarFieldContainer[int]
     target: int
@@ -446,7 +455,8 @@ class PublisherView(_message.Message):
     dismissal: _fleet_pb2.Failure
     contested: bool
     unproved_digests: _documents_pb2.Sealed
-    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ..., unproved_digests: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ...) -> None: ...
+    awaited: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ..., unproved_digests: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ..., awaited: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LocalReplicaView(_message.Message):
     __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions", "trial", "dismissal")

@@ -146,7 +146,8 @@ class TrainerMachine:
         told.timeout_seconds = inputs.policy.timeout_seconds
         told.transport = inputs.transport(self._transport)
         if view and inputs.offline:
-            del told.publisher.leased[:]  # Nobody could tell us when they end.
+            # Nobody could tell us when they end.
+            del told.publisher.leased[:], told.publisher.awaited[:]
         if told != self._told:
             self._told = told
             self._tell(pb.ToRank(trainer=told))

@@ -25,7 +25,7 @@ def _relabel(info: dict[str, Any], adapter: str | None, versions: Mapping[str, i
             info[field] = _narrowed(spans, adapter)
     if info.get("weight_versions"):
         info["weight_version"] = info["weight_versions"][-1]["version"]
-    elif adapter in versions and "weight_version" in info:
+    elif adapter and adapter in versions and "weight_version" in info:
         # Only the last part of an answer has spans, and in older releases none has.
         own = labels.with_adapters(info["weight_version"], {adapter: versions[adapter]})
         info["weight_version"] = labels.for_request(own, adapter)

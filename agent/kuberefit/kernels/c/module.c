@@ -7,21 +7,25 @@
 #include <stdlib.h>
 
 #include "mapped.h"
+#include "steps.h"
 
-enum { DIGEST, APPLY, MERGE, INSTALL, PUBLISH, PUBLISH_FP8 };
-enum { DIGEST_MAPPED = PUBLISH_FP8 + 1, APPLY_MAPPED, WRITE_MAPPED, KINDS };
+enum { DIGEST, APPLY, MERGE, INSTALL, PUBLISH, PUBLISH_FP8, TO_STEPS, FROM_STEPS };
+enum { DIGEST_MAPPED = FROM_STEPS + 1, APPLY_MAPPED, WRITE_MAPPED, KINDS };
 
 /* The arguments are columns, one after another. Each pass takes those up to its last. */
 enum { ADDRESS, SIZE, ITEM_SIZE, RUN_SIZE, PITCH, PATCH_ADDRESS, PATCH_SIZE };
 enum { STAGED = PATCH_SIZE + 1, EXPECTED };
 enum { NARROW = PATCH_SIZE + 1, FORMAT, SNAPSHOT, BASE, LIMIT };
 enum { SCALES = LIMIT + 1, TOP, BOTTOM, LEFT, RIGHT, FIRST_ROW, FIRST_COLUMN };
+/* Steps take one thread, and their output is the address of their Cursors. */
+enum { BACKWARDS = PITCH + 1, STEP_COUNT };
 /* Through a map, the source is the patch or the staged tile. */
 enum { SKIP = RUN_SIZE + 1, START, HEIGHT, PLANE_PITCH, ROW_TABLE, COLUMN_TABLE, SHIFT, VALUES };
 enum { SHARES_BYTES = VALUES + 1, SOURCE, SOURCE_SIZE };
 static const int last_argument[KINDS] = {
-    PITCH, PATCH_SIZE, PATCH_SIZE, EXPECTED, LIMIT, FIRST_COLUMN, SHARES_BYTES, SOURCE_SIZE, SOURCE};
-static const int result_columns[KINDS] = {1, 1, 1, 1, 4, 4, 1, 2, 1};
+    PITCH, PATCH_SIZE, PATCH_SIZE, EXPECTED, LIMIT, FIRST_COLUMN, PATCH_SIZE, STEP_COUNT,
+    SHARES_BYTES, SOURCE_SIZE, SOURCE};
+static const int result_columns[KINDS] = {1, 1, 1, 1, 4, 4, 2, 2, 1, 2, 1};
 
 enum {
     MAX_THREADS = 64,
@@ -79,6 +83,14 @@ static void run_tile(Call *call, Py_ssize_t index, void *scratch) {
         *result = apply_patch(tile, patch);
     } else if (call->kind == MERGE) {
         *result = merge_patch(tile, POINTER(PATCH_ADDRESS), patch.size, scratch);
+    } else if (call->kind == TO_STEPS || call->kind == FROM_STEPS) {
+        Cursors *cursors = (Cursors *)call->output.address;
+        Recoded recoded =
+            call->kind == TO_STEPS
+                ? encode_steps(tile, patch, cursors)
+                : decode_steps(tile, NUMBER(STEP_COUNT), NUMBER(BACKWARDS), cursors, scratch);
+        result[0] = recoded.size;
+        result[call->count] = recoded.change;
     } else if (call->kind == INSTALL) {
         *result = install_tile(call->loops, tile, patch, POINTER(STAGED), NUMBER(EXPECTED));
     } else {
@@ -121,6 +133,7 @@ static void run_call(Call *call, int threads) {
     call->scratch_size = publishes ? scratch_size(largest) : 1;
     if (call->kind == DIGEST_MAPPED) call->scratch_size = largest;
     if (call->kind == MERGE) call->scratch_size = merge_scratch_size(largest);
+    if (call->kind == FROM_STEPS) call->scratch_size = STEPS_SCRATCH_SIZE;
     call->batch = 1 + call->count * BYTES_IN_A_BATCH / bytes;
     if (threads > bytes / BYTES_FOR_A_THREAD) threads = bytes / BYTES_FOR_A_THREAD;
     if (threads > call->count) threads = call->count;
@@ -187,6 +200,7 @@ PyMODINIT_FUNC PyInit__passes(void) {
     if (module && (PyModule_AddIntMacro(module, DIGEST) || PyModule_AddIntMacro(module, APPLY) ||
                    PyModule_AddIntMacro(module, INSTALL) || PyModule_AddIntMacro(module, PUBLISH) ||
                    PyModule_AddIntMacro(module, PUBLISH_FP8) || PyModule_AddIntMacro(module, MERGE) ||
+                   PyModule_AddIntMacro(module, TO_STEPS) || PyModule_AddIntMacro(module, FROM_STEPS) ||
                    PyModule_AddIntMacro(module, DIGEST_MAPPED) ||
                    PyModule_AddIntMacro(module, APPLY_MAPPED) ||
                    PyModule_AddIntMacro(module, WRITE_MAPPED)))

@@ -53,6 +53,11 @@ class Demand:
         """Tell whether some replica is pulling or installing that commit, or is about to."""
         return entry in self._taking or any(each is not entry for each in self._following)
 
+    def is_being_read(self, entry: Entry) -> bool:
+        """Tell whether some replica that has not failed has yet to read that commit."""
+        reading = any(each.entry is entry and not each.failed for each in self.readers)
+        return reading or any(each is not entry for each in self._following)
+
     def note(self, replica: Replica) -> None:
         entry, lease = replica.to_read, replica.lease
         old, new = self._shares.pop(replica, _NOTHING), _NOTHING

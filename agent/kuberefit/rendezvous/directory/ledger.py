@@ -93,11 +93,11 @@ class Ledger:
             self._arrange(order.arrange(strangers + known, new + news, source))
         return changed or bool(news or new)
 
-    def put_last(self, run_id: str) -> bool:
-        """Move a run behind those that were only found. Return whether that made it the newest."""
+    def put_last(self, run_id: str, past: Source = Source.FOUND) -> bool:
+        """Move a run behind those known no better than `past`. Return whether it is the newest."""
         entries = list(self.entries.values())
         later = takewhile(lambda entry: entry.commit.run_id != run_id, reversed(entries))
-        if any(entry.source > Source.FOUND for entry in later):
+        if any(entry.source > past for entry in later):
             return False
         self._arrange(sorted(entries, key=lambda entry: entry.commit.run_id == run_id))
         return True

@@ -52,6 +52,7 @@ def _fleet(weights: WeightSet) -> pb.Fleet:
         waiting_for=next_commit(weights),
         settling=weights.settling,
         stores=[_store(session, weights) for session in weights.stores.contents],
+        expected=_hosts_yet_to_register(weights),
         renumbered={number: entry.commit for number, entry in ledger.renumbered.items()},
     )
 
@@ -64,7 +65,8 @@ def _store(session: Session, weights: WeightSet) -> pb.Store:
     )
     stored = (entry for at, entry in ledger.entries.items() if at in contents.stored)
     failed = _store_failure(session, weights)
-    refusals = [general.refusal, *session.refused.values()]
+    refusals = [general.refusal, *session.refused.values(), general.outage]
+    state = session.parts.get(Part(Kind.SET, weights.name), AgentState())
     return pb.Store(
         pod=session.pod,
         revisions=[entry.revision for entry in stored],
@@ -72,6 +74,9 @@ def _store(session: Session, weights: WeightSet) -> pb.Store:
         failure=failed.failure if failed else next((r for r in refusals if r.reason), None),
         failed_on_latest=bool(failed and ledger.find(failed.commit) is ledger.latest),
         damage=general.damage,
+        follows=general.follows,
+        remote=state.store.remote,
+        transfer=general.transfer if general.transfer.activity else None,
     )
 
 
@@ -219,9 +224,14 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         if not _reaches(replica.serving, at)
         and not (staged and replica.staged and _reaches(replica.target, at))
     ]
+    remote = weights.stores.remote
+    abroad = [each for each in remote if _has_reached(each.serving, at)]
+    count = len(live) + sum(each.state != pb.REPLICA_STATE_FORMING for each in remote)
     response = WaitResponse(
         commit=entry.commit,
-        serving=sorted(replica.name for replica in live if _reaches(replica.serving, at)),
+        serving=sorted(
+            [*(each.name for each in live if _reaches(each.serving, at)), *(r.name for r in abroad)]
+        ),
         dropped=sorted(
             n for n, last in weights.departed.items() if last >= entry.commit.revision - 1
         ),
@@ -236,8 +246,15 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         _explain_late(response, late, at, weights)
     elif absent := _agents_to_return(weights, at) or _hosts_to_come(weights, staged):
         response.waiting_for = some(absent)
-    elif len(live) < request.min_replicas:
-        response.waiting_for = f"{request.min_replicas} replicas, of which {len(live)} are there"
+    elif late_abroad := [each for each in remote if _is_late(each, at, staged)]:
+        _explain_late_abroad(response, late_abroad, at)
+    elif _is_new_to_followers(weights, entry):
+        response.waiting_for = "the store to take it to the jobs that follow this one"
+    elif count < request.min_replicas:
+        response.waiting_for = f"{request.min_replicas} replicas, of which {count} are there"
+        troubles = (_store(each, weights).failure.message for each in weights.stores.contents)
+        if trouble := next(filter(None, troubles), ""):
+            response.waiting_for += f", and for the store: {trouble.rstrip('.')}"
     elif _is_yet_to_store(weights, entry):
         response.waiting_for = "the store, since only the trainer's live tensors have the version"
     elif weights.settling:
@@ -247,6 +264,8 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     for replica in live if response.reached and request.reports else ():
         if _reaches(replica.serving, at) and (refit := last_refit(replica)):
             response.reports[replica.name].CopyFrom(refit)
+    for other in abroad if response.reached and request.reports else ():
+        response.reports[other.name].CopyFrom(other.last_refit)
     return response
 
 
@@ -260,6 +279,40 @@ def _explain_late(response: WaitResponse, late: list[Replica], at: Key, weights:
     response.waiting_for = some(
         f"replica {r.name}, which waits for {next_step(r, weights.turns) or trigger}" for r in late
     )
+
+
+def _is_late(remote: pb.Replica, at: Key, staged: bool) -> bool:
+    has_staged = remote.state in (pb.REPLICA_STATE_STAGED, pb.REPLICA_STATE_INSTALLING)
+    has_it = staged and has_staged and _has_reached(remote.target, at)
+    return not (has_it or _has_reached(remote.serving, at))
+
+
+def _explain_late_abroad(response: WaitResponse, late: list[pb.Replica], at: Key) -> None:
+    for replica in late:
+        if needs_remedy(replica.failure) and _has_reached(replica.target, at):
+            response.failure.reason = replica.failure.reason
+            response.failure.message = f"Replica {replica.name}: {replica.failure.message}"
+    response.waiting_for = some(
+        f"replica {each.name}, which waits for {each.waiting_for or 'the version to come'}"
+        for each in late
+    )
+
+
+def _is_new_to_followers(weights: WeightSet, entry: Entry) -> bool:
+    """Tell whether it is an adapter or a draft that replicas abroad cannot have heard of yet."""
+    followed = weights.job.sets[DEFAULT_SET].stores.contents
+    return weights.is_companion and any(
+        contents.remote
+        and not _store_failure(store, weights)
+        and entry in weights.yet_to_store(store)
+        for store, contents in followed.items()
+        if store in weights.stores.contents
+    )
+
+
+def _hosts_yet_to_register(weights: WeightSet) -> list[str]:
+    whole = {name for name, replica in weights.replicas.items() if replica.whole}
+    return [host.name for host in weights.hosts() if host.name not in whole]
 
 
 def _agents_to_return(weights: WeightSet, at: Key) -> list[str]:
@@ -277,9 +330,9 @@ def _is_yet_to_store(weights: WeightSet, entry: Entry) -> bool:
 
 def _hosts_to_come(weights: WeightSet, staged: bool) -> list[str]:
     """List the engines that have yet to register for an adapter or a draft, or to get a base."""
-    absent = []
+    absent, unregistered = [], set(_hosts_yet_to_register(weights))
     for host in weights.hosts():
-        if not ((replica := weights.replicas.get(host.name)) and replica.whole):
+        if host.name in unregistered:
             absent.append(f"replica {host.name} to register for this weight set")
         elif not (staged or host.has_weights):
             absent.append(f"replica {host.name}, which waits for {BASE}")
@@ -287,4 +340,8 @@ def _hosts_to_come(weights: WeightSet, staged: bool) -> list[str]:
 
 
 def _reaches(entry: Entry | None, at: Key) -> bool:
-    return entry is not None and entry.key[0] == at[0] and entry.key >= at
+    return entry is not None and _has_reached(entry.commit, at)
+
+
+def _has_reached(commit: pb.Commit, at: Key) -> bool:
+    return bool(commit.run_id) and commit.run_id == at[0] and commit.version >= at[1]

@@ -12,7 +12,7 @@ from kuberefit.net.protocol import Key, key, loaded_tiles, own_tiles, replica_ti
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.tree import Node, Tree
 from kuberefit.rendezvous.location import Location, crossed, nearness
-from kuberefit.v1.fleet_pb2 import Commit
+from kuberefit.v1.fleet_pb2 import Commit, Replica
 from kuberefit.v1.rendezvous_pb2 import Holding, LocalReplicaState, RankState, Route, StoreState
 
 # How many replicas of one plan a reader is told about, to fall back on.
@@ -157,6 +157,8 @@ class StoreContents(NamedTuple):
 
     stored: frozenset[Key] = frozenset()
     loaded: frozenset[Key] = frozenset()
+    # The replicas of the jobs that follow it, without those that no wait includes.
+    remote: tuple[Replica, ...] = ()
 
 
 class Stores:
@@ -171,9 +173,15 @@ class Stores:
         old = self.contents.pop(session, StoreContents())
         if not session.general.HasField("store"):
             return frozenset()
-        new = StoreContents(_keys(store.stored), _keys(store.loaded))
+        # A store that is failing can bring them nothing, and must not stop the replicas here.
+        remote = () if store.failures else (each for each in store.remote if not each.excused)
+        new = StoreContents(_keys(store.stored), _keys(store.loaded), tuple(remote))
         self.contents[session] = new
         return (new.stored - old.stored) | (new.loaded - old.loaded)
+
+    @property
+    def remote(self) -> list[Replica]:
+        return [replica for contents in self.contents.values() for replica in contents.remote]
 
     def has_stored(self, at: Key) -> bool:
         return any(at in contents.stored for contents in self.contents.values())

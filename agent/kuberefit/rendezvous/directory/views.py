@@ -53,9 +53,11 @@ def _of_run(weights: WeightSet, run: Run, rank: int) -> pb.PublisherView:
     leased = {version for run_id, version in weights.demand.leased if run_id == run.id}
     # The proof reads the ranks' digests, and tiles where their copies are cut differently.
     leased.update([unproved.commit.version] if unproved else [])
+    awaited = {each.commit.version for each in weights.awaited() if each.key[0] == run.id}
     view = pb.PublisherView(
         run_id=run.id,
-        leased=sorted(leased),
+        leased=sorted(leased | awaited),
+        awaited=sorted(awaited),
         target=target.commit.version if target and target.commit.run_id == run.id else None,
         warning=explain.lost_versions(run, weights.ledger) if rank == 0 else None,
         dismissal=run.dismissal,
@@ -112,12 +114,20 @@ def _why_idle(weights: WeightSet, replica: Replica, local: pb.LocalReplicaState)
 
 def _of_store(weights: WeightSet, session: Session) -> pb.StoreView:
     view = pb.StoreView(target=weights.target.commit if weights.target else None)
+    contents, latest = weights.stores.contents[session], weights.ledger.latest
+    if session.general.store.follows and latest:
+        view.newest.CopyFrom(latest.commit)
+        view.replicas_first = weights.demand.is_being_read(latest)
+        readers = weights.demand.readers
+        view.in_use = any(each.installing and each.entry.key in contents.loaded for each in readers)
     if due := weights.yet_to_store(session):
         view.oldest.CopyFrom(due[0].commit)
         view.newest.CopyFrom(due[-1].commit)
-        can_wait = not weights.held and not weights.is_only_lent(due[-1])
+        can_wait = not (weights.held or weights.is_only_lent(due[-1]) or contents.remote)
         view.replicas_first = can_wait and weights.demand.is_being_taken(due[-1])
-    if wanted := _wanted_from(weights, weights.stores.contents[session]):
+        if awaited := next((each for each in weights.awaited() if each in due), None):
+            view.awaited.CopyFrom(awaited.commit)
+    if wanted := _wanted_from(weights, contents):
         view.wanted.CopyFrom(wanted.commit)
     return view
 

@@ -101,12 +101,15 @@ class WeightSet:
         # version that it served, which it may well be serving still.
         self.absent: dict[str, Entry | None] = {}
         self.demand = Demand()
+        # The versions for which somebody waits, each with its run's id if that is known.
+        self._waited_for: dict[Key, float] = {}
         self.slow_readers: dict[tuple[Session, str], None] = {}
         # The readers' Edges by id, held so that trainers can fetch them.
         self.edges: dict[str, object] = {}
         # The commits that agents are told of, beside the newest and the target.
         self.announced: set[Entry] = set()
         self._retained: set[Entry] = set()
+        self._awaited: list[Entry] = []
         self._newest: tuple[Entry, int] | None = None
         # In the default set, the plugins' replicas that are whole, and whether they have weights.
         self._hosts: dict[str, bool] = {}
@@ -192,11 +195,18 @@ class WeightSet:
 
     def yet_to_store(self, session: Session) -> list[Entry]:
         """Return the readable commits that are later than all that a store has, oldest first."""
-        if session.general.store.refusal.reason:
+        if session.general.store.refusal.reason or session.general.store.follows:
             return []
         stored, newest_first = self.stores.contents[session].stored, self.ledger.entries.values()
         lacking = takewhile(lambda entry: entry.key not in stored, reversed(newest_first))
         return list(filter(self.readable, lacking))[::-1]
+
+    def awaited(self) -> list[Entry]:
+        """Return the commits that somebody waits for, and that only a store can take to engines."""
+        if not self._waited_for or any(replica.whole for replica in self.replicas.values()):
+            return []
+        due = (entry for store in self.stores.contents for entry in self.yet_to_store(store))
+        return [e for e in due if not self._waited_for.keys().isdisjoint([e.key, ("", e.key[1])])]
 
     def is_only_lent(self, entry: Entry) -> bool:
         """Tell whether only the trainer's live tensors have it, and no replica will keep a copy."""
@@ -212,6 +222,20 @@ class WeightSet:
         return common(member.session.location for member in run.members.values())
 
     # Events
+
+    def note_wait(self, at: Key, seconds: float) -> None:
+        """Note that somebody will be waiting for that version for so long."""
+
+        def forget() -> None:
+            del self._waited_for[at]
+            self._review_awaited()
+
+        if self.stores.contents:
+            new = at not in self._waited_for
+            self._waited_for[at] = max(self._waited_for.get(at, 0), self.job.clock() + seconds)
+            self.job.alarms.set((self, at), self._waited_for[at], forget)
+            if new:
+                self._review_awaited()
 
     def remember(self, commits: Iterable[Commit], source: Source) -> None:
         """Take in what a rendezvous has told an agent."""
@@ -299,7 +323,18 @@ class WeightSet:
         store = session.parts.get(Part(Kind.SET, self.name), AgentState()).store
         changed = self._adopt(store.stored, Source.FOUND)
         self.ledger.floor = max(self.ledger.floor, store.last_revisions.get(self.name, 0))
+        if session.general.store.follows and store.stored and not self.runs.members:
+            # Its writer's order holds, also where that has begun anew with lower revisions.
+            newest = store.stored[-1].run_id
+            changed |= newest != self.ledger.latest_run and self.ledger.put_last(
+                newest, Source.MADE
+            )
+        remote = {replica.name for replica in self.stores.remote}
         gained = filter(None, map(self.ledger.entries.get, self.stores.note(session, store)))
+        for name in sorted(remote.difference(each.name for each in self.stores.remote)):
+            self._note_departure(name)
+        for replica in self.stores.remote:
+            self.departed.pop(replica.name, None)
         return changed or not all(map(self._running_pods_hold, gained))
 
     def _apply_publishers(self, session: Session, changes: list[Change]) -> bool:
@@ -411,6 +446,7 @@ class WeightSet:
             self.turns.note(replica)
         if leased != set(self.demand.leased):
             self._wake_trainers()
+        self._review_awaited()
         self._wake_sets(self.stores.contents)
         self.job.touched.add(self.name)
 
@@ -428,12 +464,21 @@ class WeightSet:
             self.departed.pop(replica.name, None)
             self.absent.pop(replica.name, None)
         elif was_whole:
-            latest = self.ledger.latest
-            self.departed[replica.name] = latest.revision if latest else 0
-            if len(self.departed) > MAX_DEPARTURES:
-                del self.departed[next(iter(self.departed))]
+            self._note_departure(replica.name)
         if not replica.locals:
             self.replicas.pop(replica.name, None)
+
+    def _note_departure(self, name: str) -> None:
+        latest = self.ledger.latest
+        self.departed[name] = latest.revision if latest else 0
+        if len(self.departed) > MAX_DEPARTURES:
+            del self.departed[next(iter(self.departed))]
+
+    def _review_awaited(self) -> None:
+        if (awaited := self.awaited()) != self._awaited:
+            self._awaited = awaited
+            self._wake_trainers()
+            self._wake_sets(self.stores.contents)
 
     def _note_awaiting_base(self, replica: Replica, advance: Callable[[], None]) -> None:
         awaiting = self.job.awaiting_base

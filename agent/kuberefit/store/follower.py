@@ -1,0 +1,231 @@
+"""Follows a store that another job writes, and offers its revisions to this job.
+
+What a store lists becomes the job's target. So a follower lists a new revision only once it has
+downloaded and checked it, and replicas never wait for one that it cannot bring. A job that is
+pinned or suspended is shown all revisions, and nothing is downloaded until it asks for one.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from contextlib import suppress
+
+from kuberefit.agent.machines.pod import AgentSettings
+from kuberefit.errors import RefitError
+from kuberefit.net.protocol import DEFAULT_SET, Key, copy, is_held, key, timeout_of
+from kuberefit.rendezvous.steering import by_set
+from kuberefit.store import head
+from kuberefit.store.history import History
+from kuberefit.store.holder import Holder, RestOfStore
+from kuberefit.store.objects import BadStore, Objects, Tagged
+from kuberefit.store.readers import Reporter
+from kuberefit.store.record import Record
+from kuberefit.store.service import TICK_SECONDS, Store
+from kuberefit.store.storage import FORMAT
+from kuberefit.v1.fleet_pb2 import REPLICA_STATE_FORMING, Fleet, Policy, Replica
+from kuberefit.v1.store_pb2 import KeptRevisions, ReaderReport
+
+log = logging.getLogger(__name__)
+
+# The next revision waits so long for replicas that have yet to read this one.
+PATIENCE_SECONDS = 5.0
+# A replica that wants an older revision for this long is not just late in hearing of the new one.
+LATE_SECONDS = 2.0
+
+
+class Follower(Holder):
+    """Its one copy moves along the store's chain, to the newest revision or to the one wanted."""
+
+    def __init__(self, name: str, history: History, store: RestOfStore) -> None:
+        super().__init__(name, history, store)
+        # The number of the newest record that it has shown to the job.
+        self._shown = 0
+        self._wanted: tuple[Key | None, float] = None, 0.0
+        # Since when it has been failing to load the newest revision.
+        self._failing_since: float | None = None
+        self._reading_since = math.inf
+
+    @property
+    def idle(self) -> bool:
+        return not (self._next() or self.view.HasField("wanted") or self._is_behind)
+
+    @property
+    def excuse(self) -> str:
+        """Why the writer's job is not to wait for the replicas here, if it is not."""
+        if is_held(self._policy, self.name):
+            return "its own job, which is pinned or suspended"
+        since = self._failing_since
+        if since is not None and time.monotonic() > since + head.LEASE_SECONDS:
+            return "its job's store, which cannot read the newest revision"
+        return ""
+
+    @property
+    def pinned(self) -> int:
+        """The number of the record that the job is held at, or 0."""
+        if not is_held(self._policy, self.name):
+            return 0
+        at = key(self.view.target)
+        return next(
+            (each.number for each in list(self.history.records.values()) if each.key == at), 0
+        )
+
+    @property
+    def reads_long(self) -> bool:
+        """Whether a download has lasted so long that the writer should keep its files for it."""
+        return time.monotonic() > self._reading_since + PATIENCE_SECONDS
+
+    def note_news(self) -> None:
+        """Note that the head has changed, so that a download which has failed may now succeed."""
+        self._loads.at = 0
+
+    def attend(self, now: float) -> None:
+        if is_held(self._policy, self.name) and (newest := self._next()):
+            self._shown, self._failing_since = newest.number, None
+            self.report()
+        if now >= self._loads.at and (record := self._goal(now)):
+            self._reading_since = now
+            try:
+                done = self._try(lambda: self._move_to(record), self._loads)
+            finally:
+                self._reading_since = math.inf
+            if record.number >= self._shown:
+                self._failing_since = None if done else self._failing_since or now
+            self.report()
+        self._catch_up(now)
+
+    def audit(self) -> None:
+        self.history.audit()
+        self.history.forget(())
+        if self.copy:
+            self.copy.scrub()
+        if (lost := self.history.lost) and max(lost) > self._shown:
+            self._failing_since = self._failing_since or time.monotonic()
+
+    def _listed(self) -> list[Record]:
+        # What it has loaded it can serve, also once the writer has dropped it.
+        loaded = [self.copy.record] if self.copy and self.copy.record else []
+        sound = (record for record in self.history.sound if record.number <= self._shown)
+        return sorted(
+            {each.number: each for each in (*sound, *loaded)}.values(), key=lambda each: each.number
+        )
+
+    def _next(self) -> Record | None:
+        """Return the newest revision that the job has not been shown, and that may be readable."""
+        history, held = self.history, self.copy.held.tolist() if self.copy else []
+        for number in reversed(history.kept):
+            if number <= self._shown:
+                return None
+            record = history.records.get(number)
+            if record and record.has_digests and history.can_reach(record, held):
+                return record
+        return None
+
+    def _goal(self, now: float) -> Record | None:
+        view, loaded = self.view, self.copy.record if self.copy else None
+        waited = now - self._changed_at
+        if loaded and view.in_use and waited < timeout_of(self._policy):
+            return None
+        if newest := self._next():
+            # A view that names another commit was made before the job heard of the loaded one.
+            unread = loaded and (view.replicas_first or key(view.newest) != loaded.key)
+            return None if unread and waited < PATIENCE_SECONDS else newest
+        wanted = key(view.wanted)
+        if wanted != self._wanted[0]:
+            self._wanted = wanted, now
+        if wanted is None or (loaded and loaded.key == wanted):
+            return None
+        may_be_late = loaded and not is_held(self._policy, self.name) and wanted != key(view.newest)
+        if may_be_late and now < self._wanted[1] + LATE_SECONDS:
+            return None
+        return next((record for record in self.history.sound if record.key == wanted), None)
+
+    def _move_to(self, record: Record) -> None:
+        loaded = self.copy.record if self.copy else None
+        if loaded is None or loaded.number != record.parent:
+            self.history.audit()  # Only a listing tells of the whole copies that have been renewed.
+        self.copy = self._load(record, self.copy)
+        self._shown = max(self._shown, record.number)
+        log.info("Took it from the store", extra={"revision": record.commit.revision})
+
+
+class FollowingStore(Store[Follower]):
+    """Takes its job's versions from a store that another job writes. It needs no right to write."""
+
+    def __init__(self, objects: Objects, settings: AgentSettings) -> None:
+        super().__init__(objects, settings, None)
+        self._found: Tagged | None = None
+        self._followed: dict[str, KeptRevisions] = {}
+        self._fleet = Fleet()
+        self._reporter: Reporter | None = None
+
+    def _look(self) -> None:
+        objects, storage = self.objects, self.storage
+        if storage.format != FORMAT and not (storage.read_marker() and storage.format == FORMAT):
+            has = "a store of release 0.2.0" if storage.format else "no store yet"
+            raise BadStore(
+                f"{objects.url} has {has}. Waiting for a job of this release to write there."
+            )
+        self._reporter = self._reporter or Reporter(objects, self._describe)
+        found = objects.read_tagged(head.HEAD, head.MAX_HEAD_BYTES, self._found)
+        if found is None or found != self._found:
+            for folder, kept in sorted(head.parse_head(storage, found).sets.items()):
+                if kept != self._followed.get(folder):
+                    self._follow(folder, kept)
+            self._found = found
+
+    def _follow(self, folder: str, kept: KeptRevisions) -> None:
+        if history := self._histories.get(folder):
+            history.keep(dict(zip(kept.numbers, kept.revisions, strict=False)))
+        else:
+            self._open(folder, kept)
+        self._followed[folder] = copy(kept)
+        if holder := self._holder_of(self._histories[folder]):
+            holder.note_news()
+            self._wake(holder.name)
+
+    def _keep_in_touch(self) -> float:
+        with suppress(RefitError):
+            for fleet in self.client.watch():
+                self._fleet = fleet
+                if self._reporter:
+                    self._reporter.news.set()
+        self._fleet = Fleet()
+        return TICK_SECONDS
+
+    def _describe(self) -> ReaderReport:
+        policy, holders = self.membership.policy or Policy(), list(self.holders.values())
+        report = ReaderReport(job=policy.job, reading=any(each.reads_long for each in holders))
+        for each in holders:
+            report.damaged.extend(list(each.history.damage)[:100])
+            if number := each.pinned:
+                report.pinned[each.history.folder] = number
+        for name, fleet in by_set(self._fleet).items():
+            holder = self.holders.get(name)
+            if name == DEFAULT_SET or fleet.latest.revision or (holder and holder.excuse):
+                report.sets.append(name)
+            waits_for = "its engine to register for the weight set"
+            expected = (
+                Replica(name=each, state=REPLICA_STATE_FORMING, waiting_for=waits_for)
+                for each in fleet.expected
+            )
+            whole = (each for each in fleet.replicas if each.state != REPLICA_STATE_FORMING)
+            for replica in (*whole, *expected):
+                report.replicas.append(replica)
+                told = report.replicas[-1]
+                told.weight_set, told.excused = name, holder.excuse if holder else ""
+                # These change all the time, and each change would be a write.
+                for field in ("links", "pulled_bytes", "total_bytes"):
+                    told.ClearField(field)
+        return report
+
+    def _make_holder(self, name: str, history: History) -> Follower:
+        return Follower(name, history, self)
+
+    def _closing_seconds(self) -> float:
+        return 0
+
+    def _finish(self) -> None:
+        if self._reporter:
+            self._reporter.close()
