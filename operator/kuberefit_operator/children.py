@@ -15,13 +15,14 @@ from kuberefit.net.credentials import Access
 from kuberefit.net.kube import API_VERSION, Api, Json, job_path, path
 from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
-from kuberefit_operator.job import RefitJob
+from kuberefit_operator.job import RefitJob, StoreSpec
 from kuberefit_operator.release import Release, recorded_in, release_of
 from kuberefit_operator.settings import Settings
 
 RBAC = "rbac.authorization.k8s.io"
 IDENTITY_FOLDER = "/etc/kuberefit"
 STORE_FOLDER = "/var/lib/kuberefit"
+SCRATCH_FOLDER = "/tmp"
 IMAGE_USER = 65532
 
 
@@ -106,37 +107,47 @@ def children(job: RefitJob, identity: Identity, release: Release, settings: Sett
 def store(job: RefitJob, release: Release, settings: Settings) -> Json:
     """Return the store's Deployment. The claim is the user's, so it outlives the job."""
     assert job.store is not None
-    resources = job.agent_resources if job.store.resources is None else job.store.resources
-    container = {
+    asked = job.store
+    resources = job.agent_resources if asked.resources is None else asked.resources
+    container: Json = {
         "name": "store",
         "image": job.agent_image or release.agent_image,
         "args": [
             "store",
-            STORE_FOLDER,
-            f"--revisions={job.store.revisions}",
+            asked.url or STORE_FOLDER,
+            "--follow" if asked.follow else f"--revisions={asked.revisions}",
             f"--rendezvous-file={IDENTITY_FOLDER}/address",
             "--pod=$(POD_NAME)",
             f"--log-format={settings.log_format}",
         ],
         "env": [field("POD_NAME", "metadata.name"), *settings.agent_env],
         "resources": fitted(settings.agent_resources) if resources is None else resources,
-        "volumeMounts": [
-            {"name": "address", "mountPath": IDENTITY_FOLDER, "readOnly": True},
-            {"name": "store", "mountPath": STORE_FOLDER},
-        ],
+        "volumeMounts": [{"name": "address", "mountPath": IDENTITY_FOLDER, "readOnly": True}],
     }
     pod: Json = {
-        "volumes": [
-            address_volume("address", job, names.PUBLISH_ADDRESS),
-            {"name": "store", "persistentVolumeClaim": {"claimName": job.store.claim_name}},
-        ],
+        "volumes": [address_volume("address", job, names.PUBLISH_ADDRESS)],
         # A new volume belongs to root.
         "securityContext": {"fsGroup": IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"},
     }
+    claim = {"persistentVolumeClaim": {"claimName": asked.claim_name}}
+    volumes = {} if asked.url else {"store": (STORE_FOLDER, claim)}
+    if release.knows_buckets:
+        scratch = claim if asked.url and asked.claim_name else {"emptyDir": {}}
+        volumes["scratch"] = SCRATCH_FOLDER, scratch
+    for name, (folder, source) in volumes.items():
+        container["volumeMounts"].append({"name": name, "mountPath": folder})
+        pod["volumes"].append({"name": name, **source})
+    if asked.secret_name:
+        container["envFrom"] = [{"secretRef": {"name": asked.secret_name}}]
+    if asked.service_account_name:
+        pod["serviceAccountName"] = asked.service_account_name
     if release.finishes_its_pull:
         pod["terminationGracePeriodSeconds"] = job.grace_seconds
     labels = {names.JOB_LABEL: job.name, names.STORE_LABEL: "true"}
     spec = _one_pod(labels, container, pod, settings)
+    if asked.service_account_name and asked.url.startswith("az://"):
+        # Azure's webhook gives a pod its identity only with this label.
+        spec["template"]["metadata"]["labels"]["azure.workload.identity/use"] = "true"
     deployment = _child(job, "apps/v1", "Deployment", spec=spec)
     deployment["metadata"]["name"] = names.store(job.name)
     return deployment
@@ -269,8 +280,8 @@ class Provisioner:
         self.release: Release | None = None
         # When a Secret was last made, or got other credentials.
         self.renewed_at: datetime | None = None
-        # The other RefitJob whose store runs on this one's claim, if there is one.
-        self.claim_taken_by: str | None = None
+        # Why the store that the spec asks for is not run, if it is not.
+        self.store_refusal = ""
         # The job's rotation mark when the identity was made.
         self._rotation = ""
         self._api = api
@@ -301,22 +312,37 @@ class Provisioner:
     def _provide_store(self, job: RefitJob, release: Release) -> None:
         """Run the store, or scale one that is not wanted to zero. The operator may not delete."""
         where = path("apps/v1", "deployments", job.namespace, names.store(job.name))
-        self.claim_taken_by = self._holder_of_claim(job)
-        if job.store and not self.claim_taken_by:
+        self.store_refusal = self._refuse_store(job, release)
+        if job.store and not self.store_refusal:
             self._write(store(job, release, self._settings), self._own(job, where))
         elif (live := self._api.find(where)) and live["spec"]["replicas"]:
             owners = live["metadata"].get("ownerReferences", ())
             if any(owner["uid"] == job.uid for owner in owners):
                 self._api.send("PATCH", where, {"spec": {"replicas": 0}}, "merge-patch+json")
 
-    def _holder_of_claim(self, job: RefitJob) -> str | None:
-        """Name another job whose store was on this job's claim first."""
+    def _refuse_store(self, job: RefitJob, release: Release) -> str:
         if job.store is None:
-            return None
-        claim, running = {"claimName": job.store.claim_name}, []
+            return ""
+        if job.store.writes_its_claim:
+            holder = self._holder_of_claim(job, job.store.claim_name)
+            return holder and (
+                f"the RefitJob {holder} keeps its versions on {job.store.place}. Give each job a "
+                "claim of its own, or set spec.store.follow."
+            )
+        if not release.knows_buckets:
+            return (
+                f"release {release.version} has neither spec.store.url nor spec.store.follow. "
+                f"Set spec.release to {self._settings.release}."
+            )
+        return ""
+
+    def _holder_of_claim(self, job: RefitJob, claim_name: str) -> str:
+        """Name another job whose store was writing to that claim first."""
+        claim, running = {"claimName": claim_name}, []
         for other in self._api.get(job_path(job.namespace))["items"]:
-            name = other["metadata"]["name"]
-            if other["spec"].get("store", {}).get("claimName") != job.store.claim_name:
+            name, theirs = other["metadata"]["name"], other["spec"].get("store")
+            theirs = theirs and StoreSpec.parse(theirs)
+            if not (theirs and theirs.writes_its_claim and theirs.claim_name == claim_name):
                 continue
             live = self._api.find(path("apps/v1", "deployments", job.namespace, names.store(name)))
             if live and live["spec"]["replicas"]:
@@ -324,7 +350,7 @@ class Provisioner:
                 if any(each.get("persistentVolumeClaim") == claim for each in volumes):
                     running.append((live["metadata"]["creationTimestamp"], name))
         first: str = min(running)[1] if running else job.name
-        return None if first == job.name else first
+        return "" if first == job.name else first
 
     def _choose_identity(self, job: RefitJob, secret: Json) -> tuple[Identity, str]:
         identity, rotation = self.identity, self._rotation

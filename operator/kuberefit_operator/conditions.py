@@ -13,7 +13,7 @@ from enum import Enum
 from kuberefit.net.protocol import DEFAULT_SET, pin_of
 from kuberefit.rendezvous.steering import by_set
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_STAGED, Failure, Fleet, Replica
-from kuberefit_operator.job import JobStatus, RefitJob
+from kuberefit_operator.job import JobStatus, RefitJob, StoreSpec
 from kuberefit_operator.pod import Pod
 
 MAX_MESSAGE = 1000
@@ -66,10 +66,12 @@ class Reason(Enum):
     )
 
     # Stored
-    Storing = Finding(True, "", "The store keeps the job's versions on the claim {claim}.")
+    Storing = Finding(True, "", "The store keeps the job's versions in {place}.")
+    Following = Finding(True, "", "The store takes the job's versions from {place}.")
     StoreStarting = Finding(False, "", "The store is starting, and checks what is on its disk.")
     StoreUnavailable = Finding(False, "", "The store is unavailable: {cause}", warning=True)
     StoreFailing = Finding(False, "", "The store cannot keep a version. {cause}", warning=True)
+    FollowingFailed = Finding(False, "", "The store cannot take versions. {cause}", warning=True)
     StoreDamaged = Finding(False, "", "The store has lost a revision. {cause}", warning=True)
 
     # Published
@@ -168,15 +170,16 @@ def _was_killed(pod: Pod, now: datetime) -> bool:
     return bool(pod.killed_at_limit) and now - (pod.running_since or now) < OOM_MEMORY
 
 
-def stored(claim: str, pods: Sequence[Pod], fleet: Fleet) -> Finding:
+def stored(spec: StoreSpec, pods: Sequence[Pod], fleet: Fleet) -> Finding:
     """Judge the store by its `pods`. Refits go on without it, so this is never the job's fault."""
     for store in (store for each in by_set(fleet).values() for store in each.stores):
         if store.failure.reason:
-            return Reason.StoreFailing(cause=store.failure.message)
+            failing = Reason.FollowingFailed if store.follows else Reason.StoreFailing
+            return failing(cause=store.failure.message)
     for store in fleet.stores:
         if store.damage:
             return Reason.StoreDamaged(cause=store.damage)
-        return Reason.Storing(claim=claim)
+        return (Reason.Following if store.follows else Reason.Storing)(place=spec.place)
     for pod in (pod for pod in pods if pod.alive):
         if pod.unschedulable:
             return Reason.StoreUnavailable(cause=f"pod {pod.name} has no node. {pod.unschedulable}")

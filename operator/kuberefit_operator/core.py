@@ -33,8 +33,8 @@ class Observations:
     release: str | None = None
     # When the job last got new credentials.
     renewed: datetime | None = None
-    # The RefitJob whose store has the claim that this one names.
-    claim_taken_by: str | None = None
+    # Why the operator does not run the store that the spec asks for.
+    store_refusal: str = ""
 
 
 def next_status(
@@ -72,13 +72,10 @@ def next_status(
         ]
         status = _of_set(job, DEFAULT_SET, pods, fleet, connected, finished, now, others)
     further = {"Located": observed.located} if observed.located else {}
-    if job.store and observed.claim_taken_by:
-        further["Stored"] = Reason.StoreUnavailable(
-            cause=f"the RefitJob {observed.claim_taken_by} keeps its versions on the claim "
-            f"{job.store.claim_name}. Give each job a claim of its own."
-        )
+    if job.store and observed.store_refusal:
+        further["Stored"] = Reason.StoreUnavailable(cause=observed.store_refusal)
     elif job.store and isinstance(fleet, Fleet):
-        further["Stored"] = conditions.stored(job.store.claim_name, store_pods, fleet)
+        further["Stored"] = conditions.stored(job.store, store_pods, fleet)
     elif job.store:
         further["Stored"] = unknown
     added = _with_conditions(job, job.status, now, further).conditions

@@ -167,12 +167,33 @@ class AgentNetwork:
 @dataclass(frozen=True)
 class StoreSpec:
     claim_name: str
+    url: str
+    follow: bool
+    secret_name: str
+    service_account_name: str
     revisions: int
     resources: Json | None
 
     @classmethod
     def parse(cls, body: Json) -> "StoreSpec":
-        return cls(body["claimName"], body["revisions"], body.get("resources"))
+        return cls(
+            claim_name=body.get("claimName", ""),
+            url=body.get("url", ""),
+            follow=body.get("follow", False),
+            secret_name=body.get("secretName", ""),
+            service_account_name=body.get("serviceAccountName", ""),
+            revisions=body["revisions"],
+            resources=body.get("resources"),
+        )
+
+    @property
+    def place(self) -> str:
+        return self.url or f"the claim {self.claim_name}"
+
+    @property
+    def writes_its_claim(self) -> bool:
+        """Whether the job's own versions lie on the claim, which no other job may then write."""
+        return not (self.url or self.follow)
 
 
 @dataclass(frozen=True)

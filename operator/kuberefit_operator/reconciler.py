@@ -208,7 +208,7 @@ class Reconciler:
             located,
             running.version if running else None,
             self._provisioner.renewed_at,
-            self._provisioner.claim_taken_by,
+            self._provisioner.store_refusal,
         )
         status = core.next_status(job, pods, fleet, now, observed)
         started = time.monotonic()

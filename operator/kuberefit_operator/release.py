@@ -32,6 +32,11 @@ class Release:
         return self.version not in EARLIER
 
     @property
+    def knows_buckets(self) -> bool:
+        """Whether its store takes a URL, can follow, and keeps its working copy on disk."""
+        return self.version != WITHOUT_ROLES
+
+    @property
     def brings_its_library(self) -> bool:
         """Whether its agent's image can copy the library for an engine's container."""
         return self.version != WITHOUT_ROLES

@@ -1,4 +1,7 @@
-"""Runs a fleet under random faults, on both transports, with and without deltas."""
+"""Runs a fleet under random faults, on both transports, with and without deltas.
+
+Then a fifth as many faults strike two jobs that share a bucket.
+"""
 
 import argparse
 import itertools
@@ -12,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import tests.conftest  # noqa: F401  It keeps the transports on loopback.
+from tests.chaos.abroad import BucketStorm
 from tests.chaos.storm import VIOLATIONS, Storm
 
 RECOVERY_SECONDS = 10
@@ -39,12 +43,20 @@ def main():
         counts += storm.counts
         kinds += storm.kinds
         recoveries += storm.recoveries
+    print(f"Seed {arguments.seed}, two jobs and a bucket", flush=True)
+    with BucketStorm(logs / "bucket", arguments.seed) as abroad:
+        abroad.begin()
+        abroad.blow(-(-arguments.faults // 5))
+    counts += abroad.counts
+    kinds += abroad.kinds
     print(", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
     totals = "faults", "bits flipped in patches", "mislabelled offers", "samples", "store kills"
     totals += "stored revisions checked", *VIOLATIONS
     print(", ".join(f"{counts[kind]} {kind}" for kind in totals))
     slowest = max(recoveries, default=0)
     print(f"Recovery: median {median(recoveries or [0]):.2f} s, slowest {slowest:.2f} s")
+    across = abroad.recoveries or [0]
+    print(f"Through the bucket: median {median(across):.2f} s, slowest {max(across):.2f} s")
     if any(counts[kind] for kind in VIOLATIONS) or slowest > RECOVERY_SECONDS:
         sys.exit(f"Failed. The history and the logs are in {logs}")
     shutil.rmtree(logs)

@@ -4,6 +4,7 @@ import multiprocessing
 import socket
 import threading
 import time
+import weakref
 from contextlib import suppress
 from functools import cache
 
@@ -36,9 +37,17 @@ class Valve:
 class Cable:
     def __init__(self, port, valve):
         self._upstream, self.valve = ("127.0.0.1", port), valve
+        self._open = weakref.WeakSet()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def lead_to(self, port):
+        """Hang up, and take the next connections there."""
+        self._upstream = "127.0.0.1", port
+        for near in list(self._open):
+            with suppress(OSError):
+                near.shutdown(socket.SHUT_RDWR)
 
     def close(self):
         self.valve.open()
@@ -52,6 +61,7 @@ class Cable:
                 threading.Thread(target=self._connect, args=(near,), daemon=True).start()
 
     def _connect(self, near):
+        self._open.add(near)
         self.valve.wait()
         with near, suppress(OSError), socket.create_connection(self._upstream) as far:
             back = threading.Thread(target=self._carry, args=(far, near), daemon=True)

@@ -32,16 +32,46 @@ AGENTS = [*SIDECARS, "direct", "store"]
 STORED_REVISIONS = 3
 
 
-class Fleet(ExitStack):
-    """Processes are named "rendezvous", "store", "sidecar-x", or by unit and rank: "wide/0"."""
+class Processes(ExitStack):
+    """Each has a name, and a log of that name."""
 
-    def __init__(self, logs, checker, transport, delta, trusting):
+    def __init__(self, logs):
         super().__init__()
-        self._trusting = trusting
-        self._logs, self._checker, self._transport, self.delta = logs, checker, transport, delta
+        self._logs, self.processes = logs, {}
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         self.callback(lambda: [self.kill(name) for name in list(self.processes)])
-        self.processes, self.cables, self._listeners = {}, {}, {}
+
+    def signal(self, name, number):
+        os.kill(self.processes[name].pid, number)
+
+    def kill(self, name):
+        process = self.processes.pop(name)
+        process.kill()
+        process.join()
+
+    def crashed(self):
+        return [name for name, process in self.processes.items() if not process.is_alive()]
+
+    def _fork(self, name, *work):
+        arguments = self._logs / f"{name.replace('/', '-')}.log", *self._hooks(name), *work
+        self.processes[name] = FORKS.Process(target=members.start, args=arguments, daemon=True)
+        self.processes[name].start()
+
+    def _hooks(self, name):
+        """The faults that `members.start` builds into that process."""
+        return None, None, False
+
+
+class Fleet(Processes):
+    """Processes are named "rendezvous", "store", "sidecar-x", or by unit and rank: "wide/0"."""
+
+    replicas = tuple(REPLICAS)
+
+    def __init__(self, logs, checker, transport, delta, trusting):
+        super().__init__(logs)
+        self._trusting = trusting
+        self._checker, self._transport, self.delta = checker, transport, delta
+        self.cables, self._listeners = {}, {}
         self._runs = map(str, itertools.count(1))
         self.run, self.step = "", FORKS.RawValue("q", 0)
         self.bad = FORKS.RawArray("q", [-1, 0])
@@ -88,19 +118,8 @@ class Fleet(ExitStack):
             arguments = self.step, self.bad, self.cuts, rank, size, self.run, options
             self._fork(f"trainer/{rank}", members.trainer, *arguments)
 
-    def signal(self, name, number):
-        os.kill(self.processes[name].pid, number)
-
-    def kill(self, name):
-        process = self.processes.pop(name)
-        process.kill()
-        process.join()
-
     def ranks(self, unit):
         return [name for name in self.processes if name.partition("/")[0] == unit]
-
-    def crashed(self):
-        return [name for name, process in self.processes.items() if not process.is_alive()]
 
     def terminate(self, name, seconds):
         """Its exit code after SIGTERM, or None if it has not ended."""
@@ -130,10 +149,6 @@ class Fleet(ExitStack):
     def _through(self, cable):
         return replace(self.address, port=self.cables[cable].port).reveal()
 
-    def _fork(self, name, *work):
-        log = self._logs / f"{name.replace('/', '-')}.log"
+    def _hooks(self, name):
         unit = name.partition("/")[0]
-        faults = self.data_links.get(unit), self.mislabelling.get(unit), self._trusting
-        arguments = log, *faults, *work
-        self.processes[name] = FORKS.Process(target=members.start, args=arguments, daemon=True)
-        self.processes[name].start()
+        return self.data_links.get(unit), self.mislabelling.get(unit), self._trusting

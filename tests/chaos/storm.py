@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
+from kuberefit.store.files import Folder
 from tests.chaos import stored
 from tests.chaos.checker import Checker
 from tests.chaos.damage import PatchSpoiler
@@ -22,22 +23,18 @@ VIOLATIONS = ("mixtures", "wrong bytes", "hangs", "trainer crashes", "other cras
 VIOLATIONS += ("store flaws",)
 
 
-class Storm(ExitStack):
-    def __init__(self, logs, seed, transport, delta, trusting=False):
-        """With `trusting`, the check against the commit is taken out of the product."""
+class Watch(ExitStack):
+    """Keeps the history of a storm over some `fleet`, and counts what goes wrong in it."""
+
+    def __init__(self, logs, seed):
         super().__init__()
         logs.mkdir(parents=True)
         self._history = self.enter_context((logs / "history.txt").open("w", buffering=1))
-        self.note(f"seed {seed}, transport {transport}, delta {delta}")
-        self._random = random.Random(f"{seed} {transport} {delta}")
+        self.note(f"seed {seed}")
+        self._random = random.Random(seed)
         self.checker = Checker(self.note)
-        self.counts, self.recoveries = self.checker.counts, []
-        self.fleet = self.enter_context(Fleet(logs, self.checker, transport, delta, trusting))
-        self._cut = 0
-        self.kinds = Counter()
-        # How many revisions the store's disk had when it was last inspected.
-        self._stored = 0
-        self.training, self._over, self._stepping = True, threading.Event(), threading.Lock()
+        self.counts, self.kinds, self.recoveries = self.checker.counts, Counter(), []
+        self.training, self._over = True, threading.Event()
         self.callback(self._over.set)
 
     @property
@@ -47,6 +44,44 @@ class Storm(ExitStack):
     def note(self, text):
         if not self._history.closed:
             self._history.write(f"{time.time():.3f} {text}\n")
+
+    def settle(self, replicas=None):
+        """The seconds until the replicas serve what is newest now, or something newer."""
+        began, run, version = time.monotonic(), self.fleet.run, self.fleet.step.value
+        replicas = replicas or self.fleet.replicas
+
+        def there():
+            serving = [self.checker.serving.get(replica) or ("", 0) for replica in replicas]
+            return all(each[0] == run and each[1] >= version for each in serving)
+
+        with self.checker.changed:
+            if not self.checker.changed.wait_for(there, HANG_SECONDS):
+                self.counts["hangs"] += 1
+                self.note(f"HANG: {self.checker.serving} is not {run, version}")
+        for name in self.fleet.crashed():
+            self.counts["trainer crashes" if name.startswith("trainer") else "other crashes"] += 1
+            self.note(f"CRASH: {name}, exit code {self.fleet.processes[name].exitcode}")
+        self.note(f"settled in {time.monotonic() - began:.2f} s")
+        return time.monotonic() - began
+
+    def _train(self):
+        while not self._over.wait(VERSION_SECONDS):
+            if self.training:
+                self._step()
+
+    def stop(self, unit, victim):
+        self.fleet.signal(victim, signal.SIGSTOP)
+        return partial(self.fleet.signal, victim, signal.SIGCONT)
+
+
+class Storm(Watch):
+    def __init__(self, logs, seed, transport, delta, trusting=False):
+        """With `trusting`, the check against the commit is taken out of the product."""
+        super().__init__(logs, f"{seed} {transport} {delta}")
+        self.fleet = self.enter_context(Fleet(logs, self.checker, transport, delta, trusting))
+        self._cut, self._stepping = 0, threading.Lock()
+        # How many revisions the store's disk had when it was last inspected.
+        self._stored = 0
 
     def begin(self):
         self.fleet.start_all()
@@ -76,7 +111,8 @@ class Storm(ExitStack):
     def _inspect_store(self):
         if not (self.fleet.folder / "store/sets").exists():
             return []
-        versions, flaws = stored.inspect(self.fleet.folder / "store")
+        commits, flaws = stored.inspect(Folder(self.fleet.folder / "store"))
+        versions = [(commit.run, commit.version) for commit in commits]
         if len(versions) < min(self._stored, STORED_REVISIONS):
             flaws.append(f"only {versions} are left")
         self._stored = len(versions)
@@ -85,29 +121,6 @@ class Storm(ExitStack):
             self.counts["store flaws"] += 1
             self.note(f"STORE FLAW: {flaw}")
         return versions
-
-    def settle(self, replicas=REPLICAS):
-        """The seconds until the replicas serve what is newest now, or something newer."""
-        began, run, version = time.monotonic(), self.fleet.run, self.fleet.step.value
-
-        def there():
-            serving = [self.checker.serving.get(replica) or ("", 0) for replica in replicas]
-            return all(each[0] == run and each[1] >= version for each in serving)
-
-        with self.checker.changed:
-            if not self.checker.changed.wait_for(there, HANG_SECONDS):
-                self.counts["hangs"] += 1
-                self.note(f"HANG: {self.checker.serving} is not {run, version}")
-        for name in self.fleet.crashed():
-            self.counts["trainer crashes" if name.startswith("trainer") else "other crashes"] += 1
-            self.note(f"CRASH: {name}, exit code {self.fleet.processes[name].exitcode}")
-        self.note(f"settled in {time.monotonic() - began:.2f} s")
-        return time.monotonic() - began
-
-    def _train(self):
-        while not self._over.wait(VERSION_SECONDS):
-            if self.training:
-                self._step()
 
     def _step(self, flaw=None):
         with self._stepping:
@@ -205,10 +218,6 @@ class Storm(ExitStack):
         self._step(flaw := self._random.choice(FLAWS))
         self.note(f"{flaw} in version {self.fleet.bad[0]}")
         return self._step
-
-    def stop(self, unit, victim):
-        self.fleet.signal(victim, signal.SIGSTOP)
-        return partial(self.fleet.signal, victim, signal.SIGCONT)
 
     def kill(self, unit, victim):
         draw, fleet = self._random, self.fleet

@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from kuberefit import Client
+from tests.chaos.abroad import BucketStorm
 from tests.chaos.checker import Checker, expected
 from tests.chaos.fleet import SIDECARS
 from tests.chaos.members import Sample
@@ -33,6 +34,14 @@ def test_the_checker_notices_a_mixture_and_wrong_bytes():
 def test_random_faults_leave_each_engine_whole_or_out_of_service(storm):
     storm.blow(8, long_share=0)
     assert storm.counts["faults"] == 8
+
+
+def test_a_follower_outlasts_kills_of_both_stores_and_the_server_and_a_damaged_object(tmp_path):
+    with BucketStorm(tmp_path / "logs", 1) as storm:
+        storm.begin()
+        storm.burst([(storm.kill, unit) for unit in ("writer", "follower", "server")])
+        storm.burst([(storm.damage, "bucket")])
+    assert storm.counts["stored revisions checked"] and not storm.violations, tmp_path
 
 
 def test_it_finds_wrong_bytes_once_the_check_against_the_commit_is_taken_out(tmp_path):

@@ -125,10 +125,15 @@ class Kubelet:
             ip = self.address(name)  # A second replica, which its Service does not lead to.
         pod = RunningPod(name, namespace, ip, folder)
         env = {each["name"]: self._value(each, body, pod) for each in container.get("env", ())}
+        for source in container.get("envFrom", ()):
+            data = self._secret(namespace, source["secretRef"]["name"])
+            env = {name: value.decode() for name, value in data.items()} | env
         args = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], arg) for arg in container["args"]]
         args = [arg.replace("=0.0.0.0", f"={pod.ip}") for arg in args]
         self._fill_volumes(pod, body)
         for mount in container["volumeMounts"]:
+            if mount["mountPath"] == "/tmp":  # The other volumes may lie in this machine's.
+                continue
             there, here = mount["mountPath"], folder / mount["name"]
             args = [re.sub(f"(^|=){there}", rf"\g<1>{here}", arg) for arg in args]
             env = {name: value.replace(f"{there}/", f"{here}/") for name, value in env.items()}

@@ -18,7 +18,9 @@ def test_the_store_runs_on_the_claim_for_as_long_as_the_spec_asks_and_no_other_j
     platform.api.send("PATCH", f"/api/v1/namespaces/{namespace}", restricted, "merge-patch+json")
     live = platform.create_job(namespace, "grpo")
     for spec, cause in [
-        ({}, "claimName: Required"),
+        ({}, "a store needs a claimName or a url"),
+        ({"url": "s3://key:secret@bucket/a"}, "spec.store.url"),
+        ({"url": "s3://bucket/$(AWS_SECRET_ACCESS_KEY)"}, "spec.store.url"),
         (STORE | {"revisions": 0}, "greater than or equal to 1"),
         (STORE | {"resources": {"limits": {"memroy": 1}}}, "spec.store.resources may have"),
     ]:

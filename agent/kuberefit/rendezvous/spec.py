@@ -62,6 +62,7 @@ RULES: dict[str, Callable[[Any], object]] = {
     "every key must be an extended resource name, such as rdma/hca_shared_devices_a": (
         lambda devices: all(map(_is_extended_resource, devices))
     ),
+    "a store needs a claimName or a url": lambda store: store.keys() & {"claimName", "url"},
     "must be a count from 1 to 1000000, or a percentage from 1% to 100%": _is_a_share,
     "must be a size such as 64Gi or 64G, with no B, and at least 1Mi": (
         lambda quantity: _bytes(quantity) >= 1 << 20

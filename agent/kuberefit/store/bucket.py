@@ -1,12 +1,13 @@
 """A store in a bucket of S3, Google Cloud Storage or Azure, through obstore.
 
-obstore finds the credentials, the region and the endpoint in the environment, as each cloud's own
-client does. Only the head is written conditionally, since such a write cannot be cut into parts.
+obstore finds the credentials, the region and the endpoint in the environment, or asks the machine
+for its identity. Only the head is written conditionally, since such a write cannot go in parts.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
@@ -33,7 +34,10 @@ from kuberefit.store.objects import (
     Tagged,
 )
 
-SCHEMES = "s3", "gs", "az"
+# For each scheme, how the names of its client's variables begin.
+SCHEMES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
+# obstore forgets these variables once it is given any option of its client, so they are passed on.
+_CLIENT_OPTIONS = "allow_http", "proxy_url", "proxy_excludes", "proxy_ca_certificate"
 # How long an answer may take to begin: for a small file, and for a piece that is being uploaded.
 BRIEF_SECONDS, PIECE_SECONDS = 5.0, 60.0
 RETRIES = 3
@@ -86,7 +90,7 @@ class Bucket(Objects):
     def files_in(self, folder: str) -> dict[str, Stamp]:
         with self._calling("list"):
             found = obstore.list(self._brief, folder).collect()
-        return {each["path"]: Stamp(each["size"], each["e_tag"] or "") for each in found}
+        return {each["path"]: _stamp(each["size"], each) for each in found}
 
     def folders_in(self, folder: str) -> list[str]:
         with self._calling("list"):
@@ -116,7 +120,9 @@ class Bucket(Objects):
             part[:] = memoryview(data)
 
     def read_tagged(self, name: str, limit: int, known: Tagged | None = None) -> Tagged | None:
-        options: Any = {"if_none_match": json.loads(known.tag)["e_tag"]} if known else {}
+        options: Any = {}
+        if known and (e_tag := json.loads(known.tag).get("e_tag")):
+            options["if_none_match"] = e_tag
         with suppress(Missing), self._calling("read", name):
             try:
                 result = obstore.get(self._brief, name, options=options)
@@ -134,8 +140,8 @@ class Bucket(Objects):
             nbytes += len(piece)
         if nbytes <= PIECE_BYTES:
             with self._calling("write"):
-                obstore.put(self._bulk, name, b"".join(first), use_multipart=False)
-            return Stamp(nbytes)
+                made = obstore.put(self._bulk, name, b"".join(first), use_multipart=False)
+            return _stamp(nbytes, made)
         nbytes = 0
 
         def parts() -> Iterator[Piece]:
@@ -153,13 +159,13 @@ class Bucket(Objects):
         size = max(PIECE_BYTES, at_most // _MAX_PARTS)
         try:
             with self._calling("write"):
-                obstore.put(
+                made = obstore.put(
                     self._bulk, name, parts(), chunk_size=size, max_concurrency=_PARTS_AT_ONCE
                 )
         finally:
             if failures:
                 raise failures[0]
-        return Stamp(nbytes)
+        return _stamp(nbytes, made)
 
     def swap(self, name: str, data: bytes, tag: str | None) -> str:
         with self._calling("write"):
@@ -190,7 +196,11 @@ class Bucket(Objects):
 
 
 def _connect(url: str, seconds: float, config: dict[str, Any]) -> Any:
-    options: Any = {
+    variables = {
+        name: f"{SCHEMES[urlsplit(url).scheme]}_{name.upper()}" for name in _CLIENT_OPTIONS
+    }
+    options: Any = {name: os.environ[each] for name, each in variables.items() if os.getenv(each)}
+    options |= {
         "connect_timeout": timedelta(seconds=BRIEF_SECONDS),
         "read_timeout": timedelta(seconds=seconds),
         "timeout": timedelta(seconds=10 * seconds),
@@ -199,8 +209,14 @@ def _connect(url: str, seconds: float, config: dict[str, Any]) -> Any:
     return from_url(url, **config | {"client_options": options, "retry_config": retries})
 
 
+def _stamp(nbytes: int, version: Any) -> Stamp:
+    """Make a file's stamp. Some servers quote an ETag in one kind of answer and not in another."""
+    return Stamp(nbytes, (version["e_tag"] or "").strip('"'))
+
+
 def _tag_of(version: Any) -> str:
-    return json.dumps({"e_tag": version["e_tag"], "version": version["version"]})
+    """Return what names a file's version: S3 and Azure go by its ETag, and GCS by a number."""
+    return json.dumps({key: version[key] for key in ("e_tag", "version") if version[key]})
 
 
 def _cause(error: Exception) -> str:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from kuberefit.net.documents import DocumentCache
-from kuberefit.net.protocol import MAX_NAME_LENGTH, copy, to_failure
+from kuberefit.net.protocol import DEFAULT_SET, MAX_NAME_LENGTH, copy, to_failure
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.store.head import OWNER
 from kuberefit.store.objects import BadStore, Objects
@@ -98,7 +98,8 @@ class Membership:
 
     def tell_remote(self) -> None:
         with self._lock:
-            self._send(self.states)
+            # A trainer's first wait counts them too, and nothing has been stored by then.
+            self._send({DEFAULT_SET: StoreState()} | self.states)
 
     def note_outage(self, where: str, cause: str) -> None:
         """Report why some of the work on the files fails, or with "" that it no longer does."""

@@ -60,7 +60,7 @@ class Unreadable(Damaged):
 
 
 class Stamp(NamedTuple):
-    """What changes when somebody writes to a file. The tag is empty until a listing has had it."""
+    """What changes when somebody writes to a file. The tag is empty where it is not known."""
 
     nbytes: int
     tag: str = ""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
+import shutil
 import tempfile
 import threading
 import weakref
@@ -42,6 +44,13 @@ def objects_at(url: str) -> Objects:
     from kuberefit.store.bucket import Bucket
 
     return Bucket(url)
+
+
+def _spare_the_disk(nbytes: int) -> None:
+    """Refuse a large temporary file that would make a kubelet evict the pods of its node."""
+    disk = shutil.disk_usage(tempfile.gettempdir())
+    if nbytes > disk.total / 100 and disk.free - nbytes < 0.15 * disk.total:
+        raise OSError(errno.ENOSPC, "Its disk would be over 85% full")
 
 
 class Storage:
@@ -134,6 +143,7 @@ class Storage:
                 weakref.finalize(arena := HostArena(nbytes), self._count, -nbytes)
                 return arena
         try:
+            _spare_the_disk(nbytes)
             return HostArena.on_disk(nbytes)
         except OSError as error:
             require_room(nbytes)

@@ -52,7 +52,7 @@ spec:
             spec:
               type: object
               default: {}
-              description: What the job should do. Every field is optional, except that a store needs its claimName.
+              description: What the job should do. Every field is optional, except that a store needs a claimName or a url.
               properties:
                 trainer:
                   type: object
@@ -336,17 +336,45 @@ spec:
                 store:
                   type: object
                   description: >-
-                    Runs a store, which keeps the job's versions on a volume and serves them when no pod
-                    has them. A change restarts it, while refits go on.
-                  required: [claimName]
+                    Runs a store, which keeps the job's versions on a volume or in a bucket, and serves
+                    them when no pod has them. A change restarts it, while refits go on.
+                  x-kubernetes-validations:
+                    - rule: "has(self.claimName) || has(self.url)"
+                      message: a store needs a claimName or a url
                   properties:
                     claimName:
                       type: string
                       description: >-
                         A PersistentVolumeClaim in the job's namespace, which you create and no other job
-                        uses. Deleting the job leaves it alone.
+                        writes to. Deleting the job leaves it alone. With a url, it holds only the
+                        store's working copy, in place of the node's disk.
                       maxLength: 253
-                      pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
+                      pattern: &object-name '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
+                    url:
+                      type: string
+                      description: >-
+                        A place in a bucket: s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or
+                        az://CONTAINER/PREFIX. Deleting the job leaves it alone.
+                      maxLength: 768
+                      # It goes into the store's arguments, where the kubelet would expand $(NAME).
+                      pattern: '^(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/[^@?#$\x00-\x1f]*)?$'
+                    follow:
+                      type: boolean
+                      description: >-
+                        Whether this job takes its versions from that claim or url, which another job
+                        writes.
+                    secretName:
+                      type: string
+                      description: >-
+                        A Secret whose keys become variables of the store's container alone, such as
+                        AWS_ACCESS_KEY_ID or AWS_ENDPOINT_URL.
+                      maxLength: 253
+                      pattern: *object-name
+                    serviceAccountName:
+                      type: string
+                      description: The service account of the store's pod, for a cloud's workload identity.
+                      maxLength: 253
+                      pattern: *object-name
                     revisions:
                       type: integer
                       description: How many it keeps of each weight set, beside one that is pinned.
@@ -356,8 +384,8 @@ spec:
                     resources:
                       type: object
                       description: >-
-                        Its resources, in place of the sidecar's. A memory limit must leave room for the
-                        whole model, and for a second copy during a rollback.
+                        Its resources, in place of the sidecar's. It needs 1 GiB of memory, and is faster
+                        with room to cache the model. Its working copy counts as ephemeral-storage.
                       properties: *resources
             status:
               type: object

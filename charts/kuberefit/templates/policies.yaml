@@ -62,7 +62,22 @@ spec:
         oldObject != null && oldObject.spec.?{{ . }}.?resources == object.spec.?{{ . }}.?resources ?
         dyn({}) : dyn(object.spec).?{{ . }}.?resources.orValue({})
     {{- end }}
+    # What decides whose credentials the store gets, where it takes them, and what code reads them.
+    {{- range $name, $job := dict "access" "object" "oldAccess" "oldObject" }}
+    - name: {{ $name }}
+      expression: >-
+        {{ $job }} == null ? [] : [{{ $job }}.spec.?store.?secretName.orValue(''),
+        {{ $job }}.spec.?store.?serviceAccountName.orValue(''), {{ $job }}.spec.?store.?url.orValue(''),
+        {{ $job }}.spec.?agent.?image.orValue('')]
+    {{- end }}
   validations:
+    - expression: >-
+        variables.access[0] + variables.access[1] == '' || variables.access == variables.oldAccess ||
+        authorizer.group('apps').resource('deployments').namespace(request.namespace).check('create').allowed()
+      message: >-
+        only a user who may create Deployments in the namespace may give a store a Secret or a service
+        account, or then change its url or the agent's image
+      reason: Forbidden
     {{- range list "agent" "rendezvous" "store" }}
     - expression: >-
         variables.{{ . }}.all(kind, variables.{{ . }}[kind].all(name,
