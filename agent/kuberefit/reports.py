@@ -145,6 +145,8 @@ class ReplicaStatus:
     waiting_for: str
     error: str | None
     links: tuple[LinkStatus, ...] = ()
+    # Whether it belongs to a job that follows this one's store.
+    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,10 @@ class Status:
             revision=fleet.latest.revision or None,
             retained_revisions=tuple(commit.revision for commit in fleet.retained),
             trainers=tuple(map(_trainer, fleet.trainers)),
-            replicas=tuple(map(_replica, every_replica(fleet))),
+            replicas=tuple(
+                _replica(each, remote=number >= len(fleet.replicas))
+                for number, each in enumerate(every_replica(fleet))
+            ),
             waiting_for=fleet.waiting_for,
             error=_error(fleet.refusal),
             warning=_error(fleet.warning) or fleet.spec_problem or store_problem(fleet) or None,
@@ -206,7 +211,7 @@ def _trainer(trainer: pb.Trainer) -> TrainerStatus:
     )
 
 
-def _replica(replica: pb.Replica) -> ReplicaStatus:
+def _replica(replica: pb.Replica, remote: bool) -> ReplicaStatus:
     return ReplicaStatus(
         name=replica.name,
         pods=tuple(replica.pods),
@@ -221,6 +226,7 @@ def _replica(replica: pb.Replica) -> ReplicaStatus:
         waiting_for=replica.excused or replica.waiting_for,
         error=_error(replica.failure),
         links=tuple(map(_link, replica.links)),
+        remote=remote,
     )
 
 

@@ -1,4 +1,4 @@
-"""Faults in two jobs that share nothing but a bucket: in both stores, the server and the objects."""
+"""Faults in two jobs that share only a bucket: in both stores, the server and the objects."""
 
 import os
 import signal

@@ -7,7 +7,7 @@ from tests.store.rig import Disk
 
 
 def inspect(objects):
-    """The sound commits, and each flaw with the revision that it has cost. Wrong bytes have None."""
+    """The sound commits, and each flaw with the revision that it costs. Wrong bytes have None."""
     with objects.reading():
         disk = Disk(objects).reopened()
         flaws = [(disk.history.kept[n], str(error)) for n, error in disk.history.lost.items()]

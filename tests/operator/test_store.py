@@ -1,12 +1,15 @@
 """spec.store: the Deployment that it makes, and the condition Stored."""
 
+from functools import partial
+
 import pytest
 
-from kuberefit.net.kube import ApiError, path
+from kuberefit.net.kube import Api, ApiError, job_path, path
 from kuberefit.v1 import fleet_pb2 as pb
 from kuberefit_operator.core import Observations, events, next_status
 from tests.operator.builders import NOW, fleet, job, pod, replica
-from tests.support.control_plane import eventually
+from tests.support.buckets import Seaweed
+from tests.support.control_plane import eventually, write_kubeconfig
 
 STORE = {"claimName": "weights", "revisions": 10}
 OURS = {"kuberefit.dev/store": "true"}
@@ -52,6 +55,58 @@ def test_the_store_runs_on_the_claim_for_as_long_as_the_spec_asks_and_no_other_j
     eventually(lambda: not platform.api.find(where), "the store to go with its job")
 
 
+def test_one_job_writes_a_bucket_and_another_follows_it_with_keys_that_only_the_stores_get(
+    platform,
+):
+    namespace, api = platform.namespace("bucket"), platform.api
+    with Seaweed() as server:
+        store, jobs = {"url": server.start().url(), "secretName": "keys"}, {}
+        secret = {"metadata": {"name": "keys"}, "stringData": server.environment()}
+        api.send("POST", path("v1", "secrets", namespace), secret)
+        for name, reason in (("home", "Storing"), ("abroad", "Following")):
+            spec = {"store": store | {"follow": name == "abroad"}}
+            jobs[name] = platform.create_job(namespace, name, spec)
+            assert store["url"] in jobs[name].await_reason("Stored", reason)["message"]
+        pods = platform.clients.get("pods", "-n", namespace)["items"]
+        given = [each for each in pods if "envFrom" in each["spec"]["containers"][0]]
+        assert len(given) == 2 and all(
+            OURS.items() <= p["metadata"]["labels"].items() for p in given
+        )
+        for each in jobs.values():
+            each.delete()
+
+
+def test_only_who_may_create_deployments_lends_a_store_a_secret_or_an_account(
+    platform, plane, tmp_path
+):
+    namespace, api = platform.namespace("lending"), platform.api
+    kubectl = partial(platform.clients.kubectl, "-n", namespace)
+    kubectl("create", "serviceaccount", "editor")
+    kubectl("create", "role", "editor", "--verb=get,patch", "--resource=refitjobs")
+    kubectl(
+        "create", "rolebinding", "editor", "--role=editor", f"--serviceaccount={namespace}:editor"
+    )
+    token = kubectl("create", "token", "editor").strip()
+    editor = Api.from_kubeconfig(
+        str(write_kubeconfig(tmp_path / "k", plane.server, token, plane.authority))
+    )
+    # A release that cannot run it, so that nothing is started.
+    store = {"url": "s3://a/b", "secretName": "keys"}
+    live = platform.create_job(namespace, "grpo", {"release": "0.2.0", "store": store})
+    assert "neither spec.store.url" in live.await_reason("Stored", "StoreUnavailable")["message"]
+
+    def edit(**spec):
+        editor.send("PATCH", job_path(namespace, "grpo"), {"spec": spec}, "merge-patch+json")
+
+    edit(suspend=True, store={"revisions": 3})
+    for field in ({"secretName": "x"}, {"serviceAccountName": "x"}, {"url": "s3://mine/b"}):
+        with pytest.raises(ApiError, match="only a user who may create Deployments"):
+            edit(store=field)
+    edit(store={"secretName": None})
+    assert "secretName" not in api.get(job_path(namespace, "grpo"))["spec"]["store"]
+    live.delete()
+
+
 FULL = pb.Store(failure=pb.Failure(reason="RefitError", message="No space left on device."))
 
 
@@ -59,6 +114,7 @@ FULL = pb.Store(failure=pb.Failure(reason="RefitError", message="No space left o
     ("stores", "state", "reason", "cause"),
     [
         ([FULL], {}, "StoreFailing", "No space left"),
+        ([pb.Store(failure=FULL.failure, follows=True)], {}, "FollowingFailed", "No space left"),
         ([pb.Store(damage="7.whole is damaged.")], {}, "StoreDamaged", "7.whole"),
         ([], {"unschedulable": "No such claim."}, "StoreUnavailable", "No such claim."),
         ([], {"trouble": "Error", "killed_at_limit": "1Gi"}, "StoreUnavailable", "OOMKilled"),

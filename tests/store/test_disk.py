@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -179,6 +180,16 @@ def test_a_kill_while_format_1_is_migrated_loses_nothing(
     assert not list(disk.path.glob("0*")) and disk.reopened().is_right()
 
 
+def test_a_whole_copy_of_format_1_that_goes_missing_is_written_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "STRETCH_BYTES", 1024)
+    root = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "store")
+    (keeper := (disk := Disk(root, "math")).open_keeper())._verify()
+    disk.files("whole")[0].unlink()
+    keeper.audit()
+    keeper._do_chores()
+    assert len(keeper.copy.held) > 1 and disk.reopened().revisions == [1] and disk.is_right()
+
+
 @pytest.mark.parametrize("fixture", ["format_1", "format_2"])
 def test_a_store_of_each_format_opens_whole(fixture):
     root = Path(__file__).with_name(fixture)
@@ -295,13 +306,16 @@ def test_a_small_file_that_goes_bad_under_a_running_store_is_written_again(tmp_p
 
 
 @pytest.mark.parametrize("harm", [flip, Path.unlink])
-def test_without_its_head_a_store_opens_from_its_records(tmp_path, harm, quick_renewals):
+def test_without_its_head_a_store_opens_from_its_records(
+    tmp_path, harm, quick_renewals, monkeypatch
+):
     disk = Disk(tmp_path, count=3)
     for number in range(1, 12):
         disk.add(number)
     harm(tmp_path / "head")
     disk = disk.reopened()
     assert disk.revisions[-3:] == [9, 10, 11] and disk.is_right() and not disk.history.lost
+    monkeypatch.setattr(time, "time", lambda: 5)  # The next writer's clock is behind.
     disk.add(12)
     assert disk.reopened().revisions == [10, 11, 12]
 

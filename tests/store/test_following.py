@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
@@ -26,6 +28,7 @@ from kuberefit.store.objects import PIECE_BYTES, Away, BadStore, Conflict, Damag
 from kuberefit.store.readers import Reporter
 from kuberefit.store.storage import Storage, objects_at
 from kuberefit.store.writing import Upload
+from kuberefit.v1.fleet_pb2 import Replica
 from kuberefit.v1.store_pb2 import KeptRevisions, ReaderReport
 from tests.chaos.cable import Cable, Valve
 from tests.refit.rig import WAIT, Engine, Gate, Job, eventually, weights
@@ -115,7 +118,7 @@ def test_steps_reach_another_job_as_patches_and_the_trainer_waits_for_it(
         assert report.install_path == "patch" and report.wire_bytes < 0.01 * MODEL_BYTES
     (changes,) = {name for name, _ in reads}
     assert sum(nbytes for _, nbytes in reads) == theirs.files_in("sets/default")[changes].nbytes
-    assert job.replica("abroad/a").version == 4
+    assert job.replica("abroad/a").version == 4 and job.replica("abroad/a").remote
 
 
 @in_a_bucket
@@ -170,6 +173,8 @@ def test_a_follower_has_its_own_pin_which_the_writer_spares(job, abroad, place):
         assert "abroad/e" not in training.trainer.wait(last).serving
     assert stored(job) == (1, 5, 6) and own.holds(training.weights[6])
 
+    running.store.membership._lose(None)  # Its rendezvous is away.
+    assert running.store.holders[""].pinned
     running.close()
     RunningStore(abroad, place(), follow=True)
     late = serving(abroad, "late", mode="direct")
@@ -209,7 +214,8 @@ def test_with_only_remote_engines_no_version_is_skipped_that_somebody_waits_for(
             training.steps.take()
         gate.opened.set()
         assert waiting.result().serving == ("abroad/e",)
-    eventually(lambda: stored(job) == (1, 2, 3, 7))
+    eventually(lambda: 7 in stored(job))
+    assert stored(job)[:3] == (1, 2, 3) and 4 not in stored(job)
 
 
 @in_a_folder
@@ -260,6 +266,106 @@ def test_damage_is_never_served_and_a_follower_catches_up_by_itself(
     receiver.update(2, WAIT)
     assert model.holds(training.weights[2])
     eventually(lambda: not warning(abroad))
+
+
+def failing(monkeypatch, objects, method, suffix):
+    """The next such call for a file with that suffix finds the bucket away."""
+    real, failed = getattr(objects, method), []
+
+    def call(name, *rest):
+        if name.endswith(suffix) and not failed:
+            failed.append(name)
+            raise Away("No answer came.")
+        return real(name, *rest)
+
+    monkeypatch.setattr(objects, method, call)
+    return failed
+
+
+@in_a_folder
+@pytest.mark.parametrize("method", ["read", "write"])
+def test_a_repair_is_made_though_a_request_of_it_fails(place, monkeypatch, method):
+    disk = Disk(objects := place())
+    for number in (1, 2, 3):
+        disk.add(number)
+    objects.write(disk.record(2).name, [b"other bytes"])
+    failing(monkeypatch, objects, method, "2.record")
+    with pytest.raises(Away):
+        disk.keeper.audit()
+    disk.keeper.audit()
+    assert disk.reopened().revisions == [1, 2, 3]
+
+
+@in_a_folder
+def test_a_reader_finds_the_whole_chain_though_it_lists_early_or_a_request_fails(
+    place, monkeypatch
+):
+    (disk := Disk(place(), count=1)).add(1)
+    head = KeptRevisions(numbers=disk.history.kept, revisions=[1])
+    disk.add(2)
+    (reader := Disk(objects := place())).history.open(head)
+    reader.history.keep(disk.history.kept)
+    assert reader.revisions == [2]
+    for number in (3, 4, 5):
+        disk.add(number)
+    failing(monkeypatch, objects, "read", "3.record")
+    with pytest.raises(Away):
+        reader.history.keep(disk.history.kept)
+    reader.history.keep(disk.history.kept)
+    assert reader.revisions == [5] and reader.is_right()
+
+
+@in_a_folder
+def test_a_follower_outlasts_a_spoilt_download_and_a_head_made_from_a_listing(
+    job, abroad, place, monkeypatch
+):
+    writer = RunningStore(job, place())
+    RunningStore(abroad, theirs := place(), follow=True)
+    training, (model, receiver) = Training(job), engine(abroad)
+    receiver.update(training.step(), WAIT)
+    reads, read = [], theirs.read_into
+    monkeypatch.setattr(theirs, "read_into", lambda *a: read(*a) if reads else reads.append(a))
+    receiver.update(training.step(), WAIT)
+    assert reads and model.holds(training.weights[2])
+    writer.close()
+    place().delete(["head"])
+    RunningStore(job, place())
+    eventually(lambda: stored(job) == (1, 2))
+    time.sleep(5 * service.TICK_SECONDS)
+    assert stored(abroad) == (1, 2)
+
+
+@in_a_folder
+@pytest.mark.parametrize("method", ["read_tagged", "read_into"])
+def test_nobody_waits_long_for_a_follower_that_cannot_read(
+    job, abroad, place, monkeypatch, method, short_leases
+):
+    RunningStore(job, place())
+    RunningStore(abroad, theirs := place(), follow=True)
+    serving(abroad)
+    Training(job).step()
+    eventually(lambda: names(job) and job.replica("abroad/e").version == 1)
+    monkeypatch.setattr(theirs, method, Mock(side_effect=Away("No answer came.")))
+    (adapter := job.publisher(weights(5), name="a", transport="auto")).publish(5)
+    assert adapter.wait(5, WAIT, min_replicas=0).serving == ()
+
+
+@in_a_folder
+def test_a_report_of_a_later_release_leaves_the_status_readable(job, place):
+    RunningStore(job, place())
+    report = ReaderReport(job="x" * 10**6, sets=[""], replicas=[Replica(name="e", state=42)])
+    with closing(Reporter(place(), lambda: report)):
+        (replica,) = eventually(lambda: job.client.status().replicas)
+    assert replica.state == "waiting" and len(replica.name) < 2000
+
+
+@in_a_bucket
+def test_a_writer_that_is_never_idle_still_deletes(place, monkeypatch):
+    monkeypatch.setattr(keeper, "GRACE_SECONDS", 0)
+    disk = Disk(place(), count=1)
+    for number in range(1, 6):
+        disk.add(number, {"dense": np.full(4096, number, np.float32)}, chores=False)
+    assert sum(name.endswith(".whole") for name in place().files_in("sets/default")) == 1
 
 
 class Throttling(BaseHTTPRequestHandler):

@@ -290,7 +290,7 @@ class Sync:
             # A server that has restarted since the install needs another.
             job = client.status()
             replicas = job.weight_sets.get(self._name, job).replicas
-            if any(replica.version is None for replica in replicas):
+            if any(each.version is None and not each.remote for each in replicas):
                 until_reached(install, deadline)
         return wait(deadline.left)
 

@@ -17,8 +17,8 @@ from kuberefit.errors import RefitError
 from kuberefit.net.protocol import DEFAULT_SET, Key, copy, is_held, key, timeout_of
 from kuberefit.rendezvous.steering import by_set
 from kuberefit.store import head
-from kuberefit.store.history import History
-from kuberefit.store.holder import Holder, RestOfStore
+from kuberefit.store.history import REREAD_BACKOFF, History
+from kuberefit.store.holder import Holder, RestOfStore, Retries
 from kuberefit.store.objects import BadStore, Objects, Tagged
 from kuberefit.store.readers import Reporter
 from kuberefit.store.record import Record
@@ -35,6 +35,11 @@ PATIENCE_SECONDS = 5.0
 LATE_SECONDS = 2.0
 
 
+def _excuse_after(failing_since: float | None) -> str:
+    lasts = failing_since is not None and time.monotonic() > failing_since + head.LEASE_SECONDS
+    return "its job's store, which cannot read the newest revision" if lasts else ""
+
+
 class Follower(Holder):
     """Its one copy moves along the store's chain, to the newest revision or to the one wanted."""
 
@@ -46,6 +51,7 @@ class Follower(Holder):
         # Since when it has been failing to load the newest revision.
         self._failing_since: float | None = None
         self._reading_since = math.inf
+        self._pinned, self._rechecks = 0, Retries()
 
     @property
     def idle(self) -> bool:
@@ -56,20 +62,20 @@ class Follower(Holder):
         """Why the writer's job is not to wait for the replicas here, if it is not."""
         if is_held(self._policy, self.name):
             return "its own job, which is pinned or suspended"
-        since = self._failing_since
-        if since is not None and time.monotonic() > since + head.LEASE_SECONDS:
-            return "its job's store, which cannot read the newest revision"
-        return ""
+        return _excuse_after(self._failing_since)
 
     @property
     def pinned(self) -> int:
         """The number of the record that the job is held at, or 0."""
-        if not is_held(self._policy, self.name):
-            return 0
-        at = key(self.view.target)
-        return next(
-            (each.number for each in list(self.history.records.values()) if each.key == at), 0
-        )
+        membership = self._store.membership
+        policy, at = membership.policy, key(self.view.target)
+        # While the rendezvous is away or new, the job is still held where it was.
+        if policy and is_held(policy, self.name):
+            records = list(self.history.records.values())
+            self._pinned = next((each.number for each in records if each.key == at), self._pinned)
+        elif policy and not membership.settling:
+            self._pinned = 0
+        return self._pinned
 
     @property
     def reads_long(self) -> bool:
@@ -96,7 +102,14 @@ class Follower(Holder):
         self._catch_up(now)
 
     def audit(self) -> None:
+        if not (faulty := self.history.faulty):
+            self._rechecks = Retries()
+        elif time.monotonic() >= self._rechecks.at:
+            # It may have been the download that was damaged, and not the file.
+            self._rechecks.fail(REREAD_BACKOFF)
+            self.history.doubt(faulty)
         self.history.audit()
+        self.history.touched.clear()
         self.history.forget(())
         if self.copy:
             self.copy.scrub()
@@ -159,8 +172,18 @@ class FollowingStore(Store[Follower]):
         self._followed: dict[str, KeptRevisions] = {}
         self._fleet = Fleet()
         self._reporter: Reporter | None = None
+        # Since when it has been failing to read the head, or the records that the head names.
+        self._blind_since: float | None = None
 
     def _look(self) -> None:
+        try:
+            self._read_head()
+        except BadStore:
+            self._blind_since = self._blind_since or time.monotonic()
+            raise
+        self._blind_since = None
+
+    def _read_head(self) -> None:
         objects, storage = self.objects, self.storage
         if storage.format != FORMAT and not (storage.read_marker() and storage.format == FORMAT):
             has = "a store of release 0.2.0" if storage.format else "no store yet"
@@ -176,10 +199,12 @@ class FollowingStore(Store[Follower]):
             self._found = found
 
     def _follow(self, folder: str, kept: KeptRevisions) -> None:
-        if history := self._histories.get(folder):
-            history.keep(dict(zip(kept.numbers, kept.revisions, strict=False)))
-        else:
+        if (history := self._histories.get(folder)) is None:
             self._open(folder, kept)
+        elif kept.revisions:
+            history.keep(dict(zip(kept.numbers, kept.revisions, strict=False)))
+        else:  # The writer has made this head from a listing.
+            history.open(kept)
         self._followed[folder] = copy(kept)
         if holder := self._holder_of(self._histories[folder]):
             holder.note_news()
@@ -201,9 +226,10 @@ class FollowingStore(Store[Follower]):
             report.damaged.extend(list(each.history.damage)[:100])
             if number := each.pinned:
                 report.pinned[each.history.folder] = number
-        for name, fleet in by_set(self._fleet).items():
-            holder = self.holders.get(name)
-            if name == DEFAULT_SET or fleet.latest.revision or (holder and holder.excuse):
+        blind, excuses = _excuse_after(self._blind_since), {h.name: h.excuse for h in holders}
+        for name, fleet in (dict.fromkeys(excuses, Fleet()) | by_set(self._fleet)).items():
+            excuse = excuses.get(name) or blind
+            if name == DEFAULT_SET or fleet.latest.revision or excuse:
                 report.sets.append(name)
             waits_for = "its engine to register for the weight set"
             expected = (
@@ -214,7 +240,7 @@ class FollowingStore(Store[Follower]):
             for replica in (*whole, *expected):
                 report.replicas.append(replica)
                 told = report.replicas[-1]
-                told.weight_set, told.excused = name, holder.excuse if holder else ""
+                told.weight_set, told.excused = name, excuse
                 # These change all the time, and each change would be a write.
                 for field in ("links", "pulled_bytes", "total_bytes"):
                     told.ClearField(field)

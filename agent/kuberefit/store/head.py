@@ -19,7 +19,7 @@ from contextlib import suppress
 from kuberefit.net.protocol import MAX_NAME_LENGTH, copy
 from kuberefit.store.files import MARKER
 from kuberefit.store.objects import BadStore, Conflict, Damaged, Missing, Tagged, sealed
-from kuberefit.store.record import SETS, FileKind, Numbered, is_a_sets_folder
+from kuberefit.store.record import EPOCH_SHIFT, SETS, FileKind, Numbered, is_a_sets_folder
 from kuberefit.store.storage import FORMAT, Storage
 from kuberefit.v1.store_pb2 import KeptRevisions, StoredHead
 
@@ -55,6 +55,7 @@ def head_or_listing(storage: Storage, found: Tagged | None) -> StoredHead:
         files = filter(None, map(Numbered.parse, objects.files_in(folder)))
         if numbers := sorted(each.number for each in files if each.kind is FileKind.RECORD):
             head.sets[folder].numbers.extend(numbers)
+            head.epoch = max(head.epoch, numbers[-1] >> EPOCH_SHIFT)
     return head
 
 

@@ -75,7 +75,12 @@ class History:
         self._unread: dict[int, Damaged] = {}
         # For each record, the stretches that have a sound whole copy, and those that can be read.
         self._judged: dict[int, tuple[Mask, Mask]] | None = None
-        self._rereads, self._reread_at = 0, 0.0
+        self._rereads, self._reread_at, self._failed_at = 0, 0.0, 0.0
+        # Any request can fail, so these stay until they have been seen to: the files that others
+        # have changed or removed, those that are yet to be checked, and the records to be read.
+        self.touched: set[str] = set()
+        self._unchecked: set[str] = set()
+        self._to_read: set[int] = set()
         self._last_number = 0
 
     # What there is
@@ -250,10 +255,13 @@ class History:
 
     def keep(self, kept: dict[int, int]) -> None:
         """Take a new list of kept revisions, and read the records of it that are new."""
-        wanted = set(kept)
-        while new := wanted - self.records.keys() - self._unread.keys():
+        # A record that was listed before the head named it has been taken for a mere link.
+        known = filter(None, map(self.records.get, kept))
+        self._read([each.number for each in known if not each.has_digests], unlisted=True)
+        self._to_read |= kept.keys()
+        while new := self._to_read - self.records.keys() - self._unread.keys():
             self._read(new, unlisted=True)
-            wanted = {each.parent for each in map(self.records.get, new) if each and each.parent}
+        self._to_read.clear()
         self.kept = kept
         for record in self.records.values():
             if record.number not in kept and not isinstance(record, OldRecord):
@@ -292,31 +300,33 @@ class History:
         self._unread = {n: error for n, error in self._unread.items() if n in needed}
         self._judged = None
 
-    def audit(self) -> set[str]:
-        """Find out what others have done to the files, and return the names of those.
-
-        While nothing has happened, this reads no file.
-        """
+    def audit(self) -> None:
+        """Find out what others have done to the files. If nothing, this reads none of them."""
         found, known = self.objects.files_in(self.folder), self.stamps
         changed = {n for n, stamp in known.items() if n in found and not stamp.matches(found[n])}
         gone, new = known.keys() - found.keys(), found.keys() - known.keys()
         self.stamps = found
         for name in changed | new:
             self.damage.pop(name, None)
-        if (retry := self._is_time_to_reread()) or changed or gone or new:
+        self.touched |= changed | gone
+        self._unchecked |= changed
+        if (retry := self._is_time_to_reread()) or self._unchecked or gone or new:
             self._judged = None
-            for name in sorted(changed):
-                self.check(name)
-            unread, self._unread = self._unread, {}
-            self._read(unread.keys() if retry or changed or new else ())
-            self._unread = {
-                n: e for n, e in (unread | self._unread).items() if n not in self.records
-            }
-        return changed | gone
+            self._read(self._unread.keys() if retry or self._unchecked or new else ())
+            for name in sorted(self._unchecked):
+                if error := self.fault_in(name):
+                    self.condemn(error)
+                elif self.damage.pop(name, None):
+                    self._judged = None
+                self._unchecked.remove(name)
 
-    def check(self, name: str) -> None:
-        if error := self.fault_in(name):
-            self.condemn(error)
+    def doubt(self, names: Iterable[str]) -> None:
+        """Have the next audit read those files, whatever is believed of them."""
+        self._unchecked.update(names)
+
+    @property
+    def faulty(self) -> list[str]:
+        return [*self.damage, *(error.name for error in self._unread.values())]
 
     def fault_in(self, name: str) -> Damaged | None:
         """Read a file of weights, and say what is wrong if it does not match its checksum."""
@@ -358,9 +368,11 @@ class History:
             except Damaged as error:
                 self._unread[number] = error.with_traceback(None)
                 continue
+            self._unread.pop(number, None)
             if self.kept and number not in self.kept and not unlisted and number >> EPOCH_SHIFT:
                 record.forget_digests()
             if unlisted:
+                self._to_read |= {record.parent} - {0}
                 spans = map(record.whole, np.flatnonzero(~record.covered).tolist())
                 sizes = {span.name: span.file_bytes for span in spans}
                 sizes |= {record.changes_name: record.changes_bytes} if record.changes_bytes else {}
@@ -390,7 +402,11 @@ class History:
         """Forget the failures that may have passed, when it is time to try those files again."""
         errors = [*self.damage.values(), *self._unread.values()]
         passing = [each for each in errors if isinstance(each, Unreadable | Missing)]
-        if not passing:
+        if passing:
+            self._failed_at = time.monotonic()
+        else:
+            if time.monotonic() > self._failed_at + REREAD_BACKOFF.longest:
+                self._rereads = 0
             self._reread_at = time.monotonic() + REREAD_BACKOFF.delay(self._rereads + 1)
         if not passing or time.monotonic() < self._reread_at:
             return False

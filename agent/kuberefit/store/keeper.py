@@ -68,7 +68,7 @@ class Keeper(Holder):
         self._upload: writing.Upload | None = None
         self._takes, self._chores = Retries(), Retries()
         # When to see to whole copies and old files next, and since when each file is unneeded.
-        self._chores_at = 0.0
+        self._chores_at = self._pruned_at = 0.0
         self._unneeded: dict[str, float] = {}
         self._suspects: frozenset[str] = frozenset()
         self.failure: StoreFailure | None = None
@@ -99,11 +99,11 @@ class Keeper(Holder):
         self._catch_up(now)
 
     def audit(self) -> None:
-        if touched := self.history.audit():
+        self.history.doubt(self._store.readers.new_damage(self.history.folder))
+        self.history.audit()
+        if touched := bool(self.history.touched):
             self._store.writer.restore()
-            writing.mend(self.history, touched)
-        for name in self._store.readers.new_damage(self.history.folder):
-            self.history.check(name)
+            writing.mend(self.history)
         if self.copy:
             self.copy.scrub()
         if touched or self.history.lost:
@@ -231,7 +231,8 @@ class Keeper(Holder):
         history, update = self.history, self._upload.update
         if history.objects.is_local:  # In a bucket, that would delay every version.
             self._store.writer.restore()
-            writing.mend(history, history.audit())
+            history.audit()
+            writing.mend(history)
         record = self._upload.run()
         kept = self._to_keep(history.kept | {record.number: record.commit.revision})
         listed = KeptRevisions(numbers=kept.keys(), revisions=kept.values())
@@ -247,7 +248,8 @@ class Keeper(Holder):
         log.info("Stored, with %d bytes of changes", record.changes_bytes, extra=fields)
         self.report()
         self._store.readers.expect_news()
-        if history.objects.is_local:
+        # A store that always has a version waiting would never come to its chores.
+        if history.objects.is_local or now >= self._pruned_at + GRACE_SECONDS / 10:
             self._try(self._delete_unneeded, self._chores)
 
     def _fail(self, commit: Commit, error: RefitError) -> Failure:
@@ -309,7 +311,7 @@ class Keeper(Holder):
         history, now = self.history, time.monotonic()
         if self._upload:  # It has files that no record names yet.
             return
-        names = history.unneeded()
+        names, self._pruned_at = history.unneeded(), now
         # So has a writer that has taken over, though this one may not know of it.
         newer = self._store.writer.head.epoch + 1 << EPOCH_SHIFT
         if any(parts and parts.number >= newer for parts in map(Numbered.parse, names)):

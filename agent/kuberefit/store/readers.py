@@ -17,11 +17,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kuberefit.net.protocol import DEFAULT_SET, copy
+from kuberefit.net.protocol import DEFAULT_SET, MAX_NAME_LENGTH, copy
 from kuberefit.net.timing import Backoff
 from kuberefit.store import head
 from kuberefit.store.objects import BadStore, Damaged, Objects, Stamp
-from kuberefit.v1.fleet_pb2 import REPLICA_STATE_FORMING, Replica
+from kuberefit.v1.fleet_pb2 import (
+    REPLICA_STATE_FORMING,
+    REPLICA_STATE_WAITING,
+    Replica,
+    ReplicaState,
+)
 from kuberefit.v1.store_pb2 import ReaderReport
 
 log = logging.getLogger(__name__)
@@ -130,7 +135,7 @@ class Readers:
         found: list[Replica] = []
         jobs: Counter[str] = Counter()
         for report in self._fresh:
-            job = report.job or "follower"
+            job = report.job[:MAX_NAME_LENGTH] or "follower"
             jobs[job] += bool(report.replicas)
             job += f"-{jobs[job]}" if jobs[job] > 1 else ""
             own = [copy(each) for each in report.replicas if each.weight_set == weight_set]
@@ -140,6 +145,8 @@ class Readers:
                 own = [Replica(name="*", state=REPLICA_STATE_FORMING, waiting_for=waits_for)]
             for replica in own:
                 replica.name, replica.weight_set = f"{job}/{replica.name}", weight_set
+                if replica.state not in ReplicaState.values():  # It runs a later release.
+                    replica.state = REPLICA_STATE_WAITING
             found += own
         return found
 

@@ -8,15 +8,17 @@ room, and a new version never waits for more than one stretch.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
 
 from kuberefit.kernels import WHOLE
+from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import Document, encode_flags, encode_ints
 from kuberefit.store import frames
 from kuberefit.store.copies import Copy, Update, write_changes
+from kuberefit.store.format_1 import OldRecord
 from kuberefit.store.history import History
 from kuberefit.store.objects import Damaged, Stamp
 from kuberefit.store.reading import CopyDamaged, Window, checksum_of
@@ -153,15 +155,21 @@ def due_for_renewal(history: History, record: Record) -> tuple[list[int], bool]:
 def renew(history: History, copy: Copy, stretches: Sequence[int]) -> None:
     assert copy.record is not None
     copy.tiles.catch_up()
-    _write_wholes(history, copy.record, copy, stretches, None)
+    if isinstance(copy.record, OldRecord) and not copy.record.parent:
+        # In format 1, one file has all the stretches.
+        name, digests = copy.record.whole(0).name, copy.tiles.digests.copy()
+        every = (_uncut(copy, each, digests, None) for each in range(len(copy.held)))
+        history.note(name, history.objects.write(name, every, int(copy.cut.sizes.sum())))
+    else:
+        _write_wholes(history, copy.record, copy, stretches, None)
 
 
-def mend(history: History, names: Iterable[str]) -> None:
-    """Write again, from memory, any of these records and tilings that has been damaged."""
+def mend(history: History) -> None:
+    """Write again, from memory, the records and tilings that others have damaged."""
     known: dict[str, Record] = {}
     for record in history.records.values():
         known |= {record.name: record, tiling_name(history.folder, record.commit.manifest): record}
-    for name in known.keys() & set(names):
+    for name in known.keys() & history.touched:
         record = known[name]
         is_record = name == record.name
         try:
@@ -169,6 +177,7 @@ def mend(history: History, names: Iterable[str]) -> None:
         except Damaged:
             message = record.message if is_record else record.cut.encode()
             history.note(name, history.objects.write_message(name, message))
+    history.touched.clear()
 
 
 def _write_wholes(
@@ -177,17 +186,22 @@ def _write_wholes(
     digests = update.digests if update else copy.tiles.digests.copy()
 
     def write(stretch: int) -> tuple[str, Stamp]:
-        window = Window.of_copy(copy, stretch)
-        if update:
-            write_changes(window.tiles(window.rows), update.changes.take(window.rows))
-        if not window.matches(digests):
-            copy.lose(stretch)
-            raise CopyDamaged(_DAMAGED_COPY)
-        window.recut(copy.cut.uncut)
-        name, data = record.whole(stretch).name, window.bytes.data
+        name, data = record.whole(stretch).name, _uncut(copy, stretch, digests, update)
         stamp = history.objects.write(name, [data, xxhash.xxh3_128_digest(data)], len(data))
         history.storage.advance(len(data))
         return name, stamp
 
     for name, stamp in history.storage.work(write, stretches):
         history.note(name, stamp)
+
+
+def _uncut(copy: Copy, stretch: int, digests: Ints, update: Update | None) -> memoryview:
+    """Return a stretch's tensors as a whole copy has them, once their tiles have been checked."""
+    window = Window.of_copy(copy, stretch)
+    if update:
+        write_changes(window.tiles(window.rows), update.changes.take(window.rows))
+    if not window.matches(digests):
+        copy.lose(stretch)
+        raise CopyDamaged(_DAMAGED_COPY)
+    window.recut(copy.cut.uncut)
+    return window.bytes.data
