@@ -2,7 +2,7 @@
 
 On one host, sparse changes 0.5% of the elements, medium 3%, and dense all of them; peers has the
 baselines and sendrecv; and refit stands for those four. The rows fan-out, fan-out-sparse, zones,
-adamw and store-refit make network namespaces, which needs root.
+adamw, store-refit and bucket make network namespaces, which needs root.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import (
+    bucket,
     footprint,
     gaps,
     growth,
@@ -68,6 +69,8 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "adamw": network.adamw,
         "store": partial(store.disk, workload),
         "store-refit": partial(store.slowdown, workload),
+        "bucket": bucket.beside_deltas,
+        "bucket-memory": bucket.memory,
         "push": store.push_memory,
         "memory": partial(footprint.memory, workload),
         "growth": growth.memory,

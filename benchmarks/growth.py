@@ -32,7 +32,7 @@ Measures = dict[str, float]
 
 SIDE = 64
 # What the store logs for each version.
-STORED = "Stored, after"
+STORED = "Stored, with"
 # Two medians of the same step's CPU time differ by this much.
 NOISE = 1.1
 

@@ -169,10 +169,7 @@ def _at_rate(rate: str, folder: str, rounds: int, progress: Callable[[str], None
     name = f"AdamW at {rate}"
     with _site(1, 1) as site:
         trainer = site.trainers.make(training.AdamW, folder, float(rate))
-        for step in range(training.WARM_UP_STEPS):
-            if step % 20 == 0:
-                progress(f"{name}, step {step + 1} of {training.WARM_UP_STEPS}")
-            trainer.call(methodcaller("train"))
+        training.warm_up(trainer, lambda step: progress(f"{name}: {step}"))
         engine = site.engines.make(training.Whole, folder, torch.bfloat16)
         ours, whole = site.measure([DEFAULTS, WHOLE], Ranks(trainer, engine), rounds, progress)
         [boxes] = engine.call(methodcaller("boxes"))

@@ -24,6 +24,7 @@ from kuberefit.cli.bench.refit import Refit
 from kuberefit.cli.bench.rounds import Ranks, local_ranks, warmed
 from kuberefit.cli.bench.workload import Workload
 from kuberefit.store.headers import make_header
+from kuberefit.store.writing import RENEWAL_RECORDS
 from kuberefit.tiles.catalog import TensorSpec
 from tests.support.control_plane import eventually
 from tests.support.netns import Network
@@ -35,6 +36,8 @@ LINK_MEGABYTES = 124
 # Two medians of the same refit differ by this much.
 NOISE = 1.05
 MIB = 1 << 20
+# More than a round of renewals.
+VERSIONS = RENEWAL_RECORDS + 20
 
 
 @contextmanager
@@ -57,7 +60,7 @@ def _await_stored(rendezvous: kuberefit.Rendezvous) -> None:
 
 
 def _bytes_at_rest(folder: Path) -> int:
-    """Once the store has dropped and folded what it will."""
+    """Once the store has dropped and renewed what it will."""
     sizes = [-1]
     while len(sizes) < 4 or len(set(sizes[-4:])) > 1:
         time.sleep(0.5)
@@ -75,15 +78,15 @@ def disk(workload: Workload, _: int, progress: Progress) -> Findings:
         local_ranks(workload) as ranks,
         warmed([_Cold("store", rendezvous=rendezvous.address)], ranks, progress) as runners,
     ):
-        for version in range(1, 21):
+        for version in range(1, VERSIONS + 1):
             ranks.step()
             runners["store"].refit()
             _await_stored(rendezvous)
             copies.append(_bytes_at_rest(folder) / workload.nbytes if version >= 10 else 0)
     name = "0.5% changed, on disk"
     figures = [
-        Figure(f"{name}, the first ten versions", copies[9], "x the model", 1.15),
-        Figure(f"{name}, the last ten of up to 20, at most", max(copies), "x the model", 1.15),
+        Figure(f"{name}, the first ten versions", copies[9], "x the model"),
+        Figure(f"{name}, the last ten of up to {VERSIONS}, at most", max(copies), "x the model"),
     ]
     return Findings(figures, {"model_bytes": workload.nbytes, "copies": copies[9:]})
 
@@ -156,7 +159,7 @@ def _take_turns(
             ranks.step()
             for name, runner in runners.items():
                 rendezvous[0].call(_await_stored)
-                time.sleep(1)  # For its fold, as generation would give it.
+                time.sleep(1)  # For its chores, as generation would give it.
                 seconds[name].append(runner.refit().seconds)
             # Whichever follows the step finds other things in the cache.
             runners = dict(reversed(runners.items()))
@@ -173,7 +176,7 @@ def push_memory(_: int, progress: Progress) -> Findings:
     Path("build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="build") as folder, kuberefit.Rendezvous() as rendezvous:
         progress(f"Writing a checkpoint of {workload.nbytes / 1e9:.1f} GB")
-        _write_checkpoint(Path(folder, "model.safetensors"), workload)
+        write_checkpoint(Path(folder, "model.safetensors"), workload)
         engine = ShardedEngine(0, 2, workload, 2)
         environment = os.environ | {"KUBEREFIT_RENDEZVOUS": rendezvous.address}
         with kuberefit.Receiver(engine.model, rendezvous=rendezvous.address) as receiver:
@@ -182,7 +185,7 @@ def push_memory(_: int, progress: Progress) -> Findings:
                 peak = 0.0
                 with subprocess.Popen([*KUBEREFIT, "push", folder], env=environment) as push:
                     while push.poll() is None:
-                        peak = max(peak, _private_mib(push.pid))
+                        peak = max(peak, private_mib(push.pid))
                         receiver.update()
                         time.sleep(0.01)
                 if push.returncode:
@@ -192,7 +195,7 @@ def push_memory(_: int, progress: Progress) -> Findings:
     return Findings(figures, {"model_bytes": workload.nbytes})
 
 
-def _write_checkpoint(path: Path, workload: Workload) -> None:
+def write_checkpoint(path: Path, workload: Workload) -> None:
     tensors = {name: TensorSpec("bfloat16", w.shape) for name, w in workload.weights.items()}
     random = np.random.default_rng(0)
     with path.open("wb") as file:
@@ -201,7 +204,7 @@ def _write_checkpoint(path: Path, workload: Workload) -> None:
             file.write(random.integers(0x3F80, size=spec.nbytes // 2, dtype=np.uint16).data)
 
 
-def _private_mib(pid: int) -> float:
+def private_mib(pid: int) -> float:
     """Anonymous and shared memory. The pages of mapped files are the kernel's cache."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     kinds = "RssAnon", "RssShmem"

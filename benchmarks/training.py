@@ -1,7 +1,11 @@
 """Ranks with a real model, whose weights change by real optimizer steps."""
 
+from collections.abc import Callable
+from operator import methodcaller
+
 import torch
 
+from kuberefit.cli.bench.pool import Objects
 from kuberefit.cli.bench.ranks import OwnPart, Rank
 from kuberefit.tiles.boxes import Box
 
@@ -15,6 +19,13 @@ def download() -> str:
     from huggingface_hub import snapshot_download
 
     return snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "*.txt"])
+
+
+def warm_up(trainer: Objects, progress: Callable[[str], None]) -> None:
+    for step in range(WARM_UP_STEPS):
+        if step % 20 == 0:
+            progress(f"Step {step + 1} of {WARM_UP_STEPS}")
+        trainer.call(methodcaller("train"))
 
 
 class Whole(Rank):

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from safetensors.numpy import load_file
 
-from tests.cluster import images, packages
+from tests.cluster import images, node_init, packages
 from tests.cluster.example import NAMESPACE, SYSTEM, Example, remove_the_chart
 from tests.docs.pages import block
 from tests.operator.platform import CHART
 from tests.support import stock
+from tests.support.buckets import Seaweed
 from tests.support.control_plane import CommandFailed, eventually
 from tests.support.programs import ROOT
 
@@ -361,6 +363,33 @@ def test_a_finished_trainers_versions_outlive_every_pod_and_the_job(example, tmp
     await_served(13, weights_of=12)
     assert "revision 13" in example.kubectl("logs", "job/push", "-c", "push")
     example.kubectl("delete", "--ignore-not-found", "-f", file, "-f", manifests, "-f", volume)
+
+
+def test_a_second_job_takes_each_step_through_a_bucket_as_a_patch(cluster, example, tmp_path):
+    if not cluster.prefix:
+        pytest.skip("The tests' bucket is reached only from their own node.")
+    text = Path(__file__).with_name("stored.yaml").read_text()
+    text = text.replace(
+        "publisher.publish(version)", "publisher.publish(version), publisher.wait(version)"
+    )
+    text = text.replace("if receiver.update()", "if report := receiver.update()")
+    text = text.replace('"serves",', "report.install_path,")
+    home, trainer, _ = yaml.safe_load_all(text.replace("kept", "home"))
+    abroad, _, engine = yaml.safe_load_all(text.replace("kept", "abroad"))
+    with Seaweed(node_init.IP, cluster.prefix) as server:
+        server.start(wait=False)
+        home["spec"]["store"] = store = {"url": server.url(), "secretName": "bucket"}
+        abroad["spec"]["store"] = store | {"follow": True}
+        keys = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "bucket"}}
+        keys["stringData"] = server.environment()
+        (file := tmp_path / "jobs.yaml").write_text(
+            yaml.safe_dump_all([keys, home, abroad, trainer, engine])
+        )
+        example.kubectl("apply", "-f", file)
+        example.kubectl("wait", "job/home", "--for=condition=Complete", "--timeout=240s")
+        lines = example.kubectl("logs", "deployment/abroad", "-c", "engine").splitlines()
+        assert lines[-9:] == [f"patch {version} {checksum(version)}" for version in range(4, 13)]
+        example.kubectl("delete", "--wait=false", "-f", file)
 
 
 def test_uninstalling_the_chart_leaves_only_the_crd_and_its_jobs(cluster, example):

@@ -1,11 +1,13 @@
 /* Feeds any bytes as a patch to apply, merge, install, publish's catch-up and a map, and holds each
-   to a plain decoder. An input's first bytes choose the tile and the map. `make fuzz` runs this. */
+   to a plain decoder. It also takes them as a store's steps. An input's first bytes choose the tile
+   and the map. `make fuzz` runs this. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "loops.h"
 #include "mapped.h"
+#include "steps.h"
 
 enum { SHAPE_BYTES = 8, SECTION = 2 << 20 };
 
@@ -79,6 +81,43 @@ static void through_a_map(const Loops *loops, Tile shape, Patch patch, const uin
     for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) free(blocks[i]);
 }
 
+/* Decodes steps into a patch, and holds the digest's change to what that patch does to the tile. */
+static void from_steps(const Loops *loops, Tile tile, size_t count, bool backwards, Cursors at) {
+    size_t windows = tile.size / WINDOW + 1, chunks = count < windows ? count : windows;
+    uint8_t *patch = at.patches = malloc(4 * chunks + count * (2 + tile.unit));
+    void *scratch = malloc(STEPS_SCRATCH_SIZE);
+    uint64_t before = digest_tile(loops, tile);
+    Recoded made = decode_steps(tile, count, backwards, &at, scratch);
+    if (made.size != WHOLE) {
+        decode(tile, patch, made.size);
+        assert(digest_tile(loops, tile) == before + made.change);
+    }
+    free(patch);
+    free(scratch);
+}
+
+/* A patch's steps lead to the new tile and back. Then its bytes are taken as the three streams. */
+static void through_steps(const Loops *loops, Tile dense, Patch patch, uint64_t after) {
+    Tile tile = allocate(dense);
+    uint64_t before = digest_tile(loops, tile);
+    size_t most = patch.size / 3 + 1;
+    uint8_t *streams = malloc(22 * most);
+    Cursors start = {streams, streams + most, streams + 2 * most}, end = start;
+    Recoded made = encode_steps(tile, patch, &end);
+    start.extras_end = end.extras;
+    for (int backwards = 0; backwards < 2 && made.size != WHOLE; backwards++) {
+        assert(before + made.change == after);
+        from_steps(loops, tile, made.size, backwards, start);
+        assert(digest_tile(loops, tile) == (backwards ? before : after));
+    }
+    uint8_t *bytes = (uint8_t *)patch.address;
+    size_t third = patch.size / 3;
+    Cursors any = {bytes, bytes + third, bytes + 2 * third, bytes + patch.size};
+    from_steps(loops, tile, third, false, any);
+    free(streams);
+    free(tile.address);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < SHAPE_BYTES) return 0;
     static bool ready;
@@ -105,6 +144,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     assert(!memcmp(live.address, expected.address, extent(shape)));
 
     through_a_map(loops, shape, patch, data + 6);
+    through_steps(loops, dense, patch, after);
 
     Tile from_merged = allocate(shape);
     uint8_t *merged = memcpy(malloc(patch.size), patch.address, patch.size);

@@ -40,13 +40,14 @@ def eventually(condition, timeout=120):
 class Job:
     """A rendezvous, a trainer of two ranks, and the sidecar of an inference pod."""
 
-    def __init__(self, stack):
+    def __init__(self, stack, home=None):
+        """With the address of another job as `home`, the trainer belongs to that one."""
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.address = address = stack.enter_context(kuberefit.Rendezvous()).address
         self.connection = stack.enter_context(RendezvousClient(Address.parse(address)))
         self.client = stack.enter_context(kuberefit.Client(address))
         self.trainer = stack.enter_context(
-            Ranks(sys.executable, "trainer", 2, self.folder, KUBEREFIT_RENDEZVOUS=address)
+            Ranks(sys.executable, "trainer", 2, self.folder, KUBEREFIT_RENDEZVOUS=home or address)
         )
         self.socket = self.folder / "agent.sock"
         self.sidecar_port = free_port()

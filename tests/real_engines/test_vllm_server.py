@@ -8,13 +8,14 @@ from urllib.error import HTTPError
 
 import pytest
 
+import kuberefit
 from kuberefit.agent.jobs import StillServing
 from kuberefit.errors import InstallFailed
 from kuberefit.net import STATE, WHOLE
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
 from kuberefit.v1.fleet_pb2 import Commit, Policy
-from tests.real_engines.job import eventually, new_job
+from tests.real_engines.job import Job, eventually, new_job
 from tests.real_engines.ranks import Ranks, python
 from tests.real_engines.server import PROMPT, Answer
 from tests.real_engines.server_checks import (
@@ -25,6 +26,7 @@ from tests.real_engines.server_checks import (
     set_policy,
 )
 from tests.real_engines.vllm_server import RELEASE, Vllm
+from tests.support.buckets import Seaweed
 
 
 class TestVllm(ServerChecks):
@@ -182,6 +184,35 @@ def test_an_fp8_server_takes_a_bf16_trainers_steps_as_patches_and_answers_as_on_
         with Vllm(exported) as cold:
             cold.wait_until_up()
             server.call(server.flush_route)
+            assert server.generate() == cold.generate()
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("place", ["bucket", "folder"])
+def test_a_server_of_a_following_job_takes_steps_as_patches_and_answers_as_from_disk(place):
+    def run_store(address, *flags):
+        command = [sys.executable, "-m", "kuberefit", "store", url, f"--rendezvous={address}"]
+        store = stack.enter_context(subprocess.Popen([*command, *flags], env=os.environ | keys))
+        stack.callback(store.terminate)
+
+    with ExitStack() as stack:
+        s3 = stack.enter_context(Seaweed()).start() if place == "bucket" else None
+        home = stack.enter_context(kuberefit.Rendezvous()).address
+        job, client = Job(stack, home), stack.enter_context(kuberefit.Client(home))
+        url, keys = (s3.url(), s3.environment()) if s3 else (job.folder / "store", {})
+        run_store(home)
+        run_store(job.address, "--follow")
+        job.trainer.start("qwen3")
+        server = stack.enter_context(Vllm(job.next_version()[1], job))
+        set_policy(SimpleNamespace(job=job, server=server))
+        server.wait_until_up()
+        for step in range(5):
+            version, folder = job.publish(sparse=step > 0)
+            (report,) = client.wait(version, 180).reports.values()
+            assert server.label() == str(version)
+        assert report.install_path == "patch" and report.wire_bytes < 0.1 * report.needed_bytes
+        with Vllm(folder) as cold:
+            cold.wait_until_up()
             assert server.generate() == cold.generate()
 
 

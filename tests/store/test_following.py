@@ -214,8 +214,8 @@ def test_with_only_remote_engines_no_version_is_skipped_that_somebody_waits_for(
             training.steps.take()
         gate.opened.set()
         assert waiting.result().serving == ("abroad/e",)
-    eventually(lambda: 7 in stored(job))
-    assert stored(job)[:3] == (1, 2, 3) and 4 not in stored(job)
+    eventually(lambda: job.replica("abroad/e").version == 7)
+    assert stored(job)[:3] == (1, 2, 3) and len(stored(job)) < 7
 
 
 @in_a_folder

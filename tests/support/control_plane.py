@@ -50,7 +50,7 @@ class Clients:
 
     def __init__(self, kubeconfig: Path, folder: Path, prefix: Sequence[str] = ()) -> None:
         self.kubeconfig = kubeconfig
-        self._prefix = prefix
+        self.prefix = prefix
         self._env = os.environ | {
             "PATH": f"{program('kubectl').parent}:{os.environ['PATH']}",
             "KUBECONFIG": str(kubeconfig),
@@ -60,7 +60,7 @@ class Clients:
 
     def run(self, *command: str | Path) -> bytes:
         done = subprocess.run(
-            [*self._prefix, *command], env=self._env, capture_output=True, timeout=280
+            [*self.prefix, *command], env=self._env, capture_output=True, timeout=280
         )
         if done.returncode:
             raise CommandFailed(done.stderr.decode())
