@@ -127,6 +127,10 @@ TESTS = {
     "A job runs for long": """no_message_that_lives_on_grows_with_each_version
         a_ranks_state_does_not_grow_with_the_versions
         a_revision_interns_no_name_which_python_would_keep_for_good""",
+    "A bucket is slow": """a_bucket_that_fails_stops_no_local_refit_and_all_catch_up_after_it
+        damage_is_never_served_and_a_follower_catches_up_by_itself""",
+    "A second store": """a_second_writer_is_refused_until_the_first_has_let_go_or_fallen_silent
+        a_folder_has_one_writer_and_a_known_format""",
     "A store is given": "another_jobs_folder_is_left_alone_until_a_user_hands_it_over",
     "SIGTERM": """a_store_that_is_stopped_first_takes_the_newest_version
         sigterm_ends_a_trainer_once_its_last_version_has_been_taken

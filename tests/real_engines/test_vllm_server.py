@@ -210,7 +210,8 @@ def test_a_server_of_a_following_job_takes_steps_as_patches_and_answers_as_from_
             version, folder = job.publish(sparse=step > 0)
             (report,) = client.wait(version, 180).reports.values()
             assert server.label() == str(version)
-        assert report.install_path == "patch" and report.wire_bytes < 0.1 * report.needed_bytes
+        assert (report.install_path, report.install_reason) == ("patch", "")
+        assert report.wire_bytes < 0.1 * report.needed_bytes
         with Vllm(folder) as cold:
             cold.wait_until_up()
             assert server.generate() == cold.generate()

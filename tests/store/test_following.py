@@ -121,6 +121,20 @@ def test_steps_reach_another_job_as_patches_and_the_trainer_waits_for_it(
     assert job.replica("abroad/a").version == 4 and job.replica("abroad/a").remote
 
 
+@in_a_folder
+def test_the_trainer_cuts_its_tiles_where_engines_abroad_split_them(job, abroad, place):
+    RunningStore(job, place())
+    RunningStore(abroad, place(), follow=True)
+    follow(abroad, half := Engine(1, 2, ROWS), group="half")
+    eventually(lambda: names(job))
+    training = Training(job)
+    training.trainer.wait(training.steps.take())
+    eventually(lambda: training.trainer.view.edges)
+    for _ in range(4):
+        report = training.trainer.wait(training.steps.take()).reports["abroad/half"]
+    assert half.holds(training.steps.full) and report.install_path == "patch"
+
+
 @in_a_bucket
 def test_a_follower_that_may_only_read_takes_every_set_and_is_never_waited_for(job, abroad, place):
     RunningStore(job, place())
@@ -354,6 +368,7 @@ def test_nobody_waits_long_for_a_follower_that_cannot_read(
 def test_a_report_of_a_later_release_leaves_the_status_readable(job, place):
     RunningStore(job, place())
     report = ReaderReport(job="x" * 10**6, sets=[""], replicas=[Replica(name="e", state=42)])
+    report.edges[""].compressed = b"no edges"
     with closing(Reporter(place(), lambda: report)):
         (replica,) = eventually(lambda: job.client.status().replicas)
     assert replica.state == "waiting" and len(replica.name) < 2000

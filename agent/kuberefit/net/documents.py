@@ -343,7 +343,8 @@ class DocumentCache:
 
     def named_by(self, state: AgentState) -> dict[str, Document]:
         """Return the documents that the rendezvous keeps for an agent in this state."""
-        found = {replica.edges: self[replica.edges] for replica in state.replicas if replica.edges}
+        edges = *(each.edges for each in state.replicas), *(each.id for each in state.store.edges)
+        found = {name: self[name] for name in edges if name}
         # With these, a new rendezvous can lead readers here even if the trainer is gone.
         held = *(replica.commit for replica in state.replicas), *state.store.stored
         manifests = (self.get(commit.manifest) for commit in held)

@@ -76,6 +76,8 @@ def _stored_sets(store: StoreState) -> dict[str, AgentState]:
         sets[commit.weight_set].store.loaded.append(commit)
     for replica in store.remote:
         sets[replica.weight_set].store.remote.append(replica)
+    for edges in store.edges:
+        sets[edges.weight_set].store.edges.append(edges)
     for failure in store.failures:
         sets[failure.commit.weight_set].store.failures.append(failure)
     for name, revision in store.last_revisions.items():
@@ -194,6 +196,7 @@ def _documents_in(state: AgentState | None) -> list[str]:
     if state is None:
         return []
     names = [name for local in state.replicas for name in (local.edges, local.commit.manifest)]
+    names += [edges.id for edges in state.store.edges]
     return names + [commit.manifest for commit in state.store.stored]
 
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.errors import RefitError
+from kuberefit.net.documents import decode_edges, encode_edges
 from kuberefit.net.protocol import DEFAULT_SET, Key, copy, is_held, key, timeout_of
 from kuberefit.rendezvous.steering import by_set
 from kuberefit.store import head
@@ -24,6 +25,8 @@ from kuberefit.store.readers import Reporter
 from kuberefit.store.record import Record
 from kuberefit.store.service import TICK_SECONDS, Store
 from kuberefit.store.storage import FORMAT
+from kuberefit.tiles.layout import Edges
+from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_FORMING, Fleet, Policy, Replica
 from kuberefit.v1.store_pb2 import KeptRevisions, ReaderReport
 
@@ -52,10 +55,14 @@ class Follower(Holder):
         self._failing_since: float | None = None
         self._reading_since = math.inf
         self._pinned, self._rechecks = 0, Retries()
+        # What the replicas here ask of the trainer, and the ids of the documents that say so.
+        self.edges: documents_pb2.Edges | None = None
+        self._edges_ids: list[str] = []
 
     @property
     def idle(self) -> bool:
-        return not (self._next() or self.view.HasField("wanted") or self._is_behind)
+        asked = self.view.HasField("wanted") or self._has_new_edges
+        return not (asked or self._next() or self._is_behind)
 
     @property
     def excuse(self) -> str:
@@ -87,6 +94,8 @@ class Follower(Holder):
         self._loads.at = 0
 
     def attend(self, now: float) -> None:
+        if self._has_new_edges:
+            self._fetch_edges()
         if is_held(self._policy, self.name) and (newest := self._next()):
             self._shown, self._failing_since = newest.number, None
             self.report()
@@ -115,6 +124,19 @@ class Follower(Holder):
             self.copy.scrub()
         if (lost := self.history.lost) and max(lost) > self._shown:
             self._failing_since = self._failing_since or time.monotonic()
+
+    @property
+    def _has_new_edges(self) -> bool:
+        return bool(self.view.edges) and self.view.edges != self._edges_ids
+
+    def _fetch_edges(self) -> None:
+        """Collect the replicas' edges, without which some of their tiles would install whole."""
+        names = list(self.view.edges)
+        with suppress(RefitError):  # The next view will name others, or the rendezvous return.
+            documents = self.history.storage.cache.admit(self._store.client.fetch(names))
+            edges = Edges.union(decode_edges(each.body.edges) for each in documents)
+            edges.ranks_pull = False  # They pull from this store, and never from a trainer.
+            self.edges, self._edges_ids = encode_edges(edges), names
 
     def _listed(self) -> list[Record]:
         # What it has loaded it can serve, also once the writer has dropped it.
@@ -224,6 +246,8 @@ class FollowingStore(Store[Follower]):
         report = ReaderReport(job=policy.job, reading=any(each.reads_long for each in holders))
         for each in holders:
             report.damaged.extend(list(each.history.damage)[:100])
+            if each.edges:
+                report.edges[each.name].CopyFrom(each.edges)
             if number := each.pinned:
                 report.pinned[each.history.folder] = number
         blind, excuses = _excuse_after(self._blind_since), {h.name: h.excuse for h in holders}

@@ -8,13 +8,17 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from kuberefit.net.documents import DocumentCache
+from kuberefit.errors import RefitError
+from kuberefit.net.documents import Document, DocumentCache, decode_edges
 from kuberefit.net.protocol import DEFAULT_SET, MAX_NAME_LENGTH, copy, to_failure
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.store.head import OWNER
 from kuberefit.store.objects import BadStore, Objects
-from kuberefit.v1.fleet_pb2 import Failure, Policy, Replica, Transfer
+from kuberefit.store.readers import Readers
+from kuberefit.v1 import documents_pb2
+from kuberefit.v1.fleet_pb2 import Failure, Policy, Transfer
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, StoreState, StoreView, View
 
 log = logging.getLogger(__name__)
@@ -26,8 +30,8 @@ PROGRESS_SECONDS = 2.0
 class Membership:
     """Tells the rendezvous only the sets that change, and collects its views of them.
 
-    Any thread may call it. The session's thread calls `on_news` after each view. `remote` gives a
-    set's replicas in the jobs that follow the store.
+    Any thread may call it. The session's thread calls `on_news` after each view. A store that
+    writes has `readers`, which know of the jobs that follow it.
     """
 
     def __init__(
@@ -35,15 +39,15 @@ class Membership:
         objects: Objects,
         session: tuple[RendezvousClient, Hello, DocumentCache],
         on_news: Callable[[], None],
-        remote: Callable[[str], list[Replica]] | None,
+        readers: Readers | None,
     ) -> None:
         client, hello, self._cache = session
-        self._objects, self._on_news, self._remote = objects, on_news, remote
+        self._objects, self._on_news, self._readers = objects, on_news, readers
         self.session = RendezvousSession(client, hello, self._see, self._lose)
         # Guards all that follows.
         self._lock = threading.Lock()
         # The job that the store belongs to. None until that is known, and "" for any job.
-        self._owner: str | None = "" if remote is None else None
+        self._owner: str | None = "" if readers is None else None
         # None until this stream has brought one.
         self.policy: Policy | None = None
         self.settling = True
@@ -55,6 +59,8 @@ class Membership:
         self._transfer, self._transfer_at = Transfer(), 0.0
         self._told = StoreState()
         self.states: dict[str, StoreState] = {}
+        # This keeps the followers' edges, which the states name, in the cache.
+        self._edges: dict[str, list[Document]] = {}
         # The views that have come since they were last collected.
         self._views: dict[str, StoreView] = {}
 
@@ -120,7 +126,7 @@ class Membership:
             self._send({})
 
     def _general(self) -> StoreState:
-        general = StoreState(follows=self._remote is None)
+        general = StoreState(follows=self._readers is None)
         general.damage = next(iter(self._damage.values()), "")[:MAX_NAME_LENGTH]
         if outage := next(iter(self._outages.values()), ""):
             general.outage.CopyFrom(to_failure(BadStore(outage), transient=True))
@@ -133,8 +139,8 @@ class Membership:
         news = {}
         for name, state in states.items():
             state = copy(state)
-            state.ClearField("remote")
-            state.remote.extend(self._remote(name) if self._remote else ())
+            if self._readers:
+                self._add_followers(state, name, self._readers)
             if state != self.states.get(name):
                 news[name] = state
         self.states |= news
@@ -144,6 +150,19 @@ class Membership:
             change.stored_sets.extend(news)
             self.session.update(change, self._cache.named_by(change))
         self._told = general
+
+    def _add_followers(self, state: StoreState, name: str, readers: Readers) -> None:
+        del state.remote[:], state.edges[:]
+        state.remote.extend(readers.replicas(name))
+        known, sound = self._edges.get(name, []), []
+        for edges in readers.edges(name):
+            document = self._cache.seal(documents_pb2.Document(edges=edges))
+            with suppress(RefitError):  # A trainer would refuse it.
+                if document not in known:
+                    decode_edges(edges)
+                sound.append(document)
+                state.edges.add(weight_set=name, id=document.id)
+        self._edges[name] = sound
 
     def _see(self, view: View) -> None:
         with self._lock:

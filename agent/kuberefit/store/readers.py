@@ -2,7 +2,7 @@
 
 Each has one small file, which it rewrites when it has news and every few seconds otherwise. The
 writer believes a report for as long as it keeps changing. A report can make the writer's job wait,
-and keep files from being deleted. It can never change what is stored.
+and keep files from being deleted. It tells the trainer how to cut its tiles, as any replica does.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from kuberefit.net.protocol import DEFAULT_SET, MAX_NAME_LENGTH, copy
 from kuberefit.net.timing import Backoff
 from kuberefit.store import head
 from kuberefit.store.objects import BadStore, Damaged, Objects, Stamp
+from kuberefit.v1.documents_pb2 import Edges
 from kuberefit.v1.fleet_pb2 import (
     REPLICA_STATE_FORMING,
     REPLICA_STATE_WAITING,
@@ -149,6 +150,9 @@ class Readers:
                     replica.state = REPLICA_STATE_WAITING
             found += own
         return found
+
+    def edges(self, weight_set: str) -> list[Edges]:
+        return [each.edges[weight_set] for each in self._fresh if weight_set in each.edges]
 
     def look(self) -> None:
         listed = self._objects.files_in(READERS)

@@ -35,7 +35,7 @@ from kuberefit.store.objects import BadStore, Objects
 from kuberefit.store.readers import Readers
 from kuberefit.store.record import folder_of
 from kuberefit.store.storage import Storage
-from kuberefit.v1.fleet_pb2 import Commit, Policy, Replica
+from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.rendezvous_pb2 import Hello, StoreState
 from kuberefit.v1.store_pb2 import KeptRevisions
 
@@ -59,7 +59,7 @@ class Store(ABC, Generic[H]):
         self,
         objects: Objects,
         settings: AgentSettings,
-        remote: Callable[[str], list[Replica]] | None,
+        readers: Readers | None,
     ) -> None:
         self.objects, self.address = objects, settings.address
         agent, host = secrets.token_hex(6), facing(settings.address)
@@ -69,7 +69,7 @@ class Store(ABC, Generic[H]):
         hello.location.CopyFrom(location.encode(settings.location))
         self._news, self._stopped = threading.Event(), threading.Event()
         session = self.client, hello, self.mover.cache
-        self.membership = Membership(objects, session, self._news.set, remote)
+        self.membership = Membership(objects, session, self._news.set, readers)
         self.storage = Storage(objects, self.mover.cache, self._go_on, self.membership.show)
         # By their folders. The one that is next to be audited comes first in `_audits`.
         self._histories: dict[str, History] = {}
@@ -283,7 +283,7 @@ class WritingStore(Store[Keeper]):
 
     def __init__(self, objects: Objects, revisions: int, settings: AgentSettings) -> None:
         self.revisions, self.readers = revisions, Readers(objects)
-        super().__init__(objects, settings, self.readers.replicas)
+        super().__init__(objects, settings, self.readers)
         self.writer = Writer(self.storage)
         self._owner_read = self._claimed = self._opened = False
         # The job for which it has last made sure whose store this is.

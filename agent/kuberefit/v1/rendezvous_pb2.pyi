@@ -85,7 +85,7 @@ class AgentState(_message.Message):
     def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., gone_triggers: _Optional[_Iterable[str]] = ..., stored_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoreState(_message.Message):
-    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal", "outage", "transfer")
+    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal", "outage", "transfer", "edges")
     class LastRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -103,6 +103,7 @@ class StoreState(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     OUTAGE_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     loaded: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     failures: _containers.RepeatedCompositeFieldContainer[StoreFailure]
@@ -113,7 +114,16 @@ class StoreState(_message.Message):
     refusal: _fleet_pb2.Failure
     outage: _fleet_pb2.Failure
     transfer: _fleet_pb2.Transfer
-    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., outage: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., transfer: _Optional[_Union[_fleet_pb2.Transfer, _Mapping]] = ...) -> None: ...
+    edges: _containers.RepeatedCompositeFieldContainer[RemoteEdges]
+    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., outage: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., transfer: _Optional[_Union[_fleet_pb2.Transfer, _Mapping]] = ..., edges: _Optional[_Iterable[_Union[RemoteEdges, _Mapping]]] = ...) -> None: ...
+
+class RemoteEdges(_message.Message):
+    __slots__ = ("weight_set", "id")
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    weight_set: str
+    id: str
+    def __init__(self, weight_set: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class StoreFailure(_message.Message):
     __slots__ = ("commit", "failure")
@@ -411,7 +421,7 @@ class View(_message.Message):
     def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ..., held: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., signature: _Optional[bytes] = ..., partial: bool = ..., sets: _Optional[_Iterable[str]] = ..., signatures: _Optional[_Mapping[str, bytes]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ...) -> None: ...
 
 class StoreView(_message.Message):
-    __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target", "awaited", "in_use")
+    __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target", "awaited", "in_use", "edges")
     OLDEST_FIELD_NUMBER: _ClassVar[int]
     NEWEST_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIRST_FIELD_NUMBER: _ClassVar[int]
@@ -419,6 +429,7 @@ class StoreView(_message.Message):
     TARGET_FIELD_NUMBER: _ClassVar[int]
     AWAITED_FIELD_NUMBER: _ClassVar[int]
     IN_USE_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
     oldest: _fleet_pb2.Commit
     newest: _fleet_pb2.Commit
     replicas_first: bool
@@ -426,7 +437,8 @@ class StoreView(_message.Message):
     target: _fleet_pb2.Commit
     awaited: _fleet_pb2.Commit
     in_use: bool
-    def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., awaited: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., in_use: bool = ...) -> None: ...
+    edges: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., awaited: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., in_use: bool = ..., edges: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PublisherView(_message.Message):
     __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "warning", "refusing", "dismissal", "contested", "unproved_digests", "awaited")

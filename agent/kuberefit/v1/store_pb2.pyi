@@ -73,7 +73,7 @@ class StoredChanges(_message.Message):
     def __init__(self, sizes: _Optional[bytes] = ..., checksum: _Optional[bytes] = ...) -> None: ...
 
 class ReaderReport(_message.Message):
-    __slots__ = ("serial", "reading", "job", "replicas", "sets", "pinned", "damaged")
+    __slots__ = ("serial", "reading", "job", "replicas", "sets", "pinned", "damaged", "edges")
     class PinnedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,13 @@ class ReaderReport(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class EdgesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _documents_pb2.Edges
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_documents_pb2.Edges, _Mapping]] = ...) -> None: ...
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     READING_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +95,7 @@ class ReaderReport(_message.Message):
     SETS_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
     serial: int
     reading: bool
     job: str
@@ -95,4 +103,5 @@ class ReaderReport(_message.Message):
     sets: _containers.RepeatedScalarFieldContainer[str]
     pinned: _containers.ScalarMap[str, int]
     damaged: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, serial: _Optional[int] = ..., reading: bool = ..., job: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., sets: _Optional[_Iterable[str]] = ..., pinned: _Optional[_Mapping[str, int]] = ..., damaged: _Optional[_Iterable[str]] = ...) -> None: ...
+    edges: _containers.MessageMap[str, _documents_pb2.Edges]
+    def __init__(self, serial: _Optional[int] = ..., reading: bool = ..., job: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., sets: _Optional[_Iterable[str]] = ..., pinned: _Optional[_Mapping[str, int]] = ..., damaged: _Optional[_Iterable[str]] = ..., edges: _Optional[_Mapping[str, _documents_pb2.Edges]] = ...) -> None: ...

@@ -159,6 +159,8 @@ class StoreContents(NamedTuple):
     loaded: frozenset[Key] = frozenset()
     # The replicas of the jobs that follow it, without those that no wait includes.
     remote: tuple[Replica, ...] = ()
+    # The ids of those jobs' Edges.
+    edges: tuple[str, ...] = ()
 
 
 class Stores:
@@ -175,7 +177,8 @@ class Stores:
             return frozenset()
         # A store that is failing can bring them nothing, and must not stop the replicas here.
         remote = () if store.failures else (each for each in store.remote if not each.excused)
-        new = StoreContents(_keys(store.stored), _keys(store.loaded), tuple(remote))
+        edges = tuple(each.id for each in store.edges)
+        new = StoreContents(_keys(store.stored), _keys(store.loaded), tuple(remote), edges)
         self.contents[session] = new
         return (new.stored - old.stored) | (new.loaded - old.loaded)
 

@@ -117,6 +117,7 @@ def _of_store(weights: WeightSet, session: Session) -> pb.StoreView:
     contents, latest = weights.stores.contents[session], weights.ledger.latest
     if session.general.store.follows and latest:
         view.newest.CopyFrom(latest.commit)
+        view.edges.extend(sorted(weights.edges))
         view.replicas_first = weights.demand.is_being_read(latest)
         readers = weights.demand.readers
         view.in_use = any(each.installing and each.entry.key in contents.loaded for each in readers)

@@ -335,6 +335,8 @@ class WeightSet:
             self._note_departure(name)
         for replica in self.stores.remote:
             self.departed.pop(replica.name, None)
+        if any(each.id not in self.edges for each in store.edges):
+            self._collect_edges()
         return changed or not all(map(self._running_pods_hold, gained))
 
     def _apply_publishers(self, session: Session, changes: list[Change]) -> bool:
@@ -426,12 +428,17 @@ class WeightSet:
     def _note_for_trainers(self, session: Session, local: LocalReplicaState) -> None:
         was_slow, reader = bool(self.slow_readers), (session, local.group)
         _include(self.slow_readers, reader, 0 < local.rate < SLOW_LINK)
-        new_edges = local.edges and local.edges not in self.edges
-        if new_edges:
-            every = [each.edges for r in self.replicas.values() for each in r.locals.values()]
-            self.edges = {name: self.job.cache[name] for name in every if name}
-        if new_edges or was_slow != bool(self.slow_readers):
+        if local.edges and local.edges not in self.edges:
+            self._collect_edges()
+        elif was_slow != bool(self.slow_readers):
             self._wake_trainers()
+
+    def _collect_edges(self) -> None:
+        every = [each.edges for r in self.replicas.values() for each in r.locals.values()]
+        every += [name for contents in self.stores.contents.values() for name in contents.edges]
+        self.edges = {name: self.job.cache[name] for name in every if name}
+        self._wake_trainers()
+        self._wake_sets(self.stores.contents)
 
     def _advance(self, replicas: Iterable[Replica]) -> None:
         leased = set(self.demand.leased)
