@@ -16,6 +16,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 from kuberefit import RefitError
 from kuberefit.cli.status import render
@@ -133,6 +134,18 @@ def test_the_trainer_cuts_its_tiles_where_engines_abroad_split_them(job, abroad,
     for _ in range(4):
         report = training.trainer.wait(training.steps.take()).reports["abroad/half"]
     assert half.holds(training.steps.full) and report.install_path == "patch"
+
+
+@in_a_folder
+def test_a_tensor_that_an_engine_abroad_holds_wider_goes_uncast(job, abroad, place):
+    RunningStore(job, place())
+    RunningStore(abroad, place(), follow=True)
+    masters, model = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    model.weight.data = model.weight.data.bfloat16()
+    receiver = abroad.receiver(model, transport="auto")
+    job.publisher(masters, dtype=torch.bfloat16, transport="auto").publish(1)
+    receiver.update(1, WAIT)
+    assert model.bias.equal(masters.bias) and model.weight.equal(masters.weight.bfloat16())
 
 
 @in_a_bucket
