@@ -16,6 +16,7 @@ from kuberefit.agent.connection import (
 from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.net.address import Address
 from kuberefit.net.protocol import MAX_REPLICAS, to_error
+from kuberefit.net.timing import REMINDER_SECONDS
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.reports import Outcome, Status
 from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
@@ -25,8 +26,6 @@ log = logging.getLogger(__name__)
 STATES = ("committed", "staged", "serving")
 # A long wait is a series of calls, so that a rendezvous that has stopped is noticed.
 CALL_SECONDS = 10.0
-# A wait that lasts says so often what it waits for.
-REMINDER_SECONDS = 30.0
 
 
 class HeldBack(RefitError):

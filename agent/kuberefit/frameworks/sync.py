@@ -23,7 +23,7 @@ from torch import Tensor
 
 from kuberefit import arguments
 from kuberefit.agent.drivers import Control, Deadline
-from kuberefit.client import REMINDER_SECONDS, Client, FollowedAddress, HeldBack
+from kuberefit.client import Client, FollowedAddress, HeldBack
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unauthorized, Unreachable
 from kuberefit.net import ABOUT, NAME
 from kuberefit.net.protocol import (
@@ -33,6 +33,7 @@ from kuberefit.net.protocol import (
     to_error,
     to_failure,
 )
+from kuberefit.net.timing import REMINDER_SECONDS
 from kuberefit.publisher import Publisher
 from kuberefit.rendezvous.client import RendezvousClient, RendezvousSession
 from kuberefit.reports import Outcome

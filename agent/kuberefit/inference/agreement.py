@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 
 from kuberefit.agent.connection import AgentConnection, is_refusal
-from kuberefit.client import REMINDER_SECONDS
 from kuberefit.errors import InstallFailed, RefitTimeout
 from kuberefit.net.protocol import NEXT_CALL, Key, copy, key, needs_remedy, to_error
+from kuberefit.net.timing import REMINDER_SECONDS
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Refit
 from kuberefit.v1.rendezvous_pb2 import Answer, Ask, Decision, RankState

@@ -9,6 +9,8 @@ from kuberefit.errors import TransferFailed
 # More time than this between two looks means that the process was stopped, or that one of its
 # threads kept the GIL.
 STALL_SECONDS = 2.0
+# A wait that lasts says so often what it waits for.
+REMINDER_SECONDS = 30.0
 
 
 class Silent(TransferFailed):
