@@ -137,7 +137,9 @@ class Publisher:
         With `optimizer=`, this raises what has kept the last version from being published, unless
         wait() has. It offers this version all the same, so that the ranks stay in step.
         """
-        self._rank.publish(arguments.integer("version", version))
+        version = arguments.integer("version", version)
+        with self._rank.traced(version):
+            self._rank.publish(version)
 
     def wait(
         self,

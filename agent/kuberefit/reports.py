@@ -22,7 +22,7 @@ class Report:
         needed_bytes: The distinct source bytes that this rank's loader reads.
         wire_bytes: What the agent pulled, once for all of this replica's ranks that it serves.
         seconds: The sum of the stages, without the time that a staged version waited for update().
-        pause_seconds: How long update() held the engine, without a wait for the version to come.
+        pause_seconds: How long the engine stood still, without a wait for the version to come.
         stages: The seconds of each stage, by name.
         install_path: How the parameters were written: "patch", "whole" or "mixed".
         install_reason: The main reason why tiles were written whole, if any were.
@@ -166,6 +166,8 @@ class Status:
         warning: What is wrong with the versions, the spec or the store, though refits may go on.
         weight_sets: A Status for each other weight set, by name.
         stored_revisions: Those of the retained revisions that a store has.
+        pin_revision: The revision that the job is pinned to, if any.
+        suspended: Whether the target stays where it is, with no pin.
     """
 
     run: str | None
@@ -179,6 +181,8 @@ class Status:
     warning: str | None = None
     weight_sets: dict[str, Status] = field(default_factory=dict, hash=False)
     stored_revisions: tuple[int, ...] = ()
+    pin_revision: int | None = None
+    suspended: bool = False
 
     @classmethod
     def of(cls, fleet: pb.Fleet) -> Status:
@@ -197,6 +201,8 @@ class Status:
             warning=_error(fleet.warning) or fleet.spec_problem or store_problem(fleet) or None,
             weight_sets={name: cls.of(each) for name, each in sorted(fleet.weight_sets.items())},
             stored_revisions=tuple(sorted({n for each in fleet.stores for n in each.revisions})),
+            pin_revision=fleet.pin_revision or None,
+            suspended=fleet.suspended,
         )
 
 

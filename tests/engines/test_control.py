@@ -6,6 +6,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from importlib import import_module
@@ -116,6 +117,24 @@ def test_vllm_is_paused_updated_labelled_and_resumed(serve, policy, mode, clear)
     assert order["version"] == 7 and 0 < order["timeout"] < 30
     assert order.get("rekey", False) == (policy.in_flight == "Continue")
     assert engine.arguments[finish] == ["7"]
+
+
+@pytest.mark.parametrize(("in_flight", "counts"), [("Keep", True), ("Wait", False)])
+def test_the_pause_has_neither_the_wait_for_another_set_nor_that_for_requests(
+    serve, in_flight, counts
+):
+    engine, agent = serve("vllm")
+    engine.answers[STEPS["vllm"][0]], policy = HANG, Policy(in_flight=in_flight)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(agent.install, SEVEN, policy, 30)
+        eventually(lambda: engine.steps)
+        queued = pool.submit(agent.install, SEVEN, policy, 30)
+        time.sleep(0.2)
+        released = time.monotonic()
+        engine.release()
+        pauses = first.result(), queued.result()
+    assert pauses[0] >= 0.2 if counts else sum(pauses) <= time.monotonic() - released
+    assert 0 < pauses[1] <= time.monotonic() - released
 
 
 @pytest.mark.parametrize(

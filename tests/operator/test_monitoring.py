@@ -3,6 +3,9 @@
 import json
 import re
 import subprocess
+from contextlib import contextmanager
+from functools import partial
+from urllib.parse import urlencode
 
 import yaml
 
@@ -13,7 +16,7 @@ from tests.operator.live import scrape
 from tests.operator.platform import http
 from tests.operator.ranks import Trainer
 from tests.support.control_plane import eventually, free_ports
-from tests.support.programs import program
+from tests.support.programs import ROOT, program
 
 ON = {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "mine"}}
 # The PodMonitors add these.
@@ -58,22 +61,48 @@ def test_every_metric_and_label_that_the_rules_and_the_dashboard_name_is_scraped
         assert all(set(used) <= labels[metric] for metric in metrics), query
 
 
-def test_prometheus_accepts_the_rules_and_the_dashboards_queries(tmp_path):
-    queries = [query.replace("$__rate_interval", "1m") for query in panel_queries()]
-    recorded = [{"record": f"panel{n}", "expr": query} for n, query in enumerate(queries)]
-    file = tmp_path / "rules.yaml"
-    file.write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": [*rules(), *recorded]}]}))
-    (tmp_path / "prometheus.yml").write_text("rule_files: [rules.yaml]")
+@contextmanager
+def prometheus(folder, pods):
+    """It has the rules, and scrapes the pods as the PodMonitors would have it. Gives its API."""
+    groups = [{"name": "all", "rules": rules()}]
+    (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": groups}))
+    labels = {"namespace": "fields", "refitjob": "grpo"}
+    targets = [{"targets": [f"{pod.ip}:{names.HTTP_PORT}"], "labels": labels} for pod in pods]
+    scraping = {"job_name": "all", "honor_labels": True, "static_configs": targets}
+    config = {"global": {"scrape_interval": "200ms"}, "scrape_configs": [scraping]}
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config | {"rule_files": ["rules.yaml"]}))
     address = f"127.0.0.1:{free_ports(1)[0]}"
     command = [program("prometheus"), f"--web.listen-address={address}"]
-    with subprocess.Popen(command, cwd=tmp_path) as server:
+    with subprocess.Popen(command, cwd=folder) as server:
         try:
             eventually(lambda: server.poll() is not None or http(f"http://{address}/-/ready"))
             assert server.poll() is None, "Prometheus refused the rules."
-            (group,) = json.loads(http(f"http://{address}/api/v1/rules"))["data"]["groups"]
+            yield lambda route: json.loads(http(f"http://{address}/api/v1/{route}"))["data"]
         finally:
             server.kill()
-    assert len(group["rules"]) == len(rules()) + len(queries)
+
+
+def test_prometheus_takes_the_rules_and_every_panel_shows_a_live_job(live, platform, tmp_path):
+    def answer(query):
+        for name, value in ("namespace", "fields"), ("refitjob", "grpo"), ("__rate_interval", "1m"):
+            query = query.replace(f"${name}", value)
+        return api(f"query?{urlencode({'query': query})}")["result"]
+
+    pods = [platform.operator(), platform.kubelet.pod("fields", "refit-"), live.a, live.b]
+    with prometheus(tmp_path, pods) as api:
+        engine = live.engine(live.a, group="slow")
+        live.refit(engine)
+        engine.on_install = lambda: 1 / 0
+        live.commit()
+        for query in panel_queries():
+            eventually(partial(answer, query), query)
+        (slowest,) = answer(next(each for each in panel_queries() if "slow_replica" in each))
+        assert slowest["metric"]["replica"].endswith("slow") and slowest["metric"]["stage"]
+        assert len(api("rules")["groups"][0]["rules"]) == len(rules())
+
+
+def test_the_charts_dashboard_is_the_file_that_anybody_can_import():
+    assert dashboard() == json.loads((ROOT / "charts/kuberefit/files/dashboard.json").read_text())
 
 
 def test_the_failing_alert_excuses_only_reasons_that_are_no_faults():

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, closing
 
 import kuberefit
-from kuberefit.cli.status import render
+from kuberefit.cli.status_text import render
 from tests.operator.live import scrape
 from tests.operator.ranks import Engine, Trainer
 from tests.support.control_plane import eventually

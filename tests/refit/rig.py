@@ -252,12 +252,14 @@ class DrivenEngine:
 
     def install(self, commit, policy, timeout):
         self.installs += 1
+        began = time.monotonic()
         self.paused()
         try:
             self.rank.update(commit.version, timeout)
         except RefitError as error:
             raise (error if self.rank.version is None else StillServing(error)) from None
         self.loaded()
+        return time.monotonic() - began
 
 
 def is_waiting(receiver):

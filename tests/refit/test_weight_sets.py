@@ -4,7 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from kuberefit import RefitError, RefitTimeout
-from kuberefit.cli.status import render
+from kuberefit.cli.status_text import render
 from kuberefit.rendezvous.metrics import FleetCollector
 from tests.refit.rig import WAIT, eventually, weights
 

@@ -136,7 +136,7 @@ class Driven(Replica):
                 ended(failure)
                 return
             self._paused, self._cache = False, self.forward() if not raised else self._cache
-            ended(Resumed(failure) if raised else None)
+            ended(Resumed(failure) if raised else self.world.clock.now - began)
 
         def paused(ranks=self.ranks):
             if ranks is self.ranks:

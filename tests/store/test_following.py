@@ -19,7 +19,7 @@ import safetensors.numpy
 import torch
 
 from kuberefit import RefitError
-from kuberefit.cli.status import render
+from kuberefit.cli.status_text import render
 from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.store import bucket, export, head, keeper, membership, service, writing

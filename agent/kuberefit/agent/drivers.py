@@ -133,10 +133,11 @@ class ServerSocket(_Driver):
     def _awake(self, deadline: Deadline) -> bool:
         return bool(self._call({"timeout": deadline.left}, deadline.left)["awake"])
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
         fields = {"commit": MessageToDict(commit), "policy": MessageToDict(policy)}
         # Past the deadline, the server still looks at its ranks and resumes them.
-        self._call(fields | {"timeout": timeout}, timeout + 3 * BRIEF_SECONDS)
+        answer = self._call(fields | {"timeout": timeout}, timeout + 3 * BRIEF_SECONDS)
+        return float(answer["pause_seconds"])
 
     def _call(self, request: Mapping[str, Any], seconds: float) -> Any:
         who = f"The engine's server at {self._path}"
@@ -180,8 +181,8 @@ class Trtllm(_Driver):
         self._engine.get("/health", deadline)
         return True
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
-        deadline = Deadline(timeout)
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
+        deadline, began = Deadline(timeout), time.monotonic()
         # A request that went on would put blocks of the old version into the cleared cache.
         drain = not policy.keep_cache or policy.in_flight not in ("", "Keep")
         fields = {
@@ -190,6 +191,7 @@ class Trtllm(_Driver):
             "reset_cache": not policy.keep_cache,
         }
         self._engine.post("/update_weights", deadline, weights={NAME: json.dumps(fields)})
+        return time.monotonic() - began
 
 
 def _trtllm_signature(key: str, body: bytes) -> tuple[str, str]:

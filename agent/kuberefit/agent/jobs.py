@@ -44,8 +44,11 @@ CLOSE_SECONDS = 10.0
 class Driver(Protocol):
     """The way to pause one engine."""
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
-        """Pause, have every rank call update() for that commit, drop the caches, and resume."""
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
+        """Pause, have every rank call update() for that commit, drop the caches, and resume.
+
+        Return the seconds for which the engine has stood still.
+        """
 
     def awake(self) -> bool:
         """Tell whether the engine answers and has its weights' memory."""
@@ -61,12 +64,12 @@ class _SharedDriver:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._installing = driver, threading.Lock()
 
-    def install(self, commit: Commit, policy: Policy) -> None:
+    def install(self, commit: Commit, policy: Policy) -> float:
         timeout = timeout_of(policy)
         if not self._installing.acquire(timeout=timeout):
             raise StillServing("The install of another weight set has not ended in time.")
         try:
-            self._driver.install(commit, policy, timeout)
+            return self._driver.install(commit, policy, timeout)
         finally:
             self._installing.release()
 
@@ -385,20 +388,19 @@ class Resumed:
 
 
 @dataclass(frozen=True, eq=False)
-class DriveInstall(Job[Resumed | None]):
-    """Pauses the engine, has it install, and resumes it."""
+class DriveInstall(Job[Resumed | float]):
+    """Pauses the engine, has it install, and resumes it. It gives the seconds of that pause."""
 
     queue = Queue.ENGINE
     engine: tuple[str, str]
     commit: Commit
     policy: Policy
 
-    def run(self, using: Resources, control: Control) -> Resumed | None:
+    def run(self, using: Resources, control: Control) -> Resumed | float:
         try:
-            using.driver(self.engine).install(self.commit, self.policy)
+            return using.driver(self.engine).install(self.commit, self.policy)
         except StillServing as error:
             return Resumed(to_failure(error))
-        return None
 
 
 class JobRunner:

@@ -27,7 +27,7 @@ class Format(StrEnum):
 
 FormatOption = Annotated[Format, typer.Option(help="How to write log lines.")]
 # What the library passes as `extra`.
-RECORD_FIELDS = ("job", "version", "revision", "replica", "rank")
+RECORD_FIELDS = ("job", "weight_set", "version", "revision", "replica", "rank")
 
 
 class Formatter(logging.Formatter):
@@ -37,7 +37,9 @@ class Formatter(logging.Formatter):
         self._fields = {name: value for name, value in fields.items() if value}
 
     def format(self, record: logging.LogRecord) -> str:
-        fields = self._fields | {n: vars(record)[n] for n in RECORD_FIELDS if n in vars(record)}
+        fields = self._fields | {
+            n: vars(record)[n] for n in RECORD_FIELDS if vars(record).get(n, "") != ""
+        }
         time, message = self.formatTime(record), super().format(record)
         if self._json:
             line = {"time": time, "level": record.levelname, "logger": record.name}

@@ -46,23 +46,29 @@ class ServerDriver(ABC):
 
     def __init__(self) -> None:
         self._installing = threading.Lock()
+        # Set for as long as the engine stands still, which a failed install can prolong.
+        self._still_since: float | None = None
 
     def awake(self, timeout: float) -> bool:
         return self._installing.locked() or not self._asleep(Deadline(timeout))
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> None:
+    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
+        """Return the seconds for which the engine has stood still."""
         deadline = Deadline(timeout)
         if not self._installing.acquire(timeout=deadline.left):
             raise StillServing("The install of another weight set has not ended in time.")
         try:
-            self._install(commit, policy, deadline)
+            return self._install(commit, policy, deadline)
         finally:
             self._installing.release()
 
-    def _install(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
-        sent = False
+    def _install(self, commit: Commit, policy: Policy, deadline: Deadline) -> float:
+        sent, began = False, time.monotonic()
         try:
             self._pause(policy, deadline)
+            if policy.in_flight == "Wait":  # Until now, it has been finishing its requests.
+                began = time.monotonic()
+            self._still_since = began = self._still_since or began
             sent = True
             self._update(commit, policy, deadline)
         except RefitError as error:
@@ -72,12 +78,15 @@ class ServerDriver(ABC):
                 raise StillServing(error) from None
             raise
         self._resume(Deadline(max(deadline.left, BRIEF_SECONDS)))
+        self._still_since = None
+        return time.monotonic() - began
 
     def _resume_if_whole(self) -> bool:
         with suppress(RefitError):
             ranks = self._states(Deadline(BRIEF_SECONDS))
             if all(rank.get(WHOLE) and not rank.get(ASLEEP) for rank in ranks):
                 self._resume(Deadline(BRIEF_SECONDS))
+                self._still_since = None
                 return True
         return False
 
@@ -182,8 +191,7 @@ class _Call(StreamRequestHandler):
             return {"awake": driver.awake(timeout)}
         commit = ParseDict(request["commit"], Commit(), ignore_unknown_fields=True)
         policy = ParseDict(request["policy"], Policy(), ignore_unknown_fields=True)
-        driver.install(commit, policy, timeout)
-        return {}
+        return {"pause_seconds": driver.install(commit, policy, timeout)}
 
 
 def listen(driver: ServerDriver, server: Server) -> ControlSocket:

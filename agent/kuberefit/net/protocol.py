@@ -234,6 +234,21 @@ def install_path(refits: Iterable[Refit]) -> tuple[str, str]:
     return "mixed" if any(r.patched_bytes for r in refits) else "whole", worst.rewrite_reason
 
 
+def time_taken(refit: Refit) -> tuple[float, str]:
+    """Return the seconds of a replica's refit, and the stage that took most of them.
+
+    What the stages do not explain of its pause is the engine's own, as for a cache's reset.
+    """
+    stages = {**refit.stages, "engine": max(refit.pause_seconds - refit.seconds, 0)}
+    return sum(stages.values()), max(sorted(stages), key=lambda name: stages[name])
+
+
+def slowest_first(fleet: Fleet) -> list[Replica]:
+    """List the replicas that have had a refit, by how long the last one took."""
+    refitted = (each for each in every_replica(fleet) if each.last_refit.commit.revision)
+    return sorted(refitted, key=lambda each: -time_taken(each.last_refit)[0])
+
+
 def every_replica(fleet: Fleet) -> list[Replica]:
     """List a set's replicas, and then those of the jobs that follow its store."""
     return [*fleet.replicas, *(replica for store in fleet.stores for replica in store.remote)]

@@ -84,10 +84,11 @@ class RendezvousClient:
             call = self._call("unary_stream", "Fetch", request, FETCH_SECONDS)
             return [response.document for response in call]
 
-    def watch(self, timeout: float | None = None) -> Iterator[Fleet]:
+    def watch(self, timeout: float | None = None, history: bool = False) -> Iterator[Fleet]:
         """Yield the whole fleet, now and after each change."""
         with self._translated():
-            call = self._call("unary_stream", "Watch", pb.WatchRequest(partial=True), timeout)
+            request = pb.WatchRequest(partial=True, history=history)
+            call = self._call("unary_stream", "Watch", request, timeout)
         sets: dict[str, Fleet] = {}
         try:
             for response in self._stream(call):
@@ -102,8 +103,8 @@ class RendezvousClient:
         finally:
             call.cancel()
 
-    def fleet(self) -> Fleet:
-        return next(self.watch(CALL_SECONDS))
+    def fleet(self, history: bool = False) -> Fleet:
+        return next(self.watch(CALL_SECONDS, history))
 
     def wait(self, request: pb.WaitRequest) -> pb.WaitResponse:
         response: pb.WaitResponse = self._unary("Wait", request, request.timeout_seconds + 2)

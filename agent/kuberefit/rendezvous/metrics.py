@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kuberefit.net.protocol import state_name
+from kuberefit.net.protocol import slowest_first, state_name, time_taken
 from kuberefit.v1.fleet_pb2 import Fleet, ReplicaState
 
+# So many replicas get a series of their own.
+SLOWEST = 5
 # A gauge's values in one weight set, by the values of its own labels.
 Samples = Callable[[Fleet], Mapping[tuple[str, ...], float]]
 
@@ -16,6 +18,11 @@ Samples = Callable[[Fleet], Mapping[tuple[str, ...], float]]
 def _by_state(fleet: Fleet) -> dict[tuple[str, ...], float]:
     counts = Counter[int](replica.state for replica in fleet.replicas)
     return {(state_name(state),): counts[state] for state in ReplicaState.values()[1:]}
+
+
+def _slowest(fleet: Fleet) -> dict[tuple[str, ...], float]:
+    taken = {each.name: time_taken(each.last_refit) for each in slowest_first(fleet)[:SLOWEST]}
+    return {(name, stage): seconds for name, (seconds, stage) in taken.items()}
 
 
 _GAUGES: dict[str, tuple[str, list[str], Samples]] = {
@@ -41,6 +48,16 @@ _GAUGES: dict[str, tuple[str, list[str], Samples]] = {
         "1 while something is wrong with the trainer's versions, though refits may go on.",
         ["reason", "tensor"],
         lambda f: {(f.warning.reason, f.warning.tensor): bool(f.warning.reason)},
+    ),
+    "changed_share": (
+        "The share of the elements that the newest version has changed.",
+        [],
+        lambda f: {(): f.changed_share} if f.HasField("changed_share") else {},
+    ),
+    "slow_replica_seconds": (
+        "The last refit of each of the slowest replicas, with the stage that took most of it.",
+        ["replica", "stage"],
+        _slowest,
     ),
     "replicas": ("Replicas by state.", ["state"], _by_state),
 }

@@ -52,14 +52,15 @@ class Waits:
             weights = look_up(name)
             return observe.progress(weights, request, own or observe.run_meant(weights, request))
 
-        if request.state != "committed":
+        if request.state != "committed" and not request.traces:
             weights = look_up(name)
             at = own or observe.run_meant(weights, request), request.version
             weights.note_wait(
                 at, min(request.timeout_seconds, MAX_CALL_SECONDS) + NEXT_CALL_SECONDS
             )
         about = request.run, "" if request.run else own or request.publisher
-        key = *about, request.version, request.state, request.min_replicas, request.reports
+        wants = request.reports, request.traces
+        key = *about, request.version, request.state, request.min_replicas, *wants
         table = self._sets.setdefault(name, WeakValueDictionary())
         return table.get(key) or table.setdefault(key, PendingWait(evaluate, table))
 

@@ -21,6 +21,7 @@ from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachab
 from kuberefit.net import credentials, protocol
 from kuberefit.net.credentials import Access
 from kuberefit.net.timing import STALL_SECONDS
+from kuberefit.rendezvous.directory import observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.feed import ViewFeed
 from kuberefit.rendezvous.directory.session import Session
@@ -241,6 +242,8 @@ class Service:
                 changed, commits = self._changed, directory.commits_made
                 due = time.monotonic() + self._pause(LONG_PAUSE_PER_AGENT)
                 if response := watch.take():
+                    if request.history:
+                        observe.add_history(response.fleet, directory)
                     await context.write(response)
                 await changed.wait()
                 while directory.commits_made == commits and time.monotonic() < due:

@@ -19,7 +19,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ from kuberefit.trainer.formats.quantizer import Quantizer
 from kuberefit.trainer.guard import WeightGuard
 from kuberefit.trainer.snapshots import Contents, Keep, PublishPlan, Slot, SnapshotWriter
 from kuberefit.trainer.sources.source import LocalShards, Source
+from kuberefit.trainer.tracing import Tracer
 from kuberefit.trainer.widening import Widening
 from kuberefit.v1 import sidecar_pb2 as pb
 from kuberefit.v1.fleet_pb2 import Failure
@@ -132,6 +133,7 @@ class TrainerRank:
         self._raised = Failure()
         # Whether a store lacked the version when a wait last asked.
         self._unstored = False
+        self._tracer = Tracer(identity.weight_set, self._ask_for_a_trace)
         # The rest is under the connection's lock.
         self._edges, self._has_readers = Edges(), False
         # The tensors that engines have ever asked to get uncast.
@@ -209,6 +211,14 @@ class TrainerRank:
             return response
         return WaitResponse(waiting_for="the trainer to send some tensors uncast")
 
+    def _ask_for_a_trace(self, request: WaitRequest) -> WaitResponse:
+        request.publisher = self.instance
+        return self._attachment.client().wait(request)
+
+    def traced(self, version: int) -> AbstractContextManager[None]:
+        timeout = self.timeout_seconds or DEFAULT_TIMEOUT
+        return self._tracer.publishing(version, timeout) if self.is_first else nullcontext()
+
     def note_served(self, version: int) -> None:
         """Let SIGTERM end the process at once, if replicas and stores have the last version."""
         if version == self._last and not self._unstored:
@@ -236,6 +246,7 @@ class TrainerRank:
             if self._guard:
                 self._guard.close()
             sigterm.cancel(self._linger)
+            self._tracer.close()
             self._attachment.close()
             self._source.close()
             self._quantizer = None

@@ -179,6 +179,34 @@ class Refit(_message.Message):
     rewrite_reason: str
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., transport: _Optional[str] = ..., needed_bytes: _Optional[int] = ..., wire_bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., pause_seconds: _Optional[float] = ..., stages: _Optional[_Mapping[str, float]] = ..., trainer_bytes: _Optional[int] = ..., patched_bytes: _Optional[int] = ..., rewritten_bytes: _Optional[int] = ..., rewrite_reason: _Optional[str] = ...) -> None: ...
 
+class PastRefit(_message.Message):
+    __slots__ = ("commit", "age_seconds", "changed_share", "publish_seconds", "replicas", "wire_bytes", "patched_bytes", "rewritten_bytes", "pause_seconds", "slowest", "seconds", "slowest_stage")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    WIRE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PATCHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REWRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SLOWEST_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SLOWEST_STAGE_FIELD_NUMBER: _ClassVar[int]
+    commit: Commit
+    age_seconds: float
+    changed_share: float
+    publish_seconds: float
+    replicas: int
+    wire_bytes: int
+    patched_bytes: int
+    rewritten_bytes: int
+    pause_seconds: float
+    slowest: str
+    seconds: float
+    slowest_stage: str
+    def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., age_seconds: _Optional[float] = ..., changed_share: _Optional[float] = ..., publish_seconds: _Optional[float] = ..., replicas: _Optional[int] = ..., wire_bytes: _Optional[int] = ..., patched_bytes: _Optional[int] = ..., rewritten_bytes: _Optional[int] = ..., pause_seconds: _Optional[float] = ..., slowest: _Optional[str] = ..., seconds: _Optional[float] = ..., slowest_stage: _Optional[str] = ...) -> None: ...
+
 class Trainer(_message.Message):
     __slots__ = ("pod", "rank", "world_size", "version", "attached", "failure")
     POD_FIELD_NUMBER: _ClassVar[int]
@@ -286,7 +314,7 @@ class Transfer(_message.Message):
     def __init__(self, activity: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered", "expected")
+    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered", "expected", "pin_revision", "suspended", "changed_share", "history")
     class WeightSetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +344,10 @@ class Fleet(_message.Message):
     STORES_FIELD_NUMBER: _ClassVar[int]
     RENUMBERED_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    PIN_REVISION_FIELD_NUMBER: _ClassVar[int]
+    SUSPENDED_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     latest: Commit
     retained: _containers.RepeatedCompositeFieldContainer[Commit]
     run: str
@@ -331,4 +363,8 @@ class Fleet(_message.Message):
     stores: _containers.RepeatedCompositeFieldContainer[Store]
     renumbered: _containers.MessageMap[int, Commit]
     expected: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ..., stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., renumbered: _Optional[_Mapping[int, Commit]] = ..., expected: _Optional[_Iterable[str]] = ...) -> None: ...
+    pin_revision: int
+    suspended: bool
+    changed_share: float
+    history: _containers.RepeatedCompositeFieldContainer[PastRefit]
+    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ..., stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., renumbered: _Optional[_Mapping[int, Commit]] = ..., expected: _Optional[_Iterable[str]] = ..., pin_revision: _Optional[int] = ..., suspended: bool = ..., changed_share: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PastRefit, _Mapping]]] = ...) -> None: ...

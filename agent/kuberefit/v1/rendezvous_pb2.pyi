@@ -585,10 +585,12 @@ class FetchResponse(_message.Message):
     def __init__(self, document: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
-    __slots__ = ("partial",)
+    __slots__ = ("partial", "history")
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     partial: bool
-    def __init__(self, partial: bool = ...) -> None: ...
+    history: bool
+    def __init__(self, partial: bool = ..., history: bool = ...) -> None: ...
 
 class WatchResponse(_message.Message):
     __slots__ = ("fleet", "partial", "gone_sets")
@@ -601,7 +603,7 @@ class WatchResponse(_message.Message):
     def __init__(self, fleet: _Optional[_Union[_fleet_pb2.Fleet, _Mapping]] = ..., partial: bool = ..., gone_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
-    __slots__ = ("version", "state", "min_replicas", "timeout_seconds", "publisher", "weight_set", "run", "reports")
+    __slots__ = ("version", "state", "min_replicas", "timeout_seconds", "publisher", "weight_set", "run", "reports", "traces")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     MIN_REPLICAS_FIELD_NUMBER: _ClassVar[int]
@@ -610,6 +612,7 @@ class WaitRequest(_message.Message):
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    TRACES_FIELD_NUMBER: _ClassVar[int]
     version: int
     state: str
     min_replicas: int
@@ -618,10 +621,11 @@ class WaitRequest(_message.Message):
     weight_set: str
     run: str
     reports: bool
-    def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ..., weight_set: _Optional[str] = ..., run: _Optional[str] = ..., reports: bool = ...) -> None: ...
+    traces: bool
+    def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ..., weight_set: _Optional[str] = ..., run: _Optional[str] = ..., reports: bool = ..., traces: bool = ...) -> None: ...
 
 class WaitResponse(_message.Message):
-    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for", "unstored", "held", "changed_share", "publish_seconds", "reports")
+    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for", "unstored", "held", "changed_share", "publish_seconds", "reports", "moments")
     class ReportsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -629,6 +633,13 @@ class WaitResponse(_message.Message):
         key: str
         value: _fleet_pb2.Refit
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_fleet_pb2.Refit, _Mapping]] = ...) -> None: ...
+    class MomentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Moments
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Moments, _Mapping]] = ...) -> None: ...
     REACHED_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
@@ -640,6 +651,7 @@ class WaitResponse(_message.Message):
     CHANGED_SHARE_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    MOMENTS_FIELD_NUMBER: _ClassVar[int]
     reached: bool
     commit: _fleet_pb2.Commit
     serving: _containers.RepeatedScalarFieldContainer[str]
@@ -651,7 +663,16 @@ class WaitResponse(_message.Message):
     changed_share: float
     publish_seconds: float
     reports: _containers.MessageMap[str, _fleet_pb2.Refit]
-    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., unstored: bool = ..., held: bool = ..., changed_share: _Optional[float] = ..., publish_seconds: _Optional[float] = ..., reports: _Optional[_Mapping[str, _fleet_pb2.Refit]] = ...) -> None: ...
+    moments: _containers.MessageMap[str, Moments]
+    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., unstored: bool = ..., held: bool = ..., changed_share: _Optional[float] = ..., publish_seconds: _Optional[float] = ..., reports: _Optional[_Mapping[str, _fleet_pb2.Refit]] = ..., moments: _Optional[_Mapping[str, Moments]] = ...) -> None: ...
+
+class Moments(_message.Message):
+    __slots__ = ("staged_seconds_ago", "served_seconds_ago")
+    STAGED_SECONDS_AGO_FIELD_NUMBER: _ClassVar[int]
+    SERVED_SECONDS_AGO_FIELD_NUMBER: _ClassVar[int]
+    staged_seconds_ago: float
+    served_seconds_ago: float
+    def __init__(self, staged_seconds_ago: _Optional[float] = ..., served_seconds_ago: _Optional[float] = ...) -> None: ...
 
 class SetPolicyRequest(_message.Message):
     __slots__ = ("policy",)

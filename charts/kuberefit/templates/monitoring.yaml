@@ -50,5 +50,5 @@ kind: ConfigMap
 metadata:
   {{- include "kuberefit.monitoringMetadata" (set $root "Suffix" "dashboard") | nindent 2 }}
 data:
-  kuberefit.json: {{ include "kuberefit.dashboard" . | fromYaml | toJson | quote }}
+  kuberefit.json: {{ .Files.Get "files/dashboard.json" | quote }}
 {{- end }}

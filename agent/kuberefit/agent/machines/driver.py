@@ -52,7 +52,7 @@ class DriverMachine:
         self.alarm = math.inf
         # This turn has written nothing so far, and no earlier one was left half done.
         self._unwritten = False
-        self._turn, self._began, self._pause_seconds = 0, 0.0, 0.0
+        self._turn, self._pause_seconds = 0, 0.0
 
     def state(self) -> DriverState:
         return DriverState(
@@ -77,7 +77,7 @@ class DriverMachine:
         elif self.phase is DriverPhase.ASKING and owed:
             if view.unheard:
                 return
-            self._turn, self._began = view.decision.turn, now
+            self._turn = view.decision.turn
             self._unwritten = taken_turn <= self.finished_turn and not self.stopped
             job = jobs.DriveInstall(
                 self._owner, self.engine, copy(view.decision.commit), copy(policy)
@@ -98,17 +98,17 @@ class DriverMachine:
         else:
             self._rest(awake or None, now)
 
-    def _installed(self, outcome: jobs.Resumed | Failure | None, now: float) -> None:
+    def _installed(self, outcome: jobs.Resumed | Failure | float, now: float) -> None:
         if isinstance(outcome, jobs.Resumed):
             self._rest(outcome.failure, now)
             return
-        self.stopped, self._unwritten = outcome is not None, False
-        if outcome is not None:
+        self.stopped, self._unwritten = isinstance(outcome, Failure), False
+        if isinstance(outcome, Failure):
             self._rest(outcome, now)
             return
         self.phase, self.failure = DriverPhase.WATCHING, None
         self.finished_turn = max(self._turn, self._taken_turn)
-        self._pause_seconds = now - self._began
+        self._pause_seconds = outcome
         self._effects.append(Measure("pause_seconds", "", self._pause_seconds))
 
     def _rest(self, failure: Failure | None, now: float) -> None:

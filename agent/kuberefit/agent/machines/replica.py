@@ -228,6 +228,7 @@ class LocalReplica:
     def _count_install(self, state: RankState) -> None:
         seconds = state.last_refit.pause_seconds
         extra = {"replica": self.group, "rank": state.rank, "version": state.taken.commit.version}
+        extra["weight_set"] = state.taken.commit.weight_set
         if state.failure.reason:
             self._effects.append(Measure("failures", state.failure.reason))
             log.error("%s", state.failure.message, extra=extra)

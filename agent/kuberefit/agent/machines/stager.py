@@ -319,7 +319,11 @@ class Stager:
             figures.wire_bytes,
             figures.transport or "no transport",
             figures.stages["pull"],
-            extra={"replica": self._state.group, "version": state.commit.version},
+            extra={
+                "replica": state.group,
+                "version": state.commit.version,
+                "weight_set": state.weight_set,
+            },
         )
 
     def _hand_over(

@@ -6,9 +6,8 @@ from functools import partial
 from kuberefit.net.protocol import (
     DEFAULT_SET,
     Key,
-    copy,
-    install_path,
     needs_remedy,
+    pin_of,
     some,
     target_of,
 )
@@ -37,10 +36,16 @@ def fleet(directory: Directory, names: Iterable[str] | None = None) -> pb.Fleet:
     return whole
 
 
+def add_history(whole: pb.Fleet, directory: Directory) -> None:
+    for name, each in {DEFAULT_SET: whole, **whole.weight_sets}.items():
+        each.history.extend(directory.sets[name].history.refits(directory.clock()))
+
+
 def _fleet(weights: WeightSet) -> pb.Fleet:
     ledger, run = weights.ledger, weights.succession.newest()
     refused = [*run.versions()[-1:], *(r.version for r in run.refusals.values())] if run else []
     trainers = {member.session.location for member in run.members.values()} if run else set()
+    pin = pin_of(weights.policy, weights.name)
     return pb.Fleet(
         latest=ledger.latest.commit if ledger.latest else None,
         retained=[entry.commit for entry in ledger.entries.values() if weights.available(entry)],
@@ -53,6 +58,9 @@ def _fleet(weights: WeightSet) -> pb.Fleet:
         settling=weights.settling,
         stores=[_store(session, weights) for session in weights.stores.contents],
         expected=_hosts_yet_to_register(weights),
+        pin_revision=pin,
+        suspended=weights.held and not pin,
+        changed_share=ledger.latest.changed_share if ledger.latest else None,
         renumbered={number: entry.commit for number, entry in ledger.renumbered.items()},
     )
 
@@ -113,7 +121,7 @@ def _replica(replica: Replica, weights: WeightSet, trainers: set[Location]) -> p
         ready=replica.ready and not baseless,
         pulled_bytes=sum(local.pulled_bytes for local in replica.locals.values()),
         total_bytes=sum(local.total_bytes for local in replica.locals.values()),
-        last_refit=last_refit(replica),
+        last_refit=replica.last_refit(),
         failure=failure[1] if failure else None,
         failed_pod=failure[0].pod if failure else "",
         waiting_for=next_step(replica, weights.turns)
@@ -166,26 +174,6 @@ def _state(replica: Replica) -> pb.ReplicaState:
     if replica.target is None or replica.target is replica.serving:
         return pb.REPLICA_STATE_SERVING if replica.serving else pb.REPLICA_STATE_WAITING
     return pb.REPLICA_STATE_STAGED if replica.staged else pb.REPLICA_STATE_PULLING
-
-
-def last_refit(replica: Replica) -> pb.Refit | None:
-    refits = [rank.last_refit for rank in replica.ranks if rank.HasField("last_refit")]
-    if not refits:
-        return None
-    # The ranks of one pod share a pull.
-    pulls = [local.ranks[0].last_refit for local in replica.locals.values()]
-    driver = replica.driver
-    total = copy(max(refits, key=lambda refit: (refit.commit.revision, refit.seconds)))
-    total.needed_bytes = sum(refit.needed_bytes for refit in refits)
-    total.patched_bytes = sum(refit.patched_bytes for refit in refits)
-    total.rewritten_bytes = sum(refit.rewritten_bytes for refit in refits)
-    total.rewrite_reason = install_path(refits)[1]
-    total.wire_bytes = sum(pull.wire_bytes for pull in pulls)
-    total.trainer_bytes = sum(pull.trainer_bytes for pull in pulls)
-    total.pause_seconds = max(
-        driver.pause_seconds if driver else 0, *(r.pause_seconds for r in refits)
-    )
-    return total
 
 
 def run_meant(weights: WeightSet, request: WaitRequest) -> str:
@@ -262,10 +250,16 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     else:
         response.reached = True
     for replica in live if response.reached and request.reports else ():
-        if _reaches(replica.serving, at) and (refit := last_refit(replica)):
+        if _reaches(replica.serving, at) and (refit := replica.last_refit()):
             response.reports[replica.name].CopyFrom(refit)
     for other in abroad if response.reached and request.reports else ():
         response.reports[other.name].CopyFrom(other.last_refit)
+    for name in response.reports if request.traces else ():
+        now, (was_staged, served) = weights.job.clock(), weights.history.moments(name, entry)
+        if served is not None:
+            response.moments[name].served_seconds_ago = now - served
+            if was_staged is not None:
+                response.moments[name].staged_seconds_ago = now - was_staged
     return response
 
 

@@ -18,6 +18,7 @@ from kuberefit.net.protocol import (
     Key,
     asks_for,
     copy,
+    install_path,
     key,
     timeout_of,
     to_failure,
@@ -27,7 +28,7 @@ from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.order import Entry
 from kuberefit.rendezvous.directory.relay import has_staged
 from kuberefit.rendezvous.directory.session import Session
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Refit
 from kuberefit.v1.rendezvous_pb2 import (
     Answer,
     Ask,
@@ -158,6 +159,26 @@ class Replica:
         return bool(
             at and self.whole and all(at in (key(r.ready), key(r.holds)) for r in self.ranks)
         )
+
+    def last_refit(self) -> Refit | None:
+        """Sum up its ranks' last installs."""
+        refits = [rank.last_refit for rank in self.ranks if rank.HasField("last_refit")]
+        if not refits:
+            return None
+        # The ranks of one pod share a pull.
+        pulls = [local.ranks[0].last_refit for local in self.locals.values()]
+        driver = self.driver
+        total = copy(max(refits, key=lambda refit: (refit.commit.revision, refit.seconds)))
+        total.needed_bytes = sum(refit.needed_bytes for refit in refits)
+        total.patched_bytes = sum(refit.patched_bytes for refit in refits)
+        total.rewritten_bytes = sum(refit.rewritten_bytes for refit in refits)
+        total.rewrite_reason = install_path(refits)[1]
+        total.wire_bytes = sum(pull.wire_bytes for pull in pulls)
+        total.trainer_bytes = sum(pull.trainer_bytes for pull in pulls)
+        total.pause_seconds = max(
+            driver.pause_seconds if driver else 0, *(r.pause_seconds for r in refits)
+        )
+        return total
 
     @property
     def due(self) -> bool:

@@ -25,6 +25,7 @@ from kuberefit.net.protocol import (
 from kuberefit.rendezvous.directory.alarms import Alarms
 from kuberefit.rendezvous.directory.commits import Committer
 from kuberefit.rendezvous.directory.demand import Demand
+from kuberefit.rendezvous.directory.history import History
 from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.order import Entry, Source
 from kuberefit.rendezvous.directory.relay import Relay, Stores
@@ -86,6 +87,7 @@ class WeightSet:
         self.ledger = Ledger(name, job.cache)
         self.relay = Relay(self.origin)
         self.stores = Stores(name)
+        self.history = History()
         self.replicas: dict[str, Replica] = {}
         self.succession = Succession(name, self.runs, self.ledger)
         self.committer = Committer(self.ledger, self.succession, self.replicas)
@@ -335,6 +337,9 @@ class WeightSet:
             self._note_departure(name)
         for replica in self.stores.remote:
             self.departed.pop(replica.name, None)
+            entry = self.ledger.find(replica.serving)
+            if entry and not self.history.knows(replica.name, entry):
+                self.history.note_install(replica.name, entry, replica.last_refit, self.job.clock())
         if any(each.id not in self.edges for each in store.edges):
             self._collect_edges()
         return changed or not all(map(self._running_pods_hold, gained))
@@ -470,12 +475,23 @@ class WeightSet:
         if replica.whole:
             self.departed.pop(replica.name, None)
             self.absent.pop(replica.name, None)
+            self._record(replica)
         elif was_whole:
             self._note_departure(replica.name)
         if not replica.locals:
             self.replicas.pop(replica.name, None)
 
+    def _record(self, replica: Replica) -> None:
+        name, serving, now = replica.name, replica.serving, self.job.clock()
+        if replica.target and replica.target is not serving and replica.staged:
+            self.history.note_staged(name, replica.target, now)
+        if serving and not (replica.busy or self.history.knows(name, serving)):
+            refit = replica.last_refit()
+            if refit and key(refit.commit) == serving.key:
+                self.history.note_install(name, serving, refit, now)
+
     def _note_departure(self, name: str) -> None:
+        self.history.forget(name)
         latest = self.ledger.latest
         self.departed[name] = latest.revision if latest else 0
         if len(self.departed) > MAX_DEPARTURES:
