@@ -377,7 +377,7 @@ def test_a_second_job_takes_each_step_through_a_bucket_as_a_patch(cluster, examp
     home, trainer, _ = yaml.safe_load_all(text.replace("kept", "home"))
     abroad, _, engine = yaml.safe_load_all(text.replace("kept", "abroad"))
     with Seaweed(node_init.IP, cluster.prefix) as server:
-        server.start(wait=False)
+        server.start()
         home["spec"]["store"] = store = {"url": server.url(), "secretName": "bucket"}
         abroad["spec"]["store"] = store | {"follow": True}
         keys = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "bucket"}}

@@ -1,8 +1,10 @@
 """Real S3 servers from conda-forge, on an address of the tests and with keys of their making."""
 
 import json
+import os
 import secrets
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -60,8 +62,17 @@ class Server(ExitStack):
             self.process = subprocess.Popen(arguments, cwd=self.folder, stdout=log, stderr=log)
 
     def await_writes(self):
+        """The first write also makes the bucket."""
+
         def works():
             assert self.process.poll() is None, (self.folder / "log").read_text()[-3000:]
+            if self._enter:
+                write = (
+                    f"import {Bucket.__module__} as b; b.Bucket('s3://{BUCKET}').write('up', [])"
+                )
+                command = [*self._enter, sys.executable, "-c", write]
+                options = {"env": os.environ | self.environment(), "capture_output": True}
+                return not subprocess.run(command, **options).returncode
             with suppress(BadStore):
                 return self.bucket(f"s3://{BUCKET}/up").write("file", [b"up"])
 
