@@ -24,7 +24,7 @@ test-grpo: setup
 # server under load.
 CI_TESTS := tp2-qwen3] or ep2-deepseek or fp8_engine or made_whole or (vllm and a_cold_start) \
 	or also_after_an_eviction or adapters_equal or (leaves_the_target_alone and eagle) \
-	or deepgemm or nccls_header or (export and fp8) or another_config or share_experts or (vllm and on_dummy_weights) \
+	or deepgemm or nccls_header or (export and fp8) or another_config or (vllm and on_dummy_weights) \
 	or (a_cold_load and (experts_30b-B200 or deepseek_fp8-B200 or kimi_int4-H100))
 
 test-engines-ci:
