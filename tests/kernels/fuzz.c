@@ -7,6 +7,7 @@
 
 #include "loops.h"
 #include "mapped.h"
+#include "patches.h"
 #include "steps.h"
 
 enum { SHAPE_BYTES = 8, SECTION = 2 << 20 };
