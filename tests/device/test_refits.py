@@ -193,6 +193,7 @@ def test_the_sidecar_pauses_an_engine_in_the_mode_that_the_job_names(job, device
                     rank.update(commit.version, timeout)
             except RefitError as error:
                 raise StillServing(error) from None
+            return 0.0
 
     pod = job.pod("e", make_driver=lambda *_: Driver())
     options = {"mode": None, "control": "engine", "devices": lambda: {device}, **NIXL}

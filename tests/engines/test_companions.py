@@ -53,6 +53,7 @@ class Server(Repacking):
     def install(self, commit, policy, timeout):
         self.paused()
         self.update(Order(commit.version, timeout, commit.weight_set))
+        return 0.0
 
     def serves(self, name, trainer):
         return torch.equal(self.slots.loaded[name]["lora_A"], 2 * trainer.tensor)
