@@ -254,7 +254,7 @@ def test_one_engine_is_paused_for_one_set_at_a_time(job, serve):
         overlaps.append(pausing.locked())
         with pausing:
             threading.Event().wait(0.05)
-            install(*arguments)
+            return install(*arguments)
 
     server.install = counted
     for version in (1, 2):

@@ -114,7 +114,7 @@ def pod(job, serve):  # noqa: F811
 
     def resume_after_a_refusal(*order):
         try:
-            install(*order)
+            return install(*order)
         except UnsupportedReshard as refusal:
             raise StillServing(str(refusal)) from refusal
 
@@ -206,7 +206,7 @@ def test_the_served_adapter_is_withdrawn_though_a_staged_one_fits_the_new_base(j
 def test_an_adapter_that_another_rank_has_withdrawn_is_withdrawn_on_all(job, pod):  # noqa: F811
     serve_both(pod)
     job.set_policy(engine="vllm", manual_install=True)
-    pod.server.install = lambda *_: None
+    pod.server.install = lambda *_: 0.0
     ranks = Outcome("", True), Outcome("", True, ["math"])
     pod.server.conclude("", Outcome.of_all(ranks))
     assert "math" in pod.server.withdrawn and pod.server.version("math") is None

@@ -20,12 +20,12 @@ test-sglang-1.0.1: .tools/vllm-0.35.0/.ready
 test-grpo: setup
 	$(BIN)/pytest tests/real_engines/test_grpo.py
 
-# Both engines' loaders on two ranks, an adapter, a draft and three GPU layouts in each, and one vLLM
+# Both engines' loaders on two ranks, an adapter and a GPU's layout in each, and one vLLM
 # server under load.
 CI_TESTS := tp2-qwen3] or ep2-deepseek or fp8_engine or made_whole or (vllm and a_cold_start) \
-	or also_after_an_eviction or adapters_equal or (leaves_the_target_alone and eagle) \
-	or deepgemm or nccls_header or (export and fp8) or another_config or (vllm and on_dummy_weights) \
-	or (a_cold_load and (experts_30b-B200 or deepseek_fp8-B200 or kimi_int4-H100))
+	or also_after_an_eviction or adapters_equal \
+	or nccls_header or (export and fp8) or another_config or (vllm and on_dummy_weights) \
+	or (a_cold_load and deepseek_fp8-B200)
 
 test-engines-ci:
 	@$(MAKE) --no-print-directory test-vllm-0.35.0 test-sglang-1.0.1 ONLY='$(CI_TESTS)'

@@ -184,7 +184,7 @@ def test_a_follower_that_is_far_behind_merges_what_it_missed(job, abroad, place,
 
 @anywhere
 def test_a_follower_has_its_own_pin_which_the_writer_spares(job, abroad, place):
-    RunningStore(job, place(), revisions=2)
+    writer = RunningStore(job, place(), revisions=2).store
     running, model = RunningStore(abroad, place(), follow=True), serving(abroad)
     training, (own, receiver) = Training(job), engine(job)
     for _ in range(2):
@@ -195,6 +195,7 @@ def test_a_follower_has_its_own_pin_which_the_writer_spares(job, abroad, place):
     eventually(
         lambda: names(job)[-1:] == ["abroad/e"] and "pinned" in job.replica("abroad/e").waiting_for
     )
+    eventually(lambda: writer.readers.pinned("sets/default"))
     for _ in range(4):
         last = training.step(engines=[receiver])
         assert "abroad/e" not in training.trainer.wait(last).serving
