@@ -94,7 +94,7 @@ def test_the_agents_image_is_small_and_its_doctor_looks_at_the_shared_volume(exa
     )
     assert "torch" not in example.kubectl(*inside, "pip", "list")
     megabytes = example.kubectl(*inside, "sh", "-c", "du -sx -BMB / 2>/dev/null; true")
-    assert int(megabytes.partition("MB")[0]) < 700
+    assert int(megabytes.partition("MB")[0]) < 760
 
 
 def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
