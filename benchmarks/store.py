@@ -85,8 +85,10 @@ def disk(workload: Workload, _: int, progress: Progress) -> Findings:
             copies.append(_bytes_at_rest(folder) / workload.nbytes if version >= 10 else 0)
     name = "0.5% changed, on disk"
     figures = [
-        Figure(f"{name}, the first ten versions", copies[9], "x the model"),
-        Figure(f"{name}, the last ten of up to {VERSIONS}, at most", max(copies), "x the model"),
+        Figure(f"{name}, the first ten versions", copies[9], "x the model", 1.15),
+        Figure(
+            f"{name}, the last ten of up to {VERSIONS}, at most", max(copies), "x the model", 1.15
+        ),
     ]
     return Findings(figures, {"model_bytes": workload.nbytes, "copies": copies[9:]})
 
