@@ -33,6 +33,7 @@ from benchmarks import (
     released,
     store,
     sweep,
+    tenants,
     tensors,
     zones,
 )
@@ -75,6 +76,7 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "memory": partial(footprint.memory, workload),
         "growth": growth.memory,
         "growth-cost": growth.cost,
+        "tenants": tenants.come_and_go,
         "scale": refit.ten_times,
         "agents": fleet.trillion,
         "agents-scale": fleet.ten_times,

@@ -61,7 +61,7 @@ class Job:
             self._start(f"the {pod}'s sidecar", socket, "agent", "--socket", socket, *job)
         self._client = stack.enter_context(kuberefit.Client(address.read_text().strip()))
         names = ["default", *(f"set-{number}" for number in range(1, size.sets))]
-        self._sets = [WeightSet(name, size.replicas, folder, stack) for name in names]
+        self._sets = [WeightSet(name, size.replicas, folder, stack) for name in names[: size.sets]]
 
     def step(self, sets: int | None = None) -> None:
         """Take a new version of the first sets, or of all, into their replicas."""
@@ -84,7 +84,7 @@ class Job:
         def stored() -> bool:
             status = self._client.status()
             each_set = status, *status.weight_sets.values()
-            return all(each.revision in each.stored_revisions for each in each_set)
+            return all(each.revision in (None, *each.stored_revisions) for each in each_set)
 
         eventually(stored, "the store", PATIENCE)
 

@@ -15,11 +15,11 @@ from kuberefit.agent.connection import (
 )
 from kuberefit.errors import RefitError, RefitTimeout, Unreachable
 from kuberefit.net.address import Address
-from kuberefit.net.protocol import MAX_REPLICAS, to_error
+from kuberefit.net.protocol import DEFAULT_SET, MAX_REPLICAS, to_error
 from kuberefit.net.timing import REMINDER_SECONDS
 from kuberefit.rendezvous.client import RendezvousClient
 from kuberefit.reports import Outcome, Status
-from kuberefit.v1.rendezvous_pb2 import WaitRequest, WaitResponse
+from kuberefit.v1.rendezvous_pb2 import RemoveRequest, WaitRequest, WaitResponse
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class HeldBack(RefitError):
 
 
 class Client:
-    """Watches a job, and waits for its versions. The token to read is enough for it.
+    """Watches a job, and waits for its versions. Only `remove` needs the token to publish.
 
     Args:
         rendezvous: The job's address, or a sidecar's socket as `unix:///path`. By default it is
@@ -89,6 +89,19 @@ class Client:
         limit, ends = arguments.seconds(timeout), self._ends_when_held
         return wait_for(self._connection, request, version, limit, min_replicas, run, ends)
 
+    def remove(self, name: str, timeout: float | None = None) -> None:
+        """Take a weight set out of the job's engines, agents and store, and free its name.
+
+        Its trainer's run ends. The call returns once every live replica has let go of the set.
+
+        Args:
+            name: The weight set, which cannot be the default one.
+            timeout: Seconds until `RefitTimeout` is raised, 300 by default. The removal goes on.
+        """
+        if (weight_set := arguments.weight_set(name)) == DEFAULT_SET:
+            raise ValueError("The default weight set cannot be removed.")
+        remove(self._connection, weight_set, arguments.seconds(timeout))
+
     def close(self) -> None:
         self._connection.close()
         self._address.close()
@@ -98,6 +111,32 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def remove(connection: RendezvousClient, weight_set: str, timeout: float) -> None:
+    """Remove a weight set, and wait for its holders to let go of it."""
+    request, deadline = RemoveRequest(weight_set=weight_set), time.monotonic() + timeout
+    while True:
+        # The first answer comes at once. With it, a rendezvous that restarts can be told again.
+        begun, left = bool(request.removal.revision), max(deadline - time.monotonic(), 0)
+        request.timeout_seconds = min(left, CALL_SECONDS) if begun else 0
+        try:
+            response = connection.remove(request)
+        except Unreachable as error:
+            cause = str(error)
+        else:
+            if response.failure.reason:
+                raise to_error(response.failure)
+            if not response.waiting_for:
+                return
+            request.removal.CopyFrom(response.removal)
+            cause = f"Still waiting for {response.waiting_for}."
+        if time.monotonic() >= deadline:
+            raise RefitTimeout(
+                f"The weight set {weight_set} is not removed after {timeout:g} s. {cause}"
+            )
+        if begun or not request.removal.revision:
+            time.sleep(RETRY_SECONDS)
 
 
 class Waiter(Protocol):

@@ -10,9 +10,9 @@ import torch
 
 from kuberefit import arguments
 from kuberefit.errors import UnsupportedReshard
-from kuberefit.inference import groups
+from kuberefit.inference import groups, guard
 from kuberefit.inference.capture import capture, frozen_by_environment, ignored_by_environment
-from kuberefit.inference.capture.adapters import adapter_loader
+from kuberefit.inference.capture.adapters import adapter_loader, modules_of
 from kuberefit.inference.capture.bases import BaseCheck
 from kuberefit.inference.capture.configs import check_config
 from kuberefit.inference.capture.names import matches
@@ -118,7 +118,9 @@ class Receiver:
             made.on_disproved = doubts.append
             return made
 
-        self._model = model
+        self._model, self._weight_set = model, weight_set
+        # The modules that are kept from computing, since the weight set has been removed.
+        self._blocked: list[torch.nn.Module] = []
         self._rank = EngineRank(
             recipe,
             rendezvous=rendezvous,
@@ -130,6 +132,8 @@ class Receiver:
             transport=transport,
             devices=devices,
             guarded=model,
+            peers="receivers" if weight_set else None,
+            on_removal=self._block_removed,
         )
         atexit.register(self._at_exit)
 
@@ -198,6 +202,14 @@ class Receiver:
         if on_purpose:
             self._rank.say_goodbye()
         self._rank.close()
+        while self._blocked:
+            guard.unblock(self._blocked.pop(), self._weight_set)
+
+    def _block_removed(self) -> None:
+        reason = f"the weight set {self._weight_set} has been removed. Close its Receiver"
+        self._blocked = modules_of(self._model, self._weight_set)
+        for module in self._blocked:
+            guard.block(module, self._weight_set, reason)
 
     def _at_exit(self) -> None:
         # Python sets this when an exception ends the program.

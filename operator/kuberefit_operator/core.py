@@ -65,6 +65,7 @@ def next_status(
             or conditions.connected(job, pods, fleet, now, observed.renewed)
         )
         # A set that the rendezvous has forgotten keeps its target, above which its revisions go on.
+        job = _without_removed_sets(job, fleet)
         targeted = {name for name, target in job.status.targets.items() if target}
         others = [
             _of_set(job, name, [], fleet.weight_sets.get(name, Fleet()), connected, finished, now)
@@ -82,6 +83,16 @@ def next_status(
     status = replace(status, conditions=status.conditions + added)
     status = replace(status, release=observed.release or status.release)
     return replace(status, observed_generation=job.generation, weight_sets=tuple(others) or None)
+
+
+def _without_removed_sets(job: RefitJob, fleet: Fleet) -> RefitJob:
+    """Drop what the status says of sets that were removed. A new one of that name begins afresh."""
+    kept = tuple(
+        each
+        for each in job.status.weight_sets or ()
+        if (each.target_revision or 0) > fleet.removed.get(each.name or DEFAULT_SET, -1)
+    )
+    return replace(job, status=replace(job.status, weight_sets=kept or None))
 
 
 def _of_set(

@@ -62,11 +62,11 @@ class Server(ServerDriver):
     def _states(self, deadline):
         return [{ASLEEP: False, WHOLE: not self._touched}]
 
-    def _pause(self, policy, deadline):
+    def _pause(self, plan, deadline):
         with self.lock:
             self.paused = True
 
-    def _update(self, commit, policy, deadline):
+    def _update(self, commit, plan, deadline):
         with self.lock:
             outcomes = self.on_all("update", commit.version, 0.9 * deadline.left)
             self._touched |= any(changed for _, changed in outcomes)

@@ -29,7 +29,7 @@ from tests.device.rig import (
     warm,
 )
 from tests.refit import hooks
-from tests.refit.rig import WAIT, Gate, eventually
+from tests.refit.rig import WAIT, Gate, OneByOne, eventually
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -181,11 +181,11 @@ def test_the_sidecar_pauses_an_engine_in_the_mode_that_the_job_names(job, device
     job.set_policy(engine="vllm", mode=mode)
     model, paused_for = Engine(device, shapes=PLAIN), []
 
-    class Driver:
+    class Driver(OneByOne):
         def awake(self):
             return True
 
-        def install(self, commit, policy, timeout):
+        def install_one(self, commit, policy, timeout):
             paused_for.append(commit.version)
             try:
                 # An engine's own thread has set its device, on which its loader relies.

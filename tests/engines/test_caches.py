@@ -31,7 +31,31 @@ def keys_after(*commits):
     ],
 )
 def test_a_policy_says_what_becomes_of_requests_and_caches(policy, can_continue, expected):
-    assert caches.treatment(policy, can_continue) == expected
+    assert caches.treatment(policy, can_continue) == (*expected, False)
+
+
+@pytest.mark.parametrize(
+    ("policy", "can_continue", "expected"),
+    [
+        (Policy(), True, ("Keep", True, True, True)),
+        (Policy(), False, ("Keep", False, False, False)),
+        (Policy(in_flight="Continue"), True, ("Keep", True, True, False)),
+        (Policy(keep_cache=True), True, ("Keep", True, False, False)),
+    ],
+)
+def test_an_adapters_install_keeps_the_cache_where_keys_work(policy, can_continue, expected):
+    assert caches.treatment(policy, can_continue, only_adapters=True) == expected
+
+
+def test_an_adapters_key_is_its_own_and_no_later_adapter_of_that_name_gets_it():
+    keys, seen = caches.CacheKeys(), []
+    keys.note_install(ONE, rekey=False, adapter="math")
+    for rekey in (True, False, False):
+        seen.append(keys.adapters.get("math", ""))
+        if not rekey:
+            keys.note_removal("math")
+        keys.note_install(ONE, rekey=rekey, adapter="math")
+    assert len({*seen, keys.adapters["math"]}) == 4 and keys.local == ""
 
 
 def test_a_rollback_never_brings_back_the_key_under_which_requests_have_mixed_versions():
@@ -98,7 +122,8 @@ def test_a_connector_that_no_key_reaches_is_refused_by_name(config, named, monke
 
 
 class Request:
-    def __init__(self, cache_salt=None, computed=0):
+    def __init__(self, cache_salt=None, computed=0, adapter=None):
+        self.lora_request = adapter and SimpleNamespace(lora_name=adapter)
         self.cache_salt, self.num_computed_tokens = cache_salt, computed
         self.block_hashes = [cache_salt]
 
@@ -121,11 +146,13 @@ class Core:
 
     def state(self, method):
         names = vllm_caches.INSTALLS, vllm_caches.LOCAL_KEY, vllm_caches.SHARED_KEY
-        return [dict(zip(names, (self.installs, self.keys.local, self.keys.shared), strict=True))]
+        state = dict(zip(names, (self.installs, self.keys.local, self.keys.shared), strict=True))
+        state[vllm_caches.ADAPTER_KEYS] = dict(self.keys.adapters)
+        return [state | {vllm_caches.RECOMPUTING: self.keys.recomputing}]
 
-    def collective_rpc(self, method, commit, rekey):
+    def collective_rpc(self, method, commit, **order):
         self.installs += 1
-        self.keys.note_install(commit, rekey=rekey)
+        self.keys.note_install(commit, **order)
 
     def is_scheduler_paused(self):
         return True
@@ -136,7 +163,7 @@ class Core:
     def add_request(self, request):
         self.requests[id(request)] = request
 
-    def _preempt_request(self, request):
+    def _preempt_request(self, request, timestamp=0, drop_stale_output=False):
         request.num_computed_tokens = 0
 
     def reset_prefix_cache(self, reset_running_requests, reset_connector):
@@ -161,6 +188,22 @@ def test_in_vllm_a_request_keeps_its_key_only_for_as_long_as_it_keeps_its_blocks
     assert waiting.block_hashes == [caches.salted("mine", "2")]
     core._preempt_request(running)
     assert running.block_hashes == on_its_way.block_hashes == [caches.salted(None, "2")]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_in_vllm_an_adapters_install_touches_only_its_own_requests(recompute):
+    core = Core(vllm_config())
+    core.running = running = [Request(computed=9, adapter=name) for name in (None, "code", "math")]
+    *others, own = running
+    for request in (*running, waiting := Request(adapter="math")):
+        core.add_request(request)
+    core.collective_rpc("update_weights", ONE, rekey=True, adapter="math", recompute=recompute)
+    assert [(each.num_computed_tokens, each.block_hashes) for each in others] == [(9, [None])] * 2
+    assert waiting.block_hashes != [None] and "prefixes" not in core.dropped
+    kept = 9, [None]
+    assert (own.num_computed_tokens, own.block_hashes) == (
+        (0, waiting.block_hashes) if recompute else kept
+    )
 
 
 @pytest.mark.parametrize(
@@ -213,12 +256,12 @@ def test_with_a_storage_every_install_retracts_and_keys_the_requests(sglang):
     sglang_caches.check()
     sglang_caches.check_new_store()
     for policy in (Policy(in_flight="Continue"), Policy(keep_cache=True)):
-        assert sglang_caches.treatment(policy) == ("Keep", False, False)
-    waiting, keys = SimpleNamespace(extra_key="adapter"), keys_after(ONE)
+        assert sglang_caches.treatment(policy) == ("Keep", False, False, False)
+    waiting, keys = SimpleNamespace(extra_key="adapter", lora_id=None), keys_after(ONE)
     scheduler = sglang_caches.SchedulerCaches(SimpleNamespace(waiting_queue=[waiting]), keys)
     with pytest.raises(RefitError, match="cannot keep their KV"):
         scheduler.check_install(rekey=False, flush_cache=False)
-    scheduler.follow()
+    scheduler.follow({})
     assert waiting.extra_key == caches.salted("adapter", keys.shared)
 
 

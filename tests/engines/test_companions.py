@@ -1,35 +1,19 @@
 """Adapters and drafts, on toy engines that real sidecars pause."""
 
 import tempfile
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 from kuberefit import InstallFailed, RefitTimeout, UnsupportedReshard
-from kuberefit.engines.adapters import AdapterSlots
 from kuberefit.engines.base import Order
+from tests.engines.host import LORA, Slots
 from tests.engines.test_engine import Model, Repacking
-from tests.refit.rig import WAIT, Gate, Job, eventually
-
-LORA = {"peft_type": "LORA", "r": 2}
+from tests.refit.rig import WAIT, Gate, Job, OneByOne, eventually
 
 
-class Slots(AdapterSlots):
-    def __init__(self):
-        self.loaded = {}
-
-    def check(self, adapter):
-        if adapter.config["r"] > 8:
-            raise UnsupportedReshard("The rank is too high.")
-
-    def load(self, adapter):
-        # As vLLM scales them in place.
-        self.loaded[adapter.name] = {name: t.mul_(2) for name, t in adapter.tensors.items()}
-
-
-class Server(Repacking):
+class Server(Repacking, OneByOne):
     """It is its own driver, and `paused` runs in each pause."""
 
     def __init__(self, job, monkeypatch, name, checkpoint):
@@ -50,7 +34,7 @@ class Server(Repacking):
     def awake(self):
         return True
 
-    def install(self, commit, policy, timeout):
+    def install_one(self, commit, policy, timeout):
         self.paused()
         self.update(Order(commit.version, timeout, commit.weight_set))
         return 0.0
@@ -244,22 +228,3 @@ def test_max_unavailable_counts_the_pauses_for_all_sets(job, serve):
     assert len(paused) == 1
     gate.opened.set()
     base.publisher.wait(2, WAIT), math.publisher.wait(1, WAIT)
-
-
-def test_one_engine_is_paused_for_one_set_at_a_time(job, serve):
-    server, trainers = serve(), [Trainer(job), *(Trainer(job, name, LORA) for name in "xyz")]
-    pausing, overlaps, install = threading.Lock(), [], server.install
-
-    def counted(*arguments):
-        overlaps.append(pausing.locked())
-        with pausing:
-            threading.Event().wait(0.05)
-            return install(*arguments)
-
-    server.install = counted
-    for version in (1, 2):
-        for trainer in trainers:
-            trainer.publish()
-        for trainer in trainers:
-            trainer.publisher.wait(version, WAIT)
-    assert overlaps == [False] * 8

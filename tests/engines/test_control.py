@@ -37,6 +37,10 @@ QUESTIONS = "is_sleeping", "collective_rpc", "get_internal_state"
 both = pytest.mark.parametrize("name", STEPS)
 
 
+def install(agent, commit, policy, timeout):
+    return agent.install([commit], policy, timeout).check()
+
+
 class Scripted:
     """Stands for vLLM's client of its engine, or for SGLang's tokenizer manager."""
 
@@ -109,7 +113,7 @@ def serve(monkeypatch):
 )
 def test_vllm_is_paused_updated_labelled_and_resumed(serve, policy, mode, clear):
     engine, agent = serve("vllm")
-    agent.install(SEVEN, policy, 30)
+    install(agent, SEVEN, policy, 30)
     pause, finish, resume = STEPS["vllm"]
     assert engine.steps == [pause, "start_weight_update", "update_weights", finish, resume]
     assert engine.arguments[pause] == [{"mode": mode, "clear_cache": clear}]
@@ -126,9 +130,9 @@ def test_the_pause_has_neither_the_wait_for_another_set_nor_that_for_requests(
     engine, agent = serve("vllm")
     engine.answers[STEPS["vllm"][0]], policy = HANG, Policy(in_flight=in_flight)
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(agent.install, SEVEN, policy, 30)
+        first = pool.submit(install, agent, SEVEN, policy, 30)
         eventually(lambda: engine.steps)
-        queued = pool.submit(agent.install, SEVEN, policy, 30)
+        queued = pool.submit(install, agent, SEVEN, policy, 30)
         time.sleep(0.2)
         released = time.monotonic()
         engine.release()
@@ -150,7 +154,7 @@ def test_the_pause_has_neither_the_wait_for_another_set_nor_that_for_requests(
 )
 def test_sglang_is_paused_updated_labelled_and_resumed(serve, policy, modes):
     engine, agent = serve("sglang")
-    agent.install(SEVEN, policy, 30)
+    install(agent, SEVEN, policy, 30)
     pause, update, resume = STEPS["sglang"]
     assert engine.steps == [*[pause] * len(modes), update, resume]
     assert [request.mode for request in engine.arguments[pause]] == modes
@@ -166,11 +170,11 @@ def test_sglang_is_paused_updated_labelled_and_resumed(serve, policy, modes):
 )
 def test_an_adapter_or_a_draft_keeps_the_label(serve, fields):
     vllm, agent = serve("vllm")
-    agent.install(Commit(version=7, **fields), Policy(), 30)
+    install(agent, Commit(version=7, **fields), Policy(), 30)
     assert vllm.arguments["update_weights"][0].update_info.get("name") == fields.get("weight_set")
     assert vllm.arguments["finish_weight_update"] == [{}]
     sglang, agent = serve("sglang")
-    agent.install(Commit(version=7, **fields), Policy(), 30)
+    install(agent, Commit(version=7, **fields), Policy(), 30)
     (request,) = sglang.arguments["update_weights_from_disk"]
     assert (request.manifest.get("name"), request.weight_version) == (
         fields.get("weight_set"),
@@ -182,7 +186,7 @@ def test_vllm_takes_no_version_if_its_cache_cannot_be_cleared(serve):
     engine, agent = serve("vllm")
     engine.answers["pause_generation"] = RuntimeError("Failed to reset the KV connector cache.")
     with pytest.raises(StillServing, match="reset the KV connector cache"):
-        agent.install(SEVEN, Policy(), 30)
+        install(agent, SEVEN, Policy(), 30)
     assert engine.steps == ["pause_generation", "resume_generation"]
 
 
@@ -191,7 +195,7 @@ def test_sglang_stays_paused_if_its_cache_cannot_be_flushed(serve):
     engine.answers["update_weights_from_disk"] = False, "the cache was not flushed", 0
     engine.ranks = [{WHOLE: False}]
     with pytest.raises(InstallFailed, match="not flushed"):
-        agent.install(SEVEN, Policy(), 30)
+        install(agent, SEVEN, Policy(), 30)
     assert engine.steps[-1] == "update_weights_from_disk"
 
 
@@ -200,7 +204,7 @@ def test_a_pause_that_hangs_ends_at_the_deadline_and_is_undone(serve, name):
     (engine, agent), (pause, _, resume) = serve(name), STEPS[name]
     engine.answers[pause] = HANG
     with pytest.raises(RefitTimeout, match="did not pause in time"):
-        agent.install(SEVEN, Policy(), 0.2)
+        install(agent, SEVEN, Policy(), 0.2)
     assert engine.steps == [pause, resume]
 
 
@@ -209,7 +213,7 @@ def test_an_engine_that_kept_its_weights_is_resumed(serve, name):
     (engine, agent), (_, update, resume) = serve(name), STEPS[name]
     engine.answers[update] = TimeoutError(f"VersionGone. {'A long list. ' * 1000}")
     with pytest.raises(StillServing, match="VersionGone"):
-        agent.install(SEVEN, Policy(), 30)
+        install(agent, SEVEN, Policy(), 30)
     assert engine.steps[-1] == resume
 
 
@@ -222,10 +226,10 @@ def test_a_new_sidecar_leaves_a_half_written_engine_paused_whatever_its_error_sa
     (engine, agent), resume = serve(name), STEPS[name][-1]
     engine.answers, engine.ranks = {STEPS[name][step]: OSError(UNTOUCHED)}, [{WHOLE: True}, rank]
     with pytest.raises(InstallFailed) as failure:
-        agent.install(SEVEN, Policy(), 30)
+        install(agent, SEVEN, Policy(), 30)
     assert resume not in engine.steps and not isinstance(failure.value, StillServing)
     engine.answers = {}
-    agent.install(SEVEN, Policy(), 30)
+    install(agent, SEVEN, Policy(), 30)
     assert engine.steps[-1] == resume
 
 
@@ -234,7 +238,7 @@ def test_an_update_that_got_no_answer_may_yet_begin_so_the_engine_stays_paused(s
     (engine, agent), (_, update, resume) = serve(name), STEPS[name]
     engine.answers[update] = HANG
     with pytest.raises(RefitTimeout, match="did not install"):
-        agent.install(SEVEN, Policy(), 1)
+        install(agent, SEVEN, Policy(), 1)
     assert resume not in engine.steps
 
 
@@ -243,12 +247,12 @@ def test_an_install_outlives_its_agent_and_the_next_waits_for_it(serve):
     engine.answers["update_weights_from_disk"] = HANG
     with socket.socket(socket.AF_UNIX) as dying:
         dying.connect(str(engine.path))
-        dying.sendall(json.dumps({"commit": {}, "policy": {}, "timeout": 60}).encode() + b"\n")
+        dying.sendall(json.dumps({"commits": [{}], "policy": {}, "timeout": 60}).encode() + b"\n")
     eventually(lambda: len(engine.steps) == 2)
     with pytest.raises(StillServing, match="has not ended in time"):
-        agent.install(SEVEN, Policy(), 0.05)
+        install(agent, SEVEN, Policy(), 0.05)
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(agent.install, SEVEN, Policy(), 60)
+        waiting = pool.submit(install, agent, SEVEN, Policy(), 60)
         engine.release()
         waiting.result()
     assert engine.steps == [*STEPS["sglang"]] * 2
@@ -272,12 +276,12 @@ def test_an_engine_in_a_long_step_counts_as_awake(serve, monkeypatch):
 def test_a_server_that_has_gone_is_unreachable_and_leaves_its_successors_socket(serve):
     (old, agent), (new, _) = serve("vllm"), serve("vllm")
     old.socket.close()
-    agent.install(SEVEN, Policy(), 30)
+    install(agent, SEVEN, Policy(), 30)
     assert new.steps and not old.steps
     new.socket.close()
     assert not agent.awake() and not list(new.path.parent.iterdir())
     with pytest.raises(Unreachable, match="gave no answer"):
-        agent.install(SEVEN, Policy(), 30)
+        install(agent, SEVEN, Policy(), 30)
 
 
 @pytest.mark.parametrize("mode", [None, 0o600, 0o666])

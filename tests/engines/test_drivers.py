@@ -51,14 +51,16 @@ def engine():
     ],
 )
 def test_trtllm_keeps_requests_going_only_with_its_cache(engine, policy, drain):
-    make("trtllm", engine.url).install(SEVEN, policy, 30)
+    make("trtllm", engine.url).install([SEVEN], policy, 30).check()
     order = json.loads(engine.bodies["/update_weights"]["weights"]["kuberefit"])
     assert (order["version"], order["drain"]) == (7, drain)
     assert order["reset_cache"] != policy.keep_cache
 
 
 def test_tensorrt_llm_gets_the_bodys_signature_and_never_the_key(engine):
-    make("trtllm", engine.url.replace("://", "://a%40secret@")).install(SEVEN, Policy(), 5)
+    make("trtllm", engine.url.replace("://", "://a%40secret@")).install(
+        [SEVEN], Policy(), 5
+    ).check()
     headers, body = engine.last_request
     expected = hmac.new(b"a@secret", body, "sha256").hexdigest()
     assert headers["x-trtllm-rl-control-auth"] == f"sha256={expected}"
@@ -71,7 +73,9 @@ def test_tensorrt_llm_gets_the_bodys_signature_and_never_the_key(engine):
 def test_a_tensorrt_llm_route_that_is_off_or_locked_gives_the_way_out(engine, status, way_out):
     engine.answers["/update_weights"] = (status, {})
     with pytest.raises(InstallFailed, match=way_out) as failure:
-        make("trtllm", engine.url.replace("://", "://secret@")).install(SEVEN, Policy(), 5)
+        make("trtllm", engine.url.replace("://", "://secret@")).install(
+            [SEVEN], Policy(), 5
+        ).check()
     assert "secret" not in str(failure.value)
 
 
@@ -79,7 +83,7 @@ def test_a_proxy_in_the_environment_is_not_used(engine, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
-        make("trtllm", engine.url).install(SEVEN, Policy(), 5)
+        make("trtllm", engine.url).install([SEVEN], Policy(), 5).check()
     assert engine.routes == ["/update_weights"]
 
 
@@ -89,7 +93,7 @@ def test_a_server_that_is_not_listening_is_unreachable():
         driver = make("trtllm", f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert not driver.awake()
         with pytest.raises(Unreachable, match="refused"):
-            driver.install(SEVEN, Policy(), 5)
+            driver.install([SEVEN], Policy(), 5).check()
 
 
 @pytest.mark.parametrize(

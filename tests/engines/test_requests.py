@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kuberefit.engines.base import Outcome
-from kuberefit.engines.vllm_requests import REFUSAL, WITHDRAWN, RequestGate
+from kuberefit.engines.vllm_requests import NO_PATH, REFUSAL, REMAINING, WITHDRAWN, RequestGate
 from tests.engines.test_engine import Repacking
 
 
@@ -45,7 +45,7 @@ class Core:
 
 
 def _request(name):
-    adapter = None if name == "base" else SimpleNamespace(lora_name=name)
+    adapter = None if name == "base" else SimpleNamespace(lora_name=name, lora_path=NO_PATH)
     return SimpleNamespace(request_id=name, client_index=0, lora_request=adapter, is_finished=bool)
 
 
@@ -60,6 +60,15 @@ def core(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "vllm.v1", SimpleNamespace(engine=engine))
     return Core()
+
+
+def test_only_requests_for_a_removed_adapter_are_ended(core):
+    core.scheduler.requests["disk"] = from_disk = _request("disk")
+    from_disk.lora_request.lora_path = "/adapters/disk"
+    core.ranks[0][REMAINING] = ["code"]
+    core.run()
+    assert core.computed == {"base", "code", "disk"}
+    assert core.errors == {"math": "The adapter math has been removed."}
 
 
 @pytest.mark.parametrize("step", ["step", "step_with_batch_queue"])

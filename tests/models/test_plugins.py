@@ -110,7 +110,7 @@ def pod(job, serve):  # noqa: F811
     """A server on dummy weights, and trainers of its base and of an adapter."""
     server, base, pauses = serve(), Trainer(job), []
     server.slots.base, server.paused = WithANorm(server), lambda: pauses.append(1)
-    install = server.install
+    install = server.install_one
 
     def resume_after_a_refusal(*order):
         try:
@@ -118,7 +118,7 @@ def pod(job, serve):  # noqa: F811
         except UnsupportedReshard as refusal:
             raise StillServing(str(refusal)) from refusal
 
-    server.install = resume_after_a_refusal
+    server.install_one = resume_after_a_refusal
     model = nn.ModuleDict({"proj": nn.Linear(4, 4), "norm": nn.Linear(4, 6, bias=False)})
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["proj"]))
     adapter = job.publisher(model, name="math", adapter="default", transport="auto")
@@ -206,7 +206,7 @@ def test_the_served_adapter_is_withdrawn_though_a_staged_one_fits_the_new_base(j
 def test_an_adapter_that_another_rank_has_withdrawn_is_withdrawn_on_all(job, pod):  # noqa: F811
     serve_both(pod)
     job.set_policy(engine="vllm", manual_install=True)
-    pod.server.install = lambda *_: 0.0
+    pod.server.install_one = lambda *_: 0.0
     ranks = Outcome("", True), Outcome("", True, ["math"])
     pod.server.conclude("", Outcome.of_all(ranks))
     assert "math" in pod.server.withdrawn and pod.server.version("math") is None

@@ -96,10 +96,10 @@ class ScriptedVllm(ServerDriver):
     def _states(self, deadline):
         return [{WHOLE: True}]
 
-    def _pause(self, policy, deadline):
-        self.calls.append(("pause", policy.in_flight, policy.keep_cache))
+    def _pause(self, plan, deadline):
+        self.calls.append(("pause", plan.in_flight, plan.keep_kv))
 
-    def _update(self, commit, policy, deadline):
+    def _update(self, commit, plan, deadline):
         self.rank.update(commit.version, 60)
 
     def _resume(self, deadline):

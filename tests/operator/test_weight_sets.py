@@ -4,6 +4,7 @@ from contextlib import closing
 
 from prometheus_client import CollectorRegistry
 
+import kuberefit
 from kuberefit.net.kube import job_path
 from kuberefit_operator.core import events, is_due
 from kuberefit_operator.job import JobStatus
@@ -71,6 +72,13 @@ def test_a_set_that_the_rendezvous_has_forgotten_keeps_its_target():
     assert after(before, fleet([1], replica("a", 1))).targets == {"": 1, "math": 7}
 
 
+def test_a_removed_set_leaves_the_status_also_in_a_suspended_job():
+    before, seen = after(serving(1), with_math(fleet([7], replica("a", 7)))), fleet([1])
+    seen.removed["math"] = 7
+    assert after(before, seen, suspend=True).targets == {"": 1}
+    assert after(before, with_math(fleet([8]), seen)).targets == {"": 1, "math": 8}
+
+
 def test_a_teachers_versions_reach_its_engine_through_the_refitjob(platform):
     refitjob = platform.create_job(platform.namespace("sets"), "grpo", {})
     (pod,) = refitjob.add_pods(a={})
@@ -104,4 +112,7 @@ def test_a_teachers_versions_reach_its_engine_through_the_refitjob(platform):
         assert teacher_status()["targetVersion"] == 2 and expert.holds(2)
         refitjob.set(suspend=False)
         eventually(lambda: expert.holds(3) and student.holds(2), "both sets")
+        with kuberefit.Client(pod.socket) as client:
+            client.remove("teacher", 60)
+        eventually(lambda: not teacher_status(), "the status to drop the set")
     refitjob.delete()

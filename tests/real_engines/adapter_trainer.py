@@ -52,6 +52,10 @@ class AdapterTrainer:
         self.publishers[name].publish(version)
         return folder if name == "default" else f"{folder}/{name}"
 
+    def reopen(self, name):
+        self.publishers[name].close()
+        self.publishers[name] = kuberefit.Publisher(self.model, name=name, adapter=name)
+
     def stop(self):
         while self.publishers:
             self.publishers.popitem()[1].close()

@@ -20,6 +20,7 @@ from tests.real_engines.server_checks import (
     set_policy,
 )
 from tests.real_engines.sglang_server import IS_NEWEST, PlainSglang, Sglang
+from tests.real_engines.tenant_checks import GUEST, check_a_tenant_comes_and_goes
 
 LORA = [
     "--enable-lora",
@@ -70,17 +71,17 @@ def test_a_failure_in_a_later_pipeline_stage_is_the_whole_servers(tmp_path):
         with Sglang(job.next_version()[1], job, flags=["--tp-size=1", "--pp-size=2"]) as server:
             server.wait_until_up()
             driver = job.driver()
-            driver.install(Commit(version=job.publish()[0]), Policy(), 180)
+            driver.install([Commit(version=job.publish()[0])], Policy(), 180).check()
             first = server.generate()
             broken.touch()
             commit = Commit(version=job.publish()[0])
             with pytest.raises(InstallFailed, match="broke this install") as caught:
-                driver.install(commit, Policy(), 180)
+                driver.install([commit], Policy(), 180).check()
             assert not isinstance(caught.value, StillServing)
             server.call("/continue_generation", torch_empty_cache=False)
             server.assert_refuses("refitted: default")
             broken.unlink()
-            driver.install(commit, Policy(), 180)
+            driver.install([commit], Policy(), 180).check()
             assert server.generate().logprobs != first.logprobs
 
 
@@ -120,7 +121,7 @@ def test_adapters_answer_under_their_names_as_those_from_disk_do():
         _, base = job.next_version()
         with Sglang(base, job, flags=LORA, dummy=False) as server:
             job.connection.set_policy(Policy(engine="sglang"))
-            trainer.start(base, ADAPTERS)
+            trainer.start(base, ADAPTERS | {GUEST: ADAPTERS["math"]})
             server.wait_until_up()
 
             def publish(name, version):
@@ -157,6 +158,7 @@ def test_adapters_answer_under_their_names_as_those_from_disk_do():
             if IS_NEWEST:
                 pod = SimpleNamespace(job=job, server=server)
                 check_adapter_labels(pod, None, lambda: publish("math", 3), 2)
+            check_a_tenant_comes_and_goes(job, server, trainer, [None, "code"])
 
             job.connection.set_policy(Policy(engine="sglang", manual_install=True))
             cold = publish("math", 4)

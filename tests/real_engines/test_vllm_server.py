@@ -25,6 +25,7 @@ from tests.real_engines.server_checks import (
     refit,
     set_policy,
 )
+from tests.real_engines.tenant_checks import GUEST, check_a_tenant_comes_and_goes
 from tests.real_engines.vllm_server import RELEASE, Vllm
 from tests.support.buckets import Seaweed
 
@@ -115,14 +116,14 @@ def test_a_server_whose_data_parallel_engines_hold_two_versions_stays_paused():
         with Vllm(job.next_version()[1], job, flags=flags) as server:
             server.wait_until_up()
             driver, policy = job.driver(), Policy()
-            driver.install(Commit(version=job.publish()[0]), policy, 180)
+            driver.install([Commit(version=job.publish()[0])], policy, 180).check()
             server.call("/collective_rpc", method="refuse_next_install", args=["0"])
             commit = Commit(version=job.publish()[0])
             with pytest.raises(InstallFailed, match="refused this install") as caught:
-                driver.install(commit, policy, 180)
+                driver.install([commit], policy, 180).check()
             assert not isinstance(caught.value, StillServing)
             assert (whole(), server.call("/is_paused", "GET")) == ([False] * 2, {"is_paused": True})
-            driver.install(commit, policy, 180)
+            driver.install([commit], policy, 180).check()
             assert (whole(), server.call("/is_paused", "GET")) == ([True] * 2, {"is_paused": False})
             job.wait_until("serving", commit.version)
 
@@ -228,8 +229,9 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
     with new_job() as job, job.adapter_trainer() as trainer:
         job.trainer.start("qwen3")
         version, base = job.publish()
-        trainer.start(base, {name: {"target_modules": "all-linear"} for name in ("math", "code")})
-        flags = ["--enable-lora", "--max-loras=1", f"--lora-modules=disk={publish('math', 11)}"]
+        names = "math", "code", GUEST
+        trainer.start(base, {name: {"target_modules": "all-linear"} for name in names})
+        flags = ["--enable-lora", "--max-loras=2", f"--lora-modules=disk={publish('math', 11)}"]
         if RELEASE == (0, 24):  # Its own LoRA layers cannot run on several CPU ranks.
             flags.append("--tensor-parallel-size=1")
         with Vllm(base, job, flags=flags) as server:
@@ -253,7 +255,9 @@ def test_a_server_answers_under_an_adapters_name_as_it_does_from_disk():
             assert server.label() == str(job.version)
             if RELEASE >= (0, 35):
                 check_adapter_labels(pod, base, lambda: publish("math", 13), 12)
-                new = answer("math")
+            check_a_tenant_comes_and_goes(job, server, trainer, [base, "code"])
+            server.call(server.flush_route)
+            new = answer("math")
 
             server.sleep()
             eventually(lambda: not job.ready())

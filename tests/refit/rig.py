@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import torch
 
 from kuberefit import Client, Publisher, Receiver, RefitError, Rendezvous, Shard
-from kuberefit.agent.jobs import StillServing
+from kuberefit.agent.drivers import Installed, StillServing
 from kuberefit.agent.loop import Agent
 from kuberefit.agent.machines.pod import AgentSettings
 from kuberefit.agent.sidecar import Sidecar
@@ -237,7 +237,20 @@ class Gate:
             assert self.opened.wait(WAIT)
 
 
-class DrivenEngine:
+class OneByOne:
+    """A driver that has `install_one`, which returns the seconds of its pause."""
+
+    def install(self, commits, policy, timeout):
+        seconds, errors = 0, {}
+        for commit in commits:
+            try:
+                seconds += self.install_one(commit, policy, timeout)
+            except RefitError as error:
+                errors[commit.weight_set] = error
+        return Installed(seconds, errors)
+
+
+class DrivenEngine(OneByOne):
     """A stand-in for vLLM, which its sidecar pauses. Each hook runs at its step of an install."""
 
     def __init__(self, job):
@@ -250,7 +263,7 @@ class DrivenEngine:
         self.rank = EngineRank(lambda catalog: capture(self.model, None, catalog), **options)
         job.callback(self.rank.close)
 
-    def install(self, commit, policy, timeout):
+    def install_one(self, commit, policy, timeout):
         self.installs += 1
         began = time.monotonic()
         self.paused()

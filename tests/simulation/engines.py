@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kuberefit.agent.jobs import Resumed
+from kuberefit.agent.drivers import Installed, StillServing
 from kuberefit.v1.fleet_pb2 import Failure
 
 TIMEOUT_SECONDS = 20.0
@@ -136,7 +136,8 @@ class Driven(Replica):
                 ended(failure)
                 return
             self._paused, self._cache = False, self.forward() if not raised else self._cache
-            ended(Resumed(failure) if raised else self.world.clock.now - began)
+            errors = {self.weight_set: StillServing(failure.message)} if raised else {}
+            ended(Installed(self.world.clock.now - began, errors))
 
         def paused(ranks=self.ranks):
             if ranks is self.ranks:

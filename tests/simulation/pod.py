@@ -97,7 +97,7 @@ class Pod:
         elif isinstance(job, jobs.FetchTiles):
             self._fetch(job, end)
         elif isinstance(job, jobs.DriveInstall):
-            self._engine.drive(self, job.commit.version, end)
+            self._engine.drive(self, job.commits[0].version, end)
         elif isinstance(job, jobs.ProbeEngine):
             self.later(partial(end, True))
         else:

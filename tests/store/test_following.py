@@ -32,6 +32,7 @@ from kuberefit.store.writing import Upload
 from kuberefit.v1.fleet_pb2 import Replica
 from kuberefit.v1.store_pb2 import KeptRevisions, ReaderReport
 from tests.chaos.cable import Cable, Valve
+from tests.engines.host import Host, Tenant
 from tests.refit.rig import WAIT, Engine, Gate, Job, eventually, weights
 from tests.store.rig import Disk, RunningStore, arrays, same
 from tests.store.test_checkpoints import follow
@@ -474,7 +475,7 @@ def test_a_second_writer_is_refused_until_the_first_has_let_go_or_fallen_silent(
     (silent := Writer(Storage(place()))).claim(pause=pytest.fail)
     (successor := Writer(Storage(place()))).claim()
     with pytest.raises(NotTheWriter):
-        silent.commit("sets/default", KeptRevisions())
+        silent.commit("", {1: 1})
     assert successor.head.epoch > silent.head.epoch and Disk(place()).revisions == [1]
 
 
@@ -576,3 +577,64 @@ def test_an_odd_url_is_refused_and_not_repeated(url):
     with pytest.raises(BadStore, match="A store is a folder, or a URL") as refused:
         objects_at(url)
     assert "s3cret" not in str(refused.value)
+
+
+def adapters_in(place):
+    """The folders of the sets beside the default that the head names, and that have files."""
+    storage = Storage(objects := place())
+    named = head.parse_head(storage, objects.read_tagged(head.HEAD, head.MAX_HEAD_BYTES)).sets
+    filled = {name for name in objects.folders_in("sets") if objects.files_in(f"sets/{name}")}
+    return len(named), len(filled)
+
+
+def stored_tenant(job, name):
+    job.callback((tenant := Tenant(job.address, name)).close)
+    tenant.publish()
+    eventually(lambda: getattr(job.client.status().weight_sets.get(name), "stored_revisions", ()))
+    return tenant
+
+
+@anywhere
+def test_a_removal_reaches_the_store_and_the_jobs_that_follow_it(job, abroad, place, monkeypatch):
+    monkeypatch.setattr(keeper, "GRACE_SECONDS", 0.5)
+    writer = RunningStore(job, place()).store
+    follower = RunningStore(abroad, place(), follow=True).store
+    host = abroad.enter_context(Host(abroad.address, abroad.folder))
+    leaving, staying = (stored_tenant(job, name) for name in "xy")
+    eventually(lambda: host.serves(leaving) and host.serves(staying))
+    with pytest.raises(RefitError, match="Remove it from the job that writes there"):
+        abroad.client.remove("x")
+    job.client.remove("x", WAIT)
+    assert adapters_in(place)[0] == 1
+    eventually(lambda: host.slots.loaded.keys() == {"y"} and adapters_in(place) == (1, 1))
+    eventually(lambda: "x" not in writer.holders.keys() | follower.holders.keys())
+    for each in (job, abroad):
+        eventually(lambda each=each: each.client.status().weight_sets.keys() == {"y"})
+    successor = stored_tenant(job, "x")
+    eventually(lambda: host.serves(successor))
+
+
+@in_a_folder
+def test_stores_that_were_away_at_a_removal_catch_up(job, abroad, place):
+    host = abroad.enter_context(Host(abroad.address, abroad.folder))
+    with RunningStore(job, place()), RunningStore(abroad, place(), follow=True):
+        tenant = stored_tenant(job, "x")
+        eventually(lambda: host.serves(tenant))
+    job.client.remove("x", WAIT)
+    RunningStore(job, place())
+    eventually(lambda: adapters_in(place) == (0, 0))
+    eventually(lambda: not place().folders_in("sets") and not job.client.status().weight_sets)
+    RunningStore(abroad, place(), follow=True)
+    eventually(lambda: not host.slots.loaded)
+
+
+@in_a_bucket
+def test_the_next_writer_deletes_the_files_that_a_removal_has_left(job, abroad, place, monkeypatch):
+    with RunningStore(job, place()):
+        stored_tenant(job, "x")
+        job.client.remove("x", WAIT)
+    assert adapters_in(place) == (0, 1)
+    monkeypatch.setattr(keeper, "GRACE_SECONDS", 0)
+    RunningStore(abroad, place())
+    eventually(lambda: adapters_in(place) == (0, 0))
+    assert not abroad.client.status().weight_sets

@@ -9,9 +9,11 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
-from kuberefit.agent.pipe import Arenas, RankEnd, SocketPipe
+from kuberefit.agent.idling import Task
+from kuberefit.agent.pipe import Arenas, RankEnd, SocketPipe, may_park
 from kuberefit.errors import RefitError, Unreachable
 from kuberefit.net import DEFAULT_SOCKET, VARIABLE
 from kuberefit.net.address import Address, redacted
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 # How long a constructor waits for a peer that may be starting.
 CONNECT_SECONDS = 5.0
 RETRY_SECONDS = 0.1
+_THREAD = "kuberefit-connection"
 
 
 def locate(rendezvous: str | None) -> Address | Path:
@@ -87,7 +90,7 @@ def is_refusal(offline: Failure | None) -> bool:
 
 
 class AgentConnection:
-    """Keeps a rank connected to its agent, on a thread of its own.
+    """Keeps a rank connected to its agent, on one thread at a time.
 
     `lock` also guards the owner's state, and is notified when the connection opens or breaks.
     """
@@ -99,7 +102,10 @@ class AgentConnection:
         self.offline: Failure | None = None
         self.closed, self.fork_guard = False, ForkGuard()
         self._pipe: RankEnd | None = None
-        self._thread: threading.Thread | None = None
+        # Clear from `open` until the connection's work has ended.
+        self._ended = threading.Event()
+        self._ended.set()
+        self._why_closed = "It has been closed."
 
     @property
     def address(self) -> Address:
@@ -128,8 +134,8 @@ class AgentConnection:
         self._dial, self._transport, self._hear = dial, transport, hear
         self._greet = greet or (lambda attach: self.send(pb.ToAgent(attach=attach)))
         atexit.register(self.close)
-        self._thread = threading.Thread(target=self._run, name="kuberefit-connection", daemon=True)
-        self._thread.start()
+        self._ended.clear()
+        Task(_THREAD, self._run).start()
         with self.lock:
             self.lock.wait_for(lambda: self.welcome or is_refusal(self.offline), CONNECT_SECONDS)
             if self.welcome is None:
@@ -142,6 +148,7 @@ class AgentConnection:
     def send(self, message: pb.ToAgent, arenas: Sequence[Arena] = ()) -> None:
         """Send with the lock held. While offline it is dropped, and `greet` makes up for that."""
         if self._pipe:
+            self._pipe.parks |= may_park(message.attach)
             self._pipe.send(message, arenas)
 
     def redial(self) -> None:
@@ -154,24 +161,27 @@ class AgentConnection:
     def check_open(self) -> None:
         self.fork_guard.check()
         if self.closed:
-            raise RefitError("It has been closed.")
+            raise RefitError(self._why_closed)
 
-    def close(self) -> None:
+    def close(self, why: str = "") -> None:
+        """Hang up for good. `why` is then the error of every call that needs the connection."""
         if not self.fork_guard.here:
             return
         with self.lock:
+            self._why_closed = why or self._why_closed
             self.closed, pipe, self._pipe = True, self._pipe, None
             self.lock.notify_all()
         atexit.unregister(self.close)
         if pipe:
             pipe.close()
-        if self._thread:
-            self._thread.join(CONNECT_SECONDS)
+        self._ended.wait(CONNECT_SECONDS)
 
-    def _run(self) -> None:
+    def _run(self, parked: RankEnd | None = None) -> None:
         while not self.closed:
             try:
-                self._run_pipe(self._dial())
+                pipe, greets, parked = parked or self._dial(), parked is None, None
+                if self._run_pipe(pipe, greets):
+                    return
             except Exception as error:
                 # One that is no RefitError is our own fault. Callers who wait are given it.
                 with self.lock:
@@ -181,24 +191,30 @@ class AgentConnection:
                     self.offline = to_failure(error)
                     self.lock.notify_all()
                     self.lock.wait_for(lambda: self.closed, RETRY_SECONDS)
+        self._ended.set()
 
-    def _run_pipe(self, pipe: RankEnd) -> None:
+    def _run_pipe(self, pipe: RankEnd, greets: bool) -> bool:
+        """Take the agent's messages until the line ends, or with True until it has been parked."""
+        parked = False
         try:
             with self.lock:
                 if self.closed:
-                    return
-                self._pipe = pipe
-                self._greet(
-                    pb.Attach(protocol=PROTOCOL, release=release(), transport=self._transport)
-                )
-            while self._take_one(pipe):
-                pass
-            if self._pipe is pipe or self.closed:  # Else redial() has hung up.
+                    return False
+                if greets:
+                    self._pipe = pipe
+                    self._greet(
+                        pb.Attach(protocol=PROTOCOL, release=release(), transport=self._transport)
+                    )
+            while not parked and self._take_one(pipe):
+                parked = pipe.park(Task(_THREAD, partial(self._run, pipe)))
+            if not parked and (self._pipe is pipe or self.closed):  # Else redial() has hung up.
                 raise Unreachable("The agent has hung up.")
+            return parked
         finally:
-            with self.lock:
-                self._pipe = None
-            pipe.close()
+            if not parked:
+                with self.lock:
+                    self._pipe = None
+                pipe.close()
 
     def _take_one(self, pipe: RankEnd) -> bool:
         """Receive a message, in a call of its own so that no variable keeps its arenas alive."""

@@ -1,4 +1,4 @@
-"""How an agent has an engine install a version: in one call, which the engine's side carries out.
+"""How an agent has an engine install versions: in one call, which the engine's side carries out.
 
 vLLM and SGLang take the call on a Unix socket that the plugin opens in their server. A call and its
 answer are one line of JSON each. TensorRT-LLM takes it over HTTP.
@@ -9,9 +9,9 @@ import json
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from http.client import HTTPException
-from typing import Any
+from typing import Any, NamedTuple, Self
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
@@ -20,7 +20,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout, Unauthorized, Unreachable
 from kuberefit.net import NAME
-from kuberefit.net.protocol import control_socket, to_error
+from kuberefit.net.protocol import control_socket, to_error, to_failure
 from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
 
 LONGEST_MESSAGE = 1 << 24
@@ -38,6 +38,39 @@ _ERRORS = {403: Unauthorized, **dict.fromkeys(GATEWAY_ERRORS, Unreachable)}
 
 class StillServing(InstallFailed):
     """The engine has refused an install before any write, and has been resumed."""
+
+
+class Installed(NamedTuple):
+    """How one call of an engine has ended, which may have been for several weight sets."""
+
+    # For how long the engine has stood still.
+    pause_seconds: float = 0
+    # By weight set. The others have succeeded.
+    errors: Mapping[str, RefitError] = {}
+
+    def encode(self) -> dict[str, Any]:
+        errors = {name: encode_error(error) for name, error in self.errors.items()}
+        return {"pause_seconds": self.pause_seconds, "errors": errors}
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, Any]) -> Self:
+        errors = {name: _decode_error(each) for name, each in fields["errors"].items()}
+        return cls(fields["pause_seconds"], errors)
+
+    def check(self) -> float:
+        """Raise the first error, or else return the seconds."""
+        for error in self.errors.values():
+            raise error
+        return self.pause_seconds
+
+
+def encode_error(error: Exception) -> dict[str, Any]:
+    return {"failure": MessageToDict(to_failure(error)), "resumed": isinstance(error, StillServing)}
+
+
+def _decode_error(fields: Mapping[str, Any]) -> RefitError:
+    error = to_error(ParseDict(fields["failure"], Failure()))
+    return StillServing(error) if fields["resumed"] else error
 
 
 class Deadline:
@@ -117,9 +150,9 @@ class _Driver(ABC):
     def _awake(self, deadline: Deadline) -> bool: ...
 
 
-def order(commit: Commit, seconds: float, rekey: bool = False) -> dict[str, object]:
+def order(commit: Commit, seconds: float, **flags: bool) -> dict[str, object]:
     """Make the fields that the engine's plugin reads as an `Order`."""
-    given = {"name": commit.weight_set, "rekey": rekey}
+    given = {"name": commit.weight_set, **flags}
     fields = {key: value for key, value in given.items() if value}
     return {"version": commit.version, "timeout": seconds * _RANKS_SHARE, **fields}
 
@@ -133,11 +166,17 @@ class ServerSocket(_Driver):
     def _awake(self, deadline: Deadline) -> bool:
         return bool(self._call({"timeout": deadline.left}, deadline.left)["awake"])
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
-        fields = {"commit": MessageToDict(commit), "policy": MessageToDict(policy)}
+    def install(self, commits: Sequence[Commit], policy: Policy, timeout: float) -> Installed:
+        rules = Policy(in_flight=policy.in_flight, keep_cache=policy.keep_cache)
+        fields = {"commits": list(map(MessageToDict, commits)), "policy": MessageToDict(rules)}
+        return Installed.decode(self._work(fields, timeout))
+
+    def remove(self, names: Sequence[str], timeout: float) -> None:
+        self._work({"remove": list(names)}, timeout)
+
+    def _work(self, request: Mapping[str, Any], timeout: float) -> Any:
         # Past the deadline, the server still looks at its ranks and resumes them.
-        answer = self._call(fields | {"timeout": timeout}, timeout + 3 * BRIEF_SECONDS)
-        return float(answer["pause_seconds"])
+        return self._call({**request, "timeout": timeout}, timeout + 3 * BRIEF_SECONDS)
 
     def _call(self, request: Mapping[str, Any], seconds: float) -> Any:
         who = f"The engine's server at {self._path}"
@@ -157,8 +196,7 @@ class ServerSocket(_Driver):
         except ValueError:
             raise Unreachable(f"{who} has hung up.") from None
         if "failure" in answer:
-            failure = to_error(ParseDict(answer["failure"], Failure()))
-            raise StillServing(failure) if answer["resumed"] else failure
+            raise _decode_error(answer)
         return answer
 
 
@@ -181,17 +219,22 @@ class Trtllm(_Driver):
         self._engine.get("/health", deadline)
         return True
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
+    def install(self, commits: Sequence[Commit], policy: Policy, timeout: float) -> Installed:
         deadline, began = Deadline(timeout), time.monotonic()
         # A request that went on would put blocks of the old version into the cleared cache.
         drain = not policy.keep_cache or policy.in_flight not in ("", "Keep")
-        fields = {
-            **order(commit, deadline.left),
-            "drain": drain,
-            "reset_cache": not policy.keep_cache,
-        }
-        self._engine.post("/update_weights", deadline, weights={NAME: json.dumps(fields)})
-        return time.monotonic() - began
+        rules, errors = {"drain": drain, "reset_cache": not policy.keep_cache}, {}
+        for commit in commits:
+            fields = order(commit, deadline.left) | rules
+            try:
+                self._engine.post("/update_weights", deadline, weights={NAME: json.dumps(fields)})
+            except RefitError as error:
+                errors[commit.weight_set] = error
+        return Installed(time.monotonic() - began, errors)
+
+    def remove(self, names: Sequence[str], timeout: float) -> None:
+        fields = json.dumps({"remove": list(names), "drain": False, "reset_cache": False})
+        self._engine.post("/update_weights", Deadline(timeout), weights={NAME: fields})
 
 
 def _trtllm_signature(key: str, body: bytes) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from kuberefit.agent.copies import Copies
-from kuberefit.agent.drivers import StillServing
+from kuberefit.agent.drivers import Installed, StillServing
 from kuberefit.agent.metrics import Metrics
 from kuberefit.agent.pipe import Arenas
 from kuberefit.agent.snapshots import ServedSnapshots
@@ -44,11 +44,14 @@ CLOSE_SECONDS = 10.0
 class Driver(Protocol):
     """The way to pause one engine."""
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
-        """Pause, have every rank call update() for that commit, drop the caches, and resume.
+    def install(self, commits: Sequence[Commit], policy: Policy, timeout: float) -> Installed:
+        """Pause, have every rank call update() for each commit, drop the caches, and resume.
 
-        Return the seconds for which the engine has stood still.
+        An error that it raises is that of all the commits.
         """
+
+    def remove(self, names: Sequence[str], timeout: float) -> None:
+        """Have every rank take those weight sets out."""
 
     def awake(self) -> bool:
         """Tell whether the engine answers and has its weights' memory."""
@@ -59,22 +62,13 @@ MakeDriver = Callable[[str, str], Driver]
 
 
 class _SharedDriver:
-    """One engine's driver. The jobs of all its weight sets share it, and install one at a time."""
+    """One engine's driver, which all its weight sets share. An engine at work counts as awake."""
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._installing = driver, threading.Lock()
-
-    def install(self, commit: Commit, policy: Policy) -> float:
-        timeout = timeout_of(policy)
-        if not self._installing.acquire(timeout=timeout):
-            raise StillServing("The install of another weight set has not ended in time.")
-        try:
-            return self._driver.install(commit, policy, timeout)
-        finally:
-            self._installing.release()
+        self.driver, self.working = driver, threading.Lock()
 
     def awake(self) -> bool:
-        return self._installing.locked() or self._driver.awake()
+        return self.working.locked() or self.driver.awake()
 
 
 class Resources:
@@ -380,27 +374,36 @@ class ProbeEngine(Job[bool]):
         return using.driver(self.engine).awake()
 
 
-@dataclass(frozen=True)
-class Resumed:
-    """How an install ends that failed before any write, and left the engine serving."""
-
-    failure: Failure
-
-
 @dataclass(frozen=True, eq=False)
-class DriveInstall(Job[Resumed | float]):
-    """Pauses the engine, has it install, and resumes it. It gives the seconds of that pause."""
+class DriveInstall(Job[Installed]):
+    """Pauses the engine, has it install versions in their order, and resumes it."""
 
     queue = Queue.ENGINE
     engine: tuple[str, str]
-    commit: Commit
+    commits: Sequence[Commit]
     policy: Policy
 
-    def run(self, using: Resources, control: Control) -> Resumed | float:
-        try:
-            return using.driver(self.engine).install(self.commit, self.policy)
-        except StillServing as error:
-            return Resumed(to_failure(error))
+    def run(self, using: Resources, control: Control) -> Installed:
+        with (shared := using.driver(self.engine)).working:
+            try:
+                return shared.driver.install(self.commits, self.policy, timeout_of(self.policy))
+            except StillServing as error:
+                return Installed(errors={commit.weight_set: error for commit in self.commits})
+
+
+@dataclass(frozen=True, eq=False)
+class DriveRemoval(Job[Installed]):
+    """Has the engine unload weight sets, whose ranks then leave."""
+
+    queue = Queue.ENGINE
+    engine: tuple[str, str]
+    names: Sequence[str]
+    policy: Policy
+
+    def run(self, using: Resources, control: Control) -> Installed:
+        with (shared := using.driver(self.engine)).working:
+            shared.driver.remove(self.names, timeout_of(self.policy))
+        return Installed()
 
 
 class JobRunner:

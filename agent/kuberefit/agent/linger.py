@@ -99,7 +99,7 @@ def linger(
         response = attachment.client().wait(request)
     except RefitError:
         return pb.Failure()  # The rendezvous has gone, and with it any verdict.
-    return pb.Failure() if key(response.commit) else response.failure
+    return pb.Failure() if key(response.commit) or response.removed else response.failure
 
 
 def serve_last_version(

@@ -19,13 +19,14 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from kuberefit.agent.idling import Task
 from kuberefit.agent.jobs import JobRunner, MakeDriver, Resources
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverPhase
 from kuberefit.agent.machines.pod import AgentSettings, PodMachine
 from kuberefit.agent.machines.readiness import why_not_ready
 from kuberefit.agent.metrics import DropGauge, Measure, Metrics
-from kuberefit.agent.pipe import AgentEnd, Arenas
+from kuberefit.agent.pipe import AgentEnd, Arenas, may_park
 from kuberefit.errors import RefitError
 from kuberefit.net.address import Address, facing
 from kuberefit.net.mover import Mover
@@ -64,7 +65,7 @@ class Agent:
         unnamed = (
             settings.pod if folder and settings.pod else f"{settings.pod}/{self.id}".lstrip("/")
         )
-        self._pod = pod = PodMachine(settings, unnamed, drives=make_driver is not None)
+        self._pod = pod = PodMachine(settings, unnamed, make_driver is not None, folder is None)
         pod.set_triggers(triggers or {})
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._pipes: dict[int, AgentEnd] = {}
@@ -130,10 +131,7 @@ class Agent:
 
     def attend(self, pipe: AgentEnd) -> None:
         """Serve the rank at the other end."""
-        arguments = next(self._connections), pipe
-        threading.Thread(
-            target=self._listen, args=arguments, name="kuberefit-rank", daemon=True
-        ).start()
+        self._listener(next(self._connections), pipe).start()
 
     def why_unhealthy(self) -> str:
         """Say which of its threads has died, if any has. Only a restart mends that."""
@@ -199,24 +197,29 @@ class Agent:
         self._ended = self._ended or cause
         self._inbox.put(lambda: None)
 
+    def _listener(self, connection: int, pipe: AgentEnd) -> Task:
+        return Task("kuberefit-rank", partial(self._listen, connection, pipe))
+
     def _listen(self, connection: int, pipe: AgentEnd) -> None:
-        self._pipes[connection] = pipe
+        self._pipes[connection], parked = pipe, False
         try:
-            while self._pass_on(connection, pipe):
-                pass
+            while not parked and self._pass_on(connection, pipe):
+                parked = pipe.park(self._listener(connection, pipe))
         except RefitError as error:
             if not self._ended:
                 log.warning("Refused a rank: %s", error)
             pipe.send(pb.ToRank(refusal=to_failure(error)))
         finally:
-            del self._pipes[connection]
-            self._post(partial(self._pod.leave, connection))
-            pipe.close()
+            if not parked:
+                del self._pipes[connection]
+                self._post(partial(self._pod.leave, connection))
+                pipe.close()
 
     def _pass_on(self, connection: int, pipe: AgentEnd) -> bool:
         """Pass on one message and wait for the loop, so that a refused rank is heard no further."""
         if (item := pipe.receive()) is None:
             return False
+        pipe.parks |= may_park(item[0].attach)
         if refusal := self._ask(partial(self._hear, connection, *item)):
             raise refusal
         return True

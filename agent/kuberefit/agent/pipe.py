@@ -1,6 +1,7 @@
 """The line between a rank and its agent: a pair of queues, or the sidecar's Unix socket.
 
-Sending never blocks, so a peer that has stopped holds nobody up.
+Sending never blocks, so a peer that has stopped holds nobody up. A line that `parks` has no thread
+while it is silent.
 """
 
 from __future__ import annotations
@@ -11,18 +12,19 @@ import socket
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from queue import SimpleQueue
 from typing import Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from google.protobuf.message import DecodeError
 
+from kuberefit.agent import idling
+from kuberefit.agent.idling import Mailbox, Task
 from kuberefit.errors import InvalidMessage
 from kuberefit.net.forks import close_on_fork
 from kuberefit.net.protocol import MAX_MESSAGE_BYTES, require
 from kuberefit.tiles.arena import Arena
 from kuberefit.tiles.host import HostArena
-from kuberefit.v1.sidecar_pb2 import ToAgent, ToRank
+from kuberefit.v1.sidecar_pb2 import Attach, ToAgent, ToRank
 
 Out = TypeVar("Out", ToAgent, ToRank, contravariant=True)
 In = TypeVar("In", ToAgent, ToRank, covariant=True)
@@ -35,16 +37,22 @@ FLUSH_SECONDS = 2.0
 MAX_BACKLOG = 4096
 MAX_ARENAS = 64
 LENGTH = struct.Struct("<I")
+_WRITER = "kuberefit-pipe"
 
 
 class Pipe(Protocol[Out, In]):
     """One end of the line."""
+
+    parks: bool
 
     def send(self, message: Out, arenas: Sequence[Arena] = ()) -> None:
         """Queue a message, which the pipe then owns. Only shared arenas can cross a socket."""
 
     def receive(self) -> tuple[In, Arenas] | None:
         """Wait for a message, or return None once either end has closed."""
+
+    def park(self, reader: Task) -> bool:
+        """Return True if the line is silent and parks. `reader` is started when that ends."""
 
     def close(self) -> None: ...
 
@@ -58,11 +66,12 @@ class LocalPipe(Generic[Out, In]):
 
     def __init__(
         self,
-        outbox: SimpleQueue[tuple[Out, Arenas] | None],
-        inbox: SimpleQueue[tuple[In, Arenas] | None],
+        outbox: Mailbox[tuple[Out, Arenas] | None],
+        inbox: Mailbox[tuple[In, Arenas] | None],
     ) -> None:
-        self._outbox: SimpleQueue[tuple[Out, Arenas] | None] = outbox
-        self._inbox: SimpleQueue[tuple[In, Arenas] | None] = inbox
+        self._outbox: Mailbox[tuple[Out, Arenas] | None] = outbox
+        self._inbox: Mailbox[tuple[In, Arenas] | None] = inbox
+        self.parks = False
 
     def send(self, message: Out, arenas: Sequence[Arena] = ()) -> None:
         self._outbox.put((message, {arena.id: arena for arena in arenas}))
@@ -70,14 +79,22 @@ class LocalPipe(Generic[Out, In]):
     def receive(self) -> tuple[In, Arenas] | None:
         return self._inbox.get()
 
+    def park(self, reader: Task) -> bool:
+        return self.parks and self._inbox.park(reader)
+
     def close(self) -> None:
         self._outbox.put(None)
         self._inbox.put(None)
 
 
+def may_park(attach: Attach) -> bool:
+    """Tell whether a line that begins so is for a named set. The default set keeps its threads."""
+    return bool(attach.publisher.weight_set or attach.receiver.weight_set)
+
+
 def local_pair() -> tuple[RankEnd, AgentEnd]:
-    up: SimpleQueue[tuple[ToAgent, Arenas] | None] = SimpleQueue()
-    down: SimpleQueue[tuple[ToRank, Arenas] | None] = SimpleQueue()
+    up: Mailbox[tuple[ToAgent, Arenas] | None] = Mailbox()
+    down: Mailbox[tuple[ToRank, Arenas] | None] = Mailbox()
     return LocalPipe(up, down), LocalPipe(down, up)
 
 
@@ -88,12 +105,12 @@ class SocketPipe(Generic[Out, In]):
         self._socket = close_on_fork(connected)
         self._parse: Callable[[bytes], In] = parse
         self._mapped: WeakValueDictionary[str, HostArena] = WeakValueDictionary()
-        self._outbox: SimpleQueue[tuple[Out, Sequence[Arena]] | None] = SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="kuberefit-pipe", daemon=True)
-        self._writer.start()
+        self._outbox: Mailbox[tuple[Out, Sequence[Arena]] | None] = Mailbox()
+        self.parks, self._written = False, threading.Event()
+        Task(_WRITER, self._write).start()
 
     def send(self, message: Out, arenas: Sequence[Arena] = ()) -> None:
-        if self._outbox.qsize() > MAX_BACKLOG:
+        if len(self._outbox) > MAX_BACKLOG:
             self._hang_up()
         else:
             self._outbox.put((message, arenas))
@@ -118,17 +135,23 @@ class SocketPipe(Generic[Out, In]):
             for descriptor in descriptors:
                 os.close(descriptor)
 
+    def park(self, reader: Task) -> bool:
+        return self.parks and idling.sockets.park(self._socket, reader)
+
     def close(self) -> None:
         self._outbox.put(None)
-        self._writer.join(FLUSH_SECONDS)
+        self._written.wait(FLUSH_SECONDS)
         self._hang_up()
+        idling.sockets.resume(self._socket)
         self._socket.close()
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while self._write_one(self._outbox.get()):
-                pass
+                if self.parks and self._outbox.park(Task(_WRITER, self._write)):
+                    return
         self._hang_up()
+        self._written.set()
 
     def _write_one(self, item: tuple[Out, Sequence[Arena]] | None) -> bool:
         """Write a message. It is a method so that no variable keeps the last arenas alive."""

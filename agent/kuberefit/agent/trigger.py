@@ -29,7 +29,7 @@ LAST_RETRY_SECONDS = 10.0
 class Trigger:
     """Calls `on_targets` with 0, and then with each new target. An idle job costs no requests.
 
-    A target is never withdrawn: if the status is wiped or the job is deleted, the last one stands.
+    If the status is wiped or the job is deleted, the last targets stand.
     `expected` gives the targets that the operator has told the rendezvous, or 0.
     `on_problem` is told why the job cannot be read, and "" once it can.
     `on_outage` is told whether the job's status says that the rendezvous is down.
@@ -124,7 +124,7 @@ class Trigger:
                 # The operator cannot tell what is published while it has no rendezvous.
                 said = ((each["type"], each["status"]) for each in status.get("conditions", ()))
                 self._on_outage(("Published", "Unknown") in said)
-                targets = self._targets | found
+                targets = {DEFAULT_SET: self._targets[DEFAULT_SET]} | found
                 if targets != self._targets:
                     self._on_targets(targets)
                 self._targets, self._read_at = targets, version

@@ -18,7 +18,7 @@ from kuberefit.errors import RefitError
 from kuberefit.net.address import TOKEN_IN_ADDRESS, redacted
 
 COMMANDS = (
-    *("demo", "plan", "bench", "status", "doctor", "push", "export"),
+    *("demo", "plan", "bench", "status", "doctor", "push", "remove", "export"),
     *("store", "agent", "rendezvous", "operator"),
 )
 EXTRAS = {

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,8 +14,10 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from kuberefit.errors import RefitError
+from kuberefit.net import DEFAULT_SOCKET, VARIABLE
 
 if TYPE_CHECKING:
+    from kuberefit.cli.forward import RemoteJob
     from kuberefit.net.address import Address
     from kuberefit.net.credentials import Access
     from kuberefit.rendezvous.location import Location
@@ -36,6 +39,16 @@ RendezvousFile = Annotated[
         help="A file with the address, which is followed as it changes. It goes first.",
     ),
 ]
+# For the commands that can also be given a RefitJob.
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Default: the context's.")]
+Context = Annotated[str | None, typer.Option(help="A context of your kubeconfig.")]
+InPlaceOfJob = Annotated[
+    str | None, typer.Option(help="An address, in place of a job. Default: $KUBEREFIT_RENDEZVOUS.")
+]
+FileInPlaceOfJob = Annotated[
+    Path | None,
+    typer.Option(help="A file with that address. Default: $KUBEREFIT_RENDEZVOUS_FILE."),
+]
 Pod = Annotated[str, typer.Option(help="The name of this pod or host, for status.")]
 Interface = Annotated[
     str, typer.Option(help="The network interface for weights. Default: the rendezvous's way.")
@@ -55,21 +68,47 @@ def location(topology: str) -> Location:
         raise typer.BadParameter(str(error), param_hint="--topology") from None
 
 
-def weight_set(name: str) -> str:
+def weight_set(name: str, hint: str = "--name") -> str:
     from kuberefit import arguments
 
     try:
         return arguments.weight_set(name)
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--name") from None
+        raise typer.BadParameter(str(error), param_hint=hint) from None
 
 
-def address_source(rendezvous: str, file: Path | None, access: Access) -> Callable[[], Address]:
+def address_unless(job: str | None, rendezvous: str | None, file: Path | None) -> str | None:
+    """Return the address that a command is to use. With None, it is a job's or the sidecar's."""
+    from kuberefit.net.address import Address
+
+    if not (job or rendezvous or file):
+        named = os.environ.get("KUBEREFIT_RENDEZVOUS_FILE")  # As in a sidecar's container.
+        rendezvous, file = os.environ.get(VARIABLE), Path(named) if named else None
+    if file:
+        rendezvous = Address.read(file).reveal()
+    if (job and rendezvous) or not (job or rendezvous or DEFAULT_SOCKET.parent.is_dir()):
+        raise typer.BadParameter("give either a RefitJob's name or --rendezvous")
+    return rendezvous
+
+
+@contextmanager
+def reaching(
+    remote: RemoteJob | None, rendezvous: str | None
+) -> Iterator[Address | Callable[[], Address]]:
+    from kuberefit.client import FollowedAddress
+
+    with remote.forwarded() if remote else closing(FollowedAddress(rendezvous)) as address:
+        yield address
+
+
+def address_source(
+    rendezvous: str, file: Path | None, access: Access, or_sidecar: bool = False
+) -> Callable[[], Address]:
     """Return a function that gives the rendezvous's address as it is now, limited to `access`."""
     from kuberefit.client import FollowedAddress
     from kuberefit.net.address import Address
 
-    if not (rendezvous or file):
+    if not (rendezvous or file or (or_sidecar and DEFAULT_SOCKET.parent.is_dir())):
         raise typer.BadParameter("give --rendezvous or --rendezvous-file, or set its variable")
     read = partial(Address.read, file) if file else FollowedAddress(rendezvous)
     return lambda: read().limited_to(access)

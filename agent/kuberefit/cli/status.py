@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -32,18 +30,10 @@ class Output(StrEnum):
 
 def command(
     job: Annotated[str | None, typer.Argument(help="A RefitJob's name.")] = None,
-    namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="Default: the context's.")
-    ] = None,
-    context: Annotated[str | None, typer.Option(help="A context of your kubeconfig.")] = None,
-    rendezvous: Annotated[
-        str | None,
-        typer.Option(help="An address, in place of a job. Default: $KUBEREFIT_RENDEZVOUS."),
-    ] = None,
-    rendezvous_file: Annotated[
-        Path | None,
-        typer.Option(help="A file with that address. Default: $KUBEREFIT_RENDEZVOUS_FILE."),
-    ] = None,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    rendezvous: options.InPlaceOfJob = None,
+    rendezvous_file: options.FileInPlaceOfJob = None,
     name: Annotated[str | None, typer.Option(help="Show only this weight set.")] = None,
     history: Annotated[bool, typer.Option("--history", help="List the last refits.")] = False,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Show each change.")] = False,
@@ -59,31 +49,17 @@ def command(
     """
     from kuberefit.cli.forward import RemoteJob
     from kuberefit.cli.status_text import past_refits, render, render_history
-    from kuberefit.client import FollowedAddress
-    from kuberefit.net import DEFAULT_SOCKET
-    from kuberefit.net.address import Address
     from kuberefit.rendezvous.client import RendezvousClient
     from kuberefit.reports import Status
 
     chosen = None if name is None else options.weight_set(name)
-    if not (job or rendezvous or rendezvous_file):
-        file = os.environ.get("KUBEREFIT_RENDEZVOUS_FILE")  # As in a sidecar's container.
-        rendezvous_file = Path(file) if file else None
-        rendezvous = os.getenv("KUBEREFIT_RENDEZVOUS")
-    if rendezvous_file:
-        rendezvous = Address.read(rendezvous_file).reveal()
-    if (job and rendezvous) or not (job or rendezvous or DEFAULT_SOCKET.parent.is_dir()):
-        raise typer.BadParameter("give either a RefitJob's name or --rendezvous")
+    rendezvous = options.address_unless(job, rendezvous, rendezvous_file)
     with ExitStack() as stack:
         remote = RemoteJob(job, namespace, context) if job else None
         if remote and output is Output.text and not remote.may_reach():
             _show(partial(_conditions, remote), watch, redraw=True)
             return
-        address = (
-            stack.enter_context(remote.forwarded())
-            if remote
-            else stack.enter_context(closing(FollowedAddress(rendezvous)))
-        )
+        address = stack.enter_context(options.reaching(remote, rendezvous))
         connection = stack.enter_context(RendezvousClient(address))
 
         def read() -> str:

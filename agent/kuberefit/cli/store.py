@@ -47,7 +47,8 @@ def command(
 
     where = options.location(topology)
     daemon.configure(log_format, pod=pod)
-    address = Followed(options.address_source(rendezvous, rendezvous_file, Access.PUBLISH))
+    source = options.address_source(rendezvous, rendezvous_file, Access.PUBLISH, or_sidecar=True)
+    address = Followed(source)
     if address.value.access < Access.PUBLISH:
         raise Unauthorized("A store needs the job's address to publish. This one may only read.")
     stop = StopSignal()

@@ -48,6 +48,10 @@ class AdapterSlots(ABC):
     def load(self, adapter: Adapter) -> None:
         """Replace any adapter of that name. The engine may keep and change the tensors."""
 
+    @abstractmethod
+    def unload(self, name: str) -> None:
+        """Free the adapter that `load` has put under that name, if there is one."""
+
 
 class AdapterRecipe:
     """Refits a copy of the adapter in host memory, where it is patched and checked as any model.

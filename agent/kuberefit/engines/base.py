@@ -5,10 +5,9 @@ can leave a weight set half-written. Such an engine, like one with dummy weights
 plugin refuses requests for as long as `why_not_serving` gives a reason.
 """
 
-import logging
 import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from kuberefit.engines.adapters import AdapterRecipe, AdapterSlots
 from kuberefit.engines.caches import CacheKeys
 from kuberefit.engines.model import EngineModel
 from kuberefit.engines.recipe import EngineRecipe
+from kuberefit.engines.sets import Follow, SetRanks
 from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.inference.capture.configs import check_config
@@ -30,9 +30,6 @@ from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
 from kuberefit.store.origin import quantize_advice
 from kuberefit.tiles.catalog import Catalog
 
-log = logging.getLogger(__name__)
-
-_RETRY_SECONDS = 1.0
 _NO_WEIGHTS = (
     "The engine has dummy weights, or a sleep has discarded its own. It refuses requests until a "
     "version of the default weight set is installed."
@@ -47,8 +44,9 @@ _FIELDS = {
     "name": (str,),
     "run": (str,),
     "rekey": (bool,),
+    "recompute": (bool,),
+    "remove": (list,),
 }
-Follow = Callable[[Sequence[str]], None]
 
 
 class Order(NamedTuple):
@@ -60,6 +58,10 @@ class Order(NamedTuple):
     run: str | None = None
     # Running requests keep their KV, and all others get a new key for the caches.
     rekey: bool = False
+    # But those of the adapter that is installed give theirs up.
+    recompute: bool = False
+    # With these, nothing is installed. They are weight sets that the job has removed.
+    remove: Sequence[str] = ()
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Order":
@@ -73,7 +75,11 @@ class Order(NamedTuple):
             )
         weight_set = arguments.weight_set(fields.get("name") or DEFAULT_NAME)
         version, timeout, run = (fields.get(key) for key in ("version", "timeout", "run"))
-        return cls(version, timeout, weight_set, run, bool(fields.get("rekey")))
+        rekey, recompute = bool(fields.get("rekey")), bool(fields.get("recompute"))
+        remove = list(map(arguments.weight_set, fields.get("remove") or ()))
+        if DEFAULT_SET in remove:
+            raise RefitError("The default weight set cannot be removed.")
+        return cls(version, timeout, weight_set, run, rekey, recompute, remove)
 
 
 class Outcome(NamedTuple):
@@ -83,12 +89,15 @@ class Outcome(NamedTuple):
     wrote: bool
     # The adapters that are out of service, since their base has been replaced.
     withdrawn: Sequence[str] = ()
+    # The sets that the job has removed, in an engine that no agent can call to have them unloaded.
+    removed: Sequence[str] = ()
 
     @classmethod
     def of_all(cls, ranks: Sequence["Outcome"]) -> "Outcome":
         errors = dict.fromkeys(rank.error for rank in ranks if rank.error)
         withdrawn = sorted({name for rank in ranks for name in rank.withdrawn})
-        return cls(" | ".join(errors), any(rank.wrote for rank in ranks), withdrawn)
+        removed = sorted({name for rank in ranks for name in rank.removed})
+        return cls(" | ".join(errors), any(rank.wrote for rank in ranks), withdrawn, removed)
 
 
 class Engine(EngineModel):
@@ -97,10 +106,15 @@ class Engine(EngineModel):
     With `initial_weights`, the engine has loaded a checkpoint, and not dummy weights.
     """
 
+    # Its server has several engines, and an agent calls them all through another's `control`.
+    has_control_elsewhere = False
+
     def __init__(self, model: nn.Module, *, initial_weights: bool = False) -> None:
         super().__init__(model)
-        self._sets: _SetRanks | None = None
+        self._sets: SetRanks | None = None
         self._asleep = False
+        # It is the first rank of an engine that no agent can call.
+        self._notices_removals = False
         self._initial_weights = initial_weights
         # How many times an install has begun to write.
         self.installs = 0
@@ -118,6 +132,12 @@ class Engine(EngineModel):
         # No install brings back the parameters that the trainer does not publish.
         self._frozen_lost = not initial_weights
 
+    def outcome(self, error: str, wrote: bool) -> Outcome:
+        """Say how an install has ended on this rank."""
+        ranks = self._ranks if self._notices_removals else {}
+        removed = [name for name, rank in ranks.items() if rank.removed]
+        return Outcome(error, wrote, [*self.withdrawn], removed)
+
     def conclude(self, weight_set: str, outcome: Outcome) -> None:
         """Record how an install has ended on all the replica's ranks, so that they refuse alike."""
         if outcome.wrote and outcome.error:
@@ -128,6 +148,20 @@ class Engine(EngineModel):
         # Each rank compares only its own part of a base.
         for name in outcome.withdrawn:
             self._withdraw(name)
+        for name in outcome.removed:
+            self.remove(name)
+
+    def remove(self, weight_set: str) -> None:
+        """Unload an adapter, and take no more versions of it. A draft keeps the weights it has."""
+        with suppress(UnsupportedReshard):
+            self.adapters().unload(weight_set)
+        if weight_set != DRAFT_SET:
+            self.incomplete.discard(weight_set)
+        self.withdrawn.pop(weight_set, None)
+        self.adapter_versions.pop(weight_set, None)
+        self.cache_keys.note_removal(weight_set)
+        if sets := self._sets:
+            sets.drop(weight_set)
 
     def why_half_written(self) -> str:
         """Name the weight sets that are half-written, and the cause. Returns "" if none is."""
@@ -153,6 +187,8 @@ class Engine(EngineModel):
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
         self._check_frozen()
+        self._notices_removals = rank == 0 and not (control or self.has_control_elsewhere)
+        peers: Hashable = object()
         devices = {p.device for p in self.model.parameters() if not p.is_meta}
         rendezvous = os.environ.get("KUBEREFIT_RENDEZVOUS")
 
@@ -172,9 +208,10 @@ class Engine(EngineModel):
                 asleep=lambda: self._asleep,
                 follow=follow,
                 initial_weights=self._initial_weights and weight_set == DEFAULT_SET,
+                peers=peers,
             )
 
-        self._sets = _SetRanks(make)
+        self._sets = SetRanks(make)
 
     def capture(self, catalog: Catalog, weight_set: str = DEFAULT_SET) -> Installable:
         if catalog.adapter:
@@ -202,16 +239,20 @@ class Engine(EngineModel):
             raise RefitError("The engine is not connected to a kuberefit agent.")
         if self._asleep:
             raise RefitError("The engine's weights are asleep. Wake them before an install.")
+        if order.remove:
+            for weight_set in order.remove:
+                self.remove(weight_set)
+            return
         self._check_frozen()
-        try:
-            refit = sets.rank(order.weight_set).update(order.version, order.timeout, order.run)
-        finally:
-            if order.weight_set not in self.incomplete:
-                sets.drop_if_unwanted(order.weight_set)
+        with sets.using(order.weight_set) as rank:
+            refit = rank.update(order.version, order.timeout, order.run)
         if refit is not None:
-            self.cache_keys.note_install(refit.commit, rekey=order.rekey)
-            if refit.commit.adapter:
-                self.adapter_versions[order.weight_set or DEFAULT_NAME] = refit.commit.version
+            adapter = (order.weight_set or DEFAULT_NAME) if refit.commit.adapter else ""
+            self.cache_keys.note_install(
+                refit.commit, rekey=order.rekey, adapter=adapter, recompute=order.recompute
+            )
+            if adapter:
+                self.adapter_versions[adapter] = refit.commit.version
         if order.weight_set == DEFAULT_SET:
             self.recheck_adapters()
 
@@ -312,64 +353,6 @@ class Engine(EngineModel):
         self._initial_weights = False
         if rank := self._ranks.get(DEFAULT_SET):
             rank.lose_initial_weights()
-
-
-class _SetRanks:
-    """Keeps an EngineRank for each weight set that the engine takes. Any thread may call it.
-
-    `make` builds a set's rank, which calls the given function with the names of the job's sets.
-    """
-
-    def __init__(self, make: Callable[[str, Follow], EngineRank]) -> None:
-        self._make = make
-        self._wanted: Sequence[str] = ()
-        self._changed, self._closed = threading.Event(), threading.Event()
-        # Held while a rank is made or closed. Readers need none, since `ranks` is only replaced.
-        self._changing = threading.Lock()
-        self.ranks = {DEFAULT_SET: make(DEFAULT_SET, self._follow)}
-        threading.Thread(target=self._register, name="kuberefit-sets", daemon=True).start()
-
-    def rank(self, weight_set: str) -> EngineRank:
-        """Return a set's rank. It is made here if an update comes before the rendezvous's news."""
-        if weight_set not in self.ranks:
-            with self._changing:
-                if self._closed.is_set():
-                    raise RefitError("The engine is not connected to a kuberefit agent.")
-                if weight_set not in self.ranks:
-                    self.ranks = self.ranks | {weight_set: self._make(weight_set, self._follow)}
-        return self.ranks[weight_set]
-
-    def drop_if_unwanted(self, weight_set: str) -> None:
-        """Close the rank that an update has made for an unknown set, as for a mistyped name."""
-        with self._changing:
-            rank = self.ranks.get(weight_set)
-            if rank and weight_set not in (DEFAULT_SET, *self._wanted) and rank.holds is None:
-                self.ranks = {name: each for name, each in self.ranks.items() if each is not rank}
-                rank.close()
-                self._changed.set()  # In case it has just become wanted.
-
-    def close(self) -> None:
-        self._closed.set()
-        self._changed.set()
-        with self._changing:
-            for rank in self.ranks.values():
-                rank.close()
-
-    def _follow(self, names: Sequence[str]) -> None:
-        if names != self._wanted:
-            self._wanted = list(names)
-            self._changed.set()
-
-    def _register(self) -> None:
-        while self._changed.wait() and not self._closed.is_set():
-            self._changed.clear()
-            for name in self._wanted:
-                try:
-                    self.rank(name)
-                except Exception as error:  # If this thread ended, later sets would never come.
-                    if not self._closed.wait(_RETRY_SECONDS):
-                        log.warning("Cannot register for the weight set %s: %s", name, error)
-                    self._changed.set()
 
 
 def parameters_of(model: nn.Module, quant_method: type) -> list[str]:

@@ -1,11 +1,13 @@
 """Keeps an engine's KV caches from outliving their version.
 
-Most installs simply drop the caches. Two cases cannot, and add a *key* to what names a request's
+Most installs simply drop the caches. Three cases cannot, and add a *key* to what names a request's
 blocks instead, so that older blocks are never found again:
 
 - With `inFlight: Continue`, running requests still use those blocks. They also go on to add blocks
   that mix two versions under their old key. So that key counts the installs, and never comes back,
   not even in a rollback.
+- An adapter's install concerns only that adapter's requests. Each adapter has such a key too, so
+  the base and the other adapters keep their blocks.
 - A store outside the engine is shared with replicas that hold other versions. Its key names the
   weights, and is the same wherever they are. No request may keep its KV across an install there.
 
@@ -15,6 +17,7 @@ A cache that no key reaches is refused. This module runs in processes that hold 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import secrets
 from collections.abc import Sequence
@@ -38,27 +41,53 @@ class Treatment(NamedTuple):
     keep_kv: bool
     # Requests that have no KV yet get a new key.
     rekey: bool
+    # The running requests of the adapter that is installed compute their KV again, under that key.
+    recompute: bool = False
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        """What an `Order` has of it."""
+        return {"rekey": self.rekey, "recompute": self.recompute}
 
 
-def treatment(policy: Policy, can_continue: bool = True) -> Treatment:
-    """Read a job's policy. In an engine that cannot continue, Continue means Keep."""
+def treatment(policy: Policy, can_continue: bool = True, only_adapters: bool = False) -> Treatment:
+    """Read a job's policy. An engine that cannot continue drops its caches at every install."""
     continues = policy.in_flight == "Continue"
-    rekey = continues and can_continue and not policy.keep_cache
+    rekey = (continues or only_adapters) and can_continue and not policy.keep_cache
     in_flight = "Keep" if continues else policy.in_flight or "Keep"
-    return Treatment(in_flight, policy.keep_cache or rekey, rekey)
+    return Treatment(in_flight, policy.keep_cache or rekey, rekey, rekey and not continues)
 
 
 class CacheKeys:
-    """Works out one rank's keys from what it has installed. Both begin as "", which is no key."""
+    """Works out one rank's keys from what it has installed. All begin as "", which is no key."""
 
     def __init__(self) -> None:
         self._rekeys = 0
         self._contents: dict[str, str] = {}
+        # By the name that requests give, each adapter's own key, which never comes back either.
+        self.adapters: dict[str, str] = {}
+        self._numbers, self._has_removed = itertools.count(1), False
+        # The adapter of the last install, if its running requests are to compute their KV again.
+        self.recomputing = ""
 
-    def note_install(self, commit: Commit, *, rekey: bool) -> None:
-        self._rekeys += rekey
+    def note_install(
+        self, commit: Commit, *, rekey: bool, adapter: str = "", recompute: bool = False
+    ) -> None:
+        """Note a version of a model, or of the `adapter` of that name."""
+        # The cache may still have blocks of a removed adapter of that name.
+        may_be_reused = self._has_removed and adapter not in self.adapters
+        if not adapter:
+            self._rekeys += rekey
+        elif rekey or may_be_reused:
+            self.adapters[adapter] = f".{next(self._numbers)}"
+        self.recomputing = adapter if recompute else ""
         # Revisions repeat from one job to the next, and a store may outlive a job.
         self._contents[commit.weight_set] = f"{commit.manifest} {commit.digests}"
+
+    def note_removal(self, weight_set: str) -> None:
+        self._has_removed = True
+        self.adapters.pop(weight_set, None)
+        self._contents.pop(weight_set, None)
 
     def note_other_load(self) -> None:
         """Note that the model has weights of no version, whose KV must be shared with nobody."""

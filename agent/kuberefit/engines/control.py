@@ -1,4 +1,4 @@
-"""Pauses an engine, has it install a version and resumes it, from inside its server.
+"""Pauses an engine, has it install versions and resumes it, from inside its server.
 
 The agent of rank 0 asks for that in one call on a Unix socket, whether it is a sidecar or embedded.
 An install that has begun goes on to its end, also if that agent dies. An engine that holds a part
@@ -13,21 +13,29 @@ import stat
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from socketserver import StreamRequestHandler, ThreadingUnixStreamServer
 from typing import Any, TypeVar
 
-from google.protobuf.json_format import MessageToDict, ParseDict
+from google.protobuf.json_format import ParseDict
 
 from kuberefit.agent.connection import locate
-from kuberefit.agent.drivers import BRIEF_SECONDS, LONGEST_MESSAGE, Deadline, StillServing
+from kuberefit.agent.drivers import (
+    BRIEF_SECONDS,
+    LONGEST_MESSAGE,
+    Deadline,
+    Installed,
+    StillServing,
+    encode_error,
+)
+from kuberefit.engines.caches import Treatment, treatment
 from kuberefit.engines.server import Server
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout
 from kuberefit.net import ASLEEP, WHOLE
-from kuberefit.net.protocol import DEFAULT_TIMEOUT, control_socket, to_failure
+from kuberefit.net.protocol import DEFAULT_TIMEOUT, control_socket
 from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
 
 log = logging.getLogger(__name__)
@@ -52,34 +60,76 @@ class ServerDriver(ABC):
     def awake(self, timeout: float) -> bool:
         return self._installing.locked() or not self._asleep(Deadline(timeout))
 
-    def install(self, commit: Commit, policy: Policy, timeout: float) -> float:
-        """Return the seconds for which the engine has stood still."""
-        deadline = Deadline(timeout)
+    def install(self, commits: Sequence[Commit], policy: Policy, timeout: float) -> Installed:
+        """Install versions in their order, in one pause. An error that is raised is that of all."""
+        plan = self._treatment(policy, all(commit.adapter for commit in commits))
+        with self._turn(deadline := Deadline(timeout)):
+            began = self._stop(plan, deadline)
+            errors = self._update_each(commits, plan, deadline)
+            # An update with no answer may yet begin.
+            answered = all(isinstance(error, InstallFailed) for error in errors.values())
+            if not errors:
+                self._go_on(deadline)
+            elif answered and self._resume_if_whole():
+                errors = {name: StillServing(error) for name, error in errors.items()}
+            return Installed(time.monotonic() - began, errors)
+
+    def remove(self, names: Sequence[str], timeout: float) -> None:
+        """Unload weight sets. An engine that one of them has left paused goes on."""
+        with self._turn(deadline := Deadline(timeout)):
+            try:
+                self._unload(names, deadline)
+            finally:
+                if self._still_since is not None:
+                    self._resume_if_whole()
+
+    @contextmanager
+    def _turn(self, deadline: Deadline) -> Iterator[None]:
         if not self._installing.acquire(timeout=deadline.left):
             raise StillServing("The install of another weight set has not ended in time.")
         try:
-            return self._install(commit, policy, deadline)
+            yield
         finally:
             self._installing.release()
 
-    def _install(self, commit: Commit, policy: Policy, deadline: Deadline) -> float:
-        sent, began = False, time.monotonic()
+    def _stop(self, plan: Treatment, deadline: Deadline) -> float:
+        """Pause the engine, and return since when it has been standing still."""
+        began = time.monotonic()
         try:
-            self._pause(policy, deadline)
-            if policy.in_flight == "Wait":  # Until now, it has been finishing its requests.
-                began = time.monotonic()
-            self._still_since = began = self._still_since or began
-            sent = True
-            self._update(commit, policy, deadline)
+            self._pause(plan, deadline)
         except RefitError as error:
-            answered = isinstance(error, InstallFailed)
-            # An update with no answer may yet begin. So may a pause, which is therefore undone.
-            if (answered or not sent) and self._resume_if_whole() and answered:
+            # A pause with no answer may yet begin, so that is undone too.
+            if self._resume_if_whole() and isinstance(error, InstallFailed):
                 raise StillServing(error) from None
             raise
+        if plan.in_flight == "Wait":  # Until now, it has been finishing its requests.
+            began = time.monotonic()
+        self._still_since = self._still_since or began
+        return self._still_since
+
+    def _update_each(
+        self, commits: Sequence[Commit], plan: Treatment, deadline: Deadline
+    ) -> dict[str, RefitError]:
+        """Return the errors by weight set. A refusal of one set keeps no other out."""
+        errors: dict[str, RefitError] = {}
+        for number, commit in enumerate(commits):
+            try:
+                self._update(commit, plan, deadline)
+            except InstallFailed as error:
+                errors[commit.weight_set] = error
+            except RefitError as error:
+                return errors | {each.weight_set: error for each in commits[number:]}
+        return errors
+
+    def _go_on(self, deadline: Deadline) -> None:
         self._resume(Deadline(max(deadline.left, BRIEF_SECONDS)))
         self._still_since = None
-        return time.monotonic() - began
+
+    def _treatment(self, policy: Policy, only_adapters: bool) -> Treatment:
+        return treatment(policy, only_adapters=only_adapters)
+
+    def _unload(self, names: Sequence[str], deadline: Deadline) -> None:
+        raise InstallFailed("This engine takes no weight set out.")
 
     def _resume_if_whole(self) -> bool:
         with suppress(RefitError):
@@ -97,10 +147,10 @@ class ServerDriver(ABC):
     def _states(self, deadline: Deadline) -> States: ...
 
     @abstractmethod
-    def _pause(self, policy: Policy, deadline: Deadline) -> None: ...
+    def _pause(self, plan: Treatment, deadline: Deadline) -> None: ...
 
     @abstractmethod
-    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None: ...
+    def _update(self, commit: Commit, plan: Treatment, deadline: Deadline) -> None: ...
 
     @abstractmethod
     def _resume(self, deadline: Deadline) -> None: ...
@@ -133,7 +183,7 @@ class ControlSocket(ThreadingUnixStreamServer):
     """
 
     daemon_threads = True
-    # Each weight set may have an agent of its own.
+    # Each weight set asks whether the engine is awake.
     request_queue_size = 1024
 
     def __init__(self, driver: ServerDriver, path: Path, sidecar: Path | None) -> None:
@@ -180,18 +230,20 @@ class _Call(StreamRequestHandler):
         try:
             answer = self._answer(json.loads(self.rfile.readline(LONGEST_MESSAGE)))
         except Exception as error:
-            resumed = isinstance(error, StillServing)
-            answer = {"failure": MessageToDict(to_failure(error)), "resumed": resumed}
+            answer = encode_error(error)
         with suppress(OSError):  # The agent has died, or given up.
             self.wfile.write(json.dumps(answer).encode() + b"\n")
 
     def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
         driver, timeout = self.server.driver, request["timeout"]
-        if "commit" not in request:
+        if "remove" in request:
+            driver.remove(request["remove"], timeout)
+            return {}
+        if "commits" not in request:
             return {"awake": driver.awake(timeout)}
-        commit = ParseDict(request["commit"], Commit(), ignore_unknown_fields=True)
+        commits = [ParseDict(c, Commit(), ignore_unknown_fields=True) for c in request["commits"]]
         policy = ParseDict(request["policy"], Policy(), ignore_unknown_fields=True)
-        return {"pause_seconds": driver.install(commit, policy, timeout)}
+        return driver.install(commits, policy, timeout).encode()
 
 
 def listen(driver: ServerDriver, server: Server) -> ControlSocket:

@@ -4,6 +4,8 @@ This runs in vLLM's engine core. A key goes into a request's `cache_salt`, on wh
 first block depends, and through that the hashes of all the others.
 """
 
+import inspect
+import time
 from collections.abc import Iterator, Mapping
 from functools import wraps
 from typing import Any
@@ -14,6 +16,8 @@ from kuberefit.net import STATE
 
 # Fields of a worker's state: how many installs have written, and its two keys.
 INSTALLS, LOCAL_KEY, SHARED_KEY = "kuberefit_installs", "kuberefit_key", "kuberefit_shared_key"
+# And each adapter's own key, and the adapter whose running requests are to give up their KV.
+ADAPTER_KEYS, RECOMPUTING = "kuberefit_adapter_keys", "kuberefit_recomputing"
 
 # Connectors that belong to one engine and are emptied with its prefix cache, or that keep no KV.
 _PRIVATE = {
@@ -71,6 +75,7 @@ class CoreCaches:
         self._has_private = not _KEYED.issuperset(connectors)
         self._shared = bool(_KEYED.intersection(connectors)) and not caches.allows_stale()
         self._key, self._installs = "", 0
+        self._adapter_keys: dict[str, str] = {}
         # Until there is a key, requests pass through the scheduler untouched.
         self._watching = False
         self._around(core, "collective_rpc", self._call_workers)
@@ -90,7 +95,10 @@ class CoreCaches:
     def _follow(self, ranks: list[dict[str, Any]]) -> None:
         installs = sum(rank[INSTALLS] for rank in ranks)
         key = ranks[0][SHARED_KEY if self._shared else LOCAL_KEY]
-        scheduler, rekeyed = self._core.scheduler, key != self._key
+        # A store's key covers the adapters too.
+        adapter_keys = {} if self._shared else ranks[0][ADAPTER_KEYS]
+        changed = {name for name, _ in adapter_keys.items() - self._adapter_keys.items()}
+        scheduler, rekeyed = self._core.scheduler, key != self._key or bool(changed)
         if rekeyed and not self._watching:
             self._watching = True
             self._around(scheduler, "add_request", self._add)
@@ -104,10 +112,27 @@ class CoreCaches:
             self._core.model_executor.reset_encoder_cache()
         elif installs != self._installs and not self._core.is_scheduler_paused():
             self._drop(connector=True)  # A pause has its own word on the caches.
-        self._key, self._installs = key, installs
+        if (adapter := ranks[0][RECOMPUTING]) in changed:
+            self._preempt_requests_for(adapter)
+        self._key, self._adapter_keys, self._installs = key, adapter_keys, installs
         for request in scheduler.requests.values():
             if not (request.num_computed_tokens or request.is_finished()):
                 self._give_key(request)
+
+    def _preempt_requests_for(self, adapter: str) -> None:
+        scheduler = self._core.scheduler
+        if not (own := [each for each in scheduler.running if _adapter_of(each) == adapter]):
+            return
+        # Older releases have more to undo than that method does, and do it only for all requests.
+        if "drop_stale_output" not in inspect.signature(scheduler._preempt_request).parameters:
+            self._drop(connector=False)
+            return
+        for request in reversed(own):
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+
+    def _key_for(self, request: Any) -> str:
+        return self._key + self._adapter_keys.get(_adapter_of(request), "")
 
     def _drop(self, *, connector: bool) -> None:
         core = self._core
@@ -117,7 +142,7 @@ class CoreCaches:
 
     def _preprocess(self, preprocess: Any, incoming: Any) -> Any:
         """Give a request its key on the input thread, so that the loop need not hash it again."""
-        if key := self._key:
+        if key := self._key_for(incoming):
             incoming.cache_salt = caches.salted(incoming.cache_salt, key)
             if hasattr(incoming, "block_hashes"):  # The front end has hashed it with no key.
                 incoming.block_hashes = None
@@ -134,7 +159,11 @@ class CoreCaches:
         self._give_key(request)
 
     def _give_key(self, request: Any) -> None:
-        if caches.key_of(request) != self._key:
-            caches.set_key(request, "cache_salt", self._key)
+        if caches.key_of(request) != (key := self._key_for(request)):
+            caches.set_key(request, "cache_salt", key)
             request.block_hashes.clear()
             request.update_block_hashes()
+
+
+def _adapter_of(request: Any) -> str:
+    return request.lora_request.lora_name if request.lora_request else ""

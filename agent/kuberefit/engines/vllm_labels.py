@@ -4,6 +4,7 @@ from functools import cache, wraps
 from typing import Any
 
 from kuberefit.engines import labels
+from kuberefit.engines.vllm_requests import REMOVE
 from kuberefit.net import STATE
 
 # A field of a worker's state: the version of each adapter, by the name that requests give.
@@ -21,7 +22,7 @@ def send_from(core: Any) -> None:
     @wraps(call)
     def call_workers(method: Any, *args: Any, **kwargs: Any) -> Any:
         results = call(method, *args, **kwargs)
-        if method == "update_weights":
+        if method in ("update_weights", REMOVE):
             versions.clear()
             versions.update(core.model_executor.collective_rpc(STATE)[0][ADAPTER_VERSIONS])
             widened.cache_clear()

@@ -21,6 +21,12 @@ log = logging.getLogger(__name__)
 REFUSAL, VERSIONS = "kuberefit_refusal", "kuberefit_versions"
 # And the adapters whose requests it must refuse, each with the reason.
 WITHDRAWN = "kuberefit_withdrawn"
+# And, once an adapter has been removed, those that it still holds.
+REMAINING = "kuberefit_remaining"
+# A method of the workers, which takes the names of the weight sets to unload.
+REMOVE = "kuberefit_remove"
+# The path in requests for our adapters. vLLM would look for a relative one on the Hugging Face Hub.
+NO_PATH = "/kuberefit"
 
 
 class RequestGate:
@@ -34,6 +40,7 @@ class RequestGate:
         # None when the workers must be asked again.
         self._refusal: str | None = None
         self._withdrawn: dict[str, str] = {}
+        self._remaining: set[str] | None = None
         for name in ("collective_rpc", "sleep"):
             setattr(core, name, self._changing(getattr(core, name)))
         for name in ("step", "step_with_batch_queue"):
@@ -49,7 +56,8 @@ class RequestGate:
 
     def _guarded(self, step: Callable[[], Any]) -> Callable[[], Any]:
         def guarded_step() -> Any:
-            if (self._refusal != "" or self._withdrawn) and (outputs := self._refuse_requests()):
+            wary = self._refusal != "" or self._withdrawn or self._remaining is not None
+            if wary and (outputs := self._refuse_requests()):
                 return outputs, False
             return step()
 
@@ -63,7 +71,8 @@ class RequestGate:
         if self._refusal is None:
             ranks = core.model_executor.collective_rpc(STATE)
             self._refusal = max(rank[REFUSAL] for rank in ranks)
-            self._withdrawn = ranks[0][WITHDRAWN]
+            self._withdrawn, remaining = ranks[0][WITHDRAWN], ranks[0].get(REMAINING)
+            self._remaining = None if remaining is None else set(remaining)
         reason, by_client = "", defaultdict(list)
         for request in core.scheduler.requests.values():
             own = "" if request.is_finished() else self._reason_against(request)
@@ -76,7 +85,13 @@ class RequestGate:
 
     def _reason_against(self, request: Any) -> str:
         adapter = request.lora_request
-        return self._refusal or (self._withdrawn.get(adapter.lora_name, "") if adapter else "")
+        if self._refusal or not adapter:
+            return self._refusal or ""
+        # A worker would look for it on disk, and that error would end the engine.
+        is_ours = self._remaining is not None and adapter.lora_path == NO_PATH
+        if is_ours and adapter.lora_name not in (self._remaining or ()):
+            return f"The adapter {adapter.lora_name} has been removed."
+        return self._withdrawn.get(adapter.lora_name, "")
 
 
 def _errors(ids: list[str], message: str) -> Any:

@@ -5,12 +5,13 @@ from urllib.parse import quote
 
 from kuberefit.agent.connection import current_address
 from kuberefit.agent.drivers import Control, Deadline, order
+from kuberefit.engines.caches import Treatment
 from kuberefit.engines.control import ServerDriver, States
 from kuberefit.errors import Unauthorized
 from kuberefit.net import STATE
 from kuberefit.net.credentials import Access
 from kuberefit.net.protocol import is_the_model
-from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.v1.fleet_pb2 import Commit
 
 _ADVICE = {404: "A manual install needs VLLM_SERVER_DEV_MODE=1. Or leave out install: Manual."}
 
@@ -34,10 +35,10 @@ class DevRoutes(ServerDriver):
         states: States = self.post("/collective_rpc", deadline, method=STATE)["results"]
         return states
 
-    def _pause(self, policy: Policy, deadline: Deadline) -> None:
+    def _pause(self, plan: Treatment, deadline: Deadline) -> None:
         self.post("/pause?mode=keep&clear_cache=true", deadline)
 
-    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
+    def _update(self, commit: Commit, plan: Treatment, deadline: Deadline) -> None:
         self.post("/start_weight_update", deadline)
         self.post("/update_weights", deadline, update_info=order(commit, deadline.left))
         label = {"weight_version": str(commit.version)} if is_the_model(commit) else {}

@@ -219,4 +219,4 @@ class _ServerSync(transformers.TrainerCallback):  # type: ignore[misc]
         return engine if engine and own and engine.itemsize < own.itemsize else None
 
     def _install(self, commit: Commit, timeout: float) -> None:
-        self._routes.install(commit, Policy(), timeout)
+        self._routes.install([commit], Policy(), timeout).check()

@@ -258,6 +258,8 @@ class Installer:
         self.forget_recipe()
         self.check_base = None
         self._allocate_buffers(Mode.STAGED)
+        if self._reader and self._scratch and self._reader.mover.listening:
+            self._reader.mover.deregister(self._scratch.arena.regions)
         self._reader, self._scratch, self._arena, self._arenas = None, None, None, {}
 
     def _allocate_buffers(self, mode: Mode) -> None:

@@ -98,9 +98,9 @@ class Preparer:
     # On the engine's threads
 
     @contextmanager
-    def model(self) -> Iterator[None]:
+    def model(self, timeout: float | None = None) -> Iterator[None]:
         """Keep everybody else from looking at the model."""
-        with _holding(self._model, self._timeout):
+        with _holding(self._model, timeout or self._timeout):
             yield
 
     @contextmanager

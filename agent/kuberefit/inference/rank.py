@@ -7,8 +7,9 @@ before it leaves the model intact. Every way out of update() must report which i
 from __future__ import annotations
 
 import secrets
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,7 +38,7 @@ from kuberefit.inference.preparer import MAX_SECONDS, Preparer
 from kuberefit.inference.staged import StagingDamaged
 from kuberefit.kernels.tiles import Ints
 from kuberefit.net.documents import encode_ints
-from kuberefit.net.protocol import DEFAULT_SET, copy, key, own_tiles, to_failure
+from kuberefit.net.protocol import DEFAULT_SET, copy, key, own_tiles, removal_of, to_failure
 from kuberefit.net.timing import Limits
 from kuberefit.tiles.catalog import Catalog
 from kuberefit.v1 import sidecar_pb2 as pb
@@ -73,7 +74,8 @@ class EngineRank:
     """Installs versions on the engine's threads. `Preparer` describes `mode` and `asleep`.
 
     An engine's plugin gives `follow`, which the connection's thread calls with the companion sets.
-    A `guarded` model raises in its forward pass for as long as it is not whole.
+    A `guarded` model raises in its forward pass for as long as it is not whole. `peers` is as in
+    `Attachment`. A rank with `on_removal` closes itself when its set is removed, and calls that.
     """
 
     def __init__(
@@ -93,16 +95,18 @@ class EngineRank:
         follow: Callable[[Sequence[str]], None] | None = None,
         initial_weights: bool = False,
         guarded: torch.nn.Module | None = None,
+        peers: Hashable = None,
+        on_removal: Callable[[], None] | None = None,
     ) -> None:
         chosen = None if mode is None else Mode.named(mode)
         rank, world_size = arguments.ranks(rank, world_size)
         self._group, self._control = arguments.text("group", group), control
-        self._weight_set, self._follow = weight_set, follow
+        self._weight_set, self._follow, self._on_removal = weight_set, follow, on_removal
         # The second is the reason for which it has been blocked, if it has.
         self._guarded, self._blocked = guarded, ""
         if world_size > 1 and not group:
             raise ValueError("With world_size over 1, pass group= to name the replica.")
-        self._attachment = attachment = Attachment(rendezvous, transport)
+        self._attachment = attachment = Attachment(rendezvous, transport, weight_set, peers)
         self._connection = self._attachment.connection
         instance = secrets.token_hex(8)
         self._installer = Installer(
@@ -148,6 +152,18 @@ class EngineRank:
     @property
     def version(self) -> int | None:
         return None if (holds := self.holds) is None else holds.version
+
+    @property
+    def removed(self) -> bool:
+        """Whether its weight set has been removed from the job."""
+        return self._view.removed
+
+    @property
+    def unused(self) -> bool:
+        """Whether the job has never had a version for it."""
+        with self._connection.lock:
+            asked = self._preparer.needs.serial or self._agreement.in_call
+            return not (asked or key(self._view.target) or self._state.taken.turn)
 
     def update(
         self, version: int | None = None, timeout: float | None = None, run: str | None = None
@@ -251,7 +267,19 @@ class EngineRank:
             # The weights are now the owner's to bring back.
             if self._blocked in (_INVALIDATED, _WITHDRAWN):
                 self._unguard()
-        self._connection.close()
+        self._shut()
+
+    def _leave_removed_set(self, on_removal: Callable[[], None]) -> None:
+        with self._preparer.model(MAX_SECONDS), self._connection.lock:
+            if self._connection.closed:
+                return
+            self._agreement.lose_weights()
+            on_removal()
+        self.say_goodbye()
+        self._shut(str(removal_of(self._weight_set)))
+
+    def _shut(self, why: str = "") -> None:
+        self._connection.close(why)
         self._preparer.stop_pulling()
         with suppress(RefitTimeout), self._preparer.model():
             # First, so that no peer reads what the installer frees.
@@ -398,8 +426,14 @@ class EngineRank:
         with self._connection.lock:
             self._agreement.see(view)
             self._calls.report()
-        if self._follow and view.companions:
+        if self._follow and view.registered and self._weight_set == DEFAULT_SET:
             self._follow(view.companions)
+        if view.removed and (on_removal := self._on_removal):
+            self._on_removal = None
+            # Closing waits for this thread.
+            threading.Thread(
+                target=self._leave_removed_set, args=[on_removal], name="kuberefit-leave"
+            ).start()
 
 
 def _tile_reader(attachment: Attachment) -> TileReader:

@@ -42,6 +42,8 @@ MAX_TENSOR_BYTES = 1 << 40
 MAX_NAME_LENGTH = 1024
 MAX_FAILURE_LENGTH = 4096
 MAX_WEIGHT_SETS = 1024
+# How many removals a job and its store remember, for those who were away at the time.
+MAX_REMOVALS = MAX_WEIGHT_SETS
 # For each weight set of a store.
 MAX_STORED_REVISIONS = 1000
 
@@ -126,6 +128,18 @@ def pin_of(policy: Policy, weight_set: str) -> int | None:
 def is_held(policy: Policy, weight_set: str) -> bool:
     """Tell whether the set's target stays where it is. A pin concerns only the default set."""
     return policy.hold_target if weight_set == DEFAULT_SET else policy.suspend
+
+
+def removed_up_to(policy: Policy, weight_set: str) -> int:
+    """Return the revision up to which a set of that name has been removed, or 0."""
+    return policy.removed[weight_set].revision if weight_set in policy.removed else 0
+
+
+def removal_of(weight_set: str) -> errors.RefitError:
+    return errors.RefitError(
+        f"The weight set {weight_set} has been removed from the job. To use its name again, close "
+        "its Publishers and Receivers, and make new ones."
+    )
 
 
 _FOLLOWS = "?follows"

@@ -113,6 +113,11 @@ class RendezvousClient:
     def set_policy(self, policy: Policy) -> None:
         self._unary("SetPolicy", pb.SetPolicyRequest(policy=policy))
 
+    def remove(self, request: pb.RemoveRequest) -> pb.RemoveResponse:
+        seconds = request.timeout_seconds + CALL_SECONDS
+        response: pb.RemoveResponse = self._unary("Remove", request, seconds)
+        return response
+
     def close(self) -> None:
         if self._fork_guard.here:
             with self._lock:

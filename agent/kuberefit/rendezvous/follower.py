@@ -72,6 +72,7 @@ class SpecFollower:
         fleet = observe.fleet(directory)
         if fleet.settling:
             return ""
+        self._targets = {n: at for n, at in self._targets.items() if n not in fleet.removed}
         for name, each in by_set(fleet).items():
             if self._held_since_the_start and not self._targets.get(name):
                 self._targets[name] = target_of(directory.earlier_policy, name)

@@ -21,7 +21,7 @@ from kuberefit.errors import InvalidMessage, RefitError, Unauthorized, Unreachab
 from kuberefit.net import credentials, protocol
 from kuberefit.net.credentials import Access
 from kuberefit.net.timing import STALL_SECONDS
-from kuberefit.rendezvous.directory import observe
+from kuberefit.rendezvous.directory import explain, observe
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.directory.feed import ViewFeed
 from kuberefit.rendezvous.directory.session import Session
@@ -89,6 +89,7 @@ class Service:
                 "Watch": method(stream, self._watch, pb.WatchRequest),
                 "Wait": method(unary, self._wait, pb.WaitRequest),
                 "SetPolicy": method(unary, self._set_policy, pb.SetPolicyRequest),
+                "Remove": method(unary, self._remove, pb.RemoveRequest),
             },
         )
 
@@ -271,6 +272,30 @@ class Service:
         self.directory.set_policy(request.policy)
         self._dirty.set()
         return pb.SetPolicyResponse()
+
+    async def _remove(self, request: pb.RemoveRequest, context: Context) -> pb.RemoveResponse:
+        if self._access(context) < Access.PUBLISH:
+            raise Unauthorized("A token to read cannot remove a weight set. Use that to publish.")
+        protocol.require(request.timeout_seconds >= 0, "the timeout is not valid")
+        protocol.require_names(name := request.weight_set)
+        directory, deadline = self.directory, time.monotonic() + request.timeout_seconds
+        response = pb.RemoveResponse(removal=request.removal)
+        if request.removal.revision:
+            directory.restore_removal(name, request.removal)
+        elif not directory.settling:
+            try:
+                response.removal.CopyFrom(directory.remove(name))
+            except RefitError as error:
+                return pb.RemoveResponse(failure=protocol.to_failure(error))
+        self._dirty.set()
+        while True:
+            self._check_running()
+            response.waiting_for = explain.holders_of_removed(directory.look_up(name))
+            if directory.settling or not response.removal.revision:
+                response.waiting_for = "agents to rejoin the restarted rendezvous"
+            if not response.waiting_for or time.monotonic() >= deadline:
+                return response
+            await _until(self._changed, deadline - time.monotonic())
 
 
 def _metadata(context: Context) -> dict[str, str]:

@@ -138,6 +138,10 @@ class Folder(Objects):
             for name in names:
                 remove(self.where(name))
 
+    def delete_folder(self, folder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self.where(folder))
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         with ExitStack() as stack:

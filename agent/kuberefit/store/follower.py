@@ -22,12 +22,13 @@ from kuberefit.store.history import REREAD_BACKOFF, History
 from kuberefit.store.holder import Holder, RestOfStore, Retries
 from kuberefit.store.objects import BadStore, Objects, Tagged
 from kuberefit.store.readers import Reporter
-from kuberefit.store.record import Record
+from kuberefit.store.record import Record, folder_of
 from kuberefit.store.service import TICK_SECONDS, Store
 from kuberefit.store.storage import FORMAT
 from kuberefit.tiles.layout import Edges
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_FORMING, Fleet, Policy, Replica
+from kuberefit.v1.rendezvous_pb2 import RemoveRequest
 from kuberefit.v1.store_pb2 import KeptRevisions, ReaderReport
 
 log = logging.getLogger(__name__)
@@ -192,6 +193,8 @@ class FollowingStore(Store[Follower]):
         super().__init__(objects, settings, None)
         self._found: Tagged | None = None
         self._followed: dict[str, KeptRevisions] = {}
+        # The sets that the writer has removed.
+        self._removed: set[str] = set()
         self._fleet = Fleet()
         self._reporter: Reporter | None = None
         # Since when it has been failing to read the head, or the records that the head names.
@@ -204,6 +207,15 @@ class FollowingStore(Store[Follower]):
             self._blind_since = self._blind_since or time.monotonic()
             raise
         self._blind_since = None
+        self._remove_from_the_job()
+
+    def _remove_from_the_job(self) -> None:
+        """Remove what the writer has. One that is refused for now comes up at the next look."""
+        sets = self._fleet.weight_sets
+        for name in self._removed.intersection(sets) if self._removed else ():
+            if sets[name].latest.revision and not sets[name].trainers:
+                with suppress(RefitError):
+                    self.client.remove(RemoveRequest(weight_set=name))
 
     def _read_head(self) -> None:
         objects, storage = self.objects, self.storage
@@ -215,7 +227,12 @@ class FollowingStore(Store[Follower]):
         self._reporter = self._reporter or Reporter(objects, self._describe)
         found = objects.read_tagged(head.HEAD, head.MAX_HEAD_BYTES, self._found)
         if found is None or found != self._found:
-            for folder, kept in sorted(head.parse_head(storage, found).sets.items()):
+            newest = head.parse_head(storage, found)
+            self._removed = set(newest.removed)
+            for name in self._removed & self.holders.keys():
+                self._drop(name)
+                self._followed.pop(folder_of(name), None)
+            for folder, kept in sorted(newest.sets.items()):
                 if kept != self._followed.get(folder):
                     self._follow(folder, kept)
             self._found = found

@@ -16,10 +16,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from kuberefit.net.protocol import MAX_NAME_LENGTH, copy
+from kuberefit.net.protocol import MAX_NAME_LENGTH, MAX_REMOVALS, copy
 from kuberefit.store.files import MARKER
 from kuberefit.store.objects import BadStore, Conflict, Damaged, Missing, Tagged, sealed
-from kuberefit.store.record import EPOCH_SHIFT, SETS, FileKind, Numbered, is_a_sets_folder
+from kuberefit.store.record import (
+    EPOCH_SHIFT,
+    SETS,
+    FileKind,
+    Numbered,
+    folder_of,
+    is_a_sets_folder,
+)
 from kuberefit.store.storage import FORMAT, Storage
 from kuberefit.v1.store_pb2 import KeptRevisions, StoredHead
 
@@ -97,10 +104,19 @@ class Writer:
         if storage.format != FORMAT:
             storage.write_marker()
 
-    def commit(self, folder: str, kept: KeptRevisions) -> None:
+    def commit(self, weight_set: str, kept: dict[int, int]) -> None:
+        """Keep those records of a set, each with its revision. With none, the set is removed."""
         with self._lock:
-            head = copy(self.head)
-            head.sets[folder].CopyFrom(kept)
+            head, folder = copy(self.head), folder_of(weight_set)
+            head.sets.pop(folder, None)
+            head.removed.pop(weight_set, None)
+            if kept:
+                listed = KeptRevisions(numbers=kept.keys(), revisions=kept.values())
+                head.sets[folder].CopyFrom(listed)
+            else:
+                head.removed[weight_set] = max(head.removed.values(), default=0) + 1
+            if len(head.removed) > MAX_REMOVALS:
+                del head.removed[min(head.removed, key=head.removed.__getitem__)]
             self._replace(head)
 
     def beat(self) -> None:

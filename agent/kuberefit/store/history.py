@@ -61,7 +61,7 @@ class Route(NamedTuple):
 class History:
     """One thread changes it, and only while no other reads it."""
 
-    def __init__(self, storage: Storage, folder: str) -> None:
+    def __init__(self, storage: Storage, folder: str, last_number: int = 0) -> None:
         self.storage, self.objects, self.folder = storage, storage.objects, folder
         # The revision of each kept record, by its number and oldest first.
         self.kept: dict[int, int] = {}
@@ -81,7 +81,7 @@ class History:
         self.touched: set[str] = set()
         self._unchecked: set[str] = set()
         self._to_read: set[int] = set()
-        self._last_number = 0
+        self.last_number = last_number
 
     # What there is
 
@@ -224,9 +224,9 @@ class History:
 
     def next_number(self, epoch: int) -> int:
         """Give out a number. None is given twice, since a failed write may have left files."""
-        last = max([self._last_number, *self.kept])
-        self._last_number = epoch << EPOCH_SHIFT | (last + 1) % (1 << EPOCH_SHIFT)
-        return self._last_number
+        last = max([self.last_number, *self.kept])
+        self.last_number = epoch << EPOCH_SHIFT | (last + 1) % (1 << EPOCH_SHIFT)
+        return self.last_number
 
     # Following the files
 

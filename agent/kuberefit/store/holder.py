@@ -64,6 +64,11 @@ class Holder:
     def idle(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def gone(self) -> bool:
+        """Whether its set has been removed, and nothing is left to do about that."""
+        return False
+
     def attend(self, now: float) -> None:
         raise NotImplementedError
 
@@ -88,6 +93,10 @@ class Holder:
         membership = self._store.membership
         membership.tell(self.name, state, self.history.folder, describe_damage(self.history))
         membership.note_outage(self.history.folder, self.trouble)
+
+    def close(self) -> None:
+        self._store.mover.expose(loaded_tiles(self.name), [])
+        self._store.membership.forget(self.name, self.history.folder)
 
     @property
     def _copies(self) -> list[Copy | None]:

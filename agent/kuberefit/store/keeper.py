@@ -9,7 +9,16 @@ from typing import Protocol
 
 from kuberefit.errors import RefitError
 from kuberefit.net.fetch import Abandoned
-from kuberefit.net.protocol import Key, is_held, key, pin_of, target_of, timeout_of, to_failure
+from kuberefit.net.protocol import (
+    Key,
+    is_held,
+    key,
+    pin_of,
+    removed_up_to,
+    target_of,
+    timeout_of,
+    to_failure,
+)
 from kuberefit.net.sources import Attempt, Holders, Sources
 from kuberefit.net.timing import Backoff
 from kuberefit.store import writing
@@ -27,7 +36,6 @@ from kuberefit.tiles.boxes import BoxTable
 from kuberefit.tiles.tiling import plan
 from kuberefit.v1.fleet_pb2 import Commit, Failure
 from kuberefit.v1.rendezvous_pb2 import StoreFailure, StoreState
-from kuberefit.v1.store_pb2 import KeptRevisions
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +80,20 @@ class Keeper(Holder):
         self._unneeded: dict[str, float] = {}
         self._suspects: frozenset[str] = frozenset()
         self.failure: StoreFailure | None = None
+        # The set has been removed, and no version has come since.
+        self.removed = False
 
     @property
     def idle(self) -> bool:
-        asked = self.view.HasField("oldest") or self.view.HasField("wanted")
+        asked = self.view.HasField("oldest") or self.view.HasField("wanted") or self.view.removed
         pending = self._recalled or self._upload or self._is_behind or not self._verified
         return not (asked or pending or self._chores_at < math.inf)
+
+    @property
+    def gone(self) -> bool:
+        has_work = self._upload or self.view.HasField("oldest")
+        removed = self.removed or bool(removed_up_to(self._policy, self.name))
+        return removed and not (has_work or self.history.kept or self.history.unneeded())
 
     @property
     def pulled(self) -> Commit | None:
@@ -85,6 +101,11 @@ class Keeper(Holder):
         return self._upload.commit if self._upload else None
 
     def attend(self, now: float) -> None:
+        if self.view.removed:
+            if now >= self._chores.at and self._try(self._drop_removed, self._chores):
+                self.view.removed = 0
+            self.report()
+            return
         if not self._verified:
             if now >= self._loads.at:
                 self._try(self._verify, self._loads)
@@ -113,7 +134,9 @@ class Keeper(Holder):
         """Tell whether it has yet to take that commit. A view may be older than its last write."""
         sound, at = self.history.sound, key(commit)
         newer = not sound or commit.revision > sound[-1].commit.revision
-        return at is not None and newer and all(record.key != at for record in sound)
+        if at is None or commit.revision <= removed_up_to(self._policy, self.name):
+            return False
+        return newer and all(record.key != at for record in sound)
 
     def take(self, commit: Commit) -> Failure | None:
         """Pull and write a version, after any that is half written. Return why it could not."""
@@ -235,9 +258,9 @@ class Keeper(Holder):
             writing.mend(history)
         record = self._upload.run()
         kept = self._to_keep(history.kept | {record.number: record.commit.revision})
-        listed = KeptRevisions(numbers=kept.keys(), revisions=kept.values())
-        self._store.writer.commit(history.folder, listed)
+        self._store.writer.commit(self.name, kept)
         history.keep(kept)
+        self.removed = False
         update.copy.advance(update, record)
         self.copy, self._upload, self._unfinished = update.copy, None, None
         self._takes, self.failure, self.yielding = Retries(), None, None
@@ -264,6 +287,17 @@ class Keeper(Holder):
         return failure
 
     # Dropping
+
+    def _drop_removed(self) -> None:
+        """Take the revisions of a removed set out of the head. The chores delete their files."""
+        history, last = self.history, self.view.removed
+        kept = {number: revision for number, revision in history.kept.items() if revision > last}
+        if kept != history.kept or not kept:
+            self._store.writer.commit(self.name, kept)
+            history.keep(kept)
+        self.copy = self._recalled = self._upload = self._unfinished = self.failure = None
+        self._verified, self.removed = not kept, not kept
+        self._takes, self._chores_at = Retries(), 0.0
 
     def _to_keep(self, kept: dict[int, int]) -> dict[int, int]:
         """Keep the last sound revisions, and those that a job is held at, be they sound or not."""

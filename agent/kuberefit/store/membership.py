@@ -102,6 +102,19 @@ class Membership:
             _note(self._damage, folder, damage)
             self._send({} if name is None else {name: state})
 
+    def forget(self, name: str, folder: str) -> None:
+        """Report nothing more of a set that has been removed."""
+        with self._lock:
+            self.states.pop(name, None)
+            self._edges.pop(name, None)
+            self._damage.pop(folder, None)
+            self._outages = {at: why for at, why in self._outages.items() if folder not in at}
+            self._told = self._general()
+            if self._listing:
+                change = _joined([self._told])
+                change.stored_sets.append(name)
+                self.session.update(change, {})
+
     def tell_remote(self) -> None:
         with self._lock:
             # A trainer's first wait counts them too, and nothing has been stored by then.

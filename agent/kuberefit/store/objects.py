@@ -119,6 +119,9 @@ class Objects(ABC):
     @abstractmethod
     def delete(self, names: list[str]) -> None: ...
 
+    def delete_folder(self, folder: str) -> None:  # noqa: B027
+        """Delete a folder if it is empty, where folders exist apart from their files."""
+
     def probe(self) -> str:
         """Say why `swap` cannot be trusted, or return "". Some servers ignore its condition."""
         return ""

@@ -33,7 +33,7 @@ from kuberefit.store.keeper import PULL_BACKOFF, QUIET_FAILURES, Keeper
 from kuberefit.store.membership import Membership
 from kuberefit.store.objects import BadStore, Objects
 from kuberefit.store.readers import Readers
-from kuberefit.store.record import folder_of
+from kuberefit.store.record import SETS, folder_of
 from kuberefit.store.storage import Storage
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.rendezvous_pb2 import Hello, StoreState
@@ -75,6 +75,8 @@ class Store(ABC, Generic[H]):
         self._histories: dict[str, History] = {}
         self._audits: deque[History] = deque()
         self.holders: dict[str, H] = {}
+        # A follower may miss a removal, so a later set of that name repeats no record's number.
+        self._last_dropped_number = 0
         # The names of those that have something to do, now or later, and of those that have news.
         self._busy: dict[str, None] = {}
         self._fresh: dict[str, None] = {}
@@ -213,13 +215,15 @@ class Store(ABC, Generic[H]):
                 return
             self._fresh.pop(name, None)
             self.holders[name].attend(time.monotonic())
-            if self.holders[name].idle:
+            if self.holders[name].gone:
+                self._drop(name)
+            elif self.holders[name].idle:
                 self._busy.pop(name, None)
 
     def _read_views(self) -> dict[str, None]:
         """Give the holders their new views, and return those that have yet to act on theirs."""
         for name, view in self.membership.collect_views().items():
-            if name in self.holders or view.HasField("oldest"):
+            if name in self.holders or view.HasField("oldest") or view.removed:
                 self._holder(name).view = view
                 self._wake(name)
         return self._fresh
@@ -252,6 +256,15 @@ class Store(ABC, Generic[H]):
         self._audits.append(history)
         return history
 
+    def _drop(self, name: str) -> None:
+        """Forget a set that has been removed."""
+        (holder := self.holders.pop(name)).close()
+        history = self._histories.pop(holder.history.folder)
+        self._audits.remove(history)
+        self._busy.pop(name, None)
+        self._fresh.pop(name, None)
+        self._last_dropped_number = max(self._last_dropped_number, history.last_number)
+
     def _report(self, history: History) -> None:
         if holder := self._holder_of(history):
             holder.report()
@@ -266,7 +279,9 @@ class Store(ABC, Generic[H]):
     def _holder(self, name: str) -> H:
         if name not in self.holders:
             folder = folder_of(name)
-            history = self._histories.get(folder) or self._add(History(self.storage, folder))
+            history = self._histories.get(folder) or self._add(
+                History(self.storage, folder, self._last_dropped_number)
+            )
             self.holders[name] = self._make_holder(name, history)
         return self.holders[name]
 
@@ -318,7 +333,21 @@ class WritingStore(Store[Keeper]):
         for folder, kept in sorted(self.writer.head.sets.items()):
             if folder not in self._histories:
                 self._open(folder, kept)
+        self._open_removed()
         self._opened = True
+
+    def _open_removed(self) -> None:
+        """Take up the removed sets whose files an earlier writer had yet to delete."""
+        removed = {folder_of(name): name for name in self.writer.head.removed}
+        for each in self.objects.folders_in(SETS) if removed else ():
+            if (folder := f"{SETS}/{each}") in removed and folder not in self._histories:
+                self._open(folder, KeptRevisions())
+                self._holder(removed[folder]).removed = True
+                self._wake(removed[folder])
+
+    def _drop(self, name: str) -> None:
+        super()._drop(name)
+        self.objects.delete_folder(folder_of(name))
 
     def _pause(self, seconds: float) -> None:
         self._go_on()

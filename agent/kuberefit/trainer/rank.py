@@ -106,7 +106,8 @@ class TrainerRank:
         self._lend, self._delta = options.keep is Keep.LENT, options.delta
         identity.instance, self._launch = secrets.token_hex(8), identity.launch
         self._quantizer, self._guard = quantizer, guard
-        self._attachment = Attachment(rendezvous, transport)
+        peers = "publishers" if identity.weight_set else None
+        self._attachment = Attachment(rendezvous, transport, identity.weight_set, peers)
         self._connection = self._attachment.connection
         # Held for a whole publish. It is taken before the connection's lock.
         self._publishing = threading.Lock()
@@ -248,6 +249,9 @@ class TrainerRank:
             sigterm.cancel(self._linger)
             self._tracer.close()
             self._attachment.close()
+            with self._serving:
+                if self._mover and self._mover.listening:  # Other sets' ranks still use it.
+                    self._serve_own(None)
             self._source.close()
             self._quantizer = None
             with self._publishing, self._connection.lock:

@@ -94,8 +94,8 @@ class Policy(_message.Message):
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        value: Removal
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Removal, _Mapping]] = ...) -> None: ...
     TARGET_REVISION_FIELD_NUMBER: _ClassVar[int]
     HOLD_TARGET_FIELD_NUMBER: _ClassVar[int]
     MAX_UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
@@ -135,10 +135,18 @@ class Policy(_message.Message):
     suspend: bool
     pin_revision: int
     no_encrypt: bool
-    removed: _containers.ScalarMap[str, int]
+    removed: _containers.MessageMap[str, Removal]
     job: str
     terminating: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ..., pin_revision: _Optional[int] = ..., no_encrypt: bool = ..., removed: _Optional[_Mapping[str, int]] = ..., job: _Optional[str] = ..., terminating: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ..., pin_revision: _Optional[int] = ..., no_encrypt: bool = ..., removed: _Optional[_Mapping[str, Removal]] = ..., job: _Optional[str] = ..., terminating: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Removal(_message.Message):
+    __slots__ = ("revision", "run_ids")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    RUN_IDS_FIELD_NUMBER: _ClassVar[int]
+    revision: int
+    run_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, revision: _Optional[int] = ..., run_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Location(_message.Message):
     __slots__ = ("domains",)
@@ -314,7 +322,7 @@ class Transfer(_message.Message):
     def __init__(self, activity: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered", "expected", "pin_revision", "suspended", "changed_share", "history")
+    __slots__ = ("latest", "retained", "run", "trainers", "replicas", "pods", "refusal", "waiting_for", "settling", "weight_sets", "warning", "spec_problem", "stores", "renumbered", "expected", "pin_revision", "suspended", "changed_share", "history", "removed")
     class WeightSetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +337,13 @@ class Fleet(_message.Message):
         key: int
         value: Commit
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
+    class RemovedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     LATEST_FIELD_NUMBER: _ClassVar[int]
     RETAINED_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -348,6 +363,7 @@ class Fleet(_message.Message):
     SUSPENDED_FIELD_NUMBER: _ClassVar[int]
     CHANGED_SHARE_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     latest: Commit
     retained: _containers.RepeatedCompositeFieldContainer[Commit]
     run: str
@@ -367,4 +383,5 @@ class Fleet(_message.Message):
     suspended: bool
     changed_share: float
     history: _containers.RepeatedCompositeFieldContainer[PastRefit]
-    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ..., stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., renumbered: _Optional[_Mapping[int, Commit]] = ..., expected: _Optional[_Iterable[str]] = ..., pin_revision: _Optional[int] = ..., suspended: bool = ..., changed_share: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PastRefit, _Mapping]]] = ...) -> None: ...
+    removed: _containers.ScalarMap[str, int]
+    def __init__(self, latest: _Optional[_Union[Commit, _Mapping]] = ..., retained: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., run: _Optional[str] = ..., trainers: _Optional[_Iterable[_Union[Trainer, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., pods: _Optional[_Iterable[str]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., settling: bool = ..., weight_sets: _Optional[_Mapping[str, Fleet]] = ..., warning: _Optional[_Union[TrainerWarning, _Mapping]] = ..., spec_problem: _Optional[str] = ..., stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., renumbered: _Optional[_Mapping[int, Commit]] = ..., expected: _Optional[_Iterable[str]] = ..., pin_revision: _Optional[int] = ..., suspended: bool = ..., changed_share: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PastRefit, _Mapping]]] = ..., removed: _Optional[_Mapping[str, int]] = ...) -> None: ...

@@ -421,7 +421,7 @@ class View(_message.Message):
     def __init__(self, commits: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., policy: _Optional[_Union[_fleet_pb2.Policy, _Mapping]] = ..., publishers: _Optional[_Mapping[str, PublisherView]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ..., settling: bool = ..., life: _Optional[float] = ..., store: _Optional[_Mapping[str, StoreView]] = ..., held: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., signature: _Optional[bytes] = ..., partial: bool = ..., sets: _Optional[_Iterable[str]] = ..., signatures: _Optional[_Mapping[str, bytes]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaView, _Mapping]]] = ...) -> None: ...
 
 class StoreView(_message.Message):
-    __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target", "awaited", "in_use", "edges")
+    __slots__ = ("oldest", "newest", "replicas_first", "wanted", "target", "awaited", "in_use", "edges", "removed")
     OLDEST_FIELD_NUMBER: _ClassVar[int]
     NEWEST_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIRST_FIELD_NUMBER: _ClassVar[int]
@@ -430,6 +430,7 @@ class StoreView(_message.Message):
     AWAITED_FIELD_NUMBER: _ClassVar[int]
     IN_USE_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     oldest: _fleet_pb2.Commit
     newest: _fleet_pb2.Commit
     replicas_first: bool
@@ -438,7 +439,8 @@ class StoreView(_message.Message):
     awaited: _fleet_pb2.Commit
     in_use: bool
     edges: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., awaited: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., in_use: bool = ..., edges: _Optional[_Iterable[str]] = ...) -> None: ...
+    removed: int
+    def __init__(self, oldest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., newest: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., replicas_first: bool = ..., wanted: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., awaited: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., in_use: bool = ..., edges: _Optional[_Iterable[str]] = ..., removed: _Optional[int] = ...) -> None: ...
 
 class PublisherView(_message.Message):
     __slots__ = ("run_id", "leased", "target", "hold_target", "slow_link", "edges", "unproved", "warning", "refusing", "dismissal", "contested", "unproved_digests", "awaited")
@@ -471,7 +473,7 @@ class PublisherView(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ..., unproved_digests: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ..., awaited: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LocalReplicaView(_message.Message):
-    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions", "trial", "dismissal")
+    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions", "trial", "dismissal", "removed")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -498,6 +500,7 @@ class LocalReplicaView(_message.Message):
     COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     group: str
     weight_set: str
     target: _fleet_pb2.Commit
@@ -517,7 +520,8 @@ class LocalReplicaView(_message.Message):
     companions: _containers.RepeatedScalarFieldContainer[str]
     trial: _fleet_pb2.Commit
     dismissal: _fleet_pb2.Failure
-    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ..., companions: _Optional[_Iterable[str]] = ..., trial: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
+    removed: bool
+    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ..., companions: _Optional[_Iterable[str]] = ..., trial: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., removed: bool = ...) -> None: ...
 
 class Route(_message.Message):
     __slots__ = ("plan", "parent", "same_base", "ranks", "documents")
@@ -625,7 +629,7 @@ class WaitRequest(_message.Message):
     def __init__(self, version: _Optional[int] = ..., state: _Optional[str] = ..., min_replicas: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., publisher: _Optional[str] = ..., weight_set: _Optional[str] = ..., run: _Optional[str] = ..., reports: bool = ..., traces: bool = ...) -> None: ...
 
 class WaitResponse(_message.Message):
-    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for", "unstored", "held", "changed_share", "publish_seconds", "reports", "moments")
+    __slots__ = ("reached", "commit", "serving", "dropped", "failure", "waiting_for", "unstored", "held", "changed_share", "publish_seconds", "reports", "moments", "removed")
     class ReportsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -652,6 +656,7 @@ class WaitResponse(_message.Message):
     PUBLISH_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
     MOMENTS_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     reached: bool
     commit: _fleet_pb2.Commit
     serving: _containers.RepeatedScalarFieldContainer[str]
@@ -664,7 +669,8 @@ class WaitResponse(_message.Message):
     publish_seconds: float
     reports: _containers.MessageMap[str, _fleet_pb2.Refit]
     moments: _containers.MessageMap[str, Moments]
-    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., unstored: bool = ..., held: bool = ..., changed_share: _Optional[float] = ..., publish_seconds: _Optional[float] = ..., reports: _Optional[_Mapping[str, _fleet_pb2.Refit]] = ..., moments: _Optional[_Mapping[str, Moments]] = ...) -> None: ...
+    removed: bool
+    def __init__(self, reached: bool = ..., commit: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., serving: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., waiting_for: _Optional[str] = ..., unstored: bool = ..., held: bool = ..., changed_share: _Optional[float] = ..., publish_seconds: _Optional[float] = ..., reports: _Optional[_Mapping[str, _fleet_pb2.Refit]] = ..., moments: _Optional[_Mapping[str, Moments]] = ..., removed: bool = ...) -> None: ...
 
 class Moments(_message.Message):
     __slots__ = ("staged_seconds_ago", "served_seconds_ago")
@@ -673,6 +679,26 @@ class Moments(_message.Message):
     staged_seconds_ago: float
     served_seconds_ago: float
     def __init__(self, staged_seconds_ago: _Optional[float] = ..., served_seconds_ago: _Optional[float] = ...) -> None: ...
+
+class RemoveRequest(_message.Message):
+    __slots__ = ("weight_set", "removal", "timeout_seconds")
+    WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
+    REMOVAL_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    weight_set: str
+    removal: _fleet_pb2.Removal
+    timeout_seconds: float
+    def __init__(self, weight_set: _Optional[str] = ..., removal: _Optional[_Union[_fleet_pb2.Removal, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class RemoveResponse(_message.Message):
+    __slots__ = ("removal", "waiting_for", "failure")
+    REMOVAL_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    removal: _fleet_pb2.Removal
+    waiting_for: str
+    failure: _fleet_pb2.Failure
+    def __init__(self, removal: _Optional[_Union[_fleet_pb2.Removal, _Mapping]] = ..., waiting_for: _Optional[str] = ..., failure: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class SetPolicyRequest(_message.Message):
     __slots__ = ("policy",)

@@ -26,7 +26,7 @@ from kuberefit.v1 import documents_pb2 as kuberefit_dot_v1_dot_documents__pb2
 from kuberefit.v1 import fleet_pb2 as kuberefit_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kuberefit/v1/store.proto\x12\x0ckuberefit.v1\x1a\x1ckuberefit/v1/documents.proto\x1a\x18kuberefit/v1/fleet.proto\"\xb7\x01\n\nStoredHead\x12\r\n\x05\x65poch\x18\x01 \x01(\x03\x12\x0e\n\x06writer\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\x03\x12\x30\n\x04sets\x18\x04 \x03(\x0b\x32\".kuberefit.v1.StoredHead.SetsEntry\x1aH\n\tSetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.kuberefit.v1.KeptRevisions:\x02\x38\x01\"3\n\rKeptRevisions\x12\x0f\n\x07numbers\x18\x01 \x03(\x03\x12\x11\n\trevisions\x18\x02 \x03(\x03\"F\n\x0cStoredTiling\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12\r\n\x05tiles\x18\x02 \x01(\x0c\"\xea\x01\n\x0cStoredRecord\x12$\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\'\n\tdocuments\x18\x05 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12\x0e\n\x06parent\x18\x06 \x01(\x03\x12\x0f\n\x07\x63overed\x18\x07 \x01(\x0c\x12\x0e\n\x06\x66rames\x18\x08 \x01(\x0c\x12\x0c\n\x04wear\x18\t \x01(\x01\x12\r\n\x05whole\x18\x02 \x01(\x03\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x12,\n\x07\x63hanges\x18\x04 \x01(\x0b\x32\x1b.kuberefit.v1.StoredChanges\"0\n\rStoredChanges\x12\r\n\x05sizes\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\"\xe4\x02\n\x0cReaderReport\x12\x0e\n\x06serial\x18\x01 \x01(\x03\x12\x0f\n\x07reading\x18\x02 \x01(\x08\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\'\n\x08replicas\x18\x04 \x03(\x0b\x32\x15.kuberefit.v1.Replica\x12\x0c\n\x04sets\x18\x05 \x03(\t\x12\x36\n\x06pinned\x18\x06 \x03(\x0b\x32&.kuberefit.v1.ReaderReport.PinnedEntry\x12\x0f\n\x07\x64\x61maged\x18\x07 \x03(\t\x12\x34\n\x05\x65\x64ges\x18\x08 \x03(\x0b\x32%.kuberefit.v1.ReaderReport.EdgesEntry\x1a-\n\x0bPinnedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x41\n\nEdgesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Edges:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kuberefit/v1/store.proto\x12\x0ckuberefit.v1\x1a\x1ckuberefit/v1/documents.proto\x1a\x18kuberefit/v1/fleet.proto\"\x9f\x02\n\nStoredHead\x12\r\n\x05\x65poch\x18\x01 \x01(\x03\x12\x0e\n\x06writer\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\x03\x12\x30\n\x04sets\x18\x04 \x03(\x0b\x32\".kuberefit.v1.StoredHead.SetsEntry\x12\x36\n\x07removed\x18\x05 \x03(\x0b\x32%.kuberefit.v1.StoredHead.RemovedEntry\x1aH\n\tSetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.kuberefit.v1.KeptRevisions:\x02\x38\x01\x1a.\n\x0cRemovedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"3\n\rKeptRevisions\x12\x0f\n\x07numbers\x18\x01 \x03(\x03\x12\x11\n\trevisions\x18\x02 \x03(\x03\"F\n\x0cStoredTiling\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12\r\n\x05tiles\x18\x02 \x01(\x0c\"\xea\x01\n\x0cStoredRecord\x12$\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x14.kuberefit.v1.Commit\x12\'\n\tdocuments\x18\x05 \x03(\x0b\x32\x14.kuberefit.v1.Sealed\x12\x0e\n\x06parent\x18\x06 \x01(\x03\x12\x0f\n\x07\x63overed\x18\x07 \x01(\x0c\x12\x0e\n\x06\x66rames\x18\x08 \x01(\x0c\x12\x0c\n\x04wear\x18\t \x01(\x01\x12\r\n\x05whole\x18\x02 \x01(\x03\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x12,\n\x07\x63hanges\x18\x04 \x01(\x0b\x32\x1b.kuberefit.v1.StoredChanges\"0\n\rStoredChanges\x12\r\n\x05sizes\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\"\xe4\x02\n\x0cReaderReport\x12\x0e\n\x06serial\x18\x01 \x01(\x03\x12\x0f\n\x07reading\x18\x02 \x01(\x08\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\'\n\x08replicas\x18\x04 \x03(\x0b\x32\x15.kuberefit.v1.Replica\x12\x0c\n\x04sets\x18\x05 \x03(\t\x12\x36\n\x06pinned\x18\x06 \x03(\x0b\x32&.kuberefit.v1.ReaderReport.PinnedEntry\x12\x0f\n\x07\x64\x61maged\x18\x07 \x03(\t\x12\x34\n\x05\x65\x64ges\x18\x08 \x03(\x0b\x32%.kuberefit.v1.ReaderReport.EdgesEntry\x1a-\n\x0bPinnedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x41\n\nEdgesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.kuberefit.v1.Edges:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,26 +35,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STOREDHEAD_SETSENTRY']._loaded_options = None
   _globals['_STOREDHEAD_SETSENTRY']._serialized_options = b'8\001'
+  _globals['_STOREDHEAD_REMOVEDENTRY']._loaded_options = None
+  _globals['_STOREDHEAD_REMOVEDENTRY']._serialized_options = b'8\001'
   _globals['_READERREPORT_PINNEDENTRY']._loaded_options = None
   _globals['_READERREPORT_PINNEDENTRY']._serialized_options = b'8\001'
   _globals['_READERREPORT_EDGESENTRY']._loaded_options = None
   _globals['_READERREPORT_EDGESENTRY']._serialized_options = b'8\001'
   _globals['_STOREDHEAD']._serialized_start=99
-  _globals['_STOREDHEAD']._serialized_end=282
-  _globals['_STOREDHEAD_SETSENTRY']._serialized_start=210
-  _globals['_STOREDHEAD_SETSENTRY']._serialized_end=282
-  _globals['_KEPTREVISIONS']._serialized_start=284
-  _globals['_KEPTREVISIONS']._serialized_end=335
-  _globals['_STOREDTILING']._serialized_start=337
-  _globals['_STOREDTILING']._serialized_end=407
-  _globals['_STOREDRECORD']._serialized_start=410
-  _globals['_STOREDRECORD']._serialized_end=644
-  _globals['_STOREDCHANGES']._serialized_start=646
-  _globals['_STOREDCHANGES']._serialized_end=694
-  _globals['_READERREPORT']._serialized_start=697
-  _globals['_READERREPORT']._serialized_end=1053
-  _globals['_READERREPORT_PINNEDENTRY']._serialized_start=941
-  _globals['_READERREPORT_PINNEDENTRY']._serialized_end=986
-  _globals['_READERREPORT_EDGESENTRY']._serialized_start=988
-  _globals['_READERREPORT_EDGESENTRY']._serialized_end=1053
+  _globals['_STOREDHEAD']._serialized_end=386
+  _globals['_STOREDHEAD_SETSENTRY']._serialized_start=266
+  _globals['_STOREDHEAD_SETSENTRY']._serialized_end=338
+  _globals['_STOREDHEAD_REMOVEDENTRY']._serialized_start=340
+  _globals['_STOREDHEAD_REMOVEDENTRY']._serialized_end=386
+  _globals['_KEPTREVISIONS']._serialized_start=388
+  _globals['_KEPTREVISIONS']._serialized_end=439
+  _globals['_STOREDTILING']._serialized_start=441
+  _globals['_STOREDTILING']._serialized_end=511
+  _globals['_STOREDRECORD']._serialized_start=514
+  _globals['_STOREDRECORD']._serialized_end=748
+  _globals['_STOREDCHANGES']._serialized_start=750
+  _globals['_STOREDCHANGES']._serialized_end=798
+  _globals['_READERREPORT']._serialized_start=801
+  _globals['_READERREPORT']._serialized_end=1157
+  _globals['_READERREPORT_PINNEDENTRY']._serialized_start=1045
+  _globals['_READERREPORT_PINNEDENTRY']._serialized_end=1090
+  _globals['_READERREPORT_EDGESENTRY']._serialized_start=1092
+  _globals['_READERREPORT_EDGESENTRY']._serialized_end=1157
 # @@protoc_insertion_point(module_scope)

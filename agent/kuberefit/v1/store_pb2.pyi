@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredHead(_message.Message):
-    __slots__ = ("epoch", "writer", "serial", "sets")
+    __slots__ = ("epoch", "writer", "serial", "sets", "removed")
     class SetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -16,15 +16,24 @@ class StoredHead(_message.Message):
         key: str
         value: KeptRevisions
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[KeptRevisions, _Mapping]] = ...) -> None: ...
+    class RemovedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     SETS_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     writer: str
     serial: int
     sets: _containers.MessageMap[str, KeptRevisions]
-    def __init__(self, epoch: _Optional[int] = ..., writer: _Optional[str] = ..., serial: _Optional[int] = ..., sets: _Optional[_Mapping[str, KeptRevisions]] = ...) -> None: ...
+    removed: _containers.ScalarMap[str, int]
+    def __init__(self, epoch: _Optional[int] = ..., writer: _Optional[str] = ..., serial: _Optional[int] = ..., sets: _Optional[_Mapping[str, KeptRevisions]] = ..., removed: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class KeptRevisions(_message.Message):
     __slots__ = ("numbers", "revisions")

@@ -5,12 +5,13 @@ import math
 from enum import Enum, auto
 
 from kuberefit.agent import jobs
+from kuberefit.agent.drivers import Installed, StillServing
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
 from kuberefit.agent.metrics import Measure
-from kuberefit.net.protocol import copy
-from kuberefit.v1.fleet_pb2 import Failure, Policy
-from kuberefit.v1.rendezvous_pb2 import DriverState, LocalReplicaView
+from kuberefit.net.protocol import DEFAULT_SET, copy, key, to_failure
+from kuberefit.v1.fleet_pb2 import Failure
+from kuberefit.v1.rendezvous_pb2 import Decision, DriverState, LocalReplicaView
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class DriverPhase(Enum):
     WATCHING = auto()
     # An install is due, and the engine is asked whether it is awake.
     PROBING = auto()
-    # It waits for its replica's turn.
+    # It waits for its replica's turn, and then for the engine's other sets.
     ASKING = auto()
     # From the engine's pause to its resume.
     INSTALLING = auto()
@@ -32,17 +33,24 @@ class DriverPhase(Enum):
 
 
 class DriverMachine:
-    """Has one engine paused for each decision. `engine` is its kind and its `control`."""
+    """Sees one set's decisions through. `engine` is the engine's kind and its `control`.
+
+    The calls themselves are left to `Pauses`, which makes one for all sets that are ready.
+    """
 
     def __init__(
         self,
         owner: str,
+        weight_set: str,
         engine: tuple[str, str],
         finished_turn: int,
         ranks: list[EngineRankRecord],
         effects: list[do.Effect],
     ) -> None:
-        self._owner, self.engine, self._ranks, self._effects = owner, engine, ranks, effects
+        self.owner, self.weight_set, self.engine = owner, weight_set, engine
+        self._ranks, self._effects = ranks, effects
+        # The engine can be called now: for `decision`, or else to take a removed set out.
+        self.is_ready, self.decision, self.removes = False, Decision(), False
         self.phase = DriverPhase.WATCHING
         # The last turn that was seen through, up to the cache reset and the resume.
         self.finished_turn = finished_turn
@@ -64,28 +72,52 @@ class DriverMachine:
             pause_seconds=self._pause_seconds,
         )
 
-    def advance(self, view: LocalReplicaView, policy: Policy, now: float) -> None:
+    @property
+    def goes_at_once(self) -> bool:
+        """Whether it waits for no other set. Adapters wait for an engine's first version."""
+        lacks_weights = not all(key(rank.state.holds) for rank in self._ranks)
+        return self.removes or self.stopped or (self.weight_set == DEFAULT_SET and lacks_weights)
+
+    def advance(self, view: LocalReplicaView, removed: bool, now: float) -> None:
         taken_turn = self._taken_turn
         if self.phase is DriverPhase.RESTING and self._unwritten and taken_turn == self._turn:
             self.finished_turn = max(self.finished_turn, taken_turn)
         owed = view.pending and view.decision.turn > self.finished_turn
         if self.phase is DriverPhase.RESTING and now >= self.alarm:
             self.phase, self.alarm, self._unwritten = DriverPhase.WATCHING, math.inf, False
-        if self.phase is DriverPhase.WATCHING and (view.due or owed):
+        if self.phase is DriverPhase.WATCHING and (view.due or owed or removed):
             self.phase = DriverPhase.PROBING
-            self._effects.append(do.Start(jobs.ProbeEngine(self._owner, self.engine), self._probed))
-        elif self.phase is DriverPhase.ASKING and owed:
-            if view.unheard:
-                return
-            self._turn = view.decision.turn
-            self._unwritten = taken_turn <= self.finished_turn and not self.stopped
-            job = jobs.DriveInstall(
-                self._owner, self.engine, copy(view.decision.commit), copy(policy)
-            )
-            self.phase = DriverPhase.INSTALLING
-            self._effects.append(do.Start(job, self._installed))
-        elif self.phase is DriverPhase.ASKING and not view.due:
+            self._effects.append(do.Start(jobs.ProbeEngine(self.owner, self.engine), self._probed))
+        elif self.phase is DriverPhase.ASKING and not (view.due or owed or removed):
             self.phase = DriverPhase.WATCHING
+        asking = self.phase is DriverPhase.ASKING
+        self.is_ready = asking and (removed or (owed and not view.unheard))
+        if self.is_ready:
+            self.decision, self.removes = copy(view.decision), removed
+
+    def begin(self) -> None:
+        self._turn, self.is_ready, self.phase = self.decision.turn, False, DriverPhase.INSTALLING
+        self._unwritten = self._taken_turn <= self.finished_turn and not self.stopped
+
+    def end(self, outcome: Installed | Failure, now: float) -> None:
+        error = None if isinstance(outcome, Failure) else outcome.errors.get(self.weight_set)
+        if isinstance(error, StillServing):
+            self._rest(to_failure(error), now)
+            return
+        self._unwritten = False
+        if isinstance(outcome, Failure):
+            self.stopped |= not self.removes
+            self._rest(outcome, now)
+        elif error:
+            self.stopped = True
+            self._rest(to_failure(error), now)
+        elif self.removes:
+            self.stopped, self.failure = False, None
+            self._rest(None, now)  # Its ranks are about to leave.
+        else:
+            self.phase, self.stopped, self.failure = DriverPhase.WATCHING, False, None
+            self.finished_turn = max(self._turn, self._taken_turn)
+            self._pause_seconds = outcome.pause_seconds
 
     @property
     def _taken_turn(self) -> int:
@@ -97,19 +129,6 @@ class DriverMachine:
             self.phase = DriverPhase.ASKING
         else:
             self._rest(awake or None, now)
-
-    def _installed(self, outcome: jobs.Resumed | Failure | float, now: float) -> None:
-        if isinstance(outcome, jobs.Resumed):
-            self._rest(outcome.failure, now)
-            return
-        self.stopped, self._unwritten = isinstance(outcome, Failure), False
-        if isinstance(outcome, Failure):
-            self._rest(outcome, now)
-            return
-        self.phase, self.failure = DriverPhase.WATCHING, None
-        self.finished_turn = max(self._turn, self._taken_turn)
-        self._pause_seconds = outcome
-        self._effects.append(Measure("pause_seconds", "", self._pause_seconds))
 
     def _rest(self, failure: Failure | None, now: float) -> None:
         if failure is not None:

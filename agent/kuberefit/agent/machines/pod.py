@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, filterfalse
 from typing import TypeVar
 
 from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
+from kuberefit.agent.machines.pauses import Pauses
 from kuberefit.agent.machines.replica import LocalReplica
 from kuberefit.agent.machines.trainer import TrainerMachine
 from kuberefit.agent.pipe import Arenas
@@ -23,7 +24,9 @@ from kuberefit.net import protocol
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
 from kuberefit.net.protocol import (
+    DEFAULT_SET,
     copy,
+    removed_up_to,
     replica_tiles,
     require,
     require_names,
@@ -55,11 +58,15 @@ class AgentSettings:
 class PodMachine:
     """Routes events to an agent's machines. advance() gives what to do, changes() what to say.
 
-    `unnamed` is the group of a replica that names none. With `drives`, it may pause engines.
+    `unnamed` is the group of a replica that names none. With `drives`, it may pause engines. If it
+    is `embedded`, a named set's weights go with their ranks, as they would with the whole agent.
     """
 
-    def __init__(self, settings: AgentSettings, unnamed: str, drives: bool) -> None:
+    def __init__(
+        self, settings: AgentSettings, unnamed: str, drives: bool, embedded: bool = False
+    ) -> None:
         self._settings, self._unnamed, self._drives = settings, unnamed, drives
+        self._embedded = embedded
         silent = Unreachable(f"The rendezvous at {settings.address.target} has not answered yet.")
         self.inputs = AgentInputs(to_failure(silent))
         # Both by the name of their TileSet.
@@ -69,6 +76,7 @@ class PodMachine:
         # A connection with no machine is that of a Client.
         self._connections: dict[int, Machine | None] = {}
         self._effects: list[do.Effect] = []
+        self._pauses = Pauses(self._effects, lambda name: self._turn([self.replicas.get(name)]))
         # Those that the next advance() turns, in a fixed order, and those that wait for a time.
         self._due: dict[Machine, None] = {}
         self._alarms: dict[Machine, float] = {}
@@ -83,7 +91,7 @@ class PodMachine:
     @property
     def alarm(self) -> float:
         """When advance() has to run again even if nothing happens."""
-        return min(self._alarms.values(), default=math.inf)
+        return min(self._pauses.alarm, min(self._alarms.values(), default=math.inf))
 
     def state(self) -> AgentState:
         return self._state_of(self._states, self.inputs.triggers)
@@ -110,10 +118,9 @@ class PodMachine:
     def advance(self, now: float) -> list[do.Effect]:
         if now >= self.alarm:
             self._turn(machine for machine, alarm in self._alarms.items() if now >= alarm)
-        due, self._due = self._due, {}
-        for machine in due:
-            machine.advance(self.inputs, now)
-            self._note(machine)
+        self._advance_due(now)
+        self._pauses.advance(self.inputs.policy, now)
+        self._advance_due(now)
         effects = [self._followed(each) for each in self._effects]
         self._effects.clear()
         return effects
@@ -126,6 +133,8 @@ class PodMachine:
         new_policy = policy is not inputs.policy and _rules(policy) != _rules(inputs.policy)
         if inputs.offline or new_policy or view.settling != inputs.settling:
             self._turn(self._states)
+        if policy is not inputs.policy and policy.removed:
+            self._note_removals(inputs.policy, policy)
         inputs.offline, inputs.has_view, inputs.policy = None, True, policy
         inputs.settling, inputs.life, inputs.rotating = view.settling, view.life, False
         commits: defaultdict[str, list[Commit]] = defaultdict(list)
@@ -182,6 +191,8 @@ class PodMachine:
         elif machine:
             machine.ranks[:] = [rank for rank in machine.ranks if rank.connection != connection]
         self._turn([machine])
+        if machine and self._embedded and machine.weight_set != DEFAULT_SET:
+            self._drop_deserted(machine)
 
     def close(self) -> None:
         """Let go of every machine, since those keep arenas alive."""
@@ -191,6 +202,30 @@ class PodMachine:
         self._effects.clear()
 
     # Its machines
+
+    def _advance_due(self, now: float) -> None:
+        due, self._due = self._due, {}
+        for machine in due:
+            machine.advance(self.inputs, now)
+            self._note(machine)
+
+    def _note_removals(self, old: Policy, new: Policy) -> None:
+        def is_new(name: str) -> bool:
+            return removed_up_to(new, name) != removed_up_to(old, name)
+
+        for name in filter(is_new, self._by_set):
+            self._turn(self._machines(name))
+        for host in self._machines(DEFAULT_SET):
+            if isinstance(host, LocalReplica) and host.first_companions:
+                host.first_companions = list(filterfalse(is_new, host.first_companions))
+
+    def _drop_deserted(self, left: Machine) -> None:
+        """Let go of a set's machines that have no rank, unless that rank is about to come back."""
+        if isinstance(left, TrainerMachine) and left.redials:
+            return
+        for machine in self._machines(left.weight_set):
+            if machine.deserted:
+                self._drop(machine)
 
     def _machines(self, weight_set: str) -> list[Machine]:
         return list(self._by_set.get(weight_set, {}).values())
@@ -310,11 +345,14 @@ class PodMachine:
             for old in self._machines(weight_set):
                 if isinstance(old, LocalReplica) and not old.ranks:
                     self._drop(old)
+            pauses = self._pauses if self._drives else None
             self.replicas[name] = LocalReplica(
-                weight_set, group, attach.transport, self._drives, self._effects
+                weight_set, group, attach.transport, pauses, self._effects
             )
             self._add(self.replicas[name])
         replica = self.replicas[name]
+        if replica.leaving or (replica.removed and not replica.ranks):
+            raise Unreachable(f"The last ranks of the weight set {weight_set} are still leaving.")
         replica.said_goodbye = False
         replica.ranks.append(EngineRankRecord(connection, receiver.state, receiver.control))
         return replica
@@ -354,8 +392,9 @@ def _merge(known: dict[str, T], news: Mapping[str, T], gone: Iterable[str] | Non
 
 
 def _rules(policy: Policy) -> Policy:
-    """Leave out the targets, which change with each version and on which no machine acts."""
+    """Leave out the targets and the removals, which change often and concern single sets."""
     rules = copy(policy)
     rules.ClearField("target_revision")
     rules.ClearField("target_revisions")
+    rules.ClearField("removed")
     return rules

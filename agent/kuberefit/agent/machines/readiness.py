@@ -45,6 +45,8 @@ def _published(weight_set: str, inputs: AgentInputs) -> bool:
 
 
 def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
+    if replica.companion and (replica.removed or replica.leaving):
+        return bool(replica.driver and replica.driver.stopped)
     if replica.companion:
         # An adapter that comes later, or that the engine refuses, takes no pod out of service.
         failed = any(rank.state.failure.reason for rank in replica.ranks)

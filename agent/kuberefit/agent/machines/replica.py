@@ -8,15 +8,18 @@ from kuberefit.agent.machines import effects as do
 from kuberefit.agent.machines.driver import DriverMachine, DriverPhase
 from kuberefit.agent.machines.effects import AgentInputs
 from kuberefit.agent.machines.engine_rank import EngineRankRecord
+from kuberefit.agent.machines.pauses import Pauses
 from kuberefit.agent.machines.stager import Stager
 from kuberefit.agent.machines.trial import Trial
 from kuberefit.agent.metrics import DropGauge, Measure
 from kuberefit.net.protocol import (
     DEFAULT_SET,
+    Key,
     agents_install,
     follows_the_job,
     is_held,
     key,
+    removed_up_to,
     replica_tiles,
     require,
     target_of,
@@ -39,15 +42,20 @@ ROTATION_SECONDS = 180.0
 class LocalReplica:
     """Joins a pod's ranks of one replica to their staging and their driver.
 
-    It outlives its ranks, so that a restarted engine finds its weights here. With `drives`, it
+    It outlives its ranks, so that a restarted engine finds its weights here. With `pauses`, it
     pauses and resumes the engine itself wherever the policy says so.
     """
 
     def __init__(
-        self, weight_set: str, group: str, transport: str, drives: bool, effects: list[do.Effect]
+        self,
+        weight_set: str,
+        group: str,
+        transport: str,
+        pauses: Pauses | None,
+        effects: list[do.Effect],
     ) -> None:
         self.weight_set, self.group, self.name = weight_set, group, replica_tiles(weight_set, group)
-        self._transport, self._drives, self._effects = transport, drives, effects
+        self._transport, self._pauses, self._effects = transport, pauses, effects
         self.ranks: list[EngineRankRecord] = []
         self.stager = Stager(weight_set, group, transport, self.ranks, effects)
         self.driver: DriverMachine | None = None
@@ -56,6 +64,8 @@ class LocalReplica:
         self.dismissed = False
         # Its last ranks were closed on purpose.
         self.said_goodbye = False
+        # Its weight set has been removed. It goes with its last rank.
+        self.removed = False
         # The rendezvous's view of it, if that counts on the ranks that it has now.
         self.view = LocalReplicaView()
         # The rendezvous's last verdict on whether the whole replica should take traffic.
@@ -84,6 +94,15 @@ class LocalReplica:
         return min(
             self._hold_until, cut_off_at, *(machine.alarm for machine in machines if machine)
         )
+
+    @property
+    def deserted(self) -> bool:
+        return not self.ranks
+
+    @property
+    def leaving(self) -> bool:
+        """Whether its ranks have begun to leave for good. New ones must wait until it has gone."""
+        return self.said_goodbye and (self.removed or self.companion)
 
     def report(self) -> LocalReplicaState | None:
         return self.state if self.ranks else None
@@ -114,7 +133,9 @@ class LocalReplica:
 
     def advance(self, inputs: AgentInputs, now: float) -> None:
         view = inputs.replicas.get(self.name) or LocalReplicaView()
-        self.dismissed = bool(view.dismissal.reason) or (self.dismissed and not self.ranks)
+        self._notice_removal(view, inputs.policy)
+        ended = self.dismissed or self.removed or self.leaving
+        self.dismissed = bool(view.dismissal.reason) or (ended and not self.ranks)
         # A view that counts on other ranks than ours says nothing about what to stage.
         current = set(view.ranks) == {rank.state.instance for rank in self.ranks}
         self.view = view if current else LocalReplicaView()
@@ -133,18 +154,39 @@ class LocalReplica:
         for rank in self.ranks:
             rank.take_answer(view, self._driven)
         paused = self.driver is not None and self.driver.phase is DriverPhase.INSTALLING
-        self.stager.advance(self.view, inputs, paused, now)
+        if self.removed:
+            self.stager.give_up(now)
+        else:
+            self.stager.advance(self.view, inputs, paused, now)
         self._appoint_driver(inputs.policy)
-        if self.driver:
-            self.driver.advance(self.view, inputs.policy, now)
+        if self.driver and self._pauses:
+            self.driver.advance(self.view, self.removed, now)
+            self._pauses.note(self.driver, self._on_its_way(inputs), len(view.companions), now)
         self._follow_trial(view, inputs, now)
         for rank in self.ranks:
             self._tell(rank, view, inputs)
         self._report(now)
 
     def close(self) -> None:
+        self._dismiss_driver()
         self.stager.close()
         self._effects += do.Start(jobs.LetGo(self.name)), DropGauge(self.weight_set, self.group)
+
+    def _notice_removal(self, view: LocalReplicaView, policy: Policy) -> None:
+        """Take the rendezvous's word. It knows nothing of staging whose engine has gone."""
+        if self.ranks:
+            self.removed |= view.removed and any(r.state.instance in view.ranks for r in self.ranks)
+        elif last := removed_up_to(policy, self.weight_set):
+            self.removed |= self.stager.commit.revision <= last
+
+    def _on_its_way(self, inputs: AgentInputs) -> Key | None:
+        """Return the version that its ranks are to install next, unless something has failed."""
+        newest = inputs.commits.get(self.weight_set, [])[-1:]
+        held = is_held(inputs.policy, self.weight_set)
+        wanted = key(self.view.target if held or not newest else newest[0])
+        failed = self.stager.failure.reason and key(self.stager.commit) == wanted
+        has_it = all(key(rank.state.holds) == wanted for rank in self.ranks)
+        return None if failed or has_it or self.removed else wanted
 
     def _follow_trial(self, view: LocalReplicaView, inputs: AgentInputs, now: float) -> None:
         if not (view.trial.manifest and self.ranks):
@@ -208,6 +250,7 @@ class LocalReplica:
             timeout_seconds=inputs.policy.timeout_seconds,
             finished_turn=self.driver.finished_turn if self.driver else 0,
             companions=view.companions,
+            removed=self.removed,
             holds=next((c for c in held if c.revision != state.holds.revision), None),
             superseded=state.installing and superseded,
         )
@@ -217,13 +260,20 @@ class LocalReplica:
 
     def _appoint_driver(self, policy: Policy) -> None:
         control = next((rank.control for rank in self.ranks if rank.control), "")
-        needed = control and self._drives and agents_install(policy, follows_the_job(control))
-        wanted = (policy.engine, control) if needed else None
+        called_for = self.removed or agents_install(policy, follows_the_job(control))
+        wanted = (policy.engine, control) if control and self._pauses and called_for else None
         if self.driver and self.driver.engine != wanted:
-            self.driver = None
+            self._dismiss_driver()
         if wanted and not self.driver:
             finished = max(rank.state.finished_turn for rank in self.ranks)
-            self.driver = DriverMachine(self.name, wanted, finished, self.ranks, self._effects)
+            self.driver = DriverMachine(
+                self.name, self.weight_set, wanted, finished, self.ranks, self._effects
+            )
+
+    def _dismiss_driver(self) -> None:
+        if self.driver and self._pauses:
+            self._pauses.forget(self.driver)
+        self.driver = None
 
     def _count_install(self, state: RankState) -> None:
         seconds = state.last_refit.pause_seconds

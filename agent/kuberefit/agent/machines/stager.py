@@ -171,6 +171,10 @@ class Stager:
         self._failures = 0
         self._state.ClearField("failure")
 
+    def give_up(self, now: float) -> None:
+        """Stop any work, since the weight set has been removed."""
+        self._stop(Phase.IDLE, now)
+
     def close(self) -> None:
         if self._job:
             self._effects.append(do.Cancel(self._job))

@@ -55,7 +55,7 @@ class TrainerMachine:
         self._told: pb.TrainerRankView | None = None
         self._prove_at = math.inf
         # Whether its rank is about to come back in another machine, and by when.
-        self._redials, self._back_by = False, math.inf
+        self.redials, self._back_by = False, math.inf
 
     @property
     def alarm(self) -> float:
@@ -66,6 +66,10 @@ class TrainerMachine:
     def registering(self) -> bool:
         """Whether it has been offered a snapshot that report() does not list yet."""
         return any(slot.state is SlotState.OFFERED for slot in self._slots.values())
+
+    @property
+    def deserted(self) -> bool:
+        return self.identity.detached
 
     @property
     def spent(self) -> bool:
@@ -82,7 +86,7 @@ class TrainerMachine:
         # A rank that has left without its last snapshot would not be waited for.
         state.detached &= not self.registering
         # A newcomer would take the weight set between a trainer's two runs.
-        state.detached &= not self._redials
+        state.detached &= not self.redials
         readable = (slot for slot in self._slots.values() if slot.state is SlotState.READABLE)
         state.snapshots.extend(slot.offer.snapshot for slot in readable)
         return state
@@ -106,7 +110,7 @@ class TrainerMachine:
                 self.identity.refusal.CopyFrom(message.refusal)
                 self._effects.append(Measure("failures", message.refusal.failure.reason))
         elif message.HasField("redial"):
-            self._redials = True
+            self.redials = True
             self.detach()
         else:
             require(message.HasField("withdraw"), "a trainer rank cannot send that")
@@ -123,8 +127,8 @@ class TrainerMachine:
         self._effects.append(do.Start(jobs.LetGo(self.name)))
 
     def advance(self, inputs: AgentInputs, now: float) -> None:
-        self._redials &= now < self._back_by
-        self._back_by = min(self._back_by, now + REDIAL_SECONDS) if self._redials else math.inf
+        self.redials &= now < self._back_by
+        self._back_by = min(self._back_by, now + REDIAL_SECONDS) if self.redials else math.inf
         view = inputs.publishers.get(self.name)
         if view and view.run_id and not self.identity.run_id:
             self.identity.run_id = view.run_id

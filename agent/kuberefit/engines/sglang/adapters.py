@@ -17,6 +17,7 @@ from kuberefit.engines.bases import EngineBase, LinearPart
 from kuberefit.engines.sglang import releases
 from kuberefit.errors import InstallFailed, UnsupportedReshard
 from kuberefit.net import NAME
+from kuberefit.net.protocol import MAX_REMOVALS
 
 _MATRIX = re.compile(r"(?P<module>.+)\.lora_(?:[AB]\.weight|embedding_[AB])")
 _EXPERT = re.compile(r"experts\.\d+\.")
@@ -33,6 +34,11 @@ class SglangAdapters(AdapterSlots):
         self.base = _Base(manager)
         # The ids of those that came from weight sets, by name.
         self.ids: dict[str, str] = {}
+        # The last ids that were removed, each with its name. Requests for them may be on their way.
+        self.removed: dict[str, str] = {}
+        # Those of them that are still loaded, for the requests that a pause has kept.
+        self._to_free: set[str] = set()
+        self._removals = 0
 
     def check(self, adapter: Adapter) -> None:
         _check_settings(adapter)
@@ -60,7 +66,9 @@ class SglangAdapters(AdapterSlots):
         manager, pool = self._manager, self._manager.memory_pool
         old = next((r for r in manager.lora_refs.values() if r.lora_name == adapter.name), None)
         known = self.ids.get(adapter.name)
-        lora_id = old.lora_id if old else known or LoRARef.deterministic_id(adapter.name, NAME)
+        # All ranks count alike, and a later adapter of a removed one's name gets another id.
+        fresh = LoRARef.deterministic_id(adapter.name, f"{NAME}{self._removals or ''}")
+        lora_id = old.lora_id if old else known or fresh
         self.ids[adapter.name] = lora_id
         on_the_device = lora_id in pool.uid_to_buffer_id
         if old:
@@ -73,6 +81,27 @@ class SglangAdapters(AdapterSlots):
         if on_the_device:
             # With overlapped loading, requests that were paused in place do not fetch it again.
             manager.fetch_new_loras({lora_id})
+
+    def unload(self, name: str) -> None:
+        """Have its requests refused. Its memory goes with `free_removed`."""
+        self._removals += 1
+        if (lora_id := self.ids.pop(name, None)) is not None:
+            self.removed[lora_id] = name
+            self._to_free.add(lora_id)
+            if len(self.removed) > MAX_REMOVALS:
+                del self.removed[next(iter(self.removed))]
+
+    @property
+    def has_any_to_free(self) -> bool:
+        return bool(self._to_free)
+
+    def free_removed(self) -> None:
+        """Unload the adapters that have been removed, once no request has them."""
+        manager = self._manager
+        while self._to_free:
+            if loaded := manager.lora_refs.get(lora_id := self._to_free.pop()):
+                manager.unload_lora_adapter(loaded)
+            releases.free_slot(manager.memory_pool, lora_id)
 
     def _try_loading(self, adapter: Adapter, config: Any) -> None:
         """Load zeros into a pool with no memory. An error in the real one ends the scheduler."""

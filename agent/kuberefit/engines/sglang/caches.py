@@ -6,6 +6,7 @@ Where SGLang has `storage_namespace_seed`, it also seeds the hashes in every HiC
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kuberefit.engines import caches
@@ -51,8 +52,8 @@ def shares_a_store() -> bool:
     return bool(_flags(*_STORES)) and not caches.allows_stale()
 
 
-def treatment(policy: Policy) -> caches.Treatment:
-    plan = caches.treatment(policy, can_continue())
+def treatment(policy: Policy, only_adapters: bool = False) -> caches.Treatment:
+    plan = caches.treatment(policy, can_continue(), only_adapters)
     return plan._replace(keep_kv=plan.keep_kv and not shares_a_store())
 
 
@@ -77,6 +78,8 @@ class SchedulerCaches:
         self._scheduler, self._keys = scheduler, keys
         self._shared = shares_a_store()
         self._key = ""
+        # By the ids that requests have for them.
+        self._adapter_keys: dict[str, str] = {}
 
     def check_install(self, *, rekey: bool, flush_cache: bool) -> None:
         """Refuse an install whose running requests could hand their old KV on to others."""
@@ -86,16 +89,22 @@ class SchedulerCaches:
                 'install. Pause with mode retract, and leave "flush_cache" on.'
             )
 
-    def follow(self) -> None:
-        """Take up the key of the weights that have just been loaded."""
+    def follow(self, adapter_ids: Mapping[str, str]) -> None:
+        """Take up the keys of the weights that have just been loaded."""
         key = self._keys.shared if self._shared else self._keys.local
-        if key != self._key:
-            self._key = key
+        # A store's key covers the adapters too.
+        named = {} if self._shared else self._keys.adapters
+        adapter_keys = {
+            adapter_ids[name]: own for name, own in named.items() if name in adapter_ids
+        }
+        if (key, adapter_keys) != (self._key, self._adapter_keys):
+            self._key, self._adapter_keys = key, adapter_keys
             releases.drop_embeddings()
             for request in self._scheduler.waiting_queue:
                 self.give_key(request)
 
     def give_key(self, request: Any) -> None:
         """Key a request that holds no KV, because it is new, waits, or has been retracted."""
-        if caches.key_of(request) != self._key:
-            caches.set_key(request, "extra_key", self._key)
+        key = self._key + self._adapter_keys.get(request.lora_id, "")
+        if caches.key_of(request) != key:
+            caches.set_key(request, "extra_key", key)

@@ -7,6 +7,7 @@ before its job gives `JOINS_ON_CALL` in that flag, and names the job in a later 
 
 from __future__ import annotations
 
+import asyncio
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,8 @@ _engine: SglangEngine | None = None
 _drafts: list[Any] = []
 # The targets of hooks that this release lacks. That is an error only once refits are asked for.
 _missing: list[str] = []
+# In the tokenizer process. An event loop keeps no reference to its tasks.
+_unloading: set[asyncio.Task[None]] = set()
 
 # Fields of the scheduler's internal state.
 _ADAPTERS = "kuberefit_adapters"
@@ -220,7 +223,7 @@ def _queue_request(original: Hook, self: Any, request: Any, *args: Any, **kwargs
 def _continue(original: Hook, self: Any, request: Any) -> Any:
     if _engine is not None and _engine.why_not_serving():
         requests.abort_all(self)
-    elif _engine is not None:
+    if _engine is not None:
         _engine.end_requests_for_withdrawn_adapters()
     return original(self, request)
 
@@ -341,6 +344,13 @@ async def _update(original: Hook, self: Any, request: Any, *args: Any, **kwargs:
     state = (await self.get_internal_state())[0]
     if hasattr(self, "kuberefit_adapter_versions"):
         self.kuberefit_adapter_versions = state[_ADAPTER_VERSIONS]
+    for name, known in self.lora_registry.get_all_adapters().items():
+        if known.lora_path == f"{NAME}:{name}" and known.lora_id != state[_ADAPTERS].get(name):
+            await self.lora_registry.unregister(name)
+            # Its count of requests goes once those have ended, which takes the end of this pause.
+            task = asyncio.create_task(self.lora_registry.wait_for_unload(known.lora_id))
+            _unloading.add(task)
+            task.add_done_callback(_unloading.discard)
     for name, lora_id in state[_ADAPTERS].items():
         if name not in self.lora_registry.get_all_adapters():
             from kuberefit.engines.sglang.adapters import reference

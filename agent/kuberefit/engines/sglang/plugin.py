@@ -65,7 +65,7 @@ class SglangEngine(SglangModel, Engine):
         self._stages = StageOutcomes() if releases.setting("pp_size") > 1 else None
         # The set of the last install, until the other stages' outcomes of it have been read.
         self._unheard: str | None = None
-        # Whether a pause may have kept requests for an adapter that has been withdrawn in it.
+        # Whether a pause may have kept requests for an adapter that was withdrawn or removed.
         self._has_withdrawn = False
 
     def start(self, server: Server | None = None) -> None:
@@ -144,12 +144,27 @@ class SglangEngine(SglangModel, Engine):
         """Say why that request must be refused, or return "" if it may be served."""
         ids = self.adapter_ids if self.withdrawn else {}
         reasons = {ids[name]: reason for name, reason in self.withdrawn.items() if name in ids}
+        if self._adapters and (name := self._adapters.removed.get(request.lora_id)):
+            return f"The adapter {name} has been removed."
         return self.why_not_serving() or reasons.get(request.lora_id, "")
 
     def end_requests_for_withdrawn_adapters(self) -> None:
         if self._has_withdrawn:
             self._has_withdrawn = False
             requests.abort_refused(self.scheduler, self.why_refused)
+            if self._adapters:
+                self._adapters.free_removed()
+
+    def end_requests_for_removed_adapters(self) -> None:
+        """Free their names now, if the pause of their removal has lasted until an install."""
+        if self._adapters and self._adapters.has_any_to_free:
+            removed = self._adapters.removed
+            requests.abort_refused(self.scheduler, lambda each: removed.get(each.lora_id, ""))
+            self._adapters.free_removed()
+
+    def remove(self, weight_set: str) -> None:
+        self._has_withdrawn = True
+        super().remove(weight_set)
 
     def _withdraw(self, weight_set: str) -> None:
         self._has_withdrawn |= weight_set not in self.withdrawn
@@ -177,14 +192,14 @@ class SglangEngine(SglangModel, Engine):
 
     def note_other_load(self) -> None:
         super().note_other_load()
-        self.caches.follow()
+        self.caches.follow(self.adapter_ids)
         if self._session is not None:
             self._session.loaded_otherwise = True
 
     def _conclude_stage(self, weight_set: str, outcome: Outcome) -> None:
         """Record how an install has ended in this pipeline stage, and tell any others."""
         self.conclude(weight_set, outcome)
-        self.caches.follow()
+        self.caches.follow(self.adapter_ids)
         if self._stages is not None:
             self._stages.post(outcome)
             self._unheard = weight_set
@@ -203,20 +218,26 @@ class SglangEngine(SglangModel, Engine):
             order = Order.parse(fields)
             if self._session is not None:
                 raise RefitError("A session is open. Post to /end_weight_update first.")
-            self.caches.check_install(rekey=order.rekey, flush_cache=flush_cache)
+            if not order.remove:
+                self.end_requests_for_removed_adapters()
+                self.caches.check_install(rekey=order.rekey, flush_cache=flush_cache)
+            lora_id = self.adapter_ids.get(order.weight_set or DEFAULT_NAME)
+            if order.recompute and lora_id:
+                requests.retract_if_any(self.scheduler, lambda each: each.lora_id == lora_id)
             # A step that was launched before the pause may still be reading the weights.
             torch.get_device_module(self.runner.device).synchronize()
             self.update(order)
         except Exception as cause:  # It would end the scheduler.
             log.exception("The install failed.")
             error = f"{type(cause).__name__}: {cause}"
-        own = Outcome(error, self.installs > installs, [*self.withdrawn])
-        error, wrote, withdrawn = Outcome.of_all(releases.gather(self.scheduler, own))
+        own = self.outcome(error, self.installs > installs)
+        outcome = Outcome.of_all(releases.gather(self.scheduler, own))
+        error, wrote = outcome.error, outcome.wrote
         if wrote and not error and flush_cache and not releases.flush_cache(self.scheduler):
             error = "The cache cannot be flushed while requests run. Pause with mode retract."
         if wrote and not error:
             releases.label(self.scheduler, label)
-        self._conclude_stage(order.weight_set, Outcome(error, wrote, withdrawn))
+        self._conclude_stage(order.weight_set, outcome._replace(error=error))
         if error and not self.has_stages and self.whole:
             return f"{UNTOUCHED} {error}"
         return error
@@ -320,6 +341,6 @@ class SglangEngine(SglangModel, Engine):
             self._note_model_write(DEFAULT_SET)
         else:
             self.recheck_adapters()
-        ranks = releases.gather(self.scheduler, Outcome(cause, True, [*self.withdrawn]))
+        ranks = releases.gather(self.scheduler, self.outcome(cause, True))
         self._conclude_stage(DEFAULT_SET, Outcome.of_all(ranks)._replace(error=cause))
         return "" if error else self.why_half_written()

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
+from kuberefit.engines.sglang import releases
+
 log = logging.getLogger(__name__)
 
 
@@ -34,11 +36,24 @@ def abort_all(scheduler: Any) -> None:
 
 def abort_refused(scheduler: Any, why_refused: Callable[[Any], str]) -> None:
     """Do as abort_all, for only those requests against which there is a reason."""
-    from sglang.srt.managers.io_struct import AbortReq, PauseGenerationReqInput
+    from sglang.srt.managers.io_struct import AbortReq
 
-    scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+    retract_if_any(scheduler, why_refused)
     for request in list(filter(why_refused, scheduler.waiting_queue)):
         scheduler.abort_request(AbortReq(rid=request.rid))
+
+
+def retract_if_any(scheduler: Any, is_concerned: Callable[[Any], object]) -> None:
+    """Have a paused scheduler's running requests give up their KV, if one of them is concerned.
+
+    SGLang does that only for all. A pipeline's stages must agree, so there it is always done.
+    """
+    from sglang.srt.managers.io_struct import PauseGenerationReqInput
+
+    batches = filter(None, (scheduler.running_batch, scheduler.last_batch))
+    running = [*(each for batch in batches for each in batch.reqs), scheduler.chunked_req]
+    if releases.setting("pp_size") > 1 or any(map(is_concerned, filter(None, running))):
+        scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
 
 
 def skip_warm_up_requests() -> None:

@@ -3,15 +3,17 @@
 import asyncio
 import atexit
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.managers import io_struct
 
 from kuberefit.agent.drivers import Deadline, order
+from kuberefit.engines.caches import Treatment
 from kuberefit.engines.control import LoopDriver, States, listen, listen_while_serving
 from kuberefit.engines.server import Server
 from kuberefit.engines.sglang import releases
-from kuberefit.engines.sglang.caches import treatment
+from kuberefit.engines.sglang.caches import can_continue, treatment
 from kuberefit.errors import InstallFailed
 from kuberefit.net import NAME
 from kuberefit.net.protocol import is_the_model
@@ -44,8 +46,10 @@ class SglangDriver(LoopDriver):
         states: States = self._call("answer", self._manager.get_internal_state(), deadline)
         return states
 
-    def _pause(self, policy: Policy, deadline: Deadline) -> None:
-        plan = treatment(policy)
+    def _treatment(self, policy: Policy, only_adapters: bool) -> Treatment:
+        return treatment(policy, only_adapters)
+
+    def _pause(self, plan: Treatment, deadline: Deadline) -> None:
         if plan.in_flight == "Wait":
             self._call("finish its requests", self._drain(), deadline)
         if plan.in_flight == "Abort":
@@ -68,15 +72,26 @@ class SglangDriver(LoopDriver):
         async with self._manager.model_update_lock.writer_lock:
             pass
 
-    def _update(self, commit: Commit, policy: Policy, deadline: Deadline) -> None:
-        plan = treatment(policy)
+    def _update(self, commit: Commit, plan: Treatment, deadline: Deadline) -> None:
+        label = str(commit.version) if is_the_model(commit) else None
+        self._send(order(commit, deadline.left, **plan.flags), deadline, not plan.keep_kv, label)
+
+    def _unload(self, names: Sequence[str], deadline: Deadline) -> None:
+        """Unload in a pause that ends no other request. One that is not ours is left as it is."""
+        if not self._manager.is_pause:
+            self._stop(Treatment("Keep", keep_kv=can_continue(), rekey=False), deadline)
+        self._send({"remove": list(names)}, deadline, flush_cache=False, label=None)
+
+    def _send(
+        self, fields: dict[str, object], deadline: Deadline, flush_cache: bool, label: str | None
+    ) -> None:
         # Every release has this request. The plugin answers it for its own format, with no disk.
         request = io_struct.UpdateWeightFromDiskReqInput(
             model_path="",
             load_format=NAME,
-            manifest=order(commit, deadline.left, plan.rekey),
-            flush_cache=not plan.keep_kv,
-            weight_version=str(commit.version) if is_the_model(commit) else None,
+            manifest=fields,
+            flush_cache=flush_cache,
+            weight_version=label,
         )
         update = self._manager.update_weights_from_disk(request, None)
         succeeded, message, *_ = self._call("install", update, deadline)

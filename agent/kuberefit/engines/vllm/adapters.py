@@ -7,7 +7,7 @@ not used, since that would also let any client load adapters from the server's d
 import json
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
@@ -25,6 +25,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from kuberefit.engines.adapters import MERGE, Adapter, AdapterSlots
 from kuberefit.engines.bases import EngineBase, LinearPart
 from kuberefit.engines.vllm import releases
+from kuberefit.engines.vllm_requests import NO_PATH, REMOVE
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.inference.capture.names import PREFIX
 from kuberefit.tiles.host import memory_file
@@ -33,8 +34,6 @@ _FACTOR = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB])$")
 
 # A method of the workers, which lists the adapters that they hold.
 ADAPTERS = "kuberefit_adapters"
-# vLLM would look for a relative path on the Hugging Face Hub.
-NO_PATH = "/kuberefit"
 _TRIAL_ID = 2**31 - 1
 
 
@@ -51,6 +50,7 @@ class VllmAdapters(AdapterSlots):
         followed = {"use_rslora", "rank_pattern", "alpha_pattern"}
         self.settings = tuple(followed.difference(releases.ignored_adapter_settings()))
         self._saved: dict[str, _AdapterFiles] = {}
+        self.has_unloaded = False
         # vLLM's caches know an adapter only by the number in its requests.
         self._names: dict[int, str] = {}
         self._read_from_disk, loras._load_adapter = loras._load_adapter, self._read
@@ -73,6 +73,16 @@ class VllmAdapters(AdapterSlots):
         self._loras.add_adapter(LoRARequest(adapter.name, max(numbers, default=_TRIAL_ID), NO_PATH))
         self._loras.remove_adapter(_TRIAL_ID)
         self._names.pop(_TRIAL_ID, None)
+        self.forget_slots()
+
+    def unload(self, name: str) -> None:
+        if (saved := self._saved.pop(name, None)) is None:
+            return
+        saved.close()
+        for number in [number for number, known in self._names.items() if known == name]:
+            self._loras.remove_adapter(number)
+            del self._names[number]
+        self.has_unloaded = True
         self.forget_slots()
 
     def forget_slots(self) -> None:
@@ -130,17 +140,25 @@ class _AdapterFiles:
 
 
 def name_adapters(models: Any) -> None:
-    """Have the HTTP server add the workers' adapters to its `models` after each update."""
+    """Have the HTTP server's `models` follow the workers' adapters, as those come and go."""
     client = models.engine_client
     call: Callable[..., Awaitable[Any]] = client.collective_rpc
 
+    def unname(names: Iterable[str]) -> None:
+        for name in names:
+            if getattr(models.lora_requests.get(name), "lora_path", "") == NO_PATH:
+                del models.lora_requests[name]
+
     async def call_and_name(method: Any, *args: Any, **kwargs: Any) -> Any:
+        if method == REMOVE:
+            unname(*kwargs.get("args") or [()])
         try:
             return await call(method, *args, **kwargs)
         finally:
             # A session that fails for one weight set may still have installed another.
             if method == "finish_weight_update":
                 held = set.intersection(*map(set, await call(ADAPTERS)))
+                unname(models.lora_requests.keys() - held)
                 for name in sorted(held - models.lora_requests.keys()):
                     number = models.lora_id_counter.inc(1)
                     models.lora_requests[name] = LoRARequest(name, number, NO_PATH)

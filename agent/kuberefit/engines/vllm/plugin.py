@@ -22,9 +22,9 @@ from kuberefit.engines.twin import substituted
 from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.adapters import ADAPTERS, VllmAdapters
 from kuberefit.engines.vllm.loader import OnAnotherStage, VllmDraft, VllmModel
-from kuberefit.engines.vllm_caches import INSTALLS, LOCAL_KEY, SHARED_KEY
+from kuberefit.engines.vllm_caches import ADAPTER_KEYS, INSTALLS, LOCAL_KEY, RECOMPUTING, SHARED_KEY
 from kuberefit.engines.vllm_labels import ADAPTER_VERSIONS
-from kuberefit.engines.vllm_requests import REFUSAL, VERSIONS, WITHDRAWN
+from kuberefit.engines.vllm_requests import REFUSAL, REMAINING, REMOVE, VERSIONS, WITHDRAWN
 from kuberefit.errors import InstallFailed, RefitError, UnsupportedReshard
 from kuberefit.net import ASLEEP, STATE, UNTOUCHED, WHOLE
 from kuberefit.net.protocol import DEFAULT_SET, DRAFT_SET
@@ -56,6 +56,10 @@ class VllmEngine(VllmModel, Engine):
     @property
     def adapter_names(self) -> list[str]:
         return [] if self._adapters is None else self._adapters.names
+
+    @property
+    def has_unloaded(self) -> bool:
+        return self._adapters is not None and self._adapters.has_unloaded
 
     def forget_adapter_slots(self) -> None:
         if self._adapters is not None:
@@ -134,6 +138,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         self._around("wake_up", self._wake_up)
         self._around("reload_weights", self._reload_weights)
         setattr(worker, STATE, self._state)
+        setattr(worker, REMOVE, self._remove)
         setattr(worker, ADAPTERS, lambda: self.engine.adapter_names)
         # For vLLM's /ready. Its own answer would count a session that has written nothing.
         worker.has_incomplete_weight_update = lambda: bool(self.engine.why_not_serving())
@@ -157,7 +162,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
             log.exception("The refit failed on this rank")
             error = f"Rank {get_world_group().rank}: {type(cause).__name__}: {cause}"
         wrote = self.engine.installs > installs
-        outcome = _among_ranks(Outcome(error, wrote, [*self.engine.withdrawn]))
+        outcome = _among_ranks(self.engine.outcome(error, wrote))
         self._errors.pop(None, None)
         self._errors[weight_set] = outcome.error
         if weight_set is not None:
@@ -192,13 +197,21 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
     def trainer_send_weights(*_: Any, **__: Any) -> None:
         raise RefitError("A trainer sends its weights to this backend with kuberefit.Publisher.")
 
+    def _remove(self, names: list[str]) -> None:
+        for weight_set in Order.parse({"remove": names}).remove:
+            self.engine.remove(weight_set)
+            self._versions.pop(weight_set, None)
+
     def _state(self) -> dict[str, object]:
         return {
             ASLEEP: bool(self._sleeping),
             WHOLE: not self.engine.incomplete,
             REFUSAL: self.engine.why_not_serving(),
             WITHDRAWN: dict(self.engine.withdrawn),
+            REMAINING: self.engine.adapter_names if self.engine.has_unloaded else None,
             INSTALLS: self.engine.installs,
+            ADAPTER_KEYS: dict(self.engine.cache_keys.adapters),
+            RECOMPUTING: self.engine.cache_keys.recomputing,
             LOCAL_KEY: self.engine.cache_keys.local,
             SHARED_KEY: self.engine.cache_keys.shared,
             VERSIONS: dict(self._versions),
@@ -220,6 +233,7 @@ class Plugin(WeightTransferEngine):  # type: ignore[misc]
         world = get_world_group()
         server = Server.inherited() or Server(self._config.instance_id)
         index = self._config.parallel_config.data_parallel_index
+        self.engine.has_control_elsewhere = bool(server.control)
         self.engine.connect(
             group=world.broadcast_object(f"vllm-{server.name}-{index}"),
             rank=world.rank_in_group,

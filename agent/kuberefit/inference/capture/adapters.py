@@ -42,6 +42,18 @@ def file_prefix(root: nn.Module) -> str:
     return "base_model." if hasattr(type(root), "inject_adapter") else PREFIX
 
 
+def modules_of(model: nn.Module, adapter: str) -> list[nn.Module]:
+    """Return modules that run whenever that adapter is used, and if possible only then."""
+    configs = getattr(peft_root(model), "peft_config", {})
+    config = configs.get(adapter)
+    # An adapter on bare parameters is added to them, and none of its modules is called.
+    if len(configs) < 2 or config is None or getattr(config, "target_parameters", None):
+        return [model]
+    factors = (getattr(module, "lora_A", None) for module in model.modules())
+    own = [each[adapter] for each in factors if isinstance(each, nn.ModuleDict) and adapter in each]
+    return own or [model]
+
+
 def saved_names(root: Any, adapter: str, names: Iterable[str]) -> dict[str, str]:
     """Map those of the root's tensors that PEFT saves with the adapter to their saved names."""
     from peft import get_peft_model_state_dict

@@ -22,6 +22,7 @@ from kuberefit.net.protocol import (
     copy,
     require,
     require_names,
+    some,
     to_failure,
 )
 from kuberefit.rendezvous import location
@@ -29,12 +30,13 @@ from kuberefit.rendezvous.directory import turns, views
 from kuberefit.rendezvous.directory.alarms import Alarms
 from kuberefit.rendezvous.directory.ledger import Ledger
 from kuberefit.rendezvous.directory.order import Source
+from kuberefit.rendezvous.directory.removals import Removals
 from kuberefit.rendezvous.directory.replica import Replica
 from kuberefit.rendezvous.directory.session import Session, check_commit
 from kuberefit.rendezvous.directory.weight_set import Change, WeightSet
 from kuberefit.rendezvous.parts import GENERAL, Kind, Part, merge_view, split_state
 from kuberefit.v1 import rendezvous_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Removal
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class Directory:
         self.has_policy = not managed
         # What an earlier rendezvous had, as its agents remember it.
         self.earlier_policy = Policy()
+        self.removals = Removals()
         self.sessions: dict[str, Session] = {}
         self._stores: dict[Session, None] = {}
         # Why a spec's file is not followed as it stands.
@@ -97,7 +100,7 @@ class Directory:
 
     def look_up(self, name: str) -> WeightSet:
         """Return a weight set to ask about. If the job has none of that name, it is empty."""
-        return self.sets.get(name) or WeightSet(name, self)
+        return self.sets.get(name) or self._new_set(name)
 
     def believed(self, session: Session, ledger: Ledger, commits: list[Commit]) -> list[Commit]:
         """Return those of the commits in an agent's state that a set's ledger may adopt."""
@@ -138,6 +141,8 @@ class Directory:
         if hello.HasField("policy") and (signed or access >= Access.STEER):
             self._restore_policy(hello.policy, restarted)
         if signed or access >= Access.PUBLISH:
+            if hello.told_by != self.life:
+                self._restore_removals(hello.policy.removed)
             self._restore_commits(hello.commits, Source.TOLD if restarted else Source.FOUND)
         session = Session(hello.agent, hello.pod, copy(hello.contact), self.clock(), notify, access)
         session.stated_location = stated
@@ -150,6 +155,7 @@ class Directory:
         """Take over the commits and the policy after a rotation, which voids every signature."""
         if earlier.has_policy:
             self._restore_policy(earlier.policy, restarted=True)
+        self._restore_removals(earlier.removals.by_name)
         entries = (e for each in earlier.sets.values() for e in each.ledger.entries.values())
         self._restore_commits((entry.commit for entry in entries), Source.TOLD)
 
@@ -190,6 +196,7 @@ class Directory:
             session.terminating = session.pod in self._terminating
         policy.ClearField("locations")
         policy.ClearField("terminating")
+        policy.ClearField("removed")
         names = _concerned(self.policy, policy) if self.has_policy and not moved else None
         changed = policy != self.policy or not self.has_policy
         self.policy, self.has_policy = policy, True
@@ -198,6 +205,40 @@ class Directory:
         for name in list(self.sets) if names is None else sorted(names & self.sets.keys()):
             self.sets[name].follow_policy()
         self.engines.offer_turns()
+
+    def remove(self, name: str) -> Removal:
+        """Take a weight set out of the job. Removing it a second time does nothing more."""
+        weights = self.look_up(name)
+        require(name != DEFAULT_SET, "the default weight set cannot be removed")
+        if any(s.general.store.follows and c.stored for s, c in weights.stores.contents.items()):
+            raise RefitError(
+                f"The job takes {name} from a store that it follows. Remove it from the job that "
+                "writes there."
+            )
+        earlier = self.removals.by_name.get(name)
+        if earlier and not weights.has_new_parts:
+            return earlier
+        if not (weights.in_use or weights.sessions or name in self.policy.target_revisions):
+            known = some(sorted(filter(None, self.sets))) or "only the default one"
+            raise RefitError(f"The job has no weight set {name}. It has {known}.")
+        ledger = weights.ledger
+        # It is above every earlier removal's, which gives them their order.
+        revision = max(
+            self._forgotten_revision + 1,
+            ledger.floor,
+            ledger.latest.revision if ledger.latest else 0,
+            self.policy.target_revisions.get(name, 0),
+        )
+        run_ids = [*ledger.removal.run_ids, ledger.latest_run, *weights.runs.by_id]
+        return self._take_removal(name, Removal(revision=revision, run_ids=run_ids), made_here=True)
+
+    def restore_removal(self, name: str, removal: Removal) -> None:
+        """Take up a removal that an earlier rendezvous has made."""
+        require(name != DEFAULT_SET, "the default weight set cannot be removed")
+        require_names(name, *removal.run_ids)
+        check_commit(Commit(revision=removal.revision))
+        if self.removals.is_news(name, removal):
+            self._take_removal(name, removal, made_here=False)
 
     def excuse(self, seconds: float) -> None:
         """Extend the leases by a time in which the rendezvous stood still, and heard nobody."""
@@ -239,7 +280,7 @@ class Directory:
     def view_of(self, session: Session, part: Part) -> pb.View | None:
         """Return one part of an agent's view, or None if it has no such part."""
         if part == GENERAL:
-            return pb.View(policy=self.policy) if self.has_policy else None
+            return self.removals.view_with(self.policy) if self.has_policy else None
         if part.kind is Kind.SET:
             weights = self.sets.get(part.weight_set)
             concerns_all = part.weight_set == DEFAULT_SET or session in self._stores
@@ -279,6 +320,22 @@ class Directory:
         if not self.has_policy:
             self.set_policy(policy)
 
+    def _restore_removals(self, removals: Mapping[str, Removal]) -> None:
+        for name in sorted(removals):
+            self.restore_removal(name, removals[name])
+
+    def _take_removal(self, name: str, removal: Removal, made_here: bool) -> Removal:
+        removal = self.removals.add(name, removal)
+        self._forgotten_revision = max(self._forgotten_revision, removal.revision)
+        self.touched.add(name)
+        for session in self.sessions.values():
+            session.wake(GENERAL)
+        if weights := self.sets.get(name):
+            weights.remove(removal, made_here)
+            self._forget_if_unused(name)
+        self.engines.offer_turns()
+        return removal
+
     def _restore_commits(self, commits: Iterable[Commit], source: Source) -> None:
         by_set = defaultdict(list)
         for commit in commits:
@@ -286,6 +343,7 @@ class Directory:
         for name, each in by_set.items():
             if weights := self._weight_set(name):
                 weights.remember(each, source)
+                self._forget_if_unused(name)
 
     def _apply(self, session: Session, parts: Mapping[Part, pb.AgentState | None]) -> None:
         was_watching = bool(session.triggers)
@@ -301,8 +359,7 @@ class Directory:
         for name in sorted(by_set):
             self.sets[name].apply(session, by_set[name])
         for name in by_set:
-            if not (self.sets[name].sessions or self.sets[name].in_use or name == DEFAULT_SET):
-                self._forget(name)
+            self._forget_if_unused(name)
         for part, state in parts.items():
             if state is None:
                 session.documents.pop(part, None)
@@ -354,12 +411,21 @@ class Directory:
             if (oldest := next(filter(None, idle), None)) is None:
                 return None
             self._forget(oldest)
-        weights = self.sets[name] = WeightSet(name, self)
-        weights.ledger.floor = self._forgotten_revision
+        weights = self.sets[name] = self._new_set(name)
         for session in self._stores:
             weights.stores.note(session, pb.StoreState())
         weights.follow_policy()
         return weights
+
+    def _new_set(self, name: str) -> WeightSet:
+        weights = WeightSet(name, self)
+        weights.ledger.floor = self._forgotten_revision
+        weights.ledger.removal = self.removals.by_name.get(name) or Removal()
+        return weights
+
+    def _forget_if_unused(self, name: str) -> None:
+        if not (self.sets[name].sessions or self.sets[name].in_use or name == DEFAULT_SET):
+            self._forget(name)
 
     def _forget(self, name: str) -> None:
         weights = self.sets.pop(name)

@@ -69,6 +69,29 @@ def _not_finite(run: Run, ledger: Ledger) -> TrainerWarning | None:
     return None
 
 
+def holders_of_removed(weights: WeightSet) -> str:
+    """Say who has yet to let go of a set that has been removed, or return "" if nobody has."""
+    replicas = (each for each in weights.replicas.values() if each.removed)
+    waits = [f"replica {each.name}, which waits for {_why_not_removed(each)}" for each in replicas]
+    waits += [f"replica {name}, whose agent has lost its connection" for name in weights.absent]
+    waits += [
+        member.session.label(f"the agent of trainer rank {member.state.rank}")
+        for member in weights.runs.members.values()
+        if member.state.detached and weights.succession.is_removed(member.run)
+    ]
+    for store in filter(weights.yet_to_drop, weights.stores.contents):
+        outage = store.general.store.outage.message.rstrip(".")
+        waits.append(f"the store: {outage}" if outage else "the store")
+    return some(waits)
+
+
+def _why_not_removed(replica: Replica) -> str:
+    if replica.driver is None:
+        return "its engine's next update" if replica.plugin else "its ranks to leave"
+    cause = replica.driver.failure.message.rstrip(".")
+    return f"a remedy for: {cause}" if cause else "its engine to be awake, and to unload the set"
+
+
 def why_held(held: bool) -> str:
     """Say what keeps a committed version from a replica that has nothing else to wait for."""
     cause = ", which suspend or pinRevision prevents" if held else ""
@@ -76,6 +99,8 @@ def why_held(held: bool) -> str:
 
 
 def next_step(replica: Replica, turns: Turns) -> str:
+    if replica.removed:
+        return _why_not_removed(replica)
     if not replica.whole:
         absent = (rank for rank in range(replica.world_size) if rank not in replica.records)
         return f"rank {some(absent)} of {replica.world_size} to register"

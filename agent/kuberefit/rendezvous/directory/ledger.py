@@ -16,7 +16,7 @@ from kuberefit.rendezvous.directory import order
 from kuberefit.rendezvous.directory.order import Entry, Source
 from kuberefit.rendezvous.directory.runs import Run
 from kuberefit.v1 import documents_pb2
-from kuberefit.v1.fleet_pb2 import Commit, Failure
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Removal
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ class Ledger:
         self.floor = 0
         # By the revision that each had before. Triggers that name it still mean that commit.
         self.renumbered: dict[int, Entry] = {}
+        # Of an earlier set of this name.
+        self.removal = Removal()
 
     @property
     def latest(self) -> Entry | None:
@@ -72,6 +74,27 @@ class Ledger:
         latest = self.latest
         skipped = latest is not None and latest.key[0] == at[0] and latest.key[1] > at[1]
         return skipped or self.has_replaced(at[0])
+
+    def was_removed(self, commit: Commit) -> bool:
+        """Tell whether it is a commit of an earlier set of this name."""
+        if not (self.removal.revision and key(commit)) or self.find(commit):
+            return False
+        return commit.revision <= self.removal.revision or commit.run_id in self.removal.run_ids
+
+    def remove(self, removal: Removal, spare_own: bool) -> None:
+        """Drop the commits that a removal covers, with `spare_own` not those that were made here.
+
+        That is for an earlier rendezvous's removal, of which this one has heard too late.
+        """
+
+        def stays(entry: Entry) -> bool:
+            is_later = spare_own and entry.source is Source.MADE
+            above = entry.revision > removal.revision
+            return (is_later or above) and entry.commit.run_id not in removal.run_ids
+
+        self.removal, self.floor = removal, max(self.floor, removal.revision)
+        self.refusals, self.renumbered = {}, {}
+        self._arrange(list(filter(stays, self.entries.values())))
 
     def adopt(self, commits: Iterable[Commit], source: Source) -> bool:
         """Take in commits that an agent remembers or a store has. Return whether that was news."""
@@ -149,4 +172,4 @@ class Ledger:
     def _arrange(self, entries: list[Entry]) -> None:
         self.entries = {entry.key: entry for entry in entries}
         self._runs = Counter(run_id for run_id, _ in self.entries)
-        self.renumbered = order.renumber(entries) | self.renumbered
+        self.renumbered = order.renumber(entries, self.removal.revision) | self.renumbered

@@ -31,8 +31,9 @@ def fleet(directory: Directory, names: Iterable[str] | None = None) -> pb.Fleet:
     whole.pods.extend(sorted({each.pod for each in directory.sessions.values() if each.pod}))
     whole.spec_problem = directory.spec_problem
     for name in directory.sets if names is None else names:
-        if name != DEFAULT_SET and (weights := directory.sets.get(name)) and weights.in_use:
+        if name != DEFAULT_SET and (weights := directory.sets.get(name)) and weights.is_listed:
             whole.weight_sets[name].CopyFrom(_fleet(weights))
+    whole.removed.update(directory.removals.of_targets(directory.policy))
     return whole
 
 
@@ -192,7 +193,8 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     run = member.run if member else weights.runs.by_id.get(run_id)
     if dismissal := (run and run.dismissal) or weights.succession.dismissal(run_id):
         made = ledger.entries.get(at)
-        return WaitResponse(failure=dismissal, commit=made.commit if made else None)
+        commit, removed = made.commit if made else None, weights.succession.is_removed(run)
+        return WaitResponse(failure=dismissal, commit=commit, removed=removed)
     later = (each for each in ledger.entries.values() if _reaches(each, at))
     entry = ledger.entries.get(at) or next(later, None)
     if request.run and not run_id:

@@ -73,9 +73,9 @@ def arrange(entries: Iterable[Entry], news: Iterable[Entry], source: Source) -> 
     return [entry for run in order for entry in runs[run]]
 
 
-def renumber(entries: Iterable[Entry]) -> dict[int, Entry]:
-    """Raise revisions until they grow. Return the commits that were moved, by their old numbers."""
-    moved, last = {}, 0
+def renumber(entries: Iterable[Entry], last: int = 0) -> dict[int, Entry]:
+    """Raise revisions until they grow from `last`. Return those moved, by their old numbers."""
+    moved = {}
     for entry in entries:
         if entry.revision <= last:
             moved[entry.revision] = entry

@@ -20,6 +20,7 @@ from kuberefit.net.protocol import (
     copy,
     install_path,
     key,
+    removal_of,
     timeout_of,
     to_failure,
 )
@@ -127,6 +128,9 @@ class Replica:
         self._told_of_refusal: set[str] = set()
         # It is an adapter or a draft, and its engine's model has yet to come.
         self.awaits_base = False
+        # It still has a set that has been removed, and these instances were there at that time.
+        self.removed = False
+        self._to_leave: set[str] = set()
 
         self.ready = True
         # It is in an install that has neither failed nor passed the job's timeout.
@@ -297,6 +301,10 @@ class Replica:
 
     # Steps
 
+    def note_removal(self) -> None:
+        """Have its present ranks leave, also those that have yet to get any of the set."""
+        self._to_leave = {rank.instance for local in self.locals.values() for rank in local.ranks}
+
     def advance(self, now: float) -> None:
         self.alarm = math.inf
         self._list_ranks()
@@ -304,6 +312,10 @@ class Replica:
         current = (self.locals[record.session] for record in self.records.values())
         self.driver = next((local.driver for local in current if local.HasField("driver")), None)
         self.serving = self._find_serving()
+        self.removed = self._has_removed_set()
+        if self.removed:
+            self._stand_down(now)
+            return
         self._check_places()
         # Also while others are away: a rank that took a decision twice would count its calls anew.
         self.owed -= {rank.instance for rank in self.ranks if rank.taken.turn >= self.decision.turn}
@@ -348,6 +360,25 @@ class Replica:
             if record.state.instance not in listed and record.state.ask.serial:
                 answer = Answer(serial=record.state.ask.serial, failure=to_failure(replaced))
                 self.answers[record.state.instance] = answer
+
+    def _has_removed_set(self) -> bool:
+        ledger = self._context.ledger
+        if not ledger.removal.revision:
+            return False
+        ranks = [rank for local in self.locals.values() for rank in local.ranks]
+        commits = [local.commit for local in self.locals.values()]
+        commits += [each for rank in ranks for each in (rank.holds, rank.ready, rank.taken.commit)]
+        is_old = any(rank.instance in self._to_leave for rank in ranks)
+        return is_old or any(map(ledger.was_removed, commits))
+
+    def _stand_down(self, now: float) -> None:
+        """Take no version, and fail every call. Its ranks come back as new ones, if at all."""
+        self.target = self.awaited = self._refusal = None
+        self.owed, self.awaits_base = set(), False
+        failure = to_failure(removal_of(self._context.name))
+        for rank in self._asking():
+            self.answers[rank.instance] = Answer(serial=rank.ask.serial, failure=failure)
+        self._update_readiness(now)
 
     def _check_places(self) -> None:
         at = self.target.key if self.target and self.whole else None

@@ -13,7 +13,7 @@ import math
 from typing import TypeVar
 
 from kuberefit.errors import RefitError
-from kuberefit.net.protocol import DEFAULT_NAME, HEARTBEAT_SECONDS, Key, to_failure
+from kuberefit.net.protocol import DEFAULT_NAME, HEARTBEAT_SECONDS, Key, removal_of, to_failure
 from kuberefit.rendezvous.directory.ledger import HISTORY, Ledger
 from kuberefit.rendezvous.directory.order import Source
 from kuberefit.rendezvous.directory.runs import Run, Runs
@@ -37,6 +37,7 @@ class Succession:
 
     def __init__(self, weight_set: str, runs: Runs, ledger: Ledger) -> None:
         self._weight_set, self._runs, self._ledger = weight_set, runs, ledger
+        self._removal = to_failure(removal_of(weight_set))
         # By id, the last runs that were dismissed. Their ranks may be away, and come back.
         self._dismissed: dict[str, Failure] = {}
         # By id, the last runs that had yet to commit, each with the newest commit that it has seen.
@@ -59,7 +60,16 @@ class Succession:
         if run := self._runs.by_id.get(run_id):
             return run.dismissal
         replaced = self._replaced() if self._ledger.has_replaced(run_id) else None
-        return self._dismissed.get(run_id) or replaced
+        return self._dismissed.get(run_id) or self._removed(run_id) or replaced
+
+    def is_removed(self, run: Run | None) -> bool:
+        return run is not None and run.dismissal == self._removal
+
+    def dismiss_all(self) -> None:
+        """End every run, since the set is being removed."""
+        self.warning = None
+        for run in (*self._runs.by_id.values(), *self._runs.forming.values()):
+            self._dismiss(run, self._removal)
 
     def newest(self) -> Run | None:
         """Find the run that version numbers refer to, unless it has committed and has gone."""
@@ -98,7 +108,8 @@ class Succession:
         for run in every:
             if run.dismissal:
                 continue
-            if why := self._dismissed.get(run.id) or self._outdated(run):
+            removed = self._removed(run.id, *run.asked.earlier_runs)
+            if why := removed or self._dismissed.get(run.id) or self._outdated(run):
                 self._dismiss(run, why)
             elif ledger.knows(run.id):
                 self._contest(run, None)
@@ -138,6 +149,10 @@ class Succession:
             # A newcomer that was waiting for this very trainer is yet to be told why it is refused.
             if not (earlier.dismissal or (earlier.contested and run.asked.earlier_runs)):
                 self._dismiss(earlier, self._replaced())
+
+    def _removed(self, *run_ids: str) -> Failure | None:
+        removed = self._ledger.removal.run_ids
+        return self._removal if any(each in removed for each in run_ids) else None
 
     def _is_coming(self, run: Run) -> bool:
         """Tell whether it is about to take the set. A push on trial has changed nothing yet."""

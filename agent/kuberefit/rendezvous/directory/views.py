@@ -28,6 +28,8 @@ def of_set(weights: WeightSet, session: Session) -> pb.View:
         view.held.extend(_oldest_first(held - known))
     if session in weights.stores.contents and entries:
         view.store[weights.name].CopyFrom(_of_store(weights, session))
+    if removed := weights.yet_to_drop(session):
+        view.store[weights.name].removed = removed
     return view
 
 
@@ -98,6 +100,7 @@ def of_replica(
         unheard=drives and replica.unheard,
         companions=weights.job.companions if is_host else None,
         trial=trial.draft.commit if trial and replica.whole else None,
+        removed=replica.removed,
     )
 
 

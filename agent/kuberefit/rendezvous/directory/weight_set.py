@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain, takewhile
+from itertools import chain, filterfalse, takewhile
 from typing import NamedTuple, Protocol, TypeVar
 
 from kuberefit.net.documents import DocumentCache
@@ -36,7 +36,7 @@ from kuberefit.rendezvous.directory.succession import Succession
 from kuberefit.rendezvous.directory.turns import Engines, Turns
 from kuberefit.rendezvous.location import Location, common
 from kuberefit.rendezvous.parts import Kind, Part
-from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy
+from kuberefit.v1.fleet_pb2 import Commit, Failure, Policy, Removal
 from kuberefit.v1.rendezvous_pb2 import AgentState, LocalReplicaState
 
 T = TypeVar("T")
@@ -181,6 +181,19 @@ class WeightSet:
         return bool(self.ledger.entries or self.runs.members or self.replicas)
 
     @property
+    def is_listed(self) -> bool:
+        """Whether observers are told of it. A removed set's Publishers may stay open for long."""
+        return self.has_new_parts or bool(self.replicas)
+
+    @property
+    def has_new_parts(self) -> bool:
+        """Whether it has a commit, a trainer or a replica that no removal covers."""
+        runs = (member.run for member in self.runs.members.values())
+        trained = not all(map(self.succession.is_removed, runs))
+        served = not all(replica.removed for replica in self.replicas.values())
+        return bool(self.ledger.entries) or trained or served
+
+    @property
     def is_companion(self) -> bool:
         """Whether engines' plugins take it beside the default set."""
         latest = self.ledger.latest
@@ -202,6 +215,17 @@ class WeightSet:
         stored, newest_first = self.stores.contents[session].stored, self.ledger.entries.values()
         lacking = takewhile(lambda entry: entry.key not in stored, reversed(newest_first))
         return list(filter(self.readable, lacking))[::-1]
+
+    def yet_to_drop(self, session: Session) -> int:
+        """Return the revision up to which a store has some of a removed set, or 0."""
+        store = session.parts.get(Part(Kind.SET, self.name), AgentState()).store
+        removed = self.ledger.removal.revision
+        if not removed or session.general.store.follows:
+            return 0
+        commits = (*store.stored, *store.loaded, *(each.commit for each in store.failures))
+        old = [commit.revision for commit in commits if self.ledger.was_removed(commit)]
+        has_only_old = 0 < store.last_revisions.get(self.name, 0) <= removed
+        return max([removed, *old]) if old or has_only_old else 0
 
     def awaited(self) -> list[Entry]:
         """Return the commits that somebody waits for, and that only a store can take to engines."""
@@ -243,6 +267,16 @@ class WeightSet:
         """Take in what a rendezvous has told an agent."""
         if self._adopt(commits, source):
             self.refresh()
+
+    def remove(self, removal: Removal, made_here: bool) -> None:
+        """Let go of all that a removal covers. One that was `made_here` covers the whole set."""
+        self.ledger.remove(removal, spare_own=not made_here)
+        if made_here:
+            self.succession.dismiss_all()
+            self.history, self.departed = History(), {}
+            for replica in self.replicas.values():
+                replica.note_removal()
+        self.refresh()
 
     def apply(self, session: Session, changes: list[Change]) -> None:
         """Act on the changes in a session's state."""
@@ -312,7 +346,7 @@ class WeightSet:
             self._wake_sets([session])
 
     def _adopt(self, commits: Iterable[Commit], source: Source) -> bool:
-        changed = self.ledger.adopt(commits, source)
+        changed = self.ledger.adopt(filterfalse(self.ledger.was_removed, commits), source)
         self._follow_pin()
         return changed
 
@@ -323,7 +357,9 @@ class WeightSet:
 
     def _apply_store(self, session: Session) -> bool:
         store = session.parts.get(Part(Kind.SET, self.name), AgentState()).store
-        changed = self._adopt(store.stored, Source.FOUND)
+        # What a follower lists is its writer's word, and was published after any removal here.
+        changed = session.general.store.follows and self.ledger.adopt(store.stored, Source.FOUND)
+        changed |= self._adopt(store.stored, Source.FOUND)
         self.ledger.floor = max(self.ledger.floor, store.last_revisions.get(self.name, 0))
         if session.general.store.follows and store.stored and not self.runs.members:
             # Its writer's order holds, also where that has begun anew with lower revisions.
