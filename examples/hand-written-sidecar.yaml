@@ -31,11 +31,6 @@ spec:
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
       ports:
         - {name: kuberefit-http, containerPort: 7631}
-      startupProbe:
-        httpGet: {path: /healthz, port: 7631}
-        periodSeconds: 1
-        timeoutSeconds: 5
-        failureThreshold: 300
       readinessProbe:
         httpGet: {path: /readyz, port: 7631}
         periodSeconds: 1

@@ -14,6 +14,11 @@ spec:
     - from:
         - podSelector:
             matchLabels: {kuberefit.dev/job: grpo}
-    - ports:
-        - port: 8000  # Your engine's clients.
-        - port: 7631  # The sidecar's probes and metrics.
+    - from:  # Your engine's clients.
+        - podSelector:
+            matchLabels: {app: rollout}
+      ports: [{port: 8000}]
+    - from:  # Prometheus, for the sidecar's metrics. A kubelet's probes always pass.
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports: [{port: 7631}]

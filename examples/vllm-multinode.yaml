@@ -27,7 +27,7 @@ spec:
   replicas: 2
   leaderWorkerTemplate:
     size: 2
-    restartPolicy: RecreateGroupOnPodRestart
+    restartPolicy: RecreateGroupOnPodRestart  # The sidecar restarts within its container.
     workerTemplate:
       metadata:
         labels:

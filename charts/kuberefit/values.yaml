@@ -53,6 +53,8 @@ operator:
   webhookPort: 9443
   # Whether it may get nodes, for their topology labels. If null, it may unless namespaces is set.
   readNodes: null
+  # Admission policies hold it to the objects that it makes. They need Kubernetes 1.30.
+  confine: true
   resources:
     requests: {cpu: 100m, memory: 256Mi}
 
@@ -61,7 +63,8 @@ rendezvous:
     # Enough for 1T parameters, 256 trainer pods and 128 replicas. See docs/performance.md.
     requests: {cpu: 250m, memory: 256Mi}
   # NetworkPolicy peers that may reach a rendezvous, besides the operator and the job's pods.
-  # Pods with hostNetwork need their nodes here: [{ipBlock: {cidr: 10.0.0.0/16}}]
+  # Prometheus needs an entry, and pods with hostNetwork need their nodes:
+  # [{ipBlock: {cidr: 10.0.0.0/16}}]
   allowFrom: []
 
 agent:

@@ -12,7 +12,7 @@ from kubernetes.utils import parse_quantity
 from kuberefit.errors import RefitError
 from kuberefit.net.address import Address
 from kuberefit.net.credentials import Access
-from kuberefit.net.kube import API_VERSION, Api, Json, job_path, path
+from kuberefit.net.kube import API_VERSION, Api, ApiError, Json, job_path, path
 from kuberefit.rendezvous.identity import Identity
 from kuberefit_operator import names
 from kuberefit_operator.job import RefitJob, StoreSpec
@@ -24,6 +24,8 @@ IDENTITY_FOLDER = "/etc/kuberefit"
 STORE_FOLDER = "/var/lib/kuberefit"
 SCRATCH_FOLDER = "/tmp"
 IMAGE_USER = 65532
+# The message of the chart's admission policy ends so too.
+_NOT_OURS = "is not kuberefit's"
 
 
 def restricted() -> Json:
@@ -150,6 +152,7 @@ def store(job: RefitJob, release: Release, settings: Settings) -> Json:
         spec["template"]["metadata"]["labels"]["azure.workload.identity/use"] = "true"
     deployment = _child(job, "apps/v1", "Deployment", spec=spec)
     deployment["metadata"]["name"] = names.store(job.name)
+    deployment["metadata"]["labels"] |= labels
     return deployment
 
 
@@ -202,9 +205,8 @@ def _network_policy(job: RefitJob, rendezvous: dict[str, str], settings: Setting
         "ingress": [
             {
                 "from": [members, *settings.rendezvous_peers],
-                "ports": [{"port": names.RENDEZVOUS_PORT}],
-            },
-            {"ports": [{"port": names.HTTP_PORT}]},
+                "ports": [{"port": names.RENDEZVOUS_PORT}, {"port": names.HTTP_PORT}],
+            }
         ],
     }
 
@@ -378,16 +380,33 @@ class Provisioner:
             self.renewed_at = datetime.now(UTC)
 
     def _own(self, job: RefitJob, where: str) -> Json | None:
-        live = self._api.find(where)
+        live = (
+            self._read_secret(where) if where.split("/")[-2] == "secrets" else self._api.find(where)
+        )
         if live is None:
             return None
         metadata = live["metadata"]
         what = f"{live['kind']} {metadata['name']}"
         if not names.MANAGED_BY.items() <= metadata.get("labels", {}).items():
-            raise RefitError(f"{what} exists and is not kuberefit's. Rename it or the job.")
+            raise _not_ours(what)
         if any(owner["uid"] != job.uid for owner in metadata.get("ownerReferences", ())):
             raise RefitError(f"{what} of an earlier job of this name is still being deleted.")
         return live
+
+    def _read_secret(self, where: str) -> Json | None:
+        """Read by an empty patch, which the chart's policy allows only for the operator's own."""
+        try:
+            return self._api.send("PATCH", where, {}, "merge-patch+json", dryRun="All")
+        except ApiError as error:
+            if error.is_absence:
+                return None
+            if str(error).endswith(_NOT_OURS):
+                raise _not_ours(f"Secret {where.rpartition('/')[2]}") from None
+            raise
+
+
+def _not_ours(what: str) -> RefitError:
+    return RefitError(f"{what} exists and {_NOT_OURS}. Rename it or the job.")
 
 
 def _path_of(child: Json) -> str:

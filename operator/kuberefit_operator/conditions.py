@@ -276,6 +276,13 @@ def ready(fleet: Fleet, connected: Finding, published: Finding, synced: Finding)
     return replace(summary, holds=bool(fleet.replicas) and not unready)
 
 
+def ready_on_checkpoints(pods: Sequence[Pod], fleet: Fleet, summary: Finding) -> Finding:
+    """Judge a job that has no version yet, and whose engines may serve what they started on."""
+    engines = {pod for replica in fleet.replicas for pod in replica.pods}
+    serving = engines <= {pod.name for pod in pods if pod.ready}
+    return replace(summary, holds=bool(engines) and serving and not summary.fault)
+
+
 def ready_by_other_sets(others: Sequence[JobStatus]) -> Finding:
     """Judge a job that does not use its default set, by the first other set that is not ready."""
     conditions = [(each.name, ready) for each in others if (ready := each.condition("Ready"))]

@@ -117,6 +117,8 @@ def _of_set(
     ready = conditions.ready(fleet, connected, published, synced)
     if others and not (status.target_revision or connected.fault) and _is_unused(fleet):
         ready = conditions.ready_by_other_sets(others)
+    elif job.policy.serve_initial_weights and not (name or status.target_revision):
+        ready = conditions.ready_on_checkpoints(pods, fleet, ready)
     found = {"Published": published, "Synced": synced, "Ready": ready}
     return _with_conditions(job, status, now, found if name else {"Connected": connected, **found})
 

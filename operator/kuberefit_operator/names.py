@@ -13,6 +13,8 @@ ZONE_LABEL, HOST_LABEL = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
 ROTATE = "kuberefit.dev/rotate"
 # The annotation that changes on a job's pods when its credentials have.
 REFRESH = "kuberefit.dev/credentials"
+# The annotation of a pod whose sidecar the webhook has added, and may therefore change.
+INJECTED = "kuberefit.dev/injected"
 
 # The keys of a job's Secret that pods mount. Only the rendezvous mounts the others.
 PUBLISH_ADDRESS, READ_ADDRESS = "address", "read-address"

@@ -42,6 +42,11 @@ class Release:
         return self.version != WITHOUT_ROLES
 
     @property
+    def fits_schedulers(self) -> bool:
+        """Whether its agent takes the flags for those, and its ranks wait for a late sidecar."""
+        return self.version != WITHOUT_ROLES
+
+    @property
     def annotations(self) -> dict[str, str]:
         return {_VERSION: self.version, _AGENT_IMAGE: self.agent_image}
 

@@ -50,14 +50,18 @@ class Jobs:
                     self._restart(key)
 
     def see_job(self, job: RefitJob, gone: bool) -> None:
+        """Take an event. It may ask the API server, so no event loop calls it."""
         key = job.namespace, job.name
+        known = self._known.get(key)
+        if known and known.uid != job.uid and not (gone or self._exists(job)):
+            return
         with self._lock:
             known = self._known.get(key)
             same = known is not None and known.uid == job.uid
             if gone and same:
                 del self._known[key]
                 self._restart(key)
-            elif not gone and (same or not known or job.resource_version > known.resource_version):
+            elif not gone:
                 self._known[key] = job
                 if not same:
                     self._restart(key)
@@ -74,6 +78,14 @@ class Jobs:
             for key in [key for key in self._known if namespace in ("", key[0])]:
                 del self._known[key]
                 self._restart(key)
+
+    def _exists(self, job: RefitJob) -> bool:
+        """Tell which of two jobs of one name is there. After a restore, that can be the older."""
+        try:
+            live = self._api.find(job_path(job.namespace, job.name))
+        except ApiError:
+            return True  # If it is not, its reconciler stops, and the next event mends that.
+        return live is not None and live["metadata"]["uid"] == job.uid
 
     def _restart(self, key: tuple[str, str]) -> None:
         if old := self._reconcilers.pop(key, None):
@@ -177,7 +189,8 @@ class Watches:
 
     async def _job_changed(self, event: Any, **_: Any) -> None:
         job = RefitJob.parse(event["object"])
-        self._jobs.see_job(job, gone=event["type"] == "DELETED" or job.deleting)
+        gone = event["type"] == "DELETED" or job.deleting
+        await asyncio.to_thread(self._jobs.see_job, job, gone)
 
     async def _pod_changed(self, event: Any, namespace: str | None, **_: Any) -> None:
         self._jobs.see_pod(namespace or "", Pod.parse(event["object"]), event["type"] == "DELETED")

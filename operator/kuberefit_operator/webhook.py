@@ -7,7 +7,7 @@ import zlib
 from kuberefit.agent.trigger import CREDENTIALS
 from kuberefit.errors import RefitError
 from kuberefit.net.kube import Api, ApiError, Json, job_path, path
-from kuberefit_operator import library, metrics, names
+from kuberefit_operator import library, metrics, names, schedulers
 from kuberefit_operator.children import IMAGE_USER, address_volume, field, fitted, probe, restricted
 from kuberefit_operator.job import DEFAULT_GRACE_SECONDS, RefitJob
 from kuberefit_operator.release import Release, recorded_in, release_of
@@ -35,6 +35,7 @@ def _decide(request: Json, api: Api, settings: Settings) -> Json:
         body = api.find(job_path(namespace, name)) if name else None
         job = RefitJob.parse(body) if body else None
         running = _running_release(api, job) if job else None
+        awaited = schedulers.is_awaited(pod, namespace, api)
     except ApiError as error:
         return _refuse(503, f"cannot read RefitJob {name!r}: {error}")
     if not job or job.deleting:
@@ -46,7 +47,7 @@ def _decide(request: Json, api: Api, settings: Settings) -> Json:
     except RefitError as error:
         return _refuse(403, str(error))
     response: Json = {"allowed": True, "warnings": warnings(pod)}
-    if patch := inject(pod, job, release, settings, request["uid"]):
+    if patch := inject(pod, job, release, settings, request["uid"], awaited):
         encoded = base64.b64encode(json.dumps(patch).encode()).decode()
         response |= {"patchType": "JSONPatch", "patch": encoded}
     return response
@@ -70,34 +71,54 @@ HOST_PORTS = range(20000, 30000)
 
 
 def inject(
-    pod: Json, job: RefitJob, release: Release, settings: Settings, request_id: str
+    pod: Json,
+    job: RefitJob,
+    release: Release,
+    settings: Settings,
+    request_id: str,
+    awaited: bool = False,
 ) -> list[Json]:
-    """Return a JSON patch. What the pod has chosen, by name or by mount path, stays."""
-    spec = pod["spec"]
-    everything = [*(spec.get("initContainers") or ()), *spec["containers"]]
-    if any(container.get("name") == names.SIDECAR for container in everything):
+    """Return a JSON patch. What the pod has chosen, by name or by mount path, stays.
+
+    The API server calls again if a later webhook has changed the pod. `awaited` is as in
+    `schedulers.is_awaited`.
+    """
+    spec, annotations = pod["spec"], pod["metadata"].get("annotations") or {}
+    inits = spec.get("initContainers") or []
+    everything = [*inits, *spec["containers"]]
+    has_sidecar = any(container.get("name") == names.SIDECAR for container in everything)
+    ours = next((each for each in inits if each["name"] == names.SIDECAR), None)
+    if has_sidecar and not (ours and names.INJECTED in annotations):
         return []
     only_reads = release.has_roles and not job.may_publish(pod["metadata"]["labels"])
     key = names.READ_ADDRESS if only_reads else names.PUBLISH_ADDRESS
+    address = address_volume(str(ADDRESS["name"]), job, key)
     volumes: list[Json] = [
         {"name": SHARED["name"], "emptyDir": {"medium": "Memory", "sizeLimit": job.shared_memory}},
         {"name": TOKEN["name"], "secret": {"secretName": names.token_secret(job.name)}},
-        address_volume(str(ADDRESS["name"]), job, key),
+        address,
     ]
-    sidecar = _sidecar(pod, job, release.agent_image, settings, _port(spec, everything, request_id))
+    port = ours["ports"][0]["containerPort"] if ours else _port(spec, everything, request_id)
+    sidecar, patch = _sidecar(pod, job, release, settings, port, awaited), []
+    if ours:
+        patch, sidecar["resources"] = _follow_role(spec, ours, sidecar, address), ours["resources"]
+    elif schedulers.has_a_quota(pod):
+        sidecar["resources"], patch = schedulers.within_quota(pod, sidecar["resources"])
     engines = _engines_to_equip(pod, job, release)
     first: list[Json] = []
-    changes: list[Json] = []
     if engines:
         volumes.append({"name": names.LIBRARY, "emptyDir": {}})
-        first, changes = _library(spec, engines, job, sidecar["image"], settings)
-    patch = [
-        *changes,
+        first, changes = _library(spec, engines, sidecar, settings)
+        patch += changes
+    patch += [
         *_append("/spec", spec, "volumes", volumes),
         *_append("/spec", spec, "imagePullSecrets", settings.pull_secrets),
         # Last, so that a mesh's proxy is up before it, and no init container waits for it.
         *_append("/spec", spec, "initContainers", [*first, sidecar]),
     ]
+    if not ours:
+        marked = annotations | {names.INJECTED: "true"}
+        patch.append({"op": "add", "path": "/metadata/annotations", "value": marked})
     # The kubelet ends the sidecar with this, while it may still be handing over the last version.
     grace = "terminationGracePeriodSeconds"
     if _trains(pod, job) and spec.get(grace, DEFAULT_GRACE_SECONDS) == DEFAULT_GRACE_SECONDS:
@@ -110,24 +131,50 @@ def inject(
     return patch
 
 
+def _follow_role(spec: Json, old: Json, new: Json, address: Json) -> list[Json]:
+    """Return a patch of what depends on the pod's labels. Other webhooks' changes stay."""
+    if old["args"] == new["args"] and _devices(old["resources"]) == _devices(new["resources"]):
+        changes = {}
+    else:
+        resources = {
+            kind: {name: amount for name, amount in amounts.items() if "/" not in name}
+            for kind, amounts in old["resources"].items()
+            if kind in ("requests", "limits")
+        }
+        resources["limits"] = resources.get("limits", {}) | _devices(new["resources"])
+        at = f"/spec/initContainers/{spec['initContainers'].index(old)}"
+        changes = {f"{at}/args": new["args"], f"{at}/resources": old["resources"] | resources}
+    for index, volume in enumerate(spec["volumes"]):
+        items = volume.get("secret", {}).get("items")
+        if volume["name"] == address["name"] and items != address["secret"]["items"]:
+            changes[f"/spec/volumes/{index}"] = address
+    return [{"op": "replace", "path": at, "value": value} for at, value in changes.items()]
+
+
+def _devices(resources: Json) -> Json:
+    limits = resources.get("limits", {})
+    return {name: str(amount) for name, amount in limits.items() if "/" in name}
+
+
 def _engines_to_equip(pod: Json, job: RefitJob, release: Release) -> list[Json]:
-    wanted = job.inject_library and job.may_serve(pod["metadata"]["labels"])
+    has_it = any(each["name"] == names.LIBRARY for each in pod["spec"].get("volumes") or ())
+    wanted = job.inject_library and job.may_serve(pod["metadata"]["labels"]) and not has_it
     return library.engines(pod) if wanted and release.brings_its_library else []
 
 
 def _library(
-    spec: Json, engines: list[Json], job: RefitJob, image: str, settings: Settings
+    spec: Json, engines: list[Json], sidecar: Json, settings: Settings
 ) -> tuple[list[Json], list[Json]]:
     """Return the init containers that bring the library, and a patch of the engines' variables."""
     # A quota may insist on these. They add nothing to the pod's, as the sidecar starts later.
     resources = {
         kind: {name: amounts[name] for name in ("cpu", "memory") if name in amounts}
-        for kind, amounts in _resources(job, settings).items()
+        for kind, amounts in sidecar["resources"].items()
         if kind in ("requests", "limits")
     }
     copier = {
         "name": names.LIBRARY,
-        "image": image,
+        "image": sidecar["image"],
         "imagePullPolicy": settings.pull_policy,
         "args": ["library", library.VOLUME["mountPath"]],
         "securityContext": _unprivileged(spec),
@@ -186,7 +233,10 @@ def _port(spec: Json, containers: list[Json], request_id: str) -> int:
     return port
 
 
-def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int) -> Json:
+def _sidecar(
+    pod: Json, job: RefitJob, release: Release, settings: Settings, port: int, awaited: bool
+) -> Json:
+    role = job.role(pod["metadata"]["labels"])
     env = [
         # A variable and not a flag, so that commands run in this container find it too.
         {"name": "KUBEREFIT_RENDEZVOUS_FILE", "value": f"{ADDRESS['mountPath']}/address"},
@@ -196,7 +246,7 @@ def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int
     args = [
         "agent",
         f"--job={job}",
-        f"--role={job.role(pod['metadata']['labels'])}",
+        f"--role={role}",
         f"--socket={SHARED['mountPath']}/agent.sock",
         "--pod=$(POD_NAME)",
         "--http-host=$(POD_IP)",
@@ -210,25 +260,39 @@ def _sidecar(pod: Json, job: RefitJob, image: str, settings: Settings, port: int
     network = job.network(pod["metadata"]["labels"])
     if network.interface:
         args.append(f"--interface={network.interface}")
+    args += schedulers.flags(pod, role, awaited) if release.fits_schedulers else []
     resources = _resources(job, settings)
     if devices := settings.agent_devices if network.devices is None else network.devices:
         resources = resources | {"limits": {**devices, **resources.get("limits", {})}}
     return {
         "name": names.SIDECAR,
-        "image": job.agent_image or image,
+        "image": job.agent_image or release.agent_image,
         "imagePullPolicy": settings.pull_policy,
         "restartPolicy": "Always",
         "args": args,
         "env": [*env, *settings.agent_env],
         "ports": [{"name": names.HTTP_PORT_NAME, "containerPort": port}],
-        "startupProbe": probe("/healthz", port, period=1, failures=300),
-        "livenessProbe": probe("/healthz", port, period=10, failures=12),
+        **_health_probes(pod, release, port),
         # A native sidecar's readiness is part of the pod's, so this is the gate.
         "readinessProbe": probe("/readyz", port, period=1, failures=1),
         "resources": resources,
         "securityContext": _security_context(pod["spec"], settings),
         "volumeMounts": [SHARED, TOKEN, ADDRESS],
     }
+
+
+def _health_probes(pod: Json, release: Release, port: int) -> Json:
+    """Leave out a startup probe if the ranks can do without. Some kubelets mishandle a sidecar's.
+
+    With one, a sidecar's early crash or a kubelet's restart can keep the other containers down.
+    """
+    alive = probe("/healthz", port, period=10, failures=12)
+    if not release.fits_schedulers:
+        started = probe("/healthz", port, period=1, failures=300)
+        return {"startupProbe": started, "livenessProbe": alive}
+    if schedulers.counts_restarts(pod):
+        return {}  # The agent's supervisor probes it.
+    return {"livenessProbe": alive | {"initialDelaySeconds": 180}}
 
 
 def _resources(job: RefitJob, settings: Settings) -> Json:

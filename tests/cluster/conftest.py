@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import images
-from tests.cluster.node import node
+from tests.cluster.node import nodes
 from tests.support.control_plane import Clients, CommandFailed
 
 
@@ -18,8 +18,8 @@ def cluster(tmp_path_factory, request):
     else:
         with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
             archives = images.build()
-            images.progress("Starting the node")
-        with node(archives) as clients:
+            images.progress("Starting the nodes")
+        with nodes(archives) as clients:
             yield clients
 
 

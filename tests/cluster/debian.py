@@ -16,6 +16,7 @@ PACKAGES = [
     "iproute2",
     "iptables",
     "mmdebstrap",
+    "nftables",
     "runc",
 ]
 

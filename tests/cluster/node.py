@@ -1,6 +1,6 @@
-"""A whole one-node cluster, in namespaces of its own that have no route out. It needs root.
+"""Two nodes in two zones, in namespaces of their own that have no route out. They need root.
 
-The node's first process is tests.cluster.node_init. When that ends, the kernel ends all the rest,
+A node's first process is tests.cluster.node_init. When that ends, the kernel ends all the rest,
 and the node's mounts, bridge and firewall rules go with its namespaces.
 """
 
@@ -12,31 +12,92 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.cluster import debian
 from tests.support.control_plane import Clients, eventually
 from tests.support.programs import PACKAGES, ROOT, program
 
 STATE = debian.WORK / "node"
-READY = STATE / "ready"
+# Both nodes have this folder as /var/lib/shared.
+SHARED = STATE / "shared"
 CGROUPS = Path("/sys/fs/cgroup")
 
 
+class Node(NamedTuple):
+    """The first one also runs the control plane and the DNS."""
+
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"node{self.number}"
+
+    @property
+    def ip(self) -> str:
+        return f"10.200.{self.number}.1"
+
+    @property
+    def pods(self) -> str:
+        return f"10.200.{self.number}.0/24"
+
+    @property
+    def state(self) -> Path:
+        return STATE / self.name
+
+
+FIRST, SECOND = NODES = Node(0), Node(1)
+ALL_PODS = "10.200.0.0/16"
+# The cable between the two.
+LINK = "uplink"
+
+
 @contextmanager
-def node(images: list[Path]) -> Iterator[Clients]:
+def nodes(images: list[Path]) -> Iterator[Clients]:
+    """Yield clients that run in the first node's network."""
     if os.geteuid() or (CGROUPS / "cgroup.controllers").exists():
         raise RuntimeError(
-            "The built-in node needs root and cgroup v1. To use another cluster, such as kind, "
+            "The built-in nodes need root and cgroup v1. To use another cluster, such as kind, "
             "see CONTRIBUTING.md."
         )
     for name in PACKAGES:
         if name.startswith("kube") or name in ("etcd", "coredns"):
-            program(name)  # The node cannot download them.
+            program(name)  # A node cannot download them.
     shutil.rmtree(STATE, ignore_errors=True)
-    STATE.mkdir(parents=True)
-    with _cgroups() as groups, (STATE / "init.log").open("w") as log:
+    (SHARED / "volume").mkdir(parents=True)  # For volume.yaml.
+    with _running(FIRST, images) as first:
+        _await(first, FIRST, "ready")
+        enter = ["nsenter", f"--net=/proc/{first.pid}/ns/net"]
+        clients = Clients(FIRST.state / "kubeconfig", STATE, enter)
+        with _running(SECOND, []) as second:
+            _await(second, SECOND, "isolated")
+            on_first_node(clients, f"ip link add {LINK} type veth peer {LINK} netns {second.pid}")
+            set_link(clients, "up")
+            _await(second, SECOND, "ready")
+            yield clients
+    for folder in (SHARED, *(node.state / "var/lib" for node in NODES)):
+        shutil.rmtree(folder)
+
+
+def on_first_node(cluster: Clients, command: str) -> str:
+    words = [*cluster.prefix, *command.split()]
+    return subprocess.check_output(words, env=debian.environment(), text=True)
+
+
+def set_link(cluster: Clients, state: str) -> None:
+    """Plug the second node's cable in, or with "down" pull it out."""
+    on_first_node(cluster, f"ip link set {LINK} {state}")
+    if state == "up":
+        route = f"{SECOND.pods} via {SECOND.ip} dev {LINK} onlink src {FIRST.ip}"
+        on_first_node(cluster, f"ip route replace {route}")
+
+
+@contextmanager
+def _running(node: Node, images: list[Path]) -> Iterator[subprocess.Popen]:
+    node.state.mkdir(parents=True, exist_ok=True)
+    with _cgroups(node) as groups, (node.state / "init.log").open("w") as log:
         namespaces = ["--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup"]
-        init = [sys.executable, "-m", "tests.cluster.node_init", *images]
+        init = [sys.executable, "-m", "tests.cluster.node_init", str(node.number), *images]
         unshare = subprocess.Popen(
             ["unshare", *namespaces, "--fork", "--kill-child", "--mount-proc", *init],
             cwd=ROOT,
@@ -49,14 +110,16 @@ def node(images: list[Path]) -> Iterator[Clients]:
         )
         with unshare:
             try:
-                eventually(lambda: READY.exists() or unshare.poll() is not None, "the node", 600)
-                assert READY.exists(), (STATE / "init.log").read_text()
-                enter = ["nsenter", f"--net=/proc/{unshare.pid}/ns/net"]
-                yield Clients(STATE / "kubeconfig", STATE, enter)
+                yield unshare
             finally:
-                if not READY.exists():
+                if not (node.state / "ready").exists():
                     unshare.send_signal(signal.SIGKILL)
-    shutil.rmtree(STATE / "var/lib")
+
+
+def _await(unshare: subprocess.Popen, node: Node, mark: str) -> None:
+    reached = (node.state / mark).exists
+    eventually(lambda: reached() or unshare.poll() is not None, node.name, 600)
+    assert reached(), (node.state / "init.log").read_text()
 
 
 def hierarchies() -> Iterator[tuple[str, str, str]]:
@@ -67,12 +130,12 @@ def hierarchies() -> Iterator[tuple[str, str, str]]:
 
 
 @contextmanager
-def _cgroups() -> Iterator[list[Path]]:
+def _cgroups(node: Node) -> Iterator[list[Path]]:
     """A child of our own cgroup in each hierarchy, so that the limits on us bind the node too."""
     groups = []
     try:
         for controllers, folder, place in hierarchies():
-            group = CGROUPS / folder / place.lstrip("/") / f"kuberefit-node-{os.getpid()}"
+            group = CGROUPS / folder / place.lstrip("/") / f"kuberefit-{node.name}-{os.getpid()}"
             group.mkdir()
             groups.append(group)
             if controllers == "cpuset":

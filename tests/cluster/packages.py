@@ -8,22 +8,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.node import STATE
+from tests.cluster.node import FIRST, SHARED
 from tests.support import stock
 
 
 @contextmanager
 def claim(example, name, environment, without):
     """Yield the folder of a claim, with hard links to those of the packages that do not match."""
-    if example.cluster.kubeconfig.resolve().parent != STATE.resolve():
-        pytest.skip("Only the built-in node has this machine's files.")
-    on_node = Path("var/lib", name)
+    if example.cluster.kubeconfig.resolve().parent != FIRST.state.resolve():
+        pytest.skip("Only the built-in nodes have this machine's files.")
     with tempfile.TemporaryDirectory() as folder:
         links = stock.link_packages(environment, Path(folder, name), without)
-        subprocess.run(["cp", "-R", "--dereference", "--link", links, STATE / on_node], check=True)
+        subprocess.run(["cp", "-R", "--dereference", "--link", links, SHARED / name], check=True)
         size, common = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
         specs = {
-            "PersistentVolume": {"capacity": size, "hostPath": {"path": f"/{on_node}"}},
+            "PersistentVolume": {"capacity": size, "hostPath": {"path": f"/var/lib/shared/{name}"}},
             "PersistentVolumeClaim": {"resources": {"requests": size}, "volumeName": name},
         }
         items = [
@@ -33,5 +32,5 @@ def claim(example, name, environment, without):
         file = Path(folder, "claim.json")
         file.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
         example.kubectl("apply", "-f", file)
-        yield STATE / on_node
+        yield SHARED / name
         example.kubectl("delete", "--wait=false", "-f", file)

@@ -3,8 +3,9 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: engine-stock
-  labels: {app: engine, kuberefit.dev/job: grpo}
+  labels: {app: engine, kuberefit.dev/job: grpo, leaderworkerset.sigs.k8s.io/name: stock}
 spec:
+  shareProcessNamespace: true
   terminationGracePeriodSeconds: 1
   containers:
     - name: engine

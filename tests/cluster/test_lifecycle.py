@@ -1,4 +1,4 @@
-"""One job's life on a real node. The tests are its steps, and run in order."""
+"""One job's life on two real nodes. The tests are its steps, and run in order."""
 
 import base64
 import hashlib
@@ -14,7 +14,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from tests.cluster import images, node_init, packages
+from tests.cluster import images, node, packages, zones
 from tests.cluster.example import NAMESPACE, SYSTEM, Example, remove_the_chart
 from tests.docs.pages import block
 from tests.operator.platform import CHART
@@ -35,6 +35,8 @@ def example(cluster):
         cluster.kubectl("create", "namespace", namespace)
         enforce = "pod-security.kubernetes.io/enforce=restricted"
         cluster.kubectl("label", "namespace", namespace, enforce)
+    if cluster.prefix:  # The operator, the rendezvous and the trainer begin on the first.
+        cluster.kubectl("cordon", node.SECOND.name)
     yield Example(cluster)
     cluster.kubectl("delete", "namespace", NAMESPACE, "--wait=false")
     remove_the_chart(cluster, SYSTEM)
@@ -110,6 +112,41 @@ def test_three_versions_are_served_exactly_and_readiness_does_not_flap(example):
     example.set(transport="auto")
 
 
+def test_one_copy_crosses_to_the_second_zone_and_no_other_pod_reaches_the_job(cluster, example):
+    zones.require(cluster)
+    example.kubectl("apply", "-f", EXAMPLES / "network-policy.yaml")
+    with zones.only_on(cluster, node.SECOND):
+        example.kubectl("scale", "deployment/engine", "--replicas=4")
+        example.check_served(3, replicas=4)
+        zones.check_an_outsider_reaches_nothing(example)
+    with zones.counting(cluster, example) as crossed:
+        example.wait("currentVersion", example.train())
+    example.check_served(4, replicas=4)
+    one_copy = example.status["lastRefit"]["wireBytes"] / 4
+    assert one_copy <= crossed() < 1.5 * one_copy
+
+
+def test_the_fleet_goes_on_while_a_node_is_cut_off_and_is_whole_once_that_is_back(cluster, example):
+    if not cluster.prefix:  # The later steps count on these versions.
+        for _ in range(2):
+            example.wait("currentVersion", example.train())
+    zones.require(cluster)
+    lives = example.lives()
+    node.set_link(cluster, "down")
+    try:
+        version, near = example.train(), zones.pods_on(example, node.FIRST, "app=engine")
+        eventually(lambda: {zones.version_at(cluster, ip) for ip in near} == {version}, "a refit")
+        example.wait("replicas", 2)
+    finally:
+        node.set_link(cluster, "up")
+    example.wait("updatedReplicas", 4)
+    example.check_served(5, replicas=4)
+    assert example.lives() == lives
+    example.kubectl("delete", "-f", EXAMPLES / "network-policy.yaml")
+    example.kubectl("scale", "deployment/engine", "--replicas=2")
+    example.wait("replicas", 2)
+
+
 def test_an_engines_pod_holds_only_the_token_to_read_and_cannot_publish(example):
     inside = ["exec", min(example.engines()), "-c"]
     show = "env; cat /var/run/secrets/kuberefit-address/*"
@@ -122,15 +159,14 @@ def test_an_engines_pod_holds_only_the_token_to_read_and_cannot_publish(example)
 
 def test_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidecar(example):
     example.kubectl("scale", "deployment/engine", "--replicas=3")
-    example.kubectl("apply", "--dry-run=server", "-f", EXAMPLES / "network-policy.yaml")
     example.kubectl("apply", "-f", EXAMPLES / "hand-written-sidecar.yaml")
 
     def check_while_they_start():
-        assert all(answer["logits"] == example.logits[3] for answer in example.answers())
+        assert all(answer["logits"] == example.logits[5] for answer in example.answers())
         return sum(each["status"] == "True" for each in example.engines().values()) == 4
 
     eventually(check_while_they_start, "four engines", 240)
-    example.check_served(3, replicas=4)
+    example.check_served(5, replicas=4)
     assert len(example.get("pod/engine-by-hand")["spec"]["initContainers"]) == 1
     example.kubectl("delete", "pod/engine-by-hand")
     example.wait("replicas", 3)
@@ -139,8 +175,8 @@ def test_new_replicas_join_at_the_current_version_also_with_a_hand_written_sidec
 def test_a_pod_whose_image_has_no_kuberefit_gets_the_label_and_takes_refits(example):
     with packages.claim(example, "packages", Path(sys.prefix), stock.NOT_IN_TORCH):
         example.kubectl("apply", "-f", Path(__file__).with_name("stock.yaml"))
-        example.check_served(3, replicas=4)
-        for revision, version in ((example.status["currentRevision"] - 1, 2), (None, 3)):
+        example.check_served(5, replicas=4)
+        for revision, version in ((example.status["currentRevision"] - 1, 4), (None, 5)):
             example.set(pinRevision=revision)
             example.wait("currentVersion", version)
             example.check_served(version, replicas=4)
@@ -150,6 +186,13 @@ def test_a_pod_whose_image_has_no_kuberefit_gets_the_label_and_takes_refits(exam
         assert [each.split("/")[2] for each in found] == ["kuberefit-library"] * 2
         builds = example.kubectl(*inside, "ls", Path(found[1]).parent)
         assert re.findall(r"cpython-3(\d+)-", builds) == ["11", "12", "13", "14"]
+        # It is labelled as a LeaderWorkerSet's, and its process 1 is not the agent.
+        restart = block("kubectl exec POD").replace("POD", f"engine-stock -n {NAMESPACE}")
+        example.cluster.shell(restart, ROOT)
+        logs = ["logs", "engine-stock", "-c", "kuberefit-agent"]
+        eventually(lambda: example.kubectl(*logs).count("Listening on") == 2, "a new agent")
+        example.check_served(5, replicas=4)
+        assert not any(example.lives()[example.get("pod/engine-stock")["metadata"]["uid"]])
         example.kubectl("delete", "pod/engine-stock")
     example.wait("replicas", 3)
 
@@ -157,11 +200,11 @@ def test_a_pod_whose_image_has_no_kuberefit_gets_the_label_and_takes_refits(exam
 def test_a_rollback_and_the_way_back_leave_the_pods_ready(example):
     before, previous = example.engines(), example.status["currentRevision"] - 1
     example.set(pinRevision=previous)
-    example.wait("currentVersion", 2)
-    example.check_served(2, replicas=3)
+    example.wait("currentVersion", 4)
+    example.check_served(4, replicas=3)
     example.set(pinRevision=None)
-    example.wait("currentVersion", 3)
-    example.check_served(3, replicas=3)
+    example.wait("currentVersion", 5)
+    example.check_served(5, replicas=3)
     assert example.engines() == before
 
 
@@ -185,7 +228,7 @@ def test_a_restarted_engine_gets_its_version_back_from_its_sidecar(example):
     with suppress(CommandFailed):  # The container may end before the command does.
         example.kubectl("exec", name, "-c", "engine", "--", "sh", "-c", "kill -INT 1")
     eventually(lambda: example.engines()[name] != before, "the pod to leave its Service")
-    example.check_served(3, replicas=3)
+    example.check_served(5, replicas=3)
     status = example.get(f"pod/{name}")["status"]
     restarts = [
         each["restartCount"]
@@ -205,7 +248,7 @@ def test_an_upgrade_keeps_the_certificate_and_the_job(cluster, example):
     eventually(lambda: "--log-format=json" in str(rendezvous(example)), "a new rendezvous")
     assert certificate() == before
     example.wait("currentVersion", example.train())
-    example.check_served(4, replicas=3)
+    example.check_served(6, replicas=3)
     assert example.engines() == engines
 
 
@@ -246,7 +289,7 @@ def test_an_evicted_leader_is_replaced_by_its_standby_which_is_kept(cluster, exa
     with pytest.raises(CommandFailed, match="disruption budget"):
         evict(standby)
     example.wait("currentVersion", example.train())
-    example.check_served(5, replicas=3)
+    example.check_served(7, replicas=3)
 
 
 def test_deleting_the_job_leaves_nothing_and_the_engines_keep_serving(example):
@@ -254,7 +297,7 @@ def test_deleting_the_job_leaves_nothing_and_the_engines_keep_serving(example):
     example.kubectl("delete", "refitjob/grpo", "--timeout=30s")
     eventually(lambda: not example.get(CHILDREN, OURS)["items"], "the children to go")
     time.sleep(10)  # Longer than an agent's lease.
-    example.check_served(5, replicas=3)
+    example.check_served(7, replicas=3)
     assert example.engines() == engines
 
 
@@ -271,8 +314,8 @@ def test_running_pods_rejoin_the_job_and_follow_a_rotation_with_no_restart(examp
     example.set(inference={"labelPods": True})
     example.wait("currentVersion", example.train())
     # A pod whose new credentials come late stays Ready on the version before.
-    eventually(lambda: len(example.get("pods", "-l", "kuberefit.dev/version=7")["items"]) == 3)
-    example.check_served(7, replicas=3)
+    eventually(lambda: len(example.get("pods", "-l", "kuberefit.dev/version=9")["items"]) == 3)
+    example.check_served(9, replicas=3)
     assert address() != old
     assert (example.lives(), example.engines(), rendezvous(example)) == (lives, engines, before)
 
@@ -342,7 +385,9 @@ def test_a_finished_trainers_versions_outlive_every_pod_and_the_job(example, tmp
 
     modes = ["exec", "deployment/refitstore-kept", "--", "sh", "-c", "stat -c %a $0/sets/*/*"]
     assert set(example.kubectl(*modes, "/var/lib/kuberefit").split()) == {"640"}
-    export = block("kubectl exec").replace("refitstore-grpo", f"refitstore-kept -n {NAMESPACE}")
+    export = block("kubectl exec deployment").replace(
+        "refitstore-grpo", f"refitstore-kept -n {NAMESPACE}"
+    )
     example.cluster.shell(export, tmp_path)
     copied = load_file(tmp_path / "best/model.safetensors")
     in_order = b"".join(copied[f"{name}.weight"].tobytes() for name in ("embed", "up", "down"))
@@ -376,7 +421,7 @@ def test_a_second_job_takes_each_step_through_a_bucket_as_a_patch(cluster, examp
     text = text.replace('"serves",', "report.install_path,")
     home, trainer, _ = yaml.safe_load_all(text.replace("kept", "home"))
     abroad, _, engine = yaml.safe_load_all(text.replace("kept", "abroad"))
-    with Seaweed(node_init.IP, cluster.prefix) as server:
+    with Seaweed(node.FIRST.ip, cluster.prefix) as server:
         server.start()
         home["spec"]["store"] = store = {"url": server.url(), "secretName": "bucket"}
         abroad["spec"]["store"] = store | {"follow": True}
@@ -404,5 +449,5 @@ def test_uninstalling_the_chart_leaves_only_the_crd_and_its_jobs(cluster, exampl
         }
 
     eventually(lambda: left() == {"kuberefit-view", "kuberefit-edit", "resources.kuberefit.dev"})
-    assert example.status["currentVersion"] == 7
-    example.check_served(7, replicas=3)
+    assert example.status["currentVersion"] == 9
+    example.check_served(9, replicas=3)

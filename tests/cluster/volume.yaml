@@ -1,4 +1,4 @@
-# The node has no provisioner. The kubelet gives a local volume to the pod's group, as CSI would.
+# The nodes have no provisioner. The kubelet gives a local volume to the pod's group, as CSI would.
 apiVersion: v1
 kind: PersistentVolume
 metadata: {name: kuberefit-test}
@@ -6,7 +6,7 @@ spec:
   capacity: {storage: 1Gi}
   accessModes: [ReadWriteOnce]
   storageClassName: ""
-  local: {path: /var/lib/kuberefit-volume}
+  local: {path: /var/lib/shared/volume}
   nodeAffinity:
     required:
       nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}]

@@ -72,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
             self.begin(code)
             self.chunks(json.dumps({"kind": "Status", "code": code, "message": "no"}).encode(), b"")
             return
-        if self.command == "GET":
+        if self.command == "GET" or self.path.endswith("dryRun=All"):
             self.server.reads.append(self.path)
         elif "/leases" not in route:
             self.server.writes.append((self.command, route))

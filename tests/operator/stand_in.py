@@ -54,7 +54,8 @@ class RunningPod:
         self.processes.append(process)
 
     def stop(self) -> None:
-        if "-operator-" in self.name:  # It gives its Lease up.
+        # The operator gives its Lease up, and a supervisor takes its agent along.
+        if "-operator-" in self.name or "--supervise" in self.processes[0].args:
             self.processes[0].terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.processes[0].wait(10)

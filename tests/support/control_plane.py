@@ -85,22 +85,14 @@ class CommandFailed(Exception):
     pass
 
 
-class ControlPlane:
-    """It has no scheduler and no node, so pods stay pending unless the caller adds those."""
+class Programs:
+    """Runs programs until the end, each with a log in `folder`."""
 
-    def __init__(self, folder: Path, host: str = "127.0.0.1") -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.authority = folder / "apiserver.crt"
-        self.kubeconfig = folder / "kubeconfig"
-        self._host = host
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def __enter__(self) -> Self:
-        try:
-            self._start_api_server()
-        except BaseException:
-            self.__exit__()
-            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -112,6 +104,24 @@ class ControlPlane:
         with (self.folder / f"{Path(executable).name}.log").open("w") as log:
             process = subprocess.Popen([executable, *arguments], stdout=log, stderr=log)
         self._processes.append(process)
+
+
+class ControlPlane(Programs):
+    """It has no scheduler and no node, so pods stay pending unless the caller adds those."""
+
+    def __init__(self, folder: Path, host: str = "127.0.0.1") -> None:
+        super().__init__(folder)
+        self.authority = folder / "apiserver.crt"
+        self.kubeconfig = folder / "kubeconfig"
+        self._host = host
+
+    def __enter__(self) -> Self:
+        try:
+            self._start_api_server()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
     def start_controllers(self, *only: str) -> None:
         """The garbage collector takes up to 30 s to notice a CRD that is installed after this."""

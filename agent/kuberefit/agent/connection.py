@@ -7,6 +7,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # How long a constructor waits for a peer that may be starting.
 CONNECT_SECONDS = 5.0
+# A pod's containers start as soon as its sidecar's has, which may be long before that listens.
+SIDECAR_START_SECONDS = 180.0
 RETRY_SECONDS = 0.1
 _THREAD = "kuberefit-connection"
 
@@ -50,11 +53,19 @@ def locate(rendezvous: str | None) -> Address | Path:
     if text:
         return Address.parse(text)
     if DEFAULT_SOCKET.parent.is_dir():
+        _await_the_pods_sidecar()
         return DEFAULT_SOCKET
     raise Unreachable(
         "There is no rendezvous to connect to. Pass rendezvous= (to a command, --rendezvous), "
         "set KUBEREFIT_RENDEZVOUS, or label the pod with kuberefit.dev/job to get a sidecar."
     )
+
+
+def _await_the_pods_sidecar() -> None:
+    deadline = time.monotonic() + SIDECAR_START_SECONDS
+    in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+    while in_a_pod and not DEFAULT_SOCKET.exists() and time.monotonic() < deadline:
+        time.sleep(RETRY_SECONDS)
 
 
 def names_a_file(text: str) -> bool:

@@ -1,4 +1,6 @@
 import logging
+import os
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -52,6 +54,17 @@ def command(
             "store are waited for."
         ),
     ] = None,
+    ready_when_idle: Annotated[
+        bool, typer.Option("--ready-when-idle", help="Be ready until an engine has registered.")
+    ] = False,
+    ready_before_weights: Annotated[
+        bool,
+        typer.Option("--ready-before-weights", help="Be ready while nobody has a version to pull."),
+    ] = False,
+    supervise: Annotated[
+        bool,
+        typer.Option("--supervise", help="Run it as a child, and start that again if it ends."),
+    ] = False,
     http_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve /healthz, /readyz and /metrics.")
     ] = None,
@@ -62,6 +75,14 @@ def command(
 
     Example: kuberefit agent --rendezvous-file job.address --socket /dev/shm/j/agent.sock
     """
+    if supervise:
+        from kuberefit.cli.supervisor import Supervisor
+
+        daemon.configure(log_format, job=job, pod=pod)
+        again = [each for each in sys.orig_argv[1:] if each != "--supervise"]
+        health = (http_host, http_port) if http_port else None
+        raise typer.Exit(Supervisor([sys.executable, *again], health).run())
+
     from kuberefit.agent.drivers import make
     from kuberefit.agent.linger import serve_last_version
     from kuberefit.agent.loop import Agent
@@ -80,7 +101,9 @@ def command(
     address = Followed(options.address_source(rendezvous, rendezvous_file, access))
     stop = StopSignal()
     agent = Agent(
-        AgentSettings(address.value, pod, replica, interface, where),
+        AgentSettings(
+            address.value, pod, replica, interface, where, ready_when_idle, ready_before_weights
+        ),
         triggers={DEFAULT_SET: 0} if job else None,
         folder=socket.parent,
         make_driver=make,
@@ -92,6 +115,8 @@ def command(
         if job:
             from kuberefit.agent.trigger import Trigger
 
+            # Process 1 is not the agent under a supervisor, or in a shared process namespace.
+            socket.with_suffix(".pid").write_text(f"{os.getpid()}\n")
             Trigger(
                 (namespace, name),
                 str(kubeconfig) if kubeconfig else None,

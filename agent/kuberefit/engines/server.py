@@ -24,7 +24,7 @@ from kuberefit.errors import RefitError, Unreachable
 from kuberefit.net import DEFAULT_SOCKET, VARIABLE
 
 _INHERITED = "KUBEREFIT_SERVER"
-# A sidecar that the user has written by hand may start after the engine's container.
+# A pod's sidecar may be restarting.
 _POD_SECONDS = 60.0
 _CHECK_SECONDS = 60.0
 _CHECK = """import sys, kuberefit

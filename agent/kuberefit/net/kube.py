@@ -30,6 +30,11 @@ class ApiError(RefitError):
         super().__init__(message)
         self.code = code
 
+    @property
+    def is_absence(self) -> bool:
+        """An API server that is starting can answer 404 for a whole kind, in other words."""
+        return self.code == 404 and str(self).endswith('" not found')
+
 
 def path(api_version: str, plural: str, namespace: str | None, name: str = "") -> str:
     parts = ["apis" if "/" in api_version else "api", api_version]
@@ -82,8 +87,7 @@ class Api:
         try:
             return self.get(path)
         except ApiError as error:
-            # An API server that is starting can answer 404 for a whole kind, in other words.
-            if error.code == 404 and str(error).endswith('" not found'):
+            if error.is_absence:
                 return None
             raise
 

@@ -473,7 +473,7 @@ class PublisherView(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., leased: _Optional[_Iterable[int]] = ..., target: _Optional[int] = ..., hold_target: bool = ..., slow_link: bool = ..., edges: _Optional[_Iterable[str]] = ..., unproved: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., warning: _Optional[_Union[_fleet_pb2.TrainerWarning, _Mapping]] = ..., refusing: bool = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., contested: bool = ..., unproved_digests: _Optional[_Union[_documents_pb2.Sealed, _Mapping]] = ..., awaited: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LocalReplicaView(_message.Message):
-    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions", "trial", "dismissal", "removed")
+    __slots__ = ("group", "weight_set", "target", "route", "answers", "decision", "pending", "owing", "due", "ready", "waiting_for", "lag", "ranks", "aim", "driven_elsewhere", "unheard", "companions", "trial", "dismissal", "removed", "nothing_to_pull")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -501,6 +501,7 @@ class LocalReplicaView(_message.Message):
     TRIAL_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
+    NOTHING_TO_PULL_FIELD_NUMBER: _ClassVar[int]
     group: str
     weight_set: str
     target: _fleet_pb2.Commit
@@ -521,7 +522,8 @@ class LocalReplicaView(_message.Message):
     trial: _fleet_pb2.Commit
     dismissal: _fleet_pb2.Failure
     removed: bool
-    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ..., companions: _Optional[_Iterable[str]] = ..., trial: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., removed: bool = ...) -> None: ...
+    nothing_to_pull: bool
+    def __init__(self, group: _Optional[str] = ..., weight_set: _Optional[str] = ..., target: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., answers: _Optional[_Mapping[str, Answer]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., pending: bool = ..., owing: _Optional[_Iterable[str]] = ..., due: bool = ..., ready: bool = ..., waiting_for: _Optional[str] = ..., lag: _Optional[int] = ..., ranks: _Optional[_Iterable[str]] = ..., aim: _Optional[int] = ..., driven_elsewhere: bool = ..., unheard: bool = ..., companions: _Optional[_Iterable[str]] = ..., trial: _Optional[_Union[_fleet_pb2.Commit, _Mapping]] = ..., dismissal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., removed: bool = ..., nothing_to_pull: bool = ...) -> None: ...
 
 class Route(_message.Message):
     __slots__ = ("plan", "parent", "same_base", "ranks", "documents")

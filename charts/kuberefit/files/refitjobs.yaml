@@ -211,7 +211,7 @@ spec:
                       type: boolean
                       description: >-
                         Whether an inference pod is Ready only while it holds a whole version that it
-                        should serve. Turn it off where readiness must not wait for weights, as under KubeRay.
+                        should serve. Turn it off where readiness must not wait for weights.
                       default: true
                     serveInitialWeights:
                       type: boolean

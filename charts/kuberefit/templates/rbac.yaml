@@ -18,9 +18,17 @@
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get]
+# To tell whether a JobSet waits for a pod to be Ready.
+- apiGroups: [jobset.x-k8s.io]
+  resources: [jobsets]
+  verbs: [get]
+# No policy can confine a get, so it reads its Secrets by a patch, which one can.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create, patch]
 # A job's children. The operator lists and deletes none: the garbage collector removes them.
 - apiGroups: [""]
-  resources: [secrets, serviceaccounts, services]
+  resources: [serviceaccounts, services]
   verbs: [get, create, patch]
 - apiGroups: [apps]
   resources: [deployments]

@@ -26,6 +26,8 @@ webhooks:
     sideEffects: None
     # A labelled pod without its sidecar would take traffic on the wrong weights.
     failurePolicy: Fail
+    # Later webhooks add containers, and labels on which a pod's role can depend.
+    reinvocationPolicy: IfNeeded
     timeoutSeconds: 15
     clientConfig:
       {{- if eq $issuer "user" }}

@@ -53,6 +53,9 @@ class AgentSettings:
     replica: str = ""
     interface: str = ""
     location: Location = ()
+    # For a scheduler that starts the engines, or the trainer, only once this pod is Ready.
+    ready_when_idle: bool = False
+    ready_before_weights: bool = False
 
 
 class PodMachine:
@@ -65,7 +68,7 @@ class PodMachine:
     def __init__(
         self, settings: AgentSettings, unnamed: str, drives: bool, embedded: bool = False
     ) -> None:
-        self._settings, self._unnamed, self._drives = settings, unnamed, drives
+        self.settings, self._unnamed, self._drives = settings, unnamed, drives
         self._embedded = embedded
         silent = Unreachable(f"The rendezvous at {settings.address.target} has not answered yet.")
         self.inputs = AgentInputs(to_failure(silent))
@@ -171,7 +174,7 @@ class PodMachine:
 
     def set_address(self, address: Address) -> None:
         """Take a new address, and tell the ranks, which call the rendezvous too."""
-        self._settings = replace(self._settings, address=address)
+        self.settings = replace(self.settings, address=address)
         self._effects += (do.Tell(each, self._welcome()) for each in self._connections)
 
     def hear(self, connection: int, message: pb.ToAgent, arenas: Arenas) -> None:
@@ -309,7 +312,7 @@ class PodMachine:
         self._effects.append(do.Tell(connection, self._welcome()))
 
     def _admit_publisher(self, connection: int, attach: pb.Attach) -> TrainerMachine:
-        if self._settings.address.access < Access.PUBLISH:
+        if self.settings.address.access < Access.PUBLISH:
             raise Unauthorized(
                 "This pod or address may only read weights, and cannot publish. In a RefitJob, "
                 "give the pod labels that spec.trainer.selector matches. Elsewhere, use the "
@@ -369,7 +372,7 @@ class PodMachine:
 
     def _group(self, weight_set: str, name: str) -> str:
         if name:
-            scope = self._settings.replica or self._settings.pod
+            scope = self.settings.replica or self.settings.pod
             return f"{scope}/{name}" if scope else name
         # The first free number, so that an engine that restarts finds its own staging again.
         taken = {r.group for r in self.replicas.values() if r.ranks and r.weight_set == weight_set}
@@ -377,7 +380,7 @@ class PodMachine:
         return next(name for name in names if name not in taken)
 
     def _welcome(self) -> pb.ToRank:
-        address, interface = self._settings.address, self._settings.interface
+        address, interface = self.settings.address, self.settings.interface
         return pb.ToRank(welcome=pb.Welcome(rendezvous=address.reveal(), interface=interface))
 
 

@@ -13,7 +13,8 @@ def why_not_ready(pod: PodMachine, role: str, asleep: Collection[str] = ()) -> s
     """Say why the pod is not ready, if so. `asleep` has the groups whose engines do not serve."""
     inputs = pod.inputs
     replicas = [each for each in pod.replicas.values() if not _has_finished(each, pod, role)]
-    if inputs.policy.no_readiness_gate or (role == "trainer" and not replicas):
+    may_idle = role == "trainer" or pod.settings.ready_when_idle
+    if inputs.policy.no_readiness_gate or (may_idle and not replicas):
         return ""
     if not inputs.has_view:
         return "the rendezvous has not answered yet"
@@ -52,6 +53,8 @@ def _needs_a_version(replica: LocalReplica, pod: PodMachine) -> bool:
         failed = any(rank.state.failure.reason for rank in replica.ranks)
         in_service = replica.has_held and not any(rank.state.withdrawn for rank in replica.ranks)
         return in_service or failed or bool(replica.driver and replica.driver.stopped)
+    if pod.settings.ready_before_weights and replica.view.nothing_to_pull and not replica.has_held:
+        return False
     if _published(replica.weight_set, pod.inputs) or _has_dummy_weights(replica):
         return True
     # In a job that trains only adapters, the base is the checkpoint that the engine started on.

@@ -101,6 +101,7 @@ def of_replica(
         companions=weights.job.companions if is_host else None,
         trial=trial.draft.commit if trial and replica.whole else None,
         removed=replica.removed,
+        nothing_to_pull=replica.serving is None and not weights.has_a_version,
     )
 
 

@@ -181,6 +181,11 @@ class WeightSet:
         return bool(self.ledger.entries or self.runs.members or self.replicas)
 
     @property
+    def has_a_version(self) -> bool:
+        """Whether somebody holds one, or may be back with one in a moment."""
+        return self.settling or any(map(self.available, reversed(self.ledger.entries.values())))
+
+    @property
     def is_listed(self) -> bool:
         """Whether observers are told of it. A removed set's Publishers may stay open for long."""
         return self.has_new_parts or bool(self.replicas)
