@@ -59,14 +59,14 @@ def counting(cluster, example):
     near, far = (",".join(pods_on(example, n, "app in (trainer,engine)")) for n in (FIRST, SECOND))
     assert near.count(",") == 2 and far.count(",") == 1
     for command in (
-        "add table ip meter",
-        "add chain ip meter across { type filter hook forward priority 0 ; }",
-        f"add rule ip meter across ip saddr {{ {near} }} ip daddr {{ {far} }} counter",
+        "add table ip crossing",
+        "add chain ip crossing across { type filter hook forward priority 0 ; }",
+        f"add rule ip crossing across ip saddr {{ {near} }} ip daddr {{ {far} }} counter",
     ):
         on_first_node(cluster, f"nft {command}")
     yield lambda: int(re.search(r"bytes (\d+)", counted)[1])
-    counted = on_first_node(cluster, "nft list table ip meter")
-    on_first_node(cluster, "nft delete table ip meter")
+    counted = on_first_node(cluster, "nft list table ip crossing")
+    on_first_node(cluster, "nft delete table ip crossing")
 
 
 def check_an_outsider_reaches_nothing(example):
