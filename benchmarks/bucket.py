@@ -19,7 +19,7 @@ from benchmarks import peer_deltas, training
 from benchmarks.figures import Figure, Findings
 from benchmarks.network import start_rendezvous
 from benchmarks.store import KUBEREFIT, Progress, private_mib, write_checkpoint
-from kuberefit.cli.bench.pool import PATIENCE, Pool
+from kuberefit.cli.bench.pool import TIMEOUT_SECONDS, Pool
 from kuberefit.cli.bench.refit import Publishing, Receiving, Refit
 from kuberefit.cli.bench.rounds import Ranks, Sample, Sides, medians, since, warmed
 from kuberefit.cli.bench.workload import Workload
@@ -169,7 +169,7 @@ def memory(_: int, progress: Progress) -> Findings:
                 "push",
                 file,
                 f"--rendezvous={home}",
-                f"--timeout={4 * PATIENCE}",
+                f"--timeout={4 * TIMEOUT_SECONDS}",
             ]
             with subprocess.Popen(command, stderr=subprocess.DEVNULL) as push:
                 stack.callback(push.kill)

@@ -22,7 +22,7 @@ import torch
 import kuberefit
 from benchmarks.figures import Figure, Findings
 from benchmarks.footprint import NOISE_MIB
-from kuberefit.cli.bench.pool import PATIENCE
+from kuberefit.cli.bench.pool import TIMEOUT_SECONDS
 from kuberefit.store.writing import RENEWAL_RECORDS
 from tests.support.control_plane import eventually
 
@@ -72,7 +72,7 @@ class Job:
 
     def await_store(self, sets: int | None = None) -> None:
         """Wait by the store's log, since asking the rendezvous would add to its work."""
-        wanted, deadline = len(self._sets[:sets]), time.monotonic() + PATIENCE
+        wanted, deadline = len(self._sets[:sets]), time.monotonic() + TIMEOUT_SECONDS
         while wanted:
             assert time.monotonic() < deadline, "The store lacks a version."
             time.sleep(0.01)
@@ -86,7 +86,7 @@ class Job:
             each_set = status, *status.weight_sets.values()
             return all(each.revision in (None, *each.stored_revisions) for each in each_set)
 
-        eventually(stored, "the store", PATIENCE)
+        eventually(stored, "the store", TIMEOUT_SECONDS)
 
     def cpu_seconds(self) -> Measures:
         """Give each process's. Linux makes the id of a process's CPU clock from its pid."""
@@ -111,7 +111,7 @@ class Job:
             process = self._stack.enter_context(subprocess.Popen(command, stderr=log))
         self._stack.callback(process.terminate)
         self._pids[name] = process.pid
-        eventually(makes.exists, name, PATIENCE)
+        eventually(makes.exists, name, TIMEOUT_SECONDS)
 
 
 class WeightSet:
@@ -135,7 +135,7 @@ class WeightSet:
 
     def install(self) -> None:
         for receiver, model in zip(self._receivers, self._served, strict=True):
-            receiver.update(self._version, PATIENCE)
+            receiver.update(self._version, TIMEOUT_SECONDS)
             assert torch.equal(model.weight, self._trained.weight)
 
 

@@ -35,11 +35,11 @@ class _Default(BareReader):
     # Past this many segments in a copy, it pulls the whole tensor. None is its default.
     max_segments: int | None = None
 
-    def plan(self, cards: list[Any]) -> list[list[tuple[int, int, int]]]:
+    def plan(self, contacts: list[Any]) -> list[list[tuple[int, int, int]]]:
         sys.path.append(str(FOLDER))
         from modelexpress.refit.reshard.receiver import _replay_ops
 
-        plan = self._their_plan(cards)
+        plan = self._their_plan(contacts)
         live = {name: parameter.data for name, parameter in self.own.model.named_parameters()}
         received = {name: self.expose(torch.zeros_like(data)) for name, data in live.items()}
         targets = [(segment, received[segment.param_name]) for segment in plan.segments]
@@ -52,7 +52,7 @@ class _Default(BareReader):
                 part = _replay_ops(whole, copy.op_chain)
                 self._copies.append((received[copy.param_name].as_strided(*place), part))
         self._copies += [(live[name], received[name]) for name in live]
-        spans: list[list[tuple[int, int, int]]] = [[] for _ in cards]
+        spans: list[list[tuple[int, int, int]]] = [[] for _ in contacts]
         for segment, buffer in targets:
             local = buffer.data_ptr() + segment.dst_byte
             spans[int(segment.session)].append((segment.src_addr, local, segment.nbytes))
@@ -62,7 +62,7 @@ class _Default(BareReader):
         for destination, source in self._copies:
             destination.copy_(source)
 
-    def _their_plan(self, cards: list[Any]) -> Any:
+    def _their_plan(self, contacts: list[Any]) -> Any:
         from modelexpress.refit import reshard
 
         workload = self.own.workload
@@ -76,7 +76,7 @@ class _Default(BareReader):
                 dtype.itemsize,
                 [
                     reshard.Shard(*boxes[name], str(rank), addresses[name], dtype.itemsize)
-                    for rank, (_, boxes, addresses) in enumerate(cards)
+                    for rank, (_, boxes, addresses) in enumerate(contacts)
                 ],
             )
             for name, dtype, shape in manifest

@@ -18,7 +18,7 @@ import numpy as np
 import kuberefit
 from benchmarks.figures import Figure, Findings
 from benchmarks.network import start_rendezvous
-from kuberefit.cli.bench.pool import PATIENCE, Objects, Pool
+from kuberefit.cli.bench.pool import TIMEOUT_SECONDS, Objects, Pool
 from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.refit import Refit
 from kuberefit.cli.bench.rounds import Ranks, local_ranks, warmed
@@ -56,7 +56,9 @@ def _store(address: str, launch: Sequence[str] = ()) -> Iterator[Path]:
 def _await_stored(rendezvous: kuberefit.Rendezvous) -> None:
     with kuberefit.Client(rendezvous.address) as client:
         revision = client.status().revision
-        eventually(lambda: revision in client.status().stored_revisions, "the store", PATIENCE)
+        eventually(
+            lambda: revision in client.status().stored_revisions, "the store", TIMEOUT_SECONDS
+        )
 
 
 def _bytes_at_rest(folder: Path) -> int:

@@ -36,8 +36,8 @@ class Client:
     """Watches a job, and waits for its versions. Only `remove` needs the token to publish.
 
     Args:
-        rendezvous: The job's address, or a sidecar's socket as `unix:///path`. By default it is
-            `$KUBEREFIT_RENDEZVOUS`, or else the pod's sidecar.
+        rendezvous: The job's address, a file that has it, or a sidecar's socket as `unix:///path`.
+            By default it is `$KUBEREFIT_RENDEZVOUS`, or else the pod's sidecar.
     """
 
     # Whether a wait raises HeldBack, and does not go on until its timeout.
@@ -103,6 +103,7 @@ class Client:
         remove(self._connection, weight_set, arguments.seconds(timeout))
 
     def close(self) -> None:
+        """Disconnect from the job, which goes on."""
         self._connection.close()
         self._address.close()
 

@@ -31,6 +31,7 @@ class Publisher:
     Args:
         weights: A module, a mapping, or a function that returns a mapping or pairs. It is read
             afresh at each publish. A value is a tensor, a DTensor, a `Shard` or a list of Shards.
+            A Megatron model may also be the list of its virtual pipeline stages.
         name: The weight set. Give each model in a job its own.
         adapter: Publishes a PEFT adapter alone, instead of merging it into the base. It is the
             adapter's name if `weights` is the model, or its configuration if they are its tensors.
@@ -136,6 +137,9 @@ class Publisher:
 
         With `optimizer=`, this raises what has kept the last version from being published, unless
         wait() has. It offers this version all the same, so that the ranks stay in step.
+
+        Args:
+            version: The trainer's own number for these weights, alike on all ranks.
         """
         version = arguments.integer("version", version)
         with self._rank.traced(version):
@@ -156,6 +160,9 @@ class Publisher:
             timeout: In seconds. The default is the RefitJob's, else 300.
             min_replicas: The wait also lasts until there are this many replicas.
             run: The run that `version` belongs to. The default is this publisher's own.
+
+        Returns:
+            An `Outcome`, which names the replicas that serve the version.
         """
         rank = self._rank
         try:

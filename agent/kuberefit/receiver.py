@@ -170,6 +170,9 @@ class Receiver:
                 the whole group has it ready, and otherwise the call returns None at once.
             timeout: In seconds. The default is the RefitJob's, else 300.
             run: The run that `version` belongs to. The default is the newest.
+
+        Returns:
+            A `Report` of the install, or None if nothing was installed.
         """
         refit = self._rank.update(version, timeout, run)
         if refit is None:
@@ -188,6 +191,7 @@ class Receiver:
         self._rank.invalidate()
 
     def close(self) -> None:
+        """Disconnect, and end any update() that waits. The model keeps its weights."""
         self._close(on_purpose=True)
 
     def __enter__(self) -> Self:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from kuberefit.net.protocol import every_replica, install_path, state_name, store_problem
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit.v1.fleet_pb2 import Refit
 from kuberefit.v1.rendezvous_pb2 import WaitResponse
 
 
@@ -41,7 +40,7 @@ class Report:
     install_reason: str = ""
 
     @classmethod
-    def _of(cls, refit: Refit) -> Report:
+    def _of(cls, refit: pb.Refit) -> Report:
         path, reason = install_path([refit])
         return cls(
             version=refit.commit.version,

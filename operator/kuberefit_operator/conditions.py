@@ -121,7 +121,7 @@ def some_pods(pods: Sequence[str]) -> str:
 # A process that has only just started is not yet missing.
 GRACE = timedelta(seconds=40)
 # For this long after its restart, a sidecar that has not recovered may be about to die again.
-OOM_MEMORY = timedelta(minutes=5)
+OOM_WINDOW = timedelta(minutes=5)
 
 
 def no_rendezvous(pods: Sequence[Pod], cause: str, waited: timedelta) -> Finding:
@@ -167,7 +167,7 @@ def connected(
 
 
 def _was_killed(pod: Pod, now: datetime) -> bool:
-    return bool(pod.killed_at_limit) and now - (pod.running_since or now) < OOM_MEMORY
+    return bool(pod.killed_at_limit) and now - (pod.running_since or now) < OOM_WINDOW
 
 
 def stored(spec: StoreSpec, pods: Sequence[Pod], fleet: Fleet) -> Finding:

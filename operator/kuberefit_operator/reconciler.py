@@ -25,7 +25,6 @@ from kuberefit.v1.fleet_pb2 import Fleet, Policy
 from kuberefit_operator import conditions, core, metrics, names
 from kuberefit_operator.children import Provisioner
 from kuberefit_operator.conditions import Finding, Reason
-from kuberefit_operator.core import REFITTED, events
 from kuberefit_operator.job import JobStatus, RefitJob
 from kuberefit_operator.lookups import Nodes, find_refusal
 from kuberefit_operator.patcher import Patcher
@@ -281,9 +280,9 @@ class Reconciler:
         if status.targets != job.status.targets:
             self._writes = 1
             metrics.TRIGGER_SECONDS.observe(self._written - started)
-        for event in events(job, status, now):
+        for event in core.events(job, status, now):
             self._log.info("%s: %s", event["reason"], event["message"])
-            if event["reason"] == REFITTED:
+            if event["reason"] == core.REFITTED:
                 if started < self._refitted_at + REFITTED_SECONDS:
                     continue
                 self._refitted_at = started

@@ -29,7 +29,7 @@ class Release:
     @property
     def finishes_its_pull(self) -> bool:
         """Whether its store takes the newest versions after SIGTERM."""
-        return self.version not in EARLIER
+        return self.version != WITHOUT_ROLES
 
     @property
     def knows_buckets(self) -> bool:

@@ -1,4 +1,9 @@
-"""Answers the API server's admission reviews of new pods, with a patch that adds the sidecar."""
+"""Answers the API server's admission reviews of new pods, with a patch that adds the sidecar.
+
+A pod can be reviewed twice, if a later webhook changes it. The second patch must add nothing twice,
+and keep that webhook's changes. The sidecar is of the release that the job runs, which may be
+earlier than the operator's, so it gets only the flags and probes that this release knows.
+"""
 
 import base64
 import json
@@ -101,10 +106,12 @@ def inject(
     port = ours["ports"][0]["containerPort"] if ours else _port(spec, everything, request_id)
     sidecar, patch = _sidecar(pod, job, release, settings, port, awaited), []
     if ours:
-        patch, sidecar["resources"] = _follow_role(spec, ours, sidecar, address), ours["resources"]
+        patch = _follow_role(spec, ours, sidecar, address)
+        # The library's containers take theirs from these, which a quota may have lowered.
+        sidecar["resources"] = ours["resources"]
     elif schedulers.has_a_quota(pod):
         sidecar["resources"], patch = schedulers.within_quota(pod, sidecar["resources"])
-    engines = _engines_to_equip(pod, job, release)
+    engines = _engines_needing_library(pod, job, release)
     first: list[Json] = []
     if engines:
         volumes.append({"name": names.LIBRARY, "emptyDir": {}})
@@ -156,7 +163,7 @@ def _devices(resources: Json) -> Json:
     return {name: str(amount) for name, amount in limits.items() if "/" in name}
 
 
-def _engines_to_equip(pod: Json, job: RefitJob, release: Release) -> list[Json]:
+def _engines_needing_library(pod: Json, job: RefitJob, release: Release) -> list[Json]:
     has_it = any(each["name"] == names.LIBRARY for each in pod["spec"].get("volumes") or ())
     wanted = job.inject_library and job.may_serve(pod["metadata"]["labels"]) and not has_it
     return library.engines(pod) if wanted and release.brings_its_library else []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kuberefit import NotFinite
-from kuberefit.agent.jobs import StillServing
+from kuberefit.agent.drivers import StillServing
 from kuberefit.errors import RefitError, TransferFailed
 from kuberefit.inference.capture import capture
 from kuberefit.inference.in_place import WhyWhole

@@ -116,7 +116,7 @@ def test_a_member_of_the_group_that_lacks_the_proof_is_refused(pair):
         group = connection.receive_frame("group")
         group.group.proof = bytes(32)
         forged = SimpleNamespace(receive_frame=lambda _: group, hung_up=False)
-        gpu.NcclPath(forged, gpu.READER, 0, gpu.Seat())
+        gpu.NcclPath(forged, gpu.READER, 0, gpu.GroupPermit())
         with pytest.raises(TransferFailed, match="another process"):
             connection.receive_frame(None)
 
@@ -162,10 +162,10 @@ def test_past_the_limit_on_groups_reads_take_the_pinned_buffers(pair, monkeypatc
 
     # Both ends of a group are in this process.
     monkeypatch.setattr(gpu, "MAX_GROUPS", 2)
-    eventually(lambda: not gpu._seats)
+    eventually(lambda: not gpu._permits)
     endpoint = pair.holder.endpoint()
     with closing(new_selector()) as second, closing(new_selector()) as third:
         assert through_nccl(pair.reader) and not through_nccl(second)
         pair.reader.close()
-        eventually(lambda: not gpu._seats)
+        eventually(lambda: not gpu._permits)
         assert through_nccl(third)

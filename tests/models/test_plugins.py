@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from kuberefit import UnsupportedReshard
-from kuberefit.agent.jobs import StillServing
+from kuberefit.agent.drivers import StillServing
 from kuberefit.engines.adapters import Adapter, check_settings
 from kuberefit.engines.base import Order, Outcome
 from kuberefit.engines.bases import EngineBase, LinearPart

@@ -6,7 +6,7 @@ from urllib.error import HTTPError
 
 import pytest
 
-from kuberefit.agent.jobs import StillServing
+from kuberefit.agent.drivers import StillServing
 from kuberefit.errors import InstallFailed
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from tests.real_engines.following import check_restart_second_pin_and_push, in_job, running

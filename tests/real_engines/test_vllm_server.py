@@ -9,7 +9,7 @@ from urllib.error import HTTPError
 import pytest
 
 import kuberefit
-from kuberefit.agent.jobs import StillServing
+from kuberefit.agent.drivers import StillServing
 from kuberefit.errors import InstallFailed
 from kuberefit.net import STATE, WHOLE
 from kuberefit.net.address import Address

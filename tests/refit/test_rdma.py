@@ -25,7 +25,7 @@ def test_a_refit_succeeds_by_itself_where_nixl_cannot_connect(job, monkeypatch, 
     def unreachable(agent, holder, metadata):
         raise TransferFailed(f"NIXL could not connect to {holder}.")
 
-    monkeypatch.setattr(NixlAgent, "meet", unreachable)
+    monkeypatch.setattr(NixlAgent, "connect", unreachable)
     trainer, (model, receiver) = job.trainer(2, **AUTO), job.engine(mode=mode, **AUTO)
     trainer.publish(1)
     assert receiver.update(1, WAIT).transport == "sendrecv" and model.holds(weights(1))

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from kuberefit import kernels
 from kuberefit.agent import jobs
 from kuberefit.errors import RefitError, TransferFailed, Unreachable
 from kuberefit.net.documents import (
@@ -56,6 +57,15 @@ def tiles_in(arena, tiling):
     for (name, box), at in zip(tiling.boxes.boxes(CATALOG), tiling.offsets.tolist(), strict=True):
         place = tuple(slice(low, low + size) for low, size in zip(*box, strict=True))
         yield name, place, np.ndarray(box.shape, np.int32, arena.array(), at)
+
+
+def patches_between(older, newer, places, limits):
+    """Return the offsets, sizes and arena of the patches to `newer`. `older` is overwritten."""
+    out, bases, zeros = HostArena(int(limits.sum())), older.addresses(places.offsets), 0 * limits
+    tiles = kernels.Tiles.dense(newer.addresses(places.offsets), places.sizes, places.item_sizes)
+    nothing = kernels.Patches(zeros, zeros)
+    made = kernels.publish(tiles, zeros != 0, zeros, bases, bases, nothing, limits, out.address)
+    return made.patch_offsets, made.patch_sizes, out
 
 
 def arena_with(tiling, run, version):
@@ -152,7 +162,7 @@ class DataPod(Pod):
 
     def run(self, job, end):
         def now():
-            outcome = self._outcome(job, jobs.Control()) if self.alive else None
+            outcome = self._outcome(job, jobs.JobControl()) if self.alive else None
             if isinstance(job, jobs.MakePlan | jobs.LetGo):
                 self._staged.pop(job.owner, None)
                 self._plans[job.owner] = getattr(outcome, "id", None)
@@ -167,7 +177,7 @@ class DataPod(Pod):
         ahead = holder and holder.staged(parent.tile_set) == (job.route.plan, job.commit.digests)
         ahead = ahead and self._plans[job.owner] == job.route.plan
         self._staged.pop(job.owner, None)
-        pulled = self._outcome(job, jobs.Control(route=None if ahead else Route()))
+        pulled = self._outcome(job, jobs.JobControl(route=None if ahead else Route()))
         if not pulled.failure:
             self._staged[job.owner] = self._plans[job.owner], job.commit.digests
         return pulled
@@ -212,8 +222,8 @@ class DataTrainerRank(TrainerRank):
         arena = arena_with(tiling, run, version + astray)
         if self._last is not None:
             older, places = arena_with(tiling, run, self._last), tiling.places
-            made = arena.differences(places, older, places, tiling.sizes // 2)
-            self._steps = [*self._steps[-3:], Step(self._last, version, *made[1:], made.arena)]
+            made = patches_between(older, arena, places, tiling.sizes // 2)
+            self._steps = [*self._steps[-3:], Step(self._last, version, *made)]
         digests = DocumentCache().seal_digests(arena.digest(tiling.places))
         offer = offer_of(version, self._layout, digests, [])
         offer.arena, offer.offsets = arena.id, encode_ints(tiling.offsets)

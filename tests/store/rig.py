@@ -92,7 +92,7 @@ class Disk:
             self.keeper = Keeper(self.name, self.history, rest)
         return self.keeper
 
-    def add(self, number, tensors=None, ranks=1, columns=(), chores=True):
+    def add(self, number, tensors=None, ranks=1, columns=(), maintain=True):
         """Store a version, and do all that then falls due."""
         keeper, cache = self.open_keeper(), self.storage.cache
         tensors = arrays(number) if tensors is None else tensors
@@ -125,10 +125,10 @@ class Disk:
         keeper._pull = pull
         if failure := keeper.take(commit):
             raise BadStore(failure.message)
-        while chores and keeper._chores_at != math.inf:
+        while maintain and keeper._maintenance_due != math.inf:
             before = set(self.history.stamps)
-            keeper._do_chores()
-            chores = before != set(self.history.stamps)
+            keeper._maintain()
+            maintain = before != set(self.history.stamps)
 
     @property
     def revisions(self):

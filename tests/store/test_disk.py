@@ -186,7 +186,7 @@ def test_a_whole_copy_of_format_1_that_goes_missing_is_written_again(tmp_path, m
     (keeper := (disk := Disk(root, "math")).open_keeper())._verify()
     disk.files("whole")[0].unlink()
     keeper.audit()
-    keeper._do_chores()
+    keeper._maintain()
     assert len(keeper.copy.held) > 1 and disk.reopened().revisions == [1] and disk.is_right()
 
 

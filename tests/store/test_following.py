@@ -394,7 +394,7 @@ def test_a_writer_that_is_never_idle_still_deletes(place, monkeypatch):
     monkeypatch.setattr(keeper, "GRACE_SECONDS", 0)
     disk = Disk(place(), count=1)
     for number in range(1, 6):
-        disk.add(number, {"dense": np.full(4096, number, np.float32)}, chores=False)
+        disk.add(number, {"dense": np.full(4096, number, np.float32)}, maintain=False)
     assert sum(name.endswith(".whole") for name in place().files_in("sets/default")) == 1
 
 

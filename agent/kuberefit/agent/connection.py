@@ -1,4 +1,9 @@
-"""A rank's connection to its agent, which it opens again whenever it breaks."""
+"""Keeps a rank connected to its agent, and connects again whenever the connection breaks.
+
+What is sent while there is no connection is dropped, and the next agent may know nothing of the
+rank. So the owner sends its whole state on each new connection. Only the process that made a
+connection may use it or close it.
+"""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class Task(NamedTuple):
             self.run()
 
 
-def _patience() -> float:
+def _seconds_before_parking() -> float:
     """Return how long to wait before parking. A task that runs on a borrowed thread does not."""
     return IDLE_SECONDS if isinstance(threading.current_thread(), _Worker) else 0
 
@@ -74,7 +74,7 @@ class Mailbox(Generic[T]):
     def park(self, reader: Task) -> bool:
         """Wait briefly for an item. If none comes, return True, and start `reader` at the next."""
         with self._arrived:
-            if self._arrived.wait_for(lambda: self._items, _patience()):
+            if self._arrived.wait_for(lambda: self._items, _seconds_before_parking()):
                 return False
             self._parked = reader
             return True
@@ -89,7 +89,7 @@ class SocketWatch:
 
     def park(self, connected: socket.socket, reader: Task) -> bool:
         """Do as `Mailbox.park`. A socket that has been shut down is never parked."""
-        if _is_readable(connected, _patience()):
+        if _is_readable(connected, _seconds_before_parking()):
             return False
         with self._lock:
             if _is_readable(connected, 0):

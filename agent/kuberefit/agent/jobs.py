@@ -42,7 +42,7 @@ CLOSE_SECONDS = 10.0
 
 
 class Driver(Protocol):
-    """The way to pause one engine."""
+    """Has one engine install versions and remove weight sets."""
 
     def install(self, commits: Sequence[Commit], policy: Policy, timeout: float) -> Installed:
         """Pause, have every rank call update() for each commit, drop the caches, and resume.
@@ -82,7 +82,7 @@ class Resources:
         self.snapshots: dict[str, ServedSnapshots] = {}
         self.copies: dict[str, Copies] = {}
         self.stagings: dict[str, Staging] = {}
-        # By the engine's kind and URL.
+        # By the engine's kind and its `control`.
         self.drivers: dict[tuple[str, str], _SharedDriver] = {}
 
     def staging(self, owner: str) -> Staging:
@@ -97,7 +97,7 @@ class Resources:
 
 
 @dataclass
-class Control:
+class JobControl:
     """Lets the loop steer a job that has begun, and hear of its progress."""
 
     on_progress: Callable[[int], None] = lambda nbytes: None
@@ -111,7 +111,7 @@ class Control:
 
 
 class Queue(Enum):
-    """Each owner has these, so that a job that waits for others does not hold up its tiles."""
+    """Names an owner's queues. A job that waits for peers or an engine holds up no tiles."""
 
     TILES = auto()
     PEERS = auto()
@@ -126,10 +126,10 @@ class Job(Generic[R]):
     # The name under which a trainer rank's or a local replica's tiles are served.
     owner: str
 
-    def run(self, using: Resources, control: Control) -> R:
+    def run(self, using: Resources, control: JobControl) -> R:
         raise NotImplementedError
 
-    def outcome(self, using: Resources, control: Control) -> R | Failure:
+    def outcome(self, using: Resources, control: JobControl) -> R | Failure:
         try:
             control.check()
             return self.run(using, control)
@@ -145,21 +145,21 @@ class ServeTransport(Job[None]):
 
     transport: str
 
-    def run(self, using: Resources, control: Control) -> None:
+    def run(self, using: Resources, control: JobControl) -> None:
         using.mover.serve(self.transport)
 
 
 class LetGo(Job[None]):
     """Lets go of all that the owner has in the mover."""
 
-    def run(self, using: Resources, control: Control) -> None:
+    def run(self, using: Resources, control: JobControl) -> None:
         for part in using.snapshots.pop(self.owner, None), using.stagings.pop(self.owner, None):
             if part:
                 part.close()
         using.copies.pop(self.owner, None)
 
 
-# A trainer rank's
+# Jobs for a trainer rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +171,7 @@ class ServeSnapshot(Job[None]):
     arenas: Arenas
     transport: str
 
-    def run(self, using: Resources, control: Control) -> None:
+    def run(self, using: Resources, control: JobControl) -> None:
         if self.owner not in using.snapshots:
             using.snapshots[self.owner] = ServedSnapshots(using.mover, self.owner, self.rank)
         using.snapshots[self.owner].serve(self.offer, self.arenas, self.transport)
@@ -183,7 +183,7 @@ class WithdrawSnapshot(Job[None]):
 
     slot: int
 
-    def run(self, using: Resources, control: Control) -> None:
+    def run(self, using: Resources, control: JobControl) -> None:
         if snapshots := using.snapshots.get(self.owner):
             snapshots.withdraw(self.slot)
 
@@ -195,7 +195,7 @@ class FetchEdges(Job[pb.ReaderEdges]):
     queue = Queue.PEERS
     names: Sequence[str]
 
-    def run(self, using: Resources, control: Control) -> pb.ReaderEdges:
+    def run(self, using: Resources, control: JobControl) -> pb.ReaderEdges:
         documents = using.mover.cache.admit(using.lookup.fetch(self.names))
         return pb.ReaderEdges(edges=[document.body.edges for document in documents])
 
@@ -210,7 +210,7 @@ class CheckShards(Job[Proof]):
     # The commit's list of digests, if it came with the request.
     documents: Sequence[documents_pb2.Sealed]
 
-    def run(self, using: Resources, control: Control) -> Proof:
+    def run(self, using: Resources, control: JobControl) -> Proof:
         route = Route(documents=self.documents)
         attempt = Attempt(self.commit, self.transport, control.check, lambda: route)
         copies = using.copies.get(self.owner)
@@ -228,7 +228,7 @@ class CheckShards(Job[Proof]):
         return proof
 
 
-# A local replica's
+# Jobs for a local replica
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,18 +237,18 @@ class OpenVersion(Job[pb.Capture]):
 
     commit: Commit
 
-    def run(self, using: Resources, control: Control) -> pb.Capture:
+    def run(self, using: Resources, control: JobControl) -> pb.Capture:
         return _capture_of(using.staging(self.owner).open(Attempt(self.commit)))
 
 
 @dataclass(frozen=True, eq=False)
 class OpenTrial(Job[pb.Capture]):
-    """Does the same for a version that is on trial, and leaves staging alone."""
+    """Does as OpenVersion for a version that is on trial, and leaves staging alone."""
 
     queue = Queue.PEERS
     commit: Commit
 
-    def run(self, using: Resources, control: Control) -> pb.Capture:
+    def run(self, using: Resources, control: JobControl) -> pb.Capture:
         holders = Holders(using.mover, using.lookup)
         return _capture_of(Sources(holders, Attempt(self.commit)).manifest())
 
@@ -264,7 +264,7 @@ class AskForWider(Job[Document]):
 
     needs: Sequence[pb.Needs]
 
-    def run(self, using: Resources, control: Control) -> Document:
+    def run(self, using: Resources, control: JobControl) -> Document:
         edges = Edges.union(Edges(wider=each.wider) for each in self.needs)
         return using.mover.cache.seal(documents_pb2.Document(edges=encode_edges(edges)))
 
@@ -278,7 +278,7 @@ class MakePlan(Job[Plan]):
     # The ranks pull whole tiles themselves.
     patches_only: bool
 
-    def run(self, using: Resources, control: Control) -> Plan:
+    def run(self, using: Resources, control: JobControl) -> Plan:
         return using.staging(self.owner).plan(Attempt(self.commit), self.needs, self.patches_only)
 
 
@@ -315,7 +315,7 @@ class FetchTiles(Job[Pulled]):
     best_rate: float
     ranks: Sequence[RankUse]
 
-    def run(self, using: Resources, control: Control) -> Pulled:
+    def run(self, using: Resources, control: JobControl) -> Pulled:
         staging, next_report = using.staging(self.owner), time.monotonic() + PROGRESS_SECONDS
 
         def report(nbytes: int) -> None:
@@ -342,7 +342,7 @@ class FetchTiles(Job[Pulled]):
 class CatchUp(Job[None]):
     """Writes into staging the patches that the ranks have installed."""
 
-    def run(self, using: Resources, control: Control) -> None:
+    def run(self, using: Resources, control: JobControl) -> None:
         if tiles := using.staging(self.owner).tiles:
             tiles.catch_up()
 
@@ -354,23 +354,23 @@ class RepairTiles(Job[Pulled]):
     damage: pb.Damage
     transport: str
 
-    def run(self, using: Resources, control: Control) -> Pulled:
+    def run(self, using: Resources, control: JobControl) -> Pulled:
         staging, numbers = using.staging(self.owner), decode_ints(self.damage.tiles)
         attempt = Attempt(self.damage.commit, self.transport, control.check)
         return Pulled.by(lambda: staging.repair(attempt, numbers), attempt, using.metrics)
 
 
-# A driver's
+# Jobs for a driver
 
 
 @dataclass(frozen=True, eq=False)
 class ProbeEngine(Job[bool]):
-    """Asks the engine of that kind at that URL whether it is awake."""
+    """Asks an engine whether it is awake. `engine` is its kind and its `control`."""
 
     queue = Queue.ENGINE
     engine: tuple[str, str]
 
-    def run(self, using: Resources, control: Control) -> bool:
+    def run(self, using: Resources, control: JobControl) -> bool:
         return using.driver(self.engine).awake()
 
 
@@ -383,7 +383,7 @@ class DriveInstall(Job[Installed]):
     commits: Sequence[Commit]
     policy: Policy
 
-    def run(self, using: Resources, control: Control) -> Installed:
+    def run(self, using: Resources, control: JobControl) -> Installed:
         with (shared := using.driver(self.engine)).working:
             try:
                 return shared.driver.install(self.commits, self.policy, timeout_of(self.policy))
@@ -400,7 +400,7 @@ class DriveRemoval(Job[Installed]):
     names: Sequence[str]
     policy: Policy
 
-    def run(self, using: Resources, control: Control) -> Installed:
+    def run(self, using: Resources, control: JobControl) -> Installed:
         with (shared := using.driver(self.engine)).working:
             shared.driver.remove(self.names, timeout_of(self.policy))
         return Installed()
@@ -411,7 +411,7 @@ class JobRunner:
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
-        self._controls: dict[Job[Any], Control] = {}
+        self._controls: dict[Job[Any], JobControl] = {}
         # Guards the queues, and is notified when one has emptied.
         self._idle = threading.Condition()
         self._queues: dict[tuple[str, Queue], deque[Callable[[], None]]] = {}
@@ -420,7 +420,7 @@ class JobRunner:
         self, job: Job[R], on_end: Callable[[R | Failure], None], on_progress: Callable[[int], None]
     ) -> None:
         """Queue a job. Its thread calls the two functions, which must not raise."""
-        control = self._controls[job] = Control(on_progress)
+        control = self._controls[job] = JobControl(on_progress)
 
         def work() -> None:
             outcome = job.outcome(self.resources, control)
@@ -436,10 +436,10 @@ class JobRunner:
             ).start()
 
     def cancel(self, job: Job[Any]) -> None:
-        self._controls.get(job, Control()).cancelled = True
+        self._controls.get(job, JobControl()).cancelled = True
 
     def reroute(self, job: Job[Any], route: Route) -> None:
-        self._controls.get(job, Control()).route = route
+        self._controls.get(job, JobControl()).route = route
 
     def awake(self, engine: tuple[str, str]) -> bool:
         """Ask the engine, which is slow, whether it is awake."""

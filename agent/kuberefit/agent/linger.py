@@ -127,8 +127,8 @@ def awaited_by(agent: Agent, until_held: bool = False) -> list[Awaited]:
         version = max(snapshot.version for snapshot in rank.snapshots)
         last = LastVersion(rank, version, views.get(rank.instance) or PublisherView())
         distinct[rank.weight_set, last.view.run_id, version] = last
-    patience = UNREACHABLE_SECONDS if until_held else IDLE_SECONDS
-    return _look(agent, list(distinct.values()), patience, until_held)
+    outage_seconds = UNREACHABLE_SECONDS if until_held else IDLE_SECONDS
+    return _look(agent, list(distinct.values()), outage_seconds, until_held)
 
 
 _at_exit: dict[object, Callable[[], None]] = {}
@@ -186,7 +186,7 @@ def _arriving(agent: Agent, waited: float) -> bool:
 
 
 def _look(
-    agent: Agent, versions: Sequence[LastVersion], patience: float, until_held: bool = False
+    agent: Agent, versions: Sequence[LastVersion], outage_seconds: float, until_held: bool = False
 ) -> list[Awaited]:
     """Ask the rendezvous. While that is away, go by what it last told the agent."""
 
@@ -199,13 +199,13 @@ def _look(
         wanted = bool(own.edges or last.rank.earlier_runs)
         return until_held or bool(own.leased) or (wanted and not committed)
 
-    return _ask(agent.client, versions, patience, until_held, had_readers)
+    return _ask(agent.client, versions, outage_seconds, until_held, had_readers)
 
 
 def _ask(
     client: RendezvousClient,
     versions: Sequence[LastVersion],
-    patience: float,
+    outage_seconds: float,
     until_held: bool = False,
     had_readers: Callable[[LastVersion], bool] = lambda last: True,
 ) -> list[Awaited]:
@@ -216,7 +216,7 @@ def _ask(
         responses, whole = [client.wait(last.request()) for last in versions], client.fleet()
     except RefitError as error:
         cause = f"the rendezvous. {error}"
-        return [Awaited(last, cause, patience) for last in versions if had_readers(last)]
+        return [Awaited(last, cause, outage_seconds) for last in versions if had_readers(last)]
     asked = zip(versions, responses, strict=True)
     return [each for pair in asked for each in _awaited(*pair, whole, until_held)]
 

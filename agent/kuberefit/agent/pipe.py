@@ -62,7 +62,7 @@ AgentEnd = Pipe[ToRank, ToAgent]
 
 
 class LocalPipe(Generic[Out, In]):
-    """To or from an agent in the same process."""
+    """Carries messages between a rank and an agent in the same process."""
 
     def __init__(
         self,
@@ -99,7 +99,10 @@ def local_pair() -> tuple[RankEnd, AgentEnd]:
 
 
 class SocketPipe(Generic[Out, In]):
-    """Every message brings its arenas' descriptors. An arena is mapped only once at a time."""
+    """Carries messages over a Unix socket, each with its arenas' descriptors.
+
+    An arena is mapped only once at a time.
+    """
 
     def __init__(self, connected: socket.socket, parse: Callable[[bytes], In]) -> None:
         self._socket = close_on_fork(connected)

@@ -1,3 +1,5 @@
+"""`kuberefit agent` runs a pod's sidecar."""
+
 import logging
 import os
 import sys
@@ -88,7 +90,6 @@ def command(
     from kuberefit.agent.loop import Agent
     from kuberefit.agent.machines.pod import AgentSettings
     from kuberefit.agent.sidecar import Sidecar
-    from kuberefit.cli.daemon import Followed, StopSignal, serve_http
     from kuberefit.net.credentials import Access
     from kuberefit.net.protocol import DEFAULT_SET
 
@@ -98,8 +99,8 @@ def command(
     where = options.location(topology)
     daemon.configure(log_format, job=job, pod=pod)
     access = Access.READ if role is Role.inference else Access.PUBLISH
-    address = Followed(options.address_source(rendezvous, rendezvous_file, access))
-    stop = StopSignal()
+    address = daemon.Followed(options.address_source(rendezvous, rendezvous_file, access))
+    stop = daemon.StopSignal()
     agent = Agent(
         AgentSettings(
             address.value, pod, replica, interface, where, ready_when_idle, ready_before_weights
@@ -132,7 +133,7 @@ def command(
                 ),
                 "/readyz": lambda: agent.why_not_ready(role),
             }
-            serve_http(http_host, http_port, agent.metrics.registry, probes)
+            daemon.serve_http(http_host, http_port, agent.metrics.registry, probes)
         log.info("Listening on %s", socket)
 
         def stopped(seconds: float) -> bool:

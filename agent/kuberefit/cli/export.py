@@ -1,3 +1,5 @@
+"""`kuberefit export` writes a stored revision as a checkpoint."""
+
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -19,12 +21,11 @@ def command(
 
     Example: kuberefit export versions/grpo checkpoints/best --revision 412
     """
-    from kuberefit.cli.options import showing
     from kuberefit.store.export import export
     from kuberefit.store.storage import objects_at
 
     weight_set = options.weight_set(name)
-    with showing() as show:
+    with options.showing() as show:
         progress = partial(show, "Writing the checkpoint")
         record = export(objects_at(url), out, weight_set, revision, progress)
     commit, catalog = record.commit, record.cut.tiling.catalog

@@ -1,3 +1,5 @@
+"""`kuberefit operator` runs one replica of the operator."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -28,7 +28,7 @@ FILE_SECONDS = 1.0
 Rendezvous = Annotated[
     str,
     typer.Option(
-        envvar="KUBEREFIT_RENDEZVOUS",
+        envvar=VARIABLE,
         help="Its address. Prefer the variable: `ps` shows the flag while the command starts.",
     ),
 ]

@@ -1,3 +1,5 @@
+"""`kuberefit rendezvous` runs a job's rendezvous, and writes its addresses to files."""
+
 import logging
 import os
 from collections.abc import Iterator
@@ -59,7 +61,6 @@ def command(
     from prometheus_client import CollectorRegistry
 
     from kuberefit.agent.connection import names_a_file
-    from kuberefit.cli.daemon import Followed, StopSignal, serve_http
     from kuberefit.net.address import Address
     from kuberefit.net.credentials import Access
     from kuberefit.rendezvous.follower import SpecFollower
@@ -71,7 +72,7 @@ def command(
         raise typer.BadParameter("give --spec or --managed, since only one can steer a job")
     daemon.configure(log_format)
     follower = SpecFollower(spec) if spec else None
-    stop = StopSignal()
+    stop = daemon.StopSignal()
     if identity is None:
         if address_file is None and names_a_file(named := os.environ.get(VARIABLE, "")):
             address_file = Path(named)
@@ -86,7 +87,7 @@ def command(
             identity.chmod(0o700)  # It may have existed.
             if not (identity / "token").exists():
                 Identity.generate().save(identity)
-    secrets = Followed(partial(Identity.load, identity))
+    secrets = daemon.Followed(partial(Identity.load, identity))
     if not port and address_file and address_file.exists() and address_file.stat().st_size:
         port = Address.read(address_file).port
 
@@ -108,7 +109,7 @@ def command(
         registry = CollectorRegistry()
         registry.register(FleetCollector(lambda: server.fleet()))
         probes = {"/healthz": lambda: "" if server.healthy else "the timers have stopped"}
-        serve_http(metrics_host or host, metrics_port, registry, probes)
+        daemon.serve_http(metrics_host or host, metrics_port, registry, probes)
     while not stop.wait(SPEC_SECONDS if follower else FILE_SECONDS):
         if secrets.changed():
             # That ends every session under the old token. Agents bring the state back.

@@ -1,3 +1,5 @@
+"""`kuberefit store` keeps a job's versions, or follows those of another job."""
+
 import logging
 import os
 from typing import Annotated
@@ -38,7 +40,6 @@ def command(
     Example: kuberefit store versions/grpo --rendezvous-file job.address
     """
     from kuberefit.agent.machines.pod import AgentSettings
-    from kuberefit.cli.daemon import Followed, StopSignal
     from kuberefit.net.credentials import Access
     from kuberefit.store.files import Folder
     from kuberefit.store.follower import FollowingStore
@@ -48,10 +49,10 @@ def command(
     where = options.location(topology)
     daemon.configure(log_format, pod=pod)
     source = options.address_source(rendezvous, rendezvous_file, Access.PUBLISH, or_sidecar=True)
-    address = Followed(source)
+    address = daemon.Followed(source)
     if address.value.access < Access.PUBLISH:
         raise Unauthorized("A store needs the job's address to publish. This one may only read.")
-    stop = StopSignal()
+    stop = daemon.StopSignal()
     objects = objects_at(url)
     if isinstance(objects, Folder) and not follow:
         objects.lock()

@@ -19,13 +19,13 @@ from kuberefit.engines.caches import CacheKeys
 from kuberefit.engines.model import EngineModel
 from kuberefit.engines.recipe import EngineRecipe
 from kuberefit.engines.sets import Follow, SetRanks
-from kuberefit.engines.twin import own_parameters
 from kuberefit.errors import RefitError, UnsupportedReshard
 from kuberefit.inference.capture.configs import check_config
 from kuberefit.inference.capture.recipe import Installable
 from kuberefit.inference.capture.unquantised import advising_to_quantise
 from kuberefit.inference.installer import Mode
 from kuberefit.inference.rank import EngineRank
+from kuberefit.net import VARIABLE
 from kuberefit.net.protocol import DEFAULT_NAME, DEFAULT_SET, DRAFT_SET
 from kuberefit.store.origin import quantize_advice
 from kuberefit.tiles.catalog import Catalog
@@ -58,9 +58,9 @@ class Order(NamedTuple):
     run: str | None = None
     # Running requests keep their KV, and all others get a new key for the caches.
     rekey: bool = False
-    # But those of the adapter that is installed give theirs up.
+    # The running requests of the adapter that is installed give up their KV, even with `rekey`.
     recompute: bool = False
-    # With these, nothing is installed. They are weight sets that the job has removed.
+    # The weight sets that the job has removed. An order that names any installs nothing.
     remove: Sequence[str] = ()
 
     @classmethod
@@ -186,11 +186,12 @@ class Engine(EngineModel):
         raise UnsupportedReshard(f"This engine has no model for the weight set {DRAFT_SET}.")
 
     def connect(self, *, group: str, rank: int, world_size: int, control: str) -> None:
+        """Register as a rank of the replica `group`. An agent calls the engine at `control`."""
         self._check_frozen()
         self._notices_removals = rank == 0 and not (control or self.has_control_elsewhere)
         peers: Hashable = object()
         devices = {p.device for p in self.model.parameters() if not p.is_meta}
-        rendezvous = os.environ.get("KUBEREFIT_RENDEZVOUS")
+        rendezvous = os.environ.get(VARIABLE)
 
         def make(weight_set: str, follow: Follow) -> EngineRank:
             # An adapter's copy is in host memory.
@@ -214,6 +215,7 @@ class Engine(EngineModel):
         self._sets = SetRanks(make)
 
     def capture(self, catalog: Catalog, weight_set: str = DEFAULT_SET) -> Installable:
+        """Make the recipe for a weight set, which is the model, its draft or an adapter."""
         if catalog.adapter:
             check_config(catalog, self.hf_config, self.ignore)
             slots, name = self.adapters(), weight_set or DEFAULT_NAME
@@ -235,6 +237,7 @@ class Engine(EngineModel):
             return EngineRecipe(model, catalog, on_write, draft=draft)
 
     def update(self, order: Order) -> None:
+        """Carry out an order on this rank. The caller gives all ranks' outcomes to `conclude`."""
         if (sets := self._sets) is None:
             raise RefitError("The engine is not connected to a kuberefit agent.")
         if self._asleep:
@@ -353,12 +356,3 @@ class Engine(EngineModel):
         self._initial_weights = False
         if rank := self._ranks.get(DEFAULT_SET):
             rank.lose_initial_weights()
-
-
-def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
-    return [
-        f"{prefix}.{name}"
-        for prefix, module in model.named_modules()
-        if isinstance(getattr(module, "quant_method", None), quant_method)
-        for name in own_parameters(module)
-    ]

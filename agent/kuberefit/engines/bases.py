@@ -50,7 +50,8 @@ class EngineBase(ABC):
             path, _, key = name.rpartition(".")
             sample = catalog.base[name]
             if name.endswith("norm.weight"):
-                norms.update({} if norms else self.parameters())
+                if not norms:
+                    norms.update(self.parameters())
                 if name not in norms or norms[name].shape != sample.shape:
                     return None
                 whole = Box.whole(sample.shape), norms[name]

@@ -46,7 +46,7 @@ class Treatment(NamedTuple):
 
     @property
     def flags(self) -> dict[str, bool]:
-        """What an `Order` has of it."""
+        """The fields that an `Order` takes from this treatment."""
         return {"rekey": self.rekey, "recompute": self.recompute}
 
 

@@ -101,7 +101,8 @@ class Written:
                     for view, source in self.recipe.copies(name, box, data)
                     if isinstance(view, Tensor) and self.span.holds(Span.of(view))
                 ]
-                reads += [_Read(name, box, dtype, copies)] * bool(copies)
+                if copies:
+                    reads.append(_Read(name, box, dtype, copies))
         return reads
 
 

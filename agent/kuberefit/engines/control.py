@@ -144,16 +144,20 @@ class ServerDriver(ABC):
         return any(rank.get(ASLEEP) for rank in self._states(deadline))
 
     @abstractmethod
-    def _states(self, deadline: Deadline) -> States: ...
+    def _states(self, deadline: Deadline) -> States:
+        """Ask the engine's ranks whether they are asleep, and whether their weights are whole."""
 
     @abstractmethod
-    def _pause(self, plan: Treatment, deadline: Deadline) -> None: ...
+    def _pause(self, plan: Treatment, deadline: Deadline) -> None:
+        """Stop the engine, and treat its requests and caches as the plan says."""
 
     @abstractmethod
-    def _update(self, commit: Commit, plan: Treatment, deadline: Deadline) -> None: ...
+    def _update(self, commit: Commit, plan: Treatment, deadline: Deadline) -> None:
+        """Install one version. InstallFailed means that the engine has answered with an error."""
 
     @abstractmethod
-    def _resume(self, deadline: Deadline) -> None: ...
+    def _resume(self, deadline: Deadline) -> None:
+        """Have the engine serve again."""
 
 
 class LoopDriver(ServerDriver):

@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 def learn_model(
     engine: EngineModel, captured: Captured, fetch: Fetch, reload: Callable[[], None]
 ) -> WarmModel:
-    """Raises OnlyWhole if there is no warm route. The model holds the version either way."""
+    """Learn the warm route of a model that a whole reload has just brought to a version.
+
+    It raises OnlyWhole if there is no such route. The model holds the version either way.
+    """
     if engine.only_whole:
         # Probes end in a second reload, whose collectives would wait for ranks that do not learn.
         raise OnlyWhole(engine.only_whole)
@@ -103,9 +106,7 @@ def _loaded_modules(
     }
     for name, written in captured.tensors.items():
         path, _, key = name.rpartition(".")
-        module = engine.model
-        for child in ["", *filter(None, path.split("."))]:
-            module = engine.substitute(module.get_submodule(child))
+        module = engine.module_at(path)
         if isinstance(written.tensor, nn.Parameter):
             if module not in found:
                 found[module] = LoadedModule(engine, path, module, bounds, has_step=module in steps)

@@ -97,6 +97,13 @@ class EngineModel(ABC):
         """Return what the loader must find in place of a module that came after loading."""
         return module
 
+    def module_at(self, path: str) -> nn.Module:
+        """Return the module that the loader finds at a dotted path, through any substitutes."""
+        module = self.substitute(self.model)
+        for child in filter(None, path.split(".")):
+            module = self.substitute(module.get_submodule(child))
+        return module
+
     def loader(self, model: Any) -> Load:
         """Return the engine's loader, for the model or for its twin."""
         return lambda weights: model.load_weights(weights)

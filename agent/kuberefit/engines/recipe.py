@@ -217,7 +217,8 @@ class EngineRecipe(Routed):
     def _writing(self) -> Iterator[None]:
         self._on_write()
         self._engine.unloaded, self._settled = self._unloaded, False
-        self.why_fetched = "" if self._captured else self.why_fetched
+        if self._captured:
+            self.why_fetched = ""
         try:
             yield
         except (IncompleteRefit, UnsupportedReshard) as refusal:
@@ -243,10 +244,7 @@ def _check_kept(engine: EngineModel, unloaded: Sequence[str]) -> None:
         path, _, key = name.rpartition(".")
         by_module[path].append(key)
     for path, keys in by_module.items():
-        module = engine.substitute(engine.model)
-        for child in filter(None, path.split(".")):
-            module = engine.substitute(module.get_submodule(child))
-        if not engine.keeps(module, keys):
+        if not engine.keeps(engine.module_at(path), keys):
             raise UnsupportedReshard(cannot_keep(some(f"{path}.{key}" for key in keys)))
 
 

@@ -104,8 +104,8 @@ def reach_the_job() -> Path | None:
         if check.returncode:
             raise Unreachable(" ".join(check.stderr.splitlines()[-1:]))
         return None
-    patience = _POD_SECONDS if where == DEFAULT_SOCKET else connection.CONNECT_SECONDS
-    deadline = time.monotonic() + patience
+    timeout = _POD_SECONDS if where == DEFAULT_SOCKET else connection.CONNECT_SECONDS
+    deadline = time.monotonic() + timeout
     while True:
         try:
             connection.dial_sidecar(where).close()

@@ -32,6 +32,16 @@ def own_parameters(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(recurse=False, remove_duplicate=False))
 
 
+def parameters_of(model: nn.Module, quant_method: type) -> list[str]:
+    """Name the parameters of the modules whose quantisation method is of that class."""
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in model.named_modules()
+        if isinstance(getattr(module, "quant_method", None), quant_method)
+        for name in own_parameters(module)
+    ]
+
+
 def stand_in(like: Tensor, data: Tensor) -> Tensor:
     """Make a parameter with `data`, and with the class and the loader attributes of `like`."""
     parameter: Tensor = Tensor._make_subclass(type(like), data, False)

@@ -16,7 +16,7 @@ from kuberefit.net import STATE
 
 # Fields of a worker's state: how many installs have written, and its two keys.
 INSTALLS, LOCAL_KEY, SHARED_KEY = "kuberefit_installs", "kuberefit_key", "kuberefit_shared_key"
-# And each adapter's own key, and the adapter whose running requests are to give up their KV.
+# Two more fields: each adapter's key, and the adapter whose running requests give up their KV.
 ADAPTER_KEYS, RECOMPUTING = "kuberefit_adapter_keys", "kuberefit_recomputing"
 
 # Connectors that belong to one engine and are emptied with its prefix cache, or that keep no KV.

@@ -50,7 +50,7 @@ class VllmDriver(LoopDriver):
         self._call("install", client.finish_weight_update(*label), deadline)
 
     def _unload(self, names: Sequence[str], deadline: Deadline) -> None:
-        """This needs no pause. The adapters' requests are ended before the next step."""
+        """Unload adapters with no pause. Their requests are ended before the next step."""
         self._call("unload", self._client.collective_rpc(REMOVE, args=(list(names),)), deadline)
 
     def _resume(self, deadline: Deadline) -> None:

@@ -16,12 +16,11 @@ from kuberefit.net import STATE, WHOLE
 
 log = logging.getLogger(__name__)
 
-# More fields of a worker's state: why it must not serve, and the version that it last wrote of each
-# set.
+# Fields of a worker's state: why it must not serve, and the version it last wrote of each set.
 REFUSAL, VERSIONS = "kuberefit_refusal", "kuberefit_versions"
-# And the adapters whose requests it must refuse, each with the reason.
+# The field with the adapters whose requests it must refuse, each with the reason.
 WITHDRAWN = "kuberefit_withdrawn"
-# And, once an adapter has been removed, those that it still holds.
+# The field with the adapters that it still holds. It is None until one has been removed.
 REMAINING = "kuberefit_remaining"
 # A method of the workers, which takes the names of the weight sets to unload.
 REMOVE = "kuberefit_remove"
@@ -56,8 +55,8 @@ class RequestGate:
 
     def _guarded(self, step: Callable[[], Any]) -> Callable[[], Any]:
         def guarded_step() -> Any:
-            wary = self._refusal != "" or self._withdrawn or self._remaining is not None
-            if wary and (outputs := self._refuse_requests()):
+            may_refuse = self._refusal != "" or self._withdrawn or self._remaining is not None
+            if may_refuse and (outputs := self._refuse_requests()):
                 return outputs, False
             return step()
 

@@ -96,7 +96,8 @@ def _prepare(arguments: Any, flagged: bool) -> None:
 
     check_vllm(__version__)
     flags = getattr(arguments, "_kuberefit_flags", None)
-    # With both, a caller can install through the dev routes, as in release 0.2.0.
+    # With both, a caller can install through the dev routes. The server then leaves installs to
+    # that caller, unless the job's spec names its engine.
     follows = not (flagged and envs.VLLM_SERVER_DEV_MODE)
     no_python = getattr(envs, "VLLM_USE_RUST_FRONTEND", False) or getattr(flags, "grpc", False)
     headless = getattr(flags, "headless", False)

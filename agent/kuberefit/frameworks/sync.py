@@ -183,7 +183,9 @@ class Sync:
         if repeats:
             self._run = together(lambda: secrets.token_hex(6))[0]
             together(self._attach)
-        publisher, self._version = self._publisher, version
+        # Noted first, so that a retry of a step that has failed begins a new run.
+        self._version = version
+        publisher = self._publisher
         together(lambda: publisher.publish(version))
         if self._leads:
             deliver = partial(outlasting_holds, partial(self._deliver, version, self._run))
@@ -297,7 +299,7 @@ class Sync:
 
 
 class HoldAwareClient(Client):
-    """A client for `outlasting_holds`."""
+    """Ends a wait with HeldBack while the job is pinned or suspended. See `outlasting_holds`."""
 
     _ends_when_held = True
 

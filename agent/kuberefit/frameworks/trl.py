@@ -61,8 +61,8 @@ def enable(*, max_lag: int | None = None, **options: Any) -> None:
         return _newest[name]
 
     def link_async(trainer: Any, lag: int) -> _ServerSync:
-        url, patience = trainer.args.vllm_server_base_url, trainer.args.vllm_server_timeout
-        return link(trainer, trainer, lambda: new_client(url, connection_timeout=patience), lag)
+        url, timeout = trainer.args.vllm_server_base_url, trainer.args.vllm_server_timeout
+        return link(trainer, trainer, lambda: new_client(url, connection_timeout=timeout), lag)
 
     def init_vllm(generation: Any) -> None:
         if generation.mode != "server":
@@ -76,8 +76,10 @@ def enable(*, max_lag: int | None = None, **options: Any) -> None:
         )
 
     def sync_weights(generation: Any) -> None:
-        own = getattr(generation, "_kuberefit", None)
-        own.send() if own else _sync_weights(generation)
+        if own := getattr(generation, "_kuberefit", None):
+            own.send()
+        else:
+            _sync_weights(generation)
 
     vllm_generation.VLLMClient = new_client
     # From 1.21, TRL would else send an adapter through the disk.
@@ -96,10 +98,10 @@ def _trainer_being_built() -> Any:
 
 
 class _Client(vllm_generation.VLLMClient):  # type: ignore[misc]
-    """TRL's client, with no NCCL and no dev mode. It waits `patience` seconds for a restart."""
+    """Calls vLLM with no NCCL and no dev mode, and waits `restart_seconds` for a restart."""
 
-    def __init__(self, patience: float, *args: Any, **kwargs: Any) -> None:
-        self._patience = patience
+    def __init__(self, restart_seconds: float, *args: Any, **kwargs: Any) -> None:
+        self._restart_seconds = restart_seconds
         super().__init__(*args, **kwargs)
 
     def init_communicator(self, device: object = 0) -> None:
@@ -110,7 +112,7 @@ class _Client(vllm_generation.VLLMClient):  # type: ignore[misc]
 
     def get_server_info(self) -> dict[str, Any]:
         """Return those of the server's settings that TRL and `_ServerSync` read."""
-        deadline = Deadline(self._patience)
+        deadline = Deadline(self._restart_seconds)
         if settings := about(self.base_url, deadline):
             return settings
         # A server that another program has built has only the dev route.
@@ -129,8 +131,10 @@ class _Client(vllm_generation.VLLMClient):  # type: ignore[misc]
         try:
             return super()._post(url, **kwargs)
         except requests.ConnectionError:
-            log.warning("vLLM at %s is away. Waiting %g s for it.", self.base_url, self._patience)
-        self.check_server(self._patience)
+            log.warning(
+                "vLLM at %s is away. Waiting %g s for it.", self.base_url, self._restart_seconds
+            )
+        self.check_server(self._restart_seconds)
         return super()._post(url, **kwargs)
 
 

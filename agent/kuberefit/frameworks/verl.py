@@ -285,7 +285,10 @@ def _setting_against(config: Any) -> str:
 
 
 def _format_of(server: Any) -> _Format:
-    """Run in a server's actor. verl's own FP8 is a config that it has given the engine."""
+    """Return the engine's quantisation. It runs in the server's actor.
+
+    verl's own FP8 is a config that it has given the engine.
+    """
     if server.config.quantization:
         vllm = server.config.name == "vllm"
         engine = server.engine.vllm_config if vllm else server.tokenizer_manager

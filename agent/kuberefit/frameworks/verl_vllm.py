@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from kuberefit.net import VARIABLE
+
 # What verl's driver calls on each worker.
 METHOD = "kuberefit_verl"
 
@@ -41,7 +43,7 @@ def _connect(worker: Any, rendezvous: str | None) -> Any:
     engine = VllmEngine(worker.get_model(), config, worker.device, worker.model_runner)
     replica = os.environ["VERL_REPLICA_RANK"], config.parallel_config.data_parallel_index
     if rendezvous:
-        os.environ["KUBEREFIT_RENDEZVOUS"] = rendezvous
+        os.environ[VARIABLE] = rendezvous
     engine.connect(
         # With experts, the ranks of all data-parallel engines are one world.
         group=world.broadcast_object("verl-{}-{}".format(*replica)),

@@ -101,7 +101,10 @@ class SyncWorker:
     def adopt(self, note: Note) -> None:
         if note["run"] != self.note["run"]:
             stays = for_engines(note)["rendezvous"] == for_engines(self.note)["rendezvous"]
-            self._end_run() if stays else self.close()
+            if stays:
+                self._end_run()
+            else:
+                self.close()
         self.note = Note(rendezvous=note["rendezvous"], run=note["run"], version=note["version"])
 
     async def publish(self, weights: nn.Module | BridgedModel | Pairs, **options: Any) -> None:

@@ -116,7 +116,7 @@ class DeviceStaging:
             tiles.take_patches(rows[batch], patches)
             self._reader.mover.tiles.announce([self._name])
 
-        self._uploader.carry_patches([step.patches.take(rows) for step in steps], apply, THREADS)
+        self._uploader.upload_patches([step.patches.take(rows) for step in steps], apply, THREADS)
 
     def _pull(self, tiles: TileSet, handover: Handover, refit: Refit, limits: Limits) -> None:
         assert self.arena is not None

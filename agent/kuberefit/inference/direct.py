@@ -51,7 +51,7 @@ class Scratch(NamedTuple):
 
 
 class DirectInstall(Install):
-    """Has no staging. Patches come before the pause, and whole tiles in it."""
+    """Installs with no staging. Patches come before the pause, and whole tiles in it."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class DirectInstall(Install):
         self._reader.pull(self._tiles, rows, live.addresses(entries), take)
 
     def _pass_through_scratch(self, entries: Ints, staged: StagedVersion) -> None:
-        """Brings these entries' tiles, and every tile that torch copies."""
+        """Pull these entries' tiles through scratch, and every tile that torch copies."""
         live = self.in_place.live
 
         def use(rows: Ints) -> None:

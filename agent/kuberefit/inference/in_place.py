@@ -1,4 +1,9 @@
-"""Patches in live parameters, and the account of what was written whole instead."""
+"""Patches live parameters in place, and counts the bytes that are written whole instead.
+
+A patch gives the right tile only if the parameter still holds the last version, and the engine may
+have changed it since. So each patched tile is checked against the commit's digest. One that differs
+is *mended*, which means that it is copied whole.
+"""
 
 from __future__ import annotations
 
@@ -96,14 +101,14 @@ class InPlace:
             self._left[WhyWhole.CONVERTED if has_kernels else WhyWhole.NO_KERNELS] += source.nbytes
 
     @property
-    def hopeless(self) -> Ints:
+    def always_copied(self) -> Ints:
         """The rows of the tiles that are copied whole even if they have patches."""
         return self.live.rows[self._mends >= MAX_MENDS]
 
     def to_patch(self, staged: StagedVersion, holds: Commit) -> Mask:
         """Return the entries that the next install tries to patch. It writes the others whole."""
-        hopeful = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
-        tried: Mask = self._has_patch(staged.steps_from(holds)) & hopeful
+        worth_trying = (self._mends < MAX_MENDS) | ((self._installs + 1) % RETRY_INSTALLS == 0)
+        tried: Mask = self._has_patch(staged.steps_from(holds)) & worth_trying
         return tried
 
     def _has_patch(self, steps: list[Step] | WhyWhole) -> Mask:

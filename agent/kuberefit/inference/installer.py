@@ -1,4 +1,12 @@
-"""An engine rank's work on its model: capture, bind to what the agent hands over, install."""
+"""Captures an engine rank's loader, binds it to what the agent hands over, and installs versions.
+
+A handover goes through receive(), prefetch(), prepare() and prove_early() while the engine serves,
+and through check() and install() in the pause. Only install() writes to the model, so whatever can
+refuse a version belongs before it.
+
+A binding holds raw addresses in the parameters and in staging. It is therefore dropped whenever the
+recipe, the tiles or the arena is replaced.
+"""
 
 from __future__ import annotations
 
@@ -71,7 +79,7 @@ class Mode(StrEnum):
 class Installer:
     """Takes each handover from its arrival to its install, in any of the modes.
 
-    Its methods are never called at the same time, but for bring_near() and repair(). `reader`
+    Its methods are never called at the same time, but for prefetch() and repair(). `reader`
     gives the rank's own, and `name` is the one under which it would serve tiles.
     """
 
@@ -101,7 +109,7 @@ class Installer:
         self._staging: DeviceStaging | None = None
         # Where the version lies whole. Direct mode has none.
         self._arena: HostArena | DeviceArena | None = None
-        # The last delivery whose values were found to make a whole refit.
+        # The last handover whose values were found to make a whole refit.
         self._proved: StagedVersion | None = None
         # Those of the last handover. An arena that stays mapped costs no page faults next time.
         self._arenas: Arenas = {}
@@ -172,7 +180,7 @@ class Installer:
         require(steps or not behind.any(), "staging is behind by no patches")
         return StagedVersion(handover, digests, PatchLog(steps), behind)
 
-    def bring_near(self, staged: StagedVersion, limits: Limits) -> None:
+    def prefetch(self, staged: StagedVersion, limits: Limits) -> None:
         """Pull to the GPU, or pin staging. This is slow, so it leaves the model to others."""
         tiles, arena, staging, reader = self._tiles, self._arena, self._staging, self._reader
         if reader:
@@ -257,7 +265,9 @@ class Installer:
     def close(self) -> None:
         self.forget_recipe()
         self.check_base = None
-        self._allocate_buffers(Mode.STAGED)
+        if self._staging:
+            self._staging.close()
+            self._staging = None
         if self._reader and self._scratch and self._reader.mover.listening:
             self._reader.mover.deregister(self._scratch.arena.regions)
         self._reader, self._scratch, self._arena, self._arenas = None, None, None, {}

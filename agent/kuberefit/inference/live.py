@@ -124,9 +124,10 @@ class _Ahead(NamedTuple):
 
 
 class OnGpu:
-    """Brings those to a pass on one GPU. `total` is the bytes of all the tiles of the rank.
+    """Gives a pass on one GPU its patches and whole tiles.
 
-    `storages` has a number for each tile, which says in what allocation it lies.
+    `total` is the bytes of all the tiles of the rank. `storages` has a number for each tile, which
+    says in what allocation it lies.
     """
 
     def __init__(
@@ -196,7 +197,7 @@ class OnGpu:
         elif now.any():
             run(np.flatnonzero(now), Patches(patches.addresses[now], patches.sizes[now]))
         if len(late := np.flatnonzero(order.to_patch & ~now)):
-            self._uploader.carry_patches(
+            self._uploader.upload_patches(
                 order.take(late).steps,
                 lambda batch, there: run(late[batch], there.for_kernels()),
                 threads,
@@ -224,7 +225,7 @@ class OnGpu:
             gpu.upload(targets.tolist(), staging.addresses(offsets).tolist(), sizes.tolist())
             right[straight] = self.walk.digest(rows[straight]) == order.digests[straight]
         others = np.flatnonzero(~(straight & isinstance(gpu, Cuda)))
-        self._uploader.carry_tiles(
+        self._uploader.upload_tiles(
             staging,
             Places(order.offsets, tiles.sizes, tiles.item_sizes).take(others),
             lambda batch, there: run(others[batch], scratch.addresses(there.offsets)),

@@ -269,7 +269,7 @@ class Preparer:
                 return False
             staged = self._installer.receive(handover, arenas)
         # The engine serves meanwhile, so it can wait for a holder that has fallen silent.
-        self._installer.bring_near(staged, Limits(in_time, patient=lambda: True))
+        self._installer.prefetch(staged, Limits(in_time, patient=lambda: True))
         with self._model:
             if outdated():
                 return False

@@ -405,7 +405,7 @@ class EngineRank:
         )
         self._connection.send(pb.ToAgent(attach=attach))
         self._connection.send(pb.ToAgent(needs=self._preparer.needs))
-        # A repair that was asked for on the last line will never come.
+        # A repair that was asked for on the last connection will never come.
         self._repair = pb.Repair(failure=to_failure(Unreachable("The agent has restarted.")))
 
     def _hear(self, message: pb.ToRank, arenas: Arenas) -> None:

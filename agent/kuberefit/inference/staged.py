@@ -1,7 +1,8 @@
-"""Installs from a staging arena: the modes "staged" and "device".
+"""Installs from a staging arena, in the modes "staged" and "device".
 
-torch would first gather a strided source in pageable memory. So the tiles cross as they lie, are
-checked on the GPU, and are cast or sliced there.
+Staging can change after it was verified, as when the agent begins another version. So its stamp is
+checked before and after an install, and each tile's digest as the tile is used. Damaged tiles raise
+StagingDamaged, after which the rank has them pulled again and repeats the install.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class UploadedCopies:
         def use(batch: Ints) -> None:
             scatter.copy_all([copy for n in batch.tolist() for copy in self._copies[n]])
 
-        found = self._uploader.carry_checked(arena, self._places, use)
+        found = self._uploader.upload_checked(arena, self._places, use)
         wrong: Ints = self.rows[found != digests[self.rows]]
         return wrong
 
@@ -117,12 +118,12 @@ class StagedInstall(Install):
         read = offsets.searchsorted(starts[left], "right") - 1
         crosses = np.array([s.is_cpu and not memory_of(d).is_cpu for d, s in to_torch], bool)
         blocks_of_tiles = offsets.searchsorted(places.offsets, "right") - 1
-        self._carried: UploadedCopies | None = None
+        self._uploaded: UploadedCopies | None = None
         if crosses.any():
             rows = np.flatnonzero(np.isin(blocks_of_tiles, read[crosses]))
             boxes = (parts[block] for block in blocks_of_tiles[rows].tolist())
             device = memory_of(to_torch[int(crosses.argmax())][0]).device
-            self._carried = UploadedCopies(recipe, tiles, rows, boxes, device)
+            self._uploaded = UploadedCopies(recipe, tiles, rows, boxes, device)
         # The copies that read the arena itself, and the tiles in their blocks.
         stays = ~np.isin(read, read[crosses])
         self._copies = list(compress(to_torch, stays))
@@ -134,7 +135,7 @@ class StagedInstall(Install):
     def patch_only(self) -> Mask:
         """The tiles that it does not expect to read in staging, if they have patches."""
         flags = ~self._read_whole
-        flags[self.in_place.hopeless] = False
+        flags[self.in_place.always_copied] = False
         return flags
 
     def check(self, staged: StagedVersion, holds: Commit) -> None:
@@ -168,8 +169,8 @@ class StagedInstall(Install):
         damaged[self.in_place.live.rows[wrong]] = True
         damaged[self._wrong(self._copied, staged)] = True
         scatter.copy_all(self._copies)
-        if self._carried and isinstance(self.arena, HostArena):
-            damaged[self._carried.run(self.arena, staged.digests)] = True
+        if self._uploaded and isinstance(self.arena, HostArena):
+            damaged[self._uploaded.run(self.arena, staged.digests)] = True
 
     @contextmanager
     def _reading(
@@ -190,7 +191,7 @@ class StagedInstall(Install):
             if not into.is_cpu and isinstance(self.arena, HostArena):
                 uploader = GpuUploader.to(into.device)
                 rows, _, copy_out = self._through(uploader.scratch.tensor, name, box, into)
-                found = uploader.carry_checked(self.arena, tiles.places.take(rows), copy_out)
+                found = uploader.upload_checked(self.arena, tiles.places.take(rows), copy_out)
                 damaged[rows[found != staged.digests[rows]]] = True
                 return
             if name not in checked:

@@ -74,7 +74,7 @@ def digest(tiles: Tiles, threads: int = 1) -> Ints:
 
 
 def apply(tiles: Tiles, patches: Patches, threads: int = 1) -> Ints:
-    """Writes each patch into its tile, and returns what that adds to the tile's digest.
+    """Write each patch into its tile, and return what that adds to the tile's digest.
 
     A malformed patch is written up to its first fault, and the result is still the true change.
     """
@@ -103,7 +103,7 @@ def publish(
     threads: int = 1,
     blocks: Blocks | None = None,
 ) -> Published:
-    """Casts, digests and checks each source, copies it to its snapshot and makes its patch.
+    """Cast, digest and check each source, copy it to its snapshot and make its patch.
 
     narrow: The source holds float32 and is sent as bfloat16. Only its pitch counts real bytes.
     formats: From `float_format`, for the dtype that is sent.
@@ -129,7 +129,7 @@ def publish(
 
 
 def install(live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads: int = 1) -> Ints:
-    """Patches and digests each live tile in one walk, and returns an `Installed` for each.
+    """Patch and digest each live tile in one walk, and return an `Installed` for each.
 
     A tile that has no patch, or that differs from `digests` after it, is copied from the dense tile
     at `staged` and checked again. A `staged` of 0 means that there is no such copy.
@@ -166,7 +166,7 @@ def copy(sources: Ints, targets: Ints, sizes: Ints, threads: int = 1) -> None:
 
 
 def check(tiles: Tiles, *others: NDArray[Any]) -> None:
-    """Refuses tables that would lead a pass outside the memory that they describe."""
+    """Refuse tables that would lead a pass outside the memory that they describe."""
     _, sizes, items, rows, _ = tiles
     if any(column.shape != (len(sizes),) for column in (*tiles, *others)):
         raise ValueError("Each argument must be one-dimensional, with one entry for each tile.")

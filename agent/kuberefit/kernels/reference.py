@@ -251,7 +251,7 @@ def patch_of(new: Units, changed: Ints, limit: int) -> bytes | None:
 
 
 def _to_bfloat16(bits: Units) -> Units:
-    """Rounds float32 to nearest, and ties to even."""
+    """Round float32 to nearest, and ties to even."""
     rounded: Units = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("<u2")
     rounded[np.isnan(bits.view("<f4"))] = 0x7FC0
     return rounded

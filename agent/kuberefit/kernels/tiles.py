@@ -17,7 +17,7 @@ WHOLE = -1
 
 
 class Tiles(NamedTuple):
-    """Where tiles lie in host memory. A tile is a number of equally spaced contiguous runs."""
+    """Says where tiles lie in memory. A tile is a number of equally spaced contiguous runs."""
 
     addresses: Ints
     sizes: Ints  # Bytes of the tile as it is sent.
@@ -34,13 +34,15 @@ class Tiles(NamedTuple):
 
 
 class Patches(NamedTuple):
-    """Where each tile's patch lies in host memory."""
+    """Says where each tile's patch lies in memory."""
 
     addresses: Ints
     sizes: Ints  # In bytes. 0 if there is nothing to write, or WHOLE.
 
 
 class Published(NamedTuple):
+    """Holds what the publish pass has found for each tile."""
+
     digests: Ints
     patch_offsets: Ints  # From the start of the output. 0 where there is no patch.
     patch_sizes: Ints  # 0 for a tile that did not change, or WHOLE.

@@ -1,4 +1,8 @@
-"""Both ends of a query: the tiles that a reader lacks, and a holder's offer of them."""
+"""Lets a reader ask for the tiles that it lacks, and a holder offer those that it has.
+
+An offer reserves nothing, so the holder may overwrite a tile before it is read. `Offer.decode`
+checks only an offer's form. The link checks its addresses, and the sink checks the bytes.
+"""
 
 from __future__ import annotations
 

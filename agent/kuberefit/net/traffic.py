@@ -144,7 +144,7 @@ class Traffic:
         self._lock = threading.Condition()
         # Of its threads.
         self._begun = self._ended = 0
-        self._patience = SilenceTimer()
+        self._silence = SilenceTimer()
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
@@ -216,15 +216,15 @@ class Traffic:
         try:
             if not transfer.wait(POLL_SECONDS):
                 if transfer.landed_bytes > seen or transfer.connecting:
-                    self._patience.renew()
-                elif self._patience.waited() > STALL_SECONDS:
+                    self._silence.renew()
+                elif self._silence.waited() > STALL_SECONDS:
                     raise Silent(f"Nothing has arrived for {STALL_SECONDS:g} s.")
                 return batch._replace(seen=transfer.landed_bytes)
         except TransferFailed as error:
             reads.error = reads.error or error
             reads.given_up.append(transfer)
             return None
-        self._patience.renew()
+        self._silence.renew()
         go_on = reads.landed(tiles)
         with self._lock:
             reads.in_flight -= 1

@@ -18,7 +18,8 @@ class PendingWait:
     """Holds the answer to a Wait. `over` is set while waiting longer would not change it."""
 
     def __init__(self, evaluate: Callable[[], WaitResponse], kept_in: object) -> None:
-        self._evaluate, self._kept_in, self.over = evaluate, kept_in, asyncio.Event()
+        self._evaluate, self.over = evaluate, asyncio.Event()
+        self._kept_in = kept_in  # This keeps its table alive, which `Waits` holds weakly.
         self.reconsider()
 
     def reconsider(self) -> None:

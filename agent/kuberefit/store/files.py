@@ -126,7 +126,7 @@ class Folder(Objects):
             return _stamp(os.stat(path))
 
     def swap(self, name: str, data: bytes, tag: str | None) -> str:
-        """The writer's lock is what makes this one step."""
+        """Compare and replace a file. The writer's lock is what makes that one step."""
         found = self.read_tagged(name, 1 << 30)
         if tag != (found.tag if found else None):
             raise Conflict(f"{self.where(name)} has changed.")

@@ -34,7 +34,9 @@ from kuberefit.v1.store_pb2 import KeptRevisions, ReaderReport
 log = logging.getLogger(__name__)
 
 # The next revision waits so long for replicas that have yet to read this one.
-PATIENCE_SECONDS = 5.0
+REPLICAS_FIRST_SECONDS = 5.0
+# Once a download has lasted this long, the writer is asked to delete no files.
+LONG_READ_SECONDS = 5.0
 # A replica that wants an older revision for this long is not just late in hearing of the new one.
 LATE_SECONDS = 2.0
 
@@ -45,7 +47,7 @@ def _excuse_after(failing_since: float | None) -> str:
 
 
 class Follower(Holder):
-    """Its one copy moves along the store's chain, to the newest revision or to the one wanted."""
+    """Follows one weight set. Its one copy moves to the newest revision, or to the one wanted."""
 
     def __init__(self, name: str, history: History, store: RestOfStore) -> None:
         super().__init__(name, history, store)
@@ -88,7 +90,7 @@ class Follower(Holder):
     @property
     def reads_long(self) -> bool:
         """Whether a download has lasted so long that the writer should keep its files for it."""
-        return time.monotonic() > self._reading_since + PATIENCE_SECONDS
+        return time.monotonic() > self._reading_since + LONG_READ_SECONDS
 
     def note_news(self) -> None:
         """Note that the head has changed, so that a download which has failed may now succeed."""
@@ -166,7 +168,7 @@ class Follower(Holder):
         if newest := self._next():
             # A view that names another commit was made before the job heard of the loaded one.
             unread = loaded and (view.replicas_first or key(view.newest) != loaded.key)
-            return None if unread and waited < PATIENCE_SECONDS else newest
+            return None if unread and waited < REPLICAS_FIRST_SECONDS else newest
         wanted = key(view.wanted)
         if wanted != self._wanted[0]:
             self._wanted = wanted, now

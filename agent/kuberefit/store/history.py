@@ -59,7 +59,10 @@ class Route(NamedTuple):
 
 
 class History:
-    """One thread changes it, and only while no other reads it."""
+    """Tracks one weight set's records, and finds routes to them.
+
+    One thread changes it, and only while no other reads it.
+    """
 
     def __init__(self, storage: Storage, folder: str, last_number: int = 0) -> None:
         self.storage, self.objects, self.folder = storage, storage.objects, folder
@@ -87,7 +90,7 @@ class History:
 
     @property
     def weight_set(self) -> str | None:
-        """None if no record says which set this is."""
+        """The set's name, or None if no record gives it."""
         names = (record.commit.weight_set for record in self.records.values())
         return next((name for name in names if folder_of(name) == self.folder), None)
 
@@ -187,10 +190,8 @@ class History:
         needed: set[str] = set()
         wanted: dict[int, Mask | bool] = dict.fromkeys(self.kept, True)
         files = {name: parts for name in self.stamps if (parts := Numbered.parse(name))}
-        doubtful, older = (
-            set(),
-            sorted({*self.records, *wanted, *(p.number for p in files.values())}),
-        )
+        doubtful: set[int] = set()
+        older = sorted({*self.records, *wanted, *(p.number for p in files.values())})
         while older:
             if (number := older.pop()) not in wanted:
                 continue
@@ -350,7 +351,7 @@ class History:
     # Reading records
 
     def _read(self, numbers: Iterable[int], unlisted: bool = False) -> None:
-        """With `unlisted`, the files that a record names are taken to be there."""
+        """Read these records. With `unlisted`, the files that they name are taken to be there."""
 
         def fetch(number: int) -> tuple[int, str, StoredRecord | Damaged]:
             names = [Numbered(number, kind).name_in(self.folder) for kind in _RECORDS]

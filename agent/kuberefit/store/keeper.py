@@ -1,4 +1,10 @@
-"""Keeps one weight set in a store: it pulls and writes versions, and drops the old ones."""
+"""Keeps one weight set in a store: it pulls and writes versions, and drops the old ones.
+
+A version's files are written first, then the head names its record, and only then does the copy
+take it. Deleting cannot be undone. So the limit on revisions is not applied while the job's policy
+is unknown, and no file is deleted during an upload, while a reader is known to be reading, or once
+files of a later writer have appeared.
+"""
 
 from __future__ import annotations
 
@@ -74,9 +80,9 @@ class Keeper(Holder):
         self.yielding: tuple[Key, float] | None = None
         # The version that has been pulled, and is yet to be committed.
         self._upload: writing.Upload | None = None
-        self._takes, self._chores = Retries(), Retries()
+        self._takes, self._maintenance_retries = Retries(), Retries()
         # When to see to whole copies and old files next, and since when each file is unneeded.
-        self._chores_at = self._pruned_at = 0.0
+        self._maintenance_due = self._pruned_at = 0.0
         self._unneeded: dict[str, float] = {}
         self._suspects: frozenset[str] = frozenset()
         self.failure: StoreFailure | None = None
@@ -87,7 +93,7 @@ class Keeper(Holder):
     def idle(self) -> bool:
         asked = self.view.HasField("oldest") or self.view.HasField("wanted") or self.view.removed
         pending = self._recalled or self._upload or self._is_behind or not self._verified
-        return not (asked or pending or self._chores_at < math.inf)
+        return not (asked or pending or self._maintenance_due < math.inf)
 
     @property
     def gone(self) -> bool:
@@ -102,7 +108,8 @@ class Keeper(Holder):
 
     def attend(self, now: float) -> None:
         if self.view.removed:
-            if now >= self._chores.at and self._try(self._drop_removed, self._chores):
+            retries = self._maintenance_retries
+            if now >= retries.at and self._try(self._drop_removed, retries):
                 self.view.removed = 0
             self.report()
             return
@@ -114,8 +121,8 @@ class Keeper(Holder):
         self._serve_wanted(now)
         if commit := self._due(now):
             self.take(commit)
-        if time.monotonic() >= max(self._chores_at, self._chores.at):
-            self._try(self._do_chores, self._chores)
+        if time.monotonic() >= max(self._maintenance_due, self._maintenance_retries.at):
+            self._try(self._maintain, self._maintenance_retries)
             self.report()
         self._catch_up(now)
 
@@ -128,7 +135,7 @@ class Keeper(Holder):
         if self.copy:
             self.copy.scrub()
         if touched or self.history.lost:
-            self._chores_at = min(self._chores_at, time.monotonic())
+            self._maintenance_due = min(self._maintenance_due, time.monotonic())
 
     def lacks(self, commit: Commit) -> bool:
         """Tell whether it has yet to take that commit. A view may be older than its last write."""
@@ -151,7 +158,7 @@ class Keeper(Holder):
             raise
         except RefitError as error:
             if isinstance(error, CopyDamaged | NoRoom):
-                self._upload, self._chores_at = None, 0.0
+                self._upload, self._maintenance_due = None, 0.0
             return self._fail(commit, error)
         return None
 
@@ -266,14 +273,14 @@ class Keeper(Holder):
         self._takes, self.failure, self.yielding = Retries(), None, None
         self._changed_at = now = time.monotonic()
         urgent = writing.due_for_renewal(history, record)[1]
-        self._chores_at = now if urgent else now + QUIET_SECONDS
+        self._maintenance_due = now if urgent else now + QUIET_SECONDS
         fields = {"version": record.commit.version, "revision": record.commit.revision}
         log.info("Stored, with %d bytes of changes", record.changes_bytes, extra=fields)
         self.report()
         self._store.readers.expect_news()
-        # A store that always has a version waiting would never come to its chores.
+        # A store that always has a version waiting would never get to its maintenance.
         if history.objects.is_local or now >= self._pruned_at + GRACE_SECONDS / 10:
-            self._try(self._delete_unneeded, self._chores)
+            self._try(self._delete_unneeded, self._maintenance_retries)
 
     def _fail(self, commit: Commit, error: RefitError) -> Failure:
         in_the_store = isinstance(error, BadStore) and not isinstance(error, CopyDamaged)
@@ -289,7 +296,7 @@ class Keeper(Holder):
     # Dropping
 
     def _drop_removed(self) -> None:
-        """Take the revisions of a removed set out of the head. The chores delete their files."""
+        """Take the revisions of a removed set out of the head. `_maintain` deletes their files."""
         history, last = self.history, self.view.removed
         kept = {number: revision for number, revision in history.kept.items() if revision > last}
         if kept != history.kept or not kept:
@@ -297,7 +304,7 @@ class Keeper(Holder):
             history.keep(kept)
         self.copy = self._recalled = self._upload = self._unfinished = self.failure = None
         self._verified, self.removed = not kept, not kept
-        self._takes, self._chores_at = Retries(), 0.0
+        self._takes, self._maintenance_due = Retries(), 0.0
 
     def _to_keep(self, kept: dict[int, int]) -> dict[int, int]:
         """Keep the last sound revisions, and those that a job is held at, be they sound or not."""
@@ -323,7 +330,11 @@ class Keeper(Holder):
             if number in spared or number >= (oldest_lost if number in lost else oldest)
         }
 
-    def _do_chores(self) -> None:
+    @property
+    def _grace_seconds(self) -> float:
+        return 0 if self.history.objects.is_local else GRACE_SECONDS
+
+    def _maintain(self) -> None:
         """Renew a few whole copies, or else delete what is no longer needed."""
         history, copy = self.history, self.copy
         if copy and copy.record and copy.record is history.newest and not self._upload:
@@ -333,13 +344,13 @@ class Keeper(Holder):
                 again = any(copy.record.whole(each).name in history.stamps for each in due)
                 self._store.writer.restore()
                 writing.renew(history, copy, due[: WORKERS if urgent else 1])
-                self._chores_at = 0.0
-                self._chores.at = time.monotonic() + (STORE_BACKOFF.longest if again else 0)
+                self._maintenance_due = 0.0
+                pause = STORE_BACKOFF.longest if again else 0
+                self._maintenance_retries.at = time.monotonic() + pause
                 return
         self._delete_unneeded()
-        grace = 0 if history.objects.is_local else GRACE_SECONDS
-        soonest = min(self._unneeded.values(), default=math.inf) + grace
-        self._chores_at = max(soonest, time.monotonic() + QUIET_SECONDS)
+        soonest = min(self._unneeded.values(), default=math.inf) + self._grace_seconds
+        self._maintenance_due = max(soonest, time.monotonic() + QUIET_SECONDS)
 
     def _delete_unneeded(self) -> None:
         history, now = self.history, time.monotonic()
@@ -347,12 +358,11 @@ class Keeper(Holder):
             return
         names, self._pruned_at = history.unneeded(), now
         # So has a writer that has taken over, though this one may not know of it.
-        newer = self._store.writer.head.epoch + 1 << EPOCH_SHIFT
+        newer = (self._store.writer.head.epoch + 1) << EPOCH_SHIFT
         if any(parts and parts.number >= newer for parts in map(Numbered.parse, names)):
             return
         self._unneeded = {name: self._unneeded.get(name, now) for name in names}
-        grace = 0 if history.objects.is_local else GRACE_SECONDS
-        due = [name for name, since in self._unneeded.items() if now >= since + grace]
+        due = [name for name, since in self._unneeded.items() if now >= since + self._grace_seconds]
         if due and not self._store.readers.reading:
             with history.objects.pruning() as alone:
                 if alone:

@@ -106,7 +106,7 @@ class Objects(ABC):
 
     @abstractmethod
     def read_tagged(self, name: str, limit: int, known: Tagged | None = None) -> Tagged | None:
-        """Read a small file that can change, with little patience. Return None if it is absent."""
+        """Read a small file that can change, with a short timeout. Return None if it is absent."""
 
     @abstractmethod
     def write(self, name: str, pieces: Iterable[Piece], at_most: int = 0) -> Stamp:

@@ -1,4 +1,8 @@
-"""Pulls a commit from the job's holders, as an update to the store's copy."""
+"""Pulls a commit from the job's holders, as an update to the store's copy.
+
+Replicas may be reading the copy meanwhile. So bytes land beside it, except in stretches of which it
+holds nothing. A read that was given up may still land, and its memory is then never used again.
+"""
 
 from __future__ import annotations
 

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from kuberefit.net.protocol import DEFAULT_SET, MAX_NAME_LENGTH, copy
 from kuberefit.net.timing import Backoff
 from kuberefit.store import head
+from kuberefit.store.files import PARTIAL
 from kuberefit.store.objects import BadStore, Damaged, Objects, Stamp
 from kuberefit.v1.documents_pb2 import Edges
 from kuberefit.v1.fleet_pb2 import (
@@ -112,7 +113,7 @@ class Readers:
         self._committed.set()
 
     def wait(self, late: bool) -> None:
-        """Wait until the next look is due. With `late`, some replica abroad is behind."""
+        """Wait until the next look is due. With `late`, some remote replica is behind."""
         soon = late and time.monotonic() < self._soon_until
         self._committed.wait(SOON_SECONDS if soon else LATER_SECONDS)
         self._committed.clear()
@@ -162,7 +163,7 @@ class Readers:
             if known is None or known.stamp != stamp:
                 known = _Heard(stamp, known.report if known else ReaderReport(), now)
                 with suppress(Damaged):
-                    if not name.endswith(".partial") and (
+                    if not name.endswith(PARTIAL) and (
                         found := self._objects.read_tagged(name, MAX_REPORT_BYTES)
                     ):
                         known.report = self._objects.unsealed(name, found.data, ReaderReport)

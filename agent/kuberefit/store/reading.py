@@ -38,6 +38,9 @@ _READS_OF_A_STRETCH = 3
 class CopyDamaged(BadStore):
     """A copy's bytes were not what its digests said. It has lost that stretch, so try again."""
 
+    def __init__(self) -> None:
+        super().__init__("The store's own copy of the weights has changed under it.")
+
 
 class Window:
     """Holds one stretch in memory, in one tiling at a time."""
@@ -245,7 +248,7 @@ def _blame(
 ) -> BadStore:
     """Find out why a route has not led to the record's digests, though its frames were sound."""
     if copy and not route.start and not copy.verify(stretch):
-        return CopyDamaged("The store's own copy of the weights has changed under it.")
+        return CopyDamaged()
     names = [each.changes_name for each in route.records if isinstance(each, OldRecord)]
     whole = route.start.whole(stretch).name if route.start else ""
     for name in filter(None, [*names, whole]):

@@ -70,7 +70,7 @@ class Store(ABC, Generic[H]):
         self._news, self._stopped = threading.Event(), threading.Event()
         session = self.client, hello, self.mover.cache
         self.membership = Membership(objects, session, self._news.set, readers)
-        self.storage = Storage(objects, self.mover.cache, self._go_on, self.membership.show)
+        self.storage = Storage(objects, self.mover.cache, self._check_stop, self.membership.show)
         # By their folders. The one that is next to be audited comes first in `_audits`.
         self._histories: dict[str, History] = {}
         self._audits: deque[History] = deque()
@@ -134,7 +134,7 @@ class Store(ABC, Generic[H]):
     def _ready(self) -> bool:
         return self.membership.admitted
 
-    def _go_on(self) -> None:
+    def _check_stop(self) -> None:
         if time.monotonic() > self._deadline:
             raise TransferFailed("The store is stopping.")
 
@@ -143,7 +143,7 @@ class Store(ABC, Generic[H]):
             self._look_if_due()
             self.membership.join()
             self._side.start()
-            with suppress(TransferFailed):  # Only `_go_on` lets one come this far.
+            with suppress(TransferFailed):  # Only `_check_stop` lets one come this far.
                 self._serve()
             self._finish()
         except NotTheWriter as error:
@@ -238,7 +238,7 @@ class Store(ABC, Generic[H]):
             self._audits.rotate(-1)
             holder = self._holder_of(history)
             with self._noting_outage(f"audit of {history.folder}"):
-                holder.audit() if holder else history.audit()
+                (holder or history).audit()
             self._report(history)
             # A bucket's listing takes as long for one file as for many.
             seen += len(history.stamps) + (1 if self.objects.is_local else AUDIT_FILES // 10)
@@ -286,7 +286,7 @@ class Store(ABC, Generic[H]):
         return self.holders[name]
 
     def _holder_of(self, history: History) -> H | None:
-        """Return None if no record says which set's history that is."""
+        """Find or make a history's holder. Return None if nothing says which set it is of."""
         name = history.weight_set
         if name is None:
             return next((h for h in self.holders.values() if h.history is history), None)
@@ -350,7 +350,7 @@ class WritingStore(Store[Keeper]):
         self.objects.delete_folder(folder_of(name))
 
     def _pause(self, seconds: float) -> None:
-        self._go_on()
+        self._check_stop()
         time.sleep(seconds)
 
     def _keep_in_touch(self) -> float:
@@ -384,7 +384,7 @@ class WritingStore(Store[Keeper]):
         self.writer.release()
 
     def _take_the_newest(self) -> None:
-        """Ask afresh, since the last view may be older than the trainer's last step."""
+        """Store each set's newest commit. The last view may be stale, so it asks afresh."""
         lacking: dict[str, str] = {}
         for attempt in range(1, QUIET_FAILURES + 1):
             due = self._newest_commits()

@@ -113,7 +113,7 @@ class Storage:
     def prefetch(
         self, task: Callable[[T], R], items: Iterable[T], ahead: int = READS
     ) -> Iterator[R]:
-        """Do likewise for reads. A task of `work` may call this."""
+        """Do as `work` on the threads for reads, so that a task of `work` may call this."""
         return self._in_order(self._readers, ahead, task, items)
 
     def _in_order(

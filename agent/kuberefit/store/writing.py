@@ -31,7 +31,6 @@ from kuberefit.v1.store_pb2 import StoredRecord, StoredTiling
 # Each stretch gets a new whole copy while the changes add up to this share of the model, or are
 # this many. A larger share means fewer uploads, and more to keep and to read at a cold start.
 RENEWAL_SHARE, RENEWAL_RECORDS = 0.5, 128
-_DAMAGED_COPY = "The store's own copy of the weights has changed under it."
 
 
 class Upload:
@@ -98,10 +97,8 @@ class Upload:
         message.frames = encode_ints(np.array(table, np.int64).T)
         if parent and covered.any():
             share = stamp.nbytes / int(cut.sizes.sum()) / RENEWAL_SHARE
-            message.parent, message.wear = (
-                parent.number,
-                parent.wear + max(share, 1 / RENEWAL_RECORDS),
-            )
+            message.parent = parent.number
+            message.wear = parent.wear + max(share, 1 / RENEWAL_RECORDS)
         return Record(history.folder, self.number, message, cut)
 
     def _at_most(self) -> int:
@@ -112,7 +109,7 @@ class Upload:
         """Make patches of the tiles that came whole. Return whether changes beat a whole copy."""
         update, (addresses, sizes) = self.update, self.update.changes
         if not self._copy.verify(stretch):
-            raise CopyDamaged(_DAMAGED_COPY)
+            raise CopyDamaged
         for part in self._cut.frames_of(stretch):
             rows = part.start + np.flatnonzero(sizes[part] == WHOLE)
             update.take(rows, update.as_patches(rows, addresses[rows]))
@@ -121,7 +118,8 @@ class Upload:
         return bool(dense_bytes <= MAX_SHARE * self._cut.sizes[stretch])
 
     def _pack(self, job: tuple[int, slice]) -> bytes:
-        (stretch, rows), changes = job, self.update.changes.take(job[1])
+        stretch, rows = job
+        changes = self.update.changes.take(rows)
         try:
             data, added = frames.pack(self._copy.places(rows), changes)
             right = self._copy.tiles.digests[rows] + added == self.update.digests[rows]
@@ -130,7 +128,7 @@ class Upload:
         except frames.Malformed:
             pass
         self._copy.lose(stretch)
-        raise CopyDamaged(_DAMAGED_COPY)
+        raise CopyDamaged
 
 
 def due_for_renewal(history: History, record: Record) -> tuple[list[int], bool]:
@@ -147,9 +145,8 @@ def due_for_renewal(history: History, record: Record) -> tuple[list[int], bool]:
         open_ &= ~history.whole(each)
         each = history.parent_of(each)
     due = np.flatnonzero(np.floor(record.wear - turns) > np.floor(since - turns))
-    return due[np.argsort(since[due], kind="stable")].tolist(), bool(
-        (record.wear - since > 2).any()
-    )
+    urgent = bool((record.wear - since > 2).any())
+    return due[np.argsort(since[due], kind="stable")].tolist(), urgent
 
 
 def renew(history: History, copy: Copy, stretches: Sequence[int]) -> None:
@@ -202,6 +199,6 @@ def _uncut(copy: Copy, stretch: int, digests: Ints, update: Update | None) -> me
         write_changes(window.tiles(window.rows), update.changes.take(window.rows))
     if not window.matches(digests):
         copy.lose(stretch)
-        raise CopyDamaged(_DAMAGED_COPY)
+        raise CopyDamaged
     window.recut(copy.cut.uncut)
     return window.bytes.data

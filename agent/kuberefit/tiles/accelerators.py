@@ -279,12 +279,19 @@ class Rocm(Gpu):
 KINDS: dict[str, type[Gpu]] = {"cuda": Rocm if torch.version.hip else Cuda, "xpu": Gpu}
 
 
-def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Do `destination.copy_(source)` for each pair, after the work that the caller has queued."""
+@contextmanager
+def working(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Run the block on streams of our own, after the work that the caller has queued."""
     with torch.inference_mode(), ExitStack() as streams:
-        for gpu in gpus({tensor.device for pair in pairs for tensor in pair}):
+        for gpu in gpus(devices):
             gpu.catch_up()
             streams.enter_context(gpu.working())
+        yield
+
+
+def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Do `destination.copy_(source)` for each pair, after the work that the caller has queued."""
+    with working({tensor.device for pair in pairs for tensor in pair}):
         for destination, source in pairs:
             # A queued copy to strided host memory goes through a temporary that is read at once.
             queued = not destination.is_cpu or destination.is_contiguous()

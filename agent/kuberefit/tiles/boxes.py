@@ -24,6 +24,8 @@ MAX_PAIRS = 1 << 26
 
 
 class Box(NamedTuple):
+    """A box is a rectangular part of a tensor, counted in elements."""
+
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -49,9 +51,6 @@ class Box(NamedTuple):
             tuple(map(max, self.offset, other.offset)), tuple(map(min, self.end, other.end))
         )
         return common if all(n > 0 for n in common.shape) else None
-
-    def contains(self, other: Box) -> bool:
-        return self.intersect(other) == other
 
     def minus(self, other: Box) -> list[Box]:
         """Return disjoint boxes that make up what `other` leaves of this one."""

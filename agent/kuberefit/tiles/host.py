@@ -98,15 +98,6 @@ class Addressable(Arena):
     def patch(self, places: Places, patches: PatchPlaces, threads: int = 1) -> Ints:
         return kernels.apply(self._tiles(places), patches.for_kernels(), threads)
 
-    def differences(
-        self, places: Places, older: Addressable, were: Places, limits: Ints
-    ) -> PatchPlaces:
-        """Make patches to these tiles from those in `older`, which is overwritten with them."""
-        out, bases, zeros = HostArena(int(limits.sum())), older.addresses(were.offsets), 0 * limits
-        nothing, tiles = kernels.Patches(zeros, zeros), self._tiles(places)
-        made = kernels.publish(tiles, zeros != 0, zeros, bases, bases, nothing, limits, out.address)
-        return PatchPlaces(out, made.patch_offsets, made.patch_sizes)
-
     def inspect(self, places: Places, formats: Ints, threads: int = 1) -> tuple[Ints, Mask]:
         """Return each tile's digest, and whether it has a NaN or an Inf in its one of `formats`."""
         zeros = 0 * formats
@@ -211,7 +202,7 @@ class HostArena(Addressable):
 
     @classmethod
     def adopt(cls, handle: ArenaHandle, descriptor: int) -> HostArena:
-        """Another process's arena. The caller keeps its own descriptor."""
+        """Map another process's arena. The caller keeps its own descriptor."""
         if not 0 <= handle.nbytes <= os.fstat(descriptor).st_size - HEADER:
             raise InvalidMessage("Refused a message: its descriptor is not an arena.")
         own = os.dup(descriptor)

@@ -1,4 +1,8 @@
-"""Cuts each trainer rank's shards into tiles, and proves that all ranks together leave no gap."""
+"""Cuts each trainer rank's shards into tiles, and proves that all ranks together leave no gap.
+
+Shards are cut where readers' boxes begin and end, so that a reader pulls little that it does not
+need. Where several ranks hold a shard, one copy is elected, and all readers take that one.
+"""
 
 from __future__ import annotations
 
@@ -144,6 +148,8 @@ def _to_size(boxes: BoxTable, dim: int, nbytes: Ints) -> tuple[BoxTable, Ints]:
 
 @dataclass(frozen=True, eq=False)
 class Assembly:
+    """Holds the layouts of all a version's ranks, joined under one catalog."""
+
     catalog: Catalog
     # Every rank's tiles. Rank r has those from `starts[r]` to `starts[r + 1]`.
     tiles: BoxTable

@@ -72,7 +72,7 @@ class GpuUploader:
             uploader = _uploaders[device] = _uploaders.get(device) or GpuUploader(device)
             return uploader
 
-    def carry_tiles(
+    def upload_tiles(
         self, arena: HostArena, places: Places, use: Callable[[Ints, Places], None]
     ) -> None:
         """Upload tiles in batches. `use` is told which are in the scratch arena, and where."""
@@ -83,8 +83,8 @@ class GpuUploader:
                 pinning.upload(arena, offsets, sizes, self.scratch, batches.offsets[batch])
                 use(batch, Places(batches.offsets[batch], sizes, items))
 
-    def carry_checked(self, arena: HostArena, places: Places, use: Callable[[Ints], None]) -> Ints:
-        """Do as carry_tiles(), and return the digests of the tiles as `use` has found them."""
+    def upload_checked(self, arena: HostArena, places: Places, use: Callable[[Ints], None]) -> Ints:
+        """Do as upload_tiles(), and return the digests of the tiles as `use` has found them."""
         digests, has_kernels = (
             np.zeros(len(places.sizes), np.int64),
             passes_on(self.pool.gpu.device),
@@ -97,10 +97,10 @@ class GpuUploader:
                 digests[batch] = arena.digest(places.take(batch), THREADS)
             use(batch)
 
-        self.carry_tiles(arena, places, check_and_use)
+        self.upload_tiles(arena, places, check_and_use)
         return digests
 
-    def carry_patches(
+    def upload_patches(
         self, steps: Sequence[PatchPlaces], use: Callable[[Ints, PatchPlaces], None], threads: int
     ) -> None:
         """Upload joined patches in batches. `use` is told whose are in scratch, and where."""
@@ -129,6 +129,9 @@ class GpuUploader:
 
 
 def joined_sizes(steps: Sequence[PatchPlaces]) -> Ints:
-    """Patches that outgrow the largest tile are left out, and the tile's digest then tells."""
+    """Return the size of each tile's patches, laid end to end.
+
+    Patches that outgrow the largest tile count as 0, so that tile then fails its digest.
+    """
     totals = np.sum([np.maximum(step.sizes, 0) for step in steps], axis=0)
     return np.where(totals > kernels.MAX_TILE_BYTES, 0, totals)

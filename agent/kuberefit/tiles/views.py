@@ -28,6 +28,8 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class View(NamedTuple):
+    """Describes a strided view of flat memory, in elements, as torch does."""
+
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]

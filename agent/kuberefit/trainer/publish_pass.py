@@ -41,6 +41,8 @@ from kuberefit.trainer.sources.source import Piece
 # of far fewer tiles would leave much of the device idle. The patches that are written at once start
 # within as many.
 LAUNCH_BYTES = 128 << 20
+# The tiles that torch copies for the pass go in batches, which start within this many bytes.
+SCRATCH_BYTES = 32 << 20
 
 
 class Sources(NamedTuple):
@@ -103,9 +105,6 @@ def _batches(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:
 def _most_at_once(sizes: Ints) -> int:
     nbytes = min(int(sizes.sum()), LAUNCH_BYTES + int(sizes.max(initial=0)))
     return nbytes + -nbytes % ALIGNMENT
-
-
-SCRATCH_BYTES = 32 << 20
 
 
 class Previous(NamedTuple):

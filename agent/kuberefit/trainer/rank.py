@@ -141,12 +141,12 @@ class TrainerRank:
         self._wanted_wider: frozenset[str] = frozenset()
         # It is not a part of `_identity`, as a message never frees what was assigned to it.
         self._refusal: Refusal | None = None
-        # False from the end of a run until the next one's line opens. Views are then the old one's.
+        # False from the end of a run until the next one connects. Views are then the old run's.
         self._greeted = False
         self._view = pb.TrainerRankView()
         # What readers may pull, by slot.
         self._offered: dict[int, Contents] = {}
-        # What the agent on this line was last offered in each slot, even if withdrawn since.
+        # What was last offered in each slot on this connection, even if withdrawn since.
         self._told: dict[int, tuple[PublishPlan, int]] = {}
         self._cancel_linger_at_exit = linger_at_exit(self._linger)
         try:

@@ -28,7 +28,7 @@ class _Pending(NamedTuple):
 
 
 class Tracer:
-    """`wait` asks the rendezvous about the rank's own run, from a thread of this class."""
+    """Writes each refit's spans. Its thread calls `wait`, which asks about the rank's own run."""
 
     def __init__(self, weight_set: str, wait: Callable[[WaitRequest], WaitResponse]) -> None:
         self._weight_set, self._wait = weight_set, wait

@@ -1,4 +1,9 @@
-"""Installs for engines whose code does not call update() by itself."""
+"""Drives the installs of an engine whose code does not call update() by itself.
+
+A failed install may have left the engine paused and half-written. The driver then counts as
+*stopped*, which keeps its replica out of service until a later call succeeds. Only StillServing
+says that a failed install has written nothing.
+"""
 
 import logging
 import math
@@ -19,7 +24,7 @@ RETRY_SECONDS = 1.0
 
 
 class DriverPhase(Enum):
-    """A turn goes through the first four in order."""
+    """Lists a driver's phases. An install goes through the first four in order."""
 
     WATCHING = auto()
     # An install is due, and the engine is asked whether it is awake.

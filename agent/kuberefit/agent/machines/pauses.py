@@ -53,10 +53,10 @@ class _Engine:
 
 
 class Pauses:
-    """Makes the calls of a pod's engines. `turn` has the replica of that name advance."""
+    """Makes the calls of a pod's engines. `schedule` has the replica of that name advance."""
 
-    def __init__(self, effects: list[do.Effect], turn: Callable[[str], None]) -> None:
-        self._effects, self._turn = effects, turn
+    def __init__(self, effects: list[do.Effect], schedule: Callable[[str], None]) -> None:
+        self._effects, self._schedule = effects, schedule
         # By the engine's kind and its `control`.
         self._engines: dict[tuple[str, str], _Engine] = {}
         self.alarm = math.inf
@@ -107,7 +107,7 @@ class Pauses:
         for driver in drivers:
             del engine.ready[driver]
             driver.begin()
-            self._turn(driver.owner)
+            self._schedule(driver.owner)
         engine.busy = True
         self._effects.append(do.Start(job, partial(self._ended, engine, drivers)))
 
@@ -123,4 +123,4 @@ class Pauses:
             self._effects.append(Measure("pause_seconds", "", outcome.pause_seconds))
         for driver in drivers:
             driver.end(outcome, now)
-            self._turn(driver.owner)
+            self._schedule(driver.owner)

@@ -1,6 +1,6 @@
 """All of one agent's machines, and which connection belongs to which.
 
-An event turns only the machines that it concerns, and only those whose state has changed are
+An event schedules only the machines that it concerns, and only those whose state has changed are
 reported. So a rank's step costs the same however many other sets and replicas the pod has.
 """
 
@@ -79,8 +79,8 @@ class PodMachine:
         # A connection with no machine is that of a Client.
         self._connections: dict[int, Machine | None] = {}
         self._effects: list[do.Effect] = []
-        self._pauses = Pauses(self._effects, lambda name: self._turn([self.replicas.get(name)]))
-        # Those that the next advance() turns, in a fixed order, and those that wait for a time.
+        self._pauses = Pauses(self._effects, lambda name: self._schedule([self.replicas.get(name)]))
+        # Those that the next advance() runs, in a fixed order, and those that wait for a time.
         self._due: dict[Machine, None] = {}
         self._alarms: dict[Machine, float] = {}
         # What each machine last had to report, and what has changed since changes().
@@ -120,7 +120,7 @@ class PodMachine:
 
     def advance(self, now: float) -> list[do.Effect]:
         if now >= self.alarm:
-            self._turn(machine for machine, alarm in self._alarms.items() if now >= alarm)
+            self._schedule(machine for machine, alarm in self._alarms.items() if now >= alarm)
         self._advance_due(now)
         self._pauses.advance(self.inputs.policy, now)
         self._advance_due(now)
@@ -135,7 +135,7 @@ class PodMachine:
         policy = copy(view.policy) if view.HasField("policy") else inputs.policy
         new_policy = policy is not inputs.policy and _rules(policy) != _rules(inputs.policy)
         if inputs.offline or new_policy or view.settling != inputs.settling:
-            self._turn(self._states)
+            self._schedule(self._states)
         if policy is not inputs.policy and policy.removed:
             self._note_removals(inputs.policy, policy)
         inputs.offline, inputs.has_view, inputs.policy = None, True, policy
@@ -144,24 +144,24 @@ class PodMachine:
         for commit in (*view.held, *view.commits):
             commits[commit.weight_set].append(commit)
         for name in _merge(inputs.commits, commits, view.sets if view.partial else None):
-            self._turn(self._machines(name))
+            self._schedule(self._machines(name))
         gone = view.gone_publishers if view.partial else None
-        self._turn(map(self.trainers.get, _merge(inputs.publishers, view.publishers, gone)))
+        self._schedule(map(self.trainers.get, _merge(inputs.publishers, view.publishers, gone)))
         replicas = {replica_tiles(each.weight_set, each.group): each for each in view.replicas}
         left = [replica_tiles(each.weight_set, each.group) for each in view.gone_replicas]
         changed = _merge(inputs.replicas, replicas, left if view.partial else None)
-        self._turn(map(self.replicas.get, changed))
+        self._schedule(map(self.replicas.get, changed))
 
     def lose_rendezvous(self, cause: Failure, rotated: bool = False) -> None:
         if cause != self.inputs.offline:
-            self._turn(self._states)
+            self._schedule(self._states)
         self.inputs.rotating |= rotated
         self.inputs.offline = cause
 
     def set_triggers(self, triggers: dict[str, int]) -> None:
         self._job_has_changed |= triggers != self.inputs.triggers
         self.inputs.triggers = triggers
-        self._turn(self.replicas.values() if self.inputs.offline else ())
+        self._schedule(self.replicas.values() if self.inputs.offline else ())
 
     def set_trigger_problem(self, problem: str) -> None:
         if self._trigger_problem != (problem := problem[: protocol.MAX_NAME_LENGTH]):
@@ -170,7 +170,7 @@ class PodMachine:
     def set_rendezvous_down(self, down: bool) -> None:
         """Take the RefitJob's word on whether the operator cannot reach the rendezvous either."""
         self.inputs.rendezvous_down = down
-        self._turn(self.replicas.values() if self.inputs.offline else ())
+        self._schedule(self.replicas.values() if self.inputs.offline else ())
 
     def set_address(self, address: Address) -> None:
         """Take a new address, and tell the ranks, which call the rendezvous too."""
@@ -186,14 +186,14 @@ class PodMachine:
         elif machine:
             rank = next(rank for rank in machine.ranks if rank.connection == connection)
             machine.hear(rank, message, self.inputs)
-        self._turn([self._connections[connection]])
+        self._schedule([self._connections[connection]])
 
     def leave(self, connection: int) -> None:
         if isinstance(machine := self._connections.pop(connection, None), TrainerMachine):
             machine.detach()
         elif machine:
             machine.ranks[:] = [rank for rank in machine.ranks if rank.connection != connection]
-        self._turn([machine])
+        self._schedule([machine])
         if machine and self._embedded and machine.weight_set != DEFAULT_SET:
             self._drop_deserted(machine)
 
@@ -217,7 +217,7 @@ class PodMachine:
             return removed_up_to(new, name) != removed_up_to(old, name)
 
         for name in filter(is_new, self._by_set):
-            self._turn(self._machines(name))
+            self._schedule(self._machines(name))
         for host in self._machines(DEFAULT_SET):
             if isinstance(host, LocalReplica) and host.first_companions:
                 host.first_companions = list(filterfalse(is_new, host.first_companions))
@@ -242,11 +242,11 @@ class PodMachine:
             replicas=[each for each in states if isinstance(each, LocalReplicaState)],
         )
 
-    def _turn(self, machines: Iterable[Machine | None]) -> None:
+    def _schedule(self, machines: Iterable[Machine | None]) -> None:
         self._due.update((each, None) for each in machines if each and each in self._states)
 
     def _note(self, machine: Machine) -> None:
-        """Take down what a machine has to report after its turn, and when its next is due."""
+        """Take down what a machine has to report after its step, and when its next is due."""
         self._alarms.pop(machine, None)
         if (alarm := machine.alarm) < math.inf:
             self._alarms[machine] = alarm
@@ -266,14 +266,14 @@ class PodMachine:
         return not own.detached or (not followed and any(c.run_id == own.run_id for c in commits))
 
     def _followed(self, effect: do.Effect) -> do.Effect:
-        """Have the news of a job turn the machine that started it."""
+        """Have the news of a job schedule the machine that started it."""
         if not isinstance(effect, do.Start):
             return effect
         machine = self.trainers.get(effect.job.owner) or self.replicas.get(effect.job.owner)
 
         def pass_on(event: Callable[..., None], *arguments: object) -> None:
             event(*arguments)
-            self._turn([machine])
+            self._schedule([machine])
 
         calls = partial(pass_on, effect.on_end), partial(pass_on, effect.on_progress)
         return do.Start(effect.job, *calls)

@@ -39,7 +39,7 @@ WIDER_SECONDS = 10.0
 
 
 class Phase(Enum):
-    """A version goes through these in order. A warm one passes the first four in no time."""
+    """Lists a version's phases in order. A warm refit passes the first four in no time."""
 
     IDLE = auto()
     # The trainers' layouts are being read.

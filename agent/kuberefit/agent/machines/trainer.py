@@ -24,7 +24,7 @@ REDIAL_SECONDS = 5.0
 
 
 class SlotState(Enum):
-    """A slot that is empty or being overwritten has no record at all."""
+    """Says whether peers can read a slot. One that is empty or being written has no record."""
 
     # The mover is making it readable.
     OFFERED = auto()

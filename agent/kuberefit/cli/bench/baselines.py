@@ -19,7 +19,7 @@ import torch.distributed
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from kuberefit.cli.bench.pool import PATIENCE
+from kuberefit.cli.bench.pool import TIMEOUT_SECONDS
 from kuberefit.cli.bench.ranks import Boxes, Rank, ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.rounds import Method, Sample, Side, Sides, since, sleep_until
 from kuberefit.net.transports.selector import TransportSelector
@@ -46,23 +46,23 @@ class _InGroup(Side):
     def __init__(self, rank: ShardedTrainer | ShardedEngine, folder: Path) -> None:
         self.own, self.folder = rank, folder
 
-    def card(self) -> Boxes:
+    def contact(self) -> Boxes:
         return self.own.boxes()
 
-    def meet(self, cards: list[Boxes]) -> None:
-        self.others = cards
-        self.place = self.own.rank + (len(cards) if isinstance(self.own, ShardedEngine) else 0)
-        self.everyone = self.join("everyone", self.place, self.own.size + len(cards))
+    def connect(self, contacts: list[Boxes]) -> None:
+        self.others = contacts
+        self.place = self.own.rank + (len(contacts) if isinstance(self.own, ShardedEngine) else 0)
+        self.everyone = self.join("everyone", self.place, self.own.size + len(contacts))
 
     def join(self, name: str, rank: int, size: int) -> Any:
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = timedelta(seconds=PATIENCE)
+        options._timeout = timedelta(seconds=TIMEOUT_SECONDS)
         store = dist.FileStore(str(self.folder / name))
         return dist.ProcessGroupGloo(store, rank, size, options)
 
     def full_tensors(self) -> dict[str, torch.Tensor]:
-        """Views of two buffers in turn, so that one tensor can travel while another is used."""
+        """Make views of two buffers in turn, so one tensor can travel while another is used."""
         shapes = {name: torch.Size(w.shape) for name, w in self.own.workload.weights.items()}
         buffers = torch.zeros(2, max(map(torch.Size.numel, shapes.values())), dtype=torch.bfloat16)
         return {
@@ -72,16 +72,16 @@ class _InGroup(Side):
 
 
 def _busy(start: float, wire_bytes: int = 0, transport: str = "") -> Sample:
-    """An engine rank that could not serve from the start until now."""
+    """Make the sample of an engine rank that could not serve from the start until now."""
     return Sample(since(start), 0, since(start), wire_bytes, transport)
 
 
 class _BroadcastTrainer(_InGroup):
     """A trainer rank that helps to gather each full tensor, which rank 0 then broadcasts."""
 
-    def meet(self, cards: list[Boxes]) -> None:
+    def connect(self, contacts: list[Boxes]) -> None:
         self._trainers = self.join("trainers", self.own.rank, self.own.size)
-        self._engines = self.join("engines", 0, 1 + len(cards)) if self.own.rank == 0 else None
+        self._engines = self.join("engines", 0, 1 + len(contacts)) if self.own.rank == 0 else None
         self._full = self.full_tensors()
 
     def refit(self, version: int, start: float) -> Sample:
@@ -102,7 +102,7 @@ class _BroadcastEngine(_InGroup):
 
     own: ShardedEngine
 
-    def meet(self, cards: list[Boxes]) -> None:
+    def connect(self, contacts: list[Boxes]) -> None:
         self._engines = self.join("engines", 1 + self.own.rank, 1 + self.own.size)
         self._full = self.full_tensors()
 
@@ -167,9 +167,9 @@ def _flat_parts(rank: Rank, others: list[Boxes]) -> list[list[torch.Tensor]]:
 class _BareGloo(_InGroup):
     """A rank that sends or receives a refit's worth of bytes by gloo, and nothing else."""
 
-    def meet(self, cards: list[Boxes]) -> None:
-        super().meet(cards)
-        self._parts = _flat_parts(self.own, cards)
+    def connect(self, contacts: list[Boxes]) -> None:
+        super().connect(contacts)
+        self._parts = _flat_parts(self.own, contacts)
 
     def refit(self, version: int, start: float) -> Sample:
         sending = isinstance(self.own, ShardedTrainer)
@@ -202,7 +202,7 @@ class Exposed(Side):
         self.selector.register(Region(tensor.data_ptr(), tensor.nbytes, owner=tensor))
         return tensor
 
-    def card(self) -> tuple[bytes, Boxes, dict[str, int]]:
+    def contact(self) -> tuple[bytes, Boxes, dict[str, int]]:
         addresses = {name: tensor.data_ptr() for name, (_, tensor) in self.own.held.items()}
         return self.selector.endpoint().SerializeToString(), self.own.boxes(), addresses
 
@@ -213,11 +213,11 @@ class Exposed(Side):
 class BareReader(Exposed):
     """An engine rank that makes one read of each trainer rank, all in flight together."""
 
-    def plan(self, cards: list[Any]) -> list[list[tuple[int, int, int]]]:
-        """For each trainer rank, the remote address, local address and size of each span."""
+    def plan(self, contacts: list[Any]) -> list[list[tuple[int, int, int]]]:
+        """List the remote address, local address and size of each span, by trainer rank."""
         spans: list[list[tuple[int, int, int]]] = []
-        parts = _flat_parts(self.own, [boxes for _, boxes, _ in cards])
-        for (_, boxes, addresses), mine in zip(cards, parts, strict=True):
+        parts = _flat_parts(self.own, [boxes for _, boxes, _ in contacts])
+        for (_, boxes, addresses), mine in zip(contacts, parts, strict=True):
             spans.append([])
             for (name, _, _), part in zip(self.own.common(boxes), mine, strict=True):
                 skipped = self.own.rank * part.nbytes % (2 * boxes[name].volume)
@@ -225,21 +225,21 @@ class BareReader(Exposed):
         return spans
 
     def install(self) -> None:
-        """What comes after the reads."""
+        """Put what was read in its place. The bare transport has no such step."""
 
-    def meet(self, cards: list[Any]) -> None:
+    def connect(self, contacts: list[Any]) -> None:
         self._reads = [
             (
-                self.selector.link(Endpoint.FromString(card[0]), self.transport),
+                self.selector.link(Endpoint.FromString(contact[0]), self.transport),
                 np.array(spans).T.copy(),
             )
-            for card, spans in zip(cards, self.plan(cards), strict=True)
+            for contact, spans in zip(contacts, self.plan(contacts), strict=True)
         ]
 
     def refit(self, version: int, start: float) -> Sample:
         sleep_until(start)
         for transfer in [link.read(*columns) for link, columns in self._reads]:
-            if not transfer.wait(PATIENCE):
+            if not transfer.wait(TIMEOUT_SECONDS):
                 raise TimeoutError("a read has not landed")
         self.install()
         nbytes = sum(int(columns[2].sum()) for _, columns in self._reads)

@@ -16,7 +16,7 @@ from typing import Any, Self
 from kuberefit.errors import RefitError, RefitTimeout
 from kuberefit.tiles.cores import usable_cores
 
-PATIENCE = 300.0
+TIMEOUT_SECONDS = 300.0
 
 Prepare = Callable[[], None]
 
@@ -99,10 +99,10 @@ def gather(*pools: Pool) -> list[list[Any]]:
     """Wait for the result of each worker's last call. The first failure is raised at once."""
     results: dict[object, object] = {}
     pipes = [pipe for pool in pools for pipe in pool.pipes]
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         if not (ready := wait(waiting, deadline - time.monotonic())):
-            raise RefitTimeout(f"A benchmark process has not answered in {PATIENCE:.0f} s.")
+            raise RefitTimeout(f"A benchmark process has not answered in {TIMEOUT_SECONDS:.0f} s.")
         for pipe in (pipe for pipe in waiting if pipe in ready):
             try:
                 error, results[pipe] = pipe.recv()

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import kuberefit
-from kuberefit.cli.bench.pool import PATIENCE
+from kuberefit.cli.bench.pool import TIMEOUT_SECONDS
 from kuberefit.cli.bench.ranks import ShardedEngine, ShardedTrainer
 from kuberefit.cli.bench.rounds import Method, Sample, Side, Sides, since, sleep_until
 from kuberefit.errors import RefitError
@@ -67,7 +67,7 @@ def sidecar(rendezvous: str, pod: str, *options: str, prefix: Sequence[str] = ()
             subprocess.Popen(command, env=environment, stdout=log, stderr=log) as agent,
         ):
             try:
-                deadline = time.monotonic() + PATIENCE
+                deadline = time.monotonic() + TIMEOUT_SECONDS
                 while not socket.exists():
                     if agent.poll() is not None or time.monotonic() > deadline:
                         log.seek(0)
@@ -101,7 +101,7 @@ class Publishing(Side):
         sleep_until(start)
         self._publisher.publish(version)
         if not self._snapshot:
-            self._publisher.wait(version, PATIENCE)
+            self._publisher.wait(version, TIMEOUT_SECONDS)
         return Sample(trainer_wait=since(start))
 
     def close(self) -> None:
@@ -125,7 +125,7 @@ class Receiving(Side):
         )
 
     def refit(self, version: int, start: float) -> Sample:
-        report = self._receiver.update(version, PATIENCE)
+        report = self._receiver.update(version, TIMEOUT_SECONDS)
         seconds = since(start)
         assert report
         nbytes, stages = report.wire_bytes // self._sharing, dict(report.stages)

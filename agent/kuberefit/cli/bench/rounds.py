@@ -41,11 +41,11 @@ class Side:
     def __init__(self, rank: Any) -> None:
         """Set up on a rank of the trainer or of the engine."""
 
-    def card(self) -> Any:
+    def contact(self) -> Any:
         """Return what the ranks of the other side need to know of this one."""
 
-    def meet(self, cards: list[Any]) -> None:
-        """Connect to the other side's ranks, given their cards. Both sides do this at once."""
+    def connect(self, contacts: list[Any]) -> None:
+        """Connect to the other side's ranks, given their contacts. Both sides do this at once."""
 
     def refit(self, version: int, start: float) -> Sample:
         """Move one version, from `start`: a moment on the monotonic clock, which all share."""
@@ -174,7 +174,7 @@ def _running(method: Method, ranks: Ranks) -> Iterator[Runner]:
         )
         try:
             gather(ranks.trainers.pool, ranks.engines.pool)
-            sides.exchange("card", "meet")
+            sides.exchange("contact", "connect")
             yield Runner(method, ranks, sides)
             sides.everywhere(methodcaller("close"))
         except BaseException:

@@ -25,6 +25,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Processes:
+    """Keeps the demo's processes by name. Each writes to a file of that name in `logs`."""
+
     def __init__(self, logs: Path) -> None:
         self._logs = logs
         self._running: dict[str, subprocess.Popen[bytes]] = {}
@@ -33,7 +35,7 @@ class Processes:
     def start(
         self, name: str, arguments: Sequence[str], env: Mapping[str, str], fds: Sequence[int] = ()
     ) -> None:
-        """Runs `kuberefit ARGUMENTS`."""
+        """Start `kuberefit ARGUMENTS`."""
         with (self._logs / name).open("wb") as log:
             # In a session of its own it gets no Ctrl-C, so we end them all in order.
             self._running[name] = subprocess.Popen(
@@ -53,7 +55,7 @@ class Processes:
             self.start(name, ["worker", kind, str(theirs.fileno())], env, [theirs.fileno()])
 
     def call(self, names: Sequence[str], method: str, *arguments: object) -> list[Any]:
-        """Runs the method in all these workers at once."""
+        """Run the method in all these workers at once."""
         results = {}
 
         def answered() -> bool:

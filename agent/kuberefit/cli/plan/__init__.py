@@ -82,16 +82,14 @@ def command(
 
     with Console(stderr=True).status("Building the model on the meta device") as status:
         from kuberefit.cli.plan import estimate, ranks
-        from kuberefit.cli.plan.estimate import PlanReport, show
-        from kuberefit.cli.plan.ranks import build
 
-        built = build(settings)
+        built = ranks.build(settings)
         status.update(f"Sharding it for {training.ranks} and {serving.ranks} ranks")
         laid_out = ranks.lay_out(built, training, serving)
         catalog = laid_out.catalog
         # Else the timed steps would pay for collections over every other rank's shards.
         gc.freeze()
-        result = PlanReport.of(
+        result = estimate.PlanReport.of(
             estimate.estimate(laid_out, ranks_per_pod, status.update),
             link_gbps,
             model=model,
@@ -103,4 +101,4 @@ def command(
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(result), indent=2))
     else:
-        show(result)
+        estimate.show(result)

@@ -200,7 +200,7 @@ def lay_out(model: Any, trainer: Degrees, inference: Degrees) -> PlannedRanks:
     }
     engines = [EngineShape() for _ in range(inference.ranks)]
     ranks = PlannedRanks(Catalog(specs, aliases), [[] for _ in range(trainer.ranks)], engines)
-    _deal(saved, locals_, ranks)
+    _assign(saved, locals_, ranks)
     return ranks
 
 
@@ -230,7 +230,8 @@ def _as_checkpoint(model: Any, layouts: dict[str, LocalParts]) -> dict[str, Loca
     return saved if all(isinstance(p.local, int) and not p.casts for p in parts) else layouts
 
 
-def _deal(saved: Mapping[str, LocalParts], locals_: list[_Local], ranks: PlannedRanks) -> None:
+def _assign(saved: Mapping[str, LocalParts], locals_: list[_Local], ranks: PlannedRanks) -> None:
+    """Give each rank of both sides its parts of the checkpoint's tensors."""
     for name, layout in saved.items():
         loaded: dict[int, list[Part]] = defaultdict(list)
         for part in layout.parts:

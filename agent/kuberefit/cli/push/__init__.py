@@ -1,3 +1,5 @@
+"""`kuberefit push` publishes a checkpoint with no trainer."""
+
 from typing import Annotated
 
 import typer
@@ -33,7 +35,6 @@ def command(
     from contextlib import closing
 
     from kuberefit.agent.attachment import Attachment
-    from kuberefit.cli.options import showing
     from kuberefit.cli.push.steps import Push
     from kuberefit.net.address import Address
     from kuberefit.net.protocol import some
@@ -43,7 +44,7 @@ def command(
     address = Address.read(rendezvous_file).reveal() if rendezvous_file else rendezvous
     with closing(Attachment(address, "auto")) as attachment:
         checkpoint = open_checkpoint(model)
-        with showing() as show:
+        with options.showing() as show:
             push = Push(attachment, weight_set, timeout, show)
             served = push.run(checkpoint, version, replace, require_finite)
     commit, replicas = served.commit, some(served.serving)

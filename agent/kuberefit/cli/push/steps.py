@@ -1,4 +1,9 @@
-"""Puts a checkpoint's files in the place of a trainer rank, until the fleet serves them."""
+"""Puts a checkpoint's files in the place of a trainer rank, until the fleet serves them.
+
+Readers pull from the mapped files, through this process, and the agent keeps no copy. So a push
+waits for the store as well as for the replicas. A push that fails after its commit stays the newest
+revision, and its error says so.
+"""
 
 import secrets
 import time

@@ -1,4 +1,9 @@
-"""Loads adapters into SGLang, which keeps each in host memory and some in a pool on the device."""
+"""Loads adapters into SGLang, which keeps each in host memory and some in a pool on the device.
+
+An error while SGLang fills that pool ends the scheduler, and SGLang drops a tensor for which it has
+no place. So each adapter is first tried on a copy of the pool that has no memory. An adapter that
+has been removed stays loaded until the requests that a pause has kept for it have ended.
+"""
 
 import copy
 import re
@@ -72,10 +77,10 @@ class SglangAdapters(AdapterSlots):
         self.ids[adapter.name] = lora_id
         on_the_device = lora_id in pool.uid_to_buffer_id
         if old:
-            _succeed(adapter, manager.unload_lora_adapter(old))
+            _check_result(adapter, manager.unload_lora_adapter(old))
         releases.free_slot(pool, lora_id)
         new = reference(adapter.name, lora_id, pinned=bool(old and old.pinned))
-        _succeed(
+        _check_result(
             adapter, manager.load_lora_adapter_from_tensors(new, adapter.tensors, _config(adapter))
         )
         if on_the_device:
@@ -208,7 +213,7 @@ def _without_memory(value: Any) -> Any:
     return [_without_memory(item) for item in value] if type(value) is list else value
 
 
-def _succeed(adapter: Adapter, result: Any) -> None:
+def _check_result(adapter: Adapter, result: Any) -> None:
     if not result.success:
         raise InstallFailed(
             f"SGLang did not take the adapter {adapter.name}. {result.error_message}"

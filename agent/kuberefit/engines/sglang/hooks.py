@@ -139,7 +139,8 @@ def _check_arguments(original: Hook, self: Any, *args: Any, **kwargs: Any) -> An
     if flagged or (command and finds_a_job()):
         with ending_a_command(command):
             _check_release()
-            # With both, a caller can install through SGLang's routes, as in release 0.2.0.
+            # With both, a caller can install through SGLang's routes. The server then leaves
+            # installs to that caller, unless the job's spec names its engine.
             by_hand = flagged and releases.takes_updates_over_http(self)
             in_rust = releases.serves_from_rust()
             if in_rust and not by_hand:
@@ -207,7 +208,7 @@ def _unload_adapter(original: Hook, self: Any, request: Any) -> Any:
 def _take_requests(original: Hook, self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     # The batch that had the last install has been passed on by now, so no stage waits for this one.
     if _engine is not None and batch:
-        _engine.hear_other_stages()
+        _engine.collect_stage_outcomes()
     return original(self, batch, *args, **kwargs)
 
 
@@ -221,9 +222,9 @@ def _queue_request(original: Hook, self: Any, request: Any, *args: Any, **kwargs
 
 
 def _continue(original: Hook, self: Any, request: Any) -> Any:
-    if _engine is not None and _engine.why_not_serving():
-        requests.abort_all(self)
     if _engine is not None:
+        if _engine.why_not_serving():
+            requests.abort_all(self)
         _engine.end_requests_for_withdrawn_adapters()
     return original(self, request)
 

@@ -1,4 +1,9 @@
-"""The models of an SGLang scheduler, the target and the draft, as their loaders must see them."""
+"""Captures and reloads the models of an SGLang scheduler, which are its target and its draft.
+
+After the first load, SGLang repacks parameters, wraps layers for LoRA, and lends the target's
+embeddings to the draft. A loader must find each module as it was before that, and the draft's
+loader must never write into what the draft has borrowed.
+"""
 
 import copy
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -12,12 +17,11 @@ from sglang.srt.model_loader.loader import device_loading_context
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import Tensor, nn
 
-from kuberefit.engines.base import parameters_of
 from kuberefit.engines.configs import as_given
 from kuberefit.engines.model import EngineModel, Load, loads_like, replace_repacked
 from kuberefit.engines.padding import Size, slice_length, unpadded_experts
 from kuberefit.engines.sglang import blueprints, derived, releases
-from kuberefit.engines.twin import TensorForm, own_parameters, substituted
+from kuberefit.engines.twin import TensorForm, own_parameters, parameters_of, substituted
 from kuberefit.inference.capture.trace import is_plain
 
 _UNSET_SCALE = -1.0

@@ -64,7 +64,7 @@ class SglangEngine(SglangModel, Engine):
         self._session: _WeightUpdate | None = None
         self._stages = StageOutcomes() if releases.setting("pp_size") > 1 else None
         # The set of the last install, until the other stages' outcomes of it have been read.
-        self._unheard: str | None = None
+        self._uncollected: str | None = None
         # Whether a pause may have kept requests for an adapter that was withdrawn or removed.
         self._has_withdrawn = False
 
@@ -202,10 +202,11 @@ class SglangEngine(SglangModel, Engine):
         self.caches.follow(self.adapter_ids)
         if self._stages is not None:
             self._stages.post(outcome)
-            self._unheard = weight_set
+            self._uncollected = weight_set
 
-    def hear_other_stages(self) -> None:
-        weight_set, self._unheard = self._unheard, None
+    def collect_stage_outcomes(self) -> None:
+        """Record how the last install has ended in all pipeline stages, if that is not known."""
+        weight_set, self._uncollected = self._uncollected, None
         if weight_set is not None and self._stages is not None:
             self.conclude(weight_set, Outcome.of_all(self._stages.collect()))
 

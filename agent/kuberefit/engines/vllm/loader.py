@@ -1,4 +1,10 @@
-"""Captures and reloads one rank's model in vLLM, and its draft model."""
+"""Captures and reloads one rank's model in vLLM, and its draft model.
+
+Unless vLLM reloads in place, it takes each layer's parameters off the device and gives them back
+once that layer is loaded. So a reload that fails must put the unfinished layers back, and a
+parameter that a loader writes without its `weight_loader` must be given memory first. A draft
+borrows modules from its target, which a reload of the draft must leave alone.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -24,11 +30,10 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from kuberefit.engines.base import parameters_of
 from kuberefit.engines.configs import as_given
 from kuberefit.engines.model import EngineModel, Load, LoadAgain
 from kuberefit.engines.padding import Size, slice_length, unpadded_experts
-from kuberefit.engines.twin import blank, own_parameters, stand_in, substituted
+from kuberefit.engines.twin import blank, own_parameters, parameters_of, stand_in, substituted
 from kuberefit.engines.vllm import releases
 from kuberefit.engines.vllm.balancer import ExpertSlots
 from kuberefit.engines.vllm.settings import KernelSettings

@@ -1,4 +1,9 @@
-"""The backend in each of vLLM's workers: its models, its update sessions, warm-up and sleep."""
+"""Makes each of vLLM's workers a receiver, through its update sessions, warm-up and sleep.
+
+vLLM stops reading its ranks' answers at the first error. So `update_weights` keeps an install's
+error and shares it among the ranks, and only the last rank raises it, as the session finishes. A
+rank connects only after the warm-up, since a capture would break the recording of CUDA graphs.
+"""
 
 import inspect
 import logging

@@ -53,6 +53,7 @@ def capture(
     The model is never changed, and may serve on another thread meanwhile.
 
     Args:
+        load: The loader. None stands for the model's `load_weights`, else `load_state_dict`.
         frozen: Globs of the model's tensors that need no source.
         ignore: Globs of published tensors that the loader is not to see.
         unpadded: Gives the shapes that a module's own parameters would have without padding.

@@ -9,12 +9,9 @@ import xxhash
 from torch import Tensor
 
 from kuberefit.inference.capture.trace import Area, over
-from kuberefit.kernels import Tiles
+from kuberefit.inference.layouts.spans import as_tiles
 from kuberefit.kernels.device import passes_on
 from kuberefit.tiles import accelerators
-from kuberefit.tiles.boxes import expand
-
-_TILE_BYTES = 2 << 20
 
 
 class Contents:
@@ -50,10 +47,6 @@ def live_bytes(area: Area) -> Tensor:
 def _digest_on(device: torch.device, tensors: list[Tensor]) -> list[bytes]:
     passes = passes_on(device)
     assert passes is not None
-    starts = np.array([accelerators.address_of(tensor) for tensor in tensors], np.int64)
-    sizes = np.array([tensor.nbytes for tensor in tensors], np.int64)
-    counts = -(-sizes // _TILE_BYTES)
-    owners, nth = expand(counts)
-    lengths = np.minimum(sizes[owners] - nth * _TILE_BYTES, _TILE_BYTES)
-    tiles = Tiles.dense(starts[owners] + nth * _TILE_BYTES, lengths, np.ones_like(lengths))
+    owners, _, tiles = as_tiles(tensors)
+    counts = np.bincount(owners, minlength=len(tensors))
     return [own.tobytes() for own in np.split(passes.digest(tiles), np.cumsum(counts)[:-1])]

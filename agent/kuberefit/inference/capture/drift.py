@@ -45,8 +45,8 @@ class Drift:
         self._harmless: Counter[Change] = Counter()
         if after is not None:
             self._harmless = after._harmless + Counter(c for c in after._last if not c.rewritten)
-        self._restless = {change for change, n in self._harmless.items() if n >= _MAX_HARMLESS}
-        unread = {change for change in self._restless if not run.consulted.can_read(change)}
+        self._frequent = {change for change, n in self._harmless.items() if n >= _MAX_HARMLESS}
+        unread = {change for change in self._frequent if not run.consulted.can_read(change)}
         # What the loader changes at each run is its log, and not a cache that it depends on.
         self._notes = run.notes
         for watch in self._watches:
@@ -77,7 +77,7 @@ class Drift:
 
     def spot_check_changed(self) -> bool:
         watches = [watch for turns in self._next_watches for watch in islice(turns, 1) if watch]
-        changed = any(watch.changes() - self._restless for watch in watches)
+        changed = any(watch.changes() - self._frequent for watch in watches)
         return changed or _differ(next(self._next_tables, ()))
 
 

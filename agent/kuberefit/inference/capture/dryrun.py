@@ -56,7 +56,9 @@ class Loading:
     watch: bool
     # The shapes that the parameters with declared padding would have without it.
     unpadded: Mapping[str, tuple[int, ...]]
+    # Whether iterating over the weights gives pairs, and not names.
     paired: bool = True
+    # Whether the loader is also handed a tied tensor's further names.
     aliased: bool = True
     # Published names that it is not handed.
     hidden: frozenset[str] = frozenset()

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class Opaque(Recipe):
+    """Installs by running the real loader on whole tensors."""
+
     def __init__(self, run: DryRun) -> None:
         super().__init__(run)
         check_ties(run)

@@ -33,6 +33,8 @@ _VIEWS |= {"transpose", "unbind", "unflatten", "unsqueeze", "view"}
 
 
 class Placeholder(TracedTensor):
+    """Stands for an area of a trace, and records there what is done with it."""
+
     __slots__ = ()
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

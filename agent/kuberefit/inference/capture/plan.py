@@ -17,7 +17,7 @@ from kuberefit.inference.capture.trace import Trace, TracedStep
 
 
 class Plan:
-    """Takes a dry run that has finished, or one that has asked questions.
+    """Schedules a loader, from a dry run that has finished or has asked questions.
 
     Raises a RefitError if the loader makes no whole refit, and Unsettled if values steer it.
     """
@@ -74,10 +74,10 @@ class Plan:
             copied = self._names.at(move.target for own in schedule.moves.values() for move in own)
             filled = self._names.at(area for area, _ in schedule.fills)
             writes, reads = self._touched(self._work)
-            sources = frozenset(schedule.used)
-            return [Rerun(sources, writes | copied | filled, reads, True, loading.names)]
-        calls, always = [(given, self._work)], bool(schedule.changes or not schedule.work)
-        if not always and len(groups := reruns.by_module(self._work, self._names)) > 1:
+            return [Rerun(writes | copied | filled, reads, loading.names)]
+        calls = [(given, self._work)]
+        divisible = bool(schedule.work) and not schedule.changes
+        if divisible and len(groups := reruns.by_module(self._work, self._names)) > 1:
             apart = [(given & self._sources_for(work), work) for work in groups]
             own = set(map(id, schedule.work))
             baseline = [(sources, [s for s in work if id(s) in own]) for sources, work in apart]
@@ -90,7 +90,7 @@ class Plan:
         ):
             writes, reads = self._touched(work)
             writes |= self._names.at(m.target for n in sources for m in schedule.moves.get(n, ()))
-            found.append(Rerun(sources, writes, reads, always, names))
+            found.append(Rerun(writes, reads, names))
         return found
 
     @cached_property

@@ -32,14 +32,10 @@ from kuberefit.inference.capture.trace import Area, Memory, MemoryKind, Trace, T
 class Rerun(NamedTuple):
     """Work that takes the real loader, and that it can do by itself."""
 
-    # The sources that the loader must be given.
-    sources: frozenset[str]
     # The model's tensors that it writes and reads, by name.
     writes: frozenset[str]
     reads: frozenset[str]
-    # Whether it must run even if none of those has changed, as when it sets attributes.
-    always: bool
-    # The published names of the sources, in the loader's order.
+    # The published names that the loader must be given, in its order.
     names: Sequence[str]
 
 

@@ -123,6 +123,8 @@ class Steering:
 
 
 class Schedule:
+    """Holds one dry run's cached copies, fills and work, and the boxes that they need."""
+
     def __init__(self, run: DryRun, steering: Steering, lean: bool) -> None:
         steps, self.lean, self.asks = run.trace.steps, lean, bool(steering.replayed)
         # The sources that the loader takes, also if nothing of them ends up in the model.

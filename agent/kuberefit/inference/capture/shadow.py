@@ -49,6 +49,8 @@ class _Held:
 
 
 class Shadow:
+    """Holds the copies of a model and its loader, and tells what the loader has changed."""
+
     def __init__(
         self,
         model: torch.nn.Module,

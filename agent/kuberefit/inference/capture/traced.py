@@ -1,4 +1,10 @@
-"""The recipe for a loader whose every step was seen. `plan` and `schedule` say what it does."""
+"""Installs as a loader does whose every step was seen. `plan` and `schedule` say what it does.
+
+Cached copies stand in for the loader, which can go wrong in two ways. The model, or state that the
+loader reads, may change after the capture, and `drift` watches for that. The loader may also treat
+real tensors otherwise than placeholders. So unless it is kuberefit's own, the first install runs it
+on real tensors too, and compares the results.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +39,7 @@ from kuberefit.inference.capture.trace import (
 )
 from kuberefit.inference.capture.weights import Load, TensorPool
 from kuberefit.inference.layouts.maps import Mapped
+from kuberefit.inference.layouts.spans import BITS
 from kuberefit.tiles import accelerators
 from kuberefit.tiles.boxes import Box, BoxIndex
 from kuberefit.tiles.views import View
@@ -40,11 +47,10 @@ from kuberefit.tiles.views import View
 # How many elements of a source are marked, to show a loader that reads more than was pulled. Each
 # takes a page of memory at most.
 _MARKS = 1024
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Traced(Recipe):
-    """Raises as `Plan` does."""
+    """Does a loader's copies and fills, and runs it for the rest. Raises as `Plan` does."""
 
     def __init__(self, run: DryRun, self_check: bool) -> None:
         self._plan = plan = Plan(run, warn=True)
@@ -164,7 +170,7 @@ class Traced(Recipe):
         """The views to zero, which is one call, and the other fills."""
         fills = self.fills()
         # As integers, since that call has no GPU kernel for 8-bit floats.
-        zeros = [view.view(_BITS.get(view.itemsize, view.dtype)) for view, to in fills if not to]
+        zeros = [view.view(BITS.get(view.itemsize, view.dtype)) for view, to in fills if not to]
         return zeros, [(view, value) for view, value in fills if value]
 
     def _finish(self, fetch: Fetch) -> None:

@@ -79,7 +79,7 @@ class ModuleLayout:
 
 
 def learn(step: Step, sources: Mapping[str, Source], *, stable_scales: bool) -> ModuleLayout:
-    """Raises Unmappable, or whatever the step raises."""
+    """Learn a module's layout from its step. Raises Unmappable, or whatever the step raises."""
     choose_domains(sources.values(), stable_scales)
     if any(source.is_varied for source in sources.values()):
         with suppress(Exception):

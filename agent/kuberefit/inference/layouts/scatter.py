@@ -4,7 +4,6 @@ Those are casts, copies from a part of a tile, and all copies to a device that h
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -23,13 +22,13 @@ def copy_all(copies: Sequence[Copy]) -> None:
     accelerators.copy_all([(to, source) for to, source in copies if not isinstance(to, Mapped)])
     for to, source in copies:
         if isinstance(to, Mapped):
-            with _working(to.live, source):
+            with accelerators.working([to.live.device, source.device]):
                 _scatter(to, source)
 
 
 def matches(to: Mapped, source: Tensor) -> bool:
     """Tell whether the live tensor has what the copy would write."""
-    with _working(to.live, source):
+    with accelerators.working([to.live.device, source.device]):
         return all(
             torch.equal(_gather(to.live, places, shift), values)
             for places, shift, values in _parts(to, source)
@@ -81,12 +80,3 @@ def _parts(to: Mapped, source: Tensor) -> Iterator[tuple[Tensor, int, Tensor]]:
         yield places, tables.shift, _pieces(data, tables.shift)
     else:
         yield places, 0, torch.stack([data & 15, data >> 4], 1).view(-1)
-
-
-@contextmanager
-def _working(*tensors: Tensor) -> Iterator[None]:
-    with torch.inference_mode(), ExitStack() as streams:
-        for gpu in accelerators.gpus(tensor.device for tensor in tensors):
-            gpu.catch_up()
-            streams.enter_context(gpu.working())
-        yield

@@ -85,7 +85,7 @@ class Digests:
         for number, memory in enumerate(self._memory):
             numbers[memory.device].append(number)
         self._devices = {
-            device: (np.array(own), *_tiles([self._memory[number] for number in own]))
+            device: (np.array(own), *as_tiles([self._memory[number] for number in own]))
             for device, own in numbers.items()
         }
 
@@ -105,7 +105,7 @@ class Digests:
         return digests
 
 
-def _tiles(memory: Sequence[Tensor]) -> tuple[Ints, Ints, kernels.Tiles]:
+def as_tiles(memory: Sequence[Tensor]) -> tuple[Ints, Ints, kernels.Tiles]:
     """Cut tensors into tiles. Return each tile's tensor, its number in that, and the tiles."""
     starts = np.array([accelerators.address_of(each) for each in memory], np.int64)
     sizes = np.array([each.nbytes for each in memory], np.int64)

@@ -22,7 +22,7 @@ class Reader(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """One replica's. `follows` and `takes` each have its target, or nothing."""
+    """Holds one replica's demand. `follows` and `takes` each have its target, or nothing."""
 
     lease: list[Key]
     reads: list[Reader]

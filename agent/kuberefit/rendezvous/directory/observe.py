@@ -20,9 +20,8 @@ from kuberefit.rendezvous.directory.runs import Member
 from kuberefit.rendezvous.directory.session import Session
 from kuberefit.rendezvous.directory.weight_set import WeightSet
 from kuberefit.rendezvous.location import Location
-from kuberefit.rendezvous.parts import Kind, Part
 from kuberefit.v1 import fleet_pb2 as pb
-from kuberefit.v1.rendezvous_pb2 import AgentState, StoreFailure, WaitRequest, WaitResponse
+from kuberefit.v1.rendezvous_pb2 import StoreFailure, WaitRequest, WaitResponse
 
 
 def fleet(directory: Directory, names: Iterable[str] | None = None) -> pb.Fleet:
@@ -67,15 +66,11 @@ def _fleet(weights: WeightSet) -> pb.Fleet:
 
 
 def _store(session: Session, weights: WeightSet) -> pb.Store:
-    general, contents, ledger = (
-        session.general.store,
-        weights.stores.contents[session],
-        weights.ledger,
-    )
+    general, ledger = session.general.store, weights.ledger
+    contents = weights.stores.contents[session]
     stored = (entry for at, entry in ledger.entries.items() if at in contents.stored)
     failed = _store_failure(session, weights)
     refusals = [general.refusal, *session.refused.values(), general.outage]
-    state = session.parts.get(Part(Kind.SET, weights.name), AgentState())
     return pb.Store(
         pod=session.pod,
         revisions=[entry.revision for entry in stored],
@@ -84,14 +79,13 @@ def _store(session: Session, weights: WeightSet) -> pb.Store:
         failed_on_latest=bool(failed and ledger.find(failed.commit) is ledger.latest),
         damage=general.damage,
         follows=general.follows,
-        remote=state.store.remote,
+        remote=session.store_state(weights.name).remote,
         transfer=general.transfer if general.transfer.activity else None,
     )
 
 
 def _store_failure(session: Session, weights: WeightSet) -> StoreFailure | None:
-    state = session.parts.get(Part(Kind.SET, weights.name), AgentState())
-    return next(iter(state.store.failures), None)
+    return next(iter(session.store_state(weights.name).failures), None)
 
 
 def _trainer(member: Member) -> pb.Trainer:
@@ -215,13 +209,12 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         and not (staged and replica.staged and _reaches(replica.target, at))
     ]
     remote = weights.stores.remote
-    abroad = [each for each in remote if _has_reached(each.serving, at)]
+    serving_remote = [each for each in remote if _has_reached(each.serving, at)]
     count = len(live) + sum(each.state != pb.REPLICA_STATE_FORMING for each in remote)
+    serving_here = [each for each in live if _reaches(each.serving, at)]
     response = WaitResponse(
         commit=entry.commit,
-        serving=sorted(
-            [*(each.name for each in live if _reaches(each.serving, at)), *(r.name for r in abroad)]
-        ),
+        serving=sorted([each.name for each in serving_here] + [r.name for r in serving_remote]),
         dropped=sorted(
             n for n, last in weights.departed.items() if last >= entry.commit.revision - 1
         ),
@@ -236,8 +229,8 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
         _explain_late(response, late, at, weights)
     elif absent := _agents_to_return(weights, at) or _hosts_to_come(weights, staged):
         response.waiting_for = some(absent)
-    elif late_abroad := [each for each in remote if _is_late(each, at, staged)]:
-        _explain_late_abroad(response, late_abroad, at)
+    elif late_remote := [each for each in remote if _is_late(each, at, staged)]:
+        _explain_late_remote(response, late_remote, at)
     elif _is_new_to_followers(weights, entry):
         response.waiting_for = "the store to take it to the jobs that follow this one"
     elif count < request.min_replicas:
@@ -254,7 +247,7 @@ def progress(weights: WeightSet, request: WaitRequest, run_id: str) -> WaitRespo
     for replica in live if response.reached and request.reports else ():
         if _reaches(replica.serving, at) and (refit := replica.last_refit()):
             response.reports[replica.name].CopyFrom(refit)
-    for other in abroad if response.reached and request.reports else ():
+    for other in serving_remote if response.reached and request.reports else ():
         response.reports[other.name].CopyFrom(other.last_refit)
     for name in response.reports if request.traces else ():
         now, (was_staged, served) = weights.job.clock(), weights.history.moments(name, entry)
@@ -283,7 +276,7 @@ def _is_late(remote: pb.Replica, at: Key, staged: bool) -> bool:
     return not (has_it or _has_reached(remote.serving, at))
 
 
-def _explain_late_abroad(response: WaitResponse, late: list[pb.Replica], at: Key) -> None:
+def _explain_late_remote(response: WaitResponse, late: list[pb.Replica], at: Key) -> None:
     for replica in late:
         if needs_remedy(replica.failure) and _has_reached(replica.target, at):
             response.failure.reason = replica.failure.reason
@@ -295,7 +288,7 @@ def _explain_late_abroad(response: WaitResponse, late: list[pb.Replica], at: Key
 
 
 def _is_new_to_followers(weights: WeightSet, entry: Entry) -> bool:
-    """Tell whether it is an adapter or a draft that replicas abroad cannot have heard of yet."""
+    """Tell whether it is an adapter or a draft that remote replicas cannot have heard of yet."""
     followed = weights.job.sets[DEFAULT_SET].stores.contents
     return weights.is_companion and any(
         contents.remote

@@ -164,7 +164,10 @@ class StoreContents(NamedTuple):
 
 
 class Stores:
-    """A store takes no lease and no turn, so nobody waits for one unless it is the last holder."""
+    """Tracks what each store has of one weight set.
+
+    A store takes no lease and no turn, so nobody waits for one unless it is the last holder.
+    """
 
     def __init__(self, weight_set: str) -> None:
         self._weight_set = weight_set

@@ -11,7 +11,7 @@ from kuberefit.net.protocol import require, require_names, require_rank
 from kuberefit.rendezvous.location import Location
 from kuberefit.rendezvous.parts import GENERAL, Kind, Part
 from kuberefit.v1.fleet_pb2 import Commit, Failure
-from kuberefit.v1.rendezvous_pb2 import AgentState, LocalReplicaState
+from kuberefit.v1.rendezvous_pb2 import AgentState, LocalReplicaState, StoreState
 from kuberefit.v1.transport_pb2 import Contact
 
 # A RefitJob's status may go on naming weight sets that the rendezvous has forgotten.
@@ -54,6 +54,10 @@ class Session:
     @property
     def general(self) -> AgentState:
         return self.parts.get(GENERAL) or AgentState()
+
+    def store_state(self, weight_set: str) -> StoreState:
+        """Return what it has of that set as a store. That is empty for any other agent."""
+        return self.parts.get(Part(Kind.SET, weight_set), AgentState()).store
 
     def label(self, what: str) -> str:
         return f"{what} (pod {self.pod})" if self.pod else what

@@ -137,7 +137,7 @@ class WeightSet:
 
     @property
     def untriggered_target(self) -> Entry | None:
-        """For agents that watch no RefitJob."""
+        """The target of the agents that watch no RefitJob."""
         if self.held:
             return self.target
         ledger = self.ledger
@@ -223,7 +223,7 @@ class WeightSet:
 
     def yet_to_drop(self, session: Session) -> int:
         """Return the revision up to which a store has some of a removed set, or 0."""
-        store = session.parts.get(Part(Kind.SET, self.name), AgentState()).store
+        store = session.store_state(self.name)
         removed = self.ledger.removal.revision
         if not removed or session.general.store.follows:
             return 0
@@ -361,7 +361,7 @@ class WeightSet:
             self.ledger.renumbered.pop(pin, None)
 
     def _apply_store(self, session: Session) -> bool:
-        store = session.parts.get(Part(Kind.SET, self.name), AgentState()).store
+        store = session.store_state(self.name)
         # What a follower lists is its writer's word, and was published after any removal here.
         changed = session.general.store.follows and self.ledger.adopt(store.stored, Source.FOUND)
         changed |= self._adopt(store.stored, Source.FOUND)

@@ -21,7 +21,7 @@ CLIPPED = 7.0
 
 
 class GlobalScales:
-    """Has one for each set. With `alone`, there is no other rank."""
+    """Holds a global scale for each set of weights. With `alone`, there is no other rank."""
 
     def __init__(self, weights: Sequence[Weight], alone: bool) -> None:
         firsts = {_set_of(weight): weight for weight in weights}

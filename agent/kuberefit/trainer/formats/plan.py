@@ -72,7 +72,10 @@ class _Output(NamedTuple):
 
 
 class Plan:
-    """With `fuse`, the publish pass finds the scales of the FP8 blocks that are not cut."""
+    """Holds a rank's scales, and lists the pieces that it publishes.
+
+    With `fuse`, the publish pass finds the scales of the FP8 blocks that are not cut.
+    """
 
     def __init__(
         self, contents: Contents, pieces: Sequence[Piece], alone: bool, fuse: bool

@@ -21,7 +21,10 @@ def bits(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Rule(ABC):
-    """Blocks span the last two dimensions. `factors` are NVFP4's global scales, as multipliers."""
+    """Makes one format's scales and codes.
+
+    Blocks span the last two dimensions. `factors` are NVFP4's global scales, as multipliers.
+    """
 
     block: tuple[int, int]
     scales_dtype: torch.dtype

@@ -50,6 +50,8 @@ _NORM_BUFFERS = {"running_mean", "running_var", "num_batches_tracked"}
 
 
 class Piece(NamedTuple):
+    """Holds this rank's values for one box of a published tensor."""
+
     name: str
     box: Box
     tensor: Tensor

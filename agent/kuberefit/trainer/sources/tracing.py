@@ -104,6 +104,8 @@ class Conversion:
 
 
 class SourcePlaceholder(Tensor):
+    """Stands for a full tensor with no data, and knows the parts that this rank holds."""
+
     local: LocalParts
     origins: frozenset[str]
     within: Conversion

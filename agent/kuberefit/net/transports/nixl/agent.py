@@ -81,14 +81,14 @@ class NixlAgent:
         with self._calling("describe itself") as agent:
             return bytes(agent.getLocalMD())
 
-    def meet(self, holder: str, metadata: bytes) -> None:
+    def connect(self, holder: str, metadata: bytes) -> None:
         if holder != self.name:
             with self._calling(f"connect to {holder}") as agent:
                 if agent.loadRemoteMD(metadata) != holder.encode():
                     raise ValueError("its metadata is that of another agent")
 
-    def part(self, holder: str) -> None:
-        """Disconnect. NIXL has done so itself if it saw the holder die."""
+    def disconnect(self, holder: str) -> None:
+        """Forget a holder. NIXL has done so itself if it saw the holder die."""
         nothing = self._api.nixlXferDList(self._api.DRAM_SEG)
         with self._calling(f"disconnect from {holder}") as agent:
             known = agent.checkRemoteMD(holder, nothing) == self._api.NIXL_SUCCESS

@@ -176,7 +176,7 @@ class NixlChannel:
             # A holder restarts NIXL to give it TCP, and the old connection then leads nowhere.
             self._failed |= endpoint.nixl.tcp != self._endpoint.nixl.tcp
             self._endpoint = endpoint
-            self._meet()
+            self._connect()
             self._closed = False
 
     def start(self, read: Read) -> NixlTransfer:
@@ -192,7 +192,7 @@ class NixlChannel:
             if self._closed:
                 raise TransferFailed(f"The link to {self._holder} is closed.")
             if self._failed:
-                self._meet()
+                self._connect()
             transfer = queue.add(steps)
             self._queues = {queue, *(other for other in self._queues if other.transfers)}
         queue.advance()
@@ -211,7 +211,7 @@ class NixlChannel:
             if not self._closed or self._busy():
                 return False
             with suppress(TransferFailed):
-                self._agent.part(self._holder)
+                self._agent.disconnect(self._holder)
             return True
 
     def landing(self) -> set[int]:
@@ -219,15 +219,15 @@ class NixlChannel:
         transfers = [each for queue in self._queues for each in list(queue.transfers)]
         return {key for each in transfers for step in list(each.steps) for key in step.landing}
 
-    def _meet(self) -> None:
+    def _connect(self) -> None:
         keys = RegionTable.decode(self._holder, self._endpoint.regions).keys.tolist()
         worn = len(self._told.union(keys)) > _KEPT_TIMES * len(keys) + _KEPT_BESIDE
         # Disconnecting would hide a read from us without stopping it.
         if (self._failed or worn) and not self._busy():
-            self._agent.part(self._holder)
+            self._agent.disconnect(self._holder)
             self._told.clear()
         self._told.update(keys)
-        self._agent.meet(self._holder, self._endpoint.nixl.metadata)
+        self._agent.connect(self._holder, self._endpoint.nixl.metadata)
         self._failed = False
 
     def _busy(self) -> bool:

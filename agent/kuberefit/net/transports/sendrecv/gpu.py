@@ -109,27 +109,28 @@ _PROOF_BYTES = 32
 MAX_GROUPS = 8
 
 
-class Seat:
-    """Lets whoever holds it be in one of this process's NCCL groups."""
+class GroupPermit:
+    """Lets whoever holds it be in an NCCL group. It is given back when it is freed."""
 
 
-_seats: WeakSet[Seat] = WeakSet()
-_seating = threading.Lock()
+_permits: WeakSet[GroupPermit] = WeakSet()
+_permits_lock = threading.Lock()
 
 
-def take_seat() -> Seat | None:
-    with _seating:
-        if len(_seats) >= MAX_GROUPS:
+def take_permit() -> GroupPermit | None:
+    with _permits_lock:
+        if len(_permits) >= MAX_GROUPS:
             return None
-        _seats.add(seat := Seat())
-        return seat
+        _permits.add(permit := GroupPermit())
+        return permit
 
 
 class NcclPath:
     """Packs each request into one message of an NCCL group. The connection carries only frames."""
 
-    def __init__(self, connection: Connection, rank: int, device: int, seat: Seat) -> None:
-        self._connection, self._gpu, self._seat = connection, accelerators.numbered(device), seat
+    def __init__(self, connection: Connection, rank: int, device: int, permit: GroupPermit) -> None:
+        self._connection, self._gpu = connection, accelerators.numbered(device)
+        self._permit = permit  # Held for as long as the group exists.
         self._packed = self._gpu.allocate(MAX_BYTES)
         check = self._until(FORMING_SECONDS)
         if rank == HOLDER:

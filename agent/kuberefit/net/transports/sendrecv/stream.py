@@ -78,17 +78,17 @@ def _holder_path(connection: Connection, stream: Frame.Stream, registry: Registr
         raise InvalidMessage(f"no memory is registered on device {stream.device}")
 
     # A process that has registered device memory has torch.
-    from kuberefit.net.transports.sendrecv.gpu import HOLDER, NcclPath, PinnedPath, take_seat
+    from kuberefit.net.transports.sendrecv.gpu import HOLDER, NcclPath, PinnedPath, take_permit
     from kuberefit.tiles import accelerators
 
     # NCCL makes no group within one GPU.
     two_gpus = stream.gpu not in ("", accelerators.numbered(stream.device).uuid)
     # Between hosts with no RDMA, NCCL would send the weights over TCP in the clear.
     avoids_tcp = connection.within_host or (stream.rdma and bool(rdma.survey().devices))
-    seat = take_seat() if two_gpus and (avoids_tcp or stream.no_encrypt) else None
-    connection.send_frame(Frame(paired=bool(seat)))
-    if seat:
-        return NcclPath(connection, HOLDER, stream.device, seat)
+    permit = take_permit() if two_gpus and (avoids_tcp or stream.no_encrypt) else None
+    connection.send_frame(Frame(paired=bool(permit)))
+    if permit:
+        return NcclPath(connection, HOLDER, stream.device, permit)
     return PinnedPath(host_path, stream.device)
 
 
@@ -144,18 +144,18 @@ class ReaderStream:
             return
 
         # A process that reads into device memory has torch.
-        from kuberefit.net.transports.sendrecv.gpu import READER, NcclPath, PinnedPath, take_seat
+        from kuberefit.net.transports.sendrecv.gpu import READER, NcclPath, PinnedPath, take_permit
         from kuberefit.tiles import accelerators
 
         may_pair = remote != HOST and time.monotonic() >= nccl_retry.get(self._holder.agent, 0)
-        if seat := take_seat() if may_pair else None:
+        if permit := take_permit() if may_pair else None:
             stream.gpu, stream.rdma = accelerators.numbered(local).uuid, bool(rdma.survey().devices)
         self.pairing = self._dial(stream)
-        if not (self.pairing and seat):
+        if not (self.pairing and permit):
             self._path = PinnedPath(host_path, local)
             return
         try:
-            self._path = NcclPath(self.connection, READER, local, seat)
+            self._path = NcclPath(self.connection, READER, local, permit)
         except Exception as error:
             nccl_retry[self._holder.agent] = time.monotonic() + NCCL_RETRY_SECONDS
             log.warning(
