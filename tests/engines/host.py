@@ -85,12 +85,12 @@ class Host(ServerDriver, ExitStack):
 class Tenant:
     """The trainer of one adapter, or with no name of the base."""
 
-    def __init__(self, address, name="default", config=LORA):
+    def __init__(self, address, name="default", config=LORA, **options):
         self.name, self.tensor, self.version = name, torch.zeros(4, 12), 0
         adapter = None if name == "default" else config
         weights = {"lora_A" if adapter else "layer.weight": self.tensor}
         self.publisher = kuberefit.Publisher(
-            weights, name=name, adapter=adapter, rendezvous=address
+            weights, name=name, adapter=adapter, rendezvous=address, **options
         )
 
     def publish(self):

@@ -6,7 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from kuberefit.engines.base import Outcome
-from kuberefit.engines.vllm_requests import NO_PATH, REFUSAL, REMAINING, WITHDRAWN, RequestGate
+from kuberefit.engines.vllm_requests import (
+    NO_PATH,
+    REFUSAL,
+    REMAINING,
+    REMOVE,
+    WITHDRAWN,
+    RequestGate,
+)
 from tests.engines.test_engine import Repacking
 
 
@@ -21,7 +28,7 @@ class Core:
         self.scheduler = SimpleNamespace(requests=requests)
         RequestGate(self)
 
-    def collective_rpc(self, method):
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
         pass
 
     def step(self):
@@ -60,6 +67,15 @@ def core(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "vllm.v1", SimpleNamespace(engine=engine))
     return Core()
+
+
+def test_a_request_that_a_pause_has_kept_is_not_answered_by_the_next_adapter_of_its_name(core):
+    core.collective_rpc(REMOVE, None, (["math"],))
+    core.ranks[0][REMAINING] = ["code", "math"]
+    core.scheduler.requests["later"] = later = _request("later")
+    later.lora_request.lora_name = "math"
+    core.run()
+    assert core.computed == {"base", "code", "later"} and core.errors.keys() == {"math"}
 
 
 def test_only_requests_for_a_removed_adapter_are_ended(core):

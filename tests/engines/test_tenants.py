@@ -164,7 +164,7 @@ def test_a_publisher_closes_quietly_after_its_removal_and_its_sidecar_lets_go(se
         service.job.client.remove(name, WAIT)
     still_open.close()
     eventually(lambda: not service.trainers.agent.jobs.resources.snapshots)
-    assert not service.job.rendezvous._server._service.directory.sets.keys() - {""}
+    eventually(lambda: service.job.rendezvous._server._service.directory.sets.keys() == {""})
 
 
 def test_removing_a_half_written_adapter_lets_the_engine_go_on(service):
@@ -175,6 +175,49 @@ def test_removing_a_half_written_adapter_lets_the_engine_go_on(service):
     service.job.client.remove("bad", WAIT)
     eventually(lambda: host.pod.ready and not host.paused)
     assert host.serves(good) and not host.engine.why_not_serving()
+
+
+def test_removing_a_half_written_draft_keeps_the_pod_out_of_service(service):
+    host, _, draft = service.host(), service.tenant().refit(), service.tenant("draft")
+    host.slots.load = lambda adapter: 1 / 0
+    draft.publish()
+    eventually(lambda: host.engine.incomplete and not host.pod.ready)
+
+    def remedy():
+        with pytest.raises(RefitTimeout) as waited:
+            service.job.client.remove("draft", 0.5)
+        return "Restart the engine" in str(waited.value)
+
+    eventually(remedy)
+    assert host.paused and not host.pod.ready
+
+
+def test_a_run_that_was_replaced_while_it_was_away_brings_no_removed_adapter_back(service):
+    job, (address, valve) = service.job, cut_off(service.job)
+    host, first = service.host(), service.tenant("x", address).refit()
+    valve.cut()
+    service.tenant("x", replace=True).refit()
+    job.client.remove("x", WAIT)
+    valve.open()
+
+    def dismissed():
+        try:
+            first.publish()
+        except RefitError as error:
+            return "removed" in str(error)
+
+    eventually(dismissed)
+    assert not (service.sets() or host.slots.loaded)
+
+
+def test_engines_that_a_trainer_waits_for_are_ready_though_nobody_holds_the_adapters(service):
+    tenant = service.tenant("x", service.job.address)
+    tenant.publish()
+    service.job.client.wait(1, WAIT, state="committed", name="x")
+    tenant.close()
+    pod = service.job.pod("early", make_driver=make, ready_before_weights=True)
+    service.host(address=pod.address)
+    eventually(lambda: pod.ready)
 
 
 def test_a_refused_adapter_is_removed_too_also_while_installs_are_manual_or_suspended(service):

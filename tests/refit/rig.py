@@ -140,7 +140,8 @@ class Pod:
     def start(self):
         options = dict(self._options)
         address = Address.parse(self._job.address)
-        settings = AgentSettings(address, self._name, options.pop("replica", ""))
+        early = {"ready_before_weights": options.pop("ready_before_weights", False)}
+        settings = AgentSettings(address, self._name, options.pop("replica", ""), **early)
         if "trigger" in options:
             options["triggers"] = {DEFAULT_SET: options.pop("trigger")}
         self.agent = Agent(settings, folder=self.folder, **options)

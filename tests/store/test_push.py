@@ -221,6 +221,8 @@ def test_a_models_own_code_comes_along_and_no_other_file_does(tmp_path):
     (tmp_path / "modeling.py").write_text("from .layers import Block\n")
     for name in ("layers.py", "train.py", "trainer_state.json", "optimizer.pt", "merges.txt"):
         (tmp_path / name).touch()
+    for stray in ("chat_template.jinja~", "tokenizer (1).json"):
+        (tmp_path / stray).write_text("{}")
     assert side_files(tmp_path).keys() == {"modeling.py", "layers.py", "merges.txt"}
 
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # How often the address's file is read.
 FILE_SECONDS = 1.0
+# The webhook sets it in a sidecar's container.
+FILE_VARIABLE = "KUBEREFIT_RENDEZVOUS_FILE"
 
 Rendezvous = Annotated[
     str,
@@ -35,8 +37,8 @@ Rendezvous = Annotated[
 RendezvousFile = Annotated[
     Path | None,
     typer.Option(
-        envvar="KUBEREFIT_RENDEZVOUS_FILE",
-        help="A file with the address, which is followed as it changes. It goes first.",
+        envvar=FILE_VARIABLE,
+        help="A file with the address, which is followed as it changes.",
     ),
 ]
 # For the commands that can also be given a RefitJob.
@@ -82,7 +84,7 @@ def address_unless(job: str | None, rendezvous: str | None, file: Path | None) -
     from kuberefit.net.address import Address
 
     if not (job or rendezvous or file):
-        named = os.environ.get("KUBEREFIT_RENDEZVOUS_FILE")  # As in a sidecar's container.
+        named = os.environ.get(FILE_VARIABLE)
         rendezvous, file = os.environ.get(VARIABLE), Path(named) if named else None
     if file:
         rendezvous = Address.read(file).reveal()
@@ -101,6 +103,13 @@ def reaching(
         yield address
 
 
+def file_in_effect(rendezvous: str, file: Path | None) -> Path | None:
+    """Return the address's file. It goes first, unless a variable gave it and a flag an address."""
+    by_flag = rendezvous not in ("", os.environ.get(VARIABLE))
+    by_variable = file == Path(os.environ.get(FILE_VARIABLE, ""))
+    return None if by_flag and by_variable else file
+
+
 def address_source(
     rendezvous: str, file: Path | None, access: Access, or_sidecar: bool = False
 ) -> Callable[[], Address]:
@@ -110,6 +119,7 @@ def address_source(
 
     if not (rendezvous or file or (or_sidecar and DEFAULT_SOCKET.parent.is_dir())):
         raise typer.BadParameter("give --rendezvous or --rendezvous-file, or set its variable")
+    file = file_in_effect(rendezvous, file)
     read = partial(Address.read, file) if file else FollowedAddress(rendezvous)
     return lambda: read().limited_to(access)
 

@@ -153,10 +153,11 @@ class Engine(EngineModel):
 
     def remove(self, weight_set: str) -> None:
         """Unload an adapter, and take no more versions of it. A draft keeps the weights it has."""
+        if weight_set == DRAFT_SET and weight_set in self.incomplete:
+            return  # The engine still cannot serve, and only this rank tells its agent so.
         with suppress(UnsupportedReshard):
             self.adapters().unload(weight_set)
-        if weight_set != DRAFT_SET:
-            self.incomplete.discard(weight_set)
+        self.incomplete.discard(weight_set)
         self.withdrawn.pop(weight_set, None)
         self.adapter_versions.pop(weight_set, None)
         self.cache_keys.note_removal(weight_set)

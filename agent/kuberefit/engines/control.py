@@ -35,7 +35,7 @@ from kuberefit.engines.caches import Treatment, treatment
 from kuberefit.engines.server import Server
 from kuberefit.errors import InstallFailed, RefitError, RefitTimeout
 from kuberefit.net import ASLEEP, WHOLE
-from kuberefit.net.protocol import DEFAULT_TIMEOUT, control_socket
+from kuberefit.net.protocol import DEFAULT_TIMEOUT, DRAFT_SET, control_socket
 from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
 
 log = logging.getLogger(__name__)
@@ -80,8 +80,9 @@ class ServerDriver(ABC):
             try:
                 self._unload(names, deadline)
             finally:
-                if self._still_since is not None:
-                    self._resume_if_whole()
+                stays_paused = self._still_since is not None and not self._resume_if_whole()
+            if stays_paused and DRAFT_SET in names:
+                raise InstallFailed("A half-written draft cannot be unloaded. Restart the engine.")
 
     @contextmanager
     def _turn(self, deadline: Deadline) -> Iterator[None]:

@@ -104,11 +104,12 @@ def _remembering_configs(init: Any) -> Any:
 def _gating_requests(initialize: Any) -> Any:
     @wraps(initialize)
     def gate_and_initialize(core: Any, *args: Any, **kwargs: Any) -> Any:
-        if _takes_refits(core.vllm_config):
+        # A process that is also a trainer has registered twice.
+        if _takes_refits(core.vllm_config) and not hasattr(core, "_kuberefit_gate"):
             from kuberefit.engines.vllm_caches import CoreCaches
             from kuberefit.engines.vllm_requests import RequestGate
 
-            RequestGate(core)
+            core._kuberefit_gate = RequestGate(core)
             CoreCaches(core)
             if core.vllm_config.lora_config:
                 vllm_labels.send_from(core)

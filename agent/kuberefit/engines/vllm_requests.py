@@ -40,6 +40,9 @@ class RequestGate:
         self._refusal: str | None = None
         self._withdrawn: dict[str, str] = {}
         self._remaining: set[str] | None = None
+        # The requests that a pause has kept past their adapter's removal. Its name may come back.
+        self._orphans: set[str] = set()
+        core.collective_rpc = self._noting_removals(core.collective_rpc)
         for name in ("collective_rpc", "sleep"):
             setattr(core, name, self._changing(getattr(core, name)))
         for name in ("step", "step_with_batch_queue"):
@@ -50,6 +53,20 @@ class RequestGate:
         def call(*args: Any, **kwargs: Any) -> Any:
             self._refusal = None
             return method(*args, **kwargs)
+
+        return call
+
+    def _noting_removals(self, rpc: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(rpc)
+        def call(method: Any, *args: Any, **kwargs: Any) -> Any:
+            if method == REMOVE:
+                (names,) = kwargs.get("args") or args[1]
+                self._orphans.update(
+                    request.request_id
+                    for request in self._core.scheduler.requests.values()
+                    if request.lora_request and request.lora_request.lora_name in names
+                )
+            return rpc(method, *args, **kwargs)
 
         return call
 
@@ -80,6 +97,7 @@ class RequestGate:
         for ids in by_client.values():
             log.warning("Refused %d requests. %s", len(ids), reason)
             core.abort_requests(ids)
+        self._orphans &= core.scheduler.requests.keys()
         return {client: _errors(ids, reason) for client, ids in by_client.items()}
 
     def _reason_against(self, request: Any) -> str:
@@ -88,7 +106,8 @@ class RequestGate:
             return self._refusal or ""
         # A worker would look for it on disk, and that error would end the engine.
         is_ours = self._remaining is not None and adapter.lora_path == NO_PATH
-        if is_ours and adapter.lora_name not in (self._remaining or ()):
+        is_gone = adapter.lora_name not in (self._remaining or ())
+        if is_ours and (is_gone or request.request_id in self._orphans):
             return f"The adapter {adapter.lora_name} has been removed."
         return self._withdrawn.get(adapter.lora_name, "")
 

@@ -284,6 +284,7 @@ class Installer:
             self._reader = self._reader or self._make_reader()
             if self._scratch:
                 self._reader.mover.deregister(self._scratch.arena.regions)
+                self._scratch = None
             self._scratch = Scratch.on(device, devices)
             self._reader.mover.register(self._scratch.arena.regions)
         elif mode is Mode.DEVICE and device != accelerators.CPU and not self._staging:

@@ -163,7 +163,10 @@ class EngineRank:
         """Whether the job has never had a version for it."""
         with self._connection.lock:
             asked = self._preparer.needs.serial or self._agreement.in_call
-            return not (asked or key(self._view.target) or self._state.taken.turn)
+            # The other ranks may have begun, and only this one's driver can have them unload.
+            drives_a_removal = self._view.removed and self._control
+            has_a_version = key(self._view.target) or self._state.taken.turn
+            return not (asked or drives_a_removal or has_a_version)
 
     def update(
         self, version: int | None = None, timeout: float | None = None, run: str | None = None

@@ -7,7 +7,6 @@ that later arithmetic relies on, because offsets and sizes end up as addresses.
 from __future__ import annotations
 
 import math
-import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -30,7 +29,7 @@ from kuberefit.net.protocol import (
 )
 from kuberefit.tiles.arena import Arena, Mask, Rows
 from kuberefit.tiles.boxes import BoxTable
-from kuberefit.tiles.catalog import ITEM_SIZES, Catalog, Sample, TensorSpec
+from kuberefit.tiles.catalog import FILE_NAME, ITEM_SIZES, Catalog, Sample, TensorSpec
 from kuberefit.tiles.host import HostArena
 from kuberefit.tiles.layout import Edges, Layout
 from kuberefit.tiles.patch_log import Step
@@ -40,8 +39,6 @@ from kuberefit.v1.rendezvous_pb2 import AgentState, Snapshot
 from kuberefit.v1.sidecar_pb2 import Changes, RankTiles, SnapshotOffer
 
 ID_BYTES = 16
-# It may lie in one folder, as a further chat template does.
-_FILE_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def encode_ints(values: Ints) -> bytes:
@@ -111,7 +108,7 @@ def decode_catalog(message: pb.Catalog) -> Catalog:
     aliases = dict(sorted(message.aliases.items()))
     buffers = frozenset(t.name for t in message.tensors if t.buffer)
     # An export writes these under their names.
-    require(all(map(_FILE_NAME.fullmatch, message.files)), "a file's name is not a plain one")
+    require(all(map(FILE_NAME.fullmatch, message.files)), "a file's name is not a plain one")
     files = dict(sorted(message.files.items()))
     base = {name: _decode_sample(message.base[name]) for name in sorted(message.base)}
     adapter, config, stable = message.adapter, message.config, message.stable_scales

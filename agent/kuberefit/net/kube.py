@@ -142,5 +142,5 @@ class Api:
 def _explain(response: urllib3.BaseHTTPResponse) -> str:
     try:
         return str(json.loads(response.data)["message"])
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, TypeError):
         return f"The API server answered {response.status} {response.reason}."

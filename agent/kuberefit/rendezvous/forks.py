@@ -60,13 +60,15 @@ def spare_in_children(channel: Any) -> Any:
     return channel
 
 
-def _leak_channels() -> None:
+def _begin_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()  # One of the parent's threads may have held it.
     # A reference in a module would not do, since the interpreter clears those as it exits.
     for channel in _channels:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
 
 
-os.register_at_fork(after_in_child=_leak_channels)
+os.register_at_fork(after_in_child=_begin_in_child)
 
 
 def _import_again() -> Any:

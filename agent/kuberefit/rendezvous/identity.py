@@ -71,6 +71,10 @@ def _read(path: Path) -> bytes:
 
 def write_privately(path: Path, content: bytes) -> None:
     """Replace a file, so that readers see the old or the new, and other users see neither."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(content)
-    Path(file.name).replace(path)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

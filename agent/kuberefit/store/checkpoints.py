@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kuberefit.errors import RefitError
+from kuberefit.tiles.catalog import FILE_NAME
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -87,7 +88,9 @@ def weight_map(index: Path) -> dict[str, str]:
 
 def side_files(folder: Path) -> dict[str, bytes]:
     """Read the generation config, the tokenizer and the processor, and any code that they name."""
-    found = sorted({path for each in SIDE_FILES for path in folder.glob(each) if path.is_file()})
+    matching = {path for each in SIDE_FILES for path in folder.glob(each) if path.is_file()}
+    # Any other is a stray copy, such as "tokenizer (1).json", which no library would read.
+    found = sorted(p for p in matching if FILE_NAME.fullmatch(p.relative_to(folder).as_posix()))
     configs = [folder / CONFIG, *(path for path in found if path.name.endswith("_config.json"))]
     found += [folder / f"{name}.py" for path in configs for name in _modules_named_by(path)]
     files: dict[str, bytes] = {}

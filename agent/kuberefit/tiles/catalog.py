@@ -15,6 +15,8 @@ import xxhash
 from kuberefit.errors import UnsupportedReshard
 from kuberefit.kernels.tiles import Ints
 
+# The name of a small file that travels with the weights. A further chat template lies in a folder.
+FILE_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # By torch's names, so that the control plane can size tensors without importing torch.
 ITEM_SIZES = {
     **dict.fromkeys(["bool", "int8", "uint8", "float4_e2m1fn_x2", "float8_e8m0fnu"], 1),

@@ -131,6 +131,7 @@ class PodMachine:
     # Events
 
     def see(self, view: View) -> None:
+        """Take in a view. Its parts are copied, since each would keep all of it in memory."""
         inputs = self.inputs
         policy = copy(view.policy) if view.HasField("policy") else inputs.policy
         new_policy = policy is not inputs.policy and _rules(policy) != _rules(inputs.policy)
@@ -142,12 +143,13 @@ class PodMachine:
         inputs.settling, inputs.life, inputs.rotating = view.settling, view.life, False
         commits: defaultdict[str, list[Commit]] = defaultdict(list)
         for commit in (*view.held, *view.commits):
-            commits[commit.weight_set].append(commit)
+            commits[commit.weight_set].append(copy(commit))
         for name in _merge(inputs.commits, commits, view.sets if view.partial else None):
             self._schedule(self._machines(name))
         gone = view.gone_publishers if view.partial else None
-        self._schedule(map(self.trainers.get, _merge(inputs.publishers, view.publishers, gone)))
-        replicas = {replica_tiles(each.weight_set, each.group): each for each in view.replicas}
+        publishers = {name: copy(each) for name, each in view.publishers.items()}
+        self._schedule(map(self.trainers.get, _merge(inputs.publishers, publishers, gone)))
+        replicas = {replica_tiles(r.weight_set, r.group): copy(r) for r in view.replicas}
         left = [replica_tiles(each.weight_set, each.group) for each in view.gone_replicas]
         changed = _merge(inputs.replicas, replicas, left if view.partial else None)
         self._schedule(map(self.replicas.get, changed))

@@ -75,6 +75,8 @@ def _missing_companions(replica: LocalReplica, pod: PodMachine) -> Iterator[str]
         yield f"{replica.group} has yet to hear of the job's weight sets"
     for name in replica.first_companions or ():
         companion = pod.replicas.get(replica_tiles(name, replica.group))
+        if companion and companion.view.nothing_to_pull and pod.settings.ready_before_weights:
+            continue
         if not (companion and (companion.has_held or companion.stager.has_refused)):
             yield f"{replica.group} holds no version of the weight set {name}"
 

@@ -41,7 +41,8 @@ def command(
     from kuberefit.store.opening import open_checkpoint
 
     weight_set = options.weight_set(name)
-    address = Address.read(rendezvous_file).reveal() if rendezvous_file else rendezvous
+    file = options.file_in_effect(rendezvous, rendezvous_file)
+    address = Address.read(file).reveal() if file else rendezvous
     with closing(Attachment(address, "auto")) as attachment:
         checkpoint = open_checkpoint(model)
         with options.showing() as show:

@@ -43,7 +43,9 @@ class SglangAdapters(AdapterSlots):
         self.removed: dict[str, str] = {}
         # Those of them that are still loaded, for the requests that a pause has kept.
         self._to_free: set[str] = set()
+        # The removals so far, and the number of the last one of each name. All ranks count alike.
         self._removals = 0
+        self._last_removals: dict[str, int] = {}
 
     def check(self, adapter: Adapter) -> None:
         _check_settings(adapter)
@@ -71,9 +73,12 @@ class SglangAdapters(AdapterSlots):
         manager, pool = self._manager, self._manager.memory_pool
         old = next((r for r in manager.lora_refs.values() if r.lora_name == adapter.name), None)
         known = self.ids.get(adapter.name)
-        # All ranks count alike, and a later adapter of a removed one's name gets another id.
-        fresh = LoRARef.deterministic_id(adapter.name, f"{NAME}{self._removals or ''}")
+        # A later adapter of a removed one's name gets another id.
+        removal = self._last_removals.get(adapter.name, "")
+        fresh = LoRARef.deterministic_id(adapter.name, f"{NAME}{removal}")
         lora_id = old.lora_id if old else known or fresh
+        if lora_id not in self._to_free:
+            self.removed.pop(lora_id, None)
         self.ids[adapter.name] = lora_id
         on_the_device = lora_id in pool.uid_to_buffer_id
         if old:
@@ -90,6 +95,10 @@ class SglangAdapters(AdapterSlots):
     def unload(self, name: str) -> None:
         """Have its requests refused. Its memory goes with `free_removed`."""
         self._removals += 1
+        self._last_removals.pop(name, None)
+        self._last_removals[name] = self._removals
+        if len(self._last_removals) > MAX_REMOVALS:
+            del self._last_removals[next(iter(self._last_removals))]
         if (lora_id := self.ids.pop(name, None)) is not None:
             self.removed[lora_id] = name
             self._to_free.add(lora_id)

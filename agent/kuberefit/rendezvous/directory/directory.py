@@ -229,7 +229,8 @@ class Directory:
             ledger.latest.revision if ledger.latest else 0,
             self.policy.target_revisions.get(name, 0),
         )
-        run_ids = [*ledger.removal.run_ids, ledger.latest_run, *weights.runs.by_id]
+        committed = (entry.commit.run_id for entry in ledger.entries.values())
+        run_ids = [*ledger.removal.run_ids, *committed, *weights.runs.by_id]
         return self._take_removal(name, Removal(revision=revision, run_ids=run_ids), made_here=True)
 
     def restore_removal(self, name: str, removal: Removal) -> None:

@@ -69,14 +69,14 @@ def _store(session: Session, weights: WeightSet) -> pb.Store:
     general, ledger = session.general.store, weights.ledger
     contents = weights.stores.contents[session]
     stored = (entry for at, entry in ledger.entries.items() if at in contents.stored)
-    failed = _store_failure(session, weights)
+    failed, latest = _store_failure(session, weights), ledger.latest
     refusals = [general.refusal, *session.refused.values(), general.outage]
     return pb.Store(
         pod=session.pod,
         revisions=[entry.revision for entry in stored],
         behind=bool(weights.yet_to_store(session)),
         failure=failed.failure if failed else next((r for r in refusals if r.reason), None),
-        failed_on_latest=bool(failed and ledger.find(failed.commit) is ledger.latest),
+        failed_on_latest=bool(failed and latest and ledger.find(failed.commit) is latest),
         damage=general.damage,
         follows=general.follows,
         remote=session.store_state(weights.name).remote,
