@@ -96,6 +96,9 @@ TESTS = {
     "A second trainer": """a_second_trainer_is_refused_and_both_ways_out_work
         nor_does_a_stored_run_win_under_a_restarted_rendezvous""",
     "A push does not": "a_push_that_an_engine_refuses_changes_nothing",
+    "A weight set is removed": """those_who_were_away_bring_no_removed_adapter_back
+        a_run_that_was_replaced_while_it_was_away_brings_no_removed_adapter_back
+        stores_that_were_away_at_a_removal_catch_up""",
     "A thread of": """an_agent_that_crashes_fails_its_health_check_and_tells_its_ranks
         a_rendezvous_that_crashes_fails_its_health_check_and_tells_its_callers""",
     "An install fails": """an_install_that_fails_on_one_rank_is_done_again_by_all
@@ -158,7 +161,7 @@ TESTS = {
         what_the_loader_casts_or_computes_takes_the_whole_path_and_says_why
         staging_that_only_the_whole_path_reads_is_verified_too""",
     "Digests have": "digests_keep_their_values sign_bits_flipped_in_pairs_and_fours_are_noticed",
-    "Weight sets switch": "one_engine_is_paused_for_one_set_at_a_time",
+    "Weight sets switch": "a_step_pauses_the_engine_once_and_the_base_goes_first",
     "An adapter's base": """a_base_that_changes_between_two_versions_is_noticed
         a_pushed_adapter_is_held_to_the_base_that_its_file_names
         an_adapters_bare_tensors_are_held_to_the_base_that_its_config_names""",

@@ -67,7 +67,9 @@ def test_the_refitjob_of_the_readme_is_admitted():
     assert admit(yaml.safe_load(manifest))["inference"]["engine"] == "vllm"
 
 
-@pytest.mark.parametrize("code", [b for b in blocks("yaml") if b.values[0].startswith("spec:")])
+@pytest.mark.parametrize(
+    "code", [b for b in blocks("yaml") if b.values[0].startswith(("spec:", "apiVersion:"))]
+)
 def test_a_part_of_a_refitjob_is_admitted(code):
     part = yaml.safe_load(code)
     spec = admit({"apiVersion": "kuberefit.dev/v1alpha1", "kind": "RefitJob", **part})

@@ -6,6 +6,15 @@ from tests.operator.builders import SCHEMA
 from tests.support.programs import ROOT
 
 PAGE = ROOT / "docs/refitjob.md"
+EXAMPLE = """\
+apiVersion: kuberefit.dev/v1alpha1
+kind: RefitJob
+metadata: {name: grpo}
+spec:
+  trainer: {selector: {matchLabels: {app: trainer}}}
+  inference: {selector: {matchLabels: {app: vllm}}, inFlight: Continue}
+  store: {claimName: grpo-weights}
+"""
 # Kubernetes users know what is inside these.
 OPAQUE = ("selector", "resources", "conditions")
 
@@ -30,6 +39,8 @@ def page():
         "# RefitJob reference",
         "",
         "<!-- Made from crds/refitjobs.yaml by: python -m tests.operator.reference -->",
+        "",
+        f"```yaml\n{EXAMPLE}```",
         "",
         SCHEMA["description"],
         "Its API version is `kuberefit.dev/v1alpha1`.",
