@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_a_program_written_for_0_1_0_still_moves_weights(tmp_path):
-    program = Path(__file__).with_name("program_0_1_0.py")
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_program_written_for_a_release_still_moves_weights(tmp_path, release):
+    program = Path(__file__).with_name(f"program_{release.replace('.', '_')}.py")
     result = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.endswith("All of 0.1.0 works.\n")
+    assert result.stdout.endswith(f"All of {release} works.\n")
