@@ -59,11 +59,11 @@ def test_every_version_of_a_mixture_of_experts_reaches_both_engines_over_nixl(tm
         out, err = demo.communicate()
     assert demo.returncode == 0, err
     table = [line.split()[:4] for line in out.splitlines() if line[:1].isdigit()]
-    assert [row[:2] for row in table] == [[v, f"engine-{n}"] for v in "12345" for n in "01"]
-    assert all(row[2].startswith("nixl") for row in table)
-    assert table[0][3] == "whole" and table[-1][3] in ("patch", "mixed")
-    assert "weights ran in C" in out
-    assert "engine-1, random weights" in out and "engine-1, version 3" in out
+    assert [row[:2] for row in table] == [[v, name] for v in "1234567" for name in ("bf16", "fp8")]
+    assert table[0][2:] == table[1][2:] == ["whole", "100.00%"]
+    assert {row[2] for row in table[-4:-2]} <= {"patch", "mixed"}
+    assert "went by nixl" in out and "passes ran in C" in out
+    assert "fp8, version 1" in out and "fp8, version 7" in out
 
 
 def test_one_wrong_element_fails_the_demo(model):
@@ -74,7 +74,7 @@ def test_one_wrong_element_fails_the_demo(model):
     with running([sys.executable, "-c", code, "demo"], model) as (demo, _):
         _, err = demo.communicate()
     assert demo.returncode == 1
-    assert "At version 2, engine-0 differs" in err and "model.norm.weight" in err
+    assert "At version 2, the bf16 engine differs" in err and "model.norm.weight" in err
     assert "Traceback" not in err
 
 

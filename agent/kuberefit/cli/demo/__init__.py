@@ -13,7 +13,7 @@ def command(
         str, typer.Option(help="A causal language model: a hub name or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> None:
-    """Train on two FSDP2 ranks and refit two engines over NIXL, with no cluster or GPU.
+    """Train on two FSDP2 ranks and refit a bf16 and an FP8 engine, with no cluster or GPU.
 
     Exits with an error if an engine's weights differ from the trainer's.
 
