@@ -62,8 +62,9 @@ def is_kept(before, after):
 def test_the_patch_only_adds_and_is_empty_the_second_time(pod):
     values = {"image": {"pullSecrets": ["mine", "ours"]}}
     assert is_kept(pod, injected(pod, **values))
-    result = injected(pod, job(inference={"injectLibrary": False}), **values)
-    assert inject(result, job(), RELEASE, charts.settings(**values), "2") == []
+    for grpo in (job(), job(inference={"injectLibrary": False})):
+        result = injected(pod, grpo, **values)
+        assert inject(result, grpo, RELEASE, charts.settings(**values), "2") == []
     spec = result["spec"]
     assert [each["name"] for each in spec["imagePullSecrets"]] == ["mine", "ours"]
     assert spec.get("securityContext") == pod["spec"].get("securityContext")

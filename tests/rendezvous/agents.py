@@ -85,7 +85,8 @@ class Server:
             if missed := stream.feed.take():
                 before = urgent(stream.told.whole())
                 stream.send(missed)
-                assert urgent(stream.told.whole()) == before, "a wake-up was lost"
+                after = urgent(stream.told.whole())
+                assert after == before, f"A wake-up was lost, from:\n{before}\nto:\n{after}"
             stream.woken = False
         self._check_turns()
 

@@ -79,8 +79,8 @@ def a_paused_rank_asks_the_rendezvous_again(monkeypatch):
 def a_new_sidecar_knows_of_no_finished_turn(monkeypatch):
     start = DriverMachine.__init__
 
-    def forgetful(driver, owner, engine, finished_turn, *rest):
-        start(driver, owner, engine, 0, *rest)
+    def forgetful(driver, owner, weight_set, engine, finished_turn, *rest):
+        start(driver, owner, weight_set, engine, 0, *rest)
 
     monkeypatch.setattr(DriverMachine, "__init__", forgetful)
 

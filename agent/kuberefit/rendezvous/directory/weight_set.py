@@ -103,6 +103,8 @@ class WeightSet:
         # version that it served, which it may well be serving still.
         self.absent: dict[str, Entry | None] = {}
         self.demand = Demand()
+        # As the replicas were last told. It also changes when the last one that holds it goes.
+        self._had_a_version = False
         # The versions for which somebody waits, each with its run's id if that is known.
         self._waited_for: dict[Key, float] = {}
         self.slow_readers: dict[tuple[Session, str], None] = {}
@@ -499,6 +501,10 @@ class WeightSet:
             self.turns.note(replica)
         if leased != set(self.demand.leased):
             self._wake_trainers()
+        if self._had_a_version != self.has_a_version:
+            self._had_a_version = not self._had_a_version
+            for replica in self.replicas.values():
+                self.wake_replica(replica)
         self._review_awaited()
         self._wake_sets(self.stores.contents)
         self.job.touched.add(self.name)
