@@ -12,7 +12,7 @@ PROTOBUF := --no-deps --upgrade --target .venv/protobuf protobuf==5.29.6
 # Tests start many short processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint stubs dist
+.PHONY: setup demo test test-system lint stubs dist
 
 setup: .venv/.ready
 
@@ -28,9 +28,16 @@ setup: .venv/.ready
 demo: setup
 	$(BIN)/kuberefit demo
 
+# These run whole jobs for long: under the operator, as commands, or through storms of faults.
+SYSTEM := $(addprefix tests/,operator cli compatibility chaos simulation)
 # More workers than cores, since the tests spend much of their time waiting.
+PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
+
 test: setup
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
+	$(PYTEST) $(addprefix --ignore=,$(SYSTEM))
+
+test-system: setup
+	$(PYTEST) $(SYSTEM)
 
 lint: setup .tools/protoc/.ready
 	$(BIN)/ruff check .
