@@ -17,8 +17,8 @@ install_and_run() {
     venv/bin/python -c 'import kuberefit, kuberefit_operator; assert "/venv/" in kuberefit.__file__'
     venv/bin/kubectl-refit --help >/dev/null
     CC=$2 venv/bin/kuberefit demo >demo.txt
-    tail -n 16 demo.txt
-    grep -q "weights ran in $3" demo.txt
+    tail -n 25 demo.txt
+    grep -q "passes ran in $3" demo.txt
 }
 
 git clone --quiet "$checkout" source
