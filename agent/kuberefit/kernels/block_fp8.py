@@ -1,7 +1,7 @@
 """Block FP8 in NumPy: the definition of what the publish pass makes of a tile that has `Blocks`.
 
 Each block of 128 x 128 bfloat16 numbers has one scale, a power of two, and each number becomes the
-float8_e4m3fn nearest to its quotient by that scale. docs/quantized.md gives the reasons for the rule.
+float8_e4m3fn nearest to its quotient by that scale. docs/quantized.md explains the rule.
 """
 
 from __future__ import annotations

@@ -72,7 +72,7 @@ class DemoTrainer:
 
         Each is gathered, and then quantised by torch, so the check shares no step with a refit.
         """
-        digests = {}
+        digests: dict[str, str] = {}
         for number, (name, tensor) in enumerate(self._model.state_dict().items()):
             in_fp8 = dtypes[name] == torch.float8_e4m3fn
             sent = tensor.to(DTYPE if in_fp8 else dtypes[name])
