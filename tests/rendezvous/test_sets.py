@@ -113,4 +113,5 @@ def test_the_directory_keeps_nothing_of_versions_and_runs_that_have_gone():
         gc.collect()
         return len(gc.get_objects())
 
-    assert -objects_after(40) + objects_after(100) < 50
+    warm = objects_after(140)  # By then, the bounded caches have filled.
+    assert objects_after(100) - warm < 50
