@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,6 +33,10 @@ def shell(script, folder):
     return subprocess.check_output(command, cwd=folder, env=os.environ | {"PATH": path}, text=True)
 
 
+def opened(stack, cls, *arguments, **options):
+    return stack.enter_context(cls(*arguments, **options))
+
+
 # The tests of the engines and the frameworks have the calls that need those.
 ELSEWHERE = re.compile(r"^(from|import) (vllm|sglang|trl|ray|kuberefit.frameworks)\b", re.M)
 
@@ -49,11 +54,12 @@ def test_a_python_block_runs_as_written(code, monkeypatch):
         if "publisher.wait(" in code and "Receiver" not in code:
             receiver = stack.enter_context(kuberefit.Receiver(engine))
             taken = stack.enter_context(ThreadPoolExecutor()).submit(receiver.update, 3, 60)
+        # An agent that stayed open would go on redialling, beside all later tests.
+        for cls in (kuberefit.Publisher, kuberefit.Receiver):
+            monkeypatch.setattr(kuberefit, cls.__name__, partial(opened, stack, cls))
         exec(code, names)
         if taken:
             assert taken.result() and torch.equal(engine.weight, names["model"].weight.bfloat16())
-        for name in names.keys() & {"publisher", "receiver"}:
-            names[name].close()
 
 
 def test_the_commands_for_no_cluster_start_a_job(tmp_path):

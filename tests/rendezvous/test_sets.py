@@ -1,6 +1,7 @@
 """Weight sets come and go, and one costs nothing in the others."""
 
 import gc
+import subprocess
 import sys
 from itertools import count
 
@@ -99,7 +100,7 @@ def test_a_version_costs_no_more_for_other_sets_and_grows_no_faster_than_the_res
         assert 0 < more <= most * less
 
 
-def test_the_directory_keeps_nothing_of_versions_and_runs_that_have_gone():
+def objects_gained_in_100_rounds():
     pods = Pods(sets=2)
 
     def objects_after(rounds):
@@ -113,5 +114,11 @@ def test_the_directory_keeps_nothing_of_versions_and_runs_that_have_gone():
         gc.collect()
         return len(gc.get_objects())
 
-    warm = objects_after(140)  # By then, the bounded caches have filled.
-    assert objects_after(100) - warm < 50
+    warm = objects_after(60)  # By then, the ledger's history has filled.
+    return objects_after(100) - warm
+
+
+def test_the_directory_keeps_nothing_of_versions_and_runs_that_have_gone():
+    """It counts in a new process, where no other test's threads make or free objects."""
+    script = f"from {__name__} import objects_gained_in_100_rounds as count; print(count())"
+    assert int(subprocess.check_output([sys.executable, "-c", script], text=True)) < 10
