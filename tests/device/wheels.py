@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / ".gpu-wheels"
 LIMIT = 55 << 20
 FOR_TESTS = ["hypothesis", "pytest", "pytest-timeout", "safetensors"]
+# No step on the GPU runs a store.
+ONLY_FOR_STORES = ("obstore", "zstandard")
 PLATFORMS = ["manylinux2014", "manylinux_2_27", "manylinux_2_28", "manylinux_2_34"]
 # Most of NIXL's wheel: its kernels for experts, and the plugins other than UCX with their needs.
 UNUSED_IN_NIXL = re.compile(
@@ -32,6 +34,7 @@ def main():
 
     shutil.rmtree(FOLDER, ignore_errors=True)
     needs = [*project["project"]["dependencies"], *project["build-system"]["requires"], *FOR_TESTS]
+    needs = [each for each in needs if not each.startswith(ONLY_FOR_STORES)]
     subprocess.run([*download, *needs], check=True)
     # Their own requirements are torch, and the build for the other CUDA.
     subprocess.run([*download, "--no-deps", "nixl", f"nixl-cu{options.cuda}"], check=True)
