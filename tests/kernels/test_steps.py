@@ -72,3 +72,12 @@ def test_any_bytes_give_the_same_patch_or_none_in_both_bodies(pairs, extras):
     found = steps.Steps(np.array([len(pairs)]), lows, codes, np.frombuffer(extras[:12], np.uint8))
     first, second = (made(body, [np.arange(20_000, dtype="<u2")], found) for body in BODIES)
     assert first == second
+
+
+def test_a_tile_with_gaps_is_refused():
+    tiles = tiles_of([np.zeros(64, np.uint8)])
+    with_gaps = tiles._replace(
+        sizes=np.array([32]), row_sizes=np.array([8]), pitches=np.array([16])
+    )
+    with pytest.raises(ValueError, match="contiguous"):
+        kernels.to_steps(with_gaps, patches_of([np.zeros(0, np.uint8)]))

@@ -138,9 +138,15 @@ def install(live: Tiles, patches: Patches, staged: Ints, digests: Ints, threads:
     return (_native or reference).install(live, patches, staged, digests, threads)
 
 
+def _check_dense(tiles: Tiles, *columns: Ints) -> None:
+    check(tiles, *columns)
+    if (tiles.row_sizes != tiles.sizes).any():
+        raise ValueError("Steps are only for tiles that are contiguous.")
+
+
 def to_steps(tiles: Tiles, patches: Patches) -> tuple[steps.Steps, Ints]:
     """Recode dense tiles' patches as steps. Also return what each would add to its digest."""
-    check(tiles, *patches)
+    _check_dense(tiles, *patches)
     return (_native or steps).to_steps(tiles, patches)
 
 
@@ -151,7 +157,7 @@ def from_steps(
 
     Return their sizes and what each would add to its digest, or None if the steps are malformed.
     """
-    check(tiles, found.counts)
+    _check_dense(tiles, found.counts)
     fit = ((found.counts >= 0) & (found.counts <= tiles.sizes)).all()
     if not (fit and found.counts.sum() == len(found.lows) == len(found.codes)):
         return None

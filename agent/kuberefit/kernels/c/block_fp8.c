@@ -19,12 +19,12 @@ enum { FIRST_BEND = 256, LAST_BEND = 2048, LARGEST = 0x9E0 /* 448 */ };
 
 INLINE uint16_t bias_of(uint32_t scale) { return ((scale >> 23) - 11) << 7; }
 
-INLINE uint16_t over(uint16_t bits, uint16_t floor) { return bits > floor ? bits - floor : 0; }
+INLINE uint16_t saturating_sub(uint16_t a, uint16_t b) { return a > b ? a - b : 0; }
 
 INLINE uint8_t code_of(uint16_t number, uint16_t bias) {
-    uint16_t code = over(number & 0x7FFF, bias);
-    code -= over(code, LARGEST);
-    for (int bend = FIRST_BEND; bend <= LAST_BEND; bend *= 2) code += over(code, bend);
+    uint16_t code = saturating_sub(number & 0x7FFF, bias);
+    code -= saturating_sub(code, LARGEST);
+    for (int bend = FIRST_BEND; bend <= LAST_BEND; bend *= 2) code += saturating_sub(code, bend);
     return (uint16_t)(code + 127 + (code >> 8 & 1)) >> 8 | (number >> 8 & 0x80);
 }
 

@@ -5,7 +5,7 @@
 
 #pragma GCC visibility push(hidden)
 
-/* For a loop that need not fetch. `cached` is in the cache already. */
+/* For a loop that needs no prefetches, this points them all at a line that is in the cache. */
 INLINE Ahead nothing_ahead(const uint8_t *cached) {
     const uintptr_t address = (uintptr_t)cached;
     return (Ahead){{address, address, address, address}};

@@ -79,7 +79,7 @@ INLINE uint64_t load(const uint8_t *from, size_t size) {
 
 INLINE void store(uint8_t *to, uint64_t value, size_t size) { memcpy(to, &value, size); }
 
-/* Into the second-level cache, which can wait for many more lines at once than the first. */
+/* Prefetches into L2, which allows many more outstanding misses than L1. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 /* Call it for each line of a span, with that line's offset in the span. */
@@ -97,7 +97,7 @@ INLINE uintptr_t locate(const Tile *tile, uint32_t offset, uint32_t widen) {
            offset % tile->run_size * widen;
 }
 
-/* Adds a line's bit at the top. After a whole row, the first line's is the lowest. */
+/* Shifts the mask right and puts this line's bit on top. After 64 lines, bit n stands for line n. */
 INLINE uint64_t push_line(uint64_t changed, bool differs) {
     return changed >> 1 | (uint64_t)differs << 63;
 }

@@ -28,7 +28,7 @@ AVX2 static void list(const Span *span, uint8_t *snapshot, Chunk *chunk) {
     list_by(span, snapshot, chunk, differing);
 }
 
-/* In halves, since malloc aligns only to 16 bytes. */
+/* Stores 32 bytes past the cache, in halves because malloc aligns only to 16 bytes. */
 AVX2 INLINE void stream(uint8_t *to, __m256i data) {
     _mm_stream_si128((__m128i *)to, _mm256_castsi256_si128(data));
     _mm_stream_si128((__m128i *)to + 1, _mm256_extracti128_si256(data, 1));

@@ -104,7 +104,7 @@ INLINE Changes apply_as(const MappedTile *to_read, Patch patch, uint32_t unit, u
     while (begin_chunk(&patcher)) {
         uint64_t floor = 0;
         for (size_t i = 0; i < patcher.left; i++, taken++) {
-            uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
+            uint64_t position = entry_position(&patcher, i);
             if (position < floor || position >= tile.size / unit) goto fault;
             floor = position + 1;
             uint64_t at = tile.skip + position * unit, down = divide(at, per_row);

@@ -1,5 +1,5 @@
 /* The extension kuberefit.kernels._passes: runs one pass over a table of tiles, on some threads.
-   ../native.py is its only caller, and ../__init__.py has checked the table. */
+   ../native.py is its only caller, and the table has been checked by whoever calls that. */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -29,7 +29,7 @@ static const int result_columns[KINDS] = {1, 1, 1, 1, 4, 4, 2, 2, 1, 2, 1};
 
 enum {
     MAX_THREADS = 64,
-    BYTES_FOR_A_THREAD = 2 << 20, /* Less is done sooner than a thread starts. */
+    BYTES_FOR_A_THREAD = 2 << 20, /* Less work is done before a thread starts. */
     BYTES_IN_A_BATCH = 256 << 10, /* Threads take small tiles several at a time. */
 };
 
@@ -122,12 +122,13 @@ static void *take_tiles(void *shared) {
 
 static void run_call(Call *call, int threads) {
     int64_t bytes = 1, largest = 1;
-    int patch_size = call->kind == APPLY ? PATCH_SIZE : call->kind == APPLY_MAPPED ? SOURCE_SIZE : 0;
+    /* The column with the patches' sizes, in the passes that do nothing but apply them. */
+    int column = call->kind == APPLY ? PATCH_SIZE : call->kind == APPLY_MAPPED ? SOURCE_SIZE : 0;
     for (Py_ssize_t index = 0; index < call->count; index++) {
         int64_t size = NUMBER(SIZE);
         if (size > largest) largest = size;
         /* Each entry of about 4 bytes touches a cache line of 64. */
-        bytes += !patch_size ? size : NUMBER(patch_size) > 0 ? 16 * NUMBER(patch_size) : 0;
+        bytes += !column ? size : NUMBER(column) > 0 ? 16 * NUMBER(column) : 0;
     }
     bool publishes = call->kind == PUBLISH || call->kind == PUBLISH_FP8;
     call->scratch_size = publishes ? scratch_size(largest) : 1;

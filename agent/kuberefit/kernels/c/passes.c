@@ -8,7 +8,7 @@ enum { MIN_STREAM_BYTES = 64 << 10 };
 /* As in reference.py, which gives the reasons. */
 enum { SAMPLES = 64, MIN_SAMPLED_BYTES = 256 << 10, MAX_CHANGES_IN_SAMPLE = 4 };
 
-/* In the order of floats.py. Formats with a single NaN and no infinity name that byte instead. */
+/* The order is that of FORMATS in ../tiles.py. Formats with a single NaN and no infinity name that byte instead. */
 static const struct {
     uint64_t exponents;
     uint8_t nan;
@@ -151,7 +151,7 @@ static uint64_t patch_and_digest(const Loops *loops, Tile tile, Patch patch) {
     return digest;
 }
 
-/* Returns the digest of what was stored. */
+/* Copies a dense tile into this one, and returns the source's digest. The copy is not read back. */
 static uint64_t copy_and_digest(const Loops *loops, Tile tile, const uint8_t *from) {
     _Alignas(LINE) uint8_t buffer[LINE];
     Tile source = dense(from, &tile);
@@ -180,10 +180,11 @@ Installed install_tile(const Loops *loops, Tile live, Patch patch, const uint8_t
     return patch.size == WHOLE ? COPIED : MENDED;
 }
 
-/* For each of a chunk's two arrays. It is a whole number of lines. */
+/* Returns the bytes to reserve for each of a chunk's two arrays, in whole cache lines. */
 INLINE size_t chunk_room(uint32_t tile_size) { return (min(tile_size, WINDOW) / 8 + 2) * LINE; }
 
-/* A chunk, and then the largest patch: 3 bytes for each, and a header for each window. */
+/* Scratch holds a chunk's two arrays and the largest patch, which takes 3 bytes for each byte of the
+   tile and a header for each window. */
 size_t scratch_size(uint32_t tile_size) {
     return 2 * chunk_room(tile_size) + 3 * (size_t)tile_size + (tile_size / WINDOW + 1) * HEADER;
 }
@@ -211,7 +212,7 @@ Published publish_tile(const Loops *loops, const Publication *job, void *scratch
     _Alignas(LINE) uint8_t buffer[ROW], last_base[LINE];
     const Tile source = job->source, base = dense(job->base, &source);
     uint8_t *snapshot = job->snapshot, nan = formats[job->format].nan;
-    /* Both of these end when the patch outgrows its limit. */
+    /* Both are cleared if the patch outgrows its limit. The rest of the tile is then only copied. */
     bool compare = job->base, in_place = compare && job->base == snapshot;
     Patch catch_up = in_place ? job->catch_up : (Patch){0};
     if (compare && catch_up.size <= 0 && looks_dense(loops, job)) compare = in_place = false;

@@ -36,7 +36,7 @@ typedef struct {
 typedef struct {
     Tile source;
     bool narrow; /* The source holds float32 and is sent as bfloat16. */
-    int format;  /* From floats.py. */
+    int format;  /* An index into FORMATS in ../tiles.py. */
     uint8_t *snapshot;
     const uint8_t *base;
     Patch catch_up;

@@ -3,12 +3,12 @@
 enum { ENTRIES_AHEAD = 64 }; /* How far ahead scattered writes ask for their memory. */
 
 INLINE void prefetch_entry(const Patcher *patcher, size_t entry, uint32_t unit) {
-    uint64_t position = patcher->window_start + read_once(patcher->positions + 2 * entry);
-    prefetch(locate(&patcher->tile, position * unit, 1));
+    prefetch(locate(&patcher->tile, entry_position(patcher, entry) * unit, 1));
 }
 
-/* What writing entries returns, and whether a walk has just brought their lines into the cache. */
-typedef enum { SCATTER_AND_FOLLOW, FOLLOW_DIGEST, NOTE_LINES } Writing;
+/* The first two ways return the digest's change, and the third a bit for each line written. Only the
+   first prefetches, since the others follow a scan. */
+typedef enum { PREFETCH_AND_DIGEST, UPDATE_DIGEST, MARK_LINES } Writing;
 
 /* Writes entries of the current chunk, until one is below the floor or not below byte `end`. */
 INLINE void write_entries_as(Patcher *to_update, uint32_t end, Writing how, uint64_t *result,
@@ -16,13 +16,13 @@ INLINE void write_entries_as(Patcher *to_update, uint32_t end, Writing how, uint
     const Patcher patcher = *to_update;
     uint64_t floor = patcher.floor, so_far = *result;
     size_t i = 0;
-    if (how == SCATTER_AND_FOLLOW)
+    if (how == PREFETCH_AND_DIGEST)
         for (size_t first = 0; first < ENTRIES_AHEAD && first < patcher.left; first++)
             prefetch_entry(&patcher, first, unit);
     for (; i < patcher.left; i++) {
-        if (how == SCATTER_AND_FOLLOW && i + ENTRIES_AHEAD < patcher.left)
+        if (how == PREFETCH_AND_DIGEST && i + ENTRIES_AHEAD < patcher.left)
             prefetch_entry(&patcher, i + ENTRIES_AHEAD, unit);
-        uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
+        uint64_t position = entry_position(&patcher, i);
         if (position >= end / unit) break;
         if (position < floor) {
             to_update->faulted = true;
@@ -31,7 +31,7 @@ INLINE void write_entries_as(Patcher *to_update, uint32_t end, Writing how, uint
         floor = position + 1;
         uint8_t *target = (uint8_t *)locate(&patcher.tile, position * unit, 1);
         uint64_t value = load(patcher.values + unit * i, unit);
-        if (how == NOTE_LINES) so_far |= 1ull << position * unit % ROW / LINE;
+        if (how == MARK_LINES) so_far |= 1ull << position * unit % ROW / LINE;
         else so_far += digest_change(position * unit, load(target, unit), value, unit);
         store(target, value, unit);
     }
@@ -55,7 +55,7 @@ INLINE void write_entries(Patcher *patcher, uint32_t end, Writing how, uint64_t 
 static bool write_chunks(Patcher patcher, uint64_t *change) {
     while (begin_chunk(&patcher)) {
         patcher.floor = 0;
-        write_entries(&patcher, patcher.tile.size, SCATTER_AND_FOLLOW, change);
+        write_entries(&patcher, patcher.tile.size, PREFETCH_AND_DIGEST, change);
         if (patcher.left) return false;
     }
     return true;
@@ -90,14 +90,14 @@ INLINE uint64_t write_up_to(Patcher *patcher, uint32_t end, Writing how) {
 }
 
 uint64_t patch_up_to(Patcher *patcher, uint32_t end) {
-    return write_up_to(patcher, end, FOLLOW_DIGEST);
+    return write_up_to(patcher, end, UPDATE_DIGEST);
 }
 
 uint64_t catch_up_to(Patcher *patcher, uint32_t end) {
-    return write_up_to(patcher, end, NOTE_LINES);
+    return write_up_to(patcher, end, MARK_LINES);
 }
 
-/* The words that have a bit for each of so many units, in whole windows. */
+/* Returns the 64-bit words of a bitmap with a bit for each unit, rounded up to whole windows. */
 INLINE size_t mark_words(size_t units) { return (units + WINDOW - 1) / WINDOW * (WINDOW / 64); }
 
 size_t merge_scratch_size(uint32_t tile_size) { return 8 * mark_words(tile_size) + tile_size; }
@@ -106,7 +106,7 @@ size_t merge_scratch_size(uint32_t tile_size) { return 8 * mark_words(tile_size)
 INLINE void mark_entries(Patcher patcher, uint64_t *marks, uint8_t *values, uint32_t unit) {
     while (begin_chunk(&patcher))
         for (uint64_t i = 0, floor = 0; i < patcher.left; i++) {
-            uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
+            uint64_t position = entry_position(&patcher, i);
             if (position < floor || position >= patcher.tile.size / unit) return;
             floor = position + 1;
             marks[position / 64] |= 1ull << position % 64;
@@ -124,7 +124,7 @@ INLINE int64_t merge_as(Tile tile, uint8_t *patch, int64_t size, void *scratch, 
         for (size_t word = first; word < first + WINDOW / 64; word++)
             count += __builtin_popcountll(marks[word]);
         if (!count) continue;
-        store(end, first * 64 / WINDOW | (count - 1) << 16, HEADER);
+        store_header(end, first * 64 / WINDOW, count);
         for (size_t word = first; word < first + WINDOW / 64; word++)
             for (uint64_t left = marks[word]; left; left &= left - 1, nth++) {
                 size_t position = 64 * word + __builtin_ctzll(left);
@@ -149,7 +149,7 @@ int64_t merge_patch(Tile tile, uint8_t *patch, int64_t size, void *scratch) {
 uint8_t *append_chunk(uint8_t *to, uint32_t window, Chunk *chunk) {
     size_t count = chunk->count;
     if (!count) return to;
-    store(to, window | (count - 1) << 16, HEADER);
+    store_header(to, window, count);
     memcpy(to + HEADER, chunk->positions, 2 * count);
     memcpy(to + HEADER + 2 * count, chunk->values, chunk->unit * count);
     chunk->count = 0;

@@ -46,6 +46,15 @@ INLINE bool begin_chunk(Patcher *patcher) {
     return true;
 }
 
+/* Returns the position in the tile, in units, of an entry of the current chunk. */
+INLINE uint64_t entry_position(const Patcher *patcher, size_t entry) {
+    return patcher->window_start + read_once(patcher->positions + 2 * entry);
+}
+
+INLINE void store_header(uint8_t *to, uint64_t window, size_t count) {
+    store(to, window | (count - 1) << 16, HEADER);
+}
+
 /* What replacing the unit at `offset` adds to the digest. */
 INLINE uint64_t digest_change(uint32_t offset, uint64_t old, uint64_t new, uint32_t unit) {
     const uint64_t *key = keys.columns + offset % ROW / 4;

@@ -32,11 +32,9 @@ INLINE Recoded encode_as(Tile tile, Patch patch, Cursors *cursors, uint32_t unit
     uint64_t floor = 0, next = 0, change = 0;
     while (begin_chunk(&patcher))
         for (size_t i = 0; i < patcher.left; i++) {
-            if (i + AHEAD < patcher.left) {
-                uint64_t later = patcher.window_start + read_once(patcher.positions + 2 * (i + AHEAD));
-                prefetch((uintptr_t)tile.address + later * unit);
-            }
-            uint64_t position = patcher.window_start + read_once(patcher.positions + 2 * i);
+            if (i + AHEAD < patcher.left)
+                prefetch((uintptr_t)tile.address + entry_position(&patcher, i + AHEAD) * unit);
+            uint64_t position = entry_position(&patcher, i);
             if (position < floor || position >= tile.size / unit) return FAULT;
             floor = position + 1;
             uint64_t old = load(tile.address + position * unit, unit);
@@ -73,7 +71,7 @@ INLINE uint64_t finish_chunk(Tile tile, uint8_t **chunk, uint64_t window, const 
     uint8_t *values = *chunk + HEADER + 2 * count;
     uint64_t change = 0;
     if (!count) return 0;
-    store(*chunk, window | (count - 1) << 16, HEADER);
+    store_header(*chunk, window, count);
     for (size_t i = 0; i < count; i++) {
         if (i + AHEAD < count)
             prefetch((uintptr_t)tile.address +

@@ -6,7 +6,7 @@
 
 #pragma GCC visibility push(hidden)
 
-/* Where the next tile goes on in each stream. */
+/* Holds the next position in each stream. ../native.py fills it as five int64, in this order. */
 typedef struct {
     uint8_t *lows, *codes, *extras, *extras_end, *patches;
 } Cursors;
