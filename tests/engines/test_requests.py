@@ -24,7 +24,7 @@ class Core:
         self.ranks = [{REFUSAL: "", WITHDRAWN: {}} for _ in range(2)]
         self.paused, self.computed, self.errors = False, set(), {}
         self.model_executor = SimpleNamespace(collective_rpc=lambda method: self.ranks)
-        requests = {name: _request(name) for name in ("base", "math", "code")}
+        requests = {name: Request(name) for name in ("base", "math", "code")}
         self.scheduler = SimpleNamespace(requests=requests)
         RequestGate(self)
 
@@ -51,9 +51,14 @@ class Core:
                 self.errors.update(outputs.outputs)
 
 
-def _request(name):
-    adapter = None if name == "base" else SimpleNamespace(lora_name=name, lora_path=NO_PATH)
-    return SimpleNamespace(request_id=name, client_index=0, lora_request=adapter, is_finished=bool)
+class Request:
+    def __init__(self, name):
+        adapter = None if name == "base" else SimpleNamespace(lora_name=name, lora_path=NO_PATH)
+        self.request_id, self.client_index, self.lora_request, self.looks = name, 0, adapter, 0
+
+    def is_finished(self):
+        self.looks += 1
+        return False
 
 
 @pytest.fixture
@@ -72,19 +77,34 @@ def core(monkeypatch):
 def test_a_request_that_a_pause_has_kept_is_not_answered_by_the_next_adapter_of_its_name(core):
     core.collective_rpc(REMOVE, None, (["math"],))
     core.ranks[0][REMAINING] = ["code", "math"]
-    core.scheduler.requests["later"] = later = _request("later")
+    core.scheduler.requests["later"] = later = Request("later")
     later.lora_request.lora_name = "math"
     core.run()
     assert core.computed == {"base", "code", "later"} and core.errors.keys() == {"math"}
 
 
 def test_only_requests_for_a_removed_adapter_are_ended(core):
-    core.scheduler.requests["disk"] = from_disk = _request("disk")
+    core.scheduler.requests["disk"] = from_disk = Request("disk")
     from_disk.lora_request.lora_path = "/adapters/disk"
     core.ranks[0][REMAINING] = ["code"]
     core.run()
     assert core.computed == {"base", "code", "disk"}
     assert core.errors == {"math": "The adapter math has been removed."}
+
+
+def test_after_a_removal_a_request_is_looked_at_once_until_the_workers_are_called(core):
+    requests = core.scheduler.requests
+    core.ranks[0][REMAINING] = ["code", "math"]
+    core.run()
+    assert {request.looks for request in requests.values()} == {1}
+    requests |= {name: Request(name) for name in ("gone", "last")}
+    requests["last"].lora_request = None
+    core.run()
+    assert core.errors.keys() == {"gone"} and requests["base"].looks == 1
+    core.collective_rpc("update_weights")
+    core.ranks[0][WITHDRAWN] = {"code": "It has another base."}
+    core.run()
+    assert core.computed == {"base", "math", "last"}
 
 
 @pytest.mark.parametrize("step", ["step", "step_with_batch_queue"])

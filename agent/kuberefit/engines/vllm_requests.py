@@ -10,7 +10,9 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
+from itertools import takewhile
 from typing import Any
+from weakref import WeakSet
 
 from kuberefit.net import STATE, WHOLE
 
@@ -42,6 +44,8 @@ class RequestGate:
         self._remaining: set[str] | None = None
         # The requests that a pause has kept past their adapter's removal. Its name may come back.
         self._orphans: set[str] = set()
+        # The requests that may be served, as the workers' state was when they were last asked.
+        self._cleared: WeakSet[Any] = WeakSet()
         core.collective_rpc = self._noting_removals(core.collective_rpc)
         for name in ("collective_rpc", "sleep"):
             setattr(core, name, self._changing(getattr(core, name)))
@@ -89,11 +93,17 @@ class RequestGate:
             self._refusal = max(rank[REFUSAL] for rank in ranks)
             self._withdrawn, remaining = ranks[0][WITHDRAWN], ranks[0].get(REMAINING)
             self._remaining = None if remaining is None else set(remaining)
+            self._cleared.clear()
+        # The scheduler keeps requests in the order in which they came.
+        newest_first = reversed(core.scheduler.requests.values())
+        unchecked = list(takewhile(lambda each: each not in self._cleared, newest_first))
         reason, by_client = "", defaultdict(list)
-        for request in core.scheduler.requests.values():
+        for request in unchecked:
             own = "" if request.is_finished() else self._reason_against(request)
             if own and own == (reason := reason or own):
                 by_client[request.client_index].append(request.request_id)
+        if not by_client:
+            self._cleared.update(unchecked)
         for ids in by_client.values():
             log.warning("Refused %d requests. %s", len(ids), reason)
             core.abort_requests(ids)
