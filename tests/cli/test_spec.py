@@ -18,7 +18,8 @@ from kuberefit.errors import RefitError
 from kuberefit.net.credentials import Access
 from kuberefit.rendezvous.directory.directory import Directory
 from kuberefit.rendezvous.follower import SpecFollower
-from kuberefit.rendezvous.spec import parse
+from kuberefit.rendezvous.spec import admit, parse
+from kuberefit.rendezvous.steering import Steering
 from kuberefit.v1.fleet_pb2 import Commit, Policy
 from kuberefit.v1.rendezvous_pb2 import Hello
 from tests.operator.ranks import Engine, ScriptedVllm, Trainer
@@ -53,6 +54,14 @@ def test_a_file_as_people_save_it_means_the_same(way):
 @pytest.mark.parametrize(("line", "off"), [("", False), ("  encrypt: false\n", True)])
 def test_weights_are_encrypted_unless_the_spec_says_otherwise(line, off):
     assert parse((CLEAN + line).encode()).policy.no_encrypt is off
+
+
+def test_a_removal_waits_only_for_a_store_that_the_operator_runs_to_write():
+    def waits(store):
+        return Steering.parse(admit(AS_STORED) | {"store": store}).policy.writes_a_store
+
+    assert waits({"claimName": "weights"}) and not waits({"url": "s3://b/p", "follow": True})
+    assert not parse(f"{CLEAN}  store: {{claimName: weights}}\n".encode()).policy.writes_a_store
 
 
 @pytest.mark.parametrize("path", [ROOT / "examples/refitjob.yaml", ROOT / "examples/vllm.yaml"])

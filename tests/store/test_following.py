@@ -18,7 +18,7 @@ import pytest
 import safetensors.numpy
 import torch
 
-from kuberefit import RefitError
+from kuberefit import RefitError, RefitTimeout
 from kuberefit.cli.status_text import render
 from kuberefit.net.address import Address
 from kuberefit.rendezvous.client import RendezvousClient
@@ -626,6 +626,37 @@ def test_stores_that_were_away_at_a_removal_catch_up(job, abroad, place):
     eventually(lambda: not place().folders_in("sets") and not job.client.status().weight_sets)
     RunningStore(abroad, place(), follow=True)
     eventually(lambda: not host.slots.loaded)
+
+
+@in_a_folder
+def test_a_removal_leaves_a_following_jobs_own_set_of_that_name(job, abroad, place):
+    RunningStore(job, place())
+    RunningStore(abroad, place(), follow=True)
+    host = abroad.enter_context(Host(abroad.address, abroad.folder))
+    for name in "xy":
+        stored_tenant(job, name)
+    eventually(lambda: host.slots.loaded.keys() == {"x", "y"})
+    job.client.remove("x", WAIT)
+    eventually(lambda: "x" not in abroad.client.status().weight_sets)
+    (own := Tenant(abroad.address, "x")).refit().close()
+    abroad.restart_rendezvous()
+    eventually(lambda: abroad.client.status().weight_sets.keys() == {"x", "y"})
+    job.client.remove("y", WAIT)
+    eventually(lambda: "y" not in abroad.client.status().weight_sets)
+    assert host.serves(own) and abroad.client.status().weight_sets.keys() == {"x"}
+
+
+@in_a_folder
+def test_a_removal_waits_for_the_store_that_the_spec_has(job, place):
+    job.set_policy(writes_a_store=True)
+    with RunningStore(job, place()):
+        stored_tenant(job, "x")
+    with pytest.raises(RefitTimeout, match="the store, which has yet to start"):
+        job.client.remove("x", 0.5)
+    with ThreadPoolExecutor() as pool:
+        removal = pool.submit(lambda: job.client.remove("x", WAIT) or adapters_in(place))
+        RunningStore(job, place())
+        assert removal.result()[0] == 0
 
 
 @in_a_bucket

@@ -61,7 +61,9 @@ def split_state(state: AgentState) -> dict[Part, AgentState | None]:
 def _general_part(state: AgentState) -> AgentState:
     general, store = AgentState(trigger_problem=state.trigger_problem), state.store
     if state.HasField("store"):
-        general.store.CopyFrom(StoreState(damage=store.damage, follows=store.follows))
+        general.store.CopyFrom(
+            StoreState(damage=store.damage, follows=store.follows, opening=store.opening)
+        )
         general.store.SetInParent()
         for field in filter(store.HasField, ("refusal", "outage", "transfer")):
             getattr(general.store, field).CopyFrom(getattr(store, field))

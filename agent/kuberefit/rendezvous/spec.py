@@ -166,4 +166,5 @@ def parse(content: bytes) -> Steering:
     if len(jobs) != 1:
         raise RefitError(f"it must have one document with kind: RefitJob, and has {len(jobs)}")
     spec = admit(jobs[0])
+    spec.pop("store", None)  # Nobody runs one for a file.
     return Steering.parse(spec, str((jobs[0].get("metadata") or {}).get("name") or ""))

@@ -37,6 +37,7 @@ class Steering:
             # The CRD of release 0.2.0 lacks it, and a pipeline may apply the new one later.
             no_encrypt=not spec.get("encrypt", True),
             timeout_seconds=spec["timeoutSeconds"],
+            writes_a_store="store" in spec and not spec["store"].get("follow"),
         )
         return cls(policy)
 

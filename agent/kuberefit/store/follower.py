@@ -28,7 +28,7 @@ from kuberefit.store.storage import FORMAT
 from kuberefit.tiles.layout import Edges
 from kuberefit.v1 import documents_pb2
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_FORMING, Fleet, Policy, Replica
-from kuberefit.v1.rendezvous_pb2 import RemoveRequest
+from kuberefit.v1.rendezvous_pb2 import RemoveRequest, StoreState
 from kuberefit.v1.store_pb2 import KeptRevisions, ReaderReport
 
 log = logging.getLogger(__name__)
@@ -149,6 +149,10 @@ class Follower(Holder):
             {each.number: each for each in (*sound, *loaded)}.values(), key=lambda each: each.number
         )
 
+    def _add_to(self, state: StoreState) -> None:
+        for commit in (*state.stored, *state.loaded):
+            commit.followed = True
+
     def _next(self) -> Record | None:
         """Return the newest revision that the job has not been shown, and that may be readable."""
         history, held = self.history, self.copy.held.tolist() if self.copy else []
@@ -212,10 +216,13 @@ class FollowingStore(Store[Follower]):
         self._remove_from_the_job()
 
     def _remove_from_the_job(self) -> None:
-        """Remove what the writer has. One that is refused for now comes up at the next look."""
+        """Remove the sets that the writer has removed, but no set of the job's own of that name.
+
+        A removal that is refused for now comes up again at the next look.
+        """
         sets = self._fleet.weight_sets
         for name in self._removed.intersection(sets) if self._removed else ():
-            if sets[name].latest.revision and not sets[name].trainers:
+            if sets[name].latest.followed and not sets[name].trainers:
                 with suppress(RefitError):
                     self.client.remove(RemoveRequest(weight_set=name))
 

@@ -51,7 +51,7 @@ class Membership:
         # None until this stream has brought one.
         self.policy: Policy | None = None
         self.settling = True
-        self._listing = False
+        self._listing, self._opening = False, readers is not None
         self._refusal: Failure | None = None
         # What is damaged and what fails for now, each by where it is.
         self._damage: dict[str, str] = {}
@@ -90,6 +90,12 @@ class Membership:
         with self._lock:
             self._owner = owner
             self._decide()
+
+    def note_opened(self) -> None:
+        """Report that every set in the store has been told of."""
+        with self._lock:
+            self._opening = False
+            self._send({})
 
     def collect_views(self) -> dict[str, StoreView]:
         with self._lock:
@@ -139,7 +145,7 @@ class Membership:
             self._send({})
 
     def _general(self) -> StoreState:
-        general = StoreState(follows=self._readers is None)
+        general = StoreState(follows=self._readers is None, opening=self._opening)
         general.damage = next(iter(self._damage.values()), "")[:MAX_NAME_LENGTH]
         if outage := next(iter(self._outages.values()), ""):
             general.outage.CopyFrom(to_failure(BadStore(outage), transient=True))

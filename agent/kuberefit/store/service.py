@@ -335,6 +335,7 @@ class WritingStore(Store[Keeper]):
                 self._open(folder, kept)
         self._open_removed()
         self._opened = True
+        membership.note_opened()
 
     def _open_removed(self) -> None:
         """Take up the removed sets whose files an earlier writer had yet to delete."""

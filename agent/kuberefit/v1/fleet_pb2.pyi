@@ -26,7 +26,7 @@ REPLICA_STATE_SERVING: ReplicaState
 REPLICA_STATE_FAILED: ReplicaState
 
 class Commit(_message.Message):
-    __slots__ = ("revision", "run_id", "run", "version", "manifest", "weight_set", "adapter", "digests")
+    __slots__ = ("revision", "run_id", "run", "version", "manifest", "weight_set", "adapter", "digests", "followed")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class Commit(_message.Message):
     WEIGHT_SET_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWED_FIELD_NUMBER: _ClassVar[int]
     revision: int
     run_id: str
     run: str
@@ -43,7 +44,8 @@ class Commit(_message.Message):
     weight_set: str
     adapter: bool
     digests: str
-    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ..., weight_set: _Optional[str] = ..., adapter: bool = ..., digests: _Optional[str] = ...) -> None: ...
+    followed: bool
+    def __init__(self, revision: _Optional[int] = ..., run_id: _Optional[str] = ..., run: _Optional[str] = ..., version: _Optional[int] = ..., manifest: _Optional[str] = ..., weight_set: _Optional[str] = ..., adapter: bool = ..., digests: _Optional[str] = ..., followed: bool = ...) -> None: ...
 
 class Domain(_message.Message):
     __slots__ = ("key", "value")
@@ -74,7 +76,7 @@ class TrainerWarning(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations", "suspend", "pin_revision", "no_encrypt", "removed", "job", "terminating")
+    __slots__ = ("target_revision", "hold_target", "max_unavailable", "max_version_lag", "engine", "manual_install", "in_flight", "keep_cache", "no_readiness_gate", "serve_initial_weights", "transport", "timeout_seconds", "target_revisions", "mode", "locations", "suspend", "pin_revision", "no_encrypt", "removed", "job", "terminating", "writes_a_store")
     class TargetRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +119,7 @@ class Policy(_message.Message):
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     TERMINATING_FIELD_NUMBER: _ClassVar[int]
+    WRITES_A_STORE_FIELD_NUMBER: _ClassVar[int]
     target_revision: int
     hold_target: bool
     max_unavailable: str
@@ -138,7 +141,8 @@ class Policy(_message.Message):
     removed: _containers.MessageMap[str, Removal]
     job: str
     terminating: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ..., pin_revision: _Optional[int] = ..., no_encrypt: bool = ..., removed: _Optional[_Mapping[str, Removal]] = ..., job: _Optional[str] = ..., terminating: _Optional[_Iterable[str]] = ...) -> None: ...
+    writes_a_store: bool
+    def __init__(self, target_revision: _Optional[int] = ..., hold_target: bool = ..., max_unavailable: _Optional[str] = ..., max_version_lag: _Optional[int] = ..., engine: _Optional[str] = ..., manual_install: bool = ..., in_flight: _Optional[str] = ..., keep_cache: bool = ..., no_readiness_gate: bool = ..., serve_initial_weights: bool = ..., transport: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., target_revisions: _Optional[_Mapping[str, int]] = ..., mode: _Optional[str] = ..., locations: _Optional[_Mapping[str, Location]] = ..., suspend: bool = ..., pin_revision: _Optional[int] = ..., no_encrypt: bool = ..., removed: _Optional[_Mapping[str, Removal]] = ..., job: _Optional[str] = ..., terminating: _Optional[_Iterable[str]] = ..., writes_a_store: bool = ...) -> None: ...
 
 class Removal(_message.Message):
     __slots__ = ("revision", "run_ids")

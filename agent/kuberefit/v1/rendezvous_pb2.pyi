@@ -85,7 +85,7 @@ class AgentState(_message.Message):
     def __init__(self, triggers: _Optional[_Mapping[str, int]] = ..., publishers: _Optional[_Iterable[_Union[PublisherState, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., trigger_problem: _Optional[str] = ..., store: _Optional[_Union[StoreState, _Mapping]] = ..., gone_publishers: _Optional[_Iterable[str]] = ..., gone_replicas: _Optional[_Iterable[_Union[LocalReplicaState, _Mapping]]] = ..., gone_triggers: _Optional[_Iterable[str]] = ..., stored_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoreState(_message.Message):
-    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal", "outage", "transfer", "edges")
+    __slots__ = ("stored", "loaded", "failures", "damage", "last_revisions", "follows", "remote", "refusal", "outage", "transfer", "edges", "opening")
     class LastRevisionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,7 @@ class StoreState(_message.Message):
     OUTAGE_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
+    OPENING_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     loaded: _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Commit]
     failures: _containers.RepeatedCompositeFieldContainer[StoreFailure]
@@ -115,7 +116,8 @@ class StoreState(_message.Message):
     outage: _fleet_pb2.Failure
     transfer: _fleet_pb2.Transfer
     edges: _containers.RepeatedCompositeFieldContainer[RemoteEdges]
-    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., outage: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., transfer: _Optional[_Union[_fleet_pb2.Transfer, _Mapping]] = ..., edges: _Optional[_Iterable[_Union[RemoteEdges, _Mapping]]] = ...) -> None: ...
+    opening: bool
+    def __init__(self, stored: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., loaded: _Optional[_Iterable[_Union[_fleet_pb2.Commit, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[StoreFailure, _Mapping]]] = ..., damage: _Optional[str] = ..., last_revisions: _Optional[_Mapping[str, int]] = ..., follows: bool = ..., remote: _Optional[_Iterable[_Union[_fleet_pb2.Replica, _Mapping]]] = ..., refusal: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., outage: _Optional[_Union[_fleet_pb2.Failure, _Mapping]] = ..., transfer: _Optional[_Union[_fleet_pb2.Transfer, _Mapping]] = ..., edges: _Optional[_Iterable[_Union[RemoteEdges, _Mapping]]] = ..., opening: bool = ...) -> None: ...
 
 class RemoteEdges(_message.Message):
     __slots__ = ("weight_set", "id")

@@ -413,8 +413,6 @@ class Directory:
                 return None
             self._forget(oldest)
         weights = self.sets[name] = self._new_set(name)
-        for session in self._stores:
-            weights.stores.note(session, pb.StoreState())
         weights.follow_policy()
         return weights
 
@@ -422,6 +420,8 @@ class Directory:
         weights = WeightSet(name, self)
         weights.ledger.floor = self._forgotten_revision
         weights.ledger.removal = self.removals.by_name.get(name) or Removal()
+        for session in self._stores:
+            weights.stores.note(session, pb.StoreState())
         return weights
 
     def _forget_if_unused(self, name: str) -> None:

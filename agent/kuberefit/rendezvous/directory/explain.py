@@ -82,7 +82,18 @@ def holders_of_removed(weights: WeightSet) -> str:
     for store in filter(weights.yet_to_drop, weights.stores.contents):
         outage = store.general.store.outage.message.rstrip(".")
         waits.append(f"the store: {outage}" if outage else "the store")
+    if _store_is_unheard(weights):
+        waits.append("the store, which has yet to start and to list what it holds")
     return some(waits)
+
+
+def _store_is_unheard(weights: WeightSet) -> bool:
+    """Tell whether the job has a store that writes, and nobody knows which sets are in it."""
+    states = (session.general.store for session in weights.stores.contents)
+    writers = [store for store in states if not store.follows]
+    if not writers:
+        return weights.policy.writes_a_store
+    return all(store.opening or store.refusal.transient for store in writers)
 
 
 def _why_not_removed(replica: Replica) -> str:
