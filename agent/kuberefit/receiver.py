@@ -66,7 +66,7 @@ class Receiver:
         group: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        frozen: Iterable[str] = (),
+        frozen: Iterable[str] | None = None,
         ignore: Iterable[str] | None = None,
         transport: str = "auto",
         self_check: bool = False,
@@ -76,7 +76,7 @@ class Receiver:
         arguments.function("load", load)
         weight_set = arguments.weight_set(name)
         self_check = arguments.flag("self_check", self_check)
-        patterns = _patterns("frozen", frozen) or frozen_by_environment()
+        patterns = frozen_by_environment() if frozen is None else _patterns("frozen", frozen)
         left_out = ignored_by_environment() if ignore is None else _patterns("ignore", ignore)
         chosen = Mode.named(mode)
         if world_size is None:

@@ -149,6 +149,8 @@ def test_a_receiver_takes_what_is_frozen_from_the_environment_too(job, monkeypat
     monkeypatch.setenv("KUBEREFIT_FROZEN", "cache, correction")
     job.refit(job.receiver(model := with_buffers()), tensors := {"weight": torch.ones(4)})
     assert same(model.weight, tensors["weight"])
+    with pytest.raises(IncompleteRefit, match="correction"):
+        job.update(job.receiver(with_buffers(), frozen=[]))
 
 
 def test_a_buffer_of_which_the_loader_writes_only_a_part_is_refused():

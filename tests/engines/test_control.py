@@ -17,13 +17,13 @@ import pytest
 
 from kuberefit.agent import drivers
 from kuberefit.agent.drivers import StillServing
-from kuberefit.engines.control import ControlSocket
+from kuberefit.engines.control import ControlSocket, _is_behind
 from kuberefit.engines.sglang import releases
 from kuberefit.engines.vllm_driver import VllmDriver
 from kuberefit.errors import InstallFailed, RefitTimeout, Unreachable
 from kuberefit.net import ASLEEP, UNTOUCHED, WHOLE
 from kuberefit.net.protocol import control_url
-from kuberefit.v1.fleet_pb2 import Commit, Policy
+from kuberefit.v1.fleet_pb2 import Commit, Fleet, Policy
 from tests.refit.rig import eventually
 
 HANG = object()
@@ -290,3 +290,12 @@ def test_the_socket_is_as_closed_as_the_sidecars(serve, tmp_path, mode):
     sidecar.chmod(mode or 0)
     engine, _ = serve("vllm", sidecar if mode else None)
     assert engine.path.stat().st_mode & 0o777 == (mode or 0o600)
+
+
+@pytest.mark.parametrize(
+    ("replica", "waits"),
+    [("vllm-node-8000-1", True), ("sglang-node-8000", True), ("vllm-big-node-8000-0", False)],
+)
+def test_a_starting_server_waits_only_for_its_own_replicas(replica, waits):
+    fleet = Fleet(retained=[Commit(revision=1)], replicas=[{"name": replica}])
+    assert _is_behind(fleet, "node-8000") == waits

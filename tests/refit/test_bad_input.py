@@ -95,6 +95,8 @@ def test_an_unreachable_rendezvous_or_sidecar_is_named(connect, monkeypatch, job
     with pytest.raises(Unreachable, match="absent"):
         connect(f"unix://{job.folder}/absent")
     with pytest.raises(RefitError, match="not a rendezvous address"):
+        connect("kuberefit://token@a..b:1")
+    with pytest.raises(RefitError, match="not a rendezvous address"):
         connect("127.0.0.1:1")
 
 
@@ -146,7 +148,7 @@ def test_another_protocol_is_refused_at_once_with_both_releases(
         ("publisher", "run", "r" * 2000, ValueError),
         ("receiver", "load", "load_weights", TypeError),
         ("receiver", "frozen", [1], TypeError),
-        ("receiver", "frozen", None, TypeError),
+        ("receiver", "frozen", 7, TypeError),
         ("receiver", "self_check", "false", TypeError),
         ("receiver", "group", 3, TypeError),
         ("receiver", "world_size", 1.0, TypeError),

@@ -8,9 +8,11 @@ import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from kuberefit.errors import OutOfSharedMemory
 from kuberefit.tiles import host
 from tests.refit.rig import WAIT
 from tests.support.programs import ROOT, program
@@ -84,3 +86,11 @@ def test_only_an_arena_that_was_open_to_peers_keeps_its_addresses_when_it_goes()
     del private, served, region
     held = [start for _, start, _ in host._blanks]
     assert [start in held for start in starts] == [False, True]
+
+
+def test_a_buffer_for_patches_that_cannot_be_mapped_leaves_no_file_open(monkeypatch):
+    made = []
+    monkeypatch.setattr(host._libc, "mmap", lambda *arguments: made.append(arguments[4]) or -1)
+    with pytest.raises(OutOfSharedMemory, match="Cannot map"):
+        host.HostArena.for_patches(1 << 20, shared=True)
+    assert "kuberefit-patches" not in os.path.realpath(f"/proc/self/fd/{made[0]}")

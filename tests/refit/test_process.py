@@ -18,6 +18,7 @@ from kuberefit.net.protocol import LEASE_SECONDS
 from kuberefit.net.timing import STALL_SECONDS, SilenceTimer
 from kuberefit.net.traffic import MAX_BATCH_BYTES
 from kuberefit.rendezvous.client import RendezvousClient
+from kuberefit.rendezvous.identity import Identity
 from kuberefit.v1.rendezvous_pb2 import AgentState, Hello, JoinRequest
 from tests.refit.rig import WAIT, eventually, weights
 
@@ -78,6 +79,20 @@ def test_forked_children_live_and_exit_and_leave_their_parents_job_alone():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=2 * WAIT)
 
 
+def test_a_forked_child_inherits_no_lock_that_another_thread_holds():
+    script = """
+import os
+from kuberefit.agent import attachment, idling
+
+owners = attachment._pool, idling.sockets
+assert all(each._lock.acquire() for each in owners)
+if not (pid := os.fork()):
+    os._exit(any(each._lock.locked() for each in owners))
+assert os.waitpid(pid, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=WAIT)
+
+
 def test_a_forked_child_never_finalises_its_parents_channel():
     """gRPC's finaliser hangs there only now and then, so this looks at whether it would run."""
     script = """
@@ -127,6 +142,16 @@ def test_sigterm_ends_an_agent_whichever_of_its_threads_takes_it(job, program):
     # A signal that is sent to a thread's id goes to that thread first.
     os.kill(max(map(int, os.listdir(f"/proc/{agent.pid}/task"))), signal.SIGTERM)
     assert agent.wait(WAIT) == 0 and not socket.exists()
+
+
+def test_a_rendezvous_with_an_identity_writes_the_file_that_the_variable_names(
+    job, program, monkeypatch
+):
+    (folder := job.folder / "identity").mkdir()
+    Identity.generate().save(folder)
+    monkeypatch.setenv("KUBEREFIT_RENDEZVOUS", str(file := job.folder / "address"))
+    program("rendezvous", "--identity", folder)
+    eventually(file.exists)
 
 
 def test_a_rendezvous_that_was_stopped_for_longer_than_a_lease_drops_nobody(job, program, capfd):

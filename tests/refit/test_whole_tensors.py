@@ -174,6 +174,11 @@ def test_nemo_rls_workers_meet_with_no_address_given_and_leave_their_loop_free(m
             each._worker.close()
 
 
+def test_a_mistyped_option_is_refused_as_the_worker_is_made():
+    with pytest.raises(TypeError, match="dtpye"):
+        nemo_rl.Transport(1 << 20, dtpye=torch.bfloat16)
+
+
 def test_a_note_for_the_engines_can_only_read():
     with kuberefit.Rendezvous() as rendezvous:
         note = Note(rendezvous=rendezvous.address, run="run", version=3)

@@ -73,9 +73,9 @@ def command(
     daemon.configure(log_format)
     follower = SpecFollower(spec) if spec else None
     stop = daemon.StopSignal()
+    if address_file is None and names_a_file(named := os.environ.get(VARIABLE, "")):
+        address_file = Path(named)
     if identity is None:
-        if address_file is None and names_a_file(named := os.environ.get(VARIABLE, "")):
-            address_file = Path(named)
         if address_file is None:
             raise typer.BadParameter(
                 f"give --address-file, or name a file in {VARIABLE}, or nobody can learn the "

@@ -9,6 +9,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import stat
 import threading
 import time
@@ -293,8 +294,10 @@ async def catch_up(calls: ControlSocket, name: str) -> None:
 
 def _is_behind(fleet: Fleet, name: str) -> bool:
     """Tell whether one of the server's replicas holds no version, and could take one."""
+    # Plugins put the engine's name first, and vLLM's adds its data-parallel index.
+    ours = re.compile(rf"[a-z]+-{re.escape(name)}(-\d+)?")
     return any(
-        f"-{name}-" in f"{replica.name}-" and not replica.serving.revision
+        ours.fullmatch(replica.name) and not replica.serving.revision
         for each in (fleet, *fleet.weight_sets.values())
         for replica in each.replicas
         if each.retained and (replica.failure.transient or not replica.failure.reason)

@@ -4,6 +4,7 @@ One trainer rank's note tells the others where the rendezvous is, and which vers
 """
 
 import asyncio
+import inspect
 import secrets
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -83,6 +84,8 @@ class SyncWorker:
         timeout: float | None = None,
         **options: Any,
     ) -> None:
+        # A mistyped option would otherwise show only at the first publish.
+        inspect.signature(Publisher).bind(None, **options)
         self._batch_bytes, self.timeout, self._options = batch_bytes, timeout, options
         self.note = Note(rendezvous=rendezvous, run=secrets.token_hex(6), version=0)
         self._hosted: Rendezvous | None = None

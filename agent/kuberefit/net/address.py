@@ -33,6 +33,7 @@ class Address:
         try:
             url = urlsplit(text.strip())
             if url.scheme == "kuberefit" and url.hostname and url.port and url.username:
+                url.hostname.encode("idna")  # As the resolver will, which raises for "a..b".
                 certificate = base64.urlsafe_b64decode(parse_qs(url.query).get("cert", [""])[0])
                 return cls(url.hostname, url.port, unquote(url.username), certificate)
         except ValueError:

@@ -161,11 +161,7 @@ class HostArena(Addressable):
             raise _no_room(folder, size, os.strerror(errno.ENOSPC))
         require_room(size)
         descriptor = _new_file(folder, size)
-        try:
-            arena = cls(nbytes, descriptor)
-        except RefitError:
-            os.close(descriptor)
-            raise
+        arena = cls._owning(nbytes, descriptor)
         arena._take_pages()
         try:
             os.posix_fallocate(descriptor, 0, size)
@@ -187,9 +183,19 @@ class HostArena(Addressable):
                 if descriptor is not None:
                     os.close(descriptor)
                 raise OutOfSharedMemory(f"No room for patches: {error.strerror}.") from None
-        arena = cls(nbytes, descriptor)
+        arena = cls._owning(nbytes, descriptor)
         arena.populate()
         return arena
+
+    @classmethod
+    def _owning(cls, nbytes: int, descriptor: int | None) -> HostArena:
+        """Map a descriptor that nobody else has, and close it if that fails."""
+        try:
+            return cls(nbytes, descriptor)
+        except RefitError:
+            if descriptor is not None:
+                os.close(descriptor)
+            raise
 
     @classmethod
     def on_disk(cls, nbytes: int) -> HostArena:
