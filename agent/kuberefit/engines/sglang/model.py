@@ -37,7 +37,12 @@ def has_dummy_weights(runner: Any) -> bool:
 class SglangModel(EngineModel):
     """The model of one of SGLang's runners."""
 
-    bookkeeping = ("_pending_weight_halves", "loaded_intermediate_size")
+    bookkeeping = (
+        "_pending_weight_halves",
+        "loaded_intermediate_size",
+        # Views of the experts for rebalancing, which a patch in place leaves valid.
+        "routed_experts_weights_of_layer",
+    )
 
     def __init__(self, runner: Any, **options: Any) -> None:
         super().__init__(runner.model, **options)
