@@ -79,7 +79,8 @@ class SglangMeter(Meter):
 
     def count(self, answer):
         info = answer["meta_info"]
-        return Counted([entry[0] for entry in info["output_token_logprobs"]], info["cached_tokens"])
+        cached = info.get("cached_tokens")  # Before 1.0, an aborted request has none.
+        return Counted([entry[0] for entry in info["output_token_logprobs"]], cached)
 
     def tokens(self, parts):
         return parts[-1]["output_ids"]

@@ -18,6 +18,8 @@ class Sglang(Server):
     def __init__(self, folder, job=None, port=None, flags=(), dummy=True):
         # On dummy weights the plugin must see to that itself.
         quick = [] if job and dummy else ["--skip-server-warmup"]
+        if "--tp-size=1" in flags and not IS_NEWEST:  # It wants exactly one core for each TP rank.
+            self.environment = self.environment | {"SGLANG_CPU_OMP_THREADS_BIND": "0"}
         super().__init__(folder, job, port, [*quick, *flags], dummy)
 
     def flags(self, folder):

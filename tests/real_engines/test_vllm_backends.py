@@ -133,6 +133,10 @@ def test_values_for_which_vllm_picks_another_kernel_than_its_graphs_have_fail(jo
     assert ranks.digests() == ranks.cold(folder)
 
 
+# With these sizes, each of two ranks gets whole blocks of MLA and of the shared expert.
+WHOLE_BLOCKS = {"num_attention_heads": 4, "num_key_value_heads": 4, "moe_intermediate_size": 256}
+
+
 class TestTwoRanks:
     size = 2
 
@@ -141,10 +145,10 @@ class TestTwoRanks:
         [
             ("experts_30b", "B200", False, {}),
             ("experts_30b", "H100", True, {}),
-            ("deepseek_fp8", "H100", True, {}),
-            ("deepseek_fp8", "B200", False, {"moe_intermediate_size": 256}),
+            ("deepseek_fp8", "H100", True, WHOLE_BLOCKS),
+            ("deepseek_fp8", "B200", False, WHOLE_BLOCKS),
             # The ranks get 192 and 160 of these rows.
-            ("gpt_oss_mxfp4", "B200", False, {"intermediate_size": 352}),
+            ("gpt_oss_mxfp4", "B200", False, {"intermediate_size": 352, "num_key_value_heads": 2}),
             ("kimi_int4", "B200", False, {"moe_intermediate_size": 192}),
             ("experts_nvfp4", "B200", True, {}),
         ],

@@ -15,6 +15,7 @@ import os
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -61,8 +62,11 @@ def _always(value):
 def _references(capability):
     interleave = importlib.import_module(_INTERLEAVE)._block_scale_interleave_128x4_torch
     deep_gemm = "vllm.utils.deep_gemm"
-    scaled_mm = "vllm.model_executor.kernels.linear.scaled_mm"
-    block_fp8 = f"{scaled_mm}.BlockScaledMMLinearKernel"
+    linear = "vllm.model_executor.kernels.linear"
+    fp8, block_fp8 = f"{linear}.fp8", "block_base.Fp8BlockLinearKernel"
+    if not find_spec(fp8):  # Before 0.36.
+        fp8 = f"{linear}.scaled_mm"
+        block_fp8 = "BlockScaledMMLinearKernel.Fp8BlockScaledMMLinearKernel"
     target = SimpleNamespace(backend="cuda", arch=capability.to_int())
     return {
         "torch.accelerator.current_device_index": lambda: "cpu",
@@ -73,7 +77,7 @@ def _references(capability):
         "torch.ops._C.cutlass_scaled_mm_supports_fp8": lambda capability: True,
         "torch.ops._C.cutlass_scaled_mm_supports_block_fp8": lambda capability: True,
         "torch.ops._C.cutlass_group_gemm_supported": lambda capability: True,
-        f"{scaled_mm}.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED": True,
+        f"{fp8}.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED": True,
         "flashinfer.block_scale_interleave": interleave,
         "flashinfer.nvfp4_block_scale_interleave": interleave,
         "flashinfer.fp4_quantization.nvfp4_block_scale_interleave": interleave,
@@ -85,7 +89,7 @@ def _references(capability):
         f"{deep_gemm}._nvcc_version": lambda nvcc: None,
         f"{deep_gemm}._fp8_gemm_nt_impl": NotImplemented,
         f"{deep_gemm}._transform_sf_into_required_layout_impl": partial(_pack_scales, capability),
-        f"{block_fp8}.Fp8BlockScaledMMLinearKernel.apply_weights": _block_fp8_product,
+        f"{fp8}.{block_fp8}.apply_weights": _block_fp8_product,
         **vllm_humming.references(capability),
     }
 

@@ -136,7 +136,7 @@ class VllmRank(EngineRank):
                 try:
                     layer.quant_method.process_weights_after_loading(layer)
                     seen.append(digests(layer)[f".{name}"].split()[-1])
-                except (AssertionError, KeyError, RuntimeError, ValueError):
+                except (AssertionError, LookupError, RuntimeError, ValueError):
                     assert len(seen) > 1
                     seen.append("The step refuses its own result.")
         return seen
