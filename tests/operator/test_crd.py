@@ -171,7 +171,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         "maxUnavailable": 3,
     }
     spec = {"inference": inference, "pinRevision": 41, "transport": "nixl", "timeoutSeconds": 7}
-    spec |= {"suspend": True, "encrypt": False}
+    spec |= {"suspend": True, "encrypt": False, "store": {"claimName": "weights"}}
     policy = admit(platform, spec).steering.policy_for({"": 41, "math": 3})
     assert policy == Policy(
         target_revision=41,
@@ -191,6 +191,7 @@ def test_every_policy_field_comes_from_the_spec(platform):
         transport="nixl",
         timeout_seconds=7,
         no_encrypt=True,
+        writes_a_store=True,
         job="grpo",
     )
     unset = set(Policy.DESCRIPTOR.fields_by_name) - {f.name for f, _ in policy.ListFields()}
