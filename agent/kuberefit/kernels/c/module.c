@@ -29,7 +29,7 @@ static const int result_columns[KINDS] = {1, 1, 1, 1, 4, 4, 2, 2, 1, 2, 1};
 
 enum {
     MAX_THREADS = 64,
-    BYTES_FOR_A_THREAD = 2 << 20, /* Less work is done before a thread starts. */
+    BYTES_FOR_A_THREAD = 2 << 20, /* Less than this is not worth starting a thread. */
     BYTES_IN_A_BATCH = 256 << 10, /* Threads take small tiles several at a time. */
 };
 

@@ -8,7 +8,8 @@ enum { MIN_STREAM_BYTES = 64 << 10 };
 /* As in reference.py, which gives the reasons. */
 enum { SAMPLES = 64, MIN_SAMPLED_BYTES = 256 << 10, MAX_CHANGES_IN_SAMPLE = 4 };
 
-/* The order is that of FORMATS in ../tiles.py. Formats with a single NaN and no infinity name that byte instead. */
+/* The order is that of FORMATS in ../tiles.py. Formats with a single NaN and no infinity name that
+   byte instead. */
 static const struct {
     uint64_t exponents;
     uint8_t nan;
