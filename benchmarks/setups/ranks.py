@@ -1,5 +1,7 @@
 """One rank of a real engine, which times its own installs. It runs in that engine's environment."""
 
+import ctypes
+import gc
 import os
 import time
 from importlib import import_module
@@ -60,8 +62,11 @@ class TimedRank(Rank):
         return _seconds(reload)
 
     def forget(self) -> None:
+        """Give the memory back. A model is in reference cycles, and malloc keeps what is freed."""
         self.stop()
         self.model, self._memory = None, ()
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 if __name__ == "__main__":

@@ -159,6 +159,7 @@ class Fleet:
         colds = self._pool.map(lambda place: ranks[place].cold(training.folder), places)
         for place, cold in zip(places, colds, strict=True):
             cells[place].exact &= live[place] == cold
+            ranks[place].forget()
         return cells
 
     def _next_to_install(self, others: set[str]):
