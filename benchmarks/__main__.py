@@ -9,11 +9,9 @@ import argparse
 import json
 import os
 import platform
-import signal
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -21,16 +19,19 @@ from pathlib import Path
 
 from benchmarks import (
     bucket,
+    control_plane,
     footprint,
     gaps,
     growth,
     megatron,
     network,
     overlap,
+    plan,
     plot,
     quantize,
     refit,
     released,
+    simulated,
     store,
     sweep,
     tenants,
@@ -40,6 +41,7 @@ from benchmarks import (
 from benchmarks.bookkeeping import rows as bookkeeping
 from benchmarks.figures import Findings
 from benchmarks.fleet import rows as fleet
+from benchmarks.rows import Row, exit_on_sigterm, measure, show
 from benchmarks.setups import rows as setups
 from kuberefit.cli.bench import suite
 from kuberefit.cli.bench.rounds import Sample
@@ -47,9 +49,6 @@ from kuberefit.cli.bench.workload import Workload
 
 REFIT_ROWS = ("sparse", "medium", "dense", "peers")
 VERDICTS = {True: "yes", False: "**no**", None: ""}
-
-# Takes the number of rounds, and a function that shows progress.
-Row = Callable[[int, Callable[[str], None]], Findings]
 
 
 def rows_for(workload: Workload) -> dict[str, Row]:
@@ -67,6 +66,7 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "fan-out": partial(network.fan_out, workload),
         "fan-out-sparse": partial(network.fan_out_sparse, workload),
         "zones": zones.topology,
+        "simulated": simulated.thousand,
         "adamw": network.adamw,
         "store": partial(store.disk, workload),
         "store-refit": partial(store.slowdown, workload),
@@ -78,6 +78,8 @@ def rows_for(workload: Workload) -> dict[str, Row]:
         "growth-cost": growth.cost,
         "tenants": tenants.come_and_go,
         "scale": refit.ten_times,
+        "planning": plan.large_models,
+        "control-plane": control_plane.latency,
         "agents": fleet.trillion,
         "agents-scale": fleet.ten_times,
         "tensors": tensors.small,
@@ -110,27 +112,24 @@ def main() -> None:
     if min(arguments.rounds, arguments.megabytes) < 1:
         parser.error("--rounds and --megabytes must be at least 1")
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    exit_on_sigterm()
     rows = rows_for(Workload.of(arguments.megabytes))
     groups = (REFIT_ROWS if name == "refit" else (name,) for name in arguments.rows or rows)
     names = list(dict.fromkeys(name for group in groups for name in group))
-    outcomes, start = {}, time.monotonic()
+    outcomes, began, report = {}, time.monotonic(), ""
     for name in names:
-
-        def progress(step: str, name: str = name) -> None:
-            print(f"{time.monotonic() - start:4.0f} s  {name}: {step}", file=sys.stderr)
-
+        progress = partial(show, began, name)
         progress("Starting")
-        try:
-            outcomes[name] = rows[name](arguments.rounds, progress)
-        except Exception:  # The other rows are still worth their minutes.
-            traceback.print_exc()
-    write(outcomes, arguments.out)
+        if findings := measure(rows[name], arguments.rounds, progress):
+            outcomes[name] = findings
+        report = write(outcomes, arguments.out)  # A run that is cut short keeps its rows.
+    print(report)
     if failed := [name for name in names if name not in outcomes]:
         sys.exit(f"These rows did not finish: {', '.join(failed)}")
 
 
-def write(outcomes: dict[str, Findings], folder: Path) -> None:
+def write(outcomes: dict[str, Findings], folder: Path) -> str:
+    """Write the results' files, and return the text of results.md."""
     machine = {
         "cores": len(os.sched_getaffinity(0)),
         "architecture": platform.machine(),
@@ -154,7 +153,7 @@ def write(outcomes: dict[str, Findings], folder: Path) -> None:
     (folder / "results.json").write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
     (folder / "results.md").write_text(text)
     plot.write(rows, folder)
-    print(text)
+    return text
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

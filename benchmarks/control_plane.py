@@ -4,26 +4,24 @@ A real API server, the chart's operator, a rendezvous and sidecars run as proces
 starts as the last rank calls publish(), on weights so small that the copy takes no time. An
 observer of the rendezvous reads it twice: when the last replica is told to pull, which needs every
 agent to have seen status.targetRevision, and when the last one has staged the version.
-
-    python -m benchmarks.control_plane
 """
 
-import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 import kuberefit
+from benchmarks.figures import Figure, Findings
 from kuberefit.v1.fleet_pb2 import REPLICA_STATE_PULLING, REPLICA_STATE_STAGED, Fleet
 from tests.operator.platform import installed
 from tests.support.control_plane import ControlPlane
 
-WARM_UP = 3
+REPLICAS, VERSIONS, WARM_UP = 2, 30, 3
 MOMENTS = {
     "pulls start": {REPLICA_STATE_PULLING, REPLICA_STATE_STAGED},
     "all staged": {REPLICA_STATE_STAGED},
@@ -81,18 +79,12 @@ def count(fleet: Fleet, version: int, states: set[int]) -> int:
     return sum(each.target.version == version and each.state in states for each in fleet.replicas)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--replicas", type=int, default=2)
-    parser.add_argument("--versions", type=int, default=30)
-    options = parser.parse_args()
+def latency(_: int, progress: Callable[[str], None]) -> Findings:
     with ExitStack() as stack:
-        samples = list(measure(options.replicas, options.versions, stack))
-    print(f"From the last publish, {options.replicas} replicas, {len(samples)} versions")
-    for moment, seconds in zip(MOMENTS, zip(*samples, strict=True), strict=True):
-        figures = (1000 * pick(seconds) for pick in (statistics.median, min, max))
-        print("{}: median {:.0f} ms, from {:.0f} to {:.0f}".format(moment, *figures))
-
-
-if __name__ == "__main__":
-    main()
+        samples = list(measure(REPLICAS, VERSIONS, stack))
+    seconds = dict(zip(MOMENTS, zip(*samples, strict=True), strict=True))
+    figures = [
+        Figure(f"From the last publish, {moment}", 1000 * statistics.median(each), "ms")
+        for moment, each in seconds.items()
+    ]
+    return Findings(figures, seconds)

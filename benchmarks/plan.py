@@ -1,7 +1,5 @@
 """What one engine rank, alone in its pod, spends on capture and planning for very large models.
 
-    python benchmarks/plan.py [llama | scaling | deepseek]...
-
 The models are transformers' own, on the meta device, under FSDP2's row shards. Each measurement
 runs in a new process, so nothing is cached and the peak memory is the whole process's, torch
 included. The trainer's tiles are cut beforehand, as they are once it knows the rank's boxes.
@@ -11,12 +9,13 @@ import itertools
 import multiprocessing
 import re
 import statistics
-import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.figures import Figure, Findings
 from kuberefit.cli.plan import Degrees, estimate
 from kuberefit.tiles.layout import assemble
 
@@ -42,13 +41,12 @@ DEEPSEEK_V3 = {
     "n_routed_experts": 256,
 }
 NARROW = {"vocab_size": 12800, "hidden_size": 1024, "intermediate_size": 2816}
+# Each has the model's settings, and the trainer's ranks.
 CASES = {
-    "llama": [("Llama-70B, 64 into TP 8", LLAMA_70B, 64)],
-    "scaling": [
-        ("  ten times the layers", LLAMA_70B | {"num_hidden_layers": 800}, 64),
-        ("  an eighth of the rows", LLAMA_70B | NARROW, 64),
-    ],
-    "deepseek": [("DeepSeek-V3, 256 into TP 8, EP 8", DEEPSEEK_V3, 256)],
+    "Llama-70B, 64 shards into TP 8": (LLAMA_70B, 64),
+    "The same with ten times the layers": (LLAMA_70B | {"num_hidden_layers": 800}, 64),
+    "The same with an eighth of the rows": (LLAMA_70B | NARROW, 64),
+    "DeepSeek-V3, 256 shards into TP 8 with EP 8": (DEEPSEEK_V3, 256),
 }
 REPEATS = 3
 
@@ -59,6 +57,7 @@ class Cost(NamedTuple):
     plan: float
     wall: float
     peak_gib: float
+    tensors: int
     reads: int
     wire_ratio: float
 
@@ -75,35 +74,31 @@ def measure(engine, catalog, layouts):
     peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     ratio = int(plan.sizes.sum()) / estimate.distinct_bytes(catalog, needs)
     spent = (after - before for before, after in itertools.pairwise(marks))
-    return Cost(*spent, wall, peak_kib / 2**20, len(plan), ratio)
+    return Cost(*spent, wall, peak_kib / 2**20, len(catalog.tensors), len(plan), ratio)
 
 
-def run(label, settings, trainers):
-    from kuberefit.cli.plan import ranks
-    from kuberefit.cli.plan.ranks import build
+def _cost(settings: dict[str, object], trainers: int) -> Cost:
+    from kuberefit.cli.plan import ranks  # It imports transformers, which no measurement needs.
 
-    model = build(settings)
-    laid_out = ranks.lay_out(model, Degrees(fsdp=trainers), Degrees(tp=8, ep=8))
+    laid_out = ranks.lay_out(ranks.build(settings), Degrees(fsdp=trainers), Degrees(tp=8, ep=8))
     catalog = laid_out.catalog
     layouts = estimate.cut_all(laid_out, [estimate.needs_of(e, catalog) for e in laid_out.engines])
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         given = laid_out.engines[3], catalog, layouts
         costs = [pool.submit(measure, *given).result() for _ in range(REPEATS)]
-    cost = Cost(*map(statistics.median, zip(*costs, strict=True)))
-    print(
-        f"{label:34}{len(catalog.tensors):8,}{cost.capture:9.2f}{cost.proof:7.2f}{cost.plan:7.2f}"
-        f"{sum(cost[:3]):7.2f}{cost.wall:7.2f}{cost.peak_gib:10.2f}{cost.reads:9,}"
-        f"{cost.wire_ratio:13.3f}",
-        flush=True,
-    )
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
 
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - CASES.keys():
-        sys.exit(f"No case is called {min(unknown)}.\n{__doc__}")
-    print(f"Seconds, as the median of {REPEATS}. Capture, proof and plan add up to CPU.")
-    print(f"{'':34} Tensors  Capture  Proof   Plan    CPU   Wall  Peak GiB    Reads  Wire/needed")
-    for name in sys.argv[1:] or CASES:
-        for case in CASES[name]:
-            run(*case)
+def large_models(_: int, progress: Callable[[str], None]) -> Findings:
+    figures, measured = [], {}
+    for name, case in CASES.items():
+        progress(name)
+        cost = _cost(*case)
+        measured[name] = cost._asdict()
+        figures += [
+            Figure(f"{name}, capture, proof and plan", sum(cost[:3]), "s of CPU"),
+            Figure(f"{name}, the peak of memory", cost.peak_gib, "GiB"),
+            Figure(f"{name}, the plan reads", cost.wire_ratio, "x the bytes needed"),
+        ]
+    return Findings(figures, measured)

@@ -1,7 +1,4 @@
-"""A job with no faults whose pulls take the time that their links need.
-
-`python -m tests.simulation.links` compares 1,000 replicas with one.
-"""
+"""A job with no faults whose pulls take the time that their links need."""
 
 from collections import Counter
 
@@ -63,8 +60,3 @@ class LinkedJob(Job):
 def times(replicas):
     job = LinkedJob(replicas)
     return [job.timed_refit(n, seconds) for n, seconds in enumerate(PULL_SECONDS.values(), 2)]
-
-
-if __name__ == "__main__":
-    for name, one, many in zip(PULL_SECONDS, times(1), times(1000), strict=True):
-        print(f"{name}: {one:.3f} s for one replica, {many:.3f} s for 1,000, {many / one:.2f} x")
