@@ -14,7 +14,7 @@ from kuberefit.agent import linger
 from kuberefit.net import protocol
 from kuberefit.rendezvous.client import RendezvousSession
 from kuberefit.rendezvous.directory.directory import Directory
-from kuberefit.store import holder, reading, writing
+from kuberefit.store import holder, reading, service, writing
 from kuberefit.store.keeper import Keeper
 from kuberefit.store.objects import NoRoom
 from kuberefit.store.writing import Upload
@@ -283,7 +283,9 @@ def test_a_store_makes_its_newest_revision_whole_again_from_its_own_copy(job, pa
 
 
 @pytest.mark.parametrize("name", ["1.0.whole", "2.changes"])
-def test_no_version_builds_on_a_file_that_has_gone(job, path, name):
+def test_no_version_builds_on_a_file_that_has_gone(job, path, name, monkeypatch):
+    # A timed audit that came before the next version would mend the revision from the store's copy.
+    monkeypatch.setattr(service, "AUDIT_SECONDS", 3600)
     RunningStore(job, path)
     training = Training(job)
     training.step(), training.step()
