@@ -33,7 +33,8 @@ def measure(row: Row, rounds: int, progress: Callable[[str], None]) -> Findings 
             raise
         if process.exitcode:
             progress(f"Failed, with exit code {process.exitcode}")
-        return pickle.loads(file.read_bytes()) if file.exists() else None
+            return None
+        return pickle.loads(file.read_bytes())
 
 
 def _measure(row: Row, rounds: int, progress: Callable[[str], None], file: Path) -> None:
