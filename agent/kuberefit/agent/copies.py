@@ -100,7 +100,6 @@ class Copies:
         arena = mover.allocate(tiling.nbytes)
         tiles = TileSet(tiling, arena, PatchWriter(tiling.sizes, mover.allocate_for_patches))
         tiles.aim_at(target._replace(digests=target.digests[rows]))
-        mover.expose(self._name, [tiles])
         try:
             fill(mover, self._name, tiles, sources)
         finally:

@@ -111,10 +111,11 @@ class TileSetSink:
         return no_patch
 
     def room_for_patches(self, rows: Ints, sizes: Ints) -> Ints | None:
-        if (room := self._tiles.reserve_patches(sizes)) is None:
-            self._tiles.forget(rows)
-            return None
-        self._mover.expose(self._name, [self._tiles])
+        with self._tiles.lock:  # No offer may name a new arena before it is registered.
+            if (room := self._tiles.reserve_patches(sizes)) is None:
+                self._tiles.forget(rows)
+                return None
+            self._mover.expose(self._name, [self._tiles])
         self._patches = self._patches._replace(arena=room.arena)
         self._patches.offsets[rows], self._patches.sizes[rows] = room.offsets, sizes
         return room.for_kernels().addresses

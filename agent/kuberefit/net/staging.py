@@ -72,7 +72,8 @@ def fill(
     sources: Sources,
     on_progress: Callable[[int], None] = lambda nbytes: None,
 ) -> None:
-    """Bring tiles, which the mover serves as `name`, to their target. Abandoned ends their use."""
+    """Bring tiles to their target, and serve them as `name`. Abandoned ends their use."""
+    mover.expose(name, [tiles])
     mover.serve(sources.attempt.transport)
     try:
         fetch(sources, tiles.tiling, TileSetSink(mover, name, tiles, on_progress))

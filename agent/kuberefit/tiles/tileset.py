@@ -59,13 +59,15 @@ class TileSet:
 
     def __init__(self, tiling: Tiling, arena: Arena | None, log: PatchLog | None = None) -> None:
         self.tiling, self.arena, self.log = tiling, arena, log or PatchLog()
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.digests = np.full(len(tiling), NO_DIGEST)
         # The hints: a version for each tile, and the run that they and the log count in.
         self.versions, self._run_id = np.full(len(tiling), UNKNOWN), ""
         # The tiles that may fall behind in this version, and those that have.
         self._may_wait, self.behind = np.zeros((2, len(tiling)), bool)
         self._catching_up = threading.Lock()
+        # Where this version's patches lay before they last moved. A peer may yet read them there.
+        self._outgrown: HostArena | None = None
 
     @classmethod
     def holding(
@@ -83,7 +85,7 @@ class TileSet:
 
     @property
     def arenas(self) -> list[Arena]:
-        return [*filter(None, [self.arena]), *self.log.arenas]
+        return [*filter(None, [self.arena, self._outgrown]), *self.log.arenas]
 
     # Serving
 
@@ -126,7 +128,7 @@ class TileSet:
         if target.no_delta:
             self.forget(self.versions != target.version)
         with self.lock:
-            self.target = target
+            self.target, self._outgrown = target, None
             self._step = self.log.begin(int(self.versions.max(initial=UNKNOWN)), target.version)
             self.versions[~self.missing()] = target.version
 
@@ -143,7 +145,9 @@ class TileSet:
         """Make room in the log for patches that are about to arrive, or return None if full."""
         assert isinstance(self.log, PatchWriter)
         with self.lock:
-            start = self.log.reserve(int(sizes.sum()))
+            before, start = self._step.arena, self.log.reserve(int(sizes.sum()))
+            if self._step.arena is not before:
+                self._outgrown = before
         if start is None:
             return None
         return PatchPlaces(self._step.arena, start + np.cumsum(sizes) - sizes, sizes)
