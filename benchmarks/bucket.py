@@ -26,6 +26,7 @@ from kuberefit.cli.bench.workload import Workload
 from kuberefit.store.record import FileKind, Numbered
 from tests.support.buckets import Seaweed
 from tests.support.netns import Network
+from tests.support.programs import program
 
 # A step at this rate changes about as many elements as one of RL does.
 RATE = 1e-5
@@ -82,6 +83,7 @@ def beside_deltas(rounds: int, progress: Progress) -> Findings:
     """Each job is one host, whose link to the bucket's host is held to 1 Gbit/s."""
     folder = training.download()
     peer_deltas.install()
+    program("weed")  # Its host has no way out, so it cannot be installed from there.
     Path("build").mkdir(exist_ok=True)
     with Network("1gbit") as network, ExitStack() as stack:
         home, middle, abroad = (network.host() for _ in range(3))
