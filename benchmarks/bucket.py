@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,14 @@ from tests.support.programs import program
 RATE = 1e-5
 # Between refits, as generation would give it. The stores do their chores then.
 REST_SECONDS = 2.5
+# A store keeps its copy in memory rather than fill 85% of a disk, which would make a kubelet evict
+# it. Here that is off, so that a figure does not depend on what else this machine's disk holds.
+STORE = """
+from kuberefit.cli import main
+from kuberefit.store import storage
+storage.FULLEST_DISK = 1.0
+main()
+"""
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ def _store(
 ) -> Iterator[int]:
     """Run a store, and give its process's id."""
     environment = os.environ | environment | {"KUBEREFIT_RENDEZVOUS": address}
-    command = [*launch, *KUBEREFIT, "store", *arguments]
+    command = [*launch, sys.executable, "-c", STORE, "store", *arguments]
     with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as store:
         try:
             yield store.pid

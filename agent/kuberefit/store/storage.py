@@ -33,6 +33,8 @@ FORMAT = 2
 STRETCH_BYTES = 32 << 20
 # All that is allocated here takes at most so much private memory. The rest lies in temporary files.
 PRIVATE_BYTES = 256 << 20
+# The share of a disk past which a kubelet evicts the pods of its node.
+FULLEST_DISK = 0.85
 # Stretches that are worked on at once, and smaller reads that are under way at once.
 WORKERS, READS = max(THREADS, 4), 16
 _MARKER_BYTES = 4096
@@ -49,8 +51,8 @@ def objects_at(url: str) -> Objects:
 def _spare_the_disk(nbytes: int) -> None:
     """Refuse a large temporary file that would make a kubelet evict the pods of its node."""
     disk = shutil.disk_usage(tempfile.gettempdir())
-    if nbytes > disk.total / 100 and disk.free - nbytes < 0.15 * disk.total:
-        raise OSError(errno.ENOSPC, "Its disk would be over 85% full")
+    if nbytes > disk.total / 100 and disk.free - nbytes < (1 - FULLEST_DISK) * disk.total:
+        raise OSError(errno.ENOSPC, f"Its disk would be over {FULLEST_DISK:.0%} full")
 
 
 class Storage:
