@@ -1,4 +1,4 @@
-"""The passes under sanitizers, on aarch64, from the sdist and with no compiler.
+"""The passes under sanitizers, on aarch64, for another Python, from the sdist and with no compiler.
 
 These need compilers and qemu, so only `make test-kernels` runs them.
 """
@@ -22,7 +22,7 @@ from kuberefit.tiles.catalog import ITEM_SIZES
 from tests.kernels import fp8_cases
 from tests.kernels.cases import Memory, Shape, ints
 from tests.kernels.mapped_cases import MappedCase
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, program
 
 C = ROOT / "agent/kuberefit/kernels/c"
 PASSES = [path for path in sorted(C.glob("*.c")) if path.name != "module.c"]
@@ -64,16 +64,35 @@ def test_the_sanitizers_find_nothing(source):
     run(sys.executable, "-m", "pytest", "--capture=sys", "tests/kernels", **variables)
 
 
+REFERENCES_TO_NONE = """
+import gc, sys, _passes
+gc.disable()
+before = sys.getrefcount(None)
+for _ in range(100):
+    _passes.run(_passes.DIGEST, 0, 0, b"", bytearray(), 0, 1)
+print(sys.getrefcount(None) - before)
+"""
+
+
+def test_an_extension_that_a_later_python_has_built_keeps_the_references_to_none(tmp_path):
+    """Python 3.11 aborts once None has no reference left. From 3.12 on, nobody counts them."""
+    headers = program("python3.12").parents[1] / "include/python3.12"
+    options = ["-shared", "-fPIC", "-pthread", "-isystem", headers]
+    run("gcc", *FLAGS, *options, *PASSES, C / "module.c", "-o", tmp_path / "_passes.abi3.so")
+
+    assert run(sys.executable, "-c", REFERENCES_TO_NONE, cwd=tmp_path) == "0"
+
+
 def test_aarch64_gives_the_results_of_the_reference(tmp_path):
-    program = tmp_path / "run_passes"
+    binary = tmp_path / "run_passes"
     driver = ROOT / "tests/kernels/run_passes.c"
-    run("aarch64-linux-gnu-gcc", *FLAGS, "-O3", "-static", *PASSES, driver, "-o", program)
+    run("aarch64-linux-gnu-gcc", *FLAGS, "-O3", "-static", *PASSES, driver, "-o", binary)
     layouts = [(1, 1, 0), (1, 77, 0), (1, 140_001, 0), (33, 7, 5), (40, 2048, 64)]
     for seed, dtype in enumerate(["bfloat16"] * 8 + list(ITEM_SIZES)):
         for layout in layouts:
             memory = Memory(np.random.default_rng([seed, *layout]))
             given, expected = _case_for_the_driver(memory, Shape(dtype, *layout))
-            output = subprocess.run(["qemu-aarch64", program], input=given, stdout=subprocess.PIPE)
+            output = subprocess.run(["qemu-aarch64", binary], input=given, stdout=subprocess.PIPE)
             same = output.stdout == expected
             assert same, (seed, dtype, layout)
 
@@ -141,13 +160,13 @@ def _case_for_the_driver(memory: Memory, shape: Shape) -> tuple[bytes, bytes]:
     ids=["on aarch64", "with no race"],
 )
 def test_threads_give_the_reference_through_maps_and_for_block_fp8(tmp_path, compiler, runner):
-    program, driver = tmp_path / "run_threads", ROOT / "tests/kernels/run_threads.c"
-    run(*compiler, *FLAGS, "-pthread", *PASSES, driver, "-o", program)
+    binary, driver = tmp_path / "run_threads", ROOT / "tests/kernels/run_threads.c"
+    run(*compiler, *FLAGS, "-pthread", *PASSES, driver, "-o", binary)
 
     def check(name, memory, columns, reference_results):
         table = np.column_stack([memory.in_image(column) for column in columns])
         given = ints(len(memory.image()), *table.shape).tobytes() + table.tobytes() + memory.image()
-        done = subprocess.run([*runner, program, name], input=given, capture_output=True)
+        done = subprocess.run([*runner, binary, name], input=given, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
         results = np.column_stack(reference_results()).astype(np.int64)
         same = done.stdout == results.tobytes() + memory.image()

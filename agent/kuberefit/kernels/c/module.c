@@ -172,7 +172,8 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
     PyBuffer_Release(&results);
     if (!valid) return PyErr_Format(PyExc_ValueError, "The table does not fit the pass.");
     if (call.next < call.count) return PyErr_NoMemory();
-    Py_RETURN_NONE;
+    /* Python 3.12's Py_RETURN_NONE takes no reference, and 3.11 would abort when None runs out. */
+    return Py_BuildValue("");
 }
 
 static PyObject *loops(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
