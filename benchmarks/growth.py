@@ -107,11 +107,19 @@ class Job:
 
     def _start(self, name: str, makes: Path, *arguments: object) -> None:
         command = [sys.executable, "-m", "kuberefit", *map(str, arguments)]
-        with (self._folder / f"{name}.log").open("w") as log:
+        with (file := self._folder / f"{name}.log").open("w") as log:
             process = self._stack.enter_context(subprocess.Popen(command, stderr=log))
-        self._stack.callback(process.terminate)
+        self._stack.callback(_end, process, file)
         self._pids[name] = process.pid
         eventually(makes.exists, name, TIMEOUT_SECONDS)
+
+
+def _end(process: subprocess.Popen, log: Path) -> None:
+    """End a process. If it has ended by itself, show why, since its log is about to be deleted."""
+    if process.poll() is not None:
+        last = log.read_text()[-8000:]
+        print(f"Exit code {process.returncode} of {log.stem}, after:\n{last}", file=sys.stderr)
+    process.terminate()
 
 
 class WeightSet:
