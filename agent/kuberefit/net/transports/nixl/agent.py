@@ -54,7 +54,8 @@ class NixlAgent:
     regions that a peer once had, which it remembers.
 
     Once a device's memory is registered, any call may reach the CUDA driver, since each one also
-    moves the other reads of its UCX worker on. So all calls then visit that device.
+    moves the other reads of its UCX worker on. So all calls then visit that device. Before that,
+    UCX may still try an allocation out on a GPU, as NIXL 1.6's does when host memory is registered.
     """
 
     def __init__(self, name: str, interface: str, *, rails: int = 0, tcp: bool = True) -> None:
@@ -62,6 +63,7 @@ class NixlAgent:
         # Replaced and never changed, since other threads read it.
         self._devices: frozenset[str] = frozenset()
         without = () if tcp else ("tcp",)
+        self._has_cuda = library.has_cuda()
         self._api, self._agent = library.start(name, interface, rails=rails, without=without)
 
     def register(self, key: int, region: Region) -> None:
@@ -107,7 +109,7 @@ class NixlAgent:
             return self._ended(agent, agent.getXferStatus, handle)
 
     def close(self) -> None:
-        with library.beside_graphs():
+        with library.beside_graphs(self._has_cuda):
             self._agent = None
 
     def abandon(self, *memory: object) -> None:
@@ -143,7 +145,7 @@ class NixlAgent:
         if (agent := self._agent) is None:
             raise TransferFailed(f"NIXL could not {aim}: the transport is closed.")
         try:
-            with _visiting(devices or self._devices):
+            with library.beside_graphs(self._has_cuda), _visiting(devices or self._devices):
                 yield agent
         except Exception as error:  # NIXL's errors have no common base.
             raise TransferFailed(f"NIXL could not {aim}: {error}.") from None

@@ -44,8 +44,9 @@ def start(
     settings += ",PROTO_EMULATION_ENABLE=n" if "tcp" in without else ""
     workers = min(_MAX_WORKERS, usable_cores())
     options = {"num_workers": str(workers), "engine_config": settings}
-    with _STARTING, _logging_kept(), _environment(_ucx_variables(without)), beside_graphs():
-        if _has_cuda():
+    cuda = has_cuda()
+    with _STARTING, _logging_kept(), _environment(_ucx_variables(without)), beside_graphs(cuda):
+        if cuda:
             # UCX would keep a peer's memory mapped after the peer has freed it. All of a process's
             # users of UCX must agree on this setting, so it stays.
             os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
@@ -65,7 +66,7 @@ def start(
     return bindings, agent
 
 
-def _has_cuda() -> bool:
+def has_cuda() -> bool:
     """Whether this process can have an NVIDIA GPU's memory. A sidecar imports no torch."""
     if sys.modules.get("torch") is None:
         return False
@@ -75,10 +76,13 @@ def _has_cuda() -> bool:
 
 
 @contextmanager
-def beside_graphs() -> Iterator[None]:
-    """Let UCX allocate and free on a GPU while another thread records a CUDA graph."""
+def beside_graphs(cuda: bool) -> Iterator[None]:
+    """Let UCX allocate and free on a GPU while another thread records a CUDA graph.
+
+    The caller keeps the answer of has_cuda(), since torch may ask NVML anew for each count.
+    """
     with ExitStack() as stack:
-        if _has_cuda():
+        if cuda:
             from kuberefit.tiles.accelerators import DriverError, relaxed_capture
 
             # Where the driver does not start, as in a forked child, UCX cannot use it either.
@@ -122,7 +126,7 @@ def _ucx_variables(without: Sequence[str]) -> dict[str, str]:
     """Give the settings that NIXL cannot pass on: it drops any with a comma, or a set variable."""
     # UCX reads this once, when it is loaded, and logs to stdout without it.
     variables = {"UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr")}
-    if _has_cuda():
+    if has_cuda():
         # With no NVLink, UCX turns its reads by CUDA IPC off, and we only ever read.
         variables[_READS_BY_IPC] = os.environ.get(_READS_BY_IPC, "on")
     if without:
