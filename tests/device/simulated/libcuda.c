@@ -173,6 +173,7 @@ CUresult cuPointerGetAttribute(void *to, CUpointer_attribute which, CUdeviceptr 
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *(int *)to = found ? CU_MEMORYTYPE_DEVICE : 0; break;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(int *)to = 0; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)to = found ? 0 : CU_DEVICE_INVALID; break;
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: *(int *)to = found != NULL; break;
     case CU_POINTER_ATTRIBUTE_CONTEXT: *(CUcontext *)to = found ? CONTEXT : NULL; break;
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
@@ -180,7 +181,7 @@ CUresult cuPointerGetAttribute(void *to, CUpointer_attribute which, CUdeviceptr 
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)to = own->size; break;
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: *(uint64_t *)to = 0; break;
-    default: abort();
+    default: fprintf(stderr, "The simulated driver lacks pointer attribute %d.\n", which); abort();
     }
     return found ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
